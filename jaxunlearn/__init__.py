@@ -1,0 +1,80 @@
+"""Fast, audited machine unlearning in JAX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxunlearn import audit, curvature, linear
+    from jaxunlearn.core.dataset import Dataset
+    from jaxunlearn.core.errors import (
+        BudgetError,
+        InputError,
+        RequestError,
+        SolverError,
+        StorageError,
+        UnlearningError,
+        UnsupportedError,
+    )
+    from jaxunlearn.core.guarantee import Guarantee
+    from jaxunlearn.core.method import Context, Method, Outcome
+    from jaxunlearn.core.model import Model
+    from jaxunlearn.core.request import Change, Request
+    from jaxunlearn.core.retrain import Retrain
+    from jaxunlearn.core.storage import load, save
+    from jaxunlearn.core.unlearn import Result, unlearn
+
+__all__ = [
+    "BudgetError",
+    "Change",
+    "Context",
+    "Dataset",
+    "Guarantee",
+    "InputError",
+    "Method",
+    "Model",
+    "Outcome",
+    "Request",
+    "RequestError",
+    "Result",
+    "Retrain",
+    "SolverError",
+    "StorageError",
+    "UnlearningError",
+    "UnsupportedError",
+    "audit",
+    "curvature",
+    "linear",
+    "load",
+    "save",
+    "unlearn",
+]
+
+# Names load on first use, so that the command line can answer without starting JAX.
+_SUBPACKAGES = ("audit", "curvature", "linear")
+_HOMES = {
+    "core.dataset": ("Dataset",),
+    "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "core.guarantee": ("Guarantee",),
+    "core.method": ("Context", "Method", "Outcome"),
+    "core.model": ("Model",),
+    "core.request": ("Change", "Request"),
+    "core.retrain": ("Retrain",),
+    "core.storage": ("load", "save"),
+    "core.unlearn": ("Result", "unlearn"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The base layer. Its public names are exported from `jaxunlearn` itself."""

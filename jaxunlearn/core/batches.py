@@ -1,0 +1,121 @@
+"""Rows held in memory, in any of their three forms (array, CSR matrix, dict of arrays), and how to cut them up."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.errors import InputError
+
+Batch: TypeAlias = Any
+Columns: TypeAlias = tuple[int | str, ...]
+
+
+def is_sparse(x: Any) -> bool:
+    # Whoever holds a sparse matrix has imported SciPy already; nobody else should pay for it.
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(x)
+
+
+def as_batch(x: Any) -> Batch:
+    """Numeric rows in one of the three forms, copied only if they have to be converted."""
+    if isinstance(x, Mapping):
+        batch = {name: as_batch(part) for name, part in x.items()}
+        if not all(isinstance(name, str) and isinstance(part, np.ndarray) for name, part in batch.items()):
+            raise InputError("A dict of inputs must map names to dense arrays.")
+        lengths = {name: len(part) for name, part in batch.items()}
+        if len(set(lengths.values())) != 1:
+            raise InputError(f"The arrays in x must have one common length, but have {lengths}.")
+        return batch
+    if is_sparse(x):
+        x = x.tocsr()
+        if not x.has_canonical_format:
+            x = x.copy()
+            x.sum_duplicates()
+    elif not isinstance(x, np.memmap):
+        try:
+            x = np.asarray(x)
+            x = x.astype(np.float64) if x.dtype == object else x
+        except (TypeError, ValueError) as error:
+            raise InputError(f"x must be a rectangular array of numbers: {error}") from error
+    if x.ndim == 0 or not (x.dtype.kind in "biuf" or jnp.issubdtype(x.dtype, jnp.floating)):
+        raise InputError(f"x must hold rows of real numbers, not {x.dtype} of shape {x.shape}. Encode it first.")
+    return x
+
+
+def row_count(batch: Batch) -> int:
+    return jax.tree.leaves(batch)[0].shape[0]
+
+
+def row_shape(batch: Batch) -> Any:
+    return jax.tree.map(lambda part: part.shape[1:], batch)
+
+
+def take(batch: Batch, rows: np.ndarray | slice) -> Batch:
+    return jax.tree.map(lambda part: part[rows], batch)
+
+
+def dense(batch: Batch) -> Batch:
+    return batch.toarray() if is_sparse(batch) else batch
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    if is_sparse(batches[0]):
+        return sys.modules["scipy.sparse"].vstack(batches, format="csr")
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+
+def zero_columns(batch: Batch, columns: Columns) -> Batch:
+    """A copy with those columns (or dict entries) set to zero. Works on traced arrays too."""
+    if not columns:
+        return batch
+    if isinstance(batch, Mapping):
+        return {name: _module(part).zeros_like(part) if name in columns else part for name, part in batch.items()}
+    revoked = np.zeros(batch.shape[1], bool)
+    revoked[list(columns)] = True
+    if not is_sparse(batch):
+        return _module(batch).where(revoked, np.zeros((), batch.dtype), batch)
+    batch = batch.tocsr(copy=True)
+    batch.data[revoked[batch.indices]] = 0
+    batch.eliminate_zeros()
+    return batch
+
+
+def rows_where(test: Callable[[np.ndarray], np.ndarray], batch: Batch) -> np.ndarray:
+    """Mask of the rows in which some value passes `test`, which must be false for zero."""
+    found = np.zeros(row_count(batch), bool)
+    if is_sparse(batch):
+        found[batch.indptr.searchsorted(np.flatnonzero(test(batch.data)), "right") - 1] = True
+        return found
+    for part in jax.tree.leaves(batch):
+        found |= test(part).any(axis=tuple(range(1, part.ndim)))
+    return found
+
+
+def spans(count: int, size: int) -> Iterator[slice]:
+    """Consecutive slices of at most `size` that cover `count` rows. No rows give one empty slice."""
+    return (slice(start, min(start + size, count)) for start in range(0, max(count, 1), size))
+
+
+def bucket(count: int, least: int = 16) -> int:
+    """The next power of two, so that varying sizes share few compiled programs."""
+    return max(least, 1 << (count - 1).bit_length())
+
+
+def pad(batch: Batch, size: int) -> Batch:
+    """Dense rows, extended with zeros to `size` rows."""
+
+    def extend(part: Any) -> Any:
+        missing = size - part.shape[0]
+        if not missing:
+            return part
+        return _module(part).concatenate([part, np.zeros((missing, *part.shape[1:]), part.dtype)])
+
+    return jax.tree.map(extend, batch)
+
+
+def _module(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np

@@ -1,0 +1,108 @@
+"""The user's `x`, never copied or changed, seen through the corrections and revocations made since."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.batches import Batch, Columns
+from jaxunlearn.core.errors import InputError, RequestError
+from jaxunlearn.core.keys import among
+
+_SCAN_VALUES = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inputs:
+    source: Any
+    count: int
+    streamed: bool
+    replaced: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.intp))
+    replacements: Batch = None
+    revoked: Columns = ()
+
+    @classmethod
+    def of(cls, x: Any) -> "Inputs":
+        if isinstance(x, Mapping | list | tuple) or hasattr(x, "__array__") or batches.is_sparse(x):
+            x = batches.as_batch(x)
+            return cls(x, batches.row_count(x), any(isinstance(part, np.memmap) for part in jax.tree.leaves(x)))
+        if isinstance(x, str | bytes) or not (hasattr(x, "__len__") and hasattr(x, "__getitem__")):
+            raise InputError(
+                "x must be an array, a SciPy sparse matrix, a dict of arrays, or a source with __len__ and a "
+                f"batched __getitem__, not {type(x).__name__}."
+            )
+        return cls(x, len(x), streamed=True)
+
+    @cached_property
+    def sample(self) -> Batch:
+        """The first row, which shows the form, shape and dtype of them all."""
+        return self._stored(slice(0, min(self.count, 1)))
+
+    def read(self, rows: np.ndarray | slice) -> Batch:
+        batch = self._stored(rows)
+        if len(self.replaced):
+            positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
+            edited = among(positions, self.replaced)
+            newer = batches.take(self.replacements, self.replaced.searchsorted(positions[edited]))
+            order = np.arange(len(positions))
+            order[edited] = len(positions) + np.arange(edited.sum())
+            batch = batches.take(batches.concatenate([batch, newer]), order)
+        return batches.zero_columns(batch, self.revoked)
+
+    def scan(self) -> Iterator[Batch]:
+        """Every row in order, a bounded amount at a time."""
+        if batches.is_sparse(self.source):
+            step = max(self.count, 1)
+        else:
+            width = sum(math.prod(part.shape[1:]) for part in jax.tree.leaves(self.sample))
+            step = max(1, _SCAN_VALUES // max(width, 1))
+        return (self.read(span) for span in batches.spans(self.count, step))
+
+    def conform(self, rows: Batch) -> Batch:
+        """Corrected rows in this data's own form and, unless that would truncate them, its dtype."""
+        expected, given = batches.row_shape(self.sample), batches.row_shape(rows)
+        if expected != given:
+            raise RequestError(f"Each corrected row must have shape {expected}, as in the data, not {given}.")
+        rows = type(self.sample)(rows) if batches.is_sparse(self.sample) else batches.dense(rows)
+        return jax.tree.map(cast_like, rows, self.sample)
+
+    def replace_rows(self, positions: np.ndarray, rows: Batch) -> "Inputs":
+        if len(self.replaced):
+            positions = np.concatenate([positions, self.replaced])
+            rows = batches.concatenate([rows, self.replacements])
+        replaced, newest = np.unique(positions, return_index=True)
+        return dataclasses.replace(self, replaced=replaced, replacements=batches.take(rows, newest))
+
+    def revoke(self, columns: Columns) -> "Inputs":
+        return dataclasses.replace(self, revoked=tuple(sorted({*self.revoked, *columns})))
+
+    def unrevoked(self) -> "Inputs":
+        return dataclasses.replace(self, revoked=())
+
+    def _stored(self, rows: np.ndarray | slice) -> Batch:
+        if isinstance(self.source, dict | np.ndarray) or batches.is_sparse(self.source):
+            whole = isinstance(rows, slice) and rows.indices(self.count) == (0, self.count, 1)
+            return self.source if whole else batches.take(self.source, rows)
+        positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
+        if self.count and not len(positions):
+            return batches.take(self.sample, slice(0, 0))
+        batch = batches.as_batch(self.source[positions])
+        if batches.row_count(batch) != len(positions):
+            raise InputError(f"Asked for {len(positions)} rows, the source returned {batches.row_count(batch)}.")
+        return batch
+
+
+def cast_like(values: Any, like: Any) -> Any:
+    """`values` in the dtype of `like`, unless that would truncate or overflow them."""
+    if like.dtype.kind == "U":
+        return values
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(like.dtype)
+    if like.dtype.kind in "biu":
+        return cast if (cast != values).sum() == 0 else values
+    return values if batches.rows_where(np.isinf, cast).any() else cast

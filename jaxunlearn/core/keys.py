@@ -1,0 +1,75 @@
+"""Ids, subjects and labels: host arrays of integers or text, and a sorted index over them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxunlearn.core.errors import InputError, listed
+
+
+def as_values(values: Any, name: str) -> np.ndarray:
+    """A private array of numbers or of text. NumPy alone would turn a mixture into text in silence."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        values = [values]
+    array = np.array(values) if hasattr(values, "__array__") else np.array(list(values), dtype=object)
+    if array.dtype.kind in "OT":
+        items = array.ravel().tolist()
+        others = [item for item in items if not isinstance(item, str)]
+        if others and len(others) < len(items):
+            raise InputError(f"{name} mix text with other or missing values: {listed(others)}. Use one kind.")
+        try:
+            array = np.array(array.tolist())
+        except ValueError as error:
+            raise InputError(f"{name} must all have the same shape.") from error
+    if array.dtype.kind not in "biufU":
+        raise InputError(f"{name} must be numbers or text with none missing, not {listed(array.ravel())}.")
+    return np.atleast_1d(array)
+
+
+def as_keys(values: Any, name: str) -> np.ndarray:
+    """A vector of int64 or of text."""
+    keys = as_values(values, name)
+    if keys.size == 0:
+        return np.zeros(0, np.int64)
+    if keys.ndim != 1:
+        raise InputError(f"{name} must be a flat list, not of shape {keys.shape}.")
+    if keys.dtype.kind == "U":
+        return keys
+    if keys.dtype.kind not in "iu" or (keys.dtype == np.uint64 and keys.max() >= 2**63):
+        raise InputError(f"{name} must be text or signed 64-bit integers, not {keys.dtype} such as {listed(keys, 3)}.")
+    return keys.astype(np.int64, copy=False)
+
+
+def is_text(values: np.ndarray) -> bool:
+    return values.dtype.kind == "U"
+
+
+def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """`np.isin` for a sorted second argument, at a cost that is only logarithmic in its length."""
+    if len(ordered) == 0 or is_text(values) != is_text(ordered):
+        return np.zeros(values.shape, bool)
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values
+
+
+class Index:
+    """Finds the positions that hold given keys without a pass over all of them."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._order = np.argsort(keys)
+        self._sorted = keys[self._order]
+
+    def repeated(self) -> np.ndarray:
+        return np.unique(self._sorted[1:][self._sorted[1:] == self._sorted[:-1]])
+
+    def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Every position that holds one of `keys`, and for each position which of the keys it holds."""
+        if is_text(keys) != is_text(self._sorted):
+            return np.zeros(0, np.intp), np.zeros(0, np.intp)
+        # A search with wider text would widen the whole index first.
+        narrowed = keys.astype(self._sorted.dtype, copy=False)
+        starts = self._sorted.searchsorted(narrowed)
+        counts = (self._sorted.searchsorted(narrowed, "right") - starts) * (narrowed == keys)
+        which = np.repeat(np.arange(len(keys)), counts)
+        offsets = np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
+        return self._order[starts[which] + offsets], which

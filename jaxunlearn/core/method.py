@@ -1,0 +1,74 @@
+"""The protocol that every unlearning method follows, ours and a user's alike."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
+
+import jax
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import require_choice
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.request import Change
+
+if TYPE_CHECKING:
+    from jaxunlearn.core.model import Model
+
+Status: TypeAlias = Literal["ok", "unchecked", "target_not_reached", "utility_lost"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """What `unlearn` hands a method besides the model and the change.
+
+    Attributes:
+        seed: The source of all the method's randomness; `key` is the same as a JAX key.
+        validation: Unseen rows that the method may use to stop or tune.
+        mesh: The devices to spread the work over.
+        progress: Whether long work should show a progress bar on standard error.
+    """
+
+    seed: int = 0
+    validation: Dataset | None = None
+    mesh: jax.sharding.Mesh | None = None
+    progress: bool = False
+
+    @property
+    def key(self) -> jax.Array:
+        return jax.random.key(self.seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a method returns. The defaults claim nothing.
+
+    Attributes:
+        guarantee: For this request alone; `unlearn` combines it with the model's earlier ones.
+        status: "ok" only if the target and the utility budget were measured and met, or hold by construction.
+        retrained: The model was trained from scratch, so the earlier model's guarantee no longer limits it.
+    """
+
+    model: "Model"
+    _: dataclasses.KW_ONLY
+    guarantee: Guarantee = EMPIRICAL
+    status: Status = "unchecked"
+    diagnostics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    retrained: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("status", self.status, get_args(Status))
+
+
+@runtime_checkable
+class Method(Protocol):
+    """An unlearning method. Any object with these three members can be passed to `unlearn`."""
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """Any of "retain" (some untouched rows), "all_rows" (data that is not partial) and "validation"."""
+
+    def check(self, model: Any, change: Change) -> None:
+        """Raise `UnsupportedError` if this model or change cannot be served. Runs before any work."""
+
+    def apply(self, model: Any, change: Change, context: Context) -> Outcome:
+        """Unlearn, leaving the arguments unchanged."""

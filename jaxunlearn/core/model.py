@@ -1,0 +1,190 @@
+"""A trained model as an immutable pytree."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.batches import Batch, Columns
+from jaxunlearn.core.dataset import Dataset, Fingerprint
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.method import Method
+from jaxunlearn.core.request import Change
+
+PyTree: TypeAlias = Any
+Loss: TypeAlias = Callable[[Any, Any], jax.Array]
+Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
+
+CHUNK_ROWS = 256
+
+
+def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    """Softmax cross-entropy for integer labels, one value a row, in at least float32."""
+    log_probabilities = jax.nn.log_softmax(outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)))
+    return -jnp.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
+
+
+class History(NamedTuple):
+    """What a model records of its training rows and of the requests since. It is saved with the model."""
+
+    trained_on: Fingerprint | None = None
+    revoked: Columns = ()
+    guarantee: Guarantee | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    fn: Callable[[PyTree, Batch], Any]
+
+    def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
+        return self.fn(params, x), state
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model:
+    """A function with its weights. The leaves of the pytree are those of `params` and `state`.
+
+    Attributes:
+        params: The trainable weights.
+        state: Other arrays, such as BatchNorm statistics.
+        loss: `loss(outputs, y)`, one value a row.
+    """
+
+    params: PyTree
+    state: PyTree
+    loss: Loss
+    _forward: Forward
+    _history: History = History()
+
+    # The name under which `save` records a model that can be rebuilt without the user's code.
+    _saved_as: ClassVar[str] = "model"
+
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
+    @staticmethod
+    def from_fn(fn: Callable[[PyTree, Batch], Any], params: PyTree, *, loss: Loss | None = None) -> "Model":
+        """Wrap a batched function `fn(params, x) -> outputs`. The default loss is cross-entropy on logits."""
+        if not callable(fn):
+            raise InputError(f"fn must be a function (params, x) -> outputs, not {type(fn).__name__}.")
+        return Model(params=params, state={}, loss=loss or cross_entropy, _forward=_Function(fn))
+
+    def __repr__(self) -> str:
+        size = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
+        return f"{type(self).__name__}({size:,} weights{f', {self.guarantee}' if self.guarantee else ''})"
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """The weakest guarantee of the requests since training; None before the first."""
+        return self._history.guarantee
+
+    @property
+    def revoked(self) -> Columns:
+        """The input columns that the model treats as zero."""
+        return self._history.revoked
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with other `params`, `state` or `loss`."""
+        return dataclasses.replace(self, **fields)
+
+    def apply(
+        self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
+    ) -> tuple[Any, PyTree]:
+        """The pure forward pass: `(outputs, state)`."""
+        return self._forward(params, state, batches.zero_columns(x, self.revoked), key, train)
+
+    def logits(self, x: Any) -> Any:
+        """The outputs in evaluation mode, computed in chunks so that memory stays bounded."""
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x, self.params, self.state)))
+        if traced:
+            return self.apply(self.params, self.state, x)[0]
+        data = x if isinstance(x, Dataset) else Dataset(x)
+        size = min(CHUNK_ROWS, batches.bucket(len(data)))
+        with self._precision():
+            outputs = [self._chunk_outputs(batch, size) for _, batch in data._chunks(size)]
+        return batches.take(batches.concatenate(outputs), slice(0, len(data)))
+
+    def probabilities(self, x: Any) -> Any:
+        logits = self.logits(x)
+        return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+
+    def predict(self, x: Any) -> Any:
+        """The class with the largest logit."""
+        return self.logits(x).argmax(axis=-1)
+
+    def default_method(self, change: Change | None = None) -> Method:
+        """The method that `unlearn` uses for this change when it is given none."""
+        raise UnsupportedError(f"This model has no default method. Pass {self._alternatives(change)}.")
+
+    def _alternatives(self, change: Change | None) -> str:
+        """The methods that can serve this model, for error messages."""
+        return "ju.Retrain(trainer) or a Method of your own"
+
+    def _check_inputs(self, batch: Batch) -> None:
+        """Raise if rows like these cannot be this model's inputs, where that can be told."""
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        """A scope in which JAX keeps float64 weights as they are."""
+        wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(self.params))
+        return jax.enable_x64(True) if wide else contextlib.nullcontext()
+
+    def _chunk_outputs(self, batch: Batch, size: int) -> Any:
+        """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""
+        x = batches.pad(batches.dense(batches.zero_columns(batch, self.revoked)), size)
+        return _evaluate(self._forward, self.params, self.state, x)
+
+    def _targets(self, data: Dataset) -> np.ndarray:
+        """The labels as `loss` takes them."""
+        if data.y is None:
+            raise InputError("The data has no labels. Pass y to ju.Dataset.")
+        if self.loss is not cross_entropy:
+            return data.y
+        x = batches.dense(data._table.inputs.sample)
+        classes = jax.eval_shape(partial(_evaluate, self._forward), self.params, self.state, x).shape[-1]
+        # An index out of range would be clamped or wrapped on the device, in silence.
+        if len(unknown := np.setdiff1d(data.y, np.arange(classes)) if data.y.dtype.kind != "U" else np.unique(data.y)):
+            raise InputError(f"Cross-entropy on {classes} outputs needs labels 0 to {classes - 1}: {listed(unknown)}.")
+        return data.y.astype(np.int32)
+
+    def _trained_on(self, data: Dataset) -> Self:
+        """This model, recorded as freshly trained on `data`."""
+        _ = data._table.by_content  # built now, so that the first request is as quick as later ones
+        return self.replace(_history=History(data._fingerprint, data.revoked))
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """For a model with its own `_saved_as`: the JSON settings and the arrays that `_restore` takes."""
+        raise NotImplementedError
+
+    @classmethod
+    def _restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> Self:
+        raise NotImplementedError
+
+
+@partial(jax.jit, static_argnums=0)
+def _evaluate(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> Any:
+    return forward(params, state, x, None, False)[0]
+
+
+def _register(cls: type[Model]) -> None:
+    """Make `cls` a pytree. A field marked `metadata={"cache": True}` is dropped, so it can never be saved as one."""
+
+    def flatten(model: Model) -> tuple[Any, Any]:
+        fields = [field.name for field in dataclasses.fields(model) if not field.metadata.get("cache")]
+        static = tuple((name, getattr(model, name)) for name in fields if name not in ("params", "state"))
+        return [(jax.tree_util.GetAttrKey(name), getattr(model, name)) for name in ("params", "state")], static
+
+    def unflatten(static: Any, children: Any) -> Model:
+        params, state = children
+        return cls(params=params, state=state, **dict(static))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+_register(Model)

@@ -1,0 +1,222 @@
+"""What must be forgotten, and what that means for a given Dataset."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.batches import Batch, Columns
+from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.core.hashing import hash_rows
+from jaxunlearn.core.keys import Index, among, as_keys, as_values, is_text
+from jaxunlearn.core.selection import Selection
+from jaxunlearn.core.table import Table, require_finite
+
+_NOWHERE = np.zeros(0, np.intp)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Change:
+    """A request, resolved against the data.
+
+    Attributes:
+        before: The data as it was.
+        forget: The affected rows, as they were in training.
+        replacement: The corrected versions of those that stay; empty for a deletion.
+        retain: The rows that the request does not touch.
+        after: `retain` and `replacement` together, in the order of `before`.
+        classes: The labels that the request names.
+        columns: The columns that the request revokes.
+        copies: The ids of retained rows whose x and y equal those of a deleted or corrected row.
+    """
+
+    before: Dataset
+    forget: Dataset
+    replacement: Dataset
+    retain: Dataset
+    after: Dataset
+    classes: tuple[Any, ...]
+    columns: Columns
+    copies: np.ndarray
+
+
+class _Correction(NamedTuple):
+    ids: np.ndarray
+    values: Batch
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Request:
+    """What must be forgotten. Build one with `rows`, `subjects`, `classes`, `features` or `corrections`."""
+
+    _ids: tuple[np.ndarray, ...] = ()
+    _subjects: tuple[np.ndarray, ...] = ()
+    _classes: tuple[np.ndarray, ...] = ()
+    _columns: tuple[np.ndarray, ...] = ()
+    _new_x: tuple[_Correction, ...] = ()
+    _new_y: tuple[_Correction, ...] = ()
+
+    @classmethod
+    def rows(cls, ids: Any) -> "Request":
+        """Delete the rows with these ids. An id may be repeated."""
+        return cls(_ids=(np.unique(as_keys(ids, "ids")),))
+
+    @classmethod
+    def subjects(cls, names: Any) -> "Request":
+        """Delete every row of these subjects."""
+        return cls(_subjects=(np.unique(as_keys(names, "subjects")),))
+
+    @classmethod
+    def classes(cls, labels: Any) -> "Request":
+        """Delete every row with one of these labels."""
+        return cls(_classes=(np.unique(as_values(labels, "labels")),))
+
+    @classmethod
+    def features(cls, columns: Any) -> "Request":
+        """Revoke columns of a matrix, or entries of a dict: zero in training and in every later input."""
+        return cls(_columns=(np.unique(as_keys(columns, "columns")),))
+
+    @classmethod
+    def corrections(cls, ids: Any, x: Any = None, y: Any = None) -> "Request":
+        """Replace the inputs, the labels or both of these rows. `x` and `y` have one row for each id."""
+        keys = as_keys(ids, "ids")
+        if x is None and y is None:
+            raise RequestError("A correction needs new values: pass x, y or both.")
+
+        def checked(name: str, values: Batch) -> tuple[_Correction]:
+            if (count := batches.row_count(values)) != len(keys):
+                raise RequestError(f"The correction has {len(keys):,} ids but {name} has length {count:,}.")
+            require_finite(values, keys, f"The corrected {name}")
+            return (_Correction(keys, values),)
+
+        return cls(
+            _new_x=() if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x))),
+            _new_y=() if y is None else checked("y", as_values(y, "labels")),
+        )
+
+    @classmethod
+    def combine(cls, requests: Iterable["Request"]) -> "Request":
+        """All of these at once. Deletion wins over a correction; corrections that disagree are an error."""
+        parts = list(requests)
+        if not all(isinstance(part, Request) for part in parts):
+            raise RequestError("Request.combine takes a list of requests.")
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: tuple(item for part in parts for item in getattr(part, name)) for name in names})
+
+    def __repr__(self) -> str:
+        corrected = [correction.ids for correction in self._new_x + self._new_y]
+        kinds = {"rows": self._ids, "subjects": self._subjects, "classes": self._classes, "features": self._columns}
+        counts = {kind: len(_distinct(parts)) for kind, parts in {**kinds, "corrections": corrected}.items()}
+        return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
+
+    def resolve(self, data: Dataset) -> Change:
+        """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data."""
+        require_dataset("data", data)
+        table, selection = data._table, data._selection
+        corrected, edited = self._corrected(data)
+        deleted = self._deleted(data, edited)
+        named = np.union1d(deleted, corrected) if len(corrected) else deleted
+
+        columns = _checked_columns(_distinct(self._columns), table)
+        affected = named
+        if columns:
+            edited, altered = edited.without_columns(columns)
+            touched = np.zeros(table.count, bool)
+            touched[altered[selection.holds(altered)]] = touched[named] = True
+            affected = np.flatnonzero(touched)
+        if not len(affected):
+            reason = f"columns {listed(columns)} are already zero in every row" if columns else "it is empty"
+            raise RequestError(f"The request matches nothing: {reason}.")
+
+        forget = data._view(table, Selection.of(table.count, affected))
+        replacement = data._view(edited, Selection.of(table.count, affected[~among(affected, deleted)]))
+        retain = data._view(edited, selection.without(affected))
+        after = data._view(edited, selection.without(deleted))
+        after._fingerprint = data._fingerprint.after(forget._fingerprint, replacement._fingerprint)
+        return Change(data, forget, replacement, retain, after, _distinct(self._classes), columns, _copies(data, named))
+
+    def _deleted(self, data: Dataset, edited: Table) -> np.ndarray:
+        table = data._table
+        found = [_locate(data, table.by_id, ids, "ids") for ids in self._ids]
+        for names in self._subjects:
+            if table.by_subject is None:
+                raise RequestError("The data has no subjects. Pass subjects= to ju.Dataset, or name rows by id.")
+            found.append(_locate(data, table.by_subject, names, "subjects"))
+        for labels in self._classes:
+            if data.y is None or data.y.ndim != 1:
+                raise RequestError("Forgetting a class needs data with one label a row.")
+            _require_all(labels, among(labels, np.unique(data.y)), data.y, "classes")
+            # A row that this request relabels into a forgotten class goes with that class.
+            inside = among(data.y, labels) | among(data._column(edited.y), labels)
+            found.append(data._selection.positions[inside])
+        return np.unique(np.concatenate([_NOWHERE, *found]))
+
+    def _corrected(self, data: Dataset) -> tuple[np.ndarray, Table]:
+        table, positions = data._table, _NOWHERE
+        if self._new_x:
+            positions, x = _merged(data, [_Correction(ids, table.inputs.conform(x)) for ids, x in self._new_x], "x")
+            table = table.with_x(positions, x)
+        if self._new_y:
+            for _, y in self._new_y:
+                if table.y is None or y.shape[1:] != table.y.shape[1:] or is_text(y) != is_text(table.y):
+                    raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
+            relabelled, y = _merged(data, list(self._new_y), "y")
+            positions, table = np.union1d(positions, relabelled), table.with_y(relabelled, y)
+        return positions, table
+
+
+def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(value for part in parts for value in part.tolist()))
+
+
+def _locate(data: Dataset, index: Index, keys: np.ndarray, name: str) -> np.ndarray:
+    positions, which = index.find(keys)
+    held = data._selection.holds(positions)
+    _require_all(keys, np.bincount(which[held], minlength=len(keys)) > 0, getattr(data._table, name), name)
+    return positions[held]
+
+
+def _require_all(keys: np.ndarray, found: np.ndarray, column: np.ndarray, name: str) -> None:
+    if found.all():
+        return
+    advice = "If they were forgotten earlier, leave them out of this request."
+    if is_text(keys) != is_text(column):
+        advice = f"The data's {name} are {'text' if is_text(column) else 'numbers'}, and these are not."
+    missing = keys[~found]
+    raise RequestError(f"{len(missing):,} of {len(keys):,} {name} are not in the data: {listed(missing)}. {advice}")
+
+
+def _merged(data: Dataset, corrections: list[_Correction], name: str) -> tuple[np.ndarray, Batch]:
+    positions = np.concatenate([_locate(data, data._table.by_id, ids, "ids") for ids, _ in corrections])
+    values = batches.concatenate([values for _, values in corrections])
+    distinct, first, group = np.unique(positions, return_index=True, return_inverse=True)
+    hashes = hash_rows(values)
+    if (disputed := hashes != hashes[first][group]).any():
+        ids = np.unique(data._table.ids[positions[disputed]])
+        raise RequestError(f"These ids are repeated with different corrections of {name}: {listed(ids)}. Keep one.")
+    return distinct, batches.take(values, first)
+
+
+def _checked_columns(columns: Columns, table: Table) -> Columns:
+    if not columns:
+        return ()
+    shape = batches.row_shape(table.inputs.sample)
+    if not isinstance(shape, Mapping) and len(shape) != 1:
+        raise RequestError(f"Revoking features needs a matrix or a dict of arrays, but a row has shape {shape}.")
+    valid = shape if isinstance(shape, Mapping) else range(shape[0])
+    if unknown := [column for column in columns if column not in valid]:
+        known = listed(shape) if isinstance(shape, Mapping) else f"0 to {shape[0] - 1}"
+        raise RequestError(f"These columns are not in the data: {listed(unknown)}. It has columns {known}.")
+    return tuple(sorted(columns))
+
+
+def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
+    table = data._table
+    if not len(positions):
+        return table.ids[:0]
+    twins, _ = table.by_content.find(np.unique(table.content[positions]))
+    return table.ids[np.sort(twins[data._selection.holds(twins) & ~among(twins, positions)])]

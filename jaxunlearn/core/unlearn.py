@@ -1,0 +1,156 @@
+"""The one verb."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
+from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_choice, require_count
+from jaxunlearn.core.guarantee import Guarantee, weakest
+from jaxunlearn.core.method import Context, Method, Outcome, Status
+from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.request import Change, Request
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Result:
+    """What `unlearn` returns. The next request starts from `model` and `data`.
+
+    Attributes:
+        model: The model after the request.
+        data: The data after the request.
+        guarantee: The weakest guarantee of all the requests since training.
+        status: "ok", "unchecked", "target_not_reached" or "utility_lost". More may be added.
+        seconds: The time of the whole call, with the device's work finished.
+        method: The method that ran.
+        diagnostics: The method's own figures. If exact copies of a forgotten row remain, "duplicates" holds
+            their ids.
+    """
+
+    model: Any
+    data: Dataset
+    guarantee: Guarantee
+    status: Status
+    seconds: float
+    method: Method
+    diagnostics: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        summary = f"{type(self.method).__name__}: {self.status}, {self.guarantee}, {self.seconds:.3g} s"
+        if "duplicates" in self.diagnostics:
+            summary += f"; exact copies of forgotten rows remain, with ids {listed(self.diagnostics['duplicates'])}"
+        return f"Result({summary})"
+
+
+def unlearn(
+    model: Model,
+    data: Dataset,
+    request: Request,
+    method: Method | None = None,
+    *,
+    seed: int = 0,
+    validation: Dataset | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    progress: bool = False,
+) -> Result:
+    """Make `model` forget what `request` names. The arguments stay valid and unchanged.
+
+    Args:
+        model: A model trained on `data`, or the `model` of an earlier result.
+        data: Its training rows, or the `data` of that result. Some methods accept a partial Dataset.
+        request: What to forget.
+        method: How; by default `model.default_method(change)`.
+        seed: The source of the method's randomness.
+        validation: Unseen rows that the method may use to stop or tune.
+        mesh: Devices for methods that can spread their work.
+        progress: Show a progress bar on standard error during long work.
+    """
+    start = time.perf_counter()
+    if not isinstance(model, Model):
+        raise InputError(
+            f"model must be a Model, not {type(model).__name__}. See ju.Model.from_fn and ju.linear.from_sklearn."
+        )
+    if not isinstance(request, Request):
+        raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")
+    require_count("seed", seed, least=0)
+    change = request.resolve(training_rows(model, data))
+    if not data.partial and not _has_weight(change.after):
+        raise RequestError("The request leaves nothing to train on. Discard the model instead.")
+    if validation is not None:
+        validation = _checked_validation(validation, change)
+
+    method = model.default_method(change) if method is None else method
+    _check_method(method, model, change, validation)
+    outcome = method.apply(model, change, Context(seed=seed, validation=validation, mesh=mesh, progress=progress))
+    if not isinstance(outcome, Outcome) or not isinstance(outcome.model, Model):
+        raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
+
+    guarantee = weakest(None if outcome.retrained else model.guarantee, outcome.guarantee)
+    unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee))
+    jax.block_until_ready((unlearned.params, unlearned.state))
+    duplicates = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
+    return Result(
+        model=unlearned,
+        data=change.after,
+        guarantee=guarantee,
+        status=outcome.status,
+        seconds=time.perf_counter() - start,
+        method=method,
+        diagnostics={**outcome.diagnostics, **duplicates},
+    )
+
+
+def training_rows(model: Model, data: Dataset) -> Dataset:
+    """`data` as the model sees it. Raises where we can tell that the model was trained on other rows."""
+    require_dataset("data", data)
+    model._check_inputs(data._table.inputs.sample)
+    data, expected = data._revoking(model.revoked), model._history.trained_on
+    if expected is None or data.partial or data._fingerprint == expected:
+        return data
+    difference = "other values" if len(data) == expected.rows else f"{expected.rows:,} rows, not {len(data):,}"
+    raise InputError(
+        f"The model was not trained on this data: its training set has {difference}. After a request, go on with "
+        "result.model and result.data. If these are only some of the rows, pass partial=True to ju.Dataset."
+    )
+
+
+def _has_weight(data: Dataset) -> bool:
+    weights = data._table.weights
+    return len(data) > 0 and (weights is None or len(data) > data._table.weightless or bool(data.weights.any()))
+
+
+def _checked_validation(validation: Dataset, change: Change) -> Dataset:
+    require_dataset("validation", validation)
+    if not len(validation):
+        raise InputError("validation has no rows. Leave it out, or pass some.")
+    if len(shared := overlap(change.before, validation._revoking(change.before.revoked))):
+        raise InputError(f"validation must be unseen, but it holds the training rows with ids {listed(shared)}.")
+    return validation._revoking(change.after.revoked)
+
+
+def _check_method(method: Method, model: Model, change: Change, validation: Dataset | None) -> None:
+    if isinstance(method, type) or not all(hasattr(method, name) for name in ("needs", "check", "apply")):
+        raise InputError(f"method must be an instance with needs, check and apply, like Newton(), not {method!r}.")
+    unmet = {
+        "all_rows": change.before.partial and "all the training rows, but the data is partial",
+        "retain": not len(change.retain) and "retain rows, but the request touches every row of the data",
+        "validation": validation is None and "unseen rows: pass validation= to ju.unlearn",
+    }
+    for need in sorted(method.needs):
+        require_choice("Each of a method's needs", need, unmet)
+        if unmet[need]:
+            name = type(method).__name__
+            raise UnsupportedError(f"{name} needs {unmet[need]}. Or use {model._alternatives(change)}.")
+    method.check(model, change)
+
+
+def _history_after(model: Model, change: Change, guarantee: Guarantee) -> History:
+    trained_on = model._history.trained_on
+    if not change.after.partial:
+        trained_on = change.after._fingerprint
+    elif trained_on is not None:
+        trained_on = trained_on.after(change.forget._fingerprint, change.replacement._fingerprint)
+    return History(trained_on, change.after.revoked, guarantee)
