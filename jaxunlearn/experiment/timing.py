@@ -1,0 +1,64 @@
+"""The one stopwatch, for experiments and benchmarks alike."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import jax
+
+from jaxunlearn.core.errors import require_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Wall-clock seconds of one callable.
+
+    Attributes:
+        first: The first call, which pays for whatever it is the first to compile or cache.
+        samples: Every later call, in order.
+        value: What the first call returned.
+    """
+
+    first: float
+    samples: tuple[float, ...]
+    value: Any = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The quickest and the slowest sample."""
+        return min(self.samples), max(self.samples)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"first": self.first, "median": self.median, "spread": [*self.spread], "samples": [*self.samples]}
+
+
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds that one call takes, and its value.
+
+    The clock stops when the device has finished every array in the value, taken as a pytree.
+    `ju.unlearn` does its own waiting.
+    """
+    start = perf_counter()
+    value = jax.block_until_ready(call())
+    return perf_counter() - start, value
+
+
+def measure(calls: Mapping[str, Callable[[int], Any]], *, repeats: int) -> dict[str, Timing]:
+    """Time each callable `repeats + 1` times, passing 0 for the first call and then 1 to `repeats`.
+
+    The callables take turns, so that a change in the machine's load falls on all of them alike.
+    """
+    require_count("repeats", repeats)
+    firsts = {name: timed(partial(call, 0)) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for index in range(1, repeats + 1):
+        for name, call in calls.items():
+            samples[name].append(timed(partial(call, index))[0])
+    return {name: Timing(first, tuple(samples[name]), value) for name, (first, value) in firsts.items()}
