@@ -1,0 +1,94 @@
+"""Rows on the device in padded blocks, whose few shapes keep the kernels from recompiling."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxunlearn.core import batches
+
+# Entries summed before each scatter. Rows are short and columns long; both lengths were chosen by timing.
+_ROW_RUN, _COLUMN_RUN = 8, 32
+_LEAST_RUNS = 1024
+
+
+class Dense(NamedTuple):
+    x: Array
+
+    def times(self, coef: Array, rows: int) -> Array:
+        return self.x @ coef.T
+
+    def transposed_times(self, slopes: Array, columns: int) -> Array:
+        return slopes.T @ self.x
+
+    def squared(self) -> "Dense":
+        return Dense(self.x**2)
+
+
+class Runs(NamedTuple):
+    """A sparse matrix with each row cut into runs of equal length, stored as (length, runs).
+
+    XLA scatters one element at a time but fuses gathers, so summing a run first is several times quicker.
+    """
+
+    indices: Array
+    values: Array
+    owners: Array
+
+    @classmethod
+    def of(cls, matrix: Any, length: int) -> "Runs":
+        sizes = np.diff(matrix.indptr)
+        runs = -(-sizes // length)
+        total = max(_LEAST_RUNS, snug(int(runs.sum())))
+        slots = np.arange(matrix.nnz) + np.repeat((np.cumsum(runs) - runs) * length - matrix.indptr[:-1], sizes)
+        indices, values = np.zeros(total * length, np.int32), np.zeros(total * length)
+        indices[slots], values[slots] = matrix.indices, matrix.data
+        owners = batches.pad(np.repeat(np.arange(len(sizes), dtype=np.int32), runs), total)
+        return cls(*(np.ascontiguousarray(part.reshape(total, length).T) for part in (indices, values)), owners)
+
+    def times(self, operand: Array, rows: int) -> Array:
+        options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        sums = sum(
+            operand.at[indices].get(**options) * values[:, None]
+            for indices, values in zip(self.indices, self.values, strict=True)
+        )
+        return jnp.zeros((rows, operand.shape[1])).at[self.owners].add(sums, **options)
+
+
+class Sparse(NamedTuple):
+    by_row: Runs
+    # Worth building only for rows that are visited many times.
+    by_column: Runs | None
+
+    def times(self, coef: Array, rows: int) -> Array:
+        return self.by_row.times(coef.T, rows)
+
+    def transposed_times(self, slopes: Array, columns: int) -> Array:
+        if self.by_column is not None:
+            return self.by_column.times(slopes, columns).T
+        indices, values, owners = self.by_row
+        return jnp.zeros((columns, slopes.shape[1])).at[indices].add(values[..., None] * slopes[owners][None]).T
+
+    def squared(self) -> "Sparse":
+        by_row, by_column = (runs and runs._replace(values=runs.values**2) for runs in self)
+        return Sparse(by_row, by_column)  # type: ignore[arg-type]
+
+
+Block = Dense | Sparse
+
+
+def to_block(x: Any, rows: int, *, resident: bool) -> Block:
+    """`x` padded to `rows`. A resident block is placed on the device and laid out for repeated passes."""
+    if batches.is_sparse(x):
+        block: Block = Sparse(Runs.of(x, _ROW_RUN), Runs.of(x.tocsc(), _COLUMN_RUN) if resident else None)
+    else:
+        block = Dense(batches.pad(np.asarray(x, np.float64), rows))
+    return jax.device_put(block) if resident else block
+
+
+def snug(count: int) -> int:
+    """A power of two while padding is cheap, then a multiple of a sixteenth of one."""
+    size = batches.bucket(count)
+    return size if size <= 8192 else -(-count // (size // 16)) * (size // 16)

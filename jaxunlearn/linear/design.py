@@ -1,0 +1,120 @@
+"""A Dataset as weighted blocks. Requests change only the weights, so the rows go to the device once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.inputs import Inputs
+from jaxunlearn.core.selection import Selection
+from jaxunlearn.linear.blocks import Block, snug, to_block
+
+Encode = Callable[[np.ndarray], np.ndarray]
+
+_DENSE_BLOCK_VALUES = 1 << 20
+_SPARSE_BLOCK_VALUES = 1 << 25
+_LEAST_ROWS = 256
+
+
+class Part(NamedTuple):
+    """A block with its targets and weights. Padding and forgotten rows have weight zero."""
+
+    block: Block
+    targets: Any
+    weights: Any
+    # The same rows as a SciPy matrix if they are sparse, for the Hessian.
+    host: Any
+
+
+class _Piece(NamedTuple):
+    block: Block
+    positions: np.ndarray
+    rows: int
+    host: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Design:
+    pieces: list[_Piece]
+    inputs: Inputs
+    selection: Selection
+    radius: float
+
+    @classmethod
+    def of(cls, data: Dataset, outputs: int, *, inherit: bool) -> "Design":
+        """The design of `data`. With `inherit`, that of an earlier view serves while most of its rows remain."""
+        design = data._prepared.get(__name__)
+        if design is not None:
+            same = design.inputs is data._table.inputs and design.selection is data._selection
+            if same or (inherit and 2 * len(data) > len(design.selection)):
+                return design
+        pieces, radius = [], 0.0
+        for x, piece in _pieces(data, outputs, resident=True):
+            pieces.append(piece)
+            radius = max(radius, _largest_norm(x))
+        return cls(pieces, data._table.inputs, data._selection, radius).attach(data)
+
+    def attach(self, data: Dataset) -> "Design":
+        data._prepared[__name__] = self
+        return self
+
+    def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[Part], float]:
+        """The rows of `data`, a later view of the rows held here, and a bound on their norms."""
+        table = data._table
+        weights = np.zeros(table.count)
+        weights[data._rows] = 1.0 if data.weights is None else data.weights
+        corrected, radius = [], self.radius
+        if table.inputs.replacements is not self.inputs.replacements:
+            positions = table.inputs.replaced[data._selection.holds(table.inputs.replaced)]
+            weights[positions] = 0
+            corrected = passing_parts(data._view(table, Selection.of(table.count, positions)), encode, outputs)
+            radius = max(radius, _largest_norm(table.inputs.replacements))
+        assert table.y is not None
+        resident = [_part(piece, encode(table.y[piece.positions]), weights[piece.positions]) for piece in self.pieces]
+        placed = jax.device_put([(part.targets, part.weights) for part in resident])
+        resident = [Part(part.block, *columns, part.host) for part, columns in zip(resident, placed, strict=True)]
+        return resident + corrected, radius
+
+
+def passing_parts(data: Dataset, encode: Encode, outputs: int, sign: float = 1.0) -> list[Part]:
+    """Rows that are visited once or twice, with their weights times `sign`."""
+    if not len(data):
+        return []
+    labels, weights = data._table.y, data._table.weights
+    assert labels is not None
+    return [
+        _part(
+            piece,
+            encode(labels[piece.positions]),
+            sign * (np.ones(len(piece.positions)) if weights is None else weights[piece.positions]),
+        )
+        for _, piece in _pieces(data, outputs, resident=False)
+    ]
+
+
+def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Any:
+    inputs = data._table.inputs
+    if batches.is_sparse(inputs.source):
+        entries = outputs * max(1, inputs.source.nnz) / inputs.count
+        step = max(1, int(_SPARSE_BLOCK_VALUES / entries))
+    else:
+        width = max(inputs.sample.shape[1], outputs)
+        step = batches.bucket(_DENSE_BLOCK_VALUES // width + 1, 2 * _LEAST_ROWS) // 2
+    rows = min(step, max(_LEAST_ROWS, snug(len(data))))
+    for span, x in data._chunks(rows):
+        host = x if batches.is_sparse(x) else None
+        yield x, _Piece(to_block(x, rows, resident=resident), data._selection.positions[span], rows, host)
+
+
+def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:
+    return Part(piece.block, batches.pad(targets, piece.rows), batches.pad(weights, piece.rows), piece.host)
+
+
+def _largest_norm(x: Any) -> float:
+    x = x.astype(np.float64, copy=False)
+    squares = x.multiply(x).sum(axis=1) if batches.is_sparse(x) else np.einsum("ij,ij->i", x, x)
+    return float(np.sqrt(squares.max()))

@@ -1,0 +1,194 @@
+"""The linear model, and its objective on given rows."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, UnsupportedError
+from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.method import Method
+from jaxunlearn.core.model import History, Model, PyTree
+from jaxunlearn.core.request import Change
+from jaxunlearn.linear.design import Design, Part
+from jaxunlearn.linear.inverse import Inverse
+from jaxunlearn.linear.kernels import Form
+from jaxunlearn.linear.labels import Classes
+from jaxunlearn.linear.losses import RowLoss, terms_for
+from jaxunlearn.linear.objective import Objective
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
+
+def _affine(params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
+    outputs = x @ params["coef"].T
+    outputs = outputs + params["intercept"].reshape((1, -1) if outputs.ndim == 2 else ())
+    return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs, state
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LinearModel(Model):
+    """A linear classifier or regressor, made by `fit` or `from_sklearn`.
+
+    Attributes:
+        l2: The strength of the penalty on the coefficients.
+        intercept_l2: That on the intercept: 0 if it is free, None if there is none.
+        certificate: For a model fitted with `Certify`, its level and the budget left.
+    """
+
+    l2: float
+    intercept_l2: float | None
+    certificate: Guarantee | None = None
+    _classes: Classes | None = None
+    _inverse: Inverse | None = dataclasses.field(default=None, metadata={"cache": True})
+
+    _saved_as: ClassVar[str] = "linear"
+
+    @property
+    def coef(self) -> np.ndarray:
+        """Float64, shaped as scikit-learn's `coef_`."""
+        return np.asarray(self.params["coef"], np.float64)
+
+    @property
+    def intercept(self) -> Any:
+        """Float64, shaped as scikit-learn's `intercept_`; zero if the model has none."""
+        return np.asarray(self.params["intercept"], np.float64)[()]
+
+    @property
+    def classes(self) -> Any:
+        """The sorted labels, or None for regression. A class leaves when its last row does."""
+        return None if self._classes is None else np.array(self._classes.labels)
+
+    @property
+    def loss_name(self) -> str:
+        assert isinstance(self.loss, RowLoss)
+        return self.loss.name
+
+    def probabilities(self, x: Any) -> Any:
+        """One column for each of `classes`."""
+        if self.loss_name != "logistic":
+            raise UnsupportedError(f"A {self.loss_name!r} model gives no probabilities. Use logits or predict.")
+        logits = self.logits(x)
+        xp = logits.__array_namespace__()
+        logits = xp.stack([xp.zeros_like(logits), logits], axis=1) if logits.ndim == 1 else logits
+        odds = xp.exp(logits - logits.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    def predict(self, x: Any) -> Any:
+        """Labels, or values for regression."""
+        logits = self.logits(x)
+        if self._classes is None:
+            return logits
+        chosen = (logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(axis=1)
+        return logits.__array_namespace__().asarray(self.classes)[chosen]
+
+    def to_sklearn(self) -> "BaseEstimator":
+        """A fitted `LogisticRegression`, `Ridge` or `LinearSVC` that predicts as this model does."""
+        from jaxunlearn.linear.scikit import to_sklearn
+
+        return to_sklearn(self)
+
+    def default_method(self, change: Change | None = None) -> Method:
+        from jaxunlearn.linear.newton import Newton
+
+        return Newton()
+
+    def _alternatives(self, change: Change | None) -> str:
+        if change is not None and change.before.partial:
+            return 'ju.linear.SecondOrder(hessian="stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
+        return "ju.linear.Newton(), ju.linear.SecondOrder() or ju.Retrain(trainer)"
+
+    def _check_inputs(self, batch: Batch) -> None:
+        if (shape := batches.row_shape(batch)) != self.params["coef"].shape[-1:]:
+            raise InputError(f"The model takes rows of {self.coef.shape[-1]} features, not rows of shape {shape}.")
+
+    def _chunk_outputs(self, batch: Batch, size: int) -> Any:
+        # On the host, where sparse rows stay sparse and float64 outputs stay float64.
+        self._check_inputs(batch)
+        params = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
+        return batches.pad(np.asarray(self.apply(params, self.state, batch)[0]), size)
+
+    def _targets(self, data: Dataset) -> np.ndarray:
+        if data.y is None:
+            raise InputError("The data has no labels. Pass y to ju.Dataset.")
+        return self._encode(data.y)
+
+    def _encode(self, y: np.ndarray) -> np.ndarray:
+        if self._classes is not None:
+            return self._classes.indices(y)
+        if y.dtype.kind == "U" or y.size != len(y) * len(np.atleast_2d(self.coef)):
+            raise InputError(f"The model needs {len(self._theta)} numeric target(s) a row, not {y.dtype} {y.shape}.")
+        return y.astype(np.float64)
+
+    @property
+    def _theta(self) -> np.ndarray:
+        coef = np.atleast_2d(self.coef)
+        return coef if self.intercept_l2 is None else np.column_stack([coef, np.atleast_1d(self.intercept)])
+
+    def _with_theta(self, theta: np.ndarray, **fields: Any) -> Self:
+        coef, intercept = (theta, np.zeros(len(theta))) if self.intercept_l2 is None else (theta[:, :-1], theta[:, -1])
+        if self.coef.ndim == 1:
+            coef, intercept = coef[0], intercept[0]
+        return self.replace(params={"coef": np.array(coef), "intercept": np.array(intercept)}, **fields)
+
+    def _objective(self, data: Dataset, design: Design) -> Objective:
+        parts, radius = design.parts(data, self._encode, len(self._theta))
+        return dataclasses.replace(self._objective_on(parts, data.revoked), radius=radius)
+
+    def _objective_on(self, parts: list[Part], revoked: tuple[Any, ...]) -> Objective:
+        outputs, width = self._theta.shape
+        penalty, live = np.full(width, self.l2), np.ones(width, bool)
+        if self.intercept_l2 is not None:
+            penalty[-1] = self.intercept_l2
+        live[list(revoked)] = False
+        return Objective(Form(terms_for(self.loss_name, outputs), self.intercept_l2 is not None), parts, penalty, live)
+
+    def _identity(self) -> bytes:
+        """Changes whenever the Hessian at these weights would."""
+        settings = repr((self._history.trained_on, self.revoked, self.l2, self.intercept_l2))
+        return hashlib.sha256(settings.encode() + self._theta.tobytes()).digest()
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        settings = {
+            "loss": self.loss_name,
+            "l2": self.l2,
+            "intercept_l2": self.intercept_l2,
+            "classes": self._classes and self._classes._asdict(),
+            "certificate": self.certificate and dataclasses.asdict(self.certificate),
+        }
+        arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
+        if self._inverse is not None and self._inverse.built_from == self._identity():
+            arrays["inverse"] = np.asarray(self._inverse.matrices)
+        return settings, arrays
+
+    @classmethod
+    def _restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> Self:
+        classes, certificate = settings["classes"], settings["certificate"]
+        model = cls._of(
+            arrays["coef"],
+            arrays["intercept"],
+            settings["loss"],
+            l2=settings["l2"],
+            intercept_l2=settings["intercept_l2"],
+            certificate=certificate and Guarantee(**certificate),
+            _classes=classes and Classes(tuple(classes["labels"]), tuple(classes["counts"])),
+            _history=history,
+        )
+        if "inverse" not in arrays:
+            return model
+        live = model._objective_on([], model.revoked).live
+        with jax.enable_x64(True):
+            return model.replace(_inverse=Inverse(jnp.asarray(arrays["inverse"]), live, live, model._identity()))
+
+    @classmethod
+    def _of(cls, coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> Self:
+        params = {"coef": np.array(coef, np.float64), "intercept": np.array(intercept, np.float64)}
+        return cls(params=params, state={}, loss=RowLoss(loss), _forward=_affine, **fields)

@@ -1,0 +1,62 @@
+"""The default for linear models."""
+
+import dataclasses
+from typing import ClassVar
+
+from jaxunlearn.core.errors import require_choice, require_count, require_number
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.model import Model
+from jaxunlearn.core.request import Change
+from jaxunlearn.linear import update
+from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.objective import in_float64
+from jaxunlearn.linear.solver import PROMISED, TIGHT, minimise
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Newton:
+    """Iterate to the retrained optimum, in a few passes over the rows when the model has its inverse Hessian.
+
+    A solve that does not reach `tolerance` is "empirical", with the status "target_not_reached".
+
+    Attributes:
+        tolerance: The distance from the optimum to stop at, relative to the weights.
+        max_steps: The most steps to take.
+        matrix_free: Never build a Hessian. One of over 1 GiB is never built in any case.
+    """
+
+    tolerance: float = PROMISED
+    max_steps: int = 2000
+    matrix_free: bool = False
+    needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+
+    def __post_init__(self) -> None:
+        require_number("tolerance", self.tolerance, below=1)
+        require_count("max_steps", self.max_steps)
+        require_choice("matrix_free", self.matrix_free, (True, False))
+
+    def check(self, model: Model, change: Change) -> None:
+        update.check(self, model, change, learns_classes=True)
+
+    @in_float64
+    def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
+        work = update.Update(model, change)
+        minimum = minimise(
+            work.objective,
+            work.start._theta,
+            tolerance=self.tolerance if model.certificate is None else min(self.tolerance, TIGHT),
+            max_steps=self.max_steps,
+            inverse=work.start._inverse,
+            matrix_free=self.matrix_free,
+        )
+        converged = minimum.error <= self.tolerance
+        return work.outcome(
+            work.start._with_theta(minimum.theta, _inverse=minimum.inverse),
+            Guarantee("exact", tolerance=self.tolerance) if converged else EMPIRICAL,
+            "ok" if converged else "target_not_reached",
+            error=minimum.error,
+            steps=minimum.steps,
+            passes=minimum.passes,
+            hessians=minimum.hessians,
+        )

@@ -1,0 +1,155 @@
+"""The training objective  Σ wᵢ loss(θ; zᵢ) + ½ Σ penalty · θ² + tilt · θ  and its derivatives, as NumPy arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxunlearn.linear import kernels
+from jaxunlearn.linear.design import Part
+from jaxunlearn.linear.kernels import Form
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def in_float64(function: Callable[P, R]) -> Callable[P, R]:
+    """Run in a float64 scope, which leaves the caller's JAX settings alone."""
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return scoped
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    """
+    Attributes:
+        penalty: The l2 strength of each column of θ.
+        live: False for revoked columns. The blocks may still hold their values, so they are masked here.
+        tilt: The linear term that perturbs a certified model's objective.
+        radius: A bound on the norms of the rows.
+    """
+
+    form: Form
+    parts: list[Part]
+    penalty: np.ndarray
+    live: np.ndarray
+    tilt: np.ndarray | float = 0.0
+    radius: float = np.inf
+
+    @property
+    def free_intercept(self) -> bool:
+        return self.form.intercept and self.penalty[-1] == 0
+
+    @property
+    def _centred(self) -> bool:
+        # A softmax ignores a shift of all intercepts. Adding ½(Σ intercepts)² picks the optimum whose sum is zero.
+        return self.form.coupled and self.free_intercept
+
+    def loss(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value and gradient of the summed loss alone."""
+        total: Any = np.zeros(theta.size + 1)
+        seen = theta * self.live
+        for part in self.parts:
+            total = kernels.add_gradient(self.form, part.block, part.targets, part.weights, seen, total)
+        total = np.asarray(total)
+        return float(total[-1]), total[:-1].reshape(theta.shape) * self.live
+
+    def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self.loss(theta)
+        pull = self.pull(theta)
+        return value + float(((pull / 2 + self.tilt) * theta).sum()), gradient + pull + self.tilt
+
+    def pull(self, theta: np.ndarray) -> np.ndarray:
+        """The gradient of the quadratic terms, which is also their Hessian times `theta`."""
+        pull = self.penalty * theta
+        if self._centred:
+            pull[:, -1] = theta[:, -1].sum()
+        return pull
+
+    def settle(self, theta: np.ndarray) -> np.ndarray:
+        """θ with revoked columns at their optimum, which no row affects: −tilt / l2."""
+        optimum = (0.0 - self.tilt) / self.penalty[0]
+        return np.where(self.live, theta, optimum)
+
+    def product(self, theta: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The Hessian at `theta` as a function of a vector."""
+        curvatures = self._curvatures(theta)
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            total: Any = np.zeros(theta.shape)
+            for part, curvature in zip(self.parts, curvatures, strict=True):
+                total = kernels.add_product(self.form, part.block, curvature, part.weights, vector * self.live, total)
+            return np.asarray(total) * self.live + self.pull(vector)
+
+        return times
+
+    def diagonal(self, theta: np.ndarray) -> np.ndarray:
+        total: Any = np.zeros(theta.shape)
+        for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
+            total = kernels.add_diagonal(self.form, part.block, curvature, part.weights, total)
+        return np.where(self.live, total, 0) + self._floor + self._centred * (self.penalty == 0)
+
+    def hessian_shape(self, theta: np.ndarray) -> tuple[int, int, int]:
+        size = theta.size if self.form.coupled else theta.shape[1]
+        return theta.size // size, size, size
+
+    def hessian(self, theta: np.ndarray) -> np.ndarray:
+        """One matrix an output, or a single one over all of θ for the softmax."""
+        shape = self.hessian_shape(theta)
+        total: Any = jnp.zeros(shape) if self.parts[0].host is None else np.zeros(shape)
+        for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
+            if part.host is None:
+                total = kernels.add_hessian(self.form, part.block, curvature, part.weights, total)
+            else:
+                _add_sparse_hessian(self.form, part, np.asarray(curvature), total)
+        total = np.require(total, requirements="W")
+        columns = np.arange(shape[1]) % theta.shape[1]
+        total[:, ~self.live[columns]] = total[:, :, ~self.live[columns]] = 0
+        np.einsum("bii->bi", total)[:] += self._floor[columns]
+        if self._centred:
+            intercepts = np.flatnonzero(self.penalty[columns] == 0)
+            total[0][np.ix_(intercepts, intercepts)] += 1
+        return total
+
+    @property
+    def _floor(self) -> np.ndarray:
+        # Away from the optimum a free intercept can have no curvature at all: every hinge slack may be zero.
+        return np.maximum(self.penalty, 1e-12 * min(self.penalty[0], 1.0))
+
+    def _curvatures(self, theta: np.ndarray) -> list[Any]:
+        seen = theta * self.live
+        return [kernels.terms(self.form, part.block, part.targets, part.weights, seen).curvature for part in self.parts]
+
+
+def _add_sparse_hessian(form: Form, part: Part, curvature: np.ndarray, total: np.ndarray) -> None:
+    """On the host, since XLA has no product of two sparse matrices."""
+    rows = part.host.shape[0]
+    x = scipy.sparse.csr_array(part.host, dtype=np.float64)
+    if form.intercept:
+        x = scipy.sparse.hstack([x, scipy.sparse.csr_array(np.ones((rows, 1)))], format="csr")
+    transposed, weights, width = x.T.tocsr(), np.asarray(part.weights)[:rows], x.shape[1]
+
+    def gram(factors: np.ndarray) -> np.ndarray:
+        return (transposed @ (scipy.sparse.diags_array(weights * factors[:rows]) @ x)).toarray()
+
+    outputs = curvature.shape[1]
+    for first in range(outputs):
+        if not form.coupled:
+            total[first] += gram(curvature[:, first])
+            continue
+        pairs = total.reshape(outputs, width, outputs, width)
+        for second in range(first + 1):
+            matrix = gram(curvature[:, first] * ((first == second) - curvature[:, second]))
+            pairs[first, :, second] += matrix
+            if first != second:
+                pairs[second, :, first] += matrix
