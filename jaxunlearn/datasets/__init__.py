@@ -1,0 +1,1 @@
+"""Readers for the files that configs name. Nothing here is public."""
