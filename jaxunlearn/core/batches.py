@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, listed
 
 Batch: TypeAlias = Any
 Columns: TypeAlias = tuple[int | str, ...]
@@ -18,6 +18,10 @@ def is_sparse(x: Any) -> bool:
     # Whoever holds a sparse matrix has imported SciPy already; nobody else should pay for it.
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and sparse.issparse(x)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def as_batch(x: Any) -> Batch:
@@ -31,6 +35,8 @@ def as_batch(x: Any) -> Batch:
             raise InputError(f"The arrays in x must have one common length, but have {lengths}.")
         return batch
     if is_sparse(x):
+        if x.ndim != 2:
+            raise InputError(f"A sparse x must be a matrix, not of shape {x.shape}. Reshape it to rows by columns.")
         x = x.tocsr()
         if not x.has_canonical_format:
             x = x.copy()
@@ -54,7 +60,7 @@ def row_shape(batch: Batch) -> Any:
     return jax.tree.map(lambda part: part.shape[1:], batch)
 
 
-def take(batch: Batch, rows: np.ndarray | slice) -> Batch:
+def take(batch: Batch, rows: np.ndarray | slice | int) -> Batch:
     return jax.tree.map(lambda part: part[rows], batch)
 
 
@@ -65,23 +71,35 @@ def dense(batch: Batch) -> Batch:
 def concatenate(batches: Sequence[Batch]) -> Batch:
     if is_sparse(batches[0]):
         return sys.modules["scipy.sparse"].vstack(batches, format="csr")
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    traced = is_traced(batches[0])
+    return jax.tree.map(lambda *parts: (jnp if traced else np).concatenate(parts), *batches)
 
 
 def zero_columns(batch: Batch, columns: Columns) -> Batch:
     """A copy with those columns (or dict entries) set to zero. Works on traced arrays too."""
     if not columns:
         return batch
+    require_columns(batch, columns)
     if isinstance(batch, Mapping):
         return {name: _module(part).zeros_like(part) if name in columns else part for name, part in batch.items()}
     revoked = np.zeros(batch.shape[1], bool)
-    revoked[list(columns)] = True
+    revoked[np.array(columns)] = True
     if not is_sparse(batch):
         return _module(batch).where(revoked, np.zeros((), batch.dtype), batch)
     batch = batch.tocsr(copy=True)
     batch.data[revoked[batch.indices]] = 0
     batch.eliminate_zeros()
     return batch
+
+
+def require_columns(batch: Batch, columns: Columns) -> None:
+    """Require rows that have these revoked columns, as the rows that they were revoked from did."""
+    known = batch if isinstance(batch, Mapping) else range(batch.shape[1] if batch.ndim == 2 else 0)
+    if unknown := [column for column in columns if column not in known]:
+        raise InputError(
+            f"Columns {listed(unknown)} are revoked, but rows of shape {row_shape(batch)} do not have them. "
+            "Pass rows of the original shape: revoked columns stay in place."
+        )
 
 
 def rows_where(test: Callable[[np.ndarray], np.ndarray], batch: Batch) -> np.ndarray:

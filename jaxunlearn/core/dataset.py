@@ -65,6 +65,8 @@ class Dataset:
             positions = np.atleast_1d(self._selection.positions[rows])
         except IndexError as error:
             raise InputError(f"Cannot take those positions from {len(self):,} rows: {error}") from error
+        if positions.ndim != 1:
+            raise InputError(f"Choose rows with a slice, a mask or a flat list of positions, not {rows!r}.")
         if len(repeated := Index(positions).repeated()):
             raise InputError(f"A view cannot hold a row twice, as it would ids {listed(self._table.ids[repeated])}.")
         return self._view(self._table, Selection.of(self._table.count, positions))
@@ -135,18 +137,29 @@ class Dataset:
     def _revoking(self, columns: Columns) -> "Dataset":
         if set(columns) <= set(self.revoked):
             return self
+        batches.require_columns(self._table.inputs.sample, columns)
         return self._view(self._table.without_columns(columns)[0], self._selection)
 
 
 class _Source:
+    # Tells `Inputs` to read these rows in batches, although NumPy can convert them.
+    _streamed = True
+
     def __init__(self, data: Dataset) -> None:
         self._data = data
 
     def __len__(self) -> int:
         return len(self._data)
 
-    def __getitem__(self, rows: np.ndarray | slice) -> Batch:
-        return self._data._read(rows)
+    def __getitem__(self, rows: np.ndarray | slice | int) -> Batch:
+        if isinstance(rows, slice):
+            return self._data._read(rows)
+        positions = self._data._selection.positions[rows]
+        batch = self._data._table.inputs.read(np.atleast_1d(positions))
+        return batch if np.ndim(positions) else batches.take(batch, 0)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(batches.dense(self[:]), dtype, copy=copy)
 
 
 def require_dataset(name: str, value: Any) -> None:

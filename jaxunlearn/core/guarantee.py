@@ -51,7 +51,10 @@ EMPIRICAL = Guarantee("empirical")
 
 
 def weakest(earlier: Guarantee | None, latest: Guarantee) -> Guarantee:
-    """The guarantee that covers both requests. A certificate carries its own running budget, so the latest stands."""
+    """The guarantee that covers both requests. A certificate's budget is a running one, so the latest stands."""
     if earlier is None:
         return latest
+    if earlier.kind == latest.kind == "certified":
+        levels = {name: max(getattr(earlier, name), getattr(latest, name)) for name in ("epsilon", "delta")}
+        return dataclasses.replace(latest, **levels)
     return max(latest, earlier, key=lambda each: (_STRONGEST_FIRST.index(each.kind), each.tolerance or 0.0))

@@ -28,7 +28,8 @@ def hash_rows(batch: Batch, field: str = "x", columns: Columns | None = None) ->
     if isinstance(batch, Mapping):
         return np.sum([hash_rows(part, f"{field}.{name}") for name, part in batch.items()], axis=0)
     if batch.dtype.kind == "U":
-        batch = np.ascontiguousarray(batch)[..., None].view(np.uint32)
+        # Characters outermost, so that the dtype's width only adds zeros at the end.
+        batch = np.moveaxis(np.ascontiguousarray(batch)[..., None].view(np.uint32), -1, 1)
     count, width = batch.shape[0], math.prod(batch.shape[1:])
     places = np.arange(width) if columns is None else np.array(columns)
     salt = np.uint64(zlib.crc32(field.encode()) << 32)

@@ -28,7 +28,8 @@ class Inputs:
 
     @classmethod
     def of(cls, x: Any) -> "Inputs":
-        if isinstance(x, Mapping | list | tuple) or hasattr(x, "__array__") or batches.is_sparse(x):
+        is_array = hasattr(x, "__array__") and not hasattr(x, "_streamed")
+        if is_array or isinstance(x, Mapping | list | tuple) or batches.is_sparse(x):
             x = batches.as_batch(x)
             return cls(x, batches.row_count(x), any(isinstance(part, np.memmap) for part in jax.tree.leaves(x)))
         if isinstance(x, str | bytes) or not (hasattr(x, "__len__") and hasattr(x, "__getitem__")):
@@ -91,7 +92,12 @@ class Inputs:
         positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
         if self.count and not len(positions):
             return batches.take(self.sample, slice(0, 0))
-        batch = batches.as_batch(self.source[positions])
+        try:
+            returned = self.source[positions]
+        except TypeError as error:
+            name = type(self.source).__name__
+            raise InputError(f"A source's __getitem__ must take an array of positions; {name} said: {error}") from error
+        batch = batches.as_batch(returned)
         if batches.row_count(batch) != len(positions):
             raise InputError(f"Asked for {len(positions)} rows, the source returned {batches.row_count(batch)}.")
         return batch

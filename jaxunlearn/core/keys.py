@@ -10,7 +10,7 @@ from jaxunlearn.core.errors import InputError, listed
 
 def as_values(values: Any, name: str) -> np.ndarray:
     """A private array of numbers or of text. NumPy alone would turn a mixture into text in silence."""
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         values = [values]
     array = np.array(values) if hasattr(values, "__array__") else np.array(list(values), dtype=object)
     if array.dtype.kind in "OT":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, r
 import jax
 
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import require_choice
+from jaxunlearn.core.errors import InputError, require_choice
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.request import Change
 
@@ -57,6 +57,8 @@ class Outcome:
 
     def __post_init__(self) -> None:
         require_choice("status", self.status, get_args(Status))
+        if not isinstance(self.guarantee, Guarantee):
+            raise InputError(f"guarantee must be a ju.Guarantee, not {self.guarantee!r}.")
 
 
 @runtime_checkable

@@ -61,7 +61,7 @@ class Model:
     state: PyTree
     loss: Loss
     _forward: Forward
-    _history: History = History()
+    _history: History = dataclasses.field(default=History())
 
     # The name under which `save` records a model that can be rebuilt without the user's code.
     _saved_as: ClassVar[str] = "model"
@@ -74,6 +74,8 @@ class Model:
         """Wrap a batched function `fn(params, x) -> outputs`. The default loss is cross-entropy on logits."""
         if not callable(fn):
             raise InputError(f"fn must be a function (params, x) -> outputs, not {type(fn).__name__}.")
+        if loss is not None and not callable(loss):
+            raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
         return Model(params=params, state={}, loss=loss or cross_entropy, _forward=_Function(fn))
 
     def __repr__(self) -> str:
@@ -102,10 +104,12 @@ class Model:
 
     def logits(self, x: Any) -> Any:
         """The outputs in evaluation mode, computed in chunks so that memory stays bounded."""
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x, self.params, self.state)))
-        if traced:
+        if batches.is_traced(x):
             return self.apply(self.params, self.state, x)[0]
         data = x if isinstance(x, Dataset) else Dataset(x)
+        self._check_inputs(data._table.inputs.sample)
+        if batches.is_traced((self.params, self.state)):
+            return self.apply(self.params, self.state, batches.dense(data._read(slice(None))))[0]
         size = min(CHUNK_ROWS, batches.bucket(len(data)))
         with self._precision():
             outputs = [self._chunk_outputs(batch, size) for _, batch in data._chunks(size)]
@@ -113,7 +117,12 @@ class Model:
 
     def probabilities(self, x: Any) -> Any:
         logits = self.logits(x)
-        return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+        if batches.is_traced(logits):
+            return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+        # In NumPy, which keeps float64 and compiles nothing for each new row count.
+        logits = np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
+        odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        return odds / odds.sum(axis=-1, keepdims=True)
 
     def predict(self, x: Any) -> Any:
         """The class with the largest logit."""
@@ -147,7 +156,12 @@ class Model:
         if self.loss is not cross_entropy:
             return data.y
         x = batches.dense(data._table.inputs.sample)
-        classes = jax.eval_shape(partial(_evaluate, self._forward), self.params, self.state, x).shape[-1]
+        *rows, classes = jax.eval_shape(partial(_evaluate, self._forward), self.params, self.state, x).shape
+        if not rows or data.y.shape[1:] != tuple(rows[1:]):
+            raise InputError(
+                f"Cross-entropy needs one integer label for each vector of logits, but a row has labels of shape "
+                f"{data.y.shape[1:]} and outputs of shape {(*rows, classes)[1:]}. Give the model another loss=."
+            )
         # An index out of range would be clamped or wrapped on the device, in silence.
         if len(unknown := np.setdiff1d(data.y, np.arange(classes)) if data.y.dtype.kind != "U" else np.unique(data.y)):
             raise InputError(f"Cross-entropy on {classes} outputs needs labels 0 to {classes - 1}: {listed(unknown)}.")

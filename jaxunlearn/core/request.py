@@ -101,8 +101,8 @@ class Request:
     @classmethod
     def combine(cls, requests: Iterable["Request"]) -> "Request":
         """All of these at once. Deletion wins over a correction; corrections that disagree are an error."""
-        parts = list(requests)
-        if not all(isinstance(part, Request) for part in parts):
+        parts = list(requests) if isinstance(requests, Iterable) else None
+        if parts is None or not all(isinstance(part, Request) for part in parts):
             raise RequestError("Request.combine takes a list of requests.")
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: tuple(item for part in parts for item in getattr(part, name)) for name in names})

@@ -80,7 +80,7 @@ def unlearn(
     if not data.partial and not _has_weight(change.after):
         raise RequestError("The request leaves nothing to train on. Discard the model instead.")
     if validation is not None:
-        validation = _checked_validation(validation, change)
+        validation = _checked_validation(validation, model, change)
 
     method = model.default_method(change) if method is None else method
     _check_method(method, model, change, validation)
@@ -122,10 +122,11 @@ def _has_weight(data: Dataset) -> bool:
     return len(data) > 0 and (weights is None or len(data) > data._table.weightless or bool(data.weights.any()))
 
 
-def _checked_validation(validation: Dataset, change: Change) -> Dataset:
+def _checked_validation(validation: Dataset, model: Model, change: Change) -> Dataset:
     require_dataset("validation", validation)
     if not len(validation):
         raise InputError("validation has no rows. Leave it out, or pass some.")
+    model._check_inputs(validation._table.inputs.sample)
     if len(shared := overlap(change.before, validation._revoking(change.before.revoked))):
         raise InputError(f"validation must be unseen, but it holds the training rows with ids {listed(shared)}.")
     return validation._revoking(change.after.revoked)

@@ -1,0 +1,40 @@
+"""One matrix in each of the forms that a Dataset takes, and the way back to a matrix."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import sparse
+
+FORMS = ("array", "memmap", "csr_matrix", "csc_array", "dict", "source")
+
+
+class Source:
+    """Rows behind a batched `__getitem__`, with a count of those that were read."""
+
+    def __init__(self, x):
+        self._x, self.rows_read = x, 0
+
+    def __len__(self):
+        return len(self._x)
+
+    def __getitem__(self, positions):
+        self.rows_read += len(positions)
+        return self._x[positions]
+
+
+def in_form(form, x, folder=None):
+    if form == "memmap":
+        np.save(folder / "x.npy", x)
+        return np.load(folder / "x.npy", mmap_mode="r")
+    if form == "dict":
+        return {f"c{column}": x[:, column] for column in range(x.shape[1])}
+    return {"array": np.array, "source": Source}.get(form, getattr(sparse, form, None))(x)
+
+
+def matrix(data):
+    x = data.x
+    if sparse.issparse(x):
+        return x.toarray()
+    if not isinstance(x, Mapping | np.ndarray):
+        x = x[np.arange(len(x))]
+    return np.stack([x[name] for name in sorted(x)], axis=1) if isinstance(x, Mapping) else np.asarray(x)
