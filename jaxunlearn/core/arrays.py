@@ -1,0 +1,92 @@
+"""Named NumPy arrays of any shape and dtype, written and read with Orbax."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.errors import StorageError
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+
+# Orbax writes beside its target first, so the target is one level down and a killed save litters only our subfolder.
+_TARGET = "orbax"
+_NATIVE = {np.dtype(code) for code in "?bhiqBHIQefdFD"}  # booleans, and numbers of up to 64 bits a component
+
+
+def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    """Write the arrays, and return the index that `read` takes."""
+    index, tree = [], {}
+    for number, (name, array) in enumerate(arrays.items()):
+        array = np.asarray(array)
+        if array.dtype.kind not in "biufcU" and not jnp.issubdtype(array.dtype, jnp.number):
+            raise StorageError(f"Cannot save {name}: it holds {array.dtype}. Use arrays of numbers or text.")
+        array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        dtype = array.dtype.str if array.dtype.kind == "U" else array.dtype.name
+        index.append({"name": name, "dtype": dtype, "shape": list(array.shape)})
+        # Orbax refuses empty arrays, which the index describes in full, and text, which goes as bytes.
+        if array.size:
+            array = np.ascontiguousarray(array)
+            tree[str(number)] = array if array.dtype in _NATIVE else array.reshape(-1).view(np.uint8)
+    if tree:
+        with _orbax("write", folder) as (_, checkpointer):
+            checkpointer.save(folder / _TARGET, tree)
+        # Orbax notes the absolute path here, which should not travel with a checkpoint that is shared.
+        if (marker := folder / _TARGET / "commit_success.txt").exists():
+            marker.write_text("Committed.\n")
+    return index
+
+
+def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
+    stored = [str(number) for number, entry in enumerate(index) if math.prod(entry["shape"])]
+    tree = {}
+    if stored:
+        with _orbax("read", folder) as (orbax, checkpointer):
+            # As NumPy, so that neither the devices nor the x64 setting of this process matter.
+            as_numpy = {key: orbax.RestoreArgs(restore_type=np.ndarray) for key in stored}
+            tree = checkpointer.restore(folder / _TARGET, restore_args=as_numpy)
+    arrays = {}
+    for number, entry in enumerate(index):
+        dtype, shape = np.dtype(entry["dtype"]), entry["shape"]
+        arrays[entry["name"]] = (
+            tree[str(number)].view(dtype).reshape(shape) if math.prod(shape) else np.zeros(shape, dtype)
+        )
+    return arrays
+
+
+@contextlib.contextmanager
+def _orbax(verb: str, folder: Path) -> Iterator[tuple[Any, Any]]:
+    import orbax.checkpoint as orbax
+
+    with _quiet():
+        try:
+            # With OCDBT, Orbax globs for its own files, and under a path like "run [1]" saves nothing readable.
+            with orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+                yield orbax, checkpointer
+        except MemoryError:
+            raise
+        except Exception as error:  # Orbax and TensorStore report a failing disk under many types.
+            raise StorageError(f"Orbax could not {verb} the arrays in {folder}: {error}") from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Drop Orbax's running commentary, and leave the application's logging as it was."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    # absl configures the root logger if it finds no handler there, which would disable the user's own basicConfig.
+    logger, placeholder = logging.getLogger("absl"), logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    logger.addFilter(is_error)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_error)
+        logging.root.removeHandler(placeholder)

@@ -1,0 +1,200 @@
+"""A folder whose contents are replaced all at once, and checked when they are read.
+
+The manifest names one subfolder and the hash of every file in it. A save fills a new subfolder and then swaps the
+manifest, so that at every instant the manifest describes files that are whole.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from filelock import FileLock
+
+from jaxunlearn.core.errors import StorageError, listed
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Manifest: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
+
+_LIBRARY = "jaxunlearn"
+_LOCK = ".jaxunlearn.lock"
+_SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
+_READ_ATTEMPTS = 20
+_REMEDY = "Restore the checkpoint from a backup, or save it again."
+
+
+def write(folder: Path, fill: Callable[[Path], Manifest]) -> None:
+    """Replace the folder's checkpoint. `fill(subfolder)` writes the files and returns the manifest's own entries."""
+    try:
+        _require_ours(folder)
+        created = [each for each in (folder, *folder.parents) if not each.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        for each in created:
+            _sync(each.parent)
+        with FileLock(folder / _LOCK):
+            _erase_others(folder, keep=_commit(folder, fill))
+    except OSError as error:
+        raise StorageError(f"Cannot save to {folder}: {error}. Check its permissions and free space.") from error
+
+
+def read(folder: Path, restore: Callable[[Path, Manifest], _T]) -> _T:
+    """`restore(subfolder, manifest)` on a checkpoint that is whole and unchanged. Needs no right to write."""
+    for attempt in range(_READ_ATTEMPTS):
+        with contextlib.ExitStack() as stack:
+            if attempt:
+                # A writer overtook us, so hold it off. Without the right to lock, we can only try again.
+                with contextlib.suppress(OSError):
+                    stack.enter_context(FileLock(folder / _LOCK))
+            text = _manifest_bytes(folder)
+            manifest = _parse(text, folder / MANIFEST)
+            # Files are erased only after a swap. So an unchanged manifest means that nothing went while we read.
+            try:
+                value = restore(_verified(folder, manifest), manifest)
+            except StorageError:
+                if _manifest_bytes(folder) == text:
+                    raise
+            else:
+                if _manifest_bytes(folder) == text:
+                    return value
+    raise StorageError(f"{folder} was replaced {_READ_ATTEMPTS} times while it was being read. Pause the writer.")
+
+
+def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> str:
+    subfolder = folder / f"arrays-{secrets.token_hex(8)}"
+    subfolder.mkdir()
+    try:
+        entries = fill(subfolder)
+        paths = sorted(subfolder.rglob("*"))
+        files = {path.relative_to(subfolder).as_posix(): _sha256(path) for path in paths if path.is_file()}
+        manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
+        manifest |= {"folder": subfolder.name, "files": files}
+        draft = subfolder / MANIFEST
+        draft.write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1) + "\n", encoding="utf-8")
+        for path in (*paths, draft, subfolder, folder):
+            _sync(path)
+        draft.replace(folder / MANIFEST)
+    except BaseException:
+        # An interrupt can arrive just after the swap, when the new files are already the checkpoint.
+        if _glance(folder).get("folder") != subfolder.name:
+            shutil.rmtree(subfolder, ignore_errors=True)
+        raise
+    _sync(folder)
+    return subfolder.name
+
+
+def _erase_others(folder: Path, keep: str) -> None:
+    for path in list(folder.iterdir()):
+        if path.name != keep and _SUBFOLDER.fullmatch(path.name):
+            try:
+                shutil.rmtree(path)
+            except OSError as error:
+                raise StorageError(
+                    f"Saved, but cannot erase the earlier files in {path}: {error}. They may hold forgotten rows, "
+                    "so delete them yourself."
+                ) from error
+    _sync(folder)
+
+
+def _require_ours(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise StorageError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
+    names = {path.name for path in folder.iterdir()}
+    manifest = _glance(folder)
+    if manifest.get("library") == _LIBRARY:
+        # We would not know which files of a newer format to erase.
+        _require_not_newer(manifest, folder / MANIFEST)
+        return
+    # A killed first save leaves no manifest, and a damaged manifest says nothing: then the names must tell.
+    ours = {name for name in names if name == _LOCK or _SUBFOLDER.fullmatch(name)}
+    if foreign := names - ours - ({MANIFEST} if ours and not manifest else set()):
+        raise StorageError(
+            f"{folder} is not a jaxunlearn checkpoint, and holds {listed(sorted(foreign))}. "
+            "Save to a new or empty folder."
+        )
+
+
+def _glance(folder: Path) -> Manifest:
+    """The manifest, unchecked; empty if it cannot be read."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _manifest_bytes(folder: Path) -> bytes:
+    path = folder / MANIFEST
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise StorageError(f"No checkpoint: {path} is missing. Pass a folder that ju.save finished writing.") from error
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error}. Check its permissions.") from error
+
+
+def _parse(text: bytes, path: Path) -> Manifest:
+    try:
+        manifest = json.loads(text)
+    except ValueError as error:
+        raise StorageError(f"{path} is truncated or damaged: {error}. {_REMEDY}") from error
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
+        raise StorageError(f"{path} is not a jaxunlearn manifest. Pass a folder that ju.save wrote.")
+    # The version comes first, because a newer format may compute its checksum in another way.
+    _require_not_newer(manifest, path)
+    if manifest.pop("checksum", None) != _checksum(manifest):
+        raise StorageError(f"{path} has changed since it was saved: its checksum is wrong. {_REMEDY}")
+    return manifest
+
+
+def _require_not_newer(manifest: Manifest, path: Path) -> None:
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise StorageError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release knows. "
+            "Upgrade jaxunlearn."
+        )
+
+
+def _verified(folder: Path, manifest: Manifest) -> Path:
+    subfolder: Path = folder / manifest["folder"]
+    for name, expected in manifest["files"].items():
+        path = subfolder / name
+        try:
+            found = _sha256(path)
+        except FileNotFoundError as error:
+            raise StorageError(f"{path} is missing. {_REMEDY}") from error
+        except OSError as error:
+            raise StorageError(f"Cannot read {path}: {error}. Check its permissions.") from error
+        if found != expected:
+            raise StorageError(f"{path} was truncated or changed since it was saved: its SHA-256 is wrong. {_REMEDY}")
+    return subfolder
+
+
+def _checksum(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,221 @@
+"""Saving and loading: what of a model or a Dataset is kept, and how it is rebuilt."""
+
+import dataclasses
+import os
+import pkgutil
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core import arrays, atomic, batches
+from jaxunlearn.core.arrays import Arrays
+from jaxunlearn.core.dataset import Dataset, Fingerprint
+from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.keys import is_text
+from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.table import require_finite
+
+Settings: TypeAlias = dict[str, Any]
+
+# A file only chooses among these. It never names the code to import.
+_MODEL_CLASSES = {"linear": "jaxunlearn.linear.model:LinearModel"}
+_COLUMNS = ("y", "ids", "subjects", "weights")
+
+
+def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
+    """Write a model or a Dataset to the folder `path`, replacing and erasing any checkpoint there.
+
+    The swap is atomic: if the save fails or is killed, the earlier checkpoint still loads. Of a Dataset, only the
+    rows that it holds now are written.
+    """
+    folder, kind = _folder(path), _kind(model_or_data)
+    if kind is None:
+        raise InputError(
+            f"save takes a Model or a Dataset, not {type(model_or_data).__name__}. "
+            "Of a Result, save .model and .data, each to its own folder."
+        )
+    entries: Settings = {"kind": kind}
+    entries["versions"] = {name: metadata.version(name) for name in ("jaxunlearn", "jax", "orbax-checkpoint")}
+    if isinstance(model_or_data, Dataset):
+        entries["settings"], values = _export_dataset(model_or_data)
+    elif kind == "model" or kind in _MODEL_CLASSES:
+        entries["history"] = _export_history(model_or_data._history)
+        entries["settings"], values = _export_leaves(model_or_data) if kind == "model" else model_or_data._export()
+    else:
+        raise StorageError(f"A model of kind {kind!r} could not be loaded again. Save it as a plain ju.Model.")
+    atomic.write(folder, lambda subfolder: {**entries, "arrays": arrays.write(subfolder, values)})
+
+
+def load(path: str | os.PathLike[str], *, like: Model | None = None) -> Any:
+    """Read what `save` wrote, after checking every file against its hash.
+
+    Args:
+        path: The folder given to `save`.
+        like: No code is saved, so a model that wraps your own function needs one built the same way. It gives the
+            function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint.
+    """
+    folder = _folder(path)
+
+    def restore(subfolder: Path, manifest: atomic.Manifest) -> tuple[atomic.Manifest, Arrays]:
+        _check_kind(manifest["kind"], like, folder)
+        return manifest, arrays.read(subfolder, manifest["arrays"])
+
+    manifest, values = atomic.read(folder, restore)
+    kind, settings = manifest["kind"], manifest["settings"]
+    if kind == "dataset":
+        return _restore_dataset(settings, values)
+    history = _restore_history(manifest["history"])
+    if kind in _MODEL_CLASSES:
+        return pkgutil.resolve_name(_MODEL_CLASSES[kind])._restore(settings, values, history)
+    assert like is not None
+    return _restore_leaves(settings, values, like, folder).replace(_history=history)
+
+
+def _folder(path: Any) -> Path:
+    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    if not name or "://" in name:
+        raise InputError(f"path must name a folder on a mounted file system, not {path!r}.")
+    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on an unknown ~name)
+
+
+def _kind(value: Any) -> str | None:
+    if isinstance(value, Model):
+        return value._saved_as
+    return "dataset" if isinstance(value, Dataset) else None
+
+
+def _check_kind(kind: str, like: Model | None, folder: Path) -> None:
+    if kind not in ("dataset", "model", *_MODEL_CLASSES):
+        raise StorageError(f"{folder} holds a {kind!r}, which this release does not know. Upgrade jaxunlearn.")
+    if kind == "model" and _kind(like) != kind:
+        raise StorageError(
+            f"{folder} holds the weights of a model but not its code, and like is {type(like).__name__}. "
+            "Pass like= a Model built the same way, such as ju.Model.from_fn(fn, params)."
+        )
+    if like is not None and _kind(like) != kind:
+        raise StorageError(f"{folder} is of kind {kind!r}, but like is {type(like).__name__}. Leave like out.")
+
+
+def _export_history(history: History) -> Settings:
+    rows, guarantee = history.trained_on, history.guarantee
+    return {
+        # As text, because many JSON readers round a 64-bit integer.
+        "trained_on": None if rows is None else {"rows": rows.rows, "digest": f"{rows.digest:016x}"},
+        "revoked": list(history.revoked),
+        "guarantee": None if guarantee is None else dataclasses.asdict(guarantee),
+    }
+
+
+def _restore_history(entry: Settings) -> History:
+    rows, guarantee = entry["trained_on"], entry["guarantee"]
+    return History(
+        None if rows is None else Fingerprint(rows["rows"], int(rows["digest"], 16)),
+        tuple(entry["revoked"]),
+        None if guarantee is None else Guarantee(**guarantee),
+    )
+
+
+def _export_dataset(data: Dataset) -> tuple[Settings, Arrays]:
+    x = data._read(slice(None))
+    if data._table.inputs.streamed:
+        require_finite(x, data.ids, "x")  # or the save would succeed and the load refuse
+    settings: Settings = {"partial": data.partial, "revoked": list(data.revoked)}
+    if batches.is_sparse(x):
+        from scipy import sparse
+
+        settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
+        values = {"x.data": x.data[: x.nnz], "x.indices": x.indices[: x.nnz], "x.indptr": x.indptr}
+    elif isinstance(x, Mapping):
+        settings["x"], values = "dict", {f"x.{name}": part for name, part in x.items()}
+    else:
+        settings["x"], values = "array", {"x": x}
+    columns = {name: getattr(data, name) for name in _COLUMNS}
+    return settings, values | {name: _narrowed(column) for name, column in columns.items() if column is not None}
+
+
+def _narrowed(column: np.ndarray) -> np.ndarray:
+    """Text at the width of its longest value. The view's own width may be that of a forgotten one."""
+    return column.astype(f"U{np.strings.str_len(column).max(initial=1)}") if is_text(column) else column
+
+
+def _restore_dataset(settings: Settings, values: Arrays) -> Dataset:
+    x: Any = {name.removeprefix("x."): part for name, part in values.items() if name.startswith("x.")}
+    if settings["x"] == "array":
+        x = values["x"]
+    elif settings["x"] != "dict":
+        from scipy import sparse
+
+        form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
+        x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
+    data = Dataset(x, **{name: values.get(name) for name in _COLUMNS}, partial=settings["partial"])
+    return data._revoking(tuple(settings["revoked"]))
+
+
+def _named_leaves(model: Model) -> dict[str, Any]:
+    paths = jax.tree.leaves_with_path(model)
+    leaves = {jax.tree_util.keystr(path).removeprefix("."): leaf for path, leaf in paths}
+    if len(leaves) != len(paths):
+        raise StorageError("Two leaves of the model have the same path. Give the pytree's nodes distinct keys.")
+    return leaves
+
+
+def _signature(leaf: Any) -> str:
+    if hasattr(leaf, "dtype"):
+        return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+    return f"a Python {type(leaf).__name__}"
+
+
+def _export_leaves(model: Model) -> tuple[Settings, Arrays]:
+    leaves, values = {}, {}
+    for name, leaf in _named_leaves(model).items():
+        entry = leaves[name] = {"signature": _signature(leaf)}
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            entry |= {"type": "key", "generator": str(jax.random.key_impl(leaf))}
+            leaf = jax.random.key_data(leaf)
+        elif isinstance(leaf, jax.Array):
+            entry["type"] = "jax"
+        elif isinstance(leaf, np.ndarray | np.generic):
+            entry["type"] = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
+        elif isinstance(leaf, int | float | complex | str):
+            entry["type"] = "python"
+        else:
+            raise StorageError(f"Cannot save {name}: it is a {type(leaf).__name__}. Leaves must be arrays or scalars.")
+        values[name] = np.asarray(leaf)
+    return {"leaves": leaves}, values
+
+
+def _restore_leaves(settings: Settings, values: Arrays, like: Model, folder: Path) -> Model:
+    saved, wanted = settings["leaves"], _named_leaves(like)
+    differences = [f"like lacks {name}" for name in saved if name not in wanted]
+    for name, leaf in wanted.items():
+        if name not in saved:
+            differences.append(f"the checkpoint lacks {name}")
+        elif saved[name]["signature"] != _signature(leaf):
+            differences.append(f"{name} was saved as {saved[name]['signature']} but is {_signature(leaf)} in like")
+    if differences:
+        more = f"; and {len(differences) - 5:,} more" if len(differences) > 5 else ""
+        raise StorageError(
+            f"like does not match the model in {folder}: {'; '.join(differences[:5])}{more}. "
+            "Build it as the saved model was built."
+        )
+    leaves = [_restore_leaf(saved[name], values[name], leaf) for name, leaf in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _restore_leaf(entry: Settings, value: np.ndarray, like: Any) -> Any:
+    if entry["type"] == "python":
+        return value.item()
+    if entry["type"] in ("numpy", "numpy_scalar"):
+        return value if entry["type"] == "numpy" else value[()]
+    # Without x64, JAX would narrow a 64-bit array in silence.
+    with jax.enable_x64(True):
+        leaf = jnp.asarray(value)
+        if entry["type"] == "key":
+            leaf = jax.random.wrap_key_data(leaf, impl=entry["generator"])
+        return jax.device_put(leaf, like.sharding) if getattr(like, "committed", False) else leaf

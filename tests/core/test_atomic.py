@@ -1,0 +1,214 @@
+import errno
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jaxunlearn as ju
+from jaxunlearn.core import arrays, atomic
+
+
+def save(value, folder):
+    ju.save(ju.Dataset(np.full((3, 2), value), np.full(3, value)), folder)
+
+
+def load(folder):
+    data = ju.load(folder)
+    (value,) = {*data.x.ravel(), *data.y}
+    return value
+
+
+def subfolders(folder):
+    return [path for path in folder.iterdir() if path.is_dir()]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save(1, tmp_path / "checkpoint")
+    return tmp_path / "checkpoint"
+
+
+def test_a_save_erases_the_earlier_one_and_nothing_else(folder):
+    (old,) = subfolders(folder)
+    (folder / "arrays-of-mine").mkdir()
+    (folder / "notes.txt").write_text("mine")
+    save(2, folder)
+    assert load(folder) == 2
+    assert not old.exists()
+    assert (folder / "arrays-of-mine").exists()
+    assert (folder / "notes.txt").exists()
+
+
+@pytest.mark.parametrize(("name", "text"), [("thesis.tex", ""), ("manifest.json", '{"a": 1}'), ("manifest.json", "{")])
+def test_what_is_not_ours_is_left_untouched(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ju.StorageError, match=f"not a jaxunlearn checkpoint, and holds '{name}'"):
+        save(1, tmp_path)
+    with pytest.raises(ju.StorageError, match="is a file"):
+        save(1, tmp_path / name)
+    with pytest.raises(ju.StorageError, match="Cannot save"):
+        save(1, tmp_path / name / "below")
+    for path in (tmp_path, tmp_path / name, tmp_path / "nowhere"):
+        with pytest.raises(ju.StorageError, match=r"manifest\.json"):
+            ju.load(path)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, text)]
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_damage_to_any_file_is_named(damage, folder):
+    files = [folder / "manifest.json", *(path for path in folder.glob("*/**/*") if path.is_file())]
+    assert len(files) > 2
+    for path in files:
+        whole = path.read_bytes()
+        half = len(whole) // 2
+        if damage == "delete":
+            path.unlink()
+        else:
+            path.write_bytes(whole[:half] + (bytes([whole[half] ^ 1]) + whole[half + 1 :]) * (damage == "flip"))
+        with pytest.raises(ju.StorageError, match=re.escape(str(path))):
+            ju.load(folder)
+        path.write_bytes(whole)
+    assert load(folder) == 1
+
+
+def test_an_edited_manifest_is_refused_and_a_damaged_one_can_be_saved_over(folder):
+    path = folder / "manifest.json"
+    path.write_text(path.read_text().replace('"partial": false', '"partial": true'))
+    with pytest.raises(ju.StorageError, match="checksum"):
+        ju.load(folder)
+    path.write_text(path.read_text()[:40])
+    save(2, folder)
+    assert load(folder) == 2
+
+
+def test_a_newer_format_is_neither_read_nor_overwritten(folder):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    for action in (load, lambda folder: save(2, folder)):
+        with pytest.raises(ju.StorageError, match=r"format version 2, newer .* Upgrade"):
+            action(folder)
+
+
+def test_a_kind_is_never_imported_by_name(tmp_path):
+    atomic.write(tmp_path, lambda subfolder: {"kind": "jaxunlearn.linear.model:LinearModel"})
+    with pytest.raises(ju.StorageError, match="does not know"):
+        ju.load(tmp_path)
+
+
+def test_a_read_only_folder_loads_and_is_not_written_to(folder):
+    (folder / ".jaxunlearn.lock").unlink(missing_ok=True)
+    before = {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+    for path in before:
+        path.chmod(0o555)
+    try:
+        assert load(folder) == 1
+        # Permissions do not bind the superuser, so look for writes as well.
+        assert {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))} == before
+    finally:
+        for path in before:
+            path.chmod(0o755)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_and_no_litter(folder, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ju.StorageError, match="No space left"):
+        save(2, folder)
+    assert (load(folder), len(subfolders(folder))) == (1, 1)
+
+
+def test_an_interrupt_just_after_the_swap_keeps_the_new_files(folder, monkeypatch):
+    def interrupted(source, target, replace=os.replace):
+        replace(source, target)
+        if str(target).endswith("manifest.json"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save(2, folder)
+    assert load(folder) == 2
+
+
+def test_earlier_files_that_cannot_be_erased_are_reported(folder, monkeypatch):
+    (old,) = subfolders(folder)
+
+    def refuse(path, *arguments, remove=shutil.rmtree, **options):
+        if path == old:
+            raise PermissionError("denied")
+        remove(path, *arguments, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", refuse)
+    with pytest.raises(ju.StorageError, match=f"Saved, but cannot erase .*{old.name}"):
+        save(2, folder)
+    assert load(folder) == 2
+
+
+KILLED_SAVE = """
+import os, signal, sys
+import numpy as np
+import jaxunlearn as ju
+
+folder, event, ending = sys.argv[1:]
+
+def kill(name, arguments):
+    if name == event and any(str(argument).endswith(ending) for argument in arguments[:2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+ju.save(ju.Dataset(np.full((3, 2), 2), np.full(3, 2)), folder)
+"""
+
+
+def killed_save(folder, event, ending):
+    done = subprocess.run([sys.executable, "-c", KILLED_SAVE, folder, event, ending], capture_output=True, text=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
+@pytest.mark.parametrize(
+    ("event", "ending", "survivor"),
+    [("os.rename", "orbax", 1), ("os.rename", "manifest.json", 1), ("os.rmdir", "", 2)],
+    ids=["inside Orbax", "before the swap", "while erasing"],
+)
+def test_a_killed_save_leaves_a_whole_checkpoint(event, ending, survivor, folder):
+    killed_save(folder, event, ending)
+    assert (load(folder), len(subfolders(folder))) == (survivor, 2)
+    save(3, folder)
+    assert (load(folder), len(subfolders(folder))) == (3, 1)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
+def test_a_killed_first_save_can_be_repeated(tmp_path):
+    killed_save(tmp_path, "os.rename", "orbax")
+    with pytest.raises(ju.StorageError, match="No checkpoint"):
+        ju.load(tmp_path)
+    save(3, tmp_path)
+    assert (load(tmp_path), len(subfolders(tmp_path))) == (3, 1)
+
+
+@pytest.mark.parametrize(("module", "step"), [(atomic, "_verified"), (arrays, "read")])
+def test_a_reader_that_a_writer_overtakes_gets_the_new_checkpoint(module, step, folder, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        save(2, folder)
+        return getattr(module, step)(*arguments)
+
+    monkeypatch.setattr(module, step, overtaken)
+    assert load(folder) == 2
+
+
+def test_writers_and_readers_at_once(folder):
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [(pool.submit(save, value, folder), pool.submit(load, folder)) for value in range(2, 8)]
+    assert all(writer.result() is None and reader.result() in range(1, 8) for writer, reader in jobs)
+    assert load(folder) in range(2, 8)
+    assert len(subfolders(folder)) == 1
