@@ -1,0 +1,62 @@
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+import jaxunlearn as ju
+
+LIGHT_IMPORT = """
+import os, sys
+import jax
+from jax._src import xla_bridge
+
+settings, environment = dict(jax.config.values), dict(os.environ)
+sockets = []
+sys.addaudithook(lambda event, arguments: event.startswith("socket.") and sockets.append(event))
+
+import jaxunlearn as ju
+
+ju.Request.rows([0]).resolve(ju.Dataset([[1.0], [2.0]], [0, 1]))
+ju.Model, ju.unlearn, ju.save, ju.audit.loss_attack
+
+heavy = {"flax", "optax", "orbax", "sklearn", "scipy.sparse", "pandas", "matplotlib"} & set(sys.modules)
+assert not heavy, heavy
+assert not xla_bridge.backends_are_initialized()
+assert not sockets, sockets
+assert dict(jax.config.values) == settings
+assert dict(os.environ) == environment
+"""
+
+# Released names must keep working, so a change to this table should be a deliberate one.
+SURFACE = {
+    "jaxunlearn": """
+        BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Request RequestError Result
+        Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature linear load save unlearn
+    """,
+    "jaxunlearn.audit": "AttackResult loss_attack per_sample_loss",
+    "jaxunlearn.curvature": "dense_hessian influence_step inverse_hessian",
+    "jaxunlearn.linear": """
+        Certify Finetune FirstOrder LinearModel Newton SecondOrder fit from_sklearn gradient_residual refresh
+    """,
+}
+
+
+def test_importing_is_light_and_changes_nothing():
+    done = subprocess.run([sys.executable, "-c", LIGHT_IMPORT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("package", SURFACE)
+def test_the_public_surface(package):
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == sorted(SURFACE[package].split())
+    assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+def test_every_error_has_the_one_base():
+    assert all(issubclass(getattr(ju, name), ju.UnlearningError) for name in ju.__all__ if name.endswith("Error"))
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    assert not hasattr(ju, "unlern")
