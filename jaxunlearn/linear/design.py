@@ -1,7 +1,7 @@
 """A Dataset as weighted blocks. Requests change only the weights, so the rows go to the device once."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -96,7 +96,7 @@ def passing_parts(data: Dataset, encode: Encode, outputs: int, sign: float = 1.0
     ]
 
 
-def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Any:
+def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[Any, _Piece]]:
     inputs = data._table.inputs
     if batches.is_sparse(inputs.source):
         entries = outputs * max(1, inputs.source.nnz) / inputs.count
@@ -104,7 +104,10 @@ def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Any:
     else:
         width = max(inputs.sample.shape[1], outputs)
         step = batches.bucket(_DENSE_BLOCK_VALUES // width + 1, 2 * _LEAST_ROWS) // 2
-    rows = min(step, max(_LEAST_ROWS, snug(len(data))))
+    if resident:
+        rows = min(step, max(_LEAST_ROWS, snug(len(data))))
+    else:  # two shapes serve requests of every size
+        rows = min(step, _LEAST_ROWS if len(data) <= 4 * _LEAST_ROWS else 16 * _LEAST_ROWS)
     for span, x in data._chunks(rows):
         host = x if batches.is_sparse(x) else None
         yield x, _Piece(to_block(x, rows, resident=resident), data._selection.positions[span], rows, host)

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxunlearn.core.batches import pad
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.linear.objective import Objective
 
 # Inverting needs about four times this at its peak.
 MAX_BYTES = 1 << 30
+
+_UNROLL = 16
 
 
 def hessian_bytes(objective: Objective, theta: np.ndarray) -> int:
@@ -70,7 +73,14 @@ class Inverse:
         return Inverse(jnp.asarray(matrices), self.built_live, self.built_live).restricted(self.live)
 
     def __call__(self, gradient: np.ndarray) -> np.ndarray:
-        step = np.asarray(_times(self.matrices, (gradient * self.live).reshape(self.matrices.shape[:2])))
+        vectors = (gradient * self.live).reshape(self.matrices.shape[:2])
+        used = np.flatnonzero(vectors.any(axis=0))
+        if 2 * len(used) < vectors.shape[1]:
+            size = vectors.shape[1] + _UNROLL
+            step = _few_times(self.matrices, pad(used, size), pad(vectors.T[used], size), len(used))
+        else:
+            step = _times(self.matrices, vectors)
+        step = np.asarray(step)
         if self._schur is not None:
             revoked, rows, corner = self._schur
             # einsum keeps BLAS threads asleep; once woken they spin, and take a core from XLA.
@@ -94,3 +104,14 @@ def _times(matrices: Array, vectors: Array) -> Array:
     if len(matrices) == 1:  # the plain product is about twice as quick as a batch of one
         return (matrices[0] @ vectors[0])[None]
     return jnp.einsum("bij,bj->bi", matrices, vectors)
+
+
+@jax.jit
+def _few_times(matrices: Array, used: Array, values: Array, count: Array) -> Array:
+    """`_times` for vectors with few non-zeros, as sparse rows give. By symmetry it reads only those rows."""
+
+    def add(turn: Array, total: Array) -> Array:
+        slots = [turn * _UNROLL + offset for offset in range(_UNROLL)]
+        return total + sum(matrices[:, used[slot]] * values[slot][:, None] for slot in slots)
+
+    return jax.lax.fori_loop(0, -(-count // _UNROLL), add, jnp.zeros(matrices.shape[:2]))

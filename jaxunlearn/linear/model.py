@@ -103,7 +103,7 @@ class LinearModel(Model):
 
     def _alternatives(self, change: Change | None) -> str:
         if change is not None and change.before.partial:
-            return 'ju.linear.SecondOrder(hessian="stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
+            return 'ju.linear.SecondOrder("stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
         return "ju.linear.Newton(), ju.linear.SecondOrder() or ju.Retrain(trainer)"
 
     def _check_inputs(self, batch: Batch) -> None:

@@ -92,7 +92,8 @@ def minimise(
     if not np.isfinite(point.gradient).all() or not math.isfinite(point.value):
         raise SolverError("The loss overflows float64: the features or targets are too large. Rescale them.")
     if inverse is None:
-        diagonal = objective.diagonal(point.theta)
+        # The whole diagonal would scatter the many eigenvalues that sit together at l2; a little of it evens out scales.
+        diagonal = objective.penalty[0] + 0.01 * objective.diagonal(point.theta)
         precondition: Preconditioner = lambda gradient: gradient * objective.live / diagonal  # noqa: E731
     else:
         precondition = inverse = inverse.restricted(objective.live)
@@ -100,9 +101,15 @@ def minimise(
     pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
     patience = 100 if matrix_free else _hessian_cost(objective, theta)
     # Where the optimum is zero no relative error can be met, so a trace of the starting weights counts as zero.
-    least_size = 1e-8 * _norm(theta) + 1e-300
+    least_size = 1e-8 * _norm(theta) + 1e-100
     exact, best_exact, steps = False, math.inf, 0
     while True:
+        bound = _bound(objective, point, inverse is not None, least_size)
+        if not objective.free_intercept:
+            # No curvature is below l2, so this step is longer than the true one, and saves computing that.
+            error = max(bound, _in_loss(objective, point, point.gradient / objective.penalty.min(), least_size))
+            if error <= tolerance:
+                break
         direction = -_two_loop(point.gradient, pairs, precondition, rescale=inverse is None)
         estimate = _estimate(objective, point, direction, least_size)
         if exact and not (isinstance(precondition, ConjugateGradient) and not precondition.converged):
@@ -110,7 +117,7 @@ def minimise(
             # Newton steps that no longer shrink are rounding noise.
             at_floor, best_exact = best_exact / 2 < error < 1e-4, min(best_exact, error)
         else:
-            error, at_floor = max(estimate, _bound(objective, point, inverse is not None, least_size)), False
+            error, at_floor = max(estimate, bound), False
         if error <= tolerance or at_floor or steps == max_steps:
             break
 
@@ -181,8 +188,12 @@ def _line_search(evaluate: Callable[[np.ndarray], _Point], start: _Point, direct
 def _estimate(objective: Objective, point: _Point, direction: np.ndarray, least_size: float) -> float:
     """The next step's relative size, both in the weights and in the loss, which sees features of any scale."""
     in_weights = _MARGIN * _norm(direction) / max(_norm(point.theta), least_size)
+    return max(in_weights, _in_loss(objective, point, direction, least_size))
+
+
+def _in_loss(objective: Objective, point: _Point, direction: np.ndarray, least_size: float) -> float:
     magnitude = abs(point.value - _dot(objective.tilt, point.theta)) + objective.penalty[0] * least_size**2
-    return max(in_weights, math.sqrt(abs(_dot(point.gradient, direction)) / max(magnitude, 1e-300)))
+    return math.sqrt(abs(_dot(point.gradient, direction)) / max(magnitude, 1e-300))
 
 
 def _bound(objective: Objective, point: _Point, has_inverse: bool, least_size: float) -> float:

@@ -22,7 +22,7 @@ def check(method: object, model: Model, change: Change, *, learns_classes: bool 
     name = f"ju.linear.{type(method).__name__}"
     if not isinstance(model, LinearModel):
         raise UnsupportedError(f"{name} serves only linear models. Use {model._alternatives(change)}.")
-    model._targets(change.forget[:1])
+    model._targets(change.forget)
     if model.certificate is not None and change.before.partial:
         raise UnsupportedError(
             "A certified model needs all its training rows to measure the gradient residual, but the data is partial."

@@ -1,0 +1,166 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.base import clone
+from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.svm import LinearSVC
+
+import jaxunlearn as ju
+from jaxunlearn.linear import losses
+from tests.linear.oracles import error, problem, refit, side_by_side
+
+STORED = ju.linear.SecondOrder("stored")
+TIGHT = {"tol": 1e-12, "max_iter": 10_000}
+
+
+@pytest.mark.parametrize(
+    ("estimator", "classes"),
+    [
+        (LogisticRegression(C=0.3, solver="newton-cholesky", **TIGHT), 2),
+        (LogisticRegression(C=3.0, solver="newton-cg", **TIGHT), 3),
+        (LogisticRegression(solver="liblinear", intercept_scaling=0.5, **TIGHT), 2),
+        (LogisticRegression(solver="newton-cg", fit_intercept=False, **TIGHT), 3),
+        (LinearSVC(C=0.2, **TIGHT), 2),
+        (LinearSVC(intercept_scaling=3.0, **TIGHT), 3),
+        (Ridge(alpha=4.0), 1),
+    ],
+)
+def test_an_estimator_goes_in_forgets_and_comes_back(estimator, classes):
+    x, y = problem("squared" if classes == 1 else "logistic", classes)
+    data = ju.Dataset(x, y)
+    model = ju.linear.from_sklearn(estimator.fit(x, y), data)
+    np.testing.assert_array_equal(model.coef, estimator.coef_)
+    result = ju.unlearn(model, data, ju.Request.rows(range(30)))
+    expected, returned = clone(estimator).fit(x[30:], y[30:]), result.model.to_sklearn()
+    assert error(result.model, side_by_side(expected.coef_, expected.intercept_)) < 1e-6
+    assert type(returned) is type(estimator)
+    assert (returned.coef_.shape, np.shape(returned.intercept_)) == (
+        expected.coef_.shape,
+        np.shape(expected.intercept_),
+    )
+    for predictor in (returned, result.model):
+        np.testing.assert_allclose(predictor.predict(x), expected.predict(x), atol=1e-5)
+    if isinstance(estimator, LogisticRegression):
+        np.testing.assert_allclose(result.model.probabilities(x), expected.predict_proba(x), atol=1e-5)
+    again = ju.linear.from_sklearn(returned, result.data)
+    assert (again.l2, again.intercept_l2) == pytest.approx((model.l2, model.intercept_l2))
+
+
+def test_a_penalised_intercept_is_liblinears():
+    x, y = problem()
+    model = ju.linear.fit(ju.Dataset(x, y), loss="squared_hinge", l2=50.0, penalize_intercept=True)
+    expected = LinearSVC(C=0.02, **TIGHT).fit(x, y)
+    assert error(model, side_by_side(expected.coef_, expected.intercept_)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("estimator", "cause"),
+    [
+        (Lasso(), "not a Lasso"),
+        (LinearSVC(penalty="l1"), "penalty='l1'"),
+        (LinearSVC(loss="hinge"), "loss='hinge'"),
+        (LogisticRegression(l1_ratio=1, solver="liblinear"), "l1_ratio=1"),
+        (LogisticRegression(C=np.inf), "above 0"),
+        (LogisticRegression(class_weight="balanced"), "sample_weight"),
+        (Ridge(positive=True), "positive=True"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_an_estimator_with_another_objective_is_refused(estimator, cause):
+    x, y = problem()
+    with pytest.raises(ju.UnsupportedError, match=cause):
+        ju.linear.from_sklearn(estimator.fit(x, y), ju.Dataset(x, y))
+
+
+def test_an_estimator_of_other_data_is_refused():
+    x, y = problem()
+    estimator = LogisticRegression().fit(x, y)
+    for data, cause in [((x, 1 - y), "not trained on it"), ((x[:, 1:], y), "8 features"), ((x, y + 1), "classes")]:
+        with pytest.raises(ju.InputError, match=cause):
+            ju.linear.from_sklearn(estimator, ju.Dataset(*data))
+    with pytest.raises(ju.InputError, match="not fitted"):
+        ju.linear.from_sklearn(LogisticRegression(), ju.Dataset(x, y))
+
+
+@pytest.mark.parametrize(
+    ("y", "settings", "cause"),
+    [
+        ([1, 1, 1], {}, "one class"),
+        ([0.5, 1.0, 2.0], {}, "not classes"),
+        (None, {}, "one label a row"),
+        (["a", "b", "a"], {"loss": "squared"}, "numeric targets"),
+        ([0, 1, 0], {"loss": "hinge"}, "'squared_hinge'"),
+        ([0, 1, 0], {"l2": 0}, "l2 must be"),
+        ([0, 1, 0], {"l2": float("nan")}, "l2 must be"),
+    ],
+)
+def test_a_bad_fit_names_its_cause(y, settings, cause):
+    with pytest.raises(ju.InputError, match=cause):
+        ju.linear.fit(ju.Dataset(np.eye(3), y), **settings)
+
+
+def test_a_bad_request_names_its_cause():
+    x, y = problem()
+    data = ju.Dataset(x, y)
+    model = ju.linear.fit(data)
+    with pytest.raises(ju.RequestError, match="only one class"):
+        ju.unlearn(model, data, ju.Request.classes([1]))
+    with pytest.raises(ju.InputError, match="not trained on this data"):
+        ju.unlearn(model, ju.Dataset(x + 1e-9, y), ju.Request.rows([1]))
+    with pytest.raises(ju.UnsupportedError, match="cannot add the new classes 7"):
+        ju.unlearn(model, data, ju.Request.corrections([0], y=[7]), STORED)
+    with pytest.raises(ju.InputError, match="8 features"):
+        model.predict(x[:, :5])
+
+
+def test_the_inverse_is_saved_only_while_it_holds_no_forgotten_row(tmp_path):
+    x, y = problem()
+    data = ju.Dataset(scipy.sparse.csr_array(x), y)
+    model, request = ju.linear.fit(data), ju.Request.rows([9])
+    assert [np.shape(leaf) for leaf in jax.tree.leaves(model)] == [(1, 8), (1,)]
+
+    def reloaded(model):
+        ju.save(model, tmp_path / "model")
+        return ju.load(tmp_path / "model")
+
+    expected = ju.unlearn(model, data, request, STORED).model.coef
+    np.testing.assert_array_equal(ju.unlearn(reloaded(model), data, request, STORED).model.coef, expected)
+    for method in (ju.linear.Newton(), STORED, ju.linear.SecondOrder(), ju.linear.FirstOrder(1e-300)):
+        result = ju.unlearn(model, data, ju.Request.rows([0]), method)
+        with pytest.raises(ju.UnsupportedError, match="refresh"):
+            ju.unlearn(reloaded(result.model), result.data, request, STORED)
+    without_cache = ju.unlearn(reloaded(result.model), result.data, request)
+    assert error(without_cache.model, refit(without_cache.data)) < 1e-6
+    ju.unlearn(reloaded(ju.linear.refresh(result.model, result.data)), result.data, request, STORED)
+
+
+def test_retraining_a_view_gives_the_bits_of_a_fresh_fit():
+    x, y = problem()
+    data = ju.Dataset(x, y)
+    retrain = ju.Retrain(lambda data, seed: ju.linear.fit(data))
+    result = ju.unlearn(ju.linear.fit(data), data, ju.Request.rows(range(7)), retrain)
+    np.testing.assert_array_equal(result.model.coef, ju.linear.fit(ju.Dataset(x[7:], y[7:])).coef)
+
+
+def test_the_model_works_under_jit():
+    x, y = problem()
+    model = ju.linear.fit(ju.Dataset(x, y))
+    probabilities, labels = jax.jit(lambda model, x: (model.probabilities(x), model.predict(x)))(model, x)
+    np.testing.assert_allclose(probabilities, model.probabilities(x), atol=1e-5)
+    np.testing.assert_array_equal(labels, model.predict(x))
+
+
+@pytest.mark.parametrize("terms", [losses.logistic, losses.softmax, losses.squared, losses.squared_hinge])
+def test_the_written_derivatives_are_those_of_autodiff(terms):
+    z = jnp.array([[0.3, -2.0, 1.5]] if terms is not losses.logistic else [[-0.7]])
+    targets = z / 2 if terms is losses.squared else jnp.array([1])
+
+    def value(row):
+        return terms(row[None], targets).value[0]
+
+    _, slope, (curvature,) = terms(z, targets)
+    coupling = jnp.outer(curvature, curvature) * (terms is losses.softmax)
+    np.testing.assert_allclose(slope[0], jax.grad(value)(z[0]), atol=1e-6)
+    np.testing.assert_allclose(jnp.diag(curvature) - coupling, jax.hessian(value)(z[0]), atol=1e-6)
