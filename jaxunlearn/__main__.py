@@ -1,0 +1,3 @@
+from jaxunlearn.cli import main
+
+raise SystemExit(main())

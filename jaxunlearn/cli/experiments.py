@@ -1,0 +1,54 @@
+"""`jaxunlearn demo` and `jaxunlearn run`."""
+
+import argparse
+import logging
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_FAILED = ("target_not_reached", "utility_lost")
+
+
+def register(commands: Any) -> None:
+    about = "forget rows of a data set that ships with scikit-learn, and compare with a retrain"
+    demo = commands.add_parser("demo", help=about, description=about, allow_abbrev=False)
+    demo.add_argument("--out", type=Path, metavar="DIR", help="also write results.json and loss_change.png here")
+    demo.set_defaults(command=_demo)
+
+    about = "train, unlearn with each method of a config, retrain and compare"
+    run = commands.add_parser("run", help=about, description=about, allow_abbrev=False)
+    run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file; see docs/experiments.md")
+    run.add_argument("--out", type=Path, metavar="DIR", required=True, help="for results.json and loss_change.png")
+    run.add_argument(
+        "--data", type=Path, metavar="FOLDER", default=Path(), help="where the config's paths start (default: here)"
+    )
+    run.set_defaults(command=lambda arguments: _run(arguments.config, arguments.data, arguments.out))
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    with resources.as_file(resources.files("jaxunlearn.experiment") / "demo.toml") as config:
+        return _run(config, Path(), arguments.out)
+
+
+def _run(config: Path, data: Path, out: Path | None) -> int:
+    from jaxunlearn.cli.cache import use_compilation_cache
+    from jaxunlearn.experiment import output
+    from jaxunlearn.experiment.config import read_config
+    from jaxunlearn.experiment.run import Experiment
+    from jaxunlearn.experiment.summary import summary
+
+    use_compilation_cache()
+    experiment = Experiment.load(read_config(config), data)
+    if out is not None:
+        output.clear(out)
+    comparison = experiment.run()
+    print(summary(comparison.results), flush=True)
+    if out is not None:
+        output.write(out, comparison)
+        log.info("Wrote %s and %s", out / output.RESULTS, out / output.PLOT)
+    failed = [row for row in comparison.results["methods"] if row["status"] in _FAILED]
+    for row in failed:
+        log.error("%s ended with the status %r.", row["label"], row["status"])
+    return 1 if failed else 0

@@ -1,0 +1,78 @@
+"""A config file, read and checked before any work."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field
+
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.datasets.text import read_text, suggestion
+from jaxunlearn.experiment.data import DataKind
+from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, MethodEntry
+from jaxunlearn.experiment.models import ModelKind
+from jaxunlearn.experiment.requests import RequestKind
+from jaxunlearn.experiment.section import Section
+
+MOST_BYTES = 2**22
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 5
+    data: DataKind
+    model: ModelKind
+    requests: Annotated[list[RequestKind], Field(min_length=1)]
+    methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=50)]
+
+    @pydantic.model_validator(mode="after")
+    def _require_distinct_titles(self) -> Self:
+        titles = [NO_UPDATE, RETRAIN, *(entry.title for entry in self.methods)]
+        if repeated := sorted({title for title in titles if titles.count(title) > 1}):
+            raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")
+        return self
+
+
+def read_config(path: Path) -> Config:
+    try:
+        document = tomllib.loads(read_text(path, most_bytes=MOST_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        advice = 'Text takes straight quotes, paths take "/", and numbers take a decimal point.'
+        raise InputError(f"{path} is not valid TOML: {error}. {advice}") from error
+    try:
+        return Config.model_validate(document)
+    except pydantic.ValidationError as error:
+        problems = dict.fromkeys(_explained(problem, document) for problem in error.errors())
+        raise InputError("\n  ".join([f"{path} is not a valid config.", *list(problems)[:10]])) from error
+
+
+def _explained(problem: Any, document: Any) -> str:
+    given, context = problem["input"], problem.get("ctx", {})
+    match problem["type"]:
+        case "value_error":
+            message = str(context["error"])
+        case "missing":
+            message = f"The key {problem['loc'][-1]!r} is missing."
+        case "union_tag_not_found":
+            message = f"The key 'kind' is missing; the keys here are {listed(given, 15) or 'none'}."
+        case "union_tag_invalid":
+            kinds = context["expected_tags"].replace("'", "").split(", ")
+            message = f"Unknown kind {context['tag']!r}. {suggestion(context['tag'], kinds)}"
+        case "list_type" if isinstance(given, dict) and len(problem["loc"]) == 1:
+            message = f"This is a list, so head each entry with double brackets: [[{problem['loc'][0]}]]."
+        case _:
+            message = f"{problem['msg']}, not {given!r:.60}."
+    place = _place(problem["loc"], document)
+    return f"{place}: {message}" if place else message
+
+
+def _place(steps: tuple[int | str, ...], node: Any) -> str:
+    """The path in the user's file. Pydantic's also holds the names of union members."""
+    place = ""
+    for step in steps:
+        if isinstance(node, list) and isinstance(step, int):
+            place, node = f"{place}[{step}]", node[step]
+        elif isinstance(node, dict) and step in node:
+            place, node = f"{place}.{step}", node[step]
+    return place.removeprefix(".")

@@ -1,0 +1,106 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import jaxunlearn as ju
+from jaxunlearn.cli import cache, main
+
+CONFIG = """
+repeats = 2
+data = { kind = "sklearn", name = "iris" }
+model = { kind = "linear" }
+requests = [{ kind = "rows", count = 12 }]
+methods = [{ name = "linear.Newton" }]
+"""
+
+
+@pytest.fixture(autouse=True)
+def leave_jax_settings_alone(monkeypatch):
+    monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
+
+
+@pytest.fixture
+def out(tmp_path):
+    folder = tmp_path / "out"
+    folder.mkdir()
+    for name in ("results.json", "loss_change.png", "notes.txt"):
+        (folder / name).write_text("earlier")
+    return folder
+
+
+def run(out, config=CONFIG):
+    (out.parent / "c.toml").write_text(config)
+    return main(["run", str(out.parent / "c.toml"), "--out", str(out)])
+
+
+def test_help_starts_no_jax():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "jaxunlearn", "--help"], capture_output=True)
+    assert (done.returncode, b"demo" in done.stdout) == (0, True)
+    assert b"jax" not in {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_demo_reaches_the_retrained_model(tmp_path, capsys):
+    assert main(["demo", "--out", str(tmp_path)]) == 0
+    rows = {row["label"]: row for row in json.loads((tmp_path / "results.json").read_text())["methods"]}
+    assert rows["Newton"]["distance"] < 1e-6 < 1e-3 < rows["no update"]["distance"]
+    printed = capsys.readouterr()
+    assert ("speed-up" in printed.out, "Training on" in printed.out, "Training on" in printed.err) == (1, 0, 1)
+
+
+def test_a_run_replaces_its_own_files_and_no_others(out):
+    assert run(out) == 0
+    assert sorted(path.name for path in out.iterdir()) == ["loss_change.png", "notes.txt", "results.json"]
+    assert (out / "notes.txt").read_text() == "earlier"
+    assert (out / "loss_change.png").read_bytes().startswith(b"\x89PNG")
+    results = json.loads((out / "results.json").read_text(), parse_constant=pytest.fail)
+    assert (results["format_version"], results["config"]["data"]["name"]) == (1, "iris")
+    assert len(results["methods"][1]["seconds"]["samples"]) == 2
+
+
+def test_bad_input_exits_2_and_changes_nothing(out, capsys):
+    assert run(out, CONFIG.replace("repeats", "repeat")) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, "Did you mean 'repeats'" in printed.err) == ("", True)
+    assert (out / "results.json").read_text() == "earlier"
+
+
+def test_an_out_that_is_a_file_exits_2(out, capsys):
+    assert run(out / "notes.txt") == 2
+    assert "Choose another --out" in capsys.readouterr().err
+
+
+def test_a_run_that_fails_leaves_no_earlier_results(out, monkeypatch, capsys):
+    def fail(*arguments):
+        raise ju.SolverError("It diverged.")
+
+    monkeypatch.setattr(ju.linear.Newton, "apply", fail)
+    assert run(out) == 1
+    assert [path.name for path in out.iterdir()] == ["notes.txt"]
+    assert "It diverged. This came from the method 'linear.Newton'" in capsys.readouterr().err
+
+
+def test_a_missed_target_exits_1_with_its_results(out, monkeypatch):
+    monkeypatch.setattr(ju.linear.Newton, "apply", lambda _, model, *rest: ju.Outcome(model, status="utility_lost"))
+    assert run(out) == 1
+    assert json.loads((out / "results.json").read_text())["methods"][1]["status"] == "utility_lost"
+
+
+def test_programs_from_the_disk_cache_are_owned_up_to(tmp_path):
+    script = """
+import jax
+from jaxunlearn.cli.cache import use_compilation_cache
+from jaxunlearn.experiment.run import _cache_hits
+use_compilation_cache()
+for _ in range(2):
+    jax.clear_caches()
+    with _cache_hits() as hits:
+        jax.jit(lambda x: x + 1)(1.0)
+    print(len(hits))
+"""
+    env = {key: value for key, value in os.environ.items() if "CACHE" not in key}
+    env["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path)
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["0", "1"]

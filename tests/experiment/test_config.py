@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import pytest
+
+import jaxunlearn as ju
+from jaxunlearn.experiment.config import read_config
+
+VALID = """
+[data]
+kind = "arrays"
+x = "x.npy"
+y = "y.npy"
+holdout = 0.3
+[model]
+kind = "linear"
+l2 = 2
+[[requests]]
+kind = "rows"
+count = 3
+[[methods]]
+name = "linear.FirstOrder"
+settings = { rate = 0.5 }
+"""
+
+
+def read(tmp_path, text):
+    (tmp_path / "c.toml").write_bytes(text.encode())
+    return read_config(tmp_path / "c.toml")
+
+
+def test_settings_reach_the_method_from_a_file_saved_on_windows(tmp_path):
+    config = read(tmp_path, "\ufeff" + VALID.replace("\n", "\r\n"))
+    assert config.methods[0].build() == ju.linear.FirstOrder(0.5)
+    assert (config.model.l2, config.data.holdout) == (2, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[model]", "[modle]", "Unknown key 'modle'. Did you mean 'model'"),
+        ("l2", "L2", "model: Unknown key 'L2'. Did you mean 'l2'"),
+        ("count", "cuont", r"requests\[0\]: Unknown key 'cuont'. Did you mean 'count'"),
+        ("0.3", '{ x = "a", yy = "b" }', r"data.holdout: Unknown key 'yy'. Did you mean 'y'"),
+        ("rate", "rat", "no setting 'rat'. Did you mean 'rate'"),
+        ("rate = 0.5", "", "needs settings = { rate"),
+        ("0.5", "-1", r"methods\[0\]: rate must be"),
+        ("linear.FirstOrder", "FirstOrder", "Did you mean 'linear.FirstOrder'"),
+        ("linear.FirstOrder", "linear.fit", "Unknown method"),
+        ('"rows"', '"row"', "Did you mean 'rows'"),
+        ('kind = "rows"', 'knid = "rows"', "'kind' is missing; the keys here are 'knid'"),
+        ('y = "y.npy"', "", "data: The key 'y' is missing"),
+        ("l2 = 2", "l2 = true", "model.l2: .* not True"),
+        ("l2 = 2", "l2 = 2,5", "not valid TOML.*line 9"),
+        ("0.3", "30", "data.holdout: .*less than 1"),
+        ("count = 3", "", "Say what to forget"),
+        ("count = 3", "ids = []\ncount = 3", "Say what to forget"),
+        ("count = 3", 'ids = "u7"', "must be a list"),
+        ('"rows"', '"corrections"', "needs new values"),
+        ("[[requests]]", "[requests]", "double brackets"),
+        ("settings", 'label = "retrain"\nsettings', "its own label"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, old, new, message):
+    with pytest.raises(ju.InputError, match=message):
+        read(tmp_path, VALID.replace(old, new))
+
+
+@pytest.mark.parametrize("name", ["adult", "diabetes", "drebin"])
+def test_the_shipped_configs_compare_the_papers_methods(name):
+    config = read_config(Path(__file__).parents[2] / "configs" / f"{name}.toml")
+    built = [type(entry.build()) for entry in config.methods]
+    assert built == [ju.linear.Finetune, ju.linear.FirstOrder, ju.linear.SecondOrder, ju.linear.Newton]
