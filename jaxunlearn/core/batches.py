@@ -106,7 +106,7 @@ def rows_where(test: Callable[[np.ndarray], np.ndarray], batch: Batch) -> np.nda
     """Mask of the rows in which some value passes `test`, which must be false for zero."""
     found = np.zeros(row_count(batch), bool)
     if is_sparse(batch):
-        found[batch.indptr.searchsorted(np.flatnonzero(test(batch.data)), "right") - 1] = True
+        found[np.repeat(np.arange(len(found)), np.diff(batch.indptr))[test(batch.data)]] = True
         return found
     for part in jax.tree.leaves(batch):
         found |= test(part).any(axis=tuple(range(1, part.ndim)))

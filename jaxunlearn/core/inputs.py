@@ -25,6 +25,8 @@ class Inputs:
     replaced: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.intp))
     replacements: Batch = None
     revoked: Columns = ()
+    # Shared by every edited copy: a sparse source by columns, built at the first revocation.
+    _transposed: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, x: Any) -> "Inputs":
@@ -82,8 +84,17 @@ class Inputs:
     def revoke(self, columns: Columns) -> "Inputs":
         return dataclasses.replace(self, revoked=tuple(sorted({*self.revoked, *columns})))
 
-    def unrevoked(self) -> "Inputs":
-        return dataclasses.replace(self, revoked=())
+    def scan_columns(self, columns: Columns) -> Iterator[Batch]:
+        """As `scan`, for just these columns, none of which is revoked yet."""
+        if not batches.is_sparse(self.source):
+            for batch in dataclasses.replace(self, revoked=()).scan():
+                yield {name: batch[name] for name in columns} if isinstance(batch, dict) else batch[:, list(columns)]
+            return
+        if not self._transposed:
+            self._transposed.append(self.source.tocsc())
+        source = self._transposed[0][:, list(columns)].tocsr()
+        replacements = self.replacements[:, list(columns)] if len(self.replaced) else None
+        yield from Inputs(source, self.count, False, self.replaced, replacements).scan()
 
     def _stored(self, rows: np.ndarray | slice) -> Batch:
         if isinstance(self.source, dict | np.ndarray) or batches.is_sparse(self.source):

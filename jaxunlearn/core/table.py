@@ -1,7 +1,6 @@
 """The columns that a Dataset and all its views share, with the indexes that make a request cheap."""
 
 import copy
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -91,10 +90,7 @@ class Table:
         if not columns:
             return self, np.zeros(0, np.intp)
         shares, altered = [], []
-        # Only the new columns are read, so the earlier revocations need not be applied to a copy of x.
-        for batch in self.inputs.unrevoked().scan():
-            is_dict = isinstance(batch, Mapping)
-            part = {name: batch[name] for name in columns} if is_dict else batch[:, list(columns)]
+        for part in self.inputs.scan_columns(columns):
             shares.append(hash_rows(part, columns=columns))
             altered.append(batches.rows_where(lambda values: values != 0, part))
         edited = self._edited(inputs=inputs, content=self.content - np.concatenate(shares))

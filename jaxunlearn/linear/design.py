@@ -80,8 +80,8 @@ class Design:
         return resident + corrected, radius
 
 
-def passing_parts(data: Dataset, encode: Encode, outputs: int, sign: float = 1.0) -> list[Part]:
-    """Rows that are visited once or twice, with their weights times `sign`."""
+def passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
+    """Rows that are visited once or twice."""
     if not len(data):
         return []
     labels, weights = data._table.y, data._table.weights
@@ -90,7 +90,7 @@ def passing_parts(data: Dataset, encode: Encode, outputs: int, sign: float = 1.0
         _part(
             piece,
             encode(labels[piece.positions]),
-            sign * (np.ones(len(piece.positions)) if weights is None else weights[piece.positions]),
+            np.ones(len(piece.positions)) if weights is None else weights[piece.positions],
         )
         for _, piece in _pieces(data, outputs, resident=False)
     ]

@@ -5,6 +5,7 @@ saved only while `built_from` matches the model.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from threadpoolctl import ThreadpoolController
 
 from jaxunlearn.core.batches import pad
 from jaxunlearn.core.errors import SolverError
@@ -21,6 +23,7 @@ from jaxunlearn.linear.objective import Objective
 MAX_BYTES = 1 << 30
 
 _UNROLL = 16
+_CACHE_BYTES = 1 << 22
 
 
 def hessian_bytes(objective: Objective, theta: np.ndarray) -> int:
@@ -32,6 +35,7 @@ class Inverse:
     """
     Attributes:
         matrices: Shaped as `Objective.hessian`.
+        rough: The same in float32, if they are large and well enough conditioned for that to steer a solver.
         built_live: Which columns of θ were live when it was built.
         live: Which are live now. The difference is taken out by a Schur complement, which is never formed.
     """
@@ -40,17 +44,19 @@ class Inverse:
     built_live: np.ndarray
     live: np.ndarray
     built_from: bytes | None = None
+    rough: Any = None
     _schur: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def at(cls, objective: Objective, theta: np.ndarray) -> "Inverse":
-        matrices, finite = _invert(objective.hessian(theta))
-        if not finite:
+        matrices, condition = _invert(objective.hessian(theta))
+        if not np.isfinite(condition):
             raise SolverError(
                 "The Hessian is singular to float64 precision: some features are far too large for this l2, or "
                 "are large and nearly copies of each other. Standardise the features, or raise l2."
             )
-        return cls(matrices, objective.live, objective.live)
+        rough = matrices.astype(jnp.float32) if matrices.nbytes > _CACHE_BYTES and condition < 1e6 else None
+        return cls(matrices, objective.live, objective.live, rough=rough)
 
     def restricted(self, live: np.ndarray) -> "Inverse":
         """The inverse of the Hessian without the columns revoked since: P − P[:, S] P[S, S]⁻¹ P[S, :]."""
@@ -58,8 +64,10 @@ class Inverse:
             return self
         revoked = np.flatnonzero(np.resize(self.built_live & ~live, self.matrices.shape[1]))
         rows = np.asarray(self.matrices)[:, revoked]
-        schur = (revoked, rows, np.linalg.inv(rows[:, :, revoked])) if len(revoked) else None
-        return Inverse(self.matrices, self.built_live, live, _schur=schur)
+        # Once woken, BLAS threads spin for a while and take a core from XLA.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            schur = (revoked, rows, np.linalg.inv(rows[:, :, revoked])) if len(revoked) else None
+        return dataclasses.replace(self, live=live, built_from=None, _schur=schur)
 
     def mixed(self, mixing: np.ndarray) -> "Inverse":
         """Carried over to the outputs `mixing @ θ`, after classes have left. It is then only an approximation."""
@@ -72,38 +80,48 @@ class Inverse:
             matrices = matrices.reshape(1, kept * width, kept * width)
         return Inverse(jnp.asarray(matrices), self.built_live, self.built_live).restricted(self.live)
 
-    def __call__(self, gradient: np.ndarray) -> np.ndarray:
+    def __call__(self, gradient: np.ndarray, *, roughly: bool = False) -> np.ndarray:
         vectors = (gradient * self.live).reshape(self.matrices.shape[:2])
         used = np.flatnonzero(vectors.any(axis=0))
         if 2 * len(used) < vectors.shape[1]:
             size = vectors.shape[1] + _UNROLL
             step = _few_times(self.matrices, pad(used, size), pad(vectors.T[used], size), len(used))
+        elif roughly and self.rough is not None:
+            largest = np.abs(vectors).max()
+            step = np.asarray(_times(self.rough, (vectors / largest).astype(np.float32)), np.float64) * largest
         else:
             step = _times(self.matrices, vectors)
         step = np.asarray(step)
         if self._schur is not None:
             revoked, rows, corner = self._schur
-            # einsum keeps BLAS threads asleep; once woken they spin, and take a core from XLA.
+            # einsum leaves BLAS threads asleep.
             step = step - np.einsum("bs,bsi->bi", np.einsum("bst,bt->bs", corner, step[:, revoked]), rows)
         return step.reshape(gradient.shape) * self.live
 
 
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 @jax.jit
 def _invert(hessians: Array) -> tuple[Array, Array]:
+    """The inverses, and a bound on their condition number that is NaN if one does not exist."""
     # A unit diagonal makes the accuracy independent of the features' scales.
     scale = jax.lax.rsqrt(jnp.diagonal(hessians, axis1=1, axis2=2))
     scaling = scale[:, :, None] * scale[:, None, :]
     identity = jnp.broadcast_to(jnp.eye(hessians.shape[1]), hessians.shape)
-    root = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(hessians * scaling), identity, lower=True)
-    inverses = root.mT @ root * scaling
-    return inverses, jnp.isfinite(inverses).all()
+    scaled = hessians * scaling
+    root = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(scaled), identity, lower=True)
+    inverses = root.mT @ root
+    return inverses * scaling, jnp.abs(scaled).sum(-1).max() * jnp.abs(inverses).sum(-1).max()
 
 
 @jax.jit
 def _times(matrices: Array, vectors: Array) -> Array:
     if len(matrices) == 1:  # the plain product is about twice as quick as a batch of one
-        return (matrices[0] @ vectors[0])[None]
-    return jnp.einsum("bij,bj->bi", matrices, vectors)
+        return jnp.matmul(matrices[0], vectors[0], precision="highest")[None]
+    return jnp.einsum("bij,bj->bi", matrices, vectors, precision="highest")
 
 
 @jax.jit

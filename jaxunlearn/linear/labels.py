@@ -44,10 +44,14 @@ class Classes(NamedTuple):
         labels = np.array(self.labels)
         if y.ndim != 1 or is_text(y) != is_text(labels):
             raise InputError(f"The model's labels are {listed(labels)}, one a row, but y holds {listed(y, 3)}.")
+        if len(labels) == 2:  # two comparisons beat a search
+            return (2 * (y == labels[1]) + (y == labels[0]) - 1).astype(np.int32)
         found = labels.searchsorted(y)
         return np.where(labels.take(found, mode="clip") == y, found, -1).astype(np.int32)
 
     def after(self, change: Change) -> "Classes":
+        if len(change.after) == len(change.before) and change.after._table.y is change.before._table.y:
+            return self
         counts = Counter(dict(zip(self.labels, self.counts, strict=True)))
         counts.subtract(_count(change.forget))
         if unseen := [label for label, count in counts.items() if count < 0]:
@@ -75,6 +79,8 @@ class Classes(NamedTuple):
 
 
 def _count(data: Dataset) -> Counter[Any]:
+    if not len(data):
+        return Counter()
     if data.y is None or data.y.ndim != 1:
         raise InputError("A classifier needs one label a row. Pass y to ju.Dataset as a flat array.")
     labels, counts = np.unique(data.y if data.weights is None else data.y[data.weights > 0], return_counts=True)

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,8 @@ def minimise(
         diagonal = objective.penalty[0] + 0.01 * objective.diagonal(point.theta)
         precondition: Preconditioner = lambda gradient: gradient * objective.live / diagonal  # noqa: E731
     else:
-        precondition = inverse = inverse.restricted(objective.live)
+        inverse = inverse.restricted(objective.live)
+        precondition = partial(inverse, roughly=True)
 
     pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
     patience = 100 if matrix_free else _hessian_cost(objective, theta)

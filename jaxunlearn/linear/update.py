@@ -61,7 +61,11 @@ class Update:
         model, theta = self.model, self.model._theta
         gradient = np.zeros(theta.shape)
         for rows, sign in ((self.change.replacement, 1), (self.change.forget, -1)):
-            parts = passing_parts(rows, model._encode, len(theta))
+            if len(rows) > len(self.change.before) / 10 and not rows.partial:
+                # A pass over the rows already on the device is quicker than sending this many.
+                parts, _ = self._design.parts(rows, model._encode, len(theta))
+            else:
+                parts = passing_parts(rows, model._encode, len(theta))
             if parts:
                 gradient += sign * model._objective_on(parts, rows.revoked).loss(theta)[1]
         empty = dataclasses.replace(model._objective_on([], self.change.after.revoked), tilt=self._tilt)

@@ -1,0 +1,141 @@
+"""Unlearning on Drebin beside scikit-learn's quickest refit of the same accuracy.
+
+Run: python -m benchmarks.linear_drebin --data FOLDER
+"""
+
+import argparse
+import copy
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+import jaxunlearn as ju
+from benchmarks.record import RESULTS, against, record
+from jaxunlearn.experiment.timing import Timing, measure, timed
+
+ACCURACY = 1e-6
+SOLVERS = ("newton-cg", "lbfgs", "liblinear", "newton-cholesky", "sag")
+METHODS: dict[str, ju.Method] = {
+    "Newton": ju.linear.Newton(),
+    "stored step": ju.linear.SecondOrder("stored"),
+    "corrected step": ju.linear.SecondOrder("corrected"),
+    "first order": ju.linear.FirstOrder(1e-3),
+}
+
+
+def refit(data: ju.Dataset, solver: str, tol: float, start: LogisticRegression | None = None) -> LogisticRegression:
+    estimator = LogisticRegression(fit_intercept=False) if start is None else copy.deepcopy(start)
+    estimator.set_params(solver=solver, tol=tol, max_iter=1000, warm_start=start is not None, random_state=0)
+    with warnings.catch_warnings(action="ignore"):
+        return estimator.fit(data.x, data.y)
+
+
+def distance(coef: np.ndarray, optimum: np.ndarray) -> float:
+    return float(np.linalg.norm(coef - optimum) / np.linalg.norm(optimum))
+
+
+def loosest(
+    data: ju.Dataset, optimum: np.ndarray, solver: str, start: LogisticRegression | None, give_up: float = np.inf
+) -> tuple[float, float]:
+    """The seconds and the tolerance of the solver's first fit to reach the accuracy; infinite seconds if none does."""
+    for tol in 10 ** -np.arange(5 if solver == "liblinear" else 6, 12.5, 0.5):
+        seconds, estimator = timed(partial(refit, data, solver, tol, start))
+        if distance(estimator.coef_, optimum) <= ACCURACY:
+            return seconds, float(tol)
+        if seconds > give_up:
+            break
+    return np.inf, 0.0
+
+
+def quickest(
+    afters: list[ju.Dataset], optima: list[np.ndarray], start: LogisticRegression | None
+) -> tuple[str, list[float]]:
+    """The quickest solver on the first three requests, and a tolerance for each request, picked with hindsight."""
+    totals: dict[str, float] = {}
+    for solver in SOLVERS:
+        give_up = min(totals.values(), default=np.inf)
+        totals[solver] = sum(loosest(afters[k], optima[k], solver, start, give_up / 2)[0] for k in range(3))
+    best = min(totals, key=totals.__getitem__)
+    return best, [loosest(after, optimum, best, start)[1] for after, optimum in zip(afters, optima, strict=True)]
+
+
+def compare(
+    model: ju.linear.LinearModel, data: ju.Dataset, requests: list[Callable[[], ju.Request]]
+) -> dict[str, dict[str, Any]]:
+    afters = [request().resolve(data).after for request in requests]
+    # This first read of .x keeps the cost of cutting the matrix out of scikit-learn's time.
+    optima = [refit(after, "newton-cg", 1e-12).coef_ for after in afters]
+    starts = {"cold refit": None, "warm refit": model.to_sklearn()}
+    peers = {name: quickest(afters, optima, start) for name, start in starts.items()}
+    errors: dict[str, list[float]] = {name: [] for name in [*METHODS, *peers]}
+
+    def run(name: str, index: int) -> None:
+        if name in METHODS:
+            coef = ju.unlearn(model, data, requests[index](), METHODS[name]).model.coef
+        else:
+            coef = refit(afters[index], peers[name][0], peers[name][1][index], starts[name]).coef_
+        errors[name].append(distance(coef, optima[index]))
+
+    timings: dict[str, Timing] = {}
+    for name in errors:
+        # BLAS threads spin for a while after their work, and would slow whichever side ran next.
+        time.sleep(0.5)
+        timings |= measure({name: partial(run, name)}, repeats=len(requests) - 1)
+    rows = {}
+    for name, timing in timings.items():
+        mean = statistics.mean(timing.samples)
+        rows[name] = {**timing.as_json(), "mean": mean, "errors": errors[name], "solver": peers.get(name)}
+        print(
+            f"  {name:15} first {timing.first * 1e3:7.1f} ms, then mean {mean * 1e3:7.2f}, median "
+            f"{timing.median * 1e3:7.2f}; error median {np.median(errors[name]):.1e}, worst {max(errors[name]):.1e}",
+            peers[name][0] if name in peers else "",
+        )
+    rows["no update"] = {"errors": [distance(model.coef, optimum) for optimum in optima]}
+    print(f"  no update: error median {np.median(rows['no update']['errors']):.1e}")
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds drebin/")
+    parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--out", type=Path, default=RESULTS / "linear_drebin.json")
+    args = parser.parse_args()
+
+    folder = args.data / "drebin"
+    x = normalize(scipy.sparse.load_npz(folder / "x_train.npz").astype(np.float64))
+    data, urls = ju.Dataset(x, np.load(folder / "y_train.npy")), np.load(folder / "url_columns.npy")
+    model = ju.linear.fit(data, intercept=False)
+    inverse = measure({"inverse": lambda _: ju.linear.refresh(model, data)}, repeats=3)["inverse"]
+    print(f"The inverse Hessian takes {inverse.median:.2f} s, once.")
+
+    rng = np.random.default_rng(0)
+    sizes = [100, *rng.integers(50, 151, args.repeats)]
+    figures = {}
+    for kind, make, pool in (("rows", ju.Request.rows, data.ids), ("columns", ju.Request.features, urls)):
+        print(kind)
+        figures[kind] = compare(model, data, [partial(make, rng.choice(pool, size, replace=False)) for size in sizes])
+
+    checks = [(kind, "Newton", "cold refit", 8, 30) for kind in figures]
+    checks += [(kind, "Newton", "warm refit", 4, 10) for kind in figures]
+    checks += [("rows", "stored step", "cold refit", 100, 300)]
+    targets = [
+        against(
+            f"{kind}: {ours} against a {peer}", figures[kind][peer]["mean"] / figures[kind][ours]["mean"], must, aim
+        )
+        for kind, ours, peer, must, aim in checks
+    ]
+    record(args.out, {"inverse": inverse.as_json(), **figures, "targets": targets})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""How time and memory grow with the rows, on 200 dense features. Each size runs in a process of its own.
+
+Run: python -m benchmarks.linear_scaling
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxunlearn as ju
+from benchmarks.record import RESULTS, record
+from jaxunlearn.experiment.timing import measure, timed
+
+FEATURES = 200
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def run(rows: int) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+
+    def problem(count: int) -> tuple[np.ndarray, np.ndarray]:
+        x = rng.standard_normal((count, FEATURES))
+        return x, x @ rng.standard_normal(FEATURES) / 7 + rng.logistic(size=count) > 0
+
+    def forget(model: ju.Model, data: ju.Dataset, method: ju.Method, _: int) -> ju.Result:
+        return ju.unlearn(model, data, ju.Request.rows(rng.integers(0, len(data), rng.integers(50, 151))), method)
+
+    # Compile on a small problem of the same block shape, so that the figures hold only what grows with the rows.
+    methods: dict[str, ju.Method] = {"stored_step": ju.linear.SecondOrder("stored"), "newton": ju.linear.Newton()}
+    small = ju.Dataset(*problem(5000))
+    forget(ju.linear.fit(small), small, methods["stored_step"], 0)
+    runtime = peak_bytes()
+
+    x, y = problem(rows)
+    checking, data = timed(lambda: ju.Dataset(x, y))
+    fitting, model = timed(lambda: ju.linear.fit(data))
+    timings = {
+        name: measure({name: partial(forget, model, data, method)}, repeats=20)[name].as_json()
+        for name, method in methods.items()
+    }
+    memory = {"data_bytes": x.nbytes, "runtime_bytes": runtime, "peak_bytes": peak_bytes()}
+    return {"rows": rows, "fit": checking + fitting, **timings, **memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
+    parser.add_argument("--out", type=Path, default=RESULTS / "linear_scaling.json")
+    args = parser.parse_args()
+    sizes = []
+    for rows in args.rows:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            size = pool.submit(run, rows).result()
+        sizes.append(size)
+        print(
+            f"{rows:>9,} rows: fit {size['fit']:.2f} s, Newton {size['newton']['median'] * 1e3:.0f} ms, stored step "
+            f"{size['stored_step']['median'] * 1e3:.2f} ms; peak {size['peak_bytes'] / 1e6:.0f} MB, which is "
+            f"{size['peak_bytes'] / size['data_bytes']:.2f} times the data, or "
+            f"{(size['peak_bytes'] - size['runtime_bytes']) / size['data_bytes']:.2f} without the runtime"
+        )
+    record(args.out, {"sizes": sizes})
+
+
+if __name__ == "__main__":
+    main()

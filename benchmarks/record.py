@@ -1,0 +1,22 @@
+"""What every benchmark does with its figures."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxunlearn.experiment.environment import environment
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def record(path: Path, figures: dict[str, Any], *packages: str) -> None:
+    """Write the figures with the hardware and the versions, those of further `packages` included."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({**environment(*packages), **figures}, indent=1, allow_nan=False) + "\n")
+
+
+def against(name: str, figure: float, must: float, aim: float) -> dict[str, Any]:
+    """Print a speed-up beside its targets."""
+    verdict = "reaches the aim" if figure >= aim else "reaches the minimum" if figure >= must else "FALLS SHORT"
+    print(f"{name}: {figure:.1f}x (minimum {must:g}, aim {aim:g}): {verdict}")
+    return {"name": name, "speed_up": figure, "minimum": must, "aim": aim}
