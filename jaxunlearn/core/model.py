@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -74,9 +75,51 @@ class Model:
         """Wrap a batched function `fn(params, x) -> outputs`. The default loss is cross-entropy on logits."""
         if not callable(fn):
             raise InputError(f"fn must be a function (params, x) -> outputs, not {type(fn).__name__}.")
-        if loss is not None and not callable(loss):
-            raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
-        return Model(params=params, state={}, loss=loss or cross_entropy, _forward=_Function(fn))
+        return _wrapped(_Function(fn), params, {}, loss)
+
+    @staticmethod
+    def from_nnx(
+        module: Any,
+        *,
+        loss: Loss | None = None,
+        train_kwargs: Mapping[str, Any] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Model":
+        """Wrap a Flax NNX module, which is never changed. Modes are set by its `train()` and `eval()`.
+
+        The keyword arguments are as in `from_linen`.
+        """
+        from jaxunlearn.core import flax_models
+
+        return _wrapped(*flax_models.from_nnx(module, train_kwargs, eval_kwargs), loss)
+
+    @staticmethod
+    def from_linen(
+        module: Any,
+        variables: Mapping[str, Any],
+        *,
+        loss: Loss | None = None,
+        train_kwargs: Mapping[str, Any] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Model":
+        """Wrap a Flax Linen module with its variables.
+
+        Args:
+            loss: `loss(outputs, y)`, one value a row; by default cross-entropy on logits.
+            train_kwargs, eval_kwargs: Passed to the module's call in each mode. By default they set whichever of
+                `train`, `training`, `is_training`, `deterministic` and `use_running_average` it takes.
+        """
+        from jaxunlearn.core import flax_models
+
+        return _wrapped(*flax_models.from_linen(module, variables, train_kwargs, eval_kwargs), loss)
+
+    def to_nnx(self) -> Any:
+        """A new NNX module with these weights, in evaluation mode. Zero any `revoked` columns in its inputs."""
+        from jaxunlearn.core.flax_models import Nnx
+
+        if not isinstance(self._forward, Nnx):
+            raise UnsupportedError("This model did not come from an NNX module. Use its .params and .state.")
+        return self._forward.module(self.params, self.state)
 
     def __repr__(self) -> str:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
@@ -130,11 +173,16 @@ class Model:
 
     def default_method(self, change: Change | None = None) -> Method:
         """The method that `unlearn` uses for this change when it is given none."""
-        raise UnsupportedError(f"This model has no default method. Pass {self._alternatives(change)}.")
+        # Found by name, because the families are a layer above this one.
+        return pkgutil.resolve_name("jaxunlearn.deep.default:default_method")(self, change)
 
     def _alternatives(self, change: Change | None) -> str:
         """The methods that can serve this model, for error messages."""
-        return "ju.Retrain(trainer) or a Method of your own"
+        if change is not None and not len(change.after):
+            return (
+                "ju.deep.GradientAscent() or ju.deep.FirstOrder(), which need no retain rows if there is no BatchNorm"
+            )
+        return "ju.deep.Finetune(), ju.deep.SecondOrder() or ju.Retrain(recipe)"
 
     def _check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""
@@ -172,6 +220,10 @@ class Model:
         _ = data._table.by_content  # built now, so that the first request is as quick as later ones
         return self.replace(_history=History(data._fingerprint, data.revoked))
 
+    def _anonymous(self) -> Self:
+        """Without the part of its history that `jit` would take for a new program."""
+        return self.replace(_history=History(revoked=self.revoked))
+
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """For a model with its own `_saved_as`: the JSON settings and the arrays that `_restore` takes."""
         raise NotImplementedError
@@ -179,6 +231,12 @@ class Model:
     @classmethod
     def _restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> Self:
         raise NotImplementedError
+
+
+def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None) -> Model:
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
+    return Model(params=params, state=state, loss=loss or cross_entropy, _forward=forward)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -34,7 +34,7 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     The swap is atomic: if the save fails or is killed, the earlier checkpoint still loads. Of a Dataset, only the
     rows that it holds now are written.
     """
-    folder, kind = _folder(path), _kind(model_or_data)
+    folder, kind = folder_at(path), _kind(model_or_data)
     if kind is None:
         raise InputError(
             f"save takes a Model or a Dataset, not {type(model_or_data).__name__}. "
@@ -52,15 +52,20 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     atomic.write(folder, lambda subfolder: {**entries, "arrays": arrays.write(subfolder, values)})
 
 
-def load(path: str | os.PathLike[str], *, like: Model | None = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any = None) -> Any:
     """Read what `save` wrote, after checking every file against its hash.
 
     Args:
         path: The folder given to `save`.
         like: No code is saved, so a model that wraps your own function needs one built the same way. It gives the
             function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint.
+        recipe: A `Recipe` that builds such a model, in place of `like`.
     """
-    folder = _folder(path)
+    if recipe is not None:
+        if like is not None or not hasattr(recipe, "_built"):
+            raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
+        like = recipe._built(jax.random.key(0))
+    folder = folder_at(path)
 
     def restore(subfolder: Path, manifest: atomic.Manifest) -> tuple[atomic.Manifest, Arrays]:
         _check_kind(manifest["kind"], like, folder)
@@ -77,7 +82,7 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None) -> Any:
     return _restore_leaves(settings, values, like, folder).replace(_history=history)
 
 
-def _folder(path: Any) -> Path:
+def folder_at(path: Any) -> Path:
     name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
     if not name or "://" in name:
         raise InputError(f"path must name a folder on a mounted file system, not {path!r}.")
@@ -96,7 +101,7 @@ def _check_kind(kind: str, like: Model | None, folder: Path) -> None:
     if kind == "model" and _kind(like) != kind:
         raise StorageError(
             f"{folder} holds the weights of a model but not its code, and like is {type(like).__name__}. "
-            "Pass like= a Model built the same way, such as ju.Model.from_fn(fn, params)."
+            "Pass like= a Model built the same way, such as ju.Model.from_nnx(module), or recipe= its Recipe."
         )
     if like is not None and _kind(like) != kind:
         raise StorageError(f"{folder} is of kind {kind!r}, but like is {type(like).__name__}. Leave like out.")

@@ -71,7 +71,7 @@ def unlearn(
     start = time.perf_counter()
     if not isinstance(model, Model):
         raise InputError(
-            f"model must be a Model, not {type(model).__name__}. See ju.Model.from_fn and ju.linear.from_sklearn."
+            f"model must be a Model, not {type(model).__name__}. See ju.Model.from_nnx and ju.linear.from_sklearn."
         )
     if not isinstance(request, Request):
         raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")

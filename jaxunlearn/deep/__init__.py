@@ -1,0 +1,3 @@
+"""Unlearning for neural networks."""
+
+__all__: list[str] = []

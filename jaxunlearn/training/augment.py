@@ -1,0 +1,33 @@
+"""Augmentation that runs on the device, inside the training step."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxunlearn.core.errors import InputError, require_choice, require_count
+
+
+@dataclasses.dataclass(frozen=True)
+class CropAndFlip:
+    """Shift each NHWC image by up to `padding` pixels, filling with zeros, and mirror half of them."""
+
+    padding: int = 4
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("padding", self.padding, least=0)
+        require_choice("flip", self.flip, (True, False))
+
+    def __call__(self, key: jax.Array, images: jax.Array) -> jax.Array:
+        if images.ndim != 4:
+            raise InputError(f"CropAndFlip needs images of shape (rows, height, width, channels), not {images.shape}.")
+        shift_key, flip_key = jax.random.split(key)
+        corners = jax.random.randint(shift_key, (len(images), 2), 0, 2 * self.padding + 1)
+        padded = jnp.pad(images, ((0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)))
+        cropped = jax.vmap(lambda image, at: jax.lax.dynamic_slice(image, jnp.append(at, 0), images.shape[1:]))(
+            padded, corners
+        )
+        if not self.flip:
+            return cropped
+        return jnp.where(jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1)), cropped[:, :, ::-1], cropped)

@@ -1,0 +1,89 @@
+"""Shuffled batches, read from the host as they are needed, so that the data need not fit in memory."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.keys import is_text
+from jaxunlearn.core.model import Model
+
+
+class Rows(NamedTuple):
+    """One batch. Its weights sum to 1 on average, so `weights @ losses` is the mean loss."""
+
+    x: Any
+    y: Any
+    weights: Any
+    # A value for each row, for objectives that need one.
+    extra: Any = None
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        if values.shape != self.weights.shape:
+            raise InputError(
+                f"loss(outputs, y) must give one value a row, but for {len(self.weights)} rows it gave shape "
+                f"{values.shape}. Reduce over every axis except the first."
+            )
+        return (self.weights * values).sum()
+
+
+@dataclasses.dataclass(eq=False)
+class Feed:
+    """An endless stream of epochs. The batch of a step depends only on the seed and that step's number.
+
+    An epoch uses every row once. Where the rows do not fill its batches, other rows with no weight make up the
+    size: shapes stay fixed, and BatchNorm never sees padding.
+    """
+
+    data: Dataset
+    targets: np.ndarray
+    batch_size: int
+    seed: tuple[int, ...]
+    extra: np.ndarray | None = None
+    _epoch: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    @classmethod
+    def of(
+        cls, model: Model, data: Dataset, batch_size: int, seed: tuple[int, ...], extra: np.ndarray | None = None
+    ) -> "Feed":
+        if is_text(targets := model._targets(data)):
+            raise InputError(
+                f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them."
+            )
+        return cls(data, targets, batch_size, seed, extra)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.data) // self.batch_size)
+
+    def read(self, steps: range, multiple: int = 1) -> Rows:
+        """The batches of those steps, stacked. Their size is rounded up to a `multiple`, with rows of no weight."""
+        positions, weights = (np.stack(part) for part in zip(*map(self._batch, steps), strict=True))
+        if spare := -positions.shape[1] % multiple:
+            positions = np.pad(positions, ((0, 0), (0, spare)), mode="wrap")
+            weights = np.pad(weights, ((0, 0), (0, spare)))
+        x = batches.dense(self.data._read(positions.ravel()))
+        x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
+        return Rows(x, self.targets[positions], weights, None if self.extra is None else self.extra[positions])
+
+    def _batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        epoch, turn = divmod(step, self.steps_per_epoch)
+        if self._epoch is None or self._epoch[0] != epoch:
+            self._epoch = (epoch, *self._shuffle(epoch))
+        return self._epoch[1][turn], self._epoch[2][turn]
+
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        count, steps = len(self.data), self.steps_per_epoch
+        order = np.random.default_rng([*self.seed, epoch]).permutation(count)
+        # Sharing the shortfall among all batches avoids a last one of a few rows, whose gradient would be noise.
+        edges = np.arange(steps + 1) * count // steps
+        slots = edges[:-1, None] + np.arange(min(self.batch_size, batches.bucket(count, 1)))
+        positions = order[slots % count]
+        weights = (slots < edges[1:, None]) / np.diff(edges)[:, None]
+        if self.data.weights is not None:
+            weights *= self.data.weights[positions] / (self.data.weights.mean() or 1.0)
+        return positions, weights.astype(jax.dtypes.canonicalize_dtype(np.float64))

@@ -1,0 +1,193 @@
+"""Gradient descent on any objective. Training and every unlearning method that trains run through here."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm import tqdm
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.training.feed import Feed, Rows
+from jaxunlearn.training.programs import loops_well
+
+# objective(model, rows, key, given) -> (loss, state), with one Rows for each feed. It must be hashable.
+Objective: TypeAlias = Callable[[Model, tuple[Rows, ...], jax.Array, Any], tuple[jax.Array, PyTree]]
+
+_CHUNK_STEPS = 256
+_CHUNK_BYTES = 1 << 22
+
+
+class Carry(NamedTuple):
+    # In at least float32, since bfloat16 would round small updates away.
+    params: PyTree
+    state: PyTree
+    optimizer_state: PyTree
+    loss: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """What is compiled. Equal ones share a program, whatever the data, the step count or the rates.
+
+    Attributes:
+        trainable: A flag for each leaf of the weights; no gradient is computed for the others.
+    """
+
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    trainable: tuple[bool, ...] | None = None
+
+    def start(self, model: Model) -> Carry:
+        return _start(self.optimizer, model.params, model.state)
+
+    def run(
+        self,
+        model: Model,
+        carry: Carry,
+        feeds: Sequence[Feed],
+        steps: range,
+        *,
+        key: jax.Array,
+        rates: np.ndarray | None = None,
+        given: Any = None,
+        mask: PyTree = None,
+        mesh: Mesh | None = None,
+        bar: tqdm | None = None,
+    ) -> Carry:
+        """Take the steps with those numbers. `carry` is consumed.
+
+        Args:
+            rates: A factor on the optimiser's update, for each of `steps`.
+            given: Arrays for the objective.
+            mask: A factor on each weight's update. Where it is zero the weight keeps its bits.
+            mesh: Each batch is split over all its devices.
+        """
+        if not steps:
+            return carry
+        place, devices = _placement(mesh), 1 if mesh is None else mesh.size
+        carry, key, given, mask = place((carry, key, given, mask), PartitionSpec())
+        signature = _Signature.of(model)
+        one = tuple(feed.read(steps[:1], devices) for feed in feeds)
+        length = _chunk_length(model, one)
+        previous = None
+        for span in batches.spans(len(steps), length):
+            chunk = steps[span]
+            rows = batches.pad(tuple(feed.read(chunk, devices) for feed in feeds), length)
+            rows = place(rows, PartitionSpec(None, "rows"))
+            scales = np.ones(len(chunk)) if rates is None else rates[span]
+            scales = batches.pad(scales.astype(np.float32), length)
+            carry, done = _advance(self, signature, carry, rows, scales, chunk.start, len(chunk), key, given, mask)
+            # Staying one chunk ahead overlaps reading with computing, and keeps memory from growing with the steps.
+            jax.block_until_ready(previous)
+            previous = done
+            if bar is not None:
+                bar.update(len(chunk))
+        return carry if mesh is None else jax.tree.map(lambda leaf: leaf.addressable_data(0), carry)
+
+
+def finished(model: Model, carry: Carry) -> Model:
+    """`model` with the carry's weights, in its own dtypes."""
+    return model.replace(params=jax.tree.map(_cast, carry.params, model.params), state=carry.state)
+
+
+def progress_bar(total: int | None, description: str, show: bool) -> tqdm:
+    return tqdm(total=total, desc=description, unit="step", disable=not show, leave=False)
+
+
+def widened(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32)), params)
+
+
+def _cast(leaf: Any, like: Any) -> Any:
+    return leaf.astype(jnp.result_type(like))
+
+
+class _Signature(NamedTuple):
+    """A model without its arrays or its history, neither of which should cause a recompilation."""
+
+    structure: Any
+    dtypes: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, model: Model) -> "_Signature":
+        return cls(jax.tree.structure(model._anonymous()), tuple(map(jnp.result_type, jax.tree.leaves(model.params))))
+
+    def model(self, params: list[jax.Array], state: PyTree) -> Model:
+        cast = [leaf.astype(dtype) for leaf, dtype in zip(params, self.dtypes, strict=True)]
+        return jax.tree.unflatten(self.structure, cast + jax.tree.leaves(state))
+
+
+@partial(jax.jit, static_argnums=0)
+def _start(optimizer: optax.GradientTransformation, params: PyTree, state: PyTree) -> Carry:
+    # Copies, because the loop donates its carry.
+    params, state = jax.tree.map(jnp.copy, (widened(params), state))
+    return Carry(params, state, optimizer.init(params), jnp.zeros((), jnp.float32))
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _advance(
+    descent: Descent,
+    signature: _Signature,
+    carry: Carry,
+    rows: tuple[Rows, ...],
+    scales: jax.Array,
+    first: int,
+    count: int,
+    key: jax.Array,
+    given: Any,
+    mask: PyTree,
+) -> tuple[Carry, jax.Array]:
+    trainable = descent.trainable or (True,) * len(signature.dtypes)
+
+    def step(turn: Any, carry: Carry) -> Carry:
+        def loss(params: PyTree) -> tuple[jax.Array, PyTree]:
+            pairs = zip(jax.tree.leaves(params), trainable, strict=True)
+            model = signature.model(
+                [leaf if free else jax.lax.stop_gradient(leaf) for leaf, free in pairs], carry.state
+            )
+            return descent.objective(model, batches.take(rows, turn), jax.random.fold_in(key, first + turn), given)
+
+        (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(carry.params)
+        updates, optimizer_state = descent.optimizer.update(gradient, carry.optimizer_state, carry.params)
+        old, structure = jax.tree.flatten(carry.params)
+        factors = [None] * len(old) if mask is None else structure.flatten_up_to(mask)
+        params = [
+            _moved(leaf, scales[turn] * update, factor) if free else leaf
+            for leaf, update, factor, free in zip(old, jax.tree.leaves(updates), factors, trainable, strict=True)
+        ]
+        state = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else _cast(new, old), state, carry.state)
+        return Carry(structure.unflatten(params), state, optimizer_state, value.astype(jnp.float32))
+
+    carry = step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
+    return carry, carry.loss + 0
+
+
+def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> jax.Array:
+    moved = leaf + update if factor is None else jnp.where(factor != 0, leaf + factor * update, leaf)
+    return moved.astype(leaf.dtype)
+
+
+def _chunk_length(model: Model, rows: tuple[Rows, ...]) -> int:
+    """Steps in one compiled loop, which spares a small model the cost of dispatching each."""
+    if not loops_well(model, batches.take(rows[0].x, 0)):
+        return 1
+    return int(np.clip(_CHUNK_BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(rows)), 1, _CHUNK_STEPS))
+
+
+@cache
+def _placement(mesh: Mesh | None) -> Callable[[PyTree, PartitionSpec], PyTree]:
+    if mesh is None:
+        return lambda tree, spec: tree
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. See jax.make_mesh.")
+    # One automatic axis over all devices, whatever the names and types of the user's axes.
+    flat = Mesh(mesh.devices.ravel(), ("rows",))
+    return lambda tree, spec: jax.device_put(tree, NamedSharding(flat, spec))

@@ -1,0 +1,132 @@
+"""Training from scratch."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.errors import InputError, SolverError, require_count
+from jaxunlearn.core.model import History, Model, PyTree
+from jaxunlearn.training.feed import Feed, Rows
+from jaxunlearn.training.loop import Descent, finished, progress_bar
+from jaxunlearn.training.resume import Checkpoints
+
+Augment = Callable[[jax.Array, Batch], Batch]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to train a model from scratch.
+
+    Attributes:
+        build: `build(key) -> Model`, with fresh weights.
+        optimizer: An optax transformation, or a function of the total step count that returns one.
+        augment: `augment(key, x) -> x`, run on the device on each batch.
+    """
+
+    build: Callable[[jax.Array], Model]
+    optimizer: optax.GradientTransformation | Callable[[int], optax.GradientTransformation]
+    _: dataclasses.KW_ONLY
+    epochs: int
+    batch_size: int
+    augment: Augment | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.build):
+            raise InputError(f"build must be a function (key) -> Model, not {type(self.build).__name__}.")
+        if not (callable(self.optimizer) or hasattr(self.optimizer, "update")):
+            raise InputError(f"optimizer must come from optax, or be a function of the steps, not {self.optimizer!r}.")
+        if not (self.augment is None or callable(self.augment)):
+            raise InputError(f"augment must be a function (key, x) -> x, not {self.augment!r}.")
+        require_count("epochs", self.epochs)
+        require_count("batch_size", self.batch_size)
+
+    def _built(self, key: jax.Array) -> Model:
+        model = self.build(key)
+        if not isinstance(model, Model):
+            raise InputError(f"build returned {type(model).__name__}, not a Model. Wrap it with ju.Model.from_nnx.")
+        return model
+
+    def _train(self, data: Dataset, **options: Any) -> Model:
+        """`train`, for `Retrain`, which lives a layer below."""
+        return train(self, data, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class MeanLoss:
+    """The training objective."""
+
+    augment: Augment | None = None
+
+    def __call__(self, model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
+        (batch,), (augment_key, model_key) = rows, jax.random.split(key)
+        x = batch.x if self.augment is None else self.augment(augment_key, batch.x)
+        outputs, state = model.apply(model.params, model.state, x, key=model_key, train=True)
+        return batch.mean(model.loss(outputs, batch.y)), state
+
+
+def train(
+    recipe: Recipe,
+    data: Dataset,
+    *,
+    seed: int = 0,
+    mesh: jax.sharding.Mesh | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+) -> Model:
+    """Train from scratch. The same recipe, rows, order and seed give the same bits on the same set-up.
+
+    Args:
+        mesh: Split each batch over these devices.
+        checkpoints: A folder to save to after each epoch. If it holds this run's checkpoint, training resumes.
+        progress: Show a progress bar on standard error.
+    """
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"recipe must be a ju.Recipe, not {type(recipe).__name__}.")
+    require_dataset("data", data)
+    require_count("seed", seed, least=0)
+    if not len(data) or (data.weights is not None and not data.weights.any()):
+        raise InputError("The data has no rows to train on.")
+    build_key, step_key = jax.random.split(jax.random.key(seed))
+    model = recipe._built(build_key)._trained_on(data)
+    if data.partial:
+        model = model.replace(_history=History(revoked=data.revoked))
+
+    with model._precision():
+        feed = Feed.of(model, data, recipe.batch_size, (seed,))
+        per_epoch = feed.steps_per_epoch
+        total = recipe.epochs * per_epoch
+        optimizer = _scheduled(recipe.optimizer, total) if callable(recipe.optimizer) else recipe.optimizer
+        descent = Descent(MeanLoss(recipe.augment), optimizer)
+        carry, done = descent.start(model), 0
+        store = None if checkpoints is None else Checkpoints.of(checkpoints, model, feed, total)
+        if store is not None:
+            carry, done = store.resumed(carry)
+        # Without checkpoints a stretch spans short epochs, so that the compiled loop stays full.
+        stretch = per_epoch if store else max(per_epoch, 2048)
+        with progress_bar(total - done, "Training", progress) as bar:
+            for first in range(done, total, stretch):
+                steps = range(first, min(first + stretch, total))
+                carry = descent.run(model, carry, [feed], steps, key=step_key, mesh=mesh, bar=bar)
+                if not np.isfinite(loss := float(carry.loss)):
+                    raise SolverError(f"Training diverged: the loss is {loss} by step {steps.stop:,}. Lower the rate.")
+                bar.set_postfix(loss=loss)
+                if store is not None:
+                    store.save(carry, steps.stop)
+        return finished(model, carry)
+
+
+@lru_cache(maxsize=32)
+def _scheduled(make: Callable[[int], Any], steps: int) -> optax.GradientTransformation:
+    # Each call returns new closures, which would be compiled anew.
+    optimizer = make(steps)
+    if not hasattr(optimizer, "update"):
+        raise InputError(f"optimizer({steps}) returned {type(optimizer).__name__}, not an optax transformation.")
+    return optimizer
