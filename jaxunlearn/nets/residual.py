@@ -1,0 +1,75 @@
+"""Residual networks (He et al., 2016)."""
+
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxunlearn.core.errors import require_choice, require_count
+from jaxunlearn.core.model import Model
+from jaxunlearn.nets.building import build
+from jaxunlearn.nets.layers import ConvNorm, dense, pixels
+from jaxunlearn.nets.pooling import max_pool
+
+
+class Block(nnx.Module):
+    """Two convolutions and a shortcut. A block that widens also halves the map."""
+
+    def __init__(self, inputs: int, outputs: int, project: bool, dtype: np.dtype, rngs: nnx.Rngs) -> None:
+        self.added = outputs - inputs
+        self.first = ConvNorm(inputs, outputs, 3, 2 if self.added else 1, dtype, rngs)
+        self.second = ConvNorm(outputs, outputs, 3, 1, dtype, rngs)
+        self.shortcut = ConvNorm(inputs, outputs, 1, 2, dtype, rngs) if self.added and project else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        residual = self.second(nnx.relu(self.first(x)))
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        elif self.added:
+            # The paper's option A, which has no weights.
+            x = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, 2, 2, 1))
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, self.added)))
+        return nnx.relu(x + residual)
+
+
+class ResNet(nnx.Module):
+    """The paper's ImageNet design (four stages, a stem that shrinks the image), or its CIFAR design (three)."""
+
+    def __init__(
+        self, classes: int, channels: int, width: int, blocks: int, imagenet: bool, dtype: np.dtype, rngs: nnx.Rngs
+    ) -> None:
+        self.imagenet = imagenet
+        self.stem = ConvNorm(channels, width, *((7, 2) if imagenet else (3, 1)), dtype, rngs)
+        widths = [width] + [width * 2**stage for stage in range(4 if imagenet else 3) for _ in range(blocks)]
+        self.blocks = nnx.List([Block(*pair, imagenet, dtype, rngs) for pair in pairwise(widths)])
+        self.output = dense(widths[-1], classes, dtype, rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        x = self.stem(pixels(images, self.stem))
+        # Pooling commutes with ReLU, and leaves it a quarter of the work.
+        x = nnx.relu(max_pool(x, 3, (1, 1)) if self.imagenet else x)
+        for block in self.blocks:
+            x = block(x)
+        return self.output(x.mean((1, 2)))
+
+
+def resnet18(
+    classes: int, *, key: jax.Array, channels: int = 3, width: int = 64, dtype: DTypeLike = jnp.float32
+) -> Model:
+    """ResNet-18 in torchvision's shape: a 7×7 stem at stride 2, then max pooling. `width` is the first stage's."""
+    for name, value in {"classes": classes, "channels": channels, "width": width}.items():
+        require_count(name, value)
+    return build(ResNet, int(classes), int(channels), int(width), 2, True, key=key, dtype=dtype)
+
+
+def cifar_resnet(
+    classes: int, *, key: jax.Array, depth: int = 20, channels: int = 3, width: int = 16, dtype: DTypeLike = jnp.float32
+) -> Model:
+    """The paper's ResNet-20, 32, 44 or 56 for CIFAR, whose shortcuts have no weights. `width` is the first stage's."""
+    for name, value in {"classes": classes, "depth": depth, "channels": channels, "width": width}.items():
+        require_count(name, value)
+    require_choice("depth", depth, (20, 32, 44, 56))
+    return build(ResNet, int(classes), int(channels), int(width), int(depth) // 6, False, key=key, dtype=dtype)
