@@ -1,0 +1,133 @@
+"""Solving (H + damping · I) v = b from products with H, in a compiled loop or in a Python one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.model import PyTree
+from jaxunlearn.curvature import conjugate, neumann, power, trees
+from jaxunlearn.curvature.solution import Solution, rescaled
+
+Matvec: TypeAlias = Callable[..., PyTree]
+Number: TypeAlias = float | jax.Array
+
+# The series is stable up to twice its scale. A batch that was not looked at may be steeper than those that were.
+_MARGIN = 1.1
+_MARGIN_SAMPLED = 2.0
+# Power iteration needs one matrix for a few steps in a row.
+_STEPS_A_BATCH = 5
+
+_unit = jax.jit(trees.unit)
+_cast_like = jax.jit(trees.cast_like)
+
+
+@dataclass(frozen=True)
+class Solvers:
+    """The solvers, driven by `loop`, which has the signature of `jax.lax.while_loop`."""
+
+    loop: Callable[..., Any]
+
+    def cg(
+        self, matvec: Matvec, b: PyTree, *, damping: Number = 0.0, rtol: Number = 1e-4, max_steps: int = 1000
+    ) -> Solution:
+        """Solve (H + damping · I) v = b by conjugate gradients, where `matvec(v)` is H v and H is symmetric.
+
+        It stops at the first direction whose curvature is not positive. Convergence is confirmed against the true
+        residual, which may take one product more than `max_steps`.
+        """
+        damping, rtol = _settings(b, damping, rtol, max_steps)
+        unit, length = _unit(b)
+
+        def step(state: conjugate.State) -> conjugate.State:
+            return conjugate.step(state, _product(matvec, state.probe, b), unit, damping, rtol, max_steps)
+
+        return rescaled(self._run(step, conjugate.start(unit)).solution, length, b)
+
+    def lissa(
+        self,
+        matvec: Matvec,
+        b: PyTree,
+        *,
+        damping: Number,
+        scale: Number | None = None,
+        key: jax.Array | None = None,
+        rtol: Number = 1e-4,
+        max_steps: int = 1000,
+    ) -> Solution:
+        """Solve (H + damping · I) v = b by LiSSA (Agarwal et al., 2017): v ← v + (b − (H + damping · I) v) / scale.
+
+        `scale` must exceed half the largest curvature; None estimates it with 15 more products. With a `key`,
+        `matvec(v, key)` is an unbiased sample of H v, and the answer is the mean of the second half of the iterates.
+        Code that writes (1 − d) v and divides H by s has `damping` = d · s.
+        """
+        damping, rtol = _settings(b, damping, rtol, max_steps)
+        scale_key, key = (None, None) if key is None else jax.random.split(key)
+        if scale is None:
+            largest = self.largest_curvature(matvec, b, key=scale_key)
+            scale = (_MARGIN if key is None else _MARGIN_SAMPLED) * largest + damping
+            scale = jnp.where(scale > 0, scale, 1)
+        else:
+            scale = _number("scale", scale, b, zero=False)
+        unit, length = _unit(b)
+
+        def step(state: neumann.State) -> neumann.State:
+            product = _product(matvec, state.probe, b, key, state.solution.steps)
+            return neumann.step(state, product, unit, damping, rtol, max_steps)
+
+        return rescaled(self._run(step, neumann.start(unit, scale, sampled=key is not None)).solution, length, b)
+
+    def largest_curvature(
+        self, matvec: Matvec, like: PyTree, *, steps: int = 15, key: jax.Array | None = None
+    ) -> jax.Array:
+        """A lower estimate of H's largest absolute eigenvalue; with a `key`, the largest over a few batches."""
+        require_count("steps", steps)
+
+        def step(state: power.State) -> power.State:
+            return power.step(state, _product(matvec, state.probe, like, key, state.steps // _STEPS_A_BATCH), steps)
+
+        return self._run(step, power.start(like)).largest
+
+    def _run(self, step: Callable[[Any], Any], state: Any) -> Any:
+        return self.loop(lambda state: state.running, step, state)
+
+
+def _product(
+    matvec: Matvec, vector: PyTree, like: PyTree, key: jax.Array | None = None, draw: jax.Array | int = 0
+) -> PyTree:
+    vector = _cast_like(vector, like)
+    product = matvec(vector) if key is None else matvec(vector, jax.random.fold_in(key, draw))
+    trees.require_alike("The result of matvec", product, "b", like)
+    return product
+
+
+def _settings(b: PyTree, damping: Number, rtol: Number, max_steps: int) -> tuple[jax.Array, jax.Array]:
+    if not jax.tree.leaves(b):
+        raise InputError(f"b must hold at least one array, not {b!r}.")
+    if not isinstance(max_steps, jax.Array):
+        require_count("max_steps", max_steps)
+    return _number("damping", damping, b, zero=True), _number("rtol", rtol, b, zero=True)
+
+
+def _number(name: str, value: Number, b: PyTree, *, zero: bool) -> jax.Array:
+    # An array may be traced, and then has no value to check.
+    if not isinstance(value, jax.Array):
+        require_number(name, value, zero=zero)
+    return jnp.asarray(value, trees.wide_dtype(b))
+
+
+def _python_loop(running: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+    while running(state):
+        state = step(state)
+    return state
+
+
+_compiled = Solvers(jax.lax.while_loop)
+cg, lissa, largest_curvature = _compiled.cg, _compiled.lissa, _compiled.largest_curvature
+
+# For a matvec that is already jitted or reads host data. XLA's CPU convolution gradient is 25 to 50 times slower
+# inside a compiled loop.
+on_host = Solvers(_python_loop)
