@@ -76,7 +76,7 @@ class Design:
         assert table.y is not None
         resident = [_part(piece, encode(table.y[piece.positions]), weights[piece.positions]) for piece in self.pieces]
         placed = jax.device_put([(part.targets, part.weights) for part in resident])
-        resident = [Part(part.block, *columns, part.host) for part, columns in zip(resident, placed, strict=True)]
+        resident = [part._replace(targets=y, weights=w) for part, (y, w) in zip(resident, placed, strict=True)]
         return resident + corrected, radius
 
 

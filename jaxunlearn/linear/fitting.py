@@ -70,6 +70,7 @@ def refresh(model: LinearModel, data: Dataset, *, max_bytes: int = MAX_BYTES) ->
 
     The new inverse holds nothing of forgotten rows, so `ju.save` stores it.
     """
+    require_number("max_bytes", max_bytes)
     objective = _training_objective(model, data)
     if (size := hessian_bytes(objective, model._theta)) > max_bytes:
         raise UnsupportedError(
@@ -87,6 +88,8 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
     """
     _require_linear(model)
     require_dataset("data", data)
+    if not len(data):
+        raise InputError("The data has no rows.")
     model._check_inputs(data._table.inputs.sample)
     if (model._targets(data) < 0).any() and model.classes is not None:
         return float("inf")
@@ -104,7 +107,7 @@ def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -
     if loss != "squared":
         classes = Classes.of(data)
         outputs: tuple[int, ...] = (classes.outputs,)
-    elif data.y is None or data.y.dtype.kind == "U" or data.y.ndim > 2:
+    elif data.y is None or data.y.dtype.kind == "U" or data.y.ndim > 2 or not data.y.size:
         raise InputError("Regression needs numeric targets: pass y of shape (rows,) or (rows, targets) to ju.Dataset.")
     else:
         classes, outputs = None, data.y.shape[1:]

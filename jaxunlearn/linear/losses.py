@@ -3,6 +3,7 @@
 Classification targets are class indices. A single output stands for the second of two classes.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,9 +29,13 @@ def logistic(z: Array, targets: Array) -> Terms:
 
 def softmax(z: Array, targets: Array) -> Terms:
     true = _signs(z, targets) > 0
-    log_p = jax.nn.log_softmax(z)
-    p = jnp.exp(log_p)
-    return Terms(-jnp.where(true, log_p, 0).sum(1), p - true, p)
+    z = z - jax.lax.stop_gradient(z.max(1, keepdims=True))
+    odds = jnp.exp(z)
+    # For a confident row 1 − p would round to nothing, so the other classes are summed instead.
+    own, others = jnp.where(true, odds, 0).sum(1), jnp.where(true, 0, odds).sum(1)
+    total = (own + others)[:, None]
+    value = jnp.log1p(own - 1 + others) - jnp.where(true, z, 0).sum(1)
+    return Terms(value, jnp.where(true, -others[:, None], odds) / total, odds / total)
 
 
 def squared(z: Array, targets: Array) -> Terms:
@@ -57,7 +62,8 @@ def terms_for(name: str, outputs: int) -> LossTerms:
     return softmax if name == "logistic" and outputs > 1 else NAMES[name]
 
 
-class RowLoss(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class RowLoss:
     """`Model.loss` for a linear model. A class that the model does not have (index −1) costs infinity."""
 
     name: str

@@ -50,11 +50,6 @@ class Objective:
     def free_intercept(self) -> bool:
         return self.form.intercept and self.penalty[-1] == 0
 
-    @property
-    def _centred(self) -> bool:
-        # A softmax ignores a shift of all intercepts. Adding ½(Σ intercepts)² picks the optimum whose sum is zero.
-        return self.form.coupled and self.free_intercept
-
     def loss(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and gradient of the summed loss alone."""
         total: Any = np.zeros(theta.size + 1)
@@ -62,7 +57,7 @@ class Objective:
         for part in self.parts:
             total = kernels.add_gradient(self.form, part.block, part.targets, part.weights, seen, total)
         total = np.asarray(total)
-        return float(total[-1]), total[:-1].reshape(theta.shape) * self.live
+        return float(total[-1]), self.unshifted(total[:-1].reshape(theta.shape)) * self.live
 
     def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self.loss(theta)
@@ -71,15 +66,21 @@ class Objective:
 
     def pull(self, theta: np.ndarray) -> np.ndarray:
         """The gradient of the quadratic terms, which is also their Hessian times `theta`."""
-        pull = self.penalty * theta
-        if self._centred:
-            pull[:, -1] = theta[:, -1].sum()
-        return pull
+        return self.penalty * theta
 
     def settle(self, theta: np.ndarray) -> np.ndarray:
-        """θ with revoked columns at their optimum, which no row affects: −tilt / l2."""
+        """θ at its optimum, −tilt / l2, wherever no row has a say: revoked columns, and a softmax's common shift.
+
+        Free intercepts can take any common shift, and get the one that sums to zero.
+        """
         optimum = (0.0 - self.tilt) / self.penalty[0]
+        if self.form.coupled:
+            theta = self.unshifted(theta) + np.broadcast_to(optimum, theta.shape).mean(axis=0)
         return np.where(self.live, theta, optimum)
+
+    def unshifted(self, step: np.ndarray) -> np.ndarray:
+        """`step` without the part that is common to all outputs, if the loss is a softmax and so ignores it."""
+        return step - step.mean(axis=0) if self.form.coupled else step
 
     def product(self, theta: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """The Hessian at `theta` as a function of a vector."""
@@ -97,14 +98,18 @@ class Objective:
         total: Any = np.zeros(theta.shape)
         for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
             total = kernels.add_diagonal(self.form, part.block, curvature, part.weights, total)
-        return np.where(self.live, total, 0) + self._floor + self._centred * (self.penalty == 0)
+        return np.where(self.live, total, 0) + self._floor
 
     def hessian_shape(self, theta: np.ndarray) -> tuple[int, int, int]:
         size = theta.size if self.form.coupled else theta.shape[1]
         return theta.size // size, size, size
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
-        """One matrix an output, or a single one over all of θ for the softmax."""
+        """One matrix an output, or a single one over all of θ for the softmax.
+
+        A softmax's common shift has only l2 for curvature, which large features would drown in rounding. `settle`
+        solves for the shift, so here it is as stiff as the rest: the matrix is true only for `unshifted` vectors.
+        """
         shape = self.hessian_shape(theta)
         total: Any = jnp.zeros(shape) if self.parts[0].host is None else np.zeros(shape)
         for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
@@ -116,9 +121,9 @@ class Objective:
         columns = np.arange(shape[1]) % theta.shape[1]
         total[:, ~self.live[columns]] = total[:, :, ~self.live[columns]] = 0
         np.einsum("bii->bi", total)[:] += self._floor[columns]
-        if self._centred:
-            intercepts = np.flatnonzero(self.penalty[columns] == 0)
-            total[0][np.ix_(intercepts, intercepts)] += 1
+        if self.form.coupled:
+            same_column = np.einsum("aibi->abi", total.reshape(theta.shape * 2))
+            same_column += np.einsum("aai->i", same_column) / len(theta) ** 2
         return total
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.fitting import untrained, with_cache
 from jaxunlearn.linear.model import LinearModel
@@ -25,9 +25,8 @@ def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = Tru
         data: All the rows that it was fitted on, with its `sample_weight` as `weights`.
         cache: As in `fit`.
     """
+    require_choice("cache", cache, (True, False))
     model = untrained(data, *_objective_of(estimator))
-    if not hasattr(estimator, "coef_"):
-        raise InputError(f"The {type(estimator).__name__} is not fitted. Call its fit method first.")
     if estimator.n_features_in_ != model.coef.shape[-1]:
         raise InputError(f"The estimator has {estimator.n_features_in_} features, the data {model.coef.shape[-1]}.")
     if model.classes is not None and model.classes.tolist() != estimator.classes_.tolist():
@@ -101,6 +100,8 @@ def _objective_of(estimator: Any) -> tuple[str, float, float | None]:
                 else (f"Refit it with {name}={values[0]!r}")
             )
             raise UnsupportedError(f"An estimator with {name}={settings[name]!r} has another objective. {advice}.")
+    if not hasattr(estimator, "coef_"):
+        raise InputError(f"The {type(estimator).__name__} is not fitted. Call its fit method first.")
     strengths = np.unique(settings["alpha"] if loss == "squared" else 1 / settings["C"])
     if len(strengths) != 1 or not strengths[0] > 0:
         raise UnsupportedError(f"The estimator needs one l2 penalty above 0, but has {listed(strengths)}. Refit it.")

@@ -25,7 +25,7 @@ PROMISED = 1e-6
 TIGHT = 1e-11
 
 _MEMORY = 20
-_LINE_STEPS = 60
+_LINE_STEPS = 100
 # An estimate of the distance left must be this many times under the tolerance; a bound need not be.
 _MARGIN = 10.0
 
@@ -60,11 +60,14 @@ class ConjugateGradient:
         from scipy.sparse.linalg import LinearOperator, cg
 
         times, size = self.objective.product(self.theta), gradient.size
-        scale = 1 / np.sqrt(self.objective.diagonal(self.theta))
+        diagonal = self.objective.diagonal(self.theta)
+        # As in `Objective.hessian`, a softmax's common shift is made as stiff as the rest.
+        scale, stiffness = 1 / np.sqrt(diagonal), diagonal.mean(axis=0) * self.objective.form.coupled
 
         def scaled(vector: np.ndarray) -> np.ndarray:
             self.products += 1
-            return (scale * times(scale * vector.reshape(scale.shape))).ravel()
+            vector = scale * vector.reshape(scale.shape)
+            return (scale * (times(vector) + stiffness * vector.mean(axis=0))).ravel()
 
         operator = LinearOperator((size, size), scaled, dtype=np.float64)
         solution, unfinished = cg(operator, (scale * gradient).ravel(), rtol=self.rtol, maxiter=min(50 * size, 20_000))
@@ -93,7 +96,7 @@ def minimise(
     if not np.isfinite(point.gradient).all() or not math.isfinite(point.value):
         raise SolverError("The loss overflows float64: the features or targets are too large. Rescale them.")
     if inverse is None:
-        # The whole diagonal would scatter the many eigenvalues that sit together at l2; a little of it evens out scales.
+        # The whole diagonal would scatter the eigenvalues that sit together at l2; a little of it evens out scales.
         diagonal = objective.penalty[0] + 0.01 * objective.diagonal(point.theta)
         precondition: Preconditioner = lambda gradient: gradient * objective.live / diagonal  # noqa: E731
     else:
@@ -112,7 +115,7 @@ def minimise(
             error = max(bound, _in_loss(objective, point, point.gradient / objective.penalty.min(), least_size))
             if error <= tolerance:
                 break
-        direction = -_two_loop(point.gradient, pairs, precondition, rescale=inverse is None)
+        direction = -objective.unshifted(_two_loop(point.gradient, pairs, precondition, rescale=inverse is None))
         estimate = _estimate(objective, point, direction, least_size)
         if exact and not (isinstance(precondition, ConjugateGradient) and not precondition.converged):
             error = estimate
@@ -176,12 +179,15 @@ def _line_search(evaluate: Callable[[np.ndarray], _Point], start: _Point, direct
         slope = _dot(point.gradient, direction)
         if abs(slope) <= -0.9 * first and point.value <= ceiling:
             return point if _dot(point.theta - start.theta, point.gradient - start.gradient) > 0 else None
-        if slope < 0 and point.value <= ceiling:
+        if short := slope < 0 and point.value <= ceiling:
             low, low_slope = length, slope
         else:
             high, high_slope = length, slope if slope > 0 else math.inf
         if high == math.inf:
             length *= 4
+        elif short:
+            # Before a kink or a steep wall, interpolation falls short every time.
+            length = (low + high) / 2
         else:
             length = low + (high - low) * min(max(low_slope / (low_slope - high_slope), 0.1), 0.5)
     return None

@@ -69,6 +69,14 @@ def test_newton_gives_the_retrain_with_the_same_noise(data):
     assert result.guarantee.kind == "certified"
 
 
+def test_a_softmax_keeps_the_noise_in_its_common_shift():
+    data = ju.Dataset(*problem(classes=3))
+    result = ju.unlearn(fit(data), data, ju.Request.rows(range(40)))
+    noise = np.random.default_rng(0).normal(scale=Certify(1.0, 1e-4, budget=0.2).sigma, size=(3, 8))
+    np.testing.assert_allclose(result.model.coef.mean(axis=0), -noise.mean(axis=0), rtol=1e-9)
+    np.testing.assert_allclose(result.model.coef, fit(result.data).coef, rtol=1e-8)
+
+
 def test_a_revoked_weight_is_pure_noise_and_reaches_no_prediction(data):
     model = fit(data, budget=5.0)
     result = ju.unlearn(model, data, ju.Request.features([2]), SecondOrder())

@@ -91,6 +91,7 @@ def test_an_estimator_of_other_data_is_refused():
         ([0.5, 1.0, 2.0], {}, "not classes"),
         (None, {}, "one label a row"),
         (["a", "b", "a"], {"loss": "squared"}, "numeric targets"),
+        (np.zeros((3, 0)), {"loss": "squared"}, "numeric targets"),
         ([0, 1, 0], {"loss": "hinge"}, "'squared_hinge'"),
         ([0, 1, 0], {"l2": 0}, "l2 must be"),
         ([0, 1, 0], {"l2": float("nan")}, "l2 must be"),
@@ -99,6 +100,26 @@ def test_an_estimator_of_other_data_is_refused():
 def test_a_bad_fit_names_its_cause(y, settings, cause):
     with pytest.raises(ju.InputError, match=cause):
         ju.linear.fit(ju.Dataset(np.eye(3), y), **settings)
+
+
+def test_other_bad_arguments_name_their_cause():
+    data = ju.Dataset(*problem())
+    model = ju.linear.fit(data)
+    with pytest.raises(ju.InputError, match="no rows"):
+        ju.linear.gradient_residual(model, data[:0])
+    with pytest.raises(ju.InputError, match="max_bytes"):
+        ju.linear.refresh(model, data, max_bytes="1G")
+    with pytest.raises(ju.InputError, match="cache"):
+        ju.linear.from_sklearn(model.to_sklearn(), data, cache="no")
+    with pytest.raises(ju.InputError, match="not fitted"):
+        ju.linear.from_sklearn(LogisticRegression(C=0), data)
+
+
+def test_the_softmax_keeps_its_precision_on_a_confident_row():
+    with jax.enable_x64(True):
+        value, slope, _ = losses.softmax(jnp.array([[50.0, 0.0, 0.0]]), jnp.array([0]))
+    np.testing.assert_allclose(value, [2 * np.exp(-50)], rtol=1e-12)
+    np.testing.assert_allclose(slope, np.exp(-50) * np.array([[-2, 1, 1]]), rtol=1e-12)
 
 
 def test_a_bad_request_names_its_cause():

@@ -85,6 +85,35 @@ def test_a_feature_that_only_the_forgotten_row_had_loses_its_weight(loss):
     assert error(result.model, refit(result.data, loss, 0.01)) < 1e-6
 
 
+@pytest.mark.parametrize("matrix_free", [False, True])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_softmax_serves_features_that_drown_the_penalty(intercept, matrix_free):
+    x, y = problem(classes=3)
+    data = ju.Dataset(x * 1e9, y)
+    model = ju.linear.fit(data, intercept=intercept)
+    result = ju.unlearn(model, data, ju.Request.rows(range(20)), ju.linear.Newton(matrix_free=matrix_free))
+    assert result.status == "ok"
+    # The penalty is negligible in both problems, so they differ only in scale.
+    expected = refit(ju.Dataset(x[20:], y[20:]), l2=1e-9, intercept=intercept)
+    expected -= expected.mean(axis=0)
+    np.testing.assert_allclose(result.model.coef * 1e9, expected[:, :-1], atol=1e-5)
+    np.testing.assert_allclose(result.model.intercept, expected[:, -1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("loss", "classes"), [("logistic", 3), ("squared_hinge", 2)])
+def test_large_separable_features(loss, classes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 8))
+    y = (x @ rng.normal(size=(8, classes))).argmax(axis=1)
+    data = ju.Dataset(x * 1e5, y)
+    result = ju.unlearn(ju.linear.fit(data, loss=loss, l2=0.01), data, ju.Request.rows(range(20)))
+    assert result.status == "ok"
+    # Scaling the features by s is the same as dividing l2 by s².
+    small = ju.linear.fit(ju.Dataset(x[20:], y[20:]), loss=loss, l2=1e-12)
+    np.testing.assert_allclose(result.model.coef * 1e5, small.coef, atol=1e-6 * np.linalg.norm(small.coef))
+    np.testing.assert_array_equal(result.model.predict(result.data.x), result.data.y)
+
+
 def test_an_optimum_of_zero_is_reached():
     data = ju.Dataset([[1.0], [1.0], [1.0]], [0, 1, 1])
     result = ju.unlearn(ju.linear.fit(data, intercept=False), data, ju.Request.rows([2]))
