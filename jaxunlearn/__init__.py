@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxunlearn import audit, curvature, linear
+    from jaxunlearn import audit, curvature, datasets, deep, linear, nets, training
     from jaxunlearn.core.dataset import Dataset
     from jaxunlearn.core.errors import (
         BudgetError,
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jaxunlearn.core.retrain import Retrain
     from jaxunlearn.core.storage import load, save
     from jaxunlearn.core.unlearn import Result, unlearn
+    from jaxunlearn.training.recipe import Recipe, train
 
 __all__ = [
     "BudgetError",
@@ -33,6 +34,7 @@ __all__ = [
     "Method",
     "Model",
     "Outcome",
+    "Recipe",
     "Request",
     "RequestError",
     "Result",
@@ -43,14 +45,19 @@ __all__ = [
     "UnsupportedError",
     "audit",
     "curvature",
+    "datasets",
+    "deep",
     "linear",
     "load",
+    "nets",
     "save",
+    "train",
+    "training",
     "unlearn",
 ]
 
 # Names load on first use, so that the command line can answer without starting JAX.
-_SUBPACKAGES = ("audit", "curvature", "linear")
+_SUBPACKAGES = ("audit", "curvature", "datasets", "deep", "linear", "nets", "training")
 _HOMES = {
     "core.dataset": ("Dataset",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
@@ -61,6 +68,7 @@ _HOMES = {
     "core.retrain": ("Retrain",),
     "core.storage": ("load", "save"),
     "core.unlearn": ("Result", "unlearn"),
+    "training.recipe": ("Recipe", "train"),
 }
 
 
