@@ -244,6 +244,21 @@ def _evaluate(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> Any:
     return forward(params, state, x, None, False)[0]
 
 
+@partial(jax.jit, static_argnums=0)
+def row_losses(loss: Loss, outputs: Any, targets: jax.Array) -> jax.Array:
+    def one(output: Any, target: jax.Array) -> jax.Array:
+        # A batch of one, so that neither other rows nor the padding can reach this row's value.
+        value = jnp.asarray(loss(jax.tree.map(lambda part: part[None], output), target[None]))
+        if value.shape != (1,):
+            raise InputError(
+                f"loss(outputs, y) must give one value a row, but for one row it gave shape {value.shape}, not (1,). "
+                "Reduce over every axis except the first."
+            )
+        return value[0].astype(jnp.promote_types(value.dtype, jnp.float32))
+
+    return jax.vmap(one)(outputs, targets)
+
+
 def _register(cls: type[Model]) -> None:
     """Make `cls` a pytree. A field marked `metadata={"cache": True}` is dropped, so it can never be saved as one."""
 

@@ -1,0 +1,117 @@
+"""The settings and checks that every deep method shares."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+
+from jaxunlearn.core.errors import SolverError, UnsupportedError, require_count, require_number
+from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.model import Model
+from jaxunlearn.core.paths import Layers, selected
+from jaxunlearn.core.request import Change
+from jaxunlearn.deep.job import Job, Trial
+from jaxunlearn.deep.judge import Goal, is_classifier
+from jaxunlearn.deep.statistics import has_statistics
+
+
+class Setting(NamedTuple):
+    """One number of a paper's recipe: its published value, and its range."""
+
+    paper: float
+    below: float = float("inf")
+    zero: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepMethod:
+    """
+    Attributes:
+        max_class_accuracy: The target for a forgotten class.
+        max_drop: The utility budget of a classifier: the accuracy, as a fraction, that the other rows may lose.
+        max_loss_increase: The utility budget of any other model: the share by which its loss may rise.
+        layers: Paths of the weights that may change, such as "head" or "blocks/3/*"; by default all.
+        batch_size: Rows in a training step.
+    """
+
+    max_class_accuracy: float = 0.01
+    max_drop: float = 0.02
+    max_loss_increase: float = 0.1
+    layers: Layers = None
+    batch_size: int = 128
+
+    # Giving any of these fields selects the paper's fixed recipe, with its values for the others.
+    _recipe: ClassVar[Mapping[str, Setting]] = {}
+    _corrects: ClassVar[bool] = False
+    _needs_classifier: ClassVar[bool] = False
+    _needs_remaining_rows: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_number("max_class_accuracy", self.max_class_accuracy, zero=True, below=1)
+        require_number("max_drop", self.max_drop, zero=True, below=1)
+        require_number("max_loss_increase", self.max_loss_increase, zero=True)
+        require_count("batch_size", self.batch_size)
+        if isinstance(self.layers, list):
+            object.__setattr__(self, "layers", tuple(self.layers))
+        for name, setting in self._recipe.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            if isinstance(setting.paper, int):
+                require_count(name, value)
+            else:
+                require_number(name, value, zero=setting.zero, below=setting.below)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        # A correction can touch every row, and its replacement rows then serve in place of retain rows.
+        return frozenset({"retain"} if self._needs_remaining_rows and not self._corrects else ())
+
+    def check(self, model: Model, change: Change) -> None:
+        name, others = f"ju.deep.{type(self).__name__}", model._alternatives(change)
+        if type(model)._saved_as != "model":
+            raise UnsupportedError(f"{name} does not serve a {type(model).__name__}. Use {others}.")
+        selected(model.params, self.layers)
+        if len(change.replacement) and not self._corrects:
+            raise UnsupportedError(f"{name} deletes rows; it cannot correct them or revoke features. Use {others}.")
+        if not len(change.after) and self._needs_remaining_rows:
+            raise UnsupportedError(f"{name} needs retain rows, but the data holds only forget rows. Use {others}.")
+        if not len(change.after) and has_statistics(model):
+            raise UnsupportedError(
+                "The model's BatchNorm statistics hold the forget rows, and only retain rows can replace them. "
+                "Add some to the partial data."
+            )
+        if (self._needs_classifier or change.classes) and not is_classifier(model, change.forget):
+            what = "Forgetting a class" if change.classes else name
+            raise UnsupportedError(
+                f"{what} needs integer labels and a logit for each class. Name the rows by id, and use {others}."
+            )
+
+    def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        goal = Goal(self.max_class_accuracy, self.max_drop, self.max_loss_increase)
+        with model._precision(), Job(model, change, context, goal, self.layers, self.batch_size) as job:
+            given = {name: getattr(self, name) for name in self._recipe if getattr(self, name) is not None}
+            if given:
+                paper = {name: setting.paper for name, setting in self._recipe.items()}
+                trial = job.trial(self._fixed(job, **paper | given), thorough=True)
+            elif not job.judge.has_utility_rows:
+                raise UnsupportedError(
+                    f"ju.deep.{type(self).__name__} needs retain or validation rows to find its own strength. "
+                    f"Pass some, or set {next(iter(self._recipe))}."
+                )
+            else:
+                job.set_aside_utility_rows()
+                trial = self._search(job)
+        if not all(jax.numpy.isfinite(leaf).all() for leaf in jax.tree.leaves(trial.model.params)):
+            raise SolverError(
+                "The weights overflowed. Use gentler settings, or none, so that the method finds its own."
+            )
+        return Outcome(trial.model, status=trial.reading.status, diagnostics=trial.reading.figures | job.diagnostics)
+
+    def _fixed(self, *args: Any, **settings: Any) -> Model:
+        """The paper's recipe."""
+        raise NotImplementedError
+
+    def _search(self, job: Job) -> Trial:
+        """The best trial of a search for the method's strength."""
+        raise NotImplementedError

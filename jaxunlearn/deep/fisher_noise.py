@@ -1,0 +1,94 @@
+"""Fisher forgetting (Golatkar et al., 2020): add noise where the retain rows do not pin the weights down."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.model import Model, cross_entropy
+from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
+from jaxunlearn.deep.job import Job, Trial
+from jaxunlearn.deep.layers import network_of
+from jaxunlearn.deep.search import Edit, by_edits, log_range
+
+_SEARCH_GRADIENTS = 512
+
+
+def fisher(model: Model, data: Dataset, batch_size: int, most: int | None = None) -> Leaves:
+    """The diagonal of mean over rows of Σ_y p(y) (∇ ln p(y))², from at most `most` gradients if that is given."""
+    p = np.asarray(model.probabilities(data), np.float64)
+    pairs, weights = np.arange(p.size), p.ravel() / len(data)
+    if most is not None and p.size > most:
+        # Evenly spaced draws in proportion to each term's likely size.
+        odds = (p * (1 - p) ** 2).ravel() + 1e-12
+        pairs, counts = np.unique(
+            np.cumsum(odds).searchsorted((np.arange(most) + 0.5) / most * odds.sum()), return_counts=True
+        )
+        weights = weights[pairs] * counts / most * odds.sum() / odds[pairs]
+    positions, labels = np.divmod(pairs, p.shape[1])
+    return jax.device_get(
+        squared_gradient(model.replace(loss=cross_entropy), data, positions, labels, weights, batch_size)
+    )
+
+
+def variance(information: np.ndarray, alpha: float, exponent: float, cap: float = 1e3) -> np.ndarray:
+    return alpha * np.minimum(1 / (information + 1e-8), cap) ** (2 * exponent)
+
+
+def _noising(job: Job, model: Model, information: Leaves, exponent: float) -> Edit:
+    """A function of α. The draws are fixed, so that the result changes smoothly with it."""
+    network, means = network_of(model, job.deleted), [np.array(leaf) for leaf in leaves_of(model)]
+    layers = {layer.leaf: layer for layer in network.layers}
+    head = network.from_layer(network.layers[-1]) if layers else []
+    if len(job.gone) and not (head and network.layers[-1].as_matrix(means[head[0]]).shape[1] == job.class_count):
+        raise UnsupportedError("FisherNoise cannot find this model's output layer. Use ju.deep.NegGradPlus().")
+    job.diagnostics["edits_output_layer"] = bool(len(job.gone) and any(job.trainable[leaf] for leaf in head))
+    rng = np.random.default_rng(jax.random.key_data(job.next_key()).tolist())
+    draws = [rng.standard_normal(mean.shape, np.float32) for mean in means]
+
+    def noised(alpha: float) -> Model:
+        leaves = []
+        for leaf, (mean, draw) in enumerate(zip(means, draws, strict=True)):
+            spread = np.array(variance(information[leaf], alpha, exponent, 1e2 if leaf in head else 1e3))
+            if leaf in layers:
+                spread[...] = spread.mean(axis=layers[leaf].axes[0], keepdims=True)
+            axis = layers[leaf].axes[-1] if leaf in layers else -1
+            if leaf in head and mean.ndim and mean.shape[axis] == job.class_count:
+                np.moveaxis(mean, axis, 0)[job.gone], np.moveaxis(spread, axis, 0)[job.gone] = 0, 1e-4
+            leaves.append(mean + np.sqrt(spread * (10 if leaf in head or mean.ndim == 1 else 1)) * draw)
+        return job.edited(model, leaves)
+
+    return noised
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FisherNoise(DeepMethod):
+    """Add noise of variance α / F to each weight, where F is the diagonal Fisher information of the retain rows.
+
+    Like the authors' code, it also zeroes a forgotten class's output weights. That hides the class, so its low
+    accuracy does not show that the noise worked. The fixed recipe takes a gradient for every row and class.
+
+    Attributes:
+        exponent: The noise's standard deviation goes as F to minus this: 0.5 in the authors' code, 0.25 in the paper.
+    """
+
+    alpha: float | None = None
+    exponent: float | None = None
+
+    _recipe: ClassVar = {"alpha": Setting(1e-6), "exponent": Setting(0.5)}
+    _needs_classifier: ClassVar = True
+
+    def _fixed(self, job: Job, alpha: float, exponent: float) -> Model:
+        return _noising(job, job.model, fisher(job.model, job.remaining, job.batch_size), exponent)(alpha)
+
+    def _search(self, job: Job) -> Trial:
+        def prepare(model: Model) -> Edit:
+            information = fisher(model, job.sample(job.remaining, 1024), job.batch_size, _SEARCH_GRADIENTS)
+            noised = _noising(job, model, information, 0.5)
+            return lambda strength: noised(log_range(1e-9, 1e-3, strength))
+
+        return by_edits(job, prepare)

@@ -1,0 +1,96 @@
+"""Gradients over many rows, in evaluation mode and at least float32. Each is a list, in the order of the leaves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.model import Model
+from jaxunlearn.training.feed import Rows
+from jaxunlearn.training.loop import widened
+from jaxunlearn.training.programs import loops_well
+
+Leaves = list[Any]
+
+_CHUNK_ROWS = 128
+_PER_ROW_VALUES = 1 << 24
+
+
+def leaves_of(model: Model) -> Leaves:
+    return jax.tree.leaves(widened(model.params))
+
+
+def outputs_at(leaves: Leaves, model: Model, rows: Rows) -> Any:
+    old, structure = jax.tree.flatten(model.params)
+    params = structure.unflatten([leaf.astype(like.dtype) for leaf, like in zip(leaves, old, strict=True)])
+    return model.apply(params, model.state, rows.x)[0]
+
+
+def summed_loss(outputs: Any, model: Model, rows: Rows) -> jax.Array:
+    return rows.mean(model.loss(outputs, rows.y))
+
+
+def loss_at(leaves: Leaves, model: Model, rows: Rows) -> jax.Array:
+    return summed_loss(outputs_at(leaves, model, rows), model, rows)
+
+
+def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float = 1.0) -> Iterator[Rows]:
+    """The rows in batches of one shape, weighted by the data's weights times `scale`."""
+    weights = (np.ones(len(data)) if data.weights is None else data.weights) * scale
+    return _chunks(data, np.arange(len(data)), model._targets(data), weights, size)
+
+
+def summed_gradient(model: Model, data: Dataset) -> Leaves:
+    leaves, model = leaves_of(model), model._anonymous()
+    total = [jnp.zeros_like(leaf) for leaf in leaves]
+    for rows in chunks(model, data) if len(data) else ():
+        total = jax.block_until_ready(_add_gradient(total, leaves, model, rows))
+    return total
+
+
+def squared_gradient(
+    model: Model, data: Dataset, positions: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int
+) -> Leaves:
+    """Σ weight · (one row's gradient)², for the rows at `positions`, at most `size` at a time."""
+    leaves, model = leaves_of(model), model._anonymous()
+    size = int(np.clip(_PER_ROW_VALUES // sum(leaf.size for leaf in leaves), 1, size))
+    size = size if loops_well(model, batches.dense(data._table.inputs.sample)) else 1
+    total = [jnp.zeros_like(leaf) for leaf in leaves]
+    for rows in _chunks(data, positions, targets, weights, size):
+        total = jax.block_until_ready(_add_squares(total, leaves, model, rows))
+    return total
+
+
+def norm(leaves: Leaves) -> float:
+    return float(np.sqrt(sum(np.square(leaf, dtype=np.float64).sum() for leaf in jax.device_get(leaves))))
+
+
+def _chunks(
+    data: Dataset, positions: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int
+) -> Iterator[Rows]:
+    for span in batches.spans(len(positions), size):
+        # Filled up with real rows of no weight: a row of zeros could make a NaN, which no weight masks.
+        slots = np.resize(np.arange(span.start, span.stop), size)
+        x = batches.dense(data._read(positions[slots]))
+        yield Rows(x, targets[slots], batches.pad(weights[span], size).astype(np.float32))
+
+
+@jax.jit
+def _add_gradient(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Leaves:
+    return jax.tree.map(jnp.add, total, jax.grad(loss_at)(leaves, model, rows))
+
+
+@jax.jit
+def _add_squares(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Leaves:
+    def one(x: Any, y: jax.Array) -> Leaves:
+        return jax.grad(loss_at)(leaves, model, Rows(*jax.tree.map(lambda part: part[None], (x, y)), jnp.ones(1)))
+
+    if len(rows.weights) == 1:
+        squares = [rows.weights[0] * part**2 for part in one(batches.take(rows.x, 0), rows.y[0])]
+    else:
+        squares = [jnp.tensordot(rows.weights, part**2, 1) for part in jax.vmap(one)(rows.x, rows.y)]
+    return jax.tree.map(jnp.add, total, squares)

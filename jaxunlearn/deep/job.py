@@ -1,0 +1,217 @@
+"""One request on one network: its rows in the groups that methods use, and the ways to train and to measure."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+import optax
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.method import Context
+from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
+from jaxunlearn.core.paths import Layers, selected
+from jaxunlearn.core.request import Change
+from jaxunlearn.deep.judge import Goal, Judge, Probes, Reading, is_classifier, score
+from jaxunlearn.deep.statistics import Estimator, has_statistics
+from jaxunlearn.training.feed import Feed
+from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar, widened
+
+# Rows in each probe while searching, and for the verdict.
+_QUICK_ROWS, _THOROUGH_ROWS = 1024, 5120
+_STATISTICS_ROWS = 1024
+
+# Both take steps of size 1, scaled by each run's rates, so that a new rate needs no new program.
+ADAM = optax.adam(1.0)
+
+
+@cache
+def sgd(weight_decay: float) -> optax.GradientTransformation:
+    """With momentum 0.9, and the decay added before it as in PyTorch, whose recipes the papers give."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(1.0, momentum=0.9))
+
+
+class Trial(NamedTuple):
+    model: Model
+    reading: Reading
+
+
+class Job:
+    """
+    Attributes:
+        deleted: The forget rows that have no replacement.
+        remaining: The rows to train on: those after the request, less any that are set aside to measure utility.
+        gone: The classes that no row has any more.
+        trainable: A flag for each leaf of the weights.
+        mask: A factor on each weight's updates, in repairs too; None for all ones.
+    """
+
+    def __init__(
+        self, model: Model, change: Change, context: Context, goal: Goal, layers: Layers, batch_size: int
+    ) -> None:
+        self.model, self.change, self.context, self.batch_size = model, change, context, batch_size
+        self.trainable = selected(model.params, layers)
+        self.mask: PyTree = None
+        self.diagnostics: dict[str, Any] = {"steps": 0, "edits_output_layer": False}
+        self._goal, self._rng = goal, np.random.default_rng(context.seed)
+        self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
+        self.remaining = change.after
+        self._verdicts: deque[Trial] = deque(maxlen=2)
+        self.classifies = is_classifier(model, change.forget)
+        self.gone = np.array(change.classes, int)
+        if self.classifies and not change.after.partial:
+            self.gone = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
+
+    def __enter__(self) -> Self:
+        self._bar = progress_bar(None, "Unlearning", self.context.progress)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def next_key(self) -> jax.Array:
+        return jax.random.key(self._rng.integers(2**31))
+
+    def sample(self, data: Dataset, count: int) -> Dataset:
+        """At most `count` rows, in random order."""
+        return data[self._rng.permutation(len(data))[:count]]
+
+    def feed(self, data: Dataset, batch_size: int | None = None, extra: np.ndarray | None = None) -> Feed:
+        return Feed.of(self.model, data, batch_size or self.batch_size, (int(self._rng.integers(2**31)),), extra)
+
+    def forget_feed(self, *, bounded: bool, batch_size: int | None = None) -> Feed:
+        """The deleted rows, each with the loss up to which it is pushed. By default as a `side_feed`."""
+        ceilings = self._ceilings() if bounded else np.full(len(self.deleted), np.inf, np.float32)
+        return self.feed(self.deleted, batch_size, ceilings) if batch_size else self.side_feed(self.deleted, ceilings)
+
+    def side_feed(self, data: Dataset, extra: np.ndarray | None = None) -> Feed:
+        """Rows that join a batch of remaining rows. Being few, they hardly shift its BatchNorm statistics."""
+        return self.feed(data, max(1, self.batch_size // 4), extra)
+
+    def descend(
+        self,
+        model: Model,
+        objective: Objective,
+        feeds: Sequence[Feed],
+        rates: np.ndarray,
+        optimizer: optax.GradientTransformation = ADAM,
+        *,
+        given: Any = None,
+    ) -> Model:
+        """One step for each of `rates`, from a fresh optimiser."""
+        descent, first = Descent(objective, optimizer, self.trainable), self.diagnostics["steps"]
+        # Numbering on from earlier runs lets the feeds go on to rows that those have not seen.
+        steps = range(first, first + len(rates)) if optimizer is ADAM else range(len(rates))
+        options: dict[str, Any] = {"given": given, "mask": self.mask, "mesh": self.context.mesh, "bar": self._bar}
+        carry = descent.run(model, descent.start(model), feeds, steps, key=self.next_key(), rates=rates, **options)
+        self.diagnostics["steps"] += len(rates)
+        return finished(model, carry)
+
+    def edited(self, model: Model, leaves: Sequence[Any]) -> Model:
+        """`model` with these weights in its own dtypes, apart from layers that may not change."""
+        old, structure = jax.tree.flatten(model.params)
+        new = [
+            jax.numpy.asarray(leaf, kept.dtype) if free else kept
+            for leaf, kept, free in zip(leaves, old, self.trainable, strict=True)
+        ]
+        return model.replace(params=structure.unflatten(new))
+
+    def trial(self, model: Model, *, thorough: bool = False) -> Trial:
+        """`model` with its statistics estimated again on remaining rows, and how it then does."""
+        if has_statistics(model):
+            model = self._estimator(model)
+        trial = Trial(model, self.judge.read(model)) if not thorough else self.verdict(model)
+        self._bar.set_postfix(trial.reading.figures)
+        return trial
+
+    def verdict(self, model: Model) -> Trial:
+        """The reading on the larger probes. The last few are remembered, as a search comes back to its best."""
+        known = [trial for trial in self._verdicts if trial.model is model]
+        self._verdicts.extend([] if known else [Trial(model, self._thorough_judge.read(model))])
+        return known[0] if known else self._verdicts[-1]
+
+    @cached_property
+    def judge(self) -> Judge:
+        return self._judge(_QUICK_ROWS)
+
+    def _ceilings(self) -> np.ndarray:
+        """For each deleted row, the loss at which it counts as forgotten, so that ascent can leave it alone."""
+        losses = np.full(len(self.deleted), np.inf, np.float32)
+        in_class, unseen = self._in_gone_class(self.deleted), self._probes[0].unseen
+        if self.classifies:
+            # Chance level for a row; for a class, a probability some fifty times lower.
+            chance = np.log(self.class_count)
+            losses[:] = np.where(in_class, chance + 4, chance)
+        if len(unseen) and not in_class.all():
+            # Each row aims for the loss of the unseen row of the same rank.
+            own = score(self.model, self.deleted[~in_class], classifies=self.classifies).losses
+            others = score(self.model, unseen, classifies=self.classifies).losses
+            losses[~in_class] = np.quantile(others, (own.argsort().argsort() + 1) / (len(own) + 1))
+        return losses
+
+    @cached_property
+    def natural_rate(self) -> float:
+        """A rate for Adam, which moves each weight by about that much: a small share of the weights' own size."""
+        leaves = jax.device_get(jax.tree.leaves(widened(self.model.params)))
+        sizes = [np.sqrt(np.mean(leaf**2)) for leaf in [leaf for leaf in leaves if leaf.ndim > 1] or leaves]
+        return 0.015 * max(float(np.median(sizes)), 1e-3)
+
+    @cached_property
+    def class_count(self) -> int:
+        return int(self.model._chunk_outputs(self.change.before._table.inputs.sample, CHUNK_ROWS).shape[1])
+
+    def set_aside_utility_rows(self) -> None:
+        """Keep the retain rows that measure utility out of training, which would flatter them."""
+        if self.context.validation is None and len(utility := self._probes[0].utility):
+            self.remaining = self.change.after[~np.isin(self.change.after.ids, utility.ids)]
+
+    @cached_property
+    def _thorough_judge(self) -> Judge:
+        return self.judge if max(map(len, self._probes[0])) <= _QUICK_ROWS else self._judge(_THOROUGH_ROWS)
+
+    def _judge(self, rows: int) -> Judge:
+        probes, measurable = self._probes
+        cut = {id(part): part[:rows] for part in probes}
+        return Judge(self.model, Probes(*(cut[id(part)] for part in probes)), self._goal, measurable=measurable)
+
+    @cached_property
+    def _probes(self) -> tuple[Probes, bool]:
+        change, validation, nothing = self.change, self.context.validation, self.deleted[:0]
+        in_class = self._in_gone_class(self.deleted)
+        class_unseen = unseen = nothing
+        if validation is not None:
+            class_unseen = validation[self._in_gone_class(validation)]
+            usable = ~self._in_gone_class(validation)
+            if self.classifies and not change.after.partial:
+                usable = np.isin(validation.y, change.after.y)  # leaves out classes forgotten earlier too
+            unseen = validation[usable]
+        # Revoking a feature touches rows without saying what their outputs should become.
+        corrected = nothing if change.columns else change.replacement
+        parts = (self.deleted[in_class], class_unseen, self.deleted[~in_class], unseen, corrected)
+        class_forget, class_unseen, deleted, unseen, corrected = (self.sample(part, _THOROUGH_ROWS) for part in parts)
+        retained = self.sample(change.retain, _THOROUGH_ROWS if len(corrected) else 0)
+        utility = unseen
+        if not len(unseen):
+            pool = change.after if change.columns else change.retain
+            utility = self.sample(pool, min(len(pool) // 5, 2 * _QUICK_ROWS))
+        measurable = not (
+            change.columns or (len(deleted) and not len(unseen)) or (len(corrected) and not len(retained))
+        )
+        return Probes(utility, class_forget, class_unseen, deleted, unseen, corrected, retained), measurable
+
+    def _in_gone_class(self, data: Dataset) -> np.ndarray:
+        return np.isin(data.y, self.gone) if self.classifies else np.zeros(len(data), bool)
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        rows = self.sample(self.change.after, _STATISTICS_ROWS)
+        count = -(-len(rows) // CHUNK_ROWS)
+        size = len(rows) if len(rows) < CHUNK_ROWS else CHUNK_ROWS
+        # The last batch overlaps the one before, so that all have one shape and none is padded.
+        starts = np.minimum(np.arange(count) * size, len(rows) - size)
+        return Estimator(
+            self.model, [batches.dense(rows._read(slice(at, at + size))) for at in starts], self.next_key()
+        )

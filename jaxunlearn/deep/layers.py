@@ -1,0 +1,122 @@
+"""A network's dense and convolutional layers, read from its traced program, so that any model function will do."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var, jaxpr_as_fun
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.model import Model
+from jaxunlearn.nets.convolution import native
+
+
+class Layer(NamedTuple):
+    """
+    Attributes:
+        leaf: The kernel's place among the leaves of the weights.
+        axes: The kernel's axes in the order (inputs, window..., outputs).
+    """
+
+    leaf: int
+    axes: tuple[int, ...]
+    equation: Any
+
+    @property
+    def convolves(self) -> bool:
+        return self.equation.primitive.name == "conv_general_dilated"
+
+    def as_matrix(self, kernel: Any) -> Any:
+        """Inputs by outputs."""
+        return kernel.transpose(self.axes).reshape(-1, kernel.shape[self.axes[-1]])
+
+    def as_kernel(self, matrix: Any, shape: tuple[int, ...]) -> Any:
+        inverse = sorted(range(len(self.axes)), key=self.axes.__getitem__)
+        return matrix.reshape([shape[axis] for axis in self.axes]).transpose(inverse)
+
+    def fan_in(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) // shape[self.axes[-1]]
+
+    def rows(self, inputs: jax.Array) -> jax.Array:
+        """The layer's inputs as the rows that `as_matrix` multiplies: patches, for a convolution."""
+        settings = self.equation.params
+        if not self.convolves:
+            (((axis,), _), _) = settings["dimension_numbers"]
+            return jnp.moveaxis(inputs, axis, -1).reshape(-1, inputs.shape[axis])
+        numbers, shape = settings["dimension_numbers"], self.equation.invars[1].aval.shape
+        patches = jax.lax.conv_general_dilated_patches(
+            inputs,
+            [shape[axis] for axis in numbers.rhs_spec[2:]],
+            *(settings[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
+            numbers,
+        )
+        axis = numbers.out_spec[1]
+        return jnp.moveaxis(patches, axis, -1).reshape(-1, patches.shape[axis])
+
+
+class Network(NamedTuple):
+    """
+    Attributes:
+        layers: In the order of the forward pass. Grouped convolutions, and layers inside a loop, are left out.
+        order: The leaves of the weights, in the order of their first use.
+        inputs: `inputs(model, x)` gives what enters each layer.
+    """
+
+    layers: list[Layer]
+    order: list[int]
+    inputs: Callable[[Model, Batch], list[jax.Array]]
+
+    @classmethod
+    def of(cls, model: Model, x: Batch) -> "Network":
+        with native(), jax.disable_jit():  # both make the program one flat list of primitives
+            traced = jax.make_jaxpr(lambda params, state, x: model.apply(params, state, x)[0])(
+                model.params, model.state, x
+            )
+        count = len(jax.tree.leaves(model.params))
+        # Which leaf each variable is a mere cast or transpose of, and with which order of axes.
+        sources = {var: (leaf, tuple(range(var.aval.ndim))) for leaf, var in enumerate(traced.jaxpr.invars[:count])}
+        layers: dict[int, Layer] = {}
+        order: dict[int, None] = {}
+        for equation in traced.jaxpr.eqns:
+            used = [sources.get(var) if isinstance(var, Var) else None for var in equation.invars]
+            if equation.primitive.name in ("convert_element_type", "transpose") and used[0]:
+                leaf, axes = used[0]
+                permutation = equation.params.get("permutation", range(len(axes)))
+                sources[equation.outvars[0]] = leaf, tuple(axes[axis] for axis in permutation)
+                continue
+            order |= {source[0]: None for source in used if source}
+            if len(used) == 2 and used[1] and not used[0] and (spec := _kernel_axes(equation)):
+                leaf, axes = used[1]
+                layers.setdefault(leaf, Layer(leaf, tuple(axes[axis] for axis in spec), equation))
+
+        def inputs(model: Model, x: Batch) -> list[jax.Array]:
+            outvars = [layer.equation.invars[0] for layer in layers.values()]
+            info = traced.jaxpr.debug_info._replace(result_paths=None)
+            tapped = traced.replace(jaxpr=traced.jaxpr.replace(outvars=outvars, debug_info=info))
+            return jaxpr_as_fun(tapped)(*jax.tree.leaves((model.params, model.state, x)))
+
+        return cls(list(layers.values()), list(order), inputs)
+
+    def from_layer(self, layer: Layer) -> list[int]:
+        """The leaves of that layer and of all that come after it."""
+        return self.order[self.order.index(layer.leaf) :]
+
+
+def _kernel_axes(equation: Any) -> tuple[int, ...] | None:
+    settings = equation.params
+    if equation.primitive.name == "conv_general_dilated" and settings["feature_group_count"] == 1:
+        outputs, *inputs = settings["dimension_numbers"].rhs_spec
+        return (*inputs, outputs)
+    if equation.primitive.name == "dot_general" and equation.invars[1].aval.ndim == 2:
+        (_, summed), (_, batched) = settings["dimension_numbers"]
+        return (summed[0], 1 - summed[0]) if len(summed) == 1 and not batched else None
+    return None
+
+
+def network_of(model: Model, data: Dataset, rows: int = 1) -> Network:
+    """Traced for batches of `rows` rows like those of `data`."""
+    return Network.of(model, batches.pad(batches.dense(data._table.inputs.sample), rows))

@@ -1,0 +1,118 @@
+"""Warnecke et al. (2023), the second-order update, by Hessian-vector products."""
+
+import dataclasses
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxunlearn.core.errors import SolverError, require_choice
+from jaxunlearn.core.model import Model
+from jaxunlearn.curvature import gauss_newton_product, hvp
+from jaxunlearn.curvature.solvers import on_host
+from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.first_order import SEARCH_ROWS, along, gradient_change, stepped
+from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
+from jaxunlearn.deep.job import Job, Trial
+from jaxunlearn.deep.search import Edit, by_edits
+from jaxunlearn.training.feed import Rows
+
+_SEARCH_CURVATURE_ROWS, _SEARCH_STEPS = 256, 10
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _add_product(
+    gauss_newton: bool,
+    trainable: tuple[bool, ...],
+    total: Leaves,
+    leaves: Leaves,
+    vector: Leaves,
+    model: Model,
+    rows: Rows,
+) -> Leaves:
+    layers = [str(leaf) for leaf, free in enumerate(trainable) if free]
+    if gauss_newton:
+        product = gauss_newton_product(outputs_at, summed_loss, leaves, vector, model, rows, layers=layers)
+    else:
+        product = hvp(loss_at, leaves, vector, model, rows, layers=layers)
+    return jax.tree.map(jnp.add, total, product)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SecondOrder(DeepMethod):
+    """θ − (H + damping · I)⁻¹ G / n, with H the curvature of the mean loss after the request and G as in `FirstOrder`.
+
+    It serves every kind of request. The search sets the damping from the largest curvature, solves only roughly,
+    and chooses the length of the step.
+
+    Attributes:
+        solver: "cg" multiplies by all the sampled rows at each step, "lissa" by one batch of them.
+        gauss_newton: Use the Gauss-Newton matrix, which unlike the Hessian of a network has no negative curvature.
+        damping: The paper's d · s, on the scale of the mean loss.
+        steps: The most solver steps.
+        rows: How many rows to sample for H.
+    """
+
+    solver: Literal["cg", "lissa"] = "cg"
+    gauss_newton: bool = True
+    damping: float | None = None
+    steps: int | None = None
+    rows: int | None = None
+
+    _recipe: ClassVar = {"damping": Setting(0.02, zero=True), "steps": Setting(100), "rows": Setting(1024)}
+    _corrects: ClassVar = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("solver", self.solver, ("cg", "lissa"))
+        require_choice("gauss_newton", self.gauss_newton, (True, False))
+
+    @property
+    def needs(self) -> frozenset[str]:
+        fixed = any(getattr(self, name) is not None for name in self._recipe)
+        return frozenset({"all_rows"} if fixed else ())
+
+    def _fixed(self, job: Job, damping: float, steps: int, rows: int) -> Model:
+        direction = self._solved(
+            job, job.model, gradient_change(job, job.model, job.change.forget), damping, steps, rows
+        )
+        return stepped(job, job.model, direction, 1 / len(job.change.after))
+
+    def _search(self, job: Job) -> Trial:
+        def prepare(model: Model) -> Edit:
+            change = gradient_change(job, model, job.sample(job.change.forget, SEARCH_ROWS))
+            return along(job, model, self._solved(job, model, change, None, _SEARCH_STEPS, _SEARCH_CURVATURE_ROWS))
+
+        return by_edits(job, prepare)
+
+    def _solved(self, job: Job, model: Model, change: Leaves, damping: float | None, steps: int, count: int) -> Leaves:
+        sample, leaves, model = job.sample(job.remaining, count), leaves_of(model), model._anonymous()
+        parts = jax.device_put(list(chunks(model, sample, scale=1 / len(sample))))
+        zeros = [jnp.zeros_like(leaf) for leaf in leaves]
+
+        def times(vector: Leaves, key: jax.Array | None = None) -> Leaves:
+            chosen = parts
+            if key is not None:
+                rows = parts[int(jax.random.randint(key, (), 0, len(parts)))]
+                chosen = [rows._replace(weights=rows.weights * len(parts))]
+            total = zeros
+            for rows in chosen:
+                total = _add_product(self.gauss_newton, job.trainable, total, leaves, vector, model, rows)
+            return total
+
+        if damping is None:
+            damping = 0.01 * float(on_host.largest_curvature(times, change, steps=4))
+        options: dict[str, Any] = {"damping": damping, "max_steps": steps}
+        if self.solver == "cg":
+            solution = on_host.cg(times, change, **options)
+        else:
+            solution = on_host.lissa(times, change, key=job.next_key() if len(parts) > 1 else None, **options)
+        if solution.diverged:
+            raise SolverError(
+                f"{self.solver} diverged at step {solution.steps} with damping {damping:.3g}. Raise the damping, or "
+                "use gauss_newton=True."
+            )
+        job.diagnostics |= {"damping": damping, "residual": float(solution.residual)}
+        job.diagnostics |= {name: bool(getattr(solution, name)) for name in ("converged", "negative_curvature")}
+        return solution.value

@@ -1,0 +1,110 @@
+"""Kodge et al. (2024): project out of each layer the input directions that only the forget rows use."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.model import Model
+from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.gradients import chunks, leaves_of
+from jaxunlearn.deep.job import Job, Trial
+from jaxunlearn.deep.layers import network_of
+from jaxunlearn.deep.search import Edit, by_edits, log_range
+from jaxunlearn.training.feed import Rows
+
+_ROWS, _CHUNK_ROWS, _CHUNK_PATCHES = 1024, 128, 1280
+
+
+class Subspace(NamedTuple):
+    """The directions of some inputs, as columns, and the share of their energy along each."""
+
+    directions: np.ndarray
+    shares: np.ndarray
+
+    @classmethod
+    def of(cls, gram: np.ndarray) -> "Subspace":
+        energies, directions = np.linalg.eigh(gram)
+        used = energies > 1e-7 * energies[-1]
+        return cls(directions[:, used], energies[used] / energies[used].sum())
+
+    def scaled(self, matrix: np.ndarray, alpha: float) -> np.ndarray:
+        """U diag(λ) Uᵀ · matrix, with λ = α r / ((α − 1) r + 1)."""
+        weights = alpha * self.shares / ((alpha - 1) * self.shares + 1)
+        return self.directions @ (weights[:, None] * (self.directions.T @ matrix))
+
+
+def projected(kernel: np.ndarray, forget: Subspace, retain: Subspace, alpha_f: float, alpha_r: float) -> np.ndarray:
+    """(I − M_forget (I − M_retain)) · kernel, for a kernel of inputs by outputs."""
+    return kernel - forget.scaled(kernel - retain.scaled(kernel, alpha_r), alpha_f)
+
+
+def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
+    network = network_of(model, job.deleted, _CHUNK_ROWS)
+    chosen = [number for number, layer in enumerate(network.layers) if job.trainable[layer.leaf]]
+    if not chosen:
+        raise UnsupportedError(
+            "SvdProjection found no dense or convolutional layer to edit. Use ju.deep.NegGradPlus()."
+        )
+
+    @jax.jit
+    def grams(model: Model, rows: Rows, key: jax.Array) -> list[jax.Array]:
+        inputs, results = network.inputs(model, rows.x), []
+        for number in chosen:
+            samples = network.layers[number].rows(inputs[number].astype(jnp.float32))
+            weights = jnp.repeat(rows.weights, len(samples) // _CHUNK_ROWS, total_repeat_length=len(samples))
+            if len(samples) > _CHUNK_PATCHES:
+                picks = jax.random.randint(key, (_CHUNK_PATCHES,), 0, len(samples))
+                samples, weights = samples[picks], weights[picks]
+            results.append(jnp.matmul(samples.T * weights, samples, precision="highest"))
+        return results
+
+    def subspaces(data: Dataset) -> list[Subspace]:
+        totals = [0.0] * len(chosen)
+        for rows in chunks(model, job.sample(data, _ROWS), _CHUNK_ROWS):
+            totals = jax.tree.map(np.add, totals, jax.device_get(grams(model._anonymous(), rows, job.next_key())))
+        return [Subspace.of(total) for total in totals]
+
+    spaces = list(zip(chosen, subspaces(job.deleted), subspaces(job.remaining), strict=True))
+
+    def edit(alpha_forget: float, alpha_retain: float) -> Model:
+        leaves = jax.device_get(leaves_of(model))
+        for number, forget, retain in spaces:
+            layer = network.layers[number]
+            matrix = projected(layer.as_matrix(leaves[layer.leaf]), forget, retain, alpha_forget, alpha_retain)
+            leaves[layer.leaf] = layer.as_kernel(matrix, leaves[layer.leaf].shape)
+        return job.edited(model, leaves)
+
+    return edit
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SvdProjection(DeepMethod):
+    """Remove from every kernel the part of the forget rows' input space that the retain rows do not share.
+
+    It is meant for classes: random rows have no directions of their own. It uses up to 1,024 rows of each set.
+
+    Attributes:
+        alpha_forget, alpha_retain: How much weight each set's weaker directions get.
+    """
+
+    alpha_forget: float | None = None
+    alpha_retain: float | None = None
+
+    _recipe: ClassVar = {"alpha_forget": Setting(3.0), "alpha_retain": Setting(100.0)}
+
+    def _fixed(self, job: Job, alpha_forget: float, alpha_retain: float) -> Model:
+        return _projecting(job, job.model)(alpha_forget, alpha_retain)
+
+    def _search(self, job: Job) -> Trial:
+        def prepare(model: Model) -> Edit:
+            edit = _projecting(job, model)
+            # Protecting less of the retain space strengthens the edit where the two overlap.
+            return lambda strength: edit(log_range(0.3, 1000, strength), log_range(300, 10, strength))
+
+        return by_edits(job, prepare)
