@@ -1,7 +1,9 @@
 """NumPy and SciPy files. Nothing is unpickled."""
 
+import contextlib
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,18 @@ def read_array(path: Path) -> Any:
     """The array in a .npy file, or the dense array or sparse matrix in a .npz. `file.npz:name` picks one of several."""
     stem, named, name = path.name.partition(".npz:")
     path = path.with_name(f"{stem}.npz") if named else path
+    with opened(path) as loaded:
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        return member(loaded, path, name) if name else _only_member(loaded, path)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """What `numpy.load` gives. An archive is read lazily, so errors inside the block are explained too."""
     try:
         with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else _member(loaded, path, name)
+            yield np.load(file, allow_pickle=False)
     except InputError:
         raise
     except OSError as error:
@@ -33,11 +43,13 @@ def read_array(path: Path) -> Any:
         ) from error
 
 
-def _member(archive: Any, path: Path, name: str) -> Any:
-    if name:
-        if name not in archive:
-            raise InputError(f"{path} has no array {name!r}. {suggestion(name, archive)}")
-        return archive[name]
+def member(archive: Any, path: Path, name: str) -> np.ndarray:
+    if name not in archive:
+        raise InputError(f"{path} has no array {name!r}. {suggestion(name, archive)}")
+    return np.asarray(archive[name])
+
+
+def _only_member(archive: Any, path: Path) -> Any:
     if {"format", "shape", "data"} <= set(archive):
         matrix = scipy.sparse.load_npz(path)
         if hasattr(matrix, "check_format"):
