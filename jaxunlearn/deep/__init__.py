@@ -1,4 +1,4 @@
-"""Unlearning for neural networks. With no arguments a method finds its own strength; settings fix the paper's recipe."""
+"""Unlearning for neural networks. With no arguments a method finds its own strength."""
 
 from jaxunlearn.deep.dampening import Dampening
 from jaxunlearn.deep.finetune import Finetune

@@ -26,7 +26,7 @@ def leaves_of(model: Model) -> Leaves:
 
 def outputs_at(leaves: Leaves, model: Model, rows: Rows) -> Any:
     old, structure = jax.tree.flatten(model.params)
-    params = structure.unflatten([leaf.astype(like.dtype) for leaf, like in zip(leaves, old, strict=True)])
+    params = jax.tree.unflatten(structure, [leaf.astype(like.dtype) for leaf, like in zip(leaves, old, strict=True)])
     return model.apply(params, model.state, rows.x)[0]
 
 
@@ -87,7 +87,8 @@ def _add_gradient(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Le
 @jax.jit
 def _add_squares(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Leaves:
     def one(x: Any, y: jax.Array) -> Leaves:
-        return jax.grad(loss_at)(leaves, model, Rows(*jax.tree.map(lambda part: part[None], (x, y)), jnp.ones(1)))
+        row = Rows(jax.tree.map(lambda part: part[None], x), y[None], jnp.ones(1))
+        return jax.grad(loss_at)(leaves, model, row)
 
     if len(rows.weights) == 1:
         squares = [rows.weights[0] * part**2 for part in one(batches.take(rows.x, 0), rows.y[0])]

@@ -117,7 +117,7 @@ class Job:
             jax.numpy.asarray(leaf, kept.dtype) if free else kept
             for leaf, kept, free in zip(leaves, old, self.trainable, strict=True)
         ]
-        return model.replace(params=structure.unflatten(new))
+        return model.replace(params=jax.tree.unflatten(structure, new))
 
     def trial(self, model: Model, *, thorough: bool = False) -> Trial:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""

@@ -188,7 +188,7 @@ def is_classifier(model: Model, data: Dataset) -> bool:
         targets = model._targets(data[:1])
         x = batches.dense(data._table.inputs.sample)
         outputs = jax.eval_shape(_outputs, model._anonymous(), x)
-    shape = getattr(outputs, "shape", ())
+    shape: Any = getattr(outputs, "shape", ())
     return len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"
 
 
@@ -207,7 +207,7 @@ def score(model: Model, data: Dataset, *, classifies: bool) -> Scores:
 
 
 def _advantage(rows: Scores, others: Scores) -> tuple[float, float, float]:
-    """How much better `rows` are fitted than `others` of the same labels: AUC less ½, accuracy, and the noise in each."""
+    """How much better `rows` are fitted than `others` of the same labels: in AUC and accuracy; and the noise."""
     ranks, gains = np.zeros(len(rows.losses)), np.zeros(len(rows.losses))
     for label in np.unique(rows.labels):
         mine, theirs = rows.labels == label, others.labels == label

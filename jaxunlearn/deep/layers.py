@@ -51,8 +51,8 @@ class Layer(NamedTuple):
         patches = jax.lax.conv_general_dilated_patches(
             inputs,
             [shape[axis] for axis in numbers.rhs_spec[2:]],
-            *(settings[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
-            numbers,
+            dimension_numbers=numbers,
+            **{name: settings[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")},
         )
         axis = numbers.out_spec[1]
         return jnp.moveaxis(patches, axis, -1).reshape(-1, patches.shape[axis])

@@ -48,7 +48,7 @@ def _masked_small_gradients(job: Job, layers: list[Layer], salience: Leaves, sha
         fan_out = kernel.size // kernel.shape[layer.axes[0]]
         leaves[layer.leaf] = np.where(redraw, _redrawn(job, kernel, fan_out), kernel)
         factors[layer.leaf] = jax.numpy.where(redraw, 1.0, 0.1)
-    return job.edited(job.model, leaves), jax.tree.structure(job.model.params).unflatten(factors)
+    return job.edited(job.model, leaves), jax.tree.unflatten(jax.tree.structure(job.model.params), factors)
 
 
 def _transposed(job: Job, layers: list[Layer]) -> Model:

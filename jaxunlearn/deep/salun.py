@@ -34,7 +34,7 @@ def saliency_mask(job: Job, forget: Dataset, fraction: float) -> PyTree:
     sizes = [np.abs(leaf) for leaf in jax.device_get(summed_gradient(job.model, forget))]
     free = np.concatenate([size.ravel() for size, trains in zip(sizes, job.trainable, strict=True) if trains])
     threshold = np.quantile(free, 1 - fraction)
-    return jax.tree.structure(job.model.params).unflatten([jnp.asarray(size > threshold) for size in sizes])
+    return jax.tree.unflatten(jax.tree.structure(job.model.params), [jnp.asarray(size > threshold) for size in sizes])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

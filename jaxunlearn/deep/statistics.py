@@ -44,7 +44,7 @@ class Estimator:
         leaves, structure = jax.tree.flatten(model.state)
         for place, mean in zip(self._places, _means(steps, self._shares), strict=True):
             leaves[place] = mean.astype(leaves[place].dtype)
-        return model.replace(state=structure.unflatten(leaves))
+        return model.replace(state=jax.tree.unflatten(structure, leaves))
 
     def _step(self, model: Model, turn: int) -> list[jax.Array]:
         leaves = _updated(model, self._batches[turn], self._key, turn)
@@ -59,7 +59,7 @@ def _filled(model: Model, places: list[int], value: float) -> Model:
     leaves, structure = jax.tree.flatten(model.state)
     for place in places:
         leaves[place] = np.full(leaves[place].shape, value, jnp.promote_types(leaves[place].dtype, jnp.float32))
-    return model.replace(state=structure.unflatten(leaves))
+    return model.replace(state=jax.tree.unflatten(structure, leaves))
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
-from jaxunlearn.deep.gradients import chunks, leaves_of
+from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.layers import network_of
 from jaxunlearn.deep.search import Edit, by_edits, log_range
@@ -65,7 +65,7 @@ def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
         return results
 
     def subspaces(data: Dataset) -> list[Subspace]:
-        totals = [0.0] * len(chosen)
+        totals: Leaves = [0.0] * len(chosen)
         for rows in chunks(model, job.sample(data, _ROWS), _CHUNK_ROWS):
             totals = jax.tree.map(np.add, totals, jax.device_get(grams(model._anonymous(), rows, job.next_key())))
         return [Subspace.of(total) for total in totals]

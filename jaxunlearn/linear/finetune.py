@@ -1,19 +1,24 @@
 """The fine-tuning baseline of Warnecke et al. (2023)."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxunlearn.core import batches
 from jaxunlearn.core.errors import require_count, require_number
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.model import Model, PyTree
 from jaxunlearn.core.request import Change
 from jaxunlearn.linear import update
-from jaxunlearn.linear.design import passing_parts
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import in_float64
+from jaxunlearn.training.feed import Feed, Rows
+from jaxunlearn.training.loop import Descent
+
+_SGD = optax.sgd(1.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Finetune:
     """Stochastic gradient descent on the data after the request. A baseline: `Newton` is quicker and exact.
 
     Attributes:
-        rate: The step size, for the objective divided by the number of rows.
+        rate: The step size, for the objective divided by the rows' total weight.
     """
 
     rate: float = 0.1
@@ -41,13 +46,24 @@ class Finetune:
     @in_float64
     def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
         work, data = update.Update(model, change), change.after
-        objective, theta = work.objective, work.objective.settle(work.start._theta)
-        rng = np.random.default_rng(context.seed)
-        for _ in range(self.epochs):
-            order = rng.permutation(len(data))
-            for span in batches.spans(len(data), self.batch_size):
-                rows = data[order[span]]
-                batch = dataclasses.replace(objective, parts=passing_parts(rows, work.start._encode, len(theta)))
-                shared = (objective.pull(theta) + objective.tilt) / len(data)
-                theta = theta - self.rate * (batch.loss(theta)[1] / len(rows) + shared)
-        return work.outcome(work.start._with_theta(theta))
+        objective = work.objective
+        plain = Model.from_fn(_outputs, objective.settle(work.start._theta), loss=model.loss)
+        feed = Feed(data, work.start._targets(data), self.batch_size, (context.seed,))
+        steps = range(self.epochs * feed.steps_per_epoch)
+        # The feed scales the rows' weights to a mean of 1, so the other terms are divided by their true sum.
+        total = len(data) if data.weights is None else data.weights.sum()
+        given = objective.penalty / total, objective.tilt / total
+        descent, rates = Descent(_mean_objective, _SGD), np.full(len(steps), self.rate)
+        carry = descent.run(plain, descent.start(plain), [feed], steps, key=context.key, rates=rates, given=given)
+        return work.outcome(work.start._with_theta(np.asarray(carry.params)))
+
+
+def _outputs(theta: jax.Array, x: jax.Array) -> jax.Array:
+    return x @ theta[:, : x.shape[1]].T + theta[:, x.shape[1] :].sum(axis=1)
+
+
+def _mean_objective(model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
+    (batch,), (penalty, tilt), theta = rows, given, model.params
+    # A class whose rows all have no weight has no output, and its index of −1 would cost 0 · ∞.
+    losses = jnp.where(batch.weights > 0, model.loss(_outputs(theta, batch.x), batch.y), 0)
+    return batch.mean(losses) + ((penalty * theta / 2 + tilt) * theta).sum(), model.state

@@ -158,13 +158,13 @@ def _advance(
         (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(carry.params)
         updates, optimizer_state = descent.optimizer.update(gradient, carry.optimizer_state, carry.params)
         old, structure = jax.tree.flatten(carry.params)
-        factors = [None] * len(old) if mask is None else structure.flatten_up_to(mask)
+        factors = [None] * len(old) if mask is None else jax.tree.leaves(mask)
         params = [
             _moved(leaf, scales[turn] * update, factor) if free else leaf
             for leaf, update, factor, free in zip(old, jax.tree.leaves(updates), factors, trainable, strict=True)
         ]
         state = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else _cast(new, old), state, carry.state)
-        return Carry(structure.unflatten(params), state, optimizer_state, value.astype(jnp.float32))
+        return Carry(jax.tree.unflatten(structure, params), state, optimizer_state, value.astype(jnp.float32))
 
     carry = step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
     return carry, carry.loss + 0

@@ -25,7 +25,7 @@ def _convolves(structure: Any, leaves: tuple[Any, ...]) -> bool:
     def forward(model: Model, x: Batch) -> Any:
         return model.apply(model.params, model.state, x)[0]
 
-    return _holds_convolution(jax.make_jaxpr(forward)(*structure.unflatten(leaves)).jaxpr)
+    return _holds_convolution(jax.make_jaxpr(forward)(*jax.tree.unflatten(structure, leaves)).jaxpr)
 
 
 def _holds_convolution(jaxpr: Any) -> bool:
