@@ -56,7 +56,7 @@ def _typed_key(key: Any) -> jax.Array:
         if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
             return jnp.asarray(key)
         if key.dtype == np.uint32 and key.shape == (2,):
-            return jax.random.wrap_key_data(key, impl="threefry2x32")
+            return jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
     raise InputError(f"key must be one JAX key, not {key!r}. Make one with jax.random.key(seed).")
 
 

@@ -21,7 +21,7 @@ class Mlp(nnx.Module):
         self.inputs = sizes[0]
         self.hidden = nnx.List([dense(*pair, dtype, rngs) for pair in pairwise(sizes[:-1])])
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
-        self.output = dense(*sizes[-2:], dtype, rngs)
+        self.output = dense(sizes[-2], sizes[-1], dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if (size := math.prod(x.shape[1:])) != self.inputs:

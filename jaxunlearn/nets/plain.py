@@ -34,8 +34,8 @@ class ConvNet(nnx.Module):
         x = pixels(images, self.layers[0])
         for number, layer in enumerate(self.layers, 1):
             x = layer(x)
-            # Pooling commutes with ReLU, and leaves it a quarter of the work. Padding keeps an odd map's last row.
-            x = nnx.relu(max_pool(x, 2, (0, 1)) if number in self.pooled else x)
+            # Pooling commutes with ReLU, and leaves it a quarter of the work.
+            x = nnx.relu(max_pool(x, 2) if number in self.pooled else x)
         return self.output(x.mean((1, 2)))
 
 

@@ -50,7 +50,7 @@ class ResNet(nnx.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         x = self.stem(pixels(images, self.stem))
         # Pooling commutes with ReLU, and leaves it a quarter of the work.
-        x = nnx.relu(max_pool(x, 3, (1, 1)) if self.imagenet else x)
+        x = nnx.relu(max_pool(x, 3) if self.imagenet else x)
         for block in self.blocks:
             x = block(x)
         return self.output(x.mean((1, 2)))
