@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def register(commands: Any) -> None:
     run.add_argument(
         "--data", type=Path, metavar="FOLDER", default=Path(), help="where the config's paths start (default: here)"
     )
-    run.set_defaults(command=lambda arguments: _run(arguments.config, arguments.data, arguments.out))
+    run.add_argument("--seed", type=int, metavar="N", help="in place of the config's seed")
+    run.set_defaults(command=lambda arguments: _run(arguments.config, arguments.data, arguments.out, arguments.seed))
 
 
 def _demo(arguments: argparse.Namespace) -> int:
@@ -32,7 +34,7 @@ def _demo(arguments: argparse.Namespace) -> int:
         return _run(config, Path(), arguments.out)
 
 
-def _run(config: Path, data: Path, out: Path | None) -> int:
+def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) -> int:
     from jaxunlearn.cli.cache import use_compilation_cache
     from jaxunlearn.experiment import output
     from jaxunlearn.experiment.config import read_config
@@ -40,10 +42,10 @@ def _run(config: Path, data: Path, out: Path | None) -> int:
     from jaxunlearn.experiment.summary import summary
 
     use_compilation_cache()
-    experiment = Experiment.load(read_config(config), data)
+    experiment = Experiment.load(read_config(config), data, seed=seed)
     if out is not None:
         output.clear(out)
-    comparison = experiment.run()
+    comparison = experiment.run(progress=sys.stderr.isatty())
     print(summary(comparison.results), flush=True)
     if out is not None:
         output.write(out, comparison)

@@ -10,17 +10,19 @@ from pydantic import Field
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.text import read_text, suggestion
 from jaxunlearn.experiment.data import DataKind
-from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, MethodEntry
+from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry
 from jaxunlearn.experiment.models import ModelKind
 from jaxunlearn.experiment.requests import RequestKind
 from jaxunlearn.experiment.section import Section
 
 MOST_BYTES = 2**22
+SEEDS = 2**31
 
 
 class Config(Section):
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    repeats: Annotated[int, Field(ge=1, le=1000)] = 5
+    note: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=SEEDS)] = 0
+    repeats: Annotated[int, Field(ge=0, le=1000)] = 5
     data: DataKind
     model: ModelKind
     requests: Annotated[list[RequestKind], Field(min_length=1)]
@@ -31,6 +33,15 @@ class Config(Section):
         titles = [NO_UPDATE, RETRAIN, *(entry.title for entry in self.methods)]
         if repeated := sorted({title for title in titles if titles.count(title) > 1}):
             raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _require_the_models_family(self) -> Self:
+        family = "linear" if self.model.kind == "linear" else "deep"
+        if others := [entry.name for entry in self.methods if entry.name.partition(".")[0] not in (family, DEFAULT)]:
+            raise ValueError(
+                f"A {self.model.kind} model takes {DEFAULT!r} and the {family}.* methods, not {listed(others)}."
+            )
         return self
 
 

@@ -16,12 +16,11 @@ from jaxunlearn.datasets.columns import Spelling
 from jaxunlearn.datasets.encoder import Encoder
 from jaxunlearn.datasets.tables import read_table
 from jaxunlearn.datasets.text import suggestion
-from jaxunlearn.experiment.section import Section
-from jaxunlearn.experiment.split import Named, Split, holdout_mask
+from jaxunlearn.experiment.images import Images
+from jaxunlearn.experiment.section import Section, Share
+from jaxunlearn.experiment.split import Named, Split, unseen_masks
 
 log = logging.getLogger(__name__)
-
-Share: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Bundled(Section):
@@ -30,12 +29,13 @@ class Bundled(Section):
     kind: Literal["sklearn"]
     name: Literal["breast_cancer", "diabetes", "digits", "iris", "wine"]
     holdout: Share = 0.2
+    validation: Share | None = None
     unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = Dataset(*getattr(sklearn.datasets, f"load_{self.name}")(return_X_y=True))
-        held = holdout_mask(self.holdout, data.ids, None, named, seed)
-        return Split.of(data[~held], data[held], self.unit_rows)
+        held, tuning = unseen_masks(self.holdout, self.validation, data.ids, None, named, seed)
+        return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows)
 
 
 class ArrayFiles(Section):
@@ -60,13 +60,15 @@ class Arrays(ArrayFiles):
         Annotated[Share, Tag("share")] | Annotated[ArrayFiles, Tag("files")],
         Discriminator(lambda value: "files" if isinstance(value, dict | ArrayFiles) else "share"),
     ] = 0.2
+    validation: Share | None = None
     unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = self.read(folder)
+        share = None if isinstance(self.holdout, ArrayFiles) else self.holdout
+        held, tuning = unseen_masks(share, self.validation, data.ids, data.subjects, named, seed)
         if not isinstance(self.holdout, ArrayFiles):
-            held = holdout_mask(self.holdout, data.ids, data.subjects, named, seed)
-            return Split.of(data[~held], data[held], self.unit_rows)
+            return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows)
         holdout = self.holdout.read(folder)
         if self.holdout.x == self.x:
             raise InputError(f"data.holdout names the training file {self.x}. Give unseen rows, or a share like 0.2.")
@@ -74,7 +76,7 @@ class Arrays(ArrayFiles):
             raise InputError(f"{self.holdout.x} has {holdout.x.shape[1]} columns, but {self.x} has {data.x.shape[1]}.")
         if is_text(holdout.y) != is_text(data.y):
             raise InputError(f"Only one of {self.y} and {self.holdout.y} holds text. Save the labels in one form.")
-        return Split.of(data, holdout, self.unit_rows)
+        return Split.of(data[~tuning], holdout, data[tuning], self.unit_rows)
 
 
 class Table(Section):
@@ -91,6 +93,7 @@ class Table(Section):
     missing: list[str] = Field(default_factory=list)
     decimal: Literal[".", ","] | None = None
     holdout: Share = 0.2
+    validation: Share | None = None
     unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
@@ -109,10 +112,10 @@ class Table(Section):
             raise InputError(f"{self.path} has no input column besides {listed(apart)}. Drop fewer.")
         _log_reading(inputs)
 
-        held = holdout_mask(self.holdout, ids, subjects, named, seed)
-        encoder = Encoder({name: values[~held] for name, values in inputs.items()})
+        held, tuning = unseen_masks(self.holdout, self.validation, ids, subjects, named, seed)
+        encoder = Encoder({name: values[~held & ~tuning] for name, values in inputs.items()})
         data = Dataset(encoder.encode(inputs), y, ids=ids, subjects=subjects)
-        return Split.of(data[~held], data[held], self.unit_rows, encoder)
+        return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows, encoder)
 
 
 def _log_reading(inputs: dict[str, np.ndarray]) -> None:
@@ -122,4 +125,4 @@ def _log_reading(inputs: dict[str, np.ndarray]) -> None:
         log.info("Missing numbers take the training mean in: %s", listed(gaps, 20))
 
 
-DataKind: TypeAlias = Annotated[Bundled | Arrays | Table, Field(discriminator="kind")]
+DataKind: TypeAlias = Annotated[Bundled | Arrays | Table | Images, Field(discriminator="kind")]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -12,9 +13,10 @@ from jaxunlearn.core.method import Context, Method, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
 from jaxunlearn.datasets.text import suggestion
-from jaxunlearn.experiment.section import Section
+from jaxunlearn.experiment.section import Section, require_settings
 
-FAMILIES = ("linear",)
+FAMILIES = ("linear", "deep")
+DEFAULT = "default"
 
 # Every run has these two.
 NO_UPDATE = "no update"
@@ -35,25 +37,33 @@ class MethodEntry(Section):
         self.build()
         return self
 
-    def build(self) -> Method:
-        known = _methods()
+    def build(self) -> Method | None:
+        """The method, or None for the model's default."""
+        if self.name == DEFAULT:
+            if self.settings:
+                raise ValueError(f"{DEFAULT!r} takes no settings. To set any, name a method.")
+            return None
+        family = self.name.partition(".")[0]
+        known = _methods([family] if family in FAMILIES else FAMILIES)
         if self.name not in known:
-            hint = suggestion(self.name, known)
+            namesakes = " or ".join(repr(name) for name in known if name.endswith(f".{self.name}"))
+            hint = f"Did you mean {namesakes}?" if namesakes else suggestion(self.name, [*known, DEFAULT])
             raise ValueError(f"Unknown method {self.name!r}. {hint} Retraining and no update are always compared.")
-        parameters = inspect.signature(known[self.name]).parameters
-        for key in self.settings:
-            if key not in parameters:
-                raise ValueError(f"{self.name} has no setting {key!r}. {suggestion(key, parameters)}")
-        for key, parameter in parameters.items():
-            if parameter.default is parameter.empty and key not in self.settings:
-                raise ValueError(f"{self.name} needs settings = {{ {key} = ... }}.")
+        require_settings(self.name, inspect.signature(known[self.name]).parameters.values(), self.settings)
         return known[self.name](**self.settings)
 
 
-def _methods() -> dict[str, Any]:
-    modules = {family: import_module(f"jaxunlearn.{family}") for family in FAMILIES}
+def _methods(families: Sequence[str]) -> dict[str, Any]:
+    modules = {family: import_module(f"jaxunlearn.{family}") for family in families}
     public = {f"{family}.{name}": getattr(each, name) for family, each in modules.items() for name in each.__all__}
     return {name: value for name, value in public.items() if hasattr(value, "check") and hasattr(value, "apply")}
+
+
+def name_of(method: Method) -> str:
+    """A method's name under `ju.`."""
+    kind = type(method)
+    families = [family for family in FAMILIES if kind.__module__.startswith(f"jaxunlearn.{family}.")]
+    return ".".join([*families, kind.__name__])
 
 
 @dataclasses.dataclass(frozen=True)

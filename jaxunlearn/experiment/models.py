@@ -1,13 +1,20 @@
-"""The kinds of `[model]`. A new kind is a Section with the members of `Linear`, added to `ModelKind`."""
+"""The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
+import numpy as np
 from pydantic import Field
 
-from jaxunlearn import linear
+from jaxunlearn import audit, linear
 from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import Model
+from jaxunlearn.core.retrain import Retrain
+from jaxunlearn.experiment.network import Network
 from jaxunlearn.experiment.section import Section
+from jaxunlearn.experiment.split import Split
 
 
 class Certificate(Section):
@@ -30,12 +37,17 @@ class Linear(Section):
     def classifies(self) -> bool:
         return self.loss != "squared"
 
-    def train(self, data: Dataset, seed: int) -> Model:
-        return self._fit(data, seed, cache=True)
+    def check(self, split: Split) -> None:
+        if (shape := split.training.x.shape[1:])[1:]:
+            raise InputError(f'A linear model takes flat rows, not rows of shape {shape}. Use kind = "network".')
 
-    def retrain(self, data: Dataset, seed: int) -> Model:
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> tuple[Callable[[], Model], Retrain]:
+        """What trains the original model, and the baseline."""
         # Only unlearning needs the inverse Hessian, so charging it to the baseline would inflate every speed-up.
-        return self._fit(data, seed, cache=False)
+        return partial(self._fit, split.training, seed, cache=True), Retrain(partial(self._fit, cache=False))
+
+    def predictions_and_losses(self, model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(model.predict(data.x)), audit.per_sample_loss(model, data)
 
     def residual(self, model: Any, data: Dataset) -> float:
         return linear.gradient_residual(model, data)
@@ -46,4 +58,4 @@ class Linear(Section):
         return linear.fit(data, **self.model_dump(exclude={"kind", "certify"}), certify=certify, cache=cache)
 
 
-ModelKind: TypeAlias = Annotated[Linear, Field(discriminator="kind")]
+ModelKind: TypeAlias = Annotated[Linear | Network, Field(discriminator="kind")]

@@ -108,7 +108,20 @@ class Corrections(_Choice):
         return Request.corrections(ids, x, None if self.y is None else [self.y] * len(ids))
 
 
-RequestKind: TypeAlias = Annotated[Rows | Subjects | Classes | Features | Corrections, Field(discriminator="kind")]
+class RestoreLabels(Section):
+    """Correct every label that `data.poison` flipped."""
+
+    kind: Literal["restore_labels"]
+
+    def build(self, split: Split, folder: Path, rng: np.random.Generator) -> Request:
+        if split.poison is None:
+            raise InputError("No label is poisoned, so none can be restored. Set data.poison, which images take.")
+        return Request.corrections(split.poison.ids, y=split.poison.labels)
+
+
+RequestKind: TypeAlias = Annotated[
+    Rows | Subjects | Classes | Features | Corrections | RestoreLabels, Field(discriminator="kind")
+]
 
 
 def named(entries: Sequence[RequestKind], folder: Path) -> Named:

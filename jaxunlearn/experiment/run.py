@@ -11,21 +11,19 @@ from typing import Any, NamedTuple, Self
 import jax.monitoring
 import numpy as np
 
-from jaxunlearn import audit
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, UnlearningError, listed
+from jaxunlearn.core.errors import InputError, UnlearningError, listed, require_count
 from jaxunlearn.core.keys import among
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.request import Change, Request
-from jaxunlearn.core.retrain import Retrain
 from jaxunlearn.core.unlearn import Result, unlearn
-from jaxunlearn.experiment import requests
-from jaxunlearn.experiment.config import Config
+from jaxunlearn.experiment import records, requests
+from jaxunlearn.experiment.config import SEEDS, Config
 from jaxunlearn.experiment.environment import environment
-from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, NoUpdate
-from jaxunlearn.experiment.scores import NotComputed, Scorer
+from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, NoUpdate, name_of
+from jaxunlearn.experiment.scores import Scorer, relative
 from jaxunlearn.experiment.split import Split
-from jaxunlearn.experiment.timing import Timing, measure, timed
+from jaxunlearn.experiment.timing import measure, timed
 
 log = logging.getLogger(__name__)
 
@@ -47,52 +45,75 @@ class Experiment:
     change: Change
 
     @classmethod
-    def load(cls, config: Config, folder: Path) -> Self:
-        """Read the data and resolve the request, so that a mistake in either shows before any training."""
+    def load(cls, config: Config, folder: Path, *, seed: int | None = None) -> Self:
+        """Read the data and resolve the request, so that a mistake in either shows before any training.
+
+        Args:
+            seed: In place of the config's.
+        """
+        if seed is not None:
+            require_count("seed", seed, least=0)
+            if seed >= SEEDS:
+                raise InputError(f"seed must be below {SEEDS:,}, not {seed}.")
+            config = config.model_copy(update={"seed": int(seed)})
         split = config.data.load(folder, requests.named(config.requests, folder), config.seed)
+        config.model.check(split)
         request = requests.combined(config.requests, split, folder, config.seed)
         change = request.resolve(split.training)
         if config.model.classifies:
             _check_labels(change, split.holdout)
         return cls(config, split, request, change)
 
-    def run(self) -> Comparison:
+    def run(self, *, progress: bool = False) -> Comparison:
         config, training, holdout = self.config, self.split.training, self.split.holdout
-        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: Retrain(config.model.retrain)}
+        train, retrain = config.model.trainers(self.split, config.seed, progress=progress)
+        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: retrain}
         with _cache_hits() as hits:
             log.info("Training on %s rows", f"{len(training):,}")
-            training_seconds, original = timed(partial(config.model.train, training, config.seed))
-            calls = {title: partial(self._unlearn, original, title, method) for title, method in methods.items()}
+            training_seconds, original = timed(train)
+            log.info("Trained in %.2f s", training_seconds)
+            calls = {
+                title: partial(self._unlearn, original, title, method, progress) for title, method in methods.items()
+            }
             timings = measure(calls, repeats=config.repeats)
 
         log.info("Comparing on %s holdout rows", f"{len(holdout):,}")
         outcomes = {NO_UPDATE: unlearn(original, training, self.request, NoUpdate())}
         outcomes |= {title: timing.value for title, timing in timings.items()}
-        score = Scorer(config.model, self.change, holdout, outcomes[RETRAIN].model, config.seed)
+        scorer = Scorer(config.model, self.change, holdout, outcomes[RETRAIN].model, config.seed)
+        scores = {title: scorer(result.model) for title, result in outcomes.items()}
+        repairs = any(isinstance(entry, requests.RestoreLabels) for entry in config.requests)
+        rows = []
+        for title, (figures, _) in scores.items():
+            compared = relative(figures, scores[NO_UPDATE].figures, scores[RETRAIN].figures, repairs=repairs)
+            speed = records.speed(timings.get(title), timings[RETRAIN])
+            rows.append(records.method_record(title, outcomes[title], speed | figures | compared))
         results = {
             "format_version": FORMAT_VERSION,
             "config": config.model_dump(mode="json", exclude_none=True),
             **environment(),
-            "data": {"training_rows": len(training), "holdout_rows": len(holdout), "columns": training.x.shape[1]},
-            "request": _request_record(self.change),
+            "data": records.data_record(self.split),
+            "request": records.request_record(self.change),
+            "scored_rows": {"retain": len(scorer.retain), "forget": len(scorer.forget)},
             "training_seconds": training_seconds,
+            "speedup_from": "median" if config.repeats else "first",
             "programs_from_disk_cache": len(hits),
-            "methods": [
-                _record(title, result, {**_speed(timings.get(title), timings[RETRAIN]), **score(result.model)})
-                for title, result in outcomes.items()
-            ],
+            "methods": rows,
         }
-        losses = {title: np.asarray(audit.per_sample_loss(each.model, holdout)) for title, each in outcomes.items()}
-        return Comparison(results, losses)
+        return Comparison(results, {title: score.holdout_losses for title, score in scores.items()})
 
-    def _unlearn(self, original: Any, title: str, method: Method, index: int) -> Result:
+    def _unlearn(self, original: Any, title: str, method: Method | None, progress: bool, index: int) -> Result:
         if index == 0:
             log.info("Running %s", title)
+        options: dict[str, Any] = {"seed": self.config.seed, "validation": self.split.validation, "progress": progress}
         try:
-            return unlearn(original, self.split.training, self.request, method, seed=self.config.seed)
+            result = unlearn(original, self.split.training, self.request, method, **options)
         except UnlearningError as error:
             error.add_note(f"This came from the method {title!r}.")
             raise
+        if index == 0:
+            log.info("  %s: %s in %.2f s", name_of(result.method), result.status, result.seconds)
+        return result
 
 
 def _check_labels(change: Change, holdout: Dataset) -> None:
@@ -118,33 +139,3 @@ def _cache_hits() -> Iterator[list[str]]:
         yield hits
     finally:
         jax.monitoring.unregister_event_listener(listen)
-
-
-def _request_record(change: Change) -> dict[str, Any]:
-    return {
-        "deleted_rows": len(change.forget) - len(change.replacement),
-        "changed_rows": len(change.replacement),
-        "classes": list(change.classes),
-        "columns": list(change.columns),
-        "remaining_copies": len(change.copies),
-    }
-
-
-def _speed(timing: Timing | None, retrain: Timing) -> dict[str, Any]:
-    if timing is None:
-        return dict.fromkeys(("seconds", "speedup"), NotComputed("nothing is run"))
-    return {"seconds": timing.as_json(), "speedup": retrain.median / timing.median}
-
-
-def _record(title: str, result: Result, figures: dict[str, Any]) -> dict[str, Any]:
-    reasons = {key: value.reason for key, value in figures.items() if isinstance(value, NotComputed)}
-    # JSON has no NaN or infinity.
-    overflowed = [key for key, value in figures.items() if isinstance(value, float) and not np.isfinite(value)]
-    reasons |= {key: f"it came out as {figures[key]}" for key in overflowed}
-    return {
-        "label": title,
-        "status": result.status,
-        "guarantee": {key: value for key, value in dataclasses.asdict(result.guarantee).items() if value is not None},
-        **{key: None if key in reasons else value for key, value in figures.items()},
-        "not_computed": reasons,
-    }

@@ -1,10 +1,14 @@
 """What every table of a config has in common."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from inspect import Parameter
+from typing import Annotated, Any, TypeAlias
 
 import pydantic
 
 from jaxunlearn.datasets.text import suggestion
+
+Share: TypeAlias = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
 
 class Section(pydantic.BaseModel):
@@ -17,3 +21,16 @@ class Section(pydantic.BaseModel):
         if isinstance(table, dict) and (unknown := [key for key in table if key not in cls.model_fields]):
             raise ValueError(" ".join(f"Unknown key {key!r}. {suggestion(key, cls.model_fields)}" for key in unknown))
         return table
+
+
+def require_settings(name: str, parameters: Iterable[Parameter], settings: Mapping[str, Any]) -> None:
+    """Require `settings` to be keyword arguments that those parameters accept, with none missing."""
+    parameters = list(parameters)
+    named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    for key in settings:
+        if key not in named and not takes_any:
+            raise ValueError(f"{name} has no setting {key!r}. {suggestion(key, named)}")
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in settings:
+            raise ValueError(f"{name} needs settings = {{ {key} = ... }}.")

@@ -1,4 +1,4 @@
-"""Training and holdout rows, and the way from a config's column names and values to theirs."""
+"""Training, validation and holdout rows, and the way from a config's column names and values to theirs."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -22,21 +22,45 @@ class Named(NamedTuple):
     subjects: Sequence[Any] = ()
 
 
-def holdout_mask(share: float, ids: np.ndarray, subjects: np.ndarray | None, named: Named, seed: int) -> np.ndarray:
-    """A seeded share of the rows or, if there are subjects, of the subjects: nobody is on both sides."""
+class Poison(NamedTuple):
+    """The training rows whose labels were flipped, and their true labels."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+
+
+def stream(seed: int, purpose: str) -> np.random.Generator:
+    """A generator for each purpose, so that one draw neither moves nor mirrors another."""
+    return np.random.default_rng([seed, *purpose.encode()])
+
+
+def unseen_masks(
+    holdout: float | None,
+    validation: float | None,
+    ids: np.ndarray,
+    subjects: np.ndarray | None,
+    named: Named,
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two seeded shares of the rows or, if there are subjects, of the subjects: nobody is in two parts."""
     pinned = among(ids, np.unique(as_keys(named.ids, "ids")))
     if subjects is not None:
         pinned |= among(subjects, np.unique(as_keys(named.subjects, "subjects")))
     distinct, group = np.unique(np.arange(len(ids)) if subjects is None else subjects, return_inverse=True)
-    free = np.setdiff1d(group, group[pinned])
-    count = round(share * len(distinct))
-    if not 0 < count < len(distinct) or count > len(free):
-        raise InputError(
-            f"data.holdout = {share:g} asks for {count:,} of {len(distinct):,} "
-            f"{'rows' if subjects is None else 'subjects'}, and {len(free):,} are not named by a request. "
-            "Training and holdout each need some: change the share, or add rows."
-        )
-    return np.isin(group, np.random.default_rng(seed).choice(free, count, replace=False))
+    free, left, rng = np.setdiff1d(group, group[pinned]), len(distinct), np.random.default_rng(seed)
+    masks = []
+    for key, share in {"holdout": holdout, "validation": validation}.items():
+        count = round((share or 0) * len(distinct))
+        if share is not None and (not 0 < count < left or count > len(free)):
+            raise InputError(
+                f"data.{key} = {share:g} asks for {count:,} of {len(distinct):,} "
+                f"{'rows' if subjects is None else 'subjects'}, and {len(free):,} are neither named by a request nor "
+                f"held out. Training and {key} each need some: change the share, or add rows."
+            )
+        chosen = rng.choice(free, count, replace=False)
+        free, left = np.setdiff1d(free, chosen), left - count
+        masks.append(np.isin(group, chosen))
+    return masks[0], masks[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +74,31 @@ class Split:
 
     training: Dataset
     holdout: Dataset
+    validation: Dataset | None
     unscaled: Any
     unit_rows: bool
     encoder: Encoder | None
+    poison: Poison | None = None
 
     @classmethod
-    def of(cls, training: Dataset, holdout: Dataset, unit_rows: bool, encoder: Encoder | None = None) -> "Split":
+    def of(
+        cls,
+        training: Dataset,
+        holdout: Dataset,
+        validation: Dataset,
+        unit_rows: bool = False,
+        encoder: Encoder | None = None,
+    ) -> "Split":
         def finished(data: Dataset) -> Dataset:
             return Dataset(_scaled(data.x, unit_rows), data.y, ids=data.ids, subjects=data.subjects)
 
-        return cls(finished(training), finished(holdout), training.x, unit_rows, encoder)
+        unseen = finished(holdout), finished(validation) if len(validation) else None
+        return cls(finished(training), *unseen, training.x, unit_rows, encoder)
 
     @property
     def columns(self) -> Sequence[int | str]:
+        if self.unscaled.ndim > 2:
+            raise InputError("Images have no columns to revoke or correct. Request rows, classes or new labels.")
         return list(self.encoder.positions) if self.encoder else range(self.unscaled.shape[1])
 
     def positions(self, column: int | str) -> Sequence[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxunlearn.core.errors import listed
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.experiment.methods import NO_UPDATE
+from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE
 
 
 def _duration(seconds: float) -> str:
@@ -15,9 +15,12 @@ def _duration(seconds: float) -> str:
 
 # heading: the figure's key, and how to show it
 _Columns = dict[str, tuple[str, Callable[[Any], str]]]
-_COST: _Columns = {
-    "first call": ("seconds", lambda seconds: _duration(seconds["first"])),
+_ONCE: _Columns = {"time": ("seconds", lambda seconds: _duration(seconds["first"]))}
+_REPEATED: _Columns = {
+    "first call": _ONCE["time"],
     "steady": ("seconds", lambda seconds: _duration(seconds["median"])),
+}
+_OUTCOME: _Columns = {
     "speed-up": ("speedup", "{:,.1f}x".format),
     "status": ("status", str),
     "guarantee": ("guarantee", lambda fields: str(Guarantee(**fields))),
@@ -25,17 +28,33 @@ _COST: _Columns = {
 _CLOSENESS: _Columns = {"distance": ("distance", "{:.1e}".format), "residual": ("residual", "{:.1e}".format)}
 _CLASSIFIER: _Columns = {"accuracy": ("accuracy", "{:.4f}".format), "macro-F1": ("macro_f1", "{:.4f}".format)}
 _REGRESSION: _Columns = {"RMSE": ("rmse", "{:.5g}".format)}
+_NETWORK: _Columns = {
+    "retain": ("retain_accuracy", "{:.4f}".format),
+    "forget": ("forget_accuracy", "{:.4f}".format),
+    "holdout": ("accuracy", "{:.4f}".format),
+}
+# Each is there only for its kind of request.
+_BY_REQUEST: _Columns = {
+    "class": ("forgotten_class_accuracy", "{:.4f}".format),
+    "others": ("other_class_accuracy", "{:.4f}".format),
+    "drop": ("other_class_drop", "{:.4f}".format),
+    "recovered": ("recovered", "{:.1%}".format),
+}
 _ATTACK: _Columns = {"attack (AUC)": ("attack", "{0[accuracy]:.3f} ({0[auc]:.3f})".format)}
 _LEFT_ALIGNED = ("method", "status", "guarantee")
 
 
 def summary(results: dict[str, Any]) -> str:
-    rows, data = results["methods"], results["data"]
-    utility = _REGRESSION if rows[-1]["accuracy"] is None else _CLASSIFIER
-    quality = _CLOSENESS | utility | _ATTACK
+    rows, data, config = results["methods"], results["data"], results["config"]
+    linear = _CLOSENESS | (_REGRESSION if rows[-1]["accuracy"] is None else _CLASSIFIER)
+    by_request = {heading: column for heading, column in _BY_REQUEST.items() if column[0] in rows[-1]}
+    quality = (linear if config["model"]["kind"] == "linear" else _NETWORK) | by_request | _ATTACK
+    shape = data["row_shape"]
+    what = f"images of {' x '.join(map(str, shape))}" if shape[1:] else f"rows of {data['columns']:,} columns"
+    poison = f", {data['poisoned_rows']:,} of them mislabelled," if data["poisoned_rows"] else ""
     opening = (
-        f"Trained on {data['training_rows']:,} rows of {data['columns']:,} columns in "
-        f"{_duration(results['training_seconds'])}, with compilation and caches. {_request(results['request'])}"
+        f"Trained on {data['training_rows']:,} {what}{poison} in {_duration(results['training_seconds'])}, with "
+        f"compilation and caches. {_request(results['request'])} {config.get('note', '')}"
     )
     absent = dict.fromkeys(
         f"{heading}: not computed where {row['not_computed'][key]}."
@@ -45,7 +64,9 @@ def summary(results: dict[str, Any]) -> str:
     )
     blocks = [
         textwrap.fill(opening, 100),
-        _table([row for row in rows if row["label"] != NO_UPDATE], _COST),
+        _table(
+            [row for row in rows if row["label"] != NO_UPDATE], (_REPEATED if config["repeats"] else _ONCE) | _OUTCOME
+        ),
         _table(rows, quality),
         "\n".join(textwrap.fill(note, 100, subsequent_indent="  ") for note in (*_legend(results), *absent)),
     ]
@@ -67,12 +88,33 @@ def _request(request: dict[str, Any]) -> str:
 def _legend(results: dict[str, Any]) -> list[str]:
     loaded = results["programs_from_disk_cache"]
     cache = f" It is longer without the cache on disk (programs loaded from it: {loaded})." if loaded else ""
-    notes = [
-        f"first call: also compiles whatever the training and the methods above it have not.{cache}",
-        f"steady: the median of {results['config']['repeats']} more calls of ju.unlearn, which the speed-up compares.",
-        "distance: from the retrained weights, relative to their size. residual: the norm of the training gradient "
-        "after the request. Both are near 0 for the retrained model.",
-    ]
+    config, rows, scored = results["config"], results["methods"], results["scored_rows"]
+    compiles = f"also compiles whatever the training and the methods above it have not.{cache}"
+    if config["repeats"]:
+        notes = [
+            f"first call: {compiles}",
+            f"steady: the median of {config['repeats']} more calls of ju.unlearn, which the speed-up compares.",
+        ]
+    else:
+        notes = [f"time: each method ran once, and the speed-up compares those single calls. A call {compiles}"]
+    entries = zip(config["methods"], rows[1:], strict=False)
+    notes += [f"{row['label']}: ran {row['method']}." for entry, row in entries if entry["name"] == DEFAULT]
+    if config["model"]["kind"] == "linear":
+        notes.append(
+            "distance: from the retrained weights, relative to their size. residual: the norm of the training "
+            "gradient after the request. Both are near 0 for the retrained model."
+        )
+    else:
+        notes.append(
+            f"retain, forget, holdout: the accuracy on {scored['retain']:,}, {scored['forget']:,} and "
+            f"{results['data']['holdout_rows']:,} rows. Forget rows have the labels that they had in training."
+        )
+    if "other_class_drop" in rows[-1]:
+        notes.append(
+            "class, others: the holdout accuracy on the forgotten classes and on the rest. drop: what the rest lost."
+        )
+    if "recovered" in rows[-1]:
+        notes.append(f"recovered: the gain in holdout accuracy over {NO_UPDATE!r}, as a share of the retrain's gain.")
     if any(row["attack"] for row in results["methods"]):
         notes.append(
             "attack: how well the loss tells forgotten rows from holdout rows; 0.5 is chance. It shows forgetting "

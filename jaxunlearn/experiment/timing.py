@@ -35,7 +35,14 @@ class Timing:
         """The quickest and the slowest sample."""
         return min(self.samples), max(self.samples)
 
+    @property
+    def typical(self) -> float:
+        """The median, or the first call if it was the only one."""
+        return self.median if self.samples else self.first
+
     def as_json(self) -> dict[str, Any]:
+        if not self.samples:
+            return {"first": self.first, "median": None, "spread": None, "samples": []}
         return {"first": self.first, "median": self.median, "spread": [*self.spread], "samples": [*self.samples]}
 
 
@@ -55,7 +62,7 @@ def measure(calls: Mapping[str, Callable[[int], Any]], *, repeats: int) -> dict[
 
     The callables take turns, so that a change in the machine's load falls on all of them alike.
     """
-    require_count("repeats", repeats)
+    require_count("repeats", repeats, least=0)
     firsts = {name: timed(partial(call, 0)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for index in range(1, repeats + 1):

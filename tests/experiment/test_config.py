@@ -46,6 +46,13 @@ def test_settings_reach_the_method_from_a_file_saved_on_windows(tmp_path):
         ("0.5", "-1", r"methods\[0\]: rate must be"),
         ("linear.FirstOrder", "FirstOrder", "Did you mean 'linear.FirstOrder'"),
         ("linear.FirstOrder", "linear.fit", "Unknown method"),
+        ("linear.FirstOrder", "default", "takes no settings"),
+        ("settings = { rate = 0.5 }", "settings.rate = 1\n[[methods]]\nname = 'deep.Scrub'", "not 'deep.Scrub'"),
+        ('"linear"\nl2 = 2', '"network"\nname = "resnet"\nepochs = 1', "Did you mean 'resnet18'"),
+        ('"linear"\nl2 = 2', '"network"\nname = "mlp"\nepochs = 1', "needs settings = { sizes"),
+        ('"linear"\nl2 = 2', '"network"\nname = "vgg"\nepochs = 1\nsettings.dept = 11', "Did you mean 'depth'"),
+        ('"linear"\nl2 = 2', '"network"\nname = "nowhere_at_all:net"\nepochs = 1', "PYTHONPATH"),
+        ('"linear"\nl2 = 2', '"network"\nname = "json:detect_encoding"\nepochs = 1', r"must take \(classes"),
         ('"rows"', '"row"', "Did you mean 'rows'"),
         ('kind = "rows"', 'knid = "rows"', "'kind' is missing; the keys here are 'knid'"),
         ('y = "y.npy"', "", "data: The key 'y' is missing"),
@@ -70,3 +77,12 @@ def test_the_shipped_configs_compare_the_papers_methods(name):
     config = read_config(Path(__file__).parents[2] / "configs" / f"{name}.toml")
     built = [type(entry.build()) for entry in config.methods]
     assert built == [ju.linear.Finetune, ju.linear.FirstOrder, ju.linear.SecondOrder, ju.linear.Newton]
+
+
+@pytest.mark.parametrize("name", ["starting_kit", "class_removal", "poisoning"])
+def test_both_sizes_of_a_network_config_compare_the_same_methods(name):
+    small, full = (read_config(Path(__file__).parents[2] / "configs" / f"{name}{end}.toml") for end in ("", "_full"))
+    assert [entry.title for entry in small.methods] == [entry.title for entry in full.methods]
+    assert ("JPEG" in small.note, full.data.train.kind) == (True, "tfds")
+    if name == "class_removal":
+        assert {entry.name for entry in small.methods} == {"default", *(f"deep.{each}" for each in ju.deep.__all__)}

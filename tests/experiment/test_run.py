@@ -67,7 +67,7 @@ def test_the_figures_are_those_of_scikit_learn_fits(load):
 @pytest.mark.parametrize(
     ("data", "entry", "model", "absent"),
     [
-        (ARRAYS, {"kind": "features", "columns": [1]}, {}, {"attack", "rmse"}),
+        (ARRAYS, {"kind": "features", "columns": [1]}, {}, {"attack", "rmse", "retain_accuracy"}),
         (ARRAYS, {"kind": "corrections", "count": 20, "y": 0}, {}, {"attack", "rmse"}),
         (ARRAYS, {"kind": "rows", "count": 3}, {}, {"attack", "rmse"}),
         (TABLE, {"kind": "subjects", "count": 5}, {"loss": "squared"}, {"accuracy", "macro_f1"}),
@@ -126,6 +126,17 @@ def test_named_rows_are_never_held_out(load):
     assert load(ARRAYS, {"kind": "rows", "ids": list(range(160))}).split.holdout.ids.tolist() == list(range(160, 200))
 
 
+@pytest.mark.parametrize("data", [ARRAYS, TABLE])
+def test_validation_rows_come_out_of_training_and_leave_the_holdout_alone(load, data):
+    plain, split = (load(data | extra, {"kind": "rows", "count": 3}).split for extra in ({}, {"validation": 0.1}))
+    assert (len(split.validation), plain.validation) == (20, None)
+    assert split.holdout.ids.tolist() == plain.holdout.ids.tolist()
+    assert sorted([*split.training.ids, *split.validation.ids]) == sorted(plain.training.ids)
+    if data is TABLE:
+        assert not set(split.training.subjects) & set(split.validation.subjects)
+        assert split.training.x[:, 0].mean() == pytest.approx(0, abs=1e-9)
+
+
 def test_a_count_draws_from_the_list_by_seed(load):
     entry = {"kind": "features", "columns": "columns.npy", "count": 2}
     draws = [[load(ARRAYS, entry, seed=seed).change.columns for seed in range(12)] for _ in range(2)]
@@ -140,6 +151,8 @@ def test_a_count_draws_from_the_list_by_seed(load):
         (ARRAYS, {"kind": "corrections", "ids": [1, 999], "x": {"0": 1}}, "not in the data: 999"),
         (ARRAYS, {"kind": "features", "columns": [-1]}, "numbered 0 to 3"),
         (ARRAYS, {"kind": "corrections", "count": 1, "y": -1}, "-1 is not a class"),
+        (ARRAYS | {"validation": 0.8}, {"kind": "rows", "count": 1}, "data.validation = 0.8 asks for 160"),
+        (ARRAYS, {"kind": "restore_labels"}, "Set data.poison"),
         (ARRAYS, {"kind": "subjects", "count": 1}, "no subjects"),
         (ARRAYS | {"holdout": {"x": "x.npy", "y": "y.npy"}}, {"kind": "rows", "count": 1}, "the training file"),
         (TABLE, {"kind": "features", "columns": ["Size"]}, "Did you mean 'size'"),

@@ -40,9 +40,14 @@ def test_the_clock_runs_until_the_device_has_finished(clock):
     assert timing.timed(lambda: {"weights": Pending()})[0] == 7
 
 
-def test_a_median_needs_a_repeat():
+def test_with_no_repeats_the_one_call_stands_and_there_is_no_median(clock):
+    def call(index):
+        clock[0] += 3
+
+    only = timing.measure({"a": call}, repeats=0)["a"]
+    assert (only.typical, only.as_json()) == (3, {"first": 3, "median": None, "spread": None, "samples": []})
     with pytest.raises(ju.InputError, match="repeats"):
-        timing.measure({}, repeats=0)
+        timing.measure({}, repeats=-1)
 
 
 def test_the_environment_is_json_with_the_running_versions():

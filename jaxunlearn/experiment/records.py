@@ -1,0 +1,74 @@
+"""The parts of results.json."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.request import Change
+from jaxunlearn.core.unlearn import Result
+from jaxunlearn.experiment.methods import name_of
+from jaxunlearn.experiment.scores import NotComputed
+from jaxunlearn.experiment.split import Split
+from jaxunlearn.experiment.timing import Timing
+
+
+def data_record(split: Split) -> dict[str, Any]:
+    shape = split.training.x.shape[1:]
+    return {
+        "training_rows": len(split.training),
+        "validation_rows": 0 if split.validation is None else len(split.validation),
+        "holdout_rows": len(split.holdout),
+        "poisoned_rows": 0 if split.poison is None else len(split.poison.ids),
+        "columns": math.prod(shape),
+        "row_shape": list(shape),
+    }
+
+
+def request_record(change: Change) -> dict[str, Any]:
+    return {
+        "deleted_rows": len(change.forget) - len(change.replacement),
+        "changed_rows": len(change.replacement),
+        "classes": list(change.classes),
+        "columns": list(change.columns),
+        "remaining_copies": len(change.copies),
+    }
+
+
+def speed(timing: Timing | None, retrain: Timing) -> dict[str, Any]:
+    if timing is None:
+        return dict.fromkeys(("seconds", "speedup"), NotComputed("nothing is run"))
+    return {"seconds": timing.as_json(), "speedup": retrain.typical / timing.typical}
+
+
+def method_record(title: str, result: Result, figures: dict[str, Any]) -> dict[str, Any]:
+    reasons = {key: value.reason for key, value in figures.items() if isinstance(value, NotComputed)}
+    # JSON has no NaN or infinity.
+    overflowed = [key for key, value in figures.items() if isinstance(value, float) and not np.isfinite(value)]
+    reasons |= {key: f"it came out as {figures[key]}" for key in overflowed}
+    return {
+        "label": title,
+        "method": name_of(result.method),
+        "settings": scalars(vars(result.method)),
+        "status": result.status,
+        "guarantee": {key: value for key, value in dataclasses.asdict(result.guarantee).items() if value is not None},
+        **{key: None if key in reasons else value for key, value in figures.items()},
+        "diagnostics": scalars(result.diagnostics),
+        "not_computed": reasons,
+    }
+
+
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are one JSON number, boolean or text."""
+    plain = {
+        key: value.item() if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0 else value
+        for key, value in values.items()
+    }
+    return {
+        key: value
+        for key, value in plain.items()
+        if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+    }

@@ -1,0 +1,199 @@
+import json
+import logging
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from sklearn import metrics
+
+import jaxunlearn as ju
+from jaxunlearn.experiment import records, scores
+from jaxunlearn.experiment.config import Config
+from jaxunlearn.experiment.optimizers import Adam, Sgd
+from jaxunlearn.experiment.run import Experiment
+from jaxunlearn.experiment.summary import summary
+
+RNG = np.random.default_rng(0)
+Y = np.arange(400) % 3
+X = np.clip(RNG.integers(60, 200, (3, 4, 4, 1))[Y] + RNG.normal(0, 50, (400, 4, 4, 1)), 0, 255).astype(np.uint8)
+TRAIN, TEST = ({"kind": "npz", "path": f"{name}.npz"} for name in ("train", "test"))
+CLASS, RESTORE = {"kind": "classes", "labels": [1]}, {"kind": "restore_labels"}
+
+
+def forward(params, x):
+    return (x.reshape(len(x), -1) / 255 - 0.5) @ params["w"]
+
+
+def softmax_net(classes, *, key, spread=0.0):
+    return ju.Model.from_fn(forward, {"w": spread * jax.random.uniform(key, (16, classes))})
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    np.savez(tmp_path / "train.npz", x=X[:300], y=Y[:300])
+    np.savez(tmp_path / "test.npz", x=X[300:], y=Y[300:])
+    np.savez(tmp_path / "wide.npz", x=X[300:].repeat(2, axis=2), y=Y[300:])
+    monkeypatch.setitem(sys.modules, "my_nets", types.SimpleNamespace(softmax_net=softmax_net))
+
+    def load(entry, *, data=(), model=(), methods=("deep.Finetune",), seed=None):
+        network = {"kind": "network", "name": "my_nets:softmax_net", "epochs": 4, "batch_size": 32}
+        config = Config(
+            note="Made-up images.",
+            repeats=0,
+            data={"kind": "images", "train": TRAIN, "test": TEST, **dict(data)},
+            model=model if "kind" in model else network | dict(model),
+            requests=[entry],
+            methods=[{"name": name} for name in methods],
+        )
+        return Experiment.load(config, tmp_path, seed=seed)
+
+    return load
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Makes Finetune reverse the classes, and keeps what it was given."""
+    seen = []
+
+    def apply(self, model, change, context):
+        seen.append((np.asarray(model.params["w"]), context))
+        return ju.Outcome(model.replace(params={"w": model.params["w"][:, ::-1]}), diagnostics={"rate": np.float32(2)})
+
+    monkeypatch.setattr(ju.deep.Finetune, "apply", apply)
+    return seen
+
+
+def test_class_figures_match_numpy_and_the_method_runs_once_on_validation_rows(load, calls, caplog):
+    experiment = load({"kind": "classes", "labels": [0]}, seed=7)
+    with caplog.at_level(logging.INFO, "jaxunlearn"):
+        results, losses = experiment.run()
+    ((weights, context),) = calls
+    held = 300 + experiment.split.holdout.ids
+    assert sorted([*held, *(300 + context.validation.ids)]) == list(range(300, 400))
+    assert (len(held), context.seed, results["config"]["seed"]) == (50, 7, 7)
+
+    original, ours, retrain = json.loads(json.dumps(results, allow_nan=False))["methods"]
+    gone, kept = np.flatnonzero(Y[:300] == 0), np.flatnonzero(Y[:300] != 0)
+    like, unlike = held[Y[held] == 0], held[Y[held] != 0]
+    sets = {"retain_": kept, "forget_": gone, "": held, "forgotten_class_": like, "other_class_": unlike}
+    for row, w in ((original, weights), (ours, weights[:, ::-1])):
+        logits = forward({"w": w}, X)
+        for name, rows in sets.items():
+            assert row[f"{name}accuracy"] == pytest.approx(np.mean(logits[rows].argmax(axis=1) == Y[rows]))
+        loss = -scipy.special.log_softmax(logits, axis=1)[np.arange(400), Y]
+        np.testing.assert_allclose(losses[row["label"]], loss[held], atol=1e-5)
+        auc = metrics.roc_auc_score([1] * len(gone) + [0] * len(like), -loss[[*gone, *like]])
+        assert row["attack"]["auc"] == pytest.approx(auc)
+    assert original["accuracy"] > 0.9
+    assert ours["other_class_drop"] == original["other_class_accuracy"] - ours["other_class_accuracy"] > 0.2
+    assert (ours["diagnostics"], ours["distance"]) == ({"rate": 2}, None)
+    assert ours["speedup"] == retrain["seconds"]["first"] / ours["seconds"]["first"]
+    assert "deep.Finetune: unchecked in" in caplog.text
+    text = " ".join(summary(results).split())
+    assert all(part in text for part in ("each method ran once", "Made-up images.", "others", "images of 4 x 4 x 1"))
+
+
+def test_poison_flips_a_share_to_the_opposite_class_and_the_request_undoes_it(load):
+    experiment = load(RESTORE, data={"poison": 0.2, "rows": 200})
+    training = experiment.split.training
+    true, flipped = Y[training.ids], training.y != Y[training.ids]
+    assert (len(training), flipped.sum()) == (200, 40)
+    np.testing.assert_array_equal(training.x, X[training.ids])
+    np.testing.assert_array_equal(training.y[flipped], 2 - true[flipped])
+    np.testing.assert_array_equal(experiment.change.after.y, true)
+    np.testing.assert_array_equal(experiment.change.forget.ids, training.ids[flipped])
+
+
+def test_the_default_repairs_poisoning_and_is_named(load):
+    experiment = load(RESTORE, data={"poison": 0.4}, methods=["default"])
+    results = experiment.run().results
+    original, ours, retrain = results["methods"]
+    expected = softmax_net(3, key=jax.random.key(0)).default_method(experiment.change)
+    assert ours["method"] == f"deep.{type(expected).__name__}"
+    assert f"default: ran {ours['method']}" in summary(results)
+    assert (original["recovered"], retrain["recovered"]) == (0, 1)
+    lost = retrain["accuracy"] - original["accuracy"]
+    assert original["accuracy"] + ours["recovered"] * lost == pytest.approx(ours["accuracy"])
+    assert isinstance(ours["diagnostics"]["edits_output_layer"], bool)
+
+
+def test_the_recovered_share_is_that_of_warneckes_saved_run():
+    assert scores.recovered_share(0.7382, 0.7830, 0.8786) == pytest.approx(0.319088, abs=1e-6)
+    assert isinstance(scores.recovered_share(0.8, 0.7, 0.75), scores.NotComputed)
+
+
+def test_each_set_is_scored_in_one_pass_over_a_bounded_sample(load, calls, monkeypatch):
+    logits, passes = ju.Model.logits, []
+    monkeypatch.setattr(scores, "MOST_SCORED", 60)
+    monkeypatch.setattr(ju.Model, "logits", lambda model, x: passes.append(len(x)) or logits(model, x))
+    results = load(CLASS).run().results
+    assert passes == [50, 60, 60] * 3
+    assert results["scored_rows"] == {"retain": 60, "forget": 60}
+
+
+def test_a_model_of_nans_is_scored_as_wrong(load, monkeypatch):
+    def wreck(self, model, change, context):
+        return ju.Outcome(model.replace(params={"w": model.params["w"] * jnp.nan}))
+
+    monkeypatch.setattr(ju.deep.Finetune, "apply", wreck)
+    ours = load(CLASS).run().results["methods"][1]
+    assert (ours["accuracy"], ours["attack"]) == (0, None)
+
+
+def test_a_subset_follows_the_seed_and_keeps_named_rows(load):
+    entry = {"kind": "rows", "ids": [5, 299]}
+    first, again, other = (set(load(entry, data={"rows": 30}, seed=seed).split.training.ids) for seed in (1, 1, 2))
+    assert first == again != other
+    assert {5, 299} <= first & other
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "kernel"), [("cnn", {"widths": [5]}, (3, 3, 1, 5)), ("mlp", {"sizes": [16, 7, 3]}, (16, 7))]
+)
+def test_a_ready_made_network_fits_the_images(load, name, settings, kernel):
+    experiment = load(CLASS, model={"name": name, "settings": settings, "augment": {"padding": 1}})
+    recipe = experiment.config.model.recipe(experiment.split)
+    model = recipe.build(jax.random.key(0))
+    assert kernel in [leaf.shape for leaf in jax.tree.leaves(model.params)]
+    assert model.logits(X[:2]).shape == (2, 3)
+    assert (recipe.epochs, recipe.batch_size, recipe.augment) == (4, 32, ju.training.CropAndFlip(padding=1))
+
+
+def test_the_optimizers_take_the_steps_worked_by_hand():
+    def updates(optimizer, steps):
+        state, found = optimizer.init(2.0), []
+        for _ in range(steps):
+            update, state = optimizer.update(jnp.array(1.0), state, jnp.array(2.0))
+            found.append(-update)
+        return found
+
+    sgd = Sgd(kind="sgd", learning_rate=1.0, momentum=0.5, weight_decay=0.5, warmup=0.5)
+    np.testing.assert_allclose(updates(sgd.build(4), 4), np.multiply([0, 0.5, 1, 0.5], [2, 3, 3.5, 3.75]), atol=1e-6)
+    assert updates(Sgd(kind="sgd", weight_decay=0.0).build(1), 1) == [pytest.approx(0.1)]
+    assert updates(Adam(kind="adam", learning_rate=0.1, weight_decay=0.5).build(9), 1) == [pytest.approx(0.2, 1e-4)]
+
+
+def test_only_json_scalars_are_recorded():
+    values = {"a": jnp.array(True), "b": "text", "c": np.int64(3), "d": np.nan, "e": [1], "f": np.ones(1), "g": None}
+    assert json.dumps(records.scalars(values)) == '{"a": true, "b": "text", "c": 3}'
+
+
+@pytest.mark.parametrize(
+    ("entry", "options", "message"),
+    [
+        (CLASS, {"data": {"rows": 301}}, "data.rows is 301"),
+        (CLASS, {"data": {"test": TRAIN}}, "test names the training images"),
+        (CLASS, {"data": {"test": {"kind": "npz", "path": "wide.npz"}}}, r"shape \(4, 8, 1\)"),
+        (RESTORE, {"data": {"poison": 0.9}}, "1 to 200 can be flipped"),
+        ({"kind": "features", "columns": [1]}, {}, "Images have no columns"),
+        (CLASS, {"model": {"kind": "linear"}, "methods": ["default"]}, "flat rows"),
+        (CLASS, {"seed": -1}, "seed must be"),
+    ],
+)
+def test_mistakes_are_refused_before_training(load, entry, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(entry, **options)
