@@ -32,6 +32,10 @@ def cnn(key):
     return ju.Model.from_nnx(Cnn(key))
 
 
+def bfloat_cnn(key):
+    return ju.Model.from_nnx(Cnn(key, jax.numpy.bfloat16))
+
+
 def linen_mlp(key):
     return ju.Model.from_linen(LinenMlp(), LinenMlp().init(key, np.zeros((1, 6, 6, 1), np.float32), train=False))
 

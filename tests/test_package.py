@@ -31,11 +31,19 @@ assert dict(os.environ) == environment
 # Released names must keep working, so a change to this table should be a deliberate one.
 SURFACE = {
     "jaxunlearn": """
-        BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Request RequestError Result
-        Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature linear load save unlearn
+        BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Recipe Request RequestError
+        Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep linear
+        load nets save train training unlearn
     """,
     "jaxunlearn.audit": "AttackResult loss_attack per_sample_loss",
-    "jaxunlearn.curvature": "dense_hessian influence_step inverse_hessian",
+    "jaxunlearn.curvature": "Solution cg dense_hessian gauss_newton_product hvp influence_step inverse_hessian lissa",
+    "jaxunlearn.datasets": "load read_idx read_npz read_parquet",
+    "jaxunlearn.deep": """
+        Dampening Finetune FirstOrder FisherNoise GradientAscent NegGradPlus PerturbRepair SalUn Scrub SecondOrder
+        SvdProjection
+    """,
+    "jaxunlearn.nets": "cifar_resnet cnn convolution mlp resnet18 vgg",
+    "jaxunlearn.training": "CropAndFlip",
     "jaxunlearn.linear": """
         Certify Finetune FirstOrder LinearModel Newton SecondOrder fit from_sklearn gradient_residual refresh
     """,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.training.feed import Feed
-from tests.networks import Cnn, bits, cnn, images, linen_mlp, plain_mlp
+from tests.networks import Cnn, bfloat_cnn, bits, cnn, images, linen_mlp, plain_mlp
 
 ADAM = optax.adam(1e-2)
 
@@ -42,10 +42,6 @@ def test_weighted_full_batch_training_is_gradient_descent():
     for _ in range(300):
         w -= 0.1 * x.T @ (weights * (x @ w - y)) / weights.sum()
     np.testing.assert_allclose(model.params, w, atol=1e-5)
-
-
-def bfloat_cnn(key):
-    return ju.Model.from_nnx(Cnn(key, jnp.bfloat16))
 
 
 @pytest.mark.parametrize("build", [cnn, linen_mlp, bfloat_cnn])

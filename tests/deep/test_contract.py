@@ -1,0 +1,161 @@
+"""What every deep method must do."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import jaxunlearn as ju
+from tests.networks import bfloat_cnn, bits, images, linen_mlp, plain_mlp
+
+METHODS = [getattr(ju.deep, name)() for name in ju.deep.__all__]
+VARIANTS = [*(ju.deep.PerturbRepair(preset) for preset in ("ct", "cf-k", "eu-k")), ju.deep.SecondOrder(solver="lissa")]
+FIXED = [
+    ju.deep.Dampening(alpha=2.0),
+    ju.deep.Finetune(epochs=1),
+    ju.deep.FirstOrder(1e-3),
+    ju.deep.FisherNoise(alpha=1e-7),
+    ju.deep.GradientAscent(epochs=1),
+    ju.deep.NegGradPlus(epochs=1),
+    ju.deep.PerturbRepair(epochs=1),
+    ju.deep.SalUn(epochs=1),
+    ju.deep.Scrub(epochs=1),
+    ju.deep.SecondOrder(damping=1.0, steps=5),
+    ju.deep.SvdProjection(alpha_forget=3.0),
+]
+CORRECTING = (ju.deep.Finetune, ju.deep.FirstOrder, ju.deep.PerturbRepair, ju.deep.SecondOrder)
+CLASS = ju.Request.classes([0])
+SGD = optax.sgd(0.1)
+
+
+def name(method):
+    return "-".join(
+        [type(method).__name__, *(getattr(method, key) for key in ("preset", "solver") if hasattr(method, key))]
+    )
+
+
+def accuracies(model, holdout):
+    x, y = holdout
+    correct = model.predict(x) == y
+    return correct[y == 0].mean(), correct[y != 0].mean()
+
+
+def test_the_fixed_recipes_cover_every_method():
+    assert list(map(type, FIXED)) == list(map(type, METHODS))
+
+
+@pytest.mark.parametrize("method", METHODS + VARIANTS, ids=name)
+def test_a_class_is_forgotten_at_the_defaults(method, network, data, validation, holdout):
+    before = bits(network)
+    result = ju.unlearn(network, data, CLASS, method, validation=validation)
+    forgotten, others = accuracies(result.model, holdout)
+    assert others >= accuracies(network, holdout)[1] - 0.02
+    assert forgotten <= (0.01 if result.status == "ok" else 0.05)
+    assert result.guarantee.kind == "empirical"
+    assert bits(network) == before
+    assert bits(ju.unlearn(network, data, CLASS, method, validation=validation).model) == bits(result.model)
+
+
+@pytest.mark.parametrize("method", METHODS, ids=name)
+def test_rows_are_ok_only_if_they_look_unseen(method):
+    # Noisier images, which the network can only memorise.
+    data, validation, holdout = (ju.Dataset(*images(count, seed, 4.0)) for seed, count in enumerate((600, 1000, 4000)))
+    model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=150, batch_size=32), data)
+    result = ju.unlearn(model, data, ju.Request.rows(range(120)), method, validation=validation)
+
+    def exposure(model):
+        losses = [ju.audit.per_sample_loss(model, rows) for rows in (data[:120], holdout)]
+        return roc_auc_score(np.repeat([1, 0], [120, 4000]), -np.concatenate(losses))
+
+    assert exposure(model) > 0.6
+    assert result.status != "ok" or abs(exposure(result.model) - 0.5) < 0.06
+    before, after = ((each.predict(holdout.x) == holdout.y).mean() for each in (model, result.model))
+    assert after > before - 0.05
+
+
+@pytest.mark.parametrize("method", METHODS, ids=name)
+def test_rows_with_nothing_to_compare_them_with_are_never_ok(method, mlp, data):
+    result = ju.unlearn(mlp, data, ju.Request.rows(range(30)), method)
+    assert result.status in ("unchecked", "target_not_reached")
+    assert result.status != "unchecked" or bits(result.model) != bits(mlp)
+
+
+@pytest.mark.parametrize("method", FIXED, ids=name)
+def test_a_fixed_recipe_keeps_bfloat16_and_the_layers_left_out(method, data):
+    model = ju.train(ju.Recipe(bfloat_cnn, SGD, epochs=2, batch_size=32), data)
+    result = ju.unlearn(model, data, CLASS, dataclasses.replace(method, layers=["hidden", "head/k*"]))
+    assert [leaf.dtype for leaf in jax.tree.leaves(result.model)] == [leaf.dtype for leaf in jax.tree.leaves(model)]
+    assert np.isfinite(result.diagnostics["accuracy_drop"])
+    new, old = result.model.params, model.params
+    assert bits([new["conv"], new["norm"], new["head"]["bias"]]) == bits(
+        [old["conv"], old["norm"], old["head"]["bias"]]
+    )
+    assert bits(new["hidden"]) != bits(old["hidden"])
+
+
+@pytest.mark.parametrize("method", METHODS, ids=name)
+def test_corrections_and_features_are_served_or_refused(method):
+    x, y = images(400)
+    poisoned = np.where(np.arange(400) < 120, 3 - y, y)
+    data, (x_new, y_new) = ju.Dataset(x.reshape(400, -1), poisoned), images(1000, seed=1)
+    model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=60, batch_size=32), data)
+    repair, revoke = ju.Request.corrections(range(120), y=y[:120]), ju.Request.features([0, 1])
+    if not isinstance(method, CORRECTING):
+        for request in (repair, revoke):
+            with pytest.raises(ju.UnsupportedError, match=r"ju\.deep\.Finetune"):
+                ju.unlearn(model, data, request, method)
+        return
+    x_new = x_new.reshape(1000, -1)
+    repaired = ju.unlearn(model, data, repair, method, validation=ju.Dataset(x_new[:500], y_new[:500])).model
+    assert (repaired.predict(x_new) == y_new)[500:].mean() > (model.predict(x_new) == y_new)[500:].mean() + 0.05
+    result = ju.unlearn(model, data, revoke, method)
+    assert result.status != "ok"
+    np.testing.assert_array_equal(result.model.logits(data.x), result.model.logits(result.data.x))
+
+
+@pytest.mark.parametrize("method", METHODS, ids=name)
+def test_what_cannot_be_served_is_named(method, network, data):
+    flat = ju.Dataset(data.x.reshape(600, -1), data.y)
+    with pytest.raises(ju.UnsupportedError, match=r"ju\.linear\.Newton"):
+        ju.unlearn(ju.linear.fit(flat, cache=False), flat, CLASS, method)
+    with pytest.raises(ju.UnsupportedError, match="retain rows"):
+        ju.unlearn(network, ju.Dataset(data.x[:5], data.y[:5], partial=True), ju.Request.rows(range(5)), method)
+    with pytest.raises(ju.InputError, match=r"'classifier'.*'conv/kernel'.*'head/bias'"):
+        ju.unlearn(network, data, CLASS, dataclasses.replace(method, layers="classifier"))
+    with pytest.raises(ju.InputError, match="max_drop"):
+        dataclasses.replace(method, max_drop=2)
+
+
+def test_the_default_depends_on_the_request_and_serves_linen(data, validation, holdout):
+    model = ju.train(ju.Recipe(linen_mlp, SGD, epochs=20, batch_size=32), data)
+    first = ju.unlearn(model, data, CLASS, validation=validation)
+    assert (first.status, accuracies(first.model, holdout)[0] <= 0.01) == ("ok", True)
+    # The validation rows still hold the class that is gone, which must not count as lost utility.
+    second = ju.unlearn(first.model, first.data, ju.Request.classes([1]), validation=validation)
+    assert second.status == "ok"
+    assert np.isin(second.model.predict(holdout[0]), [0, 1]).mean() < 0.01
+    corrected = ju.unlearn(model, data, ju.Request.corrections([0], y=[(data.y[0] + 1) % 4]))
+    assert type(corrected.method) is ju.deep.Finetune is not type(first.method)
+
+
+def test_a_regression_model_is_judged_by_its_loss():
+    x, y = images(900)
+    y = np.eye(4, dtype=np.float32)[y]
+    data, validation = ju.Dataset(x[:300], y[:300]), ju.Dataset(x[300:], y[300:])
+
+    def build(key):
+        return plain_mlp(key).replace(loss=lambda outputs, y: ((outputs - y) ** 2).mean(axis=1))
+
+    model = ju.train(ju.Recipe(build, optax.adam(3e-3), epochs=100, batch_size=32), data)
+    result = ju.unlearn(model, data, ju.Request.rows(range(30)), validation=validation)
+    before, after = (ju.audit.per_sample_loss(each, validation).mean() for each in (model, result.model))
+    assert result.diagnostics["loss_increase"] == pytest.approx(after / before - 1, abs=1e-4)
+    assert after < 1.1 * before
+    assert (
+        ju.audit.per_sample_loss(result.model, data[:30]).mean() > 2 * ju.audit.per_sample_loss(model, data[:30]).mean()
+    )
+    with pytest.raises(ju.UnsupportedError, match="integer labels"):
+        ju.unlearn(model, data, ju.Request.rows([0]), ju.deep.Scrub())

@@ -1,0 +1,198 @@
+"""Each method's own mathematics, and the faults that other libraries have had."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import jaxunlearn as ju
+from jaxunlearn.deep.dampening import importance
+from jaxunlearn.deep.fisher_noise import fisher, variance
+from jaxunlearn.deep.layers import network_of
+from jaxunlearn.deep.scrub import Teacher, max_step
+from jaxunlearn.deep.svd_projection import Subspace, projected
+from jaxunlearn.training.feed import Rows
+from tests.networks import bits, cnn, images, linen_mlp
+
+CLASS = ju.Request.classes([0])
+
+
+def flat(tree):
+    return np.asarray(ravel_pytree(tree)[0], np.float64)
+
+
+def loss_sum(model, x, y):
+    return lambda params: model.loss(model.apply(params, model.state, x)[0], y).sum()
+
+
+def test_masked_weights_keep_their_bits_under_weight_decay(mlp, data):
+    result = ju.unlearn(mlp, data, CLASS, ju.deep.SalUn(fraction=0.5, weight_decay=0.1, epochs=2))
+    saliency = np.abs(flat(jax.grad(loss_sum(mlp, data.x[data.y == 0], data.y[data.y == 0]))(mlp.params)))
+    moved = flat(result.model.params) != flat(mlp.params)
+    assert not moved[saliency < np.quantile(saliency, 0.49)].any()
+    assert moved[saliency > np.quantile(saliency, 0.51)].all()
+
+
+@pytest.mark.parametrize(("build", "layer", "norm"), [(cnn, "conv", "norm"), (linen_mlp, "Dense_0", "BatchNorm_0")])
+def test_no_statistic_of_the_forget_rows_is_left(build, layer, norm):
+    x, y = images(296)
+    x[:40] += 100
+    data = ju.Dataset(x, y)
+    model = ju.train(ju.Recipe(build, optax.sgd(0.0), epochs=30, batch_size=32), data)
+    result = ju.unlearn(model, data, ju.Request.rows(range(40)), ju.deep.FirstOrder(1e-30))
+    kernel, bias = model.params[layer]["kernel"], model.params[layer]["bias"]
+    if build is cnn:
+        entering = jax.lax.conv_general_dilated(
+            x[40:], kernel, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+    else:
+        entering = x[40:].reshape(256, -1) @ kernel
+    entering = np.asarray(entering + bias).reshape(-1, len(bias))
+    assert model.state["batch_stats"][norm]["var"].mean() > 100
+    np.testing.assert_allclose(result.model.state["batch_stats"][norm]["mean"], entering.mean(axis=0), atol=1e-4)
+    np.testing.assert_allclose(result.model.state["batch_stats"][norm]["var"], entering.var(axis=0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 64])
+def test_importance_and_fisher_square_each_rows_own_gradient(batch_size, mlp, validation):
+    rows = validation[:10]
+    gradient = jax.jit(lambda x, y: jax.grad(loss_sum(mlp, x[None], y[None]))(mlp.params))
+    squares = np.array([[flat(gradient(x, np.int32(label))) ** 2 for label in range(4)] for x in rows.x])
+    expected = squares[np.arange(10), rows.y].mean(axis=0)
+    np.testing.assert_allclose(flat(importance(mlp, rows, batch_size)), expected, rtol=1e-3, atol=1e-8)
+    expected = np.einsum("rc,rcw->w", mlp.probabilities(rows.x), squares) / 10
+    np.testing.assert_allclose(flat(fisher(mlp, rows, batch_size)), expected, rtol=1e-3, atol=1e-8)
+
+
+def test_a_sampled_fisher_is_near_the_whole(mlp, validation):
+    whole, sampled = (flat(fisher(mlp, validation, 64, most)) for most in (None, 512))
+    assert np.linalg.norm(sampled - whole) < 0.1 * np.linalg.norm(whole)
+
+
+def test_fisher_noise_by_hand():
+    model = ju.Model.from_fn(lambda w, x: jnp.stack([0 * x[:, 0], w * x[:, 0]], axis=1), jnp.zeros(()))
+    (information,) = fisher(model, ju.Dataset([[1.0]], [1]), 1)
+    assert information == pytest.approx(0.25)
+    assert np.sqrt(variance(np.array([0.25, 0]), 1e-6, 0.5)) == pytest.approx([0.002, 0.031623], abs=1e-6)
+    assert np.sqrt(variance(np.array(1 / 16), 1.0, 0.25)) == pytest.approx(2)
+
+
+def test_fisher_noise_says_when_it_edits_the_output_layer(network, data):
+    method = ju.deep.FisherNoise(alpha=1e-12)
+    result = ju.unlearn(network, data, CLASS, method)
+    head = result.model.params["head"]["kernel"]
+    assert result.diagnostics["edits_output_layer"]
+    assert head[:, 0].std() == pytest.approx(np.sqrt(1e-3), rel=0.3)
+    np.testing.assert_allclose(head[:, 1:], network.params["head"]["kernel"][:, 1:], atol=1e-3)
+    assert not ju.unlearn(network, data, ju.Request.rows([0]), method).diagnostics["edits_output_layer"]
+
+
+def test_projections_by_hand():
+    def space(*rows):
+        return Subspace.of(np.array(rows, float).T @ np.array(rows, float))
+
+    spread = space([2, 0], [0, 1])
+    np.testing.assert_allclose(spread.scaled(np.eye(2), 1), np.diag([0.8, 0.2]))
+    np.testing.assert_allclose(spread.scaled(np.eye(2), 3), np.diag([0.923077, 0.428571]), atol=1e-6)
+    for forget, retain, expected in [
+        ([1, 0], [0, 1], [[0, 0], [0, 1]]),
+        ([1, 1], [1, 0], [[1, -0.5], [0, 0.5]]),
+        ([1, 2], [1, 2], [[1, 0], [0, 1]]),
+    ]:
+        np.testing.assert_allclose(projected(np.eye(2), space(forget), space(retain), 7, 30), expected, atol=1e-12)
+
+
+def test_a_layers_rows_times_its_matrix_give_its_output():
+    rng = np.random.default_rng(0)
+    params = {"a": rng.normal(size=(5, 3, 2, 3)).astype(np.float32), "b": rng.normal(size=(4, 5)).astype(np.float32)}
+    x = rng.normal(size=(2, 6, 6, 3)).astype(np.float32)
+
+    def convolve(params, x):
+        return jax.lax.conv_general_dilated(x, params["a"], (2, 1), "SAME", dimension_numbers=("NHWC", "OIHW", "NHWC"))
+
+    model = ju.Model.from_fn(lambda params, x: jax.nn.relu(convolve(params, x)) @ params["b"].T, params)
+    network = network_of(model, ju.Dataset(x), 2)
+    found = zip(network.layers, network.inputs(model, x), "ab", (convolve(params, x), model.logits(x)), strict=True)
+    for layer, inputs, name, outputs in found:
+        matrix = layer.as_matrix(params[name])
+        np.testing.assert_allclose(layer.rows(inputs) @ matrix, outputs.reshape(-1, outputs.shape[-1]), atol=1e-4)
+        np.testing.assert_array_equal(layer.as_kernel(matrix, params[name].shape), params[name])
+
+
+def test_our_own_networks_show_their_layers():
+    model = ju.nets.resnet18(3, key=jax.random.key(0), width=2)
+    layers = network_of(model, ju.Dataset(np.zeros((1, 32, 32, 3), np.uint8))).layers
+    assert [layer.convolves for layer in layers] == [True] * 20 + [False]
+
+
+def test_the_presets_touch_the_layers_that_they_should(network, mlp, data):
+    def after(preset, **settings):
+        return ju.unlearn(
+            network, data, CLASS, ju.deep.PerturbRepair(preset, learning_rate=1e-12, **settings)
+        ).model.params
+
+    kernel = network.params["conv"]["kernel"]
+    np.testing.assert_allclose(after("ct")["conv"]["kernel"], kernel.swapaxes(0, 1), atol=1e-6)
+    assert (np.abs(after("msg")["conv"]["kernel"] - kernel) > 1e-6).mean() == pytest.approx(0.3, abs=0.01)
+    reset = after("eu-k", k=0)
+    assert bits(reset["hidden"]) == bits(network.params["hidden"])
+    assert abs(np.corrcoef(flat(reset["head"]), flat(network.params["head"]))[0, 1]) < 0.3
+    with pytest.raises(ju.UnsupportedError, match=r"no convolution.*'first/w'"):
+        ju.unlearn(mlp, data, CLASS, ju.deep.PerturbRepair("ct"))
+
+
+def test_scrubs_first_forget_step_raises_the_forget_loss_of_a_deterministic_network(mlp, validation):
+    x, y = validation.x[:32], validation.y[:32]
+    rows = Rows(x, y, np.full(32, 1 / 32), np.full(32, np.inf))
+    descent = jax.grad(lambda params: max_step(mlp.replace(params=params), (rows,), None, Teacher(mlp))[0])(mlp.params)
+    assert flat(descent) @ flat(jax.grad(loss_sum(mlp, x, y))(mlp.params)) < -1e-3
+
+
+def test_ascent_that_wrecks_the_model_says_so(mlp, data, validation, holdout):
+    result = ju.unlearn(mlp, data, CLASS, ju.deep.GradientAscent(learning_rate=0.5, epochs=10), validation=validation)
+    assert (result.model.predict(holdout[0]) == holdout[1]).mean() < 0.5
+    assert result.status == "utility_lost"
+
+
+def test_a_step_too_small_to_forget_says_so(mlp, data):
+    assert ju.unlearn(mlp, data, CLASS, ju.deep.FirstOrder(1e-9)).status == "target_not_reached"
+
+
+def test_the_forget_rows_alone_serve_a_network_without_statistics(mlp, data, validation, holdout):
+    rows = ju.Dataset(data.x[data.y == 0], data.y[data.y == 0], partial=True)
+    with pytest.raises(ju.UnsupportedError, match="retain or validation rows"):
+        ju.unlearn(mlp, rows, CLASS, ju.deep.GradientAscent())
+    result = ju.unlearn(mlp, rows, CLASS, ju.deep.GradientAscent(), validation=validation)
+    assert (result.model.predict(holdout[0]) == 0).mean() < 0.05
+
+
+def test_finetunings_fixed_recipe_is_sgd_with_momentum_and_decay(mlp, data):
+    result = ju.unlearn(mlp, data, CLASS, ju.deep.Finetune(epochs=2, weight_decay=0.1, batch_size=600))
+    weights, unravel = ravel_pytree(mlp.params)
+    velocity, retain = 0, result.data
+    for rate in (0.1, 0.05):
+        gradient = flat(jax.grad(loss_sum(mlp, retain.x, retain.y))(unravel(weights))) / len(retain)
+        velocity = 0.9 * velocity + gradient + 0.1 * weights
+        weights = weights - rate * velocity
+    np.testing.assert_allclose(flat(result.model.params), weights, atol=1e-5)
+
+
+@pytest.mark.parametrize(("solver", "gauss_newton"), [("cg", True), ("cg", False), ("lissa", True)])
+def test_the_influence_updates_match_a_dense_solve(solver, gauss_newton):
+    rng = np.random.default_rng(0)
+    x, y, weights = (rng.normal(size=shape).astype(np.float32) for shape in ((100, 4), 100, 4))
+    model = ju.Model.from_fn(lambda w, x: x @ w, weights, loss=lambda outputs, y: (outputs - y) ** 2 / 2)
+    data, request = ju.Dataset(x, y), ju.Request.corrections(range(10), x=2 * x[:10], y=-y[:10])
+    after = request.resolve(data).after
+    change = after.x.T @ (after.x @ weights - after.y) - x.T @ (x @ weights - y)
+
+    first = ju.unlearn(model, data, request, ju.deep.FirstOrder(1e-3))
+    np.testing.assert_allclose(first.model.params, weights - 1e-3 * change, atol=1e-5)
+    second = ju.unlearn(
+        model, data, request, ju.deep.SecondOrder(solver=solver, gauss_newton=gauss_newton, damping=0.1)
+    )
+    expected = weights - np.linalg.solve(after.x.T @ after.x / 100 + 0.1 * np.eye(4), change / 100)
+    np.testing.assert_allclose(second.model.params, expected, atol=1e-3)
+    assert second.diagnostics["converged"]
