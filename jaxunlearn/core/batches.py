@@ -61,7 +61,12 @@ def row_shape(batch: Batch) -> Any:
 
 
 def take(batch: Batch, rows: np.ndarray | slice | int) -> Batch:
-    return jax.tree.map(lambda part: part[rows], batch)
+    def gather(part: Any) -> Any:
+        # Quicker than indexing, except that it would first copy an array with gaps.
+        quick = isinstance(part, np.ndarray) and part.flags.c_contiguous and isinstance(rows, np.ndarray)
+        return part.take(rows, axis=0) if quick and np.asarray(rows).dtype.kind == "i" else part[rows]
+
+    return jax.tree.map(gather, batch)
 
 
 def dense(batch: Batch) -> Batch:

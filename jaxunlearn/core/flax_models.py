@@ -15,7 +15,14 @@ from jaxunlearn.core.errors import InputError
 Keywords = tuple[tuple[str, Any], ...]
 
 # The value that each of the usual mode arguments takes in training.
-_MODES = {"train": True, "training": True, "is_training": True, "deterministic": False, "use_running_average": False}
+_MODES = {
+    "train": True,
+    "training": True,
+    "is_train": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
 _GROUPS = {"batch_stats": nnx.BatchStat, "rngs": nnx.RngState, "other": ...}
 
 
@@ -51,20 +58,21 @@ class Nnx:
 
 @dataclasses.dataclass(frozen=True)
 class Linen:
-    module: linen.Module
+    evaluating: linen.Module
+    training: linen.Module
     eval_kwargs: Keywords
     train_kwargs: Keywords
 
     def __hash__(self) -> int:
-        return hash(type(self.module))  # a module with a list among its fields has no hash
+        return hash(type(self.training))  # a module with a list among its fields has no hash
 
     def __call__(self, params: Any, state: Any, x: Any, key: Any, train: bool) -> tuple[Any, Any]:
         variables = {"params": params, **state}
         if not train:
-            return self.module.apply(variables, x, **dict(self.eval_kwargs)), state
+            return self.evaluating.apply(variables, x, **dict(self.eval_kwargs)), state
         # Flax draws any stream that it is not given from "params".
         rngs = None if key is None else {"params": key}
-        outputs, updated = self.module.apply(variables, x, rngs=rngs, mutable=list(state), **dict(self.train_kwargs))
+        outputs, updated = self.training.apply(variables, x, rngs=rngs, mutable=list(state), **dict(self.train_kwargs))
         return outputs, _like(state, updated)
 
 
@@ -86,8 +94,15 @@ def from_linen(module: Any, variables: Any, train_kwargs: Any, eval_kwargs: Any)
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise InputError('variables must be what module.init returns: a dict with "params" and any "batch_stats".')
     state = flax.core.unfreeze(flax.core.freeze(variables))
-    forward = Linen(module, _keywords(module, eval_kwargs, False), _keywords(module, train_kwargs, True))
+    modes = _in_mode(module, False), _in_mode(module, True)
+    forward = Linen(*modes, _keywords(module, eval_kwargs, False), _keywords(module, train_kwargs, True))
     return forward, state.pop("params"), state
+
+
+def _in_mode(module: linen.Module, train: bool) -> linen.Module:
+    """A copy with any mode that is a field, not an argument, set."""
+    fields = {name: value == train for name, value in _MODES.items() if isinstance(getattr(module, name, None), bool)}
+    return module.clone(**fields) if fields else module
 
 
 def _split(module: Any) -> tuple[Any, Any, dict[str, Any]]:

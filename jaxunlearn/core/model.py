@@ -107,7 +107,7 @@ class Model:
         Args:
             loss: `loss(outputs, y)`, one value a row; by default cross-entropy on logits.
             train_kwargs, eval_kwargs: Passed to the module's call in each mode. By default they set whichever of
-                `train`, `training`, `is_training`, `deterministic` and `use_running_average` it takes.
+                `train`, `training`, `is_train`, `is_training`, `deterministic` and `use_running_average` it takes.
         """
         from jaxunlearn.core import flax_models
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxunlearn.core.errors import SolverError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.method import Context, Outcome
@@ -14,6 +15,7 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.judge import Goal, is_classifier
 from jaxunlearn.deep.statistics import has_statistics
+from jaxunlearn.training.loop import require_floats
 
 
 class Setting(NamedTuple):
@@ -32,14 +34,14 @@ class DeepMethod:
         max_drop: The utility budget of a classifier: the accuracy, as a fraction, that the other rows may lose.
         max_loss_increase: The utility budget of any other model: the share by which its loss may rise.
         layers: Paths of the weights that may change, such as "head" or "blocks/3/*"; by default all.
-        batch_size: Rows in a training step.
+        batch_size: Rows in a training step; by default 128, or the paper's in a fixed recipe.
     """
 
     max_class_accuracy: float = 0.01
     max_drop: float = 0.02
     max_loss_increase: float = 0.1
     layers: Layers = None
-    batch_size: int = 128
+    batch_size: int | None = None
 
     # Giving any of these fields selects the paper's fixed recipe, with its values for the others.
     _recipe: ClassVar[Mapping[str, Setting]] = {}
@@ -51,7 +53,8 @@ class DeepMethod:
         require_number("max_class_accuracy", self.max_class_accuracy, zero=True, below=1)
         require_number("max_drop", self.max_drop, zero=True, below=1)
         require_number("max_loss_increase", self.max_loss_increase, zero=True)
-        require_count("batch_size", self.batch_size)
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size)
         if isinstance(self.layers, list):
             object.__setattr__(self, "layers", tuple(self.layers))
         for name, setting in self._recipe.items():
@@ -71,6 +74,7 @@ class DeepMethod:
         name, others = f"ju.deep.{type(self).__name__}", model._alternatives(change)
         if type(model)._saved_as != "model":
             raise UnsupportedError(f"{name} does not serve a {type(model).__name__}. Use {others}.")
+        require_floats(model)
         selected(model.params, self.layers)
         if len(change.replacement) and not self._corrects:
             raise UnsupportedError(f"{name} deletes rows; it cannot correct them or revoke features. Use {others}.")
@@ -81,16 +85,17 @@ class DeepMethod:
                 "The model's BatchNorm statistics hold the forget rows, and only retain rows can replace them. "
                 "Add some to the partial data."
             )
-        if (self._needs_classifier or change.classes) and not is_classifier(model, change.forget):
+        if (self._needs_classifier or change.classes) and not is_classifier(model, change.before):
             what = "Forgetting a class" if change.classes else name
             raise UnsupportedError(
-                f"{what} needs integer labels and a logit for each class. Name the rows by id, and use {others}."
+                f"{what} needs integer labels from 0 and a logit for each class. Name the rows by id, and use {others}."
             )
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         goal = Goal(self.max_class_accuracy, self.max_drop, self.max_loss_increase)
-        with model._precision(), Job(model, change, context, goal, self.layers, self.batch_size) as job:
-            given = {name: getattr(self, name) for name in self._recipe if getattr(self, name) is not None}
+        given = self._given
+        batch_size = self.batch_size or (self._paper_batch_size if given else 128)
+        with model._precision(), Job(model, change, context, goal, self.layers, batch_size) as job:
             if given:
                 paper = {name: setting.paper for name, setting in self._recipe.items()}
                 trial = job.trial(self._fixed(job, **paper | given), thorough=True)
@@ -102,11 +107,27 @@ class DeepMethod:
             else:
                 job.set_aside_utility_rows()
                 trial = self._search(job)
-        if not all(jax.numpy.isfinite(leaf).all() for leaf in jax.tree.leaves(trial.model.params)):
+        old, new = (jax.device_get(jax.tree.leaves(each.params)) for each in (model, trial.model))
+        if not all(np.isfinite(leaf).all() for leaf in new):
             raise SolverError(
                 "The weights overflowed. Use gentler settings, or none, so that the method finds its own."
             )
-        return Outcome(trial.model, status=trial.reading.status, diagnostics=trial.reading.figures | job.diagnostics)
+        status, diagnostics = trial.reading.status, trial.reading.figures | job.diagnostics | {"searched": not given}
+        if job.stale_statistics:
+            diagnostics["stale_statistics"] = job.stale_statistics
+            status = "unchecked" if status == "ok" else status
+        # The weights that saw the rows are no answer, whatever a probe makes of them.
+        if status != "utility_lost" and all(map(np.array_equal, old, new)):
+            status = "target_not_reached"
+        return Outcome(trial.model, status=status, diagnostics=diagnostics)
+
+    @property
+    def _given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._recipe if getattr(self, name) is not None}
+
+    @property
+    def _paper_batch_size(self) -> int:
+        return 128
 
     def _fixed(self, *args: Any, **settings: Any) -> Model:
         """The paper's recipe."""

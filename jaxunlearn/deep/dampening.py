@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
@@ -25,9 +26,9 @@ def importance(model: Model, data: Dataset, batch_size: int) -> Leaves:
     )
 
 
-def dampened(job: Job, model: Model, ratios: Leaves, alpha: float, strength: float) -> Model:
+def dampened(job: Job, model: Model, ratios: Leaves, alpha: float, scale: float) -> Model:
     """Where I_forget > α · I_all, multiply the weight by min(1, λ · I_all / I_forget)."""
-    factors = [np.where(ratio > alpha, np.minimum(1, strength / np.maximum(ratio, 1e-30)), 1) for ratio in ratios]
+    factors = [np.where(ratio > alpha, np.minimum(1, scale / np.maximum(ratio, 1e-30)), 1) for ratio in ratios]
     return job.edited(
         model, [leaf * factor for leaf, factor in zip(jax.device_get(leaves_of(model)), factors, strict=True)]
     )
@@ -46,16 +47,19 @@ class Dampening(DeepMethod):
     Attributes:
         alpha: The selection threshold. The ratio cannot exceed rows / forget rows, and the published 10 was tuned on
             batch means, so expect to lower it.
-        strength: The paper's λ; smaller shrinks more.
+        scale: The paper's λ; smaller shrinks more.
     """
 
     alpha: float | None = None
-    strength: float | None = None
+    scale: float | None = None
 
-    _recipe: ClassVar = {"alpha": Setting(10.0), "strength": Setting(1.0, zero=True)}
+    _recipe: ClassVar = {"alpha": Setting(10.0), "scale": Setting(1.0, zero=True)}
 
-    def _fixed(self, job: Job, alpha: float, strength: float) -> Model:
-        return dampened(job, job.model, _ratios(job, job.model, job.deleted, job.remaining), alpha, strength)
+    def _fixed(self, job: Job, alpha: float, scale: float) -> Model:
+        ratios = _ratios(job, job.model, job.deleted, job.remaining)
+        if (largest := max(ratio.max() for ratio, free in zip(ratios, job.trainable, strict=True) if free)) <= alpha:
+            raise InputError(f"alpha {alpha:g} selects no weight: the largest ratio is {largest:.3g}. Lower alpha.")
+        return dampened(job, job.model, ratios, alpha, scale)
 
     def _search(self, job: Job) -> Trial:
         def prepare(model: Model) -> Edit:

@@ -44,7 +44,9 @@ def _noising(job: Job, model: Model, information: Leaves, exponent: float) -> Ed
     network, means = network_of(model, job.deleted), [np.array(leaf) for leaf in leaves_of(model)]
     layers = {layer.leaf: layer for layer in network.layers}
     head = network.from_layer(network.layers[-1]) if layers else []
-    if len(job.gone) and not (head and network.layers[-1].as_matrix(means[head[0]]).shape[1] == job.class_count):
+    if len(job.gone) and not (
+        head and network.layers[-1].as_matrix(means[network.layers[-1].leaf]).shape[1] == job.class_count
+    ):
         raise UnsupportedError("FisherNoise cannot find this model's output layer. Use ju.deep.NegGradPlus().")
     job.diagnostics["edits_output_layer"] = bool(len(job.gone) and any(job.trainable[leaf] for leaf in head))
     rng = np.random.default_rng(jax.random.key_data(job.next_key()).tolist())

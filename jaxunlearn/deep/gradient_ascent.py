@@ -39,12 +39,12 @@ class GradientAscent(DeepMethod):
     _needs_remaining_rows: ClassVar = False
 
     def _fixed(self, job: Job, learning_rate: float, epochs: int) -> Model:
-        feed = job.forget_feed(bounded=False, batch_size=self.batch_size)
+        feed = job.forget_feed(bounded=False, batch_size=job.batch_size)
         rates = np.full(epochs * feed.steps_per_epoch, learning_rate)
         return job.descend(job.model, ascent_loss, [feed], rates, sgd(0.0))
 
     def _search(self, job: Job) -> Trial:
-        feed = job.forget_feed(bounded=True, batch_size=self.batch_size)
+        feed = job.forget_feed(bounded=True, batch_size=job.batch_size)
 
         def ascend(model: Model, strength: float) -> Model:
             rate = job.natural_rate * log_range(0.01, 30, strength)

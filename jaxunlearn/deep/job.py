@@ -15,13 +15,12 @@ from jaxunlearn.core.method import Context
 from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.paths import Layers, selected
 from jaxunlearn.core.request import Change
-from jaxunlearn.deep.judge import Goal, Judge, Probes, Reading, is_classifier, score
-from jaxunlearn.deep.statistics import Estimator, has_statistics
+from jaxunlearn.deep.judge import Goal, Judge, Reading, is_classifier, score
+from jaxunlearn.deep.probes import QUICK_ROWS, THOROUGH_ROWS, Probes, in_classes
+from jaxunlearn.deep.statistics import Estimator
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar, widened
 
-# Rows in each probe while searching, and for the verdict.
-_QUICK_ROWS, _THOROUGH_ROWS = 1024, 5120
 _STATISTICS_ROWS = 1024
 
 # Both take steps of size 1, scaled by each run's rates, so that a new rate needs no new program.
@@ -44,7 +43,7 @@ class Job:
     Attributes:
         deleted: The forget rows that have no replacement.
         remaining: The rows to train on: those after the request, less any that are set aside to measure utility.
-        gone: The classes that no row has any more.
+        gone: The classes whose last rows this request deletes.
         trainable: A flag for each leaf of the weights.
         mask: A factor on each weight's updates, in repairs too; None for all ones.
     """
@@ -60,7 +59,7 @@ class Job:
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
         self.remaining = change.after
         self._verdicts: deque[Trial] = deque(maxlen=2)
-        self.classifies = is_classifier(model, change.forget)
+        self.classifies = is_classifier(model, change.before)
         self.gone = np.array(change.classes, int)
         if self.classifies and not change.after.partial:
             self.gone = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
@@ -121,7 +120,7 @@ class Job:
 
     def trial(self, model: Model, *, thorough: bool = False) -> Trial:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""
-        if has_statistics(model):
+        if jax.tree.leaves(model.state) and len(self.change.after):
             model = self._estimator(model)
         trial = Trial(model, self.judge.read(model)) if not thorough else self.verdict(model)
         self._bar.set_postfix(trial.reading.figures)
@@ -135,12 +134,12 @@ class Job:
 
     @cached_property
     def judge(self) -> Judge:
-        return self._judge(_QUICK_ROWS)
+        return self._judge(QUICK_ROWS)
 
     def _ceilings(self) -> np.ndarray:
         """For each deleted row, the loss at which it counts as forgotten, so that ascent can leave it alone."""
         losses = np.full(len(self.deleted), np.inf, np.float32)
-        in_class, unseen = self._in_gone_class(self.deleted), self._probes[0].unseen
+        in_class, unseen = in_classes(self.deleted, self.gone if self.classifies else None), self._probes.unseen
         if self.classifies:
             # Chance level for a row; for a class, a probability some fifty times lower.
             chance = np.log(self.class_count)
@@ -165,45 +164,25 @@ class Job:
 
     def set_aside_utility_rows(self) -> None:
         """Keep the retain rows that measure utility out of training, which would flatter them."""
-        if self.context.validation is None and len(utility := self._probes[0].utility):
+        if not len(self._probes.unseen) and len(utility := self._probes.utility):
             self.remaining = self.change.after[~np.isin(self.change.after.ids, utility.ids)]
+
+    @property
+    def stale_statistics(self) -> list[str]:
+        return self._estimator.stale if jax.tree.leaves(self.model.state) and len(self.change.after) else []
 
     @cached_property
     def _thorough_judge(self) -> Judge:
-        return self.judge if max(map(len, self._probes[0])) <= _QUICK_ROWS else self._judge(_THOROUGH_ROWS)
+        return self.judge if max(map(len, self._probes)) <= QUICK_ROWS else self._judge(THOROUGH_ROWS)
 
     def _judge(self, rows: int) -> Judge:
-        probes, measurable = self._probes
-        cut = {id(part): part[:rows] for part in probes}
-        return Judge(self.model, Probes(*(cut[id(part)] for part in probes)), self._goal, measurable=measurable)
+        covered = self._probes.cover(self.change, classifies=self.classifies)
+        return Judge(self.model, self._probes.first(rows), self._goal, classifies=self.classifies, covered=covered)
 
     @cached_property
-    def _probes(self) -> tuple[Probes, bool]:
-        change, validation, nothing = self.change, self.context.validation, self.deleted[:0]
-        in_class = self._in_gone_class(self.deleted)
-        class_unseen = unseen = nothing
-        if validation is not None:
-            class_unseen = validation[self._in_gone_class(validation)]
-            usable = ~self._in_gone_class(validation)
-            if self.classifies and not change.after.partial:
-                usable = np.isin(validation.y, change.after.y)  # leaves out classes forgotten earlier too
-            unseen = validation[usable]
-        # Revoking a feature touches rows without saying what their outputs should become.
-        corrected = nothing if change.columns else change.replacement
-        parts = (self.deleted[in_class], class_unseen, self.deleted[~in_class], unseen, corrected)
-        class_forget, class_unseen, deleted, unseen, corrected = (self.sample(part, _THOROUGH_ROWS) for part in parts)
-        retained = self.sample(change.retain, _THOROUGH_ROWS if len(corrected) else 0)
-        utility = unseen
-        if not len(unseen):
-            pool = change.after if change.columns else change.retain
-            utility = self.sample(pool, min(len(pool) // 5, 2 * _QUICK_ROWS))
-        measurable = not (
-            change.columns or (len(deleted) and not len(unseen)) or (len(corrected) and not len(retained))
-        )
-        return Probes(utility, class_forget, class_unseen, deleted, unseen, corrected, retained), measurable
-
-    def _in_gone_class(self, data: Dataset) -> np.ndarray:
-        return np.isin(data.y, self.gone) if self.classifies else np.zeros(len(data), bool)
+    def _probes(self) -> Probes:
+        gone = self.gone if self.classifies else None
+        return Probes.of(self.change, self.deleted, self.context.validation, gone, self.sample)
 
     @cached_property
     def _estimator(self) -> Estimator:

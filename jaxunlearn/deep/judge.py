@@ -18,7 +18,8 @@ import numpy as np
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.method import Status
-from jaxunlearn.core.model import CHUNK_ROWS, Model, row_losses
+from jaxunlearn.core.model import CHUNK_ROWS, Model, cross_entropy, row_losses
+from jaxunlearn.deep.probes import Probes
 
 # A figure counts as met only if it clears its limit by this many standard errors.
 _CONFIDENCE = 1.5
@@ -30,18 +31,6 @@ class Goal(NamedTuple):
     max_class_accuracy: float
     max_drop: float
     max_loss_increase: float
-
-
-class Probes(NamedTuple):
-    """The rows to measure on. Any of them may be empty."""
-
-    utility: Dataset
-    class_forget: Dataset
-    class_unseen: Dataset
-    deleted: Dataset
-    unseen: Dataset
-    corrected: Dataset
-    retained: Dataset
 
 
 class Scores(NamedTuple):
@@ -91,10 +80,10 @@ class _Check(NamedTuple):
 
 
 class Judge:
-    def __init__(self, original: Model, probes: Probes, goal: Goal, *, measurable: bool) -> None:
-        """`measurable` is false if the request has a part that no probe covers."""
-        self._original, self._probes, self._goal, self._measurable = original, probes, goal, measurable
-        self._classifies = is_classifier(original, next(rows for rows in probes if len(rows))) if any(probes) else False
+    def __init__(self, original: Model, probes: Probes, goal: Goal, *, classifies: bool, covered: bool) -> None:
+        """`covered` is false if the request has a part that no probe speaks for."""
+        self._original, self._probes, self._goal = original, probes, goal
+        self._classifies, self._covered = classifies, covered
 
     @property
     def has_utility_rows(self) -> bool:
@@ -106,7 +95,7 @@ class Judge:
         return bool(len(self._probes.class_forget) or (len(self._probes.deleted) and len(self._probes.unseen)))
 
     def read(self, model: Model) -> Reading:
-        scores = self._scores(model)
+        scores = self._scores(model, self._probes)
         checks, overshoot, telling = self._checks(scores)
         lost, error, budget = self._utility(scores["utility"])
         shortfall = max([overshoot, *(check.value - check.limit for check in checks)])
@@ -117,7 +106,7 @@ class Judge:
             status = "utility_lost"
         elif shortfall > 0:
             status = "target_not_reached"
-        elif sure and telling and self._measurable and self.has_utility_rows:
+        elif sure and telling and self._covered:
             status = "ok"
         figures = {check.name: float(check.value) for check in checks}
         if self.has_utility_rows:
@@ -138,19 +127,27 @@ class Judge:
 
     @cached_property
     def _before(self) -> dict[str, Scores]:
-        return self._scores(self._original, skip=("class_forget", "class_unseen"))
+        class_forget = self._probes.class_forget
+        return self._scores(
+            self._original, self._probes._replace(class_forget=class_forget[:CHUNK_ROWS], class_unseen=class_forget[:0])
+        )
 
-    def _scores(self, model: Model, skip: tuple[str, ...] = ()) -> dict[str, Scores]:
-        distinct = {id(rows): rows for name, rows in self._probes._asdict().items() if name not in skip}
+    def _scores(self, model: Model, probes: Probes) -> dict[str, Scores]:
+        distinct = {id(rows): rows for rows in probes}
         scored = {key: score(model, rows, classifies=self._classifies) for key, rows in distinct.items()}
-        return {name: scored[id(rows)] for name, rows in self._probes._asdict().items() if name not in skip}
+        return {name: scored[id(rows)] for name, rows in probes._asdict().items()}
 
     def _checks(self, scores: dict[str, Scores]) -> tuple[list[_Check], float, bool]:
-        """The parts of the target; how far deleted rows overshoot; and whether passing means anything."""
+        """The parts of the target; how far deleted rows overshoot; and whether passing means anything.
+
+        It means nothing if the original model passes too and the test is blind or coarse.
+        """
         checks, overshoot, telling, limit = [], -math.inf, True, self._goal.max_class_accuracy
         for name, figure in (("class_forget", "class_accuracy"), ("class_unseen", "unseen_class_accuracy")):
             if len(correct := scores[name].correct):
                 checks.append(_Check(figure, correct.mean(), limit, limit / 4, _standard_error(correct)))
+        if len(scores["class_forget"].correct):
+            telling = bool(self._before["class_forget"].correct.mean() > limit)
         if len(scores["deleted"].losses) and len(scores["unseen"].losses):
             auc, accuracy, noise = _advantage(scores["deleted"], scores["unseen"])
             band = max(_ALIKE, noise)
@@ -159,13 +156,15 @@ class Judge:
                 _Check("accuracy_advantage", accuracy, band, band),
             ]
             # Rows that were unusually hard from the start are not held against the method.
-            overshoot = min(_advantage(self._before["deleted"], self._before["unseen"])[0], 0) - band - auc
+            first = _advantage(self._before["deleted"], self._before["unseen"])[0]
+            overshoot = min(first, 0) - band - auc
+            comparable = np.isin(scores["deleted"].labels, scores["unseen"].labels).mean() > 0.5
+            telling &= bool(comparable) and (noise <= 2 * _ALIKE or first > band + noise)
         if len(scores["corrected"].losses) and len(scores["retained"].losses):
             auc, _, noise = _advantage(scores["corrected"], scores["retained"])
             band = max(_ALIKE, noise)
             checks.append(_Check("correction_lag", -auc, band, band))
-            # If the original model passes too, this test cannot see the old values.
-            telling = -_advantage(self._before["corrected"], self._before["retained"])[0] > band + 2 * noise
+            telling &= -_advantage(self._before["corrected"], self._before["retained"])[0] > band + 2 * noise
         return checks, overshoot, telling
 
     def _utility(self, now: Scores) -> tuple[float, float, float]:
@@ -180,16 +179,20 @@ class Judge:
             changes = before.correct.astype(float) - now.correct
         else:
             changes = (now.losses - before.losses) / max(abs(before.losses.mean()), 1e-12)
-        return float(changes.mean()), _standard_error(changes), budget
+        # A few rows that all stay the same do not make the figure certain.
+        return float(changes.mean()), max(_standard_error(changes), 1 / len(changes)), budget
 
 
 def is_classifier(model: Model, data: Dataset) -> bool:
+    """Whether each label is the index of a logit."""
     with model._precision():
-        targets = model._targets(data[:1])
+        targets = model._targets(data[:1] if model.loss is cross_entropy else data)
         x = batches.dense(data._table.inputs.sample)
         outputs = jax.eval_shape(_outputs, model._anonymous(), x)
     shape: Any = getattr(outputs, "shape", ())
-    return len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"
+    if not (len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"):
+        return False
+    return bool(targets.min() >= 0 and targets.max() < shape[1])
 
 
 def score(model: Model, data: Dataset, *, classifies: bool) -> Scores:

@@ -19,10 +19,12 @@ class Layer(NamedTuple):
     """
     Attributes:
         leaf: The kernel's place among the leaves of the weights.
+        position: The layer's place in the program.
         axes: The kernel's axes in the order (inputs, window..., outputs).
     """
 
     leaf: int
+    position: int
     axes: tuple[int, ...]
     equation: Any
 
@@ -62,12 +64,12 @@ class Network(NamedTuple):
     """
     Attributes:
         layers: In the order of the forward pass. Grouped convolutions, and layers inside a loop, are left out.
-        order: The leaves of the weights, in the order of their first use.
+        last_uses: For each leaf of the weights, the last place in the program that uses it.
         inputs: `inputs(model, x)` gives what enters each layer.
     """
 
     layers: list[Layer]
-    order: list[int]
+    last_uses: dict[int, int]
     inputs: Callable[[Model, Batch], list[jax.Array]]
 
     @classmethod
@@ -80,18 +82,18 @@ class Network(NamedTuple):
         # Which leaf each variable is a mere cast or transpose of, and with which order of axes.
         sources = {var: (leaf, tuple(range(var.aval.ndim))) for leaf, var in enumerate(traced.jaxpr.invars[:count])}
         layers: dict[int, Layer] = {}
-        order: dict[int, None] = {}
-        for equation in traced.jaxpr.eqns:
+        last_uses: dict[int, int] = {}
+        for position, equation in enumerate(traced.jaxpr.eqns):
             used = [sources.get(var) if isinstance(var, Var) else None for var in equation.invars]
             if equation.primitive.name in ("convert_element_type", "transpose") and used[0]:
                 leaf, axes = used[0]
                 permutation = equation.params.get("permutation", range(len(axes)))
                 sources[equation.outvars[0]] = leaf, tuple(axes[axis] for axis in permutation)
                 continue
-            order |= {source[0]: None for source in used if source}
+            last_uses |= {source[0]: position for source in used if source}
             if len(used) == 2 and used[1] and not used[0] and (spec := _kernel_axes(equation)):
                 leaf, axes = used[1]
-                layers.setdefault(leaf, Layer(leaf, tuple(axes[axis] for axis in spec), equation))
+                layers.setdefault(leaf, Layer(leaf, position, tuple(axes[axis] for axis in spec), equation))
 
         def inputs(model: Model, x: Batch) -> list[jax.Array]:
             outvars = [layer.equation.invars[0] for layer in layers.values()]
@@ -99,11 +101,11 @@ class Network(NamedTuple):
             tapped = traced.replace(jaxpr=traced.jaxpr.replace(outvars=outvars, debug_info=info))
             return jaxpr_as_fun(tapped)(*jax.tree.leaves((model.params, model.state, x)))
 
-        return cls(list(layers.values()), list(order), inputs)
+        return cls(list(layers.values()), last_uses, inputs)
 
     def from_layer(self, layer: Layer) -> list[int]:
         """The leaves of that layer and of all that come after it."""
-        return self.order[self.order.index(layer.leaf) :]
+        return [leaf for leaf, position in self.last_uses.items() if position >= layer.position]
 
 
 def _kernel_axes(equation: Any) -> tuple[int, ...] | None:

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, get_args
 import jax
 import numpy as np
 
-from jaxunlearn.core.errors import UnsupportedError, listed, require_choice, require_count
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count
 from jaxunlearn.core.model import Model, PyTree
 from jaxunlearn.core.paths import paths
 from jaxunlearn.deep.base import DeepMethod, Setting
@@ -94,6 +94,12 @@ class PerturbRepair(DeepMethod):
         super().__post_init__()
         require_choice("preset", self.preset, get_args(Preset))
         require_count("k", self.k, least=0)
+        if self.k != 1 and self.preset in ("msg", "ct"):
+            raise InputError(f'k is a setting of the presets "cf-k" and "eu-k", not of {self.preset!r}.')
+
+    @property
+    def _paper_batch_size(self) -> int:
+        return 64 if self.preset in ("msg", "ct") else 128
 
     def _fixed(self, job: Job, **_: float) -> Model:
         rate, epochs = _SCHEDULES[self.preset]

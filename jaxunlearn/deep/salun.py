@@ -58,6 +58,10 @@ class SalUn(DeepMethod):
     }
     _needs_classifier: ClassVar = True
 
+    @property
+    def _paper_batch_size(self) -> int:
+        return 256
+
     def _fixed(self, job: Job, learning_rate: float, epochs: int, fraction: float, weight_decay: float) -> Model:
         feeds = [job.feed(job.remaining), job.forget_feed(bounded=False)]
         rates = np.full(epochs * feeds[0].steps_per_epoch, learning_rate)
@@ -67,6 +71,8 @@ class SalUn(DeepMethod):
 
     def _search(self, job: Job) -> Trial:
         feeds = [job.feed(job.remaining), job.forget_feed(bounded=True)]
-        given = ~np.isin(np.arange(job.class_count), job.gone), 0.2
+        # A label from a class that an earlier request removed would bring that class back.
+        classes, after = np.arange(job.class_count), job.change.after
+        given = ~np.isin(classes, job.gone) if after.partial else np.isin(classes, after.y), 0.2
         job.mask = saliency_mask(job, job.sample(job.deleted, 1024), 0.5)
         return by_rounds(job, lambda model, rates: job.descend(model, random_label_loss, feeds, rates, given=given))

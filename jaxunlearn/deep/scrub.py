@@ -62,6 +62,7 @@ class Scrub(DeepMethod):
 
     The fixed recipe alternates passes over the two sets, the forget pass only in the first `forget_epochs`.
     The search takes both in one step, and leaves each forget row alone once it is forgotten.
+    Unlike the paper, the teacher's logit for a forget row's label is raised by 1, and no pass inherits momentum.
     """
 
     learning_rate: float | None = None

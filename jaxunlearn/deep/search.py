@@ -1,6 +1,5 @@
 """How a method finds its own strength: push, measure, adjust, and mend what the push broke."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -88,7 +87,7 @@ class _Search:
         self._job, self._feed = job, job.feed(job.remaining) if len(job.remaining) else None
         self.epoch = self._feed.steps_per_epoch if self._feed else 1
         self._steps_left = max(_LEAST_STEPS, _MOST_EPOCHS * self.epoch)
-        self._best: Trial | None = None
+        self._leaders: list[Trial] = []
         self._untouched = job.trial(job.model)
         self.current = self._untouched if start is None else job.trial(start)
         job.diagnostics["repair_steps"] = 0
@@ -104,8 +103,7 @@ class _Search:
         trial = self._job.trial(model)
         if trial.reading.forgotten and trial.reading.kept:
             trial = self._job.verdict(trial.model)
-        if self._best is None or _rank(trial) <= _rank(self._best):
-            self._best = trial
+        self._leaders = sorted([trial, *self._leaders], key=_rank)[:3]
         return trial
 
     def repair(self, push: Push | None, rate: float) -> None:
@@ -173,12 +171,14 @@ class _Search:
         return self.weakest(edit)
 
     def result(self) -> Trial:
-        """The best trial. If none is within the budget, the weights stay as they were, and the status says so."""
-        if self._best is not None and (verdict := self._job.verdict(self._best.model)).reading.kept:
-            return verdict
-        verdict = self._job.verdict(self._untouched.model)
-        status = "target_not_reached" if verdict.reading.kept else verdict.reading.status
-        return Trial(verdict.model, dataclasses.replace(verdict.reading, status=status))
+        """The best trial. If none is within the budget and nearer the target, the weights stay as they were."""
+        for trial in self._leaders:
+            if (
+                _rank(trial)[:2] <= _rank(self._untouched)[:2]
+                and (verdict := self._job.verdict(trial.model)).reading.kept
+            ):
+                return verdict
+        return self._job.verdict(self._untouched.model)
 
 
 def _rank(trial: Trial) -> tuple[bool, float, bool, bool]:

@@ -70,8 +70,7 @@ class SecondOrder(DeepMethod):
 
     @property
     def needs(self) -> frozenset[str]:
-        fixed = any(getattr(self, name) is not None for name in self._recipe)
-        return frozenset({"all_rows"} if fixed else ())
+        return frozenset({"all_rows"} if self._given else ())
 
     def _fixed(self, job: Job, damping: float, steps: int, rows: int) -> Model:
         direction = self._solved(

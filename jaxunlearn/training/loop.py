@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from jaxunlearn.core import batches
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.paths import paths
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.programs import loops_well
 
@@ -46,6 +47,7 @@ class Descent:
     trainable: tuple[bool, ...] | None = None
 
     def start(self, model: Model) -> Carry:
+        require_floats(model)
         return _start(self.optimizer, model.params, model.state)
 
     def run(
@@ -96,6 +98,14 @@ class Descent:
 def finished(model: Model, carry: Carry) -> Model:
     """`model` with the carry's weights, in its own dtypes."""
     return model.replace(params=jax.tree.map(_cast, carry.params, model.params), state=carry.state)
+
+
+def require_floats(model: Model) -> None:
+    named = zip(paths(model.params), jax.tree.leaves(model.params), strict=True)
+    if others := [path for path, leaf in named if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]:
+        raise InputError(
+            f"Only floats can be trained, but the weights {listed(others)} are not. Keep them out of params."
+        )
 
 
 def progress_bar(total: int | None, description: str, show: bool) -> tqdm:

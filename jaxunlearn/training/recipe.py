@@ -1,6 +1,7 @@
 """Training from scratch."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable
 from functools import lru_cache
@@ -43,6 +44,8 @@ class Recipe:
             raise InputError(f"build must be a function (key) -> Model, not {type(self.build).__name__}.")
         if not (callable(self.optimizer) or hasattr(self.optimizer, "update")):
             raise InputError(f"optimizer must come from optax, or be a function of the steps, not {self.optimizer!r}.")
+        if callable(self.optimizer) and next(iter(inspect.signature(self.optimizer).parameters), "") == "learning_rate":
+            raise InputError("This optimizer would get the step count as its rate. Call it, as in optax.adam(1e-3).")
         if not (self.augment is None or callable(self.augment)):
             raise InputError(f"augment must be a function (key, x) -> x, not {self.augment!r}.")
         require_count("epochs", self.epochs)

@@ -1,0 +1,79 @@
+"""The rows on which a request's target and utility are measured."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.request import Change
+
+# Rows in each probe while searching, and for the verdict.
+QUICK_ROWS, THOROUGH_ROWS = 1024, 5120
+
+
+class Probes(NamedTuple):
+    """Each in random order. Any of them may be empty.
+
+    Attributes:
+        utility: `unseen` or, if that is empty, a fifth of the retain rows.
+        class_forget, class_unseen: Forget rows and validation rows of the classes that are gone.
+        deleted, unseen: The other deleted rows, and the validation rows of the classes that remain.
+        corrected, retained: Replacement rows, and retain rows to compare them with.
+    """
+
+    utility: Dataset
+    class_forget: Dataset
+    class_unseen: Dataset
+    deleted: Dataset
+    unseen: Dataset
+    corrected: Dataset
+    retained: Dataset
+
+    @classmethod
+    def of(
+        cls,
+        change: Change,
+        deleted: Dataset,
+        validation: Dataset | None,
+        gone: np.ndarray | None,
+        sample: Callable[[Dataset, int], Dataset],
+    ) -> "Probes":
+        """`gone` is None unless the model is a classifier."""
+        in_class, nothing = in_classes(deleted, gone), deleted[:0]
+        class_unseen = unseen = nothing
+        if validation is not None:
+            usable = ~in_classes(validation, gone)
+            class_unseen = validation[~usable]
+            if gone is not None and not change.after.partial:
+                usable = np.isin(validation.y, change.after.y)  # leaves out classes forgotten earlier too
+            unseen = validation[usable]
+        # Revoking a feature touches rows without saying what their outputs should become.
+        corrected = nothing if change.columns else change.replacement
+        parts = (deleted[in_class], class_unseen, deleted[~in_class], unseen, corrected)
+        class_forget, class_unseen, deleted, unseen, corrected = (sample(part, THOROUGH_ROWS) for part in parts)
+        retained = sample(change.retain, THOROUGH_ROWS if len(corrected) else 0)
+        pool = change.after if change.columns else change.retain
+        utility = unseen if len(unseen) else sample(pool, min(len(pool) // 5, 2 * QUICK_ROWS))
+        return cls(utility, class_forget, class_unseen, deleted, unseen, corrected, retained)
+
+    def first(self, rows: int) -> "Probes":
+        cut = {id(part): part[:rows] for part in self}
+        return Probes(*(cut[id(part)] for part in self))
+
+    def cover(self, change: Change, *, classifies: bool) -> bool:
+        """Whether they speak for the whole request, and for all the rows that the model should still serve."""
+        # Nothing here says how a model should treat inputs that were replaced.
+        if change.after._table.inputs is not change.before._table.inputs or not len(self.utility):
+            return False
+        if (len(self.deleted) and not len(self.unseen)) or (len(self.corrected) and not len(self.retained)):
+            return False
+        if not classifies or not len(change.after):
+            return True
+        # A fair sample misses about as large a share of the rows' labels as it holds labels just once.
+        labels, counts = np.unique(self.utility.y, return_counts=True)
+        return bool(np.isin(change.after.y, labels, invert=True).mean() <= (counts == 1).sum() / counts.sum() + 0.05)
+
+
+def in_classes(data: Dataset, classes: np.ndarray | None) -> np.ndarray:
+    return np.zeros(len(data), bool) if classes is None else np.isin(data.y, classes)
