@@ -56,7 +56,7 @@ def line(rows: list[dict[str, Any]]) -> dict[str, str]:
 
 def table(runs: list[dict[str, Any]]) -> str:
     lines = [line(list(rows)) for rows in zip(*(run["methods"] for run in runs), strict=True)]
-    headings = list(max(lines, key=len))
+    headings = list(dict.fromkeys(name for cells in reversed(lines) for name in cells))
     body = [headings, ["---"] * len(headings), *([cells.get(name, "") for name in headings] for cells in lines)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in body)
 

@@ -101,7 +101,9 @@ def from_linen(module: Any, variables: Any, train_kwargs: Any, eval_kwargs: Any)
 
 def _in_mode(module: linen.Module, train: bool) -> linen.Module:
     """A copy with any mode that is a field, not an argument, set."""
-    fields = {name: value == train for name, value in _MODES.items() if isinstance(getattr(module, name, None), bool)}
+    fields: dict[str, Any] = {
+        name: value == train for name, value in _MODES.items() if isinstance(getattr(module, name, None), bool)
+    }
     return module.clone(**fields) if fields else module
 
 

@@ -32,9 +32,11 @@ def by_rounds(job: Job, push: Push, *, start: Model | None = None) -> Trial:
         start: Where to begin, if not at the job's model.
     """
     search = _Search(job, start)
-    rate, corrects = job.natural_rate, len(job.change.replacement) > 0
-    # A correction has no point at which to stop, so it gets a whole epoch before the first look.
-    steps = max(search.epoch, 200) if corrects else _FIRST_ROUND
+    rate, steps = job.natural_rate, _FIRST_ROUND
+    if len(job.change.replacement):
+        # A correction has no point at which to stop, so it gets a whole epoch before the first look, at a rate that
+        # can undo what was memorised.
+        rate, steps = 3 * rate, max(search.epoch, 200)
     while search.has_steps(steps):
         before = search.current
         search.spend(steps)
