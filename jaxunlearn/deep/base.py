@@ -105,7 +105,6 @@ class DeepMethod:
                     f"Pass some, or set {next(iter(self._recipe))}."
                 )
             else:
-                job.set_aside_utility_rows()
                 trial = self._search(job)
         old, new = (jax.device_get(jax.tree.leaves(each.params)) for each in (model, trial.model))
         if not all(np.isfinite(leaf).all() for leaf in new):
@@ -115,7 +114,9 @@ class DeepMethod:
         status, diagnostics = trial.reading.status, trial.reading.figures | job.diagnostics | {"searched": not given}
         if job.stale_statistics:
             diagnostics["stale_statistics"] = job.stale_statistics
-            status = "unchecked" if status == "ok" else status
+        # Retain rows that a repair has just learnt again say little about new ones.
+        if status == "ok" and (job.stale_statistics or (job.rebuilt and not job.has_unseen_rows)):
+            status = "unchecked"
         # The weights that saw the rows are no answer, whatever a probe makes of them.
         if status != "utility_lost" and all(map(np.array_equal, old, new)):
             status = "target_not_reached"

@@ -42,8 +42,9 @@ class Job:
     """
     Attributes:
         deleted: The forget rows that have no replacement.
-        remaining: The rows to train on: those after the request, less any that are set aside to measure utility.
+        remaining: The rows to train on: those after the request.
         gone: The classes whose last rows this request deletes.
+        rebuilt: Training won back a great deal of utility.
         trainable: A flag for each leaf of the weights.
         mask: A factor on each weight's updates, in repairs too; None for all ones.
     """
@@ -54,6 +55,7 @@ class Job:
         self.model, self.change, self.context, self.batch_size = model, change, context, batch_size
         self.trainable = selected(model.params, layers)
         self.mask: PyTree = None
+        self.rebuilt = False
         self.diagnostics: dict[str, Any] = {"steps": 0, "edits_output_layer": False}
         self._goal, self._rng = goal, np.random.default_rng(context.seed)
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
@@ -162,10 +164,9 @@ class Job:
     def class_count(self) -> int:
         return int(self.model._chunk_outputs(self.change.before._table.inputs.sample, CHUNK_ROWS).shape[1])
 
-    def set_aside_utility_rows(self) -> None:
-        """Keep the retain rows that measure utility out of training, which would flatter them."""
-        if not len(self._probes.unseen) and len(utility := self._probes.utility):
-            self.remaining = self.change.after[~np.isin(self.change.after.ids, utility.ids)]
+    @property
+    def has_unseen_rows(self) -> bool:
+        return len(self._probes.unseen) > 0
 
     @property
     def stale_statistics(self) -> list[str]:

@@ -16,7 +16,8 @@ class Probes(NamedTuple):
     """Each in random order. Any of them may be empty.
 
     Attributes:
-        utility: `unseen` or, if that is empty, a fifth of the retain rows.
+        utility: `unseen` or, if that is empty, some retain rows. Methods train on those too: left out, rows that
+            were memorised would be forgotten, and pass for lost utility.
         class_forget, class_unseen: Forget rows and validation rows of the classes that are gone.
         deleted, unseen: The other deleted rows, and the validation rows of the classes that remain.
         corrected, retained: Replacement rows, and retain rows to compare them with.
@@ -54,7 +55,7 @@ class Probes(NamedTuple):
         class_forget, class_unseen, deleted, unseen, corrected = (sample(part, THOROUGH_ROWS) for part in parts)
         retained = sample(change.retain, THOROUGH_ROWS if len(corrected) else 0)
         pool = change.after if change.columns else change.retain
-        utility = unseen if len(unseen) else sample(pool, min(len(pool) // 5, 2 * QUICK_ROWS))
+        utility = unseen if len(unseen) else sample(pool, THOROUGH_ROWS)
         return cls(utility, class_forget, class_unseen, deleted, unseen, corrected, retained)
 
     def first(self, rows: int) -> "Probes":

@@ -21,6 +21,8 @@ _LEAST_STEPS, _MOST_EPOCHS = 800, 2
 _MOST_EDITS, _BISECTIONS = 3, 6
 # The accuracy, or relative loss, that a short repair can be expected to win back.
 REPAIRABLE = 0.25
+# In utility budgets.
+_HEAVY_COST = 5
 
 
 def by_rounds(job: Job, push: Push, *, start: Model | None = None) -> Trial:
@@ -92,6 +94,7 @@ class _Search:
         self._leaders: list[Trial] = []
         self._untouched = job.trial(job.model)
         self.current = self._untouched if start is None else job.trial(start)
+        job.rebuilt = self.current.reading.cost > _HEAVY_COST
         job.diagnostics["repair_steps"] = 0
 
     def has_steps(self, steps: int) -> bool:
@@ -111,6 +114,7 @@ class _Search:
     def repair(self, push: Push | None, rate: float) -> None:
         """Train on remaining rows until the utility budget is surely kept."""
         assert self._feed is not None
+        self._job.rebuilt |= self.current.reading.cost > _HEAVY_COST
         steps = _FIRST_ROUND
         while not self._mended and self.has_steps(steps):
             before, rates = self.current, _annealed(rate, steps)

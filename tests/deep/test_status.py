@@ -8,7 +8,7 @@ import pytest
 from flax import linen, nnx
 
 import jaxunlearn as ju
-from tests.networks import images
+from tests.networks import images, plain_mlp
 
 CLASS = ju.Request.classes([0])
 SGD = optax.sgd(0.1)
@@ -94,3 +94,11 @@ def test_settings_that_would_do_nothing_or_corrupt_are_refused(mlp, data):
         ju.unlearn(mlp.replace(params={**mlp.params, "order": np.arange(3)}), data, CLASS)
     with pytest.raises(ju.InputError, match="step count as its rate"):
         ju.Recipe(with_field, optax.adam, epochs=1, batch_size=1)
+
+
+def test_a_memorising_model_is_mended_without_validation_rows():
+    (x, y), (x_new, y_new) = images(400, noise=2.0), images(2000, seed=1, noise=2.0)
+    data = ju.Dataset(x, np.where(np.arange(400) < 120, 3 - y, y))
+    model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=200, batch_size=32), data)
+    result = ju.unlearn(model, data, ju.Request.corrections(range(120), y=y[:120]))
+    assert (result.model.predict(x_new) == y_new).mean() > (model.predict(x_new) == y_new).mean() + 0.15
