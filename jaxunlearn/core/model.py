@@ -179,9 +179,7 @@ class Model:
     def _alternatives(self, change: Change | None) -> str:
         """The methods that can serve this model, for error messages."""
         if change is not None and not len(change.after):
-            return (
-                "ju.deep.GradientAscent() or ju.deep.FirstOrder(), which need no retain rows if there is no BatchNorm"
-            )
+            return "ju.deep.GradientAscent() or FirstOrder() if there is no BatchNorm, or ju.Retrain on all the rows"
         return "ju.deep.Finetune(), ju.deep.SecondOrder() or ju.Retrain(recipe)"
 
     def _check_inputs(self, batch: Batch) -> None:

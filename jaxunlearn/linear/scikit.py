@@ -55,14 +55,16 @@ def to_sklearn(model: LinearModel) -> "BaseEstimator":
 
     settings: dict[str, Any] = {"fit_intercept": model.intercept_l2 is not None}
     liblinear = {"intercept_scaling": math.sqrt(model.l2 / model.intercept_l2)} if model.intercept_l2 else {}
+    # scikit-learn 1.10 renames LogisticRegression's C to alpha = 1 / C.
+    strength = {"alpha": model.l2} if "alpha" in LogisticRegression().get_params() else {"C": 1 / model.l2}
     if model.loss_name == "squared":
         estimator = Ridge(alpha=model.l2, **settings)
     elif model.loss_name == "squared_hinge":
         estimator = LinearSVC(C=1 / model.l2, **settings, **liblinear)
     elif liblinear and len(model.classes) == 2:
-        estimator = LogisticRegression(C=1 / model.l2, solver="liblinear", **settings, **liblinear)
+        estimator = LogisticRegression(solver="liblinear", **strength, **settings, **liblinear)
     else:
-        estimator = LogisticRegression(C=1 / model.l2, **settings)
+        estimator = LogisticRegression(**strength, **settings)
     # The estimator cannot mask its inputs, so revoked columns get zero coefficients.
     coef = batches.zero_columns(np.atleast_2d(model.coef), model.revoked)
     estimator.coef_, estimator.intercept_ = coef.reshape(model.coef.shape).copy(), model.intercept.copy()
@@ -83,9 +85,10 @@ def _objective_of(estimator: Any) -> tuple[str, float, float | None]:
             f"from_sklearn takes a LogisticRegression, Ridge or LinearSVC, not a {type(estimator).__name__}. From a "
             "pipeline or a search, pass the final estimator and the rows as it saw them."
         )
-    settings = estimator.get_params()
+    # A setting that is being phased out, and was not given, reads "deprecated".
+    settings = {name: value for name, value in estimator.get_params().items() if str(value) != "deprecated"}
     allowed: dict[str, tuple[Any, ...]] = {
-        "penalty": ("l2", "deprecated"),
+        "penalty": ("l2",),
         "l1_ratio": (0, None),
         "loss": ("squared_hinge",),
         "multi_class": ("ovr",),
@@ -102,11 +105,11 @@ def _objective_of(estimator: Any) -> tuple[str, float, float | None]:
             raise UnsupportedError(f"An estimator with {name}={settings[name]!r} has another objective. {advice}.")
     if not hasattr(estimator, "coef_"):
         raise InputError(f"The {type(estimator).__name__} is not fitted. Call its fit method first.")
-    strengths = np.unique(settings["alpha"] if loss == "squared" else 1 / settings["C"])
+    strengths = np.unique(1 / settings["C"] if "C" in settings else settings["alpha"])
     if len(strengths) != 1 or not strengths[0] > 0:
         raise UnsupportedError(f"The estimator needs one l2 penalty above 0, but has {listed(strengths)}. Refit it.")
     l2 = float(strengths[0])
     if not settings["fit_intercept"]:
         return loss, l2, None
     liblinear = loss == "squared_hinge" or settings["solver"] == "liblinear"
-    return loss, l2, l2 / float(settings["intercept_scaling"]) ** 2 if liblinear else 0.0
+    return loss, l2, l2 / float(settings.get("intercept_scaling", 1)) ** 2 if liblinear else 0.0

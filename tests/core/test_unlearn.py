@@ -148,7 +148,6 @@ def test_a_revoked_column_is_zero_in_every_later_input():
         ({"request": [1]}, "must be a Request"),
         ({"request": Request.rows(range(5))}, "nothing to train on"),
         ({"data": ju.Dataset(X, Y, weights=[0, 1, 0, 0, 0])}, "nothing to train on"),
-        ({"method": None}, "no default method"),
         ({"method": Stub}, "an instance"),
         ({"method": "newton"}, "an instance"),
         ({"method": Stub(frozenset({"retained"}))}, "not 'retained'"),

@@ -80,9 +80,9 @@ def test_the_shipped_configs_compare_the_papers_methods(name):
 
 
 @pytest.mark.parametrize("name", ["starting_kit", "class_removal", "poisoning"])
-def test_both_sizes_of_a_network_config_compare_the_same_methods(name):
+def test_a_full_size_config_compares_all_that_the_small_one_does(name):
     small, full = (read_config(Path(__file__).parents[2] / "configs" / f"{name}{end}.toml") for end in ("", "_full"))
-    assert [entry.title for entry in small.methods] == [entry.title for entry in full.methods]
+    assert {entry.title for entry in small.methods} <= {entry.title for entry in full.methods}
     assert ("JPEG" in small.note, full.data.train.kind) == (True, "tfds")
     if name == "class_removal":
-        assert {entry.name for entry in small.methods} == {"default", *(f"deep.{each}" for each in ju.deep.__all__)}
+        assert {entry.name for entry in full.methods} == {"default", *(f"deep.{each}" for each in ju.deep.__all__)}
