@@ -58,15 +58,14 @@ def loosest(
 
 def quickest(
     afters: list[ju.Dataset], optima: list[np.ndarray], start: LogisticRegression | None
-) -> dict[str, list[float]]:
-    """The quickest solvers on three requests, each with a tolerance for every request, picked after the fact."""
+) -> tuple[str, list[float]]:
+    """The quickest solver on the first three requests, and a tolerance for each request, picked with hindsight."""
     totals: dict[str, float] = {}
     for solver in SOLVERS:
         give_up = min(totals.values(), default=np.inf)
         totals[solver] = sum(loosest(afters[k], optima[k], solver, start, give_up / 2)[0] for k in range(3))
-    near = sorted((solver for solver in totals if totals[solver] < 1.4 * min(totals.values())), key=totals.__getitem__)
-    cases = list(zip(afters, optima, strict=True))
-    return {solver: [loosest(after, optimum, solver, start)[1] for after, optimum in cases] for solver in near[:2]}
+    best = min(totals, key=totals.__getitem__)
+    return best, [loosest(after, optimum, best, start)[1] for after, optimum in zip(afters, optima, strict=True)]
 
 
 def compare(
@@ -76,19 +75,14 @@ def compare(
     # This first read of .x keeps the cost of cutting the matrix out of scikit-learn's time.
     optima = [refit(after, "newton-cg", 1e-12).coef_ for after in afters]
     starts = {"cold refit": None, "warm refit": model.to_sklearn()}
-    peers = {
-        f"{name}, {solver}": (solver, tols, start)
-        for name, start in starts.items()
-        for solver, tols in quickest(afters, optima, start).items()
-    }
+    peers = {name: quickest(afters, optima, start) for name, start in starts.items()}
     errors: dict[str, list[float]] = {name: [] for name in [*METHODS, *peers]}
 
     def run(name: str, index: int) -> None:
         if name in METHODS:
             coef = ju.unlearn(model, data, requests[index](), METHODS[name]).model.coef
         else:
-            solver, tols, start = peers[name]
-            coef = refit(afters[index], solver, tols[index], start).coef_
+            coef = refit(afters[index], peers[name][0], peers[name][1][index], starts[name]).coef_
         errors[name].append(distance(coef, optima[index]))
 
     timings: dict[str, Timing] = {}
@@ -99,14 +93,12 @@ def compare(
     rows = {}
     for name, timing in timings.items():
         mean = statistics.mean(timing.samples)
-        rows[name] = {**timing.as_json(), "mean": mean, "errors": errors[name]}
+        rows[name] = {**timing.as_json(), "mean": mean, "errors": errors[name], "solver": peers.get(name)}
         print(
-            f"  {name:22} first {timing.first * 1e3:7.1f} ms, then mean {mean * 1e3:7.2f}, median "
+            f"  {name:15} first {timing.first * 1e3:7.1f} ms, then mean {mean * 1e3:7.2f}, median "
             f"{timing.median * 1e3:7.2f}; error median {np.median(errors[name]):.1e}, worst {max(errors[name]):.1e}",
+            peers[name][0] if name in peers else "",
         )
-    for name in starts:
-        best = min((peer for peer in peers if peer.startswith(name)), key=lambda peer: rows[peer]["mean"])
-        rows[name] = {"mean": rows[best]["mean"], "quickest": best}
     rows["no update"] = {"errors": [distance(model.coef, optimum) for optimum in optima]}
     print(f"  no update: error median {np.median(rows['no update']['errors']):.1e}")
     return rows
