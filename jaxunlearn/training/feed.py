@@ -1,6 +1,7 @@
 """Shuffled batches, read from the host as they are needed, so that the data need not fit in memory."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -62,7 +63,7 @@ class Feed:
 
     def read(self, steps: range, multiple: int = 1) -> Rows:
         """The batches of those steps, stacked. Their size is rounded up to a `multiple`, with rows of no weight."""
-        positions, weights = (np.stack(part) for part in zip(*map(self._batch, steps), strict=True))
+        positions, weights = (np.concatenate(part) for part in zip(*self._by_epoch(steps), strict=True))
         if spare := -positions.shape[1] % multiple:
             positions = np.pad(positions, ((0, 0), (0, spare)), mode="wrap")
             weights = np.pad(weights, ((0, 0), (0, spare)))
@@ -70,11 +71,15 @@ class Feed:
         x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
         return Rows(x, self.targets[positions], weights, None if self.extra is None else self.extra[positions])
 
-    def _batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        epoch, turn = divmod(step, self.steps_per_epoch)
-        if self._epoch is None or self._epoch[0] != epoch:
-            self._epoch = (epoch, *self._shuffle(epoch))
-        return self._epoch[1][turn], self._epoch[2][turn]
+    def _by_epoch(self, steps: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The positions and weights of those steps' batches, an epoch's share at a time."""
+        while steps:
+            epoch, turn = divmod(steps.start, self.steps_per_epoch)
+            if self._epoch is None or self._epoch[0] != epoch:
+                self._epoch = (epoch, *self._shuffle(epoch))
+            positions, weights = (part[turn :: steps.step][: len(steps)] for part in self._epoch[1:])
+            yield positions, weights
+            steps = steps[len(positions) :]
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         count, steps = len(self.data), self.steps_per_epoch

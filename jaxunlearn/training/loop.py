@@ -76,9 +76,9 @@ class Descent:
             return carry
         place, devices = _placement(mesh), 1 if mesh is None else mesh.size
         carry, key, given, mask = place((carry, key, given, mask), PartitionSpec())
-        signature = _Signature.of(model)
+        signature = Signature.of(model)
         one = tuple(feed.read(steps[:1], devices) for feed in feeds)
-        length = _chunk_length(model, one)
+        length = chunk_length(model, one)
         previous = None
         for span in batches.spans(len(steps), length):
             chunk = steps[span]
@@ -120,14 +120,14 @@ def _cast(leaf: Any, like: Any) -> Any:
     return leaf.astype(jnp.result_type(like))
 
 
-class _Signature(NamedTuple):
+class Signature(NamedTuple):
     """A model without its arrays or its history, neither of which should cause a recompilation."""
 
     structure: Any
     dtypes: tuple[Any, ...]
 
     @classmethod
-    def of(cls, model: Model) -> "_Signature":
+    def of(cls, model: Model) -> "Signature":
         return cls(jax.tree.structure(model._anonymous()), tuple(map(jnp.result_type, jax.tree.leaves(model.params))))
 
     def model(self, params: list[jax.Array], state: PyTree) -> Model:
@@ -143,18 +143,24 @@ def _start(optimizer: optax.GradientTransformation, params: PyTree, state: PyTre
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _advance(
+def _advance(descent: Descent, signature: Signature, carry: Carry, *arguments: Any) -> tuple[Carry, jax.Array]:
+    carry = take_steps(descent, signature, carry, *arguments)
+    return carry, carry.loss + 0
+
+
+def take_steps(
     descent: Descent,
-    signature: _Signature,
+    signature: Signature,
     carry: Carry,
     rows: tuple[Rows, ...],
     scales: jax.Array,
-    first: int,
-    count: int,
+    first: int | jax.Array,
+    count: int | jax.Array,
     key: jax.Array,
-    given: Any,
-    mask: PyTree,
-) -> tuple[Carry, jax.Array]:
+    given: Any = None,
+    mask: PyTree = None,
+) -> Carry:
+    """The loop itself, pure: `count` steps, numbered from `first`. A chunk of one batch always takes its step."""
     trainable = descent.trainable or (True,) * len(signature.dtypes)
 
     def step(turn: Any, carry: Carry) -> Carry:
@@ -176,8 +182,7 @@ def _advance(
         state = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else _cast(new, old), state, carry.state)
         return Carry(jax.tree.unflatten(structure, params), state, optimizer_state, value.astype(jnp.float32))
 
-    carry = step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
-    return carry, carry.loss + 0
+    return step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
 
 
 def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> jax.Array:
@@ -185,19 +190,24 @@ def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> jax.
     return moved.astype(leaf.dtype)
 
 
-def _chunk_length(model: Model, rows: tuple[Rows, ...]) -> int:
+def chunk_length(model: Model, rows: tuple[Rows, ...], lanes: int = 1) -> int:
     """Steps in one compiled loop, which spares a small model the cost of dispatching each."""
     if not loops_well(model, batches.take(rows[0].x, 0)):
         return 1
-    return int(np.clip(_CHUNK_BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(rows)), 1, _CHUNK_STEPS))
+    step_bytes = lanes * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+    return int(np.clip(min(lanes, 4) * _CHUNK_BYTES // step_bytes, 1, _CHUNK_STEPS))
+
+
+def flat_mesh(mesh: Mesh, axis: str) -> Mesh:
+    """One automatic axis over all devices, whatever the names and types of the user's axes."""
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. See jax.make_mesh.")
+    return Mesh(mesh.devices.ravel(), (axis,))
 
 
 @cache
 def _placement(mesh: Mesh | None) -> Callable[[PyTree, PartitionSpec], PyTree]:
     if mesh is None:
         return lambda tree, spec: tree
-    if not isinstance(mesh, Mesh):
-        raise InputError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. See jax.make_mesh.")
-    # One automatic axis over all devices, whatever the names and types of the user's axes.
-    flat = Mesh(mesh.devices.ravel(), ("rows",))
+    flat = flat_mesh(mesh, "rows")
     return lambda tree, spec: jax.device_put(tree, NamedSharding(flat, spec))

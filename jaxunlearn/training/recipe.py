@@ -75,6 +75,34 @@ class MeanLoss:
         return batch.mean(model.loss(outputs, batch.y)), state
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """A recipe set up for some data and a seed: all that decides the trained model."""
+
+    model: Model
+    feed: Feed
+    descent: Descent
+    steps: int
+    key: jax.Array
+
+    @classmethod
+    def of(cls, recipe: Recipe, data: Dataset, seed: int) -> "Run":
+        require_trainable(recipe, data, seed)
+        build_key, step_key = jax.random.split(jax.random.key(seed))
+        model = with_history(recipe._built(build_key), data)
+        with model._precision():
+            feed = Feed.of(model, data, recipe.batch_size, (seed,))
+            steps = recipe.epochs * feed.steps_per_epoch
+            optimizer = _scheduled(recipe.optimizer, steps) if callable(recipe.optimizer) else recipe.optimizer
+        return cls(model, feed, Descent(MeanLoss(recipe.augment), optimizer), steps, step_key)
+
+    def stretches(self, done: int = 0, *, epochwise: bool = False) -> list[range]:
+        """The steps from `done` on, cut where the loss is looked at."""
+        # A stretch spans short epochs where it may, so that the compiled loop stays full.
+        length = self.feed.steps_per_epoch if epochwise else max(self.feed.steps_per_epoch, 2048)
+        return [range(first, min(first + length, self.steps)) for first in range(done, self.steps, length)]
+
+
 def train(
     recipe: Recipe,
     data: Dataset,
@@ -91,39 +119,40 @@ def train(
         checkpoints: A folder to save to after each epoch. If it holds this run's checkpoint, training resumes.
         progress: Show a progress bar on standard error.
     """
+    run = Run.of(recipe, data, seed)
+    with run.model._precision():
+        carry, done = run.descent.start(run.model), 0
+        store = None if checkpoints is None else Checkpoints.of(checkpoints, run.model, run.feed, run.steps)
+        if store is not None:
+            carry, done = store.resumed(carry)
+        with progress_bar(run.steps - done, "Training", progress) as bar:
+            for steps in run.stretches(done, epochwise=store is not None):
+                carry = run.descent.run(run.model, carry, [run.feed], steps, key=run.key, mesh=mesh, bar=bar)
+                require_finite_loss(loss := float(carry.loss), steps.stop)
+                bar.set_postfix(loss=loss)
+                if store is not None:
+                    store.save(carry, steps.stop)
+        return finished(run.model, carry)
+
+
+def require_trainable(recipe: Recipe, data: Dataset, seed: int) -> None:
     if not isinstance(recipe, Recipe):
         raise InputError(f"recipe must be a ju.Recipe, not {type(recipe).__name__}.")
     require_dataset("data", data)
     require_count("seed", seed, least=0)
     if not len(data) or (data.weights is not None and not data.weights.any()):
         raise InputError("The data has no rows to train on.")
-    build_key, step_key = jax.random.split(jax.random.key(seed))
-    model = recipe._built(build_key)._trained_on(data)
-    if data.partial:
-        model = model.replace(_history=History(revoked=data.revoked))
 
-    with model._precision():
-        feed = Feed.of(model, data, recipe.batch_size, (seed,))
-        per_epoch = feed.steps_per_epoch
-        total = recipe.epochs * per_epoch
-        optimizer = _scheduled(recipe.optimizer, total) if callable(recipe.optimizer) else recipe.optimizer
-        descent = Descent(MeanLoss(recipe.augment), optimizer)
-        carry, done = descent.start(model), 0
-        store = None if checkpoints is None else Checkpoints.of(checkpoints, model, feed, total)
-        if store is not None:
-            carry, done = store.resumed(carry)
-        # Without checkpoints a stretch spans short epochs, so that the compiled loop stays full.
-        stretch = per_epoch if store else max(per_epoch, 2048)
-        with progress_bar(total - done, "Training", progress) as bar:
-            for first in range(done, total, stretch):
-                steps = range(first, min(first + stretch, total))
-                carry = descent.run(model, carry, [feed], steps, key=step_key, mesh=mesh, bar=bar)
-                if not np.isfinite(loss := float(carry.loss)):
-                    raise SolverError(f"Training diverged: the loss is {loss} by step {steps.stop:,}. Lower the rate.")
-                bar.set_postfix(loss=loss)
-                if store is not None:
-                    store.save(carry, steps.stop)
-        return finished(model, carry)
+
+def require_finite_loss(loss: float, step: int) -> None:
+    if not np.isfinite(loss):
+        raise SolverError(f"Training diverged: the loss is {loss} by step {step:,}. Lower the rate.")
+
+
+def with_history(model: Model, data: Dataset) -> Model:
+    """`model`, recorded as trained from scratch on `data`. Partial data cannot identify a training set."""
+    model = model._trained_on(data)
+    return model.replace(_history=History(revoked=data.revoked)) if data.partial else model
 
 
 @lru_cache(maxsize=32)

@@ -1,0 +1,100 @@
+"""Telling training runs apart by what they compute, not by the names or addresses of their functions."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.paths import paths
+from jaxunlearn.training.lanes import untyped
+from jaxunlearn.training.loop import Signature, take_steps
+from jaxunlearn.training.recipe import Run
+
+_CALLBACKS = ("pure_callback", "io_callback")
+
+
+class Fingerprints:
+    """Fingerprints runs of one recipe. It lowers a step once for each distinct model function, so keep it for a call.
+
+    Kept for longer, it would miss a change in a variable that the recipe's functions read.
+    """
+
+    def __init__(self) -> None:
+        self._lowered = lru_cache(maxsize=4)(_lowered)
+
+    def of_step(self, run: Run) -> str | None:
+        """Equal for runs whose steps compute the same. None if a step calls back into Python, which is opaque."""
+        with run.model._precision():
+            leaves, structure = jax.tree.flatten((run.descent.start(run.model), run.feed.read(range(1)), run.key))
+            shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.typeof(leaf).dtype) for leaf in leaves)
+            return self._lowered(run.descent, Signature.of(run.model), structure, shapes)
+
+    def of_run(self, run: Run) -> str:
+        """A SHA-256 of all that decides the trained model, equal in every process with the same versions."""
+        if (step := self.of_step(run)) is None:
+            raise UnsupportedError(
+                "This recipe's training step calls back into Python, so a change in it could not be noticed. "
+                "Leave cache out."
+            )
+        feed, data = run.feed, run.feed.data
+        settings = (
+            step,
+            [jax.__version__, metadata.version("jaxunlearn")],
+            [int(number) for number in (run.steps, feed.batch_size, *feed.seed)],
+            [str(column) for column in data.revoked],
+            data.partial,
+            paths((run.model.params, run.model.state)),
+        )
+        with run.model._precision():
+            # The whole carry, because an optimiser may keep its settings in its state.
+            start = run.descent.start(run.model), run.key
+        return _sha256(repr(settings), jax.tree.leaves((start, data._table.content[data._rows], data.weights)))
+
+
+def _lowered(descent: Any, signature: Signature, structure: Any, shapes: tuple[Any, ...]) -> str | None:
+    # Flat arguments and results, which the text would otherwise name.
+    def step(number: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+        carry, rows, key = jax.tree.unflatten(structure, leaves)
+        return jax.tree.leaves(take_steps(descent, signature, carry, (rows,), jax.numpy.ones(1), number, 1, key))
+
+    traced = jax.jit(step).trace(np.int32(0), *shapes)
+    programs = list(_programs(traced.jaxpr))
+    equations = [equation for program in programs for equation in getattr(program, "jaxpr", program).eqns]
+    if any(equation.primitive.name in _CALLBACKS for equation in equations):
+        return None
+    # JAX may pass constants as hidden arguments, and then the text does not hold their values.
+    constants = [value for program in programs for value in getattr(program, "consts", ())]
+    constants += [atom.val for equation in equations for atom in equation.invars if isinstance(atom, Literal)]
+    return _sha256(_without_names(traced.lower().as_text()), constants)
+
+
+def _programs(program: Any) -> Iterator[Any]:
+    """A jaxpr, closed or not, and all those inside it."""
+    yield program
+    for equation in program.eqns:
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _programs(inner)
+
+
+def _without_names(text: str) -> str:
+    """The module with its inner functions numbered, since they are named after the Python ones."""
+    symbol = r'@(?:"[^"]*"|[\w$.-]+)'
+    numbers = {name: f"@{at}" for at, name in enumerate(re.findall(rf"func\.func private ({symbol})", text))}
+    return re.sub(symbol, lambda match: numbers.get(match[0], match[0]), text)
+
+
+def _sha256(text: str, arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for array in map(np.asarray, map(untyped, arrays)):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

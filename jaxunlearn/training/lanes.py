@@ -1,0 +1,192 @@
+"""Independent descents, called lanes, in one program: spread over devices, and batched on each.
+
+Every array has a leading lane axis and is sharded along it. Nothing is replicated and nothing is exchanged, so a
+lane's weights can depend only on its own rows.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm import tqdm
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.training.feed import Feed, Rows
+from jaxunlearn.training.loop import Carry, Descent, Signature, chunk_length, flat_mesh, take_steps
+
+_BY_LANE = PartitionSpec("lanes")
+
+
+class Lane(NamedTuple):
+    """The work of one descent. With no steps it is idle: its carry keeps its bits."""
+
+    feed: Feed
+    steps: range
+    key: jax.Array
+
+
+def lane_mesh(mesh: Mesh | None) -> Mesh:
+    """The devices that hold the lanes, in order. Without a mesh, the default device."""
+    if mesh is None:
+        return Mesh(np.array([*jax.device_put(np.float32(0)).devices()]), ("lanes",))
+    return flat_mesh(mesh, "lanes")
+
+
+def stacked(trees: Sequence[PyTree], mesh: Mesh | None = None) -> PyTree:
+    """One tree with a lane axis. Of n devices, the first holds the first `len(trees) / n` lanes, and so on."""
+    mesh = lane_mesh(mesh)
+    held = _held(mesh, len(trees))
+
+    def stack(*leaves: Any) -> jax.Array:
+        blocks = (np.stack([untyped(leaves[number]) for number in numbers]) for numbers in held.values())
+        return _typed(_assembled(mesh, list(held), *blocks), leaves[0])
+
+    return jax.tree.map(stack, *trees)
+
+
+def unstacked(tree: PyTree) -> list[PyTree]:
+    """Each lane's tree, on the default device. If the mesh spans processes, all must call, and each gets them all."""
+    leaves, structure = jax.tree.flatten(tree)
+    wholes = [_gathered(untyped(leaf)) for leaf in leaves]
+    # Copies, or one lane that is kept would keep the memory of them all.
+    lanes = jax.device_put([[np.array(part) for part in parts] for parts in zip(*wholes, strict=True)])
+    return [jax.tree.unflatten(structure, map(_typed, parts, leaves)) for parts in lanes]
+
+
+def run_lanes(
+    descent: Descent,
+    model: Model,
+    carries: Carry,
+    lanes: Sequence[Lane],
+    mesh: Mesh | None = None,
+    bar: tqdm | None = None,
+) -> Carry:
+    """Take each lane's steps. `carries` comes from `stacked` on the same mesh, and is consumed.
+
+    A lane that has a device to itself may have any number of steps, and ends with the same bits whatever the other
+    lanes do. Lanes that share a device run under `vmap`, which rounds differently, and take equally many steps or none.
+
+    Args:
+        model: Gives the function, the loss and the dtypes of every lane.
+        lanes: The same in every process. A process reads only the feeds of the lanes on its own devices.
+    """
+    mesh = lane_mesh(mesh)
+    held = _held(mesh, len(lanes))
+    for numbers in held.values():
+        if len(counts := {len(lanes[number].steps) for number in numbers} - {0}) > 1:
+            raise InputError(
+                f"Lanes on one device must take equally many steps, not {listed(sorted(counts))}. "
+                "Give each a device of its own."
+            )
+    if not (longest := max(len(lane.steps) for lane in lanes)):
+        return carries
+    local = [lanes[number] for numbers in held.values() for number in numbers]
+    # A process whose lanes are all idle needs the shapes too, to compile the same program.
+    sample = next((lane for lane in local if lane.steps), local[0]).feed.read(range(1))
+    length = chunk_length(model, (sample,), lanes=len(lanes) // mesh.size)
+    signature, keys = Signature.of(model), stacked([lane.key for lane in lanes], mesh)
+    previous = None
+    for span in batches.spans(longest, length):
+        chunk = [lane._replace(steps=lane.steps[span]) for lane in lanes]
+        blocks = [_block([chunk[number] for number in numbers], sample, length) for numbers in held.values()]
+        rows, firsts, counts = jax.tree.map(partial(_assembled, mesh, list(held)), *blocks)
+        carries, done = _advance_lanes(descent, signature, mesh, carries, rows, firsts, counts, keys)
+        # One chunk ahead, as in `Descent.run`.
+        jax.block_until_ready(previous)
+        previous = done
+        if bar is not None:
+            bar.update(sum(len(lane.steps) for lane in chunk))
+    return carries
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def _advance_lanes(
+    descent: Descent, signature: Signature, mesh: Mesh, carries: Carry, *arguments: Any
+) -> tuple[Carry, jax.Array]:
+    def on_device(carries: Carry, rows: Rows, firsts: jax.Array, counts: jax.Array, keys: jax.Array) -> Carry:
+        width, length = rows.weights.shape[:2]
+        # One count for the device: under vmap, a count for each lane would select the whole carry at every step.
+        most = counts.max()
+
+        def advance(carry: Carry, rows: Rows, first: jax.Array, count: jax.Array, key: jax.Array) -> Carry:
+            moved = take_steps(descent, signature, carry, (rows,), jnp.ones(length, jnp.float32), first, most, key)
+            return jax.tree.map(lambda new, old: jnp.where(count > 0, new, old), moved, carry)
+
+        lanes = carries, rows, firsts, counts, keys
+        if width > 1:
+            return jax.vmap(advance)(*lanes)
+        return jax.tree.map(lambda leaf: leaf[None], advance(*batches.take(lanes, 0)))
+
+    # Nothing is replicated, so there is nothing to check; and the check would ask more of a user's own loops.
+    carries = jax.shard_map(on_device, mesh=mesh, in_specs=_BY_LANE, out_specs=_BY_LANE, check_vma=False)(
+        carries, *arguments
+    )
+    return carries, carries.loss + 0
+
+
+def _block(lanes: Sequence[Lane], sample: Rows, length: int) -> tuple[Rows, np.ndarray, np.ndarray]:
+    """What one device needs for a chunk: its lanes' batches, padded with zeros, their first steps and their counts."""
+
+    def zeros(part: np.ndarray) -> np.ndarray:
+        return np.zeros((len(lanes), length, *part.shape[1:]), jax.dtypes.canonicalize_dtype(part.dtype))
+
+    block = jax.tree.map(zeros, sample)
+    for number, lane in enumerate(lanes):
+        if lane.steps:
+            rows = lane.feed.read(lane.steps)
+            if _form(rows) != _form(sample):
+                raise InputError(
+                    f"Models that train together need batches of one form, not {_form(sample)} and {_form(rows)}. "
+                    "Give them views of one Dataset, each with at least a batch of rows."
+                )
+            for whole, part in zip(jax.tree.leaves(block), jax.tree.leaves(rows), strict=True):
+                whole[number, : len(part)] = part
+    firsts, counts = np.array([(lane.steps.start, len(lane.steps)) for lane in lanes], np.int32).T
+    return block, firsts, counts
+
+
+def _form(rows: Rows) -> Any:
+    return jax.tree.map(lambda part: (jax.dtypes.canonicalize_dtype(part.dtype), part.shape[1:]), tuple(rows))
+
+
+def _held(mesh: Mesh, lanes: int) -> dict[Any, range]:
+    """The numbers of the lanes on each of this process's devices."""
+    width, spare = divmod(lanes, mesh.size)
+    if spare or not width:
+        raise InputError(f"{lanes} lanes cannot be shared equally among {mesh.size} devices. Add idle ones.")
+    local = set(mesh.local_devices)
+    return {device: range(at * width, (at + 1) * width) for at, device in enumerate(mesh.devices) if device in local}
+
+
+def _assembled(mesh: Mesh, devices: list[Any], *blocks: np.ndarray) -> jax.Array:
+    """The global array of which these devices hold these blocks. No block goes anywhere else."""
+    shape = (mesh.size * len(blocks[0]), *blocks[0].shape[1:])
+    shards = jax.device_put(list(blocks), devices)
+    return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _BY_LANE), shards)
+
+
+def _gathered(array: jax.Array) -> np.ndarray:
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def untyped(leaf: Any) -> Any:
+    """The leaf in a form that NumPy takes: a key becomes its bits."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _typed(array: jax.Array, like: Any) -> jax.Array:
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if _is_key(like) else array
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
