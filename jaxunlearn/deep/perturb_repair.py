@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count
+from jaxunlearn.core.layers import Layer, Network, network_of
 from jaxunlearn.core.model import Model, PyTree
 from jaxunlearn.core.paths import paths
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.finetune import finetuning
 from jaxunlearn.deep.gradients import Leaves, leaves_of, summed_gradient
 from jaxunlearn.deep.job import Job, Trial, sgd
-from jaxunlearn.deep.layers import Layer, Network, network_of
 from jaxunlearn.deep.objectives import remaining_loss
 from jaxunlearn.deep.search import REPAIRABLE, by_rounds
 

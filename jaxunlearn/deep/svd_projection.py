@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.layers import network_of
 from jaxunlearn.core.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of
 from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.layers import network_of
 from jaxunlearn.deep.search import Edit, by_edits, log_range
 from jaxunlearn.training.feed import Rows
 

@@ -1,8 +1,6 @@
 """A convolution whose gradients are quick on a CPU."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -11,22 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxunlearn.core.layers import is_native
 from jaxunlearn.nets.products import Window, by_chunk, by_pixel
 
 # Up to this many output pixels, skipping the padding pays for a product each.
 _FEW_PIXELS = 4
-_NATIVE = ContextVar("native", default=False)
 _NHWC = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
-
-
-@contextlib.contextmanager
-def native() -> Iterator[None]:
-    """Trace plain `lax.conv_general_dilated` on the kernel as given. A `jit` that was traced before is unaffected."""
-    token = _NATIVE.set(True)
-    try:
-        yield
-    finally:
-        _NATIVE.reset(token)
 
 
 def convolution(
@@ -57,7 +45,7 @@ def convolution(
         )
 
     if (
-        _NATIVE.get()
+        is_native()
         or jax.default_backend() != "cpu"
         or lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers) != _NHWC
         or {*(lhs_dilation or ()), *(rhs_dilation or ()), feature_group_count, batch_group_count} != {1}

@@ -10,8 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from jaxunlearn.core.layers import native
 from jaxunlearn.nets import convolution, products
-from jaxunlearn.nets.convolution import native
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 

@@ -1,7 +1,9 @@
 """A network's dense and convolutional layers, read from its traced program, so that any model function will do."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,35 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.model import Model
-from jaxunlearn.nets.convolution import native
+
+_NATIVE = ContextVar("native", default=False)
+
+
+@contextlib.contextmanager
+def native() -> Iterator[None]:
+    """Have our networks trace plain `lax.conv_general_dilated`. A `jit` that was traced before is unaffected."""
+    token = _NATIVE.set(True)
+    try:
+        yield
+    finally:
+        _NATIVE.reset(token)
+
+
+def is_native() -> bool:
+    return _NATIVE.get()
+
+
+def flat_program(model: Model, x: Batch) -> Any:
+    """The forward pass as one list of primitives. It takes the leaves of the weights, the state and `x`."""
+    with native(), jax.disable_jit():
+        return jax.make_jaxpr(lambda params, state, x: model.apply(params, state, x)[0])(model.params, model.state, x)
+
+
+def tap(program: Any, variables: list[Any], model: Model, x: Batch) -> list[jax.Array]:
+    """The values that those variables of a `flat_program` take."""
+    info = program.jaxpr.debug_info._replace(result_paths=None)
+    tapped = program.replace(jaxpr=program.jaxpr.replace(outvars=variables, debug_info=info))
+    return jaxpr_as_fun(tapped)(*jax.tree.leaves((model.params, model.state, x)))
 
 
 class Layer(NamedTuple):
@@ -74,10 +104,7 @@ class Network(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, x: Batch) -> "Network":
-        with native(), jax.disable_jit():  # both make the program one flat list of primitives
-            traced = jax.make_jaxpr(lambda params, state, x: model.apply(params, state, x)[0])(
-                model.params, model.state, x
-            )
+        traced = flat_program(model, x)
         count = len(jax.tree.leaves(model.params))
         # Which leaf each variable is a mere cast or transpose of, and with which order of axes.
         sources = {var: (leaf, tuple(range(var.aval.ndim))) for leaf, var in enumerate(traced.jaxpr.invars[:count])}
@@ -96,10 +123,7 @@ class Network(NamedTuple):
                 layers.setdefault(leaf, Layer(leaf, position, tuple(axes[axis] for axis in spec), equation))
 
         def inputs(model: Model, x: Batch) -> list[jax.Array]:
-            outvars = [layer.equation.invars[0] for layer in layers.values()]
-            info = traced.jaxpr.debug_info._replace(result_paths=None)
-            tapped = traced.replace(jaxpr=traced.jaxpr.replace(outvars=outvars, debug_info=info))
-            return jaxpr_as_fun(tapped)(*jax.tree.leaves((model.params, model.state, x)))
+            return tap(traced, [layer.equation.invars[0] for layer in layers.values()], model, x)
 
         return cls(list(layers.values()), last_uses, inputs)
 
