@@ -1,6 +1,7 @@
-"""The networks of `training_step`, written and trained in PyTorch in the usual way."""
+"""The networks of `training_step` and `audit_references`, written and trained in PyTorch in the usual way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -47,22 +48,61 @@ def resnet_steps(images: np.ndarray, labels: np.ndarray, batch: int, *, channels
     return _steps(network, optimizer, x, labels, batch)
 
 
+def mlp(sizes: Sequence[int]) -> nn.Module:
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
 def mlp_steps(
     sizes: Sequence[int], x: np.ndarray, labels: np.ndarray, batch: int, *, fused: bool
 ) -> Callable[[int], None]:
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-    network = nn.Sequential(*layers[:-1])
+    network = mlp(sizes)
     optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=fused)
     run = _steps(network, optimizer, torch.from_numpy(x), labels, batch)
 
     def on_one_thread(epochs: int) -> None:
         # Products this small gain little from more threads, whose waiting is ruinous on a busy machine.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        run(epochs)
-        torch.set_num_threads(threads)
+        with _threads(1):
+            run(epochs)
 
     return on_one_thread
+
+
+def trained_mlps(
+    sizes: Sequence[int],
+    x: np.ndarray,
+    labels: np.ndarray,
+    batch: int,
+    *,
+    epochs: int,
+    seeds: Sequence[int],
+    fused: bool,
+    threads: int,
+) -> list[nn.Module]:
+    """A network for each seed, built and trained one after another."""
+    networks = []
+    with _threads(threads):
+        for seed in seeds:
+            torch.manual_seed(seed)
+            networks.append(network := mlp(sizes))
+            optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=fused)
+            _steps(network, optimizer, torch.from_numpy(x), labels, batch)(epochs)
+    return networks
+
+
+def predictions(network: nn.Module, x: np.ndarray) -> np.ndarray:
+    with torch.no_grad():
+        return network(torch.from_numpy(x)).argmax(dim=1).numpy()
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _steps(

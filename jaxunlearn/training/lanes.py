@@ -4,9 +4,13 @@ Every array has a leading lane axis and is sharded along it. Nothing is replicat
 lane's weights can depend only on its own rows.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +24,11 @@ from jaxunlearn.core.model import Model, PyTree
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, Signature, chunk_length, flat_mesh, take_steps
 
+# call(carries) -> (carries, an array that is ready when they are, and outlives their donation)
+_Call: TypeAlias = Callable[[Carry], tuple[Carry, jax.Array]]
+
 _BY_LANE = PartitionSpec("lanes")
+_ALIGNMENT = 64
 
 
 class Lane(NamedTuple):
@@ -33,9 +41,10 @@ class Lane(NamedTuple):
 
 def lane_mesh(mesh: Mesh | None) -> Mesh:
     """The devices that hold the lanes, in order. Without a mesh, the default device."""
-    if mesh is None:
+    if mesh is not None:
+        return flat_mesh(mesh, "lanes")
+    with jax.set_mesh(None):
         return Mesh(np.array([*jax.device_put(np.float32(0)).devices()]), ("lanes",))
-    return flat_mesh(mesh, "lanes")
 
 
 def stacked(trees: Sequence[PyTree], mesh: Mesh | None = None) -> PyTree:
@@ -76,38 +85,88 @@ def run_lanes(
         model: Gives the function, the loss and the dtypes of every lane.
         lanes: The same in every process. A process reads only the feeds of the lanes on its own devices.
     """
-    mesh = lane_mesh(mesh)
+    previous = None
+    for call, steps in _calls(descent, model, carries, lanes, lane_mesh(mesh)):
+        carries, done = call(carries)
+        # One chunk ahead, as in `Descent.run`.
+        jax.block_until_ready(previous)
+        previous = done
+        if bar is not None:
+            bar.update(steps)
+    return carries
+
+
+def run_abreast(
+    descent: Descent,
+    model: Model,
+    carries: Sequence[Carry],
+    lanes: Sequence[Sequence[Lane]],
+    mesh: Mesh | None = None,
+    bar: tqdm | None = None,
+) -> list[Carry]:
+    """`run_lanes` on several sets of lanes at once, with the same bits. The mesh must be within this process.
+
+    XLA keeps a small step on one core of a CPU, and runs the calls of one thread in turn. So each set gets a thread.
+    Those only run compiled code: feeds and the user's functions stay in the caller's thread, with its JAX settings.
+    """
+    if len(lanes) == 1:
+        return [run_lanes(descent, model, carries[0], lanes[0], mesh, bar)]
+    x64, mesh = jax.config.read("jax_enable_x64"), lane_mesh(mesh)
+
+    def after(earlier: Future[Carry], call: _Call) -> Carry:
+        with jax.enable_x64(x64):
+            return jax.block_until_ready(call(earlier.result())[0])
+
+    def advanced(thread: ThreadPoolExecutor, start: Carry, own: Sequence[Lane]) -> Iterator[Future[Carry]]:
+        yield (latest := thread.submit(lambda: start))
+        for call, steps in _calls(descent, model, start, own, mesh):
+            earlier, latest = latest, thread.submit(after, latest, call)
+            yield latest
+            earlier.result()
+            if bar is not None:
+                bar.update(steps)
+
+    with ExitStack() as stack:
+        streams = [
+            advanced(stack.enter_context(ThreadPoolExecutor(1)), *job) for job in zip(carries, lanes, strict=True)
+        ]
+        ends: dict[int, Future[Carry]] = {}
+        for turn in zip_longest(*streams):
+            ends |= {at: future for at, future in enumerate(turn) if future is not None}
+        return [future.result() for future in ends.values()]
+
+
+def _calls(
+    descent: Descent, model: Model, carries: Carry, lanes: Sequence[Lane], mesh: Mesh
+) -> Iterator[tuple[_Call, int]]:
+    """For each chunk, the compiled program with its rows bound, and how many steps it takes over all lanes."""
     held = _held(mesh, len(lanes))
-    for numbers in held.values():
-        if len(counts := {len(lanes[number].steps) for number in numbers} - {0}) > 1:
+    if len(carries.loss) != len(lanes):
+        raise InputError(f"There are {len(lanes)} lanes but {len(carries.loss)} carries. Stack one for each lane.")
+    for at in batches.spans(len(lanes), width := len(lanes) // mesh.size):
+        if len(counts := {len(lane.steps) for lane in lanes[at]} - {0}) > 1:
             raise InputError(
                 f"Lanes on one device must take equally many steps, not {listed(sorted(counts))}. "
                 "Give each a device of its own."
             )
     if not (longest := max(len(lane.steps) for lane in lanes)):
-        return carries
+        return
     local = [lanes[number] for numbers in held.values() for number in numbers]
     # A process whose lanes are all idle needs the shapes too, to compile the same program.
     sample = next((lane for lane in local if lane.steps), local[0]).feed.read(range(1))
-    length = chunk_length(model, (sample,), lanes=len(lanes) // mesh.size)
-    signature, keys = Signature.of(model), stacked([lane.key for lane in lanes], mesh)
-    previous = None
+    length = chunk_length(model, (sample,), lanes=width)
+    keys, program = stacked([lane.key for lane in lanes], mesh), None
     for span in batches.spans(longest, length):
         chunk = [lane._replace(steps=lane.steps[span]) for lane in lanes]
         blocks = [_block([chunk[number] for number in numbers], sample, length) for numbers in held.values()]
-        rows, firsts, counts = jax.tree.map(partial(_assembled, mesh, list(held)), *blocks)
-        carries, done = _advance_lanes(descent, signature, mesh, carries, rows, firsts, counts, keys)
-        # One chunk ahead, as in `Descent.run`.
-        jax.block_until_ready(previous)
-        previous = done
-        if bar is not None:
-            bar.update(sum(len(lane.steps) for lane in chunk))
-    return carries
+        work = (*jax.tree.map(partial(_assembled, mesh, list(held)), *blocks), keys)
+        program = program or _advance_lanes.lower(descent, Signature.of(model), mesh, work, carries).compile()
+        yield partial(program, work), sum(len(lane.steps) for lane in chunk)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _advance_lanes(
-    descent: Descent, signature: Signature, mesh: Mesh, carries: Carry, *arguments: Any
+    descent: Descent, signature: Signature, mesh: Mesh, work: tuple[Any, ...], carries: Carry
 ) -> tuple[Carry, jax.Array]:
     def on_device(carries: Carry, rows: Rows, firsts: jax.Array, counts: jax.Array, keys: jax.Array) -> Carry:
         width, length = rows.weights.shape[:2]
@@ -125,30 +184,33 @@ def _advance_lanes(
 
     # Nothing is replicated, so there is nothing to check; and the check would ask more of a user's own loops.
     carries = jax.shard_map(on_device, mesh=mesh, in_specs=_BY_LANE, out_specs=_BY_LANE, check_vma=False)(
-        carries, *arguments
+        carries, *work
     )
     return carries, carries.loss + 0
 
 
 def _block(lanes: Sequence[Lane], sample: Rows, length: int) -> tuple[Rows, np.ndarray, np.ndarray]:
     """What one device needs for a chunk: its lanes' batches, padded with zeros, their first steps and their counts."""
-
-    def zeros(part: np.ndarray) -> np.ndarray:
-        return np.zeros((len(lanes), length, *part.shape[1:]), jax.dtypes.canonicalize_dtype(part.dtype))
-
-    block = jax.tree.map(zeros, sample)
+    block = jax.tree.map(lambda part: _aligned((len(lanes), length, *part.shape[1:]), part.dtype), sample)
     for number, lane in enumerate(lanes):
-        if lane.steps:
-            rows = lane.feed.read(lane.steps)
-            if _form(rows) != _form(sample):
-                raise InputError(
-                    f"Models that train together need batches of one form, not {_form(sample)} and {_form(rows)}. "
-                    "Give them views of one Dataset, each with at least a batch of rows."
-                )
-            for whole, part in zip(jax.tree.leaves(block), jax.tree.leaves(rows), strict=True):
-                whole[number, : len(part)] = part
+        rows = lane.feed.read(lane.steps) if lane.steps else batches.take(sample, slice(0))
+        if _form(rows) != _form(sample):
+            raise InputError(
+                f"Models that train together need batches of one form, not {_form(sample)} and {_form(rows)}. "
+                "Give them views of one Dataset, each with at least a batch of rows."
+            )
+        for whole, part in zip(jax.tree.leaves(block), jax.tree.leaves(rows), strict=True):
+            whole[number, : len(part)] = part
+            whole[number, len(part) :] = 0
     firsts, counts = np.array([(lane.steps.start, len(lane.steps)) for lane in lanes], np.int32).T
     return block, firsts, counts
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An unfilled array in JAX's version of `dtype`, at an address where a CPU device can use it without a copy."""
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
 
 
 def _form(rows: Rows) -> Any:

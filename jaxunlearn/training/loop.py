@@ -194,8 +194,9 @@ def chunk_length(model: Model, rows: tuple[Rows, ...], lanes: int = 1) -> int:
     """Steps in one compiled loop, which spares a small model the cost of dispatching each."""
     if not loops_well(model, batches.take(rows[0].x, 0)):
         return 1
-    step_bytes = lanes * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
-    return int(np.clip(min(lanes, 4) * _CHUNK_BYTES // step_bytes, 1, _CHUNK_STEPS))
+    # Wider programs get larger chunks, or each would hold too few steps to pay for its dispatch.
+    step_bytes = min(lanes, 4) * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+    return int(np.clip(_CHUNK_BYTES // step_bytes, 1, _CHUNK_STEPS))
 
 
 def flat_mesh(mesh: Mesh, axis: str) -> Mesh:

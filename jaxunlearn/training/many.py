@@ -1,5 +1,6 @@
 """Training many models of one recipe at once."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
@@ -13,13 +14,18 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.model import Model
 from jaxunlearn.training.fingerprint import Fingerprints
-from jaxunlearn.training.lanes import Lane, lane_mesh, run_lanes, stacked, unstacked
+from jaxunlearn.training.lanes import Lane, lane_mesh, run_abreast, stacked, unstacked
 from jaxunlearn.training.loop import Signature, finished, progress_bar
-from jaxunlearn.training.programs import loops_well
+from jaxunlearn.training.programs import loops_well, working_values
 from jaxunlearn.training.recipe import Recipe, Run, require_finite_loss, require_trainable
 
 _MOST_TOGETHER = 32
-_CPU_WEIGHTS = 1 << 18
+# Sizes in `working_values`. A CPU gains from vmap only while a step's fixed costs matter, and no more beyond four.
+_CPU_TOGETHER, _CPU_SMALL = 4, 1 << 17
+# Past this XLA spreads one step over the cores. Below it, one thread can feed about this many others.
+_CPU_THREADS, _CPU_LARGE = 8, 1 << 22
+# With gradients and an optimiser's state, about 2 GB of an accelerator.
+_ACCELERATOR_VALUES = 1 << 27
 
 
 def train_many(
@@ -39,7 +45,8 @@ def train_many(
     Args:
         datasets: With equal numbers of rows; usually views of one Dataset.
         mesh: Spread the models over these devices. Each model stays on one.
-        together: How many models a device trains at once. By default it follows from the model and the backend.
+        together: How many models a device trains at once, under `vmap`. By default this follows from the model's size
+            and the backend, and on a CPU each core trains that many.
         progress: Show a progress bar on standard error.
     """
     return chain.from_iterable(train_groups(recipe, datasets, seeds, mesh=mesh, together=together, progress=progress))
@@ -86,21 +93,20 @@ def _groups(
         return
     runs = (Run.of(recipe, data, seed) for data, seed in zip(datasets, seeds, strict=True))
     leader, fingerprints = next(runs), Fingerprints()
-    size = mesh.size * _width(leader, mesh, len(seeds), together)
-    group, lanes = [leader], 0
-
-    def trained() -> list[Model]:
-        # A short last group is padded to the size of those before it, and so runs their program.
-        return _trained(leader, group, max(lanes, -(-len(group) // mesh.size) * mesh.size), mesh, bar)
-
+    width, threads = _layout(leader, mesh, len(seeds), together)
+    group, size = [leader], mesh.size * width
     with progress_bar(len(seeds) * leader.steps, f"Training {len(seeds)} models", progress) as bar:
-        for run in runs:
-            alike = _alike(leader, run, fingerprints)
-            if len(group) == size or not alike:
-                yield trained()
-                leader, group, lanes = (leader, [], size) if alike else (run, [], 0)
-            group.append(run)
-        yield trained()
+        # Until the leader's program has run once, it need be no wider than its first group.
+        compiled = False
+        for run in chain(runs, [None]):
+            alike = run is not None and _alike(leader, run, fingerprints)
+            if len(group) == size * threads or not alike:
+                needed = -(-len(group) // mesh.size) * mesh.size
+                yield _trained(leader, group, size if compiled else min(size, needed), mesh, bar)
+                group, compiled = [], alike
+            if run is not None:
+                leader = leader if alike else run
+                group.append(run)
 
 
 def _alike(leader: Run, run: Run, fingerprints: Fingerprints) -> bool:
@@ -108,38 +114,43 @@ def _alike(leader: Run, run: Run, fingerprints: Fingerprints) -> bool:
     if Signature.of(leader.model) == Signature.of(run.model):
         return True
     # A build that defines its own functions returns new ones each time, and they may hold values drawn from its key.
-    shapes = [jax.tree.structure((each.model.params, each.model.state)) for each in (leader, run)]
+    trees = {jax.tree.structure((each.model.params, each.model.state)) for each in (leader, run)}
     step = fingerprints.of_step(leader)
-    return shapes[0] == shapes[1] and step is not None and step == fingerprints.of_step(run)
+    return len(trees) == 1 and step is not None and step == fingerprints.of_step(run)
 
 
-def _width(run: Run, mesh: Mesh, count: int, together: int | None) -> int:
-    """Lanes on each device."""
+def _layout(run: Run, mesh: Mesh, count: int, together: int | None) -> tuple[int, int]:
+    """The lanes that one call of the program has on each device, and how many such calls run at once."""
     share = -(-count // mesh.size)
     if together is not None:
-        return min(together, share)
+        return min(together, share), 1
     with run.model._precision():
-        most = _most_together(run, mesh.local_devices[0])
-    # Groups of even size, so that little of the last is padding.
-    return -(-share // -(-share // most))
+        x = batches.take(run.feed.read(range(1)).x, 0)
+        values, loops = working_values(run.model, x), loops_well(run.model, x)
+    if mesh.devices[0].platform != "cpu":
+        most, threads = int(np.clip(_ACCELERATOR_VALUES // values, 1, _MOST_TOGETHER)), 1
+    else:
+        most = _CPU_TOGETHER if loops and values <= _CPU_SMALL else 1
+        threads = 1 if values > _CPU_LARGE or mesh.is_multi_process else min(_cores() // mesh.size, _CPU_THREADS)
+    # Calls of even width, so that little of the last is padding.
+    return -(-share // -(-share // most)), max(threads, 1)
 
 
-def _most_together(run: Run, device: jax.Device) -> int:
-    x = batches.take(run.feed.read(range(1)).x, 0)
-    if not loops_well(run.model, x):
-        return 1
-    weights = sum(np.size(leaf) for leaf in jax.tree.leaves(run.model.params))
-    return int(np.clip(_CPU_WEIGHTS // max(weights, 1), 1, _MOST_TOGETHER))
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _trained(leader: Run, runs: list[Run], size: int, mesh: Mesh, bar: tqdm) -> list[Model]:
-    padded = runs + runs[:1] * (size - len(runs))
-    with leader.model._precision():
-        carries = stacked([leader.descent.start(run.model) for run in padded], mesh)
+    """Train in sets of `size` lanes. Idle lanes fill the last, so that every set runs the same program."""
+    padded = runs + runs[:1] * (-len(runs) % size)
+    sets = list(batches.spans(len(padded), size))
+    # A mesh that the caller has made current would clash with that of the lanes.
+    with leader.model._precision(), jax.set_mesh(None):
+        carries = [stacked([leader.descent.start(run.model) for run in padded[span]], mesh) for span in sets]
         for steps in leader.stretches():
             lanes = [Lane(run.feed, steps if at < len(runs) else range(0), run.key) for at, run in enumerate(padded)]
-            carries = run_lanes(leader.descent, leader.model, carries, lanes, mesh, bar)
-            for loss in unstacked(carries.loss):
+            carries = run_abreast(leader.descent, leader.model, carries, [lanes[span] for span in sets], mesh, bar)
+            for loss in chain.from_iterable(unstacked(carry.loss) for carry in carries):
                 require_finite_loss(float(loss), steps.stop)
-        ends = unstacked(carries._replace(optimizer_state=None))
+        ends = chain.from_iterable(unstacked(carry._replace(optimizer_state=None)) for carry in carries)
         return [finished(run.model, carry) for run, carry in zip(runs, ends, strict=False)]
