@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jaxunlearn.core.lazy import lazy_names
+
 if TYPE_CHECKING:
     from jaxunlearn import audit, curvature, datasets, deep, linear, nets, training
     from jaxunlearn.core.dataset import Dataset
@@ -77,11 +79,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    for home, names in _HOMES.items():
-        if name in names:
-            value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
-            return value
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return lazy_names(__name__, _HOMES)(name)
 
 
 def __dir__() -> list[str]:

@@ -35,7 +35,11 @@ SURFACE = {
         Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep linear
         load nets save train training unlearn
     """,
-    "jaxunlearn.audit": "AttackResult loss_attack per_sample_loss",
+    "jaxunlearn.audit": """
+        AttackResult Report anamnesis_index evaluate evaluate_scores forgetting_score invert linear_probe lira
+        logit_confidence loss_attack per_sample_loss references relearn_target relearn_time rmia save_comparison
+        separation shadows
+    """,
     "jaxunlearn.curvature": "Solution cg dense_hessian gauss_newton_product hvp influence_step inverse_hessian lissa",
     "jaxunlearn.datasets": "load read_idx read_npz read_parquet",
     "jaxunlearn.deep": """

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import InputError, listed, require_count
-from jaxunlearn.core.keys import is_text
-from jaxunlearn.core.model import CHUNK_ROWS, Model, row_losses
+from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.scoring import scored_chunks
 
 
 def per_sample_loss(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np.ndarray:
@@ -24,17 +23,4 @@ def per_sample_loss(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS
         raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
     require_dataset("data", data)
     require_count("chunk_size", chunk_size)
-    model._check_inputs(data._table.inputs.sample)
-    losses = []
-    with model._precision():
-        targets = model._targets(data)
-        if is_text(targets):
-            raise InputError(
-                f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them."
-            )
-        for span, batch in data._chunks(chunk_size):
-            outputs = model._chunk_outputs(batch, chunk_size)
-            chunk = row_losses(model.loss, outputs, batches.pad(targets[span], chunk_size))
-            # Fetching each chunk now stops asynchronous dispatch from queueing all the inputs on the device.
-            losses.append(np.asarray(chunk)[: span.stop - span.start])
-    return np.concatenate(losses)
+    return np.concatenate([losses for _, losses in scored_chunks(model, data, chunk_size)])

@@ -66,6 +66,8 @@ class Model:
 
     # The name under which `save` records a model that can be rebuilt without the user's code.
     _saved_as: ClassVar[str] = "model"
+    # Whether it is one network, with features under an output layer, that gradient descent can train further.
+    _is_network: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         _register(cls)
@@ -159,7 +161,7 @@ class Model:
         return batches.take(batches.concatenate(outputs), slice(0, len(data)))
 
     def probabilities(self, x: Any) -> Any:
-        logits = self.logits(x)
+        logits = self._class_logits(self.logits(x))
         if batches.is_traced(logits):
             return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
         # In NumPy, which keeps float64 and compiles nothing for each new row count.
@@ -181,6 +183,16 @@ class Model:
         if change is not None and not len(change.after):
             return "ju.deep.GradientAscent() or FirstOrder() if there is no BatchNorm, or ju.Retrain on all the rows"
         return "ju.deep.Finetune(), ju.deep.SecondOrder() or ju.Retrain(recipe)"
+
+    def _class_logits(self, outputs: Any) -> Any:
+        """A classifier's outputs with one column for each class."""
+        return outputs
+
+    def _class_labels(self, data: Dataset) -> np.ndarray | None:
+        """The label of each of those columns; None unless the model classifies rows like these."""
+        from jaxunlearn.core.scoring import is_classifier
+
+        return np.arange(self.logits(data[:1]).shape[1]) if is_classifier(self, data) else None
 
     def _check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""

@@ -12,8 +12,9 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.paths import Layers, selected
 from jaxunlearn.core.request import Change
+from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.judge import Goal, is_classifier
+from jaxunlearn.deep.judge import Goal
 from jaxunlearn.deep.statistics import has_statistics
 from jaxunlearn.training.loop import require_floats
 

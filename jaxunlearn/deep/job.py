@@ -15,7 +15,8 @@ from jaxunlearn.core.method import Context
 from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.paths import Layers, selected
 from jaxunlearn.core.request import Change
-from jaxunlearn.deep.judge import Goal, Judge, Reading, is_classifier, score
+from jaxunlearn.core.scoring import is_classifier
+from jaxunlearn.deep.judge import Goal, Judge, Reading, score
 from jaxunlearn.deep.probes import QUICK_ROWS, THOROUGH_ROWS, Probes, in_classes
 from jaxunlearn.deep.statistics import Estimator
 from jaxunlearn.training.feed import Feed

@@ -12,13 +12,14 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.method import Status
-from jaxunlearn.core.model import CHUNK_ROWS, Model, cross_entropy, row_losses
+from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.ranks import placements
+from jaxunlearn.core.scoring import scored_chunks
 from jaxunlearn.deep.probes import Probes
 
 # A figure counts as met only if it clears its limit by this many standard errors.
@@ -183,29 +184,15 @@ class Judge:
         return float(changes.mean()), max(_standard_error(changes), 1 / len(changes)), budget
 
 
-def is_classifier(model: Model, data: Dataset) -> bool:
-    """Whether each label is the index of a logit."""
-    with model._precision():
-        targets = model._targets(data[:1] if model.loss is cross_entropy else data)
-        x = batches.dense(data._table.inputs.sample)
-        outputs = jax.eval_shape(_outputs, model._anonymous(), x)
-    shape: Any = getattr(outputs, "shape", ())
-    if not (len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"):
-        return False
-    return bool(targets.min() >= 0 and targets.max() < shape[1])
-
-
 def score(model: Model, data: Dataset, *, classifies: bool) -> Scores:
     if not len(data):
         return Scores(np.zeros(0), np.zeros(0, bool), np.zeros(0, int))
-    targets, parts = model._targets(data), []
-    for span, batch in data._chunks(CHUNK_ROWS):
-        outputs = model._chunk_outputs(batch, CHUNK_ROWS)
-        losses = row_losses(model.loss, outputs, batches.pad(targets[span], CHUNK_ROWS))
-        predictions = np.asarray(outputs).argmax(axis=1) if classifies else np.full(CHUNK_ROWS, -1)
-        parts.append(batches.take((np.asarray(losses, np.float64), predictions), slice(0, span.stop - span.start)))
+    parts = [
+        (losses.astype(np.float64), outputs.argmax(axis=1) if classifies else np.full(len(losses), -1))
+        for outputs, losses in scored_chunks(model, data)
+    ]
     losses, predictions = batches.concatenate(parts)
-    labels = targets if classifies else np.zeros(len(data), int)
+    labels = model._targets(data) if classifies else np.zeros(len(data), int)
     return Scores(losses, predictions == labels, labels)
 
 
@@ -215,17 +202,10 @@ def _advantage(rows: Scores, others: Scores) -> tuple[float, float, float]:
     for label in np.unique(rows.labels):
         mine, theirs = rows.labels == label, others.labels == label
         theirs = theirs if theirs.any() else ~theirs
-        ordered = np.sort(others.losses[theirs])
-        below = ordered.searchsorted(rows.losses[mine]) + ordered.searchsorted(rows.losses[mine], "right")
-        ranks[mine] = 0.5 - below / (2 * len(ordered))
+        ranks[mine] = 0.5 - placements(rows.losses[mine], others.losses[theirs])
         gains[mine] = rows.correct[mine] - others.correct[theirs].mean()
     return float(ranks.mean()), float(gains.mean()), math.sqrt((1 / len(ranks) + 1 / len(others.losses)) / 12)
 
 
 def _standard_error(values: np.ndarray) -> float:
     return float(values.std() / math.sqrt(len(values)))
-
-
-@jax.jit
-def _outputs(model: Model, x: Any) -> Any:
-    return model.apply(model.params, model.state, x)[0]

@@ -51,6 +51,7 @@ class LinearModel(Model):
     _inverse: Inverse | None = dataclasses.field(default=None, metadata={"cache": True})
 
     _saved_as: ClassVar[str] = "linear"
+    _is_network: ClassVar[bool] = False
 
     @property
     def coef(self) -> np.ndarray:
@@ -76,11 +77,7 @@ class LinearModel(Model):
         """One column for each of `classes`."""
         if self.loss_name != "logistic":
             raise UnsupportedError(f"A {self.loss_name!r} model gives no probabilities. Use logits or predict.")
-        logits = self.logits(x)
-        xp = logits.__array_namespace__()
-        logits = xp.stack([xp.zeros_like(logits), logits], axis=1) if logits.ndim == 1 else logits
-        odds = xp.exp(logits - logits.max(axis=1, keepdims=True))
-        return odds / odds.sum(axis=1, keepdims=True)
+        return super().probabilities(x)
 
     def predict(self, x: Any) -> Any:
         """Labels, or values for regression."""
@@ -105,6 +102,13 @@ class LinearModel(Model):
         if change is not None and change.before.partial:
             return 'ju.linear.SecondOrder("stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
         return "ju.linear.Newton(), ju.linear.SecondOrder() or ju.Retrain(trainer)"
+
+    def _class_logits(self, outputs: Any) -> Any:
+        xp = outputs.__array_namespace__()
+        return xp.stack([xp.zeros_like(outputs), outputs], axis=1) if outputs.ndim == 1 else outputs
+
+    def _class_labels(self, data: Dataset) -> np.ndarray | None:
+        return self.classes
 
     def _check_inputs(self, batch: Batch) -> None:
         if (shape := batches.row_shape(batch)) != self.params["coef"].shape[-1:]:

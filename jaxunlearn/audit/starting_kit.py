@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed, require_count
+from jaxunlearn.core.ranks import placements
 
 _SPLITS = 10
 # Each split tests on a tenth of the balanced rows, rounded up, and that must hold a row of each side.
@@ -37,7 +38,7 @@ def loss_attack(forget_losses: Any, holdout_losses: Any, *, seed: int = 0) -> At
     require_count("seed", seed, least=0)
     if seed >= 2**32:
         raise InputError(f"seed must be below 2**32, not {seed}.")
-    return AttackResult(accuracy=_accuracy(forget, holdout, int(seed)), auc=_auc(forget, holdout))
+    return AttackResult(accuracy=_accuracy(forget, holdout, int(seed)), auc=float(placements(-forget, -holdout).mean()))
 
 
 def _checked(name: str, losses: Any) -> np.ndarray:
@@ -55,12 +56,6 @@ def _checked(name: str, losses: Any) -> np.ndarray:
             "more to mean much. Pool several requests, or compare the model with a retrained one."
         )
     return values
-
-
-def _auc(forget: np.ndarray, holdout: np.ndarray) -> float:
-    ordered = np.sort(holdout)
-    below = (ordered.searchsorted(forget, "left") + ordered.searchsorted(forget, "right")) / 2
-    return float(1 - below.mean() / len(holdout))
 
 
 def _accuracy(forget: np.ndarray, holdout: np.ndarray, seed: int) -> float:

@@ -1,0 +1,169 @@
+"""From every model's scores to a report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxunlearn.audit import attacks, classes, distances, utility
+from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, judged
+from jaxunlearn.audit.figures import Figure
+from jaxunlearn.audit.forgetting import forgetting_score
+from jaxunlearn.audit.internals import Inside
+from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.scores import Scores, stacked
+from jaxunlearn.audit.shadow import Shadows
+from jaxunlearn.audit.starting_kit import loss_attack
+from jaxunlearn.audit.verdict import decide
+from jaxunlearn.core.errors import InputError
+
+_FEWEST_RUNS = 3
+
+
+def assemble(
+    models: Sequence[Scores],
+    roles: Roles,
+    limits: utility.Limits,
+    *,
+    inside: Inside,
+    weights: Figure | str,
+    shadows: Shadows | None = None,
+    reruns: Sequence[Scores] = (),
+    notes: Sequence[str] = (),
+    seed: int = 0,
+    **about: Any,
+) -> Report:
+    """
+    Args:
+        models: The unlearned model, the original, and then the references.
+        weights: The weight distance, or why there is none.
+        about: The report's method, status, guarantee and times.
+    """
+    references, absent = len(models[REFERENCES]), dict(inside.not_computed)
+    _require_finite(models)
+    evidence, rules = utility.utility_evidence(models, roles, limits) + inside.evidence, list(inside.rules)
+
+    attacked: dict[str, attacks.Attacked] = {}
+    if reason := _why_no_attack(roles):
+        absent["attacks"] = reason
+    else:
+        attacked = attacks.attacked(models, roles, shadows)
+        absent |= _absent_attacks(attacked, roles)
+        evidence += _attack_evidence(attacked) if references else []
+
+    found = distances.distances(models, roles) if references else {}
+    if not references:
+        absent["distances"] = "There are no references."
+    elif isinstance(weights, str):
+        absent["weights"] = weights
+    else:
+        found["weights"] = weights
+    if references == 1:
+        absent["spread"] = "The spread between honest retrains needs two references."
+    absent |= {name: _why_not_finite(name) for name, figure in found.items() if figure.unlearned is None}
+
+    if references and roles.in_class.sum() >= FEWEST_ROWS:
+        evidence.append(classes.recognition(models, roles))
+        rules.append(classes.masking(models, roles))
+    if references > 1 and not roles.deleted.all():
+        evidence.append(distances.change_evidence(models, roles))
+
+    forgetting = _forgetting(models, reruns, roles)
+    if isinstance(forgetting, str):
+        absent["forgetting"] = forgetting
+    checks = judged(evidence, limits.alpha) + rules
+    accuracies = {} if roles.labels is None else utility.class_accuracies(models, roles.labels.holdout)
+    counts = {name: len(group.losses) for name, group in models[UNLEARNED].groups._asdict().items()}
+    about = {**dict.fromkeys(("method", "status", "guarantee", "unlearn_seconds", "retrain_seconds")), **about}
+    return Report(
+        **decide(checks, roles, references, limits)._asdict(),
+        **about,
+        notes=[*notes, *_notes(models, roles, attacked)],
+        request=roles.request,
+        counts=counts | {"references": references, "shadows": 0 if shadows is None else len(shadows.members)},
+        checks=checks,
+        utility=utility.utility_figures(models, roles),
+        class_accuracy={label: Figure.of(values.tolist()) for label, values in accuracies.items()},
+        attacks={name: attack.record() for name, attack in attacked.items()},
+        loss_attack_accuracy=_kit_accuracy(attacked["loss"], seed) if attacked else None,
+        exposed=attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else [],
+        distances=found,
+        internals=inside.figures,
+        forgetting=None if isinstance(forgetting, str) else forgetting,
+        histogram=utility.histogram(models, roles),
+        pictures=inside.pictures,
+        not_computed=absent,
+    )
+
+
+def _require_finite(models: Sequence[Scores]) -> None:
+    for number, model in enumerate(models[1:]):
+        if not all(group.finite.all() for group in model.groups):
+            name = f"Reference {number - 1}" if number else "The original model"
+            raise InputError(f"{name} has outputs or losses that are NaN or infinite, so it is no yardstick.")
+
+
+def _why_no_attack(roles: Roles) -> str | None:
+    if not roles.attacked.any():
+        return "Corrected rows and revoked columns leave their rows in training, so distances judge them."
+    if min(forget := roles.attacked.sum(), holdout := roles.compared.sum()) < FEWEST_ROWS:
+        return f"It needs {FEWEST_ROWS} forget rows and as many like holdout rows; there are {forget} and {holdout}."
+    return None
+
+
+def _absent_attacks(attacked: dict[str, attacks.Attacked], roles: Roles) -> dict[str, str]:
+    reasons = dict.fromkeys(("lira_offline", "lira_two_sided", "rmia"), "It needs two or more references.")
+    reasons |= {"lira_online": "It needs shadow models.", "u_lira": "It needs shadow models that were unlearned too."}
+    if roles.labels is None:
+        reasons |= dict.fromkeys(("confidence", "entropy", "rmia"), "It needs a classifier's logits.")
+    return {name: reason for name, reason in reasons.items() if name not in attacked}
+
+
+def _attack_evidence(attacked: dict[str, attacks.Attacked]) -> list[Evidence]:
+    tails = [attacked[name].tail(name) for name in ("lira_offline", "u_lira") if name in attacked]
+    return [attack.auc(name) for name, attack in attacked.items()] + tails
+
+
+def _why_not_finite(name: str) -> str:
+    if name == "weights":
+        return "The weights are not finite, or differ in shape from the references'."
+    return "It is infinite: the model rules out a class that the references allow."
+
+
+def _kit_accuracy(attack: attacks.Attacked, seed: int) -> Figure:
+    pairs = zip(distances.with_outputs(list(attack.forget)), attack.holdout, strict=False)
+    return Figure.of([loss_attack(-forget, -holdout, seed=seed).accuracy for forget, holdout in pairs])
+
+
+def _forgetting(models: Sequence[Scores], reruns: Sequence[Scores], roles: Roles) -> dict[str, Any] | str:
+    runs, references = [models[UNLEARNED], *reruns], models[REFERENCES]
+    # The ceiling takes as many references again, and a score means little without it.
+    count = min(len(runs), len(references) // 2)
+    if count < _FEWEST_RUNS or not roles.deleted.any():
+        return f"It needs a deletion, {_FEWEST_RUNS} or more runs of the method, and twice as many references."
+    sides = runs[:count], references[: 2 * count]
+    accuracies: dict[str, Any] = {}
+    if roles.labels is not None and len(roles.labels.retain) and roles.remaining.any():
+        for group, rows in (("retain", slice(None)), ("holdout", roles.remaining)):
+            means = (float(stacked(side[:count], group, "correct")[:, rows].mean()) for side in sides)
+            accuracies[f"{group}_accuracy"] = tuple(means)
+    score = forgetting_score(*(stacked(side, "forget", "signal")[:, roles.deleted] for side in sides), **accuracies)
+    return {name: getattr(score, name) for name in ("quality", "score", "ceiling", "models")}
+
+
+def _notes(models: Sequence[Scores], roles: Roles, attacked: dict[str, attacks.Attacked]) -> list[str]:
+    notes = []
+    if broken := sum(int(np.sum(~group.finite)) for group in models[UNLEARNED].groups):
+        notes.append(f"The model's outputs are not finite on {broken:,} rows, which count as wrong.")
+    if copies := roles.request["remaining_copies"]:
+        notes.append(f"{copies:,} exact copies of forgotten rows stay in the data, so the references know them too.")
+    if attacked and not models[REFERENCES]:
+        auc = attacked["loss"].record().unlearned.auc
+        if not auc.low <= 0.5 <= auc.high:
+            sign = "a leak" if auc.value > 0.5 else "over-forgetting"
+            notes.append(
+                f"The loss attack has an AUC of {auc.value:.3f}. If the forget rows were drawn like the holdout rows, "
+                f"that is {sign}; references would tell."
+            )
+    return notes

@@ -1,0 +1,99 @@
+"""The one statistical test behind every verdict: is this model's figure one that an honest retrain would give?
+
+Arrays have a leading model axis throughout: the unlearned model, the original, and then the references.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
+
+UNLEARNED, ORIGINAL, REFERENCES = 0, 1, slice(2, None)
+_ROW_FREEDOM = 30
+# Where the error over rows bears out the references' spread, it is worth this many more of them.
+_BORROWED = 3
+_TINY = 1e-12
+_CLEARLY = stats.norm.isf(0.05)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """One figure for each model, before it is judged.
+
+    Attributes:
+        errors: For the unlearned model and the original, the least standard error of the gap to the references.
+        margin: A smaller gap is of no account, however sure.
+        above, below: The verdict for a figure above or below the references'; None if that side is harmless.
+        directed: False if a figure that is above can come from too much forgetting as well as from too little.
+        shown: The figure in the units that a reader expects, if `values` has others.
+    """
+
+    name: str
+    title: str
+    part: Part
+    values: np.ndarray
+    errors: Sequence[float]
+    margin: float
+    above: Verdict | None = "leak"
+    below: Verdict | None = None
+    directed: bool = True
+    shown: Figure | None = None
+
+    def gap(self, model: int) -> float:
+        return float(self.values[model] - self.values[REFERENCES].mean())
+
+    @property
+    def spread(self) -> float:
+        """The standard error of a new retrain's gap, from the references alone."""
+        references = self.values[REFERENCES]
+        return float(references.std(ddof=1)) * math.sqrt(1 + 1 / len(references)) if len(references) > 1 else 0.0
+
+    def p_value(self, model: int) -> float:
+        """One-sided, towards a side that matters.
+
+        Rows alone miss the noise that they share, and a few references can agree by luck. So the gap must stand out
+        against both.
+        """
+        gap, over_rows, spread = self.gap(model), max(self.errors[model], _TINY), max(self.spread, _TINY)
+        gap = abs(gap) if self.above and self.below else gap if self.above else -gap
+        freedom = len(self.values[REFERENCES]) - 1 + _BORROWED * min(1, over_rows / spread) ** 2
+        return float(max(stats.t.sf(gap / over_rows, _ROW_FREEDOM), stats.t.sf(gap / spread, freedom)))
+
+    def failure(self, model: int, level: float) -> Verdict | None:
+        if abs(gap := self.gap(model)) <= self.margin or self.p_value(model) > level:
+            return None
+        return self.above if gap > 0 else self.below
+
+
+def row_errors(*sides: np.ndarray) -> list[float]:
+    """The standard errors of a figure that is a sum of means over rows, each side being models by rows."""
+    gaps = [side[:2] - side[REFERENCES].mean(axis=0) for side in sides]
+    return np.sqrt(sum(gap.var(axis=1, ddof=min(1, gap.shape[1] - 1)) / gap.shape[1] for gap in gaps)).tolist()
+
+
+def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:
+    """Every check, at a level that fails an honest retrain on any of them with a chance of about `alpha` at most."""
+    level = alpha / max(sum(bool(each.above) + bool(each.below) for each in evidence), 1)
+    directed = {each.failure(UNLEARNED, level) for each in evidence if each.directed and each.part == "rows"}
+    overshot = "over_forgotten" in directed and "leak" not in directed
+
+    def check(each: Evidence) -> Check:
+        failure = each.failure(UNLEARNED, level)
+        if failure and overshot and not each.directed:
+            failure = "over_forgotten"
+        figure = each.shown or Figure.of(each.values.tolist())
+        plain = Check(each.name, each.title, each.part, figure, failure, each.p_value(UNLEARNED))
+        if each.part == "utility":
+            return plain
+        gained = each.gap(ORIGINAL) - each.gap(UNLEARNED)
+        return dataclasses.replace(
+            plain,
+            detects_original=each.gap(ORIGINAL) > 0 and each.failure(ORIGINAL, level) is not None,
+            below_original=bool(gained > _CLEARLY * max(each.errors[UNLEARNED], each.spread)),
+        )
+
+    return [check(each) for each in evidence]

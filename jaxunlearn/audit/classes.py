@@ -1,0 +1,39 @@
+"""What a model's outputs still show of a forgotten class."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, row_errors
+from jaxunlearn.audit.distances import RESOLUTION, outputs, row_gaps, with_outputs
+from jaxunlearn.audit.figures import Check, Figure
+from jaxunlearn.audit.sample import Roles
+from jaxunlearn.audit.scores import Scores, stacked
+
+_MARGIN = 0.01
+# A retrain that shares the original's seed moves less than the references do, but never a thousand times less.
+_UNMOVED = 1e-3
+
+
+def recognition(models: Sequence[Scores], roles: Roles) -> Evidence:
+    """Less the rate on other rows, so that a broken model that names the class for everything does not know it."""
+    sides = [np.isin(stacked(models, "forget", "predicted")[:, roles.in_class], roles.classes).astype(float)]
+    if roles.remaining.any():
+        sides.append(-1.0 * np.isin(stacked(models, "holdout", "predicted")[:, roles.remaining], roles.classes))
+    title = "how much more often the forgotten classes are predicted for their own rows than for others"
+    values = np.sum([side.mean(axis=1) for side in sides], axis=0)
+    return Evidence("class_recognition", title, "classes", values, row_errors(*sides), _MARGIN)
+
+
+def masking(models: Sequence[Scores], roles: Roles) -> Check:
+    """Silencing a logit, in any way, leaves the odds among the other classes exactly as they were."""
+    probabilities = outputs(with_outputs(models), "forget", roles.in_class, without=roles.classes)
+    changes = np.array([row_gaps(probabilities[1], each).mean() for each in probabilities])
+    return unmoved("output_change", "how far the odds among the other classes moved from the original's", changes)
+
+
+def unmoved(name: str, title: str, changes: np.ndarray) -> Check:
+    """A leak if retraining changes something that the method left as it was."""
+    least = changes[REFERENCES].min()
+    failed = least > 10 * RESOLUTION and changes[UNLEARNED] <= max(_UNMOVED * least, RESOLUTION / 10)
+    return Check(name, title, "classes", Figure.of(changes.tolist()), "leak" if failed else None)

@@ -1,0 +1,196 @@
+"""The audit of a model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxunlearn.audit.assembly import assemble
+from jaxunlearn.audit.distances import weight_distance
+from jaxunlearn.audit.internals import Inside, Inspector
+from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.retrained import References, reference_scores
+from jaxunlearn.audit.sample import Roles, identity, resolved, scored_rows
+from jaxunlearn.audit.scores import Scores, require_alike, without_copy
+from jaxunlearn.audit.shadow import Shadows
+from jaxunlearn.audit.utility import Limits
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.model import Model
+from jaxunlearn.core.request import Request
+from jaxunlearn.core.unlearn import Result, training_rows
+
+
+def evaluate(
+    original: Model,
+    unlearned: Result | Model,
+    data: Dataset,
+    request: Request,
+    *,
+    holdout: Dataset,
+    references: Iterable[Any] | None = None,
+    shadows: Shadows | None = None,
+    reruns: Iterable[Result | Model] = (),
+    retrain_seconds: float | None = None,
+    max_drop: float = 0.02,
+    max_loss_increase: float = 0.1,
+    alpha: float = 0.05,
+    internals: bool = True,
+    seed: int = 0,
+) -> Report:
+    """Did the model forget? Compare it with honest retrains, and check that the same tests catch the original.
+
+    Args:
+        original: The model before the request.
+        unlearned: A `Result`, or a `Model` unlearned by any means.
+        data: The training rows before the request.
+        holdout: Rows that no model was trained or tuned on.
+        references: Models retrained on the data after the request, as from `references`. Eight are advised. With
+            none, the verdict is at best "inconclusive".
+        shadows: From `shadows`, for online LiRA and U-LiRA.
+        reruns: The same method's results for other seeds, for the NeurIPS 2023 score.
+        retrain_seconds: The time of a retrain, for the report; by default what `references` measured.
+        max_drop: The holdout accuracy, as a fraction, that a classifier may have below the references'.
+        max_loss_increase: For any other model, the share by which its holdout loss may exceed theirs.
+        alpha: The chance, over all checks together, of failing an honest retrain.
+        internals: For forgotten classes, also relearn, probe and invert. This trains up to six models briefly.
+        seed: For those three and the starting kit's attack.
+    """
+    settings: dict[str, Any] = {"max_drop": max_drop, "max_loss_increase": max_loss_increase, "alpha": alpha}
+    auditor = Auditor(
+        original, data, request, holdout=holdout, references=references, internals=internals, seed=seed, **settings
+    )
+    return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds)
+
+
+class Auditor:
+    """`evaluate` for several methods, which scores the original and the references only once."""
+
+    def __init__(
+        self,
+        original: Model,
+        data: Dataset,
+        request: Request,
+        *,
+        holdout: Dataset,
+        references: Iterable[Any] | None = None,
+        max_drop: float = 0.02,
+        max_loss_increase: float = 0.1,
+        alpha: float = 0.05,
+        internals: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(original, Model):
+            raise InputError(f"original must be a Model, not {type(original).__name__}. See ju.Model.from_nnx.")
+        require_count("seed", seed, least=0)
+        self._limits, self._seed, self._original = Limits(max_drop, max_loss_increase, alpha), seed, original
+        self._change = resolved(_before(original, data), request)
+        self._rows = scored_rows(self._change, holdout)
+        self._retrain_seconds = references.seconds if isinstance(references, References) else None
+        self._references = self._checked(references)
+        self._known = [Scores.of(original, self._rows)] + [
+            each if isinstance(each, Scores) else reference_scores(each, self._rows, self._change.after, number)
+            for number, each in enumerate(self._references)
+        ]
+        self._roles = Roles.of(self._change, self._rows, classifies=self._known[0].classes is not None)
+        self._inspector: Inspector | str = "They were not asked for."
+        if not self._roles.classes:
+            self._inspector = "They apply to forgotten classes."
+        elif not original._is_network:
+            self._inspector = f"They apply to a single network, not to a {type(original).__name__}."
+        elif internals:
+            models = [each for each in self._references if isinstance(each, Model)]
+            before, classes = self._change.before, self._roles.classes
+            self._inspector = Inspector(original, models, before, self._rows.holdout, classes, seed)
+
+    def report(
+        self,
+        unlearned: Result | Model,
+        *,
+        shadows: Shadows | None = None,
+        reruns: Iterable[Result | Model] = (),
+        retrain_seconds: float | None = None,
+    ) -> Report:
+        model = self._model("unlearned", unlearned)
+        if retrain_seconds is not None:
+            require_number("retrain_seconds", retrain_seconds)
+        if shadows is not None and not (isinstance(shadows, Shadows) and shadows._rows == identity(self._rows)):
+            raise InputError("shadows must come from ju.audit.shadows with this same data, request and holdout.")
+        scores = Scores.of(model, self._rows)
+        others = [Scores.of(self._model("Each of reruns", each), self._rows).without_outputs() for each in reruns]
+        require_alike([scores, *self._known, *others])
+        kept, notes = without_copy(scores, self._known[1:])
+        models = [self._references[at] for at in kept if isinstance(self._references[at], Model)]
+        about: dict[str, Any] = {
+            "guarantee": model.guarantee,
+            "retrain_seconds": retrain_seconds or self._retrain_seconds,
+        }
+        if isinstance(unlearned, Result):
+            about |= {"method": type(unlearned.method).__name__, "status": unlearned.status}
+            about |= {"unlearn_seconds": unlearned.seconds}
+            if unlearned.diagnostics.get("edits_output_layer"):
+                notes.append(
+                    "The method edited the output layer directly, which hides a class more than it removes it."
+                )
+        return assemble(
+            [scores, self._known[0], *(self._known[1 + at] for at in kept)],
+            self._roles,
+            self._limits,
+            inside=Inside.empty(self._inspector) if isinstance(self._inspector, str) else self._inspector(model),
+            weights=weight_distance([model, self._original, *models]) if models else "Only scores were kept.",
+            shadows=shadows,
+            reruns=others,
+            notes=notes,
+            seed=self._seed,
+            **about,
+        )
+
+    def _model(self, name: str, unlearned: Result | Model) -> Model:
+        model = unlearned.model if isinstance(unlearned, Result) else unlearned
+        if not isinstance(model, Model):
+            raise InputError(
+                f"{name} must be a Result or a Model, not {type(model).__name__}. See evaluate_scores too."
+            )
+        if any(model is reference for reference in self._references):
+            raise InputError(
+                f"{name} is itself one of the references, and would be compared with itself. Train another."
+            )
+        after = self._change.after
+        both_whole = isinstance(unlearned, Result) and not (after.partial or unlearned.data.partial)
+        if both_whole and model._history.trained_on != after._fingerprint:
+            raise InputError(
+                f"{name} is the result of another request, or of other data. To audit several requests at once, pass "
+                "the data before the first and ju.Request.combine of them all."
+            )
+        return model
+
+    def _checked(self, references: Iterable[Any] | None) -> Sequence[Any]:
+        if references is not None and not isinstance(references, Iterable):
+            raise InputError(f"references must be a sequence of Models, not {type(references).__name__}.")
+        items = [each.model if isinstance(each, Result) else each for each in references or ()]
+        after = self._change.after
+        for number, each in enumerate(items):
+            if not isinstance(each, Model | Scores):
+                raise InputError(f"Reference {number} must be a Model, not {type(each).__name__}.")
+            if each is self._original or any(each is other for other in items[:number]):
+                raise InputError(
+                    f"Reference {number} is the original or an earlier reference. Each needs its own training."
+                )
+            if isinstance(each, Scores) and each.rows != identity(self._rows):
+                raise InputError(
+                    f"Reference {number} was scored on other rows. Use the same data, request and holdout."
+                )
+            if (
+                isinstance(each, Model)
+                and not after.partial
+                and each._history.trained_on not in (None, after._fingerprint)
+            ):
+                raise InputError(
+                    f"Reference {number} was not trained on the data after this request. See ju.audit.references."
+                )
+        return items
+
+
+def _before(original: Model, data: Dataset) -> Dataset:
+    try:
+        return training_rows(original, data)
+    except InputError as error:
+        raise InputError(f"An audit takes the original model and its data from before the request. {error}") from error

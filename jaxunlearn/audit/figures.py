@@ -1,0 +1,140 @@
+"""The parts of a report. They hold plain Python values, so that a report's JSON is just their fields."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+Verdict: TypeAlias = Literal["leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected"]
+# The part of a request that a check speaks for.
+Part: TypeAlias = Literal["rows", "classes", "changes", "utility"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """One quantity for each model. None stands for a value that was not computed or is not finite.
+
+    Attributes:
+        references, spread: The references' mean and standard deviation.
+    """
+
+    unlearned: float | None
+    original: float | None
+    references: float | None = None
+    spread: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> Self:
+        """From the unlearned model's value, the original's, and then each reference's."""
+        unlearned, original, *references = (math.nan if value is None else float(value) for value in values)
+        with np.errstate(invalid="ignore"):
+            mean = np.mean(references) if references else math.nan
+            spread = np.std(references, ddof=1) if references[1:] else math.nan
+        return cls(*map(finite, (unlearned, original, mean, spread)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A value with its 95 % interval, for the sampling of rows."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Separation:
+    """How well scores tell forget rows from holdout rows.
+
+    Attributes:
+        auc: The chance that a forget row scores above a holdout row, with ties counted as half.
+        tpr: The true-positive rate at the false-positive rates 0.001, 0.01 and 0.1; None where the holdout rows are
+            too few to show that rate.
+        roc: (false-positive rate, true-positive rate) points, from (0, 0) to (1, 1).
+    """
+
+    auc: Estimate
+    tpr: dict[float, Estimate | None]
+    roc: list[tuple[float, float]] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    """One membership attack on each model. `reference` is the first reference, attacked like the others."""
+
+    unlearned: Separation
+    original: Separation
+    reference: Separation | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One test of the unlearned model against the references.
+
+    Attributes:
+        title: What was compared, in words.
+        failure: The verdict that this check calls for; None if the model is like the references.
+        p_value: The chance of so large a difference from an honest retrain, before allowing for the number of checks.
+            None for a check that is a rule, not a statistical test.
+        detects_original: The positive control: the original model fails this check as a leak. None for a check that
+            needs no control.
+        below_original: The unlearned model is clearly nearer to the references than the original is.
+    """
+
+    name: str
+    title: str
+    part: Part
+    figure: Figure
+    failure: Verdict | None
+    p_value: float | None = None
+    detects_original: bool | None = None
+    below_original: bool | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Exposed:
+    """A forget row that the unlearned model fits unusually well.
+
+    Attributes:
+        deviations: By how many standard deviations it is fitted better than by the references.
+        holdout_share: The share of holdout rows that score as high.
+    """
+
+    id: int | str
+    deviations: float
+    holdout_share: float
+    loss: float | None
+    reference_loss: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Histogram:
+    """Row counts by loss. The first and last bins also take what lies beyond them.
+
+    Attributes:
+        counts: For "unlearned", "original" and perhaps "reference", the counts of "forget" and of "holdout" rows.
+    """
+
+    edges: list[float]
+    logarithmic: bool
+    counts: dict[str, dict[str, list[int]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """What inversion recovers of a forgotten class from "unlearned", "original" or "reference".
+
+    Attributes:
+        pixels: Height × width × (1 or 3), from 0 to 255.
+    """
+
+    label: int | str
+    model: str
+    similarity: float | None
+    pixels: list[list[list[int]]] = dataclasses.field(repr=False)
+
+
+def finite(value: Any) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,154 @@
+"""What lies under the output layer of a model that should have forgotten a class."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence
+from jaxunlearn.audit.classes import unmoved
+from jaxunlearn.audit.figures import Check, Figure, Picture, finite
+from jaxunlearn.audit.inversion import invert
+from jaxunlearn.audit.probe import features, linear_probe
+from jaxunlearn.audit.relearn import anamnesis_index, relearn_target, relearn_time
+from jaxunlearn.audit.sample import FEWEST_ROWS, evenly
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, UnsupportedError
+from jaxunlearn.core.model import CHUNK_ROWS, Model
+
+# Each of these costs some training, so only the first few references and classes are looked into.
+_MOST_REFERENCES = 4
+_MOST_INVERTED = 3
+_LARGEST_PICTURE = 64
+# Relearning is measured at steps about a fifth apart.
+_STEP_ERROR = math.log(1.2)
+_STEP_MARGIN = math.log(2)
+_PROBE_MARGIN = 0.02
+
+
+class Inside(NamedTuple):
+    figures: dict[str, Figure]
+    evidence: list[Evidence]
+    rules: list[Check]
+    pictures: list[Picture]
+    not_computed: dict[str, str]
+
+    @classmethod
+    def empty(cls, reason: str | None = None) -> "Inside":
+        return cls({}, [], [], [], {"internals": reason} if reason else {})
+
+
+@dataclasses.dataclass
+class Inspector:
+    """Looks inside the original and the references once, and inside any number of unlearned models."""
+
+    original: Model
+    references: Sequence[Model]
+    data: Dataset
+    holdout: Dataset
+    classes: tuple[Any, ...]
+    seed: int
+    _known: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, unlearned: Model) -> Inside:
+        inside = Inside.empty()
+        looks = {
+            "feature_change": self._feature_change,
+            "probe_accuracy": self._probe,
+            "relearn_steps": self._relearn,
+            "inversion_similarity": self._invert,
+        }
+        for name, look in looks.items():
+            try:
+                look(unlearned, inside)
+            except (UnsupportedError, InputError) as error:
+                inside.not_computed[name] = str(error)
+        return inside
+
+    def _each(self, name: str, measure: Callable[[Model], Any], unlearned: Model) -> list[Any]:
+        if name not in self._known:
+            self._known[name] = [measure(model) for model in (self.original, *self.references[:_MOST_REFERENCES])]
+        return [measure(unlearned), *self._known[name]]
+
+    def _of_classes(self, data: Dataset) -> Dataset:
+        return data[np.isin(data.y, self.classes)]
+
+    def _feature_change(self, unlearned: Model, inside: Inside) -> None:
+        rows = self._of_classes(self.data)
+        rows = rows[evenly(len(rows), CHUNK_ROWS)]
+        before = features(self.original, rows).astype(np.float64)
+
+        def change(model: Model) -> float:
+            after = features(model, rows)
+            if after.shape != before.shape:
+                raise UnsupportedError("The models' features differ in number.")
+            return float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1))
+
+        changes = np.array(self._each("feature_change", change, unlearned))
+        inside.figures["feature_change"] = Figure.of(changes.tolist())
+        if self.references:
+            inside.rules.append(unmoved("feature_change", "how far the features moved from the original's", changes))
+
+    def _probe(self, unlearned: Model, inside: Inside) -> None:
+        def accuracy(model: Model) -> float:
+            return linear_probe(model, self.data, self.holdout, self.classes, seed=self.seed)
+
+        values = np.array(self._each("probe_accuracy", accuracy, unlearned))
+        inside.figures["probe_accuracy"] = Figure.of(values.tolist())
+        if self.references:
+            rate, rows = values[REFERENCES].mean(), len(self._of_classes(self.holdout))
+            error = math.sqrt(max(rate * (1 - rate), 1 / rows) / (2 * rows))
+            title = "the accuracy of a linear probe for the forgotten classes"
+            inside.evidence.append(Evidence("probe_accuracy", title, "classes", values, [error] * 2, _PROBE_MARGIN))
+
+    def _relearn(self, unlearned: Model, inside: Inside) -> None:
+        if self.data.partial:
+            raise UnsupportedError("Relearning needs all the training rows, but the data is partial.")
+        rows = self._of_classes(self.holdout)
+        rows = rows if len(rows) >= FEWEST_ROWS else self._of_classes(self.data)
+        target = relearn_target(self.original, rows, seed=self.seed)
+        runs = self._each(
+            "relearn", lambda model: relearn_time(model, self.data, rows, target, seed=self.seed), unlearned
+        )
+        steps = np.array([run.steps for run in runs])
+        figure = inside.figures["relearn_steps"] = Figure.of(steps.tolist())
+        if not all(run.reached for run in runs):
+            who = "The unlearned model" if not runs[UNLEARNED].reached else "A reference"
+            inside.not_computed["relearn_time"] = (
+                f"{who} did not relearn in {steps.max()} steps, which is shown instead."
+            )
+        if not self.references:
+            return
+        inside.figures["anamnesis_index"] = Figure.of([anamnesis_index(run, runs[REFERENCES]) for run in runs])
+        title, quickness = "the number of steps that it takes to relearn the classes", -np.log1p(steps)
+        inside.evidence.append(
+            Evidence(
+                *("relearn_steps", title, "classes", quickness, [_STEP_ERROR] * 2, _STEP_MARGIN),
+                below="over_forgotten",
+                shown=figure,
+            )
+        )
+
+    def _invert(self, unlearned: Model, inside: Inside) -> None:
+        labels = self.classes[:_MOST_INVERTED]
+        found = self._each("invert", lambda m: [invert(m, self.data, at, seed=self.seed) for at in labels], unlearned)
+        means = [np.mean([inversion.similarity for inversion in each]) for each in found]
+        inside.figures["inversion_similarity"] = Figure.of(means)
+        for label, *inversions in zip(labels, *found[:3], strict=True):
+            images = _pixels(np.stack([inversion.image for inversion in inversions]))
+            for name, inversion, image in zip(("unlearned", "original", "reference"), inversions, images, strict=False):
+                inside.pictures.append(Picture(label, name, finite(inversion.similarity), image))
+        if not inside.pictures:
+            inside.not_computed["pictures"] = "The rows are not images with one or three channels."
+
+
+def _pixels(images: np.ndarray) -> list[Any]:
+    """Grey or colour pictures on one scale; none if the rows are not such images."""
+    images = images[..., None] if images.ndim == 3 else images
+    if images.ndim != 4 or images.shape[-1] not in (1, 3):
+        return []
+    stride = -(-max(images.shape[1:3]) // _LARGEST_PICTURE)
+    images = images[:, ::stride, ::stride]
+    return np.round(255 * (images - images.min()) / (np.ptp(images) or 1)).astype(int).tolist()

@@ -1,0 +1,119 @@
+"""The rows that an audit scores, and the part that each plays."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
+from jaxunlearn.core.errors import InputError, RequestError, listed
+from jaxunlearn.core.request import Change, Request
+
+# Below this, a side of an attack says nothing.
+FEWEST_ROWS = 10
+_MOST_RETAINED = 2_000
+_MOST_CHANGED = 5_000
+
+_T = TypeVar("_T")
+
+
+class Groups(NamedTuple, Generic[_T]):
+    forget: _T
+    holdout: _T
+    retain: _T
+
+
+def resolved(data: Dataset, request: Request) -> Change:
+    if not isinstance(request, Request):
+        raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")
+    return request.resolve(data)
+
+
+def scored_rows(change: Change, holdout: Dataset) -> Groups[Dataset]:
+    """Every deleted and holdout row, and an even spread of the others. It has no seed, so stored scores stay valid."""
+    require_dataset("holdout", holdout)
+    if not len(holdout):
+        raise InputError("holdout has no rows. An audit compares the forget rows with rows that no model has seen.")
+    holdout = holdout._revoking(change.before.revoked)
+    if len(shared := overlap(change.before, holdout)):
+        raise InputError(f"holdout must be unseen, but it holds the training rows with ids {listed(shared)}.")
+    chosen = ~np.isin(change.forget.ids, change.replacement.ids)
+    changed = np.flatnonzero(~chosen)
+    chosen[changed[evenly(len(changed), _MOST_CHANGED)]] = True
+    return Groups(change.forget[chosen], holdout, change.retain[evenly(len(change.retain), _MOST_RETAINED)])
+
+
+def identity(rows: Groups[Dataset]) -> int:
+    """Equal for the same rows in the same order."""
+    return hash(tuple(tuple(group._table.content[group._rows].tolist()) for group in rows))
+
+
+def evenly(count: int, most: int) -> np.ndarray:
+    taken = min(count, most)
+    return np.arange(taken) * count // max(taken, 1)
+
+
+def request_record(change: Change) -> dict[str, Any]:
+    return {
+        "deleted_rows": len(change.forget) - len(change.replacement),
+        "changed_rows": len(change.replacement),
+        "classes": list(change.classes),
+        "columns": list(change.columns),
+        "remaining_copies": len(change.copies),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """
+    Attributes:
+        ids, deleted: For each forget row, its id, and whether it left the data or was only changed.
+        labels: None unless the models classify.
+        classes: The labels that are forgotten whole.
+    """
+
+    ids: np.ndarray
+    deleted: np.ndarray
+    holdout_rows: int
+    labels: Groups[np.ndarray] | None
+    classes: tuple[Any, ...]
+    request: dict[str, Any]
+
+    @classmethod
+    def of(cls, change: Change, rows: Groups[Dataset], *, classifies: bool) -> Self:
+        deleted = ~np.isin(rows.forget.ids, change.replacement.ids)
+        classes = set(change.classes if classifies else ())
+        if classifies and not change.after.partial:
+            # Naming every row of a class forgets the class.
+            labels, counts = np.unique(rows.forget.y[deleted], return_counts=True)
+            classes |= set(np.setdiff1d(labels[counts >= FEWEST_ROWS], change.after.y).tolist())
+        groups = Groups(*(group.y for group in rows)) if classifies else None
+        return cls(rows.forget.ids, deleted, len(rows.holdout), groups, tuple(sorted(classes)), request_record(change))
+
+    @cached_property
+    def in_class(self) -> np.ndarray:
+        """The forget rows of forgotten classes."""
+        return self.deleted & (False if self.labels is None else np.isin(self.labels.forget, self.classes))
+
+    @cached_property
+    def single(self) -> np.ndarray:
+        """The other deleted rows."""
+        return self.deleted & ~self.in_class
+
+    @cached_property
+    def attacked(self) -> np.ndarray:
+        return self.single if self.single.any() else self.in_class
+
+    @cached_property
+    def remaining(self) -> np.ndarray:
+        """The holdout rows of the classes that stay."""
+        return np.ones(self.holdout_rows, bool) if self.labels is None else ~np.isin(self.labels.holdout, self.classes)
+
+    @cached_property
+    def compared(self) -> np.ndarray:
+        """The holdout rows that the attacked ones are told from. With other labels, an attack would tell labels."""
+        if self.labels is None:
+            return self.remaining
+        alike = np.isin(self.labels.holdout, self.labels.forget[self.attacked])
+        return alike if alike.sum() >= FEWEST_ROWS or not self.single.any() else self.remaining

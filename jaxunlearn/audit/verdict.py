@@ -1,0 +1,161 @@
+"""From the checks to a verdict, in plain words."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxunlearn.audit.figures import Check, Part, Verdict
+from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.utility import Limits
+from jaxunlearn.core.errors import listed
+
+ADVISED_REFERENCES = 8
+
+_SUMMARIES: dict[Verdict, str] = {
+    "leak": "The model still shows what it was meant to forget.",
+    "utility_lost": "The model no longer works as well as it should.",
+    "over_forgotten": "The model was pushed past a retrain, which gives away what it forgot.",
+    "inconclusive": "This audit cannot tell whether the model forgot.",
+    "no_leak_detected": "No check tells the model from an honest retrain, and the same checks do catch the original.",
+}
+_FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
+_NAMES: dict[Part, str] = {
+    "rows": "the deleted rows",
+    "classes": "the forgotten classes",
+    "changes": "the changed rows",
+}
+_UNMOVED = {
+    "output_change": "The forgotten classes are at most masked at the output: the odds among the other classes are "
+    "exactly the original's.",
+    "feature_change": "Nothing under the output layer has changed: the features of the forgotten rows are the "
+    "original's.",
+}
+_REMEDIES: dict[Verdict, str] = {
+    "leak": "Use a stronger or an exact method, or retrain, and audit again.",
+    "utility_lost": "Use gentler settings, repair on the retain rows, or retrain, and audit again.",
+    "over_forgotten": "Stop the method earlier, for instance by giving it validation rows, and audit again.",
+}
+
+
+class Words(NamedTuple):
+    verdict: Verdict
+    summary: str
+    findings: list[str]
+    covers: str
+    advice: list[str]
+
+
+class _Doubt(NamedTuple):
+    finding: str
+    advice: str
+
+
+def decide(checks: Sequence[Check], roles: Roles, references: int, limits: Limits) -> Words:
+    covers = _covers(checks, roles, references)
+    failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
+    if failed and (verdict := failed[0].failure):
+        failed.sort(key=lambda check: (check.failure != verdict, check.p_value or 0))
+        return Words(verdict, _SUMMARIES[verdict], list(map(_finding, failed)), covers, [_REMEDIES[verdict]])
+    if doubts := _doubts(checks, roles, references, limits):
+        findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
+        return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
+    controls = [max(_controls(checks, part), key=_original_gap) for part in _parts(roles)]
+    advice = []
+    if roles.single.any() and not any(check.name == "u_lira" for check in checks):
+        advice.append("For the strongest attack, U-LiRA, pass shadows=ju.audit.shadows(..., method=your method).")
+    return Words("no_leak_detected", _SUMMARIES["no_leak_detected"], list(map(_finding, controls)), covers, advice)
+
+
+def _parts(roles: Roles) -> dict[Part, int]:
+    """The parts of the request, with the rows of each."""
+    counts: dict[Part, int] = {
+        "rows": int(roles.single.sum()),
+        "classes": int(roles.in_class.sum()),
+        "changes": int((~roles.deleted).sum()),
+    }
+    return {part: count for part, count in counts.items() if count}
+
+
+def _controls(checks: Sequence[Check], part: Part) -> list[Check]:
+    return [check for check in checks if check.part == part and check.detects_original and check.below_original]
+
+
+def _original_gap(check: Check) -> float:
+    figure = check.figure
+    return abs((figure.original or 0) - (figure.references or 0)) if check.name != "relearn_steps" else 0
+
+
+def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limits) -> list[_Doubt]:
+    more_references = f"Pass references=ju.audit.references(trainer, data, request, count={ADVISED_REFERENCES})."
+    if not references:
+        return [_Doubt("There are no references, so nothing says what an honest retrain would show.", more_references)]
+    doubts = []
+    for part, count in _parts(roles).items():
+        own, name = [check for check in checks if check.part == part], _NAMES[part]
+        if _controls(checks, part):
+            continue
+        if count < FEWEST_ROWS:
+            finding = f"There are too few of {name} to test: {count}, where {FEWEST_ROWS} is the least."
+            doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
+        elif part == "rows" and not own:
+            doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
+        elif any(check.detects_original for check in own):
+            finding = f"On {name}, the model is not clearly different from a retrain, nor from the original."
+            doubts.append(_Doubt(finding, "Audit with more forget rows, holdout rows or references."))
+        else:
+            finding = f"On {name}, no check tells even the original from a retrain, so passing them shows nothing."
+            advice = (
+                "The original may hold little of these rows. To test the method, audit more rows, or rows that the "
+                "model has memorised, such as planted ones with wrong labels."
+            )
+            doubts.append(_Doubt(finding, more_references if references < ADVISED_REFERENCES else advice))
+    utility = [check for check in checks if check.part == "utility"]
+    if not utility or any(_beyond_budget(check, limits) for check in utility):
+        finding = "The holdout rows are too few to show that the model still works as well as a retrain."
+        doubts.append(_Doubt(finding, "Pass more holdout rows of the classes that remain."))
+    return doubts
+
+
+def _beyond_budget(check: Check, limits: Limits) -> bool:
+    """The loss is not proved, but it is too large to pass."""
+    figure = check.figure
+    assert figure.unlearned is not None
+    assert figure.references is not None
+    gap, noise = figure.unlearned - figure.references, 2 * (figure.spread or 0)
+    if check.name == "holdout_loss":
+        return gap > limits.max_loss_increase * abs(figure.references) + noise
+    return -gap > limits.max_drop + noise
+
+
+def _finding(check: Check) -> str:
+    if check.name in _UNMOVED:
+        return _UNMOVED[check.name]
+    figure = check.figure
+    unlearned, references, original = map(_number, (figure.unlearned, figure.references, figure.original))
+    spread = "" if figure.spread is None else f" (give or take {figure.spread:.2g})"
+    return (
+        f"{check.title[0].upper()}{check.title[1:]} is {unlearned}, against {references}{spread} for the references "
+        f"and {original} for the original."
+    )
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.3g}"
+
+
+def _covers(checks: Sequence[Check], roles: Roles, references: int) -> str:
+    parts, names = _parts(roles), {check.name for check in checks}
+    what = {
+        "rows": f"membership of {roles.single.sum():,} deleted rows",
+        "classes": f"what is left of the classes {listed(roles.classes)}",
+        "changes": f"the outputs on {(~roles.deleted).sum():,} changed rows",
+    }
+    tested = [what[part] for part in parts if any(check.part == part for check in checks)]
+    tested += [f"utility on {roles.remaining.sum():,} holdout rows"] if any(c.part == "utility" for c in checks) else []
+    opening = f"{len(checks)} checks against {references} references: {'; '.join(tested)}." if checks else "No checks."
+    limits = [
+        "An audit can find a leak but cannot prove that there is none.",
+        "It speaks for these rows as a group, not for each one, and not against someone who also holds the original.",
+    ]
+    if "classes" in parts and "relearn_steps" not in names:
+        limits.append("It did not test how quickly the classes can be relearnt.")
+    return " ".join([opening, *limits])

@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import optax
+import pytest
+
+import jaxunlearn as ju
+from tests.networks import images, plain_mlp
+
+OVERFITS = ju.Recipe(plain_mlp, optax.adam(1e-2), epochs=40, batch_size=100)
+
+
+def _case(request, noise):
+    data, holdout = ju.Dataset(*images(600, noise=noise)), ju.Dataset(*images(1000, seed=1, noise=noise))
+    case = SimpleNamespace(data=data, holdout=holdout, request=request, recipe=OVERFITS)
+    case.original = ju.train(OVERFITS, data)
+    case.references = ju.audit.references(OVERFITS, data, request, count=8)
+    case.honest = ju.unlearn(case.original, data, request, ju.Retrain(OVERFITS))
+
+    def audit(unlearned, **options):
+        options = {"holdout": holdout, "references": case.references} | options
+        return ju.audit.evaluate(case.original, unlearned, data, request, **options)
+
+    case.audit = audit
+    return case
+
+
+@pytest.fixture(scope="session")
+def rows_case():
+    """A network that has memorised its noisy rows is to forget 120 of them."""
+    return _case(ju.Request.rows(range(120)), noise=4.0)
+
+
+@pytest.fixture(scope="session")
+def class_case():
+    return _case(ju.Request.classes([2]), noise=1.5)

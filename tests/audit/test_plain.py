@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import jaxunlearn as ju
+
+
+def logits(case, model):
+    return model.logits(case.data[:120]), model.logits(case.holdout)
+
+
+def test_logits_give_the_same_checks_as_the_models(rows_case):
+    case, labels = rows_case, (rows_case.data.y[:120], rows_case.holdout.y)
+    references = [logits(case, each) for each in case.references]
+    for model, verdict in ((case.honest.model, "no_leak_detected"), (case.original, "leak")):
+        pairs = logits(case, case.original), logits(case, model)
+        report = ju.audit.evaluate_scores(*pairs, references=references, labels=labels)
+        assert report.verdict == verdict
+        assert report.attacks["lira_offline"] == case.audit(model).attacks["lira_offline"]
+
+
+def simulated(rng, hardness, boost=0.0, shared=0.0):
+    """Losses of a model that fits the first 100 rows better by `boost`, and those rows better or worse as one."""
+    signal = hardness + rng.normal(size=len(hardness))
+    signal[:100] += boost + shared * rng.normal()
+    return tuple(np.split(np.logaddexp(0, -signal), [100]))
+
+
+@pytest.mark.parametrize("shared", [0.0, 0.5])
+def test_honest_models_are_rarely_failed_and_leaks_are_found(shared, monkeypatch):
+    monkeypatch.setattr("jaxunlearn.audit.assembly._kit_accuracy", lambda *_: None)  # slow, and no part of a verdict
+    rng, verdicts = np.random.default_rng(0), {0.0: [], 5.0: []}
+    for _ in range(60):
+        hardness = rng.normal(2, 3, 400)
+        original = simulated(rng, hardness, 5.0, shared)
+        references = [simulated(rng, hardness, 0.0, shared) for _ in range(8)]
+        for boost, found in verdicts.items():
+            model = simulated(rng, hardness, boost, shared)
+            found.append(ju.audit.evaluate_scores(original, model, references=references).verdict)
+    assert verdicts[0.0].count("no_leak_detected") >= 54
+    assert verdicts[5.0].count("leak") >= 54
+
+
+PAIR = (np.ones(20), np.ones(30))
+LOGITS = (np.ones((20, 3)), np.ones((30, 3)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"unlearned": np.ones(20)}, "pair of arrays"),
+        ({"unlearned": PAIR[::-1]}, "unlike the original's"),
+        ({"unlearned": (-PAIR[0], PAIR[1])}, "negative"),
+        ({"unlearned": (["a"] * 20, PAIR[1])}, "array of numbers"),
+        ({"references": [PAIR]}, "its own training"),
+        ({"original": LOGITS, "unlearned": LOGITS}, "Logits need labels"),
+        ({"labels": (np.zeros(20, int), np.zeros(30, int))}, "leave labels out"),
+        ({"original": LOGITS, "unlearned": LOGITS, "labels": (np.full(20, 3), np.zeros(30, int))}, "0 to 2"),
+        ({"classes": [1]}, "classes needs logits"),
+        ({"ids": [1]}, "20 forget rows but 1 ids"),
+    ],
+)
+def test_bad_arrays_are_named(arguments, message):
+    with pytest.raises(ju.InputError, match=message):
+        ju.audit.evaluate_scores(**{"original": PAIR, "unlearned": PAIR} | arguments)
