@@ -23,7 +23,7 @@ from jaxunlearn.cli.cache import use_compilation_cache
 ROWS, HOLDOUT, FORGET, REFERENCES = 1500, 2000, 150, 8
 VERDICTS = ("leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected")
 OPTIMIZER = optax.adam(3e-3)
-OVERFITTED = ju.Recipe(lambda key: ju.nets.mlp([196, 64, 10], key=key), OPTIMIZER, epochs=80, batch_size=125)
+OVERFITTED = ju.Recipe(lambda key: ju.nets.mlp([196, 64, 10], key=key), OPTIMIZER, epochs=60, batch_size=125)
 BARELY_TRAINED = ju.Recipe(OVERFITTED.build, OPTIMIZER, epochs=2, batch_size=125)
 
 
@@ -74,8 +74,8 @@ def wrecked(trial: Trial) -> ju.Model:
 def over_ascended(trial: Trial) -> ju.Model:
     """The paper's NegGrad+, for longer and longer until the forget rows are mostly wrong."""
     forget = trial.request.resolve(trial.data).forget
-    for epochs in (4, 8, 16, 32, 64, 128):
-        method = ju.deep.NegGradPlus(learning_rate=0.03, epochs=epochs, alpha=0.9)
+    for epochs in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
+        method = ju.deep.NegGradPlus(learning_rate=0.03, epochs=epochs, alpha=0.6)
         model = ju.unlearn(trial.original, trial.data, trial.request, method, seed=trial.seed).model
         if np.mean(model.predict(forget) == forget.y) < 0.5:
             return model

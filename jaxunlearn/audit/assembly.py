@@ -132,7 +132,7 @@ def _why_not_finite(name: str) -> str:
 
 
 def _kit_accuracy(attack: attacks.Attacked, seed: int) -> Figure:
-    pairs = zip(distances.with_outputs(list(attack.forget)), attack.holdout, strict=False)
+    pairs = zip(attack.forget[:3], attack.holdout[:3], strict=True)
     return Figure.of([loss_attack(-forget, -holdout, seed=seed).accuracy for forget, holdout in pairs])
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.ranks import placements
@@ -66,7 +67,9 @@ def _accuracy(forget: np.ndarray, holdout: np.ndarray, seed: int) -> float:
     sides = [side if len(side) == count else rng.choice(side, count, replace=False) for side in (holdout, forget)]
     losses, is_forget = _capped(np.concatenate(sides)), np.repeat([0, 1], count)
     splits = StratifiedShuffleSplit(_SPLITS, random_state=seed)
-    scores = cross_val_score(LogisticRegression(), losses[:, None], is_forget, cv=splits, error_score="raise")
+    # Threads gain nothing on one column, and on a busy machine they make it ten times slower.
+    with threadpool_limits(1):
+        scores = cross_val_score(LogisticRegression(), losses[:, None], is_forget, cv=splits, error_score="raise")
     return float(scores.mean())
 
 

@@ -253,9 +253,14 @@ def linear_case(request, loss="logistic"):
         (ju.Request.features([0, 1, 2]), "logistic"),
         (ju.Request.features([0]), "squared"),
         (ju.Request.corrections(range(20), y=["a"] * 20), "logistic"),
-        (ju.Request.combine([ju.Request.rows(range(40)), ju.Request.features([5])]), "logistic"),
     ],
     ids=repr,
 )
 def test_exact_linear_unlearning_passes_and_doing_nothing_leaks(asked, loss):
     assert [report.verdict for report in linear_case(asked, loss)] == ["no_leak_detected", "leak"]
+
+
+def test_each_part_of_a_request_needs_its_own_control():
+    exact, original = linear_case(ju.Request.combine([ju.Request.rows([0, 1]), ju.Request.features([0, 1, 2])]))
+    assert (exact.verdict, original.verdict) == ("inconclusive", "leak")
+    assert "too few of the deleted rows" in exact.findings[0]
