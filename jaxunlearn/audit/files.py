@@ -1,0 +1,47 @@
+"""Writing a report's file, all at once or not at all."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxunlearn.core.errors import InputError
+
+
+def write(path: str | os.PathLike[str], *, page: Callable[[], str], contents: Callable[[], Any]) -> None:
+    """Write `page()` or `contents()`, as the path's suffix says."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f'path must be a file name, such as "report.html", not {type(path).__name__}.')
+    match Path(path).suffix.lower():
+        case ".html":
+            text = page()
+        case ".json":
+            text = json.dumps(contents(), allow_nan=False)
+        case _:
+            raise InputError(f'Cannot tell the format of {os.fspath(path)!r}. End the name with ".html" or ".json".')
+    try:
+        # A label read from a file name can hold a lone surrogate, which UTF-8 has no bytes for.
+        _replace(Path(os.path.realpath(Path(path).expanduser())), f"{text}\n".encode(errors="backslashreplace"))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot write {os.fspath(path)!r}: {getattr(error, 'strerror', None) or error}. Choose a file in a folder "
+            "that exists, that you may write to and that has room."
+        ) from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".report-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
+            # A report names forgotten rows, so a file that was made private stays so.
+            with contextlib.suppress(FileNotFoundError):
+                draft.chmod(path.stat().st_mode & 0o777)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,121 @@
+"""What an audit found."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from jaxunlearn.audit import files
+from jaxunlearn.audit.figures import Attack, Check, Exposed, Figure, Histogram, Picture, Verdict
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.guarantee import Guarantee
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """The verdict of an audit, with its evidence. Print it, show it in a notebook, or `save` it.
+
+    Attributes:
+        verdict: The first that applies of "leak", "utility_lost", "over_forgotten", "inconclusive" and
+            "no_leak_detected". More may be added.
+        summary: The verdict in a sentence.
+        findings: The evidence behind it, a sentence each.
+        covers: What was tested, and what was not.
+        advice: What would make an inconclusive verdict conclusive, or a conclusive one stronger.
+        notes: Anything else that a reader should know.
+        request: "deleted_rows", "changed_rows", "classes", "columns" and "remaining_copies".
+        counts: How many "forget", "holdout" and "retain" rows were scored, and how many "references" and "shadows".
+        method, status, guarantee: From the `Result` or the model, where they are known.
+        unlearn_seconds, retrain_seconds: The time of the unlearning call, and that of one retraining.
+        checks: The tests that decide the verdict.
+        utility: "forget_accuracy", "retain_accuracy", "holdout_accuracy" (on the classes that remain) and
+            "forgotten_class_accuracy"; or "forget_loss", "retain_loss" and "holdout_loss".
+        class_accuracy: The holdout accuracy for each label.
+        attacks: Of "loss", "confidence", "entropy", "lira_offline", "lira_two_sided", "rmia", "lira_online" and
+            "u_lira", those that could be run.
+        loss_attack_accuracy: The starting kit's figure; see `loss_attack`.
+        exposed: The most exposed forget rows, worst first.
+        distances: To the references: "kl_forget", "kl_holdout", "wasserstein_forget", "wasserstein_holdout",
+            "agreement_forget", "agreement_holdout", "largest_class_gap" and "weights". In each, `references` is the
+            same distance between honest retrains.
+        internals: For forgotten classes: "relearn_steps", "anamnesis_index", "probe_accuracy", "feature_change" and
+            "inversion_similarity".
+        forgetting: The NeurIPS 2023 "quality", "score", "ceiling" and "models".
+        not_computed: For each attribute or entry that is absent, the reason.
+    """
+
+    verdict: Verdict
+    summary: str
+    findings: list[str]
+    covers: str
+    advice: list[str]
+    notes: list[str]
+    request: dict[str, Any]
+    counts: dict[str, int]
+    method: str | None
+    status: str | None
+    guarantee: Guarantee | None
+    unlearn_seconds: float | None
+    retrain_seconds: float | None
+    checks: list[Check]
+    utility: dict[str, Figure]
+    class_accuracy: dict[Any, Figure]
+    attacks: dict[str, Attack]
+    loss_attack_accuracy: Figure | None
+    exposed: list[Exposed]
+    distances: dict[str, Figure]
+    internals: dict[str, Figure]
+    forgetting: dict[str, float | None] | None
+    histogram: Histogram
+    pictures: list[Picture]
+    not_computed: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of the JSON file."""
+        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, allow_nan=False))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained ".html" file, or the same as ".json". If that fails, an earlier file stays whole."""
+        files.write(path, page=lambda: _page().single(self), contents=self.to_dict)
+
+    def __repr__(self) -> str:
+        from jaxunlearn.audit.terminal import account
+
+        return account(self)
+
+    def _repr_html_(self) -> str:
+        return _page().framed(self)
+
+
+def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str], *, note: str | None = None) -> None:
+    """Write several methods' reports as one ".html" page, with an overview first, or as one ".json" file.
+
+    Args:
+        reports: Each under the name to show for it.
+        note: A remark to put under the title, such as what the data is.
+    """
+    if not isinstance(reports, Mapping) or not reports:
+        given = "an empty one" if isinstance(reports, Mapping) else f"a {type(reports).__name__}"
+        raise InputError(f'reports must be a dict such as {{"Newton": report}}, not {given}.')
+    for name, report in reports.items():
+        if not isinstance(name, str) or not isinstance(report, Report):
+            raise InputError(
+                f"reports must map names to Reports, but it maps {name!r:.60} to a {type(report).__name__}. "
+                "Use text for each name, and ju.audit.evaluate for each report."
+            )
+
+    def contents() -> dict[str, Any]:
+        each = {name: report.to_dict() for name, report in reports.items()}
+        return {"format_version": FORMAT_VERSION, "note": note, "reports": each}
+
+    files.write(path, page=lambda: _page().comparison(reports, note), contents=contents)
+
+
+def _page() -> ModuleType:
+    # Matplotlib is slow to import, and most reports are only printed.
+    return import_module("jaxunlearn.audit.page")

@@ -1,0 +1,105 @@
+"""What a report's figures are called and how they are written, for the page and the terminal alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxunlearn.audit.report import Report
+from jaxunlearn.core.errors import listed
+
+ABSENT = "not computed"
+
+_TITLES = {
+    "forget_accuracy": "Accuracy on forget rows",
+    "retain_accuracy": "Accuracy on retain rows",
+    "holdout_accuracy": "Accuracy on holdout rows",
+    "forgotten_class_accuracy": "Holdout accuracy on forgotten classes",
+    "forget_loss": "Loss on forget rows",
+    "retain_loss": "Loss on retain rows",
+    "holdout_loss": "Loss on holdout rows",
+    "class_accuracy": "Accuracy by class",
+    "over_forgotten": "Over-forgotten",
+    "attacks": "Membership attacks",
+    "loss": "Loss threshold",
+    "lira_offline": "Offline LiRA",
+    "lira_two_sided": "Two-sided LiRA",
+    "lira_online": "Online LiRA",
+    "u_lira": "U-LiRA",
+    "rmia": "RMIA",
+    "loss_attack_accuracy": "Accuracy of the starting kit's loss attack",
+    "exposed": "Most exposed rows",
+    "distances": "Distances from the references",
+    "kl_forget": "KL divergence on forget rows",
+    "kl_holdout": "KL divergence on holdout rows",
+    "wasserstein_forget": "Wasserstein distance of forget signals",
+    "wasserstein_holdout": "Wasserstein distance of holdout signals",
+    "agreement_forget": "Same prediction on forget rows",
+    "agreement_holdout": "Same prediction on holdout rows",
+    "largest_class_gap": "Largest gap in a class's accuracy",
+    "weights": "Distance between the weights",
+    "internals": "Under the output layer",
+    "spread": "Spread between retrains",
+    "relearn_steps": "Steps to relearn the classes",
+    "probe_accuracy": "Accuracy of a linear probe",
+    "feature_change": "Change in the features",
+    "inversion_similarity": "Similarity of the inversion to the class",
+    "pictures": "Inversion pictures",
+    "forgetting": "NeurIPS 2023 score",
+    "unlearn_seconds": "Unlearning time",
+    "retrain_seconds": "Retraining time",
+}
+
+
+def title(key: str) -> str:
+    """The words for a verdict, an attribute or an entry. Most keys read well as they are."""
+    return _TITLES.get(key) or key.replace("_", " ").capitalize()
+
+
+def number(value: float | None, key: str = "", digits: int = 3) -> str:
+    """A value to a few digits, or as a percentage if `key` names a share of rows."""
+    if value is None:
+        return ABSENT
+    if key.endswith(("accuracy", "class_gap", "recognition", "_tail")) or key.startswith("agreement"):
+        return f"{value:.1%}"
+    size = abs(value)
+    if size < 1e7 and (size >= 10 ** (digits - 1) or float(value).is_integer()):
+        return f"{value:z,.0f}"
+    return f"{value:#.{digits}g}".rstrip(".") if 1e-3 <= size < 1e7 else f"{value:.1e}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"
+
+
+def speedup(report: Report) -> float | None:
+    if not report.unlearn_seconds or report.retrain_seconds is None:
+        return None
+    return report.retrain_seconds / report.unlearn_seconds
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def request_text(request: Mapping[str, Any]) -> str:
+    parts = {
+        f"delete {counted(request['deleted_rows'], 'row')}": request["deleted_rows"],
+        f"drop the class{'es' if request['classes'][1:] else ''} {listed(request['classes'])}": request["classes"],
+        f"revoke {counted(len(request['columns']), 'column')}": request["columns"],
+        f"change {counted(request['changed_rows'], 'row')}": request["changed_rows"],
+    }
+    text = f"Request: {', '.join(part for part, present in parts.items() if present)}."
+    copies = request["remaining_copies"]
+    return f"{text} Exact copies of forgotten rows that stay in the data: {copies:,}." if copies else text
+
+
+def strongest_first(report: Report) -> list[str]:
+    """The attacks by distance from chance, either way: an AUC near 0 gives rows away as well as one near 1."""
+    return sorted(report.attacks, key=lambda name: -abs(report.attacks[name].unlearned.auc.value - 0.5))
+
+
+def absences(report: Report) -> dict[str, list[str]]:
+    """For each reason, the titles of what it kept from being computed."""
+    grouped: dict[str, list[str]] = {}
+    for key, reason in report.not_computed.items():
+        grouped.setdefault(reason, []).append(title(key))
+    return grouped
