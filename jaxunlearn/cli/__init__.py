@@ -37,11 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextlib.contextmanager
 def _progress_on_stderr() -> Iterator[None]:
     log, handler = logging.getLogger("jaxunlearn"), logging.StreamHandler(sys.stderr)
-    level = log.level
+    level, propagate = log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    log.propagate = False  # Orbax gives the root logger a handler, which would print every line again
     try:
         yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        log.propagate = propagate

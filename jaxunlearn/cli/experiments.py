@@ -15,13 +15,13 @@ _FAILED = ("target_not_reached", "utility_lost")
 def register(commands: Any) -> None:
     about = "forget rows of a data set that ships with scikit-learn, and compare with a retrain"
     demo = commands.add_parser("demo", help=about, description=about, allow_abbrev=False)
-    demo.add_argument("--out", type=Path, metavar="DIR", help="also write results.json and loss_change.png here")
+    demo.add_argument("--out", type=Path, metavar="DIR", help="also write report.html and results.json here")
     demo.set_defaults(command=_demo)
 
-    about = "train, unlearn with each method of a config, retrain and compare"
+    about = "train, unlearn with each method of a config, retrain and audit"
     run = commands.add_parser("run", help=about, description=about, allow_abbrev=False)
     run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file; see docs/experiments.md")
-    run.add_argument("--out", type=Path, metavar="DIR", required=True, help="for results.json and loss_change.png")
+    run.add_argument("--out", type=Path, metavar="DIR", required=True, help="for report.html and results.json")
     run.add_argument(
         "--data", type=Path, metavar="FOLDER", default=Path(), help="where the config's paths start (default: here)"
     )
@@ -49,7 +49,8 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     print(summary(comparison.results), flush=True)
     if out is not None:
         output.write(out, comparison)
-        log.info("Wrote %s and %s", out / output.RESULTS, out / output.PLOT)
+        log.info("Wrote %s and %s", out / output.PAGE, out / output.RESULTS)
+    # A verdict is a result, not a failure: that of "no update" should be a leak.
     failed = [row for row in comparison.results["methods"] if row["status"] in _FAILED]
     for row in failed:
         log.error("%s ended with the status %r.", row["label"], row["status"])

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.text import read_text, suggestion
+from jaxunlearn.experiment.auditing import AuditSettings
 from jaxunlearn.experiment.data import DataKind
 from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry
 from jaxunlearn.experiment.models import ModelKind
@@ -27,6 +28,7 @@ class Config(Section):
     model: ModelKind
     requests: Annotated[list[RequestKind], Field(min_length=1)]
     methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=50)]
+    audit: AuditSettings = AuditSettings()
 
     @pydantic.model_validator(mode="after")
     def _require_distinct_titles(self) -> Self:
@@ -42,6 +44,12 @@ class Config(Section):
             raise ValueError(
                 f"A {self.model.kind} model takes {DEFAULT!r} and the {family}.* methods, not {listed(others)}."
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _require_networks_to_cache(self) -> Self:
+        if self.audit.cache is not None and self.model.kind == "linear":
+            raise ValueError("audit.cache keeps networks, and linear models are always fitted anew. Leave it out.")
         return self
 
 

@@ -1,14 +1,16 @@
 """`[[methods]]`: a family's public method by name, with its settings."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import pydantic
 from pydantic import Field
 
+from jaxunlearn.core.errors import UnlearningError
 from jaxunlearn.core.method import Context, Method, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -64,6 +66,15 @@ def name_of(method: Method) -> str:
     kind = type(method)
     families = [family for family in FAMILIES if kind.__module__.startswith(f"jaxunlearn.{family}.")]
     return ".".join([*families, kind.__name__])
+
+
+@contextlib.contextmanager
+def blamed_on(title: str) -> Iterator[None]:
+    try:
+        yield
+    except UnlearningError as error:
+        error.add_note(f"This came from the method {title!r}.")
+        raise
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -11,10 +10,10 @@ from jaxunlearn import audit, linear
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import Model
-from jaxunlearn.core.retrain import Retrain
 from jaxunlearn.experiment.network import Network
 from jaxunlearn.experiment.section import Section
 from jaxunlearn.experiment.split import Split
+from jaxunlearn.experiment.trainers import Trainers
 
 
 class Certificate(Section):
@@ -41,10 +40,10 @@ class Linear(Section):
         if (shape := split.training.x.shape[1:])[1:]:
             raise InputError(f'A linear model takes flat rows, not rows of shape {shape}. Use kind = "network".')
 
-    def trainers(self, split: Split, seed: int, *, progress: bool) -> tuple[Callable[[], Model], Retrain]:
-        """What trains the original model, and the baseline."""
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+        cached = partial(self._fit, cache=True)
         # Only unlearning needs the inverse Hessian, so charging it to the baseline would inflate every speed-up.
-        return partial(self._fit, split.training, seed, cache=True), Retrain(partial(self._fit, cache=False))
+        return Trainers(partial(cached, split.training, seed), retrain=partial(self._fit, cache=False), shadow=cached)
 
     def predictions_and_losses(self, model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(model.predict(data.x)), audit.per_sample_loss(model, data)
@@ -53,7 +52,7 @@ class Linear(Section):
         return linear.gradient_residual(model, data)
 
     def _fit(self, data: Dataset, seed: int, *, cache: bool) -> Model:
-        # Seeded, so that the retrain draws the same noise and can be compared. A run never exports its models.
+        # Seeded, so that the retrain draws the original's noise and each reference its own. No model is exported.
         certify = None if self.certify is None else linear.Certify(**self.certify.model_dump(), seed=seed)
         return linear.fit(data, **self.model_dump(exclude={"kind", "certify"}), certify=certify, cache=cache)
 

@@ -15,11 +15,11 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.model import Model
-from jaxunlearn.core.retrain import Retrain
 from jaxunlearn.datasets.text import suggestion
 from jaxunlearn.experiment.optimizers import OptimizerKind, Sgd
 from jaxunlearn.experiment.section import Section, require_settings
 from jaxunlearn.experiment.split import Split
+from jaxunlearn.experiment.trainers import Trainers
 from jaxunlearn.training import CropAndFlip
 from jaxunlearn.training.recipe import Recipe, train
 
@@ -75,10 +75,10 @@ class Network(Section):
         augment = None if self.augment is None else CropAndFlip(**self.augment.model_dump())
         return Recipe(build, self.optimizer.build, epochs=self.epochs, batch_size=self.batch_size, augment=augment)
 
-    def trainers(self, split: Split, seed: int, *, progress: bool) -> tuple[Callable[[], Model], Retrain]:
-        # One recipe for both, so that the retrain reuses what the training compiled.
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+        # One recipe for all, so that the retrain reuses what the training compiled.
         recipe = self.recipe(split)
-        return partial(train, recipe, split.training, seed=seed, progress=progress), Retrain(recipe)
+        return Trainers(partial(train, recipe, split.training, seed=seed, progress=progress), recipe, recipe)
 
     def predictions_and_losses(self, model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         logits = np.asarray(model.logits(data), np.float32)

@@ -6,12 +6,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxunlearn.audit.report import save_comparison
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.experiment.plot import loss_change_figure
 from jaxunlearn.experiment.run import Comparison
+from jaxunlearn.experiment.summary import introduction
 
 # In the order of publication: results.json is there only when the run is complete.
-PLOT, RESULTS = FILES = ("loss_change.png", "results.json")
+PLOT, REPORTS, PAGE, RESULTS = FILES = ("loss_change.png", "report.json", "report.html", "results.json")
 
 
 def clear(folder: Path) -> None:
@@ -24,6 +26,8 @@ def clear(folder: Path) -> None:
 def write(folder: Path, comparison: Comparison) -> None:
     with _staging(folder) as staging:
         loss_change_figure(comparison.losses).savefig(staging / PLOT, dpi=130)
+        for name in (REPORTS, PAGE):
+            save_comparison(comparison.reports, staging / name, note=introduction(comparison.results))
         (staging / RESULTS).write_text(json.dumps(comparison.results, indent=2, allow_nan=False) + "\n")
         for name in FILES:
             (staging / name).replace(folder / name)

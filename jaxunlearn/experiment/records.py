@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.core.request import Change
+from jaxunlearn.audit.report import Report
 from jaxunlearn.core.unlearn import Result
 from jaxunlearn.experiment.methods import name_of
 from jaxunlearn.experiment.scores import NotComputed
@@ -28,23 +28,13 @@ def data_record(split: Split) -> dict[str, Any]:
     }
 
 
-def request_record(change: Change) -> dict[str, Any]:
-    return {
-        "deleted_rows": len(change.forget) - len(change.replacement),
-        "changed_rows": len(change.replacement),
-        "classes": list(change.classes),
-        "columns": list(change.columns),
-        "remaining_copies": len(change.copies),
-    }
-
-
 def speed(timing: Timing | None, retrain: Timing) -> dict[str, Any]:
     if timing is None:
         return dict.fromkeys(("seconds", "speedup"), NotComputed("nothing is run"))
     return {"seconds": timing.as_json(), "speedup": retrain.typical / timing.typical}
 
 
-def method_record(title: str, result: Result, figures: dict[str, Any]) -> dict[str, Any]:
+def method_record(title: str, result: Result, report: Report, figures: dict[str, Any]) -> dict[str, Any]:
     reasons = {key: value.reason for key, value in figures.items() if isinstance(value, NotComputed)}
     # JSON has no NaN or infinity.
     overflowed = [key for key, value in figures.items() if isinstance(value, float) and not np.isfinite(value)]
@@ -58,7 +48,19 @@ def method_record(title: str, result: Result, figures: dict[str, Any]) -> dict[s
         **{key: None if key in reasons else value for key, value in figures.items()},
         "diagnostics": scalars(result.diagnostics),
         "not_computed": reasons,
+        "audit": audit_record(report),
     }
+
+
+def audit_record(report: Report) -> dict[str, Any]:
+    """The report without its ROC points and pixels, which are most of its size."""
+    record = report.to_dict()
+    for attack in record["attacks"].values():
+        for separation in filter(None, attack.values()):
+            del separation["roc"]
+    for picture in record["pictures"]:
+        del picture["pixels"]
+    return record
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:

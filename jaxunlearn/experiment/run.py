@@ -1,9 +1,9 @@
-"""Train, unlearn with each method, retrain and compare."""
+"""Train, unlearn with each method, retrain and audit."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,16 +11,19 @@ from typing import Any, NamedTuple, Self
 import jax.monitoring
 import numpy as np
 
+from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.sample import request_record
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, UnlearningError, listed, require_count
+from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.keys import among
-from jaxunlearn.core.method import Method
 from jaxunlearn.core.request import Change, Request
+from jaxunlearn.core.retrain import Retrain
 from jaxunlearn.core.unlearn import Result, unlearn
 from jaxunlearn.experiment import records, requests
+from jaxunlearn.experiment.auditing import Audit
 from jaxunlearn.experiment.config import SEEDS, Config
 from jaxunlearn.experiment.environment import environment
-from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, NoUpdate, name_of
+from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
 from jaxunlearn.experiment.scores import Scorer, relative
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.timing import measure, timed
@@ -31,10 +34,11 @@ FORMAT_VERSION = 1
 
 
 class Comparison(NamedTuple):
-    """The contents of results.json, and each model's loss on each holdout row."""
+    """The contents of results.json, each model's loss on each holdout row, and its audit."""
 
     results: dict[str, Any]
     losses: dict[str, np.ndarray]
+    reports: dict[str, Report]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Experiment:
     split: Split
     request: Request
     change: Change
+    cache: Path | None
 
     @classmethod
     def load(cls, config: Config, folder: Path, *, seed: int | None = None) -> Self:
@@ -62,58 +67,68 @@ class Experiment:
         change = request.resolve(split.training)
         if config.model.classifies:
             _check_labels(change, split.holdout)
-        return cls(config, split, request, change)
+        config.audit.check(change)
+        return cls(config, split, request, change, config.audit.cache_folder(folder))
 
     def run(self, *, progress: bool = False) -> Comparison:
         config, training, holdout = self.config, self.split.training, self.split.holdout
-        train, retrain = config.model.trainers(self.split, config.seed, progress=progress)
-        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: retrain}
+        trainers = config.model.trainers(self.split, config.seed, progress=progress)
+        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: Retrain(trainers.retrain)}
+
+        def attempt(title: str, seed: int) -> Result:
+            options: dict[str, Any] = {"seed": seed, "validation": self.split.validation, "progress": progress}
+            return unlearn(original, training, self.request, methods[title], **options)
+
         with _cache_hits() as hits:
             log.info("Training on %s rows", f"{len(training):,}")
-            training_seconds, original = timed(train)
+            training_seconds, original = timed(trainers.original)
             log.info("Trained in %.2f s", training_seconds)
-            calls = {
-                title: partial(self._unlearn, original, title, method, progress) for title, method in methods.items()
-            }
+            calls = {title: partial(_announced, title, partial(attempt, title, config.seed)) for title in methods}
             timings = measure(calls, repeats=config.repeats)
 
-        log.info("Comparing on %s holdout rows", f"{len(holdout):,}")
         outcomes = {NO_UPDATE: unlearn(original, training, self.request, NoUpdate())}
-        outcomes |= {title: timing.value for title, timing in timings.items()}
-        scorer = Scorer(config.model, self.change, holdout, outcomes[RETRAIN].model, config.seed)
-        scores = {title: scorer(result.model) for title, result in outcomes.items()}
+        # With the typical time, so that a report's speed-up is the one in the results.
+        outcomes |= {title: dataclasses.replace(each.value, seconds=each.typical) for title, each in timings.items()}
+        reports = Audit(
+            settings=config.audit,
+            trainers=trainers,
+            split=self.split,
+            request=self.request,
+            seed=config.seed,
+            cache=self.cache,
+            progress=progress,
+        ).reports(original, outcomes, attempt)
+        scorer = Scorer(config.model, self.change, holdout, outcomes[RETRAIN].model)
+        scores = {title: scorer(result.model, reports[title]) for title, result in outcomes.items()}
         repairs = any(isinstance(entry, requests.RestoreLabels) for entry in config.requests)
         rows = []
         for title, (figures, _) in scores.items():
             compared = relative(figures, scores[NO_UPDATE].figures, scores[RETRAIN].figures, repairs=repairs)
             speed = records.speed(timings.get(title), timings[RETRAIN])
-            rows.append(records.method_record(title, outcomes[title], speed | figures | compared))
+            rows.append(records.method_record(title, outcomes[title], reports[title], speed | figures | compared))
         results = {
             "format_version": FORMAT_VERSION,
             "config": config.model_dump(mode="json", exclude_none=True),
             **environment(),
             "data": records.data_record(self.split),
-            "request": records.request_record(self.change),
-            "scored_rows": {"retain": len(scorer.retain), "forget": len(scorer.forget)},
+            "request": request_record(self.change),
+            "scored_rows": {group: reports[RETRAIN].counts[group] for group in ("retain", "forget")},
             "training_seconds": training_seconds,
             "speedup_from": "median" if config.repeats else "first",
             "programs_from_disk_cache": len(hits),
             "methods": rows,
         }
-        return Comparison(results, {title: score.holdout_losses for title, score in scores.items()})
+        return Comparison(results, {title: score.holdout_losses for title, score in scores.items()}, reports)
 
-    def _unlearn(self, original: Any, title: str, method: Method | None, progress: bool, index: int) -> Result:
-        if index == 0:
-            log.info("Running %s", title)
-        options: dict[str, Any] = {"seed": self.config.seed, "validation": self.split.validation, "progress": progress}
-        try:
-            result = unlearn(original, self.split.training, self.request, method, **options)
-        except UnlearningError as error:
-            error.add_note(f"This came from the method {title!r}.")
-            raise
-        if index == 0:
-            log.info("  %s: %s in %.2f s", name_of(result.method), result.status, result.seconds)
-        return result
+
+def _announced(title: str, call: Callable[[], Result], index: int) -> Result:
+    if index == 0:
+        log.info("Running %s", title)
+    with blamed_on(title):
+        result = call()
+    if index == 0:
+        log.info("  %s: %s in %.2f s", name_of(result.method), result.status, result.seconds)
+    return result
 
 
 def _check_labels(change: Change, holdout: Dataset) -> None:

@@ -1,21 +1,19 @@
-"""How one model compares with the retrained one. A figure that would mean nothing is left out, with the reason."""
+"""A model's line in the results: the audit's main figures, and its distance from the retrain of the same seed.
+
+A figure that would mean nothing is left out, with the reason.
+"""
 
 import dataclasses
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from sklearn import metrics
 
-from jaxunlearn import audit
+from jaxunlearn.audit.report import Report
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.request import Change
 from jaxunlearn.experiment.models import Linear, ModelKind
-from jaxunlearn.experiment.split import stream
-
-FEWEST_ATTACKED = 10
-MOST_SCORED = 5000
 
 
 class NotComputed(NamedTuple):
@@ -29,47 +27,33 @@ class Score(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """Runs a model over the holdout rows, and over samples of the retain and forget rows that all models share."""
-
     kind: ModelKind
     change: Change
     holdout: Dataset
-    reference: Any
-    seed: int
+    retrained: Any
 
-    @cached_property
-    def retain(self) -> Dataset:
-        return self._sample(self.change.retain)
-
-    @cached_property
-    def forget(self) -> Dataset:
-        return self._sample(self.change.forget)
-
-    def __call__(self, model: Any) -> Score:
+    def __call__(self, model: Any, report: Report) -> Score:
         predicted, losses = self.kind.predictions_and_losses(model, self.holdout)
-        forget_predicted, forget_losses = self.kind.predictions_and_losses(model, self.forget)
         figures = self._closeness(model) | self._utility(predicted)
         if self.kind.classifies:
-            figures["retain_accuracy"] = self._retain_accuracy(model)
-            figures["forget_accuracy"] = float(np.mean(forget_predicted == self.forget.y))
-            figures |= self._by_class(predicted) if self.change.classes else {}
-        return Score(figures | {"attack": self._attack(forget_losses, losses)}, losses)
-
-    def _sample(self, data: Dataset) -> Dataset:
-        if len(data) <= MOST_SCORED:
-            return data
-        return data[np.sort(stream(self.seed, "scores").choice(len(data), MOST_SCORED, replace=False))]
+            figures["retain_accuracy"] = _accuracy(report, "retain", "the request touches every row")
+            figures["forget_accuracy"] = _accuracy(report, "forget", "the request touches no row")
+        if self.kind.classifies and self.change.classes:
+            for key, group in {"forgotten_class": "forgotten_class", "other_class": "holdout"}.items():
+                figures[f"{key}_accuracy"] = _accuracy(report, group, "no holdout row has such a class")
+        return Score(figures | {"attack": _attack(report, losses)}, losses)
 
     def _closeness(self, model: Any) -> dict[str, Any]:
         both = ("distance", "residual")
         if not isinstance(self.kind, Linear):
             return dict.fromkeys(both, NotComputed("the model is a network, which has no one optimum"))
-        if not np.array_equal(getattr(model, "classes", ()), getattr(self.reference, "classes", ())):
+        if not np.array_equal(getattr(model, "classes", ()), getattr(self.retrained, "classes", ())):
             return dict.fromkeys(both, NotComputed("the model's classes are not the retrained model's"))
         return {"distance": self._distance(model), "residual": self.kind.residual(model, self.change.after)}
 
     def _distance(self, model: Any) -> float | NotComputed:
-        ours, theirs = (_flat(each.params) for each in (model, self.reference))
+        """Not to the references: there may be none, and a certified model's have other noise."""
+        ours, theirs = (_flat(each.params) for each in (model, self.retrained))
         if not theirs.any():
             return NotComputed("the retrained weights are all zero")
         return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
@@ -87,35 +71,20 @@ class Scorer:
             "rmse": NotComputed("the model is a classifier"),
         }
 
-    def _retain_accuracy(self, model: Any) -> float | NotComputed:
-        if not len(self.retain):
-            return NotComputed("the request touches every row")
-        return float(np.mean(np.asarray(model.predict(self.retain.x)) == self.retain.y))
 
-    def _by_class(self, predicted: np.ndarray) -> dict[str, float | NotComputed]:
-        right, gone = predicted == self.holdout.y, np.isin(self.holdout.y, self.change.classes)
-        return {
-            key: float(right[rows].mean()) if rows.any() else NotComputed("no holdout row has such a class")
-            for key, rows in {"forgotten_class_accuracy": gone, "other_class_accuracy": ~gone}.items()
-        }
+def _accuracy(report: Report, group: str, otherwise: str) -> float | NotComputed:
+    figure = report.utility.get(f"{group}_accuracy")
+    return NotComputed(otherwise) if figure is None or figure.unlearned is None else figure.unlearned
 
-    def _attack(self, forget: np.ndarray, unseen: np.ndarray) -> dict[str, Any] | NotComputed:
-        if len(self.change.replacement) or self.change.columns:
-            return NotComputed("corrected rows and revoked columns leave their rows in training")
-        if self.change.classes:
-            # Against other classes the attack would tell labels apart, not members.
-            if not np.isin(self.change.forget.y, self.change.classes).all():
-                return NotComputed("the request mixes whole classes with other rows")
-            unseen = unseen[np.isin(self.holdout.y, self.change.classes)]
-        if min(len(forget), len(unseen)) < FEWEST_ATTACKED:
-            return NotComputed(f"it needs {FEWEST_ATTACKED} forget rows and as many holdout rows like them")
-        losses = np.concatenate([forget, unseen])
-        if np.isnan(losses).any():
-            return NotComputed("some of the model's losses are NaN")
-        if not np.isfinite(losses).any():
-            return NotComputed("the model no longer has the class, so every loss is infinite")
-        attack = audit.loss_attack(forget, unseen, seed=self.seed)
-        return {"accuracy": float(attack.accuracy), "auc": float(attack.auc)}
+
+def _attack(report: Report, holdout_losses: np.ndarray) -> dict[str, Any] | NotComputed:
+    # The audit ranks such rows last, so a wrecked model would seem to hide its rows perfectly.
+    if np.isnan(holdout_losses).any():
+        return NotComputed("some of the model's losses are NaN")
+    if report.loss_attack_accuracy is None:
+        sentence = report.not_computed["attacks"]
+        return NotComputed(sentence[0].lower() + sentence[1:].removesuffix("."))
+    return {"accuracy": report.loss_attack_accuracy.unlearned, "auc": report.attacks["loss"].unlearned.auc.value}
 
 
 def relative(

@@ -4,21 +4,17 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from jaxunlearn.core.errors import listed
+from jaxunlearn.audit import terminal
+from jaxunlearn.audit.wording import counted, duration, request_text
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
-
+from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE, RETRAIN
 
 # heading: the figure's key, and how to show it
 _Columns = dict[str, tuple[str, Callable[[Any], str]]]
-_ONCE: _Columns = {"time": ("seconds", lambda seconds: _duration(seconds["first"]))}
+_ONCE: _Columns = {"time": ("seconds", lambda seconds: duration(seconds["first"]))}
 _REPEATED: _Columns = {
     "first call": _ONCE["time"],
-    "steady": ("seconds", lambda seconds: _duration(seconds["median"])),
+    "steady": ("seconds", lambda seconds: duration(seconds["median"])),
 }
 _OUTCOME: _Columns = {
     "speed-up": ("speedup", "{:,.1f}x".format),
@@ -41,23 +37,18 @@ _BY_REQUEST: _Columns = {
     "recovered": ("recovered", "{:.1%}".format),
 }
 _ATTACK: _Columns = {"attack (AUC)": ("attack", "{0[accuracy]:.3f} ({0[auc]:.3f})".format)}
-_LEFT_ALIGNED = ("method", "status", "guarantee")
+_VERDICT: _Columns = {"verdict": ("audit", lambda report: report["verdict"])}
+_LEFT_ALIGNED = ("method", "status", "guarantee", "verdict")
 
 
 def summary(results: dict[str, Any]) -> str:
-    rows, data, config = results["methods"], results["data"], results["config"]
+    rows, config = results["methods"], results["config"]
     linear = _CLOSENESS | (_REGRESSION if rows[-1]["accuracy"] is None else _CLASSIFIER)
     by_request = {heading: column for heading, column in _BY_REQUEST.items() if column[0] in rows[-1]}
-    quality = (linear if config["model"]["kind"] == "linear" else _NETWORK) | by_request | _ATTACK
-    shape = data["row_shape"]
-    what = f"images of {' x '.join(map(str, shape))}" if shape[1:] else f"rows of {data['columns']:,} columns"
-    poison = f", {data['poisoned_rows']:,} of them mislabelled," if data["poisoned_rows"] else ""
-    opening = (
-        f"Trained on {data['training_rows']:,} {what}{poison} in {_duration(results['training_seconds'])}, with "
-        f"compilation and caches. {_request(results['request'])} {config.get('note', '')}"
-    )
+    quality = (linear if config["model"]["kind"] == "linear" else _NETWORK) | by_request | _ATTACK | _VERDICT
+    opening = f"{_training(results)} {request_text(results['request'])} {config.get('note', '')}"
     absent = dict.fromkeys(
-        f"{heading}: not computed where {row['not_computed'][key]}."
+        f"{heading}: not computed, because {row['not_computed'][key]}."
         for heading, (key, _) in quality.items()
         for row in rows
         if key in row["not_computed"]
@@ -73,16 +64,26 @@ def summary(results: dict[str, Any]) -> str:
     return "\n\n".join(blocks)
 
 
-def _request(request: dict[str, Any]) -> str:
-    parts = {
-        f"delete {request['deleted_rows']:,} rows": request["deleted_rows"],
-        f"drop the classes {listed(request['classes'])}": request["classes"],
-        f"revoke {len(request['columns']):,} columns": request["columns"],
-        f"change {request['changed_rows']:,} rows": request["changed_rows"],
-    }
-    text = f"Request: {', '.join(part for part, present in parts.items() if present)}."
-    copies = request["remaining_copies"]
-    return f"{text} Exact copies of forgotten rows that stay in the data: {copies:,}." if copies else text
+def introduction(results: dict[str, Any]) -> str:
+    """What the report's page says of the run as a whole."""
+    config = results["config"]
+    repeats = config["repeats"]
+    times = f"medians of {counted(repeats, 'call')} after the first" if repeats else "of one call, compilation included"
+    remedy = "" if config["audit"]["references"] else " To train references, raise audit.references in the config."
+    return (
+        f"{_training(results)} The controls are “{NO_UPDATE}”, the original weights, and “{RETRAIN}”, which is not one "
+        f"of the references. Times are {times}.{remedy} {config.get('note', '')}"
+    ).strip()
+
+
+def _training(results: dict[str, Any]) -> str:
+    data, shape = results["data"], results["data"]["row_shape"]
+    what = f"images of {' x '.join(map(str, shape))}" if shape[1:] else f"rows of {data['columns']:,} columns"
+    poison = f", {data['poisoned_rows']:,} of them mislabelled," if data["poisoned_rows"] else ""
+    return (
+        f"Trained on {data['training_rows']:,} {what}{poison} in {duration(results['training_seconds'])}, with "
+        "compilation and caches."
+    )
 
 
 def _legend(results: dict[str, Any]) -> list[str]:
@@ -120,6 +121,13 @@ def _legend(results: dict[str, Any]) -> list[str]:
             "attack: how well the loss tells forgotten rows from holdout rows; 0.5 is chance. It shows forgetting "
             f"only if {NO_UPDATE!r}, the original model, scores clearly above the retrain."
         )
+    if references := config["audit"]["references"]:
+        notes.append(
+            f"verdict: the audit's, against {counted(references, 'reference')}. It can be no_leak_detected only if "
+            f"the same checks catch {NO_UPDATE!r}."
+        )
+    else:
+        notes.append("verdict: with audit.references = 0, no model can be shown to leak or to have forgotten.")
     return notes
 
 
@@ -127,9 +135,4 @@ def _table(rows: list[dict[str, Any]], columns: _Columns) -> str:
     cells = {"method": [row["label"] for row in rows]}
     for heading, (key, show) in columns.items():
         cells[heading] = ["not computed" if row[key] is None else show(row[key]) for row in rows]
-    padded = []
-    for heading, values in cells.items():
-        width = max(map(len, [heading, *values]))
-        align = str.ljust if heading in _LEFT_ALIGNED else str.rjust
-        padded.append([align(cell, width) for cell in (heading, "-" * width, *values)])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+    return terminal.table(cells, _LEFT_ALIGNED)

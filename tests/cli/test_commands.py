@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -14,7 +15,9 @@ data = { kind = "sklearn", name = "iris" }
 model = { kind = "linear" }
 requests = [{ kind = "rows", count = 12 }]
 methods = [{ name = "linear.Newton" }]
+audit = { references = 0 }
 """
+FILES = ["loss_change.png", "notes.txt", "report.html", "report.json", "results.json"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +29,7 @@ def leave_jax_settings_alone(monkeypatch):
 def out(tmp_path):
     folder = tmp_path / "out"
     folder.mkdir()
-    for name in ("results.json", "loss_change.png", "notes.txt"):
+    for name in FILES:
         (folder / name).write_text("earlier")
     return folder
 
@@ -42,22 +45,30 @@ def test_help_starts_no_jax():
     assert b"jax" not in {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
 
 
-def test_the_demo_reaches_the_retrained_model(tmp_path, capsys):
+def test_the_demo_reaches_the_retrained_model(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stderr)])  # as Orbax leaves it
     assert main(["demo", "--out", str(tmp_path)]) == 0
     rows = {row["label"]: row for row in json.loads((tmp_path / "results.json").read_text())["methods"]}
     assert rows["Newton"]["distance"] < 1e-6 < 1e-3 < rows["no update"]["distance"]
+    assert rows["Newton"]["audit"]["distances"]["weights"]["unlearned"] < 1e-6
     printed = capsys.readouterr()
-    assert ("speed-up" in printed.out, "Training on" in printed.out, "Training on" in printed.err) == (1, 0, 1)
+    assert ("speed-up" in printed.out, "Training on" in printed.out, printed.err.count("Training on")) == (1, 0, 1)
 
 
 def test_a_run_replaces_its_own_files_and_no_others(out):
     assert run(out) == 0
-    assert sorted(path.name for path in out.iterdir()) == ["loss_change.png", "notes.txt", "results.json"]
+    assert sorted(path.name for path in out.iterdir()) == FILES
     assert (out / "notes.txt").read_text() == "earlier"
     assert (out / "loss_change.png").read_bytes().startswith(b"\x89PNG")
     results = json.loads((out / "results.json").read_text(), parse_constant=pytest.fail)
     assert (results["format_version"], results["config"]["data"]["name"]) == (1, "iris")
     assert len(results["methods"][1]["seconds"]["samples"]) == 2
+    reports = json.loads((out / "report.json").read_text(), parse_constant=pytest.fail)["reports"]
+    assert list(reports) == ["no update", "linear.Newton", "retrain"]
+    whole, brief = reports["linear.Newton"], results["methods"][1]["audit"]
+    assert whole["attacks"]["loss"]["original"].pop("roc")[-1] == [1, 1]
+    assert whole["attacks"]["loss"]["original"] == brief["attacks"]["loss"]["original"]
+    assert all(f">{title}</h2>" in (out / "report.html").read_text(encoding="utf-8") for title in reports)
 
 
 def test_bad_input_exits_2_and_changes_nothing(out, capsys):

@@ -64,6 +64,11 @@ def test_settings_reach_the_method_from_a_file_saved_on_windows(tmp_path):
         ("count = 3", 'ids = "u7"', "must be a list"),
         ('"rows"', '"corrections"', "needs new values"),
         ("[[requests]]", "[requests]", "double brackets"),
+        ("[model]", "[audit]\nreference = 2\n[model]", "audit: Unknown key 'reference'. Did you mean 'references'"),
+        ("[model]", "[audit]\nshadows = 5\n[model]", "even and at least 4"),
+        ("[model]", "[audit]\nshadows = 4\nreferences = 0\n[model]", "references = 0"),
+        ("[model]", "[audit]\nreruns = 2\nreferences = 5\n[model]", "2 reruns and 6 references, not 2 and 5"),
+        ("[model]", "[audit]\ncache = 'kept'\n[model]", "audit.cache keeps networks"),
         ("settings", 'label = "retrain"\nsettings', "its own label"),
     ],
 )
@@ -84,5 +89,6 @@ def test_a_full_size_config_compares_all_that_the_small_one_does(name):
     small, full = (read_config(Path(__file__).parents[2] / "configs" / f"{name}{end}.toml") for end in ("", "_full"))
     assert {entry.title for entry in small.methods} <= {entry.title for entry in full.methods}
     assert ("JPEG" in small.note, full.data.train.kind) == (True, "tfds")
+    assert (small.audit.references, full.audit.references) == (0, 8)
     if name == "class_removal":
         assert {entry.name for entry in full.methods} == {"default", *(f"deep.{each}" for each in ju.deep.__all__)}

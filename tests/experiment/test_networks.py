@@ -11,6 +11,7 @@ import scipy.special
 from sklearn import metrics
 
 import jaxunlearn as ju
+from jaxunlearn.audit import retraining
 from jaxunlearn.experiment import records, scores
 from jaxunlearn.experiment.config import Config
 from jaxunlearn.experiment.optimizers import Adam, Sgd
@@ -39,7 +40,7 @@ def load(tmp_path, monkeypatch):
     np.savez(tmp_path / "wide.npz", x=X[300:].repeat(2, axis=2), y=Y[300:])
     monkeypatch.setitem(sys.modules, "my_nets", types.SimpleNamespace(softmax_net=softmax_net))
 
-    def load(entry, *, data=(), model=(), methods=("deep.Finetune",), seed=None):
+    def load(entry, *, data=(), model=(), methods=("deep.Finetune",), seed=None, audit=()):
         network = {"kind": "network", "name": "my_nets:softmax_net", "epochs": 4, "batch_size": 32}
         config = Config(
             note="Made-up images.",
@@ -48,6 +49,7 @@ def load(tmp_path, monkeypatch):
             model=model if "kind" in model else network | dict(model),
             requests=[entry],
             methods=[{"name": name} for name in methods],
+            audit={"references": 0, "internals": False, **dict(audit)},
         )
         return Experiment.load(config, tmp_path, seed=seed)
 
@@ -70,7 +72,7 @@ def calls(monkeypatch):
 def test_class_figures_match_numpy_and_the_method_runs_once_on_validation_rows(load, calls, caplog):
     experiment = load({"kind": "classes", "labels": [0]}, seed=7)
     with caplog.at_level(logging.INFO, "jaxunlearn"):
-        results, losses = experiment.run()
+        results, losses, _ = experiment.run()
     ((weights, context),) = calls
     held = 300 + experiment.split.holdout.ids
     assert sorted([*held, *(300 + context.validation.ids)]) == list(range(300, 400))
@@ -126,13 +128,30 @@ def test_the_recovered_share_is_that_of_warneckes_saved_run():
     assert isinstance(scores.recovered_share(0.8, 0.7, 0.75), scores.NotComputed)
 
 
-def test_each_set_is_scored_in_one_pass_over_a_bounded_sample(load, calls, monkeypatch):
-    logits, passes = ju.Model.logits, []
-    monkeypatch.setattr(scores, "MOST_SCORED", 60)
-    monkeypatch.setattr(ju.Model, "logits", lambda model, x: passes.append(len(x)) or logits(model, x))
-    results = load(CLASS).run().results
-    assert passes == [50, 60, 60] * 3
-    assert results["scored_rows"] == {"retain": 60, "forget": 60}
+def test_shadows_are_trained_once_and_each_method_unlearns_from_them_and_reruns(load, calls, monkeypatch):
+    train, seeds = retraining.train_groups, []
+    monkeypatch.setattr(
+        retraining, "train_groups", lambda *given, **rest: seeds.extend(given[2]) or train(*given, **rest)
+    )
+    audit = {"references": 6, "shadows": 4, "reruns": 2}
+    results, _, reports = load({"kind": "rows", "count": 30}, audit=audit).run()
+    assert len(seeds) == len(set(seeds) - {0}) == 6 + 4
+    assert len(calls) == len({context.seed for _, context in calls}) == 1 + 4 + 2
+    assert all(context.validation is not None for _, context in calls)
+    for title, report in reports.items():
+        assert "lira_online" in report.attacks
+        assert ("u_lira" in report.attacks) == (report.forgetting is not None) == (title == "deep.Finetune")
+    assert results["methods"][1]["audit"]["forgetting"]["models"] == 3
+
+
+def test_a_second_run_takes_its_references_from_the_cache_and_another_seed_does_not(load, calls, tmp_path):
+    def run(seed):
+        reports = load({"kind": "rows", "count": 5}, audit={"references": 1, "cache": "kept"}, seed=seed).run().reports
+        return reports["retrain"].distances, {path: path.stat().st_mtime_ns for path in tmp_path.glob("kept/*/*.json")}
+
+    first, again, other = run(0), run(0), run(1)
+    assert first == again
+    assert (len(first[1]), len(other[1])) == (1, 2)
 
 
 def test_a_model_of_nans_is_scored_as_wrong(load, monkeypatch):
@@ -141,7 +160,8 @@ def test_a_model_of_nans_is_scored_as_wrong(load, monkeypatch):
 
     monkeypatch.setattr(ju.deep.Finetune, "apply", wreck)
     ours = load(CLASS).run().results["methods"][1]
-    assert (ours["accuracy"], ours["attack"]) == (0, None)
+    assert (ours["accuracy"], ours["retain_accuracy"], ours["audit"]["verdict"]) == (0, 0, "utility_lost")
+    assert ours["attack"] is None
 
 
 def test_a_subset_follows_the_seed_and_keeps_named_rows(load):
@@ -191,6 +211,7 @@ def test_only_json_scalars_are_recorded():
         (RESTORE, {"data": {"poison": 0.9}}, "1 to 200 can be flipped"),
         ({"kind": "features", "columns": [1]}, {}, "Images have no columns"),
         (CLASS, {"model": {"kind": "linear"}, "methods": ["default"]}, "flat rows"),
+        (CLASS, {"audit": {"cache": "train.npz"}}, "audit.cache must be a folder"),
         (CLASS, {"seed": -1}, "seed must be"),
     ],
 )

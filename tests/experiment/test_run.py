@@ -4,6 +4,7 @@ import scipy.sparse
 from sklearn import linear_model, metrics
 
 import jaxunlearn as ju
+from jaxunlearn.experiment import output
 from jaxunlearn.experiment.config import Config
 from jaxunlearn.experiment.plot import loss_change_figure
 from jaxunlearn.experiment.run import Experiment
@@ -25,11 +26,12 @@ def load(tmp_path):
     lines = [f"r{row},p{row // 4},{X[row, 0]},{'abc'[row % 3]},{Y[row]}" for row in range(200)]
     (tmp_path / "t.csv").write_text("\n".join(["id,who,size,group,y", *lines]))
 
-    def load(data, *requests, seed=0, **model):
+    def load(data, *requests, seed=0, audit=(), **model):
         if data["kind"] == "table":
             pytest.importorskip("pandas")
         parts = {"data": data, "model": {"kind": "linear", **model}, "requests": list(requests)}
-        config = Config(seed=seed, repeats=1, methods=[{"name": "linear.Newton"}], **parts)
+        parts |= {"methods": [{"name": "linear.Newton"}], "audit": {"references": 0, **dict(audit)}}
+        config = Config(seed=seed, repeats=1, **parts)
         return Experiment.load(config, tmp_path)
 
     return load
@@ -37,7 +39,7 @@ def load(tmp_path):
 
 def test_the_figures_are_those_of_scikit_learn_fits(load):
     experiment = load(ARRAYS, {"kind": "rows", "count": 30}, l2=2.0)
-    results, losses = experiment.run()
+    results, losses, _ = experiment.run()
     held, gone = experiment.split.holdout.ids, experiment.change.forget.ids
     kept = np.setdiff1d(np.arange(200), [*held, *gone])
     assert (len(held), len(gone), len(kept)) == (40, 30, 130)
@@ -71,30 +73,53 @@ def test_the_figures_are_those_of_scikit_learn_fits(load):
         (ARRAYS, {"kind": "corrections", "count": 20, "y": 0}, {}, {"attack", "rmse"}),
         (ARRAYS, {"kind": "rows", "count": 3}, {}, {"attack", "rmse"}),
         (TABLE, {"kind": "subjects", "count": 5}, {"loss": "squared"}, {"accuracy", "macro_f1"}),
-        ({"kind": "sklearn", "name": "wine"}, {"kind": "classes", "labels": [1]}, {}, {"attack", "rmse"}),
+        ({"kind": "sklearn", "name": "wine"}, {"kind": "classes", "labels": [1]}, {}, {"rmse"}),
     ],
 )
-def test_every_kind_of_request_runs_and_meaningless_figures_are_left_out(load, data, entry, model, absent):
-    results, losses = load(data, entry, **model).run()
+def test_every_kind_of_request_runs_and_meaningless_figures_are_left_out(load, tmp_path, data, entry, model, absent):
+    results, losses, _ = comparison = load(data, entry, **model).run()
     original, newton, _ = results["methods"]
     assert {key for key, value in newton.items() if value is None} == set(newton["not_computed"]) == absent
     assert newton["distance"] < 1e-6
     assert original["distance"] is None if entry["kind"] == "classes" else original["distance"] > 1e-3
-    assert ("not computed" in summary(results)) == ("attack" in absent)
+    assert ("not computed" in summary(results)) == ("attack" in absent or entry["kind"] == "classes")
     assert len(loss_change_figure(losses).axes) == 2
+    assert (newton["audit"]["verdict"], "distances" in newton["audit"]["not_computed"]) == ("inconclusive", True)
+    output.write(tmp_path / "out", comparison)
+    assert "There are no references." in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
-def test_the_retrain_is_not_charged_for_the_inverse_hessian(load, monkeypatch):
+def test_only_models_that_are_unlearned_from_pay_for_the_inverse_hessian(load, monkeypatch):
     fit, cached = ju.linear.fit, []
     monkeypatch.setattr(ju.linear, "fit", lambda data, **rest: cached.append(rest["cache"]) or fit(data, **rest))
-    load(ARRAYS, {"kind": "rows", "count": 3}).run()
-    assert cached == [True, False, False]
+    load(ARRAYS, {"kind": "rows", "count": 3}, audit={"references": 2, "shadows": 4}).run()
+    assert cached == [True] + [False] * (2 + 2) + [True] * (4 + 4)
 
 
-def test_a_certified_model_is_compared_with_a_retrain_under_the_same_noise(load):
+def test_a_certified_model_shares_its_noise_with_the_retrain_and_not_with_the_references(load):
     certify = {"epsilon": 1.0, "delta": 0.01, "budget": 0.5}
-    newton = load(ARRAYS, {"kind": "rows", "count": 3}, intercept=False, certify=certify).run().results["methods"][1]
+    experiment = load(ARRAYS, {"kind": "rows", "count": 3}, intercept=False, certify=certify, audit={"references": 2})
+    _, newton, retrain = experiment.run().results["methods"]
     assert newton["distance"] < 1e-6
+    weights = retrain["audit"]["distances"]["weights"]
+    assert min(weights["unlearned"], weights["references"]) > 1e-2
+    assert retrain["audit"]["counts"]["references"] == 2
+
+
+def test_the_audit_fails_no_update_and_passes_newton_on_corrected_labels(load):
+    results, _, reports = load(ARRAYS, {"kind": "corrections", "count": 20, "y": 1}, audit={"references": 2}).run()
+    verdicts = {row["label"]: row["audit"]["verdict"] for row in results["methods"]}
+    assert verdicts == {"no update": "leak", "linear.Newton": "no_leak_detected", "retrain": "no_leak_detected"}
+    lines = [line.split() for line in summary(results).splitlines() if line.startswith("no update")]
+    assert [line[-1] for line in lines] == ["leak"]
+    report = reports["linear.Newton"]
+    assert report.retrain_seconds / report.unlearn_seconds == results["methods"][1]["speedup"]
+    assert (report.method, reports["no update"].unlearn_seconds) == ("linear.Newton", None)
+
+
+def test_shadows_are_refused_before_training_unless_the_request_deletes_rows(load):
+    with pytest.raises(ju.InputError, match=r"audit\.shadows is 4"):
+        load(ARRAYS, {"kind": "features", "columns": [1]}, audit={"references": 2, "shadows": 4})
 
 
 def test_a_table_is_scaled_on_its_training_rows_and_corrected_in_its_own_units(load):
