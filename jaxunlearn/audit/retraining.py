@@ -76,9 +76,9 @@ def trained(
     """
     if isinstance(trainer, Recipe):
         require_many(trainer, datasets, seeds, together)
-        train = partial(_from_recipe, trainer, mesh=lane_mesh(mesh), together=together, progress=progress)
+        train = partial(_from_recipe, mesh=lane_mesh(mesh), together=together, progress=progress)
         if cache is None:
-            return train(datasets, seeds)
+            return train(trainer, datasets, seeds)
         if jax.process_count() > 1:
             raise InputError("Several processes could disagree about what the cache holds, and hang. Leave cache out.")
         if (folder := storage.folder_at(cache)).is_file():
@@ -137,12 +137,13 @@ def _through_cache(
     datasets: Sequence[Dataset],
     seeds: Sequence[int],
     folder: Path,
-    train: Callable[[Sequence[Dataset], Sequence[int]], Iterator[Trained]],
+    train: Callable[[Recipe, Sequence[Dataset], Sequence[int]], Iterator[Trained]],
 ) -> Iterator[Trained]:
     fingerprints, jobs = Fingerprints(), list(zip(datasets, seeds, strict=True))
     entries = [folder / fingerprints.of_run(Run.of(recipe, *job)) for job in jobs]
     missing = [at for at, entry in enumerate(entries) if not entry.exists()]
-    fresh = train([datasets[at] for at in missing], [seeds[at] for at in missing])
+    recipe = fingerprints.pinned(recipe)
+    fresh = train(recipe, [datasets[at] for at in missing], [seeds[at] for at in missing])
     for at, (entry, (data, seed)) in enumerate(zip(entries, jobs, strict=True)):
         if at in missing:
             member = next(fresh)
@@ -152,7 +153,7 @@ def _through_cache(
                 member = Trained(storage.load(entry, like=Run.of(recipe, data, seed).model), None)
             except StorageError as error:
                 log.warning("The cached model %s is damaged, and is trained again. %s", entry, error)
-                (member,) = train([data], [seed])
+                (member,) = train(recipe, [data], [seed])
         if member.seconds is not None:
             storage.save(member.model, entry)
         yield member

@@ -1,5 +1,6 @@
 """Telling training runs apart by what they compute, not by the names or addresses of their functions."""
 
+import dataclasses
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,12 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.paths import paths
 from jaxunlearn.training.lanes import untyped
 from jaxunlearn.training.loop import Signature, take_steps
-from jaxunlearn.training.recipe import Run
+from jaxunlearn.training.recipe import Augment, Recipe, Run
 
 _CALLBACKS = ("pure_callback", "io_callback")
 
@@ -28,6 +30,7 @@ class Fingerprints:
 
     def __init__(self) -> None:
         self._lowered = lru_cache(maxsize=4)(_lowered)
+        self._steps: set[str] = set()
 
     def of_step(self, run: Run) -> str | None:
         """Equal for runs whose steps compute the same. None if a step calls back into Python, which is opaque."""
@@ -43,6 +46,7 @@ class Fingerprints:
                 "This recipe's training step calls back into Python, so a change in it could not be noticed. "
                 "Leave cache out."
             )
+        self._steps.add(step)
         feed, data = run.feed, run.feed.data
         settings = (
             step,
@@ -56,6 +60,25 @@ class Fingerprints:
             # The whole carry, because an optimiser may keep its settings in its state.
             start = run.descent.start(run.model), run.key
         return _sha256(repr(settings), jax.tree.leaves((start, data._table.content[data._rows], data.weights)))
+
+    def pinned(self, recipe: Recipe) -> Recipe:
+        """The recipe, made to train as it did when its runs were fingerprinted.
+
+        `jit` knows a function by its identity. After a change in a variable that one reads, it would run the program
+        compiled earlier, and the old model would be kept under the new fingerprint.
+        """
+        return dataclasses.replace(recipe, augment=_Pinned(recipe.augment, frozenset(self._steps)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pinned:
+    """An augmentation that carries the steps' fingerprints into the key of the compiled program."""
+
+    augment: Augment | None
+    steps: frozenset[str]
+
+    def __call__(self, key: jax.Array, x: Batch) -> Batch:
+        return x if self.augment is None else self.augment(key, x)
 
 
 def _lowered(descent: Any, signature: Signature, structure: Any, shapes: tuple[Any, ...]) -> str | None:

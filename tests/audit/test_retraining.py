@@ -119,15 +119,15 @@ def test_names_and_ids_do_not_matter():
     )
 
 
-def test_a_changed_variable_misses():
+def test_a_changed_variable_misses_and_is_trained_with_its_new_value(tmp_path):
     scale = 1.0
-
-    def augment(key, x):
-        return scale * x
-
-    before = fingerprint(augment=augment)
+    recipe = dataclasses.replace(RECIPE, augment=lambda key, x: scale * x)
+    next(trained(recipe, [DATA], [0], cache=tmp_path))
     scale = 2.0
-    assert fingerprint(augment=augment) != before
+    model, seconds = next(trained(recipe, [DATA], [0], cache=tmp_path))
+    assert seconds is not None
+    doubled = ju.train(RECIPE, ju.Dataset(2 * X, Y))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), model.params, doubled.params)
 
 
 @pytest.mark.parametrize("pattern", ["*/manifest.json", "*/arrays-*/orbax/0/0*"])
