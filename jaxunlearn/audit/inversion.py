@@ -18,11 +18,11 @@ from jaxunlearn.core.model import History, Model
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_VALUES = 1 << 24
-# The first two are shares of the data's range.
-_STEP = 0.03
-_NOISE = 0.1
-_DECAY = 0.1
-_BLUR = 0.1
+# Shares of the data's range. These and the next two were chosen on Fashion-MNIST, where they matter little.
+_STEP, _NOISE = 0.05, 0.3
+# How far each step draws a value back to the start, and a pixel to its neighbours.
+_DECAY, _BLUR = 0.1, 0.25
+# A first axis of up to this size, with a longer last one, holds an image's channels.
 _CHANNELS = 4
 _REARRANGING = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "rev", "copy")
 
@@ -76,20 +76,21 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
     model._check_inputs(sample)
 
     rng = np.random.default_rng(seed)
-    everyone, own = (_sample(data._revoking(model.revoked), rows, rng) for rows in (np.arange(len(data)), members))
+    data = data._revoking(model.revoked)
+    everyone, own = (_sample(data, rows, rng) for rows in (np.arange(len(data)), members))
     space = _space(everyone, own)
-    noise = (rng.standard_normal(space.blank.shape, np.float32) for _ in range(steps))
     # Revoked columns have no range, so they stay at zero without the model's help.
     bare, image, total = model.replace(_history=History()), space.blank, np.zeros_like(space.blank)
     with model._precision():
         target = _target(model, data[members[:1]])
         dtype = jax.dtypes.canonicalize_dtype(sample.dtype)
         # A loop on the host: in a compiled one, a CPU is many times slower at the gradient of a convolution.
-        for step, shake in enumerate(noise):
-            image = np.asarray(_step(bare, image, shake, target, space, dtype))
+        for step in range(steps):
+            noise = rng.standard_normal(image.shape, np.float32)
+            image = np.asarray(_step(bare, image, noise, target, space, dtype))
             # Averaging the second half removes what the noise left.
-            total += image * (step >= steps // 2)
-    image = np.clip(total / (steps - steps // 2), space.low, space.high)
+            total += (image - space.blank) * (step >= steps // 2)
+    image = np.clip(space.blank + total / (steps - steps // 2), space.low, space.high)
     return Inversion(image, _cosine(image - space.blank, own.mean(axis=0, dtype=np.float64) - space.blank))
 
 
@@ -118,7 +119,7 @@ def _picture_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _target(model: Model, row: Dataset) -> np.int32:
     """The place of the row's label among the logits."""
     (target,) = model._targets(row)
-    if not isinstance(target, np.number | np.bool_) or target % 1:
+    if not isinstance(target, np.number | np.bool_) or target.item() % 1:
         raise InputError(
             f"Inversion needs labels that number the model's outputs, not {listed([target])}. Encode them."
         )
@@ -141,7 +142,7 @@ def _step(model: Model, image: jax.Array, noise: jax.Array, target: jax.Array, s
     gradient = span * jax.grad(margin)(jnp.clip(image + _NOISE * span * noise, space.low, space.high))
     gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
     # Steps of one length give a model with a faint logit the same search as one with a strong logit.
-    gradient /= jnp.maximum(jnp.abs(gradient).max(), 1e-30)
+    gradient /= jnp.maximum(jnp.abs(gradient).max(), 1e-30)  # first, so that the squares stay in range
     gradient /= jnp.maximum(jnp.sqrt(jnp.mean(gradient**2)), 1e-30)
     change = (1 - _DECAY) * (image - space.blank) + _STEP * span * gradient
     for axis in _picture_axes(image.shape):

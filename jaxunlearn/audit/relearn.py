@@ -48,6 +48,9 @@ def relearn_time(
 
     Accuracy is measured before any step, after each of the first ten, and then about 20 % apart.
 
+    Adam's first steps move every weight by the whole rate, which can swing a small model towards a class that it has
+    never seen. If the retrained models need under about 20 steps, that swing is what is timed: lower the rate.
+
     Args:
         data: The training rows before the request.
         rows: Rows of the forgotten classes, best unseen. At most 256 are used.
@@ -84,7 +87,9 @@ def relearn_target(original: Model, rows: Dataset, *, margin: float = 0.05, seed
     require_model(original)
     require_number("margin", margin, zero=True, below=1)
     if (accuracy := _accuracy(original, _sample(original, rows, seed))) is None:
-        raise InputError("The original model has weights that are not finite, so it sets no target. Check them.")
+        raise InputError(
+            "The original model has weights or logits that are not finite, so it sets no target. Check them."
+        )
     return (1 - margin) * accuracy
 
 
@@ -127,9 +132,11 @@ def _sample(model: Model, rows: Dataset, seed: int) -> Dataset:
 
 def _accuracy(model: Model, rows: Dataset) -> float | None:
     """None for a model that is not finite, whose NaN logits would all be read as the first class."""
-    arrays = [
-        leaf for leaf in jax.tree.leaves(model) if jax.dtypes.issubdtype(jax.numpy.result_type(leaf), np.floating)
-    ]
-    if not all(np.isfinite(leaf).all() for leaf in arrays):
+    logits = np.asarray(model.logits(rows))
+    if np.isnan(logits).any() or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model.params)):
         return None
-    return float(np.mean(model.predict(rows) == rows.y))
+    if type(model).predict is not Model.predict:  # a family whose outputs do not stand for the labels 0, 1, ...
+        return float(np.mean(model.predict(rows) == rows.y))
+    if logits.size == len(rows):
+        return float(np.mean((logits.ravel() > 0) == (rows.y > 0)))
+    return float(np.mean(logits.argmax(axis=-1) == rows.y))
