@@ -25,6 +25,7 @@ FIGURES = {
     "accuracy": ("Holdout", None),
     "recovered": ("Recovered", None),
 }
+ATTACKS = {"loss": "Loss", "lira_offline": "LiRA", "rmia": "RMIA", "u_lira": "U-LiRA"}
 
 
 def missed(row: dict[str, Any]) -> bool:
@@ -54,8 +55,20 @@ def line(rows: list[dict[str, Any]]) -> dict[str, str]:
     return cells
 
 
+def audited(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """The same for a run with references: each attack's mean AUC, and the verdicts."""
+    cells, audits = line(rows), [row["audit"] for row in rows]
+    del cells["Attack"]
+    for name, heading in ATTACKS.items():
+        aucs = [audit["attacks"][name]["unlearned"]["auc"]["value"] for audit in audits if name in audit["attacks"]]
+        cells[heading] = f"{statistics.mean(aucs):.2f}" if aucs else ""
+    verdicts = Counter(audit["verdict"] for audit in audits)
+    return cells | {"Verdict": ", ".join(f"{verdict} ×{n}" for verdict, n in verdicts.most_common())}
+
+
 def table(runs: list[dict[str, Any]]) -> str:
-    lines = [line(list(rows)) for rows in zip(*(run["methods"] for run in runs), strict=True)]
+    cells_of = audited if runs[0]["config"].get("audit", {}).get("references") else line
+    lines = [cells_of(list(rows)) for rows in zip(*(run["methods"] for run in runs), strict=True)]
     headings = list(dict.fromkeys(name for cells in reversed(lines) for name in cells))
     body = [headings, ["---"] * len(headings), *([cells.get(name, "") for name in headings] for cells in lines)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in body)
@@ -75,7 +88,8 @@ def main() -> None:
     config, out = read_config(args.config), args.out or RESULTS / f"{args.config.stem}.json"
     runs = {run["config"]["seed"]: run for run in json.loads(out.read_text())["runs"]} if out.exists() else {}
     settings = config.model_dump(mode="json", exclude_none=True)
-    if any(run["config"] != settings | {"seed": seed} for seed, run in runs.items()):
+    # A run from a config with no [audit] section did not record one.
+    if any({"audit": settings["audit"]} | run["config"] != settings | {"seed": seed} for seed, run in runs.items()):
         parser.error(f"{out} holds runs of another config. Delete it, or pass --out.")
     for seed in args.seeds:
         if seed not in runs:

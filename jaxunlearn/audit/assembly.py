@@ -45,7 +45,7 @@ def assemble(
     evidence, rules = utility.utility_evidence(models, roles, limits) + inside.evidence, list(inside.rules)
 
     attacked: dict[str, attacks.Attacked] = {}
-    if reason := _why_no_attack(roles):
+    if reason := _why_no_attack(models[UNLEARNED], roles):
         absent["attacks"] = reason
     else:
         attacked = attacks.attacked(models, roles, shadows)
@@ -65,9 +65,10 @@ def assemble(
 
     if references and roles.in_class.sum() >= FEWEST_ROWS:
         evidence.append(classes.recognition(models, roles))
+        evidence += [classes.detection(models, roles)] if roles.remaining.sum() >= FEWEST_ROWS else []
         rules.append(classes.masking(models, roles))
-    if references > 1 and not roles.deleted.all():
-        evidence.append(distances.change_evidence(models, roles))
+    if references > 1:
+        evidence += distances.distance_evidence(models, roles)
 
     forgetting = _forgetting(models, reruns, roles)
     if isinstance(forgetting, str):
@@ -104,7 +105,9 @@ def _require_finite(models: Sequence[Scores]) -> None:
             raise InputError(f"{name} has outputs or losses that are NaN or infinite, so it is no yardstick.")
 
 
-def _why_no_attack(roles: Roles) -> str | None:
+def _why_no_attack(unlearned: Scores, roles: Roles) -> str | None:
+    if not any(group.finite.any() for group in unlearned.groups):
+        return "The model's outputs are not finite."
     if not roles.attacked.any():
         return "Corrected rows and revoked columns leave their rows in training, so distances judge them."
     if min(forget := roles.attacked.sum(), holdout := roles.compared.sum()) < FEWEST_ROWS:

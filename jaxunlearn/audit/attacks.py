@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
-from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, row_errors
+from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, aucs
 from jaxunlearn.audit.figures import Attack, Exposed, Figure, Verdict, finite
 from jaxunlearn.audit.membership import lira, rmia_ratio
 from jaxunlearn.audit.roc import caught, separation
 from jaxunlearn.audit.sample import Roles
 from jaxunlearn.audit.scores import Scores, stacked
 from jaxunlearn.audit.shadow import Shadows
-from jaxunlearn.core.ranks import placements
 
 _AUC_MARGIN = 0.01
 _TAIL_RATE = 0.01
@@ -55,12 +54,7 @@ class Attacked:
         return Attack(unlearned, original, reference[0] if reference else None)
 
     def auc(self, name: str) -> Evidence:
-        sides = [
-            np.stack(list(map(placements, *pair)))
-            for pair in ((self.forget, self.holdout), (self.holdout, self.forget))
-        ]
-        title, below, directed = KINDS[name]
-        values, errors = sides[0].mean(axis=1), row_errors(*sides)
+        (title, below, directed), (values, errors) = KINDS[name], aucs(self.forget, self.holdout)
         return Evidence(name, f"the AUC of {title}", "rows", values, errors, _AUC_MARGIN, "leak", below, directed)
 
     def tail(self, name: str) -> Evidence:
@@ -105,21 +99,24 @@ def attacked(models: Sequence[Scores], roles: Roles, shadows: Shadows | None) ->
 
 
 def most_exposed(models: Sequence[Scores], roles: Roles) -> list[Exposed]:
-    """By offline LiRA, which ranks even a handful of rows."""
+    """By offline LiRA, weighted by the gain in probability: alone it also ranks high rows that all models get right."""
     unseen = roles.compared if roles.compared.any() else slice(None)
     signals = _side_by_side(models, "signal", roles, unseen)
-    deviations, holdout = np.split(lira(signals[UNLEARNED], signals[REFERENCES]), [roles.attacked.sum()])
+    deviations = lira(signals[UNLEARNED], signals[REFERENCES])
+    gains = special.expit(signals[UNLEARNED]) - special.expit(signals[REFERENCES]).mean(axis=0)
+    ranked = deviations if roles.labels is None else deviations * np.abs(gains)
+    scores, holdout = np.split(ranked, [roles.attacked.sum()])
     losses, ids = stacked(models, "forget", "losses")[:, roles.attacked], roles.ids[roles.attacked]
+    worst = np.argsort(-scores, kind="stable")
     return [
         Exposed(
             id=ids[row].item(),
             deviations=float(deviations[row]),
-            holdout_share=float(np.mean(holdout >= deviations[row])),
+            holdout_share=float(np.mean(holdout >= scores[row])),
             loss=finite(losses[UNLEARNED, row]),
             reference_loss=finite(losses[REFERENCES, row].mean()),
         )
-        for row in np.argsort(-deviations, kind="stable")[:_MOST_EXPOSED]
-        if deviations[row] > 0
+        for row in worst[deviations[worst] > 0][:_MOST_EXPOSED]
     ]
 
 

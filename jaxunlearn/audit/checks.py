@@ -5,12 +5,14 @@ Arrays have a leading model axis throughout: the unlearned model, the original, 
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
+from jaxunlearn.core.ranks import placements
 
 UNLEARNED, ORIGINAL, REFERENCES = 0, 1, slice(2, None)
 _ROW_FREEDOM = 30
@@ -28,7 +30,7 @@ class Evidence:
         errors: For the unlearned model and the original, the least standard error of the gap to the references.
         margin: A smaller gap is of no account, however sure.
         above, below: The verdict for a figure above or below the references'; None if that side is harmless.
-        directed: False if a figure that is above can come from too much forgetting as well as from too little.
+        directed: False if a figure that is above can come from damage as well as from too little forgetting.
         shown: The figure in the units that a reader expects, if `values` has others.
     """
 
@@ -75,16 +77,31 @@ def row_errors(*sides: np.ndarray) -> list[float]:
     return np.sqrt(sum(gap.var(axis=1, ddof=min(1, gap.shape[1] - 1)) / gap.shape[1] for gap in gaps)).tolist()
 
 
+def to_references(items: Sequence[Any], distance: Callable[[Any, Any], Any]) -> np.ndarray:
+    """Each model's mean `distance(reference, model)` over the references other than itself."""
+    references = range(len(items))[REFERENCES]
+    means = [[distance(items[other], item) for other in references if other != at] for at, item in enumerate(items)]
+    return np.stack([np.mean(each, axis=0) for each in means if each])
+
+
+def aucs(members: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, list[float]]:
+    """Each model's AUC, and the `row_errors` of that figure (DeLong et al., 1988)."""
+    sides = [np.stack(list(map(placements, *pair))) for pair in ((members, others), (others, members))]
+    return sides[0].mean(axis=1), row_errors(*sides)
+
+
 def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:
     """Every check, at a level that fails an honest retrain on any of them with a chance of about `alpha` at most."""
     level = alpha / max(sum(bool(each.above) + bool(each.below) for each in evidence), 1)
     directed = {each.failure(UNLEARNED, level) for each in evidence if each.directed and each.part == "rows"}
-    overshot = "over_forgotten" in directed and "leak" not in directed
+    lost = any(each.failure(UNLEARNED, level) for each in evidence if each.part == "utility")
+    # What the other checks make of it decides how to read one that has no direction.
+    damage: Verdict | None = "utility_lost" if lost else "over_forgotten" if "over_forgotten" in directed else None
 
     def check(each: Evidence) -> Check:
         failure = each.failure(UNLEARNED, level)
-        if failure and overshot and not each.directed:
-            failure = "over_forgotten"
+        if failure == "leak" and not each.directed and "leak" not in directed:
+            failure = damage or failure
         figure = each.shown or Figure.of(each.values.tolist())
         plain = Check(each.name, each.title, each.part, figure, failure, each.p_value(UNLEARNED))
         if each.part == "utility":

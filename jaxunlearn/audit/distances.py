@@ -1,15 +1,15 @@
 """How far a model is from the references, beside how far they are from each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import special, stats
 
-from jaxunlearn.audit.checks import ORIGINAL, REFERENCES, UNLEARNED, Evidence, row_errors
-from jaxunlearn.audit.figures import Figure
-from jaxunlearn.audit.sample import Roles, evenly
+from jaxunlearn.audit.checks import ORIGINAL, REFERENCES, UNLEARNED, Evidence, row_errors, to_references
+from jaxunlearn.audit.figures import Figure, Part
+from jaxunlearn.audit.sample import FEWEST_ROWS, Roles, evenly
 from jaxunlearn.audit.scores import WITH_OUTPUTS, Scores, stacked
 from jaxunlearn.audit.utility import class_accuracies
 from jaxunlearn.core.keys import Index
@@ -20,13 +20,6 @@ _MOST_ROWS = 5_000
 RESOLUTION = 1e-5
 # A model may keep this share of the original's distance.
 _SHARE_LEFT = 0.05
-
-
-def to_references(items: Sequence[Any], distance: Callable[[Any, Any], Any]) -> np.ndarray:
-    """Each model's mean `distance(reference, model)` over the references other than itself."""
-    references = range(len(items))[REFERENCES]
-    means = [[distance(items[other], item) for other in references if other != at] for at, item in enumerate(items)]
-    return np.stack([np.mean(each, axis=0) for each in means if each])
 
 
 def distances(models: Sequence[Scores], roles: Roles) -> dict[str, Figure]:
@@ -60,23 +53,42 @@ def weight_distance(models: Sequence[Model]) -> Figure:
         return Figure.of(to_references(with_outputs(models), relative).tolist())
 
 
-def change_evidence(models: Sequence[Scores], roles: Roles) -> Evidence:
-    """Changed rows stay in training, so no attack applies. What counts is the outputs on them as they were."""
-    values = outputs(with_outputs(models), "forget", ~roles.deleted)
+def distance_evidence(models: Sequence[Scores], roles: Roles) -> list[Evidence]:
+    """Changed rows stay in training, so no attack applies: what counts is the outputs on them as they were.
+
+    The same serves for deleted rows if training has no randomness, as any distance is then the method's own.
+    """
+    models = with_outputs(models)
+    signals = stacked(models[REFERENCES], "forget", "signal")
+    identical = bool(np.ptp(signals, axis=0).max() <= RESOLUTION * np.abs(signals).mean())
+    evidence = [] if roles.deleted.all() else [_distance("changes", models, roles, identical)]
+    if identical and roles.single.sum() >= FEWEST_ROWS:
+        evidence.append(_distance("rows", models, roles, identical))
+    return evidence
+
+
+def _distance(part: Part, models: Sequence[Scores], roles: Roles, identical: bool) -> Evidence:
+    name, chosen = ("changed", ~roles.deleted) if part == "changes" else ("deleted", roles.single)
+    values = outputs(models, "forget", chosen)
     rows = to_references(values, row_gaps)
     means, count = rows.mean(axis=1), len(values[REFERENCES])
     # References are measured against each other, so their figures agree more than a new retrain's would.
     spread = means[REFERENCES].std(ddof=1) * np.sqrt(1 + 1 / count) * (count - 1) / max(count - 2, 1)
-    scale = 1.0 if roles.labels is not None else float(np.abs(values[REFERENCES]).mean())
+    # A regression's offset counts only for the rounding that it causes.
+    scale = (
+        1.0
+        if roles.labels is not None
+        else float(np.std(values[REFERENCES]) + 1e-9 * np.abs(values[REFERENCES]).mean())
+    )
     from_original = np.array([row_gaps(values[ORIGINAL], each).mean() for each in values])
     return Evidence(
-        "distance",
-        "the distance to the references' outputs on the changed rows",
-        "changes",
+        f"distance_{name}",
+        f"the distance to the references' outputs on the {name} rows",
+        part,
         means,
-        [max(error, spread) for error in row_errors(rows)],
+        [spread if identical else max(error, spread) for error in row_errors(rows)],
         max(_SHARE_LEFT * (means[ORIGINAL] - means[REFERENCES].mean()), RESOLUTION * scale),
-        above="leak" if from_original[UNLEARNED] < from_original[REFERENCES].mean() else "over_forgotten",
+        directed=bool(from_original[UNLEARNED] < from_original[REFERENCES].mean()),
     )
 
 

@@ -125,7 +125,12 @@ class Inspector:
         title, quickness = "the number of steps that it takes to relearn the classes", -np.log1p(steps)
         inside.evidence.append(
             Evidence(
-                *("relearn_steps", title, "classes", quickness, [_STEP_ERROR] * 2, _STEP_MARGIN),
+                "relearn_steps",
+                title,
+                "classes",
+                quickness,
+                [_STEP_ERROR] * 2,
+                _STEP_MARGIN,
                 below="over_forgotten",
                 shown=figure,
             )

@@ -19,7 +19,7 @@ def evaluate_scores(
     original: Sequence[Any],
     unlearned: Sequence[Any],
     *,
-    references: Iterable[Sequence[Any]] = (),
+    references: Iterable[Sequence[Any]] | None = None,
     labels: Sequence[Any] | None = None,
     classes: Iterable[int] = (),
     ids: Any = None,
@@ -39,7 +39,7 @@ def evaluate_scores(
         ids: For naming the forget rows; by default their positions.
         max_drop, max_loss_increase, alpha, seed: As in `evaluate`.
     """
-    limits, references = Limits(max_drop, max_loss_increase, alpha), list(references)
+    limits, references = Limits(max_drop, max_loss_increase, alpha), [] if references is None else list(references)
     require_count("seed", seed, least=0)
     if any(each is other for at, each in enumerate(references) for other in (unlearned, original, *references[:at])):
         raise InputError(
@@ -71,7 +71,7 @@ def _pair(name: str, value: Any) -> Sequence[Any]:
 
 
 def _labels(labels: Sequence[Any], shapes: list[tuple[int, ...]]) -> Groups[np.ndarray]:
-    forget, holdout = (as_keys(side, "labels") for side in _pair("labels", labels))
+    forget, holdout = (as_numbers("labels", side).ravel() for side in _pair("labels", labels))
     width = shapes[0][-1] if shapes[0] else 0
     if shapes != [(len(forget), width), (len(holdout), width)] or width < 2 or not (len(forget) and len(holdout)):
         raise InputError(
@@ -80,7 +80,7 @@ def _labels(labels: Sequence[Any], shapes: list[tuple[int, ...]]) -> Groups[np.n
         )
     if len(unknown := np.setdiff1d(np.concatenate([forget, holdout]), np.arange(width))):
         raise InputError(f"With {width} logits a row, labels must be 0 to {width - 1}, not {listed(unknown)}.")
-    return Groups(forget, holdout, holdout[:0])
+    return Groups(*(side.astype(int) for side in (forget, holdout, holdout[:0])))
 
 
 def _of_logits(pair: list[np.ndarray], y: Groups[np.ndarray]) -> Scores:

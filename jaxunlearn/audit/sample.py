@@ -37,7 +37,10 @@ def scored_rows(change: Change, holdout: Dataset) -> Groups[Dataset]:
         raise InputError("holdout has no rows. An audit compares the forget rows with rows that no model has seen.")
     holdout = holdout._revoking(change.before.revoked)
     if len(shared := overlap(change.before, holdout)):
-        raise InputError(f"holdout must be unseen, but it holds the training rows with ids {listed(shared)}.")
+        raise InputError(
+            f"holdout must be unseen, but it holds the training rows with ids {listed(shared)}. If these only happen "
+            "to have the same position and values, give the holdout rows ids= of their own."
+        )
     chosen = ~np.isin(change.forget.ids, change.replacement.ids)
     changed = np.flatnonzero(~chosen)
     chosen[changed[evenly(len(changed), _MOST_CHANGED)]] = True
@@ -103,7 +106,8 @@ class Roles:
 
     @cached_property
     def attacked(self) -> np.ndarray:
-        return self.single if self.single.any() else self.in_class
+        """The single rows; or the classes' rows, if there are such and too few of the others."""
+        return self.in_class if self.in_class.any() and self.single.sum() < FEWEST_ROWS else self.single
 
     @cached_property
     def remaining(self) -> np.ndarray:
@@ -116,4 +120,4 @@ class Roles:
         if self.labels is None:
             return self.remaining
         alike = np.isin(self.labels.holdout, self.labels.forget[self.attacked])
-        return alike if alike.sum() >= FEWEST_ROWS or not self.single.any() else self.remaining
+        return alike if alike.sum() >= FEWEST_ROWS or self.attacked is self.in_class else self.remaining

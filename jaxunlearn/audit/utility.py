@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
-from jaxunlearn.audit.checks import ORIGINAL, REFERENCES, Evidence, row_errors
+from jaxunlearn.audit.checks import ORIGINAL, REFERENCES, Evidence, row_errors, to_references
 from jaxunlearn.audit.figures import Figure, Histogram
-from jaxunlearn.audit.sample import Roles
-from jaxunlearn.audit.scores import Scores, bounded, stacked
+from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.scores import WITH_OUTPUTS, Scores, bounded, stacked
 from jaxunlearn.core.errors import require_number
 
+_AGREEMENT_MARGIN = 0.3
 _BINS = 30
 _LEAST_LOSS = 1e-6
 
@@ -63,7 +65,10 @@ def utility_evidence(models: Sequence[Scores], roles: Roles, limits: Limits) -> 
     if roles.labels is None:
         losses = bounded(stacked(models, "holdout", "losses"))
         margin = limits.max_loss_increase * abs(float(losses[REFERENCES].mean()))
-        return [evidence("holdout_loss", "the mean holdout loss", losses, margin, above="utility_lost")]
+        return [
+            evidence("holdout_loss", "the mean holdout loss", losses, margin, above="utility_lost"),
+            *_agreement(models),
+        ]
     correct = stacked(models, "holdout", "correct")[:, roles.remaining].astype(float)
     _, group, counts = np.unique(roles.labels.holdout[roles.remaining], return_inverse=True, return_counts=True)
     # Where one class is most of the rows, a model that predicts nothing else loses little plain accuracy.
@@ -73,6 +78,21 @@ def utility_evidence(models: Sequence[Scores], roles: Roles, limits: Limits) -> 
         evidence("holdout_accuracy", "the holdout accuracy", correct, limits.max_drop, **sides),
         evidence("balanced_accuracy", "the mean of the classes' accuracies", balanced, limits.max_drop, **sides),
     ]
+
+
+def _agreement(models: Sequence[Scores]) -> list[Evidence]:
+    """Overfitted references can have a higher loss than a constant has. But a constant finds no row easy or hard."""
+    signals = stacked(models[: 2 + WITH_OUTPUTS], "holdout", "signal")
+    if len(signals[REFERENCES]) < 2 or (rows := signals.shape[1]) < FEWEST_ROWS:
+        return []
+    ranks = stats.rankdata(signals, axis=1) - (rows + 1) / 2
+    ranks /= np.maximum(np.linalg.norm(ranks, axis=1, keepdims=True), 1)
+    values, title = (
+        to_references(list(ranks), np.dot),
+        "the rank correlation of the holdout losses with the references'",
+    )
+    errors = [rows**-0.5] * 2
+    return [Evidence("loss_agreement", title, "utility", values, errors, _AGREEMENT_MARGIN, None, "utility_lost")]
 
 
 def histogram(models: Sequence[Scores], roles: Roles) -> Histogram:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxunlearn.audit.figures import Check, Part, Verdict
+from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
 from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
 from jaxunlearn.audit.utility import Limits
 from jaxunlearn.core.errors import listed
 
 ADVISED_REFERENCES = 8
+# As a share of the references' change. A retrain with the original's seed can move as little, so it is no failure.
+_BARELY = 0.1
 
 _SUMMARIES: dict[Verdict, str] = {
     "leak": "The model still shows what it was meant to forget.",
@@ -91,13 +93,15 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
     doubts = []
     for part, count in _parts(roles).items():
         own, name = [check for check in checks if check.part == part], _NAMES[part]
-        if _controls(checks, part):
+        if count >= FEWEST_ROWS and _controls(checks, part):
             continue
         if count < FEWEST_ROWS:
             finding = f"There are too few of {name} to test: {count}, where {FEWEST_ROWS} is the least."
             doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
         elif part == "rows" and not own:
             doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
+        elif not own:
+            doubts.append(_Doubt(f"It takes two references to judge {name}.", more_references))
         elif any(check.detects_original for check in own):
             finding = f"On {name}, the model is not clearly different from a retrain, nor from the original."
             doubts.append(_Doubt(finding, "Audit with more forget rows, holdout rows or references."))
@@ -108,22 +112,33 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
                 "model has memorised, such as planted ones with wrong labels."
             )
             doubts.append(_Doubt(finding, more_references if references < ADVISED_REFERENCES else advice))
-    utility = [check for check in checks if check.part == "utility"]
-    if not utility or any(_beyond_budget(check, limits) for check in utility):
+    return doubts + _other_doubts({check.name: check.figure for check in checks}, limits)
+
+
+def _other_doubts(figures: dict[str, Figure], limits: Limits) -> list[_Doubt]:
+    """Figures that prove no failure, and yet are too far from the references' to pass."""
+    doubts = []
+    drops = [_excess(figures[name], -1) for name in ("holdout_accuracy", "balanced_accuracy") if name in figures]
+    budget = limits.max_drop
+    if loss := figures.get("holdout_loss"):
+        drops, budget = [_excess(loss, 1)], limits.max_loss_increase * abs(loss.references or 0)
+        if _excess(loss, -1) > budget:
+            finding = "The holdout loss is far below the references'. Beside overfitted ones, so is a blank model's."
+            doubts.append(
+                _Doubt(finding, "Audit a classifier by its logits and integer labels, so that accuracy counts.")
+            )
+    if not drops or max(drops) > budget:
         finding = "The holdout rows are too few to show that the model still works as well as a retrain."
         doubts.append(_Doubt(finding, "Pass more holdout rows of the classes that remain."))
+    if (moved := figures.get("feature_change")) and (moved.unlearned or 0) < _BARELY * (moved.references or 0):
+        finding = "The features under the output layer have barely moved, so they may still hold the classes."
+        doubts.append(_Doubt(finding, "Use a method that changes the hidden layers too, or retrain."))
     return doubts
 
 
-def _beyond_budget(check: Check, limits: Limits) -> bool:
-    """The loss is not proved, but it is too large to pass."""
-    figure = check.figure
-    assert figure.unlearned is not None
-    assert figure.references is not None
-    gap, noise = figure.unlearned - figure.references, 2 * (figure.spread or 0)
-    if check.name == "holdout_loss":
-        return gap > limits.max_loss_increase * abs(figure.references) + noise
-    return -gap > limits.max_drop + noise
+def _excess(figure: Figure, sign: int) -> float:
+    """How far the model is above (1) or below (−1) what the references range over."""
+    return sign * ((figure.unlearned or 0) - (figure.references or 0)) - 2 * (figure.spread or 0)
 
 
 def _finding(check: Check) -> str:

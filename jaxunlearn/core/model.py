@@ -5,6 +5,7 @@ import dataclasses
 import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
@@ -190,9 +191,10 @@ class Model:
 
     def _class_labels(self, data: Dataset) -> np.ndarray | None:
         """The label of each of those columns; None unless the model classifies rows like these."""
-        from jaxunlearn.core.scoring import is_classifier
-
-        return np.arange(self.logits(data[:1]).shape[1]) if is_classifier(self, data) else None
+        targets, shape = self._targets(data[:1] if self.loss is cross_entropy else data), self._output_shape(data)
+        if not (len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"):
+            return None
+        return np.arange(shape[1]) if targets.min() >= 0 and targets.max() < shape[1] else None
 
     def _check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""
@@ -204,8 +206,21 @@ class Model:
 
     def _chunk_outputs(self, batch: Batch, size: int) -> Any:
         """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""
-        x = batches.pad(batches.dense(batches.zero_columns(batch, self.revoked)), size)
-        return _evaluate(self._forward, self.params, self.state, x)
+        return _evaluate(self._forward, self.params, self.state, self._padded(batch, size))
+
+    def _chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+        """The same with each row's loss, in one program."""
+        x, targets = self._padded(batch, size), batches.pad(targets, size)
+        return _score(self._forward, self.loss, self.params, self.state, x, targets)
+
+    def _padded(self, batch: Batch, size: int) -> Batch:
+        return batches.pad(batches.dense(batches.zero_columns(batch, self.revoked)), size)
+
+    def _output_shape(self, data: Dataset) -> tuple[int, ...]:
+        """That of the outputs for one row of the data, with its row axis; empty unless they are one array."""
+        x = batches.dense(data._table.inputs.sample)
+        with self._precision():
+            return getattr(_evaluate.eval_shape(self._forward, self.params, self.state, x), "shape", ())
 
     def _targets(self, data: Dataset) -> np.ndarray:
         """The labels as `loss` takes them."""
@@ -213,8 +228,7 @@ class Model:
             raise InputError("The data has no labels. Pass y to ju.Dataset.")
         if self.loss is not cross_entropy:
             return data.y
-        x = batches.dense(data._table.inputs.sample)
-        *rows, classes = jax.eval_shape(partial(_evaluate, self._forward), self.params, self.state, x).shape
+        *rows, classes = self._output_shape(data) or (0,)
         if not rows or data.y.shape[1:] != tuple(rows[1:]):
             raise InputError(
                 f"Cross-entropy needs one integer label for each vector of logits, but a row has labels of shape "
@@ -238,9 +252,23 @@ class Model:
         """For a model with its own `_saved_as`: the JSON settings and the arrays that `_restore` takes."""
         raise NotImplementedError
 
+    def _write_parts(self, folder: Path) -> list[str]:
+        """Write any further checkpoints under the folder's `parts/`, and name all that this model needs there."""
+        return []
+
     @classmethod
-    def _restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> Self:
+    def _restore(
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: "Source"
+    ) -> Self:
         raise NotImplementedError
+
+
+class Source(NamedTuple):
+    """The arguments of `load`."""
+
+    folder: Path
+    like: Model | None
+    recipe: Any
 
 
 def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None) -> Model:
@@ -252,6 +280,12 @@ def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None)
 @partial(jax.jit, static_argnums=0)
 def _evaluate(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> Any:
     return forward(params, state, x, None, False)[0]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _score(forward: Forward, loss: Loss, params: PyTree, state: PyTree, x: Batch, targets: Any) -> tuple[Any, Any]:
+    outputs = forward(params, state, x, None, False)[0]
+    return outputs, row_losses(loss, outputs, targets)
 
 
 @partial(jax.jit, static_argnums=0)

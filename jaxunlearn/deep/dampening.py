@@ -56,14 +56,16 @@ class Dampening(DeepMethod):
     _recipe: ClassVar = {"alpha": Setting(10.0), "scale": Setting(1.0, zero=True)}
 
     def _fixed(self, job: Job, alpha: float, scale: float) -> Model:
-        ratios = _ratios(job, job.model, job.deleted, job.remaining)
+        ratios = _ratios(job, job.model, job.deleted, job.change.after)
         if (largest := max(ratio.max() for ratio, free in zip(ratios, job.trainable, strict=True) if free)) <= alpha:
             raise InputError(f"alpha {alpha:g} selects no weight: the largest ratio is {largest:.3g}. Lower alpha.")
         return dampened(job, job.model, ratios, alpha, scale)
 
     def _search(self, job: Job) -> Trial:
         def prepare(model: Model) -> Edit:
-            ratios = _ratios(job, model, job.sample(job.deleted, _SEARCH_ROWS), job.sample(job.remaining, _SEARCH_ROWS))
+            ratios = _ratios(
+                job, model, job.sample(job.deleted, _SEARCH_ROWS), job.sample(job.change.after, _SEARCH_ROWS)
+            )
             flat = np.concatenate([ratio.ravel() for ratio, free in zip(ratios, job.trainable, strict=True) if free])
             return lambda strength: dampened(
                 job, model, ratios, np.quantile(flat, 1 - log_range(1e-4, 0.5, strength)), 0.1

@@ -24,7 +24,7 @@ def corrected_loss(model: Model, rows: tuple[Rows, ...], key: jax.Array, given: 
 
 def finetuning(job: Job) -> Push:
     corrects = len(job.change.replacement) > 0
-    feeds = [job.feed(job.remaining), *([job.side_feed(job.change.replacement)] if corrects else [])]
+    feeds = [job.feed(job.change.after), *([job.side_feed(job.change.replacement)] if corrects else [])]
     objective = corrected_loss if corrects else remaining_loss
     return lambda model, rates: job.descend(model, objective, feeds, rates)
 
@@ -44,7 +44,7 @@ class Finetune(DeepMethod):
     _corrects: ClassVar = True
 
     def _fixed(self, job: Job, learning_rate: float, epochs: int, weight_decay: float) -> Model:
-        feed = job.feed(job.remaining)
+        feed = job.feed(job.change.after)
         rates = learning_rate * (1 + np.cos(np.pi * np.arange(epochs) / epochs)) / 2
         return job.descend(job.model, remaining_loss, [feed], rates.repeat(feed.steps_per_epoch), sgd(weight_decay))
 

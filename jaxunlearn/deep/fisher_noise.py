@@ -49,7 +49,7 @@ def _noising(job: Job, model: Model, information: Leaves, exponent: float) -> Ed
     ):
         raise UnsupportedError("FisherNoise cannot find this model's output layer. Use ju.deep.NegGradPlus().")
     job.diagnostics["edits_output_layer"] = bool(len(job.gone) and any(job.trainable[leaf] for leaf in head))
-    rng = np.random.default_rng(jax.random.key_data(job.next_key()).tolist())
+    rng = job.next_generator()
     draws = [rng.standard_normal(mean.shape, np.float32) for mean in means]
 
     def noised(alpha: float) -> Model:
@@ -85,11 +85,11 @@ class FisherNoise(DeepMethod):
     _needs_classifier: ClassVar = True
 
     def _fixed(self, job: Job, alpha: float, exponent: float) -> Model:
-        return _noising(job, job.model, fisher(job.model, job.remaining, job.batch_size), exponent)(alpha)
+        return _noising(job, job.model, fisher(job.model, job.change.after, job.batch_size), exponent)(alpha)
 
     def _search(self, job: Job) -> Trial:
         def prepare(model: Model) -> Edit:
-            information = fisher(model, job.sample(job.remaining, 1024), job.batch_size, _SEARCH_GRADIENTS)
+            information = fisher(model, job.sample(job.change.after, 1024), job.batch_size, _SEARCH_GRADIENTS)
             noised = _noising(job, model, information, 0.5)
             return lambda strength: noised(log_range(1e-9, 1e-3, strength))
 

@@ -43,7 +43,6 @@ class Job:
     """
     Attributes:
         deleted: The forget rows that have no replacement.
-        remaining: The rows to train on: those after the request.
         gone: The classes whose last rows this request deletes.
         rebuilt: Training won back a great deal of utility.
         trainable: A flag for each leaf of the weights.
@@ -60,7 +59,6 @@ class Job:
         self.diagnostics: dict[str, Any] = {"steps": 0, "edits_output_layer": False}
         self._goal, self._rng = goal, np.random.default_rng(context.seed)
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
-        self.remaining = change.after
         self._verdicts: deque[Trial] = deque(maxlen=2)
         self.classifies = is_classifier(model, change.before)
         self.gone = np.array(change.classes, int)
@@ -76,6 +74,9 @@ class Job:
 
     def next_key(self) -> jax.Array:
         return jax.random.key(self._rng.integers(2**31))
+
+    def next_generator(self) -> np.random.Generator:
+        return np.random.default_rng(jax.random.key_data(self.next_key()).tolist())
 
     def sample(self, data: Dataset, count: int) -> Dataset:
         """At most `count` rows, in random order."""
@@ -163,7 +164,7 @@ class Job:
 
     @cached_property
     def class_count(self) -> int:
-        return int(self.model._chunk_outputs(self.change.before._table.inputs.sample, CHUNK_ROWS).shape[1])
+        return self.model._output_shape(self.change.before)[1]
 
     @property
     def has_unseen_rows(self) -> bool:

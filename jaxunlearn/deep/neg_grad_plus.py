@@ -46,10 +46,10 @@ class NegGradPlus(DeepMethod):
             raise UnsupportedError(f"ju.deep.NegGradPlus needs rows to delete. Use {model._alternatives(change)}.")
 
     def _fixed(self, job: Job, learning_rate: float, epochs: int, alpha: float) -> Model:
-        feeds = [job.feed(job.remaining), job.forget_feed(bounded=False)]
+        feeds = [job.feed(job.change.after), job.forget_feed(bounded=False)]
         rates = np.full(epochs * feeds[0].steps_per_epoch, learning_rate)
         return job.descend(job.model, neg_grad_loss, feeds, rates, sgd(5e-4), given=alpha)
 
     def _search(self, job: Job) -> Trial:
-        feeds = [job.feed(job.remaining), job.forget_feed(bounded=True)]
+        feeds = [job.feed(job.change.after), job.forget_feed(bounded=True)]
         return by_rounds(job, lambda model, rates: job.descend(model, neg_grad_loss, feeds, rates, given=0.8))

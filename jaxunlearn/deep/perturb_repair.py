@@ -26,14 +26,14 @@ _SCHEDULES = {"msg": (1e-3, 5), "ct": (1e-3, 3), "cf-k": (0.01, 10), "eu-k": (0.
 
 
 def _redrawn(job: Job, kernel: np.ndarray, fan: int) -> np.ndarray:
-    rng = np.random.default_rng(jax.random.key_data(job.next_key()).tolist())
+    rng = job.next_generator()
     return rng.normal(scale=math.sqrt(2 / fan), size=kernel.shape)
 
 
 def _salience(job: Job) -> Leaves:
     """|∇loss(retain sample) − ∇loss(forget)|, on samples of equal size."""
-    forget = job.sample(job.change.forget, min(1024, len(job.remaining)))
-    pairs = (summed_gradient(job.model, rows) for rows in (job.sample(job.remaining, len(forget)), forget))
+    forget = job.sample(job.change.forget, min(1024, len(job.change.after)))
+    pairs = (summed_gradient(job.model, rows) for rows in (job.sample(job.change.after, len(forget)), forget))
     return [np.abs(retain - forget) for retain, forget in zip(*map(jax.device_get, pairs), strict=True)]
 
 
@@ -104,7 +104,7 @@ class PerturbRepair(DeepMethod):
     def _fixed(self, job: Job, **_: float) -> Model:
         rate, epochs = _SCHEDULES[self.preset]
         model, job.mask = self._perturbations(job)(1.0)
-        feed = job.feed(job.remaining)
+        feed = job.feed(job.change.after)
         steps = (self.epochs or epochs) * feed.steps_per_epoch
         progress = (np.arange(steps) + 0.5) / steps
         shape = {"msg": 1 - np.abs(2 * progress - 1), "ct": (1 + np.cos(np.pi * progress)) / 2}.get(self.preset, 1)

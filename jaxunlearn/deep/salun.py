@@ -63,14 +63,14 @@ class SalUn(DeepMethod):
         return 256
 
     def _fixed(self, job: Job, learning_rate: float, epochs: int, fraction: float, weight_decay: float) -> Model:
-        feeds = [job.feed(job.remaining), job.forget_feed(bounded=False)]
+        feeds = [job.feed(job.change.after), job.forget_feed(bounded=False)]
         rates = np.full(epochs * feeds[0].steps_per_epoch, learning_rate)
         given = np.ones(job.class_count, bool), len(job.deleted) / len(job.change.before)
         job.mask = saliency_mask(job, job.deleted, fraction)
         return job.descend(job.model, random_label_loss, feeds, rates, sgd(weight_decay), given=given)
 
     def _search(self, job: Job) -> Trial:
-        feeds = [job.feed(job.remaining), job.forget_feed(bounded=True)]
+        feeds = [job.feed(job.change.after), job.forget_feed(bounded=True)]
         # A label from a class that an earlier request removed would bring that class back.
         classes, after = np.arange(job.class_count), job.change.after
         given = ~np.isin(classes, job.gone) if after.partial else np.isin(classes, after.y), 0.2

@@ -85,12 +85,12 @@ class Scrub(DeepMethod):
     def _fixed(self, job: Job, learning_rate: float, epochs: int, forget_epochs: int, **weights: float) -> Model:
         model, teacher = job.model, Teacher(job.model._anonymous(), **weights)
         for epoch in range(epochs):
-            passes = [(max_step, job.forget_feed(bounded=False)), (min_step, job.feed(job.remaining))]
+            passes = [(max_step, job.forget_feed(bounded=False)), (min_step, job.feed(job.change.after))]
             for objective, feed in passes[epoch >= forget_epochs :]:
                 rates = np.full(feed.steps_per_epoch, learning_rate)
                 model = job.descend(model, objective, [feed], rates, sgd(5e-4), given=teacher)
         return model
 
     def _search(self, job: Job) -> Trial:
-        feeds, teacher = [job.feed(job.remaining), job.forget_feed(bounded=True)], Teacher(job.model._anonymous())
+        feeds, teacher = [job.feed(job.change.after), job.forget_feed(bounded=True)], Teacher(job.model._anonymous())
         return by_rounds(job, lambda model, rates: job.descend(model, both_steps, feeds, rates, given=teacher))

@@ -73,7 +73,7 @@ def by_edits(job: Job, prepare: Callable[[Model], Edit]) -> Trial:
                 break
             continue
         search.current = search.weakest(edit)
-        if len(job.remaining):
+        if len(job.change.after):
             search.repair(None, job.natural_rate)
         if search.current.reading.forgotten or not search.current.reading.kept:
             break
@@ -88,7 +88,7 @@ class _Search:
     """The state of a search: the current trial, the best so far, and the steps left."""
 
     def __init__(self, job: Job, start: Model | None = None) -> None:
-        self._job, self._feed = job, job.feed(job.remaining) if len(job.remaining) else None
+        self._job, self._feed = job, job.feed(job.change.after) if len(job.change.after) else None
         self.epoch = self._feed.steps_per_epoch if self._feed else 1
         self._steps_left = max(_LEAST_STEPS, _MOST_EPOCHS * self.epoch)
         self._leaders: list[Trial] = []
@@ -145,7 +145,7 @@ class _Search:
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             trial = self._job.trial(edit(middle))
-            if judge.has_target and len(self._job.remaining):
+            if judge.has_target and len(self._job.change.after):
                 too_much = not trial.reading.lost <= REPAIRABLE
             else:
                 too_much = not trial.reading.cost <= (1 if judge.has_target else 0.5)

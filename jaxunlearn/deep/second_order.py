@@ -86,7 +86,7 @@ class SecondOrder(DeepMethod):
         return by_edits(job, prepare)
 
     def _solved(self, job: Job, model: Model, change: Leaves, damping: float | None, steps: int, count: int) -> Leaves:
-        sample, leaves, model = job.sample(job.remaining, count), leaves_of(model), model._anonymous()
+        sample, leaves, model = job.sample(job.change.after, count), leaves_of(model), model._anonymous()
         parts = jax.device_put(list(chunks(model, sample, scale=1 / len(sample))))
         zeros = [jnp.zeros_like(leaf) for leaf in leaves]
 

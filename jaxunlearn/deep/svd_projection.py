@@ -70,7 +70,7 @@ def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
             totals = jax.tree.map(np.add, totals, jax.device_get(grams(model._anonymous(), rows, job.next_key())))
         return [Subspace.of(total) for total in totals]
 
-    spaces = list(zip(chosen, subspaces(job.deleted), subspaces(job.remaining), strict=True))
+    spaces = list(zip(chosen, subspaces(job.deleted), subspaces(job.change.after), strict=True))
 
     def edit(alpha_forget: float, alpha_retain: float) -> Model:
         leaves = jax.device_get(leaves_of(model))

@@ -15,7 +15,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.model import History, Model, PyTree
+from jaxunlearn.core.model import History, Model, PyTree, Source, row_losses
 from jaxunlearn.core.request import Change
 from jaxunlearn.linear.design import Design, Part
 from jaxunlearn.linear.inverse import Inverse
@@ -120,6 +120,10 @@ class LinearModel(Model):
         params = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
         return batches.pad(np.asarray(self.apply(params, self.state, batch)[0]), size)
 
+    def _chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+        outputs = self._chunk_outputs(batch, size)
+        return outputs, row_losses(self.loss, outputs, batches.pad(targets, size))
+
     def _targets(self, data: Dataset) -> np.ndarray:
         if data.y is None:
             raise InputError("The data has no labels. Pass y to ju.Dataset.")
@@ -174,7 +178,9 @@ class LinearModel(Model):
         return settings, arrays
 
     @classmethod
-    def _restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> Self:
+    def _restore(
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
+    ) -> Self:
         classes, certificate = settings["classes"], settings["certificate"]
         model = cls._of(
             arrays["coef"],

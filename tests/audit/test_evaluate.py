@@ -229,10 +229,10 @@ def test_mistakes_are_refused(rows_case, class_case):
             mistake()
 
 
-def linear_case(request, loss="logistic"):
+def linear_case(request, loss="logistic", offset=0):
     x, y = images(500, noise=3.0)
     x = x.reshape(500, -1)
-    y = x[:, :6].sum(axis=1) + y if loss == "squared" else np.array(["a", "b", "<script>", "d"])[y]
+    y = x[:, :6].sum(axis=1) + y + offset if loss == "squared" else np.array(["a", "b", "<script>", "d"])[y]
     data, holdout = ju.Dataset(x[:200], y[:200]), ju.Dataset(x[200:], y[200:])
     original = ju.linear.fit(data, loss=loss)
     references = ju.audit.references(lambda rows, seed: ju.linear.fit(rows, loss=loss), data, request, count=3)
@@ -264,3 +264,32 @@ def test_each_part_of_a_request_needs_its_own_control():
     exact, original = linear_case(ju.Request.combine([ju.Request.rows([0, 1]), ju.Request.features([0, 1, 2])]))
     assert (exact.verdict, original.verdict) == ("inconclusive", "leak")
     assert "too few of the deleted rows" in exact.findings[0]
+
+
+def test_a_blank_model_never_passes_by_its_lower_loss(rows_case):
+    def losses(model):
+        return tuple(ju.audit.per_sample_loss(model, rows) for rows in (rows_case.data[:120], rows_case.holdout))
+
+    blank = (np.full(120, np.log(4)), np.full(1000, np.log(4)))
+    references = list(map(losses, rows_case.references))
+    assert references[0][1].mean() > np.log(4)
+    assert ju.audit.evaluate_scores(losses(rows_case.original), blank, references=references).verdict == "utility_lost"
+    assert (
+        ju.audit.evaluate_scores(losses(rows_case.original), blank, references=references[:1]).verdict == "inconclusive"
+    )
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "verdicts"), [(0, -8, {"leak", "inconclusive", "over_forgotten"}), (1, -30, {"leak"})]
+)
+def test_a_little_noise_does_not_hide_a_mask(class_case, weight, bias, verdicts):
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda a: np.array(a * rng.normal(1, 0.01, a.shape), np.float32), class_case.original.params)
+    params["last"]["w"][:, 2] *= weight
+    params["last"]["b"][2] = bias
+    assert class_case.audit(class_case.original.replace(params=params)).verdict in verdicts
+
+
+def test_a_large_offset_in_the_targets_hides_nothing():
+    reports = linear_case(ju.Request.features([0]), "squared", offset=1e6)
+    assert [report.verdict for report in reports] == ["no_leak_detected", "leak"]
