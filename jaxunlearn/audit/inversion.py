@@ -142,8 +142,9 @@ def _step(model: Model, image: jax.Array, noise: jax.Array, target: jax.Array, s
     gradient = span * jax.grad(margin)(jnp.clip(image + _NOISE * span * noise, space.low, space.high))
     gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
     # Steps of one length give a model with a faint logit the same search as one with a strong logit.
-    gradient /= jnp.maximum(jnp.abs(gradient).max(), 1e-30)  # first, so that the squares stay in range
-    gradient /= jnp.maximum(jnp.sqrt(jnp.mean(gradient**2)), 1e-30)
+    largest = jnp.abs(gradient).max()
+    gradient /= jnp.where(largest > 0, largest, 1)  # first, so that the squares stay in range
+    gradient /= jnp.sqrt(jnp.maximum(jnp.sum(gradient**2), 1) / gradient.size)
     change = (1 - _DECAY) * (image - space.blank) + _STEP * span * gradient
     for axis in _picture_axes(image.shape):
         places = np.arange(image.shape[axis])

@@ -73,7 +73,9 @@ def linear_probe(
             raise InputError(f"The model's features are not finite for rows {listed(broken)}. Check its weights.")
         return values, np.isin(chosen.y, classes)
 
-    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000))
+    # The sides weigh the same in all, and a row 0.1 on average. That is C = 0.1, which scikit-learn 1.10 deprecates.
+    weights = {label: 0.05 * sum(map(len, fitted)) / len(side) for label, side in zip((1, 0), fitted, strict=True)}
+    probe = make_pipeline(StandardScaler(), LogisticRegression(class_weight=weights, max_iter=1000))
     probe.fit(*examples(data, fitted))
     values, forgotten = examples(holdout, tested)
     guessed = probe.predict(values)
