@@ -104,6 +104,11 @@ def compare(
     return rows
 
 
+def load(folder: Path, split: str) -> ju.Dataset:
+    x = normalize(scipy.sparse.load_npz(folder / "drebin" / f"x_{split}.npz").astype(np.float64))
+    return ju.Dataset(x, np.load(folder / "drebin" / f"y_{split}.npy"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds drebin/")
@@ -111,9 +116,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS / "linear_drebin.json")
     args = parser.parse_args()
 
-    folder = args.data / "drebin"
-    x = normalize(scipy.sparse.load_npz(folder / "x_train.npz").astype(np.float64))
-    data, urls = ju.Dataset(x, np.load(folder / "y_train.npy")), np.load(folder / "url_columns.npy")
+    data, urls = load(args.data, "train"), np.load(args.data / "drebin" / "url_columns.npy")
     model = ju.linear.fit(data, intercept=False)
     inverse = measure({"inverse": lambda _: ju.linear.refresh(model, data)}, repeats=3)["inverse"]
     print(f"The inverse Hessian takes {inverse.median:.2f} s, once.")

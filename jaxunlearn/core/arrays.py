@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -63,10 +64,16 @@ def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
 def _orbax(verb: str, folder: Path) -> Iterator[tuple[Any, Any]]:
     import orbax.checkpoint as orbax
 
+    # The arrays are on this host, so under `jax.distributed` Orbax must not wait for the other processes.
+    own = jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(
+        primary_host=own, active_processes={own}, barrier_sync_key_prefix=f"p{own}"
+    )
     with _quiet():
         try:
             # With OCDBT, Orbax globs for its own files, and under a path like "run [1]" saves nothing readable.
-            with orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+            handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+            with orbax.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
                 yield orbax, checkpointer
         except MemoryError:
             raise

@@ -1,7 +1,8 @@
 """A folder whose contents are replaced all at once, and checked when they are read.
 
 The manifest names one subfolder and the hash of every file in it. A save fills a new subfolder and then swaps the
-manifest, so that at every instant the manifest describes files that are whole.
+manifest, so that at every instant the manifest describes files that are whole. It may also list "parts": folders
+under `parts/` that outlive a swap for as long as each new manifest lists them.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from jaxunlearn.core.errors import StorageError, listed
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+PARTS = "parts"
 
 Manifest: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
@@ -28,6 +30,7 @@ _T = TypeVar("_T")
 _LIBRARY = "jaxunlearn"
 _LOCK = ".jaxunlearn.lock"
 _SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
+_PART = re.compile(r"[0-9a-f]{32}")
 _READ_ATTEMPTS = 20
 _REMEDY = "Restore the checkpoint from a backup, or save it again."
 
@@ -35,13 +38,13 @@ _REMEDY = "Restore the checkpoint from a backup, or save it again."
 def write(folder: Path, fill: Callable[[Path], Manifest]) -> None:
     """Replace the folder's checkpoint. `fill(subfolder)` writes the files and returns the manifest's own entries."""
     try:
-        _require_ours(folder)
+        require_ours(folder)
         created = [each for each in (folder, *folder.parents) if not each.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         for each in created:
             _sync(each.parent)
         with FileLock(folder / _LOCK):
-            _erase_others(folder, keep=_commit(folder, fill))
+            _erase_others(folder, _commit(folder, fill))
     except OSError as error:
         raise StorageError(f"Cannot save to {folder}: {error}. Check its permissions and free space.") from error
 
@@ -68,7 +71,7 @@ def read(folder: Path, restore: Callable[[Path, Manifest], _T]) -> _T:
     raise StorageError(f"{folder} was replaced {_READ_ATTEMPTS} times while it was being read. Pause the writer.")
 
 
-def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> str:
+def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
     subfolder = folder / f"arrays-{secrets.token_hex(8)}"
     subfolder.mkdir()
     try:
@@ -84,16 +87,17 @@ def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> str:
         draft.replace(folder / MANIFEST)
     except BaseException:
         # An interrupt can arrive just after the swap, when the new files are already the checkpoint.
-        if _glance(folder).get("folder") != subfolder.name:
+        if glance(folder).get("folder") != subfolder.name:
             shutil.rmtree(subfolder, ignore_errors=True)
         raise
     _sync(folder)
-    return subfolder.name
+    return manifest
 
 
-def _erase_others(folder: Path, keep: str) -> None:
-    for path in list(folder.iterdir()):
-        if path.name != keep and _SUBFOLDER.fullmatch(path.name):
+def _erase_others(folder: Path, manifest: Manifest) -> None:
+    kept = {manifest["folder"], *manifest.get("parts", ())}
+    for path in [*(path for path in folder.iterdir() if _SUBFOLDER.fullmatch(path.name)), *_parts(folder)]:
+        if path.name not in kept:
             try:
                 shutil.rmtree(path)
             except OSError as error:
@@ -101,22 +105,31 @@ def _erase_others(folder: Path, keep: str) -> None:
                     f"Saved, but cannot erase the earlier files in {path}: {error}. They may hold forgotten rows, "
                     "so delete them yourself."
                 ) from error
-    _sync(folder)
+    for each in (folder / PARTS, folder):
+        if each.is_dir():
+            _sync(each)
 
 
-def _require_ours(folder: Path) -> None:
+def _parts(folder: Path) -> list[Path]:
+    inside = folder / PARTS
+    return [path for path in inside.iterdir() if _PART.fullmatch(path.name)] if inside.is_dir() else []
+
+
+def require_ours(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
         raise StorageError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
     names = {path.name for path in folder.iterdir()}
-    manifest = _glance(folder)
+    manifest = glance(folder)
     if manifest.get("library") == _LIBRARY:
         # We would not know which files of a newer format to erase.
         _require_not_newer(manifest, folder / MANIFEST)
         return
     # A killed first save leaves no manifest, and a damaged manifest says nothing: then the names must tell.
     ours = {name for name in names if name == _LOCK or _SUBFOLDER.fullmatch(name)}
+    if (folder / PARTS).is_dir() and len(_parts(folder)) == len(list((folder / PARTS).iterdir())):
+        ours.add(PARTS)
     if foreign := names - ours - ({MANIFEST} if ours and not manifest else set()):
         raise StorageError(
             f"{folder} is not a jaxunlearn checkpoint, and holds {listed(sorted(foreign))}. "
@@ -124,7 +137,7 @@ def _require_ours(folder: Path) -> None:
         )
 
 
-def _glance(folder: Path) -> Manifest:
+def glance(folder: Path) -> Manifest:
     """The manifest, unchecked; empty if it cannot be read."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())

@@ -4,9 +4,10 @@ import dataclasses
 import os
 import pkgutil
 from collections.abc import Mapping
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,14 @@ from jaxunlearn.core.dataset import Dataset, Fingerprint
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.keys import is_text
-from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.model import History, Model, Source
 from jaxunlearn.core.table import require_finite
 
 Settings: TypeAlias = dict[str, Any]
+_M = TypeVar("_M", bound=Model)
 
 # A file only chooses among these. It never names the code to import.
-_MODEL_CLASSES = {"linear": "jaxunlearn.linear.model:LinearModel"}
+_MODEL_CLASSES = {"linear": "jaxunlearn.linear.model:LinearModel", "sisa": "jaxunlearn.sisa.ensemble:Ensemble"}
 _COLUMNS = ("y", "ids", "subjects", "weights")
 
 
@@ -41,15 +43,20 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
             "Of a Result, save .model and .data, each to its own folder."
         )
     entries: Settings = {"kind": kind}
-    entries["versions"] = {name: metadata.version(name) for name in ("jaxunlearn", "jax", "orbax-checkpoint")}
+    entries["versions"] = _versions()
     if isinstance(model_or_data, Dataset):
         entries["settings"], values = _export_dataset(model_or_data)
     elif kind == "model" or kind in _MODEL_CLASSES:
         entries["history"] = _export_history(model_or_data._history)
-        entries["settings"], values = _export_leaves(model_or_data) if kind == "model" else model_or_data._export()
+        entries["settings"], values = export_leaves(model_or_data) if kind == "model" else model_or_data._export()
     else:
         raise StorageError(f"A model of kind {kind!r} could not be loaded again. Save it as a plain ju.Model.")
-    atomic.write(folder, lambda subfolder: {**entries, "arrays": arrays.write(subfolder, values)})
+
+    def fill(subfolder: Path) -> Settings:
+        parts = model_or_data._write_parts(folder) if isinstance(model_or_data, Model) else []
+        return entries | ({"parts": parts} if parts else {}) | {"arrays": arrays.write(subfolder, values)}
+
+    atomic.write(folder, fill)
 
 
 def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any = None) -> Any:
@@ -61,14 +68,12 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
             function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint.
         recipe: A `Recipe` that builds such a model, in place of `like`.
     """
-    if recipe is not None:
-        if like is not None or not hasattr(recipe, "_built"):
-            raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
-        like = recipe._built(jax.random.key(0))
+    if recipe is not None and (like is not None or not hasattr(recipe, "_built")):
+        raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
     folder = folder_at(path)
 
     def restore(subfolder: Path, manifest: atomic.Manifest) -> tuple[atomic.Manifest, Arrays]:
-        _check_kind(manifest["kind"], like, folder)
+        _check_kind(manifest["kind"], Source(folder, like, recipe))
         return manifest, arrays.read(subfolder, manifest["arrays"])
 
     manifest, values = atomic.read(folder, restore)
@@ -77,9 +82,11 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
         return _restore_dataset(settings, values)
     history = _restore_history(manifest["history"])
     if kind in _MODEL_CLASSES:
-        return pkgutil.resolve_name(_MODEL_CLASSES[kind])._restore(settings, values, history)
-    assert like is not None
-    return _restore_leaves(settings, values, like, folder).replace(_history=history)
+        return pkgutil.resolve_name(_MODEL_CLASSES[kind])._restore(
+            settings, values, history, Source(folder, like, recipe)
+        )
+    like = like or recipe._built(jax.random.key(0))
+    return restore_leaves(settings, values, like, folder).replace(_history=history)
 
 
 def folder_at(path: Any) -> Path:
@@ -89,16 +96,24 @@ def folder_at(path: Any) -> Path:
     return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on an unknown ~name)
 
 
+@cache
+def _versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("jaxunlearn", "jax", "orbax-checkpoint")}
+
+
 def _kind(value: Any) -> str | None:
     if isinstance(value, Model):
         return value._saved_as
     return "dataset" if isinstance(value, Dataset) else None
 
 
-def _check_kind(kind: str, like: Model | None, folder: Path) -> None:
+def _check_kind(kind: str, source: Source) -> None:
+    folder, like, recipe = source
     if kind not in ("dataset", "model", *_MODEL_CLASSES):
         raise StorageError(f"{folder} holds a {kind!r}, which this release does not know. Upgrade jaxunlearn.")
-    if kind == "model" and _kind(like) != kind:
+    if recipe is not None and kind in ("dataset", "linear"):
+        raise StorageError(f"{folder} is of kind {kind!r}, which needs no recipe. Leave it out.")
+    if kind == "model" and recipe is None and _kind(like) != kind:
         raise StorageError(
             f"{folder} holds the weights of a model but not its code, and like is {type(like).__name__}. "
             "Pass like= a Model built the same way, such as ju.Model.from_nnx(module), or recipe= its Recipe."
@@ -176,7 +191,7 @@ def _signature(leaf: Any) -> str:
     return f"a Python {type(leaf).__name__}"
 
 
-def _export_leaves(model: Model) -> tuple[Settings, Arrays]:
+def export_leaves(model: Model) -> tuple[Settings, Arrays]:
     leaves, values = {}, {}
     for name, leaf in _named_leaves(model).items():
         entry = leaves[name] = {"signature": _signature(leaf)}
@@ -195,7 +210,7 @@ def _export_leaves(model: Model) -> tuple[Settings, Arrays]:
     return {"leaves": leaves}, values
 
 
-def _restore_leaves(settings: Settings, values: Arrays, like: Model, folder: Path) -> Model:
+def restore_leaves(settings: Mapping[str, Any], values: Mapping[str, np.ndarray], like: _M, folder: Path) -> _M:
     saved, wanted = settings["leaves"], _named_leaves(like)
     differences = [f"like lacks {name}" for name in saved if name not in wanted]
     for name, leaf in wanted.items():

@@ -45,6 +45,8 @@ class Feed:
     batch_size: int
     seed: tuple[int, ...]
     extra: np.ndarray | None = None
+    # Batches have `batch_size` rows however few the data has, so that all feeds share one shape.
+    full: bool = False
     _epoch: tuple[int, np.ndarray, np.ndarray] | None = None
 
     @classmethod
@@ -86,7 +88,9 @@ class Feed:
         order = np.random.default_rng([*self.seed, epoch]).permutation(count)
         # Sharing the shortfall among all batches avoids a last one of a few rows, whose gradient would be noise.
         edges = np.arange(steps + 1) * count // steps
-        slots = edges[:-1, None] + np.arange(min(self.batch_size, batches.bucket(count, 1)))
+        slots = edges[:-1, None] + np.arange(
+            self.batch_size if self.full else min(self.batch_size, batches.bucket(count, 1))
+        )
         positions = order[slots % count]
         weights = (slots < edges[1:, None]) / np.diff(edges)[:, None]
         if self.data.weights is not None:

@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ class Fingerprints:
         feed, data = run.feed, run.feed.data
         settings = (
             step,
-            [jax.__version__, metadata.version("jaxunlearn")],
+            software(),
             [int(number) for number in (run.steps, feed.batch_size, *feed.seed)],
             [str(column) for column in data.revoked],
             data.partial,
@@ -79,6 +80,20 @@ class _Pinned:
 
     def __call__(self, key: jax.Array, x: Batch) -> Batch:
         return x if self.augment is None else self.augment(key, x)
+
+
+@cache
+def software() -> str:
+    """The code that shapes a training step. Ours goes by its source, which can change under one version number."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(path for part in ("core", "nets", "training") for path in (package / part).glob("*.py")):
+        digest.update(path.read_text(encoding="utf-8").encode())
+    versions = [f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jaxunlearn")]
+    return f"{', '.join(versions)} ({digest.hexdigest()[:8]})"
+
+
+def digest_of(tree: Any) -> str:
+    return _sha256("", jax.tree.leaves(tree))
 
 
 def _lowered(descent: Any, signature: Signature, structure: Any, shapes: tuple[Any, ...]) -> str | None:

@@ -29,6 +29,8 @@ _Call: TypeAlias = Callable[[Carry], tuple[Carry, jax.Array]]
 
 _BY_LANE = PartitionSpec("lanes")
 _ALIGNMENT = 64
+# A GPU otherwise adds in any order, and picks its kernels by timing them. Other backends ignore these.
+_REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 class Lane(NamedTuple):
@@ -54,7 +56,7 @@ def stacked(trees: Sequence[PyTree], mesh: Mesh | None = None) -> PyTree:
 
     def stack(*leaves: Any) -> jax.Array:
         blocks = (np.stack([untyped(leaves[number]) for number in numbers]) for numbers in held.values())
-        return _typed(_assembled(mesh, list(held), *blocks), leaves[0])
+        return retyped(_assembled(mesh, list(held), *blocks), leaves[0])
 
     return jax.tree.map(stack, *trees)
 
@@ -65,7 +67,7 @@ def unstacked(tree: PyTree) -> list[PyTree]:
     wholes = [_gathered(untyped(leaf)) for leaf in leaves]
     # Copies, or one lane that is kept would keep the memory of them all.
     lanes = jax.device_put([[np.array(part) for part in parts] for parts in zip(*wholes, strict=True)])
-    return [jax.tree.unflatten(structure, map(_typed, parts, leaves)) for parts in lanes]
+    return [jax.tree.unflatten(structure, map(retyped, parts, leaves)) for parts in lanes]
 
 
 def run_lanes(
@@ -164,7 +166,7 @@ def _calls(
         yield partial(program, work), sum(len(lane.steps) for lane in chunk)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_REPEATABLE)
 def _advance_lanes(
     descent: Descent, signature: Signature, mesh: Mesh, work: tuple[Any, ...], carries: Carry
 ) -> tuple[Carry, jax.Array]:
@@ -233,6 +235,14 @@ def _assembled(mesh: Mesh, devices: list[Any], *blocks: np.ndarray) -> jax.Array
     return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _BY_LANE), shards)
 
 
+def all_processes(mesh: Mesh, name: str) -> None:
+    """Wait until every process has come this far."""
+    if mesh.is_multi_process:
+        from jax.experimental import multihost_utils
+
+        multihost_utils.sync_global_devices(name)
+
+
 def _gathered(array: jax.Array) -> np.ndarray:
     if array.is_fully_addressable:
         return np.asarray(array)
@@ -246,7 +256,13 @@ def untyped(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
-def _typed(array: jax.Array, like: Any) -> jax.Array:
+def on_host(leaf: Any) -> Any:
+    """A NumPy array, unless it is a key."""
+    return leaf if _is_key(leaf) else np.asarray(leaf)
+
+
+def retyped(array: jax.Array, like: Any) -> jax.Array:
+    """The inverse of `untyped`."""
     return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if _is_key(like) else array
 
 

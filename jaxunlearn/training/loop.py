@@ -78,7 +78,8 @@ class Descent:
         carry, key, given, mask = place((carry, key, given, mask), PartitionSpec())
         signature = Signature.of(model)
         one = tuple(feed.read(steps[:1], devices) for feed in feeds)
-        length = chunk_length(model, one)
+        # With no feed, a step's data is in `given`.
+        length = chunk_length(model, one) if feeds else 1
         previous = None
         for span in batches.spans(len(steps), length):
             chunk = steps[span]

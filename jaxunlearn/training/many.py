@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxunlearn.core import batches
+from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.model import Model
@@ -126,14 +127,20 @@ def _layout(run: Run, mesh: Mesh, count: int, together: int | None) -> tuple[int
         return min(together, share), 1
     with run.model._precision():
         x = batches.take(run.feed.read(range(1)).x, 0)
-        values, loops = working_values(run.model, x), loops_well(run.model, x)
+        values, loops, threads = working_values(run.model, x), loops_well(run.model, x), threads_for(run.model, x, mesh)
     if mesh.devices[0].platform != "cpu":
-        most, threads = int(np.clip(_ACCELERATOR_VALUES // values, 1, _MOST_TOGETHER)), 1
+        most = int(np.clip(_ACCELERATOR_VALUES // values, 1, _MOST_TOGETHER))
     else:
         most = _CPU_TOGETHER if loops and values <= _CPU_SMALL else 1
-        threads = 1 if values > _CPU_LARGE or mesh.is_multi_process else min(_cores() // mesh.size, _CPU_THREADS)
     # Calls of even width, so that little of the last is padding.
-    return -(-share // -(-share // most)), max(threads, 1)
+    return -(-share // -(-share // most)), threads
+
+
+def threads_for(model: Model, x: Batch, mesh: Mesh) -> int:
+    """How many calls of a training program to run at once, for batches like `x`."""
+    if mesh.devices[0].platform != "cpu" or mesh.is_multi_process or working_values(model, x) > _CPU_LARGE:
+        return 1
+    return int(np.clip(_cores() // mesh.size, 1, _CPU_THREADS))
 
 
 def _cores() -> int:

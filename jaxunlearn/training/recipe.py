@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from jaxunlearn.core.model import History, Model, PyTree
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, finished, progress_bar
 from jaxunlearn.training.resume import Checkpoints
+from jaxunlearn.training.schedule import made
 
 Augment = Callable[[jax.Array, Batch], Batch]
 
@@ -93,7 +93,7 @@ class Run:
         with model._precision():
             feed = Feed.of(model, data, recipe.batch_size, (seed,))
             steps = recipe.epochs * feed.steps_per_epoch
-            optimizer = _scheduled(recipe.optimizer, steps) if callable(recipe.optimizer) else recipe.optimizer
+            optimizer = made(recipe.optimizer, steps) if callable(recipe.optimizer) else recipe.optimizer
         return cls(model, feed, Descent(MeanLoss(recipe.augment), optimizer), steps, step_key)
 
     def stretches(self, done: int = 0, *, epochwise: bool = False) -> list[range]:
@@ -153,12 +153,3 @@ def with_history(model: Model, data: Dataset) -> Model:
     """`model`, recorded as trained from scratch on `data`. Partial data cannot identify a training set."""
     model = model._trained_on(data)
     return model.replace(_history=History(revoked=data.revoked)) if data.partial else model
-
-
-@lru_cache(maxsize=32)
-def _scheduled(make: Callable[[int], Any], steps: int) -> optax.GradientTransformation:
-    # Each call returns new closures, which would be compiled anew.
-    optimizer = make(steps)
-    if not hasattr(optimizer, "update"):
-        raise InputError(f"optimizer({steps}) returned {type(optimizer).__name__}, not an optax transformation.")
-    return optimizer

@@ -1,0 +1,52 @@
+"""The forward pass of an ensemble."""
+
+import dataclasses
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.model import Forward, PyTree
+
+Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Combined:
+    """A classifier's outputs are log-probabilities, so that they serve wherever logits do.
+
+    Attributes:
+        active: The shards that have rows. The others were never trained, and have no say.
+    """
+
+    member: Forward
+    aggregate: Aggregate
+    active: tuple[int, ...]
+
+    def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
+        if train:
+            raise UnsupportedError("Training an ensemble as one would mix its shards. Use ju.sisa.fit or ju.unlearn.")
+
+        def outputs_of(shard: Any) -> Any:
+            own_params, own_state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[shard], (params, state))
+            outputs = self.member(own_params, own_state, x, None, False)[0]
+            return jax.tree.map(lambda part: part.astype(jnp.promote_types(part.dtype, jnp.float32)), outputs)
+
+        def add(total: Any, shard: Any) -> tuple[Any, None]:
+            outputs = outputs_of(shard)
+            if self.aggregate == "probability":
+                return jnp.logaddexp(total, jax.nn.log_softmax(outputs)), None
+            if self.aggregate == "vote":
+                return total + jax.nn.one_hot(outputs.argmax(axis=-1), outputs.shape[-1], dtype=total.dtype), None
+            return jax.tree.map(jnp.add, total, outputs), None
+
+        nothing = -jnp.inf if self.aggregate == "probability" else 0
+        start = jax.tree.map(lambda part: jnp.full(part.shape, nothing, part.dtype), jax.eval_shape(outputs_of, 0))
+        # One shard at a time, so that memory does not grow with their number.
+        total, count = jax.lax.scan(add, start, np.array(self.active, np.int32))[0], len(self.active)
+        if self.aggregate == "mean":
+            return jax.tree.map(lambda part: part / count, total), state
+        return (jnp.log(total) if self.aggregate == "vote" else total) - float(np.log(count)), state

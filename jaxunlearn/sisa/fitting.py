@@ -1,0 +1,135 @@
+"""Fitting an ensemble, and making its state on disk final."""
+
+import dataclasses
+import logging
+import os
+import secrets
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxunlearn.core import atomic, storage
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.keys import as_keys
+from jaxunlearn.core.model import cross_entropy
+from jaxunlearn.core.scoring import is_classifier
+from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
+from jaxunlearn.sisa.combine import Aggregate
+from jaxunlearn.sisa.ensemble import Ensemble, Lineage
+from jaxunlearn.sisa.layout import Layout, name_of
+from jaxunlearn.sisa.stages import Members, catch_up
+from jaxunlearn.training.fingerprint import digest_of, software
+from jaxunlearn.training.lanes import all_processes, lane_mesh
+from jaxunlearn.training.recipe import Recipe, require_trainable
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    recipe: Recipe,
+    data: Dataset,
+    *,
+    shards: int,
+    slices: int = 1,
+    seed: int = 0,
+    mesh: Mesh | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    late: Any = None,
+    aggregate: Aggregate | None = None,
+    progress: bool = False,
+) -> Ensemble:
+    """Train one model on each shard of the rows, adding a slice at each stage and keeping a checkpoint after it.
+
+    A row's shard and slice come from a hash of its subject or, if the data has none, of its id. Each stage starts a
+    fresh optimiser, and runs 2 · epochs / (slices + 1) epochs, at least one.
+
+    Args:
+        shards: A request retrains only the shards that it touches. More are quicker, and less accurate.
+        slices: It retrains only from the first slice that it touches.
+        mesh: Train a shard on each of these devices at once. They may belong to several processes.
+        checkpoints: A folder for the ensemble and its checkpoints, which are otherwise kept in memory. A fit that
+            was interrupted resumes from it. Reopen it with `ju.load(folder, recipe=recipe)`.
+        late: The subjects or, if the data has none, the ids that are likely to ask. They go in the last slice.
+        aggregate: "probability" (the default for a classifier) or "vote"; or "mean" of the outputs.
+        progress: Show a progress bar on standard error.
+    """
+    require_trainable(recipe, data, seed)
+    if data.partial:
+        raise InputError("An ensemble is fitted on all its rows, but the data is partial.")
+    layout = _with_late(Layout(shards, slices, seed), data, late)
+    members, store = Members.of(recipe, layout.seed), _checkpoints(checkpoints)
+    aggregate = _aggregate(aggregate, members, data)
+    made_with = {"fingerprint": members.fingerprint(data), "setup": setup(mesh)}
+    # A recipe that cannot be fingerprinted must not meet the checkpoints of another.
+    unique = made_with["fingerprint"] or _token(mesh)
+    start = name_of(unique, made_with["setup"], layout.shards, layout.slices, layout.seed, digest_of(members.template))
+    placed = layout.place(data).pruned()
+    names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
+    done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
+
+    lineage = Lineage(members, placed.layout, names, store, made_with, True, None, mesh)
+    active = np.flatnonzero(placed.sizes.sum(axis=1))
+    ensemble = Ensemble._of(lineage, aggregate, active, list(done.members.values()))._trained_on(data)
+    commit(ensemble)
+    return ensemble.replace(_lineage=dataclasses.replace(lineage, ancestors=frozenset()))
+
+
+def commit(ensemble: Ensemble) -> None:
+    """Make `ensemble` the one in its folder, and erase every checkpoint that it does not use.
+
+    Until then `ju.unlearn` has only added files, and the folder still opens as the earlier ensemble. With checkpoints
+    in memory there is nothing to do: the result of a request holds none that saw a forgotten row.
+    """
+    if not isinstance(ensemble, Ensemble):
+        raise InputError(f"commit takes an Ensemble, not {type(ensemble).__name__}. Of a Result, pass .model.")
+    if (folder := ensemble._known.checkpoints.folder) is not None:
+        if jax.process_index() == 0:
+            storage.save(ensemble, folder)
+        all_processes(lane_mesh(ensemble._known.mesh), "sisa: committed")
+
+
+def setup(mesh: Mesh | None) -> str:
+    return f"{software()} on {lane_mesh(mesh).local_devices[0].device_kind}"
+
+
+def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
+    layout = Layout(int(layout.shards), int(layout.slices), int(layout.seed))  # NumPy's integers are not JSON
+    if late is None:
+        return layout
+    name, known = ("ids", data.ids) if data.subjects is None else ("subjects", data.subjects)
+    keys = np.unique(as_keys(late, "late"))
+    if len(keys) and keys.dtype.kind != known.dtype.kind:
+        raise InputError(f"late must name {name} of the data, such as {listed(known, 2)}, not {listed(keys, 2)}.")
+    # Not an error, since the same list must serve a fit from which some have been forgotten.
+    if absent := int(np.sum(~np.isin(keys, known))):
+        log.warning("%d of the %d %s in late are not in the data, and are ignored.", absent, len(keys), name)
+    return dataclasses.replace(layout, late=tuple(np.unique(layout.hashed(keys)).tolist()))
+
+
+def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
+    if path is None:
+        return InMemory()
+    atomic.require_ours(folder := storage.folder_at(path))
+    return InFolder(folder)
+
+
+def _aggregate(aggregate: Aggregate | None, members: Members, data: Dataset) -> Aggregate:
+    with members.template._precision():
+        members.template._targets(data)
+    classifies = members.template.loss is cross_entropy or is_classifier(members.template, data)
+    if aggregate is None:
+        return "probability" if classifies else "mean"
+    require_choice("aggregate", aggregate, get_args(Aggregate))
+    if classifies == (aggregate == "mean"):
+        kind, choices = ("a classifier", '"probability" or "vote"') if classifies else ("no classifier", '"mean"')
+        raise InputError(f"The recipe's model is {kind}, so aggregate must be {choices}, not {aggregate!r}.")
+    return aggregate
+
+
+def _token(mesh: Mesh | None) -> str:
+    if lane_mesh(mesh).is_multi_process:
+        raise InputError("Across processes, a recipe's training step cannot call back into Python.")
+    return secrets.token_hex(16)

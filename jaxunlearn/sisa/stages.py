@@ -1,0 +1,223 @@
+"""Bringing shards up to date: each goes on from its last sound checkpoint, and they run side by side."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import StorageError
+from jaxunlearn.core.model import History, Model
+from jaxunlearn.sisa.checkpoints import Checkpoints
+from jaxunlearn.sisa.layout import Names, Placed, Stage, stage_epochs
+from jaxunlearn.training.feed import Feed
+from jaxunlearn.training.fingerprint import Fingerprints
+from jaxunlearn.training.lanes import Lane, all_processes, lane_mesh, on_host, run_abreast, stacked, unstacked
+from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, require_floats, widened
+from jaxunlearn.training.many import threads_for
+from jaxunlearn.training.recipe import MeanLoss, Recipe, Run, require_finite_loss
+from jaxunlearn.training.schedule import for_steps, made
+
+log = logging.getLogger(__name__)
+
+# The step count at which a recipe is fingerprinted.
+_NOMINAL_STEPS = 1009
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Members:
+    """How the shards' models are made.
+
+    Attributes:
+        template: Shard 0's initial model. Its function and loss serve every shard.
+    """
+
+    recipe: Recipe
+    seed: int
+    template: Model
+
+    @classmethod
+    def of(cls, recipe: Recipe, seed: int) -> "Members":
+        template = recipe._built(_key(seed, Stage(0, 0))).replace(_history=History())
+        require_floats(template)
+        return cls(recipe, seed, _on_host(template))
+
+    def initial(self, shard: int) -> Model:
+        built = self.recipe._built(_key(self.seed, Stage(shard, 0)))
+        return _on_host(self.template.replace(params=built.params, state=built.state))
+
+    def feed(self, rows: Dataset, stage: Stage) -> Feed:
+        feed = Feed.of(self.template, rows, self.recipe.batch_size, (self.seed, *stage))
+        return dataclasses.replace(feed, full=True)
+
+    def fingerprint(self, data: Dataset) -> str | None:
+        """Of what a step computes, and how many are taken. None if that cannot be told."""
+        recipe = self.recipe
+        optimizer = made(recipe.optimizer, _NOMINAL_STEPS) if callable(recipe.optimizer) else recipe.optimizer
+        with self.template._precision():
+            descent, feed = Descent(MeanLoss(recipe.augment), optimizer), self.feed(data[:1], Stage(0, 0))
+        step = Fingerprints().of_step(Run(self.template, feed, descent, _NOMINAL_STEPS, jax.random.key(0)))
+        return step and f"{step} {recipe.epochs}"
+
+
+class Progress(NamedTuple):
+    """
+    Attributes:
+        members: The final model of each shard that was asked for.
+        stages: Those that were trained.
+        damaged: Why each checkpoint that should have served did not.
+    """
+
+    members: dict[int, Model]
+    stages: list[Stage]
+    steps: int
+    damaged: list[str]
+
+
+class _Job(NamedTuple):
+    stage: Stage
+    descent: Descent
+    carry: Carry
+    lane: Lane
+
+
+def catch_up(
+    members: Members,
+    placed: Placed,
+    shards: Sequence[int],
+    names: Names,
+    checkpoints: Checkpoints,
+    *,
+    expected: Names | None = None,
+    mesh: Mesh | None,
+    progress: bool,
+) -> Progress:
+    """Train those shards to their last stage, and write the checkpoints on the way.
+
+    Args:
+        expected: The checkpoints that should exist, whose absence is worth a warning.
+    """
+    mesh, damaged = lane_mesh(mesh), list[str]()
+    # A mesh that the caller has made current would clash with that of the lanes.
+    with members.template._precision(), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
+        latest, pending, writes = {}, {}, list[Future[None]]()
+        for shard in shards:
+            known = expected[shard] if expected else ()
+            done, latest[shard] = _last_sound(members, shard, names[shard], known, checkpoints, damaged)
+            pending[shard] = [Stage(shard, number) for number in range(done + 1, placed.layout.slices + 1)]
+        all_processes(mesh, "sisa: planned")
+
+        def keep(stage: Stage, member: Model) -> None:
+            latest[stage.shard] = member
+            # Writing goes on beside the next stage. A few may wait their turn; a failure shows at once.
+            writes.append(disk.submit(checkpoints.write, names[stage.shard][stage.number], member))
+            while writes and (writes[0].done() or len(writes) > 2 * mesh.size + 8):
+                writes.pop(0).result()
+
+        trainer = _Trainer(members, placed, mesh)
+        stages = [stage for own in pending.values() for stage in own if trainer.steps(stage)]
+        with progress_bar(total := sum(map(trainer.steps, stages)), "Training shards", progress) as bar:
+            for stage, member in trainer.run(pending, latest, bar):
+                keep(stage, member)
+        for write in writes:
+            write.result()
+    all_processes(mesh, "sisa: written")
+    return Progress(latest, stages, total, damaged)
+
+
+def _last_sound(
+    members: Members,
+    shard: int,
+    names: Sequence[str],
+    expected: Sequence[str],
+    checkpoints: Checkpoints,
+    damaged: list[str],
+) -> tuple[int, Model]:
+    """The last stage whose checkpoint can be read, and its model; −1 if even the initial weights must be built."""
+    for number, name in reversed(list(enumerate(names))):
+        if name in expected or checkpoints.holds(name):
+            try:
+                return number, _on_host(checkpoints.read(name, members.template))
+            except StorageError as error:
+                damaged.append(f"Shard {shard}, stage {number}: {error}")
+                log.warning("A checkpoint is rebuilt from an earlier stage. %s", damaged[-1])
+    return -1, members.template
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trainer:
+    members: Members
+    placed: Placed
+    mesh: Mesh
+
+    def steps(self, stage: Stage) -> int:
+        recipe, rows = self.members.recipe, int(self.placed.sizes[stage.shard, : stage.number].sum())
+        return rows and stage_epochs(recipe.epochs, self.placed.layout.slices)[stage.number - 1] * -(
+            -rows // recipe.batch_size
+        )
+
+    def run(self, pending: dict[int, list[Stage]], latest: dict[int, Model], bar: Any) -> Iterator[tuple[Stage, Model]]:
+        """Each stage's model, which the caller must put in `latest` before it asks for the next."""
+        queues = self._queues(pending)
+        while True:
+            for queue in queues:
+                while queue and not self.steps(queue[0]):
+                    stage = queue.pop(0)
+                    yield stage, latest[stage.shard] if stage.number else self.members.initial(stage.shard)
+            heads = {at: self._job(queue[0], latest[queue[0].shard]) for at, queue in enumerate(queues) if queue}
+            if not heads:
+                return
+            # Those that need another program wait for a later round.
+            leader = next(iter(heads.values()))
+            jobs = {at: job for at, job in heads.items() if job.descent == leader.descent}
+            for at, member in self._round(leader, jobs, bar):
+                yield queues[at].pop(0), member
+
+    def _queues(self, pending: dict[int, list[Stage]]) -> list[list[Stage]]:
+        """The stages that each lane takes in turn. A shard stays in one lane, and the longest are placed first."""
+        work = {shard: sum(map(self.steps, stages)) for shard, stages in pending.items()}
+        threads = 1
+        if sum(map(bool, work.values())) > self.mesh.size:
+            sample = self.members.feed(self.placed.data[:1], Stage(0, 0)).read(range(1))
+            threads = threads_for(self.members.template, batches.take(sample.x, 0), self.mesh)
+        queues, loads = [list[Stage]() for _ in range(threads * self.mesh.size)], np.zeros(threads * self.mesh.size)
+        for shard in sorted(work, key=lambda shard: -work[shard]):
+            queues[lane := loads.argmin()] += pending[shard]
+            loads[lane] += work[shard]
+        return queues
+
+    def _job(self, stage: Stage, member: Model) -> _Job:
+        members, steps, params = self.members, self.steps(stage), widened(member.params)
+        optimizer, init = for_steps(members.recipe.optimizer, steps, params)
+        lane = Lane(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
+        carry = Carry(params, member.state, init(params), np.zeros((), np.float32))
+        return _Job(stage, Descent(MeanLoss(members.recipe.augment), optimizer), carry, lane)
+
+    def _round(self, leader: _Job, jobs: dict[int, _Job], bar: Any) -> Iterator[tuple[int, Model]]:
+        """One stage in each of those lanes. A device has one lane a call, since `vmap` would change the bits."""
+        size, template = self.mesh.size, self.members.template
+        idle = leader._replace(lane=leader.lane._replace(steps=range(0)))
+        calls = [range(first, first + size) for first in sorted({at - at % size for at in jobs})]
+        carries = [stacked([jobs.get(at, idle).carry for at in call], self.mesh) for call in calls]
+        lanes = [[jobs.get(at, idle).lane for at in call] for call in calls]
+        for call, ends in zip(
+            calls, run_abreast(leader.descent, template, carries, lanes, self.mesh, bar), strict=True
+        ):
+            for at, carry in zip(call, unstacked(ends._replace(optimizer_state=None)), strict=True):
+                if at in jobs:
+                    require_finite_loss(float(carry.loss), len(jobs[at].lane.steps))
+                    yield at, _on_host(finished(template, carry))
+
+
+def _key(seed: int, stage: Stage) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stage.shard), stage.number)
+
+
+def _on_host(member: Model) -> Model:
+    return jax.tree.map(on_host, member)

@@ -1,0 +1,163 @@
+import dataclasses
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+import jaxunlearn as ju
+from tests.sisa.recipes import RECIPE, afresh, fit, same, table
+
+SMALL = {"shards": 2, "slices": 2}
+DATA = table(40)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sisa") / "ensemble"
+    fit(DATA, checkpoints=folder, **SMALL)
+    return folder
+
+
+@pytest.fixture
+def folder(stored, tmp_path):
+    return Path(shutil.copytree(stored, tmp_path / "ensemble"))
+
+
+def reopened(folder):
+    return ju.load(folder, recipe=RECIPE)
+
+
+def parts(folder):
+    return {path.name for path in (folder / "parts").iterdir()}
+
+
+def rows_at(ensemble, shard, slice_):
+    shards, slices = ensemble.placement(DATA)
+    return DATA.ids[(shards == shard) & (slices == slice_)]
+
+
+def holds(folder, member):
+    weights = np.asarray(member.params["Dense_0"]["kernel"])
+    found = [ju.load(path, like=member).params["Dense_0"]["kernel"] for path in (folder / "parts").iterdir()]
+    return any(np.array_equal(weights, each) for each in found)
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_forget_reload_and_forget_again_in_the_same_shard(on_disk, folder, tmp_path):
+    ensemble = reopened(folder) if on_disk else fit(DATA, **SMALL)
+    first, second = rows_at(ensemble, 0, 0)[0], rows_at(ensemble, 0, 1)[0]
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows([first]))
+    ju.sisa.commit(result.model)
+    ju.save(result.model, tmp_path / "copy")
+    for loaded in (reopened(folder if on_disk else tmp_path / "copy"), ju.load(tmp_path / "copy", like=ensemble)):
+        assert (loaded.guarantee.kind, same(loaded, result.model)) == ("exact", True)
+        again = ju.unlearn(loaded, result.data, ju.Request.rows([second]))
+        assert again.diagnostics["stages"] == 1
+        assert same(again.model, afresh(again.data, **SMALL))
+
+
+def test_unlearn_only_adds_and_commit_erases_what_saw_the_row(folder, tmp_path):
+    ensemble, before = reopened(folder), parts(folder)
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows(rows_at(ensemble, 1, 0)[:1]))
+    assert before < parts(folder)
+    assert same(reopened(folder), ensemble)
+    assert holds(folder, ensemble.member(1))
+    ju.sisa.commit(result.model)
+    assert same(reopened(folder), result.model)
+    assert not holds(folder, ensemble.member(1))
+    afresh(result.data, checkpoints=tmp_path / "fresh", **SMALL)
+    assert parts(folder) == parts(tmp_path / "fresh")
+    assert len(parts(folder)) + 2 == ju.sisa.plan(**SMALL).checkpoints
+    ju.save(DATA, folder)
+    assert not parts(folder)
+
+
+def test_an_ensemble_that_was_left_behind_cannot_bring_rows_back(folder):
+    ensemble = reopened(folder)
+    first, second = (ju.unlearn(ensemble, DATA, ju.Request.rows([row])) for row in (0, 1))
+    ju.sisa.commit(first.model)
+    for stale in (lambda: ju.sisa.commit(second.model), lambda: ju.unlearn(ensemble, DATA, ju.Request.rows([2]))):
+        with pytest.raises(ju.StorageError, match="committed to since"):
+            stale()
+    ju.sisa.commit(first.model)
+    assert same(reopened(folder), first.model)
+
+
+@pytest.mark.parametrize("damage", ["lose", "flip", "lose all"])
+def test_a_damaged_checkpoint_is_named_and_rebuilt(damage, folder, caplog):
+    ensemble = reopened(folder)
+    part = folder / "parts" / ensemble._lineage.names[1][1]
+    if damage == "flip":
+        largest = max((path for path in part.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+        largest.write_bytes(largest.read_bytes()[:-1] + b"?")
+    else:
+        shutil.rmtree(part if damage == "lose" else part.parent)
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows(rows_at(ensemble, 1, 1)[:1]))
+    assert part.name in result.diagnostics["damaged_checkpoints"][0]
+    assert "Shard 1, stage 1" in caplog.text
+    assert result.diagnostics["stages"] == 2
+    assert same(result.model, afresh(result.data, **SMALL))
+    ju.sisa.commit(result.model)
+    again = ju.unlearn(reopened(folder), result.data, ju.Request.rows(rows_at(ensemble, 1, 1)[1:2]))
+    assert (again.diagnostics["stages"], "damaged_checkpoints" in again.diagnostics) == (1, False)
+
+
+def test_a_fit_resumes_and_never_from_another_recipe(folder):
+    ensemble, names = reopened(folder), reopened(folder)._lineage.names
+    (folder / "manifest.json").unlink()
+    shutil.rmtree(folder / "parts" / names[0][2])
+    kept = {name: (folder / "parts" / name / "manifest.json").read_bytes() for name in parts(folder)}
+    assert same(fit(DATA, checkpoints=folder, **SMALL), ensemble)
+    assert all((folder / "parts" / name / "manifest.json").read_bytes() == text for name, text in kept.items())
+
+    other = dataclasses.replace(RECIPE, optimizer=lambda steps: optax.adam(optax.cosine_decay_schedule(0.01, steps)))
+    with pytest.raises(ju.InputError, match="trains differently"):
+        ju.unlearn(ju.load(folder, recipe=other), DATA, ju.Request.rows([0]))
+    assert same(ju.sisa.fit(other, DATA, checkpoints=folder, **SMALL), ju.sisa.fit(other, DATA, **SMALL))
+    assert not parts(folder) & set(kept)
+
+
+def test_a_folder_of_other_files_is_refused_before_any_work(tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "gearbox.txt").write_text("mine")
+    with pytest.raises(ju.StorageError, match="not a jaxunlearn checkpoint"):
+        fit(DATA, checkpoints=tmp_path)
+    assert [path.name for path in tmp_path.rglob("*")] == ["parts", "gearbox.txt"]
+
+
+def test_killed_at_any_point_it_reopens_as_the_old_or_the_new(folder, tmp_path, monkeypatch):
+    """A kill leaves the files as they are at that instant, so they are copied before each change to the disk."""
+    old, snapshots, copying = reopened(folder), [], []
+
+    def watched(call):
+        counter = itertools.count()
+
+        def snapshot_first(*arguments, **options):
+            # Every rename, and some of the many syncs and unlinks.
+            if not copying and (call.__name__ == "replace" or next(counter) % 11 == 0):
+                copying.append(True)
+                snapshots.append(shutil.copytree(folder, tmp_path / f"kill {len(snapshots)}"))
+                copying.clear()
+            return call(*arguments, **options)
+
+        return snapshot_first
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "replace", "unlink", "rmdir"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        result = ju.unlearn(old, DATA, ju.Request.rows(rows_at(old, 0, 1)[:1]))
+        ju.sisa.commit(result.model)
+        committed = len(snapshots)
+        refitted = fit(DATA[:30], checkpoints=folder, **SMALL)
+
+    states = [[same(loaded, each) for each in (old, result.model, refitted)] for loaded in map(reopened, snapshots)]
+    order = [state.index(True) for state in states]
+    assert order == sorted(order)
+    assert (set(order[:committed]), set(order[committed:])) == ({0, 1}, {1, 2})
+    for snapshot in snapshots[committed::8]:
+        assert same(fit(DATA[:30], checkpoints=snapshot, **SMALL), refitted)
+        assert parts(snapshot) == parts(folder)

@@ -1,0 +1,33 @@
+"""An ensemble that format 1 wrote must open, and go on, in every later release. Never write this sample again."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import jaxunlearn as ju
+
+FOLDER = Path(__file__).parent / "format_1"
+X = np.arange(24, dtype=np.float32).reshape(12, 2) % 5 - 2
+DATA = ju.Dataset(X, (X.sum(axis=1) > 0).astype(int), subjects=[f"p{row // 2}" for row in range(12)])
+
+
+def _logits(weights, x):
+    return x @ weights
+
+
+RECIPE = ju.Recipe(lambda key: ju.Model.from_fn(_logits, jax.numpy.eye(2)), optax.sgd(0.1), epochs=2, batch_size=4)
+
+
+def fit(data):
+    return ju.sisa.fit(RECIPE, data, shards=2, slices=2, late=["p3"], aggregate="vote")
+
+
+def test_it_opens_and_replays_from_its_checkpoints():
+    ensemble = ju.load(FOLDER, recipe=RECIPE)
+    np.testing.assert_allclose(ensemble.params, fit(DATA).params, atol=1e-6)
+    assert (ensemble.predict(X) == fit(DATA).predict(X)).all()
+    result = ju.unlearn(ensemble, DATA, ju.Request.subjects(["p3"]))
+    assert (result.diagnostics["stages"], "damaged_checkpoints" in result.diagnostics) == (1, False)
+    np.testing.assert_allclose(result.model.params, fit(result.data).params, atol=1e-6)
