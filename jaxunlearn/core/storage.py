@@ -80,7 +80,7 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
     kind, settings = manifest["kind"], manifest["settings"]
     if kind == "dataset":
         return _restore_dataset(settings, values)
-    history = _restore_history(manifest["history"])
+    history = restore_history(manifest["history"])
     if kind in _MODEL_CLASSES:
         return pkgutil.resolve_name(_MODEL_CLASSES[kind])._restore(
             settings, values, history, Source(folder, like, recipe)
@@ -132,7 +132,7 @@ def _export_history(history: History) -> Settings:
     }
 
 
-def _restore_history(entry: Settings) -> History:
+def restore_history(entry: Settings) -> History:
     rows, guarantee = entry["trained_on"], entry["guarantee"]
     return History(
         None if rows is None else Fingerprint(rows["rows"], int(rows["digest"], 16)),

@@ -42,7 +42,7 @@ class InMemory:
 
     def read(self, name: str, like: Model) -> Model:
         if name not in self.members:
-            raise StorageError(f"The checkpoint {name} could not be loaded with the ensemble.")
+            raise StorageError(f"The checkpoint {name} is not in memory.")
         return self.members[name]
 
     def write(self, name: str, member: Model) -> None:

@@ -17,7 +17,7 @@ from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, r
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.model import History, Model, Source
 from jaxunlearn.core.request import Change
-from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory, copy
+from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, copy
 from jaxunlearn.sisa.combine import Aggregate, Combined
 from jaxunlearn.sisa.layout import Layout, Names, name_of
 from jaxunlearn.sisa.stages import Members
@@ -29,8 +29,9 @@ class Lineage:
     """All that a replay needs besides the rows.
 
     Attributes:
-        made_with: The recipe's "fingerprint", and the "setup" that decides the bits: the libraries and the device.
-        verified: The recipe is the one of the fit, or was compared with its fingerprint.
+        made_with: The recipe's "fingerprint", "epochs" and "batch_size", and the "setup" that decides the bits: the
+            libraries and the device.
+        weights: The ensemble's leaves as training left them.
         ancestors: The ensembles that this one may replace in its folder; None for any.
     """
 
@@ -38,10 +39,10 @@ class Lineage:
     layout: Layout
     names: Names
     checkpoints: Checkpoints
-    made_with: Mapping[str, str | None]
-    verified: bool
+    made_with: Mapping[str, Any]
     ancestors: frozenset[str] | None
     mesh: Mesh | None = None
+    weights: tuple[Any, ...] = ()
 
     @property
     def identity(self) -> str:
@@ -56,6 +57,10 @@ class Lineage:
         folder = self.checkpoints.folder
         if folder is None or self.ancestors is None:
             return
+        if not folder.is_dir():
+            raise StorageError(
+                f"The ensemble's folder {folder} is gone. If it was moved, load it from where it is now."
+            )
         manifest = atomic.glance(folder)
         if manifest and manifest.get("settings", {}).get("identity") not in self.ancestors | {self.identity}:
             raise StorageError(
@@ -132,9 +137,21 @@ class Ensemble(Model):
         template = lineage.members.template
         params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
         forward = Combined(template._forward, aggregate, tuple(map(int, active)))
-        return cls(params=params, state=state, loss=template.loss, _forward=forward, _lineage=lineage)
+        return cls(params=params, state=state, loss=template.loss, _forward=forward, _lineage=lineage)._sealed()
+
+    def _sealed(self) -> Self:
+        return self.replace(_lineage=dataclasses.replace(self._known, weights=tuple(jax.tree.leaves(self))))
+
+    def _require_unedited(self) -> None:
+        pairs = zip(jax.tree.leaves(self), self._known.weights, strict=True)
+        if not all(now is then or np.array_equal(untyped(now), untyped(then)) for now, then in pairs):
+            raise InputError(
+                "The ensemble's weights were changed after training, so a shard may know the rows of others. "
+                "Unlearn from the ensemble as it was fitted."
+            )
 
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        self._require_unedited()
         (settings, arrays), known = storage.export_leaves(self), self._known
         settings |= dataclasses.asdict(known.layout) | {
             "late": [f"{value:016x}" for value in known.layout.late],
@@ -143,7 +160,6 @@ class Ensemble(Model):
             "names": known.names,
             "identity": known.identity,
             "made_with": dict(known.made_with),
-            "in_memory": known.checkpoints.folder is None,
         }
         return settings, arrays
 
@@ -167,14 +183,9 @@ class Ensemble(Model):
         late = tuple(int(value, 16) for value in settings["late"])
         layout = Layout(settings["shards"], settings["slices"], settings["seed"], late)
         members, names = Members.of(recipe, layout.seed), tuple(map(tuple, settings["names"]))
-        on_disk = InFolder(source.folder)
-        checkpoints: Checkpoints = InMemory() if settings["in_memory"] else on_disk
-        lineage = Lineage(members, layout, names, checkpoints, settings["made_with"], False, frozenset())
+        lineage = Lineage(members, layout, names, InFolder(source.folder), settings["made_with"], frozenset())
         like = cls._of(lineage, settings["aggregate"], settings["active"], [members.template] * layout.shards)
-        ensemble = storage.restore_leaves(settings, arrays, like, source.folder)
-        if settings["in_memory"]:
-            copy(on_disk, checkpoints, lineage.all_names, members.template)
-        return ensemble.replace(_history=history)
+        return storage.restore_leaves(settings, arrays, like, source.folder).replace(_history=history)._sealed()
 
 
 def _stack(*leaves: Any) -> Any:

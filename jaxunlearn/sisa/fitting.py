@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import secrets
+from pathlib import Path
 from typing import Any, get_args
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core import atomic, storage
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.keys import as_keys
 from jaxunlearn.core.model import cross_entropy
 from jaxunlearn.core.scoring import is_classifier
@@ -62,19 +63,21 @@ def fit(
     layout = _with_late(Layout(shards, slices, seed), data, late)
     members, store = Members.of(recipe, layout.seed), _checkpoints(checkpoints)
     aggregate = _aggregate(aggregate, members, data)
-    made_with = {"fingerprint": members.fingerprint(data), "setup": setup(mesh)}
+    members = dataclasses.replace(members, pin=members.fingerprint(data))
+    made_with = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
     # A recipe that cannot be fingerprinted must not meet the checkpoints of another.
-    unique = made_with["fingerprint"] or _token(mesh)
-    start = name_of(unique, made_with["setup"], layout.shards, layout.slices, layout.seed, digest_of(members.template))
+    unique = members.pin or _token(mesh)
+    start = name_of(unique, *made_with.values(), layout.shards, layout.slices, layout.seed, digest_of(members.template))
     placed = layout.place(data).pruned()
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
+    _require_replaceable(store.folder, data)
     done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
 
-    lineage = Lineage(members, placed.layout, names, store, made_with, True, None, mesh)
+    lineage = Lineage(members, placed.layout, names, store, made_with, None, mesh)
     active = np.flatnonzero(placed.sizes.sum(axis=1))
     ensemble = Ensemble._of(lineage, aggregate, active, list(done.members.values()))._trained_on(data)
     commit(ensemble)
-    return ensemble.replace(_lineage=dataclasses.replace(lineage, ancestors=frozenset()))
+    return ensemble.replace(_lineage=dataclasses.replace(ensemble._known, ancestors=frozenset()))
 
 
 def commit(ensemble: Ensemble) -> None:
@@ -86,6 +89,7 @@ def commit(ensemble: Ensemble) -> None:
     if not isinstance(ensemble, Ensemble):
         raise InputError(f"commit takes an Ensemble, not {type(ensemble).__name__}. Of a Result, pass .model.")
     if (folder := ensemble._known.checkpoints.folder) is not None:
+        ensemble._known.require_current()  # before a folder that has gone is made again
         if jax.process_index() == 0:
             storage.save(ensemble, folder)
         all_processes(lane_mesh(ensemble._known.mesh), "sisa: committed")
@@ -93,6 +97,23 @@ def commit(ensemble: Ensemble) -> None:
 
 def setup(mesh: Mesh | None) -> str:
     return f"{software()} on {lane_mesh(mesh).local_devices[0].device_kind}"
+
+
+def lengths(recipe: Recipe) -> dict[str, int]:
+    return {"epochs": int(recipe.epochs), "batch_size": int(recipe.batch_size)}
+
+
+def _require_replaceable(folder: Path | None, data: Dataset) -> None:
+    if folder is None or not (manifest := atomic.glance(folder)):
+        return
+    if manifest.get("kind") != Ensemble._saved_as:
+        raise StorageError(f"{folder} holds a saved {manifest.get('kind')}, not an ensemble. Choose another folder.")
+    history = storage.restore_history(manifest["history"])
+    if history.guarantee is not None and history.trained_on != data._fingerprint:
+        raise StorageError(
+            f"The ensemble in {folder} has served requests, and a fit on other rows could bring forgotten ones back. "
+            "Open it with ju.load(folder, recipe=recipe), or delete the folder to start again."
+        )
 
 
 def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:

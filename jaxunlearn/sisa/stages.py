@@ -15,19 +15,16 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.sisa.checkpoints import Checkpoints
-from jaxunlearn.sisa.layout import Names, Placed, Stage, stage_epochs
+from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.feed import Feed
-from jaxunlearn.training.fingerprint import Fingerprints
+from jaxunlearn.training.fingerprint import Fingerprints, Pinned, digest_of
 from jaxunlearn.training.lanes import Lane, all_processes, lane_mesh, on_host, run_abreast, stacked, unstacked
 from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, require_floats, widened
 from jaxunlearn.training.many import threads_for
 from jaxunlearn.training.recipe import MeanLoss, Recipe, Run, require_finite_loss
-from jaxunlearn.training.schedule import for_steps, made
+from jaxunlearn.training.schedule import PROBES, for_steps, made
 
 log = logging.getLogger(__name__)
-
-# The step count at which a recipe is fingerprinted.
-_NOMINAL_STEPS = 1009
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,11 +33,13 @@ class Members:
 
     Attributes:
         template: Shard 0's initial model. Its function and loss serve every shard.
+        pin: The recipe's fingerprint, which keeps a program that was compiled for another from being used.
     """
 
     recipe: Recipe
     seed: int
     template: Model
+    pin: str | None = None
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> "Members":
@@ -57,13 +56,15 @@ class Members:
         return dataclasses.replace(feed, full=True)
 
     def fingerprint(self, data: Dataset) -> str | None:
-        """Of what a step computes, and how many are taken. None if that cannot be told."""
+        """Of what a step computes. None if that cannot be told."""
         recipe = self.recipe
-        optimizer = made(recipe.optimizer, _NOMINAL_STEPS) if callable(recipe.optimizer) else recipe.optimizer
+        optimizer = made(recipe.optimizer, PROBES[0]) if callable(recipe.optimizer) else recipe.optimizer
         with self.template._precision():
             descent, feed = Descent(MeanLoss(recipe.augment), optimizer), self.feed(data[:1], Stage(0, 0))
-        step = Fingerprints().of_step(Run(self.template, feed, descent, _NOMINAL_STEPS, jax.random.key(0)))
-        return step and f"{step} {recipe.epochs}"
+            # An optimiser may keep its settings in its state.
+            settings = digest_of(descent.start(jax.tree.map(_blank, self.template)).optimizer_state)
+        step = Fingerprints().of_step(Run(self.template, feed, descent, PROBES[0], jax.random.key(0)))
+        return step and name_of(step, settings)
 
 
 class Progress(NamedTuple):
@@ -197,7 +198,12 @@ class _Trainer:
         optimizer, init = for_steps(members.recipe.optimizer, steps, params)
         lane = Lane(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
         carry = Carry(params, member.state, init(params), np.zeros((), np.float32))
-        return _Job(stage, Descent(MeanLoss(members.recipe.augment), optimizer), carry, lane)
+        return _Job(
+            stage,
+            Descent(MeanLoss(Pinned(members.recipe.augment, frozenset({str(members.pin)}))), optimizer),
+            carry,
+            lane,
+        )
 
     def _round(self, leader: _Job, jobs: dict[int, _Job], bar: Any) -> Iterator[tuple[int, Model]]:
         """One stage in each of those lanes. A device has one lane a call, since `vmap` would change the bits."""
@@ -220,4 +226,9 @@ def _key(seed: int, stage: Stage) -> jax.Array:
 
 
 def _on_host(member: Model) -> Model:
-    return jax.tree.map(on_host, member)
+    # A Python number takes JAX's dtype, as in `ju.train`, and not NumPy's wider one.
+    return jax.tree.map(lambda leaf: on_host(leaf if hasattr(leaf, "dtype") else jax.numpy.asarray(leaf)), member)
+
+
+def _blank(leaf: Any) -> Any:
+    return np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else leaf

@@ -68,11 +68,11 @@ class Fingerprints:
         `jit` knows a function by its identity. After a change in a variable that one reads, it would run the program
         compiled earlier, and the old model would be kept under the new fingerprint.
         """
-        return dataclasses.replace(recipe, augment=_Pinned(recipe.augment, frozenset(self._steps)))
+        return dataclasses.replace(recipe, augment=Pinned(recipe.augment, frozenset(self._steps)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pinned:
+class Pinned:
     """An augmentation that carries the steps' fingerprints into the key of the compiled program."""
 
     augment: Augment | None

@@ -17,8 +17,8 @@ from jax.extend.core import Literal
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import PyTree
 
-# Two unrelated counts. The numbers that differ between them are the ones that depend on the count.
-_PROBES = (1009, 7919)
+# Two unrelated counts, beyond any warm-up. The numbers that differ between them are the ones that depend on the count.
+PROBES = (700_001, 1_000_003)
 
 
 class Scheduled(NamedTuple):
@@ -78,7 +78,7 @@ class _Lifted:
 @lru_cache(maxsize=1024)
 def _shared(make: Callable[[int], Any], steps: int, structure: Any, shapes: tuple[Any, ...]) -> Scheduled:
     optimizer = made(make, steps)
-    first, second = (_probe(make, count, structure, shapes) for count in _PROBES)
+    first, second = (_probe(make, count, structure, shapes) for count in PROBES)
     own = _trace(optimizer, structure, shapes)
     if own is None or first is None or second is None or not own.outline == first.outline == second.outline:
         return Scheduled(optimizer, optimizer.init)

@@ -49,11 +49,12 @@ def holds(folder, member):
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_forget_reload_and_forget_again_in_the_same_shard(on_disk, folder, tmp_path):
     ensemble = reopened(folder) if on_disk else fit(DATA, **SMALL)
-    first, second = rows_at(ensemble, 0, 0)[0], rows_at(ensemble, 0, 1)[0]
+    first, later = rows_at(ensemble, 0, 0)[0], rows_at(ensemble, 0, 1)
     result = ju.unlearn(ensemble, DATA, ju.Request.rows([first]))
     ju.sisa.commit(result.model)
     ju.save(result.model, tmp_path / "copy")
-    for loaded in (reopened(folder if on_disk else tmp_path / "copy"), ju.load(tmp_path / "copy", like=ensemble)):
+    copies = reopened(folder if on_disk else tmp_path / "copy"), ju.load(tmp_path / "copy", like=ensemble)
+    for loaded, second in zip(copies, later, strict=False):
         assert (loaded.guarantee.kind, same(loaded, result.model)) == ("exact", True)
         again = ju.unlearn(loaded, result.data, ju.Request.rows([second]))
         assert again.diagnostics["stages"] == 1
@@ -152,12 +153,57 @@ def test_killed_at_any_point_it_reopens_as_the_old_or_the_new(folder, tmp_path, 
         result = ju.unlearn(old, DATA, ju.Request.rows(rows_at(old, 0, 1)[:1]))
         ju.sisa.commit(result.model)
         committed = len(snapshots)
-        refitted = fit(DATA[:30], checkpoints=folder, **SMALL)
+        refitted = fit(result.data, checkpoints=folder, seed=1, **SMALL)
 
     states = [[same(loaded, each) for each in (old, result.model, refitted)] for loaded in map(reopened, snapshots)]
     order = [state.index(True) for state in states]
     assert order == sorted(order)
     assert (set(order[:committed]), set(order[committed:])) == ({0, 1}, {1, 2})
     for snapshot in snapshots[committed::8]:
-        assert same(fit(DATA[:30], checkpoints=snapshot, **SMALL), refitted)
+        assert same(fit(result.data, checkpoints=snapshot, seed=1, **SMALL), refitted)
         assert parts(snapshot) == parts(folder)
+
+
+def test_a_saved_ensemble_commits_to_its_folder_and_no_fit_undoes_that(tmp_path):
+    ju.save(fit(DATA, **SMALL), folder := tmp_path / "saved")
+    result = ju.unlearn(reopened(folder), DATA, ju.Request.rows([0]))
+    ju.sisa.commit(result.model)
+    with pytest.raises(ju.StorageError, match="has served requests"):
+        fit(DATA, checkpoints=folder, **SMALL)
+    assert same(reopened(folder), result.model)
+    folder.rename(tmp_path / "moved")
+    with pytest.raises(ju.StorageError, match="is gone"):
+        ju.sisa.commit(result.model)
+    assert not folder.exists()
+    ju.save(DATA, folder)
+    with pytest.raises(ju.StorageError, match="saved dataset"):
+        fit(DATA, checkpoints=folder, **SMALL)
+
+
+def test_settings_in_an_optimisers_state_or_in_a_variable_are_noticed(tmp_path):
+    scale = [1.0]
+
+    def fitted(rate):
+        optimizer = optax.inject_hyperparams(optax.sgd)(rate)
+        recipe = dataclasses.replace(RECIPE, optimizer=optimizer, augment=augment)
+        return ju.sisa.fit(recipe, DATA, shards=1, checkpoints=tmp_path)
+
+    def augment(key, x):
+        return scale[0] * x + scale[0] * x**2
+
+    first, slower = fitted(0.1), fitted(0.001)
+    assert not same(first, slower)
+    recipe, scale[0] = slower._lineage.members.recipe, 0.0
+    assert not same(ju.sisa.fit(recipe, DATA, shards=1, checkpoints=tmp_path), slower)
+
+
+def test_another_setup_is_remembered_and_the_epochs_are_still_compared(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxunlearn.sisa.replay.setup", lambda mesh: "a later release")
+        with pytest.raises(ju.InputError, match="trains differently"):
+            ju.unlearn(ju.load(folder, recipe=dataclasses.replace(RECIPE, epochs=7)), DATA, ju.Request.rows([0]))
+        result = ju.unlearn(reopened(folder), DATA, ju.Request.rows([0]))
+    ju.sisa.commit(result.model)
+    assert (
+        "a later release" in ju.unlearn(reopened(folder), result.data, ju.Request.rows([1])).diagnostics["other_setup"]
+    )

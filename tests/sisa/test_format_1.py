@@ -1,5 +1,6 @@
 """An ensemble that format 1 wrote must open, and go on, in every later release. Never write this sample again."""
 
+import shutil
 from pathlib import Path
 
 import jax
@@ -24,8 +25,8 @@ def fit(data):
     return ju.sisa.fit(RECIPE, data, shards=2, slices=2, late=["p3"], aggregate="vote")
 
 
-def test_it_opens_and_replays_from_its_checkpoints():
-    ensemble = ju.load(FOLDER, recipe=RECIPE)
+def test_it_opens_and_replays_from_its_checkpoints(tmp_path):
+    ensemble = ju.load(shutil.copytree(FOLDER, tmp_path / "copy"), recipe=RECIPE)
     np.testing.assert_allclose(ensemble.params, fit(DATA).params, atol=1e-6)
     assert (ensemble.predict(X) == fit(DATA).predict(X)).all()
     result = ju.unlearn(ensemble, DATA, ju.Request.subjects(["p3"]))

@@ -182,3 +182,10 @@ def test_what_cannot_be_served_names_what_can(fitted):
     for wrong in ({"shards": 0}, {"slices": 10**6}, {"aggregate": "median"}, {"mesh": 4}):
         with pytest.raises(ju.InputError, match=next(iter(wrong))):
             ju.sisa.fit(RECIPE, data, **{"shards": 2} | wrong)
+
+
+def test_edited_weights_are_refused_and_copied_ones_are_not(fitted):
+    (ensemble, data), request = fitted, ju.Request.rows([0])
+    with pytest.raises(ju.InputError, match="changed after training"):
+        ju.unlearn(jax.tree.map(lambda leaf: 2 * leaf, ensemble), data, request)
+    assert ju.unlearn(jax.tree.map(np.array, ensemble), data, request).status == "ok"
