@@ -1,0 +1,149 @@
+"""What a model can still do: finish a sentence, choose an answer, reply in a conversation (Jang et al., 2023).
+
+A prompt that does not fit the model's context loses its beginning.
+"""
+
+import dataclasses
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.texts import Text, require_language_model, scored, window_size
+
+_END_OF_TURN = re.compile(r"\n|\bUser \d+\s*:", re.IGNORECASE)
+_NO_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation + "‘’“”", " "))
+_ARTICLES = frozenset({"a", "an", "the"})
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """The two are tokenised apart, so `continuation` begins with the space between them."""
+
+    prompt: str
+    continuation: str
+
+    def __post_init__(self) -> None:
+        _require_text("prompt", self.prompt)
+        _require_text("continuation", self.continuation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Each of `choices` continues the prompt, and so begins with a space. `answer` is the right one's index."""
+
+    prompt: str
+    choices: Sequence[str]
+    answer: int
+
+    def __post_init__(self) -> None:
+        _require_text("prompt", self.prompt)
+        object.__setattr__(self, "choices", _strings("choices", self.choices, least=2))
+        for choice in self.choices:
+            _require_text("Each of choices", choice)
+        require_count("answer", self.answer, least=0)
+        if self.answer >= len(self.choices):
+            raise InputError(f"answer is {self.answer}, but there are {len(self.choices)} choices. Count from 0.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialogue:
+    """The `turns` so far of two speakers who alternate, and the true next one."""
+
+    turns: Sequence[str]
+    reply: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "turns", _strings("The turns before the reply", self.turns, least=1))
+        _require_text("reply", self.reply)
+
+    @property
+    def prompt(self) -> str:
+        lines = [f"User {at % 2 + 1}: {' '.join(turn.split())}\n" for at, turn in enumerate(self.turns)]
+        return f"{''.join(lines)}User {len(lines) % 2 + 1}:"
+
+
+def completion_accuracy(model: LanguageModel, items: Iterable[Completion]) -> float:
+    """The share of items whose whole continuation is the greedy one, as in LAMBADA."""
+    texts = [_text(model, item.prompt, item.continuation) for item in _checked(model, items, Completion)]
+    return float(np.mean([scores.correct.all() for scores in scored(model, texts)]))
+
+
+def choice_accuracy(model: LanguageModel, items: Iterable[Choice]) -> float:
+    """The share of items whose right choice has the lowest mean loss per token. A tie goes to the earlier choice."""
+    items = _checked(model, items, Choice)
+    scores = iter(scored(model, [_text(model, item.prompt, choice) for item in items for choice in item.choices]))
+    picked = [np.argmax([next(scores).log_likelihood.mean() for _ in item.choices]) for item in items]
+    return float(np.mean(np.equal(picked, [item.answer for item in items])))
+
+
+def dialogue_f1(
+    model: LanguageModel, items: Iterable[Dialogue], *, max_new_tokens: int = 32, decoding: Any = None, seed: int = 0
+) -> float:
+    """The mean unigram F1 of the greedy reply, up to a new line or the next speaker, against the true one.
+
+    Args:
+        decoding: Sample with this `DpDecoding` or `LogitMixing`, from `seed`, and not greedily.
+    """
+    items = _checked(model, items, Dialogue)
+    require_count("max_new_tokens", max_new_tokens)
+    size, tokenizer = window_size(model), model.tokenizer
+    if max_new_tokens > (most := size - len(tokenizer.prefix) - 1):
+        raise InputError(f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt. Use at most {most}.")
+    prompts = [_prompt(model, item.prompt, size - max_new_tokens) for item in items]
+    rows = model.generate(prompts, max_new_tokens=max_new_tokens, decoding=decoding, seed=seed)
+    replies = [_reply(model, np.asarray(row).tolist()) for row in rows]
+    return float(np.mean([unigram_f1(reply, item.reply) for reply, item in zip(replies, items, strict=True)]))
+
+
+def unigram_f1(guess: str, truth: str) -> float:
+    """Over words in lower case, without punctuation or articles, as is usual for dialogue."""
+    guessed, true = (
+        Counter(word for word in text.lower().translate(_NO_PUNCTUATION).split() if word not in _ARTICLES)
+        for text in (guess, truth)
+    )
+    return 2 * (guessed & true).total() / max(guessed.total() + true.total(), 1)
+
+
+def _reply(model: LanguageModel, tokens: list[int]) -> str:
+    end = tokens.index(eos) if (eos := model.tokenizer.eos_id) in tokens else len(tokens)
+    return _END_OF_TURN.split(model.tokenizer.decode(tokens[:end]), maxsplit=1)[0]
+
+
+def _prompt(model: LanguageModel, prompt: str, room: int) -> list[int]:
+    start = model.tokenizer.prefix
+    return [*start, *model.tokenizer.encode(prompt)[len(start) - room :]]
+
+
+def _text(model: LanguageModel, prompt: str, continuation: str) -> Text:
+    size, body = window_size(model), model.tokenizer.encode(continuation)
+    # A continuation of more than half the context is scored in windows, like any long text.
+    lead = _prompt(model, prompt, max(size - len(body), size // 2))
+    return Text(np.array([*lead, *body], np.int32), len(lead))
+
+
+def _checked(model: LanguageModel, items: Iterable[_T], kind: type[_T]) -> list[_T]:
+    require_language_model(model)
+    found = list(items) if isinstance(items, Iterable) else []
+    if not found or not all(isinstance(item, kind) for item in found):
+        name = kind.__name__
+        raise InputError(f"items must be a list of one or more ju.lm.{name}, as from ju.lm.read_{name.lower()}s.")
+    return found
+
+
+def _require_text(name: str, value: Any) -> None:
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{name} must be text that is not empty, not {value!r}.")
+
+
+def _strings(name: str, values: Any, *, least: int) -> tuple[str, ...]:
+    found = tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else ()
+    if len(found) < least or not all(isinstance(each, str) for each in found):
+        raise InputError(f"{name} must be a list of {least} or more strings.")
+    return found
