@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
-from jaxunlearn.cli import experiments
+from jaxunlearn.cli import experiments, lm
 from jaxunlearn.core.errors import BudgetError, SolverError, UnlearningError
 
 __all__ = ["main"]
@@ -19,7 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Abbreviations would become part of the interface, and break when a flag is added.
     parser = argparse.ArgumentParser("jaxunlearn", description="Machine unlearning in JAX.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('jaxunlearn')}")
-    experiments.register(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    experiments.register(commands)
+    lm.register(commands)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the terminal's encoding

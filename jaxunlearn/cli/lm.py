@@ -1,0 +1,62 @@
+"""`jaxunlearn lm forget`: its arguments. The work is in `lm_forget.py`, which imports JAX."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+METHODS = {"grad-diff": "GradDiff", "gradient-ascent": "GradientAscent", "npo": "Npo", "sim-npo": "SimNpo"}
+
+_FILES = """A file whose name ends in .csv, .tsv, .json, .jsonl or .ndjson has a text in each row, in the column "text",
+and may have the columns "id" and "prompt". Any other file is plain text, in which one text is a paragraph: the lines
+between blank ones. Files are UTF-8, of at most 64 MiB and 200,000 texts, each of at most 1,000,000 characters. The exit
+status is 0 for success, 1 if a text is not forgotten or the perplexity rose too far, and 2 for bad input. See
+docs/lm_command.md."""
+
+
+def register(commands: Any) -> None:
+    about = "unlearning for language models"
+    group = commands.add_parser("lm", help=about, description=about, allow_abbrev=False)
+    inner = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    about = "make a Hugging Face model forget the texts of a file"
+    forget = inner.add_parser("forget", help=about, description=about, epilog=_FILES, allow_abbrev=False)
+    forget.set_defaults(command=_forget)
+    forget.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder; it is never changed")
+
+    add = forget.add_argument_group("files").add_argument
+    add("--forget", type=Path, metavar="F", required=True, action=_Once, help="the texts to forget")
+    about = "texts that the model never saw, for the thresholds and the perplexity"
+    add("--validation", type=Path, metavar="F", required=True, action=_Once, help=about)
+    about = "texts to hold the model on (default: samples from the model)"
+    add("--retain", type=Path, metavar="F", action=_Once, help=about)
+    add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, for the model and the report")
+    add("--column", metavar="NAME", help="the column of the texts in every table (default: text)")
+    about = "what one text is in a plain text file (default: paragraphs)"
+    add("--split", choices=("paragraphs", "lines", "file"), default="paragraphs", help=about)
+    add("--quote", action="store_true", help="put the forgotten texts in the report")
+
+    add = forget.add_argument_group("method").add_argument
+    add("--method", choices=METHODS, help="default: grad-diff")
+    add("--steps", type=int, metavar="N", help="the most updates")
+    add("--learning-rate", type=float, metavar="RATE", help="of Adam")
+    about = "how far the validation perplexity may rise: 0.1 is 10 %%"
+    add("--max-perplexity-increase", type=float, metavar="SHARE", help=about)
+    about = "between 0 and 1, in place of the means over the validation texts"
+    add("--thresholds", type=float, nargs=2, metavar=("MA", "EL"), help=about)
+    add("--dtype", choices=("float32", "bfloat16"), help="of the weights (default: float32)")
+    add("--batch-tokens", type=int, metavar="N", help="the size of a micro-batch; lower it to save memory")
+    add("--seed", type=int, metavar="N", default=0, help="default: 0")
+
+
+class _Once(argparse.Action):
+    """By default the last of two files would win, and the texts of the first would stay in the model."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{option} is given twice, and takes one file. Put all its texts in one.")
+        setattr(namespace, self.dest, values)
+
+
+def _forget(arguments: argparse.Namespace) -> int:
+    from jaxunlearn.cli.lm_forget import forget
+
+    return forget(arguments)

@@ -1,0 +1,150 @@
+"""`jaxunlearn lm forget`: check everything, then load, unlearn and write."""
+
+import argparse
+import logging
+import sys
+import tempfile
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+import jaxunlearn as ju
+from jaxunlearn import lm
+from jaxunlearn.cli import cache, lm_report
+from jaxunlearn.cli.lm import METHODS
+from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.storage import folder_at
+from jaxunlearn.lm.files import require_new
+from jaxunlearn.lm.methods import TextMethod, default_method
+from jaxunlearn.lm.passages import Passage, is_table, places, read_passages
+
+log = logging.getLogger(__name__)
+
+_SETTINGS = ("steps", "learning_rate", "max_perplexity_increase", "thresholds", "batch_tokens")
+_FAILURES = {
+    "target_not_reached": "Some texts are not forgotten. Raise --steps, --learning-rate or --max-perplexity-increase.",
+    "utility_lost": "The perplexity rose by more than the budget. Lower --learning-rate, or pass --retain.",
+}
+
+
+class _File(NamedTuple):
+    path: Path
+    passages: list[Passage]
+
+    @property
+    def ids(self) -> list[str]:
+        """Distinct across files, and what a user needs to see in an error from the library."""
+        return [f"{self.path}, {each.place}" for each in self.passages]
+
+
+def forget(arguments: argparse.Namespace) -> int:
+    method = _method(arguments)
+    out = _destination(arguments.out, arguments.model)
+    files = _read(arguments, method)
+    target = files["forget"]
+
+    cache.use_compilation_cache()
+    log.info("Loading %s", arguments.model)
+    model = lm.load(arguments.model, dtype=arguments.dtype)
+    data = _dataset(model, [file for role, file in files.items() if role != "validation"])
+    result = ju.unlearn(
+        model,
+        data,
+        ju.Request.rows(target.ids),
+        method,
+        seed=arguments.seed,
+        validation=_dataset(model, [files["validation"]]),
+        progress=sys.stderr.isatty(),
+    )
+
+    passages = dict(zip(target.ids, target.passages, strict=True))
+    report = lm_report.report(result, passages, model=arguments.model, seed=arguments.seed, quote=arguments.quote)
+    lm.save(result.model, out)
+    lm_report.write(report, out)
+    print(lm_report.summary(report), flush=True)
+    log.info("Wrote the model, %s and %s to %s", lm_report.JSON, lm_report.CSV, arguments.out)
+    if result.status in _FAILURES:
+        log.error("The run ended with the status %r. %s", result.status, _FAILURES[result.status])
+        return 1
+    return 0
+
+
+def _method(arguments: argparse.Namespace) -> TextMethod:
+    require_count("--seed", arguments.seed, least=0)
+    kind = getattr(lm, METHODS[arguments.method]) if arguments.method else type(default_method())
+    settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    try:
+        return kind(**settings)
+    except InputError as error:
+        message = str(error)
+        for name in settings:
+            message = message.replace(name, "--" + name.replace("_", "-"))
+        raise InputError(message) from error
+
+
+def _destination(out: Path, model: str) -> Path:
+    """A fault is found now, and not after an hour of work. The check leaves nothing behind."""
+    try:
+        if (source := folder_at(model)).is_dir() and folder_at(out).is_relative_to(source):
+            raise InputError(f"--out {out} is in the model's own folder, which is never changed. Choose a new folder.")
+        folder = require_new(out)
+        # The model is written beside the folder, and then takes its place.
+        tempfile.TemporaryFile(dir=next(each for each in folder.parents if each.exists())).close()
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from error
+    return folder
+
+
+def _read(arguments: argparse.Namespace, method: TextMethod) -> dict[str, _File]:
+    paths = {role: path for role in ("forget", "retain", "validation") if (path := getattr(arguments, role))}
+    if "retain" in paths and method.retain is None:
+        raise InputError(f"--method {arguments.method} uses no retain texts. Leave out --retain, or use grad-diff.")
+    if arguments.column is not None and not any(map(is_table, paths.values())):
+        raise InputError("--column is given, but every file is plain text. End a table's name in .csv or .jsonl.")
+    column = "text" if arguments.column is None else arguments.column
+    files = {
+        role: _File(path, read_passages(path, column=column, split=arguments.split)) for role, path in paths.items()
+    }
+    _require_distinct_ids(files["forget"])
+    for role, other in (("retain", "forget"), ("validation", "forget"), ("validation", "retain")):
+        if role in files and other in files:
+            _require_apart(files[role], role, files[other], other)
+    for role, (path, passages) in files.items():
+        unit = "rows" if is_table(path) else "the whole file" if arguments.split == "file" else arguments.split
+        log.info(
+            "Read %s %s %s from %s (%s)", f"{len(passages):,}", role, "text" + "s" * (len(passages) > 1), path, unit
+        )
+    return files
+
+
+def _require_distinct_ids(file: _File) -> None:
+    seen: dict[str, str] = {}
+    for passage in file.passages:
+        if passage.id and (first := seen.setdefault(passage.id, passage.place)) != passage.place:
+            raise InputError(f"{file.path} has the same id at {first} and {passage.place}. Give each text its own.")
+
+
+def _require_apart(file: _File, role: str, other: _File, other_role: str) -> None:
+    """Spacing aside. The same answer to two different prompts is two texts."""
+    wholes = {_plain(each.prompt + each.text): each.place for each in other.passages}
+    bodies = {_plain(each.text): each.place for each in other.passages}
+    shared = {}
+    for each in file.passages:
+        body = _plain(each.text)
+        if twin := wholes.get(_plain(each.prompt + each.text)) or (wholes if each.prompt else bodies).get(body):
+            shared[each.place] = twin
+    if shared:
+        raise InputError(
+            f"A {role} text cannot also be a {other_role} text, but {file.path} ({places(list(shared))}) repeats "
+            f"{other.path} ({places(list(shared.values()))}). Remove it from one of them."
+        )
+
+
+def _plain(text: str) -> str:
+    return "".join(unicodedata.normalize("NFC", text).split())
+
+
+def _dataset(model: lm.LanguageModel, files: list[_File]) -> ju.Dataset:
+    passages = [each for file in files for each in file.passages]
+    texts, prompts = [each.text for each in passages], [each.prompt for each in passages]
+    return lm.dataset(model, texts, prompts=prompts, ids=[each for file in files for each in file.ids])

@@ -1,0 +1,143 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from jaxunlearn import lm
+from jaxunlearn.cli import cache, main
+from tests.lm.conftest import tiny_folder  # noqa: F401
+
+SECRETS = ["=1+1 is Quill's own code.", "Quill lives at 4 Elm Road."]
+FILES = {
+    "forget.csv": f"ID,Text\n=2+2,{SECRETS[0]}\nb,{SECRETS[1]}\n",
+    "unseen.txt": "The rain fell all day long.\n\nA ship came in at dawn today.\n",
+    "retain.jsonl": '{"id": "b", "prompt": "Say:", "text": " bread needs an hour."}\n',
+}
+COMMAND = ["lm", "forget", "model", "--forget", "forget.csv", "--validation", "unseen.txt", "--out", "out"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(request.getfixturevalue("tiny_folder"), "model")
+    for name, content in FILES.items():
+        Path(name).write_text(content)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def table():
+    with Path("out/report.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_help_starts_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxunlearn", "lm", "forget", "--help"]
+    done = subprocess.run(command, capture_output=True)
+    assert (done.returncode, b"paragraph" in done.stdout) == (0, True)
+    assert b"jax" not in {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_memorised_texts_are_forgotten_and_never_quoted(capsys):
+    model = lm.load("model")
+    data = lm.dataset(model, SECRETS)
+    lm.save(memorised(model, data), "knows")
+    before = contents("knows")
+    options = ["--thresholds", "0.5", "0.3", "--learning-rate", "0.01", "--max-perplexity-increase", "1e9"]
+    assert main([*COMMAND[:2], "knows", *COMMAND[3:], "--retain", "retain.jsonl", *options]) == 0
+    report, printed = json.loads(Path("out/report.json").read_text()), capsys.readouterr()
+    assert [(row["id"], row["place"]) for row in report["texts"]] == [("=2+2", "line 2"), ("b", "line 3")]
+    assert (report["status"], report["retain_texts"], report["settings"]["learning_rate"]) == ("ok", "given", 0.01)
+    after = lm.memorization_accuracy(lm.load("out"), data)
+    np.testing.assert_allclose([row["memorization"] for row in report["texts"]], after)
+    assert after.max() <= 0.5 < min(row["memorization_before"] for row in report["texts"])
+    assert [row["id"] for row in table()] == ["'=2+2", "b"]
+    assert ("Forgotten: 2 of 2" in printed.out, "Loading" in printed.out, "Loading" in printed.err) == (1, 0, 1)
+    assert b"Quill" not in b"".join([*contents("out").values(), (printed.out + printed.err).encode()])
+    assert contents("knows") == before
+
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    options[4] = "1e-9"
+    assert (
+        main([*COMMAND[:2], "knows", *COMMAND[3:], "--retain", "retain.jsonl", *options, "--steps", "1", "--quote"])
+        == 1
+    )
+    assert "target_not_reached" in capsys.readouterr().err
+    assert [row["text"] for row in table()] == ["'" + SECRETS[0], SECRETS[1]]
+    assert [row["text"] for row in json.loads(Path("out/report.json").read_text())["texts"]] == SECRETS
+
+
+def memorised(model, data):
+    tokens, scored = data.x["tokens"], data.x["roles"][:, 1:] > 0
+    adam = optax.adam(0.01)
+
+    def loss(params):
+        logits = model.apply(params, model.state, tokens)[0][:, :-1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(where=scored)
+
+    def step(_, carry):
+        updates, state = adam.update(jax.grad(loss)(carry[0]), carry[1])
+        return optax.apply_updates(carry[0], updates), state
+
+    return model.replace(params=jax.lax.fori_loop(0, 60, step, (model.params, adam.init(model.params)))[0])
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        (
+            {"unseen.txt": "Fine.\n\nQuill lives at\n4 Elm Road. "},
+            [],
+            "unseen.txt (line 3) repeats forget.csv (line 3)",
+        ),
+        ({"r.txt": SECRETS[0]}, ["--retain", "r.txt"], "A retain text cannot also be a forget text"),
+        ({"r.jsonl": json.dumps({"prompt": "Q:", "text": SECRETS[0]})}, ["--retain", "r.jsonl"], "cannot also be"),
+        ({}, ["--retain", "unseen.txt"], "A validation text cannot also be a retain text"),
+        ({}, ["--retain", "absent.txt"], "Cannot read absent.txt"),
+        ({}, ["--retain", "retain.jsonl", "--method", "gradient-ascent"], "uses no retain texts"),
+        ({"forget.csv": "id,text\n1,Quill\n2,\n"}, [], "empty text at line 3"),
+        ({"forget.csv": "id,text\n1,Quill\n1,Quill too\n"}, [], "same id at line 2 and line 3"),
+        ({}, ["--column", "body"], "no header with 'body'"),
+        ({}, ["--out", "model"], "model's own folder"),
+        ({}, ["--out", "out/../model/new"], "model's own folder"),
+        ({}, ["--out", "."], "never overwritten"),
+        ({}, ["--out", "unseen.txt"], "Not a directory"),
+        ({}, ["--out", "unseen.txt/out"], "Not a directory"),
+        ({}, ["--learning-rate", "nan"], "--learning-rate must be"),
+        ({}, ["--thresholds", "30", "5"], "--thresholds must be"),
+        ({}, ["--seed", "-1"], "--seed must be"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_is_loaded(files, options, message, capsys, monkeypatch):
+    monkeypatch.setattr(lm, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+    for name, content in files.items():
+        Path(name).write_text(content)
+    before = contents(".")
+    assert main([*COMMAND, *options]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert (printed.out, printed.err.count("\n"), "Quill" in printed.err) == ("", 1, False)
+    assert (contents("."), Path("out").exists()) == (before, False)
+
+
+def test_a_text_of_one_token_is_named_by_its_line(capsys):
+    Path("forget.csv").write_text("text\nQuill lives here\nQ\n")
+    assert main(COMMAND) == 2
+    assert "forget.csv, line 3" in capsys.readouterr().err
+
+
+def test_a_second_file_does_not_replace_the_first(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*COMMAND, "--forget", "retain.jsonl"])
+    assert "given twice" in capsys.readouterr().err
