@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install peers
 
 demo: install
 	$(BIN)/jaxunlearn demo
@@ -19,6 +19,10 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+# PyTorch and transformers, for the tests and benchmarks that compare with them.
+peers: install
+	$(BIN)/python -m pip install --quiet --group peers
 
 # Dependency groups need pip 25.1.
 $(INSTALLED): pyproject.toml

@@ -1,0 +1,205 @@
+"""Language models in Hugging Face's format, read and written without PyTorch. Nothing is ever unpickled."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core import atomic
+from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.model import History, PyTree, cross_entropy
+from jaxunlearn.core.storage import folder_at
+from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.lm import config as configs
+from jaxunlearn.lm import tokenizer as tokenizers
+from jaxunlearn.lm import weights
+from jaxunlearn.lm.decoder import abstract
+from jaxunlearn.lm.model import LanguageModel
+
+_CONFIG = "config.json"
+_GENERATION = "generation_config.json"
+_GUARANTEE = "jaxunlearn.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None) -> LanguageModel:
+    """A GPT-2, GPT-Neo, OPT or Llama model with its tokenizer, from a folder or by its name on the Hugging Face Hub.
+
+    Args:
+        dtype: Of the weights, however they are stored: float32 by default, or bfloat16.
+    """
+    dtype, folder = _weight_type(dtype), _located(name_or_folder)
+    settings = _json(folder / _CONFIG)
+    config = configs.read(settings)
+    eos = settings.get("eos_token_id")
+    tokenizer = tokenizers.read(_contents(folder, *tokenizers.FILES), eos[0] if eos and isinstance(eos, list) else eos)
+    return LanguageModel(
+        params=_read_weights(folder, config, dtype),
+        state={},
+        loss=cross_entropy,
+        _forward=abstract(config)[0],
+        _history=History(guarantee=_read_guarantee(folder / _GUARANTEE)),
+        config=config,
+        tokenizer=tokenizer,
+        _documents=tuple(_contents(folder, _CONFIG, _GENERATION).items()),
+    )
+
+
+def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
+    """Write the model to a new or empty folder, which `load` and transformers both read. All is written, or nothing.
+
+    The weights keep the type that they have in memory: rounding them to that of the original files could undo
+    a small update.
+    """
+    if not isinstance(model, LanguageModel):
+        raise InputError(f"ju.lm.save takes a language model, not {type(model).__name__}. Of a Result, pass .model.")
+    target = require_new(folder)
+    draft = target.parent / f".{target.name}.{secrets.token_hex(8)}.partial"
+    try:
+        draft.mkdir(parents=True)
+        _write(model, draft)
+        for path in (*draft.iterdir(), draft):
+            atomic._sync(path)
+        if target.exists():
+            shutil.copymode(target, draft)
+            target.rmdir()  # which fails if anything has been put there since the check
+        draft.rename(target)
+        atomic._sync(target.parent)
+    except (OSError, require_extra("safetensors", "lm").SafetensorError) as error:
+        raise StorageError(f"Cannot save to {target}: {error}. Check its permissions and free space.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def require_new(folder: str | os.PathLike[str]) -> Path:
+    """The folder, if `save` may write there. That of any model is refused, as it is not empty."""
+    target = folder_at(folder)
+    require_extra("huggingface_hub", "lm")
+    if target.is_relative_to(folder_at(require_extra("huggingface_hub.constants", "lm").HF_HUB_CACHE)):
+        raise StorageError(f"{target} is in the Hugging Face cache, which holds the originals. Choose another folder.")
+    try:
+        names = sorted(path.name for path in target.iterdir())
+    except FileNotFoundError:
+        return target
+    except OSError as error:
+        raise StorageError(f"Cannot save to {target}: {error}. Choose a new or empty folder.") from error
+    if names:
+        raise StorageError(f"{target} holds {listed(names)}, and is never overwritten. Choose a new or empty folder.")
+    return target
+
+
+def _weight_type(dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if (found := jnp.dtype("float32" if dtype is None else dtype)).name in ("float32", "bfloat16"):
+            return found
+    raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
+
+
+def _located(name_or_folder: Any) -> Path:
+    folder = folder_at(name_or_folder)
+    if folder.is_dir():
+        return folder
+    if folder.exists() or not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name_or_folder):
+        raise StorageError(
+            f"{folder} is not a folder. Pass the one that holds {_CONFIG}, or a name such as 'EleutherAI/gpt-neo-125m'."
+        )
+    # The settings come first, so that an unsupported model is refused before its gigabytes are fetched.
+    small = [_CONFIG, _GENERATION, _GUARANTEE, _INDEX, *tokenizers.FILES]
+    folder = _downloaded(name_or_folder, small)
+    configs.read(_json(folder / _CONFIG))
+    return _downloaded(name_or_folder, [*small, *_weight_files(folder)])
+
+
+def _downloaded(name: str, files: list[str]) -> Path:
+    hub = require_extra("huggingface_hub", "lm")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # the classes differ between releases of the client and of its HTTP library
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise StorageError(
+            f"{name!r} is not a folder, and downloading it from the Hugging Face Hub failed ({type(error).__name__}: "
+            f"{cause}). Check the name and the connection, log in if the model is gated, or pass a folder."
+        ) from error
+
+
+def _contents(folder: Path, *names: str) -> dict[str, bytes]:
+    try:
+        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    except OSError as error:
+        raise StorageError(f"Cannot read the model in {folder}: {error}. Check its permissions.") from error
+
+
+def _json(path: Path) -> dict[str, Any]:
+    if not (found := _contents(path.parent, path.name)):
+        raise StorageError(f"{path} is missing. Pass a model in Hugging Face's format.")
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(found[path.name]), dict):
+            return value
+    raise StorageError(f"{path} is damaged: it is not a JSON object. Restore it, or download the model again.")
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if (folder / _WEIGHTS).exists() or not (folder / _INDEX).exists():
+        return [_WEIGHTS]
+    shards = _json(folder / _INDEX).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
+        raise StorageError(f"{folder / _INDEX} does not map weights to safetensors files beside it. Restore it.")
+    return sorted(set(names))
+
+
+def _read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTree:
+    safetensors, names = require_extra("safetensors", "lm"), _weight_files(folder)
+    if names == [_WEIGHTS] and not (folder / _WEIGHTS).exists():
+        raise StorageError(
+            f"{folder} has no {_WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, so they are "
+            "never read. If you trust them, convert them in transformers: from_pretrained, then save_pretrained."
+        )
+    try:
+        with contextlib.ExitStack() as stack:
+            shards = [stack.enter_context(safetensors.safe_open(folder / name, "numpy")) for name in names]
+            holders = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118 (not a dict)
+            return weights.from_checkpoint(config, holders, lambda key: holders[key].get_tensor(key), dtype)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StorageError(
+            f"The weights in {folder} cannot be read: {error}. Restore them, or download the model again."
+        ) from error
+
+
+def _read_guarantee(path: Path) -> Guarantee | None:
+    try:
+        return Guarantee(**_json(path)["guarantee"]) if path.exists() else None
+    except (KeyError, TypeError, InputError) as error:
+        raise StorageError(f"{path} holds no valid guarantee ({error}). Restore it, or upgrade jaxunlearn.") from error
+
+
+def _write(model: LanguageModel, folder: Path) -> None:
+    documents = dict(model._documents)
+    settings = json.loads(documents.pop(_CONFIG))
+    # transformers rounds to the type named here, under the name that its release knows.
+    widest = max((leaf.dtype for leaf in jax.tree.leaves(model.params)), key=lambda dtype: dtype.itemsize)
+    written = {_CONFIG: settings | {"dtype": widest.name, "torch_dtype": widest.name}}
+    if _GENERATION not in documents:
+        ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+        written[_GENERATION] = {name: settings[name] for name in ids if settings.get(name) is not None}
+    if model.guarantee is not None:
+        written[_GUARANTEE] = {"guarantee": dataclasses.asdict(model.guarantee)}
+    documents |= {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in written.items()}
+    for name, content in (*documents.items(), *model.tokenizer._files):
+        (folder / name).write_bytes(content)
+    values = weights.to_checkpoint(model.config, model.params)
+    require_extra("safetensors", "lm")
+    require_extra("safetensors.numpy", "lm").save_file(values, folder / _WEIGHTS, metadata={"format": "pt"})
+    shutil.copymode(folder / _CONFIG, folder / _WEIGHTS)  # safetensors ignores the umask
