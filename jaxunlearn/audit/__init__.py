@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from jaxunlearn.core.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from jaxunlearn.audit.canary import Exposure, exposure
     from jaxunlearn.audit.evaluation import evaluate
     from jaxunlearn.audit.forgetting import forgetting_score
     from jaxunlearn.audit.inversion import invert
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AttackResult",
+    "Exposure",
     "Report",
     "anamnesis_index",
     "evaluate",
     "evaluate_scores",
+    "exposure",
     "forgetting_score",
     "invert",
     "linear_probe",
@@ -45,6 +48,7 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
+        "canary": ["Exposure", "exposure"],
         "evaluation": ["evaluate"],
         "forgetting": ["forgetting_score"],
         "inversion": ["invert"],
