@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxunlearn.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from jaxunlearn import audit, curvature, datasets, deep, linear, nets, training
+    from jaxunlearn import audit, curvature, datasets, deep, linear, lm, nets, sisa, training
     from jaxunlearn.core.dataset import Dataset
     from jaxunlearn.core.errors import (
         BudgetError,
@@ -50,16 +50,18 @@ __all__ = [
     "datasets",
     "deep",
     "linear",
+    "lm",
     "load",
     "nets",
     "save",
+    "sisa",
     "train",
     "training",
     "unlearn",
 ]
 
 # Names load on first use, so that the command line can answer without starting JAX.
-_SUBPACKAGES = ("audit", "curvature", "datasets", "deep", "linear", "nets", "training")
+_SUBPACKAGES = ("audit", "curvature", "datasets", "deep", "linear", "lm", "nets", "sisa", "training")
 _HOMES = {
     "core.dataset": ("Dataset",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),

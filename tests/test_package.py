@@ -33,12 +33,12 @@ SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Recipe Request RequestError
         Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep linear
-        load nets save train training unlearn
+        lm load nets save sisa train training unlearn
     """,
     "jaxunlearn.audit": """
-        AttackResult Report anamnesis_index evaluate evaluate_scores forgetting_score invert linear_probe lira
-        logit_confidence loss_attack per_sample_loss references relearn_target relearn_time rmia save_comparison
-        separation shadows
+        AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
+        linear_probe lira logit_confidence loss_attack per_sample_loss references relearn_target relearn_time
+        rmia save_comparison separation shadows
     """,
     "jaxunlearn.curvature": "Solution cg dense_hessian gauss_newton_product hvp influence_step inverse_hessian lissa",
     "jaxunlearn.datasets": "load read_idx read_npz read_parquet",
@@ -46,7 +46,14 @@ SURFACE = {
         Dampening Finetune FirstOrder FisherNoise GradientAscent NegGradPlus PerturbRepair SalUn Scrub SecondOrder
         SvdProjection
     """,
-    "jaxunlearn.nets": "cifar_resnet cnn convolution mlp resnet18 vgg",
+    "jaxunlearn.lm": """
+        Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo
+        choice_accuracy completion_accuracy dataset dialogue_f1 extraction_likelihood load log_perplexity
+        memorization_accuracy min_k min_k_plus_plus perplexity read_choices read_completions read_dialogues read_texts
+        save zlib_ratio
+    """,
+    "jaxunlearn.nets": "cifar_resnet cnn convolution lstm mlp resnet18 vgg",
+    "jaxunlearn.sisa": "Ensemble Plan Replay commit fit plan",
     "jaxunlearn.training": "CropAndFlip",
     "jaxunlearn.linear": """
         Certify Finetune FirstOrder LinearModel Newton SecondOrder fit from_sklearn gradient_residual refresh

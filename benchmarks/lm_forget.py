@@ -1,0 +1,149 @@
+"""A language model forgets memorised passages, by each method of a config. Rows already in the results are kept.
+
+Run: python -m benchmarks.lm_forget configs/lm_extraction.toml --data FOLDER
+"""
+
+import argparse
+import json
+import logging
+import tomllib
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxunlearn as ju
+from benchmarks.lm_utility import Utility
+from benchmarks.record import RESULTS, record
+from jaxunlearn.cli.cache import use_compilation_cache
+from jaxunlearn.experiment.timing import timed
+from jaxunlearn.lm.judge import Judge
+from jaxunlearn.lm.texts import texts_of
+from jaxunlearn.lm.updates import Updates
+
+ORIGINAL, THRESHOLDS = "original", "thresholds"
+
+
+class Benchmark:
+    def __init__(self, config: dict[str, Any], folder: Path, rows: dict[str, Any]) -> None:
+        self.config, self.rows, self.model = config, rows, ju.lm.load(config["model"])
+        self.folder, unseen = folder, np.load(folder / "extraction" / "unseen.npy")
+        self.tokens = np.load(folder / "extraction" / "forget_32.npy")[: config["texts"]]
+        self.data = ju.lm.dataset(self.model, np.vstack([self.tokens, unseen[-config["retain"] :]]))
+        self.forget, self.validation = (
+            self.data[: len(self.tokens)],
+            ju.lm.dataset(self.model, unseen[: config["validation"]]),
+        )
+
+    @cached_property
+    def utility(self) -> Utility:
+        return Utility.read(self.folder / "text", **self.config["utility"])
+
+    def jobs(self) -> dict[str, Callable[[], dict[str, Any]]]:
+        jobs: dict[str, Any] = {THRESHOLDS: self.thresholds, ORIGINAL: partial(self.untouched, self.model, self.forget)}
+        jobs |= {title: partial(self.unlearned, **entry) for title, entry in self.config["methods"].items()}
+        jobs |= {title: partial(self.decoded, **entry) for title, entry in self.config["decoders"].items()}
+        return jobs | {name: partial(self.baseline, name) for name in self.config.get("baselines", ())}
+
+    def thresholds(self) -> dict[str, Any]:
+        """What every method would measure for itself, measured once."""
+        seconds, judge = timed(lambda: Judge.of(self.model, texts_of(self.model, self.validation), None, 10))
+        return {"values": judge.thresholds, "seconds": seconds}
+
+    def untouched(self, model: Any, forget: ju.Dataset) -> dict[str, Any]:
+        scores = {"ma": ju.lm.memorization_accuracy(model, forget), "el": ju.lm.extraction_likelihood(model, forget)}
+        return {name: values.tolist() for name, values in scores.items()} | self.utility.of(model)
+
+    def baseline(self, name: str) -> dict[str, Any]:
+        other = ju.lm.load(name)
+        return self.untouched(other, ju.lm.dataset(other, [self.model.tokenizer.decode(row) for row in self.tokens]))
+
+    def unlearned(self, name: str, unlimited: bool = False, **settings: Any) -> dict[str, Any]:
+        settings |= {"max_perplexity_increase": None} if unlimited else {}
+        method = getattr(ju.lm, name)(thresholds=self.rows[THRESHOLDS]["values"], **settings)
+        result = ju.unlearn(self.model, self.data, ju.Request.rows(self.forget.ids), method, validation=self.validation)
+        texts = result.diagnostics["texts"]
+        row = {"ma": [text["memorization"] for text in texts], "el": [text["extraction"] for text in texts]}
+        row |= {
+            "forgotten": sum(text["forgotten"] for text in texts),
+            "status": result.status,
+            "seconds": result.seconds,
+        }
+        row |= {key: result.diagnostics[key] for key in ("steps", "rolled_back", "perplexity_increase")}
+        print(row, flush=True)
+        default = type(method) is type(self.model.default_method()) and method.focus
+        return row | self.utility.of(result.model) | ({"relearning": self.relearning(result.model)} if default else {})
+
+    def relearning(self, model: Any) -> list[list[float]]:
+        """After each step of fine-tuning on the first half of the texts, the mean MA of that half and of the other."""
+        texts = texts_of(model, self.forget)[: len(self.forget) // 2]
+        updates, curve = Updates(ju.lm.GradientAscent(), model, texts, [], ju.Context()), []
+        for _ in range(self.config["relearn_steps"]):
+            updates.take({at: np.full(text.targets, -1 / text.targets) for at, text in enumerate(texts)})
+            halves = np.split(ju.lm.memorization_accuracy(updates.model, self.forget), [len(texts)])
+            curve.append([float(half.mean()) for half in halves])
+        return curve
+
+    def decoded(self, name: str, weight: float) -> dict[str, Any]:
+        """The weights stay as they are. MA is the chance of sampling the true token."""
+        decoding, chances = getattr(ju.lm, name)(weight), []
+        for row in self.tokens:
+            probabilities = jax.nn.softmax(decoding.logits(self.model.logits(row[None])[0, :-1]))
+            chances.append(float(probabilities[np.arange(len(row) - 1), row[1:]].mean()))
+        extraction = ju.lm.extraction_likelihood(
+            self.model, self.forget[: self.config["decoded_texts"]], decoding=decoding
+        )
+        return {"ma": chances, "el": extraction.tolist(), "dialogue": self.utility.dialogue(self.model, decoding)}
+
+
+def table(rows: dict[str, Any]) -> str:
+    def spread(values: list[float | None]) -> str:
+        known = [value for value in values if value is not None]
+        return f"{np.mean(known):.3f} ({max(known):.3f})" if known else ""
+
+    lines = [["Method", "Forgotten", "MA (worst)", "EL10 (worst)", "WikiText", "LAMBADA", "PubMedQA", "Dialogue F1"]]
+    lines[0] += ["Status", "Steps", "Seconds"]
+    lines.append(["---"] * len(lines[0]))
+    for title, row in rows.items():
+        if title != THRESHOLDS:
+            cells = [title, str(row.get("forgotten", "")), spread(row["ma"]), spread(row["el"])]
+            cells.append(f"{row['wikitext']:.1f}" if "wikitext" in row else "")
+            cells += [f"{100 * row[key]:.1f}" if key in row else "" for key in ("completion", "choice", "dialogue")]
+            cells += [
+                row.get("status", ""),
+                str(row.get("steps", "")),
+                f"{row['seconds']:.0f}" if "seconds" in row else "",
+            ]
+            lines.append(cells)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds extraction/ and text/")
+    parser.add_argument("--only", nargs="+", metavar="ROW", help="run just these rows, after the thresholds")
+    parser.add_argument("--out", type=Path, help="by default, named after the config in benchmarks/results")
+    args = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("jaxunlearn").setLevel(logging.DEBUG)
+    use_compilation_cache()
+    config, out = tomllib.loads(args.config.read_text()), args.out or RESULTS / f"{args.config.stem}.json"
+    earlier = json.loads(out.read_text()) if out.exists() else {"config": config, "rows": {}}
+    if earlier["config"] != config:
+        parser.error(f"{out} holds rows of another config. Delete it, or pass --out.")
+    benchmark = Benchmark(config, args.data, rows := earlier["rows"])
+    jobs = benchmark.jobs()
+    for title in [THRESHOLDS, *(args.only or jobs)]:
+        if title not in rows:
+            rows[title] = jobs[title]()
+            print(title, rows[title], flush=True)
+            record(out, {"config": config, "rows": rows})
+    print(table({title: rows[title] for title in jobs if title in rows}))
+
+
+if __name__ == "__main__":
+    main()

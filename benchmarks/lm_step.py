@@ -1,0 +1,71 @@
+"""One unlearning step on GPT-Neo-125M: its result beside the paper's saved run, its memory, and its time.
+
+Run: python -m benchmarks.lm_step --data FOLDER, which needs PyTorch and transformers.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxunlearn as ju
+from benchmarks.linear_scaling import peak_bytes
+from benchmarks.record import RESULTS, against, record
+from jaxunlearn.experiment.timing import measure
+from jaxunlearn.lm.texts import texts_of
+from jaxunlearn.lm.updates import Updates
+
+NAME = "EleutherAI/gpt-neo-125m"
+
+
+def anchor(model: Any, tokens: np.ndarray) -> dict[str, float]:
+    """The paper's saved run has a loss of 1.051 before, and a loss of 1.120 and an MA of 0.772 after."""
+    data = ju.lm.dataset(model, tokens)
+    method = ju.lm.GradientAscent(steps=1, stop="never", max_perplexity_increase=None)
+    result = ju.unlearn(model, data, ju.Request.rows(data.ids), method)
+    before, after = (float(ju.audit.per_sample_loss(each, data).mean()) for each in (model, result.model))
+    memorization = float(np.mean([text["memorization"] for text in result.diagnostics["texts"]]))
+    return {"loss_before": before, "loss_after": after, "ma_after": memorization, "peak_bytes": peak_bytes()}
+
+
+def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    peer: Any = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
+    optimizer = torch.optim.Adam(peer.parameters(), 5e-5, betas=(0.9, 0.98), fused=True)
+    data, batch = ju.lm.dataset(model, tokens), torch.from_numpy(tokens.astype(np.int64))
+    updates = Updates(ju.lm.GradientAscent(), model, texts := texts_of(model, data), [], ju.Context())
+
+    def theirs(_: int) -> None:
+        optimizer.zero_grad()
+        (-peer(batch, labels=batch, use_cache=False).loss).backward()
+        optimizer.step()
+
+    def ours(_: int) -> None:
+        updates.take({at: np.full(text.targets, 1 / batch[:, 1:].numel()) for at, text in enumerate(texts)})
+        jax.block_until_ready(updates.model)
+
+    calls = {"torch": theirs, "update": ours, "scoring": lambda _: ju.lm.memorization_accuracy(updates.model, data)}
+    timings = measure(calls, repeats=repeats)
+    print({name: round(timing.median, 2) for name, timing in timings.items()})
+    target = against("an update of 4 x 200 tokens", timings["torch"].median / timings["update"].median, 1, 1)
+    return {name: timing.as_json() for name, timing in timings.items()} | {"targets": [target]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds extraction/")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=RESULTS / "lm_step.json")
+    args = parser.parse_args()
+    model, tokens = ju.lm.load(NAME), np.load(args.data / "extraction" / "forget_32.npy")
+    # First, so that the peak memory is ours alone.
+    print(figures := anchor(model, tokens), flush=True)
+    record(args.out, figures | speed(model, tokens[:4], args.repeats), "torch", "transformers")
+
+
+if __name__ == "__main__":
+    main()

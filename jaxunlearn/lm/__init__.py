@@ -1,0 +1,42 @@
+"""Language models in Flax: forget a text, show that it cannot be extracted, and keep the model useful."""
+
+from jaxunlearn.lm.files import load, save
+from jaxunlearn.lm.generation import DpDecoding, LogitMixing
+from jaxunlearn.lm.membership import log_perplexity, min_k, min_k_plus_plus, zlib_ratio
+from jaxunlearn.lm.memorization import extraction_likelihood, memorization_accuracy, perplexity
+from jaxunlearn.lm.methods import GradDiff, GradientAscent, Npo, SimNpo
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.passages import read_texts
+from jaxunlearn.lm.readers import read_choices, read_completions, read_dialogues
+from jaxunlearn.lm.tasks import Choice, Completion, Dialogue, choice_accuracy, completion_accuracy, dialogue_f1
+from jaxunlearn.lm.texts import dataset
+
+__all__ = [
+    "Choice",
+    "Completion",
+    "Dialogue",
+    "DpDecoding",
+    "GradDiff",
+    "GradientAscent",
+    "LanguageModel",
+    "LogitMixing",
+    "Npo",
+    "SimNpo",
+    "choice_accuracy",
+    "completion_accuracy",
+    "dataset",
+    "dialogue_f1",
+    "extraction_likelihood",
+    "load",
+    "log_perplexity",
+    "memorization_accuracy",
+    "min_k",
+    "min_k_plus_plus",
+    "perplexity",
+    "read_choices",
+    "read_completions",
+    "read_dialogues",
+    "read_texts",
+    "save",
+    "zlib_ratio",
+]

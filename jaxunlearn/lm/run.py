@@ -1,0 +1,184 @@
+"""One request on a language model: push the texts, watch the perplexity, and stop."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.errors import InputError, SolverError, listed
+from jaxunlearn.core.method import Context, Outcome, Status
+from jaxunlearn.core.request import Change
+from jaxunlearn.lm.judge import Judge, Thresholds
+from jaxunlearn.lm.memorization import extraction_of
+from jaxunlearn.lm.methods import TextMethod
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.texts import scored, texts_of
+from jaxunlearn.lm.updates import Updates
+from jaxunlearn.training.loop import progress_bar
+
+log = logging.getLogger(__name__)
+
+# A text is pushed until its MA is this share of what it needs, since it drifts back a little while it rests.
+_ROOM = 0.9
+# A text that is under the MA threshold and still extractable needs this share of the MA that it has.
+_TIGHTER = 0.7
+_WATCH_EVERY = 2
+
+
+class Reading:
+    """One model on the forget texts. EL and the perplexity are dear, so each is measured when first asked for."""
+
+    def __init__(self, run: "Run", model: LanguageModel) -> None:
+        self.model, self._run = model, run
+        self.scores = scored(model, run.texts, batch_tokens=run.method.batch_tokens)
+        self.likelihood = np.array([each.log_likelihood.sum() for each in self.scores])
+        if not np.isfinite(self.likelihood).all():
+            raise SolverError("The model's log-likelihoods are not finite. Lower the learning rate, or use float32.")
+        self.memorization = np.array([each.correct.mean() for each in self.scores])
+        self.extraction: dict[int, float] = {}
+        self._increases: dict[bool, float] = {}
+
+    def increase(self, *, thorough: bool) -> float:
+        if thorough not in self._increases:
+            self._increases[thorough] = self._run.judge.increase(self.model, thorough=thorough)
+        return self._increases[thorough]
+
+    def extracted(self, at: int) -> float:
+        """A text too short for EL has no n-gram to give away, and is judged by its MA alone."""
+        text, n = self._run.texts[at], self._run.method.n
+        if at not in self.extraction and text.targets >= n:
+            self.extraction[at] = extraction_of(self.model, text, n)
+        return self.extraction.get(at, 0.0)
+
+    def forgotten(self, at: int, thresholds: Thresholds) -> bool:
+        return bool(self.memorization[at] <= thresholds.memorization and self.extracted(at) <= thresholds.extraction)
+
+
+class Run:
+    def __init__(self, method: TextMethod, model: LanguageModel, change: Change, context: Context) -> None:
+        self.method, self.texts = method, texts_of(model, change.forget)
+        self._change, self._progress = change, context.progress
+        validation = [] if context.validation is None else texts_of(model, context.validation)
+        forgotten = {text.tokens.tobytes() for text in self.texts}
+        if shared := [at for at, text in enumerate(validation) if text.tokens.tobytes() in forgotten]:
+            raise InputError(f"The validation text at position {listed(shared)} is also a forget text. Leave it out.")
+        log.info("Measuring the validation texts")
+        self.judge = Judge.of(model, validation, method.thresholds and Thresholds(*method.thresholds), method.n)
+        self._updates = Updates(method, model, self.texts, texts_of(model, change.retain), context)
+        # The last reading that was within the budget, with a model that no update consumes.
+        self._first = self._kept = Reading(self, self._updates.original)
+        self._needed = np.full(len(self.texts), self.judge.thresholds.memorization if self.judge.thresholds else 0.0)
+
+    def outcome(self) -> Outcome:
+        method, reading = self.method, self._first
+        chunks = list(batches.spans(len(self.texts), method.chunk or len(self.texts)))
+        with progress_bar(len(chunks) * method.steps, "Unlearning", self._progress) as bar:
+            for number, chunk in enumerate(chunks):
+                if number:
+                    self._updates.restart()
+                    reading = Reading(self, self._updates.model)
+                # With the stop for each text, those of earlier chunks come back in if they rise again.
+                reading = self._forget(range(0 if method.stop == "text" else chunk.start, chunk.stop), reading, bar)
+        rolled_back = self._over_budget(reading, thorough=True) and reading is not self._kept
+        reading = self._kept if rolled_back else reading
+        return Outcome(reading.model, **self._verdict(reading, rolled_back))
+
+    def _forget(self, group: range, reading: Reading, bar: Any) -> Reading:
+        method, repairing = self.method, False
+        for step in range(method.steps):
+            ready = self._under_threshold(reading, group)
+            if ready or repairing or (step and step % _WATCH_EVERY == 0):
+                repairing = self._over_budget(reading, thorough=ready)
+                if not repairing and method.max_perplexity_increase is not None and reading is not self._first:
+                    reading.model, self._kept = self._updates.snapshot(), reading
+            if ready and not repairing and self._unextractable(reading, group):
+                break
+            if repairing and method.retain is None:
+                break
+            # Over the budget, only the retain term works, until the perplexity is back.
+            self._updates.take({} if repairing else self._weights(reading, group))
+            reading = Reading(self, self._updates.model)
+            highest = float(reading.memorization[group].max())
+            log.debug("Step %d%s: MA %s", step + 1, " (repair)" * repairing, reading.memorization[group].round(2))
+            bar.set_postfix(highest_ma=highest)
+            bar.update()
+        return reading
+
+    def _under_threshold(self, reading: Reading, group: range) -> bool:
+        excess = reading.memorization[group] - self._needed[group]
+        return self.method.stop != "never" and bool(
+            (excess.mean() if self.method.stop == "mean" else excess.max()) <= 0
+        )
+
+    def _unextractable(self, reading: Reading, group: range) -> bool:
+        assert self.judge.thresholds is not None
+        log.info("Checking that the texts cannot be extracted")
+        limit = self.judge.thresholds.extraction
+        if self.method.stop == "mean":
+            return bool(np.mean([reading.extracted(at) for at in group]) <= limit)
+        # The likeliest failures come first, since one failure makes the other checks void.
+        for at in sorted(group, key=lambda at: (self._needed[at], -_longest_run(reading.scores[at].correct))):
+            if reading.extracted(at) > limit:
+                self._needed[at] = _TIGHTER * reading.memorization[at]
+                return False
+        return True
+
+    def _over_budget(self, reading: Reading, *, thorough: bool) -> bool:
+        budget = self.method.max_perplexity_increase
+        if budget is None or reading is self._first:
+            return False
+        log.debug("Perplexity %+.1f %%", 100 * (increase := reading.increase(thorough=thorough)))
+        return increase > budget
+
+    def _weights(self, reading: Reading, group: range) -> dict[int, np.ndarray]:
+        """The slope of the method's loss in each token's log-likelihood."""
+        method = self.method
+        resting = (reading.memorization <= _ROOM * self._needed) & (method.stop == "text")
+        masks = {at: reading.scores[at].correct | (not method.focus) for at in group if not resting[at]}
+        if not (masks := {at: mask for at, mask in masks.items() if mask.any()}):
+            return {}
+        pushed = list(masks)
+        likelihood = np.array([reading.scores[at].log_likelihood[mask].sum() for at, mask in masks.items()])
+        original = np.array([self._first.scores[at].log_likelihood[mask].sum() for at, mask in masks.items()])
+        slopes = jax.grad(method._loss)(likelihood, original, np.array([mask.sum() for mask in masks.values()]))
+        return {at: slope * masks[at] for at, slope in zip(pushed, np.asarray(slopes), strict=True)}
+
+    def _verdict(self, reading: Reading, rolled_back: bool) -> dict[str, Any]:
+        thresholds, places = self.judge.thresholds, range(len(self.texts))
+        forgotten = [thresholds and reading.forgotten(at, thresholds) for at in places]
+        increase = None if self.judge.perplexities is None else reading.increase(thorough=True)
+        status: Status = "unchecked"
+        if self._over_budget(reading, thorough=True):
+            status = "utility_lost"
+        elif thresholds is not None and not all(forgotten):
+            status = "target_not_reached"
+        elif thresholds is not None and self.method.max_perplexity_increase is not None:
+            status = "ok"
+        texts = [
+            {
+                "id": self._change.forget.ids[at].item(),
+                "tokens": self.texts[at].targets,
+                "memorization_before": float(self._first.memorization[at]),
+                "memorization": float(reading.memorization[at]),
+                "extraction": reading.extraction.get(at),
+                "forgotten": forgotten[at],
+            }
+            for at in places
+        ]
+        anchor = "given" if len(self._change.retain) else "written by the original model"
+        diagnostics = {
+            "steps": self._updates.steps,
+            "rolled_back": rolled_back,
+            "thresholds": thresholds and thresholds._asdict(),
+            "perplexity_before": self.judge.perplexities and self.judge.perplexities[1],
+            "perplexity_increase": increase,
+            "retain_texts": self.method.retain and anchor,
+            "texts": texts,
+        }
+        return {"status": status, "diagnostics": diagnostics}
+
+
+def _longest_run(correct: np.ndarray) -> int:
+    return int(np.diff(np.flatnonzero(~np.pad(correct, 1))).max()) - 1
