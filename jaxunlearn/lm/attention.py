@@ -18,7 +18,7 @@ _MASKED = -1e30
 
 def product(pattern: str, a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
     """An einsum in the type of `b`. Unless the user chose a precision, float32 is not cut to TF32 on a GPU."""
-    precision = "highest" if b.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None else None
+    precision = "highest" if b.dtype == jnp.float32 and jax.default_matmul_precision.value is None else None
     return jnp.einsum(pattern, a.astype(b.dtype), b, precision=precision, preferred_element_type=dtype)
 
 

@@ -16,6 +16,19 @@ from jaxunlearn.core.model import PyTree
 from jaxunlearn.lm.attention import Cache, Past, cached, causal, product
 from jaxunlearn.lm.config import ACTIVATIONS, Config
 
+# Up to this many rows, a product's time goes on reading the weights and not on arithmetic.
+_FEW_ROWS = 48
+
+
+def _projected(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    """[rows, inputs] times a weight of [outputs, inputs]."""
+    if len(x) > _FEW_ROWS or jax.default_backend() != "cpu":
+        return product("ni,oi->no", x, weight, dtype)
+    # The CPU's kernel repacks its right operand at every call, so that should be the small one. Without the
+    # barriers, XLA would fold the transposes and swap the operands back.
+    columns = jax.lax.optimization_barrier(x.astype(weight.dtype).T)
+    return jax.lax.optimization_barrier(product("oi,in->on", weight, columns, dtype)).T
+
 
 def _weight(*shape: int) -> Any:
     return nnx.Param(jnp.zeros(shape, jnp.float32))
@@ -23,12 +36,12 @@ def _weight(*shape: int) -> Any:
 
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
-        self.kernel = _weight(inputs, outputs)
+        self.weight = _weight(outputs, inputs)
         self.bias = _weight(outputs) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.kernel[...]
-        y = product("ni,io->no", x, kernel, kernel.dtype)
+        weight = self.weight[...]
+        y = _projected(x, weight, weight.dtype)
         return y if self.bias is None else y + self.bias[...][None]
 
 
@@ -113,7 +126,7 @@ class Decoder(nnx.Module):
 
     def logits(self, features: jax.Array) -> jax.Array:
         table = (self.embedding if self.head is None else self.head)[...]
-        return product("nd,vd->nv", features.reshape(-1, table.shape[1]), table).reshape(*features.shape[:-1], -1)
+        return _projected(features.reshape(-1, table.shape[1]), table, jnp.float32).reshape(*features.shape[:-1], -1)
 
     def _features(
         self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past | None], remat: bool

@@ -21,14 +21,14 @@ class Layout(NamedTuple):
     Attributes:
         root: What every name but the head's begins with. A checkpoint of the bare network leaves it out.
         outer, block: Their name for each of our modules. Modules that share a name lie side by side in it.
-        transposed: Whether kernels are stored as [outputs, inputs].
+        transposed: Whether linear layers are stored as [inputs, outputs].
     """
 
     root: str
     blocks: str
     outer: Mapping[str, str]
     block: Mapping[str, str]
-    transposed: bool = True
+    transposed: bool = False
 
 
 _GPT_OUTER = {"embedding": "wte", "positions": "wpe", "norm": "ln_f"}
@@ -40,7 +40,7 @@ _LAYOUTS = {
         "h",
         _GPT_OUTER,
         _GPT_BLOCK | {"query": "attn.c_attn", "key": "attn.c_attn", "value": "attn.c_attn", "output": "attn.c_proj"},
-        transposed=False,
+        transposed=True,
     ),
     "gpt_neo": Layout(
         "transformer.",
@@ -95,7 +95,7 @@ _SIDE_BY_SIDE = {"key": 1, "value": 2}
 
 
 class Stored(NamedTuple):
-    """One array of the checkpoint: the positions of our leaves in it, from left to right."""
+    """One array of the checkpoint: the positions of our leaves in it, in order."""
 
     leaves: list[int]
     transposed: bool
@@ -110,7 +110,7 @@ def stored(config: Config) -> dict[str, Stored]:
             name = f"{layout.root}{layout.blocks}.{layer}.{layout.block[module]}"
         else:
             name = "lm_head" if module == "head" else layout.root + layout.outer[module]
-        key = f"{name}.{'bias' if rest == ['bias'] else 'weight'}", layout.transposed and rest == ["kernel"]
+        key = f"{name}.{'bias' if rest == ['bias'] else 'weight'}", layout.transposed and rest == ["weight"]
         found[key].append((_SIDE_BY_SIDE.get(module, 0), number))
     return {name: Stored([leaf for _, leaf in sorted(parts)], flip) for (name, flip), parts in found.items()}
 
@@ -123,7 +123,8 @@ def from_checkpoint(config: Config, names: Collection[str], read: Callable[[str]
         for name in names
         if not _BUFFER.fullmatch(name)
     }
-    if config.tied and spelled.pop(_HEAD, None):
+    if config.tied and _HEAD in spelled:
+        del spelled[_HEAD]
         embedding = spelled.setdefault(f"{layout.root}{layout.outer['embedding']}.weight", _HEAD)
         if not np.array_equal(read(embedding), read(_HEAD)):
             raise StorageError(
@@ -132,14 +133,14 @@ def from_checkpoint(config: Config, names: Collection[str], read: Callable[[str]
     _require_same(wanted, spelled)
     leaves, structure = jax.tree.flatten(abstract(config)[1])
     for name, (numbers, transposed) in wanted.items():
-        value, (*rows, columns) = read(spelled[name]), leaves[numbers[0]].shape
-        shape = (*rows, columns * len(numbers))[:: -1 if transposed else 1]
+        value, (rows, *columns) = read(spelled[name]), leaves[numbers[0]].shape
+        shape = (rows * len(numbers), *columns)[:: -1 if transposed else 1]
         if value.shape != shape or not jnp.issubdtype(value.dtype, jnp.floating):
             raise StorageError(
                 f"{name} is {value.dtype} of shape {value.shape}, but config.json calls for real numbers of shape "
                 f"{shape}. Use the config.json that was saved with these weights."
             )
-        for number, part in zip(numbers, np.split(value.T if transposed else value, len(numbers), -1), strict=True):
+        for number, part in zip(numbers, np.split(value.T if transposed else value, len(numbers)), strict=True):
             leaves[number] = jax.device_put(part.astype(dtype, copy=False))
     return jax.tree.unflatten(structure, leaves)
 
@@ -148,7 +149,7 @@ def to_checkpoint(config: Config, params: PyTree) -> dict[str, np.ndarray]:
     leaves, values = jax.tree.leaves(params), {}
     for name, (numbers, transposed) in stored(config).items():
         parts = [np.asarray(leaves[number]) for number in numbers]
-        value = parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
+        value = parts[0] if len(parts) == 1 else np.concatenate(parts)
         # safetensors would write a transposed view's memory as it lies.
         values[name] = np.ascontiguousarray(value.T if transposed else value)
     return values

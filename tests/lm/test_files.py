@@ -1,0 +1,200 @@
+import json
+import shutil
+import sys
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from safetensors.numpy import load_file, save_file
+
+import jaxunlearn as ju
+from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
+from jaxunlearn.core.guarantee import EMPIRICAL
+from jaxunlearn.core.model import History
+from jaxunlearn.lm.files import load, save
+
+EMBEDDING = "transformer.wte.weight"
+TEXT = "the naïve cat<|endoftext|> sat 🙂\n"
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def assert_same(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a.params, b.params)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_round_trip_keeps_the_bits_and_the_guarantee(folder, tmp_path, dtype):
+    edit(folder / "config.json", torch_dtype="float16")
+    rewrite(folder, lambda values: {name: value.astype(np.float16) for name, value in values.items()})
+    model = load(folder, dtype=dtype)
+    nudged = jax.tree.map(lambda leaf: np.asarray(leaf) + np.array(1e-6, leaf.dtype), model.params)
+    model = model.replace(params=nudged, _history=History(guarantee=EMPIRICAL))
+    save(model, tmp_path / "new" / "out")
+    again = load(tmp_path / "new" / "out", dtype=dtype)
+    assert_same(again, model)
+    assert (again.guarantee, again.tokenizer) == (EMPIRICAL, model.tokenizer)
+    settings = json.loads((tmp_path / "new" / "out" / "config.json").read_text())
+    assert settings["dtype"] == settings["torch_dtype"] == dtype
+
+
+def test_bare_names_old_buffers_and_a_stored_tied_head_load(tiny, folder):
+    def older(values):
+        extras = {"h.0.attn.attention.bias": np.ones(3, np.uint8), "lm_head.weight": values[EMBEDDING].copy()}
+        return {name.removeprefix("transformer."): value for name, value in values.items()} | extras
+
+    rewrite(folder, older)
+    assert_same(load(folder), tiny)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda values: {name: values[name] for name in values if name != EMBEDDING}, "lacks the weights.*wte"),
+        (lambda values: values | {"score.weight": np.ones(2)}, "unexpected weights.*score"),
+        (lambda values: values | {EMBEDDING: values[EMBEDDING][:5]}, r"shape \(5, 32\)"),
+        (lambda values: values | {"lm_head.weight": values[EMBEDDING] + 1}, "tie_word_embeddings"),
+    ],
+)
+def test_wrong_weights_are_named(folder, change, message):
+    rewrite(folder, change)
+    with pytest.raises(StorageError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "'bert' is not implemented"),
+        ({"activation_function": "mish"}, "'mish'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        (
+            {"model_type": "llama", "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 8}
+            | {"rope_scaling": {"type": "yarn"}},
+            "'yarn'",
+        ),
+    ],
+)
+def test_unsupported_models_are_named(folder, changes, message):
+    edit(folder / "config.json", **changes)
+    with pytest.raises(UnsupportedError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors", "jaxunlearn.json"])
+def test_a_damaged_file_is_a_clear_error(folder, name):
+    (folder / name).write_text("{")
+    with pytest.raises(StorageError, match="Restore"):
+        load(folder)
+
+
+def test_a_pickle_is_never_read(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(StorageError, match="pickle"):
+        load(folder)
+
+
+def test_a_failed_download_and_a_missing_folder(tmp_path):
+    with pytest.raises(StorageError, match=r"'some/model'.*no route"):
+        load("some/model")
+    with pytest.raises(StorageError, match=r"is not a folder\. Pass"):
+        load(tmp_path / "absent")
+
+
+def test_a_name_fetches_only_what_is_read(tiny, tiny_folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, allow_patterns: asked.extend(allow_patterns) or tiny_folder
+    )
+    assert_same(load("some/model"), tiny)
+    assert "model.safetensors" in asked
+    assert not any("*" in name or name.endswith(".bin") for name in asked)
+
+
+def test_a_missing_extra_gives_the_command(tiny_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(UnsupportedError, match=r"pip install.*\[lm\]"):
+        load(tiny_folder)
+
+
+def test_save_refuses_the_source_and_the_cache(folder, tmp_path, monkeypatch):
+    model = load(folder)
+    (tmp_path / "link").symlink_to(folder)
+    for target in (folder, tmp_path / "link", folder / "config.json"):
+        with pytest.raises(StorageError, match="new or empty folder"):
+            save(model, target)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    with pytest.raises(StorageError, match="cache"):
+        save(model, tmp_path / "hub" / "new")
+
+
+def test_a_failed_save_leaves_nothing(tiny, tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(safetensors.numpy, "save_file", full)
+        with pytest.raises(StorageError, match="No space"):
+            save(tiny, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+    save(tiny, tmp_path)
+    assert_same(load(tmp_path), tiny)
+
+
+def test_the_core_save_points_to_ours(tiny, tmp_path):
+    with pytest.raises(StorageError, match=r"ju\.lm\.save"):
+        ju.save(tiny, tmp_path / "out")
+
+
+def test_other_weight_types_are_refused(tiny_folder):
+    with pytest.raises(InputError, match="bfloat16"):
+        load(tiny_folder, dtype="float16")
+
+
+def test_text_survives_the_tokenizer_whatever_limit_was_stored(folder):
+    limit = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    edit(folder / "tokenizer.json", truncation=limit)
+    tokenizer = load(folder).tokenizer
+    assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+    assert (tokenizer.prefix, tokenizer.eos_id, tokenizer.encode(" the")) == ((), 271, [258])
+
+
+def test_a_template_gives_the_prefix(tiny, folder):
+    end, text = {"SpecialToken": {"id": "<|endoftext|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    special = {"<|endoftext|>": {"id": "<|endoftext|>", "ids": [271], "tokens": ["<|endoftext|>"]}}
+    pair = [end, text, {"Sequence": {"id": "B", "type_id": 1}}]
+    template = {"type": "TemplateProcessing", "single": [end, text, end], "pair": pair, "special_tokens": special}
+    edit(folder / "tokenizer.json", post_processor=template)
+    tokenizer = load(folder).tokenizer
+    assert (tokenizer.prefix, tokenizer.encode(TEXT)) == ((271,), tiny.tokenizer.encode(TEXT))
+
+
+def test_the_older_tokenizer_files_give_the_same_ids(tiny, folder):
+    bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+    (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *map(" ".join, bpe["merges"])]).encode())
+    edit(folder / "tokenizer_config.json", add_bos_token=True)
+    tokenizer = load(folder).tokenizer
+    assert (tokenizer.prefix, tokenizer.encode(TEXT)) == ((271,), tiny.tokenizer.encode(TEXT))
