@@ -49,6 +49,8 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     elif kind == "model" or kind in _MODEL_CLASSES:
         entries["history"] = _export_history(model_or_data._history)
         entries["settings"], values = export_leaves(model_or_data) if kind == "model" else model_or_data._export()
+    elif kind == "lm":
+        raise StorageError("A language model is saved in Hugging Face's format. Use ju.lm.save(model, folder).")
     else:
         raise StorageError(f"A model of kind {kind!r} could not be loaded again. Save it as a plain ju.Model.")
 
