@@ -19,7 +19,11 @@ _MASKED = -1e30
 def product(pattern: str, a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
     """An einsum in the type of `b`. Unless the user chose a precision, float32 is not cut to TF32 on a GPU."""
     precision = "highest" if b.dtype == jnp.float32 and jax.default_matmul_precision.value is None else None
-    return jnp.einsum(pattern, a.astype(b.dtype), b, precision=precision, preferred_element_type=dtype)
+    a = a.astype(b.dtype)
+    if b.dtype != dtype and jax.default_backend() == "cpu":
+        # XLA's CPU runtime has no bfloat16 product with a float32 result for some shapes, and fails when it meets one.
+        a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=dtype)
 
 
 class Cache(NamedTuple):

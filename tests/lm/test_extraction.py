@@ -97,3 +97,11 @@ def test_texts_that_are_too_short_or_too_long_are_refused(tiny):
         likelihood_of(tiny, np.arange(10))
     with pytest.raises(InputError, match="context of 64"):
         likelihood_of(tiny, np.arange(65))
+
+
+def test_bfloat16_rolls_out_as_float32_does(tiny):
+    model = chain(tiny, {1: 2, 2: 3, 3: 9, 4: 5, 9: 9})
+    narrow = model.replace(params=jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, "bfloat16"), model.params))
+    text = np.tile([1, 2, 3, 4, 5], 6)
+    assert likelihood_of(narrow, text, 2) == likelihood_of(model, text, 2) > 0
+    assert narrow.generate(np.array([1]), max_new_tokens=3).tolist() == [2, 3, 9]
