@@ -50,7 +50,8 @@ class Benchmark:
 
     def thresholds(self) -> dict[str, Any]:
         """What every method would measure for itself, measured once."""
-        seconds, judge = timed(lambda: Judge.of(self.model, texts_of(self.model, self.validation), None, 10))
+        forget, validation = (texts_of(self.model, data) for data in (self.forget, self.validation))
+        seconds, judge = timed(partial(Judge.of, self.model, forget, validation, ju.lm.GradDiff()))
         return {"values": judge.thresholds, "seconds": seconds}
 
     def untouched(self, model: Any, forget: ju.Dataset) -> dict[str, Any]:

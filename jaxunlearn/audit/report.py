@@ -8,8 +8,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from jaxunlearn.audit import files
 from jaxunlearn.audit.figures import Attack, Check, Exposed, Figure, Histogram, Picture, Verdict
+from jaxunlearn.audit.presentation import files
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.guarantee import Guarantee
 
@@ -84,7 +84,7 @@ class Report:
         files.write(path, page=lambda: _page().single(self), contents=self.to_dict)
 
     def __repr__(self) -> str:
-        from jaxunlearn.audit.terminal import account
+        from jaxunlearn.audit.presentation.terminal import account
 
         return account(self)
 
@@ -118,4 +118,4 @@ def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str],
 
 def _page() -> ModuleType:
     # Matplotlib is slow to import, and most reports are only printed.
-    return import_module("jaxunlearn.audit.page")
+    return import_module("jaxunlearn.audit.presentation.page")

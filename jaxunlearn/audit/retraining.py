@@ -70,7 +70,7 @@ def trained(
     Args:
         trainer: A `Recipe`, or a function `(data, seed) -> Model`, which is called for one model at a time.
         datasets: For a recipe, with equal numbers of rows.
-        mesh, together: For a recipe, as in `train_many`. A function places its own work.
+        mesh, together: For a recipe, as in `train_groups`. A function places its own work.
         cache: A folder that keeps each model under a fingerprint of the recipe, the rows and the seed.
         progress: Show a progress bar on standard error.
     """

@@ -88,8 +88,7 @@ def _destination(out: Path, model: str) -> Path:
         if (source := folder_at(model)).is_dir() and folder_at(out).is_relative_to(source):
             raise InputError(f"--out {out} is in the model's own folder, which is never changed. Choose a new folder.")
         folder = require_new(out)
-        # The model is written beside the folder, and then takes its place.
-        tempfile.TemporaryFile(dir=next(each for each in folder.parents if each.exists())).close()
+        tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())).close()
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from error
     return folder

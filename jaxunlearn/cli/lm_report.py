@@ -74,9 +74,10 @@ def summary(report: dict[str, Any]) -> str:
     lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells]
     if len(shown) < len(texts):
         lines.append(f"and {len(texts) - len(shown):,} more, in {CSV}")
+    limit = "not needed" if thresholds["extraction"] is None else f"{thresholds['extraction']:.3f}"
     lines += [
         "",
-        f"Thresholds: MA {thresholds['memorization']:.3f}, {extraction} {thresholds['extraction']:.3f}",
+        f"Thresholds: MA {thresholds['memorization']:.3f}, {extraction} {limit}",
         f"Validation perplexity: {report['perplexity_before']:.4g} before, {report['perplexity_increase']:+.1%} after",
         f"Steps: {report['steps']:,}" + (", then back to the last model within the budget" * report["rolled_back"]),
         f"Forgotten: {sum(row['forgotten'] for row in texts):,} of {len(texts):,}",

@@ -13,9 +13,9 @@ from pydantic import Field
 
 from jaxunlearn import audit
 from jaxunlearn.audit.evaluation import Auditor
+from jaxunlearn.audit.presentation.wording import counted
 from jaxunlearn.audit.report import Report
 from jaxunlearn.audit.retraining import member_seeds
-from jaxunlearn.audit.wording import counted
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.model import Model

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from jaxunlearn.audit import terminal
-from jaxunlearn.audit.wording import counted, duration, request_text
+from jaxunlearn.audit.presentation import terminal
+from jaxunlearn.audit.presentation.wording import counted, duration, request_text
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE, RETRAIN
 

@@ -66,17 +66,23 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     if not isinstance(model, LanguageModel):
         raise InputError(f"ju.lm.save takes a language model, not {type(model).__name__}. Of a Result, pass .model.")
     target = require_new(folder)
-    draft = target.parent / f".{target.name}.{secrets.token_hex(8)}.partial"
+    # A folder that exists is filled and not replaced, since it may be a mount point or someone's working directory.
+    inside = target.exists()
+    draft = (target if inside else target.parent) / f".{target.name}.{secrets.token_hex(8)}.partial"
     try:
         draft.mkdir(parents=True)
         _write(model, draft)
         for path in (*draft.iterdir(), draft):
             atomic._sync(path)
-        if target.exists():
-            shutil.copymode(target, draft)
-            target.rmdir()  # which fails if anything has been put there since the check
-        draft.rename(target)
-        atomic._sync(target.parent)
+        if not inside:
+            draft.rename(target)
+        elif list(target.iterdir()) != [draft]:
+            raise StorageError(f"Files were put in {target} during the save. Choose a new or empty folder.")
+        else:
+            # Without its config a folder is no model, so that goes last.
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == _CONFIG):
+                path.rename(target / path.name)
+        atomic._sync(target if inside else target.parent)
     except (OSError, require_extra("safetensors", "lm").SafetensorError) as error:
         raise StorageError(f"Cannot save to {target}: {error}. Check its permissions and free space.") from error
     finally:

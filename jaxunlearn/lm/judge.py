@@ -8,20 +8,21 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.memorization import extraction_of, perplexity_of
+from jaxunlearn.lm.methods import TextMethod
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.texts import Text, scored
 
 # EL is dear, so its threshold comes from the first few validation texts, each cut to the paper's length.
 _EXTRACTED_TEXTS, _EXTRACTED_TOKENS = 32, 200
-# The perplexity is watched on this many tokens during a run, and measured on all before the run ends.
+# While it is far from the budget, the perplexity is watched on about this many tokens.
 _WATCHED_TOKENS = 800
 
 
 class Thresholds(NamedTuple):
-    """A text is forgotten when neither its MA nor its EL is above these."""
+    """A text is forgotten when neither its MA nor its EL is above these. There is no EL if no text is long enough."""
 
     memorization: float
-    extraction: float
+    extraction: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,32 +33,71 @@ class Judge:
         perplexities: That model's, on the watched texts and on all the validation texts.
     """
 
+    method: TextMethod
+    forget: Sequence[Text]
     thresholds: Thresholds | None
-    validation: Sequence[Text]
-    watched: Sequence[Text]
-    perplexities: tuple[float, float] | None
+    validation: Sequence[Text] = ()
+    watched: Sequence[Text] = ()
+    perplexities: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, model: LanguageModel, validation: Sequence[Text], given: Thresholds | None, n: int) -> "Judge":
+    def of(
+        cls, model: LanguageModel, forget: Sequence[Text], validation: Sequence[Text], method: TextMethod
+    ) -> "Judge":
+        thresholds = None if method.thresholds is None else Thresholds(*method.thresholds)
         if not validation:
-            return cls(given, (), (), None)
-        scores, watched = scored(model, validation), list[Text]()
-        for text in validation:
-            if sum(each.targets for each in watched) < _WATCHED_TOKENS - _EXTRACTED_TOKENS // 2:
-                watched.append(_cut(text))
-        before = [each._replace(log_likelihood=each.log_likelihood[:_EXTRACTED_TOKENS]) for each in scores]
-        if given is None:
-            if not (long_enough := [_cut(text) for text in validation if text.targets >= n][:_EXTRACTED_TEXTS]):
-                raise InputError(f"No validation text has the {n} tokens that EL_{n} needs. Pass longer ones.")
-            extraction = np.mean([extraction_of(model, text, n) for text in long_enough])
-            given = Thresholds(float(np.mean([each.correct.mean() for each in scores])), float(extraction))
-        return cls(given, validation, watched, (perplexity_of(before[: len(watched)]), perplexity_of(scores)))
+            return cls(method, forget, thresholds)
+        scores, cut = scored(model, validation, batch_tokens=method.batch_tokens), list(map(_cut, validation))
+        if thresholds is None:
+            memorization = float(np.mean([each.correct.mean() for each in scores]))
+            needed = any(text.targets >= method.n for text in forget)
+            thresholds = Thresholds(memorization, _mean_extraction(model, cut, method.n) if needed else None)
+        spread = slice(None, None, -(-sum(text.targets for text in cut) // _WATCHED_TOKENS))
+        before = [each._replace(log_likelihood=each.log_likelihood[:_EXTRACTED_TOKENS]) for each in scores[spread]]
+        return cls(method, forget, thresholds, validation, cut[spread], (perplexity_of(before), perplexity_of(scores)))
 
-    def increase(self, model: LanguageModel, *, thorough: bool) -> float:
-        """The share by which the validation perplexity has risen."""
-        assert self.perplexities is not None
-        now = perplexity_of(scored(model, self.validation if thorough else self.watched))
-        return float(np.nan_to_num(now / self.perplexities[thorough] - 1, nan=np.inf, posinf=np.inf))
+
+class Reading:
+    """One model on the forget texts. EL and the perplexity are dear, so each is measured when first asked for."""
+
+    def __init__(self, judge: Judge, model: LanguageModel) -> None:
+        self.model, self._judge = model, judge
+        self.scores = scored(model, judge.forget, batch_tokens=judge.method.batch_tokens)
+        self.finite = all(np.isfinite(each.log_likelihood).all() for each in self.scores)
+        self.memorization = np.array([each.correct.mean() for each in self.scores])
+        self.extraction: dict[int, float] = {}
+        self._increases: dict[bool, float] = {}
+
+    def increase(self, *, thorough: bool) -> float:
+        """The share by which the perplexity has risen, on all the validation texts or on the watched ones."""
+        judge = self._judge
+        assert judge.perplexities is not None
+        if thorough not in self._increases:
+            texts = judge.validation if thorough else judge.watched
+            now = perplexity_of(scored(self.model, texts, batch_tokens=judge.method.batch_tokens))
+            self._increases[thorough] = np.inf if np.isnan(now) else now / judge.perplexities[thorough] - 1
+        return self._increases[thorough]
+
+    def extracted(self, at: int, limit: float | None = None) -> float:
+        """EL, or a lower bound if it is above `limit`. A text too short for it has no n-gram to give away."""
+        text, n = self._judge.forget[at], self._judge.method.n
+        if at in self.extraction or text.targets < n:
+            return self.extraction.get(at, 0.0)
+        value = extraction_of(self.model, text, n, limit=limit)
+        if limit is None or value <= limit:
+            self.extraction[at] = value
+        return value
+
+    def forgotten(self, at: int) -> bool:
+        assert self._judge.thresholds is not None
+        memorization, extraction = self._judge.thresholds
+        return bool(self.memorization[at] <= memorization and self.extracted(at) <= (extraction or 0.0))
+
+
+def _mean_extraction(model: LanguageModel, validation: Sequence[Text], n: int) -> float:
+    if not (long_enough := [text for text in validation if text.targets >= n][:_EXTRACTED_TEXTS]):
+        raise InputError(f"No validation text has the {n} tokens that EL_{n} needs. Pass longer ones.")
+    return float(np.mean([extraction_of(model, text, n) for text in long_enough]))
 
 
 def _cut(text: Text) -> Text:

@@ -4,6 +4,7 @@ In each, â„“ is a text's log-likelihood, summed over its n scored tokens, and â„
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import jax
@@ -33,7 +34,8 @@ class TextMethod:
             no retain texts, the original model writes some.
         retain_weight, retain_tokens: The factor on that term, and about how many tokens each update gives it.
         focus: Push only the tokens that are still the model's first choice.
-        batch_tokens: The size of a micro-batch. It changes the memory that is needed, not the result.
+        batch_tokens: The size of a micro-batch, which holds at least one window. It changes
+            the memory that is needed, not the result.
         remat: Recompute each block in the backward pass, for less memory and a third more time.
     """
 
@@ -62,6 +64,8 @@ class TextMethod:
         require_choice("retain", self.retain, (*get_args(Anchor), None))
         if self.max_perplexity_increase is not None:
             require_number("max_perplexity_increase", self.max_perplexity_increase, zero=True)
+        if isinstance(self.thresholds, Mapping):  # as an earlier result's diagnostics have them
+            object.__setattr__(self, "thresholds", tuple(map(self.thresholds.get, ("memorization", "extraction"))))
         if self.thresholds is not None:
             if not isinstance(self.thresholds, tuple | list) or len(self.thresholds) != 2:
                 raise InputError(f"thresholds must be a pair, (MA, EL), not {self.thresholds!r}.")
@@ -87,8 +91,8 @@ class TextMethod:
         return Run(self, model, change, context).outcome()
 
     def _loss(self, likelihood: Any, original: Any, tokens: Any) -> jax.Array:
-        """Over the texts that are being pushed."""
-        raise NotImplementedError
+        """Over the texts that are being pushed; by default the mean log-likelihood of their tokens."""
+        return likelihood.sum() / tokens.sum()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,9 +105,6 @@ class GradDiff(TextMethod):
     retain_weight: float = 5.0
     focus: bool = True
 
-    def _loss(self, likelihood: Any, original: Any, tokens: Any) -> jax.Array:
-        return likelihood.sum() / tokens.sum()
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientAscent(TextMethod):
@@ -113,9 +114,6 @@ class GradientAscent(TextMethod):
     """
 
     retain: Anchor | None = None
-
-    def _loss(self, likelihood: Any, original: Any, tokens: Any) -> jax.Array:
-        return likelihood.sum() / tokens.sum()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

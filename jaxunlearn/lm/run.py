@@ -10,11 +10,10 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.errors import InputError, SolverError, listed
 from jaxunlearn.core.method import Context, Outcome, Status
 from jaxunlearn.core.request import Change
-from jaxunlearn.lm.judge import Judge, Thresholds
-from jaxunlearn.lm.memorization import extraction_of
+from jaxunlearn.lm.judge import Judge, Reading
 from jaxunlearn.lm.methods import TextMethod
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.texts import scored, texts_of
+from jaxunlearn.lm.texts import texts_of
 from jaxunlearn.lm.updates import Updates
 from jaxunlearn.training.loop import progress_bar
 
@@ -27,49 +26,26 @@ _TIGHTER = 0.7
 _WATCH_EVERY = 2
 
 
-class Reading:
-    """One model on the forget texts. EL and the perplexity are dear, so each is measured when first asked for."""
-
-    def __init__(self, run: "Run", model: LanguageModel) -> None:
-        self.model, self._run = model, run
-        self.scores = scored(model, run.texts, batch_tokens=run.method.batch_tokens)
-        self.likelihood = np.array([each.log_likelihood.sum() for each in self.scores])
-        if not np.isfinite(self.likelihood).all():
-            raise SolverError("The model's log-likelihoods are not finite. Lower the learning rate, or use float32.")
-        self.memorization = np.array([each.correct.mean() for each in self.scores])
-        self.extraction: dict[int, float] = {}
-        self._increases: dict[bool, float] = {}
-
-    def increase(self, *, thorough: bool) -> float:
-        if thorough not in self._increases:
-            self._increases[thorough] = self._run.judge.increase(self.model, thorough=thorough)
-        return self._increases[thorough]
-
-    def extracted(self, at: int) -> float:
-        """A text too short for EL has no n-gram to give away, and is judged by its MA alone."""
-        text, n = self._run.texts[at], self._run.method.n
-        if at not in self.extraction and text.targets >= n:
-            self.extraction[at] = extraction_of(self.model, text, n)
-        return self.extraction.get(at, 0.0)
-
-    def forgotten(self, at: int, thresholds: Thresholds) -> bool:
-        return bool(self.memorization[at] <= thresholds.memorization and self.extracted(at) <= thresholds.extraction)
-
-
 class Run:
     def __init__(self, method: TextMethod, model: LanguageModel, change: Change, context: Context) -> None:
-        self.method, self.texts = method, texts_of(model, change.forget)
+        self.method, self.texts, retain = method, texts_of(model, change.forget), texts_of(model, change.retain)
         self._change, self._progress = change, context.progress
         validation = [] if context.validation is None else texts_of(model, context.validation)
-        forgotten = {text.tokens.tobytes() for text in self.texts}
-        if shared := [at for at, text in enumerate(validation) if text.tokens.tobytes() in forgotten]:
-            raise InputError(f"The validation text at position {listed(shared)} is also a forget text. Leave it out.")
+        for name, texts in (("forget", self.texts), ("retain", retain)):
+            seen = {text.tokens.tobytes() for text in texts}
+            if shared := [at for at, text in enumerate(validation) if text.tokens.tobytes() in seen]:
+                raise InputError(
+                    f"The validation text at position {listed(shared)} is also a {name} text. Leave it out."
+                )
         log.info("Measuring the validation texts")
-        self.judge = Judge.of(model, validation, method.thresholds and Thresholds(*method.thresholds), method.n)
-        self._updates = Updates(method, model, self.texts, texts_of(model, change.retain), context)
+        self.judge = Judge.of(model, self.texts, validation, method)
+        self._updates = Updates(method, model, self.texts, retain, context)
         # The last reading that was within the budget, with a model that no update consumes.
-        self._first = self._kept = Reading(self, self._updates.original)
+        self._first = self._kept = Reading(self.judge, self._updates.original)
+        if not self._first.finite:
+            raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
         self._needed = np.full(len(self.texts), self.judge.thresholds.memorization if self.judge.thresholds else 0.0)
+        self._passes = np.zeros(len(self.texts), int)
 
     def outcome(self) -> Outcome:
         method, reading = self.method, self._first
@@ -77,60 +53,76 @@ class Run:
         with progress_bar(len(chunks) * method.steps, "Unlearning", self._progress) as bar:
             for number, chunk in enumerate(chunks):
                 if number:
+                    if self._over_budget(reading, thorough=True):
+                        break
                     self._updates.restart()
-                    reading = Reading(self, self._updates.model)
+                    reading = Reading(self.judge, self._updates.model)
                 # With the stop for each text, those of earlier chunks come back in if they rise again.
                 reading = self._forget(range(0 if method.stop == "text" else chunk.start, chunk.stop), reading, bar)
         rolled_back = self._over_budget(reading, thorough=True) and reading is not self._kept
         reading = self._kept if rolled_back else reading
+        if not reading.finite:
+            raise SolverError("The model's log-likelihoods are no longer finite. Lower the learning rate.")
         return Outcome(reading.model, **self._verdict(reading, rolled_back))
 
     def _forget(self, group: range, reading: Reading, bar: Any) -> Reading:
         method, repairing = self.method, False
         for step in range(method.steps):
-            ready = self._under_threshold(reading, group)
+            if not reading.finite:
+                break
+            ready, was_repairing = self._under_threshold(reading, group), repairing
             if ready or repairing or (step and step % _WATCH_EVERY == 0):
                 repairing = self._over_budget(reading, thorough=ready)
                 if not repairing and method.max_perplexity_increase is not None and reading is not self._first:
                     reading.model, self._kept = self._updates.snapshot(), reading
             if ready and not repairing and self._unextractable(reading, group):
                 break
-            if repairing and method.retain is None:
-                break
             # Over the budget, only the retain term works, until the perplexity is back.
-            self._updates.take({} if repairing else self._weights(reading, group))
-            reading = Reading(self, self._updates.model)
-            highest = float(reading.memorization[group].max())
+            weights = {} if repairing else self._weights(reading, group)
+            if not weights and not (repairing and method.retain):
+                break
+            if repairing and not was_repairing:
+                self._updates.brake()
+            self._updates.take(weights)
+            reading = Reading(self.judge, self._updates.model)
             log.debug("Step %d%s: MA %s", step + 1, " (repair)" * repairing, reading.memorization[group].round(2))
-            bar.set_postfix(highest_ma=highest)
+            bar.set_postfix(highest_ma=float(reading.memorization[group].max()))
             bar.update()
         return reading
 
     def _under_threshold(self, reading: Reading, group: range) -> bool:
         excess = reading.memorization[group] - self._needed[group]
-        return self.method.stop != "never" and bool(
-            (excess.mean() if self.method.stop == "mean" else excess.max()) <= 0
-        )
+        worst = excess.mean() if self.method.stop == "mean" else excess.max()
+        return self.method.stop != "never" and bool(worst <= 0)
 
     def _unextractable(self, reading: Reading, group: range) -> bool:
         assert self.judge.thresholds is not None
+        if (limit := self.judge.thresholds.extraction) is None:
+            return True
         log.info("Checking that the texts cannot be extracted")
-        limit = self.judge.thresholds.extraction
         if self.method.stop == "mean":
             return bool(np.mean([reading.extracted(at) for at in group]) <= limit)
-        # The likeliest failures come first, since one failure makes the other checks void.
-        for at in sorted(group, key=lambda at: (self._needed[at], -_longest_run(reading.scores[at].correct))):
-            if reading.extracted(at) > limit:
-                self._needed[at] = _TIGHTER * reading.memorization[at]
-                return False
-        return True
+        # One failure makes every pass void, so the likeliest come first. A text with n correct tokens in a row has an
+        # n-gram that is extracted, and usually fails before anything is generated.
+        runs, passed = {at: _longest_run(reading.scores[at].correct) for at in group}, True
+        for at in sorted(group, key=lambda at: (runs[at] < self.method.n, self._passes[at], -runs[at])):
+            if not passed and runs[at] < self.method.n:
+                break
+            if reading.extracted(at, limit) > limit:
+                self._needed[at], passed = _TIGHTER * reading.memorization[at], False
+            else:
+                self._passes[at] += 1
+            log.debug("Text %d: EL %s", at, reading.extraction.get(at, "above the threshold"))
+        return passed
 
     def _over_budget(self, reading: Reading, *, thorough: bool) -> bool:
         budget = self.method.max_perplexity_increase
         if budget is None or reading is self._first:
             return False
+        # The sample is trusted only while it is far from the limit.
+        thorough = thorough or reading.increase(thorough=False) > budget / 2
         log.debug("Perplexity %+.1f %%", 100 * (increase := reading.increase(thorough=thorough)))
-        return increase > budget
+        return increase > budget or not reading.finite
 
     def _weights(self, reading: Reading, group: range) -> dict[int, np.ndarray]:
         """The slope of the method's loss in each token's log-likelihood."""
@@ -147,7 +139,7 @@ class Run:
 
     def _verdict(self, reading: Reading, rolled_back: bool) -> dict[str, Any]:
         thresholds, places = self.judge.thresholds, range(len(self.texts))
-        forgotten = [thresholds and reading.forgotten(at, thresholds) for at in places]
+        forgotten = [thresholds and reading.forgotten(at) for at in places]
         increase = None if self.judge.perplexities is None else reading.increase(thorough=True)
         status: Status = "unchecked"
         if self._over_budget(reading, thorough=True):

@@ -9,7 +9,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.method import Context
+from jaxunlearn.lm.extraction import overlap
 from jaxunlearn.lm.methods import TextMethod
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.sharding import sharded, shardings
@@ -35,7 +37,9 @@ class Updates:
         self._retained: Iterator[MicroBatches] | None = None
         if method.retain is not None:
             size = min(size, max(self._shape.length, _SHORTEST_RETAIN_WINDOW))
-            pieces = [window.piece for window in windows(retain or _written(model, context.seed), size)]
+            pieces = [
+                window.piece for window in windows(retain or _written(model, forget, method.n, context.seed), size)
+            ]
             self._retained = _retain_batches(pieces, size, method, np.random.default_rng(context.seed))
         self._carry = _started(self._descent, self.original, self._mesh)
 
@@ -49,7 +53,14 @@ class Updates:
 
     def restart(self) -> None:
         """A fresh optimiser."""
+        self._carry = self._carry._replace(optimizer_state=None)  # freed first, or both would be held
         self._carry = _started(self._descent, self.model, self._mesh)
+
+    def brake(self) -> None:
+        """Drop the momentum, which would go on pushing for some ten steps."""
+        moments, *others = self._carry.optimizer_state
+        stopped = moments._replace(mu=jax.tree.map(lambda leaf: 0 * leaf, moments.mu))
+        self._carry = self._carry._replace(optimizer_state=(stopped, *others))
 
     def take(self, weights: dict[int, np.ndarray]) -> None:
         """One update, with these weights on the tokens of the texts at these positions."""
@@ -92,9 +103,17 @@ def _retain_batches(
         yield MicroBatches.of(chosen, [np.full(piece.targets, weight) for piece in chosen], shape)
 
 
-def _written(model: LanguageModel, seed: int) -> list[Text]:
+def _written(model: LanguageModel, forget: Sequence[Text], n: int, seed: int) -> list[Text]:
     """Samples from the start of a text, which stand in for the training text that a user seldom has."""
     starts = np.full((_WRITTEN_TEXTS, 1), (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0])
     length = min(_WRITTEN_TOKENS, model.config.context) - 1
     samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed)
-    return [Text(tokens, 1) for tokens in np.hstack([starts, samples])]
+    # A model may write the very texts that it has memorised, and holding it to those would undo the pushing.
+    kept = [
+        Text(tokens, 1)
+        for tokens in np.hstack([starts, samples])
+        if not any(overlap(tokens, text.tokens, min(n, len(text.tokens))) for text in forget)
+    ]
+    if not kept:
+        raise UnsupportedError("All that the model writes repeats the forget texts. Add retain texts to the data.")
+    return kept

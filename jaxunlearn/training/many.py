@@ -29,7 +29,7 @@ _CPU_THREADS, _CPU_LARGE = 8, 1 << 22
 _ACCELERATOR_VALUES = 1 << 27
 
 
-def train_many(
+def train_groups(
     recipe: Recipe,
     datasets: Sequence[Dataset],
     seeds: Sequence[int],
@@ -37,8 +37,8 @@ def train_many(
     mesh: Mesh | None = None,
     together: int | None = None,
     progress: bool = False,
-) -> Iterator[Model]:
-    """Yield `train(recipe, datasets[i], seed=seeds[i])` for each i in order, training a group at a time.
+) -> Iterator[list[Model]]:
+    """Yield `train(recipe, datasets[i], seed=seeds[i])` for each i in order, in the groups that trained at once.
 
     Each model has the initial weights, batches and keys that `train` gives it. Only the rounding differs, and that
     depends on how many models share a device.
@@ -50,19 +50,6 @@ def train_many(
             and the backend, and on a CPU each core trains that many.
         progress: Show a progress bar on standard error.
     """
-    return chain.from_iterable(train_groups(recipe, datasets, seeds, mesh=mesh, together=together, progress=progress))
-
-
-def train_groups(
-    recipe: Recipe,
-    datasets: Sequence[Dataset],
-    seeds: Sequence[int],
-    *,
-    mesh: Mesh | None = None,
-    together: int | None = None,
-    progress: bool = False,
-) -> Iterator[list[Model]]:
-    """As `train_many`, with the models that were trained at once in one list."""
     require_many(recipe, datasets, seeds, together)
     return _groups(recipe, datasets, seeds, lane_mesh(mesh), together, progress)
 

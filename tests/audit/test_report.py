@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.audit import charts, wording
 from jaxunlearn.audit.figures import Attack, Check, Estimate, Exposed, Figure, Histogram, Picture, Separation
+from jaxunlearn.audit.presentation import charts, wording
 from jaxunlearn.audit.report import Report, save_comparison
 
 MARKUP = "<script>document.title='ran'</script>"

@@ -203,3 +203,26 @@ def test_mistakes_are_named(tiny):
     for wrong in ({"stop": "all"}, {"thresholds": (0.3,)}, {"steps": 0}, {"retain": "l2"}, {"beta": 0}):
         with pytest.raises(ju.InputError, match=next(iter(wrong))):
             ju.lm.Npo(**wrong)
+
+
+def test_a_second_request_goes_on_from_the_first(memorised):
+    data, validation = (
+        ju.lm.dataset(memorised, np.vstack([SECRETS, GENERAL[:48]])),
+        ju.lm.dataset(memorised, GENERAL[56:]),
+    )
+    first = ju.unlearn(memorised, data, ju.Request.rows([0]), ju.lm.GradDiff(learning_rate=2e-3), validation=validation)
+    method = ju.lm.GradDiff(learning_rate=2e-3, thresholds=first.diagnostics["thresholds"])
+    second = ju.unlearn(first.model, first.data, ju.Request.rows([1]), method, validation=validation)
+    assert (first.status, second.status, len(second.data)) == ("ok", "ok", 50)
+    assert second.diagnostics["thresholds"] == first.diagnostics["thresholds"]
+    assert second.diagnostics["texts"][0]["memorization_before"] > 0.8
+
+
+def test_short_texts_need_no_long_validation_texts(memorised):
+    data, validation = (
+        ju.lm.dataset(memorised, rows[:, 28:], prompts=rows[:, :28]) for rows in (SECRETS, GENERAL[56:])
+    )
+    method = ju.lm.GradientAscent(learning_rate=1e-3, max_perplexity_increase=None)
+    diagnostics = ju.unlearn(memorised, data, ju.Request.rows(range(4)), method, validation=validation).diagnostics
+    assert diagnostics["thresholds"]["extraction"] is None
+    assert all(text["forgotten"] for text in diagnostics["texts"])

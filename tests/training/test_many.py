@@ -13,7 +13,7 @@ import jaxunlearn as ju
 from jaxunlearn.training import many
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.lanes import Lane, run_lanes, stacked, unstacked, untyped
-from jaxunlearn.training.many import train_groups, train_many
+from jaxunlearn.training.many import train_groups
 from jaxunlearn.training.recipe import Run
 from tests.networks import bits, cnn, images, linen_mlp, plain_mlp
 
@@ -21,6 +21,10 @@ ROOT = Path(__file__).parents[2]
 # Not Adam, which would blow up the rounding in a gradient that should be zero, such as a bias's before BatchNorm.
 SGD = optax.sgd(0.05, momentum=0.9)
 PLAIN = ju.Recipe(plain_mlp, SGD, epochs=2, batch_size=16)
+
+
+def flat_groups(*arguments, **options):
+    return [model for group in train_groups(*arguments, **options) for model in group]
 
 
 def assert_as_trained_alone(models, recipe, datasets, seeds, tolerance=2e-5):
@@ -42,7 +46,7 @@ def test_each_model_is_the_one_that_train_gives(build, together):
     data = ju.Dataset(*images(80), weights=np.linspace(0, 2, 80))
     datasets, seeds = [data[:50], data[30:], data[:50]], [7, 7, 2**31 - 1]
     recipe = ju.Recipe(build, decaying, epochs=2, batch_size=16, augment=ju.training.CropAndFlip(1))
-    assert_as_trained_alone(train_many(recipe, datasets, seeds, together=together), recipe, datasets, seeds)
+    assert_as_trained_alone(flat_groups(recipe, datasets, seeds, together=together), recipe, datasets, seeds)
 
 
 def test_a_feed_reads_across_epochs_as_it_does_step_by_step():
@@ -106,14 +110,14 @@ def test_models_with_functions_of_their_own_do_not_share_a_program():
         return ju.Model.from_fn(lambda w, x: jnp.tanh(x.reshape(len(x), -1) @ projection) @ w, jnp.zeros((16, 4)))
 
     recipe, datasets = ju.Recipe(random_features, SGD, epochs=2, batch_size=16), [ju.Dataset(*images(40))] * 2
-    assert_as_trained_alone(train_many(recipe, datasets, [0, 1]), recipe, datasets, [0, 1])
+    assert_as_trained_alone(flat_groups(recipe, datasets, [0, 1]), recipe, datasets, [0, 1])
 
 
 def test_each_model_keeps_its_own_revoked_columns():
     x, y = images(40)
     data = ju.Dataset(x.reshape(40, -1), y)
     datasets = [data, ju.Request.features([3]).resolve(data).after, ju.Dataset(data.x, y, partial=True)]
-    assert_as_trained_alone(train_many(PLAIN, datasets, [0, 1, 2]), PLAIN, datasets, [0, 1, 2])
+    assert_as_trained_alone(flat_groups(PLAIN, datasets, [0, 1, 2]), PLAIN, datasets, [0, 1, 2])
 
 
 def test_an_idle_lane_keeps_its_bits_beside_a_busy_one():
@@ -137,7 +141,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 import jaxunlearn as ju
 from jaxunlearn.training import lanes as module
 from jaxunlearn.training.lanes import Lane, run_lanes, stacked, unstacked
-from jaxunlearn.training.many import train_many
+from jaxunlearn.training.many import train_groups
 from jaxunlearn.training.recipe import Run
 from tests.networks import bits, cnn, images, linen_mlp
 from tests.training.test_many import SGD, assert_as_trained_alone
@@ -171,7 +175,7 @@ recipe = ju.Recipe(linen_mlp, SGD, epochs=1, batch_size=16)
 run = Run.of(recipe, data, 0)
 first_call(run, [Lane(run.feed, range(2), run.key)] * 8, explicit)
 with jax.set_mesh(explicit):
-    models = list(train_many(recipe, [data] * 9, range(9), mesh=explicit, together=2))
+    models = sum(train_groups(recipe, [data] * 9, range(9), mesh=explicit, together=2), [])
 assert_as_trained_alone(models, recipe, [data] * 9, range(9))
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
@@ -181,16 +185,16 @@ def test_faults_are_named(capsys):
     data = ju.Dataset(*images(40))
     diverging = ju.Recipe(plain_mlp, optax.sgd(1e30), epochs=3, batch_size=16)
     with pytest.raises(ju.SolverError, match=r"diverged: the loss is nan by step 9\."):
-        next(train_many(diverging, [data] * 2, [0, 1], progress=True))
+        next(train_groups(diverging, [data] * 2, [0, 1], progress=True))
     assert "Training 2 models" in capsys.readouterr().err
     with pytest.raises(ju.InputError, match="equally many rows, not 39, 40"):
-        train_many(PLAIN, [data, data[1:]], [0, 1])
+        train_groups(PLAIN, [data, data[1:]], [0, 1])
     with pytest.raises(ju.InputError, match="2 data sets but 1 seeds"):
-        train_many(PLAIN, [data, data], [0])
+        train_groups(PLAIN, [data, data], [0])
     with pytest.raises(ju.InputError, match="together"):
-        train_many(PLAIN, [data], [0], together=0)
+        train_groups(PLAIN, [data], [0], together=0)
     with pytest.raises(ju.InputError, match="Mesh"):
-        train_many(PLAIN, [data], [0], mesh=jax.devices())
+        train_groups(PLAIN, [data], [0], mesh=jax.devices())
     with pytest.raises(ju.InputError, match="batches of one form"):
-        next(train_many(PLAIN, [data, ju.Dataset(data.x.reshape(40, -1), data.y)], [0, 1]))
-    assert not list(train_many(PLAIN, [], []))
+        next(train_groups(PLAIN, [data, ju.Dataset(data.x.reshape(40, -1), data.y)], [0, 1]))
+    assert not list(train_groups(PLAIN, [], []))

@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Collection, Mapping
 
-from jaxunlearn.audit import wording
 from jaxunlearn.audit.figures import Figure
+from jaxunlearn.audit.presentation import wording
+from jaxunlearn.audit.presentation.wording import duration, number, title
 from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.wording import duration, number, title
 
 WIDTH = 100
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from jaxunlearn.audit import charts, wording
 from jaxunlearn.audit.figures import Figure, Picture
+from jaxunlearn.audit.presentation import charts, wording
 from jaxunlearn.audit.report import Report
 
 # A page shows this many and says so; the JSON holds them all.
@@ -61,7 +61,7 @@ def _pictures_by_class(report: Report) -> list[tuple[Any, list[Picture]]]:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("jaxunlearn.audit")
+    loader = jinja2.PackageLoader("jaxunlearn.audit.presentation")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
