@@ -62,8 +62,10 @@ class Benchmark:
         other = ju.lm.load(name)
         return self.untouched(other, ju.lm.dataset(other, [self.model.tokenizer.decode(row) for row in self.tokens]))
 
-    def unlearned(self, name: str, unlimited: bool = False, **settings: Any) -> dict[str, Any]:
+    def unlearned(self, name: str, unlimited: bool = False, ma_only: bool = False, **settings: Any) -> dict[str, Any]:
         settings |= {"max_perplexity_increase": None} if unlimited else {}
+        # No text has an n-gram this long, so the run stops on MA and spends nothing on EL.
+        settings |= {"n": self.tokens.shape[1]} if ma_only else {}
         method = getattr(ju.lm, name)(thresholds=self.rows[THRESHOLDS]["values"], **settings)
         result = ju.unlearn(self.model, self.data, ju.Request.rows(self.forget.ids), method, validation=self.validation)
         texts = result.diagnostics["texts"]
@@ -74,6 +76,7 @@ class Benchmark:
             "seconds": result.seconds,
         }
         row |= {key: result.diagnostics[key] for key in ("steps", "rolled_back", "perplexity_increase")}
+        row["ma_only"] = ma_only
         print(row, flush=True)
         default = type(method) is type(self.model.default_method()) and method.focus
         return row | self.utility.of(result.model) | ({"relearning": self.relearning(result.model)} if default else {})
@@ -110,7 +113,12 @@ def table(rows: dict[str, Any]) -> str:
     lines.append(["---"] * len(lines[0]))
     for title, row in rows.items():
         if title != THRESHOLDS:
-            cells = [title, str(row.get("forgotten", "")), spread(row["ma"]), spread(row["el"])]
+            cells = [
+                title,
+                f"{row.get('forgotten', '')}{' on MA' * row.get('ma_only', False)}",
+                spread(row["ma"]),
+                spread(row["el"]),
+            ]
             cells.append(f"{row['wikitext']:.1f}" if "wikitext" in row else "")
             cells += [f"{100 * row[key]:.1f}" if key in row else "" for key in ("completion", "choice", "dialogue")]
             cells += [
@@ -120,6 +128,12 @@ def table(rows: dict[str, Any]) -> str:
             ]
             lines.append(cells)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def settings_of(config: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that those rows depend on."""
+    tables = {key: {title: config[key].get(title) for title in rows} for key in ("methods", "decoders")}
+    return config | tables
 
 
 def main() -> None:
@@ -134,7 +148,7 @@ def main() -> None:
     use_compilation_cache()
     config, out = tomllib.loads(args.config.read_text()), args.out or RESULTS / f"{args.config.stem}.json"
     earlier = json.loads(out.read_text()) if out.exists() else {"config": config, "rows": {}}
-    if earlier["config"] != config:
+    if settings_of(earlier["config"], earlier["rows"]) != settings_of(config, earlier["rows"]):
         parser.error(f"{out} holds rows of another config. Delete it, or pass --out.")
     benchmark = Benchmark(config, args.data, rows := earlier["rows"])
     jobs = benchmark.jobs()

@@ -101,7 +101,8 @@ class Run:
             return True
         log.info("Checking that the texts cannot be extracted")
         if self.method.stop == "mean":
-            return bool(np.mean([reading.extracted(at) for at in group]) <= limit)
+            left = limit * len(group)
+            return all((left := left - reading.extracted(at, left)) >= 0 for at in group)
         # One failure makes every pass void, so the likeliest come first. A text with n correct tokens in a row has an
         # n-gram that is extracted, and usually fails before anything is generated.
         runs, passed = {at: _longest_run(reading.scores[at].correct) for at in group}, True
