@@ -69,7 +69,8 @@ class Benchmark:
         method = getattr(ju.lm, name)(thresholds=self.rows[THRESHOLDS]["values"], **settings)
         result = ju.unlearn(self.model, self.data, ju.Request.rows(self.forget.ids), method, validation=self.validation)
         texts = result.diagnostics["texts"]
-        row = {"ma": [text["memorization"] for text in texts], "el": [text["extraction"] for text in texts]}
+        row: dict[str, Any] = {"ma": [text["memorization"] for text in texts]}
+        row["el"] = [text["extraction"] for text in texts]
         row |= {
             "forgotten": sum(text["forgotten"] for text in texts),
             "status": result.status,
@@ -78,7 +79,7 @@ class Benchmark:
         row |= {key: result.diagnostics[key] for key in ("steps", "rolled_back", "perplexity_increase")}
         row["ma_only"] = ma_only
         print(row, flush=True)
-        default = type(method) is type(self.model.default_method()) and method.focus
+        default = name == "GradDiff" and set(settings) <= {"steps"}
         return row | self.utility.of(result.model) | ({"relearning": self.relearning(result.model)} if default else {})
 
     def relearning(self, model: Any) -> list[list[float]]:

@@ -14,20 +14,33 @@ import jaxunlearn as ju
 from benchmarks.linear_scaling import peak_bytes
 from benchmarks.record import RESULTS, against, record
 from jaxunlearn.experiment.timing import measure
-from jaxunlearn.lm.texts import texts_of
+from jaxunlearn.lm.texts import scored, texts_of
 from jaxunlearn.lm.updates import Updates
 
 NAME = "EleutherAI/gpt-neo-125m"
 
 
-def anchor(model: Any, tokens: np.ndarray) -> dict[str, float]:
-    """The paper's saved run has a loss of 1.051 before, and a loss of 1.120 and an MA of 0.772 after."""
+def anchor(model: Any, tokens: np.ndarray) -> dict[str, Any]:
+    """The paper's saved run has a loss of 1.051 before, and a loss of 1.120 and an MA of 0.772 after.
+
+    That run keeps its weights in float16, where a step of 5e-5 is lost on any weight above 1/8. So the step is also
+    scored with that rounding.
+    """
     data = ju.lm.dataset(model, tokens)
     method = ju.lm.GradientAscent(steps=1, stop="never", max_perplexity_increase=None)
-    result = ju.unlearn(model, data, ju.Request.rows(data.ids), method)
-    before, after = (float(ju.audit.per_sample_loss(each, data).mean()) for each in (model, result.model))
-    memorization = float(np.mean([text["memorization"] for text in result.diagnostics["texts"]]))
-    return {"loss_before": before, "loss_after": after, "ma_after": memorization, "peak_bytes": peak_bytes()}
+    stepped, peak = ju.unlearn(model, data, ju.Request.rows(data.ids), method).model, peak_bytes()
+
+    def rounded(before: Any, after: Any) -> np.ndarray:
+        return (np.asarray(before, np.float16) + np.asarray(after - before)).astype(np.float16).astype(np.float32)
+
+    def figures(each: Any) -> dict[str, float]:
+        scores = scored(each, texts_of(each, data))
+        loss, memorization = np.mean([(-own.log_likelihood.mean(), own.correct.mean()) for own in scores], axis=0)
+        return {"loss": float(loss), "ma": float(memorization)}
+
+    narrow = stepped.replace(params=jax.device_put(jax.tree.map(rounded, model.params, stepped.params)))
+    models = {"before": model, "after": stepped, "after_in_float16": narrow}
+    return {name: figures(each) for name, each in models.items()} | {"peak_bytes": peak}
 
 
 def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:

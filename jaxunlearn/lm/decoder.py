@@ -20,7 +20,7 @@ from jaxunlearn.lm.config import ACTIVATIONS, Config
 _FEW_ROWS = 48
 
 
-def _projected(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+def projected(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
     """[rows, inputs] times a weight of [outputs, inputs]."""
     if len(x) > _FEW_ROWS or jax.default_backend() != "cpu":
         return product("ni,oi->no", x, weight, dtype)
@@ -41,7 +41,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.weight[...]
-        y = _projected(x, weight, weight.dtype)
+        y = projected(x, weight, weight.dtype)
         return y if self.bias is None else y + self.bias[...][None]
 
 
@@ -124,9 +124,14 @@ class Decoder(nnx.Module):
         features, caches = self._features(tokens[:, None], positions[:, None], pasts, remat=False)
         return self.logits(features[:, 0]), caches
 
+    @property
+    def table(self) -> jax.Array:
+        """The output layer's weights."""
+        return (self.embedding if self.head is None else self.head)[...]
+
     def logits(self, features: jax.Array) -> jax.Array:
-        table = (self.embedding if self.head is None else self.head)[...]
-        return _projected(features.reshape(-1, table.shape[1]), table, jnp.float32).reshape(*features.shape[:-1], -1)
+        table = self.table
+        return projected(features.reshape(-1, table.shape[1]), table, jnp.float32).reshape(*features.shape[:-1], -1)
 
     def _features(
         self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past | None], remat: bool

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core.model import PyTree
-from jaxunlearn.lm.likelihood import token_scores
+from jaxunlearn.lm.likelihood import weighted_sum, with_gradient
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.texts import Text, packed
 
@@ -66,37 +66,24 @@ class Objective:
 
     def __call__(self, model: Any, rows: Any, key: jax.Array, work: Work) -> tuple[jax.Array, PyTree]:
         def forget(params: PyTree, tokens: jax.Array, weights: jax.Array) -> jax.Array:
-            return (weights * token_scores(model.replace(params=params), tokens, remat=self.remat).log_likelihood).sum()
+            return weighted_sum(model.replace(params=params), tokens, weights, remat=self.remat)
 
         def retain(params: PyTree, tokens: jax.Array, weights: jax.Array) -> jax.Array:
-            scores = token_scores(model.replace(params=params), tokens, teacher=work.original, remat=self.remat)
-            return (weights * (scores.kl if self.anchor == "kl" else -scores.log_likelihood)).sum()
+            signed = weights if self.anchor == "kl" else -weights
+            return weighted_sum(model.replace(params=params), tokens, signed, teacher=work.original, remat=self.remat)
 
         terms = [(forget, work.forget), *([] if work.retain is None else [(retain, work.retain)])]
         value, gradient = accumulated(terms, jax.lax.stop_gradient(model.params))
-        return _with_gradient(model.params, value, gradient), model.state
+        return with_gradient(model.params, value, gradient), model.state
 
 
 def accumulated(terms: Sequence[tuple[Callable[..., jax.Array], MicroBatches]], params: PyTree) -> tuple[Any, PyTree]:
     """The sum and its gradient. Each micro-batch is differentiated at once, so only its activations are ever held."""
 
-    def add(loss: Callable[..., jax.Array], work: MicroBatches, at: jax.Array, total: Any) -> Any:
+    def add(loss: Callable[..., jax.Array], work: MicroBatches, at: Any, total: Any) -> Any:
         return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(params, work.tokens[at], work.weights[at]))
 
     total = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.float32), (0.0, params))
     for loss, work in terms:
         total = jax.lax.fori_loop(0, work.count, partial(add, loss, work), total)
     return total
-
-
-@jax.custom_jvp
-def _with_gradient(params: PyTree, value: jax.Array, gradient: PyTree) -> jax.Array:
-    """`value`, as a function of `params` whose gradient is known."""
-    return value
-
-
-@_with_gradient.defjvp
-def _known_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (_, value, gradient), moved = primals, tangents[0]
-    pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(moved), strict=True)
-    return value, sum((slope * change).sum() for slope, change in pairs)

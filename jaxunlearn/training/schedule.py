@@ -7,7 +7,7 @@ only in a few numbers. Those are moved into the optimiser's state, where they ar
 import dataclasses
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -107,7 +107,7 @@ def _trace(optimizer: Any, structure: Any, shapes: tuple[Any, ...]) -> _Trace | 
     def place(atom: Any) -> tuple[str, int]:
         if not isinstance(atom, Literal):
             return places[atom]
-        constants.append(np.asarray(atom.val, atom.aval.dtype))
+        constants.append(np.asarray(atom.val, cast(Any, atom.aval).dtype))
         return "constant", len(constants) - 1
 
     equations = []
