@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var, jaxpr_as_fun
 
-from jaxunlearn.audit.probe import class_labels, require_model
+from jaxunlearn.audit.probe import class_labels
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.layers import flat_program
-from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.model import History, Model, require_model
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_VALUES = 1 << 24

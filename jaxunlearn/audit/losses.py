@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxunlearn.core.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.errors import require_count
+from jaxunlearn.core.model import CHUNK_ROWS, Model, require_model
 from jaxunlearn.core.scoring import scored_chunks
 
 
@@ -19,8 +19,7 @@ def per_sample_loss(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS
         chunk_size: How many rows are on the device at once. Every chunk is padded to this size, so one compiled
             program serves any number of rows.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
+    require_model(model)
     require_dataset("data", data)
     require_count("chunk_size", chunk_size)
     return np.concatenate([losses for _, losses in scored_chunks(model, data, chunk_size)])

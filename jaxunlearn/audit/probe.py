@@ -13,7 +13,7 @@ from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.layers import flat_program, tap
-from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.model import CHUNK_ROWS, Model, require_model
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
@@ -80,11 +80,6 @@ def linear_probe(
     values, forgotten = examples(holdout, tested)
     guessed = probe.predict(values)
     return float(guessed[forgotten].mean() + 1 - guessed[~forgotten].mean()) / 2
-
-
-def require_model(model: Any) -> None:
-    if not isinstance(model, Model):
-        raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
 
 
 def class_labels(name: str, data: Dataset) -> np.ndarray:

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import optax
 
-from jaxunlearn.audit.probe import class_labels, require_model
+from jaxunlearn.audit.probe import class_labels
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, require_count, require_number
-from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.model import CHUNK_ROWS, Model, require_model
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, finished
 from jaxunlearn.training.recipe import MeanLoss

@@ -271,6 +271,11 @@ class Source(NamedTuple):
     recipe: Any
 
 
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
+
+
 def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None) -> Model:
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
