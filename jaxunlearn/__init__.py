@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxunlearn.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from jaxunlearn import audit, curvature, datasets, deep, linear, lm, nets, sisa, training
+    from jaxunlearn import audit, curvature, datasets, deep, federated, linear, lm, nets, sisa, training
     from jaxunlearn.core.dataset import Dataset
     from jaxunlearn.core.errors import (
         BudgetError,
@@ -49,6 +49,7 @@ __all__ = [
     "curvature",
     "datasets",
     "deep",
+    "federated",
     "linear",
     "lm",
     "load",
@@ -61,7 +62,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that the command line can answer without starting JAX.
-_SUBPACKAGES = ("audit", "curvature", "datasets", "deep", "linear", "lm", "nets", "sisa", "training")
+_SUBPACKAGES = ("audit", "curvature", "datasets", "deep", "federated", "linear", "lm", "nets", "sisa", "training")
 _HOMES = {
     "core.dataset": ("Dataset",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),

@@ -34,6 +34,7 @@ class Dataset:
         ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests.
         subjects: Whose row each one is.
         weights: A non-negative weight for each row's loss.
+        clients: Who holds each row in a simulated federation. See `ju.federated.partition`.
         partial: These are only some of the training rows, perhaps just the ones to forget.
     """
 
@@ -45,9 +46,10 @@ class Dataset:
         ids: Any = None,
         subjects: Any = None,
         weights: Any = None,
+        clients: Any = None,
         partial: bool = False,
     ) -> None:
-        self._table = Table(x, y, ids, subjects, weights)
+        self._table = Table(x, y, ids, subjects, weights, clients)
         self._selection = Selection(self._table.count)
         self._partial = bool(partial)
         # What a family has prepared from these rows, such as a copy on the device. Later views inherit it.
@@ -96,6 +98,10 @@ class Dataset:
     @cached_property
     def weights(self) -> Any:
         return self._column(self._table.weights)
+
+    @cached_property
+    def clients(self) -> Any:
+        return self._column(self._table.clients)
 
     @property
     def partial(self) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -95,12 +95,12 @@ class Network(NamedTuple):
     Attributes:
         layers: In the order of the forward pass. Grouped convolutions, and layers inside a loop, are left out.
         last_uses: For each leaf of the weights, the last place in the program that uses it.
-        inputs: `inputs(model, x)` gives what enters each layer.
+        program: The `flat_program` in which they were found.
     """
 
     layers: list[Layer]
     last_uses: dict[int, int]
-    inputs: Callable[[Model, Batch], list[jax.Array]]
+    program: Any
 
     @classmethod
     def of(cls, model: Model, x: Batch) -> "Network":
@@ -121,11 +121,11 @@ class Network(NamedTuple):
             if len(used) == 2 and used[1] and not used[0] and (spec := _kernel_axes(equation)):
                 leaf, axes = used[1]
                 layers.setdefault(leaf, Layer(leaf, position, tuple(axes[axis] for axis in spec), equation))
+        return cls(list(layers.values()), last_uses, traced)
 
-        def inputs(model: Model, x: Batch) -> list[jax.Array]:
-            return tap(traced, [layer.equation.invars[0] for layer in layers.values()], model, x)
-
-        return cls(list(layers.values()), last_uses, inputs)
+    def inputs(self, model: Model, x: Batch) -> list[jax.Array]:
+        """What enters each layer."""
+        return tap(self.program, [layer.equation.invars[0] for layer in self.layers], model, x)
 
     def from_layer(self, layer: Layer) -> list[int]:
         """The leaves of that layer and of all that come after it."""

@@ -74,3 +74,8 @@ class Method(Protocol):
 
     def apply(self, model: Any, change: Change, context: Context) -> Outcome:
         """Unlearn, leaving the arguments unchanged."""
+
+
+def require_method(method: Any) -> None:
+    if isinstance(method, type) or not all(hasattr(method, name) for name in ("needs", "check", "apply")):
+        raise InputError(f"method must be an instance with needs, check and apply, like Newton(), not {method!r}.")

@@ -69,6 +69,8 @@ class Model:
     _saved_as: ClassVar[str] = "model"
     # Whether it is one network, with features under an output layer, that gradient descent can train further.
     _is_network: ClassVar[bool] = True
+    # Whether its training rows may be brought together in one place.
+    _may_pool: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         _register(cls)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
@@ -37,7 +37,8 @@ class Retrain:
             )
 
     def check(self, model: Model, change: Change) -> None:
-        """Retraining serves every model and request."""
+        if not (model._may_pool or callable(self.trainer)):
+            raise UnsupportedError(f"A recipe would pool the clients' rows. Use {model._alternatives(change)}.")
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         if callable(self.trainer):

@@ -20,14 +20,17 @@ from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.model import History, Model, Source
-from jaxunlearn.core.table import require_finite
+from jaxunlearn.core.table import COLUMNS, require_finite
 
 Settings: TypeAlias = dict[str, Any]
 _M = TypeVar("_M", bound=Model)
 
 # A file only chooses among these. It never names the code to import.
-_MODEL_CLASSES = {"linear": "jaxunlearn.linear.model:LinearModel", "sisa": "jaxunlearn.sisa.ensemble:Ensemble"}
-_COLUMNS = ("y", "ids", "subjects", "weights")
+_MODEL_CLASSES = {
+    "federated": "jaxunlearn.federated.model:FederatedModel",
+    "linear": "jaxunlearn.linear.model:LinearModel",
+    "sisa": "jaxunlearn.sisa.ensemble:Ensemble",
+}
 
 
 def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
@@ -115,12 +118,14 @@ def _check_kind(kind: str, source: Source) -> None:
         raise StorageError(f"{folder} holds a {kind!r}, which this release does not know. Upgrade jaxunlearn.")
     if recipe is not None and kind in ("dataset", "linear"):
         raise StorageError(f"{folder} is of kind {kind!r}, which needs no recipe. Leave it out.")
-    if kind == "model" and recipe is None and _kind(like) != kind:
+    # A federation's network can be built without the federation.
+    fits = (kind, "model") if kind == "federated" else (kind,)
+    if kind in ("model", "federated") and recipe is None and _kind(like) not in fits:
         raise StorageError(
             f"{folder} holds the weights of a model but not its code, and like is {type(like).__name__}. "
             "Pass like= a Model built the same way, such as ju.Model.from_nnx(module), or recipe= its Recipe."
         )
-    if like is not None and _kind(like) != kind:
+    if like is not None and _kind(like) not in fits:
         raise StorageError(f"{folder} is of kind {kind!r}, but like is {type(like).__name__}. Leave like out.")
 
 
@@ -157,7 +162,7 @@ def _export_dataset(data: Dataset) -> tuple[Settings, Arrays]:
         settings["x"], values = "dict", {f"x.{name}": part for name, part in x.items()}
     else:
         settings["x"], values = "array", {"x": x}
-    columns = {name: getattr(data, name) for name in _COLUMNS}
+    columns = {name: getattr(data, name) for name in COLUMNS}
     return settings, values | {name: _narrowed(column) for name, column in columns.items() if column is not None}
 
 
@@ -175,7 +180,7 @@ def _restore_dataset(settings: Settings, values: Arrays) -> Dataset:
 
         form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
         x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
-    data = Dataset(x, **{name: values.get(name) for name in _COLUMNS}, partial=settings["partial"])
+    data = Dataset(x, **{name: values.get(name) for name in COLUMNS}, partial=settings["partial"])
     return data._revoking(tuple(settings["revoked"]))
 
 

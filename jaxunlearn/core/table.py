@@ -13,16 +13,20 @@ from jaxunlearn.core.hashing import hash_rows, mix
 from jaxunlearn.core.inputs import Inputs, cast_like
 from jaxunlearn.core.keys import Index, as_keys, as_values
 
+# Besides x.
+COLUMNS = ("y", "ids", "subjects", "weights", "clients")
+
 
 class Table:
-    def __init__(self, x: Any, y: Any, ids: Any, subjects: Any, weights: Any) -> None:
+    def __init__(self, x: Any, y: Any, ids: Any, subjects: Any, weights: Any, clients: Any = None) -> None:
         self.inputs = Inputs.of(x)
         self.count = self.inputs.count
         self.ids = np.arange(self.count) if ids is None else as_keys(ids, "ids")
         self.y = None if y is None else as_values(y, "labels")
         self.subjects = None if subjects is None else as_keys(subjects, "subjects")
         self.weights = None if weights is None else _as_weights(weights)
-        for name in ("y", "ids", "subjects", "weights"):
+        self.clients = None if clients is None else as_keys(clients, "clients")
+        for name in COLUMNS:
             column = getattr(self, name)
             if column is not None:
                 if len(column) != self.count:
@@ -82,6 +86,12 @@ class Table:
         content = self.content.copy()
         content[positions] += hash_rows(y, "y") - hash_rows(self.y[positions], "y")
         return self._edited(y=labels, content=content)
+
+    def with_clients(self, positions: np.ndarray, clients: np.ndarray) -> "Table":
+        column = np.zeros(self.count, clients.dtype)
+        column[positions] = clients
+        column.flags.writeable = False
+        return self._edited(clients=column)
 
     def without_columns(self, columns: Columns) -> tuple["Table", np.ndarray]:
         """The table with those columns revoked, and the positions of the rows that this alters."""

@@ -10,7 +10,7 @@ import jax
 from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_choice, require_count
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.method import Context, Method, Outcome, Status
+from jaxunlearn.core.method import Context, Method, Outcome, Status, require_method
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.core.request import Change, Request
 
@@ -133,8 +133,7 @@ def _checked_validation(validation: Dataset, model: Model, change: Change) -> Da
 
 
 def _check_method(method: Method, model: Model, change: Change, validation: Dataset | None) -> None:
-    if isinstance(method, type) or not all(hasattr(method, name) for name in ("needs", "check", "apply")):
-        raise InputError(f"method must be an instance with needs, check and apply, like Newton(), not {method!r}.")
+    require_method(method)
     unmet = {
         "all_rows": change.before.partial and "all the training rows, but the data is partial",
         "retain": not len(change.retain) and "retain rows, but the request touches every row of the data",

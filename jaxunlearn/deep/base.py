@@ -15,7 +15,7 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.judge import Goal
-from jaxunlearn.deep.statistics import has_statistics
+from jaxunlearn.training.statistics import has_statistics
 from jaxunlearn.training.loop import require_floats
 
 

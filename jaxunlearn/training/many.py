@@ -14,6 +14,7 @@ from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.model import Model
+from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.lanes import Lane, lane_mesh, run_abreast, stacked, unstacked
 from jaxunlearn.training.loop import Signature, finished, progress_bar
@@ -81,7 +82,7 @@ def _groups(
         return
     runs = (Run.of(recipe, data, seed) for data, seed in zip(datasets, seeds, strict=True))
     leader, fingerprints = next(runs), Fingerprints()
-    width, threads = _layout(leader, mesh, len(seeds), together)
+    width, threads = layout(leader.model, leader.feed, mesh, len(seeds), together)
     group, size = [leader], mesh.size * width
     with progress_bar(len(seeds) * leader.steps, f"Training {len(seeds)} models", progress) as bar:
         # Until the leader's program has run once, it need be no wider than its first group.
@@ -107,14 +108,14 @@ def _alike(leader: Run, run: Run, fingerprints: Fingerprints) -> bool:
     return len(trees) == 1 and step is not None and step == fingerprints.of_step(run)
 
 
-def _layout(run: Run, mesh: Mesh, count: int, together: int | None) -> tuple[int, int]:
+def layout(model: Model, feed: Feed, mesh: Mesh, count: int, together: int | None = None) -> tuple[int, int]:
     """The lanes that one call of the program has on each device, and how many such calls run at once."""
     share = -(-count // mesh.size)
     if together is not None:
         return min(together, share), 1
-    with run.model._precision():
-        x = batches.take(run.feed.read(range(1)).x, 0)
-        values, loops, threads = working_values(run.model, x), loops_well(run.model, x), threads_for(run.model, x, mesh)
+    with model._precision():
+        x = batches.take(feed.read(range(1)).x, 0)
+        values, loops, threads = working_values(model, x), loops_well(model, x), threads_for(model, x, mesh)
     if mesh.devices[0].platform != "cpu":
         most = int(np.clip(_ACCELERATOR_VALUES // values, 1, _MOST_TOGETHER))
     else:

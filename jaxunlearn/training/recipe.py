@@ -135,9 +135,13 @@ def train(
         return finished(run.model, carry)
 
 
-def require_trainable(recipe: Recipe, data: Dataset, seed: int) -> None:
+def require_recipe(recipe: Recipe) -> None:
     if not isinstance(recipe, Recipe):
         raise InputError(f"recipe must be a ju.Recipe, not {type(recipe).__name__}.")
+
+
+def require_trainable(recipe: Recipe, data: Dataset, seed: int) -> None:
+    require_recipe(recipe)
     require_dataset("data", data)
     require_count("seed", seed, least=0)
     if not len(data) or (data.weights is not None and not data.weights.any()):

@@ -1,0 +1,114 @@
+"""The server's averages, and the checks on what clients send."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any, overload
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.model import Model
+from jaxunlearn.federated.channels import anatomy
+from jaxunlearn.federated.messages import Statistics, Update
+from jaxunlearn.federated.model import FederatedModel
+
+
+@overload
+def aggregate(model: Model, replies: Iterable[Update]) -> FederatedModel: ...
+@overload
+def aggregate(model: Model, replies: Iterable[Statistics]) -> Statistics: ...
+def aggregate(model: Model, replies: Iterable[Any]) -> FederatedModel | Statistics:
+    """Combine the replies of the clients that answered. They are read one at a time.
+
+    Updates give the next model: their mean, weighted by rows, with pruned channels at zero. Statistics give those of
+    all the rows together, so a client counts for a class only as far as it holds it.
+
+    Raises:
+        InputError: A reply has an array of the wrong shape, or one that is not finite. It names client and array.
+    """
+    model, rest = FederatedModel._of(model), iter(replies)
+    if (first := next(rest, None)) is None:
+        raise InputError("There is nothing to aggregate: no client answered.")
+    if isinstance(first, Statistics):
+        layers = bool(first.activations)
+        reports = (check_statistics(model, each, activations=layers) for each in chain([first], rest))
+        return pooled_statistics(reports) or first
+    expected = model._weights()
+    if (mean := mean_update(model, (check_update(expected, each) for each in chain([first], rest)))) is None:
+        raise InputError("There is nothing to aggregate: no client that answered has any rows.")
+    return mean
+
+
+def mean_update(model: FederatedModel, updates: Iterable[Update]) -> FederatedModel | None:
+    """None if no update has rows."""
+    sums: dict[str, np.ndarray] = {}
+    rows = 0.0
+    for update in updates:
+        rows += update.rows
+        for path, values in update.weights.items():
+            sums[path] = sums.get(path, 0.0) + np.multiply(values, update.rows, dtype=np.float64)
+    return model._with_weights({path: total / rows for path, total in sums.items()}) if rows else None
+
+
+def pooled_statistics(reports: Iterable[Statistics]) -> Statistics | None:
+    """None if there are no reports."""
+    sums: dict[str, np.ndarray] = {}
+    rows: Any = 0
+    correct: Any = 0
+    report = None
+    for report in reports:
+        rows, correct = rows + report.rows, correct + report.correct
+        for layer, means in report.activations.items():
+            sums[layer] = sums.get(layer, 0.0) + np.multiply(means, report.rows[:, None], dtype=np.float64)
+    activations = {layer: total / np.maximum(rows, 1)[:, None] for layer, total in sums.items()}
+    return report and Statistics("all", rows, correct, activations, report.inputs)
+
+
+def check_update(expected: Mapping[str, np.ndarray], update: Any) -> Update:
+    sender = _sender(update, Update)
+    if not (isinstance(update.rows, numbers.Real) and 0 <= float(update.rows) < math.inf):
+        raise InputError(f"{sender} claims {update.rows!r} rows.")
+    _check_arrays(sender, update.weights, {path: values.shape for path, values in expected.items()})
+    return update
+
+
+def check_statistics(model: FederatedModel, statistics: Any, *, activations: bool) -> Statistics:
+    sender = _sender(statistics, Statistics)
+    try:
+        parts = anatomy(model, statistics.inputs)
+    except (TypeError, ValueError) as error:
+        shape = jax.tree.map(lambda part: np.shape(part)[1:], statistics.inputs)
+        raise InputError(f"{sender} is for rows of shape {shape}, which the model does not take: {error}") from error
+    arrays = {"rows": statistics.rows, "correct": statistics.correct}
+    _check_arrays(sender, arrays, dict.fromkeys(arrays, (parts.classes,)))
+    layers = {layer.name: (parts.classes, layer.width) for layer in parts.convolutions if activations}
+    _check_arrays(sender, statistics.activations, layers)
+    counts = {**arrays, "rows less correct": statistics.rows - statistics.correct, **statistics.activations}
+    if negative := [name for name, values in counts.items() if (np.asarray(values) < 0).any()]:
+        raise InputError(f"{sender} has negative values in {listed(negative)}.")
+    return statistics
+
+
+def _sender(reply: Any, kind: type) -> str:
+    if not isinstance(reply, kind):
+        origin = f" from client {reply.client!r}" if hasattr(reply, "client") else ""
+        raise InputError(f"Expected a ju.federated.{kind.__name__}, but got a {type(reply).__name__}{origin}.")
+    return f"The {'update' if kind is Update else 'report'} of client {vars(reply)['client']!r}"
+
+
+def _check_arrays(sender: str, arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    if missing := [name for name in shapes if name not in arrays]:
+        raise InputError(f"{sender} lacks {listed(missing)}.")
+    if extra := [name for name in arrays if name not in shapes]:
+        raise InputError(f"{sender} has arrays that the model does not: {listed(extra)}.")
+    for name, shape in shapes.items():
+        values = np.asarray(arrays[name])
+        if values.shape != shape:
+            raise InputError(f"{sender} has {name!r} in the shape {values.shape}, not {shape}.")
+        if values.dtype.kind not in "iuf":
+            raise InputError(f"{sender} has {name!r} as {values.dtype}, not as real numbers.")
+        if not np.isfinite(values).all():
+            raise InputError(f"{sender} has NaN or infinity in {name!r}.")

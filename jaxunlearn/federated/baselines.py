@@ -1,0 +1,116 @@
+"""What a federation can do about any request: train again, or give up some of its rows' separation."""
+
+import dataclasses
+from typing import ClassVar
+
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.method import Context, Method, Outcome, require_method
+from jaxunlearn.core.model import Model
+from jaxunlearn.core.request import Change
+from jaxunlearn.federated.model import FederatedModel, Federation
+from jaxunlearn.federated.simulation import Simulation, recipe_for, require_clients
+from jaxunlearn.training.recipe import Recipe, require_recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Retrain:
+    """Federated training from scratch on the data after the request, with the settings that trained the model.
+
+    Attributes:
+        recipe, rounds: In place of the model's own.
+    """
+
+    recipe: Recipe | None = None
+    _: dataclasses.KW_ONLY
+    rounds: int | None = None
+
+    needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+
+    def __post_init__(self) -> None:
+        if self.recipe is not None:
+            require_recipe(self.recipe)
+        if self.rounds is not None:
+            require_count("rounds", self.rounds)
+
+    def check(self, model: Model, change: Change) -> None:
+        require_clients(change.after)
+        recipe_for(model, self.recipe)
+        self._federation(model)
+
+    def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        recipe, federation = recipe_for(model, self.recipe), self._federation(model)
+        simulation = Simulation(recipe, change.after, federation, context.seed, context.mesh)
+        retrained = simulation.trained(None, progress=context.progress)
+        diagnostics = {**simulation.server.traffic, "refused": simulation.server.refused}
+        exact = Guarantee("exact", tolerance=0.0)
+        return Outcome(retrained, guarantee=exact, status="ok", diagnostics=diagnostics, retrained=True)
+
+    def _federation(self, model: Model) -> Federation:
+        trained = model._federation if isinstance(model, FederatedModel) else None
+        if self.rounds is not None:
+            return dataclasses.replace(trained, rounds=self.rounds) if trained else Federation(self.rounds)
+        if trained is None:
+            raise InputError("This model was not made by ju.federated.train. Pass rounds= to ju.federated.Retrain.")
+        return trained
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled:
+    """Consent to run a method that reads the clients' rows in one place, such as any of `ju.deep`.
+
+    Pruned channels are silenced again afterwards. If the method had revived any, its "ok" becomes "unchecked".
+
+    Attributes:
+        clients: Only this many clients, drawn at random, give their retained rows. By default all do.
+    """
+
+    method: Method
+    _: dataclasses.KW_ONLY
+    clients: int | None = None
+
+    def __post_init__(self) -> None:
+        require_method(self.method)
+        if self.clients is not None:
+            require_count("clients", self.clients)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.method.needs
+
+    def check(self, model: Model, change: Change) -> None:
+        if not isinstance(model, FederatedModel):
+            raise UnsupportedError(f"Only a federated model needs Pooled. Pass {type(self.method).__name__} itself.")
+        if self.clients is not None:
+            require_clients(change.before)
+            if "all_rows" in self.needs:
+                raise UnsupportedError(f"{type(self.method).__name__} needs all the rows. Leave clients= out.")
+        self.method.check(model._plain(), change)
+
+    def apply(self, model: FederatedModel, change: Change, context: Context) -> Outcome:
+        if self.clients is not None:
+            change = _of_participants(change, self.clients, context.seed)
+        outcome = self.method.apply(model._plain(), change, context)
+        shared = FederatedModel._of(outcome.model).replace(_federation=model._federation, _recipe=model._recipe)
+        if outcome.retrained:
+            return dataclasses.replace(outcome, model=shared)
+        weights = shared._weights()
+        if not any(weights[path][~kept].any() for path, kept in model._kept().items()):
+            return dataclasses.replace(outcome, model=shared.replace(_pruned=model._pruned))
+        silenced = shared.replace(_pruned=model._pruned)._with_weights(weights)
+        status = "unchecked" if outcome.status == "ok" else outcome.status
+        return dataclasses.replace(outcome, model=silenced, status=status, guarantee=EMPIRICAL)
+
+
+def _of_participants(change: Change, count: int, seed: int) -> Change:
+    chosen = np.random.default_rng(seed).permutation(np.unique(change.after.clients))[:count]
+
+    def pooled(data: Dataset) -> Dataset:
+        rows = data[np.isin(data.clients, chosen) | np.isin(data.ids, change.forget.ids)]
+        rows._partial = True
+        return rows
+
+    return dataclasses.replace(change, **{name: pooled(getattr(change, name)) for name in ("before", "retain", "after")})

@@ -1,0 +1,226 @@
+"""Federated class unlearning by channel pruning (Wang et al., 2022)."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.method import Context, Outcome, Status
+from jaxunlearn.core.model import Model
+from jaxunlearn.core.request import Change
+from jaxunlearn.core.scoring import is_classifier
+from jaxunlearn.federated.channels import Anatomy, anatomy, no_rows
+from jaxunlearn.federated.gauge import Gauge, Reading
+from jaxunlearn.federated.messages import Exchange, Round
+from jaxunlearn.federated.model import FederatedModel, Federation
+from jaxunlearn.federated.pruning import prune, prune_at_random, require_convolutions, reset_outputs
+from jaxunlearn.federated.server import Server
+from jaxunlearn.federated.simulation import Simulation, recipe_for, require_clients
+from jaxunlearn.training.recipe import Recipe, require_recipe
+from jaxunlearn.training.statistics import has_statistics
+
+_RATIOS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15)
+# The accuracy that pruning may cost the other classes before any fine-tuning. More takes many rounds to win back.
+_MOST_DAMAGE = 0.15
+_RESET_NOTE = "The forgotten classes' output weights were reset, which hides a class more than it removes it."
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassPruning:
+    """Prune the channels that speak most for the classes, then fine-tune without them until accuracy is back.
+
+    Attributes:
+        recipe: For the clients' training; by default the one that trained the model.
+        ratio: The share of all channels to prune for each class. By default, the least that silences the classes, or
+            else the most that leaves the others within reach. Zero is the control that only fine-tunes.
+        reset_output: Whether to reset the classes' output weights too, which hides them more than it removes them.
+            False is the paper's method alone. By default they are reset if the classes are still predicted once
+            accuracy is back, and `diagnostics["edits_output_layer"]` says so.
+        channels: "random" is the control that prunes as many channels, whatever they do.
+        rounds: The most rounds of fine-tuning.
+        clients_per_round, dropout: As in `train`, and by default as the model was trained.
+        max_class_accuracy: The target for each forgotten class.
+        max_drop: The accuracy, as a fraction, that the other classes may lose.
+    """
+
+    recipe: Recipe | None = None
+    _: dataclasses.KW_ONLY
+    ratio: float | None = None
+    reset_output: bool | None = None
+    channels: Literal["tf_idf", "random"] = "tf_idf"
+    rounds: int = 20
+    clients_per_round: int | None = None
+    dropout: float | None = None
+    max_class_accuracy: float = 0.01
+    max_drop: float = 0.02
+
+    needs: ClassVar[frozenset[str]] = frozenset({"retain"})
+
+    def __post_init__(self) -> None:
+        if self.recipe is not None:
+            require_recipe(self.recipe)
+        require_number("ratio", 0 if self.ratio is None else self.ratio, zero=True, below=1)
+        require_choice("reset_output", self.reset_output, (None, True, False))
+        require_choice("channels", self.channels, ("tf_idf", "random"))
+        require_count("rounds", self.rounds, least=0)
+        Federation(1, self.clients_per_round, self.dropout or 0.0)
+        require_number("max_class_accuracy", self.max_class_accuracy, zero=True, below=1)
+        require_number("max_drop", self.max_drop, zero=True, below=1)
+
+    def check(self, model: Model, change: Change) -> None:
+        others = model._alternatives(change if model._may_pool else None)
+        if not change.classes or len(change.replacement) or not np.isin(change.forget.y, change.classes).all():
+            raise UnsupportedError(
+                f"ClassPruning removes whole classes, as in ju.Request.classes, and nothing else. Use {others}."
+            )
+        if model._saved_as not in ("model", "federated") or not is_classifier(model, change.before):
+            raise UnsupportedError(
+                f"ClassPruning needs a network with a logit for each class, and labels from 0. Use {others}."
+            )
+        self._require_layers(anatomy(FederatedModel._of(model), no_rows(change.before._table.inputs.sample)))
+        require_clients(change.before)
+        recipe_for(model, self.recipe)
+
+    def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        recipe = recipe_for(model, self.recipe)
+        model = FederatedModel._of(model)
+        model = model.replace(_recipe=model._recipe or recipe)
+        simulation = Simulation(recipe, change.before, self._federation(model), context.seed, context.mesh)
+        exchange = self._exchange(simulation.server, model, tuple(map(int, change.classes)), context.validation)
+        return simulation.run(exchange, progress=context.progress)
+
+    def _require_layers(self, parts: Anatomy) -> None:
+        if self.ratio != 0:
+            require_convolutions(parts)
+        if self.reset_output is not False and parts.output is None:
+            raise UnsupportedError("ClassPruning cannot find this network's output layer. Pass reset_output=False.")
+
+    def _federation(self, model: FederatedModel) -> Federation:
+        given: dict[str, Any] = {name: getattr(self, name) for name in ("clients_per_round", "dropout")}
+        trained = model._federation or Federation(1)
+        return dataclasses.replace(trained, **{name: value for name, value in given.items() if value is not None})
+
+    def _exchange(
+        self, server: Server, model: FederatedModel, classes: tuple[int, ...], validation: Dataset | None
+    ) -> Exchange[Outcome]:
+        """The server's whole part."""
+        gauge = yield from Gauge.of(server, model, classes, validation)
+        self._require_layers(parts := anatomy(model, gauge.statistics.inputs))
+        ratio = (yield from self._tuned_ratio(gauge, model)) if self.ratio is None else self.ratio
+        repair = _Repair(self, gauge, self._pruned(gauge, model, ratio))
+        yield from repair.run()
+        stale = has_statistics(model) and not repair.renewed
+        diagnostics = {
+            "ratio": ratio,
+            "pruned_channels": sum(map(len, repair.model.pruned.values())) - sum(map(len, model.pruned.values())),
+            "channels": sum(layer.width for layer in parts.convolutions),
+            "edits_output_layer": repair.reset,
+            **({"note": _RESET_NOTE} if repair.reset else {}),
+            **({"stale_statistics": True} if stale else {}),
+            "measured_on": gauge.source,
+            **_figures(repair.reading),
+            "history": repair.history,
+            **server.traffic,
+            "refused": server.refused,
+        }
+        unchanged = not (diagnostics["pruned_channels"] or repair.reset or repair.renewed)
+        status = "target_not_reached" if unchanged else self._status(repair.reading, gauge.original, stale=stale)
+        return Outcome(repair.model, status=status, diagnostics=diagnostics)
+
+    def _pruned(self, gauge: Gauge, model: FederatedModel, ratio: float) -> FederatedModel:
+        if not ratio:
+            return model
+        if self.channels == "random":
+            return prune_at_random(model, gauge.statistics.inputs, len(gauge.classes), ratio, gauge.server.seed)
+        return prune(model, gauge.statistics, gauge.classes, ratio=ratio)
+
+    def _tuned_ratio(self, gauge: Gauge, model: FederatedModel) -> Exchange[float]:
+        """By bisection, since each trial may cost a survey."""
+        best, low, high = _RATIOS[0], 0, len(_RATIOS)
+        while low < high:
+            middle = (low + high) // 2
+            reading = yield from gauge.read(self._pruned(gauge, model, _RATIOS[middle]))
+            bearable = reading.drop <= _MOST_DAMAGE
+            best = _RATIOS[middle] if bearable else best
+            too_weak = bearable and not reading.class_accuracy <= self.max_class_accuracy
+            low, high = (middle + 1, high) if too_weak else (low, middle)
+        return best
+
+    def _status(self, reading: Reading, original: Reading, *, stale: bool) -> Status:
+        if reading.drop > self.max_drop:
+            return "utility_lost"
+        if reading.class_accuracy > self.max_class_accuracy:
+            return "target_not_reached"
+        # A few rows cannot show a drop this small, and a class that was never learnt cannot show that it is gone.
+        telling = reading.rows * self.max_drop >= 1 and original.class_accuracy > self.max_class_accuracy
+        return "ok" if telling and not stale and not math.isnan(reading.class_accuracy) else "unchecked"
+
+
+class _Repair:
+    """Fine-tuning after the pruning, and the reset if that is needed."""
+
+    def __init__(self, method: ClassPruning, gauge: Gauge, pruned: FederatedModel) -> None:
+        self._method, self._gauge, self.model = method, gauge, pruned
+        self.reset = self.renewed = False
+        self.history: list[dict[str, Any]] = []
+
+    def run(self) -> Exchange[None]:
+        method, server = self._method, self._gauge.server
+        yield from (self._reset() if method.reset_output else self._read())
+        for number, length in _cycles(method.rounds):
+            task = Round(number, length, server.seed, server.federation.algorithm, self._gauge.classes)
+            # Each cycle numbers its rounds from 0, and would otherwise repeat the batches of the one before.
+            task = task._replace(seed=server.seed + server.traffic["rounds"], renew_statistics=not self.renewed)
+            if (tuned := (yield from server.round(self.model, task))) is None:
+                continue
+            self.model, self.renewed = tuned, True
+            yield from self._read()
+            if self._is_back:
+                yield from self._reset_if_needed()
+                if self._is_back and self._is_forgotten:
+                    return
+        yield from self._reset_if_needed()
+
+    @property
+    def _is_back(self) -> bool:
+        # With room to spare, as below: other rows will read a little differently.
+        return self.reading.drop <= self._method.max_drop / 2
+
+    @property
+    def _is_forgotten(self) -> bool:
+        return self.reading.class_accuracy <= self._method.max_class_accuracy / 4
+
+    def _reset_if_needed(self) -> Exchange[None]:
+        yield from self._confirm()
+        if self._method.reset_output is not False and not self._is_forgotten:
+            yield from self._reset()
+            yield from self._confirm()
+
+    def _confirm(self) -> Exchange[None]:
+        if self.reading.class_accuracy <= self._method.max_class_accuracy:
+            self.reading = yield from self._gauge.confirmed(self.model, self.reading)
+
+    def _reset(self) -> Exchange[None]:
+        self.model, self.reset = reset_outputs(self.model, self._gauge.statistics.inputs, self._gauge.classes), True
+        yield from self._read()
+
+    def _read(self) -> Exchange[None]:
+        self.reading = yield from self._gauge.read(self.model)
+        self.history.append({"round": self._gauge.server.traffic["rounds"], **_figures(self.reading)})
+
+
+def _cycles(rounds: int) -> Iterator[tuple[int, int]]:
+    """Each round's place in its run of the recipe's schedule, and that run's length."""
+    length = 2
+    while rounds:
+        length = rounds if rounds < 3 * length else length
+        yield from ((number, length) for number in range(length))
+        rounds, length = rounds - length, 2 * length
+
+
+def _figures(reading: Reading) -> dict[str, float]:
+    return {"class_accuracy": reading.class_accuracy, "accuracy": reading.accuracy, "accuracy_drop": reading.drop}

@@ -1,0 +1,163 @@
+"""How well a candidate has forgotten the classes, and how much of the others' accuracy it has."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import RequestError, SolverError, listed
+from jaxunlearn.federated.aggregation import pooled_statistics
+from jaxunlearn.federated.messages import Exchange, Statistics, Survey
+from jaxunlearn.federated.model import FederatedModel
+from jaxunlearn.federated.server import Server
+from jaxunlearn.federated.survey import client_statistics
+
+# The first survey grows until it has this many rows of each forgotten class, and of the others together.
+_CLASS_ROWS, _OTHER_ROWS = 256, 2048
+# Past this many it stops looking for classes that nobody seems to hold.
+_MOST_ROWS = 16_384
+_ATTEMPTS = 5
+_SURVEY_STREAM = 2
+
+
+class Reading(NamedTuple):
+    """
+    Attributes:
+        class_accuracy: That of the forgotten class that is predicted best. NaN if no holder of one answered.
+        accuracy: On the other classes.
+        drop: What that lacks of the original's, had the original been unable to predict the forgotten classes. That
+            is the nearest figure to a retrained model's that can be had without one.
+        rows: How many rows `accuracy` is from.
+        on_clients: Whether `class_accuracy` covers the clients' own rows.
+    """
+
+    class_accuracy: float
+    accuracy: float
+    drop: float
+    rows: int
+    on_clients: bool = False
+
+
+@dataclasses.dataclass
+class Gauge:
+    """Reads validation rows on the server if there are any. Otherwise it asks a fixed panel of clients.
+
+    Attributes:
+        statistics: The panel's, for the original model.
+    """
+
+    server: Server
+    classes: tuple[int, ...]
+    statistics: Statistics
+    _validation: Dataset | None
+    _panel: dict[str, Statistics]
+    _validated: dict[str, Statistics]
+
+    @classmethod
+    def of(
+        cls, server: Server, model: FederatedModel, classes: tuple[int, ...], validation: Dataset | None
+    ) -> Exchange["Gauge"]:
+        panel: dict[str, Statistics] = {}
+
+        def noted(reports: Iterable[Statistics]) -> Iterator[Statistics]:
+            for report in reports:
+                panel[report.client] = dataclasses.replace(report, activations={})
+                yield report
+
+        total = None
+        for wave in _waves(server, panel):
+            reports = noted((yield from server.survey(model, wave, Survey(without=classes))))
+            total = pooled_statistics(chain([total] if total else [], reports))
+            if total and _is_enough(total.rows, classes):
+                break
+        if not total:
+            raise SolverError(" ".join(["No client sent usable statistics.", *server.refused[-1:]]))
+        if missing := [label for label in classes if label not in np.flatnonzero(total.rows)]:
+            raise RequestError(f"No client that answered holds the classes {listed(missing)}.")
+        if validation is not None and np.isin(model._targets(validation), classes).all():
+            validation = None
+        validated = {} if validation is None else _scored(model, validation, classes)
+        return cls(server, classes, total, validation, panel, validated)
+
+    @property
+    def source(self) -> str:
+        return "clients" if self._validation is None else "validation"
+
+    @property
+    def original(self) -> Reading:
+        """With the class accuracy on the clients' rows."""
+        before = self._validated or self._panel
+        return self._compared(before, before)._replace(class_accuracy=self._class_accuracy(self._panel.values()))
+
+    def read(self, model: FederatedModel) -> Exchange[Reading]:
+        if self._validation is None:
+            now = yield from self._asked(model, list(self._panel), None)
+            return self._compared(self._panel, now)._replace(on_clients=True)
+        reading = self._compared(self._validated, _scored(model, self._validation))
+        return (yield from self.confirmed(model, reading)) if math.isnan(reading.class_accuracy) else reading
+
+    def confirmed(self, model: FederatedModel, reading: Reading) -> Exchange[Reading]:
+        """Also on the clients' own rows of the classes, which a model remembers longer than unseen ones."""
+        if reading.on_clients:
+            return reading
+        holders = [name for name, report in self._panel.items() if report.rows[list(self.classes)].any()]
+        theirs = self._class_accuracy((yield from self._asked(model, holders, self.classes)).values())
+        worst = float(np.maximum(theirs, np.nan_to_num(reading.class_accuracy)))
+        return reading._replace(class_accuracy=worst, on_clients=True)
+
+    def _asked(
+        self, model: FederatedModel, clients: list[str], only: tuple[int, ...] | None
+    ) -> Exchange[dict[str, Statistics]]:
+        """Those that drop out are asked again only while a forgotten class has no rows."""
+        answers: dict[str, Statistics] = {}
+        for _ in range(_ATTEMPTS):
+            silent = [name for name in clients if name not in answers]
+            reports = yield from self.server.survey(model, silent, Survey(activations=False, only=only))
+            answers |= {report.client: report for report in reports if report.client in silent}
+            if len(answers) == len(clients) or not math.isnan(self._class_accuracy(answers.values())):
+                break
+        return answers
+
+    def _class_accuracy(self, reports: Iterable[Statistics]) -> float:
+        rows, correct = _sums(reports, list(self.classes))
+        return float((correct / rows).max()) if rows.all() else math.nan
+
+    def _compared(self, before: dict[str, Statistics], now: dict[str, Statistics]) -> Reading:
+        """On the rows of those that answered both times."""
+        others = np.setdiff1d(np.arange(len(self.statistics.rows)), self.classes)
+        rows, correct = (each.sum() for each in _sums(now.values(), others))
+        rows_before, correct_before = (each.sum() for each in _sums((before[name] for name in now), others))
+        if not (rows and rows_before):
+            return Reading(self._class_accuracy(now.values()), math.nan, math.nan, 0)
+        accuracy = float(correct / rows)
+        drop = float(correct_before / rows_before) - accuracy
+        return Reading(self._class_accuracy(now.values()), accuracy, drop, int(rows))
+
+
+def _sums(reports: Iterable[Statistics], classes: Any) -> tuple[np.ndarray, np.ndarray]:
+    total = sum((np.stack([each.rows, each.correct])[:, classes] for each in reports), np.zeros((2, len(classes))))
+    return total[0], total[1]
+
+
+def _scored(model: FederatedModel, validation: Dataset, without: Sequence[int] = ()) -> dict[str, Statistics]:
+    return {"": client_statistics(model, validation, activations=False, without=without, most=1024)}
+
+
+def _waves(server: Server, answered: dict[str, Statistics]) -> Iterator[list[str]]:
+    """A round's worth of clients at a time; then those that did not answer, a few times more."""
+    order = server.shuffled(_SURVEY_STREAM)
+    for _ in range(_ATTEMPTS):
+        if order := [name for name in order if name not in answered]:
+            yield from (order[span] for span in batches.spans(len(order), server.per_round))
+
+
+def _is_enough(rows: np.ndarray, classes: tuple[int, ...]) -> bool:
+    forgotten = np.isin(np.arange(len(rows)), classes)
+    others = rows[~forgotten]
+    covered = others.sum() >= (_OTHER_ROWS if others.all() else _MOST_ROWS)
+    return bool(covered and (rows[forgotten] >= _CLASS_ROWS).all())

@@ -1,0 +1,166 @@
+"""Local training: of one real client, or of many simulated ones at once."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, groupby, islice, pairwise
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.federated.messages import Round, Update, client_name
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
+from jaxunlearn.federated.optimizers import Masked, Summed, at_step
+from jaxunlearn.training.feed import Feed, Rows
+from jaxunlearn.training.lanes import Lane, lane_mesh, on_host, run_abreast, stacked, unstacked
+from jaxunlearn.training.loop import Carry, Descent, require_floats, widened
+from jaxunlearn.training.many import layout
+from jaxunlearn.training.recipe import MeanLoss, Recipe, require_recipe
+from jaxunlearn.training.schedule import for_steps
+from jaxunlearn.training.statistics import Estimator
+
+_STATISTICS_BATCHES = 4
+
+
+def client_update(
+    model: Model,
+    data: Dataset,
+    recipe: Recipe,
+    *,
+    round: int = 0,
+    rounds: int = 1,
+    seed: int = 0,
+    client: int | str | None = None,
+    algorithm: Algorithm = "fedavg",
+    without: Sequence[int] = (),
+    renew_statistics: bool = False,
+) -> Update:
+    """One client's share of a round. Pruned channels stay at zero.
+
+    The optimiser starts afresh, but its schedule spans all the rounds: it is made for as many steps as this client
+    would take in them, and goes on from where this round begins.
+
+    Args:
+        data: The client's own rows. If none is left, the update has no weight.
+        round: The number of this round, from 0 and below `rounds`.
+        client: Its name, which with `seed` decides its batches; by default from `data.clients`.
+        algorithm: "fedavg" trains for `recipe.epochs`; "fedsgd" takes one step on the gradient of all the rows.
+        without: Leave out the rows of these classes.
+        renew_statistics: First replace running statistics, such as BatchNorm's, by those of the rows trained on.
+    """
+    require_dataset("data", data)
+    require_recipe(recipe)
+    Federation(rounds, algorithm=algorithm)
+    require_count("seed", seed, least=0)
+    require_count("round", round, least=0)
+    if round >= rounds:
+        raise InputError(f"round counts from 0 and must be below rounds, which is {rounds}; not {round}.")
+    model, name = FederatedModel._of(model), client_name(data, client)
+    task = Round(round, rounds, seed, algorithm, tuple(without), renew_statistics)
+    return next(local_updates(model, recipe, task, [(name, data)]), None) or Update(name, 0.0, model._weights())
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareOfLoss(MeanLoss):
+    """A batch's part of the mean loss over all a client's rows, whose own shares are the feed's `extra`."""
+
+    def __call__(self, model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
+        (batch,) = rows
+        return super().__call__(model, (batch._replace(weights=(batch.weights > 0) * batch.extra),), key, given)
+
+
+class _Job(NamedTuple):
+    client: str
+    rows: float
+    lane: Lane
+    descent: Descent
+    carry: Carry
+
+
+def local_updates(
+    model: FederatedModel,
+    recipe: Recipe,
+    task: Round,
+    clients: Iterable[tuple[str, Dataset]],
+    mesh: Mesh | None = None,
+    planned: int = 1,
+) -> Iterator[Update]:
+    """The update of each client that has rows, in order. Only the clients that train at once are in memory.
+
+    Args:
+        planned: The clients in a full round. It fixes the program's width, which a drop-out then does not change.
+    """
+    require_floats(model)
+    mesh, start = lane_mesh(mesh), cache(partial(_start, model, recipe, task))
+    jobs = filter(None, (_job(model, recipe, task, name, data, start) for name, data in clients))
+    # Where an optimiser's schedule cannot be made data, each step count has a program of its own.
+    for _, alike in groupby(jobs, lambda job: job.descent):
+        first = next(alike)
+        width, threads = layout(model, first.lane.feed, mesh, planned)
+        waiting = chain([first], alike)
+        while group := list(islice(waiting, mesh.size * width * threads)):
+            yield from _trained(model, group, mesh.size * width, mesh)
+
+
+def _job(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Dataset, start: Any) -> _Job | None:
+    if task.without and len(data):
+        data = data[~np.isin(model._targets(data), task.without)]
+    weights = np.ones(len(data)) if data.weights is None else data.weights
+    if not weights.any():
+        return None
+    model._check_inputs(data._table.inputs.sample)
+    seed, summing = (task.seed, zlib.crc32(name.encode())), task.algorithm == "fedsgd"
+    shares = (weights / weights.sum()).astype(np.float32) if summing else None
+    with model._precision():
+        feed = dataclasses.replace(Feed.of(model, data, recipe.batch_size, seed, shares), full=True)
+        count = feed.steps_per_epoch * (1 if summing else recipe.epochs)
+        key = jax.random.key(np.random.default_rng(seed).integers(2**31))
+        lane = Lane(feed, range(task.round * count, (task.round + 1) * count), key)
+        descent, carry = start(count)
+        if task.renew_statistics and jax.tree.leaves(model.state):
+            x = feed.read(range(min(_STATISTICS_BATCHES, feed.steps_per_epoch))).x
+            sample = [batches.take(x, turn) for turn in range(batches.row_count(x))]
+            carry = carry._replace(state=Estimator(model, sample, key)(model).state)
+    return _Job(name, float(weights.sum()), lane, descent, carry)
+
+
+def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tuple[Descent, Carry]:
+    """For every client that reads `count` batches in a round."""
+    params, summing = widened(model.params), task.algorithm == "fedsgd"
+    steps = 1 if summing else count
+    scheduled, kept = for_steps(recipe.optimizer, task.rounds * steps, params), model._kept()
+    leaves, structure = jax.tree.flatten(params)
+    masks = [kept.get(path, np.ones(leaf.shape, bool)) for path, leaf in zip(model._paths(), leaves, strict=False)]
+    optimizer: Any = Masked(scheduled.optimizer)
+    state: Any = at_step(scheduled.init(params), task.round * steps), jax.tree.unflatten(structure, masks)
+    if summing:
+        optimizer, state = Summed(optimizer), (state, jax.tree.map(np.zeros_like, params), np.int32(count))
+    objective = (ShareOfLoss if summing else MeanLoss)(recipe.augment)
+    return Descent(objective, optimizer), jax.tree.map(on_host, Carry(params, model.state, state, np.float32(0)))
+
+
+def _trained(model: FederatedModel, jobs: list[_Job], size: int, mesh: Mesh) -> list[Update]:
+    """Train in sets of `size` lanes. Idle lanes fill the last, so that every set runs the same program."""
+    idle = jobs[0]._replace(lane=jobs[0].lane._replace(steps=range(0)))
+    padded = jobs + [idle] * (-len(jobs) % size)
+    sets = [padded[span] for span in batches.spans(len(padded), size)]
+    # Lanes that share a device take equally many steps, so there the shorter ones stop at a stage's end.
+    counts = sorted({len(job.lane.steps) for job in jobs})
+    stages = pairwise([0, *(counts if size > mesh.size else counts[-1:])])
+    with model._precision(), jax.set_mesh(None):
+        carries = [stacked([job.carry for job in own], mesh) for own in sets]
+        for first, last in stages:
+            lanes = [[job.lane._replace(steps=job.lane.steps[first:last]) for job in own] for own in sets]
+            carries = run_abreast(jobs[0].descent, model, carries, lanes, mesh)
+        ends = chain.from_iterable(unstacked((carry.params, carry.state)) for carry in carries)
+        return [
+            Update(job.client, job.rows, model.replace(params=params, state=state)._weights())
+            for job, (params, state) in zip(jobs, ends, strict=False)
+        ]

@@ -1,0 +1,89 @@
+"""All that passes between a server and its clients."""
+
+import dataclasses
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.federated.model import Algorithm, FederatedModel
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    """A client's weights after local training.
+
+    Attributes:
+        rows: How many rows it trained on, or their total weight. The server averages in proportion to it.
+        weights: Every float array of the model by its path, such as "params/output/kernel", in at least float32.
+    """
+
+    client: str
+    rows: float
+    weights: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Statistics:
+    """What a client, or all of them together, can say of each class. Every array has a leading class axis.
+
+    Attributes:
+        rows: How many rows were looked at.
+        correct: How many of them the model got right.
+        activations: For each convolution, by its kernel's path, the mean of ReLU(output) over those rows and all
+            positions: classes by channels. Zero for a class with no rows.
+        inputs: A batch of no rows. Its shape lets a server without data find the model's layers.
+    """
+
+    client: str
+    rows: np.ndarray
+    correct: np.ndarray
+    activations: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+    inputs: Any = dataclasses.field(repr=False)
+
+
+class Round(NamedTuple):
+    """Asks for an `Update`. The fields are the arguments of `client_update`."""
+
+    round: int
+    rounds: int
+    seed: int
+    algorithm: Algorithm
+    without: tuple[int, ...] = ()
+    renew_statistics: bool = False
+
+
+class Survey(NamedTuple):
+    """Asks for `Statistics`. The fields are the arguments of `client_statistics`."""
+
+    activations: bool = True
+    without: tuple[int, ...] = ()
+    only: tuple[int, ...] | None = None
+
+
+class Ask(NamedTuple):
+    model: FederatedModel
+    clients: tuple[str, ...]
+    task: Round | Survey
+
+
+Reply: TypeAlias = Update | Statistics
+_Value = TypeVar("_Value")
+# A server's side of a job, apart from any transport: it yields each Ask, and is sent the replies that came.
+Exchange: TypeAlias = Generator[Ask, Iterable[Reply], _Value]
+
+
+def payload_bytes(message: Reply | FederatedModel) -> int:
+    """The size of a message's arrays on the wire, where no float is narrower than float32."""
+    parts = message if isinstance(message, FederatedModel) else vars(message)
+    arrays = [leaf for leaf in jax.tree.leaves(parts) if hasattr(leaf, "nbytes")]
+    return sum(max(leaf.nbytes, 4 * leaf.size) for leaf in arrays)
+
+
+def client_name(data: Dataset, client: int | str | None) -> str:
+    """The given name; else that of the one client that holds these rows."""
+    if client is None and data.clients is not None and len(names := np.unique(data.clients)) == 1:
+        return str(names[0])
+    return "unnamed" if client is None else str(client)

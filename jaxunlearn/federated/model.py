@@ -1,0 +1,147 @@
+"""A federation's shared model, which remembers its pruned channels and how it is trained."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core import storage
+from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.method import Method
+from jaxunlearn.core.model import History, Model, Source, require_model
+from jaxunlearn.core.paths import paths
+from jaxunlearn.core.request import Change
+from jaxunlearn.training.recipe import Recipe
+
+Algorithm: TypeAlias = Literal["fedavg", "fedsgd"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Federation:
+    """The settings of `train`."""
+
+    rounds: int
+    clients_per_round: int | None = None
+    dropout: float = 0.0
+    algorithm: Algorithm = "fedavg"
+
+    def __post_init__(self) -> None:
+        require_count("rounds", self.rounds)
+        if self.clients_per_round is not None:
+            require_count("clients_per_round", self.clients_per_round)
+        require_number("dropout", self.dropout, zero=True, below=1)
+        require_choice("algorithm", self.algorithm, get_args(Algorithm))
+        for name, value in vars(self).items():
+            # They are saved as JSON.
+            object.__setattr__(self, name, value.item() if isinstance(value, np.generic) else value)
+
+
+class Pruned(NamedTuple):
+    """
+    Attributes:
+        arrays: The path and the channel axis of each array that is zero at those channels.
+    """
+
+    layer: str
+    channels: tuple[int, ...]
+    arrays: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def from_json(cls, entry: list[Any]) -> "Pruned":
+        layer, channels, arrays = entry
+        return cls(layer, tuple(channels), tuple((path, axis) for path, axis in arrays))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FederatedModel(Model):
+    """A network that clients train together. Its pruned channels stay at zero in every federated step."""
+
+    _pruned: tuple[Pruned, ...] = ()
+    _federation: Federation | None = None
+    _recipe: Recipe | None = None
+
+    _saved_as: ClassVar[str] = "federated"
+    _may_pool: ClassVar[bool] = False
+
+    @property
+    def pruned(self) -> dict[str, tuple[int, ...]]:
+        """The pruned output channels of each convolution that has any, by its kernel's path in `params`."""
+        return {each.layer: each.channels for each in self._pruned}
+
+    def default_method(self, change: Change | None = None) -> Method:
+        from jaxunlearn.federated.class_pruning import ClassPruning
+
+        return ClassPruning()
+
+    def _alternatives(self, change: Change | None) -> str:
+        pooled = "ju.federated.Retrain() or, if the clients' rows may be pooled, ju.federated.Pooled(method)"
+        return f"ju.federated.ClassPruning(), {pooled}" if change is not None and change.classes else pooled
+
+    def _anonymous(self) -> Self:
+        return super()._anonymous().replace(_pruned=(), _federation=None, _recipe=None)
+
+    @classmethod
+    def _of(cls, model: Model) -> "FederatedModel":
+        require_model(model)
+        if isinstance(model, FederatedModel):
+            return model
+        if model._saved_as != "model":
+            raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
+        return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(Model)})
+
+    def _plain(self) -> Model:
+        return Model(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Model)})
+
+    def _paths(self) -> list[str]:
+        """Of all its leaves."""
+        return paths({"params": self.params, "state": self.state})
+
+    def _weights(self) -> dict[str, np.ndarray]:
+        """What clients and the server exchange: the float arrays, on the host and in at least float32."""
+        return {
+            path: np.asarray(leaf).astype(jnp.promote_types(dtype, jnp.float32), copy=False)
+            for path, leaf in zip(self._paths(), jax.tree.leaves(self), strict=True)
+            if jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating)
+        }
+
+    def _with_weights(self, weights: Mapping[str, np.ndarray]) -> Self:
+        """With those arrays in place of its own: in its dtypes, and zero at the pruned channels."""
+        kept, (old, structure) = self._kept(), jax.tree.flatten(self)
+
+        def placed(path: str, leaf: Any) -> Any:
+            if path not in weights:
+                return leaf
+            values = np.where(kept[path], weights[path], 0) if path in kept else weights[path]
+            return jax.device_put(np.array(values, jnp.result_type(leaf)))
+
+        with self._precision():
+            return jax.tree.unflatten(structure, list(map(placed, self._paths(), old)))
+
+    def _kept(self) -> dict[str, np.ndarray]:
+        """For each array that pruning has touched, where it may be other than zero."""
+        shapes = dict(zip(self._paths(), map(np.shape, jax.tree.leaves(self)), strict=True))
+        kept: dict[str, np.ndarray] = {}
+        for each in self._pruned:
+            for path, axis in each.arrays:
+                np.moveaxis(kept.setdefault(path, np.ones(shapes[path], bool)), axis, 0)[list(each.channels)] = False
+        return kept
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        settings, arrays = storage.export_leaves(self)
+        federation = self._federation and dataclasses.asdict(self._federation)
+        return settings | {"pruned": self._pruned, "federation": federation}, arrays
+
+    @classmethod
+    def _restore(
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
+    ) -> "FederatedModel":
+        like = cls._of(source.like or source.recipe._built(jax.random.key(0)))
+        return storage.restore_leaves(settings, arrays, like, source.folder).replace(
+            _history=history,
+            _pruned=tuple(map(Pruned.from_json, settings["pruned"])),
+            _federation=settings["federation"] and Federation(**settings["federation"]),
+            _recipe=source.recipe or like._recipe,
+        )

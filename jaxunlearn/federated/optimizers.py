@@ -1,0 +1,52 @@
+"""A recipe's optimiser as a client runs it. What varies between clients and rounds is state, so one program serves."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.model import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Masked:
+    """Pruned weights take no part, not even in a clipped norm. The state is `(inner, kept)`."""
+
+    inner: Any
+
+    def update(self, gradient: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        inner, kept = state
+
+        def masked(tree: PyTree) -> PyTree:
+            return jax.tree.map(lambda keep, leaf: jnp.where(keep, leaf, 0), kept, tree)
+
+        updates, inner = self.inner.update(masked(gradient), inner, params)
+        return masked(updates), (inner, kept)
+
+
+@dataclasses.dataclass(frozen=True)
+class Summed:
+    """FedSGD: one step, on the sum of all the batches' gradients. The state is `(inner, sum, batches left)`."""
+
+    inner: Any
+
+    def update(self, gradient: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        inner, total, left = state
+        total = jax.tree.map(jnp.add, total, gradient)
+        updates, _ = self.inner.update(total, inner, params)
+        return jax.tree.map(lambda leaf: jnp.where(left == 1, leaf, 0), updates), (inner, total, left - 1)
+
+
+def at_step(state: PyTree, step: int) -> PyTree:
+    """A fresh optimiser state whose schedules have come that far. Adam's own count stays with its fresh moments."""
+
+    def is_schedule(node: Any) -> bool:
+        return getattr(node, "_fields", None) == ("count",)
+
+    return jax.tree.map(
+        lambda node: node._replace(count=np.asarray(step, node.count.dtype)) if is_schedule(node) else node,
+        state,
+        is_leaf=is_schedule,
+    )

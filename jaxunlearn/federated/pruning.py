@@ -1,0 +1,104 @@
+"""The server's edits: TF-IDF channel pruning (Wang et al., 2022), and the reset of a class's output."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_count, require_number
+from jaxunlearn.core.keys import as_keys
+from jaxunlearn.core.model import Model
+from jaxunlearn.federated.aggregation import check_statistics
+from jaxunlearn.federated.channels import Anatomy, anatomy
+from jaxunlearn.federated.messages import Statistics
+from jaxunlearn.federated.model import FederatedModel, Pruned
+
+
+def tf_idf(activations: Any, target: int) -> np.ndarray:
+    """How much each channel of a layer speaks for one class, from the mean activations A (U classes by channels).
+
+        TF_j = A[target, j] / Σ_k A[target, k]
+        IDF_j = ln((1 + U) / (1 + #{u : A[u, j] ≥ mean_k A[u, k]}))
+
+    The score is their product. A layer that the class never activates scores zero.
+    """
+    means = np.asarray(activations, np.float64)
+    require_count("target", target, least=0)
+    if means.ndim != 2 or target >= len(means):
+        raise InputError(f"activations must be classes by channels, with a row {target}; not of shape {means.shape}.")
+    frequency = means[target] / (means[target].sum() or 1.0)
+    classes_using = (means >= means.mean(axis=1, keepdims=True)).sum(axis=0)
+    return frequency * np.log((1 + len(means)) / (1 + classes_using))
+
+
+def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -> FederatedModel:
+    """Silence, for each class in turn, the share `ratio` of all channels that has the highest TF-IDF scores.
+
+    A channel's kernel, bias and normalisation become zero, and every later federated step keeps them so. Scores are
+    multiplied by their layer's width, or narrow layers would take every place. A layer always keeps one channel.
+
+    Args:
+        statistics: The `aggregate` of the clients' statistics for this model.
+    """
+    require_number("ratio", ratio, zero=True, below=1)
+    model, targets = FederatedModel._of(model), np.unique(as_keys(classes, "classes"))
+    check_statistics(model, statistics, activations=True)
+    parts, seen = anatomy(model, statistics.inputs), np.flatnonzero(statistics.rows)
+    require_convolutions(parts)
+    if missing := [label for label in targets.tolist() if label not in seen.tolist()]:
+        raise RequestError(f"No client that answered holds the classes {listed(missing)}. Ask more clients.")
+    # A class that nobody holds would count as one that uses every channel.
+    scores = [
+        {
+            layer.name: layer.width * tf_idf(statistics.activations[layer.name][seen], row)
+            for layer in parts.convolutions
+        }
+        for row in seen.searchsorted(targets)
+    ]
+    return _without_highest(model, parts, scores, ratio)
+
+
+def prune_at_random(model: FederatedModel, inputs: Batch, turns: int, ratio: float, seed: int) -> FederatedModel:
+    """The control for `prune`: as many channels, whatever they do."""
+    parts, rng = anatomy(model, inputs), np.random.default_rng(seed)
+    scores = [{layer.name: 1 + rng.random(layer.width) for layer in parts.convolutions} for _ in range(turns)]
+    return _without_highest(model, parts, scores, ratio)
+
+
+def reset_outputs(model: FederatedModel, inputs: Batch, classes: Sequence[int]) -> FederatedModel:
+    """Give those classes the mean output weights of the others. Unlike zero, a mean of logits is never the largest."""
+    parts, weights = anatomy(model, inputs), model._weights()
+    assert parts.output is not None
+    others = np.setdiff1d(np.arange(parts.classes), classes)
+    for path, axis in parts.output.arrays:
+        weights[path] = weights[path].copy()
+        by_class = np.moveaxis(weights[path], axis, 0)
+        by_class[list(classes)] = by_class[others].mean(axis=0)
+    return model._with_weights(weights)
+
+
+def require_convolutions(parts: Anatomy) -> None:
+    if not parts.convolutions:
+        raise UnsupportedError(
+            "Channel pruning needs a convolution that is neither grouped nor inside a loop, and this network has none. "
+            "Use ju.federated.Retrain() or, if the rows may be pooled, ju.federated.Pooled(ju.deep.Finetune())."
+        )
+
+
+def _without_highest(
+    model: FederatedModel, parts: Anatomy, turns: Sequence[Mapping[str, np.ndarray]], ratio: float
+) -> FederatedModel:
+    layers = parts.convolutions
+    gone = {layer.name: set(model.pruned.get(layer.name, ())) for layer in layers}
+    places = [(layer, channel) for layer in layers for channel in range(layer.width)]
+    for scores in turns:
+        ranked = np.concatenate([scores[layer.name] for layer in layers])
+        left = max(1, round(ratio * len(places))) if ratio else 0
+        for at in np.argsort(-ranked, kind="stable"):
+            layer, channel = places[at]
+            if left and channel not in gone[layer.name] and len(gone[layer.name]) < layer.width - 1:
+                gone[layer.name].add(channel)
+                left -= 1
+    pruned = [Pruned(layer.name, tuple(sorted(gone[layer.name])), layer.arrays) for layer in layers if gone[layer.name]]
+    return model.replace(_pruned=tuple(pruned))._with_weights(model._weights())

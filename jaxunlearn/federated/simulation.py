@@ -1,0 +1,103 @@
+"""A federation in one process, whose clients are the values of `data.clients`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.model import Model
+from jaxunlearn.federated.local import local_updates
+from jaxunlearn.federated.messages import Ask, Exchange, Reply, Round
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
+from jaxunlearn.federated.server import Server, training
+from jaxunlearn.federated.survey import client_statistics
+from jaxunlearn.training.loop import progress_bar
+from jaxunlearn.training.recipe import Recipe, require_trainable, with_history
+
+_Value = TypeVar("_Value")
+
+
+def train(
+    recipe: Recipe,
+    data: Dataset,
+    *,
+    rounds: int,
+    clients_per_round: int | None = None,
+    dropout: float = 0.0,
+    algorithm: Algorithm = "fedavg",
+    seed: int = 0,
+    mesh: Mesh | None = None,
+    on_round: Callable[[int, FederatedModel], Any] | None = None,
+    progress: bool = False,
+) -> FederatedModel:
+    """Train from scratch over simulated clients (McMahan et al., 2017). See `client_update` for a client's part.
+
+    Args:
+        recipe: Its `epochs` are local epochs in each round.
+        data: With `.clients`, as from `partition`.
+        clients_per_round: How many are drawn for each round; by default all.
+        dropout: The chance that a client fails to answer.
+        algorithm: "fedavg" or "fedsgd".
+        mesh: Spread a round's clients over these devices.
+        on_round: Called after each round with the number done and the model.
+        progress: Show a progress bar on standard error.
+    """
+    require_trainable(recipe, data, seed)
+    simulation = Simulation(recipe, data, Federation(rounds, clients_per_round, dropout, algorithm), seed, mesh)
+    return simulation.trained(on_round, progress=progress)
+
+
+def initial_model(recipe: Recipe, seed: int) -> FederatedModel:
+    """With the weights that `ju.train` starts from."""
+    return FederatedModel._of(recipe._built(jax.random.split(jax.random.key(seed))[0])).replace(_recipe=recipe)
+
+
+def recipe_for(model: Model, given: Recipe | None) -> Recipe:
+    if (recipe := given or getattr(model, "_recipe", None)) is None:
+        raise InputError("This model does not know its recipe. Pass one to the method, or to ju.load as recipe=.")
+    return recipe
+
+
+def require_clients(data: Dataset) -> None:
+    if data.clients is None:
+        raise InputError("The data has no clients. Use ju.federated.partition, or pass clients= to ju.Dataset.")
+
+
+class Simulation:
+    def __init__(self, recipe: Recipe, data: Dataset, federation: Federation, seed: int, mesh: Mesh | None) -> None:
+        require_clients(data)
+        self._recipe, self._data, self._mesh = recipe, data, mesh
+        names, counts = np.unique(data.clients, return_counts=True)
+        positions = np.split(np.argsort(data.clients, kind="stable"), np.cumsum(counts)[:-1])
+        self._positions = dict(zip(map(str, names), positions, strict=True))
+        self._luck = np.random.default_rng([seed, *b"dropout"])
+        self.server = Server(names, federation, seed)
+
+    def trained(self, on_round: Callable[[int, FederatedModel], Any] | None, *, progress: bool) -> FederatedModel:
+        model = with_history(initial_model(self._recipe, self.server.seed), self._data)
+        exchange = training(self.server, FederatedModel._of(model), on_round)
+        return self.run(exchange, rounds=self.server.federation.rounds, progress=progress)
+
+    def run(self, exchange: Exchange[_Value], *, rounds: int | None = None, progress: bool = False) -> _Value:
+        with progress_bar(rounds, "Federated rounds", progress) as bar:
+            try:
+                ask = next(exchange)
+                while True:
+                    bar.update(isinstance(ask.task, Round))
+                    ask = exchange.send(self._replies(ask))
+            except StopIteration as end:
+                return end.value
+
+    def _replies(self, ask: Ask) -> Iterator[Reply]:
+        answering = [name for name in ask.clients if self._luck.random() >= self.server.federation.dropout]
+        if isinstance(ask.task, Round):
+            # Clients that train together wait for the largest.
+            answering.sort(key=lambda name: len(self._positions[name]))
+        clients = ((name, self._data[self._positions[name]]) for name in answering)
+        if isinstance(ask.task, Round):
+            return local_updates(ask.model, self._recipe, ask.task, clients, self._mesh, self.server.per_round)
+        return (client_statistics(ask.model, rows, client=name, **ask.task._asdict()) for name, rows in clients)

@@ -1,0 +1,63 @@
+"""A client's report on its classes."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.errors import UnsupportedError, require_count
+from jaxunlearn.core.model import Model
+from jaxunlearn.federated.channels import anatomy, no_rows
+from jaxunlearn.federated.messages import Statistics, client_name
+from jaxunlearn.federated.model import FederatedModel
+
+# One size for every client, so that all share a program.
+_CHUNK_ROWS = 64
+
+
+def client_statistics(
+    model: Model,
+    data: Dataset,
+    *,
+    client: int | str | None = None,
+    activations: bool = True,
+    without: Sequence[int] = (),
+    only: Sequence[int] | None = None,
+    most: int = 512,
+) -> Statistics:
+    """For each class, one client's row count, right answers and mean channel activations.
+
+    Args:
+        data: The client's own rows. It may lack any class.
+        client: Its name; by default from `data.clients`.
+        activations: Leave them out if only the accuracy is wanted.
+        without: Rows of other classes are scored as if the model could not predict these.
+        only: Look at these classes alone.
+        most: Look at no more rows of a class than this.
+    """
+    require_dataset("data", data)
+    require_count("most", most)
+    model, inputs = FederatedModel._of(model), no_rows(data._table.inputs.sample)
+    model._check_inputs(data._table.inputs.sample)
+    parts = anatomy(model, inputs, _CHUNK_ROWS)
+    if len(data) and model._class_labels(data) is None:
+        raise UnsupportedError(f"Class statistics need integer labels from 0 to {parts.classes - 1}, one a row.")
+    name, labels = client_name(data, client), model._targets(data).astype(int)
+    wanted = range(parts.classes) if only is None else only
+    positions = np.sort(np.concatenate([labels[:0], *(np.flatnonzero(labels == each)[:most] for each in wanted)]))
+    sums = {layer.name: np.zeros((parts.classes, layer.width)) for layer in parts.convolutions if activations}
+    correct, hidden = np.zeros(parts.classes, np.int64), np.isin(np.arange(parts.classes), without)
+    for span in batches.spans(len(positions), _CHUNK_ROWS) if len(positions) else ():
+        y, x = labels[positions[span]], model._padded(data._read(positions[span]), _CHUNK_ROWS)
+        with model._precision():
+            outputs = jax.device_get(parts.activations(model._anonymous(), x))
+        logits, means = batches.take(outputs, slice(len(y)))
+        logits = np.where(hidden & ~hidden[y, None], -np.inf, logits.astype(np.float64))
+        np.add.at(correct, y, (logits.argmax(axis=1) == y) & ~np.isnan(logits).any(axis=1))
+        for total, mean in zip(sums.values(), means, strict=False):
+            np.add.at(total, y, mean)
+    rows = np.bincount(labels[positions], minlength=parts.classes)
+    averages = {layer: (total / np.maximum(rows, 1)[:, None]).astype(np.float32) for layer, total in sums.items()}
+    return Statistics(name, rows, correct, averages, inputs)
