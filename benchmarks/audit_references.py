@@ -23,8 +23,7 @@ import numpy as np
 import optax
 
 import jaxunlearn as ju
-from benchmarks.linear_scaling import peak_bytes
-from benchmarks.record import RESULTS, against, record
+from benchmarks.record import RESULTS, against, peak_bytes, record
 from jaxunlearn import audit, nets
 from jaxunlearn.experiment.config import read_config
 from jaxunlearn.experiment.split import Named

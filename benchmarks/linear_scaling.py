@@ -5,8 +5,6 @@ Run: python -m benchmarks.linear_scaling
 
 import argparse
 import multiprocessing
-import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,14 +13,10 @@ from typing import Any
 import numpy as np
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, record
+from benchmarks.record import RESULTS, peak_bytes, record
 from jaxunlearn.experiment.timing import measure, timed
 
 FEATURES = 200
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def run(rows: int) -> dict[str, Any]:

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 import jaxunlearn as ju
-from benchmarks.linear_scaling import peak_bytes
-from benchmarks.record import RESULTS, against, record
+from benchmarks.record import RESULTS, against, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.lm.texts import scored, texts_of
 from jaxunlearn.lm.updates import Updates

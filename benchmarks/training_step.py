@@ -19,8 +19,7 @@ import optax
 from flax import nnx
 
 import jaxunlearn as ju
-from benchmarks.linear_scaling import peak_bytes
-from benchmarks.record import RESULTS, against, record
+from benchmarks.record import RESULTS, against, peak_bytes, record
 from jaxunlearn import nets
 from jaxunlearn.experiment.timing import measure
 

@@ -32,8 +32,8 @@ assert dict(os.environ) == environment
 SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Recipe Request RequestError
-        Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep linear
-        lm load nets save sisa train training unlearn
+        Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep federated
+        linear lm load nets save sisa train training unlearn
     """,
     "jaxunlearn.audit": """
         AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
@@ -45,6 +45,10 @@ SURFACE = {
     "jaxunlearn.deep": """
         Dampening Finetune FirstOrder FisherNoise GradientAscent NegGradPlus PerturbRepair SalUn Scrub SecondOrder
         SvdProjection
+    """,
+    "jaxunlearn.federated": """
+        ClassPruning FederatedModel Pooled Retrain Statistics Update aggregate client_statistics client_update partition
+        prune tf_idf train
     """,
     "jaxunlearn.lm": """
         Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo

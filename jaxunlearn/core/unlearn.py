@@ -27,7 +27,7 @@ class Result:
         seconds: The time of the whole call, with the device's work finished.
         method: The method that ran.
         diagnostics: The method's own figures. If exact copies of a forgotten row remain, "duplicates" holds
-            their ids.
+            their ids. A "note" is something that the user should know, and is shown with the result.
     """
 
     model: Any
@@ -42,6 +42,8 @@ class Result:
         summary = f"{type(self.method).__name__}: {self.status}, {self.guarantee}, {self.seconds:.3g} s"
         if "duplicates" in self.diagnostics:
             summary += f"; exact copies of forgotten rows remain, with ids {listed(self.diagnostics['duplicates'])}"
+        if "note" in self.diagnostics:
+            summary += f". {self.diagnostics['note']}"
         return f"Result({summary})"
 
 

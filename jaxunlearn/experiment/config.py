@@ -39,17 +39,23 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _require_the_models_family(self) -> Self:
-        family = "linear" if self.model.kind == "linear" else "deep"
-        if others := [entry.name for entry in self.methods if entry.name.partition(".")[0] not in (family, DEFAULT)]:
+        family, is_federated = self.model.family, self.model.kind == "federated"
+        own = [entry.name for entry in self.methods if not (entry.pooled and is_federated)]
+        if others := [name for name in own if name.partition(".")[0] not in (family, DEFAULT)]:
+            advice = ' To let a deep method read the clients\' rows, give it pooled = "all".' if is_federated else ""
             raise ValueError(
-                f"A {self.model.kind} model takes {DEFAULT!r} and the {family}.* methods, not {listed(others)}."
+                f"A {self.model.kind} model takes {DEFAULT!r} and the {family}.* methods, not {listed(others)}.{advice}"
             )
+        if not is_federated and any(entry.pooled for entry in self.methods):
+            raise ValueError(f"pooled is for a federated model, not a {self.model.kind} one. Leave it out.")
         return self
 
     @pydantic.model_validator(mode="after")
     def _require_networks_to_cache(self) -> Self:
-        if self.audit.cache is not None and self.model.kind == "linear":
-            raise ValueError("audit.cache keeps networks, and linear models are always fitted anew. Leave it out.")
+        if self.audit.cache is not None and self.model.kind != "network":
+            raise ValueError(
+                f"audit.cache keeps networks, and {self.model.kind} models are always fitted anew. Leave it out."
+            )
         return self
 
 

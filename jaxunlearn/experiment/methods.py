@@ -5,11 +5,12 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
+import jaxunlearn
 from jaxunlearn.core.errors import UnlearningError
 from jaxunlearn.core.method import Context, Method, Outcome
 from jaxunlearn.core.model import Model
@@ -17,7 +18,7 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.datasets.text import suggestion
 from jaxunlearn.experiment.section import Section, require_settings
 
-FAMILIES = ("linear", "deep")
+FAMILIES = ("linear", "deep", "federated")
 DEFAULT = "default"
 
 # Every run has these two.
@@ -29,6 +30,8 @@ class MethodEntry(Section):
     name: str
     label: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
+    # For a federated model: consent to pool the rows of all its clients, or of that many.
+    pooled: Literal["all"] | PositiveInt | None = None
 
     @property
     def title(self) -> str:
@@ -42,7 +45,7 @@ class MethodEntry(Section):
     def build(self) -> Method | None:
         """The method, or None for the model's default."""
         if self.name == DEFAULT:
-            if self.settings:
+            if self.settings or self.pooled:
                 raise ValueError(f"{DEFAULT!r} takes no settings. To set any, name a method.")
             return None
         family = self.name.partition(".")[0]
@@ -52,7 +55,10 @@ class MethodEntry(Section):
             hint = f"Did you mean {namesakes}?" if namesakes else suggestion(self.name, [*known, DEFAULT])
             raise ValueError(f"Unknown method {self.name!r}. {hint} Retraining and no update are always compared.")
         require_settings(self.name, inspect.signature(known[self.name]).parameters.values(), self.settings)
-        return known[self.name](**self.settings)
+        method = known[self.name](**self.settings)
+        if self.pooled is None:
+            return method
+        return jaxunlearn.federated.Pooled(method, clients=None if self.pooled == "all" else self.pooled)
 
 
 def _methods(families: Sequence[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
 
 from functools import partial
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field
@@ -10,6 +10,7 @@ from jaxunlearn import audit, linear
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import Model
+from jaxunlearn.experiment.federated import Federated
 from jaxunlearn.experiment.network import Network
 from jaxunlearn.experiment.section import Section
 from jaxunlearn.experiment.split import Split
@@ -32,13 +33,16 @@ class Linear(Section):
     penalize_intercept: bool = False
     certify: Certificate | None = None
 
+    family: ClassVar[str] = "linear"
+
     @property
     def classifies(self) -> bool:
         return self.loss != "squared"
 
-    def check(self, split: Split) -> None:
+    def prepared(self, split: Split, seed: int) -> Split:
         if (shape := split.training.x.shape[1:])[1:]:
             raise InputError(f'A linear model takes flat rows, not rows of shape {shape}. Use kind = "network".')
+        return split
 
     def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
         cached = partial(self._fit, cache=True)
@@ -57,4 +61,4 @@ class Linear(Section):
         return linear.fit(data, **self.model_dump(exclude={"kind", "certify"}), certify=certify, cache=cache)
 
 
-ModelKind: TypeAlias = Annotated[Linear | Network, Field(discriminator="kind")]
+ModelKind: TypeAlias = Annotated[Linear | Network | Federated, Field(discriminator="kind")]

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
@@ -42,6 +42,8 @@ class Network(Section):
     batch_size: PositiveInt = 128
     augment: Augment | None = None
 
+    family: ClassVar[str] = "deep"
+
     @pydantic.model_validator(mode="after")
     def _require_buildable(self) -> Self:
         signature = inspect.signature(self._function())
@@ -60,8 +62,9 @@ class Network(Section):
     def classifies(self) -> bool:
         return True
 
-    def check(self, split: Split) -> None:
+    def prepared(self, split: Split, seed: int) -> Split:
         _classes(split)
+        return split
 
     def recipe(self, split: Split) -> Recipe:
         shape, settings = split.training.x.shape, self.settings

@@ -62,7 +62,7 @@ class Experiment:
                 raise InputError(f"seed must be below {SEEDS:,}, not {seed}.")
             config = config.model_copy(update={"seed": int(seed)})
         split = config.data.load(folder, requests.named(config.requests, folder), config.seed)
-        config.model.check(split)
+        split = config.model.prepared(split, config.seed)
         request = requests.combined(config.requests, split, folder, config.seed)
         change = request.resolve(split.training)
         if config.model.classifies:

@@ -54,11 +54,10 @@ def stacked(trees: Sequence[PyTree], mesh: Mesh | None = None) -> PyTree:
     mesh = lane_mesh(mesh)
     held = _held(mesh, len(trees))
 
-    def stack(*leaves: Any) -> jax.Array:
-        blocks = (np.stack([untyped(leaves[number]) for number in numbers]) for numbers in held.values())
-        return retyped(_assembled(mesh, list(held), *blocks), leaves[0])
+    def block(numbers: range) -> PyTree:
+        return jax.tree.map(lambda *leaves: np.stack(list(map(untyped, leaves))), *(trees[at] for at in numbers))
 
-    return jax.tree.map(stack, *trees)
+    return jax.tree.map(retyped, _assembled(mesh, list(held), list(map(block, held.values()))), trees[0])
 
 
 def unstacked(tree: PyTree) -> list[PyTree]:
@@ -161,7 +160,7 @@ def _calls(
     for span in batches.spans(longest, length):
         chunk = [lane._replace(steps=lane.steps[span]) for lane in lanes]
         blocks = [_block([chunk[number] for number in numbers], sample, length) for numbers in held.values()]
-        work = (*jax.tree.map(partial(_assembled, mesh, list(held)), *blocks), keys)
+        work = (*_assembled(mesh, list(held), blocks), keys)
         program = program or _advance_lanes.lower(descent, Signature.of(model), mesh, work, carries).compile()
         yield partial(program, work), sum(len(lane.steps) for lane in chunk)
 
@@ -228,11 +227,17 @@ def _held(mesh: Mesh, lanes: int) -> dict[Any, range]:
     return {device: range(at * width, (at + 1) * width) for at, device in enumerate(mesh.devices) if device in local}
 
 
-def _assembled(mesh: Mesh, devices: list[Any], *blocks: np.ndarray) -> jax.Array:
-    """The global array of which these devices hold these blocks. No block goes anywhere else."""
-    shape = (mesh.size * len(blocks[0]), *blocks[0].shape[1:])
-    shards = jax.device_put(list(blocks), devices)
-    return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _BY_LANE), shards)
+def _assembled(mesh: Mesh, devices: list[Any], blocks: list[PyTree]) -> PyTree:
+    """The global arrays of which these devices hold these blocks. No block goes anywhere else."""
+    sharding = NamedSharding(mesh, _BY_LANE)
+    if mesh.size == 1:
+        return jax.device_put(blocks[0], sharding)  # one call for all the leaves is several times quicker
+
+    def whole(*shards: jax.Array) -> jax.Array:
+        shape = (mesh.size * len(shards[0]), *shards[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(shards))
+
+    return jax.tree.map(whole, *jax.device_put(blocks, devices))
 
 
 def all_processes(mesh: Mesh, name: str) -> None:

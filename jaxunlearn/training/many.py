@@ -25,7 +25,7 @@ _MOST_TOGETHER = 32
 # Sizes in `working_values`. A CPU gains from vmap only while a step's fixed costs matter, and no more beyond four.
 _CPU_TOGETHER, _CPU_SMALL = 4, 1 << 17
 # Past this XLA spreads one step over the cores. Below it, one thread can feed about this many others.
-_CPU_THREADS, _CPU_LARGE = 8, 1 << 22
+_CPU_THREADS, _CPU_LARGE = 8, 1 << 25
 # With gradients and an optimiser's state, about 2 GB of an accelerator.
 _ACCELERATOR_VALUES = 1 << 27
 

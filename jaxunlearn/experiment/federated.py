@@ -1,0 +1,48 @@
+"""`[model]` of the kind `federated`."""
+
+import dataclasses
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from pydantic import PositiveInt
+
+import jaxunlearn
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.model import Model
+from jaxunlearn.experiment.network import Network
+from jaxunlearn.experiment.optimizers import Fraction
+from jaxunlearn.experiment.split import Split
+from jaxunlearn.experiment.trainers import Trainers
+
+
+class Federated(Network):
+    """A network, with the arguments of `ju.federated.partition` and `train`. `epochs` are local epochs a round."""
+
+    kind: Literal["federated"]  # type: ignore[assignment]
+    epochs: PositiveInt = 1
+    clients: PositiveInt
+    dirichlet: float | None = None
+    bias: float | None = None
+    rounds: PositiveInt
+    clients_per_round: PositiveInt | None = None
+    dropout: Fraction = 0.0
+    algorithm: Literal["fedavg", "fedsgd"] = "fedavg"
+
+    family: ClassVar[str] = "federated"
+
+    def prepared(self, split: Split, seed: int) -> Split:
+        options = self.model_dump(include={"clients", "dirichlet", "bias"})
+        training = jaxunlearn.federated.partition(super().prepared(split, seed).training, **options, seed=seed)
+        return dataclasses.replace(split, training=training)
+
+    @property
+    def federation(self) -> dict[str, Any]:
+        return self.model_dump(include={"rounds", "clients_per_round", "dropout", "algorithm"})
+
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+        recipe = self.recipe(split)
+
+        def train(data: Dataset, seed: int) -> Model:
+            return jaxunlearn.federated.train(recipe, data, **self.federation, seed=seed, progress=progress)
+
+        return Trainers(partial(train, split.training, seed), train, train)

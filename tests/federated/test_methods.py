@@ -1,0 +1,140 @@
+import dataclasses
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxunlearn as ju
+from jaxunlearn.federated import ClassPruning, Pooled
+from tests.federated.federations import DATA, HOLDOUT, RECIPE, VALIDATION, accuracy, assert_silent, trained
+from tests.networks import bits, plain_mlp
+
+ONE = ju.Request.classes([1])
+
+
+@pytest.mark.parametrize("validation", [None, VALIDATION, VALIDATION[VALIDATION.y > 1]])
+@pytest.mark.parametrize("classes", [[1], [0, 1]])
+def test_the_default_removes_the_classes(classes, validation):
+    before, others = bits(trained()), np.setdiff1d(range(4), classes)
+    result = ju.unlearn(trained(), DATA, ju.Request.classes(classes), validation=validation)
+    assert (result.status, result.guarantee.kind) == ("ok", "empirical")
+    assert accuracy(result.model, classes) <= 0.01
+    assert accuracy(result.model, others) >= accuracy(trained(), others) - 0.02
+    assert_silent(result.model)
+    assert bits(trained()) == before
+
+
+def test_the_paper_alone_says_when_it_is_not_enough_and_the_default_says_what_it_added():
+    paper = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=False))
+    assert accuracy(paper.model, [1]) > 0.1
+    assert (paper.status, paper.diagnostics["edits_output_layer"]) == ("target_not_reached", False)
+    default = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2))
+    assert (default.status, default.diagnostics["edits_output_layer"]) == ("ok", True)
+    assert "hides a class" in repr(default)
+    report = ju.audit.evaluate(trained(), default, DATA, ONE, holdout=HOLDOUT, internals=False)
+    assert any("output layer" in note for note in report.notes)
+
+
+def test_statuses_of_the_controls():
+    def status(**settings):
+        return ju.unlearn(trained(), DATA, ONE, ClassPruning(**settings)).status
+
+    assert status(ratio=0.9, rounds=0) == "utility_lost"
+    assert status(ratio=0, rounds=0, reset_output=False) == "target_not_reached"
+    # With no round, the running statistics still hold the class.
+    assert status(ratio=0, rounds=0, reset_output=True) == "unchecked"
+    masks = [
+        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.3, rounds=0, channels=channels)).model.pruned
+        for channels in ("tf_idf", "random")
+    ]
+    assert masks[0] != masks[1]
+    assert [sum(map(len, mask.values())) for mask in masks] == [6, 6]
+
+
+def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
+    def unlearned(model, data):
+        method = ClassPruning(ratio=0, rounds=1, reset_output=True)
+        return bits(ju.unlearn(model, data, ONE, method, validation=VALIDATION).model)
+
+    shifted = ju.Dataset(DATA.x + 100 * (DATA.y == 1)[:, None, None, None].astype("f"), DATA.y, clients=DATA.clients, partial=True)
+    tainted = trained().replace(state=jax.tree.map(lambda leaf: leaf + 100, trained().state))
+    assert unlearned(tainted, shifted) == unlearned(trained(), DATA)
+
+
+def test_clients_that_drop_out_or_hold_one_class():
+    data = ju.federated.partition(DATA, clients=12, bias=1)
+    result = ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.4, clients_per_round=12))
+    assert result.diagnostics["missing"] > 0
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result.model))
+    assert accuracy(result.model, [1]) <= 0.01
+    with pytest.raises(ju.SolverError, match="No client sent"):
+        ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.9999))
+
+
+def test_bytes_are_the_model_both_ways_for_each_client_of_each_round():
+    result = ju.unlearn(trained(), DATA, ONE, ju.federated.Retrain())
+    size = 4 * sum(leaf.size for leaf in jax.tree.leaves(trained()))
+    assert (result.diagnostics["rounds"], result.diagnostics["bytes"]) == (8, 8 * 3 * 2 * size)
+    assert bits(result.model) == bits(ju.federated.train(RECIPE, DATA[DATA.y != 1], rounds=8, clients_per_round=3))
+    assert result.guarantee.kind == "exact"
+
+
+def test_a_second_request_after_a_reload_keeps_the_first(tmp_path):
+    first = ju.unlearn(trained(), DATA, ONE)
+    ju.save(first.model, tmp_path)
+    second = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), first.data, ju.Request.classes([3]))
+    assert second.status == "ok"
+    assert accuracy(second.model, [1, 3]) <= 0.01
+    assert all(set(old) <= set(second.model.pruned[layer]) for layer, old in first.model.pruned.items())
+    assert_silent(second.model)
+    with pytest.raises(ju.InputError, match="does not know its recipe"):
+        ju.unlearn(ju.load(tmp_path, like=RECIPE.build(jax.random.key(0))), first.data, ju.Request.classes([3]))
+
+
+def test_a_stored_model_of_format_1_opens():
+    model = ju.load(Path(__file__).parent / "format_1", recipe=RECIPE)
+    assert_silent(model)
+    assert model.guarantee.kind == "empirical"
+    assert accuracy(model, [1]) <= 0.01 < 0.9 < accuracy(model, [0, 2, 3])
+
+
+@pytest.mark.parametrize("method", [None, ju.deep.Finetune(), ju.Retrain(RECIPE)])
+def test_rows_are_never_pooled_unasked(method):
+    with pytest.raises(ju.UnsupportedError, match=r"ju\.federated\.Retrain\(\).*Pooled"):
+        ju.unlearn(trained(), DATA, ju.Request.rows([3]), method)
+
+
+def test_other_requests_and_networks_name_a_method_that_serves():
+    mixed = ju.Request.combine([ONE, ju.Request.rows(DATA.ids[DATA.y == 0][:1])])
+    with pytest.raises(ju.UnsupportedError, match="whole classes"):
+        ju.unlearn(trained(), DATA, mixed)
+    mlp = ju.federated.train(dataclasses.replace(RECIPE, build=plain_mlp, optimizer=optax.sgd(0.1)), DATA, rounds=2)
+    with pytest.raises(ju.UnsupportedError, match=r"needs a convolution.*ju\.federated\.Retrain"):
+        ju.unlearn(mlp, DATA, ONE)
+    assert accuracy(ju.unlearn(mlp, DATA, ONE, ju.federated.Retrain()).model, [1]) == 0
+
+
+def test_pooling_keeps_the_mask_and_reads_only_the_participants():
+    @dataclasses.dataclass
+    class Spy:
+        needs = frozenset({"retain"})
+
+        def check(self, model, change):
+            assert type(model) is ju.Model
+
+        def apply(self, model, change, context):
+            self.holders = np.unique(change.after.clients)
+            return ju.Outcome(model.replace(params=jax.tree.map(lambda leaf: leaf + 1e-3, model.params)), status="ok")
+
+    first, spy = ju.unlearn(trained(), DATA, ONE), Spy()
+    second = ju.unlearn(first.model, first.data, ju.Request.classes([2]), Pooled(spy, clients=2))
+    assert (len(spy.holders), second.status) == (2, "unchecked")
+    assert_silent(second.model)
+
+
+def test_fisher_forgetting_on_the_participants():
+    result = ju.unlearn(trained(), DATA, ONE, Pooled(ju.deep.FisherNoise(), clients=3), validation=VALIDATION)
+    assert isinstance(result.model, ju.federated.FederatedModel)
+    assert accuracy(result.model, [1]) <= 0.02 < 0.9 < accuracy(result.model, [0, 2, 3])
