@@ -1,0 +1,102 @@
+"""The two strategies: training, and forgetting classes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed
+from jaxunlearn.core.guarantee import weakest
+from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.request import Request
+from jaxunlearn.federated.class_pruning import ClassPruning
+from jaxunlearn.federated.flower.strategy import Job
+from jaxunlearn.federated.messages import Exchange
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
+from jaxunlearn.federated.server import training
+from jaxunlearn.federated.simulation import initial_model
+from jaxunlearn.training.recipe import Recipe, require_recipe
+
+
+class Training(Job[FederatedModel]):
+    """A Flower strategy that trains from scratch, as `ju.federated.train` does. Its `result` is a FederatedModel.
+
+    Args:
+        recipe: The server takes only the first weights from it. Each client trains by its own.
+        clients: The names that may take part.
+        rounds, clients_per_round, algorithm, seed, on_round: As in `ju.federated.train`.
+        wait: Seconds to wait at the start for all the clients. Those still absent are drop-outs until they join.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        clients: Iterable[int | str],
+        rounds: int,
+        clients_per_round: int | None = None,
+        algorithm: Algorithm = "fedavg",
+        seed: int = 0,
+        on_round: Callable[[int, FederatedModel], Any] | None = None,
+        wait: float = 120.0,
+    ) -> None:
+        require_recipe(recipe)
+        super().__init__(clients, Federation(rounds, clients_per_round, algorithm=algorithm), seed, wait)
+        self._model, self._on_round = initial_model(recipe, seed), on_round
+
+    def _exchange(self) -> Exchange[FederatedModel]:
+        return (yield from training(self._server, self._model, self._on_round))
+
+
+class Forgetting(Job[Outcome]):
+    """A Flower strategy that removes classes, as `ju.unlearn` does with `ClassPruning`. Its `result` is an Outcome.
+
+    The clients must hold the rows of those classes until it ends, and delete them afterwards.
+
+    Args:
+        classes: The labels to forget.
+        method: By default `ClassPruning()`. It takes no `recipe` here, and no `dropout`, which is simulated.
+        clients, wait: As in `Training`.
+        seed, validation: As in `ju.unlearn`. The validation rows stay on the server.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        classes: Any,
+        method: ClassPruning | None = None,
+        *,
+        clients: Iterable[int | str],
+        seed: int = 0,
+        validation: Dataset | None = None,
+        wait: float = 120.0,
+    ) -> None:
+        self._model, self._classes = FederatedModel._of(model), _labels(classes)
+        self._method = ClassPruning() if method is None else method
+        if not isinstance(self._method, ClassPruning):
+            raise UnsupportedError(f"Only a ju.federated.ClassPruning runs on Flower, not {method!r}.")
+        if self._method.recipe is not None or self._method.dropout:
+            raise InputError("Real clients have their own recipes and drop-outs. Leave both out of ClassPruning.")
+        if validation is not None:
+            require_dataset("validation", validation)
+            if not len(validation):
+                raise InputError("validation has no rows. Leave it out, or pass some.")
+            model._check_inputs(validation._table.inputs.sample)
+            validation = validation._revoking(model.revoked)
+        self._validation = validation
+        super().__init__(clients, self._method._federation(self._model), seed, wait)
+
+    def _exchange(self) -> Exchange[Outcome]:
+        outcome = yield from self._method._exchange(self._server, self._model, self._classes, self._validation)
+        guarantee = weakest(self._model.guarantee, outcome.guarantee)
+        # The server has no rows, so it cannot record the fingerprint of those that remain.
+        history = History(None, self._model.revoked, guarantee)
+        return dataclasses.replace(outcome, model=outcome.model.replace(_history=history), guarantee=guarantee)
+
+
+def _labels(classes: Any) -> tuple[int, ...]:
+    (labels,) = Request.classes(classes)._classes
+    if not len(labels) or labels.dtype.kind not in "iu" or labels.min() < 0:
+        raise RequestError(f"classes must be one or more integer labels from 0, not [{listed(labels)}].")
+    return tuple(map(int, labels))

@@ -1,0 +1,105 @@
+"""Our messages as Flower's: a JSON header, and the bare bytes of each array that it lists. Nothing is unpickled."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flwr.common import Code, FitIns, FitRes, Parameters, Scalar, Status
+
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.model import History
+from jaxunlearn.federated.messages import Ask, Reply, Round, Statistics, Survey, Update
+from jaxunlearn.federated.model import FederatedModel, Pruned
+
+OK = Status(Code.OK, "")
+_VERSION = 1
+_TASKS: dict[str, Any] = {"Round": Round, "Survey": Survey}
+_ACTIVATIONS = "activations/"
+
+
+def encode_ask(ask: Ask) -> FitIns:
+    header = {
+        "kind": type(ask.task).__name__,
+        "task": ask.task._asdict(),
+        "pruned": ask.model._pruned,
+        "revoked": ask.model.revoked,
+    }
+    return FitIns(*_packed(header, ask.model._weights() | _integers(ask.model)))
+
+
+def decode_ask(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, Round | Survey]:
+    """The server's model, in the client's own network `like`, and what to do with it."""
+    header, arrays = _unpacked(message.parameters, message.config)
+    integers = _integers(like)
+    ours, theirs = ({path: a.shape for path, a in each.items()} for each in (like._weights() | integers, arrays))
+    if differing := [path for path in ours | theirs if ours.get(path) != theirs.get(path)]:
+        raise InputError(
+            f"The server's network is not the one that this client's recipe builds: they differ in "
+            f"{listed(differing)}. Build both in the same way."
+        )
+    # Training leaves these alone, but they may have been drawn from the server's seed.
+    drawn = {path: arrays[path] for path, values in integers.items() if not np.array_equal(values, arrays[path])}
+    model = like.replace(
+        _pruned=tuple(map(Pruned.from_json, header["pruned"])), _history=History(revoked=tuple(header["revoked"]))
+    )._with_weights({path: values for path, values in arrays.items() if path not in integers} | drawn)
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in header["task"].items()}
+    return model, _TASKS[header["kind"]](**fields)
+
+
+def encode_reply(reply: Reply) -> FitRes:
+    header: dict[str, Any] = {"kind": type(reply).__name__, "client": reply.client}
+    if isinstance(reply, Update):
+        header["rows"], arrays = reply.rows, reply.weights
+    else:
+        header["inputs"] = jax.tree.map(lambda part: [part.dtype.name, *part.shape[1:]], reply.inputs)
+        arrays = {"rows": reply.rows.astype(np.int64), "correct": reply.correct.astype(np.int64)}
+        arrays |= {_ACTIVATIONS + layer: means for layer, means in reply.activations.items()}
+    parameters, metrics = _packed(header, arrays)
+    return FitRes(OK, parameters, int(np.sum(reply.rows)), metrics)
+
+
+def decode_reply(message: FitRes) -> Reply:
+    """Bytes that are not a reply can raise any error."""
+    header, arrays = _unpacked(message.parameters, message.metrics)
+    require_choice("Its kind", header["kind"], ("Update", "Statistics"))
+    if header["kind"] == "Update":
+        return Update(header["client"], float(header["rows"]), arrays)
+    # Signed, so that more right answers than rows leave a negative difference.
+    rows, correct = (arrays.pop(name).astype(np.int64, casting="safe") for name in ("rows", "correct"))
+    activations = {name.removeprefix(_ACTIVATIONS): means for name, means in arrays.items()}
+    return Statistics(header["client"], rows, correct, activations, _no_rows(header["inputs"]))
+
+
+def _integers(model: FederatedModel) -> dict[str, np.ndarray]:
+    return {
+        path: np.asarray(leaf)
+        for path, leaf in zip(model._paths(), jax.tree.leaves(model), strict=True)
+        if any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in (jnp.integer, jnp.bool_))
+    }
+
+
+def _no_rows(form: Any) -> Batch:
+    if isinstance(form, dict):
+        return {name: _no_rows(part) for name, part in form.items()}
+    dtype, *shape = form
+    return np.zeros((0, *shape), np.dtype(str(dtype)))
+
+
+def _packed(header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Parameters, dict[str, Scalar]]:
+    table = [[name, values.dtype.str, values.shape] for name, values in arrays.items()]
+    text = json.dumps({"version": _VERSION, **header, "arrays": table}, default=lambda number: number.item())
+    return Parameters([values.tobytes() for values in arrays.values()], "jaxunlearn"), {"header": text}
+
+
+def _unpacked(parameters: Parameters, fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    header = json.loads(fields["header"])
+    if header["version"] != _VERSION:
+        raise InputError(f"The message has format {header['version']!r}, not {_VERSION}. Use one jaxunlearn version.")
+    return header, {
+        str(name): np.frombuffer(raw, np.dtype(str(dtype))).reshape(shape)
+        for (name, dtype, shape), raw in zip(header["arrays"], parameters.tensors, strict=True)
+    }
