@@ -113,7 +113,10 @@ def main() -> None:
     args = parser.parse_args()
     use_compilation_cache()
 
-    experiment, out = Experiment.load(read_config(args.config), args.data), args.out or RESULTS / f"{args.config.stem}.json"
+    experiment, out = (
+        Experiment.load(read_config(args.config), args.data),
+        args.out or RESULTS / f"{args.config.stem}.json",
+    )
     bench, one = Bench(experiment, args.model), [int(label) for label in experiment.change.classes]
     settings = experiment.config.model_dump(mode="json", exclude_none=True)
     saved = json.loads(out.read_text()) if out.exists() else {"config": settings, "parts": {}}

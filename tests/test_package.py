@@ -50,6 +50,7 @@ SURFACE = {
         ClassPruning FederatedModel Pooled Retrain Statistics Update aggregate client_statistics client_update partition
         prune tf_idf train
     """,
+    "jaxunlearn.federated.flower": "Client Forgetting Server Training",
     "jaxunlearn.lm": """
         Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo
         choice_accuracy completion_accuracy dataset dialogue_f1 extraction_likelihood load log_perplexity

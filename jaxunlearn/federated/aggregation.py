@@ -1,6 +1,5 @@
 """The server's averages, and the checks on what clients send."""
 
-import math
 import numbers
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -14,6 +13,9 @@ from jaxunlearn.core.model import Model
 from jaxunlearn.federated.channels import anatomy
 from jaxunlearn.federated.messages import Statistics, Update
 from jaxunlearn.federated.model import FederatedModel
+
+# Far beyond any client, and small enough that no weighted sum overflows.
+_MOST_ROWS = 1e15
 
 
 @overload
@@ -69,9 +71,13 @@ def pooled_statistics(reports: Iterable[Statistics]) -> Statistics | None:
 
 def check_update(expected: Mapping[str, np.ndarray], update: Any) -> Update:
     sender = _sender(update, Update)
-    if not (isinstance(update.rows, numbers.Real) and 0 <= float(update.rows) < math.inf):
+    if not (isinstance(update.rows, numbers.Real) and 0 <= float(update.rows) < _MOST_ROWS):
         raise InputError(f"{sender} claims {update.rows!r} rows.")
     _check_arrays(sender, update.weights, {path: values.shape for path, values in expected.items()})
+    for path, values in expected.items():
+        theirs = np.asarray(update.weights[path])
+        if theirs.dtype != values.dtype and np.abs(theirs).max(initial=0) > np.finfo(values.dtype).max:
+            raise InputError(f"{sender} has values in {path!r} that are too large for {values.dtype}.")
     return update
 
 
@@ -79,14 +85,14 @@ def check_statistics(model: FederatedModel, statistics: Any, *, activations: boo
     sender = _sender(statistics, Statistics)
     try:
         parts = anatomy(model, statistics.inputs)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError, KeyError) as error:
         shape = jax.tree.map(lambda part: np.shape(part)[1:], statistics.inputs)
         raise InputError(f"{sender} is for rows of shape {shape}, which the model does not take: {error}") from error
     arrays = {"rows": statistics.rows, "correct": statistics.correct}
     _check_arrays(sender, arrays, dict.fromkeys(arrays, (parts.classes,)))
     layers = {layer.name: (parts.classes, layer.width) for layer in parts.convolutions if activations}
     _check_arrays(sender, statistics.activations, layers)
-    counts = {**arrays, "rows less correct": statistics.rows - statistics.correct, **statistics.activations}
+    counts = {**arrays, "rows less correct": np.subtract(*arrays.values(), dtype=float), **statistics.activations}
     if negative := [name for name, values in counts.items() if (np.asarray(values) < 0).any()]:
         raise InputError(f"{sender} has negative values in {listed(negative)}.")
     return statistics

@@ -113,4 +113,6 @@ def _of_participants(change: Change, count: int, seed: int) -> Change:
         rows._partial = True
         return rows
 
-    return dataclasses.replace(change, **{name: pooled(getattr(change, name)) for name in ("before", "retain", "after")})
+    return dataclasses.replace(
+        change, **{name: pooled(getattr(change, name)) for name in ("before", "retain", "after")}
+    )

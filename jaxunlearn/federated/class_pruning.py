@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,17 +14,19 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.federated.channels import Anatomy, anatomy, no_rows
 from jaxunlearn.federated.gauge import Gauge, Reading
-from jaxunlearn.federated.messages import Exchange, Round
+from jaxunlearn.federated.messages import Exchange
 from jaxunlearn.federated.model import FederatedModel, Federation
-from jaxunlearn.federated.pruning import prune, prune_at_random, require_convolutions, reset_outputs
+from jaxunlearn.federated.pruning import prune, prune_at_random, require_convolutions
+from jaxunlearn.federated.repair import Repair
 from jaxunlearn.federated.server import Server
 from jaxunlearn.federated.simulation import Simulation, recipe_for, require_clients
 from jaxunlearn.training.recipe import Recipe, require_recipe
 from jaxunlearn.training.statistics import has_statistics
 
-_RATIOS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15)
-# The accuracy that pruning may cost the other classes before any fine-tuning. More takes many rounds to win back.
-_MOST_DAMAGE = 0.15
+_RATIOS = (0.001, 0.003, 0.01, 0.02, 0.035, 0.06, 0.1)
+# The accuracy that pruning may cost the other classes before fine-tuning: what a round or two wins back or, if
+# pruning must do the job alone, what many can.
+_QUICK_DAMAGE, _MOST_DAMAGE = 0.01, 0.2
 _RESET_NOTE = "The forgotten classes' output weights were reset, which hides a class more than it removes it."
 
 
@@ -36,7 +37,8 @@ class ClassPruning:
     Attributes:
         recipe: For the clients' training; by default the one that trained the model.
         ratio: The share of all channels to prune for each class. By default, the least that silences the classes, or
-            else the most that leaves the others within reach. Zero is the control that only fine-tunes.
+            else the most that costs the others 1 point (20 if `reset_output` is False). Zero is the control that only
+            fine-tunes.
         reset_output: Whether to reset the classes' output weights too, which hides them more than it removes them.
             False is the paper's method alone. By default they are reset if the classes are still predicted once
             accuracy is back, and `diagnostics["edits_output_layer"]` says so.
@@ -111,25 +113,25 @@ class ClassPruning:
         gauge = yield from Gauge.of(server, model, classes, validation)
         self._require_layers(parts := anatomy(model, gauge.statistics.inputs))
         ratio = (yield from self._tuned_ratio(gauge, model)) if self.ratio is None else self.ratio
-        repair = _Repair(self, gauge, self._pruned(gauge, model, ratio))
-        yield from repair.run()
-        stale = has_statistics(model) and not repair.renewed
+        repair = Repair(gauge, self.max_class_accuracy, self.max_drop, self.reset_output)
+        best = yield from repair.run(self._pruned(gauge, model, ratio), self.rounds)
+        stale = has_statistics(model) and not best.tuned
         diagnostics = {
             "ratio": ratio,
-            "pruned_channels": sum(map(len, repair.model.pruned.values())) - sum(map(len, model.pruned.values())),
+            "pruned_channels": sum(map(len, best.model.pruned.values())) - sum(map(len, model.pruned.values())),
             "channels": sum(layer.width for layer in parts.convolutions),
-            "edits_output_layer": repair.reset,
-            **({"note": _RESET_NOTE} if repair.reset else {}),
+            "edits_output_layer": best.reset,
+            **({"note": _RESET_NOTE} if best.reset else {}),
             **({"stale_statistics": True} if stale else {}),
             "measured_on": gauge.source,
-            **_figures(repair.reading),
+            **best.figures,
             "history": repair.history,
             **server.traffic,
             "refused": server.refused,
         }
-        unchanged = not (diagnostics["pruned_channels"] or repair.reset or repair.renewed)
-        status = "target_not_reached" if unchanged else self._status(repair.reading, gauge.original, stale=stale)
-        return Outcome(repair.model, status=status, diagnostics=diagnostics)
+        unchanged = not (diagnostics["pruned_channels"] or best.reset or best.tuned)
+        status = "target_not_reached" if unchanged else self._status(best.reading, gauge.original, stale=stale)
+        return Outcome(best.model, status=status, diagnostics=diagnostics)
 
     def _pruned(self, gauge: Gauge, model: FederatedModel, ratio: float) -> FederatedModel:
         if not ratio:
@@ -143,8 +145,8 @@ class ClassPruning:
         best, low, high = _RATIOS[0], 0, len(_RATIOS)
         while low < high:
             middle = (low + high) // 2
-            reading = yield from gauge.read(self._pruned(gauge, model, _RATIOS[middle]))
-            bearable = reading.drop <= _MOST_DAMAGE
+            reading = yield from gauge.read(self._pruned(gauge, model, _RATIOS[middle]), among_others=True)
+            bearable = reading.drop <= (_MOST_DAMAGE if self.reset_output is False else _QUICK_DAMAGE)
             best = _RATIOS[middle] if bearable else best
             too_weak = bearable and not reading.class_accuracy <= self.max_class_accuracy
             low, high = (middle + 1, high) if too_weak else (low, middle)
@@ -158,69 +160,3 @@ class ClassPruning:
         # A few rows cannot show a drop this small, and a class that was never learnt cannot show that it is gone.
         telling = reading.rows * self.max_drop >= 1 and original.class_accuracy > self.max_class_accuracy
         return "ok" if telling and not stale and not math.isnan(reading.class_accuracy) else "unchecked"
-
-
-class _Repair:
-    """Fine-tuning after the pruning, and the reset if that is needed."""
-
-    def __init__(self, method: ClassPruning, gauge: Gauge, pruned: FederatedModel) -> None:
-        self._method, self._gauge, self.model = method, gauge, pruned
-        self.reset = self.renewed = False
-        self.history: list[dict[str, Any]] = []
-
-    def run(self) -> Exchange[None]:
-        method, server = self._method, self._gauge.server
-        yield from (self._reset() if method.reset_output else self._read())
-        for number, length in _cycles(method.rounds):
-            task = Round(number, length, server.seed, server.federation.algorithm, self._gauge.classes)
-            # Each cycle numbers its rounds from 0, and would otherwise repeat the batches of the one before.
-            task = task._replace(seed=server.seed + server.traffic["rounds"], renew_statistics=not self.renewed)
-            if (tuned := (yield from server.round(self.model, task))) is None:
-                continue
-            self.model, self.renewed = tuned, True
-            yield from self._read()
-            if self._is_back:
-                yield from self._reset_if_needed()
-                if self._is_back and self._is_forgotten:
-                    return
-        yield from self._reset_if_needed()
-
-    @property
-    def _is_back(self) -> bool:
-        # With room to spare, as below: other rows will read a little differently.
-        return self.reading.drop <= self._method.max_drop / 2
-
-    @property
-    def _is_forgotten(self) -> bool:
-        return self.reading.class_accuracy <= self._method.max_class_accuracy / 4
-
-    def _reset_if_needed(self) -> Exchange[None]:
-        yield from self._confirm()
-        if self._method.reset_output is not False and not self._is_forgotten:
-            yield from self._reset()
-            yield from self._confirm()
-
-    def _confirm(self) -> Exchange[None]:
-        if self.reading.class_accuracy <= self._method.max_class_accuracy:
-            self.reading = yield from self._gauge.confirmed(self.model, self.reading)
-
-    def _reset(self) -> Exchange[None]:
-        self.model, self.reset = reset_outputs(self.model, self._gauge.statistics.inputs, self._gauge.classes), True
-        yield from self._read()
-
-    def _read(self) -> Exchange[None]:
-        self.reading = yield from self._gauge.read(self.model)
-        self.history.append({"round": self._gauge.server.traffic["rounds"], **_figures(self.reading)})
-
-
-def _cycles(rounds: int) -> Iterator[tuple[int, int]]:
-    """Each round's place in its run of the recipe's schedule, and that run's length."""
-    length = 2
-    while rounds:
-        length = rounds if rounds < 3 * length else length
-        yield from ((number, length) for number in range(length))
-        rounds, length = rounds - length, 2 * length
-
-
-def _figures(reading: Reading) -> dict[str, float]:
-    return {"class_accuracy": reading.class_accuracy, "accuracy": reading.accuracy, "accuracy_drop": reading.drop}

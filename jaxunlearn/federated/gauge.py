@@ -79,6 +79,8 @@ class Gauge:
             raise SolverError(" ".join(["No client sent usable statistics.", *server.refused[-1:]]))
         if missing := [label for label in classes if label not in np.flatnonzero(total.rows)]:
             raise RequestError(f"No client that answered holds the classes {listed(missing)}.")
+        if total.rows.sum() == total.rows[list(classes)].sum():
+            raise RequestError("The clients that answered hold no other class, which leaves nothing to train on.")
         if validation is not None and np.isin(model._targets(validation), classes).all():
             validation = None
         validated = {} if validation is None else _scored(model, validation, classes)
@@ -94,11 +96,13 @@ class Gauge:
         before = self._validated or self._panel
         return self._compared(before, before)._replace(class_accuracy=self._class_accuracy(self._panel.values()))
 
-    def read(self, model: FederatedModel) -> Exchange[Reading]:
+    def read(self, model: FederatedModel, *, among_others: bool = False) -> Exchange[Reading]:
+        """With `among_others`, the other classes' rows are scored as the original's were."""
+        without = self.classes if among_others else ()
         if self._validation is None:
-            now = yield from self._asked(model, list(self._panel), None)
+            now = yield from self._asked(model, list(self._panel), Survey(False, without))
             return self._compared(self._panel, now)._replace(on_clients=True)
-        reading = self._compared(self._validated, _scored(model, self._validation))
+        reading = self._compared(self._validated, _scored(model, self._validation, without))
         return (yield from self.confirmed(model, reading)) if math.isnan(reading.class_accuracy) else reading
 
     def confirmed(self, model: FederatedModel, reading: Reading) -> Exchange[Reading]:
@@ -106,18 +110,18 @@ class Gauge:
         if reading.on_clients:
             return reading
         holders = [name for name, report in self._panel.items() if report.rows[list(self.classes)].any()]
-        theirs = self._class_accuracy((yield from self._asked(model, holders, self.classes)).values())
+        theirs = self._class_accuracy(
+            (yield from self._asked(model, holders, Survey(False, only=self.classes))).values()
+        )
         worst = float(np.maximum(theirs, np.nan_to_num(reading.class_accuracy)))
         return reading._replace(class_accuracy=worst, on_clients=True)
 
-    def _asked(
-        self, model: FederatedModel, clients: list[str], only: tuple[int, ...] | None
-    ) -> Exchange[dict[str, Statistics]]:
+    def _asked(self, model: FederatedModel, clients: list[str], task: Survey) -> Exchange[dict[str, Statistics]]:
         """Those that drop out are asked again only while a forgotten class has no rows."""
         answers: dict[str, Statistics] = {}
         for _ in range(_ATTEMPTS):
             silent = [name for name in clients if name not in answers]
-            reports = yield from self.server.survey(model, silent, Survey(activations=False, only=only))
+            reports = yield from self.server.survey(model, silent, task)
             answers |= {report.client: report for report in reports if report.client in silent}
             if len(answers) == len(clients) or not math.isnan(self._class_accuracy(answers.values())):
                 break
@@ -144,7 +148,7 @@ def _sums(reports: Iterable[Statistics], classes: Any) -> tuple[np.ndarray, np.n
     return total[0], total[1]
 
 
-def _scored(model: FederatedModel, validation: Dataset, without: Sequence[int] = ()) -> dict[str, Statistics]:
+def _scored(model: FederatedModel, validation: Dataset, without: Sequence[int]) -> dict[str, Statistics]:
     return {"": client_statistics(model, validation, activations=False, without=without, most=1024)}
 
 

@@ -58,7 +58,9 @@ def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
         method = ClassPruning(ratio=0, rounds=1, reset_output=True)
         return bits(ju.unlearn(model, data, ONE, method, validation=VALIDATION).model)
 
-    shifted = ju.Dataset(DATA.x + 100 * (DATA.y == 1)[:, None, None, None].astype("f"), DATA.y, clients=DATA.clients, partial=True)
+    shifted = ju.Dataset(
+        DATA.x + 100 * (DATA.y == 1)[:, None, None, None].astype("f"), DATA.y, clients=DATA.clients, partial=True
+    )
     tainted = trained().replace(state=jax.tree.map(lambda leaf: leaf + 100, trained().state))
     assert unlearned(tainted, shifted) == unlearned(trained(), DATA)
 

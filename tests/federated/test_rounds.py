@@ -128,6 +128,7 @@ def test_updates_do_not_pile_up(monkeypatch):
         (lambda w: {**w, "params/head/bias": np.zeros(1)}, r"'params/head/bias' in the shape \(1,\), not \(4,\)"),
         (lambda w: {**w, "params/head/bias": np.full(4, np.nan)}, "NaN or infinity in 'params/head/bias'"),
         (lambda w: {**w, "params/head/bias": np.full(4, "1")}, "not as real numbers"),
+        (lambda w: {**w, "params/head/bias": np.full(4, 1e300)}, "too large for float32"),
         (lambda w: {**w, "extra": np.zeros(1)}, "'extra'"),
         (lambda w: dict(list(w.items())[1:]), "lacks 'params/first/bias'"),
     ],
