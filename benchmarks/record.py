@@ -22,7 +22,11 @@ def record(path: Path, figures: dict[str, Any], *packages: str) -> None:
 
 def peak_bytes() -> int:
     """The most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return bytes_of(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def bytes_of(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
