@@ -1,103 +1,170 @@
-"""What the cells of a table mean: numbers, categories, labels or keys. A column that could be read two ways raises."""
+"""One column as its distinct values, so that each is parsed once however many rows hold it."""
 
-import dataclasses
+import datetime
+import decimal
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.datasets.arrow import contiguous, from_numpy, matches, positions_in, pyarrow, strings, to_numpy
+
+OTHER_MARK = {".": ",", ",": "."}
+MARKERS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
 
 
-@dataclasses.dataclass(frozen=True)
-class Spelling:
-    """How a table writes its values.
+def number_pattern(mark: str) -> str:
+    """A number with this decimal mark, whose thousands the other mark, a space or an apostrophe may group."""
+    point, grouped = re.escape(mark), "|".join(rf"(?:[{each}]\d{{3}})+" for each in (OTHER_MARK[mark], _GROUPERS))
+    plain = rf"(?:\d+(?:{point}\d*)?|{point}\d+)(?:[eE][+-]?\d+)?"
+    return rf"[+−-]?(?:{plain}|[1-9]\d{{0,2}}(?:{grouped})(?:{point}\d*)?)"
+
+
+# A plain space is left out: "12 345" may as well be a postcode or a list.
+_GROUPERS = "\u00a0\u202f'’"
+
+
+def parsed(text: Any, mark: str) -> np.ndarray:
+    """Text that fits `number_pattern(mark)` as correctly rounded floats, with NaN for nulls."""
+    pc = pyarrow("compute")
+    if to_numpy(pc.match_substring_regex(text, rf"[^0-9eE+{mark}-]"), bool).any():
+        text = pc.replace_substring(pc.replace_substring_regex(text, f"[{OTHER_MARK[mark]}{_GROUPERS}]", ""), "−", "-")
+    return to_numpy(pc.replace_substring(text, ",", ".") if mark == "," else text, np.float64, np.nan)
+
+
+def spelled(values: np.ndarray) -> Any:
+    """The shortest text that gives these floats back: "7" for 7.0, and "" for NaN."""
+    pa, pc = pyarrow(), pyarrow("compute")
+    whole = (values == np.floor(values)) & (np.abs(values) < 2**63)
+    integers = from_numpy(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
+    text = pc.if_else(from_numpy(whole), integers, from_numpy(values, ~np.isnan(values)).cast(pa.string()))
+    return pc.coalesce(text, strings([""])[0])
+
+
+class Column:
+    """A column of any format. Every array here but `codes` has an entry for each distinct value.
 
     Attributes:
-        categorical: Columns to read as text whatever they hold.
-        missing: What stands for a missing value, besides an empty cell.
-        decimal: The decimal mark. None is a point, in a file where a point might group thousands instead.
+        codes: For each row, which distinct value it holds.
+        stored: The value where the file holds a number as such, to which no decimal mark applies, else NaN.
+        exact: Whether those numbers were integers or decimals, whose text has every digit.
+        unreadable: The type of a column that holds neither numbers nor text. It is an error only if it is read.
     """
 
-    categorical: Collection[str] = ()
-    missing: Collection[str] = ()
-    decimal: str | None = "."
+    def __init__(self, codes: np.ndarray, text: Any, stored: np.ndarray | None = None, *, exact: bool = False) -> None:
+        self.codes, self._text, self.exact = codes, text, exact
+        self.stored = np.full(len(text), np.nan) if stored is None else stored
+        self.unreadable: str | None = None
+        self._fits: dict[str, np.ndarray] = {}
 
-    def feature(self, cells: Any) -> np.ndarray:
-        """Floats with NaN where missing, or text with "" where missing."""
-        values = self._values(cells)
-        present = cells[values != ""] if values.dtype.kind == "U" else cells[:0]
-        # Prices, dates and decimal commas would otherwise each become a category.
-        if len(present) and cells.name not in self.categorical and present.str.contains(r"\d").all():
-            raise self._not_a_number(present, "every value in the column has digits")
-        return values
+    @classmethod
+    def from_arrow(cls, array: Any) -> "Column":
+        pa, pc = pyarrow(), pyarrow("compute")
+        if pa.types.is_dictionary(array.type):
+            array = array.cast(array.type.value_type)
+        kind = array.type
+        if pa.types.is_float16(kind):
+            array = array.cast(pa.float32())
+        elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+            try:
+                array = array.cast(pa.int64() if pa.types.is_duration(kind) else pa.string())
+            except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+                return cls._unreadable(array)
+        if pa.types.is_duration(kind):
+            return cls._unreadable(array.cast(kind))
+        encoded = pc.dictionary_encode(contiguous(array), null_encoding="encode")
+        codes, distinct = to_numpy(encoded.indices, np.int32), encoded.dictionary
+        if pa.types.is_floating(kind):
+            # By way of text, a float32 0.1 is the 0.1 that a CSV export of it would hold.
+            wide = distinct if pa.types.is_float64(kind) else distinct.cast(pa.string())
+            return cls(codes, None, to_numpy(wide, np.float64, np.nan))
+        text = distinct.cast(pa.string())
+        stored = to_numpy(text, np.float64, np.nan) if pa.types.is_integer(kind) or pa.types.is_decimal(kind) else None
+        if pa.types.is_decimal(kind) or pa.types.is_temporal(kind):
+            text = pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "")
+        return cls(codes, pc.utf8_trim_whitespace(pc.coalesce(text, strings([""])[0])), stored, exact=True)
 
-    def labels(self, cells: Any) -> np.ndarray:
-        self._require_present(cells)
-        values = self._values(cells)
-        whole = values.dtype.kind == "f" and (values == values.round()).all() and abs(values).max() < 2**53
-        return values.astype(np.int64) if whole else values
+    @classmethod
+    def _unreadable(cls, array: Any) -> "Column":
+        column = cls(to_numpy(array.is_valid(), np.int32), strings(["", "?"]))
+        column.unreadable = str(array.type)
+        return column
 
-    def keys(self, cells: Any) -> np.ndarray:
-        """Integers if that loses nothing, so "007" stays text."""
-        self._require_present(cells)
-        text = cells.to_numpy(dtype=str)
-        return text.astype(np.int64) if cells.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all() else text
+    @classmethod
+    def from_objects(cls, cells: Sequence[Any]) -> "Column":
+        """From Python values of any mix of types, as a workbook has."""
+        # The type is part of the key because True == 1.
+        typed = list(zip(map(type, cells), cells, strict=True))
+        code = {key: number for number, key in enumerate(dict.fromkeys(typed))}
+        stored = np.array([value if _is_number(value) else np.nan for _, value in code], dtype=np.float64)
+        numbers = spelled(stored).to_pylist()
+        text = [
+            n if isinstance(v, float | np.floating) else cell_text(v) for n, (_, v) in zip(numbers, code, strict=True)
+        ]
+        return cls(np.fromiter(map(code.__getitem__, typed), np.int32, len(typed)), strings(text), stored)
 
-    def _absent(self, cells: Any) -> np.ndarray:
-        return cells.isin(["", *self.missing]).to_numpy()
+    @cached_property
+    def text(self) -> Any:
+        """Stripped, and "" where the cell is empty. Floats are spelled only if their text is asked for."""
+        return spelled(self.stored) if self._text is None else self._text
 
-    def _require_present(self, cells: Any) -> None:
-        if (absent := self._absent(cells)).any():
-            raise InputError(f"{_where(cells[absent])} has no value. Fill it in, or remove the row.")
+    @cached_property
+    def native(self) -> np.ndarray:
+        return ~np.isnan(self.stored)
 
-    def _values(self, cells: Any) -> np.ndarray:
-        absent = self._absent(cells)
-        present = cells[~absent]
-        if cells.name not in self.categorical:
-            mark = re.escape(self.decimal or ".")
-            numeric = present.str.fullmatch(rf"[+-]?([0-9]+{mark}?[0-9]*|{mark}[0-9]+)([eE][+-]?[0-9]+)?")
-            if numeric.all():
-                if self.decimal is None:
-                    _require_decimal_point(present)
-                values = np.full(len(cells), np.nan)
-                values[~absent] = present.str.replace(",", ".").to_numpy(dtype=float)
-                if np.isinf(values).any():
-                    raise InputError(f"{_where(cells[np.isinf(values)])} is too large a number. Correct it.")
-                return values
-            if numeric.any():
-                raise self._not_a_number(present[~numeric], f"row {present[numeric].index[0]} holds one")
-            _require_one_spelling(present)
-        return np.where(absent, "", cells.to_numpy(dtype=str))
+    @cached_property
+    def empty(self) -> np.ndarray:
+        if self._text is None:
+            return ~self.native
+        return to_numpy(pyarrow("compute").binary_length(self.text), np.int32) == 0
 
-    def _not_a_number(self, cells: Any, evidence: str) -> InputError:
-        other_mark = "." if self.decimal == "," else ","
-        advice = "Write plain numbers, list the value in data.missing, or the column in data.categorical or data.drop."
-        if re.fullmatch(rf"[+-]?\d*{re.escape(other_mark)}\d+", cells.iloc[0]):
-            advice = f'If {other_mark!r} is the decimal mark, set data.decimal = "{other_mark}"; if not, remove it.'
-        return InputError(f"{_where(cells)}: {cells.iloc[0]!r} is not a number, but {evidence}. {advice}")
+    @cached_property
+    def marker(self) -> np.ndarray:
+        """The values that are missing if the column is numeric."""
+        if self._text is None:
+            return self.empty
+        return positions_in(pyarrow("compute").ascii_lower(self.text), MARKERS) >= 0
 
+    def fits(self, mark: str) -> np.ndarray:
+        """The values that are numbers if this is the decimal mark."""
+        if mark not in self._fits:
+            written = not (self.native | self.empty).all()
+            self._fits[mark] = self.native | matches(self.text, number_pattern(mark)) if written else self.native
+        return self._fits[mark]
 
-def _require_decimal_point(cells: Any) -> None:
-    dotted = cells[cells.str.contains(".", regex=False)]
-    if len(dotted) and dotted.str.fullmatch(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}").all():
-        raise InputError(
-            f"{_where(dotted)}: in a file with semicolons, the point in {dotted.iloc[0]!r} may group thousands. "
-            'If it does, remove it; if not, set data.decimal = ".".'
+    @cached_property
+    def numeric(self) -> np.ndarray:
+        return self.fits(".") | self.fits(",")
+
+    def holding(self, mark: str) -> np.ndarray:
+        """The numbers that are written with this character."""
+        written = self.numeric & ~self.native
+        return (
+            written & to_numpy(pyarrow("compute").match_substring(self.text, mark), bool) if written.any() else written
         )
 
+    def first(self, chosen: np.ndarray) -> int:
+        """The position of the first row that holds one of the chosen values."""
+        return int(chosen[self.codes].argmax())
 
-def _require_one_spelling(cells: Any) -> None:
-    distinct = cells.drop_duplicates()
-    folded = distinct.str.normalize("NFKC").str.casefold().str.replace(r"\s+", " ", regex=True)
-    if folded.duplicated().any():
-        twins = distinct[folded == folded[folded.duplicated()].iloc[0]]
-        raise InputError(
-            f"{_where(twins[1:])}: {twins.iloc[1]!r} is spelt {twins.iloc[0]!r} in row {twins.index[0]}. "
-            "Use one spelling or, if they do differ, list the column in data.categorical."
-        )
+    def cell(self, position: int) -> str:
+        return self.text[int(self.codes[position])].as_py()
 
 
-def _where(cells: Any) -> str:
-    return f"Row {cells.index[0]}, column {cells.name!r}"
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | decimal.Decimal | np.integer | np.floating) and not isinstance(value, bool)
+
+
+def cell_text(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, float):
+        return spelled(np.array([value]))[0].as_py()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value).strip()

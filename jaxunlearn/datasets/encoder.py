@@ -1,75 +1,181 @@
 """Named columns to a matrix, with every statistic taken from the training rows."""
 
-from collections.abc import Mapping
+import dataclasses
+import math
+from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.datasets.arrow import positions_in, pyarrow, to_numpy
 from jaxunlearn.datasets.text import suggestion
 
 MOST_CATEGORIES = 1_000
-MOST_VALUES = 2**29
+MOST_VALUES = 2**30
 
 
+@dataclasses.dataclass(frozen=True)
 class Encoder:
-    """Standardises numbers and one-hot encodes text. A missing value or an unseen category becomes zeros."""
+    """Standardises numbers and one-hot encodes text. A missing value or an unseen category becomes zeros.
 
-    def __init__(self, training: Mapping[str, np.ndarray]) -> None:
-        self._categories: dict[str, np.ndarray] = {}
-        self._scales: dict[str, tuple[float, float]] = {}
-        self.positions: dict[str, range] = {}
-        self.width = 0
-        for name, values in training.items():
-            if values.dtype.kind == "U":
-                self._categories[name] = _categories(name, values)
-            else:
-                self._scales[name] = _scale(name, values)
-            count = len(self._categories[name]) if name in self._categories else 1
-            self.positions[name] = range(self.width, self.width + count)
-            self.width += count
+    Attributes:
+        scales: The mean and standard deviation of each numeric column. A constant column has deviation 1.
+        categories: The sorted values of each text column.
+        positions: Where each column is in the matrix. One with no values takes no room, and has neither of the above.
+    """
 
-    def encode(self, columns: Mapping[str, np.ndarray]) -> np.ndarray:
-        rows = len(next(iter(columns.values())))
-        if rows * self.width > MOST_VALUES:
+    scales: dict[str, tuple[float, float]]
+    categories: dict[str, tuple[str, ...]]
+    positions: dict[str, range]
+
+    @classmethod
+    def fit(cls, features: Any) -> "Encoder":
+        """From a pyarrow Table of float64 and string columns."""
+        scales, categories = {}, {}
+        for name, column in zip(features.column_names, features.columns, strict=True):
+            if _is_text(column):
+                if found := _categories(name, column):
+                    categories[name] = found
+            elif len(known := (values := _numbers(name, column))[~np.isnan(values)]):
+                scales[name] = _scale(known)
+        return cls._laid_out(features.column_names, scales, categories)
+
+    @classmethod
+    def _laid_out(
+        cls, names: list[str], scales: dict[str, tuple[float, float]], categories: dict[str, tuple[str, ...]]
+    ) -> "Encoder":
+        positions, end = {}, 0
+        for name in names:
+            positions[name] = range(end, end := end + (1 if name in scales else len(categories.get(name, ()))))
+        return cls(scales, categories, positions)
+
+    @property
+    def width(self) -> int:
+        return sum(map(len, self.positions.values()))
+
+    def encode(self, features: Any, *, sparse: bool = False) -> Any:
+        """A float64 array, or a CSR matrix with sorted indices and no stored zeros."""
+        names, rows = [name for name, place in self.positions.items() if place], features.num_rows
+        if rows * (width := len(names) if sparse else self.width) > MOST_VALUES:
             raise InputError(
-                f"{rows:,} rows of {self.width:,} encoded columns are over the limit of {MOST_VALUES:,} values. "
-                "List some columns in data.drop, or use a sparse .npz file."
+                f"{rows:,} rows of {width:,} encoded columns are over the limit of {MOST_VALUES:,} values. "
+                "List some columns under drop, those with many categories first."
             )
-        return np.hstack([self._block(name, columns[name]) for name in self.positions], dtype=np.float64)
+        if sparse:
+            return self._sparse(features, names)
+        matrix, each = np.zeros((rows, width)), np.arange(rows)
+        for name in names:
+            indices, values = self._entries(features, name)
+            matrix[each, indices] = values
+        return matrix
+
+    def _sparse(self, features: Any, names: list[str]) -> Any:
+        from scipy.sparse import csr_matrix  # slow to import, and not every command needs it
+
+        shape = features.num_rows, len(names)
+        indices, values = np.empty(shape, np.int32), np.empty(shape)
+        for number, name in enumerate(names):
+            indices[:, number], values[:, number] = self._entries(features, name)
+        starts = np.arange(shape[0] + 1) * shape[1]
+        matrix = csr_matrix((values.ravel(), indices.ravel(), starts), shape=(shape[0], self.width))
+        matrix.eliminate_zeros()
+        return matrix
+
+    def _entries(self, features: Any, name: str) -> tuple[Any, np.ndarray]:
+        """The one position that a column may fill in each row, and the value there."""
+        if name not in features.column_names:
+            raise InputError(f"The table has no column {name!r}. {suggestion(name, features.column_names)}")
+        start = self.positions[name].start
+        if name in self.scales:
+            return start, self._standardised(name, _numbers(name, features[name]))
+        codes = self._codes(name, features[name])
+        return start + np.maximum(codes, 0), codes >= 0
+
+    def _codes(self, name: str, column: Any) -> np.ndarray:
+        if column.null_count == len(column):
+            return np.full(len(column), -1)
+        if not _is_text(column):
+            raise InputError(f"Column {name!r} holds categories, so it must be text, not {column.type}.")
+        return positions_in(column, self.categories[name])
+
+    def _standardised(self, name: str, values: np.ndarray) -> np.ndarray:
+        mean, deviation = self.scales[name]
+        # Halving is exact, and keeps the difference of two vast numbers finite.
+        unit = 0.5 if deviation > 1 else 1.0
+        with np.errstate(over="ignore"):
+            scores = (values * unit - mean * unit) / (deviation * unit)
+        if (far := np.isinf(scores)).any():
+            raise InputError(f"Column {name!r} has {values[far][0]:g}, too far from its mean of {mean:g} to scale.")
+        return np.where(np.isnan(values), 0.0, scores)
+
+    def unseen(self, features: Any) -> dict[str, int]:
+        """For each column that has any, how many rows hold a category that no training row did."""
+        counts = {
+            name: int((self._codes(name, features[name]) < 0).sum()) - features[name].null_count
+            for name in self.categories
+        }
+        return {name: count for name, count in counts.items() if count}
 
     def encode_value(self, name: str, value: float | str) -> np.ndarray:
         """The entries at `positions[name]` for one value in the table's own units; "" is a missing value."""
-        if value == "":
+        if value == "" or not self.positions[name]:
             return np.zeros(len(self.positions[name]))
-        if name in self._categories:
-            value = str(value)
-            if value not in self._categories[name]:
-                hint = suggestion(value, self._categories[name].tolist())
-                raise InputError(f'No training row has {value!r} in column {name!r}. {hint} To erase it, use "".')
-        elif isinstance(value, str):
-            raise InputError(f'Column {name!r} holds numbers, not {value!r}. Give a number, or "" to erase it.')
-        return self._block(name, np.array([value]))[0]
+        if name in self.scales:
+            if isinstance(value, str):
+                raise InputError(f'Column {name!r} holds numbers, not {value!r}. Give a number, or "" to erase it.')
+            return self._standardised(name, np.array([value], np.float64))
+        known, text = self.categories[name], value if isinstance(value, str) else str(value).removesuffix(".0")
+        if text not in known:
+            hint = suggestion(text, known)
+            raise InputError(f'No training row has {text!r} in column {name!r}. {hint} To erase it, use "".')
+        return np.array([each == text for each in known], np.float64)
 
-    def _block(self, name: str, values: np.ndarray) -> np.ndarray:
-        if name in self._categories:
-            return values[:, None] == self._categories[name]
-        mean, deviation = self._scales[name]
-        return np.where(np.isnan(values), 0.0, (values - mean) / deviation)[:, None]
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "columns": list(self.positions),
+            "scales": {name: list(scale) for name, scale in self.scales.items()},
+            "categories": {name: list(values) for name, values in self.categories.items()},
+        }
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Encoder":
+        scales = {name: (float(mean), float(deviation)) for name, (mean, deviation) in saved["scales"].items()}
+        return cls._laid_out(saved["columns"], scales, {name: tuple(v) for name, v in saved["categories"].items()})
 
 
-def _categories(name: str, values: np.ndarray) -> np.ndarray:
-    found = np.unique(values[values != ""])
+def _is_text(column: Any) -> bool:
+    return column.type in (pyarrow().string(), pyarrow().large_string())
+
+
+def _numbers(name: str, column: Any) -> np.ndarray:
+    if column.null_count == len(column):
+        return np.full(len(column), np.nan)
+    if column.type != pyarrow().float64():
+        raise InputError(f"Column {name!r} must hold float64 numbers, not {column.type}.")
+    values = to_numpy(column, np.float64, np.nan)
+    if np.isinf(values).any():
+        raise InputError(f"Column {name!r} has an infinite value. Correct it, or leave it empty.")
+    return values
+
+
+def _categories(name: str, column: Any) -> tuple[str, ...]:
+    found = column.unique().drop_null()
     if len(found) > MOST_CATEGORIES:
         raise InputError(
-            f"Column {name!r} has {len(found):,} different values ({listed(found, 3)}), over the limit of "
-            f"{MOST_CATEGORIES:,} categories. Name it as data.id or data.subject, or list it in data.drop."
+            f"Column {name!r} has {len(found):,} different values (such as {listed(found[:3].to_pylist())}), over the "
+            f"limit of {MOST_CATEGORIES:,} categories. Give it as id or subject, or list it under drop."
         )
-    return found
+    return tuple(sorted(found.to_pylist()))
 
 
-def _scale(name: str, values: np.ndarray) -> tuple[float, float]:
-    known = values[~np.isnan(values)]
-    if not len(known):
-        raise InputError(f"Column {name!r} is empty in every training row. List it in data.drop.")
-    # A constant column's deviation is rounding error, not always 0.
-    return known.mean(), known.std() if np.ptp(known) else 1.0
+def _scale(values: np.ndarray) -> tuple[float, float]:
+    # A constant column's computed deviation would be rounding error, not always 0.
+    if values.min() == values.max():
+        return float(values[0]), 1.0
+    # Dividing by a power of two is exact, and the squares then neither overflow nor vanish.
+    _, exponent = math.frexp(np.abs(values).max())
+    scaled = np.ldexp(values, -exponent)
+    mean = scaled.mean()
+    mean += (scaled - mean).mean()
+    deviation = math.sqrt(np.square(scaled - mean).mean())
+    return math.ldexp(mean, exponent), max(math.ldexp(deviation, exponent), math.ulp(0.0))

@@ -1,101 +1,128 @@
-"""CSV files as cells of text. `columns.py` decides what the cells mean."""
+"""The one reader of tables, whatever their format. `cells.py` decides what the cells mean."""
 
-import csv
-import io
-import itertools
-from collections import Counter
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.extras import require_extra
-from jaxunlearn.datasets.text import read_text, suggestion
+from jaxunlearn.datasets import frames, workbooks
+from jaxunlearn.datasets.cells import Cells, Spelling
+from jaxunlearn.datasets.delimited import UNSPLIT, Delimited
+from jaxunlearn.datasets.headers import Line, best_header, find_name, given_header, no_header
+from jaxunlearn.datasets.workbooks import Sheet
 
-MOST_BYTES = 2**28
-MOST_COLUMNS = 20_000
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50
+__all__ = ["Cells", "Spelling", "find_name", "read_keys", "read_table"]
+
+_PLAIN = Spelling()
 
 
-def read_table(path: Path, *, target: str, names: Sequence[str] | None = None) -> tuple[Any, str]:
-    """A DataFrame of stripped text, indexed by the row numbers that a spreadsheet would show, and the separator.
+def read_table(source: Any, *, expect: Sequence[str], spelling: Spelling = _PLAIN) -> Cells:
+    """Read a table.
 
-    The header is the first line that has `target` as a field, which also settles the separator and passes over
-    any title. A file with no header needs `names`.
+    Args:
+        source: A pyarrow Table, a pandas DataFrame, a mapping of names to columns, or a path. A path that does not
+            end as Parquet or a workbook does is delimited text.
+        expect: Names that the header may have. In a text file or a sheet, the header is the line with the most of
+            them, which settles the separator and passes over any title.
+        spelling: What the file cannot say for itself.
     """
-    pandas = require_extra("pandas", "tables")
-    text = read_text(path, most_bytes=MOST_BYTES)
-    lines = list(itertools.islice(io.StringIO(text), _HEADER_WITHIN))
-    if not text.strip():
-        raise InputError(f"{path} is empty.")
-    try:
-        skipped, separator, header = _header(lines, target) if names is None else _layout(lines, names)
-        if len(header) > MOST_COLUMNS:
-            raise InputError(f"it has {len(header):,} columns, over the limit of {MOST_COLUMNS:,}. Use a .npz file.")
-        # Stand-ins for the lines above the data fix the width and keep the line numbers in errors true.
-        width = separator.join("x" * len(header))
-        cells = pandas.read_csv(
-            io.StringIO(f"{width}\n" * skipped + text[sum(map(len, lines[:skipped])) :]),
-            sep=separator,
-            header=None,
-            dtype=object,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            engine="python",  # the C parser pads a short row in silence
-        )
-        cells.index += 1
-        return _tidied(cells.iloc[skipped:], header), separator
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (csv.Error, pandas.errors.ParserError) as error:
-        advice = "Look for a value that holds the separator without quotes, or a quote that is not closed."
-        raise InputError(f"{path} is not valid CSV: {error}. {advice}") from error
+    if isinstance(source, str | os.PathLike):
+        source = Path(source)
+    suffix = source.suffix.lower() if isinstance(source, Path) else None
+    where = "The table" if suffix is None else str(source)
+    if spelling.sheet is not None and suffix not in workbooks.SUFFIXES:
+        raise InputError(f"{where} is not a workbook, so it has no sheet {spelling.sheet!r}. Omit sheet.")
+    if suffix is None or suffix in frames.SUFFIXES:
+        if spelling.columns is not None:
+            raise InputError(f"{where} names its own columns. columns is for files without a header: omit it.")
+        names, columns = frames.read_frame(source, where)
+        return Cells(where, names, columns, np.arange(len(columns[0].codes)) + 1, spelling)
+    pages = _pages(source, spelling.sheet)
+    if spelling.columns is not None:
+        page = _only(source, pages, "that are not empty", "Choose one with sheet.")
+        return _cells(page, given_header(page.source, page.top, spelling.columns), spelling)
+    headers = {page: header for page in pages if (header := best_header(page.top, expect))}
+    if not headers:
+        raise no_header(where, [line for page in pages for line in page.top], expect)
+    page = _only(source, list(headers), "with a matching header", "Choose one with sheet.")
+    return _cells(page, headers[page], spelling)
 
 
-def _fields(line: str, separator: str) -> list[str]:
-    return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+def read_keys(path: str | os.PathLike[str], names: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Read one key a line, or a table whose header has one of `names`. Returns that name, if any, and the keys.
+
+    A line that may be a title or a header but is not clearly one is kept: an unknown key gets noticed, and a person
+    who was passed over does not.
+    """
+    path = Path(path)
+    if path.suffix.lower() in frames.SUFFIXES:
+        return _key_column(read_table(path, expect=names), names)
+    page = _only(path, _pages(path, None), "that are not empty", "Save the list as a file of its own.")
+    header = best_header(page.top, names)
+    if header is None or (len(header.filled) == 1 and header.row > page.top[0].row):
+        return None, _bare_keys(page, names)
+    name, keys = _key_column(_cells(page, header, _PLAIN), names)
+    return name, _keys_above(page, header, keys) + keys
 
 
-def _header(lines: list[str], target: str) -> tuple[int, str, list[str]]:
-    splits = [(number, each, _fields(line, each)) for number, line in enumerate(lines, 1) for each in _SEPARATORS]
-    for number, separator, fields in splits:
-        if target in fields and sum(map(bool, fields)) > 1:
-            return number, separator, fields
-    widest = max((fields for *_, fields in splits), key=len)
-    raise InputError(
-        f"no header in the first {_HEADER_WITHIN} lines has the target {target!r} among other columns, separated by "
-        f"commas, semicolons, tabs or bars. {suggestion(target, widest)} If there is no header, set data.columns."
-    )
+def _pages(path: Path, sheet: str | None) -> list[Delimited | Sheet]:
+    is_workbook = path.suffix.lower() in workbooks.SUFFIXES
+    pages: Sequence[Delimited | Sheet] = workbooks.read_sheets(path, sheet) if is_workbook else [Delimited(path)]
+    if filled := [page for page in pages if page.top]:
+        return filled
+    raise InputError(f"{pages[0].source if len(pages) == 1 else path} is empty.")
 
 
-def _layout(lines: list[str], names: Sequence[str]) -> tuple[int, str, list[str]]:
-    number, first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))
-    separator = max(_SEPARATORS, key=lambda each: len(_fields(first, each)) == len(names))
-    fields = _fields(first, separator)
-    if len(fields) != len(names):
-        raise InputError(f"data.columns has {len(names)} names, but row {number} has {len(fields)} fields.")
-    if {field.casefold() for field in fields} & {name.casefold() for name in names}:
-        raise InputError(f"row {number} looks like a header. data.columns is for files without one: leave it out.")
-    return number - 1, separator, list(names)
+def _only(path: Path, pages: Sequence[Delimited | Sheet], which: str, advice: str) -> Delimited | Sheet:
+    if len(pages) > 1:
+        names = [page.name for page in pages if isinstance(page, Sheet)]
+        raise InputError(f"{path} has {len(pages)} sheets {which}: {listed(names)}. {advice}")
+    return pages[0]
 
 
-def _tidied(cells: Any, header: list[str]) -> Any:
-    present = cells.notna().to_numpy()
-    cells = cells.fillna("").map(str.strip)
-    filled = (cells != "").to_numpy()
-    named = [bool(name) for name in header]
-    if (short := filled.any(axis=1) & ~present[:, named].all(axis=1)).any():
-        row = short.argmax()
+def _cells(page: Delimited | Sheet, header: Line, spelling: Spelling) -> Cells:
+    # Spreadsheets write semicolons where the comma is the decimal mark.
+    return Cells(page.source, header.fields, *page.below(header), spelling, "," if header.separator == ";" else ".")
+
+
+def _key_column(cells: Cells, names: Sequence[str]) -> tuple[str, list[str]]:
+    found = {cells.find(name): name for name in reversed(names) if cells.has(name)}
+    if not found:
+        raise InputError(f"{cells.source} has none of the columns {listed(names)}, only {listed(cells.names, 15)}.")
+    if len(found) > 1:
         raise InputError(
-            f"row {cells.index[row]} has {present[row].sum()} of the {sum(named)} fields: "
-            f"{listed(cells.iloc[row][present[row]], 3)}. Complete or remove it."
+            f"{cells.source} has both {' and '.join(map(repr, reversed(found)))}, so it is not clear which says "
+            "what to erase. Keep one of these columns."
         )
-    if unnamed := [number + 1 for number, name in enumerate(header) if not name and filled[:, number].any()]:
-        raise InputError(f"column {listed(unnamed)} has values but no name. Name it in the header, or remove it.")
-    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise InputError(f"the column names {listed(repeated)} are repeated. Rename one of each.")
-    if not filled.any():
-        raise InputError("it has no rows under the header.")
-    return cells.set_axis(header, axis=1).loc[filled.any(axis=1), named]
+    ((column, name),) = found.items()
+    return name, cells.keys(column).to_pylist()
+
+
+def _bare_keys(page: Delimited | Sheet, names: Sequence[str]) -> list[str]:
+    first = page.top[0]
+    if isinstance(page, Sheet) and len(first.fields) > 1:
+        raise InputError(
+            f"{page.source} has several columns, and no header with one of {listed(names)}. "
+            "Name the column of keys, or remove the others."
+        )
+    return _cells(page, Line(first.row - 1, ["key"], UNSPLIT), _PLAIN).keys("key").to_pylist()
+
+
+def _keys_above(page: Delimited | Sheet, header: Line, keys: list[str]) -> list[str]:
+    """The lines above a header that could be keys. A title is clearly one if it has spaces and no key does."""
+    # A line's split at the header's separator comes after its unsplit reading, and replaces it.
+    above = {
+        line.row: line for line in page.top if line.row < header.row and line.separator in (UNSPLIT, header.separator)
+    }
+    spaced = any(" " in key for key in keys)
+    doubtful = [line for line in above.values() if spaced or not any(" " in field for field in line.filled)]
+    for line in doubtful:
+        if len(line.filled) > 1:
+            raise InputError(
+                f"{page.source}: row {line.row} is above the header in row {header.row}, but may name someone. "
+                "Move it under the header or, if it is a title, remove it."
+            )
+    return [line.filled[0] for line in doubtful if not line.filled[0].startswith("sep=")]

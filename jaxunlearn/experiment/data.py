@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 import sklearn.datasets
@@ -12,10 +12,9 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.keys import is_text
 from jaxunlearn.datasets.arrays import read_array
-from jaxunlearn.datasets.columns import Spelling
+from jaxunlearn.datasets.arrow import from_numpy, matches, pyarrow, to_numpy
 from jaxunlearn.datasets.encoder import Encoder
-from jaxunlearn.datasets.tables import read_table
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.datasets.tables import Cells, Spelling, read_table
 from jaxunlearn.experiment.images import Images
 from jaxunlearn.experiment.section import Section, Share
 from jaxunlearn.experiment.split import Named, Split, unseen_masks
@@ -80,7 +79,7 @@ class Arrays(ArrayFiles):
 
 
 class Table(Section):
-    """A CSV file."""
+    """A CSV, Parquet or Excel file."""
 
     kind: Literal["table"]
     path: str
@@ -92,37 +91,50 @@ class Table(Section):
     categorical: list[str] = Field(default_factory=list)
     missing: list[str] = Field(default_factory=list)
     decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
     holdout: Share = 0.2
     validation: Share | None = None
     unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
-        cells, separator = read_table(folder / self.path, target=self.target, names=self.columns)
+        columns = None if self.columns is None else tuple(self.columns)
+        spelling = Spelling(columns, tuple(self.categorical), tuple(self.missing), self.decimal, self.sheet)
         apart = [name for name in (self.target, self.id, self.subject, *self.drop) if name is not None]
-        for name in (*apart, *self.categorical):
-            if name not in cells:
-                raise InputError(f"{self.path} has no column {name!r}. {suggestion(name, cells)}")
+        cells = read_table(folder / self.path, expect=[*apart, *self.categorical], spelling=spelling)
+        apart, categorical = list(map(cells.find, apart)), list(map(cells.find, self.categorical))
 
-        spelling = Spelling(self.categorical, self.missing, self.decimal or (None if separator == ";" else "."))
-        y = spelling.labels(cells[self.target])
-        ids = np.arange(len(cells)) if self.id is None else spelling.keys(cells[self.id])
-        subjects = None if self.subject is None else spelling.keys(cells[self.subject])
-        inputs = {name: spelling.feature(cells[name]) for name in cells if name not in apart}
+        y = _targets(cells, self.target, cells.find(self.target) in categorical)
+        ids = np.arange(len(cells)) if self.id is None else _keys(cells.keys(self.id))
+        subjects = None if self.subject is None else _keys(cells.keys(self.subject))
+        inputs = {name: cells.feature(name) for name in cells.names if name not in apart}
         if not inputs:
             raise InputError(f"{self.path} has no input column besides {listed(apart)}. Drop fewer.")
-        _log_reading(inputs)
+        features = pyarrow().table(inputs)
 
         held, tuning = unseen_masks(self.holdout, self.validation, ids, subjects, named, seed)
-        encoder = Encoder({name: values[~held & ~tuning] for name, values in inputs.items()})
-        data = Dataset(encoder.encode(inputs), y, ids=ids, subjects=subjects)
+        encoder = Encoder.fit(features.filter(from_numpy(~held & ~tuning)))
+        if empty := [name for name, place in encoder.positions.items() if not place]:
+            raise InputError(f"Column {listed(empty)} is empty in every training row. List it under drop.")
+        if encoder.categories:
+            log.info("Read as categories: %s", listed(encoder.categories, 20))
+        if gaps := [name for name in encoder.scales if inputs[name].null_count]:
+            log.info("Missing numbers take the training mean in: %s", listed(gaps, 20))
+        data = Dataset(encoder.encode(features), y, ids=ids, subjects=subjects)
         return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows, encoder)
 
 
-def _log_reading(inputs: dict[str, np.ndarray]) -> None:
-    if text := [name for name, values in inputs.items() if values.dtype.kind == "U"]:
-        log.info("Read as categories: %s", listed(text, 20))
-    if gaps := [name for name, values in inputs.items() if name not in text and np.isnan(values).any()]:
-        log.info("Missing numbers take the training mean in: %s", listed(gaps, 20))
+def _targets(cells: Cells, name: str, categorical: bool) -> np.ndarray:
+    """Numbers if the column holds them, since the model may be a regression, and integers if they are whole."""
+    labels = cells.labels(name)
+    if categorical or not cells.holds_numbers(name):
+        return np.array(labels.to_pylist())
+    values = to_numpy(cells.numbers(name), np.float64)
+    return values.astype(np.int64 if (values == values.round()).all() and abs(values).max() < 2**53 else np.float64)
+
+
+def _keys(text: Any) -> np.ndarray:
+    """Integers if that loses nothing, so "007" stays text."""
+    return to_numpy(text, np.int64) if matches(text, r"0|-?[1-9]\d{0,17}").all() else np.array(text.to_pylist())
 
 
 DataKind: TypeAlias = Annotated[Bundled | Arrays | Table | Images, Field(discriminator="kind")]

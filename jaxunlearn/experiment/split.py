@@ -12,7 +12,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.keys import Index, among, as_keys
 from jaxunlearn.datasets.encoder import Encoder
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.datasets.headers import find_name
 
 
 class Named(NamedTuple):
@@ -104,13 +104,13 @@ class Split:
     def positions(self, column: int | str) -> Sequence[int]:
         """Where a column is in x. A table's text column takes a position for each category."""
         if self.encoder:
-            if str(column) not in self.encoder.positions:
-                hint = suggestion(str(column), self.encoder.positions)
-                raise InputError(f"{column!r} is not an input column of the table. {hint}")
-            return self.encoder.positions[str(column)]
+            return self.encoder.positions[self._name(column)]
         if not str(column).isdecimal() or int(column) not in self.columns:
             raise InputError(f"{column!r} is not a column: they are numbered 0 to {len(self.columns) - 1}.")
         return [int(column)]
+
+    def _name(self, column: int | str) -> str:
+        return find_name(str(column), map(str, self.columns), "The model's input")
 
     def corrected(self, ids: Sequence[Any], values: Mapping[str, float | str]) -> np.ndarray:
         """The inputs of those training rows, had they held `values`."""
@@ -120,7 +120,7 @@ class Split:
             positions = self.positions(column)
             if not self.encoder and isinstance(value, str):
                 raise InputError(f"Column {column} holds numbers, not {value!r}.")
-            x[:, positions] = self.encoder.encode_value(column, value) if self.encoder else value
+            x[:, positions] = self.encoder.encode_value(self._name(column), value) if self.encoder else value
         return _scaled(x, self.unit_rows)
 
 

@@ -1,0 +1,58 @@
+"""Between pyarrow and NumPy by their buffers. pyarrow's own conversions import pandas, which slows every start."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxunlearn.datasets.extras import require_extra
+
+
+def pyarrow(part: str = "") -> Any:
+    """pyarrow, or a module of it such as "compute"."""
+    package = require_extra("pyarrow", "tables")
+    return require_extra(f"pyarrow.{part}", "tables") if part else package
+
+
+def contiguous(array: Any) -> Any:
+    pa = pyarrow()
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    return pa.concat_arrays(array.chunks or [pa.nulls(0, array.type)])
+
+
+def to_numpy(array: Any, dtype: type, missing: float = 0) -> np.ndarray:
+    """The values of a numeric or Boolean array, with `missing` for nulls. The result may be a read-only view."""
+    pa = pyarrow()
+    if not len(array):
+        return np.empty(0, dtype)
+    array = contiguous(array).cast(pa.uint8() if dtype is bool else pa.from_numpy_dtype(dtype), safe=False)
+    values: np.ndarray = np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
+    return np.where(to_numpy(array.is_valid(), bool), values, dtype(missing)) if array.null_count else values
+
+
+def from_numpy(values: np.ndarray, present: np.ndarray | None = None) -> Any:
+    pa = pyarrow()
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+    validity = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(data)])
+
+
+def strings(values: Iterable[str]) -> Any:
+    return binary([value.encode() for value in values]).view(pyarrow().string())
+
+
+def binary(values: list[bytes]) -> Any:
+    pa = pyarrow()
+    offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+    return pa.Array.from_buffers(pa.binary(), len(values), [None, *map(pa.py_buffer, (offsets, b"".join(values)))])
+
+
+def matches(text: Any, pattern: str) -> np.ndarray:
+    """Which values match the whole of an RE2 pattern, in time linear in their length."""
+    return to_numpy(pyarrow("compute").match_substring_regex(text, f"^(?:{pattern})$"), bool)
+
+
+def positions_in(text: Any, choices: Iterable[str]) -> np.ndarray:
+    """Where each value is among the choices, or -1."""
+    return to_numpy(pyarrow("compute").index_in(text, value_set=strings(choices)), np.int32, -1)
