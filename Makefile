@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint install peers
+.PHONY: demo test lint docs install peers
 
 demo: install
 	$(BIN)/jaxunlearn demo
@@ -17,6 +17,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs:
+	$(PYTHON) docs/make_api.py
 
 install: $(INSTALLED)
 
