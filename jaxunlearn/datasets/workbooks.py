@@ -28,7 +28,7 @@ class Sheet:
 
     def __init__(self, path: Path, sheet: Any) -> None:
         self.name, self.source, self._sheet = sheet.name, f"{path} (sheet {sheet.name!r})", sheet
-        self._start, _ = sheet.start or (0, 0)
+        self._start: int = sheet.start[0] if sheet.start else 0
         limits.require_within(self.source, sheet.height * sheet.width, limits.MOST_WORKBOOK_CELLS, "cells", _SMALLER)
         rows = enumerate(sheet.to_python(nrows=HEADER_WITHIN), self._start + 1)
         self.top = [line for row, cells in rows if (line := Line(row, list(map(cell_text, cells)))).filled]

@@ -1,12 +1,19 @@
+import csv
+import datetime
+import io
 import sys
 
-import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.datasets import tables
-from jaxunlearn.datasets.columns import Spelling
+from jaxunlearn.datasets import limits
+from jaxunlearn.datasets.tables import Spelling, find_name, read_keys, read_table
 
+pa = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
+openpyxl = pytest.importorskip("openpyxl")
 pandas = pytest.importorskip("pandas")
 
 PLAIN = "city,income,label\nKöln,1.5,yes\nNA,-20,no\n"
@@ -15,11 +22,15 @@ PLAIN = "city,income,label\nKöln,1.5,yes\nNA,-20,no\n"
 def read(tmp_path, content, **options):
     path = tmp_path / "table.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return tables.read_table(path, target="label", **options)[0]
+    return read_table(path, expect=["label"], spelling=Spelling(**options))
 
 
-def column(*cells):
-    return pandas.Series(cells, index=range(2, len(cells) + 2), name="c")
+def column(*cells, **options):
+    return read_table({"c": list(cells)}, expect=["c"], spelling=Spelling(**options))
+
+
+def places(cells):
+    return [cells.place(position) for position in range(len(cells))]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +40,8 @@ def column(*cells):
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         PLAIN.replace(",", ";"),
         PLAIN.replace(",", "\t"),
+        PLAIN.replace(",", ";").replace(".", ",").replace("label", "LABEL"),
+        PLAIN.replace("label", "label,").replace("no", "no,"),
         PLAIN.replace(",", " , "),
         PLAIN.replace("\n", ",,\n") + ",,,,\n\n",
         "Export, May 2024, all, regions\n\n" + PLAIN,
@@ -36,14 +49,15 @@ def column(*cells):
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):
-    expected = {"city": ["Köln", "NA"], "income": ["1.5", "-20"], "label": ["yes", "no"]}
-    assert read(tmp_path, content).to_dict("list") == expected
+    expected = {"city": ["Köln", "NA"], "income": [1.5, -20], "label": ["yes", "no"]}
+    cells = read(tmp_path, content)
+    assert {name.lower(): cells.feature(name).to_pylist() for name in cells.names} == expected
 
 
 def test_rows_are_numbered_as_in_a_spreadsheet(tmp_path):
-    assert read(tmp_path, "Title\na,label\n1,x\n\n2,y\n").index.tolist() == [3, 5]
-    assert read(tmp_path, "\n1;x\n\n2;y\n", names=["a", "label"])["a"].to_dict() == {2: "1", 4: "2"}
-    assert read(tmp_path, "1,x\n", names=["a", "label"])["a"].to_dict() == {1: "1"}
+    assert places(read(tmp_path, "Title\na,label\n1,x\n\n2,y\n \n3,z")) == ["row 3", "row 5", "row 7"]
+    assert places(read(tmp_path, "\n1;x\n\n2;y\n", columns=["a", "label"])) == ["row 2", "row 4"]
+    assert places(read(tmp_path, "1,x\n", columns=["a", "label"])) == ["row 1"]
 
 
 @pytest.mark.parametrize(
@@ -53,8 +67,8 @@ def test_rows_are_numbered_as_in_a_spreadsheet(tmp_path):
         ("a,label\n1,2\n".encode("utf-16-le"), "Save it as UTF-8"),
         ("", "is empty"),
         ("a,label\n", "no rows"),
-        (PLAIN.replace("label", "Label"), "Did you mean 'Label'"),
-        (PLAIN.replace("1.5", "1,5"), "Expected 3 fields in line 2, saw 4"),
+        (PLAIN.replace("label", "lable"), "Did you mean 'lable'"),
+        (PLAIN.replace("1.5", "1,5"), "row 2 has 4 fields, but the header has 3"),
         (PLAIN + "Bonn,3\n", "row 4 has 2 of the 3 fields"),
         (PLAIN.replace("income", "city"), "'city' are repeated"),
         (PLAIN.replace("city", ""), "column 1 has values but no name"),
@@ -69,49 +83,144 @@ def test_a_file_that_could_be_misread_is_refused(tmp_path, content, message):
 @pytest.mark.parametrize(("names", "message"), [(["a", "b", "label"], "looks like a header"), (["label", "b"], "2 n")])
 def test_names_must_fit_the_file(tmp_path, names, message):
     with pytest.raises(ju.InputError, match=message):
-        read(tmp_path, PLAIN, names=names)
+        read(tmp_path, PLAIN, columns=names)
 
 
 def test_a_large_file_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MOST_BYTES", 10)
+    monkeypatch.setattr(limits, "MOST_BYTES", 10)
     with pytest.raises(ju.InputError, match="over the limit of 10"):
         read(tmp_path, b"\xff" * 11)
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pandas", None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ju.UnsupportedError, match=r"pip install .*[/\\].*\[tables\]"):
         read(tmp_path, PLAIN)
 
 
+def workbook(path, **sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
 def test_spelling_settles_what_cells_mean():
-    spelling = Spelling(missing=["?"], decimal=",")
-    np.testing.assert_array_equal(spelling.feature(column("1,5", "?", "", "-2e3")), [1.5, np.nan, np.nan, -2000])
-    assert Spelling(categorical=["c"]).feature(column("01", "1")).tolist() == ["01", "1"]
-    assert Spelling().labels(column("<=50K", ">50K")).tolist() == ["<=50K", ">50K"]
-    assert Spelling().labels(column("0.5", "2")).tolist() == [0.5, 2]
-    assert Spelling().keys(column("7", "007")).tolist() == ["7", "007"]
-    assert Spelling().keys(column("7", "9007199254740993")).tolist() == [7, 9007199254740993]
-    assert Spelling(decimal=None).feature(column("1.234", "0.5")).tolist() == [1.234, 0.5]
+    cells = column("1,5", "?", "n/A", "-2e3", "-999,0", "1.234", missing=["-999"], decimal=",")
+    assert cells.feature("c").to_pylist() == [1.5, None, None, -2000, None, 1234]
+    assert column("01", "1", categorical=["C"]).feature("c").to_pylist() == ["01", "1"]
+    assert column("1", "1.0", "1,0", 1.0, "007").labels("c").to_pylist() == ["1", "1", "1", "1", "007"]
+    assert column("TRUE", False).labels("c").to_pylist() == ["true", "false"]
+    assert column(7.0, "007", 9007199254740).keys("c").to_pylist() == ["7", "007", "9007199254740"]
+    assert column("1,234.5", "2,000").feature("c").to_pylist() == [1234.5, 2000]
+    assert column("NA", "null").feature("c").type == pa.float64()
 
 
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (("1", "n/a"), r"Row 3, column 'c': 'n/a' is not a number.*data\.missing"),
-        (("1,5", "2,5"), r'data\.decimal = ","'),
+        (("1", "few"), r"row 3, column 'c': 'few' is not a number.*under missing.*categorical"),
+        (("1,5", "2.5"), "both decimal points .* and decimal commas"),
         (("$5", "$6"), "has digits"),
-        (("01/02/2024", "03/02/2024"), "has digits"),
+        (("01/02/2024", "03/02/2024"), "is a date"),
         (("12", "1.234"), "may group thousands"),
         (("Male", "male"), "'male' is spelt 'Male' in row 2"),
         (("1e999", "1"), "too large"),
     ],
 )
-def test_an_ambiguous_column_is_refused(cells, message):
+def test_an_ambiguous_column_is_refused(tmp_path, cells, message):
     with pytest.raises(ju.InputError, match=message):
-        Spelling(decimal=None).feature(column(*cells))
+        read(tmp_path, "c;label\n" + "".join(f"{cell};x\n" for cell in cells)).feature("c")
 
 
-def test_a_missing_label_is_not_a_class():
-    with pytest.raises(ju.InputError, match="Row 3, column 'c' has no value"):
-        Spelling().labels(column("yes", ""))
+def test_one_column_settles_the_decimal_mark_of_another(tmp_path):
+    assert read(tmp_path, "c\tlabel\n1,234\t0,5\n").numbers("c").to_pylist() == [1.234]
+
+
+@pytest.mark.parametrize(
+    ("reader", "cell", "message"),
+    [("labels", "", "has no value"), ("keys", "", "has no value"), ("keys", "x" * 257, "256"), ("keys", 1e17, "digit")],
+)
+def test_a_label_or_key_must_be_whole(reader, cell, message):
+    with pytest.raises(ju.InputError, match=f"row 2, column 'c'.*{message}"):
+        getattr(read_table({"c": ["a", cell], "d": [1, 2]}, expect=["c"]), reader)("c")
+
+
+def test_names_match_in_any_case_unless_that_is_ambiguous():
+    assert find_name(" AGE", ["Age", "b"], "It") == "Age"
+    assert find_name("age", ["Age", "age"], "It") == "age"
+    with pytest.raises(ju.InputError, match="ambiguous"):
+        find_name("AGE", ["Age", "age"], "It")
+
+
+def test_workbooks(tmp_path, monkeypatch):
+    day = datetime.date(2024, 5, 1)
+    path = workbook(tmp_path / "t.xlsx", May=[["label"], [1]], June=[[], ["Title"], ["label"], [day]], Notes=[["x"]])
+    with pytest.raises(ju.InputError, match="2 sheets with a matching header: 'May', 'June'"):
+        read_table(path, expect=["label"])
+    with pytest.raises(ju.InputError, match="row 4, column 'label': '2024-05-01' is a date"):
+        read_table(path, expect=["label"], spelling=Spelling(sheet="june")).feature("label")
+    monkeypatch.setattr(limits, "MOST_WORKBOOK_BYTES", path.stat().st_size)
+    with pytest.raises(ju.InputError, match="when unpacked"):
+        read_table(path, expect=["label"])
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('007\n\n"Lee, Ann"\nRoe, Bo', (None, ["007", "Lee, Ann", "Roe, Bo"])),
+        ("ID\n7\n", ("id", ["7"])),
+        ("ann\nid\nbo\n", (None, ["ann", "id", "bo"])),
+        ("Requests of May\nwhy;Who\nleft;bo\n", ("who", ["bo"])),
+        ("ann\nwho,why\nbo,left\n", ("who", ["ann", "bo"])),
+    ],
+)
+def test_nobody_on_a_list_is_lost(tmp_path, content, expected):
+    (tmp_path / "list").write_text(content)
+    assert read_keys(tmp_path / "list", ["id", "who"]) == expected
+
+
+def test_a_list_with_two_kinds_of_key_is_refused(tmp_path):
+    with pytest.raises(ju.InputError, match="both 'id' and 'who'"):
+        read_keys(workbook(tmp_path / "k.xlsx", A=[["id", "who"], [1, "ann"]]), ["id", "who"])
+
+
+ROWS = st.lists(
+    st.tuples(
+        st.sampled_from(["007", "7", "a b", "1.0"]),
+        # openpyxl writes 16 digits.
+        st.none() | st.floats(-1e30, 1e30).map(lambda value: float(f"{value:.15g}")),
+        st.none() | st.text('xö,; "\n|', max_size=5).map(lambda text: f"a{text}z"),
+        st.sampled_from([0, 1.0, 2]),
+    ),
+    min_size=1,
+    max_size=5,
+)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(ROWS, st.sampled_from([",", ", ", ";", "; ", "\t", "|"]), st.sampled_from(["\n", "\r\n", "\n\n"]), st.booleans())
+def test_a_table_reads_back_equal_however_it_is_written(tmp_path_factory, rows, separator, ending, dressed):
+    def written(cell):
+        if isinstance(cell, float):
+            return repr(cell).replace(".", "," if ";" in separator else ".")
+        text = io.StringIO()
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow([cell])
+        return text.getvalue()
+
+    folder, names = tmp_path_factory.mktemp("t"), ["id", "size", "city", "label"]
+    columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+    lines = [["Sales of May"], [], [name.upper() for name in names], *rows] if dressed else [names, *rows]
+    text = "\ufeff" * dressed + ending.join(separator.join(map(written, line)) for line in lines)
+    (folder / "t.csv").write_bytes(text.encode())
+    parquet.write_table(pa.table(columns), folder / "t.parquet")
+    files = folder / "t.csv", folder / "t.parquet", workbook(folder / "t.xlsx", A=lines)
+    for source in (*files, columns, pa.table(columns), pandas.DataFrame(columns)):
+        cells = read_table(source, expect=["label"])
+        assert cells.keys("id").to_pylist() == columns["id"]
+        assert cells.feature("size").to_pylist() == columns["size"]
+        assert cells.categories("city").to_pylist() == columns["city"]
+        assert cells.labels("label").to_pylist() == [str(int(label)) for label in columns["label"]]

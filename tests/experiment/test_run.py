@@ -28,7 +28,7 @@ def load(tmp_path):
 
     def load(data, *requests, seed=0, audit=(), **model):
         if data["kind"] == "table":
-            pytest.importorskip("pandas")
+            pytest.importorskip("pyarrow")
         parts = {"data": data, "model": {"kind": "linear", **model}, "requests": list(requests)}
         parts |= {"methods": [{"name": "linear.Newton"}], "audit": {"references": 0, **dict(audit)}}
         config = Config(seed=seed, repeats=1, **parts)
@@ -180,7 +180,7 @@ def test_a_count_draws_from_the_list_by_seed(load):
         (ARRAYS, {"kind": "restore_labels"}, "Set data.poison"),
         (ARRAYS, {"kind": "subjects", "count": 1}, "no subjects"),
         (ARRAYS | {"holdout": {"x": "x.npy", "y": "y.npy"}}, {"kind": "rows", "count": 1}, "the training file"),
-        (TABLE, {"kind": "features", "columns": ["Size"]}, "Did you mean 'size'"),
+        (TABLE, {"kind": "features", "columns": ["Sise"]}, "Did you mean 'size'"),
         (TABLE | {"drop": ["gruop"]}, {"kind": "rows", "count": 1}, "Did you mean 'group'"),
     ],
 )
