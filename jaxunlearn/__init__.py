@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxunlearn.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from jaxunlearn import audit, curvature, datasets, deep, federated, linear, lm, nets, sisa, training
+    from jaxunlearn import audit, curvature, datasets, deep, federated, linear, lm, nets, sisa, store, training
     from jaxunlearn.core.dataset import Dataset
     from jaxunlearn.core.errors import (
         BudgetError,
@@ -56,13 +56,26 @@ __all__ = [
     "nets",
     "save",
     "sisa",
+    "store",
     "train",
     "training",
     "unlearn",
 ]
 
 # Names load on first use, so that the command line can answer without starting JAX.
-_SUBPACKAGES = ("audit", "curvature", "datasets", "deep", "federated", "linear", "lm", "nets", "sisa", "training")
+_SUBPACKAGES = (
+    "audit",
+    "curvature",
+    "datasets",
+    "deep",
+    "federated",
+    "linear",
+    "lm",
+    "nets",
+    "sisa",
+    "store",
+    "training",
+)
 _HOMES = {
     "core.dataset": ("Dataset",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),

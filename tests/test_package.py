@@ -33,7 +33,7 @@ SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Recipe Request RequestError
         Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep federated
-        linear lm load nets save sisa train training unlearn
+        linear lm load nets save sisa store train training unlearn
     """,
     "jaxunlearn.audit": """
         AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
@@ -59,6 +59,7 @@ SURFACE = {
     """,
     "jaxunlearn.nets": "cifar_resnet cnn convolution lstm mlp resnet18 vgg",
     "jaxunlearn.sisa": "Ensemble Plan Replay commit fit plan",
+    "jaxunlearn.store": "Predictions Preview Receipt Store fit",
     "jaxunlearn.training": "CropAndFlip",
     "jaxunlearn.linear": """
         Certify Finetune FirstOrder LinearModel Newton SecondOrder fit from_sklearn gradient_residual refresh

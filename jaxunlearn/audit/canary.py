@@ -16,7 +16,8 @@ _FAR_TAIL = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Exposure:
-    """
+    """What `exposure` returns.
+
     Attributes:
         bits: The guessing that the model saves an attacker. An unseen secret has a median of 1, not 0.
         ceiling: The most that a true exposure can be: log2 of the number of candidates, or of the sample's size.

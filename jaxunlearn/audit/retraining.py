@@ -13,7 +13,7 @@ import jax
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jaxunlearn.core import storage
+from jaxunlearn.core import atomic, storage
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, StorageError, require_count
 from jaxunlearn.core.model import Model
@@ -81,7 +81,7 @@ def trained(
             return train(trainer, datasets, seeds)
         if jax.process_count() > 1:
             raise InputError("Several processes could disagree about what the cache holds, and hang. Leave cache out.")
-        if (folder := storage.folder_at(cache)).is_file():
+        if (folder := atomic.folder_at(cache)).is_file():
             raise InputError(f"cache must be a folder, but {folder} is a file. Choose another path.")
         return _through_cache(trainer, datasets, seeds, folder, train)
     if not callable(trainer):

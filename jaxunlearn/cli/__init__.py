@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
-from jaxunlearn.cli import experiments, lm
+from jaxunlearn.cli import experiments, lm, store
 from jaxunlearn.core.errors import BudgetError, SolverError, UnlearningError
 
 __all__ = ["main"]
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('jaxunlearn')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     experiments.register(commands)
+    store.register(commands)
     lm.register(commands)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -31,6 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UnlearningError as error:
         print("jaxunlearn: error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1 if isinstance(error, BudgetError | SolverError) else 2
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("jaxunlearn: interrupted", file=sys.stderr)
         return 130

@@ -12,8 +12,8 @@ import jaxunlearn as ju
 from jaxunlearn import lm
 from jaxunlearn.cli import cache, lm_report
 from jaxunlearn.cli.lm import METHODS
+from jaxunlearn.core.atomic import folder_at
 from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.core.storage import folder_at
 from jaxunlearn.lm.files import require_new
 from jaxunlearn.lm.methods import TextMethod, default_method
 from jaxunlearn.lm.passages import Passage, is_table, places, read_passages

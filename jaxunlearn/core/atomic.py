@@ -12,13 +12,13 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from jaxunlearn.core.errors import StorageError, listed
+from jaxunlearn.core.errors import InputError, StorageError, listed
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -28,41 +28,81 @@ Manifest: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 
 _LIBRARY = "jaxunlearn"
-_LOCK = ".jaxunlearn.lock"
+LOCK = ".jaxunlearn.lock"
 _SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
 _PART = re.compile(r"[0-9a-f]{32}")
 _READ_ATTEMPTS = 20
-_REMEDY = "Restore the checkpoint from a backup, or save it again."
+_REMEDY = "Restore the folder from a backup, or save it again."
+
+
+def folder_at(path: Any) -> Path:
+    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    if not name or "://" in name:
+        raise InputError(f"path must name a folder on a mounted file system, not {path!r}.")
+    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on an unknown ~name)
 
 
 def write(folder: Path, fill: Callable[[Path], Manifest]) -> None:
     """Replace the folder's checkpoint. `fill(subfolder)` writes the files and returns the manifest's own entries."""
+    with locked(folder):
+        _erase_others(folder, _commit(folder, fill))
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, private: bool = False) -> Iterator[None]:
+    """Be the folder's only writer, making it if need be. A thread that holds the lock may take it again.
+
+    Args:
+        private: If the folder is new, only its owner may enter it.
+    """
     try:
         require_ours(folder)
         created = [each for each in (folder, *folder.parents) if not each.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
         for each in created:
             _sync(each.parent)
-        with FileLock(folder / _LOCK):
-            _erase_others(folder, _commit(folder, fill))
+        with _lock(folder):
+            yield
     except OSError as error:
         raise StorageError(f"Cannot save to {folder}: {error}. Check its permissions and free space.") from error
 
 
-def read(folder: Path, restore: Callable[[Path, Manifest], _T]) -> _T:
-    """`restore(subfolder, manifest)` on a checkpoint that is whole and unchanged. Needs no right to write."""
+def tidy(folder: Path) -> None:
+    """Erase what a killed writer left behind. While another writer is at work, that one will."""
+    if len(_subfolders(folder)) < 2:
+        return
+    try:
+        with _lock(folder).acquire(blocking=False):
+            manifest = _parse(_manifest_bytes(folder), folder / MANIFEST)
+            # If the current files are damaged, the others may be all that is left.
+            _verified(folder, manifest, lambda name: True)
+            _erase_others(folder, manifest)
+    except Timeout:
+        return
+    except OSError as error:
+        raise StorageError(f"{folder} holds files of an interrupted save, which cannot be erased: {error}.") from error
+
+
+def read(
+    folder: Path, restore: Callable[[Path, Manifest], _T], *, checked: Callable[[str], bool] = lambda name: True
+) -> _T:
+    """`restore(subfolder, manifest)` on a checkpoint that is whole and unchanged. Needs no right to write.
+
+    Args:
+        checked: Whether to check the file of that name. A reader of one small file need not hash the rest.
+    """
     for attempt in range(_READ_ATTEMPTS):
         with contextlib.ExitStack() as stack:
             if attempt:
                 # A writer overtook us, so hold it off. Without the right to lock, we can only try again.
                 with contextlib.suppress(OSError):
-                    stack.enter_context(FileLock(folder / _LOCK))
+                    stack.enter_context(_lock(folder))
             text = _manifest_bytes(folder)
             manifest = _parse(text, folder / MANIFEST)
             # Files are erased only after a swap. So an unchanged manifest means that nothing went while we read.
             try:
-                value = restore(_verified(folder, manifest), manifest)
-            except StorageError:
+                value = restore(_verified(folder, manifest, checked), manifest)
+            except (StorageError, OSError):
                 if _manifest_bytes(folder) == text:
                     raise
             else:
@@ -71,17 +111,21 @@ def read(folder: Path, restore: Callable[[Path, Manifest], _T]) -> _T:
     raise StorageError(f"{folder} was replaced {_READ_ATTEMPTS} times while it was being read. Pause the writer.")
 
 
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder / LOCK, is_singleton=True)
+
+
 def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
     subfolder = folder / f"arrays-{secrets.token_hex(8)}"
     subfolder.mkdir()
     try:
         entries = fill(subfolder)
         paths = sorted(subfolder.rglob("*"))
-        files = {path.relative_to(subfolder).as_posix(): _sha256(path) for path in paths if path.is_file()}
+        files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
         manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
         manifest |= {"folder": subfolder.name, "files": files}
         draft = subfolder / MANIFEST
-        draft.write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1) + "\n", encoding="utf-8")
+        draft.write_bytes(serialised(manifest))
         for path in (*paths, draft, subfolder, folder):
             _sync(path)
         draft.replace(folder / MANIFEST)
@@ -96,7 +140,7 @@ def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
 
 def _erase_others(folder: Path, manifest: Manifest) -> None:
     kept = {manifest["folder"], *manifest.get("parts", ())}
-    for path in [*(path for path in folder.iterdir() if _SUBFOLDER.fullmatch(path.name)), *_parts(folder)]:
+    for path in [*_subfolders(folder), *_parts(folder)]:
         if path.name not in kept:
             try:
                 shutil.rmtree(path)
@@ -108,6 +152,10 @@ def _erase_others(folder: Path, manifest: Manifest) -> None:
     for each in (folder / PARTS, folder):
         if each.is_dir():
             _sync(each)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _SUBFOLDER.fullmatch(path.name)]
 
 
 def _parts(folder: Path) -> list[Path]:
@@ -127,7 +175,7 @@ def require_ours(folder: Path) -> None:
         _require_not_newer(manifest, folder / MANIFEST)
         return
     # A killed first save leaves no manifest, and a damaged manifest says nothing: then the names must tell.
-    ours = {name for name in names if name == _LOCK or _SUBFOLDER.fullmatch(name)}
+    ours = {name for name in names if name == LOCK or _SUBFOLDER.fullmatch(name)}
     if (folder / PARTS).is_dir() and len(_parts(folder)) == len(list((folder / PARTS).iterdir())):
         ours.add(PARTS)
     if foreign := names - ours - ({MANIFEST} if ours and not manifest else set()):
@@ -179,26 +227,35 @@ def _require_not_newer(manifest: Manifest, path: Path) -> None:
         )
 
 
-def _verified(folder: Path, manifest: Manifest) -> Path:
+def _verified(folder: Path, manifest: Manifest, checked: Callable[[str], bool]) -> Path:
     subfolder: Path = folder / manifest["folder"]
     for name, expected in manifest["files"].items():
-        path = subfolder / name
-        try:
-            found = _sha256(path)
-        except FileNotFoundError as error:
-            raise StorageError(f"{path} is missing. {_REMEDY}") from error
-        except OSError as error:
-            raise StorageError(f"Cannot read {path}: {error}. Check its permissions.") from error
-        if found != expected:
-            raise StorageError(f"{path} was truncated or changed since it was saved: its SHA-256 is wrong. {_REMEDY}")
+        if checked(name) and (problem := damage(subfolder / name, expected)):
+            raise StorageError(problem)
     return subfolder
+
+
+def damage(path: Path, expected: str) -> str | None:
+    """What is wrong with a file that should have this hash."""
+    try:
+        if sha256(path) != expected:
+            return f"{path} was truncated or changed since it was saved: its SHA-256 is wrong. {_REMEDY}"
+    except FileNotFoundError:
+        return f"{path} is missing. {_REMEDY}"
+    except OSError as error:
+        return f"Cannot read {path}: {error}. Check its permissions."
+    return None
+
+
+def serialised(manifest: Manifest) -> bytes:
+    return (json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1) + "\n").encode()
 
 
 def _checksum(manifest: Manifest) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _sha256(path: Path) -> str:
+def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -164,6 +164,7 @@ class Model:
         return batches.take(batches.concatenate(outputs), slice(0, len(data)))
 
     def probabilities(self, x: Any) -> Any:
+        """The softmax of the logits: a column for each class."""
         logits = self._class_logits(self.logits(x))
         if batches.is_traced(logits):
             return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))

@@ -39,12 +39,13 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     The swap is atomic: if the save fails or is killed, the earlier checkpoint still loads. Of a Dataset, only the
     rows that it holds now are written.
     """
-    folder, kind = folder_at(path), _kind(model_or_data)
+    folder, kind = atomic.folder_at(path), _kind(model_or_data)
     if kind is None:
         raise InputError(
             f"save takes a Model or a Dataset, not {type(model_or_data).__name__}. "
             "Of a Result, save .model and .data, each to its own folder."
         )
+    _require_no_store(folder)
     entries: Settings = {"kind": kind}
     entries["versions"] = _versions()
     if isinstance(model_or_data, Dataset):
@@ -75,7 +76,8 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
     """
     if recipe is not None and (like is not None or not hasattr(recipe, "_built")):
         raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
-    folder = folder_at(path)
+    folder = atomic.folder_at(path)
+    _require_no_store(folder)
 
     def restore(subfolder: Path, manifest: atomic.Manifest) -> tuple[atomic.Manifest, Arrays]:
         _check_kind(manifest["kind"], Source(folder, like, recipe))
@@ -94,11 +96,9 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
     return restore_leaves(settings, values, like, folder).replace(_history=history)
 
 
-def folder_at(path: Any) -> Path:
-    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    if not name or "://" in name:
-        raise InputError(f"path must name a folder on a mounted file system, not {path!r}.")
-    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on an unknown ~name)
+def _require_no_store(folder: Path) -> None:
+    if atomic.glance(folder).get("kind") == "store":
+        raise StorageError(f"{folder} is a deletion store, not a checkpoint. Open it with ju.store.Store.")
 
 
 @cache

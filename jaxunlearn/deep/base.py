@@ -15,8 +15,8 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.judge import Goal
-from jaxunlearn.training.statistics import has_statistics
 from jaxunlearn.training.loop import require_floats
+from jaxunlearn.training.statistics import has_statistics
 
 
 class Setting(NamedTuple):

@@ -18,9 +18,9 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.deep.judge import Goal, Judge, Reading, score
 from jaxunlearn.deep.probes import QUICK_ROWS, THOROUGH_ROWS, Probes, in_classes
-from jaxunlearn.training.statistics import Estimator
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar, widened
+from jaxunlearn.training.statistics import Estimator
 
 _STATISTICS_ROWS = 1024
 

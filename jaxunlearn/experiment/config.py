@@ -40,8 +40,8 @@ class Config(Section):
     @pydantic.model_validator(mode="after")
     def _require_the_models_family(self) -> Self:
         family, is_federated = self.model.family, self.model.kind == "federated"
-        own = [entry.name for entry in self.methods if not (entry.pooled and is_federated)]
-        if others := [name for name in own if name.partition(".")[0] not in (family, DEFAULT)]:
+        ours = [entry.name for entry in self.methods if not (entry.is_own or (entry.pooled and is_federated))]
+        if others := [name for name in ours if name.partition(".")[0] not in (family, DEFAULT)]:
             advice = ' To let a deep method read the clients\' rows, give it pooled = "all".' if is_federated else ""
             raise ValueError(
                 f"A {self.model.kind} model takes {DEFAULT!r} and the {family}.* methods, not {listed(others)}.{advice}"

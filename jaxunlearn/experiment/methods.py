@@ -1,4 +1,4 @@
-"""`[[methods]]`: a family's public method by name, with its settings."""
+"""`[[methods]]`: a family's public method by name, or the user's own as "module:Class", with its settings."""
 
 import contextlib
 import dataclasses
@@ -12,13 +12,13 @@ from pydantic import Field, PositiveInt
 
 import jaxunlearn
 from jaxunlearn.core.errors import UnlearningError
-from jaxunlearn.core.method import Context, Method, Outcome
+from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
 from jaxunlearn.datasets.text import suggestion
-from jaxunlearn.experiment.section import Section, require_settings
+from jaxunlearn.experiment.section import Section, imported, require_settings
 
-FAMILIES = ("linear", "deep", "federated")
+FAMILIES = ("linear", "deep", "sisa", "federated")
 DEFAULT = "default"
 
 # Every run has these two.
@@ -37,6 +37,10 @@ class MethodEntry(Section):
     def title(self) -> str:
         return self.label or self.name
 
+    @property
+    def is_own(self) -> bool:
+        return ":" in self.name
+
     @pydantic.model_validator(mode="after")
     def _require_buildable(self) -> Self:
         self.build()
@@ -48,17 +52,21 @@ class MethodEntry(Section):
             if self.settings or self.pooled:
                 raise ValueError(f"{DEFAULT!r} takes no settings. To set any, name a method.")
             return None
+        kind = imported(self.name) if self.is_own else self._ours()
+        require_settings(self.name, inspect.signature(kind).parameters.values(), self.settings)
+        require_method(method := kind(**self.settings))
+        if self.pooled is None:
+            return method
+        return jaxunlearn.federated.Pooled(method, clients=None if self.pooled == "all" else self.pooled)
+
+    def _ours(self) -> Any:
         family = self.name.partition(".")[0]
         known = _methods([family] if family in FAMILIES else FAMILIES)
         if self.name not in known:
             namesakes = " or ".join(repr(name) for name in known if name.endswith(f".{self.name}"))
             hint = f"Did you mean {namesakes}?" if namesakes else suggestion(self.name, [*known, DEFAULT])
             raise ValueError(f"Unknown method {self.name!r}. {hint} Retraining and no update are always compared.")
-        require_settings(self.name, inspect.signature(known[self.name]).parameters.values(), self.settings)
-        method = known[self.name](**self.settings)
-        if self.pooled is None:
-            return method
-        return jaxunlearn.federated.Pooled(method, clients=None if self.pooled == "all" else self.pooled)
+        return known[self.name]
 
 
 def _methods(families: Sequence[str]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from jaxunlearn.core.model import Model
 from jaxunlearn.experiment.federated import Federated
 from jaxunlearn.experiment.network import Network
 from jaxunlearn.experiment.section import Section
+from jaxunlearn.experiment.sisa import Sisa
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.trainers import Trainers
 
@@ -61,4 +62,4 @@ class Linear(Section):
         return linear.fit(data, **self.model_dump(exclude={"kind", "certify"}), certify=certify, cache=cache)
 
 
-ModelKind: TypeAlias = Annotated[Linear | Network | Federated, Field(discriminator="kind")]
+ModelKind: TypeAlias = Annotated[Linear | Network | Federated | Sisa, Field(discriminator="kind")]

@@ -1,7 +1,6 @@
 """`[model]` of the kind `network`."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
@@ -17,7 +16,7 @@ from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.model import Model
 from jaxunlearn.datasets.text import suggestion
 from jaxunlearn.experiment.optimizers import OptimizerKind, Sgd
-from jaxunlearn.experiment.section import Section, require_settings
+from jaxunlearn.experiment.section import Section, imported, require_settings
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.trainers import Trainers
 from jaxunlearn.training import CropAndFlip
@@ -98,15 +97,7 @@ class Network(Section):
             raise InputError(
                 f"Unknown network {self.name!r}. {suggestion(self.name, NETS)} Write your own as 'module:function'."
             )
-        try:
-            function = pkgutil.resolve_name(self.name if ":" in self.name else f"jaxunlearn.nets:{self.name}")
-        except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(
-                f"Cannot import {self.name!r}: {error}. Check the name, and that its module is on PYTHONPATH."
-            ) from error
-        if not callable(function):
-            raise InputError(f"{self.name} must be a function (classes, *, key), not {type(function).__name__}.")
-        return function
+        return imported(self.name if ":" in self.name else f"jaxunlearn.nets:{self.name}")
 
 
 def _classes(split: Split) -> int:

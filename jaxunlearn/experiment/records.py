@@ -42,7 +42,7 @@ def method_record(title: str, result: Result, report: Report, figures: dict[str,
     return {
         "label": title,
         "method": name_of(result.method),
-        "settings": scalars(vars(result.method)),
+        "settings": scalars(getattr(result.method, "__dict__", {})),
         "status": result.status,
         "guarantee": {key: value for key, value in dataclasses.asdict(result.guarantee).items() if value is not None},
         **{key: None if key in reasons else value for key, value in figures.items()},

@@ -1,11 +1,13 @@
 """What every table of a config has in common."""
 
-from collections.abc import Iterable, Mapping
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from typing import Annotated, Any, TypeAlias
 
 import pydantic
 
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.datasets.text import suggestion
 
 Share: TypeAlias = Annotated[float, pydantic.Field(gt=0, lt=1)]
@@ -21,6 +23,19 @@ class Section(pydantic.BaseModel):
         if isinstance(table, dict) and (unknown := [key for key in table if key not in cls.model_fields]):
             raise ValueError(" ".join(f"Unknown key {key!r}. {suggestion(key, cls.model_fields)}" for key in unknown))
         return table
+
+
+def imported(name: str) -> Callable[..., Any]:
+    """The function or class that "module:name" stands for."""
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot import {name!r}: {error}. Check the name, and that its module is on PYTHONPATH."
+        ) from error
+    if not callable(found):
+        raise InputError(f"{name} must be a function or a class, not {type(found).__name__}.")
+    return found
 
 
 def require_settings(name: str, parameters: Iterable[Parameter], settings: Mapping[str, Any]) -> None:

@@ -31,7 +31,7 @@ def aggregate(model: Model, replies: Iterable[Any]) -> FederatedModel | Statisti
     Raises:
         InputError: A reply has an array of the wrong shape, or one that is not finite. It names client and array.
     """
-    model, rest = FederatedModel._of(model), iter(replies)
+    model, rest = FederatedModel._of(model), iter(replies if isinstance(replies, Iterable) else [replies])
     if (first := next(rest, None)) is None:
         raise InputError("There is nothing to aggregate: no client answered.")
     if isinstance(first, Statistics):

@@ -97,6 +97,7 @@ class Pooled:
         shared = FederatedModel._of(outcome.model).replace(_federation=model._federation, _recipe=model._recipe)
         if outcome.retrained:
             return dataclasses.replace(outcome, model=shared)
+        shared = shared.replace(_forgotten=tuple(sorted({*model._forgotten, *map(int, change.classes)})))
         weights = shared._weights()
         if not any(weights[path][~kept].any() for path, kept in model._kept().items()):
             return dataclasses.replace(outcome, model=shared.replace(_pruned=model._pruned))
@@ -113,6 +114,5 @@ def _of_participants(change: Change, count: int, seed: int) -> Change:
         rows._partial = True
         return rows
 
-    return dataclasses.replace(
-        change, **{name: pooled(getattr(change, name)) for name in ("before", "retain", "after")}
-    )
+    before, retain, after = map(pooled, (change.before, change.retain, change.after))
+    return dataclasses.replace(change, before=before, retain=retain, after=after)

@@ -79,9 +79,11 @@ def _traced(structure: Any, leaves: tuple[Any, ...]) -> Anatomy:
         kernel = names[layer.leaf]
         return Channels(kernel.removeprefix("params/"), width, ((kernel, layer.axes[-1]), *vectors))
 
-    last = channels(network.layers[-1]) if network.layers else None
+    needed = _needed(jaxpr)
+    layers = [layer for layer in network.layers if layer.equation.outvars[0] in needed]
+    last = channels(layers[-1]) if layers else None
     output = last if last and last.width == shape[1] else None
-    convolutions = [layer for layer in network.layers[: -1 if output else None] if layer.convolves]
+    convolutions = [layer for layer in layers[: -1 if output else None] if layer.convolves]
     variables = [_with_bias(jaxpr, layer, sources) for layer in convolutions]
 
     @jax.jit
@@ -100,6 +102,15 @@ def _traced(structure: Any, leaves: tuple[Any, ...]) -> Anatomy:
 
 def _variables(equation: Any) -> list[Var]:
     return [atom for atom in equation.invars if isinstance(atom, Var)]
+
+
+def _needed(jaxpr: Any) -> set[Var]:
+    """The variables that the logits depend on. An auxiliary head's are not among them."""
+    needed = set(jaxpr.outvars)
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(equation.outvars):
+            needed.update(_variables(equation))
+    return needed
 
 
 def _weight_sources(jaxpr: Any, count: int) -> dict[Var, frozenset[int]]:

@@ -21,7 +21,6 @@ from jaxunlearn.federated.repair import Repair
 from jaxunlearn.federated.server import Server
 from jaxunlearn.federated.simulation import Simulation, recipe_for, require_clients
 from jaxunlearn.training.recipe import Recipe, require_recipe
-from jaxunlearn.training.statistics import has_statistics
 
 _RATIOS = (0.001, 0.003, 0.01, 0.02, 0.035, 0.06, 0.1)
 # The accuracy that pruning may cost the other classes before fine-tuning: what a round or two wins back or, if
@@ -93,7 +92,12 @@ class ClassPruning:
         model = model.replace(_recipe=model._recipe or recipe)
         simulation = Simulation(recipe, change.before, self._federation(model), context.seed, context.mesh)
         exchange = self._exchange(simulation.server, model, tuple(map(int, change.classes)), context.validation)
-        return simulation.run(exchange, progress=context.progress)
+        outcome = simulation.run(exchange, progress=context.progress)
+        # Partial data may lack whole classes, whose accuracy nobody has then measured.
+        known = len({*np.unique(change.before.y).tolist(), *model._forgotten})
+        if outcome.status == "ok" and change.before.partial and known < model._output_shape(change.before)[1]:
+            return dataclasses.replace(outcome, status="unchecked")
+        return outcome
 
     def _require_layers(self, parts: Anatomy) -> None:
         if self.ratio != 0:
@@ -114,15 +118,18 @@ class ClassPruning:
         self._require_layers(parts := anatomy(model, gauge.statistics.inputs))
         ratio = (yield from self._tuned_ratio(gauge, model)) if self.ratio is None else self.ratio
         repair = Repair(gauge, self.max_class_accuracy, self.max_drop, self.reset_output)
-        best = yield from repair.run(self._pruned(gauge, model, ratio), self.rounds)
-        stale = has_statistics(model) and not best.tuned
+        pruned = self._pruned(gauge, model, ratio).replace(_forgotten=tuple(sorted({*model._forgotten, *classes})))
+        best = yield from repair.run(pruned, self.rounds)
+        before, after = pruned._weights(), best.model._weights()
+        # Frozen statistics, or any after no round at all, still hold the forgotten rows.
+        stale = [path for path in before if "/batch_stats/" in path and np.array_equal(before[path], after[path])]
         diagnostics = {
             "ratio": ratio,
             "pruned_channels": sum(map(len, best.model.pruned.values())) - sum(map(len, model.pruned.values())),
             "channels": sum(layer.width for layer in parts.convolutions),
             "edits_output_layer": best.reset,
             **({"note": _RESET_NOTE} if best.reset else {}),
-            **({"stale_statistics": True} if stale else {}),
+            **({"stale_statistics": stale} if stale else {}),
             "measured_on": gauge.source,
             **best.figures,
             "history": repair.history,
@@ -130,7 +137,7 @@ class ClassPruning:
             "refused": server.refused,
         }
         unchanged = not (diagnostics["pruned_channels"] or best.reset or best.tuned)
-        status = "target_not_reached" if unchanged else self._status(best.reading, gauge.original, stale=stale)
+        status = "target_not_reached" if unchanged else self._status(best.reading, gauge.original, stale=bool(stale))
         return Outcome(best.model, status=status, diagnostics=diagnostics)
 
     def _pruned(self, gauge: Gauge, model: FederatedModel, ratio: float) -> FederatedModel:

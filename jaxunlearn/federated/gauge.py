@@ -1,6 +1,7 @@
 """How well a candidate has forgotten the classes, and how much of the others' accuracy it has."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -16,6 +17,8 @@ from jaxunlearn.federated.messages import Exchange, Statistics, Survey
 from jaxunlearn.federated.model import FederatedModel
 from jaxunlearn.federated.server import Server
 from jaxunlearn.federated.survey import client_statistics
+
+log = logging.getLogger(__name__)
 
 # The first survey grows until it has this many rows of each forgotten class, and of the others together.
 _CLASS_ROWS, _OTHER_ROWS = 256, 2048
@@ -73,7 +76,7 @@ class Gauge:
         for wave in _waves(server, panel):
             reports = noted((yield from server.survey(model, wave, Survey(without=classes))))
             total = pooled_statistics(chain([total] if total else [], reports))
-            if total and _is_enough(total.rows, classes):
+            if total and _is_enough(total.rows, classes, model._forgotten):
                 break
         if not total:
             raise SolverError(" ".join(["No client sent usable statistics.", *server.refused[-1:]]))
@@ -81,7 +84,9 @@ class Gauge:
             raise RequestError(f"No client that answered holds the classes {listed(missing)}.")
         if total.rows.sum() == total.rows[list(classes)].sum():
             raise RequestError("The clients that answered hold no other class, which leaves nothing to train on.")
-        if validation is not None and np.isin(model._targets(validation), classes).all():
+        others = np.setdiff1d(np.flatnonzero(total.rows), classes)
+        if validation is not None and len(lacking := np.setdiff1d(others, model._targets(validation))):
+            log.warning("The validation rows lack the classes %s, so the clients' own are used.", listed(lacking))
             validation = None
         validated = {} if validation is None else _scored(model, validation, classes)
         return cls(server, classes, total, validation, panel, validated)
@@ -160,8 +165,7 @@ def _waves(server: Server, answered: dict[str, Statistics]) -> Iterator[list[str
             yield from (order[span] for span in batches.spans(len(order), server.per_round))
 
 
-def _is_enough(rows: np.ndarray, classes: tuple[int, ...]) -> bool:
-    forgotten = np.isin(np.arange(len(rows)), classes)
-    others = rows[~forgotten]
+def _is_enough(rows: np.ndarray, classes: tuple[int, ...], earlier: tuple[int, ...]) -> bool:
+    others = np.delete(rows, [*classes, *earlier])
     covered = others.sum() >= (_OTHER_ROWS if others.all() else _MOST_ROWS)
-    return bool(covered and (rows[forgotten] >= _CLASS_ROWS).all())
+    return bool(covered and (rows[list(classes)] >= _CLASS_ROWS).all())

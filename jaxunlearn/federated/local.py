@@ -15,12 +15,12 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.core.model import Model, PyTree
-from jaxunlearn.federated.messages import Round, Update, client_name
+from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
 from jaxunlearn.federated.optimizers import Masked, Summed, at_step
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.lanes import Lane, lane_mesh, on_host, run_abreast, stacked, unstacked
-from jaxunlearn.training.loop import Carry, Descent, require_floats, widened
+from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout
 from jaxunlearn.training.recipe import MeanLoss, Recipe, require_recipe
 from jaxunlearn.training.schedule import for_steps
@@ -63,7 +63,7 @@ def client_update(
     if round >= rounds:
         raise InputError(f"round counts from 0 and must be below rounds, which is {rounds}; not {round}.")
     model, name = FederatedModel._of(model), client_name(data, client)
-    task = Round(round, rounds, seed, algorithm, tuple(without), renew_statistics)
+    task = Round(round, rounds, seed, algorithm, class_numbers("without", without), renew_statistics)
     return next(local_updates(model, recipe, task, [(name, data)]), None) or Update(name, 0.0, model._weights())
 
 
@@ -102,9 +102,10 @@ def local_updates(
     jobs = filter(None, (_job(model, recipe, task, name, data, start) for name, data in clients))
     # Where an optimiser's schedule cannot be made data, each step count has a program of its own.
     for _, alike in groupby(jobs, lambda job: job.descent):
-        first = next(alike)
+        rest = iter(alike)
+        first = next(rest)
         width, threads = layout(model, first.lane.feed, mesh, planned)
-        waiting = chain([first], alike)
+        waiting = chain([first], rest)
         while group := list(islice(waiting, mesh.size * width * threads)):
             yield from _trained(model, group, mesh.size * width, mesh)
 
@@ -133,11 +134,12 @@ def _job(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Da
 
 def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tuple[Descent, Carry]:
     """For every client that reads `count` batches in a round."""
-    params, summing = widened(model.params), task.algorithm == "fedsgd"
+    weights, structure, summing = model._weights(), jax.tree.structure(model.params), task.algorithm == "fedsgd"
+    paths = model._paths()[: len(jax.tree.leaves(model.params))]
+    params = jax.tree.unflatten(structure, [weights[path] for path in paths])
     steps = 1 if summing else count
     scheduled, kept = for_steps(recipe.optimizer, task.rounds * steps, params), model._kept()
-    leaves, structure = jax.tree.flatten(params)
-    masks = [kept.get(path, np.ones(leaf.shape, bool)) for path, leaf in zip(model._paths(), leaves, strict=False)]
+    masks = [kept.get(path, np.ones(weights[path].shape, bool)) for path in paths]
     optimizer: Any = Masked(scheduled.optimizer)
     state: Any = at_step(scheduled.init(params), task.round * steps), jax.tree.unflatten(structure, masks)
     if summing:

@@ -1,6 +1,7 @@
 """All that passes between a server and its clients."""
 
 import dataclasses
+import math
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -8,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.keys import as_values
 from jaxunlearn.federated.model import Algorithm, FederatedModel
 
 
@@ -80,6 +83,14 @@ def payload_bytes(message: Reply | FederatedModel) -> int:
     parts = message if isinstance(message, FederatedModel) else vars(message)
     arrays = [leaf for leaf in jax.tree.leaves(parts) if hasattr(leaf, "nbytes")]
     return sum(max(leaf.nbytes, 4 * leaf.size) for leaf in arrays)
+
+
+def class_numbers(name: str, labels: Any, count: float = math.inf) -> tuple[int, ...]:
+    """Sorted and distinct. A label of another kind would match no row, and so be passed over in silence."""
+    found = np.unique(as_values(labels, name)).tolist()
+    if unknown := [each for each in found if isinstance(each, str) or each % 1 or not 0 <= each < count]:
+        raise InputError(f"{name} must be the model's classes, which are numbered from 0; not {listed(unknown)}.")
+    return tuple(map(int, found))
 
 
 def client_name(data: Dataset, client: int | str | None) -> str:

@@ -62,6 +62,11 @@ class FederatedModel(Model):
     _pruned: tuple[Pruned, ...] = ()
     _federation: Federation | None = None
     _recipe: Recipe | None = None
+    # The classes that requests have removed, and those of them whose output weights were reset.
+    _forgotten: tuple[int, ...] = ()
+    _hidden: tuple[int, ...] = ()
+    # The float32 values that narrower weights were rounded from. Rounding every round would lose small updates.
+    _unrounded: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, metadata={"cache": True})
 
     _saved_as: ClassVar[str] = "federated"
     _may_pool: ClassVar[bool] = False
@@ -81,7 +86,7 @@ class FederatedModel(Model):
         return f"ju.federated.ClassPruning(), {pooled}" if change is not None and change.classes else pooled
 
     def _anonymous(self) -> Self:
-        return super()._anonymous().replace(_pruned=(), _federation=None, _recipe=None)
+        return super()._anonymous().replace(_pruned=(), _federation=None, _recipe=None, _forgotten=(), _hidden=())
 
     @classmethod
     def _of(cls, model: Model) -> "FederatedModel":
@@ -101,24 +106,34 @@ class FederatedModel(Model):
 
     def _weights(self) -> dict[str, np.ndarray]:
         """What clients and the server exchange: the float arrays, on the host and in at least float32."""
-        return {
-            path: np.asarray(leaf).astype(jnp.promote_types(dtype, jnp.float32), copy=False)
-            for path, leaf in zip(self._paths(), jax.tree.leaves(self), strict=True)
-            if jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating)
-        }
+
+        def widest(path: str, leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
+            if path in self._unrounded and np.array_equal(self._unrounded[path].astype(dtype), leaf):
+                return self._unrounded[path]
+            return leaf.astype(jnp.promote_types(dtype, jnp.float32), copy=False)
+
+        with self._precision():
+            return {
+                path: widest(path, np.asarray(leaf), dtype)
+                for path, leaf in zip(self._paths(), jax.tree.leaves(self), strict=True)
+                if jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating)
+            }
 
     def _with_weights(self, weights: Mapping[str, np.ndarray]) -> Self:
         """With those arrays in place of its own: in its dtypes, and zero at the pruned channels."""
         kept, (old, structure) = self._kept(), jax.tree.flatten(self)
+        unrounded = {}
 
         def placed(path: str, leaf: Any) -> Any:
             if path not in weights:
                 return leaf
             values = np.where(kept[path], weights[path], 0) if path in kept else weights[path]
+            if jnp.result_type(leaf).itemsize < 4:
+                values = unrounded[path] = np.array(values, np.float32)
             return jax.device_put(np.array(values, jnp.result_type(leaf)))
 
         with self._precision():
-            return jax.tree.unflatten(structure, list(map(placed, self._paths(), old)))
+            return jax.tree.unflatten(structure, list(map(placed, self._paths(), old))).replace(_unrounded=unrounded)
 
     def _kept(self) -> dict[str, np.ndarray]:
         """For each array that pruning has touched, where it may be other than zero."""
@@ -132,7 +147,8 @@ class FederatedModel(Model):
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings, arrays = storage.export_leaves(self)
         federation = self._federation and dataclasses.asdict(self._federation)
-        return settings | {"pruned": self._pruned, "federation": federation}, arrays
+        classes = {"forgotten": self._forgotten, "hidden": self._hidden}
+        return settings | {"pruned": self._pruned, "federation": federation, **classes}, arrays
 
     @classmethod
     def _restore(
@@ -143,5 +159,7 @@ class FederatedModel(Model):
             _history=history,
             _pruned=tuple(map(Pruned.from_json, settings["pruned"])),
             _federation=settings["federation"] and Federation(**settings["federation"]),
+            _forgotten=tuple(settings["forgotten"]),
+            _hidden=tuple(settings["hidden"]),
             _recipe=source.recipe or like._recipe,
         )

@@ -7,11 +7,10 @@ import numpy as np
 
 from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_count, require_number
-from jaxunlearn.core.keys import as_keys
 from jaxunlearn.core.model import Model
 from jaxunlearn.federated.aggregation import check_statistics
 from jaxunlearn.federated.channels import Anatomy, anatomy
-from jaxunlearn.federated.messages import Statistics
+from jaxunlearn.federated.messages import Statistics, class_numbers
 from jaxunlearn.federated.model import FederatedModel, Pruned
 
 
@@ -42,11 +41,13 @@ def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -
         statistics: The `aggregate` of the clients' statistics for this model.
     """
     require_number("ratio", ratio, zero=True, below=1)
-    model, targets = FederatedModel._of(model), np.unique(as_keys(classes, "classes"))
+    if not (targets := class_numbers("classes", classes)):
+        raise RequestError("classes is empty. Name the classes to prune for.")
+    model = FederatedModel._of(model)
     check_statistics(model, statistics, activations=True)
     parts, seen = anatomy(model, statistics.inputs), np.flatnonzero(statistics.rows)
     require_convolutions(parts)
-    if missing := [label for label in targets.tolist() if label not in seen.tolist()]:
+    if missing := [label for label in targets if label not in seen.tolist()]:
         raise RequestError(f"No client that answered holds the classes {listed(missing)}. Ask more clients.")
     # A class that nobody holds would count as one that uses every channel.
     scores = [
@@ -67,22 +68,30 @@ def prune_at_random(model: FederatedModel, inputs: Batch, turns: int, ratio: flo
 
 
 def reset_outputs(model: FederatedModel, inputs: Batch, classes: Sequence[int]) -> FederatedModel:
-    """Give those classes the mean output weights of the others. Unlike zero, a mean of logits is never the largest."""
+    """Give those classes the mean output weights of the others. Unlike zero, a mean is never above all its parts.
+
+    Classes that were hidden before are reset again, or they would keep a share of a class that has gone since.
+    """
     parts, weights = anatomy(model, inputs), model._weights()
     assert parts.output is not None
-    others = np.setdiff1d(np.arange(parts.classes), classes)
+    hidden = sorted({*classes, *model._hidden})
+    others = np.setdiff1d(np.arange(parts.classes), [*hidden, *model._forgotten])
+    if len(others) == 1 and len(parts.output.arrays) != 2:
+        raise UnsupportedError("One class would remain, and without a plain output bias the others would tie with it.")
     for path, axis in parts.output.arrays:
         weights[path] = weights[path].copy()
         by_class = np.moveaxis(weights[path], axis, 0)
-        by_class[list(classes)] = by_class[others].mean(axis=0)
-    return model._with_weights(weights)
+        is_bias = path != parts.output.arrays[0][0]
+        by_class[hidden] = by_class[others].mean(axis=0) - (is_bias and len(others) == 1)
+    return model.replace(_hidden=tuple(hidden))._with_weights(weights)
 
 
 def require_convolutions(parts: Anatomy) -> None:
     if not parts.convolutions:
         raise UnsupportedError(
-            "Channel pruning needs a convolution that is neither grouped nor inside a loop, and this network has none. "
-            "Use ju.federated.Retrain() or, if the rows may be pooled, ju.federated.Pooled(ju.deep.Finetune())."
+            "Channel pruning needs a convolution, and this network has none, apart from any that are grouped, are "
+            "inside a loop or remat, or have a computed kernel. Use ju.federated.Retrain() or, if the rows may be "
+            "pooled, ju.federated.Pooled(ju.deep.Finetune())."
         )
 
 

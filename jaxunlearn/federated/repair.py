@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxunlearn.core.errors import SolverError
 from jaxunlearn.federated.gauge import Gauge, Reading
 from jaxunlearn.federated.messages import Exchange, Round
 from jaxunlearn.federated.model import FederatedModel
@@ -59,10 +60,14 @@ class Repair:
                     return best
             if turn and best.tuned and self._is_forgotten(best.reading) and best.reading.drop <= self.max_drop:
                 break
+        if rounds and not best.tuned:
+            raise SolverError(f"No client with rows of the other classes answered in any of the {rounds} rounds.")
         return best
 
     def _candidate(self, model: FederatedModel, *, tuned: bool) -> Exchange[Candidate]:
         """A reset here is not trained on, so that fine-tuning takes the paper's course whether or not it is allowed."""
+        if model._hidden:
+            model = reset_outputs(model, self.gauge.statistics.inputs, ())
         reading = alone = yield from self._read(model)
         if resets := self.reset_output is not False and not self._is_forgotten(reading):
             model = reset_outputs(model, self.gauge.statistics.inputs, self.gauge.classes)

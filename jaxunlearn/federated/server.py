@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, SolverError
@@ -76,4 +77,8 @@ def training(
             on_round(number + 1, model)
     if model is start:
         raise SolverError(f"No client answered in any of the {federation.rounds} rounds, so nothing was trained.")
+    if all(map(np.array_equal, *(jax.tree.leaves(each.params) for each in (model, start)))):
+        raise SolverError(
+            "Training moved no weight. A client's optimiser starts afresh each round, so it must act within one."
+        )
     return model

@@ -10,7 +10,7 @@ from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import UnsupportedError, require_count
 from jaxunlearn.core.model import Model
 from jaxunlearn.federated.channels import anatomy, no_rows
-from jaxunlearn.federated.messages import Statistics, client_name
+from jaxunlearn.federated.messages import Statistics, class_numbers, client_name
 from jaxunlearn.federated.model import FederatedModel
 
 # One size for every client, so that all share a program.
@@ -45,7 +45,10 @@ def client_statistics(
     if len(data) and model._class_labels(data) is None:
         raise UnsupportedError(f"Class statistics need integer labels from 0 to {parts.classes - 1}, one a row.")
     name, labels = client_name(data, client), model._targets(data).astype(int)
-    wanted = range(parts.classes) if only is None else only
+    wanted = range(parts.classes) if only is None else class_numbers("only", only, parts.classes)
+    without = class_numbers("without", without, parts.classes)
+    if data.weights is not None:
+        labels[data.weights == 0] = -1
     positions = np.sort(np.concatenate([labels[:0], *(np.flatnonzero(labels == each)[:most] for each in wanted)]))
     sums = {layer.name: np.zeros((parts.classes, layer.width)) for layer in parts.convolutions if activations}
     correct, hidden = np.zeros(parts.classes, np.int64), np.isin(np.arange(parts.classes), without)

@@ -16,7 +16,7 @@ from jaxunlearn.linear.inverse import MAX_BYTES, Inverse, hessian_bytes
 from jaxunlearn.linear.labels import Classes
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import Objective, in_float64
-from jaxunlearn.linear.solver import PROMISED, TIGHT, minimise
+from jaxunlearn.linear.solver import PROMISED, TIGHT, Minimum, minimise
 
 
 @in_float64
@@ -52,16 +52,32 @@ def fit(
         objective = dataclasses.replace(objective, tilt=draw_noise(certify, model._theta.shape))
 
     minimum = minimise(objective, model._theta, tolerance=PROMISED / 100 if certify is None else TIGHT)
+    model = _at_minimum(model, minimum)
+    if certify is not None:
+        whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
+        model = model.replace(certificate=spend(whole, float(np.linalg.norm(objective(minimum.theta)[1]))))
+    return with_cache(model, objective) if cache else model
+
+
+@in_float64
+def fit_tightly(data: Dataset, loss: str, l2: float, start: np.ndarray | None = None) -> LinearModel:
+    """`fit`, nearly to rounding error, so that the result keeps nothing of `start`: coefficients, then intercept."""
+    model = untrained(data, loss, float(l2), 0.0)
+    objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
+    theta = model._theta if start is None else start
+    # Near the optimum, one Hessian leaves two or three passes to go.
+    near = start is not None and hessian_bytes(objective, theta) <= MAX_BYTES
+    inverse = Inverse.at(objective, theta) if near else None
+    return _at_minimum(model, minimise(objective, theta, tolerance=TIGHT, inverse=inverse))
+
+
+def _at_minimum(model: LinearModel, minimum: Minimum) -> LinearModel:
     if not minimum.error <= PROMISED:
         raise SolverError(
             f"Training stopped about {minimum.error:.1g} (relative) from the optimum after {minimum.steps} steps: the "
             "problem is too badly conditioned for float64. Standardise the features, or raise l2."
         )
-    model = model._with_theta(minimum.theta)
-    if certify is not None:
-        whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
-        model = model.replace(certificate=spend(whole, float(np.linalg.norm(objective(minimum.theta)[1]))))
-    return with_cache(model, objective) if cache else model
+    return model._with_theta(minimum.theta)
 
 
 @in_float64

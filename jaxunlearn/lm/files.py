@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core import atomic
+from jaxunlearn.core.atomic import folder_at
 from jaxunlearn.core.errors import InputError, StorageError, listed
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.model import History, PyTree, cross_entropy
-from jaxunlearn.core.storage import folder_at
 from jaxunlearn.datasets.extras import require_extra
 from jaxunlearn.lm import config as configs
 from jaxunlearn.lm import tokenizer as tokenizers

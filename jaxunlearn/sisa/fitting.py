@@ -133,7 +133,7 @@ def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
 def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
     if path is None:
         return InMemory()
-    atomic.require_ours(folder := storage.folder_at(path))
+    atomic.require_ours(folder := atomic.folder_at(path))
     return InFolder(folder)
 
 

@@ -13,7 +13,8 @@ from jaxunlearn.sisa.layout import require_sizes, stage_epochs
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """
+    """What `plan` returns.
+
     Attributes:
         shards_hit: The expected number of shards that a request touches.
         all_hit: The chance that it touches them all.

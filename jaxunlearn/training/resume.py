@@ -28,7 +28,7 @@ class Checkpoints:
         digest = hashlib.sha256(repr((data._fingerprint, feed.seed, feed.batch_size, steps)).encode())
         for array in (data._table.content[data._rows], *jax.tree.leaves(model.params)):
             digest.update(np.asarray(array).tobytes())
-        return cls(storage.folder_at(path), model, digest.hexdigest())
+        return cls(atomic.folder_at(path), model, digest.hexdigest())
 
     def save(self, carry: Carry, steps: int) -> None:
         storage.save(self._packed(carry, steps), self.folder)

@@ -14,8 +14,8 @@ from tests.networks import bits, plain_mlp
 ONE = ju.Request.classes([1])
 
 
-@pytest.mark.parametrize("validation", [None, VALIDATION, VALIDATION[VALIDATION.y > 1]])
-@pytest.mark.parametrize("classes", [[1], [0, 1]])
+@pytest.mark.parametrize("validation", [None, VALIDATION, VALIDATION[VALIDATION.y != 1]])
+@pytest.mark.parametrize("classes", [[1], [0, 1], [0, 1, 2]])
 def test_the_default_removes_the_classes(classes, validation):
     before, others = bits(trained()), np.setdiff1d(range(4), classes)
     result = ju.unlearn(trained(), DATA, ju.Request.classes(classes), validation=validation)
@@ -35,6 +35,13 @@ def test_the_paper_alone_says_when_it_is_not_enough_and_the_default_says_what_it
     assert "hides a class" in repr(default)
     report = ju.audit.evaluate(trained(), default, DATA, ONE, holdout=HOLDOUT, internals=False)
     assert any("output layer" in note for note in report.notes)
+
+
+def test_ok_needs_every_remaining_class_to_be_measured():
+    result = ju.unlearn(trained(), DATA, ONE, validation=VALIDATION[VALIDATION.y == 3])
+    assert result.diagnostics["measured_on"] == "clients"
+    two = DATA[DATA.y < 2]
+    assert ju.unlearn(trained(), ju.Dataset(two.x, two.y, clients=two.clients, partial=True), ONE).status == "unchecked"
 
 
 def test_statuses_of_the_controls():
@@ -71,6 +78,7 @@ def test_clients_that_drop_out_or_hold_one_class():
     assert result.diagnostics["missing"] > 0
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result.model))
     assert accuracy(result.model, [1]) <= 0.01
+    assert (result.status == "ok") == (result.diagnostics["accuracy_drop"] <= 0.02)
     with pytest.raises(ju.SolverError, match="No client sent"):
         ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.9999))
 
@@ -86,9 +94,9 @@ def test_bytes_are_the_model_both_ways_for_each_client_of_each_round():
 def test_a_second_request_after_a_reload_keeps_the_first(tmp_path):
     first = ju.unlearn(trained(), DATA, ONE)
     ju.save(first.model, tmp_path)
-    second = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), first.data, ju.Request.classes([3]))
+    second = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), first.data, ju.Request.classes([0]))
     assert second.status == "ok"
-    assert accuracy(second.model, [1, 3]) <= 0.01
+    assert accuracy(second.model, [0, 1]) <= 0.01
     assert all(set(old) <= set(second.model.pruned[layer]) for layer, old in first.model.pruned.items())
     assert_silent(second.model)
     with pytest.raises(ju.InputError, match="does not know its recipe"):

@@ -89,6 +89,23 @@ def test_bfloat16_and_dropout():
     assert accuracy(model, range(4)) > 0.8
 
 
+def test_small_updates_to_bfloat16_weights_add_up():
+    def narrow(key):
+        return line(key).replace(params={"w": jax.numpy.ones(3, jax.numpy.bfloat16)})
+
+    recipes = [ju.Recipe(build, optax.sgd(1e-3), epochs=1, batch_size=64) for build in (line, narrow)]
+    wide, rounded = (ju.federated.train(each, ju.Dataset(X, Y, clients=OWNERS), rounds=40) for each in recipes)
+    assert np.abs(wide.params["w"] - 1).min() > 0.02
+    np.testing.assert_allclose(rounded.params["w"].astype(float), wide.params["w"], atol=0.004)
+
+
+def test_labels_of_another_kind_are_not_passed_over():
+    with pytest.raises(ju.InputError, match="without must be the model's classes"):
+        ju.federated.client_update(trained(), DATA, RECIPE, without=["1"])
+    with pytest.raises(ju.InputError, match="only must be the model's classes"):
+        ju.federated.client_statistics(trained(), DATA, only=[7])
+
+
 def test_the_mean_is_over_the_clients_that_answered():
     recipe = ju.Recipe(line, optax.sgd(0.1), epochs=1, batch_size=64)
     groups = [[0], [1], [2], [0, 1], [0, 2], [1, 2], [0, 1, 2]]
@@ -162,7 +179,8 @@ import jaxunlearn as ju
 from tests.federated.federations import DATA, RECIPE
 
 assert jax.device_count() == 4
-one, four = (ju.federated.train(RECIPE, DATA, rounds=2, mesh=mesh) for mesh in (None, jax.make_mesh((2, 2), ("a", "b"))))
+meshes = None, jax.make_mesh((2, 2), ("a", "b"))
+one, four = (ju.federated.train(RECIPE, DATA, rounds=2, mesh=mesh) for mesh in meshes)
 for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(four), strict=True):
     np.testing.assert_allclose(a, b, atol=1e-5)
 """

@@ -1,0 +1,65 @@
+"""The commands over a deletion store: their arguments. The work is in `store_commands.py`."""
+
+import argparse
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+
+def register(commands: Any) -> None:
+    def command(name: str, about: str, *, table: str | None = None) -> Callable[..., Any]:
+        parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        parser.set_defaults(command=lambda arguments: _run(name, arguments))
+        if name != "fit":
+            parser.add_argument("store", type=Path, metavar="DIR", help="a folder made by fit")
+        if table is not None:
+            parser.add_argument("table", type=Path, metavar="TABLE", help=f"a CSV, TSV, Parquet or Excel file {table}")
+            add = parser.add_argument_group("how the table is written").add_argument
+            add("--columns", nargs="+", metavar="COL", help="the names of the columns, for a file with no header")
+            add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, if the file leaves it unclear")
+            add("--sheet", metavar="NAME", help="of a workbook")
+        if name in ("forget", "correct"):
+            about = "your reference for the ledger, with no name in it; a repeated one changes nothing"
+            parser.add_argument("--request-id", metavar="R", help=about)
+            parser.add_argument("--dry-run", action="store_true", help="only show the rows hit and the expected cost")
+        return parser.add_argument
+
+    add = command("fit", "make a store from a table, and train its model", table="to train on")
+    add("--store", type=Path, metavar="DIR", required=True, help="a new or empty folder")
+    add("--target", metavar="COL", required=True, help="the column to predict")
+    add("--id", metavar="COL", help="the column that names each row (default: rows are numbered from 0)")
+    add("--subject", metavar="COL", help="the column that says whose row each is")
+    add("--model", choices=("logistic", "svm", "ridge", "sisa"), default="logistic", help="default: logistic")
+    add("--drop", metavar="COL", **_LIST, help="columns to leave out")
+    add("--categorical", metavar="COL", **_LIST, help="columns to read as categories, whatever they hold")
+    add("--missing", metavar="TEXT", **_LIST, help="what stands for a missing value, besides an empty cell")
+    add("--l2", type=float, help="a linear model's penalty (default: 1)")
+    for name, default in (("shards", 8), ("slices", 2), ("epochs", 12), ("seed", 0)):
+        add(f"--{name}", type=int, metavar="N", help=f"for SISA (default: {default})")
+
+    add = command("forget", "erase rows, people or columns from a store and its model")
+    add("--ids", metavar="ID", **_LIST, help="rows to erase")
+    add("--subjects", metavar="NAME", **_LIST, help="people to erase")
+    add("--features", metavar="COL", **_LIST, help="columns to erase")
+    about = "a name on each line (subjects, if the store has any, or else ids); or a table with one of those columns"
+    add("--from-file", type=Path, metavar="F", **_LIST, help=about)
+    add("--skip-unknown", action="store_true", help="warn of names that the store does not hold, instead of refusing")
+
+    command("correct", "replace values in a store, and update its model", table="with the id and the new values")
+    command("predict", "write a store's predictions to standard output as CSV", table="with the input columns")
+
+    add = command("log", "list a store's receipts, or find one")
+    add("--json", action="store_true", help="export them in full")
+    add("--request-id", metavar="R", help="only that request's; the exit status is 1 if there is none")
+    add("--subject", metavar="NAME", help="only the one that erased this person; likewise")
+    add("--id", metavar="ID", help="only the one that erased this row; likewise")
+
+    add = command("verify", "check a store's files and its chain of receipts")
+    add("--replay", action="store_true", help="also fit again from the remaining rows, and compare")
+
+
+def _run(name: str, arguments: argparse.Namespace) -> int:
+    return getattr(import_module("jaxunlearn.cli.store_commands"), name)(arguments)

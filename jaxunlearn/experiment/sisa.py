@@ -1,0 +1,33 @@
+"""`[model]` of the kind `sisa`."""
+
+from functools import partial
+from typing import ClassVar, Literal
+
+from pydantic import PositiveInt
+
+import jaxunlearn
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.model import Model
+from jaxunlearn.experiment.network import Network
+from jaxunlearn.experiment.split import Split
+from jaxunlearn.experiment.trainers import Trainers
+
+
+class Sisa(Network):
+    """An ensemble of networks, with the arguments of `ju.sisa.fit`. The retrain is a whole new ensemble."""
+
+    kind: Literal["sisa"]  # type: ignore[assignment]
+    shards: PositiveInt
+    slices: PositiveInt = 1
+
+    family: ClassVar[str] = "sisa"
+
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+        recipe = self.recipe(split)
+
+        def fit(data: Dataset, seed: int) -> Model:
+            return jaxunlearn.sisa.fit(
+                recipe, data, shards=self.shards, slices=self.slices, seed=seed, progress=progress
+            )
+
+        return Trainers(partial(fit, split.training, seed), fit, fit)

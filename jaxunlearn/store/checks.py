@@ -1,0 +1,47 @@
+"""What `verify` looks at."""
+
+from collections.abc import Iterator
+
+from jaxunlearn.core import atomic
+from jaxunlearn.core.errors import StorageError
+from jaxunlearn.store import ledger
+from jaxunlearn.store.version import Version, digests
+
+
+def problems(version: Version, *, replay: bool) -> list[str]:
+    found = [*_of_files(version)]
+    whole = not found
+    try:
+        found += ledger.broken_links(version.receipts, version.manifest["receipts"], version.manifest["head"])
+    except StorageError as error:
+        found.append(str(error))
+    if whole and not found:
+        last = version.receipts[-1]
+        pairs = zip(("data", "model"), digests(version.folder), (last.data_after, last.model_after), strict=True)
+        found += [f"The {part} is not the one that receipt {last.number} names." for part, a, b in pairs if a != b]
+    return found + (list(_of_replay(version)) if replay and whole else [])
+
+
+def _of_files(version: Version) -> Iterator[str]:
+    root, files = version.folder.parent, version.manifest["files"]
+    # Its checksum is of the parsed entries, which white space does not change.
+    if (root / atomic.MANIFEST).read_bytes() != atomic.serialised(version.manifest):
+        yield f"{root / atomic.MANIFEST} has changed since it was saved."
+    if (lock := root / atomic.LOCK).exists() and lock.stat().st_size:
+        yield f"{lock} has changed: it should be empty."
+    yield from filter(None, (atomic.damage(version.folder / name, expected) for name, expected in files.items()))
+    for path in sorted(version.folder.rglob("*")):
+        if path.is_file() and path.relative_to(version.folder).as_posix() not in files:
+            yield f"{path} is not one of the store's files. Move it out."
+
+
+def _of_replay(version: Version) -> Iterator[str]:
+    from jaxunlearn.store.coding import Coding
+
+    settings, rows = version.settings, version.rows
+    if (coding := Coding.fit(rows, settings)) != version.coding:
+        yield "The stored preprocessing is not that of the remaining rows."
+    elif reason := settings.learner.difference(
+        version.model, settings.learner.train(settings, rows, coding, None, None)
+    ):
+        yield f"The model is not that of the remaining rows: {reason}."

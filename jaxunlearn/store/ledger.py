@@ -1,0 +1,130 @@
+"""Receipts, each chained to the one before, in an SQLite file. A request writes a new copy with one more."""
+
+import contextlib
+import dataclasses
+import hashlib
+import hmac
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxunlearn.core.errors import StorageError
+
+_LISTS = ("features", "erased")
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS receipts (
+    number INTEGER PRIMARY KEY, request_id TEXT NOT NULL UNIQUE, time TEXT NOT NULL, action TEXT NOT NULL,
+    method TEXT NOT NULL, guarantee TEXT NOT NULL, rows INTEGER NOT NULL, rows_left INTEGER NOT NULL,
+    features TEXT NOT NULL, erased TEXT NOT NULL, milliseconds INTEGER NOT NULL,
+    data_before TEXT, data_after TEXT NOT NULL, model_before TEXT, model_after TEXT NOT NULL,
+    previous TEXT, hash TEXT NOT NULL
+)
+"""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """The record of one request. It holds no value, id or name from the table.
+
+    Attributes:
+        number: Its place in the ledger. The fit is number 0.
+        time: In UTC, as in ISO 8601.
+        action: "fit", "forget" or "correct".
+        rows: How many were fitted, erased, corrected, or had a value in a revoked column.
+        features: The columns that it revoked.
+        erased: A keyed hash of each erased id, and of each subject whose last row went. See `Store.erased`.
+        data_before, data_after, model_before, model_after: Hashes of the store's files, with a salt that is erased
+            when they are.
+        previous: The `hash` of the receipt before.
+        hash: The SHA-256 of all the other fields, as JSON with sorted keys and no spaces.
+    """
+
+    number: int
+    request_id: str
+    time: str
+    action: Literal["fit", "forget", "correct"]
+    method: str
+    guarantee: str
+    rows: int
+    rows_left: int
+    features: tuple[str, ...]
+    erased: tuple[str, ...] = dataclasses.field(repr=False)
+    milliseconds: int
+    data_before: str | None
+    data_after: str
+    model_before: str | None
+    model_after: str
+    previous: str | None
+    hash: str = ""
+
+    def to_json(self) -> str:
+        """All the fields, as `jaxunlearn log --json` exports them."""
+        return json.dumps(vars(self), indent=1)
+
+    def _sealed(self) -> "Receipt":
+        fields = {name: value for name, value in vars(self).items() if name != "hash"}
+        text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+        return dataclasses.replace(self, hash=hashlib.sha256(text.encode()).hexdigest())
+
+
+def keyed_hashes(key: bytes, kind: Literal["id", "subject"], names: Iterable[str]) -> list[str]:
+    return [hmac.digest(key, f"{kind}:{name}".encode(errors="surrogatepass"), "sha256")[:16].hex() for name in names]
+
+
+def append(path: Path, receipt: Receipt) -> None:
+    """To a file that no reader can see yet, so it needs no journal."""
+    row = {name: json.dumps(value) if name in _LISTS else value for name, value in vars(receipt).items()}
+    with _connected(path, "mode=rwc") as database:
+        database.execute("PRAGMA journal_mode = OFF")
+        database.execute(_SCHEMA)
+        database.execute(f"INSERT INTO receipts ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
+        database.commit()
+
+
+def receipts(path: Path) -> list[Receipt]:
+    with _connected(path, "mode=ro&immutable=1") as database:
+        database.row_factory = sqlite3.Row
+        return [_receipt(dict(row), path) for row in database.execute("SELECT * FROM receipts ORDER BY number")]
+
+
+def broken_links(chain: list[Receipt], count: int, head: str) -> Iterator[str]:
+    """What is wrong with a chain that should have `count` receipts, and end in the hash `head`."""
+    by_number = {receipt.number: receipt for receipt in chain}
+    for number in sorted(set(range(count)) - set(by_number)):
+        neighbour = by_number.get(number - 1)
+        yield f"Receipt {number} is missing{f', after request {neighbour.request_id!r}' if neighbour else ''}."
+    for receipt in chain:
+        name, following = (
+            f"Receipt {receipt.number} (request {receipt.request_id!r})",
+            by_number.get(receipt.number + 1),
+        )
+        if not 0 <= receipt.number < count:
+            yield f"{name} was added: the store has served {count} requests."
+        elif receipt._sealed() != receipt:
+            yield f"{name} was edited: its hash does not match its contents."
+        elif receipt.number == count - 1 and receipt.hash != head:
+            yield f"{name} was replaced: it is not the last receipt that the manifest names."
+        elif following is not None and following._sealed() == following and following.previous != receipt.hash:
+            yield f"{name} was replaced: receipt {following.number} follows another."
+
+
+def _receipt(row: dict[str, Any], path: Path) -> Receipt:
+    try:
+        lists: dict[str, Any] = {name: tuple(json.loads(row[name])) for name in _LISTS}
+        receipt = Receipt(**row | lists)
+        receipt.to_json()
+    except (KeyError, TypeError, ValueError) as error:
+        name = f"Receipt {row.get('number')} (request {row.get('request_id')!r})"
+        raise StorageError(f"{name} in {path} was edited, and cannot be read: {error}.") from error
+    return receipt
+
+
+@contextlib.contextmanager
+def _connected(path: Path, options: str) -> Iterator[sqlite3.Connection]:
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{options}", uri=True)) as database:
+            yield database
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        raise StorageError(f"Cannot use the ledger {path}: {error}.") from error

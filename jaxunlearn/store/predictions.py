@@ -1,0 +1,67 @@
+"""A store's answers for a table, and the CSV that a spreadsheet can open safely."""
+
+import csv
+import dataclasses
+import re
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+
+from jaxunlearn.datasets.tables import Cells
+from jaxunlearn.store.coding import Coding
+from jaxunlearn.store.rows import row_numbers
+from jaxunlearn.store.settings import Settings
+
+# What a spreadsheet would run as a formula. A plain signed number is not one.
+_FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)\s*[=+\-@＝＋－＠]|[\t\r]")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictions:
+    """What `Store.predict` returns.
+
+    Attributes:
+        ids: From the table's id column if it has one; otherwise row numbers from 0. Always text.
+        predicted: Class labels as text, or numbers for a regression.
+        probabilities: A column for each of `classes`. None for an SVM or a regression.
+        unseen: For each column that has any, how many rows had a category that no training row has. Such a value
+            counts as missing.
+    """
+
+    ids: list[str] = dataclasses.field(repr=False)
+    predicted: np.ndarray
+    classes: tuple[str, ...] | None
+    probabilities: np.ndarray | None
+    unseen: dict[str, int]
+
+    def write_csv(self, file: TextIO) -> None:
+        """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+        columns: dict[str, Any] = {"id": map(_as_text, self.ids), "prediction": self.predicted.tolist()}
+        if self.classes is not None:
+            columns["prediction"] = map({label: _as_text(label) for label in self.classes}.get, columns["prediction"])
+            if self.probabilities is not None:
+                names = [f"probability_{label}" for label in self.classes]
+                columns |= dict(zip(names, self.probabilities.T.tolist(), strict=True))
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows(zip(*columns.values(), strict=True))
+
+
+def predictions(model: Any, settings: Settings, coding: Coding, cells: Cells) -> Predictions:
+    encoder = coding.encoder
+
+    def column(name: str) -> Any:
+        if not encoder.positions[name]:
+            return pa.nulls(len(cells), pa.float64())
+        return cells.numbers(name) if name in encoder.scales else cells.categories(name)
+
+    features = pa.table({name: column(name) for name in encoder.positions})
+    ids = cells.keys(settings.id) if settings.id and cells.has(settings.id) else row_numbers(len(cells))
+    chosen, probabilities = settings.learner.outputs(model, coding, features)
+    predicted = chosen if coding.classes is None else np.array(coding.classes)[chosen]
+    return Predictions(ids.to_pylist(), predicted, coding.classes, probabilities, encoder.unseen(features))
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell

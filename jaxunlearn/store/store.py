@@ -1,0 +1,229 @@
+"""The store's public face. Arrow and JAX are imported on use, so that reading the ledger answers at once."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxunlearn.core import atomic
+from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.store import checks, version
+from jaxunlearn.store.arguments import names_in, require_request_id
+from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.settings import ModelName, Settings, model_options
+from jaxunlearn.store.version import KEY, LEDGER, ROWS, Step, Version
+
+if TYPE_CHECKING:
+    from jaxunlearn.store.predictions import Predictions
+    from jaxunlearn.store.requests import Preview
+
+log = logging.getLogger(__name__)
+
+_Plan = Callable[[Version], Step]
+
+
+def fit(
+    table: Any,
+    folder: str | os.PathLike[str],
+    *,
+    target: str,
+    id: str | None = None,
+    subject: str | None = None,
+    model: ModelName = "logistic",
+    drop: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    missing: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+    l2: float | None = None,
+    shards: int | None = None,
+    slices: int | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+) -> "Store":
+    """Make a store: copy the table's rows into a new or empty folder, train on them, and start the ledger.
+
+    Args:
+        table: A CSV, TSV, Parquet or Excel file; or a DataFrame, an Arrow table or a dict of columns.
+        target: The column to predict. Column names match in any case.
+        id: The column that names each row. Without one, rows are numbered from 0.
+        subject: The column that says whose row each is.
+        model: "logistic", "svm", "ridge" or "sisa".
+        drop: Columns to leave out. They are not stored.
+        categorical: Columns to read as categories, whatever they hold.
+        missing: What stands for a missing value, besides an empty cell.
+        columns, decimal, sheet: The names for a file with no header, the decimal mark, and a workbook's sheet.
+        l2: For a linear model; 1 by default.
+        shards, slices, epochs, seed: For SISA; 8, 2, 12 and 0 by default.
+    """
+    start, path = time.perf_counter(), atomic.folder_at(folder)
+    options = model_options(model, l2=l2, shards=shards, slices=slices, epochs=epochs, seed=seed)
+    lists = names_in("missing", missing), names_in("categorical", categorical), names_in("drop", drop)
+    settings = Settings(model, options, target, id, subject, *lists)
+    _require_unused(path)
+    expect = [name for name in (target, id, subject) if name is not None]
+    cells = _cells(table, expect, settings, columns=columns, decimal=decimal, sheet=sheet)
+    step = _with_tables("requests").fitting(cells, settings)
+    del cells
+    with atomic.locked(path, private=True):
+        _require_unused(path)
+        version.commit(path, None, step, None, start)
+    return Store(path)
+
+
+class Store:
+    """A folder made by `fit`. Every call sees its latest version, so any number of processes may share it.
+
+    A method that takes a table also takes `columns`, `decimal` and `sheet`, as in `fit`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = atomic.folder_at(folder)
+        if not (self.folder / atomic.MANIFEST).exists() and not (self.folder / atomic.LOCK).exists():
+            raise StorageError(f"There is no store in {self.folder}. Check the path, or make one with fit.")
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.folder)!r})"
+
+    def forget(
+        self,
+        *,
+        ids: Any = (),
+        subjects: Any = (),
+        features: Any = (),
+        request_id: str | None = None,
+        skip_unknown: bool = False,
+    ) -> Receipt:
+        """Erase rows, people or columns from the rows, the preprocessing and the model. It is on disk on return.
+
+        Args:
+            request_id: Your own reference, which the ledger keeps: put no name in it. If it has been served before,
+                nothing changes and its receipt is returned.
+            skip_unknown: Warn of ids and subjects that the store does not hold, instead of refusing the request.
+        """
+        return self._serve(_forgetting(ids, subjects, features, skip_unknown), request_id)
+
+    def correct(self, table: Any, *, request_id: str | None = None, **spelling: Any) -> Receipt:
+        """Replace values. The table has the id column, and any of the others; an empty cell becomes a missing value."""
+        return self._serve(_correcting(table, spelling), request_id)
+
+    def preview(
+        self,
+        *,
+        ids: Any = (),
+        subjects: Any = (),
+        features: Any = (),
+        skip_unknown: bool = False,
+        corrections: Any = None,
+        **spelling: Any,
+    ) -> "Preview":
+        """The rows that `forget` would hit, or `correct` with the table `corrections`, and the expected cost."""
+        if corrections is not None and any(names_in("Names", each) for each in (ids, subjects, features)):
+            raise InputError("Preview a correction or an erasure, not both at once.")
+        if corrections is None and spelling:
+            raise TypeError(f"preview() got an unexpected keyword argument {next(iter(spelling))!r}")
+        erasure = _forgetting(ids, subjects, features, skip_unknown)
+        plan = erasure if corrections is None else _correcting(corrections, spelling)
+        return self._read(lambda now: _with_tables("requests").preview(now, plan(now)))
+
+    def predict(self, table: Any, **spelling: Any) -> "Predictions":
+        """For a table with the input columns, in any order. Its other columns are not read, apart from the id."""
+        module = _with_tables("predictions")
+        model, settings, coding = self._read(
+            lambda now: (now.model, now.settings, now.coding), lambda name: name != ROWS
+        )
+        cells = _cells(table, list(coding.encoder.positions), settings, **spelling)
+        found = module.predictions(model, settings, coding, cells)
+        for name, count in found.unseen.items():
+            log.warning("Unseen categories of %r count as missing, in %s of the rows.", name, f"{count:,}")
+        return found
+
+    def log(self) -> list[Receipt]:
+        """Every receipt, from the fit on."""
+        return self._read(lambda now: now.receipts, LEDGER.__eq__)
+
+    def erased(self, *, subject: Any = None, id: Any = None) -> Receipt | None:
+        """The receipt of the request that erased this subject's last row, or this id; None if there is none."""
+        kind, names = ("id", names_in("id", id)) if subject is None and id is not None else ("subject", subject)
+        if (subject is None) == (id is None) or len(names := names_in(kind, names)) != 1:
+            raise InputError("Ask about one subject or one id.")
+        return self._read(lambda now: now.erasures(kind, names)[0], (LEDGER, KEY).__contains__)
+
+    def verify(self, *, replay: bool = False) -> list[str]:
+        """What is wrong with the files or the chain of receipts, each by name. Empty if nothing is.
+
+        Args:
+            replay: Also fit again from the remaining rows, and compare the preprocessing and the model.
+        """
+        if replay:
+            require_extra("pyarrow", "tables")
+        try:
+            found = version.read(self.folder, lambda now: checks.problems(now, replay=replay), checked=lambda _: False)
+            if not found:
+                atomic.tidy(self.folder)
+        except StorageError as error:
+            return [str(error)]
+        return found
+
+    def _read(self, use: Callable[[Version], Any], checked: Callable[[str], bool] = lambda name: True) -> Any:
+        value = version.read(self.folder, use, checked=checked)
+        try:
+            atomic.tidy(self.folder)
+        except StorageError as error:
+            log.warning("%s", error)
+        return value
+
+    def _serve(self, plan: _Plan, request_id: str | None) -> Receipt:
+        require_request_id(request_id)
+        with atomic.locked(self.folder):
+            start, now = time.perf_counter(), version.read(self.folder, lambda now: now)
+            # Before any answer: a killed request may have left the rows that it erased, or filled the disk.
+            atomic.tidy(self.folder)
+            if (served := now.receipt(request_id)) is not None:
+                log.warning("The request %r was served at %s. Nothing was changed now.", request_id, served.time)
+                return served
+            return version.commit(self.folder, now, plan(now), request_id, start)
+
+    def _settings(self) -> Settings:
+        return self._read(lambda now: now.settings, version.SETTINGS.__eq__)
+
+
+def _forgetting(ids: Any, subjects: Any, features: Any, skip_unknown: bool) -> _Plan:
+    keys, columns = (
+        {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)},
+        names_in("features", features),
+    )
+    return lambda now: _with_tables("requests").forgetting(now, keys, columns, skip_unknown=skip_unknown)
+
+
+def _correcting(table: Any, spelling: dict[str, Any]) -> _Plan:
+    def plan(now: Version) -> Step:
+        cells = _cells(table, [now.settings.id or "id"], now.settings, **spelling)
+        return _with_tables("requests").correcting(now, cells)
+
+    return plan
+
+
+def _cells(table: Any, expect: list[str], settings: Settings, **spelling: Any) -> Any:
+    from jaxunlearn.datasets.tables import Spelling, read_table
+
+    known: dict[str, Any] = {"missing": tuple(settings.missing), "categorical": tuple(settings.categorical)}
+    return read_table(table, expect=expect, spelling=Spelling(**known | spelling))
+
+
+def _with_tables(module: str) -> Any:
+    require_extra("pyarrow", "tables")
+    return import_module(f"jaxunlearn.store.{module}")
+
+
+def _require_unused(folder: Any) -> None:
+    if (folder / atomic.MANIFEST).exists():
+        raise StorageError(
+            f"{folder} is in use, and a new fit there would lose its ledger and could bring erased rows back. "
+            "Choose a new or empty folder."
+        )
+    atomic.require_ours(folder)

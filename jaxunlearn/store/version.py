@@ -1,0 +1,162 @@
+"""The files of a store between two requests. They are never changed: a request writes the next version beside them."""
+
+import dataclasses
+import hashlib
+import json
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from jaxunlearn.core import atomic
+from jaxunlearn.core.errors import StorageError
+from jaxunlearn.store import ledger
+from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxunlearn.store.coding import Coding
+    from jaxunlearn.store.rows import Rows
+
+STORE_FORMAT = 1
+LEDGER, KEY, SALT, ROWS, SETTINGS, MODEL = "ledger.sqlite", "key", "salt", "rows.parquet", "settings.json", "model"
+
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Version:
+    """Each part is read on first use, so that reading the ledger imports neither JAX nor Arrow."""
+
+    folder: Path
+    manifest: atomic.Manifest
+
+    @cached_property
+    def receipts(self) -> list[Receipt]:
+        return ledger.receipts(self.folder / LEDGER)
+
+    @cached_property
+    def key(self) -> bytes:
+        return (self.folder / KEY).read_bytes()
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(**self._entries["settings"])
+
+    @cached_property
+    def coding(self) -> "Coding":
+        from jaxunlearn.store.coding import Coding
+
+        return Coding.from_json(self._entries["coding"])
+
+    @cached_property
+    def rows(self) -> "Rows":
+        from jaxunlearn.store.rows import Rows
+
+        return Rows.read(self.folder / ROWS)
+
+    @cached_property
+    def model(self) -> Any:
+        return self.settings.learner.load(self.settings, self.coding, self.folder / MODEL)
+
+    @cached_property
+    def _entries(self) -> dict[str, Any]:
+        return json.loads((self.folder / SETTINGS).read_bytes())
+
+    def receipt(self, request_id: str | None) -> Receipt | None:
+        return next((each for each in self.receipts if each.request_id == request_id), None)
+
+    def erasures(self, kind: Any, names: list[str]) -> list[Receipt | None]:
+        by_hash = {digest: each for each in self.receipts for digest in each.erased}
+        return [by_hash.get(digest) for digest in ledger.keyed_hashes(self.key, kind, names)]
+
+
+class Step(NamedTuple):
+    """What a request does to a store.
+
+    Attributes:
+        rows: Those that remain, as they will be.
+        hit: The ids of the rows that it touches.
+    """
+
+    action: Any
+    settings: Settings
+    rows: "Rows"
+    coding: "Coding"
+    hit: Any
+    features: tuple[str, ...] = ()
+    erased: tuple[str, ...] = ()
+
+
+def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str], bool] = lambda name: True) -> _T:
+    """`use` on one whole version, whatever a writer is doing."""
+
+    def opened(subfolder: Path, manifest: atomic.Manifest) -> _T:
+        if manifest["kind"] != "store":
+            raise StorageError(f"{folder} holds a saved {manifest['kind']}, not a store. Open it with ju.load.")
+        if manifest["store_format"] > STORE_FORMAT:
+            raise StorageError(
+                f"{folder} is a store of format {manifest['store_format']}, newer than the {STORE_FORMAT} that this "
+                "release knows. Upgrade jaxunlearn."
+            )
+        return use(Version(subfolder, manifest))
+
+    return atomic.read(folder, opened, checked=checked)
+
+
+def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | None, start: float) -> Receipt:
+    """Train, and swap in the next version. Its receipt is in its own ledger, so both appear at once or neither does."""
+    learner, last, written = step.settings.learner, earlier and earlier.receipts[-1], []
+
+    def fill(draft: Path) -> atomic.Manifest:
+        if earlier is None:
+            (draft / KEY).write_bytes(secrets.token_bytes(32))
+        else:
+            for name in (KEY, LEDGER):
+                shutil.copyfile(earlier.folder / name, draft / name)
+        (draft / SALT).write_bytes(secrets.token_bytes(32))
+        step.rows.write(draft / ROWS)
+        entries = {"settings": dataclasses.asdict(step.settings), "coding": step.coding.to_json()}
+        (draft / SETTINGS).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
+        learner.train(step.settings, step.rows, step.coding, draft / MODEL, earlier)
+        data, model = digests(draft)
+        receipt = Receipt(
+            number=last.number + 1 if last else 0,
+            request_id=request_id or f"{step.action}-{secrets.token_hex(6)}",
+            time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            action=step.action,
+            method=learner.METHOD if last else step.settings.model,
+            guarantee=str(learner.GUARANTEE),
+            rows=len(step.hit),
+            rows_left=len(step.rows),
+            features=step.features,
+            erased=step.erased,
+            milliseconds=round(1000 * (time.perf_counter() - start)),
+            data_before=last.data_after if last else None,
+            data_after=data,
+            model_before=last.model_after if last else None,
+            model_after=model,
+            previous=last.hash if last else None,
+        )._sealed()
+        ledger.append(draft / LEDGER, receipt)
+        written.append(receipt)
+        chain = {"receipts": receipt.number + 1, "head": receipt.hash}
+        return {"kind": "store", "store_format": STORE_FORMAT, "release": metadata.version("jaxunlearn"), **chain}
+
+    atomic.write(folder, fill)
+    return written[0]
+
+
+def digests(folder: Path) -> tuple[str, str]:
+    """Of the data and of the model. Without a salt that goes with them, they could confirm a guess at an erased row."""
+
+    def digest(*names: str) -> str:
+        return hashlib.sha256("".join(atomic.sha256(folder / name) for name in (SALT, *names)).encode()).hexdigest()
+
+    # The model's manifest holds the hash of each of its files.
+    return digest(ROWS), digest(SETTINGS, f"{MODEL}/{atomic.MANIFEST}")

@@ -1,0 +1,137 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jaxunlearn.cli import main
+from tests.store.tables import customers, files, write
+
+ROWS = customers(120)
+FIT = ["--target", "paid", "--id", "loan", "--subject", "customer", "--drop", "amount"]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        found, output = main(list(map(str, arguments))), capsys.readouterr()
+        assert found == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write(tmp_path / "table.csv", ROWS)
+
+
+@pytest.fixture
+def store(run, table, tmp_path):
+    run("fit", table, "--store", tmp_path / "store", *FIT)
+    return tmp_path / "store"
+
+
+def parsed(output):
+    return list(csv.DictReader(io.StringIO(output.out)))
+
+
+def test_a_week_of_requests(run, store, table, tmp_path):
+    before = files(store)
+    assert "Rows hit: 2, with the ids '006', '007'" in run("forget", store, "--subjects", "C-3", "--dry-run").out
+    assert files(store) == before
+    (people := tmp_path / "people.txt").write_text("C-3\r\n\r\nC-4\r\n")
+    run("forget", store, "--from-file", people, "--request-id", "week 1")
+    people.unlink()
+    before = files(store)
+    assert "Nothing was changed" in run("forget", store, "--from-file", people, "--request-id", "week 1").err
+    assert files(store) == before
+    run("forget", store, "--from-file", write(tmp_path / "loans.csv", [{"LOAN": "020", "why": "asked"}]))
+    run("forget", store, "--ids", "021", "--ids", "022")
+    run("correct", store, write(tmp_path / "fix.csv", [{"loan": "030", "age": "31"}]))
+    assert [each["rows_left"] for each in json.loads(run("log", store, "--json").out)] == [120, 116, 115, 113, 113]
+    assert json.loads(run("log", store, "--subject", "C-4", "--json").out)["request_id"] == "week 1"
+    run("log", store, "--subject", "C-5", status=1)
+    assert "a refit gives the same model" in run("verify", store, "--replay").out
+    first = parsed(run("predict", store, table))[0]
+    assert list(first) == ["id", "prediction", "probability_no", "probability_yes"]
+    assert first["id"] == "000"
+    assert float(first[f"probability_{first['prediction']}"]) > 0.5
+
+
+def test_exit_statuses(run, store, tmp_path):
+    assert "'nobody'" in run("forget", store, "--subjects", "nobody", status=2).err
+    assert "--subjects" in run("forget", store, status=2).err
+    assert "no store" in run("verify", tmp_path / "elsewhere", status=2).err
+    assert "'income'" in run("predict", store, write(tmp_path / "a.csv", [{"age": "1", "city": "Bonn"}]), status=2).err
+    weights = max(
+        (path for path in store.glob("*/model/*/orbax/**/*") if path.is_file()), key=lambda path: path.name == "0"
+    )
+    weights.write_bytes(weights.read_bytes()[:-1] + bytes([weights.read_bytes()[-1] ^ 1]))
+    assert str(weights) in run("verify", store, status=1).err
+
+
+def semicolons(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+def upper_header(text):
+    header, rest = text.split("\n", 1)
+    return f"{header.upper()}\n{rest}"
+
+
+@pytest.mark.parametrize(
+    "respelt",
+    [
+        semicolons,
+        upper_header,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ", "),
+        lambda text: "Loans, as of May\n\n" + text.replace("\n", "\n\n,,,,,,\n", 3),
+    ],
+)
+def test_the_same_table_saved_otherwise_gives_the_same_model(respelt, run, store, table, tmp_path):
+    (other := tmp_path / "other.csv").write_bytes(respelt(table.read_text(encoding="utf-8")).encode())
+    run("fit", other, "--store", tmp_path / "other", *FIT)
+    outputs = {run("predict", folder, rows).out for folder in (store, tmp_path / "other") for rows in (table, other)}
+    assert len(outputs) == 1
+
+
+def test_an_unseen_category_counts_as_missing_and_is_reported(run, store, tmp_path):
+    output = run(
+        "predict", store, write(tmp_path / "new.csv", [ROWS[1] | {"city": city} for city in ("Lima", "", "Oslo")])
+    )
+    unseen, missing, known = (row["probability_yes"] for row in parsed(output))
+    assert unseen == missing != known
+    assert "Unseen categories of 'city' count as missing, in 1 of the rows" in output.err
+
+
+def test_text_stays_text_for_a_spreadsheet(run, tmp_path):
+    ids = ["=1+1", "@SUM(A1)", "+a", "-1+2", "-5", 'a,"b"', "007"]
+    rows = [row | {"paid": "=cmd()" if row["paid"] == "yes" else "-no"} for row in ROWS]
+    run("fit", write(tmp_path / "table.csv", rows), "--store", tmp_path / "store", *FIT)
+    asked = write(
+        tmp_path / "asked.csv", [ROWS[1] | {"loan": name, "age": 18 + 10 * at} for at, name in enumerate(ids)]
+    )
+    found = parsed(run("predict", tmp_path / "store", asked))
+    assert [row["id"] for row in found] == ["'=1+1", "'@SUM(A1)", "'+a", "'-1+2", "-5", 'a,"b"', "007"]
+    assert {row["prediction"] for row in found} == {"'=cmd()", "'-no"}
+
+
+def test_an_id_used_as_a_category_is_refused_and_leaves_no_folder(run, tmp_path):
+    rows = [{"name": "n" + "".join(chr(97 + int(digit)) for digit in str(at)), "y": at % 2} for at in range(1500)]
+    error = run("fit", write(tmp_path / "t.csv", rows), "--store", tmp_path / "store", "--target", "y", status=2).err
+    assert "'name' has 1,500 different values" in error
+    assert not (tmp_path / "store").exists()
+
+
+def test_log_and_verify_load_no_heavy_library(store):
+    script = (
+        "import sys; from jaxunlearn.cli import main; "
+        "assert not main(['log', sys.argv[1]]) + main(['verify', sys.argv[1]]); "
+        "assert not {'jax', 'pyarrow', 'pandas'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, store], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,139 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import jaxunlearn as ju
+from tests.store.tables import answers, assert_alike, customers, fit, holds, without
+
+# Each costs a start-up. The test that freezes the writer covers a hundred points for the price of one.
+KILLS = int(os.environ.get("JAXUNLEARN_KILLS", "2"))
+ROWS = [row | {"customer": f"<{at}>"} for at, row in enumerate(customers(1000))]
+
+WRITER = """
+import sys
+import jaxunlearn as ju
+
+store = ju.store.Store(sys.argv[1])
+for number in range(len(store.log()), 900):
+    print(store.forget(subjects=[f"<{number}>"], request_id=str(number)).number, flush=True)
+"""
+
+
+def writer(store):
+    """Once it is past its start-up; with the number of the first request that it acknowledged."""
+    process = subprocess.Popen([sys.executable, "-c", WRITER, store.folder], stdout=subprocess.PIPE)
+    acknowledged = int(process.stdout.readline())
+    os.set_blocking(process.stdout.fileno(), False)
+    return process, acknowledged
+
+
+def latest(process, acknowledged):
+    return max([acknowledged, *map(int, (process.stdout.read() or b"").split())])
+
+
+def assert_whole(folder, acknowledged):
+    """Returns whether there was something to clear up."""
+    interrupted, store = len(list(folder.glob("arrays-*"))) > 1, ju.store.Store(folder)
+    assert store.verify() == []
+    last = store.log()[-1]
+    assert last.number in (acknowledged, acknowledged + 1)
+    assert last.rows_left == len(ROWS) - last.number
+    assert not holds(folder, f"<{last.number}>")
+    assert holds(folder, f"<{last.number + 1}>")
+    return interrupted
+
+
+def test_killed_at_random_points(tmp_path):
+    store, rng = fit(tmp_path / "store", ROWS), np.random.default_rng(0)
+    for _ in range(KILLS):
+        process, acknowledged = writer(store)
+        with process:
+            time.sleep(rng.uniform(0, 0.3))
+            process.kill()
+            process.wait()
+            assert_whole(store.folder, latest(process, acknowledged))
+    gone = [f"<{receipt.number}>" for receipt in store.log()[1:]]
+    assert_alike(store, fit(tmp_path / "fresh", without(ROWS, *gone)), ROWS)
+
+
+def test_what_a_kill_would_leave_at_a_hundred_points(tmp_path):
+    store, rng, interrupted = fit(tmp_path / "store", ROWS), np.random.default_rng(0), 0
+    process, acknowledged = writer(store)
+    with process:
+        try:
+            for _ in range(100):
+                time.sleep(rng.uniform(0, 0.02))
+                process.send_signal(signal.SIGSTOP)
+                os.waitpid(process.pid, os.WUNTRACED)
+                assert psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+                copy, acknowledged = shutil.copytree(store.folder, tmp_path / "copy"), latest(process, acknowledged)
+                interrupted += assert_whole(copy, acknowledged)
+                shutil.rmtree(copy)
+                process.send_signal(signal.SIGCONT)
+        finally:
+            process.kill()
+    assert interrupted > 10
+
+
+FULL_DISK = """
+import os, resource, shutil, sys
+from pathlib import Path
+import jax
+import jaxunlearn as ju
+from tests.store.tables import files
+
+source, disk, limit = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
+store, failures = ju.store.Store(shutil.copytree(source, disk / "store")), 0
+store.forget(subjects=["C-30"])
+before = files(store.folder)
+for room in range(0, 1 << 20, 4096):
+    if limit == "disk":
+        (disk / "filler").write_bytes(b"")
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))
+    else:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+    try:
+        store.forget(subjects=["C-31"])
+        break
+    except ju.StorageError:
+        failures += 1
+        assert files(store.folder) == before
+assert failures > 2 and store.erased(subject="C-31") and store.verify() == []
+"""
+
+
+@pytest.mark.parametrize("limit", ["disk", "file size"])
+def test_a_full_disk_at_every_point(limit, served, tmp_path):
+    command = [sys.executable, "-c", FULL_DISK, served.folder, tmp_path, limit]
+    if limit == "disk":
+        mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m tmpfs "$0" && exec "$@"', tmp_path]
+        if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+            pytest.skip("needs the right to mount a small file system in a namespace of its own")
+        command = mounted + command
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_commands_at_once_both_take_effect_and_readers_see_whole_models(store):
+    rows = customers()[:3]
+    seen, command = [answers(store, rows)], [sys.executable, "-m", "jaxunlearn", "forget", store.folder, "--subjects"]
+    with ThreadPoolExecutor(3) as pool:
+        writers = [pool.submit(subprocess.run, [*command, name], capture_output=True) for name in ("C-40", "C-41")]
+        thread = pool.submit(store.forget, subjects=["C-42"])
+        while not all(each.done() for each in writers):
+            assert store.verify() == []
+            seen.append(answers(store, rows))
+            time.sleep(0.1)
+    assert [each.result().returncode for each in writers] == [0, 0]
+    assert thread.result() == store.erased(subject="C-42")
+    assert {store.erased(subject=name).number for name in ("C-40", "C-41", "C-42")} == {3, 4, 5}
+    assert len({each.tobytes() for each in seen}) <= 4
+    assert store.verify(replay=True) == []
