@@ -4,10 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint docs install peers
+.PHONY: demo bench test lint docs install peers
 
 demo: install
 	$(BIN)/jaxunlearn demo
+
+SIZE ?= two-core
+bench: install
+	$(BIN)/python -m benchmarks --size $(SIZE) $(BENCH_ARGS)
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

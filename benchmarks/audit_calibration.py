@@ -3,7 +3,6 @@
 Run: python -m benchmarks.audit_calibration --data FOLDER_OF_FASHION_MNIST
 """
 
-import argparse
 import statistics
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import numpy as np
 import optax
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, record
+from benchmarks.record import arguments, record
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.cli.cache import use_compilation_cache
 
@@ -132,11 +131,9 @@ def summarised(report: ju.audit.Report) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
+    parser = arguments(__doc__, "audit_calibration", data="the IDX files of Fashion-MNIST")
     parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=RESULTS / "audit_calibration.json")
     args = parser.parse_args()
     use_compilation_cache()
     run, seeds = partial(audited, *load(args.data)), range(args.first_seed, args.first_seed + args.trials)

@@ -3,23 +3,19 @@
 Run: python -m benchmarks.audit_forgetting
 """
 
-import argparse
-import time
-from pathlib import Path
-
 import numpy as np
 
-from benchmarks.record import RESULTS, record
+from benchmarks.record import arguments, record
 from jaxunlearn.audit.forgetting import forgetting_score
+from jaxunlearn.experiment.timing import timed
 
 TARGET_SECONDS = 60
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, "audit_forgetting")
     parser.add_argument("--models", type=int, default=512)
     parser.add_argument("--rows", type=int, default=1000)
-    parser.add_argument("--out", type=Path, default=RESULTS / "audit_forgetting.json")
     args = parser.parse_args()
     # Gaussian confidences. The unlearned models are one standard deviation surer than the retrained ones.
     rng = np.random.default_rng(0)
@@ -27,9 +23,7 @@ def main() -> None:
     unlearned = rng.normal(centres + spreads, spreads, (args.models, args.rows))
     retrained = rng.normal(centres, spreads, (2 * args.models, args.rows))
 
-    start = time.perf_counter()
-    result = forgetting_score(unlearned, retrained)
-    seconds = time.perf_counter() - start
+    seconds, result = timed(lambda: forgetting_score(unlearned, retrained))
     verdict = "within" if seconds < TARGET_SECONDS else "OVER"
     print(
         f"{args.models} models, {args.rows:,} rows: {seconds:.1f} s, {verdict} the target of {TARGET_SECONDS} s; "

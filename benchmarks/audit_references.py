@@ -7,12 +7,8 @@ the threads (one or all) that were quickest in a short trial.
 Run: python -m benchmarks.audit_references --data FOLDER. It needs PyTorch: `pip install torch`.
 """
 
-import argparse
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -23,7 +19,8 @@ import numpy as np
 import optax
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, against, peak_bytes, record
+from benchmarks import needs
+from benchmarks.record import against, alone, arguments, peak_bytes, positive, record
 from jaxunlearn import audit, nets
 from jaxunlearn.experiment.config import read_config
 from jaxunlearn.experiment.split import Named
@@ -125,27 +122,14 @@ def losses(rows: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds adult/")
-    parser.add_argument("--count", type=int, default=32)
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--out", type=Path, default=RESULTS / "audit_references.json")
+    parser = arguments(__doc__, "audit_references", data="adult/", repeats=2)
+    parser.add_argument("--count", type=positive, default=32)
+    parser.add_argument("--epochs", type=positive, default=5)
     args = parser.parse_args()
-    if min(args.count, args.epochs, args.repeats) < 1:
-        parser.error("--count, --epochs and --repeats must be at least 1.")
-    if not (args.data / "adult" / "adult.data").is_file():
-        parser.error(f"{args.data} does not hold adult/adult.data. docs/experiments.md gives its source.")
-    if find_spec("torch") is None:
-        parser.error("PyTorch is not installed. Run: pip install torch")
-    if jax.default_backend() != "cpu":
-        parser.error(f"PyTorch would run on the CPU and JAX on the {jax.default_backend()}. Set JAX_PLATFORMS=cpu.")
+    needs.require(parser, needs.file(args.data / "adult" / "adult.data"), needs.package("torch"), needs.cpu)
     if os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         parser.error("A compilation cache would warm the cold calls. Unset JAX_COMPILATION_CACHE_DIR.")
-    passes = []
-    for rows in (100_000, 1_000_000):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            passes.append(pool.submit(losses, rows).result())
+    passes = [alone(losses, rows) for rows in (100_000, 1_000_000)]
     figures = {"references": references(args.data, args.count, args.epochs, args.repeats), "per_sample_loss": passes}
     record(args.out, figures, "torch")
 

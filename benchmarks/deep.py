@@ -3,7 +3,6 @@
 Run: python -m benchmarks.deep configs/class_removal.toml --data FOLDER --seeds 0 1 2
 """
 
-import argparse
 import json
 import logging
 import statistics
@@ -11,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.record import RESULTS, record
+from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn.cli.cache import use_compilation_cache
 from jaxunlearn.experiment.config import read_config
 from jaxunlearn.experiment.run import Experiment
@@ -75,11 +74,10 @@ def table(runs: list[dict[str, Any]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("--data", type=Path, default=Path())
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--out", type=Path, help="by default, named after the config in benchmarks/results")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("jaxunlearn").setLevel(logging.INFO)

@@ -3,7 +3,6 @@
 Run: python -m benchmarks.linear_drebin --data FOLDER
 """
 
-import argparse
 import copy
 import statistics
 import time
@@ -19,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, against, record
+from benchmarks.record import against, arguments, record
 from jaxunlearn.experiment.timing import Timing, measure, timed
 
 ACCURACY = 1e-6
@@ -110,10 +109,7 @@ def load(folder: Path, split: str) -> ju.Dataset:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds drebin/")
-    parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument("--out", type=Path, default=RESULTS / "linear_drebin.json")
+    parser = arguments(__doc__, "linear_drebin", data="drebin/", repeats=20)
     args = parser.parse_args()
 
     data, urls = load(args.data, "train"), np.load(args.data / "drebin" / "url_columns.npy")

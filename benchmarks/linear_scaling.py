@@ -3,17 +3,13 @@
 Run: python -m benchmarks.linear_scaling
 """
 
-import argparse
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, peak_bytes, record
+from benchmarks.record import alone, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure, timed
 
 FEATURES = 200
@@ -43,19 +39,18 @@ def run(rows: int) -> dict[str, Any]:
         for name, method in methods.items()
     }
     memory = {"data_bytes": x.nbytes, "runtime_bytes": runtime, "peak_bytes": peak_bytes()}
-    return {"rows": rows, "fit": checking + fitting, **timings, **memory}
+    results = {name: forget(model, data, method, 0) for name, method in methods.items()}
+    residuals = {name: ju.linear.gradient_residual(each.model, each.data) for name, each in results.items()}
+    return {"rows": rows, "fit": checking + fitting, **timings, **memory, "gradient_residual": residuals}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, "linear_scaling")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
-    parser.add_argument("--out", type=Path, default=RESULTS / "linear_scaling.json")
     args = parser.parse_args()
     sizes = []
     for rows in args.rows:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            size = pool.submit(run, rows).result()
-        sizes.append(size)
+        sizes.append(size := alone(run, rows))
         print(
             f"{rows:>9,} rows: fit {size['fit']:.2f} s, Newton {size['newton']['median'] * 1e3:.0f} ms, stored step "
             f"{size['stored_step']['median'] * 1e3:.2f} ms; peak {size['peak_bytes'] / 1e6:.0f} MB, which is "

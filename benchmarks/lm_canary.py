@@ -20,7 +20,7 @@ import optax
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, record
+from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn import audit, deep, nets
 from jaxunlearn.experiment.timing import timed
 
@@ -217,8 +217,7 @@ def full_update(corpus: Corpus) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds text/alice.txt")
+    parser = arguments(__doc__, data="text/alice.txt")
     parser.add_argument("--characters", type=int, default=30_000, help="how much of the book to train on")
     parser.add_argument("--copies", type=int, default=6, help="how often the secret is planted")
     parser.add_argument("--replacement", help="ten characters; by default other random digits for each copy")
@@ -232,7 +231,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--checkpoints", type=Path, help="a folder that keeps the trained model between runs")
     parser.add_argument("--time-full", action="store_true", help="time one update of the full-size network")
-    parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     if not (path := args.data / "text" / "alice.txt").is_file():
         parser.error(f"{args.data} does not hold text/alice.txt. docs/canary.md gives its source.")

@@ -3,7 +3,6 @@
 Run: python -m benchmarks.lm_forget configs/lm_extraction.toml --data FOLDER
 """
 
-import argparse
 import json
 import logging
 import tomllib
@@ -17,7 +16,7 @@ import numpy as np
 
 import jaxunlearn as ju
 from benchmarks.lm_utility import Utility
-from benchmarks.record import RESULTS, record
+from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn.cli.cache import use_compilation_cache
 from jaxunlearn.experiment.timing import timed
 from jaxunlearn.lm.judge import Judge
@@ -138,11 +137,9 @@ def settings_of(config: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, data="extraction/ and text/")
     parser.add_argument("config", type=Path)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds extraction/ and text/")
     parser.add_argument("--only", nargs="+", metavar="ROW", help="run just these rows, after the thresholds")
-    parser.add_argument("--out", type=Path, help="by default, named after the config in benchmarks/results")
     args = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("jaxunlearn").setLevel(logging.DEBUG)

@@ -1,14 +1,11 @@
 """The decoder against transformers on real models: the largest logit difference, and the time for EL_10."""
 
-import argparse
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from benchmarks.record import RESULTS, against, record
+from benchmarks import needs
+from benchmarks.record import against, arguments, record
 from jaxunlearn.experiment.timing import measure, timed
 from jaxunlearn.lm.extraction import overlap, overlaps
 from jaxunlearn.lm.files import load
@@ -82,18 +79,11 @@ def extraction(text: np.ndarray, every: int, repeats: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds extraction/forget_32.npy")
+    parser = arguments(__doc__, "lm_speed", data="extraction/", repeats=2)
     parser.add_argument("--every", type=int, default=1, metavar="K", help="run every K-th prefix in transformers")
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--out", type=Path, default=RESULTS / "lm_speed.json")
     args = parser.parse_args()
-    if not (find_spec("torch") and find_spec("transformers")):
-        parser.error("PyTorch and transformers are needed. Run: make peers")
-    if jax.default_backend() != "cpu":
-        parser.error(f"PyTorch would run on the CPU and JAX on the {jax.default_backend()}. Set JAX_PLATFORMS=cpu.")
-    if not (path := args.data / "extraction" / "forget_32.npy").is_file():
-        parser.error(f"{path} is missing.")
+    path = args.data / "extraction" / "forget_32.npy"
+    needs.require(parser, needs.file(path), needs.package("torch"), needs.package("transformers"), needs.cpu)
     text = np.load(path)[0]
     if not 1 <= args.every <= len(text) - N:
         parser.error(f"--every must be from 1 to {len(text) - N}, not {args.every}.")

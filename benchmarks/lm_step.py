@@ -3,15 +3,15 @@
 Run: python -m benchmarks.lm_step --data FOLDER, which needs PyTorch and transformers.
 """
 
-import argparse
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, against, peak_bytes, record
+from benchmarks import needs
+from benchmarks.record import against, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.lm.texts import scored, texts_of
 from jaxunlearn.lm.updates import Updates
@@ -42,6 +42,18 @@ def anchor(model: Any, tokens: np.ndarray) -> dict[str, Any]:
     return {name: figures(each) for name, each in models.items()} | {"peak_bytes": peak}
 
 
+def ascent(model: Any, data: ju.Dataset) -> Callable[[int], None]:
+    """A function that takes one Adam update on all these texts, and waits for it."""
+    updates = Updates(ju.lm.GradientAscent(), model, texts := texts_of(model, data), [], ju.Context())
+    weight = 1 / sum(text.targets for text in texts)
+
+    def update(_: int) -> None:
+        updates.take({at: np.full(text.targets, weight) for at, text in enumerate(texts)})
+        jax.block_until_ready(updates.model)
+
+    return update
+
+
 def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
     import torch
     from transformers import AutoModelForCausalLM
@@ -49,18 +61,17 @@ def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
     peer: Any = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
     optimizer = torch.optim.Adam(peer.parameters(), 5e-5, betas=(0.9, 0.98), fused=True)
     data, batch = ju.lm.dataset(model, tokens), torch.from_numpy(tokens.astype(np.int64))
-    updates = Updates(ju.lm.GradientAscent(), model, texts := texts_of(model, data), [], ju.Context())
 
     def theirs(_: int) -> None:
         optimizer.zero_grad()
         (-peer(batch, labels=batch, use_cache=False).loss).backward()
         optimizer.step()
 
-    def ours(_: int) -> None:
-        updates.take({at: np.full(text.targets, 1 / batch[:, 1:].numel()) for at, text in enumerate(texts)})
-        jax.block_until_ready(updates.model)
-
-    calls = {"torch": theirs, "update": ours, "scoring": lambda _: ju.lm.memorization_accuracy(updates.model, data)}
+    calls = {
+        "torch": theirs,
+        "update": ascent(model, data),
+        "scoring": lambda _: ju.lm.memorization_accuracy(model, data),
+    }
     timings = measure(calls, repeats=repeats)
     print({name: round(timing.median, 2) for name, timing in timings.items()})
     target = against("an update of 4 x 200 tokens", timings["torch"].median / timings["update"].median, 1, 1)
@@ -68,12 +79,11 @@ def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds extraction/")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=RESULTS / "lm_step.json")
+    parser = arguments(__doc__, "lm_step", data="extraction/", repeats=3)
     args = parser.parse_args()
-    model, tokens = ju.lm.load(NAME), np.load(args.data / "extraction" / "forget_32.npy")
+    path = args.data / "extraction" / "forget_32.npy"
+    needs.require(parser, needs.file(path), needs.package("torch"), needs.package("transformers"), needs.cpu)
+    model, tokens = ju.lm.load(NAME), np.load(path)
     # First, so that the peak memory is ours alone.
     print(figures := anchor(model, tokens), flush=True)
     record(args.out, figures | speed(model, tokens[:4], args.repeats), "torch", "transformers")

@@ -3,9 +3,8 @@
 Run: python -m benchmarks.sisa_drebin --data FOLDER
 """
 
-import argparse
 import statistics
-from pathlib import Path
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,7 +13,8 @@ from sklearn.metrics import f1_score
 
 import jaxunlearn as ju
 from benchmarks.linear_drebin import load
-from benchmarks.record import RESULTS, record
+from benchmarks.record import arguments, record
+from jaxunlearn.experiment.timing import measure
 
 
 def logistic(key: jax.Array) -> ju.Model:
@@ -26,10 +26,7 @@ def _logits(coef: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds drebin/")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=RESULTS / "sisa_drebin.json")
+    parser = arguments(__doc__, "sisa_drebin", data="drebin/", repeats=3)
     args = parser.parse_args()
     data, test = (
         ju.Dataset(rows.x, (rows.y > 0).astype(int)) for rows in (load(args.data, "train"), load(args.data, "test"))
@@ -48,12 +45,18 @@ def main() -> None:
     }
     rng, urls = np.random.default_rng(0), np.load(args.data / "drebin" / "url_columns.npy")
     requests = [ju.Request.features(rng.choice(urls, 100, replace=False)) for _ in range(args.repeats + 1)]
+    served: dict[str, list[ju.Result]] = {name: [] for name in models}
+
+    def serve(name: str, index: int) -> None:
+        served[name].append(ju.unlearn(models[name], data, requests[index]))
+
     figures = {}
-    for name, model in models.items():
-        results = [ju.unlearn(model, data, request) for request in requests][1:]
+    for name, timing in measure({name: partial(serve, name) for name in models}, repeats=args.repeats).items():
+        results = served[name][1:]
         predictions = [result.model.predict(test) for result in results]
         figures[name] = {
-            "seconds": statistics.mean(result.seconds for result in results),
+            "seconds": statistics.mean(timing.samples),
+            "calls": timing.as_json(),
             "shards": [len(result.diagnostics.get("shards", ())) for result in results],
             "accuracy": float(np.mean([each == test.y for each in predictions])),
             "macro_f1": float(np.mean([f1_score(test.y, each, average="macro") for each in predictions])),

@@ -3,7 +3,6 @@
 Run: python -m benchmarks.sisa_fashion --data FOLDER_OF_FASHION_MNIST
 """
 
-import argparse
 import statistics
 import tempfile
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 import optax
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, against, record
+from benchmarks.record import against, arguments, record
 from jaxunlearn.experiment.timing import timed
 
 SHARDS, SLICES, SIZES = 20, 5, (5, 20, 50, 150)
@@ -51,10 +50,8 @@ def on_disk(data: ju.Dataset, rng: np.random.Generator) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
+    parser = arguments(__doc__, "sisa_fashion", data="the IDX files of Fashion-MNIST")
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--out", type=Path, default=RESULTS / "sisa_fashion.json")
     args = parser.parse_args()
     data, test = (
         ju.datasets.read_idx(args.data / f"{name}-images-idx3-ubyte.gz", args.data / f"{name}-labels-idx1-ubyte.gz")

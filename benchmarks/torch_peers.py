@@ -1,13 +1,63 @@
 """The networks of `training_step` and `audit_references`, written and trained in PyTorch in the usual way."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """Where and how PyTorch runs. In bfloat16 it keeps float32 weights for the optimiser, as `ju.train` does."""
+
+    device: str = "cpu"
+    dtype: str = "float32"
+    compiled: bool = False
+
+    def precision(self) -> Any:
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == "bfloat16")
+
+    def wait(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+
+class Peer:
+    """A network that each call trains from the same initial weights. Its rows stay on the device."""
+
+    def __init__(
+        self, network: nn.Module, optimizer: Any, x: torch.Tensor, y: np.ndarray, batch: int, setup: Setup, threads: int
+    ) -> None:
+        # JAX's float32 products use TF32 on a GPU that has it, and so may PyTorch's.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+        self.network, self.x, self.y = (
+            network.to(setup.device),
+            x.to(setup.device),
+            torch.from_numpy(y).long().to(setup.device),
+        )
+        self.optimizer, self.batch, self.setup, self.threads = optimizer, batch, setup, threads
+        self.initial = copy.deepcopy(self.network.state_dict())
+        self.forward: Any = torch.compile(self.network) if setup.compiled else self.network
+
+    def train(self, epochs: int) -> None:
+        self.network.train().load_state_dict(self.initial)
+        with _threads(self.threads):
+            _train(
+                self.forward, self.optimizer(self.network.parameters()), self.x, self.y, self.batch, epochs, self.setup
+            )
+
+    def accuracy(self, _: None) -> float:
+        self.network.eval()
+        with torch.no_grad(), self.setup.precision():
+            found = torch.cat([self.network(x).argmax(dim=1) for x in self.x.split(self.batch)])
+        return float((found == self.y).float().mean())
 
 
 def conv_norm(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
@@ -39,13 +89,13 @@ def resnet18(classes: int) -> nn.Module:
     )
 
 
-def resnet_steps(images: np.ndarray, labels: np.ndarray, batch: int, *, channels_last: bool) -> Callable[[int], None]:
+def resnet_steps(images: np.ndarray, labels: np.ndarray, batch: int, setup: Setup, *, channels_last: bool) -> Peer:
     layout = torch.channels_last if channels_last else torch.contiguous_format
+    torch.manual_seed(0)
     network: Any = resnet18(10)
-    network = network.to(memory_format=layout)
-    optimizer = torch.optim.SGD(network.parameters(), 0.01, momentum=0.9, fused=True)
+    optimizer = partial(torch.optim.SGD, lr=0.01, momentum=0.9, fused=True)
     x = (torch.from_numpy(images).permute(0, 3, 1, 2) / 127.5 - 1).contiguous(memory_format=layout)
-    return _steps(network, optimizer, x, labels, batch)
+    return Peer(network.to(memory_format=layout), optimizer, x, labels, batch, setup, torch.get_num_threads())
 
 
 def mlp(sizes: Sequence[int]) -> nn.Module:
@@ -54,18 +104,12 @@ def mlp(sizes: Sequence[int]) -> nn.Module:
 
 
 def mlp_steps(
-    sizes: Sequence[int], x: np.ndarray, labels: np.ndarray, batch: int, *, fused: bool
-) -> Callable[[int], None]:
-    network = mlp(sizes)
-    optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=fused)
-    run = _steps(network, optimizer, torch.from_numpy(x), labels, batch)
-
-    def on_one_thread(epochs: int) -> None:
-        # Products this small gain little from more threads, whose waiting is ruinous on a busy machine.
-        with _threads(1):
-            run(epochs)
-
-    return on_one_thread
+    sizes: Sequence[int], x: np.ndarray, labels: np.ndarray, batch: int, setup: Setup, *, fused: bool
+) -> Peer:
+    torch.manual_seed(0)
+    optimizer = partial(torch.optim.Adam, lr=1e-3, fused=fused)
+    # Products this small gain little from more threads, whose waiting is ruinous on a busy machine.
+    return Peer(mlp(sizes), optimizer, torch.from_numpy(x), labels, batch, setup, threads=1)
 
 
 def trained_mlps(
@@ -86,7 +130,7 @@ def trained_mlps(
             torch.manual_seed(seed)
             networks.append(network := mlp(sizes))
             optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=fused)
-            _steps(network, optimizer, torch.from_numpy(x), labels, batch)(epochs)
+            _train(network, optimizer, torch.from_numpy(x), torch.from_numpy(labels).long(), batch, epochs, Setup())
     return networks
 
 
@@ -105,17 +149,17 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _steps(
-    network: nn.Module, optimizer: Any, x: torch.Tensor, labels: np.ndarray, batch: int
-) -> Callable[[int], None]:
-    """A function that trains for some epochs. It indexes tensors in memory, which is quicker than a DataLoader."""
-    y = torch.from_numpy(labels).long()
-
-    def run(epochs: int) -> None:
-        for _ in range(epochs):
-            for rows in torch.randperm(len(x)).split(batch):
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(network(x[rows]), y[rows]).backward()
-                optimizer.step()
-
-    return run
+def _train(
+    network: Any, optimizer: Any, x: torch.Tensor, y: torch.Tensor, batch: int, epochs: int, setup: Setup
+) -> None:
+    """It indexes tensors in memory, which is quicker than a DataLoader, and returns when the device has finished."""
+    # Even a disabled autocast would cost a small network a share of its step.
+    precision = nullcontext if setup.dtype == "float32" else setup.precision
+    for _ in range(epochs):
+        for rows in torch.randperm(len(x), device=setup.device).split(batch):
+            optimizer.zero_grad()
+            with precision():
+                loss = nn.functional.cross_entropy(network(x[rows]), y[rows])
+            loss.backward()
+            optimizer.step()
+    setup.wait()

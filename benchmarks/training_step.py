@@ -1,17 +1,16 @@
 """The time of one step of `ju.train` beside PyTorch and a plain jitted loop, and its memory as the steps add up.
 
 Each figure is a whole warm call divided by its steps, so it includes shuffling and feeding but neither compiling nor
-building the model. It needs PyTorch: `pip install torch`.
+building the model. PyTorch (`make peers`) runs on the device that JAX uses.
+
+Run: python -m benchmarks.training_step [--dtype bfloat16] [--modes eager compiled]
 """
 
 import argparse
-import multiprocessing
+import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,16 +18,22 @@ import optax
 from flax import nnx
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, against, peak_bytes, record
+from benchmarks import needs
+from benchmarks.duel import accuracy
+from benchmarks.record import against, alone, arguments, peak_bytes, positive, record
 from jaxunlearn import nets
 from jaxunlearn.experiment.timing import measure
-
-# Trains for that many epochs.
-Trainer = Callable[[int], Any]
 
 MLP = (108, 64, 64, 2)
 SGD = optax.sgd(0.01, momentum=0.9)
 ADAM = optax.adam(1e-3)
+
+
+class Trainer(NamedTuple):
+    """`train(epochs)` starts from the initial weights, and `accuracy` scores its value on the training rows."""
+
+    train: Callable[[int], Any]
+    accuracy: Callable[[Any], float]
 
 
 class OwnNetwork(nnx.Module):
@@ -46,18 +51,24 @@ class OwnNetwork(nnx.Module):
 
 
 def images(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Noise with a tint for each class, so that a loop that does not learn shows in its accuracy."""
     rng = np.random.default_rng(0)
-    return rng.integers(0, 256, (rows, 32, 32, 3), np.uint8), rng.integers(0, 10, rows)
+    tints, labels = rng.integers(0, 128, (10, 1, 1, 3), np.uint8), rng.integers(0, 10, rows)
+    return rng.integers(0, 128, (rows, 32, 32, 3), np.uint8) + tints[labels], labels
 
 
 def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    return rng.standard_normal((rows, MLP[0]), np.float32), rng.integers(0, 2, rows)
+    x = rng.standard_normal((rows, MLP[0]), np.float32)
+    return x, (x[:, :4].sum(axis=1) + rng.standard_normal(rows) > 0).astype(np.int64)
 
 
 def our_loop(model: ju.Model, optimizer: Any, x: np.ndarray, y: np.ndarray, batch: int) -> Trainer:
     data = ju.Dataset(x, y)
-    return lambda epochs: ju.train(ju.Recipe(lambda key: model, optimizer, epochs=epochs, batch_size=batch), data)
+    return Trainer(
+        lambda epochs: ju.train(ju.Recipe(lambda key: model, optimizer, epochs=epochs, batch_size=batch), data),
+        lambda trained: accuracy(trained, data),
+    )
 
 
 def plain_loop(module: nnx.Module, x: np.ndarray, y: np.ndarray, batch: int) -> Trainer:
@@ -78,14 +89,14 @@ def plain_loop(module: nnx.Module, x: np.ndarray, y: np.ndarray, batch: int) -> 
                 params, state = step(params, state, x[rows], y[rows])
         return params
 
-    return run
+    return Trainer(run, lambda params: accuracy(ju.Model.from_nnx(nnx.merge(graph, params)), ju.Dataset(x, y)))
 
 
 def compare(
-    name: str, trainers: dict[str, Trainer], *, epochs: int, steps: int, repeats: int, must: float, aim: float
+    name: str, trainers: dict[str, Any], *, epochs: int, steps: int, repeats: int, must: float, aim: float
 ) -> dict[str, Any]:
     """Time `epochs` of `steps` each, and set "jaxunlearn" against the quickest of the others."""
-    calls = {label: partial(lambda train, _: train(epochs), train) for label, train in trainers.items()}
+    calls = {label: partial(lambda own, _: own.train(epochs), trainer) for label, trainer in trainers.items()}
     timings = measure(calls, repeats=repeats)
     seconds = {label: timing.median / (epochs * steps) for label, timing in timings.items()}
     print(", ".join(f"{label} {value * 1e3:.3g} ms" for label, value in seconds.items()))
@@ -93,67 +104,89 @@ def compare(
     return {
         **against(name, peer / seconds["jaxunlearn"], must, aim),
         "seconds_per_step": seconds,
+        "accuracy": {label: trainers[label].accuracy(timing.value) for label, timing in timings.items()},
         "steps_per_call": epochs * steps,
         "calls": {label: timing.as_json() for label, timing in timings.items()},
     }
 
 
-def speeds(repeats: int) -> list[dict[str, Any]]:
+def torch_setups(args: argparse.Namespace) -> dict[str, Any]:
     # Imported late, to keep it out of the memory figures.
-    from benchmarks import torch_peers
+    from benchmarks.torch_peers import Setup
 
-    key, pictures, rows = jax.random.key(0), images(6 * 128), table(500 * 64)
-    resnet = {
-        "jaxunlearn": our_loop(nets.resnet18(10, key=key), SGD, *pictures, 128),
-        "torch": torch_peers.resnet_steps(*pictures, 128, channels_last=False),
-        "torch_channels_last": torch_peers.resnet_steps(*pictures, 128, channels_last=True),
+    device = {"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()]
+    labels = {"eager": "torch", "compiled": "torch_compiled"}
+    return {labels[mode]: Setup(device, args.dtype, mode == "compiled") for mode in args.modes}
+
+
+def resnet_speed(args: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks.torch_peers import resnet_steps
+
+    rows, model = images(args.image_steps * 128), nets.resnet18(10, key=jax.random.key(0), dtype=args.dtype)
+    trainers: dict[str, Any] = {"jaxunlearn": our_loop(model, SGD, *rows, 128)}
+    for label, setup in torch_setups(args).items():
+        trainers[label] = resnet_steps(*rows, 128, setup, channels_last=False)
+        trainers[f"{label}_channels_last"] = resnet_steps(*rows, 128, setup, channels_last=True)
+    return compare("ResNet-18", trainers, epochs=1, steps=args.image_steps, repeats=args.repeats, must=1.3, aim=2)
+
+
+def mlp_speed(args: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks.torch_peers import mlp_steps
+
+    rows, model = table(args.table_steps * 64), nets.mlp(MLP, key=jax.random.key(0), dtype=args.dtype)
+    trainers: dict[str, Any] = {"jaxunlearn": our_loop(model, ADAM, *rows, 64)}
+    for label, setup in torch_setups(args).items():
+        trainers[label] = mlp_steps(MLP, *rows, 64, setup, fused=False)
+        trainers[f"{label}_fused_adam"] = mlp_steps(MLP, *rows, 64, setup, fused=True)
+    return compare("MLP", trainers, epochs=4, steps=args.table_steps, repeats=args.repeats, must=4, aim=8)
+
+
+def own_speed(args: argparse.Namespace) -> dict[str, Any]:
+    rows, module = images(args.image_steps * 128), OwnNetwork(nnx.Rngs(0))
+    trainers = {
+        "jaxunlearn": our_loop(ju.Model.from_nnx(module), SGD, *rows, 128),
+        "plain_jit": plain_loop(module, *rows, 128),
     }
-    mlp = {
-        "jaxunlearn": our_loop(nets.mlp(MLP, key=key), ADAM, *rows, 64),
-        "torch": torch_peers.mlp_steps(MLP, *rows, 64, fused=False),
-        "torch_fused_adam": torch_peers.mlp_steps(MLP, *rows, 64, fused=True),
-    }
-    module = OwnNetwork(nnx.Rngs(0))
-    own = {
-        "jaxunlearn": our_loop(ju.Model.from_nnx(module), SGD, *pictures, 128),
-        "plain_jit": plain_loop(module, *pictures, 128),
-    }
-    return [
-        compare("ResNet-18", resnet, epochs=1, steps=6, repeats=repeats, must=1.3, aim=2),
-        compare("MLP", mlp, epochs=4, steps=500, repeats=repeats, must=4, aim=8),
-        compare("A user's own nnx.Conv network", own, epochs=1, steps=6, repeats=repeats, must=1, aim=1),
-    ]
+    name = "A user's own nnx.Conv network"
+    return compare(name, trainers, epochs=1, steps=args.image_steps, repeats=args.repeats, must=1, aim=1)
+
+
+NETWORKS = {"resnet": resnet_speed, "mlp": mlp_speed, "own": own_speed}
 
 
 def memory(name: str) -> dict[str, Any]:
     """Peak memory of this process after a short run, and after one ten times as long."""
     key = jax.random.key(0)
     if name == "mlp":
-        train, steps = our_loop(nets.mlp(MLP, key=key), ADAM, *table(4000 * 64), 64), 4000
+        trainer, steps = our_loop(nets.mlp(MLP, key=key), ADAM, *table(4000 * 64), 64), 4000
     else:
-        train, steps = our_loop(nets.cnn(10, key=key, widths=(8, 16)), SGD, *images(100 * 8), 8), 100
+        trainer, steps = our_loop(nets.cnn(10, key=key, widths=(8, 16)), SGD, *images(100 * 8), 8), 100
     peaks = {}
     for epochs in (1, 10):
-        jax.block_until_ready(train(epochs))
+        jax.block_until_ready(trainer.train(epochs))
         peaks[epochs * steps] = peak_bytes()
     print(f"Peak memory, {name}: " + ", ".join(f"{peak / 1e6:.0f} MB at {n:,} steps" for n, peak in peaks.items()))
     return {"name": name, "steps": list(peaks), "peak_bytes": list(peaks.values())}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=RESULTS / "training_step.json")
+    parser = arguments(__doc__, "training_step", repeats=3)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--modes", nargs="+", choices=("eager", "compiled"), default=["eager"], help="of PyTorch")
+    parser.add_argument("--image-steps", type=positive, default=6, help="batches of images in an epoch")
+    parser.add_argument("--table-steps", type=positive, default=500, help="batches of the MLP's rows in an epoch")
+    parser.add_argument("--no-memory", action="store_true", help="leave out the runs that measure memory")
     args = parser.parse_args()
-    if find_spec("torch") is None:
-        parser.error("PyTorch is not installed. Run: pip install torch")
-    if jax.default_backend() != "cpu":
-        parser.error(f"PyTorch would run on the CPU and JAX on the {jax.default_backend()}. Set JAX_PLATFORMS=cpu.")
-    peaks = []
-    for name in ("mlp", "cnn"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks.append(pool.submit(memory, name).result())
-    record(args.out, {"speed": speeds(args.repeats), "memory": peaks}, "torch")
+    if "own" in args.networks and args.dtype != "float32":
+        parser.error("The user's own network is float32. Pass --networks resnet mlp.")
+    # JAX would otherwise take most of a GPU's memory before PyTorch starts.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if peers := ["torch"] if set(args.networks) - {"own"} else []:
+        needs.require(parser, needs.torch_beside_jax)
+    peaks = [] if args.no_memory else [alone(memory, name) for name in ("mlp", "cnn")]
+    speeds = [NETWORKS[name](args) for name in args.networks]
+    record(args.out, {"dtype": args.dtype, "speed": speeds, "memory": peaks}, *peers)
 
 
 if __name__ == "__main__":

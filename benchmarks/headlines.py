@@ -1,0 +1,159 @@
+"""Each benchmark's result in a few lines, every time with its quality."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from benchmarks.units import duration, percent, quality, size, spread, times
+
+
+class Line(NamedTuple):
+    job: str
+    time: str
+    against: str
+    quality: str
+
+
+Lines = Iterator[Line]
+
+
+def duel(result: Any, job: str | None = None) -> Lines:
+    against = f"retrain {spread(result['retrain'])}: {times(result['speed_up'])}"
+    against += ", retraining wins" * (result["speed_up"] < 1)
+    judged = f"{result['status']}; {quality(result['quality'])}"
+    yield Line(job or result["setting"], spread(result["unlearn"]), against, judged)
+
+
+def curve(result: Any) -> Lines:
+    for point in result["points"]:
+        yield from duel(point, f"{result['axis']} {point['value']:,}" + " (virtual)" * point.get("virtual", False))
+
+
+def kernels(result: Any) -> Lines:
+    for each in result["kernels"]:
+        share = f"{percent(each['share'])} of the {each['dtype']} product rate"
+        yield Line(each["name"], spread(each["calls"], each["steps"]), share, "values are finite")
+
+
+def training(result: Any) -> Lines:
+    for each in result["speed"]:
+        for label, timing in each["calls"].items():
+            against = f"{times(each['speed_up'])} the quickest peer" if label == "jaxunlearn" else ""
+            judged = f"training accuracy {percent(each['accuracy'][label])}"
+            yield Line(f"{each['name']}, {label}", spread(timing, each["steps_per_call"]), against, judged)
+
+
+def store(result: Any) -> Lines:
+    for run in result["runs"]:
+        judged = "equals a retrain" if "verify --replay" in run["commands"] else "not checked"
+        for name, (*_, last) in run["commands"].items():
+            job = f"{run['model']}, {run['rows']:,} rows: {name}"
+            yield Line(job, duration(last["seconds"]), "", judged if name.startswith(("forget", "verify")) else "")
+
+
+def audit_generated(result: Any) -> Lines:
+    ours, plain = result["references"], result["one_by_one"]
+    judged = f"accuracy {percent(ours['accuracy'])}, one by one {percent(plain['accuracy'])}"
+    yield Line(f"{result['models']} references", spread(ours), f"one by one {spread(plain)}", judged)
+    for name, each in result["audits"].items():
+        yield Line(f"An audit of the {name} model", spread(each), "", each["verdict"])
+
+
+def audit_forgetting(result: Any) -> Lines:
+    judged = f"score {result['quality']:.3f}, ceiling {result['ceiling']:.3f}"
+    yield Line(f"The score of {result['models']} models", duration(result["seconds"]), "", judged)
+
+
+def audit_references(result: Any) -> Lines:
+    own = result["references"]
+    judged = quality({f"{name}_accuracy": each["mean"] for name, each in own["holdout_accuracy"].items()})
+    calls = own["calls"]
+    yield Line(f"{own['models']} references", spread(calls["jaxunlearn"]), f"PyTorch {spread(calls['torch'])}", judged)
+
+
+def audit_calibration(result: Any) -> Lines:
+    for name, each in result["verdicts"].items():
+        yield Line(name, "", "", ", ".join(f"{verdict} ×{count}" for verdict, count in each["verdicts"].items()))
+
+
+def linear_drebin(result: Any) -> Lines:
+    for kind in ("rows", "columns"):
+        for name, each in result[kind].items():
+            if "samples" in each:
+                yield Line(
+                    f"{kind}: {name}", spread(each), "", quality({"distance": statistics.median(each["errors"])})
+                )
+
+
+def linear_scaling(result: Any) -> Lines:
+    for each in result["sizes"]:
+        for name, residual in each["gradient_residual"].items():
+            against = f"fit {duration(each['fit'])}"
+            yield Line(f"{each['rows']:,} rows: {name}", spread(each[name]), against, f"gradient norm {residual:.0e}")
+
+
+def sisa_drebin(result: Any) -> Lines:
+    for name in ("Newton", "20 shards"):
+        each = result[name]
+        yield Line(name, spread(each["calls"]), "", quality({key: each[key] for key in ("accuracy", "macro_f1")}))
+
+
+def sisa_fashion(result: Any) -> Lines:
+    judged = quality({f"{name} accuracy": value for name, value in result["accuracy"].items()})
+    for rows, seconds in result["seconds"].items():
+        yield Line(
+            f"request {rows}", duration(seconds), f"retrain {duration(statistics.mean(result['retrains']))}", judged
+        )
+
+
+def deep(result: Any) -> Lines:
+    for run in result["runs"]:
+        for row in run["methods"]:
+            if row["seconds"]:
+                keys = ("accuracy", "forget_accuracy", "forgotten_class_accuracy")
+                judged = f"{row['status']}; {quality({key: row[key] for key in keys if row.get(key) is not None})}"
+                job = f"seed {run['config']['seed']}: {row['label']}"
+                yield Line(job, duration(row["seconds"]["first"]), f"{times(row['speedup'])} a retrain", judged)
+
+
+def federated(result: Any) -> Lines:
+    for part, rows in result["parts"].items():
+        for name, row in rows.items():
+            if "seconds" in row:
+                judged = quality({key: row[key] for key in ("accuracy", "class_accuracy")})
+                yield Line(f"{part}: {name}", duration(row["seconds"]), "", judged)
+
+
+def federated_memory(result: Any) -> Lines:
+    for run in result["runs"]:
+        job = f"{run['per_round']} of {run['clients']:,} clients a round"
+        yield Line(job, duration(run["seconds"]), "", f"peak {size(run['peak'])}; the labels are random")
+
+
+def lm_speed(result: Any) -> Lines:
+    own, theirs = result["extraction"], result["extraction"]["transformers"]
+    judged = f"{theirs['prefixes_run_and_equal']} prefixes equal those of transformers"
+    yield Line("EL10", spread(own["seconds"]), f"transformers {duration(theirs['seconds'])}", judged)
+
+
+def lm_step(result: Any) -> Lines:
+    judged = f"one step takes MA from {result['before']['ma']:.3f} to {result['after']['ma']:.3f}"
+    yield Line("An update", spread(result["update"]), f"PyTorch {spread(result['torch'])}", judged)
+
+
+def lm_forget(result: Any) -> Lines:
+    for name, row in result["rows"].items():
+        if "status" in row:
+            judged = f"{row['status']}; {row['forgotten']} forgotten, WikiText perplexity {row['wikitext']:.1f}"
+            yield Line(name, duration(row["seconds"]), "", judged)
+
+
+def lm_canary(result: Any) -> Lines:
+    for row in result["updates"]:
+        judged = quality({key: row[key] for key in ("exposure", "held_out_accuracy")})
+        yield Line(f"{row['requests']} × {row['method']}", "", "", judged)
+
+
+def lm_canary_full(result: Any) -> Lines:
+    judged = f"untrained weights; the solve's residual is {result['diagnostics']['residual']:.2f}"
+    yield Line(f"SecondOrder on {result['weights']:,} weights", duration(result["seconds"]), "", judged)

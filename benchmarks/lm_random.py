@@ -1,0 +1,42 @@
+"""A GPT-Neo with random weights, which reads token ids alone and so needs no file and no extra."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxunlearn as ju
+from jaxunlearn.core.model import cross_entropy
+from jaxunlearn.lm import config as configs
+from jaxunlearn.lm.decoder import abstract
+from jaxunlearn.lm.tokenizer import Tokenizer
+
+_HEAD_SIZE = 32
+
+
+def random_model(*, width: int, layers: int, vocabulary: int, context: int) -> ju.lm.LanguageModel:
+    settings = {
+        "model_type": "gpt_neo",
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "hidden_size": width,
+        "num_layers": layers,
+        "num_heads": max(1, width // _HEAD_SIZE),
+        "attention_types": [[["global"], layers]],
+    }
+    config, rng = configs.read(settings), np.random.default_rng(0)
+    forward, shapes = abstract(config)
+
+    def drawn(path: Any, leaf: Any) -> np.ndarray:
+        centre = np.float32("scale" in jax.tree_util.keystr(path))
+        return centre + 0.02 * rng.standard_normal(leaf.shape, np.float32)
+
+    return ju.lm.LanguageModel(
+        params=jax.device_put(jax.tree.map_with_path(drawn, shapes)),
+        state={},
+        loss=cross_entropy,
+        _forward=forward,
+        config=config,
+        tokenizer=Tokenizer((), None, (), None),
+        _documents=(),
+    )

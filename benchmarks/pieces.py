@@ -1,0 +1,180 @@
+"""The table of the suite: each benchmark, what it needs, and its arguments at each size."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from benchmarks import headlines, needs
+from benchmarks.needs import Need
+
+SIZES = ("smoke", "two-core", "accelerator")
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """
+    Attributes:
+        name: That of its result file too.
+        module: What `python -m` runs. It takes `--out`, and `--data` if it has `files`.
+        arguments: For each size that the piece belongs to.
+        files: What a data folder must hold.
+    """
+
+    name: str
+    family: str
+    module: str
+    arguments: Mapping[str, str]
+    headline: Callable[[Any], headlines.Lines]
+    files: tuple[str, ...] = ()
+    needs: tuple[Need, ...] = ()
+
+    def words(self, size: str, folder: str = "FOLDER") -> list[str]:
+        return ["-m", self.module, *self.arguments[size].split(), *(["--data", folder] if self.files else [])]
+
+    def command(self, size: str) -> str:
+        return " ".join(["python", *self.words(size)])
+
+
+def _piece(name: str, family: str, headline: Any, *by_size: str | None, module: str = "", **needed: Any) -> Piece:
+    """`by_size` follows SIZES, with None where the piece does not run."""
+    arguments = {size: words for size, words in zip(SIZES, by_size, strict=False) if words is not None}
+    return Piece(name, family, f"benchmarks.{module or name}", arguments, headline, **needed)
+
+
+def _curve(axis: str, family: str, *by_size: str) -> Piece:
+    own = (f"{axis} --values {words}" for words in by_size)
+    return _piece(f"scaling_{axis}", family, headlines.curve, *own, module="scaling")
+
+
+def _against_torch(network: str, dtype: str) -> Piece:
+    words = f"--networks {network} --dtype {dtype} --modes eager compiled --image-steps 100 --no-memory"
+    name, needed = f"training_{network}_{dtype}", (needs.torch_beside_jax,)
+    return _piece(name, "training", headlines.training, None, None, words, module="training_step", needs=needed)
+
+
+def _on_data(name: str, family: str, headline: Any, words: str, files: tuple[str, ...], **rest: Any) -> Piece:
+    """Real data makes a piece too long for the smoke size, and the accelerator size must do without any."""
+    return _piece(name, family, headline, None, words, files=files, **rest)
+
+
+def _deep(folder: str, name: str, seeds: str, files: tuple[str, ...]) -> Piece:
+    return _on_data(name, "deep", headlines.deep, f"{folder}/{name}.toml --seeds {seeds}", files, module="deep")
+
+
+def _federated(folder: str, name: str, words: str, files: tuple[str, ...]) -> Piece:
+    return _on_data(name, "federated", headlines.federated, f"{folder}/{name}.toml {words}", files, module="federated")
+
+
+_TINY = "--rows 1000 --epochs 2 --repeats 1"
+_LARGE = "--rows 200000 --width 512 --epochs 5"
+_DREBIN = tuple(
+    f"drebin/{name}" for name in ("x_train.npz", "y_train.npy", "x_test.npz", "y_test.npy", "url_columns.npy")
+)
+_FASHION = tuple(f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
+_CIFAR = ("cifar10/train.parquet", "cifar10/test.parquet")
+_PASSAGES, _ALICE = ("extraction/forget_32.npy",), ("text/alice.txt",)
+_TASKS = tuple(f"text/{name}" for name in ("wikitext.csv", "lambada.csv", "pubmed_qa.csv", "wizard_of_wikipedia.json"))
+_NEO = needs.pretrained("EleutherAI/gpt-neo-125m")
+_OTHER_MODELS = (needs.pretrained("distilbert/distilgpt2"), needs.pretrained("HuggingFaceTB/SmolLM2-135M"))
+_TORCH = (needs.package("torch"), needs.cpu)
+_TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
+
+# The quick ones come first, so that an interrupted run has something for every family.
+PIECES = (
+    _curve(
+        "rows", "linear", "400 4000 --repeats 1", "1000 3000 10000 30000 100000 300000", "10000 100000 1000000 3000000"
+    ),
+    _curve(
+        "features", "linear", "5 50 --rows 1000 --repeats 1", "10 30 100 300 1000", "30 100 300 1000 3000 --rows 100000"
+    ),
+    _curve("parameters", "deep", f"8 64 {_TINY}", "32 128 512", "128 512 2048 4096 --rows 200000"),
+    _curve("request", "sisa", f"1 100 {_TINY}", "1 3 10 30 100 300", f"1 3 10 30 100 300 {_LARGE}"),
+    _curve("shards", "sisa", f"1 10 {_TINY}", "1 2 4 8 16 32", f"1 4 16 64 {_LARGE}"),
+    _curve("devices", "sisa", f"1 16 {_TINY}", "1 2 4 8 16 --epochs 4 --repeats 2", f"1 2 4 8 16 {_LARGE} --repeats 2"),
+    _piece(
+        "kernels", "training", headlines.kernels, "--size smoke --repeats 1", "--size two-core", "--size accelerator"
+    ),
+    _piece(
+        "federated_generated",
+        "federated",
+        headlines.duel,
+        "--rows 600 --clients 3 --rounds 4 --widths 16 --repeats 1",
+        "",
+        "--rows 20000 --clients 20 --widths 128 256",
+    ),
+    _piece(
+        "lm_generated",
+        "lm",
+        headlines.duel,
+        "--width 32 --layers 1 --texts 16 --length 16 --steps 150 --repeats 1",
+        "",
+        "--width 256 --layers 4 --texts 256 --length 128 --steps 2000",
+    ),
+    _piece(
+        "audit_generated",
+        "audit",
+        headlines.audit_generated,
+        "--rows 500 --count 4 --repeats 1",
+        "",
+        "--rows 10000 --count 32 --width 256 --epochs 20",
+    ),
+    _piece("audit_forgetting", "audit", headlines.audit_forgetting, None, "", ""),
+    _piece(
+        "store",
+        "store",
+        headlines.store,
+        "--rows 600 --models logistic --repeats 0 --replay",
+        "--replay",
+        "--rows 100000 --replay",
+        needs=(needs.package("pyarrow"),),
+    ),
+    _piece(
+        "training_own",
+        "training",
+        headlines.training,
+        "--networks own --image-steps 1 --repeats 1 --no-memory",
+        "--networks own --no-memory",
+        "--networks own --image-steps 100 --no-memory",
+        module="training_step",
+    ),
+    _piece(
+        "training_step",
+        "training",
+        headlines.training,
+        "--networks mlp --table-steps 20 --repeats 1 --no-memory",
+        "",
+        needs=(needs.torch_beside_jax,),
+    ),
+    *(_against_torch(network, dtype) for network in ("mlp", "resnet") for dtype in ("float32", "bfloat16")),
+    _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
+    _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
+    _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
+    _on_data("sisa_drebin", "sisa", headlines.sisa_drebin, "", _DREBIN),
+    _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
+    _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
+    _on_data("lm_step", "lm", headlines.lm_step, "", _PASSAGES, needs=_TRANSFORMERS),
+    _on_data(
+        "lm_speed", "lm", headlines.lm_speed, "--every 19 --repeats 1", _PASSAGES, needs=_TRANSFORMERS + _OTHER_MODELS
+    ),
+    _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
+    _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
+    _on_data("audit_calibration", "audit", headlines.audit_calibration, "", _FASHION),
+    _deep("benchmarks", "class_removal_fashion", "0 1 2", _FASHION),
+    _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
+    _deep("benchmarks", "poisoning_cnn", "0", _CIFAR),
+    _deep("configs", "class_removal", "0 1 2", _CIFAR),
+    _deep("configs", "poisoning", "0", _CIFAR),
+    _deep("configs", "starting_kit", "0", _CIFAR),
+    _federated("benchmarks", "federated_fashion", "", _FASHION),
+    _federated("configs", "federated_cifar10_resnet", "", _CIFAR),
+    _federated("configs", "federated_cifar10_vgg", "--biases 0.1 0.5 0.9 1.0", _CIFAR),
+    _on_data(
+        "lm_extraction",
+        "lm",
+        headlines.lm_forget,
+        "configs/lm_extraction.toml",
+        (*_PASSAGES, "extraction/unseen.npy", *_TASKS),
+        module="lm_forget",
+        needs=(_NEO,),
+    ),
+)
