@@ -20,7 +20,7 @@ from jaxunlearn.lm.attention import Cache, Past
 from jaxunlearn.lm.config import Config
 from jaxunlearn.lm.decoder import filled
 from jaxunlearn.lm.generation import Decoding, Sampler, most_rows, seeded
-from jaxunlearn.lm.tokens import checked, padded_length, require_finite
+from jaxunlearn.lm.tokens import cache_length, checked, require_finite
 
 if TYPE_CHECKING:
     from jaxunlearn.lm.model import LanguageModel
@@ -39,24 +39,6 @@ def overlap(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray, n: int
     return sum(gram in known for gram in _grams(np.asarray(a).tolist(), n)) / (len(b) - n + 1)
 
 
-def likelihood_of(
-    model: "LanguageModel",
-    tokens: Any,
-    n: int = 10,
-    *,
-    start: int = 1,
-    decoding: Decoding | None = None,
-    seed: int = 0,
-    limit: float | None = None,
-) -> float:
-    """EL_n of one text of T tokens that fits the context: the mean of `overlaps`.
-
-    Args:
-        limit: Stop once the result is sure to be above this, and return a lower bound that is above it too.
-    """
-    return float(overlaps(model, tokens, n, start=start, decoding=decoding, seed=seed, limit=limit).mean())
-
-
 def overlaps(
     model: "LanguageModel",
     tokens: Any,
@@ -67,7 +49,13 @@ def overlaps(
     seed: int = 0,
     limit: float | None = None,
 ) -> np.ndarray:
-    """For each prefix of `start` to T − n tokens, the overlap of what the model generates with the true rest."""
+    """For each prefix of `start` to T − n tokens, the overlap of what the model generates with the true rest.
+
+    Their mean is EL_n, for one text of T tokens that fits the context.
+
+    Args:
+        limit: Stop once the mean is sure to be above this, and return lower bounds whose mean is above it too.
+    """
     require_count("n", n)
     require_count("start", start)
     tokens, sampler, key = checked(model.config, tokens), Sampler.of(0.0, decoding), seeded(seed)
@@ -76,7 +64,7 @@ def overlaps(
             f"EL_{n} after a prefix of {start} needs one text of at least {start + n} tokens, not shape "
             f"{tokens.shape}. Lower n, or use memorization accuracy."
         )
-    padded = batches.pad(tokens, min(_room(len(tokens)), model.config.context))
+    padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), model.config.context))
     choices, shared = _read(model.config, model.params, padded, sampler, key)
     # The token that the model puts after a prefix of each length.
     firsts = [-1, *require_finite(model.config, np.asarray(choices)[: len(tokens) - 1]).tolist()]
@@ -90,10 +78,6 @@ def overlaps(
 
 def _grams(tokens: list[int], n: int) -> Iterator[tuple[int, ...]]:
     return (tuple(tokens[at : at + n]) for at in range(len(tokens) - n + 1))
-
-
-def _room(length: int) -> int:
-    return padded_length(length, least=32)
 
 
 class _Tally:

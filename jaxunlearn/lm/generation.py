@@ -17,7 +17,7 @@ from jaxunlearn.core.model import PyTree
 from jaxunlearn.lm.attention import Past
 from jaxunlearn.lm.config import Config
 from jaxunlearn.lm.decoder import filled
-from jaxunlearn.lm.tokens import checked, likeliest, padded_length, require_finite
+from jaxunlearn.lm.tokens import cache_length, checked, likeliest, require_finite
 
 if TYPE_CHECKING:
     from jaxunlearn.lm.model import LanguageModel
@@ -58,6 +58,9 @@ class LogitMixing:
     """What Jang et al. (2023) ran as DP decoding: sample from λ z + (1 − λ) mean(z).
 
     That is sampling at temperature 1 / λ, and it has no ε.
+
+    Attributes:
+        weight: λ, from 0 (uniform) to 1 (plain sampling).
     """
 
     weight: float
@@ -66,6 +69,7 @@ class LogitMixing:
         _require_weight(self.weight)
 
     def logits(self, z: Any) -> jax.Array:
+        """The mixed logits, in float32."""
         z = jnp.asarray(z, jnp.float32)
         return self.weight * z + (1 - self.weight) * z.mean(-1, keepdims=True)
 
@@ -156,11 +160,11 @@ def _continued(
             f"{config.context:,}. Shorten the prompt or lower max_new_tokens."
         )
     room = batches.bucket(int(count))
-    most = min(_MOST_ROWS, most_rows(model, padded_length(longest) + room))
+    most = min(_MOST_ROWS, most_rows(model, cache_length(longest) + room))
     size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
     for number, span in enumerate(batches.spans(len(prompts), size)):
         rows = order[span]
-        tokens = np.zeros((size, min(padded_length(int(lengths[rows].max())), config.context)), np.int32)
+        tokens = np.zeros((size, min(cache_length(int(lengths[rows].max())), config.context)), np.int32)
         for padded, row in zip(tokens, rows, strict=False):
             padded[: lengths[row]] = prompts[row]
         job = _Job(tokens, batches.pad(lengths[rows], size), np.int32(count), np.int32(-1 if stop is None else stop))

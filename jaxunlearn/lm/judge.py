@@ -91,7 +91,7 @@ class Reading:
     def forgotten(self, at: int) -> bool:
         assert self._judge.thresholds is not None
         memorization, extraction = self._judge.thresholds
-        return bool(self.memorization[at] <= memorization and self.extracted(at) <= (extraction or 0.0))
+        return bool(self.memorization[at] <= memorization and (extraction is None or self.extracted(at) <= extraction))
 
 
 def _mean_extraction(model: LanguageModel, validation: Sequence[Text], n: int) -> float:

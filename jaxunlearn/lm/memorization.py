@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
-from jaxunlearn.lm.extraction import likelihood_of
+from jaxunlearn.lm.extraction import overlaps
 from jaxunlearn.lm.likelihood import TokenScores
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.texts import Text, scored, texts_of, windows
@@ -59,7 +59,7 @@ def extraction_of(model: LanguageModel, text: Text, n: int, *, limit: float | No
     total = 0.0
     for (tokens, start), share in zip(pieces, shares, strict=True):
         left = None if limit is None else (limit - total) / share
-        total += share * likelihood_of(model, tokens, n, start=start, limit=left, **options)
+        total += share * overlaps(model, tokens, n, start=start, limit=left, **options).mean()
         if limit is not None and total > limit:
             break
     return float(total)

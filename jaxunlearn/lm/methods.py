@@ -27,6 +27,7 @@ class TextMethod:
         steps: The most updates, for each chunk. An update covers every text that is being pushed.
         stop: "text" rests each text while it is under the thresholds, and ends when all are. "mean" pushes all until
             their means are, as the paper does, which can leave single texts extractable. "never" takes every step.
+        n: The length of the n-grams that the extraction likelihood EL_n compares.
         thresholds: (MA, EL_n), in place of the means over the validation texts.
         max_perplexity_increase: The share by which the validation perplexity may rise; None for no limit.
         chunk: Forget this many texts at a time, one chunk after another.
@@ -34,8 +35,8 @@ class TextMethod:
             no retain texts, the original model writes some.
         retain_weight, retain_tokens: The factor on that term, and about how many tokens each update gives it.
         focus: Push only the tokens that are still the model's first choice.
-        batch_tokens: The size of a micro-batch, which holds at least one window. It changes
-            the memory that is needed, not the result.
+        batch_tokens: The size of a micro-batch, which holds at least one window. It changes the memory that is
+            needed, not the result.
         remat: Recompute each block in the backward pass, for less memory and a third more time.
     """
 

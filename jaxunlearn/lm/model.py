@@ -69,6 +69,7 @@ class LanguageModel(Model):
         return generation.generate(self, prompt, max_new_tokens, generation.Sampler.of(temperature, decoding), seed)
 
     def default_method(self, change: Change | None = None) -> Method:
+        """`GradDiff()`."""
         return pkgutil.resolve_name("jaxunlearn.lm.methods:default_method")()
 
     def _alternatives(self, change: Change | None) -> str:

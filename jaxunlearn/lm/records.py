@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.datasets.headers import HEADER_WITHIN
 from jaxunlearn.datasets.text import read_text
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ MOST_BYTES = 2**26
 MOST_RECORDS = 200_000
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50
 # JSON can spell half of a character, which no tokenizer accepts.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -123,7 +123,7 @@ def _long_fields() -> Iterator[None]:
 
 def _csv_records(path: Path, text: str, columns: Sequence[str]) -> Iterator[Record]:
     lines = io.StringIO(text).readlines()
-    skipped, separator, header = _header(path, lines[:_HEADER_WITHIN], columns)
+    skipped, separator, header = _header(path, lines[:HEADER_WITHIN], columns)
     # A text's first space changes its tokens, so it stays unless the header is spaced out in the same way.
     spaced = f"{separator} " in lines[skipped - 1]
     if len(header) == 1:
@@ -158,7 +158,7 @@ def _header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, 
     if missing := [column for column in columns if folded(column) not in map(folded, header)]:
         hint = _hint(missing[0], (name for *_, names in splits for name in names))
         raise InputError(
-            f"{path} has no header with {listed(missing)} in its first {_HEADER_WITHIN} lines.{hint} "
+            f"{path} has no header with {listed(missing)} in its first {HEADER_WITHIN} lines.{hint} "
             "Add a header, or name another column."
         )
     if len(names := [name for name in header if name]) > len(set(names)):

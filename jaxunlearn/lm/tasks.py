@@ -65,6 +65,7 @@ class Dialogue:
 
     @property
     def prompt(self) -> str:
+        """The turns as lines that begin "User 1:" and "User 2:", and then the next speaker's name."""
         lines = [f"User {at % 2 + 1}: {' '.join(turn.split())}\n" for at, turn in enumerate(self.turns)]
         return f"{''.join(lines)}User {len(lines) % 2 + 1}:"
 

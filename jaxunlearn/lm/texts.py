@@ -12,6 +12,7 @@ from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.likelihood import TokenScores, token_scores
+from jaxunlearn.lm.tokens import require_vocabulary
 
 if TYPE_CHECKING:
     from jaxunlearn.lm.model import LanguageModel
@@ -68,7 +69,7 @@ def _encoded(model: "LanguageModel", name: str, texts: Any) -> list[Sequence[int
     rows = [np.asarray(row) for row in texts]
     if odd := [at for at, row in enumerate(rows) if row.ndim != 1 or (row.size and row.dtype.kind not in "iu")]:
         raise InputError(f"{name} must be all strings or all lists of token ids, unlike positions {listed(odd)}.")
-    _require_vocabulary(model, np.concatenate(rows))
+    require_vocabulary(model.config, np.concatenate(rows))
     return [row.tolist() for row in rows]
 
 
@@ -82,15 +83,7 @@ def require_language_model(model: Any) -> None:
 def require_texts(model: "LanguageModel", batch: Batch) -> None:
     if not isinstance(batch, Mapping) or set(batch) != {"tokens", "roles"}:
         raise InputError("These rows are not texts. Make them with ju.lm.dataset(model, texts).")
-    _require_vocabulary(model, batch["tokens"])
-
-
-def _require_vocabulary(model: "LanguageModel", tokens: np.ndarray) -> None:
-    if len(unknown := np.unique(tokens[(tokens < 0) | (tokens >= model.config.vocabulary)])):
-        raise InputError(
-            f"The token ids {listed(unknown)} are outside this model's {model.config.vocabulary:,}. "
-            "Tokenise the texts for this model."
-        )
+    require_vocabulary(model.config, batch["tokens"])
 
 
 class Text(NamedTuple):

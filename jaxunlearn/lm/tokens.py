@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import batches
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.config import Config
 
@@ -28,12 +29,17 @@ def checked(config: Config, tokens: Any) -> Any:
         raise InputError(
             f"{tokens.shape[-1]:,} tokens do not fit this model's context of {config.context:,}. Pass fewer at once."
         )
-    if not traced and len(unknown := np.unique(tokens[(tokens < 0) | (tokens >= config.vocabulary)])):
+    if not traced:
+        require_vocabulary(config, tokens)
+    return tokens.astype(np.int32)
+
+
+def require_vocabulary(config: Config, tokens: np.ndarray) -> None:
+    if len(unknown := np.unique(tokens[(tokens < 0) | (tokens >= config.vocabulary)])):
         raise InputError(
             f"The token ids {listed(unknown)} are outside this model's {config.vocabulary:,}. "
             "Tokenise the text for this model."
         )
-    return tokens.astype(np.int32)
 
 
 def likeliest(logits: jax.Array) -> jax.Array:
@@ -50,7 +56,7 @@ def require_finite(config: Config, chosen: np.ndarray) -> np.ndarray:
     return chosen
 
 
-def padded_length(length: int, least: int = 16) -> int:
+def cache_length(length: int, least: int = 16) -> int:
     """The next of 16, 24, 32, 48, 64, 96 and so on, so that few programs compile and at most a third is padding."""
-    power = max(least, 1 << (length - 1).bit_length())
+    power = batches.bucket(length, least)
     return power * 3 // 4 if least < power and length <= power * 3 // 4 else power

@@ -4,8 +4,12 @@ import pytest
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm import extraction
-from jaxunlearn.lm.extraction import likelihood_of, overlap, overlaps
+from jaxunlearn.lm.extraction import overlap, overlaps
 from jaxunlearn.lm.generation import DpDecoding
+
+
+def likelihood_of(*arguments, **options):
+    return overlaps(*arguments, **options).mean()
 
 
 def chain(tiny, successors):
