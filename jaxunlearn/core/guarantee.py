@@ -47,6 +47,7 @@ class Guarantee:
         return self.kind
 
 
+BITWISE = Guarantee("exact", tolerance=0.0)
 EMPIRICAL = Guarantee("empirical")
 
 

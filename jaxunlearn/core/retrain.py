@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError
-from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -49,4 +49,4 @@ class Retrain:
             )
         if not isinstance(retrained, Model):
             raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model.")
-        return Outcome(retrained, guarantee=Guarantee("exact", tolerance=0.0), status="ok", retrained=True)
+        return Outcome(retrained, guarantee=BITWISE, status="ok", retrained=True)

@@ -16,14 +16,18 @@ from jaxunlearn.core.model import CHUNK_ROWS, Model
 def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterator[tuple[Any, np.ndarray]]:
     """The outputs and the losses of each `size` rows, on the host."""
     model._check_inputs(data._table.inputs.sample)
-    targets = model._targets(data)
-    if is_text(targets):
-        raise InputError(f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them.")
+    targets = numeric_targets(model, data)
     for span, batch in data._chunks(size):
         with model._precision():
             scores = model._chunk_scores(batch, targets[span], size)
         # Fetching each chunk now stops asynchronous dispatch from queueing all the inputs on the device.
         yield batches.take(jax.device_get(scores), slice(0, span.stop - span.start))
+
+
+def numeric_targets(model: Model, data: Dataset) -> np.ndarray:
+    if is_text(targets := model._targets(data)):
+        raise InputError(f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them.")
+    return targets
 
 
 def is_classifier(model: Model, data: Dataset) -> bool:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
-from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -67,7 +67,7 @@ class Replay:
         diagnostics: dict[str, Any] = {"shards": shards, "stages": len(done.stages), "steps": done.steps}
         diagnostics |= {"damaged_checkpoints": done.damaged} if done.damaged else {}
         diagnostics |= {"other_setup": known.made_with["mixed"]} if "mixed" in known.made_with else {}
-        return Outcome(ensemble, guarantee=Guarantee("exact", tolerance=0.0), status="ok", diagnostics=diagnostics)
+        return Outcome(ensemble, guarantee=BITWISE, status="ok", diagnostics=diagnostics)
 
 
 def _differing(first: Names, second: Names) -> list[int]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.keys import is_text
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import Model
+from jaxunlearn.core.scoring import numeric_targets
 
 
 class Rows(NamedTuple):
@@ -53,11 +53,7 @@ class Feed:
     def of(
         cls, model: Model, data: Dataset, batch_size: int, seed: tuple[int, ...], extra: np.ndarray | None = None
     ) -> "Feed":
-        if is_text(targets := model._targets(data)):
-            raise InputError(
-                f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them."
-            )
-        return cls(data, targets, batch_size, seed, extra)
+        return cls(data, numeric_targets(model, data), batch_size, seed, extra)
 
     @property
     def steps_per_epoch(self) -> int:
