@@ -63,19 +63,6 @@ __all__ = [
 ]
 
 # Names load on first use, so that the command line can answer without starting JAX.
-_SUBPACKAGES = (
-    "audit",
-    "curvature",
-    "datasets",
-    "deep",
-    "federated",
-    "linear",
-    "lm",
-    "nets",
-    "sisa",
-    "store",
-    "training",
-)
 _HOMES = {
     "core.dataset": ("Dataset",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
@@ -88,6 +75,7 @@ _HOMES = {
     "core.unlearn": ("Result", "unlearn"),
     "training.recipe": ("Recipe", "train"),
 }
+_SUBPACKAGES = set(__all__).difference(*_HOMES.values())
 
 
 def __getattr__(name: str) -> Any:

@@ -180,7 +180,7 @@ class Model:
     def default_method(self, change: Change | None = None) -> Method:
         """The method that `unlearn` uses for this change when it is given none."""
         # Found by name, because the families are a layer above this one.
-        return pkgutil.resolve_name("jaxunlearn.deep.default:default_method")(self, change)
+        return pkgutil.resolve_name("jaxunlearn.deep.default:default_method")(change)
 
     def _alternatives(self, change: Change | None) -> str:
         """The methods that can serve this model, for error messages."""

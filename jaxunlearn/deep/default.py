@@ -1,12 +1,11 @@
 """The method for a request, when the user names none. docs/deep.md has the measurements behind the choice."""
 
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
 from jaxunlearn.deep.finetune import Finetune
 from jaxunlearn.deep.neg_grad_plus import NegGradPlus
 
 
-def default_method(model: Model, change: Change | None) -> Method:
+def default_method(change: Change | None) -> Method:
     deletes = change is None or len(change.forget) > len(change.replacement)
     return NegGradPlus() if deletes else Finetune()

@@ -190,10 +190,6 @@ class Job:
     @cached_property
     def _estimator(self) -> Estimator:
         rows = self.sample(self.change.after, _STATISTICS_ROWS)
-        count = -(-len(rows) // CHUNK_ROWS)
-        size = len(rows) if len(rows) < CHUNK_ROWS else CHUNK_ROWS
         # The last batch overlaps the one before, so that all have one shape and none is padded.
-        starts = np.minimum(np.arange(count) * size, len(rows) - size)
-        return Estimator(
-            self.model, [batches.dense(rows._read(slice(at, at + size))) for at in starts], self.next_key()
-        )
+        spans = [slice(max(span.stop - CHUNK_ROWS, 0), span.stop) for span in batches.spans(len(rows), CHUNK_ROWS)]
+        return Estimator(self.model, [batches.dense(rows._read(span)) for span in spans], self.next_key())
