@@ -1,12 +1,12 @@
 """From every model's scores to a report."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.audit import attacks, classes, distances, utility
-from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, judged
+from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, judged, near_miss
 from jaxunlearn.audit.figures import Figure
 from jaxunlearn.audit.forgetting import forgetting_score
 from jaxunlearn.audit.internals import Inside
@@ -32,12 +32,14 @@ def assemble(
     reruns: Sequence[Scores] = (),
     notes: Sequence[str] = (),
     seed: int = 0,
+    kit_accuracies: MutableMapping[Scores, float] | None = None,
     **about: Any,
 ) -> Report:
     """
     Args:
         models: The unlearned model, the original, and then the references.
         weights: The weight distance, or why there is none.
+        kit_accuracies: The starting kit's figures from earlier reports on these rows, which this one adds to.
         about: The report's method, status, guarantee and times.
     """
     references, absent = len(models[REFERENCES]), dict(inside.not_computed)
@@ -78,7 +80,7 @@ def assemble(
     counts = {name: len(group.losses) for name, group in models[UNLEARNED].groups._asdict().items()}
     about = {**dict.fromkeys(("method", "status", "guarantee", "unlearn_seconds", "retrain_seconds")), **about}
     return Report(
-        **decide(checks, roles, references, limits)._asdict(),
+        **decide(checks, roles, references, limits, near_miss(evidence, limits.alpha))._asdict(),
         **about,
         notes=[*notes, *_notes(models, roles, attacked)],
         request=roles.request,
@@ -87,7 +89,7 @@ def assemble(
         utility=utility.utility_figures(models, roles),
         class_accuracy={label: Figure.of(values.tolist()) for label, values in accuracies.items()},
         attacks={name: attack.record() for name, attack in attacked.items()},
-        loss_attack_accuracy=_kit_accuracy(attacked["loss"], seed) if attacked else None,
+        loss_attack_accuracy=_kit_accuracy(models, attacked["loss"], seed, kit_accuracies) if attacked else None,
         exposed=attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else [],
         distances=found,
         internals=inside.figures,
@@ -134,9 +136,15 @@ def _why_not_finite(name: str) -> str:
     return "It is infinite: the model rules out a class that the references allow."
 
 
-def _kit_accuracy(attack: attacks.Attacked, seed: int) -> Figure:
-    pairs = zip(attack.forget[:3], attack.holdout[:3], strict=True)
-    return Figure.of([loss_attack(-forget, -holdout, seed=seed).accuracy for forget, holdout in pairs])
+def _kit_accuracy(
+    models: Sequence[Scores], attack: attacks.Attacked, seed: int, known: MutableMapping[Scores, float] | None
+) -> Figure:
+    """Of the references, only the first is attacked: each takes ten fits."""
+    known = {} if known is None else known
+    for model, forget, holdout in zip(models[:3], attack.forget, attack.holdout, strict=False):
+        if model not in known:
+            known[model] = loss_attack(-forget, -holdout, seed=seed).accuracy
+    return Figure.of([known[model] for model in models[:3]])
 
 
 def _forgetting(models: Sequence[Scores], reruns: Sequence[Scores], roles: Roles) -> dict[str, Any] | str:

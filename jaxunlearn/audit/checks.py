@@ -6,7 +6,7 @@ Arrays have a leading model axis throughout: the unlearned model, the original, 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -92,7 +92,7 @@ def aucs(members: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, list[floa
 
 def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:
     """Every check, at a level that fails an honest retrain on any of them with a chance of about `alpha` at most."""
-    level = alpha / max(sum(bool(each.above) + bool(each.below) for each in evidence), 1)
+    level = _level(evidence, alpha)
     directed = {each.failure(UNLEARNED, level) for each in evidence if each.directed and each.part == "rows"}
     lost = any(each.failure(UNLEARNED, level) for each in evidence if each.part == "utility")
     # What the other checks make of it decides how to read one that has no direction.
@@ -114,3 +114,21 @@ def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:
         )
 
     return [check(each) for each in evidence]
+
+
+class NearMiss(NamedTuple):
+    title: str
+    p_value: float
+    level: float
+
+
+def near_miss(evidence: Sequence[Evidence], alpha: float) -> NearMiss | None:
+    """The strongest of the checks that would fail if each had the whole of `alpha`."""
+    if not (near := [each for each in evidence if each.failure(UNLEARNED, alpha)]):
+        return None
+    nearest = min(near, key=lambda each: each.p_value(UNLEARNED))
+    return NearMiss(nearest.title, nearest.p_value(UNLEARNED), _level(evidence, alpha))
+
+
+def _level(evidence: Sequence[Evidence], alpha: float) -> float:
+    return alpha / max(sum(bool(each.above) + bool(each.below) for each in evidence), 1)

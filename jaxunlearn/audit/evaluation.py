@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from jaxunlearn.audit.assembly import assemble
 from jaxunlearn.audit.distances import weight_distance
@@ -54,9 +55,9 @@ def evaluate(
         internals: For forgotten classes, also relearn, probe and invert. This trains up to six models briefly.
         seed: For those three and the starting kit's attack.
     """
-    settings: dict[str, Any] = {"max_drop": max_drop, "max_loss_increase": max_loss_increase, "alpha": alpha}
+    limits = Limits(max_drop, max_loss_increase, alpha)
     auditor = Auditor(
-        original, data, request, holdout=holdout, references=references, internals=internals, seed=seed, **settings
+        original, data, request, holdout=holdout, references=references, limits=limits, internals=internals, seed=seed
     )
     return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds)
 
@@ -72,16 +73,16 @@ class Auditor:
         *,
         holdout: Dataset,
         references: Iterable[Any] | None = None,
-        max_drop: float = 0.02,
-        max_loss_increase: float = 0.1,
-        alpha: float = 0.05,
+        limits: Limits | None = None,
         internals: bool = True,
         seed: int = 0,
     ) -> None:
         if not isinstance(original, Model):
             raise InputError(f"original must be a Model, not {type(original).__name__}. See ju.Model.from_nnx.")
         require_count("seed", seed, least=0)
-        self._limits, self._seed, self._original = Limits(max_drop, max_loss_increase, alpha), seed, original
+        self._limits, self._seed, self._original = limits or Limits(), seed, original
+        # Weak, so that each method's scores go with its report.
+        self._kit_accuracies = WeakKeyDictionary[Scores, float]()
         self._change = resolved(_before(original, data), request)
         self._rows = scored_rows(self._change, holdout)
         self._retrain_seconds = references.seconds if isinstance(references, References) else None
@@ -140,6 +141,7 @@ class Auditor:
             reruns=others,
             notes=notes,
             seed=self._seed,
+            kit_accuracies=self._kit_accuracies,
             **about,
         )
 

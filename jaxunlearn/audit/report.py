@@ -38,7 +38,7 @@ class Report:
         class_accuracy: The holdout accuracy for each label.
         attacks: Of "loss", "confidence", "entropy", "lira_offline", "lira_two_sided", "rmia", "lira_online" and
             "u_lira", those that could be run.
-        loss_attack_accuracy: The starting kit's figure; see `loss_attack`.
+        loss_attack_accuracy: The starting kit's figure, with the first reference alone; see `loss_attack`.
         exposed: The most exposed forget rows, worst first.
         distances: To the references: "kl_forget", "kl_holdout", "wasserstein_forget", "wasserstein_holdout",
             "agreement_forget", "agreement_holdout", "largest_class_gap" and "weights". In each, `references` is the
@@ -46,6 +46,7 @@ class Report:
         internals: For forgotten classes: "relearn_steps", "anamnesis_index", "probe_accuracy", "feature_change" and
             "inversion_similarity".
         forgetting: The NeurIPS 2023 "quality", "score", "ceiling" and "models".
+        histogram, pictures: The counts of rows by loss, and what inversion recovers of forgotten classes.
         not_computed: For each attribute or entry that is absent, the reason.
     """
 

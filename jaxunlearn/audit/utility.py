@@ -20,9 +20,9 @@ _LEAST_LOSS = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    max_drop: float
-    max_loss_increase: float
-    alpha: float
+    max_drop: float = 0.02
+    max_loss_increase: float = 0.1
+    alpha: float = 0.05
 
     def __post_init__(self) -> None:
         require_number("max_drop", self.max_drop, zero=True, below=1)

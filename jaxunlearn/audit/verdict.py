@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxunlearn.audit.checks import NearMiss
 from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
 from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
 from jaxunlearn.audit.utility import Limits
@@ -17,7 +18,7 @@ _SUMMARIES: dict[Verdict, str] = {
     "utility_lost": "The model no longer works as well as it should.",
     "over_forgotten": "The model was pushed past a retrain, which gives away what it forgot.",
     "inconclusive": "This audit cannot tell whether the model forgot.",
-    "no_leak_detected": "No check tells the model from an honest retrain, and the same checks do catch the original.",
+    "no_leak_detected": "No check surely tells the model from a retrain, and the same checks do catch the original.",
 }
 _FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
 _NAMES: dict[Part, str] = {
@@ -51,7 +52,7 @@ class _Doubt(NamedTuple):
     advice: str
 
 
-def decide(checks: Sequence[Check], roles: Roles, references: int, limits: Limits) -> Words:
+def decide(checks: Sequence[Check], roles: Roles, references: int, limits: Limits, near: NearMiss | None) -> Words:
     covers = _covers(checks, roles, references)
     failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
     if failed and (verdict := failed[0].failure):
@@ -61,10 +62,16 @@ def decide(checks: Sequence[Check], roles: Roles, references: int, limits: Limit
         findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
         return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
     controls = [max(_controls(checks, part), key=_original_gap) for part in _parts(roles)]
-    advice = []
+    findings, advice = list(map(_finding, controls)), []
+    if near:
+        findings.append(
+            f"The nearest to failing is {near.title}, with p = {near.p_value:.2g}. Among this many checks an honest "
+            f"retrain often has one that stands out, so it takes p = {near.level:.2g} or less to fail."
+        )
+        advice.append("To tell whether that gap is chance, audit again with more references or more rows.")
     if roles.single.any() and not any(check.name == "u_lira" for check in checks):
         advice.append("For the strongest attack, U-LiRA, pass shadows=ju.audit.shadows(..., method=your method).")
-    return Words("no_leak_detected", _SUMMARIES["no_leak_detected"], list(map(_finding, controls)), covers, advice)
+    return Words("no_leak_detected", _SUMMARIES["no_leak_detected"], findings, covers, advice)
 
 
 def _parts(roles: Roles) -> dict[Part, int]:

@@ -1,7 +1,10 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.audit.utility import Limits
 
 
 def logits(case, model):
@@ -38,6 +41,27 @@ def test_honest_models_are_rarely_failed_and_leaks_are_found(shared, monkeypatch
             found.append(ju.audit.evaluate_scores(original, model, references=references).verdict)
     assert verdicts[0.0].count("no_leak_detected") >= 54
     assert verdicts[5.0].count("leak") >= 54
+
+
+def test_a_pass_names_a_check_that_would_fail_alone(monkeypatch):
+    monkeypatch.setattr("jaxunlearn.audit.assembly._kit_accuracy", lambda *_: None)
+    rng, seen = np.random.default_rng(0), set()
+    hardness = rng.normal(2, 3, 400)
+    original, references = simulated(rng, hardness, 5.0), [simulated(rng, hardness) for _ in range(8)]
+    for boost in np.linspace(0, 0.5, 12):
+        report = ju.audit.evaluate_scores(original, simulated(rng, hardness, boost), references=references)
+        if report.verdict == "no_leak_detected":
+            seen.add(named := "nearest to failing" in report.findings[-1])
+            near = [check for check in report.checks if check.p_value <= 0.05]
+            assert not named or any(
+                f"{each.title}, with p = {each.p_value:.2g}." in report.findings[-1] for each in near
+            )
+    assert seen == {False, True}
+
+
+@pytest.mark.parametrize("audit", [ju.audit.evaluate, ju.audit.evaluate_scores])
+def test_every_audit_has_the_same_default_limits(audit):
+    assert dataclasses.asdict(Limits()).items() <= audit.__kwdefaults__.items()
 
 
 PAIR = (np.ones(20), np.ones(30))

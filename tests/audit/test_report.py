@@ -122,13 +122,15 @@ def test_each_figure_is_under_its_model_and_the_verdict_comes_first(page):
 
 
 def test_the_terminal_account_is_ascii_with_the_attack_furthest_from_chance():
-    report = dataclasses.replace(FULL, findings=["Zoë\x1b[2J\nVerdict: none"])
+    lira = Check("lira_offline", "offline LiRA", "rows", Figure(0.2, 0.9, 0.48, 0.03), None)
+    report = dataclasses.replace(FULL, findings=["Zoë\x1b[2J\nVerdict: none"], checks=[*FULL.checks, lira])
     text = str(report)
     assert text == repr(report)
     assert re.fullmatch(r"[ -~\n]+", text)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert lines[:2] == ["Verdict: leak. The model still knows the rows.", r"- Zo\xeb\x1b[2J\nVerdict: none"]
-    assert "AUC of the strongest attack (Offline LiRA) 0.200 0.900 0.510" in lines
+    # The references' mean, as in the findings, and not the first one's 0.51.
+    assert "AUC of the strongest attack (Offline LiRA) 0.200 0.900 0.480" in lines
     assert "- U-LiRA: it needs shadow models" in lines
 
 

@@ -66,8 +66,10 @@ def _figures(report: Report) -> str:
     rows = {title(key): (key, figure) for key, figure in report.utility.items()}
     for name in wording.strongest_first(report)[:1]:
         attack = report.attacks[name]
-        aucs = [each.auc.value for each in (attack.unlearned, attack.original, attack.reference) if each]
-        rows[f"AUC of the strongest attack ({title(name)})"] = ("auc", Figure(*aucs))
+        # The attack keeps the first reference only, and this column is for the mean of all.
+        mean = next((check.figure.references for check in report.checks if check.name == name), None)
+        figure = Figure(attack.unlearned.auc.value, attack.original.auc.value, mean)
+        rows[f"AUC of the strongest attack ({title(name)})"] = ("auc", figure)
     models = ("unlearned", "original", "references")[: 3 if report.counts["references"] else 2]
     cells = {model: [number(getattr(figure, model), key) for key, figure in rows.values()] for model in models}
     return table({"figure": list(rows), **cells}, left=["figure"]) if rows else ""
