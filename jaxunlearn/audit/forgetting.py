@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxunlearn.audit.scores import as_numbers
 from jaxunlearn.core.errors import InputError, listed
 
 _DELTA = 1e-5
@@ -43,7 +44,7 @@ class ForgettingScore:
 
 def forgetting_score(
     unlearned: Any,
-    retrained: Any,
+    references: Any,
     *,
     retain_accuracy: tuple[float, float] | None = None,
     holdout_accuracy: tuple[float, float] | None = None,
@@ -63,14 +64,14 @@ def forgetting_score(
     Args:
         unlearned: [N, rows] logit-scaled confidences: the label's logit less the log-sum-exp of the others. They
             must be finite and within ±1e12, at no cost for a wide range. The competition's own saturate at ±103.6.
-        retrained: [M, rows], with M ≥ N. The first N are compared with; the next N, if there, give the ceiling.
+        references: [M, rows], with M ≥ N. The first N are compared with; the next N, if there, give the ceiling.
         retain_accuracy, holdout_accuracy: Mean accuracies, as (unlearned, retrained). Give both or neither.
     """
-    unlearned, retrained = _checked("unlearned", unlearned), _checked("retrained", retrained)
+    unlearned, references = _checked("unlearned", unlearned), _checked("references", references)
     models, rows = unlearned.shape
-    if retrained.shape[1] != rows or len(retrained) < models:
+    if references.shape[1] != rows or len(references) < models:
         raise InputError(
-            f"retrained has shape {retrained.shape}, but needs the same {rows:,} rows as unlearned and at least its "
+            f"references has shape {references.shape}, but needs the same {rows:,} rows as unlearned and at least its "
             f"{models} models. Pass both as [models, rows]."
         )
     if (retain_accuracy is None) != (holdout_accuracy is None):
@@ -80,7 +81,7 @@ def forgetting_score(
         utility = _ratio("retain_accuracy", retain_accuracy) * _ratio("holdout_accuracy", holdout_accuracy)
 
     table = _rule_epsilons(models)
-    first, second = retrained[:models], retrained[models : 2 * models]
+    first, second = references[:models], references[models : 2 * models]
     epsilons = _epsilons(unlearned, first, table)
     quality = _quality(epsilons, models)
     ceiling = _quality(_epsilons(second, first, table), models) if len(second) == models else None
@@ -88,10 +89,7 @@ def forgetting_score(
 
 
 def _checked(name: str, confidences: Any) -> np.ndarray:
-    try:
-        values = np.asarray(confidences, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers, [models, rows]: {error}") from error
+    values = as_numbers(name, confidences)
     if values.ndim != 2 or not values.shape[1]:
         raise InputError(f"{name} must be [models, rows] with at least one row, not of shape {values.shape}.")
     if len(values) < _LEAST_MODELS:

@@ -43,7 +43,7 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
 
 
 def linear_probe(
-    model: Model, data: Dataset, holdout: Dataset, classes: Any, *, seed: int = 0, most_rows: int = 1024
+    model: Model, data: Dataset, holdout: Dataset, classes: Any, *, seed: int = 0, max_rows: int = 1024
 ) -> float:
     """How well a logistic regression on the model's `features` tells `classes` from the rest: 0.5 is chance.
 
@@ -53,16 +53,16 @@ def linear_probe(
         data: The training rows before the request. The probe is fitted on a class-balanced sample of them.
         holdout: Unseen rows. The result is the balanced accuracy on them.
         classes: The forgotten labels.
-        most_rows: How many rows to use of `data`, and of `holdout`: at most half of them from either side.
+        max_rows: How many rows to use of `data`, and of `holdout`: at most half of them from either side.
     """
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
     require_count("seed", seed, least=0)
-    require_count("most_rows", most_rows, least=2)
+    require_count("max_rows", max_rows, least=2)
     classes = np.ravel(list(classes) if isinstance(classes, set | frozenset) else classes)
-    rng, half = np.random.default_rng(seed), most_rows // 2
+    rng, half = np.random.default_rng(seed), max_rows // 2
     fitted = [_by_turns(rng.permutation(side), data.y)[:half] for side in _sides("data", data, classes)]
     tested = [rng.permutation(side)[:half] for side in _sides("holdout", holdout, classes)]
 

@@ -93,7 +93,7 @@ def relearn_target(original: Model, rows: Dataset, *, margin: float = 0.05, seed
     return (1 - margin) * accuracy
 
 
-def anamnesis_index(unlearned: Relearning, retrained: Sequence[Relearning]) -> float | None:
+def anamnesis_index(unlearned: Relearning, references: Sequence[Relearning]) -> float | None:
     """The unlearned model's steps over the mean of the retrained models'.
 
     About 1 is ideal. Well under 1, the class was still there; 0 means that it needed no step at all. Well over 1, the
@@ -105,10 +105,10 @@ def anamnesis_index(unlearned: Relearning, retrained: Sequence[Relearning]) -> f
     """
     if not isinstance(unlearned, Relearning):
         raise InputError(f"unlearned must be a result of relearn_time, not {type(unlearned).__name__}.")
-    if not (isinstance(retrained, Sequence) and retrained and all(isinstance(run, Relearning) for run in retrained)):
-        raise InputError(f"retrained must be a list of one or more results of relearn_time, not {retrained!r}.")
-    steps = sum(run.steps for run in retrained) / len(retrained)
-    if not steps or not (unlearned.reached or all(run.reached for run in retrained)):
+    if not (isinstance(references, Sequence) and references and all(isinstance(run, Relearning) for run in references)):
+        raise InputError(f"references must be a list of one or more results of relearn_time, not {references!r}.")
+    steps = sum(run.steps for run in references) / len(references)
+    if not steps or not (unlearned.reached or all(run.reached for run in references)):
         return None
     return unlearned.steps / steps
 
