@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import subprocess
 import sys
 
@@ -65,6 +66,30 @@ SURFACE = {
         Certify Finetune FirstOrder LinearModel Newton SecondOrder fit from_sklearn gradient_residual refresh
     """,
 }
+# The methods and properties that each public class adds, apart from those of `Method`. Fields are in docs/api.md.
+MEMBERS = {
+    "Context": "key",
+    "Dataset": "clients ids partial revoked subjects weights x y",
+    "Model": """
+        default_method from_fn from_linen from_nnx guarantee logits predict probabilities replace revoked to_nnx
+    """,
+    "Request": "classes combine corrections features resolve rows subjects",
+    "Certify": "sigma",
+    "LinearModel": "classes coef intercept loss_name to_sklearn",
+    "Ensemble": "active member placement shards slices",
+    "FederatedModel": "pruned",
+    "Client": "join",
+    "Server": "close run",
+    "Dialogue": "prompt",
+    "DpDecoding": "epsilon logits",
+    "LanguageModel": "generate",
+    "LogitMixing": "logits",
+    "Exposure": "above_ceiling",
+    "Report": "save to_dict",
+    "Predictions": "write_csv",
+    "Receipt": "to_json",
+    "Store": "correct erased forget log predict preview verify",
+}
 
 
 def test_importing_is_light_and_changes_nothing():
@@ -77,6 +102,17 @@ def test_the_public_surface(package):
     module = importlib.import_module(package)
     assert sorted(module.__all__) == sorted(SURFACE[package].split())
     assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+@pytest.mark.parametrize("package", SURFACE)
+def test_the_members_of_public_classes(package):
+    module = importlib.import_module(package)
+    for name in module.__all__:
+        if inspect.isclass(kind := getattr(module, name)):
+            members = {each for each, value in vars(kind).items() if each[0] != "_" and hasattr(value, "__get__")}
+            fields = {*getattr(kind, "__dataclass_fields__", ()), *getattr(kind, "_fields", ())}
+            added = members.difference(fields, *map(dir, kind.__bases__), ("needs", "check", "apply"))
+            assert added == set(MEMBERS.get(name, "").split()), name
 
 
 def test_every_error_has_the_one_base():

@@ -85,26 +85,32 @@ class Dataset:
 
     @cached_property
     def y(self) -> Any:
+        """The labels or targets, or None. Like the other columns, it is read-only."""
         return self._column(self._table.y)
 
     @cached_property
     def ids(self) -> np.ndarray:
+        """Each row's id."""
         return self._column(self._table.ids)
 
     @cached_property
     def subjects(self) -> Any:
+        """Whose row each one is, or None."""
         return self._column(self._table.subjects)
 
     @cached_property
     def weights(self) -> Any:
+        """The weight of each row's loss, or None."""
         return self._column(self._table.weights)
 
     @cached_property
     def clients(self) -> Any:
+        """Who holds each row, or None."""
         return self._column(self._table.clients)
 
     @property
     def partial(self) -> bool:
+        """Whether these are only some of the training rows."""
         return self._partial
 
     @property

@@ -22,7 +22,7 @@ class Context:
     """What `unlearn` hands a method besides the model and the change.
 
     Attributes:
-        seed: The source of all the method's randomness; `key` is the same as a JAX key.
+        seed: The source of all the method's randomness.
         validation: Unseen rows that the method may use to stop or tune.
         mesh: The devices to spread the work over.
         progress: Whether long work should show a progress bar on standard error.
@@ -35,6 +35,7 @@ class Context:
 
     @property
     def key(self) -> jax.Array:
+        """`seed` as a JAX key."""
         return jax.random.key(self.seed)
 
 
@@ -45,6 +46,7 @@ class Outcome:
     Attributes:
         guarantee: For this request alone; `unlearn` combines it with the model's earlier ones.
         status: "ok" only if the target and the utility budget were measured and met, or hold by construction.
+        diagnostics: Whatever else the method has to tell, which the `Result` carries.
         retrained: The model was trained from scratch, so the earlier model's guarantee no longer limits it.
     """
 

@@ -84,10 +84,12 @@ class Ensemble(Model):
 
     @property
     def shards(self) -> int:
+        """How many shards there are, empty ones included."""
         return self._known.layout.shards
 
     @property
     def slices(self) -> int:
+        """How many slices each shard has."""
         return self._known.layout.slices
 
     @property
@@ -114,9 +116,11 @@ class Ensemble(Model):
         return self.logits(x) if self._forward.aggregate == "mean" else super().predict(x)
 
     def to_nnx(self) -> Any:
+        """Raises, since an ensemble is many modules: see `member`."""
         raise UnsupportedError("An ensemble is many modules. Use ensemble.member(shard).to_nnx().")
 
     def default_method(self, change: Change | None = None) -> Method:
+        """`Replay()`."""
         from jaxunlearn.sisa.replay import Replay
 
         return Replay()
