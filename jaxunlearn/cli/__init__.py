@@ -29,14 +29,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the terminal's encoding
     try:
         with _progress_on_stderr():
-            return arguments.command(arguments)
+            status = arguments.command(arguments)
+        sys.stdout.flush()
+        return status
     except UnlearningError as error:
         print("jaxunlearn: error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1 if isinstance(error, BudgetError | SolverError) else 2
-    except BrokenPipeError:
-        # The reader, such as `head`, has gone. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 141  # the reader, such as `head`, has all that it wants
+        print("jaxunlearn: error:", error, file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("jaxunlearn: interrupted", file=sys.stderr)
         return 130

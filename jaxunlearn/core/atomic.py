@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 _LIBRARY = "jaxunlearn"
 LOCK = ".jaxunlearn.lock"
-_SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
+SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
 _PART = re.compile(r"[0-9a-f]{32}")
 _READ_ATTEMPTS = 20
 _REMEDY = "Restore the folder from a backup, or save it again."
@@ -49,16 +49,12 @@ def write(folder: Path, fill: Callable[[Path], Manifest]) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, private: bool = False) -> Iterator[None]:
-    """Be the folder's only writer, making it if need be. A thread that holds the lock may take it again.
-
-    Args:
-        private: If the folder is new, only its owner may enter it.
-    """
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer, making it if need be. A thread that holds the lock may take it again."""
     try:
         require_ours(folder)
         created = [each for each in (folder, *folder.parents) if not each.exists()]
-        folder.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for each in created:
             _sync(each.parent)
         with _lock(folder):
@@ -69,7 +65,7 @@ def locked(folder: Path, *, private: bool = False) -> Iterator[None]:
 
 def tidy(folder: Path) -> None:
     """Erase what a killed writer left behind. While another writer is at work, that one will."""
-    if len(_subfolders(folder)) < 2:
+    if len(subfolders(folder)) < 2:
         return
     try:
         with _lock(folder).acquire(blocking=False):
@@ -119,12 +115,13 @@ def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
     subfolder = folder / f"arrays-{secrets.token_hex(8)}"
     subfolder.mkdir()
     try:
+        # Until the swap moves it out, the draft of the manifest shows that this subfolder was never current.
+        (draft := subfolder / MANIFEST).touch()
         entries = fill(subfolder)
-        paths = sorted(subfolder.rglob("*"))
+        paths = sorted(set(subfolder.rglob("*")) - {draft})
         files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
         manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
         manifest |= {"folder": subfolder.name, "files": files}
-        draft = subfolder / MANIFEST
         draft.write_bytes(serialised(manifest))
         for path in (*paths, draft, subfolder, folder):
             _sync(path)
@@ -132,7 +129,8 @@ def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
     except BaseException:
         # An interrupt can arrive just after the swap, when the new files are already the checkpoint.
         if glance(folder).get("folder") != subfolder.name:
-            shutil.rmtree(subfolder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                _erase(subfolder)
         raise
     _sync(folder)
     return manifest
@@ -140,10 +138,10 @@ def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
 
 def _erase_others(folder: Path, manifest: Manifest) -> None:
     kept = {manifest["folder"], *manifest.get("parts", ())}
-    for path in [*_subfolders(folder), *_parts(folder)]:
+    for path in [*subfolders(folder), *_parts(folder)]:
         if path.name not in kept:
             try:
-                shutil.rmtree(path)
+                _erase(path)
             except OSError as error:
                 raise StorageError(
                     f"Saved, but cannot erase the earlier files in {path}: {error}. They may hold forgotten rows, "
@@ -154,8 +152,15 @@ def _erase_others(folder: Path, manifest: Manifest) -> None:
             _sync(each)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if _SUBFOLDER.fullmatch(path.name)]
+def _erase(subfolder: Path) -> None:
+    """A draft stays known as one to the end."""
+    for path in sorted(subfolder.iterdir(), key=lambda path: path.name == MANIFEST):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    subfolder.rmdir()
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if SUBFOLDER.fullmatch(path.name)]
 
 
 def _parts(folder: Path) -> list[Path]:
@@ -175,7 +180,7 @@ def require_ours(folder: Path) -> None:
         _require_not_newer(manifest, folder / MANIFEST)
         return
     # A killed first save leaves no manifest, and a damaged manifest says nothing: then the names must tell.
-    ours = {name for name in names if name == LOCK or _SUBFOLDER.fullmatch(name)}
+    ours = {name for name in names if name == LOCK or SUBFOLDER.fullmatch(name)}
     if (folder / PARTS).is_dir() and len(_parts(folder)) == len(list((folder / PARTS).iterdir())):
         ours.add(PARTS)
     if foreign := names - ours - ({MANIFEST} if ours and not manifest else set()):
@@ -199,7 +204,7 @@ def _manifest_bytes(folder: Path) -> bytes:
     try:
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise StorageError(f"No checkpoint: {path} is missing. Pass a folder that ju.save finished writing.") from error
+        raise StorageError(f"No checkpoint: {path} is missing. Check the path, or restore it from a backup.") from error
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error}. Check its permissions.") from error
 

@@ -84,6 +84,7 @@ class Cells:
         if not filled.all():
             for column in columns:
                 column.codes = column.codes[filled]
+        self._refuse_second_header()
         self._categorical = {self.find(name) for name in spelling.categorical if self.has(name)}
 
     def __len__(self) -> int:
@@ -167,6 +168,16 @@ class Cells:
             raise self._fault(name, present, f"is not a number, but every value in the column has digits. {advice}")
         self._require_one_spelling(name)
         return self.categories(name)
+
+    def _refuse_second_header(self) -> None:
+        """Joined exports have one. Among columns of text, nothing else would catch it."""
+        same = np.full(len(self), len(self.names) > 1)
+        for name, column in self._columns.items():
+            if not same.any():
+                return
+            same &= (positions_in(column.text, [name]) >= 0)[column.codes]
+        if same.any():
+            raise InputError(f"{self.source}: {self.place(int(same.argmax()))} repeats the header. Remove it.")
 
     def _column(self, name: str) -> tuple[str, Column]:
         column = self._columns[name := self.find(name)]

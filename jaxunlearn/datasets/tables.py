@@ -1,5 +1,6 @@
 """The one reader of tables, whatever their format. `cells.py` decides what the cells mean."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from jaxunlearn.datasets.headers import Line, best_header, find_name, given_head
 from jaxunlearn.datasets.workbooks import Sheet
 
 __all__ = ["Cells", "Spelling", "find_name", "read_keys", "read_table"]
+
+log = logging.getLogger(__name__)
 
 _PLAIN = Spelling()
 
@@ -125,4 +128,8 @@ def _keys_above(page: Delimited | Sheet, header: Line, keys: list[str]) -> list[
                 f"{page.source}: row {line.row} is above the header in row {header.row}, but may name someone. "
                 "Move it under the header or, if it is a title, remove it."
             )
+    if titles := [line.filled[0] for line in above.values() if line not in doubtful]:
+        log.warning(
+            "%s: these lines above the header are read as a title, not as names: %s", page.source, listed(titles)
+        )
     return [line.filled[0] for line in doubtful if not line.filled[0].startswith("sep=")]

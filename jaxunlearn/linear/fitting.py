@@ -64,6 +64,9 @@ def fit_tightly(data: Dataset, loss: str, l2: float, start: np.ndarray | None = 
     """`fit`, nearly to rounding error, so that the result keeps nothing of `start`: coefficients, then intercept."""
     model = untrained(data, loss, float(l2), 0.0)
     objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
+    # Weights that were fitted to an extreme value are so far off that their rounding error would outlast the solve.
+    if start is not None and not objective(start)[0] < objective(model._theta)[0]:
+        start = None
     theta = model._theta if start is None else start
     # Near the optimum, one Hessian leaves two or three passes to go.
     near = start is not None and hessian_bytes(objective, theta) <= MAX_BYTES

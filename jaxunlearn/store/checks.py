@@ -29,6 +29,10 @@ def _of_files(version: Version) -> Iterator[str]:
         yield f"{root / atomic.MANIFEST} has changed since it was saved."
     if (lock := root / atomic.LOCK).exists() and lock.stat().st_size:
         yield f"{lock} has changed: it should be empty."
+    # A file manager's copy of a subfolder would keep every row that is erased later.
+    for path in sorted(root.iterdir()):
+        if not (path.name == atomic.MANIFEST or atomic.SUBFOLDER.fullmatch(path.name) or path.name.startswith(".")):
+            yield f"{path} is not one of the store's files. Move it out."
     yield from filter(None, (atomic.damage(version.folder / name, expected) for name, expected in files.items()))
     for path in sorted(version.folder.rglob("*")):
         if path.is_file() and path.relative_to(version.folder).as_posix() not in files:

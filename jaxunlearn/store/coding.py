@@ -5,9 +5,11 @@ import re
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.arrow import positions_in, to_numpy
+from jaxunlearn.datasets.columns import MARKERS
 from jaxunlearn.datasets.encoder import Encoder
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
@@ -27,8 +29,20 @@ class Coding:
 
     @classmethod
     def fit(cls, rows: Rows, settings: Settings) -> Self:
-        classes = _classes(rows["target"].unique(), settings.target) if settings.classifies else None
-        if not (encoder := Encoder.fit(rows.features)).width:
+        classes = (
+            _classes(rows["target"].unique(), settings.target, settings.target in settings.categorical)
+            if settings.classifies
+            else None
+        )
+        features = rows.features
+        for name, categories in (encoder := Encoder.fit(features)).categories.items():
+            # With its last real value gone, a column of "None" and the like would be read as empty by a new fit.
+            if name not in settings.categorical and all(each.lower() in MARKERS for each in categories):
+                features = features.set_column(
+                    features.column_names.index(name), name, pa.nulls(len(rows), pa.float64())
+                )
+                encoder = Encoder.fit(features)
+        if not encoder.width:
             raise InputError("No input column would have any value, which leaves nothing to learn from.")
         return cls(encoder, classes)
 
@@ -46,7 +60,7 @@ class Coding:
         return positions_in(rows["target"], self.classes)
 
 
-def _classes(distinct: Any, target: str) -> tuple[str, ...]:
+def _classes(distinct: Any, target: str, declared: bool) -> tuple[str, ...]:
     labels, advice = distinct[: MOST_CLASSES + 1].to_pylist(), "To predict a number, choose the model ridge."
     if len(labels) > MOST_CLASSES:
         raise InputError(
@@ -54,5 +68,7 @@ def _classes(distinct: Any, target: str) -> tuple[str, ...]:
         )
     if len(labels) < 2:
         raise InputError(f"A classifier needs two classes, but {target!r} would have only {listed(labels)}.")
+    if fractions := [label for label in labels if re.fullmatch(r"-?[0-9]+\.[0-9]+", label) and not declared]:
+        raise InputError(f"Values such as {listed(fractions, 3)} are not classes. {advice}")
     whole = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in labels)
     return tuple(sorted(labels, key=lambda label: (int(label) if whole else 0, label)))

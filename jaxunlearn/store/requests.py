@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from jaxunlearn.core.errors import InputError, RequestError, listed
 from jaxunlearn.datasets.arrow import strings
+from jaxunlearn.datasets.headers import folded
 from jaxunlearn.datasets.tables import Cells, find_name
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import keyed_hashes
@@ -60,10 +61,6 @@ def fitting(cells: Cells, settings: Settings) -> Step:
     settings = dataclasses.replace(settings, **found, ignored=ignored, categorical=categorical)
     rows = Rows.of(cells, settings)
     coding = Coding.fit(rows, settings)
-    if settings.classifies and (fractions := [each for each in coding.classes or () if _is_fraction(each)]):
-        raise InputError(
-            f"Values such as {listed(fractions, 3)} are not classes. For a number, choose the model ridge."
-        )
     encoder = coding.encoder
     for kind, names in (("numbers", encoder.scales), ("categories", encoder.categories)):
         if names:
@@ -81,8 +78,8 @@ def forgetting(version: Version, keys: dict[str, list[str]], features: Sequence[
     masks = [_matching(version, kind, names, skip_unknown=skip_unknown) for kind, names in keys.items() if names]
     revoked = list(dict.fromkeys(_feature(version, name) for name in features))
     touched = masks + [rows.features[name].combine_chunks().is_valid() for name in revoked]
-    if not touched or not (revoked or pc.any(reduce(pc.or_, masks)).as_py()):
-        raise RequestError("The request matches nothing: it names no row, subject or feature that the store holds.")
+    if not touched:
+        raise RequestError("The request matches nothing: it names no row, subject or feature.")
     after, erased = rows, []
     if masks:
         gone, after = rows.where(doomed := reduce(pc.or_, masks)), rows.where(pc.invert(doomed))
@@ -101,8 +98,6 @@ def forgetting(version: Version, keys: dict[str, list[str]], features: Sequence[
 def correcting(version: Version, cells: Cells) -> Step:
     settings, rows, stored = version.settings, version.rows, version.rows.features
     id_column = settings.id or "id"
-    if settings.id is None and any(name.casefold() == "id" for name in stored.column_names):
-        raise RequestError("This store was fitted without an id column, and 'id' is a feature. Fit it again with one.")
     ids = unique_ids(cells, id_column)
     _matching(version, "id", ids.to_pylist(), skip_unknown=False)
     known = [name for name in (id_column, settings.target, settings.subject, *stored.column_names) if name]
@@ -115,21 +110,38 @@ def correcting(version: Version, cells: Cells) -> Step:
     roles = {"target": targets(cells, settings)} if settings.target in names else {}
     if settings.subject is not None and settings.subject in names:
         roles["subject"] = cells.keys(settings.subject)
+        named = roles["subject"].unique().to_pylist()
+        if erased := [name for name, by in zip(named, version.erasures("subject", named), strict=True) if by]:
+            raise RequestError(f"The subjects {listed(erased)} were erased, and cannot be given rows again.")
     if not (features or settings.target in names or (roles and settings.subject != id_column)):
         raise RequestError(f"{cells.source} has no column to correct besides the id.")
     after = rows.corrected(pc.index_in(rows["id"], ids), roles, features)
     coding = Coding.fit(after, settings)
-    # Usually a slip of the pen, which would otherwise pass unseen.
-    for name, count in version.coding.encoder.unseen(after.features).items():
-        log.warning("The correction gives %s rows a category of %r that the store did not have.", f"{count:,}", name)
-    if new := set(coding.classes or ()) - set(version.coding.classes or ()):
-        log.warning("The correction adds the classes %s.", listed(sorted(new)))
+    for name, categories in coding.encoder.categories.items():
+        _require_known_spellings(name, version.coding.encoder.categories.get(name, ()), categories, settings)
+    _require_known_spellings(settings.target, version.coding.classes or (), coding.classes or (), settings)
     return Step("correct", settings, after, coding, ids)
 
 
-def _is_fraction(label: str) -> bool:
-    whole, point, rest = label.lstrip("-").partition(".")
-    return bool(point) and whole.isdecimal() and rest.isdecimal()
+def _require_known_spellings(name: str, old: Sequence[str], new: Sequence[str], settings: Settings) -> None:
+    """As a fit would. Any other new value is allowed, but is often a slip of the pen."""
+    spellings = {folded(each): each for each in old}
+    added = sorted(set(new) - set(old))
+    for value in added if name not in settings.categorical else ():
+        if (twin := spellings.get(folded(value))) is not None and twin in new:
+            raise InputError(f"The store spells {value!r} in {name!r} as {twin!r}. Use one spelling.")
+    if added:
+        log.warning("The correction gives %r values that it did not have: %s", name, listed(added))
+
+
+def _require_plain_ids(version: Version) -> None:
+    settings = version.settings
+    columns = [*version.coding.encoder.positions, *settings.ignored, settings.subject or ""]
+    if settings.id is None and "id" in map(folded, columns):
+        raise RequestError(
+            "This store numbers its rows from 0, but its table has a column 'id' too, so an id could mean either. "
+            "Name subjects, or fit a new store with that column as the id."
+        )
 
 
 def _like(column: Any, cells: Cells, name: str) -> Any:
@@ -153,9 +165,14 @@ def _feature(version: Version, name: str) -> str:
 
 def _matching(version: Version, kind: str, names: list[str], *, skip_unknown: bool) -> Any:
     """The mask of the rows that have one of those ids or subjects."""
+    if kind == "id":
+        _require_plain_ids(version)
     column = version.rows[kind]
     mask = pc.is_in(column, _text_array(names))
     found = set(column.filter(mask).to_pylist())
+    near = pc.is_in(_folded(column), _folded(_text_array(names)))
+    if twins := column.filter(pc.and_not(near, mask)).unique().to_pylist():
+        log.warning("The store also has the %ss %s, which are spelt alike but not named here.", kind, listed(twins))
     if unknown := [name for name in names if name not in found]:
         message = f"{len(unknown):,} of {len(names):,} {kind}s are not in the store: {listed(unknown)}."
         if earlier := [each.request_id for each in version.erasures(kind, unknown) if each]:
@@ -164,6 +181,11 @@ def _matching(version: Version, kind: str, names: list[str], *, skip_unknown: bo
             raise RequestError(f"{message} Nothing was changed. Leave them out, and send the request again.")
         log.warning("%s They are skipped.", message)
     return mask
+
+
+def _folded(text: Any) -> Any:
+    plain = pc.all(pc.string_is_ascii(text)).as_py()
+    return pc.ascii_lower(text) if plain else pc.utf8_lower(pc.utf8_normalize(text, "NFKD"))
 
 
 def _text_array(names: list[str]) -> Any:

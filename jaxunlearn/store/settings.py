@@ -51,4 +51,6 @@ def model_options(model: ModelName, **given: Any) -> dict[str, Any]:
             require_number(name, value)
         else:
             require_count(name, value, least=0 if name == "seed" else 1)
+            if value >= 2**31:
+                raise InputError(f"{name} must be below {2**31:,}, not {value}.")
     return {name: type(default)(chosen.get(name, default)) for name, default in defaults.items()}

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxunlearn.core import atomic
-from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.core.errors import InputError, StorageError, listed
 from jaxunlearn.datasets.extras import require_extra
 from jaxunlearn.store import checks, version
 from jaxunlearn.store.arguments import names_in, require_request_id
@@ -69,8 +69,9 @@ def fit(
     cells = _cells(table, expect, settings, columns=columns, decimal=decimal, sheet=sheet)
     step = _with_tables("requests").fitting(cells, settings)
     del cells
-    with atomic.locked(path, private=True):
+    with atomic.locked(path):
         _require_unused(path)
+        path.chmod(0o700)
         version.commit(path, None, step, None, start)
     return Store(path)
 
@@ -83,7 +84,9 @@ class Store:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = atomic.folder_at(folder)
-        if not (self.folder / atomic.MANIFEST).exists() and not (self.folder / atomic.LOCK).exists():
+        if not (self.folder / atomic.MANIFEST).exists() and not (
+            self.folder.is_dir() and atomic.subfolders(self.folder)
+        ):
             raise StorageError(f"There is no store in {self.folder}. Check the path, or make one with fit.")
 
     def __repr__(self) -> str:
@@ -105,7 +108,8 @@ class Store:
                 nothing changes and its receipt is returned.
             skip_unknown: Warn of ids and subjects that the store does not hold, instead of refusing the request.
         """
-        return self._serve(_forgetting(ids, subjects, features, skip_unknown), request_id)
+        keys = _keys(ids, subjects)
+        return self._serve(_forgetting(keys, features, skip_unknown), request_id, keys)
 
     def correct(self, table: Any, *, request_id: str | None = None, **spelling: Any) -> Receipt:
         """Replace values. The table has the id column, and any of the others; an empty cell becomes a missing value."""
@@ -126,7 +130,7 @@ class Store:
             raise InputError("Preview a correction or an erasure, not both at once.")
         if corrections is None and spelling:
             raise TypeError(f"preview() got an unexpected keyword argument {next(iter(spelling))!r}")
-        erasure = _forgetting(ids, subjects, features, skip_unknown)
+        erasure = _forgetting(_keys(ids, subjects), features, skip_unknown)
         plan = erasure if corrections is None else _correcting(corrections, spelling)
         return self._read(lambda now: _with_tables("requests").preview(now, plan(now)))
 
@@ -177,7 +181,7 @@ class Store:
             log.warning("%s", error)
         return value
 
-    def _serve(self, plan: _Plan, request_id: str | None) -> Receipt:
+    def _serve(self, plan: _Plan, request_id: str | None, keys: dict[str, list[str]] | None = None) -> Receipt:
         require_request_id(request_id)
         with atomic.locked(self.folder):
             start, now = time.perf_counter(), version.read(self.folder, lambda now: now)
@@ -185,6 +189,11 @@ class Store:
             atomic.tidy(self.folder)
             if (served := now.receipt(request_id)) is not None:
                 log.warning("The request %r was served at %s. Nothing was changed now.", request_id, served.time)
+                for kind, names in (keys or {}).items():
+                    if others := [name for name, by in zip(names, now.erasures(kind, names), strict=True) if not by]:
+                        log.warning(
+                            "No request has erased the %ss %s. Use a new request id for them.", kind, listed(others)
+                        )
                 return served
             return version.commit(self.folder, now, plan(now), request_id, start)
 
@@ -192,11 +201,12 @@ class Store:
         return self._read(lambda now: now.settings, version.SETTINGS.__eq__)
 
 
-def _forgetting(ids: Any, subjects: Any, features: Any, skip_unknown: bool) -> _Plan:
-    keys, columns = (
-        {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)},
-        names_in("features", features),
-    )
+def _keys(ids: Any, subjects: Any) -> dict[str, list[str]]:
+    return {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)}
+
+
+def _forgetting(keys: dict[str, list[str]], features: Any, skip_unknown: bool) -> _Plan:
+    columns = names_in("features", features)
     return lambda now: _with_tables("requests").forgetting(now, keys, columns, skip_unknown=skip_unknown)
 
 
@@ -227,3 +237,5 @@ def _require_unused(folder: Any) -> None:
             "Choose a new or empty folder."
         )
     atomic.require_ours(folder)
+    if folder.exists():
+        version.require_none_ahead(folder, 1)

@@ -104,9 +104,27 @@ def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str],
                 f"{folder} is a store of format {manifest['store_format']}, newer than the {STORE_FORMAT} that this "
                 "release knows. Upgrade jaxunlearn."
             )
+        require_none_ahead(folder, manifest["receipts"], subfolder)
         return use(Version(subfolder, manifest))
 
     return atomic.read(folder, opened, checked=checked)
+
+
+def require_none_ahead(folder: Path, receipts: int, current: Path | None = None) -> None:
+    """A manifest that was lost, or restored on its own, must not get the only record of later requests erased."""
+    for other in atomic.subfolders(folder):
+        if other == current or (other / atomic.MANIFEST).exists():
+            continue
+        try:
+            count = len(ledger.receipts(other / LEDGER))
+        except StorageError:
+            continue  # it is being erased, or was never a store's
+        # A writer may have begun this one since we looked.
+        if count > receipts and not (other / atomic.MANIFEST).exists():
+            raise StorageError(
+                f"{other / LEDGER} records requests that {folder / atomic.MANIFEST} does not. If you restored a "
+                "backup over the store, move that subfolder away, and send its later requests again."
+            )
 
 
 def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | None, start: float) -> Receipt:

@@ -64,6 +64,7 @@ def test_a_week_of_requests(run, store, table, tmp_path):
 def test_exit_statuses(run, store, tmp_path):
     assert "'nobody'" in run("forget", store, "--subjects", "nobody", status=2).err
     assert "--subjects" in run("forget", store, status=2).err
+    assert "too long" in run("log", tmp_path / ("x" * 300), status=2).err
     assert "no store" in run("verify", tmp_path / "elsewhere", status=2).err
     assert "'income'" in run("predict", store, write(tmp_path / "a.csv", [{"age": "1", "city": "Bonn"}]), status=2).err
     weights = max(
@@ -125,6 +126,13 @@ def test_an_id_used_as_a_category_is_refused_and_leaves_no_folder(run, tmp_path)
     error = run("fit", write(tmp_path / "t.csv", rows), "--store", tmp_path / "store", "--target", "y", status=2).err
     assert "'name' has 1,500 different values" in error
     assert not (tmp_path / "store").exists()
+
+
+def test_a_repeated_header_is_not_a_row(run, tmp_path):
+    (tmp_path / "t.csv").write_text("city,paid\nBonn,yes\ncity,paid\nOslo,no\n")
+    assert (
+        "row 3 repeats" in run("fit", tmp_path / "t.csv", "--store", tmp_path / "s", "--target", "paid", status=2).err
+    )
 
 
 def test_log_and_verify_load_no_heavy_library(store):

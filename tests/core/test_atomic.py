@@ -142,7 +142,7 @@ def test_earlier_files_that_cannot_be_erased_are_reported(folder, monkeypatch):
     (old,) = subfolders(folder)
 
     def refuse(path, *arguments, remove=shutil.rmtree, **options):
-        if path == old:
+        if path.is_relative_to(old):
             raise PermissionError("denied")
         remove(path, *arguments, **options)
 

@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 import sqlite3
 from itertools import pairwise
 
@@ -55,6 +56,11 @@ def test_one_changed_byte_in_any_file_is_named(store):
                 assert any(str(path) in problem for problem in store.verify()), path
         path.write_bytes(content)
     assert store.verify() == []
+
+
+def test_a_copy_beside_the_current_files_is_named(store):
+    copy = shutil.copytree(next(store.folder.glob("arrays-*")), store.folder / "arrays copy")
+    assert store.verify() == [f"{copy} is not one of the store's files. Move it out."]
 
 
 def test_a_removed_or_an_added_file_is_named(store):

@@ -95,7 +95,6 @@ def test_any_run_of_requests_ends_where_a_fresh_fit_does(served, tmp_path_factor
     [
         ({"ids": ["7"]}, "not in the store: '7'"),
         ({"subjects": ["C-2", "C-1"]}, "1 of 2 subjects.*'C-1'.*erased by the requests 'first'"),
-        ({"subjects": ["nobody"], "skip_unknown": True}, "matches nothing"),
         ({}, "matches nothing"),
         ({"features": ["paid"]}, "Only an input column"),
         ({"features": ["amount"]}, "dropped at the fit"),
@@ -121,6 +120,10 @@ def test_a_refused_request_changes_nothing(request_, message, store):
         ([{"loan": "007", "aeg": "1"}], "Did you mean 'age'"),
         ([{"loan": "007", "age": "old"}], "'old'"),
         ([{"loan": "007", "amount": "1"}], "no column to correct"),
+        ([{"loan": "007", "paid": "Yes"}], "spells 'Yes' in 'paid' as 'yes'"),
+        ([{"loan": "007", "city": "OSLO"}], "spells 'OSLO'"),
+        ([{"loan": "007", "paid": "1.5"}], "not classes"),
+        ([{"loan": "007", "customer": "C-1"}], "'C-1' were erased"),
     ],
 )
 def test_a_bad_correction_is_named(rows, message, store, tmp_path):
@@ -138,6 +141,40 @@ def test_a_preview_and_a_repeated_request_change_nothing(store):
 def test_a_subject_counts_as_erased_with_their_last_row(store):
     assert (store.erased(id="010").request_id, store.erased(subject="C-5")) == ("second", None)
     assert store.forget(ids=["011"]) == store.erased(subject="C-5")
+
+
+@pytest.mark.parametrize("edit", [{"amount": "3.4e38"}, {"amount": "-1e25"}, {"allergy": "Peanut"}])
+def test_one_persons_odd_value_leaves_no_mark(edit, tmp_path):
+    rows = [row | {"allergy": "None" if at % 2 else ""} | (edit if at == 5 else {}) for at, row in enumerate(ROWS)]
+    store, kept = fit(tmp_path / "all", rows, "ridge"), without(rows, ODD["customer"])
+    store.forget(subjects=ODD["customer"])
+    assert_alike(store, fit(tmp_path / "fresh", kept, "ridge"), kept)
+
+
+def test_an_id_that_could_mean_two_rows_is_refused(tmp_path):
+    store = fit(tmp_path / "store", [row | {"ID": at + 1} for at, row in enumerate(ROWS)], id=None, drop=["loan", "id"])
+    with pytest.raises(ju.RequestError, match="could mean either"):
+        store.forget(ids=[5])
+
+
+def test_people_who_may_have_been_meant_are_pointed_out(store, caplog):
+    assert store.forget(subjects=["c-7"], skip_unknown=True).rows == 0
+    assert "also has the subjects 'C-7'" in caplog.text
+    store.forget(subjects=["C-1", "C-8"], request_id="first")
+    assert "No request has erased the subjects 'C-8'" in caplog.text
+
+
+def test_a_lost_or_restored_manifest_does_not_cost_the_ledger(store, served):
+    store.forget(subjects=["C-7"])
+    shutil.copytree(served.folder, store.folder, dirs_exist_ok=True)
+    before = files(store.folder)
+    assert "records requests that" in store.verify()[0]
+    with pytest.raises(ju.StorageError, match="records requests that"):
+        store.forget(subjects=["C-8"])
+    assert files(store.folder) == before
+    (store.folder / "manifest.json").unlink()
+    with pytest.raises(ju.StorageError, match="records requests that"):
+        fit(store.folder, ROWS)
 
 
 def test_a_store_is_not_overwritten(store, tmp_path):
