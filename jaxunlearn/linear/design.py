@@ -71,7 +71,7 @@ class Design:
         if table.inputs.replacements is not self.inputs.replacements:
             positions = table.inputs.replaced[data._selection.holds(table.inputs.replaced)]
             weights[positions] = 0
-            corrected = passing_parts(data._view(table, Selection.of(table.count, positions)), encode, outputs)
+            corrected = _passing_parts(data._view(table, Selection.of(table.count, positions)), encode, outputs)
             radius = max(radius, _largest_norm(table.inputs.replacements))
         assert table.y is not None
         resident = [_part(piece, encode(table.y[piece.positions]), weights[piece.positions]) for piece in self.pieces]
@@ -80,7 +80,7 @@ class Design:
         return resident + corrected, radius
 
 
-def passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
+def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
     """Rows that are visited once or twice."""
     if not len(data):
         return []

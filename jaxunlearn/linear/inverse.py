@@ -12,17 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
+from scipy.linalg import get_blas_funcs
 from threadpoolctl import ThreadpoolController
 
-from jaxunlearn.core.batches import pad
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.linear.objective import Objective
 
 # Inverting needs about four times this at its peak.
 MAX_BYTES = 1 << 30
 
-_UNROLL = 16
 _CACHE_BYTES = 1 << 22
 
 
@@ -64,8 +64,7 @@ class Inverse:
             return self
         revoked = np.flatnonzero(np.resize(self.built_live & ~live, self.matrices.shape[1]))
         rows = np.asarray(self.matrices)[:, revoked]
-        # Once woken, BLAS threads spin for a while and take a core from XLA.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with one_blas_thread():
             schur = (revoked, rows, np.linalg.inv(rows[:, :, revoked])) if len(revoked) else None
         return dataclasses.replace(self, live=live, built_from=None, _schur=schur)
 
@@ -82,21 +81,21 @@ class Inverse:
 
     def __call__(self, gradient: np.ndarray, *, roughly: bool = False) -> np.ndarray:
         vectors = (gradient * self.live).reshape(self.matrices.shape[:2])
-        used = np.flatnonzero(vectors.any(axis=0))
-        if 2 * len(used) < vectors.shape[1]:
-            size = vectors.shape[1] + _UNROLL
-            step = _few_times(self.matrices, pad(used, size), pad(vectors.T[used], size), len(used))
-        elif roughly and self.rough is not None:
-            largest = np.abs(vectors).max()
-            step = np.asarray(_times(self.rough, (vectors / largest).astype(np.float32)), np.float64) * largest
+        if roughly and self.rough is not None:
+            largest = np.abs(vectors).max() or 1.0
+            step = _times(self.rough, (vectors / largest).astype(np.float32)) * largest
         else:
             step = _times(self.matrices, vectors)
-        step = np.asarray(step)
         if self._schur is not None:
             revoked, rows, corner = self._schur
             # einsum leaves BLAS threads asleep.
             step = step - np.einsum("bs,bsi->bi", np.einsum("bst,bt->bs", corner, step[:, revoked]), rows)
         return step.reshape(gradient.shape) * self.live
+
+
+def one_blas_thread() -> Any:
+    """Once woken, BLAS threads spin for a while and take a core from XLA."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 @functools.cache
@@ -117,19 +116,15 @@ def _invert(hessians: Array) -> tuple[Array, Array]:
     return inverses * scaling, jnp.abs(scaled).sum(-1).max() * jnp.abs(inverses).sum(-1).max()
 
 
-@jax.jit
-def _times(matrices: Array, vectors: Array) -> Array:
-    if len(matrices) == 1:  # the plain product is about twice as quick as a batch of one
-        return jnp.matmul(matrices[0], vectors[0], precision="highest")[None]
-    return jnp.einsum("bij,bj->bi", matrices, vectors, precision="highest")
-
-
-@jax.jit
-def _few_times(matrices: Array, used: Array, values: Array, count: Array) -> Array:
-    """`_times` for vectors with few non-zeros, as sparse rows give. By symmetry it reads only those rows."""
-
-    def add(turn: Array, total: Array) -> Array:
-        slots = [turn * _UNROLL + offset for offset in range(_UNROLL)]
-        return total + sum(matrices[:, used[slot]] * values[slot][:, None] for slot in slots)
-
-    return jax.lax.fori_loop(0, -(-count // _UNROLL), add, jnp.zeros(matrices.shape[:2]))
+def _times(matrices: Array, vectors: np.ndarray) -> np.ndarray:
+    """On a CPU the time goes on reading the matrix, so its symmetry is used to read as little as can be."""
+    if jax.default_backend() != "cpu":
+        return np.asarray(jnp.einsum("bij,bj->bi", matrices, vectors, precision="highest"), np.float64)
+    step = np.zeros(vectors.shape)
+    for product, matrix, vector in zip(step, np.asarray(matrices), vectors, strict=True):
+        if 3 * len(used := np.flatnonzero(vector)) < len(vector):
+            product[:] = scipy.sparse.csr_array((vector[used], used, [0, len(used)]), (1, len(vector))) @ matrix
+        else:
+            with one_blas_thread():
+                product[:] = get_blas_funcs("symv", (matrix,))(1.0, matrix.T, vector)
+    return step

@@ -45,6 +45,12 @@ def terms(form: Form, block: Block, targets: Array, weights: Array, theta: Array
 
 
 @_kernel
+def slopes(form: Form, z: Array, targets: Array, weights: Array) -> Array:
+    """Of the weighted loss, in the outputs z."""
+    return weights[:, None] * form.terms(jnp.where(weights[:, None] != 0, z, 0), targets).slope
+
+
+@_kernel
 def add_gradient(form: Form, block: Block, targets: Array, weights: Array, theta: Array, total: Array) -> Array:
     """`total` is the flattened gradient followed by the value."""
     value, slope, _ = terms(form, block, targets, weights, theta)

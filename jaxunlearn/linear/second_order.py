@@ -53,7 +53,9 @@ def _stored(work: update.Update) -> Outcome:
     assert work.model._inverse is not None
     theta, gradient_change, objective = work.gradient_change()
     inverse = work.model._inverse.restricted(objective.live)
-    return work.outcome(work.carried(work.model._with_theta(theta - inverse(gradient_change), _inverse=inverse)))
+    # Rounding the inverse to float32 costs far less accuracy than its staleness does.
+    theta = theta - inverse(gradient_change, roughly=True)
+    return work.outcome(work.carried(work.model._with_theta(theta, _inverse=inverse)))
 
 
 def _corrected(work: update.Update) -> Outcome:

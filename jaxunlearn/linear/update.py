@@ -6,16 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.core import batches
+from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import SolverError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.method import Outcome, Status
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
+from jaxunlearn.linear import kernels
 from jaxunlearn.linear.certify import spend
-from jaxunlearn.linear.design import Design, passing_parts
+from jaxunlearn.linear.design import Design
+from jaxunlearn.linear.inverse import one_blas_thread
 from jaxunlearn.linear.labels import Classes
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import Objective
+
+_HOST_ROWS = 256
 
 
 def check(method: object, model: Model, change: Change, *, learns_classes: bool = False) -> None:
@@ -64,10 +70,9 @@ class Update:
             if len(rows) > len(self.change.before) / 10 and not rows.partial:
                 # A pass over the rows already on the device is quicker than sending this many.
                 parts, _ = self._design.parts(rows, model._encode, len(theta))
-            else:
-                parts = passing_parts(rows, model._encode, len(theta))
-            if parts:
                 gradient += sign * model._objective_on(parts, rows.revoked).loss(theta)[1]
+            elif len(rows):
+                gradient += sign * _gradient_on_host(model, rows)
         empty = dataclasses.replace(model._objective_on([], self.change.after.revoked), tilt=self._tilt)
         return empty.settle(theta), gradient * empty.live, empty
 
@@ -119,3 +124,18 @@ class Update:
         if self.model.certificate is None:
             return 0.0
         return -self.model._objective(self.change.before, self._design)(self.model._theta)[1]
+
+
+def _gradient_on_host(model: LinearModel, rows: Dataset) -> np.ndarray:
+    """Of their summed loss. For a few rows, laying them out for the device takes longer than the products."""
+    empty, targets = model._objective_on([], rows.revoked), model._encode(rows.y)
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    coef, gradient = np.atleast_2d(model.coef), np.zeros(model._theta.shape)
+    with one_blas_thread():
+        for span, batch in rows._chunks(_HOST_ROWS):
+            x = batch.astype(np.float64, copy=False)
+            padded = batches.pad((x @ coef.T + model.intercept, targets[span], weights[span]), _HOST_ROWS)
+            slopes = np.asarray(kernels.slopes(empty.form, *padded))[: x.shape[0]]
+            gradient[:, : coef.shape[1]] += (x.T @ slopes).T
+            gradient[:, coef.shape[1] :] += slopes.sum(axis=0)[:, None]
+    return empty.unshifted(gradient) * empty.live
