@@ -1,7 +1,8 @@
 """Solving (H + damping · I) v = b from products with H, in a compiled loop or in a Python one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import jax
@@ -18,81 +19,94 @@ Number: TypeAlias = float | jax.Array
 # The series is stable up to twice its scale. A batch that was not looked at may be steeper than those that were.
 _MARGIN = 1.1
 _MARGIN_SAMPLED = 2.0
-# Power iteration needs one matrix for a few steps in a row.
-_STEPS_A_BATCH = 5
+# Power iteration needs one matrix for a few steps in a row. The wider margin allows a rougher estimate.
+_STEPS_A_BATCH = 3
+_POWER_STEPS, _POWER_STEPS_SAMPLED = 15, 9
 
 _unit = jax.jit(trees.unit)
 _cast_like = jax.jit(trees.cast_like)
 
 
-@dataclass(frozen=True)
-class Solvers:
-    """The solvers, driven by `loop`, which has the signature of `jax.lax.while_loop`."""
+def cg(
+    matvec: Matvec,
+    b: PyTree,
+    *,
+    damping: Number = 0.0,
+    rtol: Number = 1e-4,
+    max_steps: int = 1000,
+    compiled: bool = True,
+) -> Solution:
+    """Solve (H + damping · I) v = b by conjugate gradients, where `matvec(v)` is H v and H is symmetric.
 
-    loop: Callable[..., Any]
+    It stops at the first direction whose curvature is not positive. Convergence is confirmed against the true
+    residual, which may take one product more than `max_steps`.
 
-    def cg(
-        self, matvec: Matvec, b: PyTree, *, damping: Number = 0.0, rtol: Number = 1e-4, max_steps: int = 1000
-    ) -> Solution:
-        """Solve (H + damping · I) v = b by conjugate gradients, where `matvec(v)` is H v and H is symmetric.
+    With `compiled=False` the loop runs in Python, outside any `jit`. That suits a `matvec` that reads host data, or
+    has convolutions on a CPU, where XLA's gradient is 25 to 50 times slower inside a compiled loop.
+    """
+    damping, rtol = _settings(b, damping, rtol, max_steps)
+    unit, length = _unit(b)
 
-        It stops at the first direction whose curvature is not positive. Convergence is confirmed against the true
-        residual, which may take one product more than `max_steps`.
-        """
-        damping, rtol = _settings(b, damping, rtol, max_steps)
-        unit, length = _unit(b)
+    def step(state: conjugate.State) -> conjugate.State:
+        return conjugate.step(state, _product(matvec, state.probe, b), unit, damping, rtol, max_steps)
 
-        def step(state: conjugate.State) -> conjugate.State:
-            return conjugate.step(state, _product(matvec, state.probe, b), unit, damping, rtol, max_steps)
+    return rescaled(_run(step, conjugate.start(unit), compiled).solution, length, b)
 
-        return rescaled(self._run(step, conjugate.start(unit)).solution, length, b)
 
-    def lissa(
-        self,
-        matvec: Matvec,
-        b: PyTree,
-        *,
-        damping: Number,
-        scale: Number | None = None,
-        key: jax.Array | None = None,
-        rtol: Number = 1e-4,
-        max_steps: int = 1000,
-    ) -> Solution:
-        """Solve (H + damping · I) v = b by LiSSA (Agarwal et al., 2017): v ← v + (b − (H + damping · I) v) / scale.
+def lissa(
+    matvec: Matvec,
+    b: PyTree,
+    *,
+    damping: Number,
+    scale: Number | None = None,
+    key: jax.Array | None = None,
+    rtol: Number = 1e-4,
+    max_steps: int = 1000,
+    compiled: bool = True,
+) -> Solution:
+    """Solve (H + damping · I) v = b by LiSSA (Agarwal et al., 2017): v ← v + (b − (H + damping · I) v) / scale.
 
-        `scale` must exceed half the largest curvature; None estimates it with 15 more products. With a `key`,
-        `matvec(v, key)` is an unbiased sample of H v, and the answer is the mean of the second half of the iterates.
-        Code that writes (1 − d) v and divides H by s has `damping` = d · s.
-        """
-        damping, rtol = _settings(b, damping, rtol, max_steps)
-        scale_key, key = (None, None) if key is None else jax.random.split(key)
-        if scale is None:
-            largest = self.largest_curvature(matvec, b, key=scale_key)
-            scale = (_MARGIN if key is None else _MARGIN_SAMPLED) * largest + damping
-            scale = jnp.where(scale > 0, scale, 1)
-        else:
-            scale = _number("scale", scale, b, zero=False)
-        unit, length = _unit(b)
+    `scale` must exceed half the largest curvature; None estimates it with up to 15 more products. With a `key`,
+    `matvec(v, key)` is an unbiased sample of H v, and the answer is the mean of the second half of the iterates.
+    Code that writes (1 − d) v and divides H by s has `damping` = d · s. `compiled` is as in `cg`.
+    """
+    damping, rtol = _settings(b, damping, rtol, max_steps)
+    scale_key, key = (None, None) if key is None else jax.random.split(key)
+    if scale is None:
+        largest = largest_curvature(
+            matvec, b, steps=_POWER_STEPS if key is None else _POWER_STEPS_SAMPLED, key=scale_key, compiled=compiled
+        )
+        scale = (_MARGIN if key is None else _MARGIN_SAMPLED) * largest + damping
+        scale = jnp.where(scale > 0, scale, 1)
+    else:
+        scale = _number("scale", scale, b, zero=False)
+    unit, length = _unit(b)
 
-        def step(state: neumann.State) -> neumann.State:
-            product = _product(matvec, state.probe, b, key, state.solution.steps)
-            return neumann.step(state, product, unit, damping, rtol, max_steps)
+    def step(state: neumann.State) -> neumann.State:
+        product = _product(matvec, state.probe, b, key, state.solution.steps)
+        return neumann.step(state, product, unit, damping, rtol, max_steps)
 
-        return rescaled(self._run(step, neumann.start(unit, scale, sampled=key is not None)).solution, length, b)
+    return rescaled(_run(step, neumann.start(unit, scale, sampled=key is not None), compiled).solution, length, b)
 
-    def largest_curvature(
-        self, matvec: Matvec, like: PyTree, *, steps: int = 15, key: jax.Array | None = None
-    ) -> jax.Array:
-        """A lower estimate of H's largest absolute eigenvalue; with a `key`, the largest over a few batches."""
-        require_count("steps", steps)
 
-        def step(state: power.State) -> power.State:
-            return power.step(state, _product(matvec, state.probe, like, key, state.steps // _STEPS_A_BATCH), steps)
+def largest_curvature(
+    matvec: Matvec, like: PyTree, *, steps: int = 15, key: jax.Array | None = None, compiled: bool = True
+) -> jax.Array:
+    """A lower estimate of H's largest absolute eigenvalue; with a `key`, the largest over a few batches."""
+    require_count("steps", steps)
 
-        return self._run(step, power.start(like)).largest
+    def step(state: power.State) -> power.State:
+        return power.step(state, _product(matvec, state.probe, like, key, state.steps // _STEPS_A_BATCH), steps)
 
-    def _run(self, step: Callable[[Any], Any], state: Any) -> Any:
-        return self.loop(lambda state: state.running, step, state)
+    return _run(step, power.start(like), compiled).largest
+
+
+def _run(step: Callable[[Any], Any], state: Any, compiled: bool) -> Any:
+    if compiled:
+        return jax.lax.while_loop(lambda state: state.running, step, state)
+    while state.running:
+        state = step(state)
+    return state
 
 
 def _product(
@@ -119,15 +133,4 @@ def _number(name: str, value: Number, b: PyTree, *, zero: bool) -> jax.Array:
     return jnp.asarray(value, trees.wide_dtype(b))
 
 
-def _python_loop(running: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
-    while running(state):
-        state = step(state)
-    return state
-
-
-_compiled = Solvers(jax.lax.while_loop)
-cg, lissa, largest_curvature = _compiled.cg, _compiled.lissa, _compiled.largest_curvature
-
-# For a matvec that is already jitted or reads host data. XLA's CPU convolution gradient is 25 to 50 times slower
-# inside a compiled loop.
-on_host = Solvers(_python_loop)
+on_host = SimpleNamespace(**{each.__name__: partial(each, compiled=False) for each in (cg, lissa, largest_curvature)})
