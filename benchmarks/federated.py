@@ -1,6 +1,6 @@
 """A federated config's methods beside federated retraining, for one class and for two. Finished parts are kept.
 
-Run: python -m benchmarks.federated configs/federated_cifar10_resnet.toml --data FOLDER [--biases 0.1 0.5 0.9]
+Run: python -m benchmarks.federated configs/federated_cifar10_resnet.toml --data FOLDER [--biases 0.1 0.9]
 """
 
 import argparse
@@ -95,7 +95,7 @@ class Bench:
         members, unseen = (rows[np.isin(rows.y, classes)] for rows in (self.data, self.holdout))
         losses = [ju.audit.per_sample_loss(model, rows) for rows in (members[: len(unseen)], unseen)]
         target = ju.audit.relearn_target(self.original, unseen)
-        relearning = ju.audit.relearn_time(model, self.data, unseen, target, most_steps=100, learning_rate=3e-4)
+        relearning = ju.audit.relearn_time(model, self.data, unseen, target, max_steps=100, learning_rate=3e-4)
         return {
             "attack_accuracy": ju.audit.loss_attack(*losses).accuracy,
             "relearn_steps": relearning.steps,

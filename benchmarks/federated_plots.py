@@ -66,6 +66,8 @@ def plot(runs: dict[str, dict[str, Any]]) -> None:
     grid = figure.subplots(2, len(runs) + 1, sharey=False)
     colours = {title: f"C{at}" for at, title in enumerate(next(iter(runs.values()))["one class"])}
     biased = {float(name.split()[1]): rows for name, rows in runs["VGG-11"].items() if name.startswith("bias")}
+    # The run itself is the middle point.
+    biased = dict(sorted((biased | {0.5: runs["VGG-11"]["one class"]}).items()))
     for axes, (key, label) in zip(
         grid, {"accuracy": "Other classes", "class_accuracy": "Forgotten class"}.items(), strict=True
     ):

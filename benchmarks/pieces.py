@@ -167,7 +167,7 @@ PIECES = (
     _deep("configs", "starting_kit", "0", _CIFAR),
     _federated("benchmarks", "federated_fashion", "", _FASHION),
     _federated("configs", "federated_cifar10_resnet", "", _CIFAR),
-    _federated("configs", "federated_cifar10_vgg", "--biases 0.1 0.5 0.9 1.0", _CIFAR),
+    _federated("configs", "federated_cifar10_vgg", "--biases 0.1 0.9", _CIFAR),
     _on_data(
         "lm_extraction",
         "lm",

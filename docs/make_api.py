@@ -48,9 +48,7 @@ def find(module: str, name: str) -> Definition | None:
         ours = isinstance(node, ast.ImportFrom) and node.module != module and node.module.startswith("jaxunlearn")
         if ours and any(alias.name == name for alias in node.names):
             return find(node.module, name)
-    # A bound method that is exported under its own name, as the solvers are.
-    methods = [each for node in parsed(module).body if isinstance(node, ast.ClassDef) for each in node.body]
-    return next((Definition(module, each) for each in methods if getattr(each, "name", "") == name), None)
+    return None
 
 
 def public(package: str) -> dict[str, Definition]:

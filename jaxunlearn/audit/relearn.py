@@ -39,7 +39,7 @@ def relearn_time(
     rows: Dataset,
     target: float,
     *,
-    most_steps: int = 300,
+    max_steps: int = 300,
     learning_rate: float = 1e-3,
     batch_size: int = 64,
     seed: int = 0,
@@ -62,7 +62,7 @@ def relearn_time(
     require_number("target", target, zero=True)
     if target > 1:
         raise InputError(f"target must be an accuracy from 0 to 1, not {target!r}. See relearn_target.")
-    require_count("most_steps", most_steps)
+    require_count("max_steps", max_steps)
     require_number("learning_rate", learning_rate)
     require_count("batch_size", batch_size)
     rows = _sample(model, rows, seed)
@@ -70,7 +70,7 @@ def relearn_time(
     curve, done = [], 0
     with model._precision():
         feed, carry, key = Feed.of(model, data, batch_size, (seed,)), _ADAM.start(model), jax.random.key(seed)
-        for step in _schedule(most_steps):
+        for step in _schedule(max_steps):
             rates = np.full(step - done, learning_rate)
             carry, done = _ADAM.run(model, carry, [feed], range(done, step), key=key, rates=rates), step
             accuracy = _accuracy(finished(model, carry), rows)
@@ -79,7 +79,7 @@ def relearn_time(
                 break
             if accuracy >= target:
                 return Relearning(step, True, curve)
-    return Relearning(int(most_steps), False, curve)
+    return Relearning(int(max_steps), False, curve)
 
 
 def relearn_target(original: Model, rows: Dataset, *, margin: float = 0.05, seed: int = 0) -> float:
@@ -113,12 +113,12 @@ def anamnesis_index(unlearned: Relearning, references: Sequence[Relearning]) -> 
     return unlearned.steps / steps
 
 
-def _schedule(most_steps: int) -> Iterator[int]:
+def _schedule(max_steps: int) -> Iterator[int]:
     step = 0
-    while step < most_steps:
+    while step < max_steps:
         yield step
         step += max(1, step // 5)
-    yield int(most_steps)
+    yield int(max_steps)
 
 
 def _sample(model: Model, rows: Dataset, seed: int) -> Dataset:

@@ -124,11 +124,15 @@ def _has_weight(data: Dataset) -> bool:
     return len(data) > 0 and (weights is None or len(data) > data._table.weightless or bool(data.weights.any()))
 
 
-def _checked_validation(validation: Dataset, model: Model, change: Change) -> Dataset:
+def require_validation(validation: Dataset, model: Model) -> None:
     require_dataset("validation", validation)
     if not len(validation):
         raise InputError("validation has no rows. Leave it out, or pass some.")
     model._check_inputs(validation._table.inputs.sample)
+
+
+def _checked_validation(validation: Dataset, model: Model, change: Change) -> Dataset:
+    require_validation(validation, model)
     if len(shared := overlap(change.before, validation._revoking(change.before.revoked))):
         raise InputError(f"validation must be unseen, but it holds the training rows with ids {listed(shared)}.")
     return validation._revoking(change.after.revoked)

@@ -1,8 +1,6 @@
 """Solving (H + damping · I) v = b from products with H, in a compiled loop or in a Python one."""
 
 from collections.abc import Callable
-from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import jax
@@ -131,6 +129,3 @@ def _number(name: str, value: Number, b: PyTree, *, zero: bool) -> jax.Array:
     if not isinstance(value, jax.Array):
         require_number(name, value, zero=zero)
     return jnp.asarray(value, trees.wide_dtype(b))
-
-
-on_host = SimpleNamespace(**{each.__name__: partial(each, compiled=False) for each in (cg, lissa, largest_curvature)})

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.datasets.extras import require_extra
@@ -125,8 +126,8 @@ def _records(tfds: Any, builder: Any, split: str) -> Iterator[Any]:
         yield from tfds.as_numpy(builder.as_dataset(split=split))
         return
     source = builder.as_data_source(split=split)
-    for start in range(0, len(source), _BATCH_ROWS):
-        yield from source.__getitems__(list(range(start, min(start + _BATCH_ROWS, len(source)))))
+    for span in batches.spans(len(source), _BATCH_ROWS) if len(source) else ():
+        yield from source.__getitems__(list(range(span.start, span.stop)))
 
 
 def _plain(value: Any) -> Any:

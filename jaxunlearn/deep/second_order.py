@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxunlearn.core.errors import SolverError, require_choice
 from jaxunlearn.core.model import Model
 from jaxunlearn.curvature import gauss_newton_product, hvp
-from jaxunlearn.curvature.solvers import on_host
+from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.first_order import SEARCH_ROWS, along, gradient_change, stepped
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
@@ -101,12 +101,12 @@ class SecondOrder(DeepMethod):
             return total
 
         if damping is None:
-            damping = 0.01 * float(on_host.largest_curvature(times, change, steps=4))
-        options: dict[str, Any] = {"damping": damping, "max_steps": steps}
+            damping = 0.01 * float(largest_curvature(times, change, steps=4, compiled=False))
+        options: dict[str, Any] = {"damping": damping, "max_steps": steps, "compiled": False}
         if self.solver == "cg":
-            solution = on_host.cg(times, change, **options)
+            solution = cg(times, change, **options)
         else:
-            solution = on_host.lissa(times, change, key=job.next_key() if len(parts) > 1 else None, **options)
+            solution = lissa(times, change, key=job.next_key() if len(parts) > 1 else None, **options)
         if solution.diverged:
             raise SolverError(
                 f"{self.solver} diverged at step {solution.steps} with damping {damping:.3g}. Raise the damping, or "

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
-from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -46,8 +46,7 @@ class Retrain:
         simulation = Simulation(recipe, change.after, federation, context.seed, context.mesh)
         retrained = simulation.trained(None, progress=context.progress)
         diagnostics = {**simulation.server.traffic, "refused": simulation.server.refused}
-        exact = Guarantee("exact", tolerance=0.0)
-        return Outcome(retrained, guarantee=exact, status="ok", diagnostics=diagnostics, retrained=True)
+        return Outcome(retrained, guarantee=BITWISE, status="ok", diagnostics=diagnostics, retrained=True)
 
     def _federation(self, model: Model) -> Federation:
         trained = model._federation if isinstance(model, FederatedModel) else None

@@ -154,7 +154,7 @@ def _sums(reports: Iterable[Statistics], classes: Any) -> tuple[np.ndarray, np.n
 
 
 def _scored(model: FederatedModel, validation: Dataset, without: Sequence[int]) -> dict[str, Statistics]:
-    return {"": client_statistics(model, validation, activations=False, without=without, most=1024)}
+    return {"": client_statistics(model, validation, activations=False, without=without, max_rows=1024)}
 
 
 def _waves(server: Server, answered: dict[str, Statistics]) -> Iterator[list[str]]:

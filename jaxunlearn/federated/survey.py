@@ -25,7 +25,7 @@ def client_statistics(
     activations: bool = True,
     without: Sequence[int] = (),
     only: Sequence[int] | None = None,
-    most: int = 512,
+    max_rows: int = 512,
 ) -> Statistics:
     """For each class, one client's row count, right answers and mean channel activations.
 
@@ -35,10 +35,10 @@ def client_statistics(
         activations: Leave them out if only the accuracy is wanted.
         without: Rows of other classes are scored as if the model could not predict these.
         only: Look at these classes alone.
-        most: Look at no more rows of a class than this.
+        max_rows: Look at no more rows of a class than this.
     """
     require_dataset("data", data)
-    require_count("most", most)
+    require_count("max_rows", max_rows)
     model, inputs = FederatedModel._of(model), no_rows(data._table.inputs.sample)
     model._check_inputs(data._table.inputs.sample)
     parts = anatomy(model, inputs, _CHUNK_ROWS)
@@ -49,7 +49,7 @@ def client_statistics(
     without = class_numbers("without", without, parts.classes)
     if data.weights is not None:
         labels[data.weights == 0] = -1
-    positions = np.sort(np.concatenate([labels[:0], *(np.flatnonzero(labels == each)[:most] for each in wanted)]))
+    positions = np.sort(np.concatenate([labels[:0], *(np.flatnonzero(labels == each)[:max_rows] for each in wanted)]))
     sums = {layer.name: np.zeros((parts.classes, layer.width)) for layer in parts.convolutions if activations}
     correct, hidden = np.zeros(parts.classes, np.int64), np.isin(np.arange(parts.classes), without)
     for span in batches.spans(len(positions), _CHUNK_ROWS) if len(positions) else ():

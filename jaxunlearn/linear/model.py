@@ -70,6 +70,7 @@ class LinearModel(Model):
 
     @property
     def loss_name(self) -> str:
+        """The `loss` that it was fitted with."""
         assert isinstance(self.loss, RowLoss)
         return self.loss.name
 

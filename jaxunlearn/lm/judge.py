@@ -45,12 +45,14 @@ class Judge:
         cls, model: LanguageModel, forget: Sequence[Text], validation: Sequence[Text], method: TextMethod
     ) -> "Judge":
         thresholds = None if method.thresholds is None else Thresholds(*method.thresholds)
+        needed = any(text.targets >= method.n for text in forget)
+        if thresholds is not None and thresholds.extraction is None and needed:
+            raise InputError(f"thresholds has no EL, which texts of {method.n} tokens or more need. Leave it out.")
         if not validation:
             return cls(method, forget, thresholds)
         scores, cut = scored(model, validation, batch_tokens=method.batch_tokens), list(map(_cut, validation))
         if thresholds is None:
             memorization = float(np.mean([each.correct.mean() for each in scores]))
-            needed = any(text.targets >= method.n for text in forget)
             thresholds = Thresholds(memorization, _mean_extraction(model, cut, method.n) if needed else None)
         spread = slice(None, None, -(-sum(text.targets for text in cut) // _WATCHED_TOKENS))
         before = [each._replace(log_likelihood=each.log_likelihood[:_EXTRACTED_TOKENS]) for each in scores[spread]]

@@ -44,7 +44,7 @@ class TextMethod:
     steps: int = 100
     stop: Literal["text", "mean", "never"] = "text"
     n: int = 10
-    thresholds: tuple[float, float] | None = None
+    thresholds: tuple[float, float | None] | None = None
     max_perplexity_increase: float | None = 0.1
     chunk: int | None = None
     retain: Anchor | None = "kl"
@@ -70,7 +70,9 @@ class TextMethod:
         if self.thresholds is not None:
             if not isinstance(self.thresholds, tuple | list) or len(self.thresholds) != 2:
                 raise InputError(f"thresholds must be a pair, (MA, EL), not {self.thresholds!r}.")
-            for value in self.thresholds:
+            memorization, extraction = self.thresholds
+            # A run whose texts were too short for EL has no threshold for it.
+            for value in (memorization, 0.0 if extraction is None else extraction):
                 require_number("Each of thresholds", value, zero=True, below=1)
             object.__setattr__(self, "thresholds", tuple(self.thresholds))
 

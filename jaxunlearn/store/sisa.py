@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from jaxunlearn import sisa
 from jaxunlearn.core import atomic, storage
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.hashing import hash_rows, mix
 from jaxunlearn.core.model import Model
 from jaxunlearn.datasets.arrow import to_numpy
@@ -28,7 +28,7 @@ from jaxunlearn.store.version import MODEL, Version
 from jaxunlearn.training.recipe import Recipe
 
 METHOD = "replay"
-GUARANTEE = Guarantee("exact", tolerance=0.0)
+GUARANTEE = BITWISE
 
 
 def train(

@@ -51,14 +51,14 @@ def test_models_are_unchanged_and_share_a_program(build):
     assert result.steps > 0
     assert bits(model) == before
     programs = _advance._cache_size()
-    relearn_time(build(jax.random.key(1))._trained_on(DATA), DATA, DATA, 0.9, learning_rate=2e-2, most_steps=3, seed=1)
+    relearn_time(build(jax.random.key(1))._trained_on(DATA), DATA, DATA, 0.9, learning_rate=2e-2, max_steps=3, seed=1)
     assert _advance._cache_size() == programs
 
 
 def test_a_blocked_logit_is_never_relearnt():
     model = plain_mlp(KEY)
     model.params["last"]["b"][0] = -1e9
-    result = relearn_time(model, DATA, ROWS, 0.5, most_steps=15)
+    result = relearn_time(model, DATA, ROWS, 0.5, max_steps=15)
     assert (result.steps, result.reached, result.curve[-1]) == (15, False, (15, 0.0))
 
 
@@ -66,7 +66,7 @@ def test_nan_does_not_pass_for_the_first_class():
     model = plain_mlp(KEY)
     model.params["last"]["b"][0] = -1e9
     diverging = model.replace(loss=lambda outputs, y: jnp.nan * outputs[:, 0])
-    assert relearn_time(diverging, DATA, ROWS, 0.5, most_steps=9) == Relearning(9, False, [(0, 0.0), (1, 0.0)])
+    assert relearn_time(diverging, DATA, ROWS, 0.5, max_steps=9) == Relearning(9, False, [(0, 0.0), (1, 0.0)])
 
 
 def first_column(params, x):

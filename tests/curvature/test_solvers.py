@@ -8,7 +8,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.curvature import cg, hvp, lissa
-from jaxunlearn.curvature.solvers import on_host
+from jaxunlearn.curvature.solvers import largest_curvature
 
 RNG = np.random.default_rng(0)
 ROWS, B = RNG.normal(size=(10, 4)), RNG.normal(size=4)
@@ -160,14 +160,15 @@ def test_the_host_loop_takes_a_numpy_matvec_and_the_same_steps():
     def with_numpy(v):
         return np.float32(HESSIAN) @ np.asarray(v)
 
-    for host, compiled in [(on_host.cg, cg), (on_host.lissa, lissa)]:
-        ours, theirs = host(with_numpy, B, damping=0.1), compiled(dense, B, damping=0.1)
+    for solver in (cg, lissa):
+        ours, theirs = solver(with_numpy, B, damping=0.1, compiled=False), solver(dense, B, damping=0.1)
         np.testing.assert_allclose(ours.value, theirs.value, rtol=1e-4)
         assert ours.steps == theirs.steps
     settings = {"damping": 0.5, "key": jax.random.key(0), "max_steps": 30}
-    ours, theirs = on_host.lissa(jax.jit(sampled(3)), B, **settings), lissa(sampled(3), B, **settings)
+    ours, theirs = lissa(jax.jit(sampled(3)), B, **settings, compiled=False), lissa(sampled(3), B, **settings)
     np.testing.assert_allclose(ours.value, theirs.value, rtol=1e-4)
-    assert on_host.largest_curvature(with_numpy, B, steps=40) == pytest.approx(np.linalg.eigvalsh(HESSIAN)[-1], 1e-3)
+    largest = largest_curvature(with_numpy, B, steps=40, compiled=False)
+    assert largest == pytest.approx(np.linalg.eigvalsh(HESSIAN)[-1], 1e-3)
 
 
 @pytest.mark.parametrize("setting", [{"damping": -1.0}, {"scale": 0}, {"rtol": float("nan")}, {"max_steps": 0}])

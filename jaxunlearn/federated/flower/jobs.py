@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import weakest
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.core.request import Request
+from jaxunlearn.core.unlearn import require_validation
 from jaxunlearn.federated.class_pruning import ClassPruning
 from jaxunlearn.federated.flower.strategy import Job
 from jaxunlearn.federated.messages import Exchange
@@ -79,10 +80,7 @@ class Forgetting(Job[Outcome]):
         if self._method.recipe is not None or self._method.dropout:
             raise InputError("Real clients have their own recipes and drop-outs. Leave both out of ClassPruning.")
         if validation is not None:
-            require_dataset("validation", validation)
-            if not len(validation):
-                raise InputError("validation has no rows. Leave it out, or pass some.")
-            model._check_inputs(validation._table.inputs.sample)
+            require_validation(validation, model)
             validation = validation._revoking(model.revoked)
         self._validation = validation
         super().__init__(clients, self._method._federation(self._model), seed, wait)
