@@ -81,9 +81,17 @@ def _objective_of(estimator: Any) -> tuple[str, float, float | None]:
 
     loss = {LogisticRegression: "logistic", Ridge: "squared", LinearSVC: "squared_hinge"}.get(type(estimator))
     if loss is None:
+        if hasattr(estimator, "named_steps"):
+            advice = (
+                "Pass pipeline[-1], with pipeline[:-1].transform(x) as the rows. The earlier steps will not forget; "
+                "the deletion store (`jaxunlearn fit`) refits its preprocessing too"
+            )
+        elif hasattr(estimator, "best_estimator_"):
+            advice = "Pass its best_estimator_"
+        else:
+            advice = "Fit one of those, or refit this one without the rows"
         raise UnsupportedError(
-            f"from_sklearn takes a LogisticRegression, Ridge or LinearSVC, not a {type(estimator).__name__}. From a "
-            "pipeline or a search, pass the final estimator and the rows as it saw them."
+            f"from_sklearn takes a LogisticRegression, Ridge or LinearSVC, not a {type(estimator).__name__}. {advice}."
         )
     # A setting that is being phased out, and was not given, reads "deprecated".
     settings = {name: value for name, value in estimator.get_params().items() if str(value) != "deprecated"}

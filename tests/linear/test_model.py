@@ -5,6 +5,9 @@ import pytest
 import scipy.sparse
 from sklearn.base import clone
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import jaxunlearn as ju
@@ -58,7 +61,9 @@ def test_a_penalised_intercept_is_liblinears():
 @pytest.mark.parametrize(
     ("estimator", "cause"),
     [
-        (Lasso(), "not a Lasso"),
+        (Lasso(), "not a Lasso. Fit one of those"),
+        (make_pipeline(StandardScaler(), Ridge()), r"Pass pipeline\[-1\].*will not forget"),
+        (GridSearchCV(Ridge(), {"alpha": [1.0]}, cv=2), "Pass its best_estimator_"),
         (LinearSVC(penalty="l1"), "penalty='l1'"),
         (LinearSVC(loss="hinge"), "loss='hinge'"),
         (LogisticRegression(l1_ratio=1, solver="liblinear"), "l1_ratio=1"),
