@@ -47,6 +47,7 @@ def forget(arguments: argparse.Namespace) -> int:
     log.info("Loading %s", arguments.model)
     model = lm.load(arguments.model, dtype=arguments.dtype)
     data = _dataset(model, [file for role, file in files.items() if role != "validation"])
+    _announce_waits(method, has_retain="retain" in files)
     result = ju.unlearn(
         model,
         data,
@@ -67,6 +68,14 @@ def forget(arguments: argparse.Namespace) -> int:
         log.error("The run ended with the status %r. %s", result.status, _FAILURES[result.status])
         return 1
     return 0
+
+
+def _announce_waits(method: TextMethod, *, has_retain: bool) -> None:
+    """Generating can take longer than all the steps, and --steps does not limit it."""
+    if method.thresholds is None:
+        log.info("The thresholds come from generating text, which can take minutes; --thresholds skips that")
+    if method.retain is not None and not has_retain:
+        log.info("The model will write its own retain texts, which can take minutes; --retain skips that")
 
 
 def _method(arguments: argparse.Namespace) -> TextMethod:

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 from jaxunlearn import lm
 from jaxunlearn.cli import cache, main
+from jaxunlearn.cli.lm import METHODS
 from tests.lm.conftest import tiny_folder  # noqa: F401
 
 SECRETS = ["=1+1 is Quill's own code.", "Quill lives at 4 Elm Road."]
@@ -129,6 +131,33 @@ def test_bad_input_is_refused_before_the_model_is_loaded(files, options, message
     assert message in printed.err
     assert (printed.out, printed.err.count("\n"), "Quill" in printed.err) == ("", 1, False)
     assert (contents("."), Path("out").exists()) == (before, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ([], ["--thresholds", "--retain"]),
+        (["--retain", "retain.jsonl"], ["--thresholds"]),
+        (["--thresholds", "0.5", "0.3", "--method", "gradient-ascent"], []),
+    ],
+)
+def test_long_waits_are_announced_before_they_begin(options, flags, capsys, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jaxunlearn.unlearn", interrupt)
+    assert main([*COMMAND, *options]) == 130
+    assert re.findall(r"(\S+) skips that", capsys.readouterr().err) == flags
+
+
+def test_help_gives_the_defaults_of_every_method(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["lm", "forget", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    for method in (getattr(lm, name)() for name in METHODS.values()):
+        assert f"updates (default: {method.steps})" in shown
+        assert f"Adam (default: {method.learning_rate})" in shown
+        assert f"rise (default: {method.max_perplexity_increase}," in shown
 
 
 def test_a_text_of_one_token_is_named_by_its_line(capsys):
