@@ -107,7 +107,7 @@ def _from_function(
         start = perf_counter()
         model = trainer(data, seed)
         if not isinstance(model, Model):
-            raise InputError(f"The trainer returned {type(model).__name__}, not a Model.")
+            raise InputError(f"The trainer returned {type(model).__name__}, not a Model. See ju.Model.from_nnx.")
         jax.block_until_ready((model.params, model.state))
         seconds = perf_counter() - start
         yield Trained(with_history(model, data), seconds)

@@ -33,7 +33,7 @@ _UNMOVED = {
     "original's.",
 }
 _REMEDIES: dict[Verdict, str] = {
-    "leak": "Use a stronger or an exact method, or retrain, and audit again.",
+    "leak": "Try another method, such as ju.deep.Scrub, or an exact one (ju.sisa, ju.Retrain), and audit again.",
     "utility_lost": "Use gentler settings, repair on the retain rows, or retrain, and audit again.",
     "over_forgotten": "Stop the method earlier, for instance by giving it validation rows, and audit again.",
 }

@@ -48,5 +48,5 @@ class Retrain:
                 change.after, seed=context.seed, mesh=context.mesh, progress=context.progress
             )
         if not isinstance(retrained, Model):
-            raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model.")
+            raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
         return Outcome(retrained, guarantee=BITWISE, status="ok", retrained=True)

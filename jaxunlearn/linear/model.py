@@ -48,6 +48,8 @@ class LinearModel(Model):
     intercept_l2: float | None
     certificate: Guarantee | None = None
     _classes: Classes | None = None
+    # Those of an adopted estimator, so that the one handed back checks a frame's columns as it did.
+    _feature_names: tuple[str, ...] | None = None
     _inverse: Inverse | None = dataclasses.field(default=None, metadata={"cache": True})
 
     _saved_as: ClassVar[str] = "linear"
@@ -171,6 +173,7 @@ class LinearModel(Model):
             "l2": self.l2,
             "intercept_l2": self.intercept_l2,
             "classes": self._classes and self._classes._asdict(),
+            "feature_names": self._feature_names,
             "certificate": self.certificate and dataclasses.asdict(self.certificate),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
@@ -191,6 +194,7 @@ class LinearModel(Model):
             intercept_l2=settings["intercept_l2"],
             certificate=certificate and Guarantee(**certificate),
             _classes=classes and Classes(tuple(classes["labels"]), tuple(classes["counts"])),
+            _feature_names=tuple(names) if (names := settings.get("feature_names")) else None,
             _history=history,
         )
         if "inverse" not in arrays:

@@ -41,6 +41,8 @@ def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = Tru
     untrained_value, _ = objective.loss(model._theta)
     intercept = np.resize(estimator.intercept_, np.shape(model.intercept)).astype(np.float64)
     model = model.replace(params={"coef": coef.astype(np.float64).reshape(model.coef.shape), "intercept": intercept})
+    if hasattr(estimator, "feature_names_in_"):
+        model = model.replace(_feature_names=tuple(map(str, estimator.feature_names_in_)))
     if objective.loss(model._theta)[0] > untrained_value * (1 + 1e-9):
         raise InputError(
             "The estimator fits this data worse than no model at all, so it was not trained on it. Pass the rows "
@@ -69,6 +71,8 @@ def to_sklearn(model: LinearModel) -> "BaseEstimator":
     coef = batches.zero_columns(np.atleast_2d(model.coef), model.revoked)
     estimator.coef_, estimator.intercept_ = coef.reshape(model.coef.shape).copy(), model.intercept.copy()
     estimator.n_features_in_ = coef.shape[1]
+    if model._feature_names is not None:
+        estimator.feature_names_in_ = np.array(model._feature_names, object)
     if model.classes is not None:
         estimator.classes_ = model.classes
     return estimator

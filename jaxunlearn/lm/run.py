@@ -85,8 +85,10 @@ class Run:
                 self._updates.brake()
             self._updates.take(weights)
             reading = Reading(self.judge, self._updates.model)
-            log.debug("Step %d%s: MA %s", step + 1, " (repair)" * repairing, reading.memorization[group].round(2))
-            bar.set_postfix(highest_ma=float(reading.memorization[group].max()))
+            highest = float(reading.memorization[group].max())
+            level = logging.DEBUG if self._progress else logging.INFO
+            log.log(level, "Step %d%s: the highest MA is %.2f", step + 1, " (repair)" * repairing, highest)
+            bar.set_postfix(highest_ma=highest)
             bar.update()
         return reading
 

@@ -1,5 +1,6 @@
 """The weights of a run and their optimiser: what goes into each update, and on which devices."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxunlearn.lm.sharding import sharded, shardings
 from jaxunlearn.lm.step import MicroBatches, Objective, Shape, Work
 from jaxunlearn.lm.texts import Text, padded_length, rows_per_batch, window_size, windows
 from jaxunlearn.training.loop import Carry, Descent, finished
+
+log = logging.getLogger(__name__)
 
 # The rate is a factor on each step, so that one compiled program serves them all.
 _ADAM = optax.adam(1.0, b1=0.9, b2=0.98)
@@ -105,6 +108,7 @@ def _retain_batches(
 
 def _written(model: LanguageModel, forget: Sequence[Text], n: int, seed: int) -> list[Text]:
     """Samples from the start of a text, which stand in for the training text that a user seldom has."""
+    log.info("Writing %d retain texts with the model", _WRITTEN_TEXTS)
     starts = np.full((_WRITTEN_TEXTS, 1), (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0])
     length = min(_WRITTEN_TOKENS, model.config.context) - 1
     samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed)

@@ -190,3 +190,13 @@ def test_the_written_derivatives_are_those_of_autodiff(terms):
     coupling = jnp.outer(curvature, curvature) * (terms is losses.softmax)
     np.testing.assert_allclose(slope[0], jax.grad(value)(z[0]), atol=1e-6)
     np.testing.assert_allclose(jnp.diag(curvature) - coupling, jax.hessian(value)(z[0]), atol=1e-6)
+
+
+def test_an_estimator_fitted_on_a_frame_still_checks_its_columns(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["age", "income"])
+    data = ju.Dataset(frame, frame["age"] > 0)
+    model = ju.linear.from_sklearn(LogisticRegression().fit(frame, data.y), data)
+    ju.save(ju.unlearn(model, data, ju.Request.rows([0])).model, tmp_path)
+    with pytest.raises(ValueError, match="same order"):
+        ju.load(tmp_path).to_sklearn().predict(frame[["income", "age"]])

@@ -226,3 +226,7 @@ def test_short_texts_need_no_long_validation_texts(memorised):
     diagnostics = ju.unlearn(memorised, data, ju.Request.rows(range(4)), method, validation=validation).diagnostics
     assert diagnostics["thresholds"]["extraction"] is None
     assert all(text["forgotten"] for text in diagnostics["texts"])
+    again = dataclasses.replace(method, thresholds=diagnostics["thresholds"])
+    assert ju.unlearn(memorised, data, ju.Request.rows([0]), again).diagnostics["texts"][0]["forgotten"]
+    with pytest.raises(ju.InputError, match="thresholds has no EL"):
+        ju.unlearn(memorised, ju.lm.dataset(memorised, SECRETS), ju.Request.rows([0]), again)

@@ -39,6 +39,7 @@ _TITLES = {
     "internals": "Under the output layer",
     "spread": "Spread between retrains",
     "relearn_steps": "Steps to relearn the classes",
+    "relearn_time": "The full time to relearn the classes",
     "probe_accuracy": "Accuracy of a linear probe",
     "feature_change": "Change in the features",
     "inversion_similarity": "Similarity of the inversion to the class",
