@@ -13,8 +13,10 @@ SIZE ?= two-core
 bench: install
 	$(BIN)/python -m benchmarks --size $(SIZE) $(BENCH_ARGS)
 
+# Most of the tests' time is compilation, which is quicker without the optimiser. CI sets this to 0.
+test: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 test: install
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import math
@@ -115,8 +116,11 @@ def test_the_folder_that_has_the_files_is_used_but_not_recorded(run, tmp_path):
 
 def test_the_budget_stops_a_piece_with_its_children_and_it_then_goes_last(run, tmp_path):
     assert states(run(piece("endless"), piece("a"), budget=3)) == ["left", "left"]
-    child = int((tmp_path / "child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "child").read_text()))
+        # A signal takes a moment to arrive, and an orphan stays a zombie where nothing reaps it.
+        psutil.wait_procs([child], timeout=2)
+        assert child.status() == psutil.STATUS_ZOMBIE
     blocked = dataclasses.replace(piece("endless"), needs=(lambda: "not again",))
     assert [(each.piece.name, each.state) for each in run(blocked, piece("a"))] == [
         ("a", "ran"),
