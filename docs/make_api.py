@@ -72,6 +72,12 @@ def lineage(definition: Definition) -> list[Definition]:
     return [ancestor for base in bases(definition) for ancestor in lineage(base)] + [definition]
 
 
+def returned(definition: Definition) -> Definition | None:
+    """The class of ours that a function gives back."""
+    annotation = getattr(definition.node, "returns", None)
+    return annotation and find(definition.module, source(annotation, annotation=True))
+
+
 def parameter(name: str, annotation: ast.expr | None, default: ast.expr | None) -> str:
     text = name if annotation is None else f"{name}: {source(annotation, annotation=True)}"
     return text if default is None else f"{text} = {source(default)}"
@@ -186,6 +192,9 @@ def page() -> str:
         # A private base class is shown too, since it documents the settings that its heirs share.
         ancestors = [each for definition in names.values() for each in lineage(definition) if each not in titles]
         shared = {f"{each.node.name} (a private base)": each for each in ancestors}
+        # So is a result's class: its attributes are public, though its name is not.
+        results = [each for each in map(returned, names.values()) if each and each not in titles]
+        shared |= {f"{each.node.name} (a result)": each for each in results}
         titles |= {definition: name for name, definition in shared.items()}
         parts += [f"## {short(package)}", *prose(parsed(package)), ", ".join(map(link, names))]
         parts += [part for name, definition in (names | shared).items() for part in entry(name, definition, titles)]

@@ -29,7 +29,7 @@ class References(tuple[Any, ...]):
     seconds: float | None
 
     @classmethod
-    def of(cls, models: Iterable[Any], seeds: list[int], seconds: list[float]) -> "References":
+    def _of(cls, models: Iterable[Any], seeds: list[int], seconds: list[float]) -> "References":
         references = cls(models)
         references.seeds, references.seconds = seeds, statistics.mean(seconds) if seconds else None
         return references
@@ -71,7 +71,7 @@ def references(
     for model, seconds in trained(trainer, [change.after] * count, seeds, **options):
         kept.append(model if rows is None else reference_scores(model, rows, change.after, len(kept)))
         times += [] if seconds is None else [seconds]
-    return References.of(kept, seeds, times)
+    return References._of(kept, seeds, times)
 
 
 def reference_scores(model: Model, rows: Groups[Dataset], after: Dataset, number: int) -> Scores:

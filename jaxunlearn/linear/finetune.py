@@ -26,17 +26,17 @@ class Finetune:
     """Stochastic gradient descent on the data after the request. A baseline: `Newton` is quicker and exact.
 
     Attributes:
-        rate: The step size, for the objective divided by the rows' total weight.
+        learning_rate: The step size, for the objective divided by the rows' total weight.
     """
 
-    rate: float = 0.1
+    learning_rate: float = 0.1
     _: dataclasses.KW_ONLY
     epochs: int = 1
     batch_size: int = 32
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
 
     def __post_init__(self) -> None:
-        require_number("rate", self.rate)
+        require_number("learning_rate", self.learning_rate)
         require_count("epochs", self.epochs)
         require_count("batch_size", self.batch_size)
 
@@ -53,7 +53,7 @@ class Finetune:
         # The feed scales the rows' weights to a mean of 1, so the other terms are divided by their true sum.
         total = len(data) if data.weights is None else data.weights.sum()
         given = objective.penalty / total, objective.tilt / total
-        descent, rates = Descent(_mean_objective, _SGD), np.full(len(steps), self.rate)
+        descent, rates = Descent(_mean_objective, _SGD), np.full(len(steps), self.learning_rate)
         carry = descent.run(plain, descent.start(plain), [feed], steps, key=context.key, rates=rates, given=given)
         return work.outcome(work.start._with_theta(np.asarray(carry.params)))
 
