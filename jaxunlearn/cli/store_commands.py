@@ -112,7 +112,7 @@ def _was_served(store: Store, arguments: Namespace) -> bool:
     """Asked before any file is read, since a list of people may well be deleted once it has been served."""
     if _receipt(store, arguments.request_id) is None:
         return False
-    named = {name: getattr(arguments, name, ()) for name in ("ids", "subjects")}
+    named: dict[str, Any] = {name: getattr(arguments, name, ()) for name in ("ids", "subjects")}
     print(_line(store.forget(**named, request_id=arguments.request_id)))
     return True
 
