@@ -63,10 +63,14 @@ class Past(NamedTuple):
 
 def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> tuple[jax.Array, Cache]:
     """The attended values, and the keys and values as [rows, groups, tokens, size]."""
-    keys, values, at = keys.swapaxes(1, 2), values.swapaxes(1, 2), jnp.arange(keys.shape[1])
-    scores = product("bqghd,bgkd->bghqk", queries, keys)
-    weights = jax.nn.softmax(jnp.where(_visible(at[:, None] - at, window), scores, _MASKED))
-    return product("bghqk,bgkd->bqghd", weights, values, values.dtype), Cache(keys, values)
+    rows, tokens, groups, heads, size = queries.shape
+    keys, values, at = keys.swapaxes(1, 2), values.swapaxes(1, 2), jnp.arange(tokens)
+    # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.
+    queries = jnp.moveaxis(queries, 1, 3).reshape(rows, groups, heads * tokens, size)
+    visible = _visible(jnp.tile(at, heads)[:, None] - at, window)
+    weights = jax.nn.softmax(jnp.where(visible, product("bgqd,bgkd->bgqk", queries, keys), _MASKED))
+    mixed = product("bgqk,bgkd->bgqd", weights, values, values.dtype)
+    return jnp.moveaxis(mixed.reshape(rows, groups, heads, tokens, size), 3, 1), Cache(keys, values)
 
 
 def cached(

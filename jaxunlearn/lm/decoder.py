@@ -95,7 +95,8 @@ class Block(nnx.Module):
         return self.output(mixed.reshape(len(x), -1)), kept
 
     def _mlp(self, x: jax.Array) -> jax.Array:
-        activation = ACTIVATIONS[self.config.activation]
+        # Computing it again in the backward pass is quicker than keeping its several wide intermediates.
+        activation = jax.checkpoint(ACTIVATIONS[self.config.activation])
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
 

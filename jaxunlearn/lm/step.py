@@ -33,7 +33,7 @@ class MicroBatches(NamedTuple):
     """
     Attributes:
         weights: For each token after the first.
-        count: How many of the micro-batches hold anything. The rest cost nothing.
+        count: How many of the micro-batches hold anything. A loop skips the rest.
     """
 
     tokens: Any
@@ -84,6 +84,9 @@ def accumulated(terms: Sequence[tuple[Callable[..., jax.Array], MicroBatches]], 
         return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(params, work.tokens[at], work.weights[at]))
 
     total = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.float32), (0.0, params))
+    if len(terms[0][1].tokens) == 1:
+        # Outside a loop XLA drops the zeros, which are as large as the weights.
+        total, terms = add(*terms[0], 0, total), terms[1:]
     for loss, work in terms:
         total = jax.lax.fori_loop(0, work.count, partial(add, loss, work), total)
     return total
