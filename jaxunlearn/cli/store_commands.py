@@ -118,7 +118,7 @@ def _was_served(store: Store, arguments: Namespace) -> bool:
 
 
 def _listed_in(path: Any, store: Store) -> tuple[str, list[str]]:
-    from jaxunlearn.datasets.tables import read_keys
+    from jaxunlearn.tables.reader import read_keys
 
     settings = store._settings()
     # The subject comes last, so that it wins if one column is both.

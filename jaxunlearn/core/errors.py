@@ -53,9 +53,11 @@ def require_number(name: str, value: Any, *, zero: bool = False, below: float = 
         )
 
 
-def require_count(name: str, value: Any, *, least: int = 1) -> None:
+def require_count(name: str, value: Any, *, least: int = 1, most: float = math.inf) -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if value > most:
+        raise InputError(f"{name} is {value:,}, over the limit of {most:,}.")
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Image data sets, each read into a `Dataset` of uint8 NHWC images. The other readers here serve configs only."""
+"""Image data sets, each read into a `Dataset` of uint8 NHWC images."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 __all__ = ["load", "read_idx", "read_npz", "read_parquet"]
 
-# Reading a table needs no JAX.
 __getattr__ = lazy_names(
     __name__, {"idx": ("read_idx",), "npz": ("read_npz",), "parquet": ("read_parquet",), "tfds": ("load",)}
 )

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.text import suggestion
 
 
 def read_array(path: Path) -> Any:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.core.extras import require_extra
+from jaxunlearn.core.text import suggestion
 from jaxunlearn.datasets.images import File, image_dataset, local_path, stacked
-from jaxunlearn.datasets.text import suggestion
 
 # Listed, because Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")

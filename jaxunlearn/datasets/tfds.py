@@ -18,9 +18,9 @@ import numpy as np
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
-from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.core.extras import require_extra
+from jaxunlearn.core.text import suggestion
 from jaxunlearn.datasets.images import File, image_dataset, local_path, stacked
-from jaxunlearn.datasets.text import suggestion
 
 _STANDARD = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 _VERSION = r"\d+\.\d+\.\d+"

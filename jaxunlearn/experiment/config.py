@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.text import read_text, suggestion
+from jaxunlearn.core.text import read_text, suggestion
 from jaxunlearn.experiment.auditing import AuditSettings
 from jaxunlearn.experiment.data import DataKind
 from jaxunlearn.experiment.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry

@@ -12,12 +12,12 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.keys import is_text
 from jaxunlearn.datasets.arrays import read_array
-from jaxunlearn.datasets.arrow import from_numpy, matches, pyarrow, to_numpy
-from jaxunlearn.datasets.encoder import Encoder
-from jaxunlearn.datasets.tables import Cells, Spelling, read_table
 from jaxunlearn.experiment.images import Images
 from jaxunlearn.experiment.section import Section, Share
 from jaxunlearn.experiment.split import Named, Split, unseen_masks
+from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
+from jaxunlearn.tables.encoder import Encoder
+from jaxunlearn.tables.reader import Cells, Spelling, read_table
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from jaxunlearn.core.errors import UnlearningError
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.text import suggestion
 from jaxunlearn.experiment.section import Section, imported, require_settings
 
 FAMILIES = ("linear", "deep", "sisa", "federated")

@@ -14,7 +14,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.model import Model
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.text import suggestion
 from jaxunlearn.experiment.optimizers import OptimizerKind, Sgd
 from jaxunlearn.experiment.section import Section, imported, require_settings
 from jaxunlearn.experiment.split import Split

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 import pydantic
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.text import suggestion
 
 Share: TypeAlias = Annotated[float, pydantic.Field(gt=0, lt=1)]
 

@@ -11,8 +11,8 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.keys import Index, among, as_keys
-from jaxunlearn.datasets.encoder import Encoder
-from jaxunlearn.datasets.headers import find_name
+from jaxunlearn.tables.encoder import Encoder
+from jaxunlearn.tables.headers import find_name
 
 
 class Named(NamedTuple):

@@ -17,9 +17,9 @@ import numpy as np
 from jaxunlearn.core import atomic
 from jaxunlearn.core.atomic import folder_at
 from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.model import History, PyTree, cross_entropy
-from jaxunlearn.datasets.extras import require_extra
 from jaxunlearn.lm import config as configs
 from jaxunlearn.lm import tokenizer as tokenizers
 from jaxunlearn.lm import weights

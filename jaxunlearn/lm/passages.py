@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from jaxunlearn.core.errors import InputError, require_choice
-from jaxunlearn.datasets.text import read_text
+from jaxunlearn.core.text import read_text
 from jaxunlearn.lm.records import MOST_BYTES, SUFFIXES, Record, folded, limited, read_records
 
 Split: TypeAlias = Literal["paragraphs", "lines", "file"]

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.headers import HEADER_WITHIN
-from jaxunlearn.datasets.text import read_text
+from jaxunlearn.core.text import read_text
+from jaxunlearn.tables.headers import HEADER_WITHIN
 
 log = logging.getLogger(__name__)
 

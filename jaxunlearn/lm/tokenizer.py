@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxunlearn.core.errors import InputError, StorageError
-from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.core.extras import require_extra
 
 FILES = (
     "tokenizer.json",

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.arrow import positions_in, to_numpy
-from jaxunlearn.datasets.columns import MARKERS
-from jaxunlearn.datasets.encoder import Encoder
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.tables.arrow import positions_in, to_numpy
+from jaxunlearn.tables.columns import MARKERS
+from jaxunlearn.tables.encoder import Encoder
 
 MOST_CLASSES = 100
 

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from flax import nnx
 
-from jaxunlearn.datasets.arrow import positions_in, to_numpy
 from jaxunlearn.nets.perceptron import Mlp
+from jaxunlearn.tables.arrow import positions_in, to_numpy
 
 # Inputs of the network for each column, whatever its kind.
 _WIDTH = 16

@@ -8,10 +8,10 @@ from typing import Any, TextIO
 import numpy as np
 import pyarrow as pa
 
-from jaxunlearn.datasets.tables import Cells
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import row_numbers
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.tables.reader import Cells
 
 # What a spreadsheet would run as a formula. A plain signed number is not one.
 _FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)\s*[=+\-@＝＋－＠]|[\t\r]")

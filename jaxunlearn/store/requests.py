@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxunlearn.core.errors import InputError, RequestError, listed
-from jaxunlearn.datasets.arrow import strings
-from jaxunlearn.datasets.headers import folded
-from jaxunlearn.datasets.tables import Cells, find_name
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import keyed_hashes
 from jaxunlearn.store.rows import Rows, targets, unique_ids
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import Step, Version
+from jaxunlearn.tables.arrow import strings
+from jaxunlearn.tables.headers import folded
+from jaxunlearn.tables.reader import Cells, find_name
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.arrow import from_numpy, to_numpy
-from jaxunlearn.datasets.tables import Cells
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.tables.arrow import from_numpy, to_numpy
+from jaxunlearn.tables.reader import Cells
 
 # Keeps the table's own column names apart from "id", "subject" and "target".
 _FEATURE = "feature:"

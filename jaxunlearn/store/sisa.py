@@ -17,7 +17,6 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.hashing import hash_rows, mix
 from jaxunlearn.core.model import Model
-from jaxunlearn.datasets.arrow import to_numpy
 from jaxunlearn.nets.building import build
 from jaxunlearn.sisa.layout import Layout, stage_epochs
 from jaxunlearn.store.coding import Coding
@@ -25,6 +24,7 @@ from jaxunlearn.store.network import TableNetwork, compact
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import MODEL, Version
+from jaxunlearn.tables.arrow import to_numpy
 from jaxunlearn.training.recipe import Recipe
 
 METHOD = "replay"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxunlearn.core import atomic
 from jaxunlearn.core.errors import InputError, StorageError, listed
-from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.core.extras import require_extra
 from jaxunlearn.store import checks, version
 from jaxunlearn.store.arguments import names_in, require_request_id
 from jaxunlearn.store.ledger import Receipt
@@ -219,7 +219,7 @@ def _correcting(table: Any, spelling: dict[str, Any]) -> _Plan:
 
 
 def _cells(table: Any, expect: list[str], settings: Settings, **spelling: Any) -> Any:
-    from jaxunlearn.datasets.tables import Spelling, read_table
+    from jaxunlearn.tables.reader import Spelling, read_table
 
     known: dict[str, Any] = {"missing": tuple(settings.missing), "categorical": tuple(settings.categorical)}
     return read_table(table, expect=expect, spelling=Spelling(**known | spelling))

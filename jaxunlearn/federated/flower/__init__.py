@@ -2,7 +2,7 @@
 
 import os
 
-from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.core.extras import require_extra
 
 # `Server` and `Client.join` never reach Flower's code that reports or looks for updates. Its own launchers do, and
 # it reads the first of these once, on import.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.arrow import positions_in, pyarrow, to_numpy
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.text import suggestion
+from jaxunlearn.tables.arrow import positions_in, pyarrow, to_numpy
 
 MOST_CATEGORIES = 1_000
 MOST_VALUES = 2**30

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets import limits
-from jaxunlearn.datasets.arrow import binary, from_numpy, matches, pyarrow, strings
-from jaxunlearn.datasets.columns import Column
-from jaxunlearn.datasets.headers import HEADER_WITHIN, Line
-from jaxunlearn.datasets.text import read_text
+from jaxunlearn.core.text import read_text
+from jaxunlearn.tables import limits
+from jaxunlearn.tables.arrow import binary, from_numpy, matches, pyarrow, strings
+from jaxunlearn.tables.columns import Column
+from jaxunlearn.tables.headers import HEADER_WITHIN, Line
 
 # `read_text` refuses zero bytes and turns every line ending into "\n", but pyarrow takes neither as a separator.
 # The unit separator stands in for none: with it, a file of one column keeps its commas.

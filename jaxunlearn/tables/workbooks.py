@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.datasets import limits
-from jaxunlearn.datasets.columns import Column, cell_text
-from jaxunlearn.datasets.extras import require_extra
-from jaxunlearn.datasets.headers import HEADER_WITHIN, Line, candidates
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.extras import require_extra
+from jaxunlearn.core.text import suggestion
+from jaxunlearn.tables import limits
+from jaxunlearn.tables.columns import Column, cell_text
+from jaxunlearn.tables.headers import HEADER_WITHIN, Line, candidates
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _SMALLER = "Delete the rows and columns that are not in use, or save the sheet as CSV."

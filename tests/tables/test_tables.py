@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.datasets import limits
-from jaxunlearn.datasets.tables import Spelling, find_name, read_keys, read_table
+from jaxunlearn.tables import limits
+from jaxunlearn.tables.reader import Spelling, find_name, read_keys, read_table
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

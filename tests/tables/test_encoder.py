@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.datasets import encoder
-from jaxunlearn.datasets.encoder import Encoder
+from jaxunlearn.tables import encoder
+from jaxunlearn.tables.encoder import Encoder
 
 pa = pytest.importorskip("pyarrow")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.datasets.arrow import contiguous, from_numpy, matches, positions_in, pyarrow, strings, to_numpy
+from jaxunlearn.tables.arrow import contiguous, from_numpy, matches, positions_in, pyarrow, strings, to_numpy
 
 OTHER_MARK = {".": ",", ",": "."}
 MARKERS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")

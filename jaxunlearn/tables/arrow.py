@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.datasets.extras import require_extra
+from jaxunlearn.core.extras import require_extra
 
 
 def pyarrow(part: str = "") -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets.text import suggestion
+from jaxunlearn.core.text import suggestion
 
 HEADER_WITHIN = 50
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed, require_choice
-from jaxunlearn.datasets import limits
-from jaxunlearn.datasets.arrow import from_numpy, matches, positions_in, pyarrow, strings, to_numpy
-from jaxunlearn.datasets.columns import OTHER_MARK, Column, parsed, spelled
-from jaxunlearn.datasets.headers import candidates, find_name
+from jaxunlearn.tables import limits
+from jaxunlearn.tables.arrow import from_numpy, matches, positions_in, pyarrow, strings, to_numpy
+from jaxunlearn.tables.columns import OTHER_MARK, Column, parsed, spelled
+from jaxunlearn.tables.headers import candidates, find_name
 
 _DATE = r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|\pL{3,9})[-/. ]\d\d(?:\d\d)?)(?:[ T].*)?|\d\d?:\d\d.*"
 # No leading zeros and no bare "E": "007" and "12E3" are codes.

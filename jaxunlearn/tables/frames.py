@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.datasets import limits
-from jaxunlearn.datasets.arrow import pyarrow
-from jaxunlearn.datasets.columns import Column
+from jaxunlearn.tables import limits
+from jaxunlearn.tables.arrow import pyarrow
+from jaxunlearn.tables.columns import Column
 
 SUFFIXES = (".parquet", ".pq", ".parq")
 

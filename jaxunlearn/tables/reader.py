@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.datasets import frames, workbooks
-from jaxunlearn.datasets.cells import Cells, Spelling
-from jaxunlearn.datasets.delimited import UNSPLIT, Delimited
-from jaxunlearn.datasets.headers import Line, best_header, find_name, given_header, no_header
-from jaxunlearn.datasets.workbooks import Sheet
+from jaxunlearn.tables import frames, workbooks
+from jaxunlearn.tables.cells import Cells, Spelling
+from jaxunlearn.tables.delimited import UNSPLIT, Delimited
+from jaxunlearn.tables.headers import Line, best_header, find_name, given_header, no_header
+from jaxunlearn.tables.workbooks import Sheet
 
 __all__ = ["Cells", "Spelling", "find_name", "read_keys", "read_table"]
 

@@ -1,0 +1,1 @@
+"""The one table reader: delimited text, Parquet, workbooks and data frames, read into named columns."""
