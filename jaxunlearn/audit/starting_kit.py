@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.ranks import placements
@@ -62,6 +61,7 @@ def _checked(name: str, losses: Any) -> np.ndarray:
 def _accuracy(forget: np.ndarray, holdout: np.ndarray, seed: int) -> float:
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import StratifiedShuffleSplit, cross_val_score
+    from threadpoolctl import threadpool_limits
 
     count, rng = min(len(forget), len(holdout)), np.random.default_rng(seed)
     sides = [side if len(side) == count else rng.choice(side, count, replace=False) for side in (holdout, forget)]
