@@ -3,6 +3,9 @@
 import contextlib
 import logging
 import math
+import os
+import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,12 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core.errors import StorageError
+from jaxunlearn.core.limits import parsed, require_memory
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
 # Orbax writes beside its target first, so the target is one level down and a killed save litters only our subfolder.
 _TARGET = "orbax"
 _NATIVE = {np.dtype(code) for code in "?bhiqBHIQefdFD"}  # booleans, and numbers of up to 64 bits a component
+# TensorStore takes a backslash for a slash and would write elsewhere. It fails on the others.
+_MISREAD = re.compile(r"\\|:/|\.__lock|[\ud800-\udfff]")
 
 
 def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
@@ -35,8 +41,9 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]
             array = np.ascontiguousarray(array)
             tree[str(number)] = array if array.dtype in _NATIVE else array.reshape(-1).view(np.uint8)
     if tree:
-        with _orbax("write", folder) as (_, checkpointer):
-            checkpointer.save(folder / _TARGET, tree)
+        with _orbax("write", folder) as (_, checkpointer), _plainly_named(folder) as name:
+            checkpointer.save(name / _TARGET, tree)
+        _require_as_indexed(folder, index)
         # Orbax notes the absolute path here, which should not travel with a checkpoint that is shared.
         if (marker := folder / _TARGET / "commit_success.txt").exists():
             marker.write_text("Committed.\n")
@@ -44,13 +51,15 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]
 
 
 def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
+    size = _require_as_indexed(folder, index)
+    require_memory(f"The arrays in {folder}", size, "Load them on a larger machine.", error=StorageError)
     stored = [str(number) for number, entry in enumerate(index) if math.prod(entry["shape"])]
     tree = {}
     if stored:
-        with _orbax("read", folder) as (orbax, checkpointer):
+        with _orbax("read", folder) as (orbax, checkpointer), _plainly_named(folder) as name:
             # As NumPy, so that neither the devices nor the x64 setting of this process matter.
             as_numpy = {key: orbax.RestoreArgs(restore_type=np.ndarray) for key in stored}
-            tree = checkpointer.restore(folder / _TARGET, restore_args=as_numpy)
+            tree = checkpointer.restore(name / _TARGET, restore_args=as_numpy)
     arrays = {}
     for number, entry in enumerate(index):
         dtype, shape = np.dtype(entry["dtype"]), entry["shape"]
@@ -58,6 +67,46 @@ def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
             tree[str(number)].view(dtype).reshape(shape) if math.prod(shape) else np.zeros(shape, dtype)
         )
     return arrays
+
+
+def _require_as_indexed(folder: Path, index: list[dict[str, Any]]) -> int:
+    """The arrays' bytes in all, once each is seen to be in the folder, at the size that the index gives."""
+    total = 0
+    for number, entry in enumerate(index):
+        header = folder / _TARGET / str(number) / ".zarray"
+        try:
+            if math.prod(entry["shape"]):
+                size, stored = _bytes(entry["shape"], entry["dtype"]), parsed(header.read_bytes())
+                if not _bytes(stored["chunks"], stored["dtype"]) <= _bytes(stored["shape"], stored["dtype"]) == size:
+                    raise ValueError(f"{header} gives another size")
+                total += size
+            else:
+                np.zeros(entry["shape"], entry["dtype"])  # takes no memory, and checks the shape
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise StorageError(
+                f"{folder} does not hold {entry['name']} with the shape {entry['shape']} that its manifest gives "
+                f"({error}). Restore the folder from a backup, or save it again."
+            ) from error
+    return total
+
+
+def _bytes(shape: list[int], dtype: str) -> int:
+    if min(shape, default=0) < 0:
+        raise ValueError("a length is negative")
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """The folder, or a temporary link to it if Orbax would misread its name."""
+    if os.name == "nt" or not _MISREAD.search(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as place:
+        if _MISREAD.search(place):
+            raise ValueError(f"it would misread this name and that of {place}. Rename the folder, or set TMPDIR.")
+        (link := Path(place, "arrays")).symlink_to(folder)
+        yield link
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias, TypeVar
 from filelock import FileLock, Timeout
 
 from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.limits import parsed
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,6 +32,8 @@ _LIBRARY = "jaxunlearn"
 LOCK = ".jaxunlearn.lock"
 SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
 _PART = re.compile(r"[0-9a-f]{32}")
+_KIND = re.compile(rb'\n "kind": "(\w+)"')
+_MOST_MANIFEST_BYTES = 2**28
 _READ_ATTEMPTS = 20
 _REMEDY = "Restore the folder from a backup, or save it again."
 
@@ -42,9 +45,15 @@ def folder_at(path: Any) -> Path:
     return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on an unknown ~name)
 
 
-def write(folder: Path, fill: Callable[[Path], Manifest]) -> None:
-    """Replace the folder's checkpoint. `fill(subfolder)` writes the files and returns the manifest's own entries."""
+def write(folder: Path, fill: Callable[[Path], Manifest], *, kind: str | None = None) -> None:
+    """Replace the folder's checkpoint. `fill(subfolder)` writes the files and returns the manifest's own entries.
+
+    Args:
+        kind: Refuse to replace a checkpoint of any kind but this.
+    """
     with locked(folder):
+        if kind is not None:
+            require_kind(folder, kind)
         _erase_others(folder, _commit(folder, fill))
 
 
@@ -122,7 +131,7 @@ def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
         files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
         manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
         manifest |= {"folder": subfolder.name, "files": files}
-        draft.write_bytes(serialised(manifest))
+        _require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
         for path in (*paths, draft, subfolder, folder):
             _sync(path)
         draft.replace(folder / MANIFEST)
@@ -190,11 +199,31 @@ def require_ours(folder: Path) -> None:
         )
 
 
+def require_kind(folder: Path, kind: str) -> None:
+    """Refuse a folder that holds a checkpoint of another kind, even one that is damaged or unfinished."""
+    if (found := glance(folder).get("kind") or _kind_of_remains(folder)) not in (None, kind):
+        raise StorageError(
+            f"{folder} holds a saved {found!r}, which saving a {kind!r} there would destroy. "
+            "Choose another folder, or delete this one first."
+        )
+
+
+def _kind_of_remains(folder: Path) -> str | None:
+    """What a folder with no readable manifest was. Its files may be the only copy, and a backup may have the rest."""
+    with contextlib.suppress(StorageError):
+        if named := _KIND.search(_manifest_bytes(folder)):
+            return named[1].decode()
+    # Only an ensemble has parts, and only a store keeps a checkpoint inside its own.
+    if _parts(folder):
+        return "sisa"
+    return "store" if any(folder.glob(f"arrays-*/*/{MANIFEST}")) else None
+
+
 def glance(folder: Path) -> Manifest:
     """The manifest, unchecked; empty if it cannot be read."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
+        manifest = parsed(_manifest_bytes(folder))
+    except (StorageError, ValueError):
         return {}
     return manifest if isinstance(manifest, dict) else {}
 
@@ -202,6 +231,7 @@ def glance(folder: Path) -> Manifest:
 def _manifest_bytes(folder: Path) -> bytes:
     path = folder / MANIFEST
     try:
+        _require_small(path.stat().st_size, path)
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError) as error:
         raise StorageError(f"No checkpoint: {path} is missing. Check the path, or restore it from a backup.") from error
@@ -209,9 +239,16 @@ def _manifest_bytes(folder: Path) -> bytes:
         raise StorageError(f"Cannot read {path}: {error}. Check its permissions.") from error
 
 
+def _require_small(size: int, path: Path) -> None:
+    if size > _MOST_MANIFEST_BYTES:
+        raise StorageError(
+            f"{path} comes to {size:,} bytes, over the limit of {_MOST_MANIFEST_BYTES:,} for a manifest."
+        )
+
+
 def _parse(text: bytes, path: Path) -> Manifest:
     try:
-        manifest = json.loads(text)
+        manifest = parsed(text)
     except ValueError as error:
         raise StorageError(f"{path} is truncated or damaged: {error}. {_REMEDY}") from error
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):

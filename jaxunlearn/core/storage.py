@@ -34,7 +34,7 @@ _MODEL_CLASSES = {
 
 
 def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
-    """Write a model or a Dataset to the folder `path`, replacing and erasing any checkpoint there.
+    """Write a model or a Dataset to the folder `path`, replacing and erasing a checkpoint of the same kind there.
 
     The swap is atomic: if the save fails or is killed, the earlier checkpoint still loads. Of a Dataset, only the
     rows that it holds now are written.
@@ -62,7 +62,7 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
         parts = model_or_data._write_parts(folder) if isinstance(model_or_data, Model) else []
         return entries | ({"parts": parts} if parts else {}) | {"arrays": arrays.write(subfolder, values)}
 
-    atomic.write(folder, fill)
+    atomic.write(folder, fill, kind=kind)
 
 
 def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any = None) -> Any:

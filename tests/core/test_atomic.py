@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +102,66 @@ def test_a_kind_is_never_imported_by_name(tmp_path):
     atomic.write(tmp_path, lambda subfolder: {"kind": "jaxunlearn.linear.model:LinearModel"})
     with pytest.raises(ju.StorageError, match="does not know"):
         ju.load(tmp_path)
+
+
+@pytest.mark.parametrize(("sample", "kind"), [("store/format_1/logistic", "store"), ("sisa/format_1", "sisa")])
+def test_a_store_or_an_ensemble_that_lost_its_manifest_is_not_saved_over(sample, kind, tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parents[1] / sample, tmp_path / "copy", ignore=lambda *_: [".gitattributes"]
+    )
+    (folder / "manifest.json").unlink()
+    before = set(folder.rglob("*"))
+    with pytest.raises(ju.StorageError, match=f"holds a saved '{kind}'"):
+        save(1, folder)
+    assert before <= set(folder.rglob("*"))
+
+
+def test_nothing_is_written_if_no_name_for_the_folder_is_safe(tmp_path, monkeypatch):
+    (place := tmp_path / "a\\b").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(place))
+    with pytest.raises(ju.StorageError, match="Rename the folder"):
+        save(1, place / "data")
+    assert not list(tmp_path.rglob("*.zarray"))
+
+
+def claim(folder, shape, *, in_header=()):
+    """Give x another shape, under hashes that are right."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["checksum"]
+    manifest["arrays"][0]["shape"] = shape if "chunks" not in in_header else [3, 2]
+    header = folder / manifest["folder"] / "orbax/0/.zarray"
+    header.write_text(json.dumps(json.loads(header.read_text()) | dict.fromkeys(in_header, shape)))
+    manifest["files"]["orbax/0/.zarray"] = atomic.sha256(header)
+    (folder / "manifest.json").write_bytes(atomic.serialised(manifest))
+
+
+@pytest.mark.parametrize(
+    ("shape", "in_header", "message"),
+    [
+        ([10**9, 2], (), "gives another size"),
+        ([10**13, 2], ("chunks",), "gives another size"),
+        ([10**13, 2], ("shape",), "160,000,000,000,0.. bytes, over the limit"),
+        ([10**30, 0], (), "does not hold x"),
+        ([-3, -2], (), "negative"),
+    ],
+)
+def test_a_shape_is_not_taken_on_trust(shape, in_header, message, folder):
+    claim(folder, shape, in_header=in_header)
+    with pytest.raises(ju.StorageError, match=message):
+        ju.load(folder)
+
+
+@pytest.mark.parametrize("depth", [101, 100_000])
+def test_a_deeply_nested_manifest_is_damaged(depth, folder):
+    (folder / "manifest.json").write_text("[" * depth + "]" * depth)
+    with pytest.raises(ju.StorageError, match="limit of 100 levels"):
+        ju.load(folder)
+
+
+def test_a_huge_manifest_is_not_read(folder):
+    os.truncate(folder / "manifest.json", 2**28 + 1)
+    with pytest.raises(ju.StorageError, match="over the limit of 268,435,456"):
+        ju.load(folder)
 
 
 def test_a_read_only_folder_loads_and_is_not_written_to(folder):

@@ -128,6 +128,22 @@ def test_a_wrong_like_is_named(like, message, tmp_path):
         round_trip(wrap({"w": X}), tmp_path, like=like)
 
 
+@pytest.mark.parametrize("manifest", ["whole", "cut short"])
+def test_a_checkpoint_of_another_kind_is_never_replaced(manifest, tmp_path):
+    data = ju.Dataset(X, [0, 1, 0, 1])
+    values = {"dataset": data, "model": wrap({"w": X}), "linear": ju.linear.fit(data)}
+    for kind, value in values.items():
+        ju.save(value, folder := tmp_path / kind)
+        if manifest == "cut short":
+            (folder / "manifest.json").write_text((folder / "manifest.json").read_text()[:-40])
+        before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        for other in values.keys() - {kind}:
+            with pytest.raises(ju.StorageError, match=f"holds a saved '{kind}', which saving a '{other}' there"):
+                ju.save(values[other], folder)
+        assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
+        ju.save(value, folder)
+
+
 def test_like_is_not_ignored_for_another_kind(tmp_path):
     with pytest.raises(ju.StorageError, match="kind 'dataset'"):
         round_trip(ju.Dataset(X), tmp_path, like=wrap({}))
@@ -143,18 +159,19 @@ def test_like_is_not_ignored_for_another_kind(tmp_path):
     ],
 )
 def test_what_could_not_be_loaded_is_not_saved(value, message, tmp_path):
-    ju.save(ju.Dataset(X), tmp_path)
+    ju.save(wrap({"w": X}) if isinstance(value, ju.Model) else ju.Dataset(X), tmp_path)
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(ju.UnlearningError, match=message):
         ju.save(value, tmp_path)
     assert sorted(tmp_path.rglob("*")) == before
 
 
-@pytest.mark.parametrize("path", ["deep/er", "~/home", "a b/é [1]*", "50%25 #1?", "a|b:c"])
+@pytest.mark.parametrize("path", ["deep/er", "~/home", "a b/é [1]*", "50%25 #1?", "a|b:c", "out\\model", "a.__lock"])
 def test_paths(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     ju.save(ju.Dataset(X), path)
+    assert all(file.is_relative_to(tmp_path / path.removeprefix("~/")) for file in tmp_path.rglob("*.zarray"))
     (tmp_path / path.removeprefix("~/")).rename(tmp_path / "moved")
     assert_array_equal(ju.load(tmp_path / "moved").x, X)
     (tmp_path / "moved").rename(tmp_path / path.removeprefix("~/"))
