@@ -1,5 +1,6 @@
 """Ids, subjects and labels: host arrays of integers or text, and a sorted index over them."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,6 +44,14 @@ def as_keys(values: Any, name: str) -> np.ndarray:
 
 def is_text(values: np.ndarray) -> bool:
     return values.dtype.kind == "U"
+
+
+def folded(text: str) -> str:
+    """The form that keys share if they differ only in case, Unicode form, spacing or invisible characters."""
+    if not text.isascii():
+        text = "".join(each for each in text if unicodedata.category(each) != "Cf")
+        text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    return " ".join(text.lower().split())
 
 
 def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
