@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -41,8 +42,13 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]
             array = np.ascontiguousarray(array)
             tree[str(number)] = array if array.dtype in _NATIVE else array.reshape(-1).view(np.uint8)
     if tree:
-        with _orbax("write", folder) as (_, checkpointer), _plainly_named(folder) as name:
-            checkpointer.save(name / _TARGET, tree)
+        with (
+            _orbax("write", folder) as (_, checkpointer),
+            _plainly_named(folder) as place,
+            # An interrupt waits for this thread. Orbax's own would go on writing in a folder that is being erased.
+            ThreadPoolExecutor(1) as writer,
+        ):
+            writer.submit(checkpointer.save, place / _TARGET, tree).result()
         _require_as_indexed(folder, index)
         # Orbax notes the absolute path here, which should not travel with a checkpoint that is shared.
         if (marker := folder / _TARGET / "commit_success.txt").exists():
@@ -56,10 +62,10 @@ def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
     stored = [str(number) for number, entry in enumerate(index) if math.prod(entry["shape"])]
     tree = {}
     if stored:
-        with _orbax("read", folder) as (orbax, checkpointer), _plainly_named(folder) as name:
+        with _orbax("read", folder) as (orbax, checkpointer), _plainly_named(folder) as place:
             # As NumPy, so that neither the devices nor the x64 setting of this process matter.
             as_numpy = {key: orbax.RestoreArgs(restore_type=np.ndarray) for key in stored}
-            tree = checkpointer.restore(name / _TARGET, restore_args=as_numpy)
+            tree = checkpointer.restore(place / _TARGET, restore_args=as_numpy)
     arrays = {}
     for number, entry in enumerate(index):
         dtype, shape = np.dtype(entry["dtype"]), entry["shape"]

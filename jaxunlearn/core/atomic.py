@@ -54,7 +54,18 @@ def write(folder: Path, fill: Callable[[Path], Manifest], *, kind: str | None = 
     with locked(folder):
         if kind is not None:
             require_kind(folder, kind)
-        _erase_others(folder, _commit(folder, fill))
+        subfolder = folder / f"arrays-{secrets.token_hex(8)}"
+        try:
+            _erase_others(folder, _commit(subfolder, fill))
+        except BaseException as error:
+            if (manifest := glance(folder)).get("folder") != subfolder.name:
+                with contextlib.suppress(OSError):
+                    _erase(subfolder) if (subfolder / MANIFEST).exists() else subfolder.rmdir()
+            elif isinstance(error, KeyboardInterrupt):
+                # It came after the swap. The earlier files may hold forgotten rows, so they must still go.
+                _sync(folder)
+                _erase_others(folder, manifest)
+            raise
 
 
 @contextlib.contextmanager
@@ -120,27 +131,20 @@ def _lock(folder: Path) -> FileLock:
     return FileLock(folder / LOCK, is_singleton=True)
 
 
-def _commit(folder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
-    subfolder = folder / f"arrays-{secrets.token_hex(8)}"
+def _commit(subfolder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
+    folder = subfolder.parent
     subfolder.mkdir()
-    try:
-        # Until the swap moves it out, the draft of the manifest shows that this subfolder was never current.
-        (draft := subfolder / MANIFEST).touch()
-        entries = fill(subfolder)
-        paths = sorted(set(subfolder.rglob("*")) - {draft})
-        files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
-        manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
-        manifest |= {"folder": subfolder.name, "files": files}
-        _require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
-        for path in (*paths, draft, subfolder, folder):
-            _sync(path)
-        draft.replace(folder / MANIFEST)
-    except BaseException:
-        # An interrupt can arrive just after the swap, when the new files are already the checkpoint.
-        if glance(folder).get("folder") != subfolder.name:
-            with contextlib.suppress(OSError):
-                _erase(subfolder)
-        raise
+    # Until the swap moves it out, the draft of the manifest shows that this subfolder was never current.
+    (draft := subfolder / MANIFEST).touch()
+    entries = fill(subfolder)
+    paths = sorted(set(subfolder.rglob("*")) - {draft})
+    files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
+    manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
+    manifest |= {"folder": subfolder.name, "files": files}
+    _require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
+    for path in (*paths, draft, subfolder, folder):
+        _sync(path)
+    draft.replace(folder / MANIFEST)
     _sync(folder)
     return manifest
 
@@ -173,8 +177,15 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def _parts(folder: Path) -> list[Path]:
+    def is_part(path: Path) -> bool:
+        """Other programs also name folders by a hash."""
+        if not (_PART.fullmatch(path.name) and path.is_dir()):
+            return False
+        names = [each.name for each in path.iterdir()]
+        return not names or any(name in (LOCK, MANIFEST) or SUBFOLDER.fullmatch(name) for name in names)
+
     inside = folder / PARTS
-    return [path for path in inside.iterdir() if _PART.fullmatch(path.name)] if inside.is_dir() else []
+    return list(filter(is_part, inside.iterdir())) if inside.is_dir() else []
 
 
 def require_ours(folder: Path) -> None:
@@ -201,6 +212,7 @@ def require_ours(folder: Path) -> None:
 
 def require_kind(folder: Path, kind: str) -> None:
     """Refuse a folder that holds a checkpoint of another kind, even one that is damaged or unfinished."""
+    require_ours(folder)
     if (found := glance(folder).get("kind") or _kind_of_remains(folder)) not in (None, kind):
         raise StorageError(
             f"{folder} holds a saved {found!r}, which saving a {kind!r} there would destroy. "

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import os
@@ -116,6 +117,16 @@ def test_a_store_or_an_ensemble_that_lost_its_manifest_is_not_saved_over(sample,
     assert before <= set(folder.rglob("*"))
 
 
+def test_a_users_own_folder_of_parts_is_left_untouched(folder, tmp_path):
+    for place in (folder, tmp_path / "other"):
+        (mine := place / "parts" / ("a" * 32)).mkdir(parents=True)
+        (mine / "chunk.bin").write_text("mine")
+        with contextlib.suppress(ju.StorageError):
+            save(2, place)
+        assert (mine / "chunk.bin").read_text() == "mine"
+    assert load(folder) == 2
+
+
 def test_nothing_is_written_if_no_name_for_the_folder_is_safe(tmp_path, monkeypatch):
     (place := tmp_path / "a\\b").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(place))
@@ -188,7 +199,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_no_litter(folder, monkeyp
     assert (load(folder), len(subfolders(folder))) == (1, 1)
 
 
-def test_an_interrupt_just_after_the_swap_keeps_the_new_files(folder, monkeypatch):
+def test_an_interrupt_just_after_the_swap_keeps_the_new_files_and_erases_the_old(folder, monkeypatch):
     def interrupted(source, target, replace=os.replace):
         replace(source, target)
         if str(target).endswith("manifest.json"):
@@ -197,7 +208,7 @@ def test_an_interrupt_just_after_the_swap_keeps_the_new_files(folder, monkeypatc
     monkeypatch.setattr(os, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
         save(2, folder)
-    assert load(folder) == 2
+    assert (load(folder), len(subfolders(folder))) == (2, 1)
 
 
 def test_earlier_files_that_cannot_be_erased_are_reported(folder, monkeypatch):

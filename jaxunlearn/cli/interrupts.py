@@ -1,0 +1,111 @@
+"""Ctrl-C that always stops a command.
+
+Python raises KeyboardInterrupt in whatever code runs next, and some code drops it: a finaliser, a failing import, and
+above all the callback that JAX gives the garbage collector. So the signal is remembered, and raised until it arrives.
+"""
+
+import _thread
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+STATUS = 130
+
+_REPEAT_SECONDS = 0.01
+# For cleaning up, or for compiled code to return. Every writer can also be killed without loss.
+_GRACE_SECONDS = 5.0
+
+_T = TypeVar("_T")
+
+
+def interruptible(call: Callable[[], _T], *, whole_program: bool) -> _T:
+    """`call()`, or KeyboardInterrupt if Ctrl-C was pressed, whatever became of the first one that it raised.
+
+    Args:
+        whole_program: End the process instead of raising, and do so even if `call` has not returned in time.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return call()  # the signal is ignored, or is the caller's to handle
+    watch = _Watch(whole_program)
+    try:
+        with watch.installed():
+            try:
+                watch.raises = True
+                if watch.heard:
+                    raise KeyboardInterrupt
+                return call()
+            finally:
+                watch.raises = False
+                if whole_program:
+                    # Registered last, so it runs before the other exit handlers, which would drop the exception.
+                    atexit.register(signal.signal, signal.SIGINT, _end)
+                    if watch.heard:
+                        _end()
+    finally:
+        if watch.heard:
+            raise KeyboardInterrupt
+
+
+def _end(*_: Any) -> NoReturn:
+    """Without Python's own shutdown, which waits for threads that may still be compiling or training."""
+    with contextlib.suppress(OSError):
+        os.write(2, b"jaxunlearn: interrupted\n")
+    os._exit(STATUS)
+
+
+class _Watch:
+    def __init__(self, whole_program: bool) -> None:
+        self.heard = self.raises = False
+        self._whole_program, self._over = whole_program, threading.Event()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        report = sys.unraisablehook
+
+        def report_others(dropped: Any) -> None:
+            if not self.heard:
+                report(dropped)
+
+        with contextlib.ExitStack() as undo:
+            undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._handle))
+            undo.callback(setattr, sys, "unraisablehook", report)
+            sys.unraisablehook = report_others
+            # A handler waits for compiled code to return, but this socket gets the signal's number at once.
+            listener, speaker = map(undo.enter_context, socket.socketpair())
+            speaker.setblocking(False)
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(speaker.fileno(), warn_on_full_buffer=False))
+            (thread := threading.Thread(target=self._insist, args=(listener,), daemon=True)).start()
+            undo.callback(thread.join)
+            undo.callback(speaker.shutdown, socket.SHUT_WR)
+            undo.callback(self._over.set)
+            yield
+
+    def _handle(self, *_: Any) -> None:
+        self.heard = True
+        if self.raises and not _is_cleaning_up():
+            raise KeyboardInterrupt
+
+    def _insist(self, listener: socket.socket) -> None:
+        while (number := listener.recv(1)) and number[0] != signal.SIGINT:
+            pass
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not self._over.wait(_REPEAT_SECONDS):
+            if self._whole_program and time.monotonic() > deadline:
+                _end()
+            _thread.interrupt_main()
+
+
+def _is_cleaning_up() -> bool:
+    """Whether an interrupt is already on its way out, through `except`, `finally` or `with`."""
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
