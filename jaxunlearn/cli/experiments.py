@@ -7,6 +7,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from jaxunlearn.cli import streams
+
 log = logging.getLogger(__name__)
 
 _FAILED = ("target_not_reached", "utility_lost")
@@ -36,6 +38,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) -> int:
     from jaxunlearn.cli.cache import use_compilation_cache
+    from jaxunlearn.core.atomic import folder_at
     from jaxunlearn.experiment import output
     from jaxunlearn.experiment.config import read_config
     from jaxunlearn.experiment.run import Experiment
@@ -44,11 +47,17 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     use_compilation_cache()
     experiment = Experiment.load(read_config(config), data, seed=seed)
     if out is not None:
-        output.clear(out)
+        output.clear(folder := folder_at(out))
     comparison = experiment.run(progress=sys.stderr.isatty())
-    print(summary(comparison.results), flush=True)
+    try:
+        print(summary(comparison.results), flush=True)
+    except OSError as error:
+        if out is None:
+            raise
+        log.warning("The summary could not be printed: %s.", error.strerror)
+        streams.drop_unwritten()
     if out is not None:
-        output.write(out, comparison)
+        output.write(folder, comparison)
         log.info("Wrote %s and %s", out / output.PAGE, out / output.RESULTS)
     # A verdict is a result, not a failure: that of "no update" should be a leak.
     failed = [row for row in comparison.results["methods"] if row["status"] in _FAILED]

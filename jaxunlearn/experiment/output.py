@@ -2,23 +2,27 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxunlearn.audit.presentation.files import earlier_contents, is_report
 from jaxunlearn.audit.report import save_comparison
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.experiment.methods import NO_UPDATE
 from jaxunlearn.experiment.plot import loss_change_figure
 from jaxunlearn.experiment.run import Comparison
 from jaxunlearn.experiment.summary import introduction
 
 # In the order of publication: results.json is there only when the run is complete.
-PLOT, REPORTS, PAGE, RESULTS = FILES = ("loss_change.png", "report.json", "report.html", "results.json")
+REPORTS, PLOT, PAGE, RESULTS = FILES = ("report.json", "loss_change.png", "report.html", "results.json")
 
 
 def clear(folder: Path) -> None:
     """Remove an earlier run's files before training, so that a run that fails cannot leave them as its own."""
     with _staging(folder):
+        _require_replaceable(folder)
         for name in reversed(FILES):
             (folder / name).unlink(missing_ok=True)
 
@@ -29,8 +33,26 @@ def write(folder: Path, comparison: Comparison) -> None:
         for name in (REPORTS, PAGE):
             save_comparison(comparison.reports, staging / name, note=introduction(comparison.results))
         (staging / RESULTS).write_text(json.dumps(comparison.results, indent=2, allow_nan=False) + "\n")
+        _require_replaceable(folder)
         for name in FILES:
             (staging / name).replace(folder / name)
+
+
+def _require_replaceable(folder: Path) -> None:
+    """A name proves nothing, so each file that would go must look like a run's."""
+    present = [name for name in FILES if os.path.lexists(folder / name)]
+    found = {name: earlier_contents(folder / name) for name in present if (folder / name).is_file()}
+    ours = {name for name in (REPORTS, PAGE) if is_report(text := found.get(name, b"")) and NO_UPDATE.encode() in text}
+    if all(f'\n  "{key}": '.encode() in found.get(RESULTS, b"") for key in ("format_version", "speedup_from")):
+        ours.add(RESULTS)
+    # The plot does not say who drew it, but is never without a report.
+    if ours and b"Software\0Matplotlib" in found.get(PLOT, b""):
+        ours.add(PLOT)
+    if foreign := [name for name in present if name not in ours]:
+        raise InputError(
+            f"{folder} holds {listed(foreign)}, which no earlier run wrote and this one would replace. "
+            "Choose another --out, or move them."
+        )
 
 
 @contextlib.contextmanager

@@ -24,11 +24,12 @@ class Checkpoints:
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int) -> "Checkpoints":
+        atomic.require_kind(folder := atomic.folder_at(path), Model._saved_as)
         data = feed.data
         digest = hashlib.sha256(repr((data._fingerprint, feed.seed, feed.batch_size, steps)).encode())
         for array in (data._table.content[data._rows], *jax.tree.leaves(model.params)):
             digest.update(np.asarray(array).tobytes())
-        return cls(atomic.folder_at(path), model, digest.hexdigest())
+        return cls(folder, model, digest.hexdigest())
 
     def save(self, carry: Carry, steps: int) -> None:
         storage.save(self._packed(carry, steps), self.folder)

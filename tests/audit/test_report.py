@@ -200,18 +200,35 @@ def test_a_bad_path_is_refused_and_nothing_is_left(tmp_path, name, message):
     assert [path.name for path in tmp_path.rglob("*")] == ["folder.json"]
 
 
+@pytest.mark.parametrize("name", ["r.html", "r.json"])
+def test_a_save_replaces_only_a_report_or_an_empty_file(tmp_path, name):
+    path, saves = tmp_path / name, (FULL.save, lambda path: save_comparison({"a": FULL}, path, note="A\nnote"))
+    for mine in ("<html>mine</html>", '{"format_version": 1, "library": "jaxunlearn"}'):
+        path.write_text(mine)
+        for save in saves:
+            with pytest.raises(ju.InputError, match="not a jaxunlearn report"):
+                save(path)
+        assert path.read_text() == mine
+    path.write_text("")
+    for save in (*saves, *saves):
+        earlier = path.read_bytes()
+        save(path)
+        assert path.read_bytes() != earlier
+
+
 def test_a_save_replaces_the_file_whole_or_not_at_all(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "r.JSON"
-    path.write_text("earlier")
+    dataclasses.replace(FULL, exposed=[]).save(path)
+    earlier = path.read_text()
     path.chmod(0o600)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fail)
         with pytest.raises(ju.InputError, match="No space left"):
             FULL.save(path)
-    assert (path.read_text(), list(tmp_path.iterdir())) == ("earlier", [path])
+    assert (path.read_text(), list(tmp_path.iterdir())) == (earlier, [path])
     FULL.save(str(path))
     assert json.loads(path.read_text())["exposed"][0]["id"] == PICTURE
     assert path.stat().st_mode & 0o777 == 0o600
