@@ -14,6 +14,7 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.layers import flat_program
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.model import History, Model, require_model
 
 _SAMPLE_ROWS = 1024
@@ -63,7 +64,7 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
     """
     require_model(model)
     labels = class_labels("data", data)
-    require_count("steps", steps)
+    require_count("steps", steps, most=MOST_REPEATS)
     require_count("seed", seed, least=0)
     if np.ndim(label) or not len(members := np.flatnonzero(np.isin(labels, label))):
         raise InputError(

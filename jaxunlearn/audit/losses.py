@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import require_count
 from jaxunlearn.core.model import CHUNK_ROWS, Model, require_model
@@ -21,5 +22,10 @@ def per_sample_loss(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS
     """
     require_model(model)
     require_dataset("data", data)
+    return np.concatenate([losses for _, losses in scored_chunks(model, data, chunk_rows(chunk_size, data))])
+
+
+def chunk_rows(chunk_size: int, data: Dataset) -> int:
+    """The size to pad chunks to, which is not allowed to outgrow the data."""
     require_count("chunk_size", chunk_size)
-    return np.concatenate([losses for _, losses in scored_chunks(model, data, chunk_size)])
+    return min(chunk_size, batches.bucket(len(data), CHUNK_ROWS))

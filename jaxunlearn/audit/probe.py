@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
+from jaxunlearn.audit.losses import chunk_rows
 from jaxunlearn.core import batches
 from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset, require_dataset
@@ -32,7 +33,7 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
     """
     require_model(model)
     require_dataset("data", data)
-    require_count("chunk_size", chunk_size)
+    chunk_size = chunk_rows(chunk_size, data)
     model._check_inputs(data._table.inputs.sample)
     anonymous, chunks = model._anonymous(), []
     with model._precision():

@@ -10,6 +10,7 @@ import optax
 from jaxunlearn.audit.probe import class_labels
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.model import CHUNK_ROWS, Model, require_model
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, finished
@@ -62,7 +63,7 @@ def relearn_time(
     require_number("target", target, zero=True)
     if target > 1:
         raise InputError(f"target must be an accuracy from 0 to 1, not {target!r}. See relearn_target.")
-    require_count("max_steps", max_steps)
+    require_count("max_steps", max_steps, most=MOST_REPEATS)
     require_number("learning_rate", learning_rate)
     require_count("batch_size", batch_size)
     rows = _sample(model, rows, seed)

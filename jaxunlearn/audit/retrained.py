@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxunlearn.audit.retraining import member_seeds, trained
+from jaxunlearn.audit.retraining import MOST_MODELS, member_seeds, trained
 from jaxunlearn.audit.sample import Groups, resolved, scored_rows
 from jaxunlearn.audit.scores import WITH_OUTPUTS, Scores
 from jaxunlearn.core.dataset import Dataset
@@ -60,7 +60,7 @@ def references(
             in its place. Use it when the models do not fit in memory.
         progress: Show a progress bar on standard error.
     """
-    require_count("count", count)
+    require_count("count", count, most=MOST_MODELS)
     require_count("seed", seed, least=0)
     change = resolved(data, request)
     if data.partial:

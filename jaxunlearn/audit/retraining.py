@@ -25,6 +25,7 @@ from jaxunlearn.training.recipe import Recipe, Run, with_history
 
 log = logging.getLogger(__name__)
 
+MOST_MODELS = 10_000
 _SMALLEST_SEED = 2**24
 
 
@@ -45,7 +46,7 @@ def member_seeds(seed: int, count: int, purpose: str) -> list[int]:
     They are never small, since a reference that shared the original's seed would resemble it more than others do.
     """
     require_count("seed", seed, least=0)
-    require_count("count", count, least=0)
+    require_count("count", count, least=0, most=MOST_MODELS)
     seeds: dict[int, None] = {}
     draw = 0
     while len(seeds) < count:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.audit.retraining import member_seeds, trained
+from jaxunlearn.audit.retraining import MOST_MODELS, member_seeds, trained
 from jaxunlearn.audit.sample import Groups, identity, resolved, scored_rows
 from jaxunlearn.audit.scores import row_scores
 from jaxunlearn.core import batches
@@ -66,7 +66,7 @@ def shadows(
         method, validation: For U-LiRA, each model then unlearns its half of the pool with this method.
         trainer, seed, mesh, cache, together, progress: As in `references`.
     """
-    require_count("count", count, least=4)
+    require_count("count", count, least=4, most=MOST_MODELS)
     require_count("seed", seed, least=0)
     if count % 2:
         raise InputError(f"count must be even, so that each row is in half of the models; not {count}.")

@@ -10,6 +10,10 @@ from typing import Any
 from jaxunlearn.core.errors import InputError
 
 MOST_NESTING = 100
+# Of anything that is done in turn: epochs, rounds or the steps of a search.
+MOST_REPEATS = 1_000_000
+# Along one axis: a layer's units, a model's classes, a vocabulary.
+MOST_WIDTH = 2**24
 
 # A container's share of memory, in version 2 and in version 1 of Linux's control groups.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -14,6 +14,7 @@ from jaxunlearn.core.errors import InputError
 from jaxunlearn.datasets.images import File, image_dataset, local_path, require_fits
 
 _GZIP = b"\x1f\x8b"
+_PIECE_BYTES = 2**24
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -42,9 +43,11 @@ def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
     shape, dtype = struct.unpack(f">{axes}I", file.read(4 * axes)), np.dtype(_TYPES[code])
     if not (size := math.prod(shape) * dtype.itemsize):
         raise InputError(f"{path} holds nothing: its shape is {shape}.")
-    require_fits(path, size)
-    # Asking for a byte more finds any excess, and makes gzip verify its checksum.
-    body = file.read(size + 1)
+    require_fits(path, size, shape[0])
+    # In pieces, to allocate only what is there. A byte more finds any excess, and makes gzip verify its checksum.
+    body = bytearray()
+    while piece := file.read(min(_PIECE_BYTES, size + 1 - len(body))):
+        body += piece
     if len(body) != size:
         found = "more" if len(body) > size else f"only {len(body):,}"
         raise InputError(f"{path} should hold {size:,} bytes for its shape {shape}, but has {found}. Fetch it again.")

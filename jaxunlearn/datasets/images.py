@@ -9,25 +9,33 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.limits import MOST_WIDTH, require_memory
 
 File: TypeAlias = str | os.PathLike[str]
 
 MOST_BYTES = 2**32
+_MOST_ROWS = 20_000_000
+_REMEDY = "Give ju.Dataset a memory map or a streaming source instead."
 _CHANNELS = (1, 2, 3, 4)
 
 
 def local_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or "://" in str(value):
         raise InputError(f"{name} must be a path on this machine, not {value!r:.80}.")
-    return Path(value).expanduser()
+    return Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib raises on an unknown ~name)
 
 
-def require_fits(source: object, size: int) -> None:
+def require_fits(source: object, size: int, rows: int = 0) -> None:
+    """For what will be held in memory."""
+    require_within(source, size)
+    if rows > _MOST_ROWS:
+        raise InputError(f"{source} has {rows:,} rows, over the limit of {_MOST_ROWS:,}. {_REMEDY}")
+    require_memory(str(source), size, _REMEDY)
+
+
+def require_within(source: object, size: int) -> None:
     if size > MOST_BYTES:
-        raise InputError(
-            f"{source} unpacks to {size:,} bytes, over the limit of {MOST_BYTES:,}. "
-            "Give ju.Dataset a memory map or a streaming source instead."
-        )
+        raise InputError(f"{source} unpacks to {size:,} bytes, over the limit of {MOST_BYTES:,}. {_REMEDY}")
 
 
 def stacked(source: object, images: Iterable[np.ndarray], count: int) -> np.ndarray:
@@ -53,6 +61,7 @@ def stacked(source: object, images: Iterable[np.ndarray], count: int) -> np.ndar
 
 
 def image_dataset(source: object, x: np.ndarray, y: np.ndarray, *, ids: Any = None, subjects: Any = None) -> Dataset:
+    require_fits(source, 0, len(x) if x.ndim else 0)
     try:
         return Dataset(_pixels(x), _labels(y, len(x)), ids=ids, subjects=subjects)
     except InputError as error:
@@ -89,4 +98,9 @@ def _labels(y: np.ndarray, count: int) -> np.ndarray:
         whole = y.astype(np.int64)
     if len(odd := np.flatnonzero((whole != y) | (whole < 0))):
         raise InputError(f"row {odd[0]} has the label {listed(y[odd[:1]])}. Number the classes 0, 1, 2 and so on.")
+    if (largest := whole.max()) >= MOST_WIDTH:
+        raise InputError(
+            f"row {whole.argmax()} has the label {largest:,}, over the limit of {MOST_WIDTH - 1:,}. "
+            "Number the classes 0, 1, 2 and so on, or save the labels as text."
+        )
     return whole

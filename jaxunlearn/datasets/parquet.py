@@ -11,12 +11,13 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.text import suggestion
-from jaxunlearn.datasets.images import File, image_dataset, local_path, stacked
+from jaxunlearn.datasets.images import File, image_dataset, local_path, require_fits, require_within, stacked
 
 # Listed, because Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 _MODES = {"1": "L", "P": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**27
+_MOST_CHARACTERS = 1024
 
 
 def read_parquet(
@@ -38,6 +39,7 @@ def read_parquet(
                 if name is not None and name not in names:
                     raise InputError(f"{path} has no column {name!r}. {suggestion(name, names)}")
             x = _image_column(arrow, file.schema_arrow, path, x)
+            require_fits(path, 0, file.metadata.num_rows)
             labels = _values(file, path, y)
             keys = {key: _values(file, path, name) for key, name in {"ids": ids, "subjects": subjects}.items() if name}
             images = stacked(path, _decoded(file, path, x), file.metadata.num_rows)
@@ -65,11 +67,33 @@ def _image_column(arrow: Any, schema: Any, path: Path, name: str | None) -> str:
     return found[0]
 
 
+def _cells(file: Any, path: Path, leaf: str) -> Iterator[Any]:
+    """A column's values, a few at a time: one that is stored once can be repeated in every row."""
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+    sizes = [chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema == leaf]
+    require_fits(path, sum(sizes))
+    # No value is larger than the chunk that holds it.
+    rows = int(np.clip(_BATCH_BYTES // max([1, *sizes]), 1, _BATCH_ROWS))
+    for batch in file.iter_batches(rows, columns=[leaf], use_threads=False):
+        yield from (cell.as_py() for cell in batch.column(0))
+
+
 def _values(file: Any, path: Path, name: str) -> np.ndarray:
-    values = file.read([name]).column(0).to_pylist()
-    for row, value in enumerate(values):
+    if (kind := file.schema_arrow.field(name).type).num_fields:
+        raise InputError(f"{path} holds {kind} in {name!r}. Give each row one number or text.")
+    values, longest = [], 0
+    for row, value in enumerate(_cells(file, path, name)):
         if not isinstance(value, int | float | str):
             raise InputError(f"{path}: row {row} has {value!r:.40} as its {name!r}. Give it one number or text.")
+        if isinstance(value, str) and len(value) > longest:
+            if (longest := len(value)) > _MOST_CHARACTERS:
+                raise InputError(
+                    f"{path}: row {row} has {longest:,} characters as its {name!r}, over the limit of "
+                    f"{_MOST_CHARACTERS:,}. Name another column."
+                )
+            require_fits(path, 4 * longest * file.metadata.num_rows)  # NumPy gives each the room of the longest
+        values.append(value)
     return np.array(values)
 
 
@@ -77,14 +101,21 @@ def _decoded(file: Any, path: Path, name: str) -> Iterator[np.ndarray]:
     require_extra("PIL", "parquet")
     from PIL import Image
 
-    cells = (cell for batch in file.iter_batches(_BATCH_ROWS, columns=[name]) for cell in batch.column(0).to_pylist())
-    for row, cell in enumerate(cells):
+    leaf = f"{name}.bytes" if file.schema_arrow.field(name).type.num_fields else name
+    encoded = largest = 0
+    for row, cell in enumerate(_cells(file, path, leaf)):
         content = cell["bytes"] if isinstance(cell, dict) else cell
         if content is None:
             raise InputError(f"{path}: row {row} has no image bytes. Embed each image; paths are not followed.")
+        require_within(path, encoded := encoded + len(content))
         try:
             with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+                # Only the header has been read so far.
+                if (size := image.width * image.height * len(image.getbands())) > largest:
+                    require_fits(path, (largest := size) * file.metadata.num_rows)
                 pixels = np.asarray(image.convert(_MODES[image.mode]) if image.mode in _MODES else image)
+        except InputError:
+            raise
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             cause = f"it is not one of {', '.join(_FORMATS)}" if type(error) is Image.UnidentifiedImageError else error
             raise InputError(f"{path}: cannot decode the image in row {row}: {cause}. Replace or drop it.") from error

@@ -19,13 +19,15 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.core.text import suggestion
+from jaxunlearn.core.limits import parsed
+from jaxunlearn.core.text import read_text, suggestion
 from jaxunlearn.datasets.images import File, image_dataset, local_path, stacked
 
 _STANDARD = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 _VERSION = r"\d+\.\d+\.\d+"
 _NAME = re.compile(rf"(?P<folder>\w+(/\w[\w.=-]*)?)(:(?P<version>{_VERSION}))?")
 _BATCH_ROWS = 1024
+_MOST_NOTE_BYTES = 2**20
 
 
 def load(name: str, split: str = "train", *, data_dir: File | None = None) -> Dataset:
@@ -35,8 +37,9 @@ def load(name: str, split: str = "train", *, data_dir: File | None = None) -> Da
     keeps those ids and is sorted by them. Any other is sorted by a hash of each row, and numbered from 0.
 
     Args:
-        name: "name", "name/config" or either with ":1.2.3", of a prepared set. "mnist", "fashion_mnist", "cifar10"
-            and "cifar100" are downloaded and prepared if need be, which takes TensorFlow.
+        name: "name", "name/config" or either with ":1.2.3", of a prepared set. Without a config, its default one.
+            "mnist", "fashion_mnist", "cifar10" and "cifar100" are downloaded and prepared if need be, which takes
+            TensorFlow.
         data_dir: By default `$TFDS_DATA_DIR`, or else ~/tensorflow_datasets.
     """
     if not isinstance(name, str) or not (parts := _NAME.fullmatch(name)):
@@ -44,7 +47,8 @@ def load(name: str, split: str = "train", *, data_dir: File | None = None) -> Da
     default = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
     root = local_path("data_dir", default if data_dir is None else data_dir)
     tfds = require_extra("tensorflow_datasets", "tfds")
-    folder = _newest(root / parts["folder"], parts["version"]) or _prepare(tfds, name, root)
+    folder = _newest(named := root / parts["folder"], parts["version"]) or _newest_of_default(named, parts["version"])
+    folder = folder or _prepare(tfds, name, root)
     try:
         return _read(tfds, folder, split)
     except (InputError, UnsupportedError):
@@ -58,6 +62,19 @@ def _newest(folder: Path, version: str | None) -> Path | None:
     found = [info.parent for info in folder.glob(f"{version or '*'}/dataset_info.json")]
     versions = [each for each in found if re.fullmatch(_VERSION, each.name)]
     return max(versions, key=lambda each: tuple(map(int, each.name.split("."))), default=None)
+
+
+def _newest_of_default(folder: Path, version: str | None) -> Path | None:
+    """TFDS notes which config is the default whenever it prepares one."""
+    if not (note := folder / ".config" / "metadata.json").exists():
+        return None
+    text = read_text(note, most_bytes=_MOST_NOTE_BYTES)
+    try:
+        return _newest(folder / parsed(text)["default_config_name"], version)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{note} names no default config ({error}). Name one, as in '{folder.name}/config'."
+        ) from error
 
 
 def _prepare(tfds: Any, name: str, root: Path) -> Path:

@@ -1,6 +1,7 @@
 """The settings and checks that every deep method shares."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import SolverError, UnsupportedError, require_count, require_number
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.paths import Layers, selected
@@ -17,6 +19,9 @@ from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.judge import Goal
 from jaxunlearn.training.loop import require_floats
 from jaxunlearn.training.statistics import has_statistics
+
+# A recipe holds a rate for each step of all its epochs.
+_MOST = {"epochs": 10_000, "forget_epochs": 10_000, "steps": MOST_REPEATS}
 
 
 class Setting(NamedTuple):
@@ -62,7 +67,7 @@ class DeepMethod:
             if (value := getattr(self, name)) is None:
                 continue
             if isinstance(setting.paper, int):
-                require_count(name, value)
+                require_count(name, value, most=_MOST.get(name, math.inf))
             else:
                 require_number(name, value, zero=setting.zero, below=setting.below)
 

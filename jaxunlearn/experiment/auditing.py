@@ -15,7 +15,7 @@ from jaxunlearn import audit
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.audit.presentation.wording import counted
 from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.retraining import member_seeds
+from jaxunlearn.audit.retraining import MOST_MODELS, member_seeds
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.model import Model
@@ -29,7 +29,7 @@ from jaxunlearn.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-_Count = Annotated[int, Field(ge=0, le=10_000)]
+_Count = Annotated[int, Field(ge=0, le=MOST_MODELS)]
 
 
 class AuditSettings(Section):
@@ -65,10 +65,10 @@ class AuditSettings(Section):
         """The cache, made now so that a folder that cannot be written shows before any training."""
         if self.cache is None:
             return None
-        folder = start / Path(self.cache).expanduser()
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError) as error:
+            # Absolute, so that a folder called "~" is not later taken for the home folder.
+            (folder := (start / Path(self.cache).expanduser()).absolute()).mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"audit.cache must be a folder, but {error}. Choose another path.") from error
         return folder
 

@@ -1,5 +1,6 @@
 """A config file, read and checked before any work."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -8,6 +9,7 @@ import pydantic
 from pydantic import Field
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.limits import MOST_NESTING, parsed
 from jaxunlearn.core.text import read_text, suggestion
 from jaxunlearn.experiment.auditing import AuditSettings
 from jaxunlearn.experiment.data import DataKind
@@ -18,6 +20,8 @@ from jaxunlearn.experiment.section import Section
 
 MOST_BYTES = 2**22
 SEEDS = 2**31
+# Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}""")
 
 
 class Config(Section):
@@ -60,11 +64,16 @@ class Config(Section):
 
 
 def read_config(path: Path) -> Config:
+    text = read_text(path, most_bytes=MOST_BYTES)
+    if _LONG_KEY.search(text):
+        raise InputError(f"{path} has a dotted key with more parts than the limit of {MOST_NESTING}.")
     try:
-        document = tomllib.loads(read_text(path, most_bytes=MOST_BYTES))
+        document = parsed(text, tomllib.loads)
     except tomllib.TOMLDecodeError as error:
         advice = 'Text takes straight quotes, paths take "/", and numbers take a decimal point.'
         raise InputError(f"{path} is not valid TOML: {error}. {advice}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a valid config: {error}.") from error
     try:
         return Config.model_validate(document)
     except pydantic.ValidationError as error:

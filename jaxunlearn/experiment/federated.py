@@ -11,19 +11,21 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.model import Model
 from jaxunlearn.experiment.network import Network
 from jaxunlearn.experiment.optimizers import Fraction
+from jaxunlearn.experiment.section import Repeats
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.trainers import Trainers
+from jaxunlearn.training.recipe import require_fillable
 
 
 class Federated(Network):
     """A network, with the arguments of `ju.federated.partition` and `train`. `epochs` are local epochs a round."""
 
     kind: Literal["federated"]  # type: ignore[assignment]
-    epochs: PositiveInt = 1
+    epochs: Repeats = 1
     clients: PositiveInt
     dirichlet: float | None = None
     bias: float | None = None
-    rounds: PositiveInt
+    rounds: Repeats
     clients_per_round: PositiveInt | None = None
     dropout: Fraction = 0.0
     algorithm: Literal["fedavg", "fedsgd"] = "fedavg"
@@ -31,6 +33,7 @@ class Federated(Network):
     family: ClassVar[str] = "federated"
 
     def prepared(self, split: Split, seed: int) -> Split:
+        require_fillable(self.recipe(split), split.training)
         options = self.model_dump(include={"clients", "dirichlet", "bias"})
         training = jaxunlearn.federated.partition(super().prepared(split, seed).training, **options, seed=seed)
         return dataclasses.replace(split, training=training)

@@ -16,13 +16,14 @@ from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.text import suggestion
 from jaxunlearn.experiment.optimizers import OptimizerKind, Sgd
-from jaxunlearn.experiment.section import Section, imported, require_settings
+from jaxunlearn.experiment.section import Repeats, Section, imported, require_settings
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.trainers import Trainers
 from jaxunlearn.training import CropAndFlip
 from jaxunlearn.training.recipe import Recipe, train
 
 NETS = ("cifar_resnet", "cnn", "mlp", "resnet18", "vgg")
+_ALWAYS_ALLOWED_CLASSES = 10_000
 
 
 class Augment(Section):
@@ -37,7 +38,7 @@ class Network(Section):
     name: str
     settings: dict[str, Any] = Field(default_factory=dict)
     optimizer: OptimizerKind = Sgd(kind="sgd")
-    epochs: PositiveInt
+    epochs: Repeats
     batch_size: PositiveInt = 128
     augment: Augment | None = None
 
@@ -62,7 +63,9 @@ class Network(Section):
         return True
 
     def prepared(self, split: Split, seed: int) -> Split:
-        _classes(split)
+        recipe = self.recipe(split)
+        if self.name in NETS:
+            jax.eval_shape(recipe.build, jax.random.key(0))  # checks its sizes, and allocates nothing
         return split
 
     def recipe(self, split: Split) -> Recipe:
@@ -104,4 +107,9 @@ def _classes(split: Split) -> int:
     labels = np.unique(np.concatenate([part.y for part in (split.training, split.holdout, split.validation) if part]))
     if is_text(labels) or (labels < 0).any() or (labels % 1).any():
         raise InputError(f"A network needs classes numbered from 0, but the labels are {listed(labels)}. Encode them.")
-    return int(labels.max()) + 1
+    if (classes := int(labels.max()) + 1) > (most := max(_ALWAYS_ALLOWED_CLASSES, 10 * len(labels))):
+        raise InputError(
+            f"The label {classes - 1:,} asks for a network with {classes:,} outputs, over the limit of {most:,} for "
+            f"{len(labels):,} distinct labels. Number the classes 0, 1, 2 and so on."
+        )
+    return classes

@@ -8,9 +8,11 @@ from typing import Annotated, Any, TypeAlias
 import pydantic
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.text import suggestion
 
 Share: TypeAlias = Annotated[float, pydantic.Field(gt=0, lt=1)]
+Repeats: TypeAlias = Annotated[int, pydantic.Field(gt=0, le=MOST_REPEATS)]
 
 
 class Section(pydantic.BaseModel):
@@ -20,7 +22,7 @@ class Section(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _name_unknown_keys(cls, table: Any) -> Any:
-        if isinstance(table, dict) and (unknown := [key for key in table if key not in cls.model_fields]):
+        if isinstance(table, dict) and (unknown := [key for key in table if key not in cls.model_fields][:10]):
             raise ValueError(" ".join(f"Unknown key {key!r}. {suggestion(key, cls.model_fields)}" for key in unknown))
         return table
 

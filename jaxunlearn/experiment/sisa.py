@@ -11,6 +11,8 @@ from jaxunlearn.core.model import Model
 from jaxunlearn.experiment.network import Network
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.trainers import Trainers
+from jaxunlearn.sisa.layout import require_stages
+from jaxunlearn.training.recipe import require_fillable
 
 
 class Sisa(Network):
@@ -21,6 +23,11 @@ class Sisa(Network):
     slices: PositiveInt = 1
 
     family: ClassVar[str] = "sisa"
+
+    def prepared(self, split: Split, seed: int) -> Split:
+        require_stages(self.shards, self.slices)
+        require_fillable(self.recipe(split), split.training)
+        return super().prepared(split, seed)
 
     def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
         recipe = self.recipe(split)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
 from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -34,7 +35,7 @@ class Retrain:
         if self.recipe is not None:
             require_recipe(self.recipe)
         if self.rounds is not None:
-            require_count("rounds", self.rounds)
+            require_count("rounds", self.rounds, most=MOST_REPEATS)
 
     def check(self, model: Model, change: Change) -> None:
         require_clients(change.after)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome, Status
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -67,7 +68,7 @@ class ClassPruning:
         require_number("ratio", 0 if self.ratio is None else self.ratio, zero=True, below=1)
         require_choice("reset_output", self.reset_output, (None, True, False))
         require_choice("channels", self.channels, ("tf_idf", "random"))
-        require_count("rounds", self.rounds, least=0)
+        require_count("rounds", self.rounds, least=0, most=MOST_REPEATS)
         Federation(1, self.clients_per_round, self.dropout or 0.0)
         require_number("max_class_accuracy", self.max_class_accuracy, zero=True, below=1)
         require_number("max_drop", self.max_drop, zero=True, below=1)

@@ -22,7 +22,7 @@ from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.lanes import Lane, lane_mesh, on_host, run_abreast, stacked, unstacked
 from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout
-from jaxunlearn.training.recipe import MeanLoss, Recipe, require_recipe
+from jaxunlearn.training.recipe import MeanLoss, Recipe, require_fillable, require_recipe
 from jaxunlearn.training.schedule import for_steps
 from jaxunlearn.training.statistics import Estimator
 
@@ -57,6 +57,7 @@ def client_update(
     """
     require_dataset("data", data)
     require_recipe(recipe)
+    require_fillable(recipe, data)
     Federation(rounds, algorithm=algorithm)
     require_count("seed", seed, least=0)
     require_count("round", round, least=0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxunlearn.core import storage
 from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.model import History, Model, Source, require_model
 from jaxunlearn.core.paths import paths
@@ -29,7 +30,7 @@ class Federation:
     algorithm: Algorithm = "fedavg"
 
     def __post_init__(self) -> None:
-        require_count("rounds", self.rounds)
+        require_count("rounds", self.rounds, most=MOST_REPEATS)
         if self.clients_per_round is not None:
             require_count("clients_per_round", self.clients_per_round)
         require_number("dropout", self.dropout, zero=True, below=1)

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.limits import require_memory
 
 
 def partition(
@@ -31,6 +32,8 @@ def partition(
         raise InputError("An uneven partition needs data with one class label a row.")
     else:
         classes, labels = np.unique(data.y, return_inverse=True)
+        what = f"The shares of {len(classes):,} classes among {clients:,} clients"
+        require_memory(what, 3 * 8 * len(classes) * clients, "Use fewer clients, or an IID partition.")
         if bias is None:
             require_number("dirichlet", dirichlet)
             shares = rng.dirichlet(np.full(clients, dirichlet), len(classes))

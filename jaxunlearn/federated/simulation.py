@@ -16,7 +16,7 @@ from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
 from jaxunlearn.federated.server import Server, training
 from jaxunlearn.federated.survey import client_statistics
 from jaxunlearn.training.loop import progress_bar
-from jaxunlearn.training.recipe import Recipe, require_trainable, with_history
+from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable, with_history
 
 _Value = TypeVar("_Value")
 
@@ -70,6 +70,7 @@ def require_clients(data: Dataset) -> None:
 class Simulation:
     def __init__(self, recipe: Recipe, data: Dataset, federation: Federation, seed: int, mesh: Mesh | None) -> None:
         require_clients(data)
+        require_fillable(recipe, data)
         self._recipe, self._data, self._mesh = recipe, data, mesh
         names, counts = np.unique(data.clients, return_counts=True)
         positions = np.split(np.argsort(data.clients, kind="stable"), np.cumsum(counts)[:-1])

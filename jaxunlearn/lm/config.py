@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
+from jaxunlearn.core.limits import MOST_WIDTH
 
 Settings: TypeAlias = Mapping[str, Any]
 
@@ -21,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
+_MOST_LAYERS, _MOST_HEAD_SIZE = 1000, 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,9 @@ class Config:
 
     def __post_init__(self) -> None:
         for name in ("vocabulary", "context", "width", "embedding", "inner", "heads", "groups", "head_size", "layers"):
-            require_count(name, getattr(self, name))
+            require_count(name, getattr(self, name), most=MOST_WIDTH)
+        for window in self.windows:
+            require_count("window_size", 1 if window is None else window, most=MOST_WIDTH)
         require_number("epsilon", self.epsilon, zero=True)
         if self.heads % self.groups:
             raise InputError(f"{self.heads} heads cannot share {self.groups} key heads evenly.")
@@ -89,10 +93,12 @@ def read(settings: Settings) -> Config:
     if settings.get("quantization_config"):
         raise UnsupportedError("The model is quantised, so it cannot be trained. Use its floating-point original.")
     try:
+        for name in settings.keys() & {"n_layer", "num_layers", "num_hidden_layers"}:
+            require_count(name, settings[name], most=_MOST_LAYERS)
         return _READERS[family](settings)
     except KeyError as error:
         raise InputError(f"config.json lacks {error}, which a {family!r} model needs. Restore the file.") from error
-    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"config.json does not describe a {family!r} model ({error}). Restore the file.") from error
 
 
@@ -129,6 +135,8 @@ def _gpt2(settings: Settings) -> Config:
 
 def _gpt_neo(settings: Settings) -> Config:
     width, layers = settings["hidden_size"], settings["num_layers"]
+    lengths = (len(pattern) * max(repeats, 0) for pattern, repeats in settings["attention_types"])
+    require_count("The number of layers in attention_types", sum(lengths), most=_MOST_LAYERS)
     kinds = [kind for pattern, repeats in settings["attention_types"] for kind in pattern * repeats]
     if len(kinds) != layers or set(kinds) - {"global", "local"}:
         raise InputError(f"attention_types must give 'global' or 'local' for {layers} layers, not {listed(kinds)}.")
@@ -168,6 +176,7 @@ def _opt(settings: Settings) -> Config:
 def _llama(settings: Settings) -> Config:
     width, heads, layers = settings["hidden_size"], settings["num_attention_heads"], settings["num_hidden_layers"]
     head_size = settings.get("head_dim") or width // heads
+    require_count("head_dim", head_size, most=_MOST_HEAD_SIZE)
     return Config(
         family="llama",
         vocabulary=settings["vocab_size"],

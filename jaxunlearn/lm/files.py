@@ -19,6 +19,7 @@ from jaxunlearn.core.atomic import folder_at
 from jaxunlearn.core.errors import InputError, StorageError, listed
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.model import History, PyTree, cross_entropy
 from jaxunlearn.lm import config as configs
 from jaxunlearn.lm import tokenizer as tokenizers
@@ -31,6 +32,7 @@ _GENERATION = "generation_config.json"
 _GUARANTEE = "jaxunlearn.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MOST_BYTES = 2**27  # of any file but the weights
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -54,7 +56,7 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None) -> Langua
         config=config,
         tokenizer=tokenizer,
         _documents=tuple(_contents(folder, _CONFIG, _GENERATION).items()),
-    )
+    )._stamped()
 
 
 def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
@@ -142,7 +144,13 @@ def _downloaded(name: str, files: list[str]) -> Path:
 
 def _contents(folder: Path, *names: str) -> dict[str, bytes]:
     try:
-        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+        sizes = {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+        for name, size in sizes.items():
+            if size > _MOST_BYTES:
+                raise StorageError(
+                    f"{folder / name} has {size:,} bytes, over the limit of {_MOST_BYTES:,}. Restore it."
+                )
+        return {name: (folder / name).read_bytes() for name in sizes}
     except OSError as error:
         raise StorageError(f"Cannot read the model in {folder}: {error}. Check its permissions.") from error
 
@@ -150,10 +158,12 @@ def _contents(folder: Path, *names: str) -> dict[str, bytes]:
 def _json(path: Path) -> dict[str, Any]:
     if not (found := _contents(path.parent, path.name)):
         raise StorageError(f"{path} is missing. Pass a model in Hugging Face's format.")
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(found[path.name]), dict):
+    try:
+        if isinstance(value := parsed(found[path.name]), dict):
             return value
-    raise StorageError(f"{path} is damaged: it is not a JSON object. Restore it, or download the model again.")
+        raise ValueError("it is not a JSON object")
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged: {error}. Restore it, or download the model again.") from error
 
 
 def _weight_files(folder: Path) -> list[str]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxunlearn.core import batches
 from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.limits import MOST_WIDTH, require_memory
 from jaxunlearn.core.model import PyTree
 from jaxunlearn.lm.attention import Past
 from jaxunlearn.lm.config import Config
@@ -114,13 +115,16 @@ def seeded(seed: int) -> jax.Array:
 
 def most_rows(model: "LanguageModel", length: int) -> int:
     """How many sequences of this length fit the memory that we allow a cache."""
+    return max(_CACHE_BYTES // (_token_bytes(model) * length), 1)
+
+
+def _token_bytes(model: "LanguageModel") -> int:
     config = model.config
-    token = 2 * config.layers * config.groups * config.head_size * model.params["embedding"].dtype.itemsize
-    return max(_CACHE_BYTES // (token * length), 1)
+    return 2 * config.layers * config.groups * config.head_size * model.params["embedding"].dtype.itemsize
 
 
 def generate(model: "LanguageModel", prompt: Any, count: int, sampler: Sampler, seed: int) -> Any:
-    require_count("max_new_tokens", count)
+    require_count("max_new_tokens", count, most=MOST_WIDTH)
     if isinstance(prompt, str):
         return generate(model, [prompt], count, sampler, seed)[0]
     if isinstance(prompt, np.ndarray) and prompt.dtype.kind in "OU":
@@ -151,15 +155,17 @@ def _continued(
     model: "LanguageModel", prompts: Sequence[np.ndarray], count: int, sampler: Sampler, seed: int, stop: int | None
 ) -> np.ndarray:
     config, key = model.config, seeded(seed)
-    lengths, new = np.array([len(each) for each in prompts], np.int32), np.zeros((len(prompts), count), np.int32)
+    lengths = np.array([len(each) for each in prompts], np.int32)
     if not prompts:
-        return new
+        return np.zeros((0, count), np.int32)
     if (longest := int(lengths.max())) + count > config.context:
         raise InputError(
             f"A prompt of {longest:,} tokens and {count:,} new ones do not fit this model's context of "
             f"{config.context:,}. Shorten the prompt or lower max_new_tokens."
         )
     room = batches.bucket(int(count))
+    require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
+    new = np.zeros((len(prompts), count), np.int32)
     most = min(_MOST_ROWS, most_rows(model, cache_length(longest) + room))
     size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
     for number, span in enumerate(batches.spans(len(prompts), size)):

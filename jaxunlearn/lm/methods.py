@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -57,7 +58,8 @@ class TextMethod:
     def __post_init__(self) -> None:
         for name in ("learning_rate", "retain_weight"):
             require_number(name, getattr(self, name))
-        for name in ("steps", "n", "retain_tokens", "batch_tokens", *(["chunk"] if self.chunk is not None else [])):
+        require_count("steps", self.steps, most=MOST_REPEATS)
+        for name in ("n", "retain_tokens", "batch_tokens", *(["chunk"] if self.chunk is not None else [])):
             require_count(name, getattr(self, name))
         for name in ("focus", "remat"):
             require_choice(name, getattr(self, name), (True, False))

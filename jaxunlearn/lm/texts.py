@@ -165,7 +165,9 @@ def scored(
     size, parts = window_size(model), list[list[TokenScores]]([] for _ in texts)
     pieces, found = windows(texts, size), {}
     for numbers, length in _by_length([window.piece for window in pieces], size):
-        rows = rows_per_batch(length, batch_tokens)
+        # Padding up to the default size lets programs be shared. Beyond it, a batch is only as large as the texts.
+        needed = batches.bucket(len(numbers), rows_per_batch(length, BATCH_TOKENS))
+        rows = min(rows_per_batch(length, batch_tokens), needed)
         for span in batches.spans(len(numbers), rows):
             own = [pieces[number].piece for number in numbers[span]]
             scores = jax.device_get(_token_scores(model._anonymous(), packed(own, rows, length), moments))

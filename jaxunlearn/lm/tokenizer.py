@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.extras import require_extra
+from jaxunlearn.core.limits import parsed
 
 FILES = (
     "tokenizer.json",
@@ -61,9 +62,9 @@ def read(files: Mapping[str, bytes], eos_id: int | None) -> Tokenizer:
             "as AutoTokenizer.from_pretrained(name).save_pretrained(folder) in transformers does."
         )
     try:
-        settings = json.loads(files.get("special_tokens_map.json", "{}"))
-        settings |= json.loads(files.get("tokenizer_config.json", "{}"))
-        spec = json.loads(files["tokenizer.json"]) if "tokenizer.json" in files else _byte_level(files, settings)
+        settings = parsed(files.get("special_tokens_map.json", "{}"))
+        settings |= parsed(files.get("tokenizer_config.json", "{}"))
+        spec = parsed(files["tokenizer.json"]) if "tokenizer.json" in files else _byte_level(files, settings)
         # A stored limit would cut or pad texts in silence.
         codec = library.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
         codec = codec.compile() if hasattr(codec, "compile") else codec
@@ -89,7 +90,7 @@ def _content(token: Any) -> str | None:
 
 def _byte_level(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The `tokenizer.json` that GPT-2's two older files stand for. OPT is published with only those."""
-    vocabulary, added = json.loads(files["vocab.json"]), json.loads(files.get("added_tokens.json", "{}"))
+    vocabulary, added = parsed(files["vocab.json"]), parsed(files.get("added_tokens.json", "{}"))
     lines = [line for line in files["merges.txt"].decode().splitlines() if line and not line.startswith("#version")]
     roles = ("bos_token", "eos_token", "unk_token", "pad_token")
     special = {_content(settings.get(role, "<|endoftext|>")) for role in roles}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
@@ -12,9 +13,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.limits import MOST_WIDTH, require_memory
 from jaxunlearn.core.model import Loss, Model
 
 _DTYPES = ("float32", "bfloat16", "float64")
+_MOST_LAYERS, _MOST_WEIGHTS = 1000, 2**31 - 1
 
 
 def build(
@@ -27,18 +30,30 @@ def build(
 
 def counts(name: str, values: Any, *, fewest: int) -> tuple[int, ...]:
     """A checked list of layer sizes."""
-    sizes = tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else ()
+    sizes = (
+        tuple(islice(values, _MOST_LAYERS + 1)) if isinstance(values, Iterable) and not isinstance(values, str) else ()
+    )
     if len(sizes) < fewest:
         raise InputError(f"{name} must be a list of at least {fewest} layer sizes, not {values!r}.")
+    if len(sizes) > _MOST_LAYERS:
+        raise InputError(f"{name} lists more layers than the limit of {_MOST_LAYERS:,}.")
     for size in sizes:
-        require_count(f"Each of {name}", size)
+        require_size(f"Each of {name}", size)
     return tuple(map(int, sizes))
+
+
+def require_size(name: str, value: Any, *, least: int = 1) -> None:
+    require_count(name, value, least=least, most=MOST_WIDTH)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _initialised(network: Callable[..., nnx.Module], settings: tuple[Any, ...], dtype: np.dtype, key: jax.Array) -> Any:
     weights_key, dropout_key = jax.random.split(key)
     module = network(*settings, dtype, nnx.Rngs(dropout_key))
+    # This is a trace, so nothing has been allocated yet.
+    weights = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(module, nnx.Param)))
+    require_count("The network's number of weights", weights, most=_MOST_WEIGHTS)
+    require_memory(f"Drawing {weights:,} weights", weights * (4 + dtype.itemsize), "Build a smaller network.")
     layers = [layer for _, layer in nnx.iter_graph(module) if isinstance(layer, nnx.Conv | nnx.Linear)]
     ends = np.cumsum([layer.kernel.size for layer in layers])
     # One draw for all, as each takes long to compile; and uniform, as normal draws differ between JAX versions.

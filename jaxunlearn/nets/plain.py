@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxunlearn.core.errors import require_choice, require_count
+from jaxunlearn.core.errors import require_choice
 from jaxunlearn.core.model import Model
-from jaxunlearn.nets.building import build, counts
+from jaxunlearn.nets.building import build, counts, require_size
 from jaxunlearn.nets.layers import ConvNorm, dense, pixels
 from jaxunlearn.nets.pooling import max_pool
 
@@ -48,8 +48,8 @@ def cnn(
     dtype: DTypeLike = jnp.float32,
 ) -> Model:
     """For each width a 3×3 convolution, BatchNorm, ReLU and 2×2 max pooling; then a mean and a dense layer."""
-    require_count("classes", classes)
-    require_count("channels", channels)
+    require_size("classes", classes)
+    require_size("channels", channels)
     stages = tuple((width,) for width in counts("widths", widths, fewest=1))
     return build(ConvNet, int(classes), int(channels), stages, key=key, dtype=dtype)
 
@@ -59,7 +59,7 @@ def vgg(
 ) -> Model:
     """VGG-11, 13, 16 or 19 as used on CIFAR: with BatchNorm and one dense layer. `width` is the first stage's."""
     for name, value in {"classes": classes, "depth": depth, "channels": channels, "width": width}.items():
-        require_count(name, value)
+        require_size(name, value)
     require_choice("depth", depth, _VGG)
     stages = tuple((int(width) * min(2**stage, 8),) * count for stage, count in enumerate(_VGG[depth]))
     return build(ConvNet, int(classes), int(channels), stages, key=key, dtype=dtype)

@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.model import Loss, Model
-from jaxunlearn.nets.building import build, counts
+from jaxunlearn.nets.building import build, counts, require_size
 from jaxunlearn.nets.layers import dense
 
 
@@ -84,7 +84,7 @@ def lstm(
         widths: The units in each LSTM layer.
         loss: `loss(outputs, y)`, one value a row; by default cross-entropy on logits.
     """
-    require_count("symbols", symbols, least=2)
-    require_count("embedding", embedding)
+    require_size("symbols", symbols, least=2)
+    require_size("embedding", embedding)
     settings = int(symbols), int(embedding), counts("widths", widths, fewest=1)
     return build(Lstm, *settings, key=key, dtype=dtype, loss=loss)

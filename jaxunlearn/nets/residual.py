@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxunlearn.core.errors import require_choice, require_count
+from jaxunlearn.core.errors import require_choice
 from jaxunlearn.core.model import Model
-from jaxunlearn.nets.building import build
+from jaxunlearn.nets.building import build, require_size
 from jaxunlearn.nets.layers import ConvNorm, dense, pixels
 from jaxunlearn.nets.pooling import max_pool
 
@@ -61,7 +61,7 @@ def resnet18(
 ) -> Model:
     """ResNet-18 in torchvision's shape: a 7×7 stem at stride 2, then max pooling. `width` is the first stage's."""
     for name, value in {"classes": classes, "channels": channels, "width": width}.items():
-        require_count(name, value)
+        require_size(name, value)
     return build(ResNet, int(classes), int(channels), int(width), 2, True, key=key, dtype=dtype)
 
 
@@ -70,6 +70,6 @@ def cifar_resnet(
 ) -> Model:
     """The paper's ResNet-20, 32, 44 or 56 for CIFAR, whose shortcuts have no weights. `width` is the first stage's."""
     for name, value in {"classes": classes, "depth": depth, "channels": channels, "width": width}.items():
-        require_count(name, value)
+        require_size(name, value)
     require_choice("depth", depth, (20, 32, 44, 56))
     return build(ResNet, int(classes), int(channels), int(width), int(depth) // 6, False, key=key, dtype=dtype)

@@ -15,16 +15,17 @@ from jaxunlearn.core import atomic, storage
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.keys import as_keys
+from jaxunlearn.core.limits import require_memory
 from jaxunlearn.core.model import cross_entropy
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
 from jaxunlearn.sisa.combine import Aggregate
 from jaxunlearn.sisa.ensemble import Ensemble, Lineage
-from jaxunlearn.sisa.layout import Layout, name_of
+from jaxunlearn.sisa.layout import Layout, name_of, require_stages
 from jaxunlearn.sisa.stages import Members, catch_up
 from jaxunlearn.training.fingerprint import digest_of, software
-from jaxunlearn.training.lanes import all_processes, lane_mesh
-from jaxunlearn.training.recipe import Recipe, require_trainable
+from jaxunlearn.training.lanes import all_processes, lane_mesh, untyped
+from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,11 @@ def fit(
     require_trainable(recipe, data, seed)
     if data.partial:
         raise InputError("An ensemble is fitted on all its rows, but the data is partial.")
+    require_fillable(recipe, data)
+    require_stages(shards, slices)
     layout = _with_late(Layout(shards, slices, seed), data, late)
     members, store = Members.of(recipe, layout.seed), _checkpoints(checkpoints)
+    _require_room(members, layout, store)
     aggregate = _aggregate(aggregate, members, data)
     members = dataclasses.replace(members, pin=members.fingerprint(data))
     made_with = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
@@ -103,11 +107,15 @@ def lengths(recipe: Recipe) -> dict[str, int]:
     return {"epochs": int(recipe.epochs), "batch_size": int(recipe.batch_size)}
 
 
+def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
+    copies = layout.shards * (layout.slices + 2 if store.folder is None else 2)
+    size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(members.template))
+    require_memory(f"{copies:,} copies of the model", copies * size, "Use fewer shards, or pass checkpoints=.")
+
+
 def _require_replaceable(folder: Path | None, data: Dataset) -> None:
     if folder is None or not (manifest := atomic.glance(folder)):
         return
-    if manifest.get("kind") != Ensemble._saved_as:
-        raise StorageError(f"{folder} holds a saved {manifest.get('kind')}, not an ensemble. Choose another folder.")
     history = storage.restore_history(manifest["history"])
     if history.guarantee is not None and history.trained_on != data._fingerprint:
         raise StorageError(
@@ -133,7 +141,7 @@ def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
 def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
     if path is None:
         return InMemory()
-    atomic.require_ours(folder := atomic.folder_at(path))
+    atomic.require_kind(folder := atomic.folder_at(path), Ensemble._saved_as)
     return InFolder(folder)
 
 

@@ -16,6 +16,7 @@ from jaxunlearn.core.hashing import hash_rows, mix
 from jaxunlearn.core.keys import among, is_text
 
 MOST_SHARDS, MOST_SLICES = 10_000, 1_000
+_MOST_STAGES = 100_000
 # For each shard, the name of its checkpoint after each stage. The first is that of its initial weights.
 Names = tuple[tuple[str, ...], ...]
 
@@ -132,3 +133,9 @@ def require_sizes(shards: int, slices: int) -> None:
         require_count(name, count)
         if count > most:
             raise InputError(f"{name} can be at most {most:,}, not {count:,}.")
+
+
+def require_stages(shards: int, slices: int) -> None:
+    """For a new ensemble. Each stage has a name and a checkpoint, even if it has no rows."""
+    require_sizes(shards, slices)
+    require_count("shards × slices", int(shards) * int(slices), most=_MOST_STAGES)

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 
 from jaxunlearn.core.errors import InputError, require_choice, require_count
 
+# Beyond this, padding may be as wide as the image. More would only shift it out of sight.
+_ALWAYS_ALLOWED = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class CropAndFlip:
@@ -22,6 +25,7 @@ class CropAndFlip:
     def __call__(self, key: jax.Array, images: jax.Array) -> jax.Array:
         if images.ndim != 4:
             raise InputError(f"CropAndFlip needs images of shape (rows, height, width, channels), not {images.shape}.")
+        require_count("padding", self.padding, least=0, most=max(_ALWAYS_ALLOWED, *images.shape[1:3]))
         shift_key, flip_key = jax.random.split(key)
         corners = jax.random.randint(shift_key, (len(images), 2), 0, 2 * self.padding + 1)
         padded = jnp.pad(images, ((0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)))

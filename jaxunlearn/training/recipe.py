@@ -10,9 +10,10 @@ import jax
 import numpy as np
 import optax
 
-from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.batches import Batch, bucket
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
+from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.model import History, Model, PyTree
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, finished, progress_bar
@@ -20,6 +21,8 @@ from jaxunlearn.training.resume import Checkpoints
 from jaxunlearn.training.schedule import made
 
 Augment = Callable[[jax.Array, Batch], Batch]
+
+_ALWAYS_FILLABLE = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Recipe:
             raise InputError("This optimizer would get the step count as its rate. Call it, as in optax.adam(1e-3).")
         if not (self.augment is None or callable(self.augment)):
             raise InputError(f"augment must be a function (key, x) -> x, not {self.augment!r}.")
-        require_count("epochs", self.epochs)
+        require_count("epochs", self.epochs, most=MOST_REPEATS)
         require_count("batch_size", self.batch_size)
 
     def _built(self, key: jax.Array) -> Model:
@@ -146,6 +149,15 @@ def require_trainable(recipe: Recipe, data: Dataset, seed: int) -> None:
     require_count("seed", seed, least=0)
     if not len(data) or (data.weights is not None and not data.weights.any()):
         raise InputError("The data has no rows to train on.")
+
+
+def require_fillable(recipe: Recipe, data: Dataset) -> None:
+    """For shards and clients, whose batches are filled up to `batch_size` however few rows they have."""
+    if recipe.batch_size > (most := bucket(len(data), _ALWAYS_FILLABLE)):
+        raise InputError(
+            f"batch_size is {recipe.batch_size:,}, over the limit of {most:,} for {len(data):,} rows, as every batch "
+            "is filled up to that size. Lower it."
+        )
 
 
 def require_finite_loss(loss: float, step: int) -> None:

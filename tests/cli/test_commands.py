@@ -1,9 +1,12 @@
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxunlearn as ju
@@ -25,13 +28,23 @@ def leave_jax_settings_alone(monkeypatch):
     monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
 
 
-@pytest.fixture
-def out(tmp_path):
-    folder = tmp_path / "out"
-    folder.mkdir()
-    for name in FILES:
-        (folder / name).write_text("earlier")
+@pytest.fixture(scope="module")
+def earlier_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier") / "out"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "use_compilation_cache", lambda: None)
+        assert run(folder, CONFIG.replace("repeats = 2", "repeats = 0").replace("Newton", "SecondOrder")) == 0
+    (folder / "notes.txt").write_text("earlier")
     return folder
+
+
+@pytest.fixture
+def out(earlier_run, tmp_path):
+    return shutil.copytree(earlier_run, tmp_path / "out")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def run(out, config=CONFIG):
@@ -71,11 +84,65 @@ def test_a_run_replaces_its_own_files_and_no_others(out):
     assert all(f">{title}</h2>" in (out / "report.html").read_text(encoding="utf-8") for title in reports)
 
 
-def test_bad_input_exits_2_and_changes_nothing(out, capsys):
-    assert run(out, CONFIG.replace("repeats", "repeat")) == 2
+@pytest.mark.parametrize("name", ["loss_change.png", "report.html", "report.json", "results.json"])
+def test_a_users_own_file_of_the_same_name_stops_the_run(name, out, capsys):
+    (out / name).write_text('{\n  "format_version": 1,\n  "mine": true\n}\n')
+    before = contents(out)
+    assert run(out) == 2
+    assert f"holds '{name}', which no earlier run wrote" in capsys.readouterr().err
+    assert contents(out) == before
+
+
+def network(keys, kind="network"):
+    model = f'kind = "{kind}", name = "mlp", ' + ", ".join(f"{key} = {value}" for key, value in keys.items())
+    return CONFIG.replace('kind = "linear"', model).replace("linear.Newton", "default")
+
+
+SMALL = {"settings.sizes": [4, 3], "epochs": 1}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (CONFIG.replace("repeats", "repeat"), "Did you mean 'repeats'"),
+        (network(SMALL | {"settings.sizes": [4, 10**11, 3]}), "100,000,000,000, over the limit"),
+        (network(SMALL | {"epochs": 10**12}), "less than or equal to 1000000"),
+        (network(SMALL | {"shards": 10_000, "slices": 1000}, "sisa"), "over the limit of 100,000"),
+        (network(SMALL | {"shards": 2, "batch_size": 10**12}, "sisa"), "over the limit of 8,192"),
+        (network(SMALL | {"clients": 2, "rounds": 1, "batch_size": 10**12}, "federated"), "over the limit of 8,192"),
+    ],
+    ids=["key", "layer", "epochs", "stages", "sisa batch", "federated batch"],
+)
+def test_bad_input_exits_2_and_changes_nothing(config, message, out, capsys):
+    before = contents(out)
+    capsys.readouterr()
+    assert run(out, config) == 2
     printed = capsys.readouterr()
-    assert (printed.out, "Did you mean 'repeats'" in printed.err) == ("", True)
-    assert (out / "results.json").read_text() == "earlier"
+    assert (printed.out, message in printed.err) == ("", True)
+    assert contents(out) == before
+
+
+def test_a_stray_label_does_not_size_the_network(tmp_path, capsys):
+    np.savez(tmp_path / "a.npz", x=np.eye(10), y=[0, 1, 0, 1, 0, 1, 0, 1, 0, 10**9])
+    data = f"kind = 'arrays', x = '{tmp_path / 'a.npz'}:x', y = '{tmp_path / 'a.npz'}:y'"
+    assert run(tmp_path / "out", network(SMALL).replace('kind = "sklearn", name = "iris"', data)) == 2
+    assert "1,000,000,001 outputs, over the limit of 10,000" in capsys.readouterr().err
+
+
+def test_a_run_keeps_its_results_when_it_cannot_print_them(out, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert run(out) == 0
+    assert json.loads((out / "results.json").read_text())["config"]["repeats"] == 2
+    assert (sys.stdout, "could not be printed" in capsys.readouterr().err) == (None, True)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("streams", [">&-", ">/dev/full", ">&- 2>&-", ">/dev/full 2>/dev/full"])
+def test_output_that_cannot_be_written_is_an_error_with_no_traceback(streams):
+    script = "from jaxunlearn.cli import experiments, main; experiments._demo = lambda _: print(1) or 0; exit(main())"
+    command = ["sh", "-c", f'exec "$@" {streams}', "sh", sys.executable, "-c", script, "demo"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, "2>" not in streams)
 
 
 def test_an_out_that_is_a_file_exits_2(out, capsys):

@@ -1,3 +1,6 @@
+import io
+import zipfile
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -42,3 +45,44 @@ def test_missing_and_truncated_files(tmp_path, save, name):
         path.write_bytes(path.read_bytes()[:keep])
         with pytest.raises(ju.InputError, match="not a whole"):
             read_array(path)
+
+
+def claiming(shape, descr="<f8"):
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+    return file.getvalue() + X.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (claiming((10**9, 1000)), "needs 8,000,000,000,000 bytes, but it holds 48"),
+        (claiming((10**9, 0)), "1,000,000,000 rows with nothing in them"),
+        (claiming((10**9,), "<U0"), "1,000,000,000 rows with nothing in them"),
+        (b"\x93NUMPY\x01\x00\x10\x27" + b"(" * 10_000, "not a whole"),
+    ],
+    ids=["rows", "no columns", "no characters", "brackets"],
+)
+def test_a_header_is_not_taken_on_trust(tmp_path, content, message):
+    (tmp_path / "x.npy").write_bytes(content)
+    with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive:
+        archive.writestr("x.npy", content)
+    for read, name in [(read_array, "x.npy"), (read_array, "x.npz"), (ju.datasets.read_npz, "x.npz")]:
+        with pytest.raises(ju.InputError, match=message):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize("shape", [(10**12, 3), (2, 10**12)])
+def test_a_sparse_shape_must_be_in_proportion(tmp_path, shape):
+    scipy.sparse.save_npz(tmp_path / "x.npz", scipy.sparse.coo_array(([1.0], ([0], [0])), shape=shape))
+    with pytest.raises(ju.InputError, match="over the limit of 16,777,216 a side"):
+        read_array(tmp_path / "x.npz")
+
+
+def test_only_a_compressed_array_has_a_limit_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxunlearn.datasets.arrays._MOST_UNPACKED_BYTES", 5000)
+    np.savez(tmp_path / "plain.npz", np.zeros(1000))
+    np.savez_compressed(tmp_path / "packed.npz", np.zeros(1000))
+    assert len(read_array(tmp_path / "plain.npz")) == 1000
+    with pytest.raises(ju.InputError, match="over the limit of 5,000"):
+        read_array(tmp_path / "packed.npz")

@@ -2,6 +2,8 @@ import gzip
 import io
 import struct
 import sys
+import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -61,6 +63,17 @@ def test_odd_idx_files_are_explained(tmp_path, pixels, labels, message):
         idx(tmp_path, pixels, labels)
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_idx_header_allocates_nothing(tmp_path, pack):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ju.InputError, match="but has only 120"):
+            idx(tmp_path, pack(IDX_IMAGES[:4] + struct.pack(">3I", 10**6, 28, 28) + GREY.tobytes()))
+        assert tracemalloc.get_traced_memory()[1] < 10**8
+    finally:
+        tracemalloc.stop()
+
+
 def test_an_npz_gives_the_named_arrays(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", pictures=PIXELS.astype(int), y=LABELS[:, None] * 1.0, who=list("abab"))
     data = read_npz(tmp_path / "a.npz", x="pictures", subjects="who")
@@ -78,6 +91,7 @@ def test_an_npz_gives_the_named_arrays(tmp_path):
         ({"x": PIXELS[:0], "y": LABELS[:0]}, "no images"),
         ({"y": np.eye(3)[LABELS]}, "one-hot"),
         ({"y": [0, 1, -1, 2]}, "row 2 has the label -1"),
+        ({"y": [0, 1, 10**9, 2]}, "row 2 has the label 1,000,000,000, over the limit"),
         ({"y": [0, np.nan, 1, 2]}, "row 1 has the label nan"),
         ({"y": np.array([{}, 1, 2, 3])}, "Python objects"),
     ],
@@ -98,9 +112,9 @@ def encoded(pixels, mode=None):
 def parquet(tmp_path):
     arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 
-    def write(**columns):
+    def write(options=None, **columns):
         usual = {"img": [{"bytes": encoded(each), "path": None} for each in PIXELS], "label": LABELS}
-        writer.write_table(arrow.table(usual | columns), tmp_path / "a.parquet", row_group_size=3)
+        writer.write_table(arrow.table(usual | columns), tmp_path / "a.parquet", row_group_size=3, **options or {})
         return tmp_path / "a.parquet"
 
     return write
@@ -141,11 +155,34 @@ def test_an_odd_image_is_named_by_row(parquet, last, message):
         ({}, {"x": "label"}, "no image files in 'label'"),
         ({"mask": [b""] * 4}, {}, "'img', 'mask'. Name one"),
         ({"label": [0, None, 1, 2]}, {}, "row 1 has None"),
+        ({"label": ["a", "b" * 1025, "a", "a"]}, {}, "row 1 has 1,025 characters"),
+        ({"label": [[0]] * 4}, {}, "holds list"),
     ],
 )
 def test_odd_parquet_columns_are_explained(parquet, columns, names, message):
     with pytest.raises(ju.InputError, match=message):
         read_parquet(parquet(**columns), **names)
+
+
+def test_an_image_is_measured_before_it_is_decoded(parquet):
+    header = b"IHDR" + struct.pack(">2I5B", 9000, 9000, 8, 2, 0, 0, 0)
+    png = encoded(PIXELS[0])
+    png = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    with pytest.raises(ju.InputError, match="unpacks to 24,300,000,000 bytes"):
+        read_parquet(parquet(img=[png] * 100, label=[0] * 100))
+
+
+def test_a_file_that_is_repeated_in_every_row_counts_in_each(parquet, monkeypatch):
+    monkeypatch.setattr(images, "MOST_BYTES", 10**5)
+    with pytest.raises(ju.InputError, match="over the limit of 100,000"):
+        read_parquet(parquet(img=[encoded(PIXELS[0]) + bytes(30_000)] * 4, label=LABELS))
+
+
+def test_a_changed_page_fails_its_checksum(parquet):
+    path = parquet({"compression": "none", "write_page_checksum": True, "write_statistics": False}, label=LABELS + 4242)
+    path.write_bytes(path.read_bytes().replace(struct.pack("<q", 4243), struct.pack("<q", 4242)))
+    with pytest.raises(ju.InputError, match="checksum"):
+        read_parquet(path)
 
 
 def test_cut_missing_remote_and_oversized_files_are_refused(parquet, tmp_path, monkeypatch):

@@ -34,9 +34,10 @@ def offline():
         yield
 
 
-def builder(root, name="squares", version="1.0.0", *, with_ids=False, salt=0):
+def builder(root, name="squares", version="1.0.0", *, with_ids=False, salt=0, config=None):
     class Squares(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         VERSION = tfds.core.Version(version)
+        BUILDER_CONFIGS = tuple(tfds.core.BuilderConfig(name=each) for each in ("plain", "named") if config)
 
         def _info(self):
             features = {"image": tfds.features.Image(shape=(4, 5, 3)), "label": tfds.features.ClassLabel(num_classes=3)}
@@ -53,7 +54,7 @@ def builder(root, name="squares", version="1.0.0", *, with_ids=False, salt=0):
                 yield row + salt, {"image": Image.fromarray(PIXELS[row]), "label": LABELS[row], **extra}
 
     Squares.name = name
-    return Squares(data_dir=root, file_format="array_record")
+    return Squares(data_dir=root, config=config, file_format="array_record")
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,18 @@ def test_the_newest_version_is_read_with_its_own_ids_in_their_order(root, monkey
     np.testing.assert_array_equal(data.x, PIXELS[:10], strict=True)
     assert (data.y.tolist(), data.ids.tolist()) == (LABELS[:10].tolist(), [f"row_{row:02}" for row in range(10)])
     np.testing.assert_array_equal(load("squares", "test").x, PIXELS[10:])
+
+
+def test_a_name_without_a_config_means_the_default_one(tmp_path):
+    builder(tmp_path, config="named", with_ids=True).download_and_prepare()
+    with pytest.raises(ju.InputError, match=r"not prepared.*'squares/named:1\.0\.0'"):
+        load("squares", data_dir=tmp_path)
+    builder(tmp_path, config="plain").download_and_prepare()
+    assert [load(name, data_dir=tmp_path).ids[0] for name in ("squares", "squares:1.0.0", "squares/named")] == [
+        0,
+        0,
+        "row_00",
+    ]
 
 
 def test_ids_do_not_depend_on_how_preparation_shuffled(root, tmp_path):

@@ -77,6 +77,23 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
         read(tmp_path, VALID.replace(old, new))
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a = " + "[" * 100_000 + "]" * 100_000,
+        "a = " + "{a = " * 100_000 + "1" + "}" * 100_000,
+        "a = " + "[" * 101 + "]" * 101,
+        "a." * 2000 + "a = 1",
+        "[" + '"a" . ' * 2000 + "a]",
+        "a = " + "1" * 5000,
+    ],
+    ids=["lists", "tables", "just over", "key", "header", "digits"],
+)
+def test_a_config_that_would_overflow_the_parser_is_refused(tmp_path, line):
+    with pytest.raises(ju.InputError, match="the limit"):
+        read(tmp_path, f"{VALID}{line}\n")
+
+
 @pytest.mark.parametrize("name", ["adult", "diabetes", "drebin"])
 def test_the_shipped_configs_compare_the_papers_methods(name):
     config = read_config(Path(__file__).parents[2] / "configs" / f"{name}.toml")

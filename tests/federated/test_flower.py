@@ -383,7 +383,8 @@ def test_a_client_gets_integer_buffers_and_revoked_columns():
 
 def test_bad_settings_are_named():
     model = initial_model(RECIPE, 0)
-    for clients, reason in [(3, "must list"), ("ab", "must list"), ([], "must list"), ([1, "1"], "repeats '1'")]:
+    odd = [(3, "must list"), ("ab", "must list"), ([], "must list"), ([1, "1"], "repeats '1'"), (range(1001), "limit")]
+    for clients, reason in odd:
         with pytest.raises(ju.InputError, match=reason):
             flower.Training(RECIPE, clients=clients, rounds=1)
     for classes in (["cat"], [-1], []):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 
@@ -107,6 +108,47 @@ def test_a_damaged_file_is_a_clear_error(folder, name):
     (folder / name).write_text("{")
     with pytest.raises(StorageError, match="Restore"):
         load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "jaxunlearn.json"])
+def test_a_deeply_nested_or_huge_file_is_refused(folder, name):
+    (folder / name).write_text("[" * 100_000 + "]" * 100_000)
+    with pytest.raises(StorageError, match="limit of 100 levels"):
+        load(folder)
+    os.truncate(folder / name, 2**27 + 1)
+    with pytest.raises(StorageError, match="over the limit of 134,217,728"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_positions": 64, "n_layer": 10**12},
+        {"attention_types": [[["global", "local"], 10**12]]},
+        {"model_type": "llama", "num_attention_heads": 4, "num_hidden_layers": 2, "head_dim": 10**6},
+        {"vocab_size": 10**30},
+        {"window_size": 10**30},
+    ],
+    ids=lambda changes: list(changes)[-1],
+)
+def test_sizes_in_the_config_are_limited(folder, changes):
+    edit(folder / "config.json", **changes)
+    with pytest.raises(InputError, match="over the limit"):
+        load(folder)
+
+
+def test_a_header_that_claims_more_weights_than_there_are_is_refused(folder):
+    header = json.dumps({EMBEDDING: {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 4 * 10**12]}}).encode()
+    for length in (len(header), 10**12):
+        (folder / "model.safetensors").write_bytes(length.to_bytes(8, "little") + header + bytes(64))
+        with pytest.raises(StorageError, match="cannot be read"):
+            load(folder)
+
+
+def test_a_backslash_in_the_folders_name_is_only_a_character(tiny, tmp_path):
+    save(tiny, target := tmp_path / "a\\b")
+    assert all(path.parent == target for path in tmp_path.rglob("*") if path.is_file())
+    assert_same(load(target), tiny)
 
 
 def test_a_pickle_is_never_read(folder):

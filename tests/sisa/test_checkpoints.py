@@ -73,8 +73,9 @@ def test_unlearn_only_adds_and_commit_erases_what_saw_the_row(folder, tmp_path):
     afresh(result.data, checkpoints=tmp_path / "fresh", **SMALL)
     assert parts(folder) == parts(tmp_path / "fresh")
     assert len(parts(folder)) + 2 == ju.sisa.plan(**SMALL).checkpoints
-    ju.save(DATA, folder)
-    assert not parts(folder)
+    with pytest.raises(ju.StorageError, match="holds a saved 'sisa'"):
+        ju.save(DATA, folder)
+    assert parts(folder) == parts(tmp_path / "fresh")
 
 
 def test_an_ensemble_that_was_left_behind_cannot_bring_rows_back(folder):
@@ -176,7 +177,7 @@ def test_a_saved_ensemble_commits_to_its_folder_and_no_fit_undoes_that(tmp_path)
         ju.sisa.commit(result.model)
     assert not folder.exists()
     ju.save(DATA, folder)
-    with pytest.raises(ju.StorageError, match="saved dataset"):
+    with pytest.raises(ju.StorageError, match="saved 'dataset'"):
         fit(DATA, checkpoints=folder, **SMALL)
 
 

@@ -10,7 +10,7 @@ from jaxunlearn.core.guarantee import weakest
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.core.request import Request
-from jaxunlearn.core.unlearn import require_validation
+from jaxunlearn.core.unlearn import validation_rows
 from jaxunlearn.federated.class_pruning import ClassPruning
 from jaxunlearn.federated.flower.strategy import Job
 from jaxunlearn.federated.messages import Exchange
@@ -80,17 +80,16 @@ class Forgetting(Job[Outcome]):
         if self._method.recipe is not None or self._method.dropout:
             raise InputError("Real clients have their own recipes and drop-outs. Leave both out of ClassPruning.")
         if validation is not None:
-            require_validation(validation, model)
-            validation = validation._revoking(model.revoked)
+            validation = validation_rows(model, validation)
         self._validation = validation
         super().__init__(clients, self._method._federation(self._model), seed, wait)
 
     def _exchange(self) -> Exchange[Outcome]:
         outcome = yield from self._method._exchange(self._server, self._model, self._classes, self._validation)
-        guarantee = weakest(self._model.guarantee, outcome.guarantee)
+        guarantee = weakest(self._model._inherited_guarantee, outcome.guarantee)
         # The server has no rows, so it cannot record the fingerprint of those that remain.
-        history = History(None, self._model.revoked, guarantee)
-        return dataclasses.replace(outcome, model=outcome.model.replace(_history=history), guarantee=guarantee)
+        model = outcome.model.replace(_history=History(None, self._model.revoked, guarantee))._stamped()
+        return dataclasses.replace(outcome, model=model, guarantee=guarantee)
 
 
 def _labels(classes: Any) -> tuple[int, ...]:

@@ -13,10 +13,9 @@ from flwr.supercore.address import is_port_in_use
 
 from jaxunlearn.core.errors import InputError, require_number
 from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, host_of
-from jaxunlearn.federated.flower.strategy import Job
+from jaxunlearn.federated.flower.strategy import MOST_CLIENTS, Job
 
 _Value = TypeVar("_Value")
-_MOST_CLIENTS = 1000
 _FAREWELL_SECONDS = 5.0
 
 
@@ -48,8 +47,8 @@ class Server:
         self._timeout, self._connections, self._closed = timeout, _Connections(), False
         self._flower = flwr.server.Server(client_manager=self._connections)
         # With fewer threads than clients, some would start only when others have finished.
-        self._flower.set_max_workers(_MOST_CLIENTS)
-        self._grpc = start_grpc_server(self._connections, address, _MOST_CLIENTS, certificates=certificates)
+        self._flower.set_max_workers(MOST_CLIENTS)
+        self._grpc = start_grpc_server(self._connections, address, MOST_CLIENTS, certificates=certificates)
         self.address: str = self._grpc.bound_address
 
     def run(self, job: Job[_Value]) -> _Value:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from typing import Generic, TypeVar
 
 from flwr.common import Code, FitIns, FitRes, Parameters, Scalar
@@ -19,6 +20,8 @@ from jaxunlearn.federated.model import Federation
 from jaxunlearn.federated.server import Server
 
 log = logging.getLogger(__name__)
+
+MOST_CLIENTS = 1000
 
 _Value = TypeVar("_Value")
 
@@ -141,8 +144,11 @@ def _decoded(ask: Ask, name: str, message: FitRes) -> Reply:
 
 
 def _names(clients: Iterable[int | str]) -> list[str]:
-    if isinstance(clients, str) or not isinstance(clients, Iterable) or not (names := list(map(str, clients))):
+    is_list = isinstance(clients, Iterable) and not isinstance(clients, str)
+    if not is_list or not (names := list(map(str, islice(clients, MOST_CLIENTS + 1)))):
         raise InputError(f"clients must list the clients' names, such as ['north', 'south'], not {clients!r}.")
+    if len(names) > MOST_CLIENTS:
+        raise InputError(f"clients lists more names than the limit of {MOST_CLIENTS:,} that can be connected at once.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"Each client needs a name of its own, but clients repeats {listed(repeated)}.")
     return names

@@ -11,6 +11,7 @@ from flwr.common import Code, FitIns, FitRes, Parameters, Scalar, Status
 
 from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.model import History
 from jaxunlearn.federated.messages import Ask, Reply, Round, Statistics, Survey, Update
 from jaxunlearn.federated.model import FederatedModel, Pruned
@@ -96,7 +97,7 @@ def _packed(header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tupl
 
 
 def _unpacked(parameters: Parameters, fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    header = json.loads(fields["header"])
+    header = parsed(fields["header"])
     if header["version"] != _VERSION:
         raise InputError(f"The message has format {header['version']!r}, not {_VERSION}. Use one jaxunlearn version.")
     return header, {
