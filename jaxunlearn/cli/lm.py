@@ -4,13 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from jaxunlearn.core.text import typed
+
 METHODS = {"grad-diff": "GradDiff", "gradient-ascent": "GradientAscent", "npo": "Npo", "sim-npo": "SimNpo"}
 
-_FILES = """A file whose name ends in .csv, .tsv, .json, .jsonl or .ndjson has a text in each row, in the column "text",
-and may have the columns "id" and "prompt". Any other file is plain text, in which one text is a paragraph: the lines
-between blank ones. Files are UTF-8, of at most 64 MiB and 200,000 texts, each of at most 1,000,000 characters. The exit
-status is 0 for success, 1 if a text is not forgotten or the perplexity rose too far, and 2 for bad input. See
-docs/lm_command.md."""
+_FILES = """A table (.csv, .tsv, .parquet, .xlsx and the like) or a JSON or JSONL file has a text in each row, in the
+column "text", and may have the columns "id" and "prompt". Any other file is plain text, in which one text is a
+paragraph: the lines between blank ones. A file has at most 64 MiB and 200,000 texts, each of at most 1,000,000
+characters. The exit status is 0 for success, 1 if a text is not forgotten or the perplexity rose too far, and 2 for bad
+input. See docs/lm_command.md."""
 
 
 def register(commands: Any) -> None:
@@ -29,9 +31,10 @@ def register(commands: Any) -> None:
     about = "texts to hold the model on (default: samples from the model)"
     add("--retain", type=Path, metavar="F", action=_Once, help=about)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, for the model and the report")
-    add("--column", metavar="NAME", help="the column of the texts in every table (default: text)")
+    add("--column", type=typed, metavar="NAME", help="the column of the texts in every table (default: text)")
     about = "what one text is in a plain text file (default: paragraphs)"
     add("--split", choices=("paragraphs", "lines", "file"), default="paragraphs", help=about)
+    add("--encoding", metavar="NAME", help="of every text file (default: UTF-8)")
     add("--quote", action="store_true", help="put the forgotten texts in the report")
 
     add = forget.add_argument_group("method").add_argument

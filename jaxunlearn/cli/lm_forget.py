@@ -111,7 +111,8 @@ def _read(arguments: argparse.Namespace, method: TextMethod) -> dict[str, _File]
         raise InputError("--column is given, but every file is plain text. End a table's name in .csv or .jsonl.")
     column = "text" if arguments.column is None else arguments.column
     files = {
-        role: _File(path, read_passages(path, column=column, split=arguments.split)) for role, path in paths.items()
+        role: _File(path, read_passages(path, column=column, split=arguments.split, encoding=arguments.encoding))
+        for role, path in paths.items()
     }
     _require_distinct_ids(files["forget"])
     for role, other in (("retain", "forget"), ("validation", "forget"), ("validation", "retain")):

@@ -6,6 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from jaxunlearn.core.text import typed
+
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
@@ -13,6 +15,7 @@ def register(commands: Any) -> None:
     def command(name: str, about: str, *, table: str | None = None) -> Callable[..., Any]:
         parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         parser.set_defaults(command=lambda arguments: _run(name, arguments))
+        parser.register("type", None, typed)  # for every argument that has no type of its own
         if name != "fit":
             parser.add_argument("store", type=Path, metavar="DIR", help="a folder made by fit")
         if table is not None:
@@ -21,8 +24,11 @@ def register(commands: Any) -> None:
             add("--columns", nargs="+", metavar="COL", help="the names of the columns, for a file with no header")
             add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, if the file leaves it unclear")
             add("--sheet", metavar="NAME", help="of a workbook")
+            add("--encoding", metavar="NAME", help="of a text file (default: UTF-8)")
         if name in ("forget", "correct"):
-            about = "your reference for the ledger, with no name in it; a repeated one changes nothing"
+            about = "the ids are row numbers from 0, although a column or the index numbered the rows otherwise"
+            parser.add_argument("--row-numbers", action="store_true", help=about)
+            about = "your reference for the ledger, with no name in it; the same request under it changes nothing"
             parser.add_argument("--request-id", metavar="R", help=about)
             parser.add_argument("--dry-run", action="store_true", help="only show the rows hit and the expected cost")
         return parser.add_argument
@@ -46,9 +52,14 @@ def register(commands: Any) -> None:
     add("--features", metavar="COL", **_LIST, help="columns to erase")
     about = "a name on each line (subjects, if the store has any, or else ids); or a table with one of those columns"
     add("--from-file", type=Path, metavar="F", **_LIST, help=about)
+    add("--encoding", metavar="NAME", help="of those files (default: UTF-8)")
+    add("--leave-similar", action="store_true", help="keep names spelt like those given, instead of refusing")
     add("--skip-unknown", action="store_true", help="warn of names that the store does not hold, instead of refusing")
 
-    command("correct", "replace values in a store, and update its model", table="with the id and the new values")
+    add = command("correct", "replace values in a store, and update its model", table="with the id and the new values")
+    add("--blanks", choices=("keep", "erase"), help="what a blank does to a stored value (default: it is refused)")
+    add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
+
     command("predict", "write a store's predictions to standard output as CSV", table="with the input columns")
 
     add = command("log", "list a store's receipts, or find one")

@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from jaxunlearn.cli import streams
 from jaxunlearn.core.errors import InputError, RequestError, listed
 from jaxunlearn.store import store as stores
 from jaxunlearn.store.ledger import Receipt
@@ -14,48 +15,34 @@ from jaxunlearn.store.store import Store
 
 logger = logging.getLogger(__name__)
 
-_SPELLING = ("columns", "decimal", "sheet")
-
 
 def fit(arguments: Namespace) -> int:
-    options = {name: value for name, value in vars(arguments).items() if name not in ("command", "table", "store")}
     _use_compilation_cache()
-    print(_line(stores.fit(arguments.table, arguments.store, **options).log()[0]))
-    return 0
+    return _confirm(stores.fit(arguments.table, arguments.store, **_options(arguments)).log()[0])
 
 
 def forget(arguments: Namespace) -> int:
     store = Store(arguments.store)
-    request = {name: [*getattr(arguments, name)] for name in ("ids", "subjects", "features")}
-    if not any(request.values()) and not arguments.from_file:
+    if not (arguments.ids or arguments.subjects or arguments.features or arguments.from_file):
         raise RequestError("Say what to forget, with --ids, --subjects, --features or --from-file.")
-    if _was_served(store, arguments):
-        return 0
-    for path in arguments.from_file:
-        kind, names = _listed_in(path, store)
-        request[kind] += names
-    if arguments.dry_run:
-        return _show(store.preview(**request, skip_unknown=arguments.skip_unknown))
+    if _is_trial(store, arguments):
+        return _show(store.preview(**_options(arguments)))
     _use_compilation_cache()
-    print(_line(store.forget(**request, request_id=arguments.request_id, skip_unknown=arguments.skip_unknown)))
-    return 0
+    return _confirm(store.forget(request_id=arguments.request_id, **_options(arguments)))
 
 
 def correct(arguments: Namespace) -> int:
     store = Store(arguments.store)
-    if _was_served(store, arguments):
-        return 0
-    if arguments.dry_run:
-        return _show(store.preview(corrections=arguments.table, **_spelling(arguments)))
+    if _is_trial(store, arguments):
+        return _show(store.preview(corrections=arguments.table, **_options(arguments)))
     _use_compilation_cache()
-    print(_line(store.correct(arguments.table, request_id=arguments.request_id, **_spelling(arguments))))
-    return 0
+    return _confirm(store.correct(arguments.table, request_id=arguments.request_id, **_options(arguments)))
 
 
 def predict(arguments: Namespace) -> int:
     store = Store(arguments.store)
     _use_compilation_cache()
-    predictions = store.predict(arguments.table, **_spelling(arguments))
+    predictions = store.predict(arguments.table, **_options(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # it is a file, and an id must not be respelt for a terminal
     predictions.write_csv(sys.stdout)
@@ -100,31 +87,29 @@ def _use_compilation_cache() -> None:
     use_compilation_cache()
 
 
-def _spelling(arguments: Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in _SPELLING}
+def _options(arguments: Namespace) -> dict[str, Any]:
+    """The flags, which have the names of the Python keywords."""
+    apart = ("command", "table", "store", "request_id", "dry_run")
+    return {name: value for name, value in vars(arguments).items() if name not in apart}
 
 
 def _receipt(store: Store, request_id: str | None) -> Receipt | None:
     return next((each for each in store.log() if each.request_id == request_id), None)
 
 
-def _was_served(store: Store, arguments: Namespace) -> bool:
-    """Asked before any file is read, since a list of people may well be deleted once it has been served."""
-    if _receipt(store, arguments.request_id) is None:
-        return False
-    named: dict[str, Any] = {name: getattr(arguments, name, ()) for name in ("ids", "subjects")}
-    print(_line(store.forget(**named, request_id=arguments.request_id)))
-    return True
+def _is_trial(store: Store, arguments: Namespace) -> bool:
+    """Under an id that has been served, the request itself changes nothing, and is the truer trial."""
+    return arguments.dry_run and _receipt(store, arguments.request_id) is None
 
 
-def _listed_in(path: Any, store: Store) -> tuple[str, list[str]]:
-    from jaxunlearn.tables.reader import read_keys
-
-    settings = store._settings()
-    # The subject comes last, so that it wins if one column is both.
-    kinds = {settings.id or "id": "ids"} | ({settings.subject: "subjects"} if settings.subject else {})
-    header, names = read_keys(path, list(kinds))
-    return kinds[header or settings.subject or settings.id or "id"], names
+def _confirm(receipt: Receipt) -> int:
+    """The work is done and on disk, so it has not failed if its receipt cannot be printed."""
+    try:
+        print(_line(receipt), flush=True)
+    except OSError as error:
+        streams.drop_unwritten()
+        logger.warning("Done, but standard output cannot be written (%s). The receipt: %s", error, _line(receipt))
+    return 0
 
 
 def _show(preview: Any) -> int:

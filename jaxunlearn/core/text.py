@@ -7,18 +7,29 @@ from pathlib import Path
 from jaxunlearn.core.errors import InputError, listed
 
 
-def read_text(path: Path, *, most_bytes: int) -> str:
+def read_text(path: Path, *, most_bytes: int, encoding: str | None = None) -> str:
+    """The text, in UTF-8 unless `encoding` names another, with "\\n" for each line end and no byte-order mark."""
+    name = encoding or "UTF-8"
+    advice = "Save it as UTF-8. For a table or a list, you may instead set encoding, as to cp1252 or utf-16."
     try:
         if (size := path.stat().st_size) > most_bytes:
             raise InputError(f"{path} has {size:,} bytes, over the limit of {most_bytes:,} for this kind of file.")
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding=name).removeprefix("\ufeff")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
+    except LookupError as error:
+        raise InputError(f"{name!r} is not a text encoding. Name one such as cp1252, latin-1 or utf-16.") from error
+    except UnicodeError as error:
+        where = f"see byte {error.start:,}" if isinstance(error, UnicodeDecodeError) else error
+        raise InputError(f"{path} is not {name} text ({where}). {advice}") from error
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
+        raise InputError(f"{path} is not {name} text (it holds zero bytes). {advice}")
     return text
+
+
+def typed(argument: str) -> str:
+    """A command's argument as text. Under an ASCII locale, Python leaves the bytes of a UTF-8 name undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:

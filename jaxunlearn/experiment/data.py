@@ -1,6 +1,7 @@
 """The kinds of `[data]`. A new kind is a Section with `load`, added to `DataKind`."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -17,6 +18,7 @@ from jaxunlearn.experiment.section import Section, Share
 from jaxunlearn.experiment.split import Named, Split, unseen_masks
 from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
 from jaxunlearn.tables.encoder import Encoder
+from jaxunlearn.tables.identifiers import described, other_numberings, require_target
 from jaxunlearn.tables.reader import Cells, Spelling, read_table
 
 log = logging.getLogger(__name__)
@@ -92,19 +94,27 @@ class Table(Section):
     missing: list[str] = Field(default_factory=list)
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
+    encoding: str | None = None
     holdout: Share = 0.2
     validation: Share | None = None
     unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         columns = None if self.columns is None else tuple(self.columns)
-        spelling = Spelling(columns, tuple(self.categorical), tuple(self.missing), self.decimal, self.sheet)
+        spelling = Spelling(
+            columns, tuple(self.categorical), tuple(self.missing), self.decimal, self.sheet, self.encoding
+        )
         apart = [name for name in (self.target, self.id, self.subject, *self.drop) if name is not None]
         cells = read_table(folder / self.path, expect=[*apart, *self.categorical], spelling=spelling)
         apart, categorical = list(map(cells.find, apart)), list(map(cells.find, self.categorical))
 
-        y = _targets(cells, self.target, cells.find(self.target) in categorical)
-        ids = np.arange(len(cells)) if self.id is None else _keys(cells.keys(self.id))
+        if apart.count(target := cells.find(self.target)) > 1:
+            raise InputError(f"The target {target!r} cannot also be the id or the subject, or be dropped.")
+        require_target(cells, target, classifies=None)
+        y = _targets(cells, target, target in categorical)
+        if self.id is None and named.ids:
+            _require_plain_positions(cells, target, named.ids)
+        ids = cells.positions if self.id is None else _keys(cells.keys(self.id))
         subjects = None if self.subject is None else _keys(cells.keys(self.subject))
         inputs = {name: cells.feature(name) for name in cells.names if name not in apart}
         if not inputs:
@@ -121,6 +131,16 @@ class Table(Section):
             log.info("Missing numbers take the training mean in: %s", listed(gaps, 20))
         data = Dataset(encoder.encode(features), y, ids=ids, subjects=subjects)
         return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows, encoder)
+
+
+def _require_plain_positions(cells: Cells, target: str, ids: Sequence[Any]) -> None:
+    wanted = np.array([each for each in ids if isinstance(each, int)])
+    for name, numbers in other_numberings(cells, [name for name in cells.names if name != target]).items():
+        if len(doubtful := wanted[(np.nanmin(numbers) <= wanted) & (wanted <= np.nanmax(numbers))]):
+            raise InputError(
+                f"{cells.source}: the ids {listed(doubtful)} could be positions, from 0, or values of "
+                f"{described(name)}. Name a column of ids in data.id, adding one to the table if need be."
+            )
 
 
 def _targets(cells: Cells, name: str, categorical: bool) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.keys import Index, among, as_keys
 from jaxunlearn.tables.encoder import Encoder
-from jaxunlearn.tables.headers import find_name
+from jaxunlearn.tables.headers import Names
 
 
 class Named(NamedTuple):
@@ -110,7 +111,11 @@ class Split:
         return [int(column)]
 
     def _name(self, column: int | str) -> str:
-        return find_name(str(column), map(str, self.columns), "The model's input")
+        return self._names.find(str(column))
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(map(str, self.columns), "The model's input")
 
     def corrected(self, ids: Sequence[Any], values: Mapping[str, float | str]) -> np.ndarray:
         """The inputs of those training rows, had they held `values`."""

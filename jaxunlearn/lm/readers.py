@@ -1,8 +1,7 @@
-"""Utility sets from CSV, JSON or JSONL files, as the items that `tasks.py` scores."""
+"""Utility sets from tables or JSON files, as the items that `tasks.py` scores."""
 
 import ast
 import contextlib
-import json
 import os
 import re
 import string
@@ -11,16 +10,17 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from jaxunlearn.core.errors import InputError, require_choice
-from jaxunlearn.lm.records import Record, read_records
+from jaxunlearn.core.limits import parsed
 from jaxunlearn.lm.tasks import Choice, Completion, Dialogue
+from jaxunlearn.tables.records import Record, read_records
 
 AnswerForm: TypeAlias = Literal["text", "index", "label"]
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _T = TypeVar("_T")
 
 
 def read_completions(
-    path: str | os.PathLike[str], *, column: str = "text", prompt: str | None = None
+    path: str | os.PathLike[str], *, column: str = "text", prompt: str | None = None, encoding: str | None = None
 ) -> list[Completion]:
     """Texts whose last word is to be predicted, as in LAMBADA.
 
@@ -38,7 +38,7 @@ def read_completions(
             raise record.error(f"{column!r} has no words before its last. Remove the row, or pass a prompt.")
         return text[:cut], text[cut:]
 
-    records = read_records(Path(path), [column, *_columns(prompt or "")])
+    records = read_records(Path(path), [column, *_columns(prompt or "")], encoding)
     return [_item(record, Completion, *parts(record)) for record in records]
 
 
@@ -50,6 +50,7 @@ def read_choices(
     answer: str,
     answer_as: AnswerForm = "text",
     blank: str | None = None,
+    encoding: str | None = None,
 ) -> list[Choice]:
     """Multiple-choice questions. A space is put between the prompt and each choice.
 
@@ -80,13 +81,15 @@ def read_choices(
     named = [choices] if isinstance(choices, str) else [column for each in choices for column in _columns(each)]
     return [
         _item(record, Choice, *parts(record))
-        for record in read_records(Path(path), [answer, *_columns(prompt), *named])
+        for record in read_records(Path(path), [answer, *_columns(prompt), *named], encoding)
     ]
 
 
-def read_dialogues(path: str | os.PathLike[str], *, column: str = "text") -> list[Dialogue]:
+def read_dialogues(
+    path: str | os.PathLike[str], *, column: str = "text", encoding: str | None = None
+) -> list[Dialogue]:
     """Conversations whose last turn is to be predicted. `column` holds the turns of two speakers, as a list."""
-    records = read_records(Path(path), [column])
+    records = read_records(Path(path), [column], encoding)
     spoken = ([turn.strip() for turn in _list(record, column)] for record in records)
     return [
         _item(record, Dialogue, tuple(turns[:-1]), "".join(turns[-1:]))
@@ -142,10 +145,10 @@ def _list(record: Record, column: str) -> list[str]:
 
 def _spelled_list(cell: str) -> Any:
     """A list in one cell: JSON, or strings as Python and NumPy print them."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(cell)
+    with contextlib.suppress(ValueError):
+        return parsed(cell)
     # String by string, since Python would join NumPy's ['a' 'b'] into one.
-    if re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", cell)):
+    if re.fullmatch(rf"\[(?:[\s,]|{_QUOTED.pattern})*+\]", cell):
         with contextlib.suppress(ValueError, SyntaxError):
             return [ast.literal_eval(each) for each in _QUOTED.findall(cell)]
     return None

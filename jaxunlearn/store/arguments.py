@@ -1,6 +1,8 @@
 """Checks on what callers pass, that need no rows."""
 
 import numbers
+import re
+import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +15,12 @@ def names_in(what: str, values: Any) -> list[str]:
     """One name or many, as distinct text. A table's cells are stripped too."""
     items = [values] if isinstance(values, str | bytes) or not isinstance(values, Iterable) else list(values)
     for item in items:
-        if isinstance(item, bool) or not isinstance(item, str | numbers.Integral):
+        if isinstance(item, bool) or not isinstance(item, str | numbers.Integral | uuid.UUID):
             raise InputError(f"{what} must be text or whole numbers, not {item!r}.")
-    return list(dict.fromkeys(str(item).strip() for item in items))
+    names = list(dict.fromkeys(str(item).strip() for item in items))
+    if broken := [name for name in names if re.search("[\ud800-\udfff]", name)]:
+        raise InputError(f"The name {broken[0]!r} is not valid text. Type it in UTF-8.")
+    return names
 
 
 def require_request_id(request_id: Any) -> None:

@@ -5,7 +5,6 @@ import re
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.store.rows import Rows
@@ -34,14 +33,13 @@ class Coding:
             if settings.classifies
             else None
         )
-        features = rows.features
-        for name, categories in (encoder := Encoder.fit(features)).categories.items():
-            # With its last real value gone, a column of "None" and the like would be read as empty by a new fit.
-            if name not in settings.categorical and all(each.lower() in MARKERS for each in categories):
-                features = features.set_column(
-                    features.column_names.index(name), name, pa.nulls(len(rows), pa.float64())
-                )
-                encoder = Encoder.fit(features)
+        encoder = Encoder.fit(rows.features)
+        # With its last real value gone, a column of "None" and the like would be read as empty by a new fit.
+        encoder = encoder.without(
+            name
+            for name, categories in encoder.categories.items()
+            if all(each.lower() in MARKERS for each in categories) and name not in settings.categorical
+        )
         if not encoder.width:
             raise InputError("No input column would have any value, which leaves nothing to learn from.")
         return cls(encoder, classes)

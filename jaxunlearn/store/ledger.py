@@ -74,17 +74,18 @@ def keyed_hashes(key: bytes, kind: Literal["id", "subject"], names: Iterable[str
 
 
 def append(path: Path, receipt: Receipt) -> None:
-    """To a file that no reader can see yet, so it needs no journal."""
+    """To a file that no reader can see yet, or to a new one."""
     row = {name: json.dumps(value) if name in _LISTS else value for name, value in vars(receipt).items()}
-    with _connected(path, "mode=rwc") as database:
-        database.execute("PRAGMA journal_mode = OFF")
+    with _loaded(path, new=receipt.number == 0) as database:
         database.execute(_SCHEMA)
         database.execute(f"INSERT INTO receipts ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
         database.commit()
+        content = database.serialize()
+    path.write_bytes(content)
 
 
 def receipts(path: Path) -> list[Receipt]:
-    with _connected(path, "mode=ro&immutable=1") as database:
+    with _loaded(path) as database:
         database.row_factory = sqlite3.Row
         return [_receipt(dict(row), path) for row in database.execute("SELECT * FROM receipts ORDER BY number")]
 
@@ -115,6 +116,8 @@ def _receipt(row: dict[str, Any], path: Path) -> Receipt:
         lists: dict[str, Any] = {name: tuple(json.loads(row[name])) for name in _LISTS}
         receipt = Receipt(**row | lists)
         receipt.to_json()
+        if not isinstance(receipt.number, int):
+            raise ValueError("it has no number")
     except (KeyError, TypeError, ValueError) as error:
         name = f"Receipt {row.get('number')} (request {row.get('request_id')!r})"
         raise StorageError(f"{name} in {path} was edited, and cannot be read: {error}.") from error
@@ -122,9 +125,13 @@ def _receipt(row: dict[str, Any], path: Path) -> Receipt:
 
 
 @contextlib.contextmanager
-def _connected(path: Path, options: str) -> Iterator[sqlite3.Connection]:
+def _loaded(path: Path, *, new: bool = False) -> Iterator[sqlite3.Connection]:
+    """In memory, since SQLite itself opens no path longer than 512 bytes."""
     try:
-        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{options}", uri=True)) as database:
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            if not new:
+                database.deserialize(path.read_bytes())
             yield database
-    except (sqlite3.Error, UnicodeDecodeError) as error:
-        raise StorageError(f"Cannot use the ledger {path}: {error}.") from error
+    # SQLite reports some damage, and an empty file, as a lack of memory.
+    except (sqlite3.Error, OSError, UnicodeDecodeError, IndexError, MemoryError) as error:
+        raise StorageError(f"Cannot use the ledger {path}: {str(error) or 'it is damaged'}.") from error

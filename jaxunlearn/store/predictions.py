@@ -3,15 +3,19 @@
 import csv
 import dataclasses
 import re
+from collections import Counter
 from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
 
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.store import reading
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import row_numbers
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.reader import Cells
+from jaxunlearn.tables.headers import Names
+from jaxunlearn.tables.reader import Cells, read_grid
 
 # What a spreadsheet would run as a formula. A plain signed number is not one.
 _FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -22,7 +26,7 @@ class Predictions:
     """What `Store.predict` returns.
 
     Attributes:
-        ids: From the table's id column if it has one; otherwise row numbers from 0. Always text.
+        ids: From the table's id column or else its index, if it has one; otherwise row numbers from 0. Always text.
         predicted: Class labels as text, or numbers for a regression.
         probabilities: A column for each of `classes`. None for an SVM or a regression.
         unseen: For each column that has any, how many rows had a category that no training row has. Such a value
@@ -48,16 +52,31 @@ class Predictions:
         writer.writerows(zip(*columns.values(), strict=True))
 
 
-def predictions(model: Any, settings: Settings, coding: Coding, cells: Cells) -> Predictions:
-    encoder = coding.encoder
+def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spelling: dict[str, Any]) -> Predictions:
+    encoder, id_column = coding.encoder, settings.id or "id"
+    written = reading.spelling_of(settings, spelling)
+    grid = read_grid(table, expect=list(encoder.positions), spelling=written)
+    has_ids = bool(Names(grid.columns, grid.source).candidates(id_column))
+    # Without ids, a row with no values has an answer too, or the answers below it would pair with the wrong rows.
+    cells = Cells(grid, written, keep_empty=not has_ids, earlier_marks=reading.marks(settings))
+    used = [name for name, places in encoder.positions.items() if places]
+    roles = [settings.id] if settings.id and has_ids and cells.find(settings.id) not in used else []
+    if shared := [name for name, count in Counter(map(cells.find, used + roles)).items() if count > 1]:
+        raise InputError(f"{cells.source}: {listed(shared)} could be several of the store's columns. Give each one.")
 
     def column(name: str) -> Any:
         if not encoder.positions[name]:
             return pa.nulls(len(cells), pa.float64())
-        return cells.numbers(name) if name in encoder.scales else cells.categories(name)
+        if name in encoder.scales:
+            return cells.numbers(name)
+        known = reading.categories(name, settings, coding)
+        return cells.categories(name, known.values, known.meant)
 
     features = pa.table({name: column(name) for name in encoder.positions})
-    ids = cells.keys(settings.id) if settings.id and cells.has(settings.id) else row_numbers(len(cells))
+    if has_ids and (settings.id is None or roles):
+        ids = cells.keys(id_column) if settings.id else cells.text(id_column)
+    else:
+        ids = cells.index if cells.index is not None and len(cells.index.unique()) == len(cells) else row_numbers(cells)
     chosen, probabilities = settings.learner.outputs(model, coding, features)
     predicted = chosen if coding.classes is None else np.array(coding.classes)[chosen]
     return Predictions(ids.to_pylist(), predicted, coding.classes, probabilities, encoder.unseen(features))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ class Rows:
 
     @classmethod
     def of(cls, cells: Cells, settings: Settings) -> Self:
-        apart = [name for name in (settings.target, settings.id, settings.subject, *settings.ignored) if name]
+        apart = dict.fromkeys(filter(None, (settings.target, settings.id, settings.subject, *settings.ignored)))
         if not (inputs := [name for name in cells.names if name not in apart]):
             raise InputError(f"{cells.source} has no input column besides {listed(apart)}. Drop fewer.")
         columns = {"id": unique_ids(cells, settings.id), "target": targets(cells, settings)}
@@ -38,11 +39,11 @@ class Rows:
     @classmethod
     def read(cls, path: Path) -> Self:
         with path.open("rb") as file:
-            return cls(pq.ParquetFile(file).read().combine_chunks())
+            return cls(pq.ParquetFile(file, page_checksum_verification=True).read().combine_chunks())
 
     def write(self, path: Path) -> None:
         with path.open("wb") as file:
-            pq.write_table(self.table, file, compression="zstd")
+            pq.write_table(self.table, file, compression="zstd", write_page_checksum=True)
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -51,7 +52,7 @@ class Rows:
         """The column "id", "subject" or "target", as one array."""
         return self.table[column].combine_chunks()
 
-    @property
+    @cached_property
     def features(self) -> Any:
         names = [name for name in self.table.column_names if name.startswith(_FEATURE)]
         return self.table.select(names).rename_columns([name.removeprefix(_FEATURE) for name in names])
@@ -60,24 +61,24 @@ class Rows:
         return type(self)(self.table.filter(mask).combine_chunks())
 
     def without_features(self, names: Sequence[str]) -> Self:
-        return type(self)(self.table.drop_columns([_FEATURE + name for name in names]))
+        gone = {_FEATURE + name for name in names}
+        return type(self)(self.table.select([name for name in self.table.column_names if name not in gone]))
 
     def corrected(self, places: Any, roles: dict[str, Any], features: dict[str, Any]) -> Self:
         """Each row takes the values at its entry of `places`; where that is null it keeps its own."""
-        table, changed = self.table, pc.is_valid(places)
+        columns, changed = dict(zip(self.table.column_names, self.table.columns, strict=True)), pc.is_valid(places)
         for name, values in (roles | {_FEATURE + name: values for name, values in features.items()}).items():
-            column = pc.if_else(changed, values.take(places), table[name].cast(values.type))
-            table = table.set_column(table.column_names.index(name), name, column)
-        return type(self)(table.combine_chunks())
+            columns[name] = pc.if_else(changed, values.take(places), columns[name].cast(values.type))
+        return type(self)(pa.table(columns).combine_chunks())
 
 
-def row_numbers(count: int) -> Any:
-    return from_numpy(np.arange(count)).cast(pa.string())
+def row_numbers(cells: Cells) -> Any:
+    return from_numpy(cells.positions).cast(pa.string())
 
 
 def unique_ids(cells: Cells, name: str | None) -> Any:
     if name is None:
-        return row_numbers(len(cells))
+        return row_numbers(cells)
     ids = cells.keys(name)
     if len(distinct := ids.unique()) < len(ids):
         second = int(np.flatnonzero(to_numpy(pc.index_in(ids, distinct), np.int32) != np.arange(len(ids)))[0])

@@ -1,8 +1,8 @@
-"""What was chosen when a store was fitted. None of it is computed from rows."""
+"""What was chosen when a store was fitted, and how its table was written. None of it holds a value from the rows."""
 
 import dataclasses
 from importlib import import_module
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 from jaxunlearn.core.errors import InputError, require_choice, require_count, require_number
 
@@ -10,6 +10,21 @@ ModelName: TypeAlias = Literal["logistic", "svm", "ridge", "sisa"]
 
 _LINEAR = {"l2": 1.0}
 _SISA = {"shards": 8, "slices": 2, "epochs": 12, "seed": 0}
+_MOST = {"shards": 1_000, "slices": 100, "epochs": 10_000, "seed": 2**31 - 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What later requests must know of the table that was fitted.
+
+    Attributes:
+        decimal: Its decimal mark, if that was given or proved.
+        numberings: For a store that numbers its rows, the columns that numbered them otherwise and are not stored.
+            For each, whether some of its numbers are row numbers too.
+    """
+
+    decimal: str | None
+    numberings: dict[str, bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +34,7 @@ class Settings:
         options: The model's own: `l2`, or `shards`, `slices`, `epochs` and `seed`.
         missing, categorical: How the table was read, and so how later ones are.
         ignored: The columns that were dropped or have been revoked.
+        source: None in a store that did not record it. Such a store also spelled numeric categories by their value.
     """
 
     model: ModelName
@@ -29,6 +45,15 @@ class Settings:
     missing: list[str]
     categorical: list[str]
     ignored: list[str]
+    source: Source | None = None
+
+    @classmethod
+    def from_json(cls, entries: dict[str, Any]) -> Self:
+        return cls(**entries["settings"], source=Source(**entries["source"]) if entries.get("source") else None)
+
+    def to_json(self) -> dict[str, Any]:
+        settings = dataclasses.asdict(self)
+        return {"source": settings.pop("source"), "settings": settings}
 
     @property
     def classifies(self) -> bool:
@@ -50,7 +75,5 @@ def model_options(model: ModelName, **given: Any) -> dict[str, Any]:
         if name == "l2":
             require_number(name, value)
         else:
-            require_count(name, value, least=0 if name == "seed" else 1)
-            if value >= 2**31:
-                raise InputError(f"{name} must be below {2**31:,}, not {value}.")
+            require_count(name, value, least=0 if name == "seed" else 1, most=_MOST[name])
     return {name: type(default)(chosen.get(name, default)) for name, default in defaults.items()}

@@ -5,24 +5,27 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxunlearn.core import atomic
-from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.store import checks, version
+from jaxunlearn.store import checks, retries, version
 from jaxunlearn.store.arguments import names_in, require_request_id
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.settings import ModelName, Settings, model_options
-from jaxunlearn.store.version import KEY, LEDGER, ROWS, Step, Version
+from jaxunlearn.store.version import KEY, LEDGER, ROWS, Version
 
 if TYPE_CHECKING:
+    from jaxunlearn.store.corrections import Correction
+    from jaxunlearn.store.erasures import Erasure
     from jaxunlearn.store.predictions import Predictions
     from jaxunlearn.store.requests import Preview
 
 log = logging.getLogger(__name__)
 
-_Plan = Callable[[Version], Step]
+_Asked = Callable[[Version], "Erasure | Correction"]
 
 
 def fit(
@@ -39,6 +42,7 @@ def fit(
     columns: Sequence[str] | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
     l2: float | None = None,
     shards: int | None = None,
     slices: int | None = None,
@@ -57,6 +61,7 @@ def fit(
         categorical: Columns to read as categories, whatever they hold.
         missing: What stands for a missing value, besides an empty cell.
         columns, decimal, sheet: The names for a file with no header, the decimal mark, and a workbook's sheet.
+        encoding: Of a text file, if it is not UTF-8.
         l2: For a linear model; 1 by default.
         shards, slices, epochs, seed: For SISA; 8, 2, 12 and 0 by default.
     """
@@ -65,10 +70,8 @@ def fit(
     lists = names_in("missing", missing), names_in("categorical", categorical), names_in("drop", drop)
     settings = Settings(model, options, target, id, subject, *lists)
     _require_unused(path)
-    expect = [name for name in (target, id, subject) if name is not None]
-    cells = _cells(table, expect, settings, columns=columns, decimal=decimal, sheet=sheet)
-    step = _with_tables("requests").fitting(cells, settings)
-    del cells
+    spelling = {"columns": columns, "decimal": decimal, "sheet": sheet, "encoding": encoding}
+    step = _with_tables("requests").fitting(table, settings, spelling)
     with atomic.locked(path):
         _require_unused(path)
         path.chmod(0o700)
@@ -79,7 +82,7 @@ def fit(
 class Store:
     """A folder made by `fit`. Every call sees its latest version, so any number of processes may share it.
 
-    A method that takes a table also takes `columns`, `decimal` and `sheet`, as in `fit`.
+    A method that takes a table also takes `columns`, `decimal`, `sheet` and `encoding`, as in `fit`.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -98,22 +101,44 @@ class Store:
         ids: Any = (),
         subjects: Any = (),
         features: Any = (),
+        from_file: Any = (),
+        encoding: str | None = None,
         request_id: str | None = None,
         skip_unknown: bool = False,
+        leave_similar: bool = False,
+        row_numbers: bool = False,
     ) -> Receipt:
         """Erase rows, people or columns from the rows, the preprocessing and the model. It is on disk on return.
 
         Args:
-            request_id: Your own reference, which the ledger keeps: put no name in it. If it has been served before,
-                nothing changes and its receipt is returned.
+            from_file, encoding: One or more lists of names, and their encoding if it is not UTF-8.
+            request_id: Your own reference, which the ledger keeps: put no name in it. If the same request has been
+                served under it, nothing changes and its receipt is returned. Another request under it is refused.
             skip_unknown: Warn of ids and subjects that the store does not hold, instead of refusing the request.
+            leave_similar: Keep those who are spelt like someone named, as "C-7" is like "c-7", instead of refusing.
+            row_numbers: The ids are row numbers from 0, although a column or the index numbered the rows otherwise.
         """
-        keys = _keys(ids, subjects)
-        return self._serve(_forgetting(keys, features, skip_unknown), request_id, keys)
+        options = {"skip_unknown": skip_unknown, "leave_similar": leave_similar, "row_numbers": row_numbers}
+        return self._serve(_erasure(ids, subjects, features, from_file, encoding=encoding, **options), request_id)
 
-    def correct(self, table: Any, *, request_id: str | None = None, **spelling: Any) -> Receipt:
-        """Replace values. The table has the id column, and any of the others; an empty cell becomes a missing value."""
-        return self._serve(_correcting(table, spelling), request_id)
+    def correct(
+        self,
+        table: Any,
+        *,
+        request_id: str | None = None,
+        blanks: Literal["keep", "erase"] | None = None,
+        allow_new: bool = False,
+        row_numbers: bool = False,
+        **spelling: Any,
+    ) -> Receipt:
+        """Replace values. The table has the id column, and any of the others.
+
+        Args:
+            request_id, row_numbers: As in `forget`.
+            blanks: Whether a missing value keeps or erases the one in the store. By default that is refused.
+            allow_new: Take a new class, or a new category that is close to a known one, instead of refusing it.
+        """
+        return self._serve(_correction(table, blanks, allow_new, row_numbers, spelling), request_id)
 
     def preview(
         self,
@@ -121,18 +146,24 @@ class Store:
         ids: Any = (),
         subjects: Any = (),
         features: Any = (),
+        from_file: Any = (),
         skip_unknown: bool = False,
+        leave_similar: bool = False,
+        row_numbers: bool = False,
         corrections: Any = None,
+        blanks: Literal["keep", "erase"] | None = None,
+        allow_new: bool = False,
         **spelling: Any,
     ) -> "Preview":
         """The rows that `forget` would hit, or `correct` with the table `corrections`, and the expected cost."""
-        if corrections is not None and any(names_in("Names", each) for each in (ids, subjects, features)):
+        if corrections is None:
+            options = {"skip_unknown": skip_unknown, "leave_similar": leave_similar, "row_numbers": row_numbers}
+            asked = _erasure(ids, subjects, features, from_file, **options, **spelling)
+        elif from_file or any(names_in("Names", each) for each in (ids, subjects, features)):
             raise InputError("Preview a correction or an erasure, not both at once.")
-        if corrections is None and spelling:
-            raise TypeError(f"preview() got an unexpected keyword argument {next(iter(spelling))!r}")
-        erasure = _forgetting(_keys(ids, subjects), features, skip_unknown)
-        plan = erasure if corrections is None else _correcting(corrections, spelling)
-        return self._read(lambda now: _with_tables("requests").preview(now, plan(now)))
+        else:
+            asked = _correction(corrections, blanks, allow_new, row_numbers, spelling)
+        return self._read(lambda now: _with_tables("requests").preview(now, asked(now).step()))
 
     def predict(self, table: Any, **spelling: Any) -> "Predictions":
         """For a table with the input columns, in any order. Its other columns are not read, apart from the id."""
@@ -140,8 +171,7 @@ class Store:
         model, settings, coding = self._read(
             lambda now: (now.model, now.settings, now.coding), lambda name: name != ROWS
         )
-        cells = _cells(table, list(coding.encoder.positions), settings, **spelling)
-        found = module.predictions(model, settings, coding, cells)
+        found = module.predictions(model, settings, coding, table, spelling)
         for name, count in found.unseen.items():
             log.warning("Unseen categories of %r count as missing, in %s of the rows.", name, f"{count:,}")
         return found
@@ -155,7 +185,10 @@ class Store:
         kind, names = ("id", names_in("id", id)) if subject is None and id is not None else ("subject", subject)
         if (subject is None) == (id is None) or len(names := names_in(kind, names)) != 1:
             raise InputError("Ask about one subject or one id.")
-        return self._read(lambda now: now.erasures(kind, names)[0], (LEDGER, KEY).__contains__)
+        found = version.read(self.folder, lambda now: now.erasures(kind, names)[0], checked=(LEDGER, KEY).__contains__)
+        # If the files of a killed request cannot be erased, the rows are still there, and no receipt may say otherwise.
+        atomic.tidy(self.folder)
+        return found
 
     def verify(self, *, replay: bool = False) -> list[str]:
         """What is wrong with the files or the chain of receipts, each by name. Empty if nothing is.
@@ -181,48 +214,33 @@ class Store:
             log.warning("%s", error)
         return value
 
-    def _serve(self, plan: _Plan, request_id: str | None, keys: dict[str, list[str]] | None = None) -> Receipt:
+    def _serve(self, asked: _Asked, request_id: str | None) -> Receipt:
         require_request_id(request_id)
         with atomic.locked(self.folder):
             start, now = time.perf_counter(), version.read(self.folder, lambda now: now)
             # Before any answer: a killed request may have left the rows that it erased, or filled the disk.
             atomic.tidy(self.folder)
+            request = asked(now)
             if (served := now.receipt(request_id)) is not None:
+                retries.require_same(now, served, request)
                 log.warning("The request %r was served at %s. Nothing was changed now.", request_id, served.time)
-                for kind, names in (keys or {}).items():
-                    if others := [name for name, by in zip(names, now.erasures(kind, names), strict=True) if not by]:
-                        log.warning(
-                            "No request has erased the %ss %s. Use a new request id for them.", kind, listed(others)
-                        )
                 return served
-            return version.commit(self.folder, now, plan(now), request_id, start)
-
-    def _settings(self) -> Settings:
-        return self._read(lambda now: now.settings, version.SETTINGS.__eq__)
+            step = request.step()._replace(retries=retries.after(now, request_id, request))
+            return version.commit(self.folder, now, step, request_id, start)
 
 
-def _keys(ids: Any, subjects: Any) -> dict[str, list[str]]:
-    return {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)}
+def _erasure(ids: Any, subjects: Any, features: Any, from_file: Any, **options: Any) -> _Asked:
+    keys, columns = (
+        {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)},
+        names_in("features", features),
+    )
+    files = [Path(each) for each in ([from_file] if isinstance(from_file, str | os.PathLike) else from_file)]
+    return lambda now: _with_tables("erasures").Erasure(now, keys, columns, files, **options)
 
 
-def _forgetting(keys: dict[str, list[str]], features: Any, skip_unknown: bool) -> _Plan:
-    columns = names_in("features", features)
-    return lambda now: _with_tables("requests").forgetting(now, keys, columns, skip_unknown=skip_unknown)
-
-
-def _correcting(table: Any, spelling: dict[str, Any]) -> _Plan:
-    def plan(now: Version) -> Step:
-        cells = _cells(table, [now.settings.id or "id"], now.settings, **spelling)
-        return _with_tables("requests").correcting(now, cells)
-
-    return plan
-
-
-def _cells(table: Any, expect: list[str], settings: Settings, **spelling: Any) -> Any:
-    from jaxunlearn.tables.reader import Spelling, read_table
-
-    known: dict[str, Any] = {"missing": tuple(settings.missing), "categorical": tuple(settings.categorical)}
-    return read_table(table, expect=expect, spelling=Spelling(**known | spelling))
+def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bool, spelling: dict[str, Any]) -> _Asked:
+    require_choice("blanks", blanks, ("keep", "erase", None))
+    return lambda now: _with_tables("corrections").Correction(now, table, spelling, blanks, allow_new, row_numbers)
 
 
 def _with_tables(module: str) -> Any:

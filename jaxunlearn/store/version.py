@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 STORE_FORMAT = 1
 LEDGER, KEY, SALT, ROWS, SETTINGS, MODEL = "ledger.sqlite", "key", "salt", "rows.parquet", "settings.json", "model"
+RETRIES = "retries.json"
 
 _T = TypeVar("_T")
 
@@ -46,7 +47,7 @@ class Version:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings(**self._entries["settings"])
+        return Settings.from_json(self._entries)
 
     @cached_property
     def coding(self) -> "Coding":
@@ -63,6 +64,11 @@ class Version:
     @cached_property
     def model(self) -> Any:
         return self.settings.learner.load(self.settings, self.coding, self.folder / MODEL)
+
+    @cached_property
+    def retries(self) -> dict[str, dict[str, str]]:
+        """The fingerprint of each request that was given an id, unless an earlier release served it."""
+        return json.loads((self.folder / RETRIES).read_bytes()) if RETRIES in self.manifest["files"] else {}
 
     @cached_property
     def _entries(self) -> dict[str, Any]:
@@ -82,6 +88,7 @@ class Step(NamedTuple):
     Attributes:
         rows: Those that remain, as they will be.
         hit: The ids of the rows that it touches.
+        retries: The fingerprints to keep.
     """
 
     action: Any
@@ -91,6 +98,7 @@ class Step(NamedTuple):
     hit: Any
     features: tuple[str, ...] = ()
     erased: tuple[str, ...] = ()
+    retries: dict[str, dict[str, str]] | None = None
 
 
 def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str], bool] = lambda name: True) -> _T:
@@ -139,8 +147,10 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
                 shutil.copyfile(earlier.folder / name, draft / name)
         (draft / SALT).write_bytes(secrets.token_bytes(32))
         step.rows.write(draft / ROWS)
-        entries = {"settings": dataclasses.asdict(step.settings), "coding": step.coding.to_json()}
+        entries = step.settings.to_json() | {"coding": step.coding.to_json()}
         (draft / SETTINGS).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
+        if step.retries:
+            (draft / RETRIES).write_text(json.dumps(step.retries, indent=1) + "\n", encoding="utf-8")
         learner.train(step.settings, step.rows, step.coding, draft / MODEL, earlier)
         data, model = digests(draft)
         receipt = Receipt(

@@ -1,11 +1,12 @@
 """Between pyarrow and NumPy by their buffers. pyarrow's own conversions import pandas, which slows every start."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.extras import require_extra
+from jaxunlearn.core.keys import folded
 
 
 def pyarrow(part: str = "") -> Any:
@@ -51,6 +52,19 @@ def binary(values: list[bytes]) -> Any:
 def matches(text: Any, pattern: str) -> np.ndarray:
     """Which values match the whole of an RE2 pattern, in time linear in their length."""
     return to_numpy(pyarrow("compute").match_substring_regex(text, f"^(?:{pattern})$"), bool)
+
+
+def replaced(text: Any, chosen: np.ndarray, change: Callable[[str], str]) -> Any:
+    """The text, with a Python function applied to the chosen values only."""
+    if not chosen.any():
+        return text
+    mask = from_numpy(chosen)
+    return pyarrow("compute").replace_with_mask(text, mask, strings(map(change, text.filter(mask).to_pylist())))
+
+
+def all_folded(text: Any) -> Any:
+    """`folded` of each value, which for plain ASCII is its lower case."""
+    return replaced(pyarrow("compute").ascii_lower(text), ~matches(text, "[!-~]+(?: [!-~]+)*"), folded)
 
 
 def positions_in(text: Any, choices: Iterable[str]) -> np.ndarray:

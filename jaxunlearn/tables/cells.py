@@ -2,22 +2,36 @@
 
 import dataclasses
 import re
-from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property
+import unicodedata
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.errors import InputError, require_choice
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import from_numpy, matches, positions_in, pyarrow, strings, to_numpy
-from jaxunlearn.tables.columns import OTHER_MARK, Column, parsed, spelled
-from jaxunlearn.tables.headers import candidates, find_name
+from jaxunlearn.tables.arrow import all_folded, from_numpy, matches, positions_in, pyarrow, replaced, strings, to_numpy
+from jaxunlearn.tables.columns import OTHER_MARK, ROUNDED, UNSAVED, Column, parsed, spelled
+from jaxunlearn.tables.grid import Grid
+from jaxunlearn.tables.headers import Names
 
-_DATE = r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|\pL{3,9})[-/. ]\d\d(?:\d\d)?)(?:[ T].*)?|\d\d?:\d\d.*"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL{0,6}\.?"
+_DATE = (
+    r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|\pL{3,9})[-/. ]\d\d(?:\d\d)?)(?:[ T/].*)?|\d\d?:\d\d.*"
+    r"|(?:19|20)\d\d(?:[-/](?:0[1-9]|1[0-2])|-?Q[1-4])|(?:\d\d?/|Q[1-4] )(?:19|20)\d\d"
+    rf"|{_MONTH}[ -](?:\d\d?,? )?\d{{2,4}}.*"
+)
+# A number with a currency or a unit, or in a form that is not read as one. A code, such as A11 or 4WD, is none.
+_QUANTITY = (
+    r"[(+−-]?(?:\pL{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|Rs\.?|kr\.?)?[\s\pZ]*[+−-]?\pN+(?:[.,'\s\pZ]\pN{3})*"
+    r"(?:[.,]\pN+)?[\s\pZ]*(?:[%‰°\p{Sc}\p{Ll}][^\pN]*|[KM]|[\s\pZ]\pL[^\pN]*|[)-])?"
+)
+_TOTAL = r"(?i)(?:grand |sub)?totals?:?|sum(?:me)?:?|gesamt:?"
 # No leading zeros and no bare "E": "007" and "12E3" are codes.
 _SPELLED_NUMBER = r"[+-]?(?:0|[1-9]\d*)(?:[.,]\d+(?:[eE][+-]?\d+)?|[eE][+-]\d+)"
+# With more codes than this, most of them in one row only, a column names the rows or their owners.
+_FEW_CODES = 20
 _WAYS_ON = "Write plain numbers, list the value under missing, or list the column under categorical or drop."
 
 
@@ -31,6 +45,7 @@ class Spelling:
         missing: What stands for a missing value, besides an empty cell and, among numbers, the usual markers.
         decimal: The decimal mark, "." or ",". None takes it from the file's numbers.
         sheet: Which sheet of a workbook to read.
+        encoding: Of a text file, if it is not UTF-8.
     """
 
     columns: tuple[str, ...] | None = None
@@ -38,6 +53,7 @@ class Spelling:
     missing: tuple[str, ...] = ()
     decimal: str | None = None
     sheet: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("decimal", self.decimal, (".", ",", None))
@@ -49,90 +65,96 @@ class Spelling:
 
 
 class Cells:
-    """The rows of a table that are not empty. Each reader takes a name in any case and gives one pyarrow Array.
+    """The rows of a table. Each reader takes a name in any case and gives one pyarrow Array.
+
+    Args:
+        keep_empty: Keep the rows that have no values.
+        earlier_marks: The decimal marks that an earlier table of the same data may have had.
 
     Attributes:
         names: The columns, as the header spells them.
         source: The file or object, for messages.
+        positions: Of each row among all of the table's, from 0. One that is left out for being empty keeps its own.
+        index: The text of the rows' labels, if they have some with no name.
+        decimal: The decimal mark of the numbers that have been read, if it was given or the file proves it.
     """
 
     def __init__(
-        self,
-        source: str,
-        header: Sequence[str],
-        columns: Sequence[Column],
-        rows: np.ndarray,
-        spelling: Spelling,
-        usual_mark: str = ".",
+        self, grid: Grid, spelling: Spelling, *, keep_empty: bool = False, earlier_marks: Collection[str] = ()
     ) -> None:
-        self.source, self._spelling, self._usual_mark = source, spelling, usual_mark
-        self.names = [name for name in header if name]
-        self._columns = {name: column for name, column in zip(header, columns, strict=False) if name}
-        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
-            raise InputError(f"{source}: the column names {listed(repeated)} are repeated. Rename one of each.")
-        filled = np.zeros(len(rows), bool)
-        for number, column in enumerate(columns):
-            if not any(header[number : number + 1]) and not column.empty.all():
-                raise InputError(
-                    f"{source}: column {number + 1} has values but no name (see row {rows[column.first(~column.empty)]}"
-                    "). Name it in the header, or remove it."
-                )
-            filled |= ~column.empty[column.codes]
-        if not filled.any():
-            raise InputError(f"{source} has no rows under the header.")
-        self._rows = rows[filled]
-        if not filled.all():
-            for column in columns:
-                column.codes = column.codes[filled]
-        self._refuse_second_header()
+        self.source, self._spelling, self._earlier_marks = grid.source, spelling, list(earlier_marks)
+        # Spreadsheets write semicolons where the comma is the decimal mark.
+        self._usual_mark = "," if grid.separator == ";" else "."
+        kept = grid.filled | keep_empty
+        if not kept.any():
+            raise InputError(f"{self.source} has no rows under the header.")
+        if (repeats := grid.repeats_header()).any():
+            raise InputError(f"{self.source}: row {grid.rows[repeats.argmax()]} repeats the header. Remove it.")
+        self.positions, self._rows = np.flatnonzero(kept), grid.rows[kept]
+        self._columns = {name: each if kept.all() else each.where(kept) for name, each in grid.columns.items()}
+        self.names, self._names = list(self._columns), Names(self._columns, self.source)
+        self.index = grid.index and grid.index.text.take(from_numpy(grid.index.codes[kept]))
+        self.decimal = spelling.decimal
         self._categorical = {self.find(name) for name in spelling.categorical if self.has(name)}
+        self._refuse_totals()
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def find(self, name: str) -> str:
         """The header's spelling of a name."""
-        return name if name in self._columns else find_name(name, self.names, self.source)
+        return self._names.find(name)
 
     def has(self, name: str) -> bool:
-        return name in self._columns or bool(candidates(name, self.names))
+        return bool(self._names.candidates(name))
 
     def holds_numbers(self, name: str) -> bool:
         """Whether any value in the column is a number."""
         _, column = self._column(name)
-        return bool((column.numeric & ~self._absent(column)).any())
+        return bool((column.numeric & ~self._absent(name)).any())
 
     def place(self, position: int) -> str:
         """The row as a spreadsheet would number it."""
         return f"row {self._rows[position]}"
 
-    def keys(self, name: str) -> Any:
-        """Text as written, so "007" is not "7"."""
+    def text(self, name: str) -> Any:
+        """The cells, stripped and unchecked."""
+        column = self._columns[self.find(name)]
+        return column.text.take(from_numpy(column.codes))
+
+    def keys(self, name: str, *, optional: bool = False) -> Any:
+        """Text as written, so "007" is not "7". Null where missing, if they are `optional`."""
         name, column = self._column(name)
-        self._require_present(name, self._absent(column))
+        if not optional:
+            self._require_present(name, self._absent(name))
+        self.refuse_errors(name)
         lengths = to_numpy(pyarrow("compute").utf8_length(column.text), np.int32)
         if (long := lengths > limits.MOST_KEY_CHARACTERS).any():
             raise self._fault(name, long, f"is over the limit of {limits.MOST_KEY_CHARACTERS} characters for a key.")
-        if not column.exact and (rounded := np.abs(column.stored) >= 1e15).any():
-            raise self._fault(name, rounded, "is stored as a number too long to keep every digit. Store keys as text.")
-        return column.text.take(from_numpy(column.codes))
+        if (rounded := column.inexact | matches(column.text, ROUNDED)).any():
+            advice = "so it may stand for several keys. Export the column again from its source, as text."
+            raise self._fault(name, rounded, f"is kept as a kind of number that can lose digits, {advice}")
+        return column.text.take(from_numpy(column.codes, ~self._absent(name)[column.codes]))
 
     def labels(self, name: str) -> Any:
-        """Classes as text, spelled alike from every format."""
+        """Classes as text. Unless the column is categorical, numbers are spelled alike from every format."""
         name, column = self._column(name)
-        self._require_present(name, self._absent(column))
-        if name not in self._categorical:
-            if column.numeric.any():
-                self._require_present(name, column.marker)
-                self._require_numbers(name, self._absent(column))
-            else:
-                self._require_one_spelling(name)
-        return self.categories(name)
+        self._require_present(name, self._absent(name))
+        self.refuse_errors(name)
+        if name in self._categorical:
+            return self.categories(name)
+        if not column.numeric.any():
+            self._require_one_spelling(name)
+            return self.categories(name)
+        self._require_present(name, column.marker)
+        self._require_numbers(name, self._absent(name))
+        return self._by_value(column, ask_file=True).take(from_numpy(column.codes))
 
     def numbers(self, name: str) -> Any:
         """float64, null where missing."""
         name, column = self._column(name)
-        absent = self._absent(column) | column.marker
+        absent = self._absent(name) | column.marker
+        self.refuse_errors(name, besides=column.marker)
         self._require_numbers(name, absent)
         values = column.stored
         if (written := ~absent & ~column.native).any():
@@ -143,41 +165,70 @@ class Cells:
         # Adding zero turns -0.0, which only some formats can hold, into 0.0.
         return from_numpy(values + 0.0, ~absent).take(from_numpy(column.codes))
 
-    def categories(self, name: str) -> Any:
-        """Text, spelled alike from every format, and null where missing."""
-        _, column = self._column(name)
-        return self._canonical(column, ask_file=True).take(
-            from_numpy(column.codes, ~self._absent(column)[column.codes])
-        )
+    def categories(
+        self, name: str, known: Collection[str] = (), respell: Callable[[str, bool], str] | None = None
+    ) -> Any:
+        """Text as written, so "3.10" is not "3.1", and null where missing.
+
+        Args:
+            known: Values that are categories even if they look like a spreadsheet's errors.
+            respell: From a value, and whether it is stored as a number, to its category. It may raise an InputError.
+        """
+        name, column = self._column(name)
+        text, present = _as_category(column.text), ~self._absent(name)
+        self.refuse_errors(name, besides=positions_in(text, known) >= 0)
+        if respell is not None:
+            values = text.to_pylist()
+            for code in np.flatnonzero(present).tolist():
+                try:
+                    values[code] = respell(values[code], bool(column.native[code]))
+                except InputError as error:
+                    raise self._fault(name, np.arange(len(values)) == code, str(error)) from None
+            text = strings(values)
+        return text.take(from_numpy(column.codes, present[column.codes]))
 
     def feature(self, name: str) -> Any:
         """Numbers or categories, whichever the column holds."""
         name, column = self._column(name)
-        present = ~self._absent(column)
+        present = ~self._absent(name)
         if name in self._categorical and present.any():
             return self.categories(name)
         present &= ~column.marker
         if not present.any() or column.numeric[present].any():
             return self.numbers(name)
-        # Dates and prices would otherwise each become a category.
+        self.refuse_errors(name)
+        # Dates, prices and ids would otherwise each become a category.
         if matches(column.text, _DATE)[present].all():
             advice = "Turn it into a number, such as an age in days, or list the column under categorical or drop."
             raise self._fault(name, present, f"is a date or time, which cannot be an input as it is. {advice}")
-        if matches(column.text, r"(?s).*\d.*")[present].all():
-            advice = f"{_WAYS_ON} If it names the row or its owner, give it as id or subject."
-            raise self._fault(name, present, f"is not a number, but every value in the column has digits. {advice}")
+        if matches(column.text, r"(?s).*\pN.*")[present].all():
+            if (quantity := present & matches(column.text, _QUANTITY)).sum() > present.sum() / 2:
+                raise self._fault(name, quantity, f"has digits, but is not a plain number. {_WAYS_ON}")
+            if present.sum() > max(_FEW_CODES, len(self) / 2):
+                advice = "If it names the row or its owner, give it as id or subject; else list it under categorical"
+                raise self._fault(name, present, f"is a code, and most rows have one of their own. {advice} or drop.")
         self._require_one_spelling(name)
         return self.categories(name)
 
-    def _refuse_second_header(self) -> None:
-        """Joined exports have one. Among columns of text, nothing else would catch it."""
-        same = np.full(len(self), len(self.names) > 1)
-        for name, column in self._columns.items():
-            if not same.any():
-                return
-            same &= (positions_in(column.text, [name]) >= 0)[column.codes]
-        if same.any():
-            raise InputError(f"{self.source}: {self.place(int(same.argmax()))} repeats the header. Remove it.")
+    def refuse_errors(self, name: str, besides: np.ndarray | None = None) -> None:
+        """Refuse a spreadsheet's errors, such as #REF!, unless they are listed as missing."""
+        name, column = self._column(name)
+        errors = column.error if besides is None else column.error & ~besides
+        if errors.any() and (errors := errors & ~self._absent(name)).any():
+            if column.cell(column.first(errors)) == UNSAVED:
+                advice = "Open the workbook in a spreadsheet and save it, or paste values over the formulas."
+                raise self._fault(name, errors, f"stands for a formula with no saved result. {advice}")
+            advice = "Mend the cell or, if the column is an input that has no value there, list it under missing."
+            raise self._fault(name, errors, f"is a spreadsheet's error, not a value. {advice}")
+
+    def _refuse_totals(self) -> None:
+        """With a numeric target and no keys, nothing else would catch a last row of sums."""
+        last = len(self) - 1
+        filled = [(name, each) for name, each in self._columns.items() if not each.empty[each.codes[last]]]
+        if last > 1 and len(filled) > 1 and all(each.numeric[each.codes[last]] for _, each in filled[1:]):
+            column = filled[0][1]
+            if re.fullmatch(_TOTAL, column.cell(last)) and (column.codes == column.codes[last]).sum() == 1:
+                raise InputError(f"{self.source}: {self.place(last)} holds totals, and is not a row. Remove it.")
 
     def _column(self, name: str) -> tuple[str, Column]:
         column = self._columns[name := self.find(name)]
@@ -188,21 +239,21 @@ class Cells:
             )
         return name, column
 
-    def _absent(self, column: Column) -> np.ndarray:
+    def _absent(self, name: str) -> np.ndarray:
+        column = self._columns[name]
         if not self._spelling.missing:
             return column.empty
-        # Both spellings, so that "-999" also finds -999.0.
-        words = [word.strip() for word in self._spelling.missing]
-        alike = self._canonical(Column.from_arrow(strings(words))).to_pylist()
-        text = self._canonical(column)
-        return column.empty | (positions_in(column.text, words) >= 0) | (positions_in(text, alike) >= 0)
+        words = Column.from_arrow(strings(self._spelling.missing))
+        absent = column.empty | (positions_in(column.text, words.text.to_pylist()) >= 0)
+        # By value too, so that "-999" also finds -999.0. But among codes, "3.1" does not find "3.10".
+        alike = positions_in(self._by_value(column), self._by_value(words).to_pylist()) >= 0
+        if name in self._categorical:
+            alike &= column.native | ~matches(column.text, r".*[.,]0*[1-9].*")
+        return absent | alike
 
-    def _canonical(self, column: Column, *, ask_file: bool = False) -> Any:
+    def _by_value(self, column: Column, *, ask_file: bool = False) -> Any:
         """One spelling for each number and truth value. It goes value by value, so that two files agree."""
-        pc = pyarrow("compute")
-        text = column.text
-        if (truth := matches(text, "(?i)true|false")).any():
-            text = pc.if_else(from_numpy(truth), pc.ascii_lower(text), text)
+        pc, text = pyarrow("compute"), _as_category(column.text)
         if not column.numeric.any():
             return text
         chosen = matches(text, _SPELLED_NUMBER)
@@ -221,7 +272,7 @@ class Cells:
         for name, column in self._columns.items():
             if name in self._categorical or not (column.numeric & ~column.native).any():
                 continue
-            present = ~(column.marker | self._absent(column))
+            present = ~(column.marker | self._absent(name))
             if column.numeric[present].all():
                 for mark, other in OTHER_MARK.items():
                     if (proof := present & column.fits(mark) & ~column.fits(other)).any():
@@ -249,13 +300,20 @@ class Cells:
         if (wrong := written & ~column.fits(mark)).any():
             advice = f'If {other!r} is the decimal mark, set decimal to "{other}". {_WAYS_ON}'
             raise self._fault(name, wrong, f"is not a number with the decimal mark {mark!r}. {advice}")
-        if given is None and holding[other].any() and column.fits(other)[written].all():
-            raise self._fault(
-                name,
-                holding[other],
-                f"is ambiguous: {other!r} may group thousands, or be the decimal mark. "
-                f'If it groups thousands, set decimal to "{mark}"; if not, to "{other}".',
-            )
+        if given is None and column.fits(other)[written].all():
+            # Each value reads two ways. The file is believed if an earlier one agrees, or if nothing speaks against it.
+            proved, earlier = bool(self._proofs), self._earlier_marks
+            doubted = other in earlier and not (proved and mark in earlier)
+            if doubted or (holding[other].any() and earlier != [mark]):
+                written_mark = other if holding[other].any() else mark
+                raise self._fault(
+                    name,
+                    holding[written_mark],
+                    f"is ambiguous: {written_mark!r} may group thousands, or be the decimal mark. If it groups "
+                    f'thousands, set decimal to "{OTHER_MARK[written_mark]}"; if not, to "{written_mark}".',
+                )
+        if self._proofs:
+            self.decimal = mark
         return mark
 
     def _require_present(self, name: str, absent: np.ndarray) -> None:
@@ -273,16 +331,15 @@ class Cells:
 
     def _require_one_spelling(self, name: str) -> None:
         pc, column = pyarrow("compute"), self._columns[name]
-        text = self._canonical(column)
-        fold = pc.utf8_lower(pc.utf8_upper(pc.utf8_normalize(text, "NFKC")))
+        text = _as_category(column.text)
         spellings, groups = (
             to_numpy(pc.dictionary_encode(each).indices, np.int32)
-            for each in (text, pc.replace_substring_regex(fold, r"\s+", " "))
+            for each in (text, pc.replace_substring_regex(all_folded(text), r"([^.])\.$", r"\1"))
         )
-        present = np.flatnonzero(~self._absent(column))
+        present = np.flatnonzero(~self._absent(name))
         earliest = np.zeros(len(groups), np.intp)
         earliest[groups[present[::-1]]] = present[::-1]
-        twins = (spellings != spellings[earliest[groups]]) & ~self._absent(column)
+        twins = (spellings != spellings[earliest[groups]]) & ~self._absent(name)
         if twins.any():
             original = column.first(np.arange(len(groups)) == earliest[groups[column.codes[column.first(twins)]]])
             raise self._fault(
@@ -300,3 +357,10 @@ class Cells:
 
     def _fault(self, name: str, chosen: np.ndarray, problem: str) -> InputError:
         return InputError(f"{self.source}: {self._cell(name, chosen)} {problem}")
+
+
+def _as_category(text: Any) -> Any:
+    """In one Unicode form, and with one spelling of each truth value."""
+    text = replaced(text, matches(text, "(?i)true|false"), str.lower)
+    plain = to_numpy(pyarrow("compute").string_is_ascii(text), bool)
+    return replaced(text, ~plain, partial(unicodedata.normalize, "NFC"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.text import suggestion
 from jaxunlearn.tables.arrow import positions_in, pyarrow, to_numpy
+from jaxunlearn.tables.categories import Categories
 
 MOST_CATEGORIES = 1_000
 MOST_VALUES = 2**30
@@ -49,6 +51,12 @@ class Encoder:
             positions[name] = range(end, end := end + (1 if name in scales else len(categories.get(name, ()))))
         return cls(scales, categories, positions)
 
+    def without(self, names: Iterable[str]) -> "Encoder":
+        """As if those text columns had no values."""
+        emptied = set(names)
+        kept = {name: values for name, values in self.categories.items() if name not in emptied}
+        return self._laid_out(list(self.positions), self.scales, kept)
+
     @property
     def width(self) -> int:
         return sum(map(len, self.positions.values()))
@@ -83,7 +91,7 @@ class Encoder:
 
     def _entries(self, features: Any, name: str) -> tuple[Any, np.ndarray]:
         """The one position that a column may fill in each row, and the value there."""
-        if name not in features.column_names:
+        if features.schema.get_field_index(name) < 0:
             raise InputError(f"The table has no column {name!r}. {suggestion(name, features.column_names)}")
         start = self.positions[name].start
         if name in self.scales:
@@ -125,6 +133,10 @@ class Encoder:
                 raise InputError(f'Column {name!r} holds numbers, not {value!r}. Give a number, or "" to erase it.')
             return self._standardised(name, np.array([value], np.float64))
         known, text = self.categories[name], value if isinstance(value, str) else str(value).removesuffix(".0")
+        try:
+            text = Categories(known, by_value=False).same(text, stored=not isinstance(value, str)) or text
+        except InputError as error:
+            raise InputError(f"{value!r} for column {name!r} {error}") from None
         if text not in known:
             hint = suggestion(text, known)
             raise InputError(f'No training row has {text!r} in column {name!r}. {hint} To erase it, use "".')

@@ -1,72 +1,108 @@
-"""Tables whose columns come with names and types: Parquet, pyarrow, pandas and mappings."""
+"""Tables in memory, whose columns come with names and types: pyarrow, pandas and mappings."""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import pyarrow
+from jaxunlearn.tables.arrow import from_numpy, pyarrow, to_numpy
 from jaxunlearn.tables.columns import Column
+from jaxunlearn.tables.grid import Grid
 
-SUFFIXES = (".parquet", ".pq", ".parq")
+_WHERE = "The table"
+# A name of None is that of an index that has none.
+_Named = list[tuple[Any, Column]]
 
 
-def read_frame(source: Any, where: str) -> tuple[list[str], list[Column]]:
+def read_frame(source: Any) -> Grid:
     pa = pyarrow()
-    if isinstance(source, Path):
-        source = _read_parquet(source)
     if isinstance(source, pa.Table | pa.RecordBatch):
-        # pandas saves the row numbers of a filtered frame under such a name. They are not data.
-        pairs = zip(source.schema.names, source.columns, strict=True)
-        named = [(name, values) for name, values in pairs if not re.fullmatch(r"__index_level_\d+__", name)]
-    elif isinstance(source, Mapping):
-        named = list(source.items())
-    elif hasattr(source, "iloc") and hasattr(source, "columns"):
-        levels = [name for name in source.index.names if name is not None and name not in source.columns]
-        named = [*((name, source.index.get_level_values(name)) for name in levels), *source.items()]
-    else:
+        limits.require_shape(_WHERE, source.num_rows, source.num_columns)
+        return arrow_grid(_WHERE, source.schema, list(map(arrow_column, source.schema, source.columns)))
+    if not isinstance(source, Mapping) and not (hasattr(source, "iloc") and hasattr(source, "columns")):
         raise InputError(
             "A table is a path, a pyarrow Table, a pandas DataFrame or a mapping of names to columns, "
             f"not {type(source).__name__}."
         )
+    named = [(str(name), values) for name, values in source.items()]
+    _require_rectangle(named)
+    if indexes := [(name, values.index) for name, values in named if hasattr(values, "iloc")]:
+        first, index = indexes[0]
+        if other := next((name for name, each in indexes if not each.equals(index)), None):
+            raise InputError(
+                f"{_WHERE}: the columns {first!r} and {other!r} have different indexes, so their rows could be paired "
+                "by label or by position. Make a DataFrame of them, or pass their values."
+            )
+        taken = dict(named)
+        levels = [(None if name in taken else name, index.get_level_values(at)) for at, name in enumerate(index.names)]
+        named = levels + named
+    return _grid(_WHERE, [(name, _column(name, values)) for name, values in named])
+
+
+def arrow_column(field: Any, values: Any) -> Column:
+    # pyarrow hands over the bare storage of an extension type that nobody has registered.
+    if (extension := (field.metadata or {}).get(b"ARROW:extension:name")) and extension != b"arrow.uuid":
+        return Column.opaque(to_numpy(values.is_valid(), bool), extension.decode(errors="replace"))
+    return Column.from_arrow(values)
+
+
+def arrow_grid(where: str, schema: Any, columns: Sequence[Column]) -> Grid:
+    names = [None if re.fullmatch(r"__index_level_\d+__", name) else name for name in schema.names]
+    named: _Named = list(zip(names, columns, strict=True))
+    try:
+        # pandas keeps an evenly spaced index, such as the ids 1 to 40, only here.
+        for index in (schema.pandas_metadata or {}).get("index_columns", ()) if named else ():
+            if isinstance(index, dict):
+                labels = range(index["start"], index["stop"], index["step"])
+                if len(labels) == len(columns[0].codes):
+                    values = from_numpy(np.arange(labels.start, labels.stop, labels.step))
+                    named.insert(0, (None if index["name"] in names else index["name"], Column.from_arrow(values)))
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(f"{where} has pandas metadata that cannot be read: {error!r}. Save it again.") from error
+    return _grid(where, named)
+
+
+def _grid(where: str, named: _Named) -> Grid:
+    index = next((column for name, column in named if name is None), None)
+    if not (named := [(str(name).strip(), column) for name, column in named if name is not None]):
+        raise InputError(f"{where} is empty.")
+    header, columns = zip(*named, strict=True)
+    return Grid(where, header, columns, np.arange(len(columns[0].codes)) + 1, index)
+
+
+def _require_rectangle(named: list[tuple[str, Any]]) -> None:
     for name, values in named:
         if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
-            raise InputError(f"{where}: column {name!r} must be a list or array, not {type(values).__name__}.")
+            raise InputError(f"{_WHERE}: column {name!r} must be a list or array, not {type(values).__name__}.")
         if getattr(values, "ndim", 1) != 1:
-            raise InputError(f"{where}: column {name!r} must have one dimension, not the shape {values.shape}.")
+            raise InputError(f"{_WHERE}: column {name!r} must have one dimension, not the shape {values.shape}.")
         if len(values) != len(named[0][1]):
             raise InputError(
-                f"{where}: column {name!r} has {len(values):,} values, but {named[0][0]!r} has {len(named[0][1]):,}."
+                f"{_WHERE}: column {name!r} has {len(values):,} values, but {named[0][0]!r} has {len(named[0][1]):,}."
             )
-    if not named:
-        raise InputError(f"{where} is empty.")
-    limits.require_shape(where, len(named[0][1]), len(named))
-    return [str(name).strip() for name, _ in named], [_column(values) for _, values in named]
+    limits.require_shape(_WHERE, len(named[0][1]) if named else 0, len(named))
 
 
-def _read_parquet(path: Path) -> Any:
-    limits.require_file(path, limits.MOST_BYTES)
+def _column(name: str | None, values: Any) -> Column:
     try:
-        with pyarrow("parquet").ParquetFile(path) as file:
-            metadata = file.metadata
-            limits.require_shape(str(path), metadata.num_rows, metadata.num_columns)
-            unpacked = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
-            limits.require_within(str(path), unpacked, limits.MOST_BYTES, "bytes when unpacked")
-            return file.read()
-    except (pyarrow().ArrowException, OSError) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {error}") from error
-
-
-def _column(values: Any) -> Column:
-    pa = pyarrow()
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return Column.from_arrow(values)
-    try:
-        return Column.from_arrow(pa.array(values, from_pandas=True))
-    except (pa.ArrowException, OverflowError):  # a mix of types, such as numbers and "?"
+        if (array := _as_arrow(values)) is not None:
+            return Column.from_arrow(array)
         cells = values.to_numpy(dtype=object, na_value=None) if hasattr(values, "isna") else values
         return Column.from_objects([cell if np.iterable(cell) is False else str(cell) for cell in cells])
+    except UnicodeEncodeError as error:
+        raise InputError(f"{_WHERE}: column {name!r} has half of a character, which is not valid text.") from error
+
+
+def _as_arrow(values: Any) -> Any:
+    """None for a mix of types, such as numbers and "?", and for periods and intervals, which only pandas can spell."""
+    pa = pyarrow()
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    try:
+        array = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return None
+    return None if isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType) else array

@@ -1,10 +1,11 @@
 """Column names: matching them as people type them, and finding the line that holds them."""
 
-import unicodedata
+import difflib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.keys import folded
 from jaxunlearn.core.text import suggestion
 
 HEADER_WITHIN = 50
@@ -30,46 +31,65 @@ class Line(NamedTuple):
         return [field for field in self.fields if field]
 
 
-def folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+def plain_name(name: str) -> str:
+    return folded(name.replace("_", " "))
 
 
-def candidates(name: str, names: Iterable[str]) -> list[str]:
-    """The exact match if there is one, else all that differ only in case and spacing."""
-    names, wanted = list(names), folded(name)
-    exact = [each for each in (name, name.strip()) if each in names]
-    return exact[:1] or [each for each in names if folded(each) == wanted]
+class Names:
+    """Finds names as people type them, each in constant time. `where` says whose they are, to begin a message."""
 
+    def __init__(self, names: Iterable[str], where: str) -> None:
+        self._exact, self._where = dict.fromkeys(names), where
+        self._alike: dict[str, list[str]] = {}
+        for name in self._exact:
+            self._alike.setdefault(plain_name(name), []).append(name)
 
-def find_name(name: str, names: Iterable[str], where: str) -> str:
-    """The one of `names` that `name` means. `where` says whose names they are, to begin a message."""
-    names = list(names)
-    found = candidates(name, names)
-    if not found:
-        raise InputError(f"{where} has no column {name!r}. {suggestion(name, names)}")
-    if len(found) > 1:
-        raise InputError(f"{where} has the columns {listed(found)}, so {name!r} is ambiguous. Spell one exactly.")
-    return found[0]
+    def candidates(self, name: str) -> list[str]:
+        """The exact match if there is one, else all that differ only in case and spacing."""
+        exact = [each for each in (name, name.strip()) if each in self._exact]
+        return exact[:1] or self._alike.get(plain_name(name), [])
+
+    def find(self, name: str) -> str:
+        found = self.candidates(name)
+        if not found:
+            raise InputError(f"{self._where} has no column {name!r}. {suggestion(name, self._exact)}")
+        if len(found) > 1:
+            raise InputError(
+                f"{self._where} has the columns {listed(found)}, so {name!r} is ambiguous. Spell one exactly."
+            )
+        return found[0]
 
 
 def best_header(lines: Sequence[Line], expect: Sequence[str]) -> Line | None:
     """The first line with the most expected names. A lone name gives way to a line of several, as a title would."""
-    wanted = set(map(folded, expect))
+    wanted = set(map(plain_name, expect))
 
     def merit(line: Line) -> tuple[int, bool, int, int]:
-        return len(wanted.intersection(map(folded, line.filled))), len(line.filled) > 1, -line.row, len(line.fields)
+        return len(wanted.intersection(map(plain_name, line.filled))), len(line.filled) > 1, -line.row, len(line.fields)
 
     best = max(lines, key=merit, default=None)
     return best if best is not None and merit(best)[0] else None
 
 
-def no_header(source: str, lines: Sequence[Line], expect: Sequence[str]) -> InputError:
-    widest = max((line.filled for line in lines), key=len)
+def no_header(source: str, lines: Sequence[Line], expect: Sequence[str], *, private: bool) -> InputError:
+    fields = [field[:80] for field in max((line.filled for line in lines), key=len)]
+    hint = near_miss(expect[0], fields) if private else f" {suggestion(expect[0], fields)}"
     return InputError(
-        f"{source}: no header in the first {HEADER_WITHIN} rows has {'any of ' * (len(expect) > 1)}{listed(expect)}. "
-        f"{suggestion(expect[0], [field[:80] for field in widest])} Columns are separated by commas, semicolons, "
-        "tabs or bars. If there is no header, give the names under columns."
+        f"{source} has no header with {'any of ' * (len(expect) > 1)}{listed(expect)} in its first {HEADER_WITHIN} "
+        f"rows.{hint} Columns are separated by commas, semicolons, tabs or bars. "
+        + (
+            "Add a header, or name another column."
+            if private
+            else "If there is no header, give the names under columns."
+        )
     )
+
+
+def near_miss(name: str, names: Iterable[str]) -> str:
+    """A hint that quotes nothing else: in a file of secrets with no header, the supposed names are the secrets."""
+    by_plain = {plain_name(each): each for each in names}
+    near = difflib.get_close_matches(plain_name(name), by_plain, n=1, cutoff=0.7)
+    return f" Did you mean {by_plain[near[0]]!r}?" if near else ""
 
 
 def given_header(source: str, lines: Sequence[Line], names: Sequence[str]) -> Line:
@@ -79,6 +99,6 @@ def given_header(source: str, lines: Sequence[Line], names: Sequence[str]) -> Li
     line = max(fitting or first, key=lambda each: len(each.fields))
     if not fitting:
         raise InputError(f"{source}: columns has {len(names)} names, but row {line.row} has {len(line.fields)} fields.")
-    if set(map(folded, line.filled)) & set(map(folded, names)):
+    if set(map(plain_name, line.filled)) & set(map(plain_name, names)):
         raise InputError(f"{source}: row {line.row} looks like a header. columns is for files without one: omit it.")
     return Line(line.row - 1, [name.strip() for name in names], line.separator)

@@ -4,26 +4,51 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.tables import frames, workbooks
+from jaxunlearn.tables import limits, parquet, workbooks
 from jaxunlearn.tables.cells import Cells, Spelling
 from jaxunlearn.tables.delimited import UNSPLIT, Delimited
-from jaxunlearn.tables.headers import Line, best_header, find_name, given_header, no_header
+from jaxunlearn.tables.frames import read_frame
+from jaxunlearn.tables.grid import Grid
+from jaxunlearn.tables.headers import Line, best_header, given_header, no_header
+from jaxunlearn.tables.titles import Likeness, titles_above
 from jaxunlearn.tables.workbooks import Sheet
 
-__all__ = ["Cells", "Spelling", "find_name", "read_keys", "read_table"]
+__all__ = ["Cells", "KeyList", "Spelling", "read_grid", "read_keys", "read_table"]
 
 log = logging.getLogger(__name__)
 
 _PLAIN = Spelling()
 
 
+class KeyList(NamedTuple):
+    """
+    Attributes:
+        column: The name in its header, if it has one.
+        titles: The cells above the header. Only whoever knows the keys can be sure that none is one.
+    """
+
+    column: str | None
+    keys: list[str]
+    titles: list[str]
+
+
 def read_table(source: Any, *, expect: Sequence[str], spelling: Spelling = _PLAIN) -> Cells:
-    """Read a table.
+    """Read the rows of a table that are not empty. The arguments are those of `read_grid`."""
+    return Cells(read_grid(source, expect=expect, spelling=spelling), spelling)
+
+
+def read_grid(
+    source: Any,
+    *,
+    expect: Sequence[str],
+    spelling: Spelling = _PLAIN,
+    prose: bool = False,
+    most_bytes: int | None = None,
+) -> Grid:
+    """Read a table. Every line with a value is read, or is plainly a title, or is named in an error.
 
     Args:
         source: A pyarrow Table, a pandas DataFrame, a mapping of names to columns, or a path. A path that does not
@@ -31,49 +56,58 @@ def read_table(source: Any, *, expect: Sequence[str], spelling: Spelling = _PLAI
         expect: Names that the header may have. In a text file or a sheet, the header is the line with the most of
             them, which settles the separator and passes over any title.
         spelling: What the file cannot say for itself.
+        prose: Whether the cells are texts, which are kept as they are written, and which no error may quote.
+        most_bytes: A lower limit than the usual one, on the file and on its text once unpacked.
     """
     if isinstance(source, str | os.PathLike):
         source = Path(source)
     suffix = source.suffix.lower() if isinstance(source, Path) else None
-    where = "The table" if suffix is None else str(source)
+    where, most_bytes = "The table" if suffix is None else str(source), most_bytes or limits.MOST_BYTES
     if spelling.sheet is not None and suffix not in workbooks.SUFFIXES:
         raise InputError(f"{where} is not a workbook, so it has no sheet {spelling.sheet!r}. Omit sheet.")
-    if suffix is None or suffix in frames.SUFFIXES:
+    if suffix is None or suffix in parquet.SUFFIXES:
         if spelling.columns is not None:
             raise InputError(f"{where} names its own columns. columns is for files without a header: omit it.")
-        names, columns = frames.read_frame(source, where)
-        return Cells(where, names, columns, np.arange(len(columns[0].codes)) + 1, spelling)
-    pages = _pages(source, spelling.sheet)
-    if spelling.columns is not None:
-        page = _only(source, pages, "that are not empty", "Choose one with sheet.")
-        return _cells(page, given_header(page.source, page.top, spelling.columns), spelling)
-    headers = {page: header for page in pages if (header := best_header(page.top, expect))}
-    if not headers:
-        raise no_header(where, [line for page in pages for line in page.top], expect)
-    page = _only(source, list(headers), "with a matching header", "Choose one with sheet.")
-    return _cells(page, headers[page], spelling)
+        grid = read_frame(source) if suffix is None else parquet.read_parquet(source, most_bytes)
+    else:
+        pages = _pages(source, spelling, most_bytes, prose=prose)
+        if spelling.columns is not None:
+            page = _only(source, pages, "that are not empty", "Choose one with sheet.")
+            header = given_header(page.source, page.top, spelling.columns)
+        else:
+            if not (headers := {page: header for page in pages if (header := best_header(page.top, expect))}):
+                raise no_header(where, [line for page in pages for line in page.top], expect, private=prose)
+            advice = "Save one as a file of its own." if prose else "Choose one with sheet."
+            header = headers[page := _only(source, list(headers), "with a matching header", advice)]
+        grid = _grid(page, header, [each for each in pages if each is not page], prose=prose)
+    limits.require_bytes(where, sum(column.size for column in grid.columns.values()), most_bytes)
+    return grid
 
 
-def read_keys(path: str | os.PathLike[str], names: Sequence[str]) -> tuple[str | None, list[str]]:
-    """Read one key a line, or a table whose header has one of `names`. Returns that name, if any, and the keys.
-
-    A line that may be a title or a header but is not clearly one is kept: an unknown key gets noticed, and a person
-    who was passed over does not.
-    """
+def read_keys(path: str | os.PathLike[str], names: Sequence[str], encoding: str | None = None) -> KeyList:
+    """Read one key a line, or a table whose header has one of `names`."""
     path = Path(path)
-    if path.suffix.lower() in frames.SUFFIXES:
-        return _key_column(read_table(path, expect=names), names)
-    page = _only(path, _pages(path, None), "that are not empty", "Save the list as a file of its own.")
-    header = best_header(page.top, names)
-    if header is None or (len(header.filled) == 1 and header.row > page.top[0].row):
-        return None, _bare_keys(page, names)
-    name, keys = _key_column(_cells(page, header, _PLAIN), names)
-    return name, _keys_above(page, header, keys) + keys
+    if path.suffix.lower() in parquet.SUFFIXES:
+        return _key_column(read_grid(path, expect=names), names)
+    pages = _pages(path, Spelling(encoding=encoding), limits.MOST_BYTES)
+    page = _only(path, pages, "that are not empty", "Save the list as a file of its own.")
+    if (header := best_header(page.top, names)) is not None:
+        return _key_column(_grid(page, header), names)
+    first = page.top[0]
+    if isinstance(page, Sheet) and len(first.fields) > 1:
+        raise InputError(
+            f"{page.source} has several columns, and no header with one of {listed(names)}. "
+            "Name the column of keys, or remove the others."
+        )
+    return _key_column(_grid(page, Line(first.row - 1, ["key"], UNSPLIT)), ["key"])._replace(column=None)
 
 
-def _pages(path: Path, sheet: str | None) -> list[Delimited | Sheet]:
-    is_workbook = path.suffix.lower() in workbooks.SUFFIXES
-    pages: Sequence[Delimited | Sheet] = workbooks.read_sheets(path, sheet) if is_workbook else [Delimited(path)]
+def _pages(path: Path, spelling: Spelling, most_bytes: int, *, prose: bool = False) -> list[Delimited | Sheet]:
+    pages: Sequence[Delimited | Sheet]
+    if path.suffix.lower() in workbooks.SUFFIXES:
+        pages = workbooks.read_sheets(path, spelling.sheet)
+    else:
+        pages = [Delimited(path, spelling.encoding, most_bytes, prose=prose)]
     if filled := [page for page in pages if page.top]:
         return filled
     raise InputError(f"{pages[0].source if len(pages) == 1 else path} is empty.")
@@ -86,12 +120,25 @@ def _only(path: Path, pages: Sequence[Delimited | Sheet], which: str, advice: st
     return pages[0]
 
 
-def _cells(page: Delimited | Sheet, header: Line, spelling: Spelling) -> Cells:
-    # Spreadsheets write semicolons where the comma is the decimal mark.
-    return Cells(page.source, header.fields, *page.below(header), spelling, "," if header.separator == ";" else ".")
+def _grid(
+    page: Delimited | Sheet, header: Line, others: Sequence[Delimited | Sheet] = (), *, prose: bool = False
+) -> Grid:
+    columns, rows = page.below(header)
+    titles = titles_above(page.source, page.top, header, columns, prose=prose)
+    likeness = Likeness(header, columns)
+    for other in others:
+        if line := next((line for line in other.top if prose or likeness.is_row(line)), None):
+            raise InputError(
+                f"{other.source} has no header, but its row {line.row} may belong to the table in {page.source}. "
+                "Move its rows there or, if it holds something else, remove it or choose the other with sheet."
+            )
+    if titles:
+        log.info("%s: the header is in row %d, and what is above it is read as a title.", page.source, header.row)
+    return Grid(page.source, header.fields, columns, rows, None, header.separator, titles)
 
 
-def _key_column(cells: Cells, names: Sequence[str]) -> tuple[str, list[str]]:
+def _key_column(grid: Grid, names: Sequence[str]) -> KeyList:
+    cells = Cells(grid, _PLAIN)
     found = {cells.find(name): name for name in reversed(names) if cells.has(name)}
     if not found:
         raise InputError(f"{cells.source} has none of the columns {listed(names)}, only {listed(cells.names, 15)}.")
@@ -101,35 +148,4 @@ def _key_column(cells: Cells, names: Sequence[str]) -> tuple[str, list[str]]:
             "what to erase. Keep one of these columns."
         )
     ((column, name),) = found.items()
-    return name, cells.keys(column).to_pylist()
-
-
-def _bare_keys(page: Delimited | Sheet, names: Sequence[str]) -> list[str]:
-    first = page.top[0]
-    if isinstance(page, Sheet) and len(first.fields) > 1:
-        raise InputError(
-            f"{page.source} has several columns, and no header with one of {listed(names)}. "
-            "Name the column of keys, or remove the others."
-        )
-    return _cells(page, Line(first.row - 1, ["key"], UNSPLIT), _PLAIN).keys("key").to_pylist()
-
-
-def _keys_above(page: Delimited | Sheet, header: Line, keys: list[str]) -> list[str]:
-    """The lines above a header that could be keys. A title is clearly one if it has spaces and no key does."""
-    # A line's split at the header's separator comes after its unsplit reading, and replaces it.
-    above = {
-        line.row: line for line in page.top if line.row < header.row and line.separator in (UNSPLIT, header.separator)
-    }
-    spaced = any(" " in key for key in keys)
-    doubtful = [line for line in above.values() if spaced or not any(" " in field for field in line.filled)]
-    for line in doubtful:
-        if len(line.filled) > 1:
-            raise InputError(
-                f"{page.source}: row {line.row} is above the header in row {header.row}, but may name someone. "
-                "Move it under the header or, if it is a title, remove it."
-            )
-    if titles := [line.filled[0] for line in above.values() if line not in doubtful]:
-        log.warning(
-            "%s: these lines above the header are read as a title, not as names: %s", page.source, listed(titles)
-        )
-    return [line.filled[0] for line in doubtful if not line.filled[0].startswith("sep=")]
+    return KeyList(name, cells.keys(column).to_pylist(), [cell for line in grid.titles for cell in line.filled])

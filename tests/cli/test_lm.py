@@ -111,6 +111,8 @@ def memorised(model, data):
         ({"forget.csv": "id,text\n1,Quill\n2,\n"}, [], "empty text at line 3"),
         ({"forget.csv": "id,text\n1,Quill\n1,Quill too\n"}, [], "same id at line 2 and line 3"),
         ({}, ["--column", "body"], "no header with 'body'"),
+        ({"forget.csv": "1,Quill\nid,text\n2,Quill too\n"}, [], "line 1 above it may be data"),
+        ({}, ["--encoding", "rot13"], "not a text encoding"),
         ({}, ["--out", "model"], "model's own folder"),
         ({}, ["--out", "out/../model/new"], "model's own folder"),
         ({}, ["--out", "."], "never overwritten"),

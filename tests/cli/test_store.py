@@ -1,8 +1,10 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +74,42 @@ def test_exit_statuses(run, store, tmp_path):
     )
     weights.write_bytes(weights.read_bytes()[:-1] + bytes([weights.read_bytes()[-1] ^ 1]))
     assert str(weights) in run("verify", store, status=1).err
+
+
+def test_what_is_doubtful_is_refused_until_a_flag_settles_it(run, store, tmp_path):
+    (fix := tmp_path / "fix.csv").write_text("loan,age,income,city\n001,33,,Köln\n", encoding="cp1252")
+    assert "set encoding" in run("correct", store, fix, status=2).err
+    assert "--blanks keep" in run("correct", store, fix, "--encoding", "cp1252", status=2).err
+    for trial in (["--dry-run"], []):
+        run("correct", store, fix, "--encoding", "cp1252", "--blanks", "keep", "--request-id", "R", *trial)
+        assert "--leave-similar" in run("forget", store, "--subjects", "c-7", *trial, status=2).err
+    assert (
+        "another request" in run("forget", store, "--subjects", "C-7", "--request-id", "R", "--dry-run", status=2).err
+    )
+    run("forget", store, "--subjects", "c-7", "C-8", "--leave-similar", "--skip-unknown")
+    assert [each["rows_left"] for each in json.loads(run("log", store, "--json").out)] == [120, 120, 118]
+
+
+@pytest.mark.parametrize(
+    "sizes", [["--shards", 10**9], ["--slices", 10**9], ["--epochs", 10**9], ["--shards", 1000, "--slices", 100]]
+)
+def test_sizes_past_their_limits_are_refused(sizes, run, table, tmp_path):
+    assert (
+        "over the limit" in run("fit", table, "--store", tmp_path / "s", *FIT, "--model", "sisa", *sizes, status=2).err
+    )
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
+def test_an_erasure_succeeds_in_an_ascii_locale_and_with_nowhere_to_print(redirection, run, tmp_path):
+    if not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    table = write(tmp_path / "t.csv", [ROWS[0] | {"customer": "Zoë"}, *ROWS[1:]])
+    run("fit", table, "--store", store := tmp_path / "störe", *FIT)
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", sys.executable, "-m", "jaxunlearn", "forget", store]
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([*command, "--subjects", "Zoë"], env=os.environ | locale, capture_output=True, text=True)
+    assert (done.returncode, "forget: rows 1" in done.stderr) == (0, True), done.stderr
+    run("log", store, "--subject", "Zoë")
 
 
 def semicolons(text):

@@ -5,8 +5,9 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn import lm
-from jaxunlearn.lm import passages, records
+from jaxunlearn.lm import passages
 from jaxunlearn.lm.passages import Passage, read_passages
+from jaxunlearn.tables import records
 
 TEXTS = ["Zoë, of Leeds", 'She said "no".\nThen left.']
 
@@ -40,6 +41,26 @@ def test_every_format_gives_the_same_texts(file, name, content):
     assert lm.read_texts(file(name, content)) == TEXTS
 
 
+def test_prose_that_has_a_comma_in_each_line_is_one_text(file):
+    texts = ["Dear Ann\nthanks, Bo", "It was\nworth 1,000", "\n" + "and so,\nno,"]
+    rows = "".join(f'{at},"{text}"\n' for at, text in enumerate(texts))
+    assert lm.read_texts(file("a.csv", f"id,text\n{rows}")) == texts
+
+
+def test_a_workbook_and_parquet_hold_texts_too(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"id": [7, 8], "text": [" Zoë", TEXTS[1]], "n": [[1], [2]]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_excel(tmp_path / "a.xlsx")
+    for name, first in (("a.parquet", 1), ("a.xlsx", 2)):
+        expected = [(f"row {first}", " Zoë", "", "7"), (f"row {first + 1}", TEXTS[1], "", "8")]
+        assert read_passages(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.txt", "Zoë"), ("a.csv", "text\nZoë"), ("a.json", '["Zoë"]')])
+def test_an_encoding_is_taken_as_it_is_given(file, name, content):
+    assert lm.read_texts(file(name, content.encode("utf-16")), encoding="utf-16") == ["Zoë"]
+
+
 def test_a_plain_file_is_split_as_asked(file):
     path = file("a.txt", "one\n two\u2028more\n\nthree\n")
     assert read_passages(path) == [Passage("line 1", "one\n two\u2028more"), Passage("line 4", "three")]
@@ -63,14 +84,25 @@ def test_cells_are_kept_as_they_are_written(file):
     [
         ("a.csv", 'id,text\n1,"secret\nsecret"\n2, \n3,secret\n4,\n', "empty text at line 4, line 6"),
         ("a.csv", 'text\nsecret\n""\nsecret\n', "empty text at line 3"),
-        ("a.csv", "id,text\n1,secret, secret\n", "line 2: 3 fields"),
-        ("a.csv", "text,id\nsecret\n", "line 2: 1 field"),
-        ("a.csv", 'text\nsecret\n"secret\nsecret\n', "line 3: this is not valid CSV"),
+        ("a.csv", "id,text\n1,secret, secret\n", "line 2 has 3 fields"),
+        ("a.csv", "text,id\nsecret\n", "line 2 has 1 of the 2"),
+        ("a.csv", 'text\nsecret\n"secret\nsecret\n', "line 3 has a quote"),
         ("a.csv", "secret,secret\nsecret,secret\n", "no header with 'text'"),
         ("a.csv", "texts\nsecret\n", "Did you mean 'texts'"),
-        ("a.csv", "text,text\nsecret,secret\n", "same name"),
+        ("a.csv", "text,text\nsecret,secret\n", "are repeated"),
         ("a.csv", "text,Text\nsecret,secret\n", "2 columns are named"),
         ("a.csv", "text\n", "holds no texts"),
+        ("a.csv", "secret one\nsecret two\ntext\nsecret three\n", "lines 1, 2 above it may be data"),
+        ("a.csv", "The secret\n\ntext\nsecret\n", "line 1 above it may be data"),
+        ("a.csv", "1,secret\n\nid,text\n2,secret\n", "line 1 above"),
+        ("a.csv", "The secret is 4.\n\nid,text\n2,secret\n", "line 1 above"),
+        ("a.csv", "A secret\nid,text\n2,secret\n", "line 1 above"),
+        ("a.csv", 'id,text\n1,"secret\n2, secret\n3,secret 5"\n4,secret\n', "line 2 and one in line 4"),
+        ("a.csv", "id,text\n1,secret\n2,#REF!\n", "line 3: 'text' holds a spreadsheet's error"),
+        ("a.json", '{"text": "secret", "rows": [{"text": "secret"}]}', "more than one level"),
+        ("a.json", '{"rows": ["secret"], "more": {"text": "secret"}}', "more than one level"),
+        pytest.param("a.jsonl", '{"text": "secret", "a": ' + "[" * 200 + "]" * 200 + "}", "100 levels", id="nested"),
+        pytest.param("a.json", "[" + "[]," * 3_000_000 + "0]", "values, over the limit", id="many"),
         ("a.jsonl", '{"text": "secret"}\n\n{"text": null}', "empty text at line 3"),
         ("a.jsonl", '{"text": "secret"}\n{"text": "secret', "line 2, column 10"),
         ("a.jsonl", '{"secret": "secret"}', "line 1: there is no 'text'"),
@@ -79,7 +111,7 @@ def test_cells_are_kept_as_they_are_written(file):
         ("a.jsonl", '{"text": "secret \\ud83d"}', "half of a character"),
         ("a.json", '["secret", ""]', "empty text at record 2"),
         ("a.json", '{"text": ["secret"], "id": [1, 2]}', "same rows"),
-        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param("a.json", "[" * 100_000, "limit of 100 levels", id="deep"),
         ("a.txt", " \n", "holds no texts"),
         ("a.txt", "secret é".encode("cp1252"), "not UTF-8"),
     ],

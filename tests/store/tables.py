@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import jaxunlearn as ju
+from jaxunlearn.core import atomic
 
 ODD = {"customer": "Zebulon-Quist", "city": "Ultima-Thule", "income": "987654321.125"}
 ROLES = {"id": "loan", "subject": "customer"}
@@ -60,6 +61,18 @@ def assert_alike(store, other, rows, *, bitwise=False):
 
 def files(folder):
     return {path: path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()}
+
+
+def resign(store, **entries):
+    """As someone would who knows the format."""
+    manifest = atomic.glance(store.folder) | entries
+    del manifest["checksum"]
+    manifest["files"] = {name: atomic.sha256(store.folder / manifest["folder"] / name) for name in manifest["files"]}
+    (store.folder / atomic.MANIFEST).write_bytes(atomic.serialised(manifest))
+
+
+def stored(store):
+    return pq.read_table(next(store.folder.rglob("rows.parquet"))).to_pylist()
 
 
 def holds(folder, text):

@@ -6,26 +6,18 @@ import sqlite3
 from itertools import pairwise
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.core import atomic
 from jaxunlearn.store import linear
-from tests.store.tables import files
+from tests.store.tables import customers, files, fit, resign
 
 
 def edit(store, statement):
     with contextlib.closing(sqlite3.connect(next(store.folder.rglob("ledger.sqlite")))) as database:
         database.execute(statement)
         database.commit()
-
-
-def resign(store, **entries):
-    """As someone would who knows the format."""
-    manifest = atomic.glance(store.folder) | entries
-    del manifest["checksum"]
-    manifest["files"] = {name: atomic.sha256(store.folder / manifest["folder"] / name) for name in manifest["files"]}
-    (store.folder / atomic.MANIFEST).write_bytes(atomic.serialised(manifest))
 
 
 def test_an_exported_chain_can_be_checked_without_the_library(served):
@@ -56,6 +48,30 @@ def test_one_changed_byte_in_any_file_is_named(store):
                 assert any(str(path) in problem for problem in store.verify()), path
         path.write_bytes(content)
     assert store.verify() == []
+
+
+def test_a_changed_byte_in_the_ledgers_schema_is_named(store):
+    content = (path := next(store.folder.rglob("ledger.sqlite"))).read_bytes()
+    start = content.index(b"CREATE TABLE")
+    changes = [content[:at] + b"Z" + content[at + 1 :] for at in [*range(16, 120, 3), *range(start - 30, start + 110)]]
+    for changed in {*changes, content.replace(b"PRIMARY", b"PZIMARY"), b""} - {content}:
+        path.write_bytes(changed)
+        assert any(str(path) in problem for problem in store.verify())
+
+
+def test_a_store_works_under_a_long_path(tmp_path):
+    (folder := tmp_path.joinpath(*["x" * 140] * 4)).mkdir(parents=True)
+    store = fit(folder / "store", customers(60))
+    assert store.forget(subjects="C-1") == store.log()[1]
+    assert store.verify() == []
+
+
+def test_the_stored_rows_have_page_checksums(store):
+    content = (path := next(store.folder.rglob("rows.parquet"))).read_bytes()
+    at = pq.read_metadata(path).row_group(0).column(1).dictionary_page_offset - 1
+    path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+    with pytest.raises(OSError, match="checksum"):
+        pq.read_table(path, page_checksum_verification=True)
 
 
 def test_a_copy_beside_the_current_files_is_named(store):

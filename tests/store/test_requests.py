@@ -70,7 +70,9 @@ def test_a_class_a_column_and_a_correction(model, tmp_path):
     rows = [row | {"paid": "disputed"} if row["customer"] == "C-9" else row for row in ROWS]
     store = fit(tmp_path / "store", rows, model)
     store.forget(subjects=["C-9"], features=["INCOME"])
-    store.correct(write(tmp_path / "fix.csv", [{"Loan": "007", "City": "Graz", "age": "", "paid": "no"}]))
+    store.correct(
+        write(tmp_path / "fix.csv", [{"Loan": "007", "City": "Graz", "age": "", "paid": "no"}]), blanks="erase"
+    )
     rows = [row | {"city": "Graz", "age": "", "paid": "no"} if row["loan"] == "007" else row for row in rows]
     fresh = fit(tmp_path / "fresh", without(rows, "C-9"), model, drop=["amount", "income"])
     assert_alike(store, fresh, [{"city": row["city"], "age": row["age"]} for row in rows], bitwise=model == "sisa")
@@ -120,9 +122,17 @@ def test_a_refused_request_changes_nothing(request_, message, store):
         ([{"loan": "007", "aeg": "1"}], "Did you mean 'age'"),
         ([{"loan": "007", "age": "old"}], "'old'"),
         ([{"loan": "007", "amount": "1"}], "no column to correct"),
-        ([{"loan": "007", "paid": "Yes"}], "spells 'Yes' in 'paid' as 'yes'"),
-        ([{"loan": "007", "city": "OSLO"}], "spells 'OSLO'"),
-        ([{"loan": "007", "paid": "1.5"}], "not classes"),
+        ([{"loan": "007", "paid": "Yes"}], "'Yes' is new, but is like 'yes'"),
+        ([{"loan": "007", "city": "OSLO"}], "'OSLO' is new, but is like 'Oslo'"),
+        ([{"loan": "007", "city": "Olso"}], "'Olso' is new, but is like 'Oslo'"),
+        ([{"loan": "007", "city": "n/a"}], "'n/a' is new"),
+        ([{"loan": "007", "paid": "yse"}], "'yse' is new"),
+        ([{"loan": "007", "age": "33", "income": ""}], "row 2, column 'income' has no value.*--blanks keep"),
+        ([{"loan": "007", "income": "NA"}], "has no value, where the store has one"),
+        ([{"loan": "007", "city": ""}], "has no value, where the store has one"),
+        ([{"loan": "007", "city": "#REF!"}], "spreadsheet's error"),
+        ([{"loan": "007", "income": "#N/A"}], "spreadsheet's error"),
+        ([{"loan": "007", "paid": "1.5"}], "'1.5' is new"),
         ([{"loan": "007", "customer": "C-1"}], "'C-1' were erased"),
     ],
 )
@@ -134,7 +144,7 @@ def test_a_bad_correction_is_named(rows, message, store, tmp_path):
 def test_a_preview_and_a_repeated_request_change_nothing(store):
     before = files(store.folder)
     assert store.preview(subjects=["C-4"], ids=["020"]).ids == ["008", "009", "020"]
-    assert store.forget(subjects=["C-4", "unknown"], request_id="first") == store.log()[1]
+    assert store.forget(subjects=["C-1"], request_id="first") == store.log()[1]
     assert files(store.folder) == before
 
 
@@ -149,19 +159,6 @@ def test_one_persons_odd_value_leaves_no_mark(edit, tmp_path):
     store, kept = fit(tmp_path / "all", rows, "ridge"), without(rows, ODD["customer"])
     store.forget(subjects=ODD["customer"])
     assert_alike(store, fit(tmp_path / "fresh", kept, "ridge"), kept)
-
-
-def test_an_id_that_could_mean_two_rows_is_refused(tmp_path):
-    store = fit(tmp_path / "store", [row | {"ID": at + 1} for at, row in enumerate(ROWS)], id=None, drop=["loan", "id"])
-    with pytest.raises(ju.RequestError, match="could mean either"):
-        store.forget(ids=[5])
-
-
-def test_people_who_may_have_been_meant_are_pointed_out(store, caplog):
-    assert store.forget(subjects=["c-7"], skip_unknown=True).rows == 0
-    assert "also has the subjects 'C-7'" in caplog.text
-    store.forget(subjects=["C-1", "C-8"], request_id="first")
-    assert "No request has erased the subjects 'C-8'" in caplog.text
 
 
 def test_a_lost_or_restored_manifest_does_not_cost_the_ledger(store, served):

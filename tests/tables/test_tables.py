@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.reader import Spelling, find_name, read_keys, read_table
+from jaxunlearn.tables.headers import Names
+from jaxunlearn.tables.reader import Spelling, read_keys, read_table
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -68,8 +69,8 @@ def test_rows_are_numbered_as_in_a_spreadsheet(tmp_path):
         ("", "is empty"),
         ("a,label\n", "no rows"),
         (PLAIN.replace("label", "lable"), "Did you mean 'lable'"),
-        (PLAIN.replace("1.5", "1,5"), "row 2 has 4 fields, but the header has 3"),
-        (PLAIN + "Bonn,3\n", "row 4 has 2 of the 3 fields"),
+        (PLAIN.replace("1.5", "1,5"), "line 2 has 4 fields, but the header has 3"),
+        (PLAIN + "Bonn,3\n", "line 4 has 2 of the 3 fields"),
         (PLAIN.replace("income", "city"), "'city' are repeated"),
         (PLAIN.replace("city", ""), "column 1 has values but no name"),
         (PLAIN.replace("NA", '"NA'), "quote that is not closed"),
@@ -150,10 +151,10 @@ def test_a_label_or_key_must_be_whole(reader, cell, message):
 
 
 def test_names_match_in_any_case_unless_that_is_ambiguous():
-    assert find_name(" AGE", ["Age", "b"], "It") == "Age"
-    assert find_name("age", ["Age", "age"], "It") == "age"
+    assert Names(["Age", "b"], "It").find(" AGE") == "Age"
+    assert Names(["Age", "age"], "It").find("age") == "age"
     with pytest.raises(ju.InputError, match="ambiguous"):
-        find_name("AGE", ["Age", "age"], "It")
+        Names(["Age", "age"], "It").find("AGE")
 
 
 def test_workbooks(tmp_path, monkeypatch):
@@ -171,11 +172,12 @@ def test_workbooks(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('007\n\n"Lee, Ann"\nRoe, Bo', (None, ["007", "Lee, Ann", "Roe, Bo"])),
-        ("ID\n7\n", ("id", ["7"])),
-        ("ann\nid\nbo\n", (None, ["ann", "id", "bo"])),
-        ("Requests of May\nwhy;Who\nleft;bo\n", ("who", ["bo"])),
-        ("ann\nwho,why\nbo,left\n", ("who", ["ann", "bo"])),
+        ('007\n\n"Lee, Ann"\nRoe, Bo', (None, ["007", "Lee, Ann", "Roe, Bo"], [])),
+        ("ID\n7\n", ("id", ["7"], [])),
+        ("C-1,,\nC-2;\n,,\nC-3\n", (None, ["C-1", "C-2", "C-3"], [])),
+        (",who\n0,ann\n1,bo\n", ("who", ["ann", "bo"], [])),
+        ("Requests of May\n\nid\n7\n", ("id", ["7"], ["Requests of May"])),
+        ("Requests of May\nwhy;Who\nleft;bo\n", ("who", ["bo"], ["Requests of May"])),
     ],
 )
 def test_nobody_on_a_list_is_lost(tmp_path, content, expected):

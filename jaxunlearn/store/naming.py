@@ -1,0 +1,124 @@
+"""Which rows a name means. Where it could mean others, the request is refused."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.core.keys import folded
+from jaxunlearn.store.version import Version
+from jaxunlearn.tables.arrow import all_folded, strings
+from jaxunlearn.tables.headers import plain_name
+from jaxunlearn.tables.identifiers import described, numbers_rows_otherwise, whole_numbers
+
+log = logging.getLogger(__name__)
+
+_NOTHING = "Nothing was changed."
+
+
+def as_stored(version: Version, kind: str, names: list[str]) -> list[str]:
+    """The names, each in the Unicode form that the store has. macOS, for one, keeps an accent apart from its letter."""
+    forms = {
+        name: [unicodedata.normalize(form, name) for form in ("NFC", "NFD")] for name in names if not name.isascii()
+    }
+    found = (
+        held(version, kind, [each for name, others in forms.items() for each in (name, *others)]) if forms else set()
+    )
+    return [next((each for each in (name, *forms.get(name, ())) if each in found), name) for name in names]
+
+
+def held(version: Version, kind: str, names: Iterable[str]) -> set[str]:
+    column = version.rows[kind]
+    return set(column.filter(pc.is_in(column, strings(names))).to_pylist())
+
+
+def alike(column: Any, names: Iterable[str]) -> list[str]:
+    """The keys of a column that are spelt like one of the names, or are one."""
+    distinct = column.unique()
+    return distinct.filter(pc.is_in(all_folded(distinct), strings(map(folded, names)))).to_pylist()
+
+
+def require_known(version: Version, kind: str, names: list[str], *, skip_unknown: bool) -> None:
+    found = held(version, kind, names)
+    if not (unknown := [name for name in names if name not in found]):
+        return
+    message = f"{len(unknown):,} of {len(names):,} {kind}s are not in the store: {listed(unknown)}."
+    erasures = version.erasures(kind, unknown)
+    if earlier := [each.request_id for each in erasures if each]:
+        message += f" {len(earlier):,} of those were erased by the requests {listed(dict.fromkeys(earlier))}."
+    if not skip_unknown:
+        raise RequestError(f"{message} {_NOTHING} Leave them out, and send the request again.")
+    strangers = [name for name, by in zip(unknown, erasures, strict=True) if by is None]
+    if meant := _garbled(version.rows[kind], strangers):
+        raise RequestError(
+            f"{message} They cannot be skipped, since they may stand for {listed(meant)}. {_NOTHING} Write each name "
+            "as the store has it, on a line of its own, or leave it out."
+        )
+    log.warning("%s They are skipped.", message)
+
+
+def _garbled(column: Any, names: list[str]) -> list[str]:
+    """The keys that a list may have turned into those names, by joining cells or by taking them for numbers."""
+    cells = [cell.strip(' "') for name in names for cell in re.split(r"[,;\t|]", name)]
+    numbers = [found[1] for cell in cells if (found := re.fullmatch(r"0*([0-9]+?)(?:\.0+)?", cell))]
+    distinct = column.unique()
+    bare = pc.replace_substring_regex(distinct, r"^0*([0-9]+?)(?:\.0+)?$", r"\1") if numbers else distinct
+    return distinct.filter(pc.or_(pc.is_in(distinct, strings(cells)), pc.is_in(bare, strings(numbers)))).to_pylist()
+
+
+def require_row_numbers(version: Version, ids: list[str]) -> None:
+    """For a store that numbers its rows: refuse ids that could be the table's own."""
+    settings, rows = version.settings, version.rows
+    if np.isnan(wanted := whole_numbers(strings(ids))).any():
+        raise RequestError(
+            f"This store was fitted without an id column, so its ids are row numbers from 0, and not "
+            f"{listed(np.array(ids)[np.isnan(wanted)])}. {_NOTHING} Name subjects, or fit a new store with an id."
+        )
+    # A store that did not record its source knows only the names of the columns that it no longer has.
+    doubts = dict.fromkeys(settings.ignored, True) if settings.source is None else settings.source.numberings
+    known = held(version, "id", ids)
+    strangers = [name for name, by in zip(ids, version.erasures("id", ids), strict=True) if not (by or name in known)]
+    rival = next((name for name, overlaps in doubts.items() if overlaps or strangers), None)
+    columns = dict(zip(rows.features.column_names, rows.features.columns, strict=True))
+    columns |= {settings.subject: rows["subject"]} if settings.subject else {}
+    rival = rival or next((name for name in [*columns, *settings.ignored] if plain_name(name) == "id"), None)
+    # An erased row may have had the least or the greatest of a column's numbers.
+    positions, erased = whole_numbers(rows["id"]), version.receipts[0].rows - len(rows)
+    for name, column in columns.items() if rival is None else ():
+        numbers = whole_numbers(column)
+        near = (np.fmin.reduce(numbers) - erased <= wanted) & (wanted <= np.fmax.reduce(numbers) + erased)
+        if near.any() and numbers_rows_otherwise(name, numbers, positions):
+            rival = name
+            break
+    if rival is not None:
+        raise RequestError(
+            f"This store numbers its rows from 0, but its table had {described(rival)} too, so an id could mean "
+            f"either. {_NOTHING} Name subjects, or fit a new store with a named column as the id. If you do mean row "
+            "numbers, pass --row-numbers (row_numbers=True)."
+        )
+
+
+def require_one_kind(version: Version, source: str, subjects: list[str]) -> None:
+    """For a list with no header, whose names are taken as subjects."""
+    settings, rows = version.settings, version.rows
+    if settings.id == settings.subject:
+        return
+    ids, owners = rows["id"], rows["subject"]
+    named = strings(subjects)
+    # A name is beyond doubt if it is the same one row either way.
+    differ = pc.not_equal(ids, owners)
+    as_subject = set(owners.filter(pc.and_(pc.is_in(owners, named), differ)).to_pylist())
+    both = set(ids.filter(pc.and_(pc.is_in(ids, named), differ)).to_pylist()) | (
+        as_subject & held(version, "id", subjects)
+    )
+    both |= {name for name, by in zip(subjects, version.erasures("id", subjects), strict=True) if by} & as_subject
+    if both:
+        raise RequestError(
+            f"{source} has no header, and {listed(sorted(both))} could be ids as well as subjects. {_NOTHING} "
+            f"Put {settings.subject!r} or {settings.id or 'id'!r} on its first line."
+        )

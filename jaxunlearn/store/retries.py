@@ -1,0 +1,69 @@
+"""Telling a retry from another request under the same id, by keyed hashes of what each asked for.
+
+A fingerprint has up to three parts: "names", of the rows and columns; "values", of a correction's cells; and "files",
+of the wording of a request that came in files, which may well be deleted once it has been served.
+"""
+
+import hmac
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+from jaxunlearn.core.errors import RequestError
+from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.version import Version
+
+
+class Request(Protocol):
+    @property
+    def files(self) -> list[Path]: ...
+
+    @property
+    def erases(self) -> bool: ...
+
+    def wording(self) -> Any:
+        """All that was asked besides the files' contents."""
+
+    def contents(self) -> dict[str, Any]:
+        """Its "names" and any "values", whatever their order and the format of its files."""
+
+    def was_done_by(self, receipt: Receipt) -> bool:
+        """Whether the receipt and the rows show that, for a request with no whole fingerprint."""
+
+
+def after(now: Version, request_id: str | None, request: Request) -> dict[str, dict[str, str]]:
+    """The fingerprints to keep. A hash of values could confirm a guess at them, so none outlasts an erasure."""
+    dropped = "values" if request.erases else None
+    kept = {
+        name: {part: each for part, each in parts.items() if part != dropped} for name, parts in now.retries.items()
+    }
+    if request_id is None:
+        return kept
+    parts = request.contents() | ({"files": _wording(request)} if request.files else {})
+    return kept | {request_id: {part: _hashed(now, each) for part, each in parts.items()}}
+
+
+def require_same(now: Version, served: Receipt, request: Request) -> None:
+    recorded = now.retries.get(served.request_id, {})
+    gone = request.files and not any(path.exists() for path in request.files)
+    if gone and recorded.get("files") == _hashed(now, _wording(request)):
+        return
+    parts = {part: _hashed(now, each) for part, each in request.contents().items()}
+    if any(recorded.get(part, each) != each for part, each in parts.items()):
+        problem = "and was another request. Nothing was changed. Give this one an id of its own."
+    elif parts.keys() <= recorded.keys() or request.was_done_by(served):
+        return
+    else:
+        problem = (
+            "but the store is not as this request would have left it. Nothing was changed. If it is another request, "
+            "give it an id of its own."
+        )
+    raise RequestError(f"The request id {served.request_id!r} was served at {served.time}, {problem}")
+
+
+def _wording(request: Request) -> Any:
+    return [sorted(str(path.absolute()) for path in request.files), request.wording()]
+
+
+def _hashed(now: Version, value: Any) -> str:
+    return hmac.digest(now.key, f"request:{json.dumps(value, sort_keys=True)}".encode(), "sha256")[:16].hex()
