@@ -7,6 +7,7 @@ above all the callback that JAX gives the garbage collector. So the signal is re
 import _thread
 import atexit
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -14,6 +15,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from importlib.machinery import ExtensionFileLoader
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 STATUS = 130
@@ -45,13 +48,18 @@ def interruptible(call: Callable[[], _T], *, whole_program: bool) -> _T:
             finally:
                 watch.raises = False
                 if whole_program:
-                    # Registered last, so it runs before the other exit handlers, which would drop the exception.
-                    atexit.register(signal.signal, signal.SIGINT, _end)
+                    atexit.register(_before_exit)  # the last to be registered is the first to run
                     if watch.heard:
                         _end()
     finally:
         if watch.heard:
             raise KeyboardInterrupt
+
+
+def _before_exit() -> None:
+    signal.signal(signal.SIGINT, _end)  # exit handlers would drop the exception too
+    # Python's last collection takes half a second with JAX loaded, and by then it runs no handler.
+    gc.freeze()
 
 
 def _end(*_: Any) -> NoReturn:
@@ -88,9 +96,9 @@ class _Watch:
             undo.callback(self._over.set)
             yield
 
-    def _handle(self, *_: Any) -> None:
+    def _handle(self, _: int, frame: FrameType | None) -> None:
         self.heard = True
-        if self.raises and not _is_cleaning_up():
+        if self.raises and not _is_cleaning_up() and not _is_loading_extension(frame):
             raise KeyboardInterrupt
 
     def _insist(self, listener: socket.socket) -> None:
@@ -109,3 +117,11 @@ def _is_cleaning_up() -> bool:
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     return error is not None
+
+
+def _is_loading_extension(frame: FrameType | None) -> bool:
+    """An exception in the set-up of a compiled module, such as jaxlib's, crashes the process."""
+    loading = ExtensionFileLoader.create_module.__code__, ExtensionFileLoader.exec_module.__code__
+    while frame is not None and not any(frame.f_code is code for code in loading):
+        frame = frame.f_back
+    return frame is not None

@@ -1,3 +1,4 @@
+import _imp
 import contextlib
 import gc
 import os
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from importlib.machinery import ExtensionFileLoader
 
 import pytest
 
@@ -81,6 +83,19 @@ def test_ctrl_c_stops_a_command_wherever_it_lands(where, monkeypatch, capsys):
     assert capsys.readouterr().err == "jaxunlearn: interrupted\n"
     assert reached == ([] if where is in_an_import else ["the end of the clean-up"])
     assert hooks() == before
+
+
+def test_ctrl_c_waits_until_a_compiled_module_is_set_up(monkeypatch):
+    reached = []
+
+    def command(_):
+        with monkeypatch.context() as patch:
+            patch.setattr(_imp, "exec_dynamic", lambda module: press() or reached.append(module))
+            ExtensionFileLoader("name", "path").exec_module("the module")
+        return 0
+
+    monkeypatch.setattr(experiments, "_demo", command)
+    assert (main(["demo"]), reached) == (130, ["the module"])
 
 
 def test_a_handler_of_the_callers_own_is_left_in_charge(monkeypatch):
