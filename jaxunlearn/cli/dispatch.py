@@ -28,7 +28,9 @@ def run(argv: Sequence[str] | None) -> tuple[int, str | None]:
         return status, None
     except UnlearningError as error:
         status = 1 if isinstance(error, BudgetError | SolverError) else 2
-        return status, " ".join(["error:", str(error), *getattr(error, "__notes__", ())])
+        # JAX adds a note about the traceback to an error that is raised while it traces.
+        notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK_FILTERING" not in note]
+        return status, " ".join(["error:", str(error), *notes])
     except BrokenPipeError:
         return 141, None  # the reader, such as `head`, has all that it wants
     except OSError as error:

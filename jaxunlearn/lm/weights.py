@@ -117,6 +117,11 @@ def stored(config: Config) -> dict[str, Stored]:
 
 def from_checkpoint(config: Config, names: Collection[str], read: Callable[[str], np.ndarray], dtype: Any) -> PyTree:
     """The decoder's weights. They are read one at a time, so that the host never holds a second copy of all."""
+    if config.layers > len(names):  # known before the layers are built, which takes long for many
+        raise StorageError(
+            f"config.json calls for {config.layers:,} layers, but the checkpoint has only {len(names):,} arrays. "
+            "Use the config.json that was saved with these weights."
+        )
     layout, wanted = _LAYOUTS[config.family], stored(config)
     spelled = {
         name if name == _HEAD or name.startswith(layout.root) else layout.root + name: name

@@ -118,7 +118,7 @@ def test_bad_input_exits_2_and_changes_nothing(config, message, out, capsys):
     capsys.readouterr()
     assert run(out, config) == 2
     printed = capsys.readouterr()
-    assert (printed.out, message in printed.err) == ("", True)
+    assert (printed.out, message in printed.err, "traceback" in printed.err) == ("", True, False)
     assert contents(out) == before
 
 

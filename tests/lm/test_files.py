@@ -51,7 +51,7 @@ def test_a_round_trip_keeps_the_bits_and_the_guarantee(folder, tmp_path, dtype):
     rewrite(folder, lambda values: {name: value.astype(np.float16) for name, value in values.items()})
     model = load(folder, dtype=dtype)
     nudged = jax.tree.map(lambda leaf: np.asarray(leaf) + np.array(1e-6, leaf.dtype), model.params)
-    model = model.replace(params=nudged, _history=History(guarantee=EMPIRICAL))
+    model = model.replace(params=nudged, _history=History(guarantee=EMPIRICAL))._stamped()
     save(model, tmp_path / "new" / "out")
     again = load(tmp_path / "new" / "out", dtype=dtype)
     assert_same(again, model)
@@ -134,6 +134,12 @@ def test_a_deeply_nested_or_huge_file_is_refused(folder, name):
 def test_sizes_in_the_config_are_limited(folder, changes):
     edit(folder / "config.json", **changes)
     with pytest.raises(InputError, match="over the limit"):
+        load(folder)
+
+
+def test_more_layers_than_arrays_are_refused_before_they_are_built(folder):
+    edit(folder / "config.json", num_layers=100, attention_types=[[["global"], 100]])
+    with pytest.raises(StorageError, match="100 layers, but the checkpoint has only 30 arrays"):
         load(folder)
 
 
