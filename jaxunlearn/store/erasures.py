@@ -148,7 +148,7 @@ class Erasure:
             staying = after["subject"].filter(pc.is_in(after["subject"], names))
             erased["subject"] = set(names.to_pylist()) - set(staying.to_pylist())
         for kind, stored in keys.items():
-            # Also in the Unicode form that was asked for, in which the ledger will be asked too.
+            # Also in the form that was asked for, in which the ledger will be asked too.
             erased[kind] |= {name for name, each in zip(self._keys[kind], stored, strict=True) if each in erased[kind]}
         return sorted(each for kind, names in erased.items() for each in keyed_hashes(self.version.key, kind, names))
 
@@ -160,8 +160,8 @@ class Erasure:
             cells = [cell for title in each.titles for cell in (title, *re.split(r"[,;\t|]", title))]
             if cells and (named := [name for kind in kinds for name in naming.alike(rows[kind], cells)]):
                 raise RequestError(
-                    f"{path} has {listed(named)} above its header, and so does the store among its names. "
-                    "Move the header to the top, and remove any title."
+                    f"{path} has {listed(named)} above its header or on another sheet, and the store has them too. "
+                    "Move them under the header or, if they are not to be erased, remove them."
                 )
 
     def _require_all_digits(self, keys: dict[Any, list[str]]) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import hmac
 import json
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any, Literal
 
 from jaxunlearn.core.errors import StorageError
 
+# SQLite has room for 512 bytes, with the ending of a journal's name.
+_LONGEST_PATH = 500
 _LISTS = ("features", "erased")
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS receipts (
@@ -74,18 +77,17 @@ def keyed_hashes(key: bytes, kind: Literal["id", "subject"], names: Iterable[str
 
 
 def append(path: Path, receipt: Receipt) -> None:
-    """To a file that no reader can see yet, or to a new one."""
+    """To a file that no reader can see yet, so it needs no journal."""
     row = {name: json.dumps(value) if name in _LISTS else value for name, value in vars(receipt).items()}
-    with _loaded(path, new=receipt.number == 0) as database:
+    with _connected(path, write=True) as database:
+        database.execute("PRAGMA journal_mode = OFF")
         database.execute(_SCHEMA)
         database.execute(f"INSERT INTO receipts ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
         database.commit()
-        content = database.serialize()
-    path.write_bytes(content)
 
 
 def receipts(path: Path) -> list[Receipt]:
-    with _loaded(path) as database:
+    with _connected(path, write=False) as database:
         database.row_factory = sqlite3.Row
         return [_receipt(dict(row), path) for row in database.execute("SELECT * FROM receipts ORDER BY number")]
 
@@ -125,13 +127,17 @@ def _receipt(row: dict[str, Any], path: Path) -> Receipt:
 
 
 @contextlib.contextmanager
-def _loaded(path: Path, *, new: bool = False) -> Iterator[sqlite3.Connection]:
-    """In memory, since SQLite itself opens no path longer than 512 bytes."""
+def _connected(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+    """By way of memory if SQLite cannot open a path so long. Only then, since not every build of it can do that."""
+    long = len(os.fsencode(path)) > _LONGEST_PATH
+    uri = "file::memory:" if long else f"{path.as_uri()}?{'mode=rwc' if write else 'mode=ro&immutable=1'}"
     try:
-        with contextlib.closing(sqlite3.connect(":memory:")) as database:
-            if not new:
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
+            if long and path.exists():
                 database.deserialize(path.read_bytes())
             yield database
-    # SQLite reports some damage, and an empty file, as a lack of memory.
+            if long and write:
+                path.write_bytes(database.serialize())
+    # SQLite reports some damage as a lack of memory.
     except (sqlite3.Error, OSError, UnicodeDecodeError, IndexError, MemoryError) as error:
         raise StorageError(f"Cannot use the ledger {path}: {str(error) or 'it is damaged'}.") from error

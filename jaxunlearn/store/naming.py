@@ -1,5 +1,6 @@
 """Which rows a name means. Where it could mean others, the request is refused."""
 
+import itertools
 import logging
 import re
 import unicodedata
@@ -10,7 +11,6 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jaxunlearn.core.errors import RequestError, listed
-from jaxunlearn.core.keys import folded
 from jaxunlearn.store.version import Version
 from jaxunlearn.tables.arrow import all_folded, strings
 from jaxunlearn.tables.headers import plain_name
@@ -19,17 +19,23 @@ from jaxunlearn.tables.identifiers import described, numbers_rows_otherwise, who
 log = logging.getLogger(__name__)
 
 _NOTHING = "Nothing was changed."
+_WHOLE = r"^([0-9]+)(?:\.0)?$"
 
 
 def as_stored(version: Version, kind: str, names: list[str]) -> list[str]:
-    """The names, each in the Unicode form that the store has. macOS, for one, keeps an accent apart from its letter."""
-    forms = {
-        name: [unicodedata.normalize(form, name) for form in ("NFC", "NFD")] for name in names if not name.isascii()
-    }
-    found = (
-        held(version, kind, [each for name, others in forms.items() for each in (name, *others)]) if forms else set()
-    )
-    return [next((each for each in (name, *forms.get(name, ())) if each in found), name) for name in names]
+    """The names in the form that the store has. macOS keeps an accent apart, and pandas may write 7 as 7.0."""
+    found = held(version, kind, names)
+    unknown = [name for name in names if name not in found]
+    # One who was erased is never taken for another who was left.
+    forms = {name: _forms(name) for name, by in zip(unknown, version.erasures(kind, unknown), strict=True) if not by}
+    found = held(version, kind, itertools.chain.from_iterable(forms.values()))
+    return [next((each for each in forms.get(name, ()) if each in found), name) for name in names]
+
+
+def _forms(name: str) -> list[str]:
+    if whole := re.fullmatch(_WHOLE, name):
+        return [whole[1], f"{whole[1]}.0"]
+    return [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
 
 
 def held(version: Version, kind: str, names: Iterable[str]) -> set[str]:
@@ -40,7 +46,8 @@ def held(version: Version, kind: str, names: Iterable[str]) -> set[str]:
 def alike(column: Any, names: Iterable[str]) -> list[str]:
     """The keys of a column that are spelt like one of the names, or are one."""
     distinct = column.unique()
-    return distinct.filter(pc.is_in(all_folded(distinct), strings(map(folded, names)))).to_pylist()
+    ours, theirs = (pc.replace_substring_regex(all_folded(each), _WHOLE, r"\1") for each in (distinct, strings(names)))
+    return distinct.filter(pc.is_in(ours, theirs)).to_pylist()
 
 
 def require_known(version: Version, kind: str, names: list[str], *, skip_unknown: bool) -> None:
@@ -109,6 +116,7 @@ def require_one_kind(version: Version, source: str, subjects: list[str]) -> None
     if settings.id == settings.subject:
         return
     ids, owners = rows["id"], rows["subject"]
+    subjects = list({*as_stored(version, "subject", subjects), *as_stored(version, "id", subjects)})
     named = strings(subjects)
     # A name is beyond doubt if it is the same one row either way.
     differ = pc.not_equal(ids, owners)

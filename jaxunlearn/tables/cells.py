@@ -27,6 +27,7 @@ _QUANTITY = (
     r"[(+−-]?(?:\pL{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|Rs\.?|kr\.?)?[\s\pZ]*[+−-]?\pN+(?:[.,'\s\pZ]\pN{3})*"
     r"(?:[.,]\pN+)?[\s\pZ]*(?:[%‰°\p{Sc}\p{Ll}][^\pN]*|[KM]|[\s\pZ]\pL[^\pN]*|[)-])?"
 )
+_UNIT = r"-|\(\D*\)|\[\D*\]"
 _TOTAL = r"(?i)(?:grand |sub)?totals?:?|sum(?:me)?:?|gesamt:?"
 # No leading zeros and no bare "E": "007" and "12E3" are codes.
 _SPELLED_NUMBER = r"[+-]?(?:0|[1-9]\d*)(?:[.,]\d+(?:[eE][+-]?\d+)?|[eE][+-]\d+)"
@@ -75,7 +76,7 @@ class Cells:
         names: The columns, as the header spells them.
         source: The file or object, for messages.
         positions: Of each row among all of the table's, from 0. One that is left out for being empty keeps its own.
-        index: The text of the rows' labels, if they have some with no name.
+        index: The text of the rows' labels, if pandas or R gave them some.
         decimal: The decimal mark of the numbers that have been read, if it was given or the file proves it.
     """
 
@@ -93,10 +94,10 @@ class Cells:
         self.positions, self._rows = np.flatnonzero(kept), grid.rows[kept]
         self._columns = {name: each if kept.all() else each.where(kept) for name, each in grid.columns.items()}
         self.names, self._names = list(self._columns), Names(self._columns, self.source)
-        self.index = grid.index and grid.index.text.take(from_numpy(grid.index.codes[kept]))
+        self.index: Any = grid.index and grid.index.text.take(from_numpy(grid.index.codes[kept]))
         self.decimal = spelling.decimal
         self._categorical = {self.find(name) for name in spelling.categorical if self.has(name)}
-        self._refuse_totals()
+        self._refuse_units_and_totals()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -221,14 +222,19 @@ class Cells:
             advice = "Mend the cell or, if the column is an input that has no value there, list it under missing."
             raise self._fault(name, errors, f"is a spreadsheet's error, not a value. {advice}")
 
-    def _refuse_totals(self) -> None:
-        """With a numeric target and no keys, nothing else would catch a last row of sums."""
-        last = len(self) - 1
-        filled = [(name, each) for name, each in self._columns.items() if not each.empty[each.codes[last]]]
-        if last > 1 and len(filled) > 1 and all(each.numeric[each.codes[last]] for _, each in filled[1:]):
-            column = filled[0][1]
-            if re.fullmatch(_TOTAL, column.cell(last)) and (column.codes == column.codes[last]).sum() == 1:
-                raise InputError(f"{self.source}: {self.place(last)} holds totals, and is not a row. Remove it.")
+    def _refuse_units_and_totals(self) -> None:
+        """With no keys and no target of text, nothing else would catch such a first or last row."""
+        for position, what in ((0, "units"), (len(self) - 1, "totals")) if len(self) > 2 else ():
+            filled = [each for each in self._columns.values() if not each.empty[each.codes[position]]]
+            if len(filled) < 2 or (filled[0].codes == filled[0].codes[position]).sum() > 1:
+                continue
+            if what == "units":
+                found = all(re.fullmatch(_UNIT, each.cell(position)) for each in filled)
+            else:
+                labelled = re.fullmatch(_TOTAL, filled[0].cell(position)) is not None
+                found = labelled and all(each.numeric[each.codes[position]] for each in filled[1:])
+            if found:
+                raise InputError(f"{self.source}: {self.place(position)} holds {what}, and is not a row. Remove it.")
 
     def _column(self, name: str) -> tuple[str, Column]:
         column = self._columns[name := self.find(name)]

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -214,7 +215,7 @@ def _filled_lines(body: bytes, keeps_blanks: bool) -> np.ndarray:
 def _count(columns: list[Column], pattern: str) -> np.ndarray:
     """How often a pattern is found in each row."""
     count = pyarrow("compute").count_substring_regex
-    return sum(to_numpy(count(column.written, pattern), np.int32)[column.codes] for column in columns)
+    return reduce(np.add, (to_numpy(count(each.written, pattern), np.int32)[each.codes] for each in columns))
 
 
 def _parse(body: bytes, separator: str, width: int, keeps_blanks: bool, judge: Any) -> list[Any]:

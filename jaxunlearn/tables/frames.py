@@ -27,7 +27,7 @@ def read_frame(source: Any) -> Grid:
             "A table is a path, a pyarrow Table, a pandas DataFrame or a mapping of names to columns, "
             f"not {type(source).__name__}."
         )
-    named = [(str(name), values) for name, values in source.items()]
+    named: list[tuple[Any, Any]] = [(str(name), values) for name, values in source.items()]
     _require_rectangle(named)
     if indexes := [(name, values.index) for name, values in named if hasattr(values, "iloc")]:
         first, index = indexes[0]
@@ -39,7 +39,7 @@ def read_frame(source: Any) -> Grid:
         taken = dict(named)
         levels = [(None if name in taken else name, index.get_level_values(at)) for at, name in enumerate(index.names)]
         named = levels + named
-    return _grid(_WHERE, [(name, _column(name, values)) for name, values in named])
+    return _grid(_WHERE, [(name, _column(name, values)) for name, values in named], 0 if indexes else None)
 
 
 def arrow_column(field: Any, values: Any) -> Column:
@@ -52,21 +52,23 @@ def arrow_column(field: Any, values: Any) -> Column:
 def arrow_grid(where: str, schema: Any, columns: Sequence[Column]) -> Grid:
     names = [None if re.fullmatch(r"__index_level_\d+__", name) else name for name in schema.names]
     named: _Named = list(zip(names, columns, strict=True))
+    level = None
     try:
-        # pandas keeps an evenly spaced index, such as the ids 1 to 40, only here.
-        for index in (schema.pandas_metadata or {}).get("index_columns", ()) if named else ():
-            if isinstance(index, dict):
-                labels = range(index["start"], index["stop"], index["step"])
-                if len(labels) == len(columns[0].codes):
-                    values = from_numpy(np.arange(labels.start, labels.stop, labels.step))
-                    named.insert(0, (None if index["name"] in names else index["name"], Column.from_arrow(values)))
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())[:1] if named else ():
+            if not isinstance(index, dict):
+                level = schema.names.index(index) if index in schema.names else None
+            # pandas keeps an evenly spaced index, such as the ids 1 to 40, only here.
+            elif len(labels := range(index["start"], index["stop"], index["step"])) == len(columns[0].codes):
+                values, level = from_numpy(np.arange(labels.start, labels.stop, labels.step)), 0
+                named.insert(0, (None if index["name"] in names else index["name"], Column.from_arrow(values)))
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{where} has pandas metadata that cannot be read: {error!r}. Save it again.") from error
-    return _grid(where, named)
+    return _grid(where, named, level)
 
 
-def _grid(where: str, named: _Named) -> Grid:
-    index = next((column for name, column in named if name is None), None)
+def _grid(where: str, named: _Named, level: int | None) -> Grid:
+    """`level` is where the index's first level is among the columns."""
+    index = next((column for name, column in named if name is None), None if level is None else named[level][1])
     if not (named := [(str(name).strip(), column) for name, column in named if name is not None]):
         raise InputError(f"{where} is empty.")
     header, columns = zip(*named, strict=True)

@@ -19,7 +19,7 @@ class Grid:
     Attributes:
         source: The file or object, for messages.
         columns: By name, as the header spells it.
-        index: The labels of the rows, if pandas or R gave them some with no name. They are not data.
+        index: The labels of the rows, if pandas or R gave them some. If they have a name they are a column too.
         rows: Where each row is in the file. Rows with no values are among them.
         filled: Which rows have a value.
         separator: Of a text file.

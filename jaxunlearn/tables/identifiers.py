@@ -12,7 +12,7 @@ from jaxunlearn.tables.cells import Cells
 INDEX = "(index)"
 _NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|index|key|no\.?|nr\.?|number|row)$|^id[\W_]|^unnamed: 0$)|[a-z](?:Id|ID)$")
 # With fewer values than this, a column can be all different by chance.
-_FEW = 20
+_FEW = 10
 
 
 def whole_numbers(values: Any) -> np.ndarray:

@@ -27,7 +27,7 @@ class KeyList(NamedTuple):
     """
     Attributes:
         column: The name in its header, if it has one.
-        titles: The cells above the header. Only whoever knows the keys can be sure that none is one.
+        titles: The cells above the header and on other sheets. Only the store can be sure that none is a key.
     """
 
     column: str | None
@@ -75,7 +75,7 @@ def read_grid(
             page = _only(source, pages, "that are not empty", "Choose one with sheet.")
             header = given_header(page.source, page.top, spelling.columns)
         else:
-            if not (headers := {page: header for page in pages if (header := best_header(page.top, expect))}):
+            if not (headers := _headers(pages, expect)):
                 raise no_header(where, [line for page in pages for line in page.top], expect, private=prose)
             advice = "Save one as a file of its own." if prose else "Choose one with sheet."
             header = headers[page := _only(source, list(headers), "with a matching header", advice)]
@@ -90,9 +90,15 @@ def read_keys(path: str | os.PathLike[str], names: Sequence[str], encoding: str 
     if path.suffix.lower() in parquet.SUFFIXES:
         return _key_column(read_grid(path, expect=names), names)
     pages = _pages(path, Spelling(encoding=encoding), limits.MOST_BYTES)
-    page = _only(path, pages, "that are not empty", "Save the list as a file of its own.")
-    if (header := best_header(page.top, names)) is not None:
-        return _key_column(_grid(page, header), names)
+    advice = "Save the list as a file of its own."
+    if headers := _headers(pages, names):
+        page = _only(path, list(headers), "with a matching header", advice)
+        found = _key_column(_grid(page, headers[page]), names)
+        others = [
+            column for each in pages if each is not page for column in each.below(Line(each.top[0].row - 1, []))[0]
+        ]
+        return found._replace(titles=found.titles + [cell for each in others for cell in each.text.to_pylist() if cell])
+    page = _only(path, pages, "that are not empty", advice)
     first = page.top[0]
     if isinstance(page, Sheet) and len(first.fields) > 1:
         raise InputError(
@@ -111,6 +117,10 @@ def _pages(path: Path, spelling: Spelling, most_bytes: int, *, prose: bool = Fal
     if filled := [page for page in pages if page.top]:
         return filled
     raise InputError(f"{pages[0].source if len(pages) == 1 else path} is empty.")
+
+
+def _headers(pages: Sequence[Delimited | Sheet], expect: Sequence[str]) -> dict[Delimited | Sheet, Line]:
+    return {page: line for page in pages if (line := best_header(page.top, expect))}
 
 
 def _only(path: Path, pages: Sequence[Delimited | Sheet], which: str, advice: str) -> Delimited | Sheet:

@@ -113,6 +113,7 @@ def limited(path: Path, items: Iterable[_T]) -> list[_T]:
 
 
 def _table_records(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[Record]:
+    limits.require_file(path, MOST_BYTES, MOST_VALUES)
     grid = read_grid(path, expect=columns, spelling=Spelling(encoding=encoding), prose=True, most_bytes=MOST_BYTES)
     if not len(grid.rows):
         return

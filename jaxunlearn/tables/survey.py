@@ -36,6 +36,7 @@ _ODS_CELL = re.compile(
 _ODS_REPEATS = re.compile(rb"""number-(?:rows|columns)-repeated=["'](\d{1,18})""")
 _ODS_SPACES = re.compile(rb"""text:c=["'](\d{1,18})""")
 _ODS_VALUE = re.compile(rb"""office:(?:date-|time-|boolean-|string-)?value=["'][^"']""")
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 # BIFF8's BoolErr record with an error, and its Formula record whose result is an error or nothing.
 _XLS_HIDDEN = re.compile(
     rb"\x05\x02\x08\0(..)(.)\0..[\0\x07\x0f\x17\x1d\x24\x2a\x2b]\x01|\x06\0..(..)(.)\0..[\x02\x03]\0.\0\0\0\xff\xff",
@@ -45,14 +46,15 @@ _XLS_HIDDEN = re.compile(
 
 def surveyed(path: Path) -> bytes:
     """The workbook for calamine to read."""
-    if not zipfile.is_zipfile(path):
-        content = path.read_bytes()
+    content = path.read_bytes()
+    # By its first bytes, since an .xls file has its theme in a zip archive inside it.
+    if content.startswith(_COMPOUND_FILE):
         if found := _XLS_HIDDEN.search(content):
             row, column = (int.from_bytes(each, "little") for each in found.groups() if each is not None)
             raise _hidden(path, row + 1, column + 1)
         return content
     extent, copy = _Extent(path), io.BytesIO()
-    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copy, "w") as mended:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive, zipfile.ZipFile(copy, "w") as mended:
         unpacked = sum(member.file_size for member in archive.infolist())
         limits.require_bytes(str(path), unpacked, limits.MOST_WORKBOOK_BYTES, advice=_SMALLER)
         parts = {name: archive.read(name) for name in archive.namelist()}

@@ -67,7 +67,12 @@ def test_every_answer_carries_its_rows_id(tmp_path):
     (tmp_path / "b.csv").write_text("age\n25\n\n58\n\n")
     (tmp_path / "c.csv").write_text("age,x\n25,a\n\n,\n58,b\n,\n")
     (shuffled := frame.set_axis([7, 3, 5])).to_csv(tmp_path / "d.csv")
-    cases = [({"age": [25, None, 58]}, "012"), (shuffled, "735"), (tmp_path / "d.csv", "735")]
+    cases = [
+        ({"age": [25, None, 58]}, "012"),
+        (shuffled, "735"),
+        (shuffled.rename_axis("who"), "735"),
+        (tmp_path / "d.csv", "735"),
+    ]
     for table, ids in [*cases, *((tmp_path / name, "012") for name in ("a.csv", "a.xlsx", "b.csv", "c.csv"))]:
         found = store.predict(table)
         assert found.ids == list(ids)

@@ -97,6 +97,28 @@ def test_someone_spelt_alike_is_named_too_or_left_on_purpose(twin, tmp_path):
     assert store.forget(subjects=["c-7"], leave_similar=True).rows == 2
 
 
+def test_a_whole_number_is_the_same_with_a_point_unless_the_store_has_both(tmp_path):
+    store = ju.store.fit(LOANS.assign(who=["7", "7.0", "8.0", *"a" * 37]), tmp_path / "s", target="paid", subject="who")
+    assert store.forget(subjects=[8]) == store.erased(subject=8)
+    with refused(store, "also has the subjects '7.0'"):
+        store.forget(subjects=[7])
+    store.forget(subjects=[7], leave_similar=True)
+    with refused(store, "erased by the requests"):
+        store.forget(subjects=[7], leave_similar=True)
+
+
+def test_another_sheet_of_a_list_may_hold_notes_but_no_names(store, tmp_path):
+    def listed(note):
+        with pandas.ExcelWriter(path := tmp_path / "list.xlsx") as book:
+            pandas.DataFrame({"customer": ["C-4"]}).to_excel(book, sheet_name="May", index=False)
+            pandas.DataFrame([["Read me"]] * 60 + [[note]]).to_excel(book, sheet_name="Notes", index=False)
+        return path
+
+    assert store.preview(from_file=listed("By Ann")).ids == ["008", "009"]
+    with refused(store, "'C-7' above its header or on another sheet"):
+        store.forget(from_file=listed("C-7"))
+
+
 def test_an_accent_is_the_same_in_either_unicode_form(tmp_path):
     frame = LOANS.assign(who=[unicodedata.normalize("NFD", "Zoë"), *"abc" * 13])
     store = ju.store.fit(frame, tmp_path / "s", target="paid", subject="who")
@@ -109,7 +131,7 @@ def test_an_accent_is_the_same_in_either_unicode_form(tmp_path):
     [
         ("c-7\n", "also has the subjects 'C-7'"),
         ("C-7,asked\n", "may stand for 'C-7'"),
-        ("loan\n7.0\n", "may stand for '007'"),
+        ("loan\n7\n", "may stand for '007'"),
         ("Zebulon-Quist\ncustomer,why\nC-7,asked\n", "'Zebulon-Quist' above its header"),
         ("1.23450E+15\n", "lose digits"),
     ],

@@ -115,7 +115,8 @@ def test_an_opendocument_sheet_hides_no_error(row, tmp_path):
 
 
 def test_a_binary_workbook_with_an_error_is_refused(tmp_path):
-    (old := tmp_path / "t.xls").write_bytes(struct.pack("<5H2B", 0x205, 8, 2, 1, 15, 0x17, 1))
+    theme = zipped(tmp_path / "theme", {"theme.xml": "<a/>"}).read_bytes()
+    (old := tmp_path / "t.xls").write_bytes(struct.pack("<I5H2B", 0xE011CFD0, 0x205, 8, 2, 1, 15, 0x17, 1) + theme)
     records = struct.pack("<2BI", 0, 4, 2) + struct.pack("<2B2IB", 3, 9, 1, 0, 0x17)
     for path in (old, zipped(tmp_path / "t.xlsb", {"xl/worksheets/sheet1.bin": records})):
         with pytest.raises(ju.InputError, match="cell B3 of a sheet holds an error"):

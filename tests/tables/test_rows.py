@@ -82,7 +82,9 @@ def test_rows_on_a_sheet_with_no_header_are_named(tmp_path):
     assert loans(path, sheet="One") == ["1", "2", "3"]
 
 
-def test_a_row_of_totals_is_not_a_row(tmp_path):
+def test_a_row_of_units_or_totals_is_not_a_row(tmp_path):
+    with pytest.raises(ju.InputError, match="row 2 holds units"):
+        loans(saved(tmp_path, [HEADER, ["-", "", "(years)", "-"], *ROWS[:3]]))
     with pytest.raises(ju.InputError, match="row 5 holds totals"):
         loans(saved(tmp_path, [HEADER, *ROWS[:3], ["Total", "", "66", "2"]]))
 
