@@ -1,17 +1,21 @@
 """Rows with stable ids."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxunlearn.core import batches
 from jaxunlearn.core.batches import Batch, Columns
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.keys import Index
+from jaxunlearn.core.inputs import Inputs
+from jaxunlearn.core.keys import Index, is_text, require_all_digits
+from jaxunlearn.core.schema import Schema, column_names, column_order, has_own_ids, require_same_order
 from jaxunlearn.core.selection import Selection
-from jaxunlearn.core.table import Table
+from jaxunlearn.core.table import COLUMNS, Table, require_finite
 
 
 class Fingerprint(NamedTuple):
@@ -29,9 +33,11 @@ class Dataset:
 
     Args:
         x: An array, memory map, SciPy sparse matrix, dict of arrays, or a source with `__len__` and a
-            `__getitem__` that takes an integer array. It is not copied, so do not change it afterwards.
+            `__getitem__` that takes an integer array. An array is copied, unless it is read-only. The rows
+            of a memory map or a source must not change, and are refused if they do. A DataFrame's columns go by name.
         y: Labels (numbers or text) or regression targets.
-        ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests.
+        ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests. If a DataFrame or
+            Series numbers its rows in another way, requests by id need them.
         subjects: Whose row each one is.
         weights: A non-negative weight for each row's loss.
         clients: Who holds each row in a simulated federation. See `ju.federated.partition`.
@@ -49,9 +55,16 @@ class Dataset:
         clients: Any = None,
         partial: bool = False,
     ) -> None:
-        self._table = Table(x, y, ids, subjects, weights, clients)
-        self._selection = Selection(self._table.count)
-        self._partial = bool(partial)
+        columns = {"y": y, "ids": ids, "subjects": subjects, "weights": weights, "clients": clients}
+        require_same_order({"x": x, **columns})
+        inputs, names = Inputs.of(x), Schema(column_names(x), column_names(y))
+        positional_ids = ids is None and has_own_ids({"x": x, **columns})
+        self._hold(Table(inputs, **columns, names=names, positional_ids=positional_ids), bool(partial))
+        for name in ("ids", "subjects"):
+            require_all_digits(getattr(self._table, name), name)
+
+    def _hold(self, table: Table, partial: bool) -> None:
+        self._table, self._selection, self._partial = table, Selection(table.count), partial
         # What a family has prepared from these rows, such as a copy on the device. Later views inherit it.
         self._prepared: dict[str, Any] = {}
 
@@ -60,6 +73,10 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} rows{', partial' if self.partial else ''})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A view shares its table with the rows that it has lost, so a pickle or a copy takes what `save` would.
+        return Dataset._restore, self._export()
 
     def __getitem__(self, rows: Any) -> "Dataset":
         """A view of some rows, chosen by position: a slice, a mask or distinct indices."""
@@ -80,7 +97,7 @@ class Dataset:
         """The inputs. A view gathers them on first use; a view of streamed rows is itself a source."""
         inputs = self._table.inputs
         if self._selection.is_everything and not len(inputs.replaced) and not inputs.revoked:
-            return inputs.source
+            return jax.tree.map(_alias, inputs.source) if not inputs.streamed else inputs.source
         return _Source(self) if inputs.streamed else self._read(slice(None))
 
     @cached_property
@@ -123,6 +140,12 @@ class Dataset:
         return Fingerprint(len(self), self._table.digest(self._rows) if len(self) else 0)
 
     @property
+    def _schema(self) -> Schema:
+        sample = self._table.inputs.sample
+        images = isinstance(sample, np.ndarray) and sample.ndim > 2
+        return self._table.names._replace(integer_images=sample.dtype.kind in "iu" if images else None)
+
+    @property
     def _rows(self) -> np.ndarray | slice:
         return slice(None) if self._selection.is_everything else self._selection.positions
 
@@ -134,7 +157,7 @@ class Dataset:
         return values
 
     def _read(self, rows: np.ndarray | slice) -> Batch:
-        return self._table.inputs.read(rows if self._selection.is_everything else self._selection.positions[rows])
+        return self._table.read(rows if self._selection.is_everything else self._selection.positions[rows])
 
     def _chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
         """The inputs in memory, at most `size` rows at a time, each with the span of rows that it covers."""
@@ -152,6 +175,78 @@ class Dataset:
         batches.require_columns(self._table.inputs.sample, columns)
         return self._view(self._table.without_columns(columns)[0], self._selection)
 
+    def _ordered(self, schema: Schema) -> "Dataset":
+        """With its columns in the order of the schema, where both have names."""
+        names = self._table.names
+        x, y = column_order(names.x, schema.x, "x"), column_order(names.y, schema.y, "y")
+        if x is None and y is None:
+            return self
+        settings, arrays = self._export()
+        if x is not None:
+            arrays["x"], names = arrays["x"][:, x], names._replace(x=schema.x)
+            settings["revoked"] = [at for at, column in enumerate(x) if column in self.revoked]
+        if y is not None:
+            arrays["y"], names = arrays["y"][:, y], names._replace(y=schema.y)
+        return Dataset._restore(settings | {"names": list(names)}, arrays)
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The JSON settings and the arrays that `_restore` takes. They hold nothing of other rows."""
+        x, table = self._read(slice(None)), self._table
+        if table.inputs.streamed:
+            require_finite(x, self.ids, "x")  # or the save would succeed and the load refuse
+        settings: dict[str, Any] = {"partial": self.partial, "revoked": list(self.revoked)}
+        settings |= {"names": list(table.names), "positional_ids": table.positional_ids}
+        if batches.is_sparse(x):
+            from scipy import sparse
+
+            settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
+            arrays = {"x.data": x.data[: x.nnz], "x.indices": x.indices[: x.nnz], "x.indptr": x.indptr}
+        elif isinstance(x, Mapping):
+            settings["x"], arrays = "dict", {f"x.{name}": part for name, part in x.items()}
+        else:
+            settings["x"], arrays = "array", {"x": x}
+        columns = {name: getattr(self, name) for name in COLUMNS}
+        return settings, arrays | {name: _narrowed(column) for name, column in columns.items() if column is not None}
+
+    @staticmethod
+    def _restore(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Dataset":
+        x: Any = {name.removeprefix("x."): part for name, part in arrays.items() if name.startswith("x.")}
+        if settings["x"] == "array":
+            x = arrays["x"]
+        elif settings["x"] != "dict":
+            from scipy import sparse
+
+            form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
+            x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
+        table = Table(
+            Inputs.of(x),
+            *map(arrays.get, COLUMNS),
+            names=Schema.from_json(settings.get("names", [])),
+            positional_ids=settings.get("positional_ids", False),
+        )
+        return Dataset._of(table, settings["partial"])._revoking(tuple(settings["revoked"]))
+
+    @staticmethod
+    def _of(table: Table, partial: bool = False) -> "Dataset":
+        data = object.__new__(Dataset)
+        data._hold(table, partial)
+        return data
+
+
+def borrowed(x: Any) -> Dataset:
+    """Inputs that are read once, and so need no copy."""
+    return Dataset._of(Table(Inputs.of(x, borrowed=True), names=Schema(column_names(x))))
+
+
+def _alias(part: Any) -> Any:
+    """SciPy changes a sparse matrix by rebinding its arrays, which being read-only does not prevent."""
+    return copy.copy(part) if batches.is_sparse(part) else part
+
+
+def _narrowed(column: np.ndarray) -> np.ndarray:
+    """Text at the width of its longest value. The view's own width may be that of a forgotten one."""
+    return column.astype(f"U{np.strings.str_len(column).max(initial=1)}") if is_text(column) else column
+
 
 class _Source:
     # Tells `Inputs` to read these rows in batches, although NumPy can convert them.
@@ -167,7 +262,7 @@ class _Source:
         if isinstance(rows, slice):
             return self._data._read(rows)
         positions = self._data._selection.positions[rows]
-        batch = self._data._table.inputs.read(np.atleast_1d(positions))
+        batch = self._data._table.read(np.atleast_1d(positions))
         return batch if np.ndim(positions) else batches.take(batch, 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

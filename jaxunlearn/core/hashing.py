@@ -1,13 +1,16 @@
-"""64-bit hashes of row contents. They catch mistakes and copies; they are not cryptographic.
+"""Hashes of rows and of weights. Those of rows have 64 bits, and catch mistakes and copies but not attacks.
 
 A row's hash is a sum over its non-zero values. So dense and sparse forms agree, dtypes do not matter, and
 revoking a column subtracts that column's share. Fingerprints are saved with models: the constants are fixed.
 """
 
+import hashlib
 import math
 import zlib
 from collections.abc import Mapping
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxunlearn.core.batches import Batch, Columns, is_sparse, spans
@@ -41,6 +44,23 @@ def hash_rows(batch: Batch, field: str = "x", columns: Columns | None = None) ->
     flat = batch.reshape(count, width)
     step = max(1, _CACHE_SIZED // max(width, 1))
     return np.concatenate([_hash_values(flat[span]) @ factors for span in spans(count, step)])
+
+
+def hash_weights(tree: Any) -> bytes:
+    """Of the bits of its arrays, as far as this process holds them. Tracers and other leaves add only their type."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+            digest.update(type(leaf).__name__.encode())
+            continue
+        pieces = [leaf]
+        if isinstance(leaf, jax.Array):
+            leaf = jax.random.key_data(leaf) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+            whole = leaf.is_fully_addressable or leaf.is_fully_replicated
+            pieces = [leaf] if whole else [shard.data for shard in leaf.addressable_shards]
+        for piece in pieces:
+            digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+    return digest.digest()
 
 
 def _hash_values(values: np.ndarray) -> np.ndarray:

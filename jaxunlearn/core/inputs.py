@@ -1,4 +1,4 @@
-"""The user's `x`, never copied or changed, seen through the corrections and revocations made since."""
+"""The user's `x`, never changed, seen through the corrections and revocations made since."""
 
 import dataclasses
 import math
@@ -29,11 +29,13 @@ class Inputs:
     _transposed: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, x: Any) -> "Inputs":
+    def of(cls, x: Any, *, borrowed: bool = False) -> "Inputs":
+        """Rows in memory are copied if anyone could change them, unless they are `borrowed` for a single call."""
         is_array = hasattr(x, "__array__") and not hasattr(x, "_streamed")
         if is_array or isinstance(x, Mapping | list | tuple) or batches.is_sparse(x):
             x = batches.as_batch(x)
-            return cls(x, batches.row_count(x), any(isinstance(part, np.memmap) for part in jax.tree.leaves(x)))
+            streamed = any(isinstance(part, np.memmap) for part in jax.tree.leaves(x))
+            return cls(x if borrowed else jax.tree.map(_frozen, x), batches.row_count(x), streamed)
         if isinstance(x, str | bytes) or not (hasattr(x, "__len__") and hasattr(x, "__getitem__")):
             raise InputError(
                 "x must be an array, a SciPy sparse matrix, a dict of arrays, or a source with __len__ and a "
@@ -67,12 +69,12 @@ class Inputs:
         return (self.read(span) for span in batches.spans(self.count, step))
 
     def conform(self, rows: Batch) -> Batch:
-        """Corrected rows in this data's own form and, unless that would truncate them, its dtype."""
+        """Corrected rows in this data's own form and dtype. Widening the dtype would alter every other row."""
         expected, given = batches.row_shape(self.sample), batches.row_shape(rows)
         if expected != given:
             raise RequestError(f"Each corrected row must have shape {expected}, as in the data, not {given}.")
         rows = type(self.sample)(rows) if batches.is_sparse(self.sample) else batches.dense(rows)
-        return jax.tree.map(cast_like, rows, self.sample)
+        return jax.tree.map(_in_dtype, rows, self.sample)
 
     def replace_rows(self, positions: np.ndarray, rows: Batch) -> "Inputs":
         if len(self.replaced):
@@ -97,10 +99,13 @@ class Inputs:
         yield from Inputs(source, self.count, False, self.replaced, replacements).scan()
 
     def _stored(self, rows: np.ndarray | slice) -> Batch:
-        if isinstance(self.source, dict | np.ndarray) or batches.is_sparse(self.source):
+        if not self.streamed:
             whole = isinstance(rows, slice) and rows.indices(self.count) == (0, self.count, 1)
             return self.source if whole else batches.take(self.source, rows)
         positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
+        if isinstance(self.source, dict | np.ndarray):
+            # Gathered and not sliced, so that what was read cannot change with the file.
+            return batches.take(jax.tree.map(np.asarray, self.source), positions)
         if self.count and not len(positions):
             return batches.take(self.sample, slice(0, 0))
         try:
@@ -112,6 +117,32 @@ class Inputs:
         if batches.row_count(batch) != len(positions):
             raise InputError(f"Asked for {len(positions)} rows, the source returned {batches.row_count(batch)}.")
         return batch
+
+
+def _frozen(part: Any) -> Any:
+    if isinstance(part, np.memmap):
+        return part
+    if batches.is_sparse(part):
+        return type(part)(tuple(map(_frozen, (part.data, part.indices, part.indptr))), shape=part.shape)
+    owner = part
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        owner = owner.base
+    if owner is not None and not isinstance(owner, bytes):
+        part = np.array(part, order="C")
+        part.flags.writeable = False
+    return part
+
+
+def _in_dtype(rows: Any, like: Any) -> Any:
+    cast = cast_like(rows, like)
+    # Integer pixels run to 255, and floats are on a scale that only their owner knows.
+    other_scale = like.ndim > 2 and rows.dtype == np.uint8 and like.dtype.kind not in "biu"
+    if cast.dtype != like.dtype or other_scale:
+        raise RequestError(
+            f"The corrected rows are {rows.dtype}, and are not on the scale or within the range of the data's "
+            f"{like.dtype}. Convert them to {like.dtype}, or make the whole Dataset of a dtype that holds them."
+        )
+    return cast
 
 
 def cast_like(values: Any, like: Any) -> Any:

@@ -1,12 +1,16 @@
 """Ids, subjects and labels: host arrays of integers or text, and a sorted index over them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
+
+_ROUNDED = re.compile(r"\s*[0-9]([.,][0-9]+)?[eE]\+[0-9]+\s*")
 
 
 def as_values(values: Any, name: str) -> np.ndarray:
@@ -40,6 +44,16 @@ def as_keys(values: Any, name: str) -> np.ndarray:
     if keys.dtype.kind not in "iu" or (keys.dtype == np.uint64 and keys.max() >= 2**63):
         raise InputError(f"{name} must be text or signed 64-bit integers, not {keys.dtype} such as {listed(keys, 3)}.")
     return keys.astype(np.int64, copy=False)
+
+
+def require_all_digits(keys: np.ndarray | None, name: str) -> None:
+    """A long number that a spreadsheet has rounded, as in 1.23450E+15, stands for many people."""
+    if keys is not None and is_text(keys):
+        if rounded := list(filter(_ROUNDED.fullmatch, keys[np.strings.find(keys, "+") > 0].tolist())):
+            raise InputError(
+                f"The {name} {listed(dict.fromkeys(rounded))} have lost digits, so each may stand for several. "
+                "Export that column again, as text."
+            )
 
 
 def is_text(values: np.ndarray) -> bool:
@@ -82,3 +96,19 @@ class Index:
         which = np.repeat(np.arange(len(keys)), counts)
         offsets = np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
         return self._order[starts[which] + offsets], which
+
+    def alike(self, keys: np.ndarray) -> np.ndarray:
+        """Every position whose key is spelt like one of `keys`, and is none of them."""
+        if not (len(keys) and is_text(keys) and is_text(self._sorted)):
+            return np.zeros(0, np.intp)
+        spellings = {each for key in keys.tolist() for each in (folded(key), *self.spellings.get(folded(key), ()))}
+        return self.find(np.array(sorted(spellings.difference(keys.tolist())), str))[0]
+
+    @cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        """The keys by their folded form, apart from those that are in it already."""
+        groups: dict[str, list[str]] = {}
+        for key in dict.fromkeys(self._sorted.tolist() if is_text(self._sorted) else ()):
+            if (form := folded(key)) != key:
+                groups.setdefault(form, []).append(key)
+        return groups

@@ -14,11 +14,13 @@ import numpy as np
 
 from jaxunlearn.core import batches
 from jaxunlearn.core.batches import Batch, Columns
-from jaxunlearn.core.dataset import Dataset, Fingerprint
+from jaxunlearn.core.dataset import Dataset, Fingerprint, borrowed
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
-from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.hashing import hash_weights
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.request import Change
+from jaxunlearn.core.schema import Schema
 
 PyTree: TypeAlias = Any
 Loss: TypeAlias = Callable[[Any, Any], jax.Array]
@@ -34,11 +36,17 @@ def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 class History(NamedTuple):
-    """What a model records of its training rows and of the requests since. It is saved with the model."""
+    """What a model records of its training rows and of the requests since. It is saved with the model.
+
+    Attributes:
+        stamp: A hash of the weights for which the guarantee was given.
+    """
 
     trained_on: Fingerprint | None = None
     revoked: Columns = ()
     guarantee: Guarantee | None = None
+    schema: Schema = Schema()
+    stamp: bytes | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +138,15 @@ class Model:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
         return f"{type(self).__name__}({size:,} weights{f', {self.guarantee}' if self.guarantee else ''})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a pytree it has no caches, which may hold forgotten rows.
+        (params, state), static = _flatten(self)
+        return _unflatten, (type(self), static, (params[1], state[1]))
+
     @property
     def guarantee(self) -> Guarantee | None:
-        """The weakest guarantee of the requests since training; None before the first."""
-        return self._history.guarantee
+        """The weakest guarantee of the requests since training; None before the first, or if the weights changed."""
+        return None if self._is_edited else self._history.guarantee
 
     @property
     def revoked(self) -> Columns:
@@ -141,7 +154,7 @@ class Model:
         return self._history.revoked
 
     def replace(self, **fields: Any) -> Self:
-        """A copy with other `params`, `state` or `loss`."""
+        """A copy with other `params`, `state` or `loss`. Other weights carry no guarantee."""
         return dataclasses.replace(self, **fields)
 
     def apply(
@@ -154,8 +167,7 @@ class Model:
         """The outputs in evaluation mode, computed in chunks so that memory stays bounded."""
         if batches.is_traced(x):
             return self.apply(self.params, self.state, x)[0]
-        data = x if isinstance(x, Dataset) else Dataset(x)
-        self._check_inputs(data._table.inputs.sample)
+        data = self._aligned(x if isinstance(x, Dataset) else borrowed(x))
         if batches.is_traced((self.params, self.state)):
             return self.apply(self.params, self.state, batches.dense(data._read(slice(None))))[0]
         size = min(CHUNK_ROWS, batches.bucket(len(data)))
@@ -198,6 +210,12 @@ class Model:
         if not (len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"):
             return None
         return np.arange(shape[1]) if targets.min() >= 0 and targets.max() < shape[1] else None
+
+    def _aligned(self, data: Dataset) -> Dataset:
+        """`data` as this model reads it: named columns go by name. Raises if the rows cannot be its inputs."""
+        data = data._ordered(self._history.schema)
+        self._check_inputs(data._table.inputs.sample)
+        return data
 
     def _check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""
@@ -244,8 +262,27 @@ class Model:
 
     def _trained_on(self, data: Dataset) -> Self:
         """This model, recorded as freshly trained on `data`."""
-        _ = data._table.by_content  # built now, so that the first request is as quick as later ones
-        return self.replace(_history=History(data._fingerprint, data.revoked))
+        data._table.prepare()
+        return self.replace(_history=History(data._fingerprint, data.revoked, schema=data._schema))
+
+    @property
+    def _promises(self) -> bool:
+        """Whether anything is claimed of these very weights."""
+        return self._history.guarantee is not None
+
+    def _stamped(self) -> Self:
+        """With what it promises tied to its present weights."""
+        stamp = hash_weights((self.params, self.state)) if self._promises else None
+        return self.replace(_history=self._history._replace(stamp=stamp))
+
+    @property
+    def _is_edited(self) -> bool:
+        return self._promises and self._history.stamp != hash_weights((self.params, self.state))
+
+    @property
+    def _inherited_guarantee(self) -> Guarantee | None:
+        """The most that a later request can claim of the earlier ones."""
+        return EMPIRICAL if self._is_edited else self._history.guarantee
 
     def _anonymous(self) -> Self:
         """Without the part of its history that `jit` would take for a new program."""
@@ -311,19 +348,20 @@ def row_losses(loss: Loss, outputs: Any, targets: jax.Array) -> jax.Array:
     return jax.vmap(one)(outputs, targets)
 
 
+def _flatten(model: Model) -> tuple[Any, Any]:
+    """A field marked `metadata={"cache": True}` is dropped, so it can never be saved as part of a pytree."""
+    fields = [field.name for field in dataclasses.fields(model) if not field.metadata.get("cache")]
+    static = tuple((name, getattr(model, name)) for name in fields if name not in ("params", "state"))
+    return [(jax.tree_util.GetAttrKey(name), getattr(model, name)) for name in ("params", "state")], static
+
+
+def _unflatten(cls: type[Model], static: Any, children: Any) -> Model:
+    params, state = children
+    return cls(params=params, state=state, **dict(static))
+
+
 def _register(cls: type[Model]) -> None:
-    """Make `cls` a pytree. A field marked `metadata={"cache": True}` is dropped, so it can never be saved as one."""
-
-    def flatten(model: Model) -> tuple[Any, Any]:
-        fields = [field.name for field in dataclasses.fields(model) if not field.metadata.get("cache")]
-        static = tuple((name, getattr(model, name)) for name in fields if name not in ("params", "state"))
-        return [(jax.tree_util.GetAttrKey(name), getattr(model, name)) for name in ("params", "state")], static
-
-    def unflatten(static: Any, children: Any) -> Model:
-        params, state = children
-        return cls(params=params, state=state, **dict(static))
-
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, _flatten, partial(_unflatten, cls))
 
 
 _register(Model)

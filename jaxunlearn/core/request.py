@@ -10,9 +10,10 @@ import numpy as np
 from jaxunlearn.core import batches
 from jaxunlearn.core.batches import Batch, Columns
 from jaxunlearn.core.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.core.errors import RequestError, listed, require_choice
 from jaxunlearn.core.hashing import hash_rows
-from jaxunlearn.core.keys import Index, among, as_keys, as_values, is_text
+from jaxunlearn.core.keys import Index, among, as_keys, as_values, is_text, require_all_digits
+from jaxunlearn.core.schema import Names, column_names, column_order, require_index_follows
 from jaxunlearn.core.selection import Selection
 from jaxunlearn.core.table import Table, require_finite
 
@@ -47,28 +48,39 @@ class Change:
 class _Correction(NamedTuple):
     ids: np.ndarray
     values: Batch
+    names: Names = None
+
+
+class _Named(NamedTuple):
+    keys: np.ndarray
+    leave_similar: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Request:
     """What must be forgotten. Build one with `rows`, `subjects`, `classes`, `features` or `corrections`."""
 
-    _ids: tuple[np.ndarray, ...] = ()
-    _subjects: tuple[np.ndarray, ...] = ()
+    _ids: tuple[_Named, ...] = ()
+    _subjects: tuple[_Named, ...] = ()
     _classes: tuple[np.ndarray, ...] = ()
     _columns: tuple[np.ndarray, ...] = ()
     _new_x: tuple[_Correction, ...] = ()
     _new_y: tuple[_Correction, ...] = ()
 
     @classmethod
-    def rows(cls, ids: Any) -> "Request":
-        """Delete the rows with these ids. An id may be repeated."""
-        return cls(_ids=(np.unique(as_keys(ids, "ids")),))
+    def rows(cls, ids: Any, *, leave_similar: bool = False) -> "Request":
+        """Delete the rows with these ids. An id may be repeated. `leave_similar` is as in `subjects`."""
+        return cls(_ids=_named(ids, "ids", leave_similar))
 
     @classmethod
-    def subjects(cls, names: Any) -> "Request":
-        """Delete every row of these subjects."""
-        return cls(_subjects=(np.unique(as_keys(names, "subjects")),))
+    def subjects(cls, names: Any, *, leave_similar: bool = False) -> "Request":
+        """Delete every row of these subjects.
+
+        Args:
+            leave_similar: Keep subjects whose names differ from these only in case, spacing or Unicode form. Without
+                it, such names must be in the request too, since they are often the same person.
+        """
+        return cls(_subjects=_named(names, "subjects", leave_similar))
 
     @classmethod
     def classes(cls, labels: Any) -> "Request":
@@ -77,21 +89,25 @@ class Request:
 
     @classmethod
     def features(cls, columns: Any) -> "Request":
-        """Revoke columns of a matrix, or entries of a dict: zero in training and in every later input."""
+        """Revoke columns, by position or name, or entries of a dict: zero in training and in every later input."""
         return cls(_columns=(np.unique(as_keys(columns, "columns")),))
 
     @classmethod
     def corrections(cls, ids: Any, x: Any = None, y: Any = None) -> "Request":
-        """Replace the inputs, the labels or both of these rows. `x` and `y` have one row for each id."""
+        """Replace the inputs, the labels or both of these rows.
+
+        `x` and `y` have one row for each id. A DataFrame's columns go by name, and `x` must fit the data's dtype.
+        """
         keys = as_keys(ids, "ids")
         if x is None and y is None:
             raise RequestError("A correction needs new values: pass x, y or both.")
+        require_index_follows(keys, {"x": x, "y": y})
 
         def checked(name: str, values: Batch) -> tuple[_Correction]:
             if (count := batches.row_count(values)) != len(keys):
                 raise RequestError(f"The correction has {len(keys):,} ids but {name} has length {count:,}.")
             require_finite(values, keys, f"The corrected {name}")
-            return (_Correction(keys, values),)
+            return (_Correction(keys, values, column_names(x if name == "x" else y)),)
 
         return cls(
             _new_x=() if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x))),
@@ -109,7 +125,8 @@ class Request:
 
     def __repr__(self) -> str:
         corrected = [correction.ids for correction in self._new_x + self._new_y]
-        kinds = {"rows": self._ids, "subjects": self._subjects, "classes": self._classes, "features": self._columns}
+        ids, subjects = ([each.keys for each in named] for named in (self._ids, self._subjects))
+        kinds = {"rows": ids, "subjects": subjects, "classes": self._classes, "features": self._columns}
         counts = {kind: len(_distinct(parts)) for kind, parts in {**kinds, "corrections": corrected}.items()}
         return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
 
@@ -117,6 +134,12 @@ class Request:
         """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data."""
         require_dataset("data", data)
         table, selection = data._table, data._selection
+        if table.positional_ids and (self._ids or self._new_x or self._new_y):
+            raise RequestError(
+                "An id could mean two rows here: the Dataset numbers them from 0, but they came with a pandas index or "
+                "an id column that numbers them otherwise. Make the Dataset with ids=frame.index, ids= that column, or "
+                "ids=range(len(frame)) for positions. The model stays valid."
+            )
         corrected, edited = self._corrected(data)
         deleted = self._deleted(data, edited)
         named = np.union1d(deleted, corrected) if len(corrected) else deleted
@@ -139,13 +162,19 @@ class Request:
         after._fingerprint = data._fingerprint.after(forget._fingerprint, replacement._fingerprint)
         return Change(data, forget, replacement, retain, after, _distinct(self._classes), columns, _copies(data, named))
 
+    @property
+    def _counts_columns(self) -> bool:
+        """Whether it leans on the order of the data's columns."""
+        unnamed = [each for each in self._new_x + self._new_y if each.names is None and np.ndim(each.values) != 1]
+        return bool(unnamed) or not all(map(is_text, self._columns))
+
     def _deleted(self, data: Dataset, edited: Table) -> np.ndarray:
         table = data._table
-        found = [_locate(data, table.by_id, ids, "ids") for ids in self._ids]
-        for names in self._subjects:
-            if table.by_subject is None:
-                raise RequestError("The data has no subjects. Pass subjects= to ju.Dataset, or name rows by id.")
-            found.append(_locate(data, table.by_subject, names, "subjects"))
+        if self._subjects and table.by_subject is None:
+            raise RequestError("The data has no subjects. Pass subjects= to ju.Dataset, or name rows by id.")
+        keyed: list[tuple[str, Any, _Named]] = [("ids", table.by_id, each) for each in self._ids]
+        keyed += [("subjects", table.by_subject, each) for each in self._subjects]
+        found = [_locate(data, index, named.keys, name) for name, index, named in keyed]
         for labels in self._classes:
             if data.y is None or data.y.ndim != 1:
                 raise RequestError("Forgetting a class needs data with one label a row.")
@@ -153,37 +182,68 @@ class Request:
             # A row that this request relabels into a forgotten class goes with that class.
             inside = among(data.y, labels) | among(data._column(edited.y), labels)
             found.append(data._selection.positions[inside])
-        return np.unique(np.concatenate([_NOWHERE, *found]))
+        deleted = np.unique(np.concatenate([_NOWHERE, *found]))
+        for name, index, named in keyed:
+            if not named.leave_similar and len(similar := _similar(data, index, named.keys, name, deleted)):
+                raise RequestError(
+                    f"The data also has the {name} {listed(similar, 20)}, which are spelt like ones in this request. "
+                    "Name them too if they are the same, or pass leave_similar=True to keep them."
+                )
+        return deleted
 
     def _corrected(self, data: Dataset) -> tuple[np.ndarray, Table]:
         table, positions = data._table, _NOWHERE
         if self._new_x:
-            positions, x = _merged(data, [_Correction(ids, table.inputs.conform(x)) for ids, x in self._new_x], "x")
+            new_x = [_Correction(each.ids, table.inputs.conform(_by_name(each, table, "x"))) for each in self._new_x]
+            positions, x = _merged(data, new_x, "x")
             table = table.with_x(positions, x)
         if self._new_y:
-            for _, y in self._new_y:
+            new_y = [_Correction(each.ids, _by_name(each, table, "y")) for each in self._new_y]
+            for _, y, _ in new_y:
                 if table.y is None or y.shape[1:] != table.y.shape[1:] or is_text(y) != is_text(table.y):
                     raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
-            relabelled, y = _merged(data, list(self._new_y), "y")
+            relabelled, y = _merged(data, new_y, "y")
             positions, table = np.union1d(positions, relabelled), table.with_y(relabelled, y)
         return positions, table
+
+
+def _named(keys: Any, name: str, leave_similar: bool) -> tuple[_Named]:
+    require_choice("leave_similar", leave_similar, (True, False))
+    require_all_digits(distinct := np.unique(as_keys(keys, name)), name)
+    return (_Named(distinct, leave_similar),)
 
 
 def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(value for part in parts for value in part.tolist()))
 
 
+def _by_name(correction: _Correction, table: Table, part: str) -> Batch:
+    order = column_order(correction.names, getattr(table.names, part), f"The corrected {part}")
+    return correction.values if order is None else correction.values[:, order]
+
+
 def _locate(data: Dataset, index: Index, keys: np.ndarray, name: str) -> np.ndarray:
     positions, which = index.find(keys)
     held = data._selection.holds(positions)
-    _require_all(keys, np.bincount(which[held], minlength=len(keys)) > 0, getattr(data._table, name), name)
+    found = np.bincount(which[held], minlength=len(keys)) > 0
+    _require_all(keys, found, getattr(data._table, name), name, _similar(data, index, keys[~found], name))
     return positions[held]
 
 
-def _require_all(keys: np.ndarray, found: np.ndarray, column: np.ndarray, name: str) -> None:
+def _similar(data: Dataset, index: Index, keys: np.ndarray, name: str, gone: np.ndarray = _NOWHERE) -> np.ndarray:
+    """The other spellings of those keys among the rows, apart from rows that are `gone`."""
+    positions = index.alike(keys)
+    return np.unique(getattr(data._table, name)[positions[data._selection.holds(positions) & ~among(positions, gone)]])
+
+
+def _require_all(
+    keys: np.ndarray, found: np.ndarray, column: np.ndarray, name: str, similar: np.ndarray = _NOWHERE
+) -> None:
     if found.all():
         return
     advice = "If they were forgotten earlier, leave them out of this request."
+    if len(similar):
+        advice = f"It has {listed(similar)}: did you mean those?"
     if is_text(keys) != is_text(column):
         advice = f"The data's {name} are {'text' if is_text(column) else 'numbers'}, and these are not."
     missing = keys[~found]
@@ -191,8 +251,8 @@ def _require_all(keys: np.ndarray, found: np.ndarray, column: np.ndarray, name: 
 
 
 def _merged(data: Dataset, corrections: list[_Correction], name: str) -> tuple[np.ndarray, Batch]:
-    positions = np.concatenate([_locate(data, data._table.by_id, ids, "ids") for ids, _ in corrections])
-    values = batches.concatenate([values for _, values in corrections])
+    positions = np.concatenate([_locate(data, data._table.by_id, each.ids, "ids") for each in corrections])
+    values = batches.concatenate([each.values for each in corrections])
     distinct, first, group = np.unique(positions, return_index=True, return_inverse=True)
     hashes = hash_rows(values)
     if (disputed := hashes != hashes[first][group]).any():
@@ -207,9 +267,13 @@ def _checked_columns(columns: Columns, table: Table) -> Columns:
     shape = batches.row_shape(table.inputs.sample)
     if not isinstance(shape, Mapping) and len(shape) != 1:
         raise RequestError(f"Revoking features needs a matrix or a dict of arrays, but a row has shape {shape}.")
+    names = table.names.x or ()
+    if repeated := [column for column in columns if names.count(column) > 1]:
+        raise RequestError(f"Several columns have the names {listed(repeated)}. Give their positions.")
+    columns = tuple(dict.fromkeys(names.index(column) if column in names else column for column in columns))
     valid = shape if isinstance(shape, Mapping) else range(shape[0])
     if unknown := [column for column in columns if column not in valid]:
-        known = listed(shape) if isinstance(shape, Mapping) else f"0 to {shape[0] - 1}"
+        known = listed(names or shape, 20) if names or isinstance(shape, Mapping) else f"0 to {shape[0] - 1}"
         raise RequestError(f"These columns are not in the data: {listed(unknown)}. It has columns {known}.")
     return tuple(sorted(columns))
 

@@ -15,7 +15,7 @@ from jaxunlearn.core.model import CHUNK_ROWS, Model
 
 def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterator[tuple[Any, np.ndarray]]:
     """The outputs and the losses of each `size` rows, on the host."""
-    model._check_inputs(data._table.inputs.sample)
+    data = model._aligned(data)
     targets = numeric_targets(model, data)
     for span, batch in data._chunks(size):
         with model._precision():

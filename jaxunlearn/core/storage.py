@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import arrays, atomic, batches
+from jaxunlearn.core import arrays, atomic
 from jaxunlearn.core.arrays import Arrays
 from jaxunlearn.core.dataset import Dataset, Fingerprint
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.model import History, Model, Source
-from jaxunlearn.core.table import COLUMNS, require_finite
+from jaxunlearn.core.schema import Schema
 
 Settings: TypeAlias = dict[str, Any]
 _M = TypeVar("_M", bound=Model)
@@ -49,9 +48,9 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     entries: Settings = {"kind": kind}
     entries["versions"] = _versions()
     if isinstance(model_or_data, Dataset):
-        entries["settings"], values = _export_dataset(model_or_data)
+        entries["settings"], values = model_or_data._export()
     elif kind == "model" or kind in _MODEL_CLASSES:
-        entries["history"] = _export_history(model_or_data._history)
+        entries["history"] = _export_history(model_or_data)
         entries["settings"], values = export_leaves(model_or_data) if kind == "model" else model_or_data._export()
     elif kind == "lm":
         raise StorageError("A language model is saved in Hugging Face's format. Use ju.lm.save(model, folder).")
@@ -86,14 +85,13 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
     manifest, values = atomic.read(folder, restore)
     kind, settings = manifest["kind"], manifest["settings"]
     if kind == "dataset":
-        return _restore_dataset(settings, values)
+        return Dataset._restore(settings, values)
     history = restore_history(manifest["history"])
     if kind in _MODEL_CLASSES:
-        return pkgutil.resolve_name(_MODEL_CLASSES[kind])._restore(
-            settings, values, history, Source(folder, like, recipe)
-        )
+        family = pkgutil.resolve_name(_MODEL_CLASSES[kind])
+        return family._restore(settings, values, history, Source(folder, like, recipe))._stamped()
     like = like or recipe._built(jax.random.key(0))
-    return restore_leaves(settings, values, like, folder).replace(_history=history)
+    return restore_leaves(settings, values, like, folder).replace(_history=history)._stamped()
 
 
 def _require_no_store(folder: Path) -> None:
@@ -129,13 +127,15 @@ def _check_kind(kind: str, source: Source) -> None:
         raise StorageError(f"{folder} is of kind {kind!r}, but like is {type(like).__name__}. Leave like out.")
 
 
-def _export_history(history: History) -> Settings:
-    rows, guarantee = history.trained_on, history.guarantee
+def _export_history(model: Model) -> Settings:
+    history, guarantee = model._history, model._inherited_guarantee
+    rows = history.trained_on
     return {
         # As text, because many JSON readers round a 64-bit integer.
         "trained_on": None if rows is None else {"rows": rows.rows, "digest": f"{rows.digest:016x}"},
         "revoked": list(history.revoked),
         "guarantee": None if guarantee is None else dataclasses.asdict(guarantee),
+        "schema": list(history.schema),
     }
 
 
@@ -145,43 +145,8 @@ def restore_history(entry: Settings) -> History:
         None if rows is None else Fingerprint(rows["rows"], int(rows["digest"], 16)),
         tuple(entry["revoked"]),
         None if guarantee is None else Guarantee(**guarantee),
+        Schema.from_json(entry.get("schema", [])),
     )
-
-
-def _export_dataset(data: Dataset) -> tuple[Settings, Arrays]:
-    x = data._read(slice(None))
-    if data._table.inputs.streamed:
-        require_finite(x, data.ids, "x")  # or the save would succeed and the load refuse
-    settings: Settings = {"partial": data.partial, "revoked": list(data.revoked)}
-    if batches.is_sparse(x):
-        from scipy import sparse
-
-        settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
-        values = {"x.data": x.data[: x.nnz], "x.indices": x.indices[: x.nnz], "x.indptr": x.indptr}
-    elif isinstance(x, Mapping):
-        settings["x"], values = "dict", {f"x.{name}": part for name, part in x.items()}
-    else:
-        settings["x"], values = "array", {"x": x}
-    columns = {name: getattr(data, name) for name in COLUMNS}
-    return settings, values | {name: _narrowed(column) for name, column in columns.items() if column is not None}
-
-
-def _narrowed(column: np.ndarray) -> np.ndarray:
-    """Text at the width of its longest value. The view's own width may be that of a forgotten one."""
-    return column.astype(f"U{np.strings.str_len(column).max(initial=1)}") if is_text(column) else column
-
-
-def _restore_dataset(settings: Settings, values: Arrays) -> Dataset:
-    x: Any = {name.removeprefix("x."): part for name, part in values.items() if name.startswith("x.")}
-    if settings["x"] == "array":
-        x = values["x"]
-    elif settings["x"] != "dict":
-        from scipy import sparse
-
-        form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
-        x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
-    data = Dataset(x, **{name: values.get(name) for name in COLUMNS}, partial=settings["partial"])
-    return data._revoking(tuple(settings["revoked"]))
 
 
 def _named_leaves(model: Model) -> dict[str, Any]:

@@ -12,15 +12,32 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.hashing import hash_rows, mix
 from jaxunlearn.core.inputs import Inputs, cast_like
 from jaxunlearn.core.keys import Index, as_keys, as_values
+from jaxunlearn.core.schema import Schema
 
 # Besides x.
 COLUMNS = ("y", "ids", "subjects", "weights", "clients")
 
 
 class Table:
-    def __init__(self, x: Any, y: Any, ids: Any, subjects: Any, weights: Any, clients: Any = None) -> None:
-        self.inputs = Inputs.of(x)
-        self.count = self.inputs.count
+    """
+    Attributes:
+        positional_ids: The ids are positions, although the rows came with numbers of their own.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        y: Any = None,
+        ids: Any = None,
+        subjects: Any = None,
+        weights: Any = None,
+        clients: Any = None,
+        *,
+        names: Schema | None = None,
+        positional_ids: bool = False,
+    ) -> None:
+        self.inputs, self.count = inputs, inputs.count
+        self.names, self.positional_ids = names or Schema(), positional_ids
         self.ids = np.arange(self.count) if ids is None else as_keys(ids, "ids")
         self.y = None if y is None else as_values(y, "labels")
         self.subjects = None if subjects is None else as_keys(subjects, "subjects")
@@ -64,6 +81,23 @@ class Table:
     def by_content(self) -> Index:
         return Index(self.content)
 
+    def prepare(self) -> None:
+        """Build the indexes now, so that the first request is as quick as later ones."""
+        _ = self.by_content, self.by_id.spellings, self.by_subject and self.by_subject.spellings
+
+    def read(self, positions: np.ndarray | slice) -> Batch:
+        """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
+        batch = self.inputs.read(positions)
+        if self.inputs.streamed and "content" in vars(self):
+            hashes = hash_rows(batch) + (np.uint64(0) if self.y is None else hash_rows(self.y[positions], "y"))
+            if (changed := hashes != self.content[positions]).any():
+                raise InputError(
+                    f"The rows with ids {listed(self.ids[positions][changed])} have changed in their source since "
+                    "they were first read. A source must always give the same rows: restore it, or train on a new "
+                    "Dataset."
+                )
+        return batch
+
     def digest(self, positions: np.ndarray | slice) -> int:
         """A sum over those rows, so that it ignores their order and follows a request in the request's own time."""
         hashes = self.content[positions]
@@ -74,7 +108,7 @@ class Table:
     def with_x(self, positions: np.ndarray, x: Batch) -> "Table":
         inputs = self.inputs.replace_rows(positions, x)
         content = self.content.copy()
-        content[positions] += hash_rows(inputs.read(positions)) - hash_rows(self.inputs.read(positions))
+        content[positions] += hash_rows(inputs.read(positions)) - hash_rows(self.read(positions))
         return self._edited(inputs=inputs, content=content)
 
     def with_y(self, positions: np.ndarray, y: np.ndarray) -> "Table":

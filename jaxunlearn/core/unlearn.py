@@ -13,6 +13,7 @@ from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.method import Context, Method, Outcome, Status, require_method
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.core.request import Change, Request
+from jaxunlearn.core.schema import Schema
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -78,7 +79,7 @@ def unlearn(
     if not isinstance(request, Request):
         raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")
     require_count("seed", seed, least=0)
-    change = request.resolve(training_rows(model, data))
+    change = resolve_for(model, data, request)
     if not data.partial and not _has_weight(change.after):
         raise RequestError("The request leaves nothing to train on. Discard the model instead.")
     if validation is not None:
@@ -90,8 +91,8 @@ def unlearn(
     if not isinstance(outcome, Outcome) or not isinstance(outcome.model, Model):
         raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
 
-    guarantee = weakest(None if outcome.retrained else model.guarantee, outcome.guarantee)
-    unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee))
+    guarantee = weakest(None if outcome.retrained else model._inherited_guarantee, outcome.guarantee)
+    unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee))._stamped()
     jax.block_until_ready((unlearned.params, unlearned.state))
     duplicates = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
     return Result(
@@ -105,11 +106,21 @@ def unlearn(
     )
 
 
+def resolve_for(model: Model, data: Dataset, request: Request) -> Change:
+    rows = training_rows(model, data)
+    if rows._table.names != data._table.names and request._counts_columns:
+        raise RequestError(
+            "The data's columns are in another order than the model's, so a column's position could mean either. "
+            "Name the columns, and pass corrected values as a DataFrame."
+        )
+    return request.resolve(rows)
+
+
 def training_rows(model: Model, data: Dataset) -> Dataset:
     """`data` as the model sees it. Raises where we can tell that the model was trained on other rows."""
     require_dataset("data", data)
-    model._check_inputs(data._table.inputs.sample)
-    data, expected = data._revoking(model.revoked), model._history.trained_on
+    data, expected = model._aligned(data)._revoking(model.revoked), model._history.trained_on
+    _require_same_pixels(model, data, "data")
     if expected is None or data.partial or data._fingerprint == expected:
         return data
     difference = "other values" if len(data) == expected.rows else f"{expected.rows:,} rows, not {len(data):,}"
@@ -119,20 +130,32 @@ def training_rows(model: Model, data: Dataset) -> Dataset:
     )
 
 
+def _require_same_pixels(model: Model, data: Dataset, name: str) -> None:
+    """A fingerprint does not see dtypes."""
+    then, now = model._history.schema.integer_images, data._schema.integer_images
+    if None not in (then, now) and then != now:
+        raise InputError(
+            f"The model was trained on images of {'integers' if then else 'floats'}, but {name} holds "
+            f"{data._table.inputs.sample.dtype}, which a network scales differently. Pass them as they were in training."
+        )
+
+
 def _has_weight(data: Dataset) -> bool:
     weights = data._table.weights
     return len(data) > 0 and (weights is None or len(data) > data._table.weightless or bool(data.weights.any()))
 
 
-def require_validation(validation: Dataset, model: Model) -> None:
+def validation_rows(model: Model, validation: Dataset) -> Dataset:
+    """`validation` as the model sees it."""
     require_dataset("validation", validation)
     if not len(validation):
         raise InputError("validation has no rows. Leave it out, or pass some.")
-    model._check_inputs(validation._table.inputs.sample)
+    _require_same_pixels(model, validation, "validation")
+    return model._aligned(validation)._revoking(model.revoked)
 
 
 def _checked_validation(validation: Dataset, model: Model, change: Change) -> Dataset:
-    require_validation(validation, model)
+    validation = validation_rows(model, validation)._ordered(change.before._schema)
     if len(shared := overlap(change.before, validation._revoking(change.before.revoked))):
         raise InputError(f"validation must be unseen, but it holds the training rows with ids {listed(shared)}.")
     return validation._revoking(change.after.revoked)
@@ -159,4 +182,6 @@ def _history_after(model: Model, change: Change, guarantee: Guarantee) -> Histor
         trained_on = change.after._fingerprint
     elif trained_on is not None:
         trained_on = trained_on.after(change.forget._fingerprint, change.replacement._fingerprint)
-    return History(trained_on, change.after.revoked, guarantee)
+    known = zip(model._history.schema, change.after._schema, strict=True)
+    schema = Schema._make(then if now is None else now for then, now in known)
+    return History(trained_on, change.after.revoked, guarantee, schema)

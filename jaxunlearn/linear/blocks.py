@@ -18,6 +18,9 @@ _ROW_RUN, _COLUMN_RUN = 12, 32
 _LEAST_RUNS = 1024
 _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
+# It must keep 0 and 1 and respect products, as the square and the absolute value do.
+Entrywise = Callable[[Array], Array]
+
 
 class Dense(NamedTuple):
     x: Array
@@ -28,8 +31,8 @@ class Dense(NamedTuple):
     def transposed_times(self, slopes: Array, columns: int) -> Array:
         return slopes.T @ self.x
 
-    def squared(self) -> "Dense":
-        return Dense(self.x**2)
+    def mapped(self, function: Entrywise) -> "Dense":
+        return Dense(function(self.x))
 
 
 class Runs(NamedTuple):
@@ -71,8 +74,8 @@ class Runs(NamedTuple):
             terms = [term * self.values[:, slot, None] for slot, term in enumerate(terms)]
         return jnp.zeros((rows, operand.shape[1])).at[self.owners].add(sum(terms), **_IN_BOUNDS)
 
-    def squared(self) -> "Runs":
-        return self if self.values is None else self._replace(values=self.values**2)
+    def mapped(self, function: Entrywise) -> "Runs":
+        return self if self.values is None else self._replace(values=function(self.values))
 
 
 class Sparse(NamedTuple):
@@ -92,8 +95,9 @@ class Sparse(NamedTuple):
         shares = values[..., None] * slopes[owners][:, None]
         return jnp.zeros((columns + 1, slopes.shape[1])).at[indices].add(shares, **_IN_BOUNDS)[1:].T
 
-    def squared(self) -> "Sparse":
-        return Sparse(self.by_row.squared(), self.by_column and self.by_column.squared(), self.scale**2)
+    def mapped(self, function: Entrywise) -> "Sparse":
+        by_column = self.by_column and self.by_column.mapped(function)
+        return Sparse(self.by_row.mapped(function), by_column, function(self.scale))
 
 
 Block = Dense | Sparse

@@ -42,7 +42,7 @@ class Design:
     pieces: list[_Piece]
     inputs: Inputs
     selection: Selection
-    radius: float
+    extent: np.ndarray
 
     @classmethod
     def of(cls, data: Dataset, outputs: int, *, inherit: bool) -> "Design":
@@ -52,32 +52,32 @@ class Design:
             same = design.inputs is data._table.inputs and design.selection is data._selection
             if same or (inherit and 2 * len(data) > len(design.selection)):
                 return design
-        pieces, radius = [], 0.0
+        pieces, extent = [], np.zeros(data._table.inputs.sample.shape[1])
         for x, piece in _pieces(data, outputs, resident=True):
             pieces.append(piece)
-            radius = max(radius, _largest_norm(x))
-        return cls(pieces, data._table.inputs, data._selection, radius).attach(data)
+            extent = np.maximum(extent, _extent(x))
+        return cls(pieces, data._table.inputs, data._selection, extent).attach(data)
 
     def attach(self, data: Dataset) -> "Design":
         data._prepared[__name__] = self
         return self
 
-    def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[Part], float]:
-        """The rows of `data`, a later view of the rows held here, and a bound on their norms."""
+    def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[Part], np.ndarray]:
+        """The rows of `data`, a later view of the rows held here, and a bound on the size of each column's values."""
         table = data._table
         weights = np.zeros(table.count)
         weights[data._rows] = 1.0 if data.weights is None else data.weights
-        corrected, radius = [], self.radius
+        corrected, extent = [], self.extent
         if table.inputs.replacements is not self.inputs.replacements:
             positions = table.inputs.replaced[data._selection.holds(table.inputs.replaced)]
             weights[positions] = 0
             corrected = _passing_parts(data._view(table, Selection.of(table.count, positions)), encode, outputs)
-            radius = max(radius, _largest_norm(table.inputs.replacements))
+            extent = np.maximum(extent, _extent(table.inputs.replacements))
         assert table.y is not None
         resident = [_part(piece, encode(table.y[piece.positions]), weights[piece.positions]) for piece in self.pieces]
         placed = jax.device_put([(part.targets, part.weights) for part in resident])
         resident = [part._replace(targets=y, weights=w) for part, (y, w) in zip(resident, placed, strict=True)]
-        return resident + corrected, radius
+        return resident + corrected, extent
 
 
 def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
@@ -117,7 +117,6 @@ def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:
     return Part(piece.block, batches.pad(targets, piece.rows), batches.pad(weights, piece.rows), piece.host)
 
 
-def _largest_norm(x: Any) -> float:
+def _extent(x: Any) -> np.ndarray:
     x = x.astype(np.float64, copy=False)
-    squares = x.multiply(x).sum(axis=1) if batches.is_sparse(x) else np.einsum("ij,ij->i", x, x)
-    return float(np.sqrt(squares.max()))
+    return np.ravel(batches.dense(abs(x).max(axis=0)))

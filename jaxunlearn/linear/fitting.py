@@ -12,11 +12,11 @@ from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.linear import losses
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
 from jaxunlearn.linear.design import Design
-from jaxunlearn.linear.inverse import MAX_BYTES, Inverse, hessian_bytes
+from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.linear.labels import Classes
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import Objective, in_float64
-from jaxunlearn.linear.solver import PROMISED, TIGHT, Minimum, minimise
+from jaxunlearn.linear.solver import PROMISED, Minimum, minimise
 
 
 @in_float64
@@ -30,7 +30,7 @@ def fit(
     certify: Certify | None = None,
     cache: bool = True,
 ) -> LinearModel:
-    """Minimise  Σ weight · loss + (l2 / 2) ‖coef‖².
+    """Minimise  Σ weight · loss + (l2 / 2) ‖coef‖²  to rounding error.
 
     Args:
         loss: "logistic" (binary or multinomial), "squared" (ridge) or "squared_hinge" (one-vs-rest SVM).
@@ -38,7 +38,7 @@ def fit(
         intercept: Whether to fit one.
         penalize_intercept: Penalise the intercept like a coefficient, as liblinear does.
         certify: Perturb the objective, so that removals can be certified.
-        cache: Keep the inverse Hessian, which makes requests fast, if it takes at most 1 GiB.
+        cache: Keep the inverse Hessian, which makes requests fast, if it takes at most 1 GiB and is not singular.
     """
     require_choice("loss", loss, losses.NAMES)
     require_number("l2", l2)
@@ -51,34 +51,32 @@ def fit(
         _check_certifiable(certify, loss, intercept_l2)
         objective = dataclasses.replace(objective, tilt=draw_noise(certify, model._theta.shape))
 
-    minimum = minimise(objective, model._theta, tolerance=PROMISED / 100 if certify is None else TIGHT)
-    model = _at_minimum(model, minimum)
+    model = _at_minimum(model, minimise(objective, model._theta))
     if certify is not None:
         whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
-        model = model.replace(certificate=spend(whole, float(np.linalg.norm(objective(minimum.theta)[1]))))
+        residual = float(np.linalg.norm(objective(model._theta)[1]))
+        model = model.replace(certificate=spend(whole, residual))._stamped()
     return with_cache(model, objective) if cache else model
 
 
 @in_float64
-def fit_tightly(data: Dataset, loss: str, l2: float, start: np.ndarray | None = None) -> LinearModel:
-    """`fit`, nearly to rounding error, so that the result keeps nothing of `start`: coefficients, then intercept."""
+def fit_from(data: Dataset, loss: str, l2: float, start: np.ndarray | None = None) -> LinearModel:
+    """`fit` from earlier weights (coefficients, then intercept), of which the result keeps nothing."""
     model = untrained(data, loss, float(l2), 0.0)
     objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
-    # Weights that were fitted to an extreme value are so far off that their rounding error would outlast the solve.
-    if start is not None and not objective(start)[0] < objective(model._theta)[0]:
-        start = None
-    theta = model._theta if start is None else start
-    # Near the optimum, one Hessian leaves two or three passes to go.
-    near = start is not None and hessian_bytes(objective, theta) <= MAX_BYTES
-    inverse = Inverse.at(objective, theta) if near else None
-    return _at_minimum(model, minimise(objective, theta, tolerance=TIGHT, inverse=inverse))
+    # Weights that were fitted to an extreme value can be a worse start than none.
+    if start is None or not objective(start)[0] < objective(model._theta)[0]:
+        return _at_minimum(model, minimise(objective, model._theta))
+    # Near the optimum, one Hessian leaves a few passes to go.
+    inverse = Inverse.at(objective, start) if hessian_bytes(objective, start) <= MAX_BYTES else None
+    return _at_minimum(model, minimise(objective, start, inverse=inverse))
 
 
 def _at_minimum(model: LinearModel, minimum: Minimum) -> LinearModel:
-    if not minimum.error <= PROMISED:
+    if minimum.guarantee(PROMISED) is None:
         raise SolverError(
-            f"Training stopped about {minimum.error:.1g} (relative) from the optimum after {minimum.steps} steps: the "
-            "problem is too badly conditioned for float64. Standardise the features, or raise l2."
+            f"After {minimum.work.steps} steps the weights cannot be shown to be within {PROMISED:g} of the optimum: "
+            "the problem is too badly conditioned. Standardise the features, or raise l2."
         )
     return model._with_theta(minimum.theta)
 
@@ -96,7 +94,9 @@ def refresh(model: LinearModel, data: Dataset, *, max_bytes: int = MAX_BYTES) ->
             f"The inverse Hessian would take {size:,} bytes, over the limit of {max_bytes:,}. Raise max_bytes, or use "
             "ju.linear.Newton(), which needs none."
         )
-    return with_cache(model, objective, max_bytes)
+    if (refreshed := with_cache(model, objective, max_bytes))._inverse is None:
+        raise SolverError(SINGULAR)
+    return refreshed
 
 
 @in_float64
@@ -109,7 +109,7 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
     require_dataset("data", data)
     if not len(data):
         raise InputError("The data has no rows.")
-    model._check_inputs(data._table.inputs.sample)
+    data = model._aligned(data)
     if (model._targets(data) < 0).any() and model.classes is not None:
         return float("inf")
     data = data._revoking(model.revoked)
@@ -138,7 +138,7 @@ def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BY
     if hessian_bytes(objective, model._theta) > max_bytes:
         return model
     inverse = Inverse.at(objective, model._theta)
-    return model.replace(_inverse=dataclasses.replace(inverse, built_from=model._identity()))
+    return model.replace(_inverse=inverse and dataclasses.replace(inverse, built_from=model._identity()))
 
 
 def _training_objective(model: LinearModel, data: Dataset) -> Objective:

@@ -17,13 +17,18 @@ from jax import Array
 from scipy.linalg import get_blas_funcs
 from threadpoolctl import ThreadpoolController
 
-from jaxunlearn.core.errors import SolverError
 from jaxunlearn.linear.objective import Objective
 
 # Inverting needs about four times this at its peak.
 MAX_BYTES = 1 << 30
 
+SINGULAR = (
+    "The Hessian is singular to float64 precision: some features are far too large for this l2, or are large and "
+    "nearly copies of each other. Use ju.linear.Newton(), which needs no inverse, or standardise the features."
+)
+
 _CACHE_BYTES = 1 << 22
+_MOST_CONDITION = 1e14
 
 
 def hessian_bytes(objective: Objective, theta: np.ndarray) -> int:
@@ -48,13 +53,11 @@ class Inverse:
     _schur: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @classmethod
-    def at(cls, objective: Objective, theta: np.ndarray) -> "Inverse":
+    def at(cls, objective: Objective, theta: np.ndarray) -> "Inverse | None":
+        """None if the Hessian is too close to singular for float64 to hold its inverse to a digit or two."""
         matrices, condition = _invert(objective.hessian(theta))
-        if not np.isfinite(condition):
-            raise SolverError(
-                "The Hessian is singular to float64 precision: some features are far too large for this l2, or "
-                "are large and nearly copies of each other. Standardise the features, or raise l2."
-            )
+        if not condition < _MOST_CONDITION:
+            return None
         rough = matrices.astype(jnp.float32) if matrices.nbytes > _CACHE_BYTES and condition < 1e6 else None
         return cls(matrices, objective.live, objective.live, rough=rough)
 

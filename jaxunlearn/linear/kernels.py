@@ -5,14 +5,18 @@ so that a pass over many blocks never waits for the device.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxunlearn.linear.blocks import Block, Dense
-from jaxunlearn.linear.losses import LossTerms, Terms, softmax
+from jaxunlearn.linear.losses import LossTerms, Terms, signs_of, softmax, squared_hinge
+
+# While no output moves by more than this, a smooth loss keeps its curvature to within a few thousandths.
+REACH = 1e-3
 
 
 class Form(NamedTuple):
@@ -23,6 +27,27 @@ class Form(NamedTuple):
     def coupled(self) -> bool:
         """Whether the outputs share one Hessian, rather than each having its own."""
         return self.terms is softmax
+
+
+class Survey(NamedTuple):
+    """What it takes to tell how close some weights are to the optimum.
+
+    Attributes:
+        magnitude: The gradient with every term taken in absolute value, and with what rounding the outputs would add.
+            Times the machine's epsilon, it is the rounding error of the gradient.
+        trace: At least that of the coefficients' Hessian. Like `pairs`, it is summed only if there is an intercept.
+        pairs: The curvature of each intercept or, for the softmax, Σ p pᵀ.
+        reach: How far the outputs can move before the curvature changes: for the hinge, to the nearest kink.
+    """
+
+    magnitude: Any
+    trace: Any
+    pairs: Any
+    reach: Any = REACH
+
+    @classmethod
+    def empty(cls, form: Form, shape: tuple[int, ...]) -> "Survey":
+        return cls(np.zeros(shape), np.zeros(()), np.zeros(shape[:1] * (1 + form.coupled)), np.array(REACH))
 
 
 _kernel = partial(jax.jit, static_argnums=0)
@@ -45,12 +70,6 @@ def terms(form: Form, block: Block, targets: Array, weights: Array, theta: Array
 
 
 @_kernel
-def slopes(form: Form, z: Array, targets: Array, weights: Array) -> Array:
-    """Of the weighted loss, in the outputs z."""
-    return weights[:, None] * form.terms(jnp.where(weights[:, None] != 0, z, 0), targets).slope
-
-
-@_kernel
 def add_gradient(form: Form, block: Block, targets: Array, weights: Array, theta: Array, total: Array) -> Array:
     """`total` is the flattened gradient followed by the value."""
     value, slope, _ = terms(form, block, targets, weights, theta)
@@ -69,7 +88,28 @@ def add_product(form: Form, block: Block, curvature: Array, weights: Array, vect
 @_kernel
 def add_diagonal(form: Form, block: Block, curvature: Array, weights: Array, total: Array) -> Array:
     own = curvature * (1 - curvature) if form.coupled else curvature
-    return total + _backward(form, block.squared(), weights[:, None] * own, total)
+    return total + _backward(form, block.mapped(jnp.square), weights[:, None] * own, total)
+
+
+@_kernel
+def add_survey(form: Form, block: Block, targets: Array, weights: Array, theta: Array, total: Survey) -> Survey:
+    present, absolute = weights[:, None] != 0, block.mapped(jnp.abs)
+    z = jnp.where(present, _forward(form, block, theta, len(weights)), 0)
+    size = jnp.where(present, _forward(form, absolute, jnp.abs(theta), len(weights)), 0)
+    _, slope, curvature = form.terms(z, targets)
+    own = curvature
+    if form.coupled:  # p (1 − p) is at most either
+        own, size = jnp.minimum(curvature, jnp.abs(slope)), size.max(1, keepdims=True)
+    errors = weights[:, None] * (jnp.abs(slope) + own * size)
+    total = total._replace(magnitude=total.magnitude + _backward(form, absolute, errors, theta))
+    if form.terms is squared_hinge:
+        gaps = jnp.abs(1 - signs_of(z, targets) * z) - 4 * jnp.finfo(z.dtype).eps * size
+        total = total._replace(reach=jnp.minimum(total.reach, gaps.min()))
+    if not form.intercept:
+        return total
+    norms = jnp.where(present, block.mapped(jnp.square).times(jnp.ones_like(theta[:1, :-1]), len(weights)), 0)
+    pairs = curvature.T @ (weights[:, None] * curvature) if form.coupled else weights @ curvature
+    return total._replace(trace=total.trace + (weights[:, None] * own * norms).sum(), pairs=total.pairs + pairs)
 
 
 @partial(_kernel, donate_argnums=4)

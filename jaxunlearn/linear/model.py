@@ -17,6 +17,7 @@ from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.model import History, Model, PyTree, Source, row_losses
 from jaxunlearn.core.request import Change
+from jaxunlearn.core.schema import Names
 from jaxunlearn.linear.design import Design, Part
 from jaxunlearn.linear.inverse import Inverse
 from jaxunlearn.linear.kernels import Form
@@ -48,12 +49,18 @@ class LinearModel(Model):
     intercept_l2: float | None
     certificate: Guarantee | None = None
     _classes: Classes | None = None
-    # Those of an adopted estimator, so that the one handed back checks a frame's columns as it did.
-    _feature_names: tuple[str, ...] | None = None
+    # Of an adopted estimator, for the one that is handed back.
+    _feature_names: Names = None
+    _estimator_settings: tuple[tuple[str, Any], ...] = ()
     _inverse: Inverse | None = dataclasses.field(default=None, metadata={"cache": True})
 
     _saved_as: ClassVar[str] = "linear"
     _is_network: ClassVar[bool] = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As `save` does, so that an inverse is kept for just as long as it holds no forgotten row.
+        history = self._history._replace(guarantee=self._inherited_guarantee)
+        return _rebuilt, (*self._export(), history)
 
     @property
     def coef(self) -> np.ndarray:
@@ -106,6 +113,10 @@ class LinearModel(Model):
             return 'ju.linear.SecondOrder("stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
         return "ju.linear.Newton(), ju.linear.SecondOrder() or ju.Retrain(trainer)"
 
+    @property
+    def _promises(self) -> bool:
+        return self.certificate is not None or super()._promises
+
     def _class_logits(self, outputs: Any) -> Any:
         xp = outputs.__array_namespace__()
         return xp.stack([xp.zeros_like(outputs), outputs], axis=1) if outputs.ndim == 1 else outputs
@@ -151,8 +162,11 @@ class LinearModel(Model):
         return self.replace(params={"coef": np.array(coef), "intercept": np.array(intercept)}, **fields)
 
     def _objective(self, data: Dataset, design: Design) -> Objective:
-        parts, radius = design.parts(data, self._encode, len(self._theta))
-        return dataclasses.replace(self._objective_on(parts, data.revoked), radius=radius)
+        parts, extent = design.parts(data, self._encode, len(self._theta))
+        objective = self._objective_on(parts, data.revoked)
+        return dataclasses.replace(
+            objective, extent=np.append(extent, [1.0] * objective.form.intercept) * objective.live
+        )
 
     def _objective_on(self, parts: list[Part], revoked: tuple[Any, ...]) -> Objective:
         outputs, width = self._theta.shape
@@ -174,7 +188,10 @@ class LinearModel(Model):
             "intercept_l2": self.intercept_l2,
             "classes": self._classes and self._classes._asdict(),
             "feature_names": self._feature_names,
-            "certificate": self.certificate and dataclasses.asdict(self.certificate),
+            "estimator": dict(self._estimator_settings),
+            "certificate": None
+            if self.certificate is None or self._is_edited
+            else dataclasses.asdict(self.certificate),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
         if self._inverse is not None and self._inverse.built_from == self._identity():
@@ -183,9 +200,10 @@ class LinearModel(Model):
 
     @classmethod
     def _restore(
-        cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source | None
     ) -> Self:
         classes, certificate = settings["classes"], settings["certificate"]
+        names = tuple(settings.get("feature_names") or ()) or None
         model = cls._of(
             arrays["coef"],
             arrays["intercept"],
@@ -194,8 +212,9 @@ class LinearModel(Model):
             intercept_l2=settings["intercept_l2"],
             certificate=certificate and Guarantee(**certificate),
             _classes=classes and Classes(tuple(classes["labels"]), tuple(classes["counts"])),
-            _feature_names=tuple(names) if (names := settings.get("feature_names")) else None,
-            _history=history,
+            _feature_names=names,
+            _estimator_settings=tuple(settings.get("estimator", {}).items()),
+            _history=history._replace(schema=history.schema._replace(x=history.schema.x or names)),
         )
         if "inverse" not in arrays:
             return model
@@ -207,3 +226,7 @@ class LinearModel(Model):
     def _of(cls, coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> Self:
         params = {"coef": np.array(coef, np.float64), "intercept": np.array(intercept, np.float64)}
         return cls(params=params, state={}, loss=RowLoss(loss), _forward=_affine, **fields)
+
+
+def _rebuilt(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> LinearModel:
+    return LinearModel._restore(settings, arrays, history, None)._stamped()

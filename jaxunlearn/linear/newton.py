@@ -4,30 +4,31 @@ import dataclasses
 from typing import ClassVar
 
 from jaxunlearn.core.errors import require_choice, require_count, require_number
-from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import in_float64
-from jaxunlearn.linear.solver import PROMISED, TIGHT, minimise
+from jaxunlearn.linear.solver import MAX_STEPS, PROMISED, minimise
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Newton:
     """Iterate to the retrained optimum, in a few passes over the rows when the model has its inverse Hessian.
 
-    A solve that does not reach `tolerance` is "empirical", with the status "target_not_reached".
+    It always goes on to rounding error, and the guarantee's tolerance is the distance that it could then prove.
 
     Attributes:
-        tolerance: The distance from the optimum to stop at, relative to the weights.
+        tolerance: The largest such distance, relative to the weights, that counts as exact. A solve that cannot prove
+            it is "empirical", with the status "target_not_reached".
         max_steps: The most steps to take.
         matrix_free: Never build a Hessian. One of over 1 GiB is never built in any case.
     """
 
     tolerance: float = PROMISED
-    max_steps: int = 2000
+    max_steps: int = MAX_STEPS
     matrix_free: bool = False
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
 
@@ -45,18 +46,16 @@ class Newton:
         minimum = minimise(
             work.objective,
             work.start._theta,
-            tolerance=self.tolerance if model.certificate is None else min(self.tolerance, TIGHT),
+            tolerance=self.tolerance,
             max_steps=self.max_steps,
             inverse=work.start._inverse,
             matrix_free=self.matrix_free,
         )
-        converged = minimum.error <= self.tolerance
+        exact = minimum.guarantee(self.tolerance)
         return work.outcome(
             work.start._with_theta(minimum.theta, _inverse=minimum.inverse),
-            Guarantee("exact", tolerance=self.tolerance) if converged else EMPIRICAL,
-            "ok" if converged else "target_not_reached",
+            exact or EMPIRICAL,
+            "ok" if exact else "target_not_reached",
             error=minimum.error,
-            steps=minimum.steps,
-            passes=minimum.passes,
-            hessians=minimum.hessians,
+            **vars(minimum.work),
         )

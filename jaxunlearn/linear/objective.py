@@ -12,7 +12,7 @@ import scipy.sparse
 
 from jaxunlearn.linear import kernels
 from jaxunlearn.linear.design import Part
-from jaxunlearn.linear.kernels import Form
+from jaxunlearn.linear.kernels import Form, Survey
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +36,7 @@ class Objective:
         penalty: The l2 strength of each column of θ.
         live: False for revoked columns. The blocks may still hold their values, so they are masked here.
         tilt: The linear term that perturbs a certified model's objective.
-        radius: A bound on the norms of the rows.
+        extent: For each column of θ, a bound on the size of the values that it multiplies.
     """
 
     form: Form
@@ -44,7 +44,7 @@ class Objective:
     penalty: np.ndarray
     live: np.ndarray
     tilt: np.ndarray | float = 0.0
-    radius: float = np.inf
+    extent: np.ndarray | float = np.inf
 
     @property
     def free_intercept(self) -> bool:
@@ -69,14 +69,18 @@ class Objective:
         return self.penalty * theta
 
     def settle(self, theta: np.ndarray) -> np.ndarray:
-        """θ at its optimum, −tilt / l2, wherever no row has a say: revoked columns, and a softmax's common shift.
+        """θ at its optimum wherever no row has a say: revoked columns, and a softmax's common shift.
 
         Free intercepts can take any common shift, and get the one that sums to zero.
         """
-        optimum = (0.0 - self.tilt) / self.penalty[0]
         if self.form.coupled:
-            theta = self.unshifted(theta) + np.broadcast_to(optimum, theta.shape).mean(axis=0)
-        return np.where(self.live, theta, optimum)
+            theta = self.unshifted(theta) + np.broadcast_to(self.rest, theta.shape).mean(axis=0)
+        return np.where(self.live, theta, self.rest)
+
+    @property
+    def rest(self) -> np.ndarray | float:
+        """The optimum of the weights that no row bears on."""
+        return (0.0 - self.tilt) / np.where(self.penalty > 0, self.penalty, 1.0)
 
     def unshifted(self, step: np.ndarray) -> np.ndarray:
         """`step` without the part that is common to all outputs, if the loss is a softmax and so ignores it."""
@@ -98,7 +102,20 @@ class Objective:
         total: Any = np.zeros(theta.shape)
         for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
             total = kernels.add_diagonal(self.form, part.block, curvature, part.weights, total)
-        return np.where(self.live, total, 0) + self._floor
+        return np.where(self.live, total, 0) + self.floor
+
+    def survey(self, theta: np.ndarray) -> Survey:
+        total, seen = Survey.empty(self.form, theta.shape), theta * self.live
+        for part in self.parts:
+            total = kernels.add_survey(self.form, part.block, part.targets, part.weights, seen, total)
+        total = jax.device_get(total)
+        # `unshifted` spreads each output's rounding error over them all.
+        magnitude = total.magnitude + self.form.coupled * total.magnitude.mean(axis=0)
+        return total._replace(magnitude=np.where(self.live, magnitude, 0))
+
+    def movement(self, step: np.ndarray) -> float:
+        """A bound on how far a step moves any row's outputs."""
+        return float((np.abs(step) * self.extent).sum(axis=1).max())
 
     def hessian_shape(self, theta: np.ndarray) -> tuple[int, int, int]:
         size = theta.size if self.form.coupled else theta.shape[1]
@@ -120,14 +137,14 @@ class Objective:
         total = np.require(total, requirements="W")
         columns = np.arange(shape[1]) % theta.shape[1]
         total[:, ~self.live[columns]] = total[:, :, ~self.live[columns]] = 0
-        np.einsum("bii->bi", total)[:] += self._floor[columns]
+        np.einsum("bii->bi", total)[:] += self.floor[columns]
         if self.form.coupled:
             same_column = np.einsum("aibi->abi", total.reshape(theta.shape * 2))
             same_column += np.einsum("aai->i", same_column) / len(theta) ** 2
         return total
 
     @property
-    def _floor(self) -> np.ndarray:
+    def floor(self) -> np.ndarray:
         # Away from the optimum a free intercept can have no curvature at all: every hinge slack may be zero.
         return np.maximum(self.penalty, 1e-12 * min(self.penalty[0], 1.0))
 

@@ -1,5 +1,6 @@
 """To and from scikit-learn's estimators."""
 
+import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -8,21 +9,34 @@ import numpy as np
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
+from jaxunlearn.core.schema import Names, column_order
+from jaxunlearn.linear.bounds import norm
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.fitting import untrained, with_cache
+from jaxunlearn.linear.inverse import Inverse
+from jaxunlearn.linear.lbfgs import Descent, Work
 from jaxunlearn.linear.model import LinearModel
-from jaxunlearn.linear.objective import in_float64
+from jaxunlearn.linear.objective import Objective, in_float64
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
+
+# How far above its minimum an adopted estimator's objective may be, as a share of the loss with no features: in
+# general, and where the solver met its own tolerance.
+_NEAR, _STOPPED_EARLY = 1e-3, 0.05
+# Enough to show that weights are far off, if not to finish the solve.
+_STEPS = 100
 
 
 @in_float64
 def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = True) -> LinearModel:
     """Adopt a fitted `LogisticRegression`, `Ridge` or `LinearSVC`, with its weights as they are.
 
+    Weights that are far from the optimum of `data` are refused.
+
     Args:
-        data: All the rows that it was fitted on, with its `sample_weight` as `weights`.
+        data: All the rows that it was fitted on, with its `sample_weight` as `weights`. Named columns may be in any
+            order, which the model then has too.
         cache: As in `fit`.
     """
     require_choice("cache", cache, (True, False))
@@ -37,45 +51,92 @@ def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = Tru
     if coef.size != model.coef.size:
         raise InputError(f"The estimator has coefficients of shape {coef.shape}; the data needs {model.coef.shape}.")
 
-    objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
-    untrained_value, _ = objective.loss(model._theta)
+    names, coef = _names_of(estimator), coef.astype(np.float64).reshape(model.coef.shape)
+    if (order := column_order(data._schema.x, names, "x")) is not None:
+        coef = coef[..., np.argsort(order)]
     intercept = np.resize(estimator.intercept_, np.shape(model.intercept)).astype(np.float64)
-    model = model.replace(params={"coef": coef.astype(np.float64).reshape(model.coef.shape), "intercept": intercept})
-    if hasattr(estimator, "feature_names_in_"):
-        model = model.replace(_feature_names=tuple(map(str, estimator.feature_names_in_)))
-    if objective.loss(model._theta)[0] > untrained_value * (1 + 1e-9):
-        raise InputError(
-            "The estimator fits this data worse than no model at all, so it was not trained on it. Pass the rows "
-            "exactly as the estimator saw them, after any scaling."
-        )
-    return with_cache(model, objective) if cache else model
+    model = model.replace(
+        params={"coef": coef, "intercept": intercept},
+        _history=model._history._replace(schema=data._schema._replace(x=data._schema.x or names)),
+        _feature_names=names,
+        _estimator_settings=tuple(_own_settings(estimator).items()),
+    )
+    objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
+    model = with_cache(model, objective) if cache else model
+    _require_near_optimum(model, objective, estimator.tol)
+    return model
 
 
 def to_sklearn(model: LinearModel) -> "BaseEstimator":
     from sklearn.linear_model import LogisticRegression, Ridge
     from sklearn.svm import LinearSVC
 
-    settings: dict[str, Any] = {"fit_intercept": model.intercept_l2 is not None}
-    liblinear = {"intercept_scaling": math.sqrt(model.l2 / model.intercept_l2)} if model.intercept_l2 else {}
-    # scikit-learn 1.10 renames LogisticRegression's C to alpha = 1 / C.
-    strength = {"alpha": model.l2} if "alpha" in LogisticRegression().get_params() else {"C": 1 / model.l2}
-    if model.loss_name == "squared":
-        estimator = Ridge(alpha=model.l2, **settings)
-    elif model.loss_name == "squared_hinge":
-        estimator = LinearSVC(C=1 / model.l2, **settings, **liblinear)
-    elif liblinear and len(model.classes) == 2:
-        estimator = LogisticRegression(solver="liblinear", **strength, **settings, **liblinear)
-    else:
-        estimator = LogisticRegression(**strength, **settings)
+    estimator = {"logistic": LogisticRegression, "squared": Ridge, "squared_hinge": LinearSVC}[model.loss_name]()
+    # The model may have been saved beside another version of scikit-learn, whose 1.10 renames C to alpha = 1 / C.
+    known = estimator.get_params()
+    settings = {name: value for name, value in model._estimator_settings if name in known}
+    if not settings.keys() & {"C", "alpha"}:
+        settings |= {"alpha": model.l2} if "alpha" in known else {"C": 1 / model.l2}
+    if isinstance(estimator, LinearSVC) and model.intercept_l2:
+        settings.setdefault("intercept_scaling", math.sqrt(model.l2 / model.intercept_l2))
+    estimator.set_params(**settings | {"fit_intercept": model.intercept_l2 is not None})
+
     # The estimator cannot mask its inputs, so revoked columns get zero coefficients.
     coef = batches.zero_columns(np.atleast_2d(model.coef), model.revoked)
+    names = model._feature_names or model._history.schema.x
+    coef = coef[:, column_order(model._history.schema.x, names, "The model") or slice(None)]
     estimator.coef_, estimator.intercept_ = coef.reshape(model.coef.shape).copy(), model.intercept.copy()
     estimator.n_features_in_ = coef.shape[1]
-    if model._feature_names is not None:
-        estimator.feature_names_in_ = np.array(model._feature_names, object)
+    if names is not None:
+        estimator.feature_names_in_ = np.array(names, object)
     if model.classes is not None:
         estimator.classes_ = model.classes
     return estimator
+
+
+def _names_of(estimator: Any) -> Names:
+    return tuple(map(str, estimator.feature_names_in_)) if hasattr(estimator, "feature_names_in_") else None
+
+
+def _own_settings(estimator: Any) -> dict[str, Any]:
+    """Those that are not defaults, as far as JSON can hold them."""
+    defaults = type(estimator)().get_params()
+    given = {
+        name: each.item() if isinstance(each, np.generic) else each for name, each in estimator.get_params().items()
+    }
+    return {
+        name: value
+        for name, value in given.items()
+        if isinstance(value, str | int | float | None) and value != defaults[name]
+    }
+
+
+@np.errstate(all="ignore")
+def _require_near_optimum(model: LinearModel, objective: Objective, tol: float) -> None:
+    """A request goes on to the optimum, so from far away it would change the model by far more than its rows did."""
+
+    def lowest(objective: Objective, start: np.ndarray, inverse: Inverse | None) -> Point:
+        descent = Descent(objective, inverse, inverse is None, Work())
+        descent.run(start, _STEPS)
+        return descent.point
+
+    theta, zero = model._theta, np.zeros(model._theta.shape)
+    only_intercept = dataclasses.replace(objective, live=np.arange(theta.shape[1]) >= model.coef.shape[-1])
+    (value, gradient), plain = objective(theta), lowest(only_intercept, zero, None)
+    # The second term is for targets that are all the same.
+    scale = plain.value + 1e-20 * objective(zero)[0] + 1e-300
+    share = (value - lowest(objective, theta, model._inverse).value) / scale
+    # scikit-learn's solvers stop on the gradient, either for each row or against its size at the start.
+    total = sum(float(part.weights.sum()) for part in objective.parts)
+    first = norm(objective(plain.theta if objective.free_intercept else zero)[1])
+    stopped = min(np.abs(gradient).max() / total, norm(gradient) / (first or 1)) <= 10 * max(tol, 1e-4)
+    if not share <= (_STOPPED_EARLY if stopped else _NEAR):
+        raise InputError(
+            f"The estimator's weights are far from the optimum of this data (by {share:.2%} of the loss of a model "
+            "with no features), so a request would change them by more than its rows explain. If it was not trained on "
+            "it, pass the rows as it saw them, after any scaling, with any sample_weight as weights=. If its solver "
+            "did not converge, fit it again with a higher max_iter or a lower tol, or use ju.linear.fit."
+        )
 
 
 def _objective_of(estimator: Any) -> tuple[str, float, float | None]:

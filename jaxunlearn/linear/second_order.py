@@ -3,18 +3,16 @@
 import dataclasses
 from typing import Literal
 
-import numpy as np
-
 from jaxunlearn.core.errors import SolverError, UnsupportedError, require_choice
-from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
 from jaxunlearn.linear import update
-from jaxunlearn.linear.inverse import MAX_BYTES, Inverse, hessian_bytes
+from jaxunlearn.linear.conjugate import ConjugateGradient
+from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import in_float64
-from jaxunlearn.linear.solver import PROMISED, ConjugateGradient
+from jaxunlearn.linear.solver import PROMISED, minimise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +37,8 @@ class SecondOrder:
         update.check(self, model, change)
         if self.hessian == "stored" and isinstance(model, LinearModel) and model._inverse is None:
             raise UnsupportedError(
-                "The model has no stored inverse Hessian: one is not saved after a request, nor built if it is over "
-                "1 GiB. Build it with ju.linear.refresh(model, data), or use ju.linear.Newton() or FirstOrder(rate)."
+                "The model has no stored inverse Hessian: one is not saved after a request, nor built if it is "
+                "singular or over 1 GiB. Build it with ju.linear.refresh(model, data), or use ju.linear.Newton()."
             )
 
     @in_float64
@@ -61,16 +59,18 @@ def _stored(work: update.Update) -> Outcome:
 def _corrected(work: update.Update) -> Outcome:
     objective = work.objective
     theta = objective.settle(work.start._theta)
-    inverse = Inverse.at(objective, theta) if hessian_bytes(objective, theta) <= MAX_BYTES else None
-    solve = inverse or ConjugateGradient(objective, theta, rtol=1e-10)
+    fits = hessian_bytes(objective, theta) <= MAX_BYTES
+    inverse = Inverse.at(objective, theta) if fits else None
+    if work.model.loss_name == "squared":
+        # One step is exact in theory. The solver takes it, and then mends and bounds what rounding left.
+        minimum = minimise(objective, theta, inverse=inverse)
+        model, exact = work.start._with_theta(minimum.theta, _inverse=minimum.inverse), minimum.guarantee(PROMISED)
+        return work.outcome(model, exact, "ok") if exact else work.outcome(model)
+    if fits and inverse is None:
+        raise SolverError(SINGULAR)
+    solve = inverse or ConjugateGradient.at(objective, theta, rtol=1e-10)
     # The whole gradient is G plus whatever training and earlier updates left, so the step mends that too.
-    theta = theta - solve(objective(theta)[1])
+    theta = theta - solve(objective(theta)[1] * objective.live)
     if isinstance(solve, ConjugateGradient) and not solve.converged:
         raise SolverError("Conjugate gradients did not converge. Standardise the features, or use ju.linear.Newton().")
-    model = work.start._with_theta(theta, _inverse=inverse)
-    if model.loss_name == "squared":
-        # Exact in theory; a second step measures what rounding left.
-        remainder = np.linalg.norm(solve(objective(theta)[1]))
-        if remainder <= PROMISED / 10 * np.linalg.norm(theta):
-            return work.outcome(model, Guarantee("exact", tolerance=PROMISED), "ok")
-    return work.outcome(model)
+    return work.outcome(work.start._with_theta(theta, _inverse=inverse))

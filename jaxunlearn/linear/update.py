@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import SolverError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.method import Outcome, Status
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
-from jaxunlearn.linear import kernels
 from jaxunlearn.linear.certify import spend
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.inverse import one_blas_thread
@@ -29,6 +27,11 @@ def check(method: object, model: Model, change: Change, *, learns_classes: bool 
     if not isinstance(model, LinearModel):
         raise UnsupportedError(f"{name} serves only linear models. Use {model._alternatives(change)}.")
     model._targets(change.forget)
+    if model.certificate is not None and model._is_edited:
+        raise UnsupportedError(
+            "The certified model's weights were changed after its last request, which voids the certificate. Go on "
+            "from the model as it was, or fit a new one."
+        )
     if model.certificate is not None and change.before.partial:
         raise UnsupportedError(
             "A certified model needs all its training rows to measure the gradient residual, but the data is partial."
@@ -131,11 +134,11 @@ def _gradient_on_host(model: LinearModel, rows: Dataset) -> np.ndarray:
     empty, targets = model._objective_on([], rows.revoked), model._encode(rows.y)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     coef, gradient = np.atleast_2d(model.coef), np.zeros(model._theta.shape)
-    with one_blas_thread():
+    with one_blas_thread(), np.errstate(all="ignore"):
         for span, batch in rows._chunks(_HOST_ROWS):
             x = batch.astype(np.float64, copy=False)
-            padded = batches.pad((x @ coef.T + model.intercept, targets[span], weights[span]), _HOST_ROWS)
-            slopes = np.asarray(kernels.slopes(empty.form, *padded))[: x.shape[0]]
+            slope = empty.form.terms(x @ coef.T + model.intercept, targets[span]).slope
+            slopes = np.where(weights[span, None] != 0, weights[span, None] * slope, 0)
             gradient[:, : coef.shape[1]] += (x.T @ slopes).T
             gradient[:, coef.shape[1] :] += slopes.sum(axis=0)[:, None]
     return empty.unshifted(gradient) * empty.live

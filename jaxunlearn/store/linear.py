@@ -8,7 +8,7 @@ import numpy as np
 from jaxunlearn.core import storage
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.linear.fitting import fit_tightly
+from jaxunlearn.linear.fitting import fit_from
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.solver import PROMISED
 from jaxunlearn.store.coding import Coding
@@ -25,7 +25,7 @@ _LOSSES = {"logistic": "logistic", "svm": "squared_hinge", "ridge": "squared"}
 def train(settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: Version | None) -> LinearModel:
     data = Dataset(_inputs(coding, rows.features), coding.targets(rows))
     start = None if earlier is None else _carried(earlier.model, earlier.coding, coding)
-    model = fit_tightly(data, _LOSSES[settings.model], settings.options["l2"], start)
+    model = fit_from(data, _LOSSES[settings.model], settings.options["l2"], start)
     if folder is not None:
         storage.save(model, folder)
     return model

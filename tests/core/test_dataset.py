@@ -32,8 +32,10 @@ def test_a_streamed_view_converts_to_numpy_and_stays_streamed_in_a_new_dataset(f
     assert ju.Dataset(x).x is x
 
 
-def test_x_is_not_copied_and_a_source_is_not_read():
-    assert ju.Dataset(X).x is X
+def test_read_only_rows_are_not_copied_and_a_source_is_not_read():
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    assert ju.Dataset(frozen).x is frozen
     source = Source(X)
     assert len(ju.Dataset(source, Y)[1:]) == 4
     assert source.rows_read == 0
@@ -43,13 +45,13 @@ def test_pandas_columns_are_taken_by_position():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"age": pandas.array([30, 40], "Int64"), "paid": [True, False]}, index=[1, 0])
     labels = pandas.Series(["no", "yes"], index=[1, 0], dtype="category")
-    data = ju.Dataset(frame, labels, ids=frame.index, subjects=pandas.Series(["ann", "bo"], dtype="string"))
+    data = ju.Dataset(frame, labels, ids=frame.index, subjects=pandas.Series(["ann", "bo"], [1, 0], "string"))
     kept = ju.Request.subjects(pandas.Series(["ann"])).resolve(data).after
     assert (kept.x.tolist(), kept.y.tolist(), kept.ids.tolist()) == ([[40, 0]], ["yes"], [0])
     with pytest.raises(ju.InputError):
         ju.Dataset(frame.assign(age=pandas.array([30, None], "Int64")))
     with pytest.raises(ju.InputError, match="missing"):
-        ju.Dataset(frame, pandas.Series(["no", None]))
+        ju.Dataset(frame, pandas.Series(["no", None], [1, 0]))
 
 
 def test_ids_keep_all_64_bits():

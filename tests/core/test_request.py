@@ -44,8 +44,10 @@ def test_revoking_touches_only_rows_that_use_the_column(form, tmp_path):
 
 
 def test_a_correction_is_not_truncated_to_the_datas_dtype():
-    after = Request.corrections(["u6"], x=[[0.5, 1, 2]], y=["a longer label"]).resolve(dataset(X.astype(int))).after
-    assert (after.x[1].tolist(), after.y[1]) == ([0.5, 1, 2], "a longer label")
+    after = Request.corrections(["u6"], x=[[7.0, 1, 2]], y=["a longer label"]).resolve(dataset(X.astype(int))).after
+    assert (after.x[1].tolist(), after.x.dtype, after.y[1]) == ([7, 1, 2], int, "a longer label")
+    with pytest.raises(ju.RequestError, match="Convert them to int64"):
+        Request.corrections(["u6"], x=[[0.5, 1, 2]]).resolve(dataset(X.astype(int)))
 
 
 def test_a_request_keeps_its_own_copy_of_the_correction():

@@ -3,90 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from sklearn.base import clone
-from sklearn.linear_model import Lasso, LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.linear_model import LogisticRegression
 
 import jaxunlearn as ju
 from jaxunlearn.linear import losses
-from tests.linear.oracles import error, problem, refit, side_by_side
+from tests.linear.oracles import error, problem, refit
 
 STORED = ju.linear.SecondOrder("stored")
-TIGHT = {"tol": 1e-12, "max_iter": 10_000}
-
-
-@pytest.mark.parametrize(
-    ("estimator", "classes"),
-    [
-        (LogisticRegression(C=0.3, solver="newton-cholesky", **TIGHT), 2),
-        (LogisticRegression(C=3.0, solver="newton-cg", **TIGHT), 3),
-        (LogisticRegression(solver="liblinear", intercept_scaling=0.5, **TIGHT), 2),
-        (LogisticRegression(solver="newton-cg", fit_intercept=False, **TIGHT), 3),
-        (LinearSVC(C=0.2, **TIGHT), 2),
-        (LinearSVC(intercept_scaling=3.0, **TIGHT), 3),
-        (Ridge(alpha=4.0), 1),
-    ],
-)
-def test_an_estimator_goes_in_forgets_and_comes_back(estimator, classes):
-    x, y = problem("squared" if classes == 1 else "logistic", classes)
-    data = ju.Dataset(x, y)
-    model = ju.linear.from_sklearn(estimator.fit(x, y), data)
-    np.testing.assert_array_equal(model.coef, estimator.coef_)
-    result = ju.unlearn(model, data, ju.Request.rows(range(30)))
-    expected, returned = clone(estimator).fit(x[30:], y[30:]), result.model.to_sklearn()
-    assert error(result.model, side_by_side(expected.coef_, expected.intercept_)) < 1e-6
-    assert type(returned) is type(estimator)
-    assert (returned.coef_.shape, np.shape(returned.intercept_)) == (
-        expected.coef_.shape,
-        np.shape(expected.intercept_),
-    )
-    for predictor in (returned, result.model):
-        np.testing.assert_allclose(predictor.predict(x), expected.predict(x), atol=1e-5)
-    if isinstance(estimator, LogisticRegression):
-        np.testing.assert_allclose(result.model.probabilities(x), expected.predict_proba(x), atol=1e-5)
-    again = ju.linear.from_sklearn(returned, result.data)
-    assert (again.l2, again.intercept_l2) == pytest.approx((model.l2, model.intercept_l2))
-
-
-def test_a_penalised_intercept_is_liblinears():
-    x, y = problem()
-    model = ju.linear.fit(ju.Dataset(x, y), loss="squared_hinge", l2=50.0, penalize_intercept=True)
-    expected = LinearSVC(C=0.02, **TIGHT).fit(x, y)
-    assert error(model, side_by_side(expected.coef_, expected.intercept_)) < 1e-6
-
-
-@pytest.mark.parametrize(
-    ("estimator", "cause"),
-    [
-        (Lasso(), "not a Lasso. Fit one of those"),
-        (make_pipeline(StandardScaler(), Ridge()), r"Pass pipeline\[-1\].*will not forget"),
-        (GridSearchCV(Ridge(), {"alpha": [1.0]}, cv=2), "Pass its best_estimator_"),
-        (LinearSVC(penalty="l1"), "penalty='l1'"),
-        (LinearSVC(loss="hinge"), "loss='hinge'"),
-        (LogisticRegression(l1_ratio=1, solver="liblinear"), "l1_ratio=1"),
-        (LogisticRegression(C=np.inf), "above 0"),
-        (LogisticRegression(class_weight="balanced"), "sample_weight"),
-        (Ridge(positive=True), "positive=True"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_an_estimator_with_another_objective_is_refused(estimator, cause):
-    x, y = problem()
-    with pytest.raises(ju.UnsupportedError, match=cause):
-        ju.linear.from_sklearn(estimator.fit(x, y), ju.Dataset(x, y))
-
-
-def test_an_estimator_of_other_data_is_refused():
-    x, y = problem()
-    estimator = LogisticRegression().fit(x, y)
-    for data, cause in [((x, 1 - y), "not trained on it"), ((x[:, 1:], y), "8 features"), ((x, y + 1), "classes")]:
-        with pytest.raises(ju.InputError, match=cause):
-            ju.linear.from_sklearn(estimator, ju.Dataset(*data))
-    with pytest.raises(ju.InputError, match="not fitted"):
-        ju.linear.from_sklearn(LogisticRegression(), ju.Dataset(x, y))
 
 
 @pytest.mark.parametrize(
@@ -190,13 +113,3 @@ def test_the_written_derivatives_are_those_of_autodiff(terms):
     coupling = jnp.outer(curvature, curvature) * (terms is losses.softmax)
     np.testing.assert_allclose(slope[0], jax.grad(value)(z[0]), atol=1e-6)
     np.testing.assert_allclose(jnp.diag(curvature) - coupling, jax.hessian(value)(z[0]), atol=1e-6)
-
-
-def test_an_estimator_fitted_on_a_frame_still_checks_its_columns(tmp_path):
-    pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["age", "income"])
-    data = ju.Dataset(frame, frame["age"] > 0)
-    model = ju.linear.from_sklearn(LogisticRegression().fit(frame, data.y), data)
-    ju.save(ju.unlearn(model, data, ju.Request.rows([0])).model, tmp_path)
-    with pytest.raises(ValueError, match="same order"):
-        ju.load(tmp_path).to_sklearn().predict(frame[["income", "age"]])

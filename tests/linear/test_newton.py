@@ -23,7 +23,7 @@ def test_every_request_reaches_the_refit_on_unscaled_features(loss, classes, for
     rng = np.random.default_rng(1)
     for kind in KINDS + ["classes"] * (classes > 2):
         result = ju.unlearn(model, data, request_of(kind, data, rng))
-        assert (result.status, result.guarantee.kind, result.guarantee.tolerance) == ("ok", "exact", 1e-6), kind
+        assert (result.status, result.guarantee.kind) == ("ok", "exact"), kind
         assert error(result.model, refit(result.data, loss, l2)) < 1e-6, kind
 
 

@@ -1,0 +1,40 @@
+"""Newton steps for a Hessian that is too large to hold."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxunlearn.linear.objective import Objective
+
+
+@dataclasses.dataclass
+class ConjugateGradient:
+    """H⁻¹ at one point, from products with H and from its diagonal."""
+
+    times: Callable[[np.ndarray], np.ndarray]
+    diagonal: np.ndarray
+    coupled: bool
+    rtol: float
+    converged: bool = False
+    products: int = 0
+
+    @classmethod
+    def at(cls, objective: Objective, theta: np.ndarray, rtol: float) -> "ConjugateGradient":
+        return cls(objective.product(theta), objective.diagonal(theta), objective.form.coupled, rtol)
+
+    def __call__(self, gradient: np.ndarray) -> np.ndarray:
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        # As in `Objective.hessian`, a softmax's common shift is made as stiff as the rest.
+        size, scale, stiffness = gradient.size, 1 / np.sqrt(self.diagonal), self.diagonal.mean(axis=0) * self.coupled
+
+        def scaled(vector: np.ndarray) -> np.ndarray:
+            self.products += 1
+            vector = scale * vector.reshape(scale.shape)
+            return (scale * (self.times(vector) + stiffness * vector.mean(axis=0))).ravel()
+
+        operator = LinearOperator((size, size), scaled, dtype=np.float64)
+        solution, unfinished = cg(operator, (scale * gradient).ravel(), rtol=self.rtol, maxiter=min(50 * size, 20_000))
+        self.converged = not unfinished
+        return scale * solution.reshape(scale.shape)
