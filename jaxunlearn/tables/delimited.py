@@ -55,7 +55,9 @@ class Delimited:
         named = max(number for number, name in enumerate(header.fields, 1) if name)
         separator, above = header.separator, header.row + header.breaks
         spaced = header.row > 0 and f"{separator} " in self._lines[header.row - 1].rstrip()
-        if header.breaks and any(_rows_in(name, at, named, separator) for at, name in enumerate(header.fields)):
+        if header.breaks and any(
+            _rows_in(name, at, named, separator, share=1) for at, name in enumerate(header.fields)
+        ):
             raise self._stray_quotes(header.row, above)
         body = self._data[self._spans[above - 1][1] if above else 0 :]
         body = body[: body.find(b"\n", end) + 1 or None] if (end := len(body.rstrip(b" \t\n,;|"))) else b""
@@ -158,11 +160,12 @@ class Delimited:
                 value = column.written[code].as_py()
                 # In prose a comma is followed by a space, and is not the last character.
                 punctuation = separator in value and not re.search(rf"[{separator}](?:\S|\Z)|\A[{separator}\n]", value)
-                if (punctuation and not spaced) or not (rows := _rows_in(value, at, len(columns), separator)):
+                if punctuation and not spaced:
                     continue
-                before = [(place, row[place].strip()) for row in rows[1:] for place in range(at)]
-                after = [(place, row[place].strip()) for row in rows[:-1] for place in range(at + 1, len(columns))]
-                if 2 * sum(likeness.fits(*cell) for cell in before + after) >= len(before + after):
+                rows = _rows_in(value, at, len(columns), separator, share=1 if self.prose else 0.5)
+                others = [(place, cell.strip()) for row in rows for place, cell in enumerate(row) if place != at]
+                fitting = [likeness.fits(place, cell) for place, cell in others if cell]
+                if (fitting or len(columns) == 1) and 2 * sum(fitting) >= len(fitting):
                     line = int(lines[(column.codes == code).argmax()])
                     raise self._stray_quotes(line, line + value.count("\n"))
 
@@ -197,11 +200,12 @@ def _split(lines: list[str], separator: str, row: int) -> Line:
     return Line(row, [field.strip() for field in fields[:most]], separator, max(reader.line_num - 1, 0))
 
 
-def _rows_in(value: str, column: int, width: int, separator: str) -> list[list[str]]:
-    """The rows that a value's lines would be, were its quotes text; none unless each has the fields of one."""
+def _rows_in(value: str, column: int, width: int, separator: str, *, share: float) -> list[list[str]]:
+    """The rows that a value's lines would be, were its quotes text; none unless that share of them would be one."""
     lines = (separator * column + value + separator * (width - 1 - column)).split("\n")
-    rows = [line.split(separator) for line in lines if line.strip() or width == 1]
-    return rows if len(rows) > 1 and all(len(row) >= width and not "".join(row[width:]).strip() for row in rows) else []
+    split = [line.split(separator) for line in lines if line.strip()]
+    rows = [row for row in split if len(row) >= width and not "".join(row[width:]).strip()]
+    return rows if len(rows) >= max(2, share * len(split)) else []
 
 
 def _filled_lines(body: bytes, keeps_blanks: bool) -> np.ndarray:

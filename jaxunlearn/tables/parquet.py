@@ -33,18 +33,26 @@ def read_parquet(path: Path, most_bytes: int) -> Grid:
                 handle, metadata=metadata, read_dictionary=range(metadata.num_columns), page_checksum_verification=True
             )
             # A list's length is not bounded by the rows, and no cell of a table is one. Those are left unread.
-            flat = {leaf.path: at for at, leaf in enumerate(file.schema) if leaf.path == leaf.name}
+            flat = {leaf.path for leaf in file.schema if leaf.path == leaf.name}
             columns = []
             for field in schema:
                 if field.name not in flat or _is_foreign(field.type):
                     columns.append(Column.opaque(np.ones(rows, bool), field.type))
                     continue
-                chunks = [group.column(flat[field.name]) for group in groups]
-                # pyarrow cannot keep this encoding packed, so it is measured first.
-                unpacks = any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks)
-                for batch in _batches(file, field.name, chunks) if unpacks else ():
-                    limits.require_bytes(where, size := size + batch.nbytes, most_bytes, "or more bytes when unpacked")
-                columns.append(arrow_column(field, (file if unpacks else packed).read([field.name]).column(0)))
+                try:
+                    values = packed.read([field.name]).column(0)
+                except (pa.ArrowException, OSError):
+                    # pyarrow cannot keep DELTA_BYTE_ARRAY packed, so that is measured first. Damage raises again.
+                    # A column's metadata would name its encoding, but aborts the process if it is damaged.
+                    for batch in _batches(file, field.name, groups):
+                        size += batch.nbytes
+                        limits.require_bytes(where, size, most_bytes, "or more bytes when unpacked")
+                    values = file.read([field.name]).column(0)
+                # Most files have no checksums, and pyarrow trusts their text and their counts.
+                values.validate(full=True)
+                if len(values) != rows:
+                    raise OSError(f"Column {field.name!r} has {len(values):,} of the {rows:,} rows.")
+                columns.append(arrow_column(field, values))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).strip()} Export or copy it again.") from error
     return arrow_grid(where, schema, columns)
@@ -54,7 +62,7 @@ def _is_foreign(kind: Any) -> bool:
     return getattr(kind, "extension_name", "arrow.uuid") != "arrow.uuid"
 
 
-def _batches(file: Any, name: str, chunks: list[Any]) -> Iterator[Any]:
-    """Small enough for memory even if each value were as long as a whole chunk."""
-    longest = max(chunk.total_uncompressed_size for chunk in chunks)
+def _batches(file: Any, name: str, groups: list[Any]) -> Iterator[Any]:
+    """Small enough for memory even if each value were as long as a whole row group."""
+    longest = max((group.total_byte_size for group in groups), default=1)
     return file.iter_batches(max(1, _BATCH_BYTES // max(longest, 1)), columns=[name], use_threads=False)

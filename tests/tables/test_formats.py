@@ -168,6 +168,13 @@ def test_a_damaged_parquet_page_is_refused(tmp_path):
         read(path)
 
 
+def test_parquet_text_that_is_not_utf_8_is_refused(tmp_path):
+    path = in_parquet(tmp_path, ["ann", "bob"], compression="none", write_statistics=False)
+    path.write_bytes(path.read_bytes().replace(b"bob", b"b\xffb"))
+    with pytest.raises(ju.InputError, match="cannot be read as Parquet"):
+        read(path)
+
+
 def test_a_column_of_lists_is_in_the_way_only_if_it_is_read(tmp_path):
     cells = read(in_parquet(tmp_path, pandas.DataFrame({"c": [1], "d": [[1, 2]], "e.f": ["x"]})))
     assert (cells.numbers("c").to_pylist(), cells.keys("e.f").to_pylist()) == ([1], ["x"])

@@ -36,6 +36,12 @@ def test_two_stray_quotes_do_not_swallow_the_rows_between_them(cells, column, se
         loans(saved(tmp_path, [HEADER, *rows], separator))
 
 
+def test_stray_quotes_in_two_columns_or_around_a_short_row(tmp_path):
+    for between, last in (([ROWS[1], ROWS[2]], ['"', "", "", ""]), ([ROWS[1], ["3", "x"]], ["4", '"', "", ""])):
+        with pytest.raises(ju.InputError, match="line 2 and one in line 5"):
+            loans(saved(tmp_path, [HEADER, ["1", '"', "21", "no"], *between, last, *ROWS[4:]]))
+
+
 def test_stray_quotes_in_a_header_or_a_list(tmp_path):
     with pytest.raises(ju.InputError, match="line 1 and one in line 2"):
         loans(saved(tmp_path, [["loan", "label", '"size'], ["1", "a", '5"'], ["2", "b", "6"]]))
