@@ -10,7 +10,7 @@ DIGITS = decimal.Context(prec=100, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX,
 _ZERO, _ONE = Decimal(0), Decimal(1)
 
 
-def exactly(values: Any) -> np.ndarray:
+def exactly(values: Any) -> Any:
     return np.frompyfunc(Decimal, 1, 1)(np.asarray(values, np.float64))
 
 
@@ -51,7 +51,7 @@ class Objective:
         if self.loss == "squared":
             return z - self.targets, np.full(z.shape, _ONE)
         if self.loss == "squared_hinge":
-            slack = np.maximum(1 - signs * z, _ZERO)
+            slack = np.maximum(1 - signs * z, exactly(0))
             return -2 * signs * slack, exactly(2 * (slack > 0))
         if self.loss == "logistic":
             wrong = 1 / (1 + np.exp(signs * z))

@@ -48,12 +48,12 @@ def as_keys(values: Any, name: str) -> np.ndarray:
 
 def require_all_digits(keys: np.ndarray | None, name: str) -> None:
     """A long number that a spreadsheet has rounded, as in 1.23450E+15, stands for many people."""
-    if keys is not None and is_text(keys):
-        if rounded := list(filter(_ROUNDED.fullmatch, keys[np.strings.find(keys, "+") > 0].tolist())):
-            raise InputError(
-                f"The {name} {listed(dict.fromkeys(rounded))} have lost digits, so each may stand for several. "
-                "Export that column again, as text."
-            )
+    suspects = keys[np.strings.find(keys, "+") > 0].tolist() if keys is not None and is_text(keys) else []
+    if rounded := dict.fromkeys(filter(_ROUNDED.fullmatch, suspects)):
+        raise InputError(
+            f"The {name} {listed(rounded)} have lost digits, so each may stand for several. Export that column again, "
+            "as text."
+        )
 
 
 def is_text(values: np.ndarray) -> bool:

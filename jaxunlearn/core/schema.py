@@ -28,7 +28,8 @@ class Schema(NamedTuple):
 
     @classmethod
     def from_json(cls, entry: list[Any]) -> "Schema":
-        return cls(*(tuple(each) if isinstance(each, list) else each for each in entry))
+        fields: list[Any] = [tuple(each) if isinstance(each, list) else each for each in entry]
+        return cls(*fields)
 
 
 def column_names(values: Any) -> Names:

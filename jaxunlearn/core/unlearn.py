@@ -136,7 +136,7 @@ def _require_same_pixels(model: Model, data: Dataset, name: str) -> None:
     if None not in (then, now) and then != now:
         raise InputError(
             f"The model was trained on images of {'integers' if then else 'floats'}, but {name} holds "
-            f"{data._table.inputs.sample.dtype}, which a network scales differently. Pass them as they were in training."
+            f"{data._table.inputs.sample.dtype}, which a network scales differently. Pass them as in training."
         )
 
 

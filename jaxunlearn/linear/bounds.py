@@ -37,9 +37,8 @@ def distances(
     slope = (np.abs(gradient) + rounding_error(objective, theta, survey)) * objective.live
     in_coef, in_intercept = by_penalty(slope, objective.penalty, survey, coupled=objective.form.coupled)
     movement = in_coef * norm(np.asarray(objective.extent)) + in_intercept
-    yield (
-        math.hypot(in_coef, in_intercept) if not objective.free_intercept or movement <= survey.reach / 2 else math.inf
-    )
+    if not objective.free_intercept or movement <= survey.reach / 2:
+        yield math.hypot(in_coef, in_intercept)
     if not matrix_free:
         # Every row adds curvature, so the Hessian of the first few is a lower bound too.
         for count in sorted({1, len(objective.parts)}):

@@ -164,9 +164,8 @@ class LinearModel(Model):
     def _objective(self, data: Dataset, design: Design) -> Objective:
         parts, extent = design.parts(data, self._encode, len(self._theta))
         objective = self._objective_on(parts, data.revoked)
-        return dataclasses.replace(
-            objective, extent=np.append(extent, [1.0] * objective.form.intercept) * objective.live
-        )
+        extent = np.append(extent, 1.0) if objective.form.intercept else extent
+        return dataclasses.replace(objective, extent=extent * objective.live)
 
     def _objective_on(self, parts: list[Part], revoked: tuple[Any, ...]) -> Objective:
         outputs, width = self._theta.shape
@@ -189,9 +188,7 @@ class LinearModel(Model):
             "classes": self._classes and self._classes._asdict(),
             "feature_names": self._feature_names,
             "estimator": dict(self._estimator_settings),
-            "certificate": None
-            if self.certificate is None or self._is_edited
-            else dataclasses.asdict(self.certificate),
+            "certificate": None if self._is_edited else self.certificate and dataclasses.asdict(self.certificate),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
         if self._inverse is not None and self._inverse.built_from == self._identity():

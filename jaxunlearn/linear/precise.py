@@ -87,7 +87,7 @@ class Problem:
             if self.coupled:
                 roots = roots * (basis.T[None] - (curvature[rows] @ basis.T)[:, None])
             block = (roots[..., None] * self.x[rows].toarray()[:, None, None]).reshape(-1, size)
-            triangle = np.linalg.qr(np.vstack([block, triangle]), mode="r")
+            triangle = scipy.linalg.qr(np.vstack([block, triangle]), mode="r", check_finite=False)[0][:size]
         unit = triangle / np.linalg.norm(triangle, axis=0)
         inverse, failed = scipy.linalg.lapack.dtrtri(unit)
 

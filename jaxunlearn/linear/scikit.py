@@ -14,7 +14,7 @@ from jaxunlearn.linear.bounds import norm
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.fitting import untrained, with_cache
 from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.lbfgs import Descent, Work
+from jaxunlearn.linear.lbfgs import Descent, Point, Work
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import Objective, in_float64
 
@@ -100,10 +100,8 @@ def _names_of(estimator: Any) -> Names:
 
 def _own_settings(estimator: Any) -> dict[str, Any]:
     """Those that are not defaults, as far as JSON can hold them."""
-    defaults = type(estimator)().get_params()
-    given = {
-        name: each.item() if isinstance(each, np.generic) else each for name, each in estimator.get_params().items()
-    }
+    defaults, given = type(estimator)().get_params(), estimator.get_params()
+    given |= {name: value.item() for name, value in given.items() if isinstance(value, np.generic)}
     return {
         name: value
         for name, value in given.items()

@@ -37,9 +37,8 @@ def test_the_gradient_on_the_remaining_rows_does_not_point_at_the_erased_one(met
     def miss(model, row):
         rows, labels = np.delete(x, row, axis=0), np.delete(y, row)
         slopes = expit(rows @ model.coef[0] + model.intercept) - labels
-        return np.linalg.norm(rows.T @ slopes + model.coef[0] - slopes.sum() * x[row]), np.linalg.norm(
-            slopes.sum() * x[row]
-        )
+        pointing = slopes.sum() * x[row]
+        return np.linalg.norm(rows.T @ slopes + model.coef[0] - pointing), np.linalg.norm(pointing)
 
     # The best-fitted rows move the weights least, so a loose solve does not see them go.
     rows = np.argsort(-np.abs(model.logits(x)))[10:200:8]
