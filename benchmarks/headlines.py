@@ -85,6 +85,11 @@ def linear_drebin(result: Any) -> Lines:
                 )
 
 
+def linear_hostile(result: Any) -> Lines:
+    judged = f"{len(result['false_exact'])} falsely exact, {len(result['unsolved'])} unsolved"
+    yield Line(f"{result['problems']:,} badly conditioned problems", "", "", judged)
+
+
 def linear_scaling(result: Any) -> Lines:
     for each in result["sizes"]:
         for name, residual in each["gradient_residual"].items():

@@ -1,4 +1,4 @@
-"""Unlearning on Drebin beside scikit-learn's quickest refit of the same accuracy.
+"""Unlearning on Drebin beside scikit-learn's quickest cold and warm refits.
 
 Run: python -m benchmarks.linear_drebin --data FOLDER
 """
@@ -10,10 +10,11 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from scipy.sparse.linalg import LinearOperator, cg
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
@@ -21,7 +22,9 @@ import jaxunlearn as ju
 from benchmarks.record import against, arguments, record
 from jaxunlearn.experiment.timing import Timing, measure, timed
 
-ACCURACY = 1e-6
+# The relative distance from the optimum that a refit must reach: the one that `Newton` guarantees here, and one that
+# would do for predicting but leaves a trace of the rows in a warm start.
+ACCURACIES = {"": 1e-12, " to 1e-6": 1e-6}
 SOLVERS = ("newton-cg", "lbfgs", "liblinear", "newton-cholesky", "sag")
 METHODS: dict[str, ju.Method] = {
     "Newton": ju.linear.Newton(),
@@ -31,6 +34,11 @@ METHODS: dict[str, ju.Method] = {
 }
 
 
+class Peer(NamedTuple):
+    start: LogisticRegression | None
+    accuracy: float
+
+
 def refit(data: ju.Dataset, solver: str, tol: float, start: LogisticRegression | None = None) -> LogisticRegression:
     estimator = LogisticRegression(fit_intercept=False) if start is None else copy.deepcopy(start)
     estimator.set_params(solver=solver, tol=tol, max_iter=1000, warm_start=start is not None, random_state=0)
@@ -38,33 +46,43 @@ def refit(data: ju.Dataset, solver: str, tol: float, start: LogisticRegression |
         return estimator.fit(data.x, data.y)
 
 
+def optimum_of(data: ju.Dataset) -> np.ndarray:
+    """scikit-learn's, polished by Newton steps on a gradient in extended precision."""
+    coef, x, signs = refit(data, "newton-cg", 1e-12).coef_[0].astype(np.longdouble), data.x, data.y
+    wide = x.astype(np.longdouble)
+    for _ in range(2):
+        wrong = 1 / (1 + np.exp(signs * (wide @ coef)))
+        curvature, gradient = (wrong * (1 - wrong)).astype(float), coef - wide.T @ (signs * wrong)
+        hessian = LinearOperator((len(coef),) * 2, lambda v, c=curvature: x.T @ (c * (x @ v)) + v)
+        coef -= cg(hessian, gradient.astype(float), rtol=1e-8)[0]
+    return coef.astype(float)
+
+
 def distance(coef: np.ndarray, optimum: np.ndarray) -> float:
     return float(np.linalg.norm(coef - optimum) / np.linalg.norm(optimum))
 
 
 def loosest(
-    data: ju.Dataset, optimum: np.ndarray, solver: str, start: LogisticRegression | None, give_up: float = np.inf
+    data: ju.Dataset, optimum: np.ndarray, solver: str, peer: Peer, give_up: float = np.inf
 ) -> tuple[float, float]:
     """The seconds and the tolerance of the solver's first fit to reach the accuracy; infinite seconds if none does."""
-    for tol in 10 ** -np.arange(5 if solver == "liblinear" else 6, 12.5, 0.5):
-        seconds, estimator = timed(partial(refit, data, solver, tol, start))
-        if distance(estimator.coef_, optimum) <= ACCURACY:
+    for tol in peer.accuracy * 10 ** -np.arange(-1 if solver == "liblinear" else 0, 6.5, 0.5):
+        seconds, estimator = timed(partial(refit, data, solver, tol, peer.start))
+        if distance(estimator.coef_, optimum) <= peer.accuracy:
             return seconds, float(tol)
         if seconds > give_up:
             break
     return np.inf, 0.0
 
 
-def quickest(
-    afters: list[ju.Dataset], optima: list[np.ndarray], start: LogisticRegression | None
-) -> tuple[str, list[float]]:
+def quickest(afters: list[ju.Dataset], optima: list[np.ndarray], peer: Peer) -> tuple[str, list[float]]:
     """The quickest solver on the first three requests, and a tolerance for each request, picked with hindsight."""
     totals: dict[str, float] = {}
     for solver in SOLVERS:
         give_up = min(totals.values(), default=np.inf)
-        totals[solver] = sum(loosest(afters[k], optima[k], solver, start, give_up / 2)[0] for k in range(3))
+        totals[solver] = sum(loosest(afters[k], optima[k], solver, peer, give_up / 2)[0] for k in range(3))
     best = min(totals, key=totals.__getitem__)
-    return best, [loosest(after, optimum, best, start)[1] for after, optimum in zip(afters, optima, strict=True)]
+    return best, [loosest(after, optimum, best, peer)[1] for after, optimum in zip(afters, optima, strict=True)]
 
 
 def compare(
@@ -72,16 +90,17 @@ def compare(
 ) -> dict[str, dict[str, Any]]:
     afters = [request().resolve(data).after for request in requests]
     # This first read of .x keeps the cost of cutting the matrix out of scikit-learn's time.
-    optima = [refit(after, "newton-cg", 1e-12).coef_ for after in afters]
+    optima = [optimum_of(after) for after in afters]
     starts = {"cold refit": None, "warm refit": model.to_sklearn()}
-    peers = {name: quickest(afters, optima, start) for name, start in starts.items()}
+    kinds = {name + to: Peer(start, accuracy) for to, accuracy in ACCURACIES.items() for name, start in starts.items()}
+    peers = {name: quickest(afters, optima, peer) for name, peer in kinds.items()}
     errors: dict[str, list[float]] = {name: [] for name in [*METHODS, *peers]}
 
     def run(name: str, index: int) -> None:
         if name in METHODS:
             coef = ju.unlearn(model, data, requests[index](), METHODS[name]).model.coef
         else:
-            coef = refit(afters[index], peers[name][0], peers[name][1][index], starts[name]).coef_
+            coef = refit(afters[index], peers[name][0], peers[name][1][index], kinds[name].start).coef_
         errors[name].append(distance(coef, optima[index]))
 
     timings: dict[str, Timing] = {}
@@ -94,7 +113,7 @@ def compare(
         mean = statistics.mean(timing.samples)
         rows[name] = {**timing.as_json(), "mean": mean, "errors": errors[name], "solver": peers.get(name)}
         print(
-            f"  {name:15} first {timing.first * 1e3:7.1f} ms, then mean {mean * 1e3:7.2f}, median "
+            f"  {name:18} first {timing.first * 1e3:7.1f} ms, then mean {mean * 1e3:7.2f}, median "
             f"{timing.median * 1e3:7.2f}; error median {np.median(errors[name]):.1e}, worst {max(errors[name]):.1e}",
             peers[name][0] if name in peers else "",
         )
@@ -124,9 +143,9 @@ def main() -> None:
         print(kind)
         figures[kind] = compare(model, data, [partial(make, rng.choice(pool, size, replace=False)) for size in sizes])
 
-    checks = [(kind, "Newton", "cold refit", 8, 30) for kind in figures]
-    checks += [(kind, "Newton", "warm refit", 4, 10) for kind in figures]
-    checks += [("rows", "stored step", "cold refit", 100, 300)]
+    checks = [(kind, "Newton", "cold refit", 15, 50) for kind in figures]
+    checks += [(kind, "Newton", "warm refit", 7, 20) for kind in figures]
+    checks += [("rows", "stored step", "cold refit to 1e-6", 200, 300)]
     targets = [
         against(
             f"{kind}: {ours} against a {peer}", figures[kind][peer]["mean"] / figures[kind][ours]["mean"], must, aim

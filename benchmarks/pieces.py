@@ -146,6 +146,7 @@ PIECES = (
         needs=(needs.torch_beside_jax,),
     ),
     *(_against_torch(network, dtype) for network in ("mlp", "resnet") for dtype in ("float32", "bfloat16")),
+    _piece("linear_hostile", "linear", headlines.linear_hostile, None, "", ""),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
