@@ -10,11 +10,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 0 for success, 1 for a failed check, 2 for bad input and 130 for Ctrl-C.
-
-    Args:
-        argv: By default the program's own arguments, and then Ctrl-C ends the process.
-    """
+    """Run a command. The exit status is 0 for success, 1 for a failed check, 2 for bad input and 130 for Ctrl-C."""
 
     def run() -> tuple[int, str | None]:
         from jaxunlearn.cli import dispatch  # only now, so that Ctrl-C is heard during these imports too
@@ -23,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with streams.usable():
         try:
-            status, problem = interrupts.interruptible(run, whole_program=argv is None)
+            status, problem = interrupts.interruptible(run)
         except KeyboardInterrupt:
             status, problem = interrupts.STATUS, "interrupted"
         if problem is not None:

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from importlib.machinery import ExtensionFileLoader
+from pathlib import PurePath
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -28,15 +29,18 @@ _GRACE_SECONDS = 5.0
 _T = TypeVar("_T")
 
 
-def interruptible(call: Callable[[], _T], *, whole_program: bool) -> _T:
+def interruptible(call: Callable[[], _T]) -> _T:
     """`call()`, or KeyboardInterrupt if Ctrl-C was pressed, whatever became of the first one that it raised.
 
-    Args:
-        whole_program: End the process instead of raising, and do so even if `call` has not returned in time.
+    If this process is the `jaxunlearn` command, Ctrl-C ends it instead: once `call` has cleaned up or has run out of
+    time, or at any later moment. Any other program gets its own handlers back.
     """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return call()  # the signal is ignored, or is the caller's to handle
+    if whole_program := _is_the_command():
+        signal.signal(signal.SIGINT, _end)  # in force again after the call, since Python's shutdown drops exceptions
+        atexit.register(_last_of_all)
     watch = _Watch(whole_program)
     try:
         with watch.installed():
@@ -47,19 +51,23 @@ def interruptible(call: Callable[[], _T], *, whole_program: bool) -> _T:
                 return call()
             finally:
                 watch.raises = False
-                if whole_program:
-                    atexit.register(_before_exit)  # the last to be registered is the first to run
-                    if watch.heard:
-                        _end()
     finally:
         if watch.heard:
+            if whole_program:
+                _end()
             raise KeyboardInterrupt
 
 
-def _before_exit() -> None:
-    signal.signal(signal.SIGINT, _end)  # exit handlers would drop the exception too
-    # Python's last collection takes half a second with JAX loaded, and by then it runs no handler.
-    gc.freeze()
+def _is_the_command() -> bool:
+    """Whether the running program is the console script or `python -m jaxunlearn`."""
+    program = PurePath(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return (program.parent if program.name == "__main__.py" else program).name in ("jaxunlearn", "jaxunlearn.exe")
+
+
+def _last_of_all() -> None:
+    """From here on Python runs no handler, so the system takes over."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.freeze()  # or the last collection takes half a second with JAX loaded
 
 
 def _end(*_: Any) -> NoReturn:

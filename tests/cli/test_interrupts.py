@@ -127,12 +127,16 @@ def at_exit(_):
     atexit.register(press)
     return 0
 
+def while_threads_end(_):
+    threading.Thread(target=lambda: threading.main_thread().join() or press()).start()
+    return 0
+
 experiments._demo = {}
-runpy.run_module("jaxunlearn", run_name="__main__")
+runpy.run_module("jaxunlearn", run_name="__main__", alter_sys=True)
 """
 
 
-@pytest.mark.parametrize("when", ["dropped", "in_compiled_code", "at_exit"])
+@pytest.mark.parametrize("when", ["dropped", "in_compiled_code", "while_threads_end", "at_exit"])
 def test_the_program_ends_with_130(when):
     done = subprocess.run([sys.executable, "-c", PROGRAM.format(when), "demo"], capture_output=True, timeout=30)
     assert (done.returncode, done.stderr) == (130, b"jaxunlearn: interrupted\n")
