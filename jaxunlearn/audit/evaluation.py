@@ -9,15 +9,15 @@ from jaxunlearn.audit.distances import weight_distance
 from jaxunlearn.audit.internals import Inside, Inspector
 from jaxunlearn.audit.report import Report
 from jaxunlearn.audit.retrained import References, reference_scores
-from jaxunlearn.audit.sample import Roles, identity, resolved, scored_rows
+from jaxunlearn.audit.sample import Roles, identity, scored_rows
 from jaxunlearn.audit.scores import Scores, require_alike, without_copy
 from jaxunlearn.audit.shadow import Shadows
 from jaxunlearn.audit.utility import Limits
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.errors import InputError, RequestError, require_count, require_number
 from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Request
-from jaxunlearn.core.unlearn import Result, training_rows
+from jaxunlearn.core.request import Change, Request
+from jaxunlearn.core.unlearn import Result, resolve_for
 
 
 def evaluate(
@@ -83,7 +83,7 @@ class Auditor:
         self._limits, self._seed, self._original = limits or Limits(), seed, original
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()
-        self._change = resolved(_before(original, data), request)
+        self._change = _change(original, data, request)
         self._rows = scored_rows(self._change, holdout)
         self._retrain_seconds = references.seconds if isinstance(references, References) else None
         self._references = self._checked(references)
@@ -191,8 +191,10 @@ class Auditor:
         return items
 
 
-def _before(original: Model, data: Dataset) -> Dataset:
+def _change(original: Model, data: Dataset, request: Request) -> Change:
     try:
-        return training_rows(original, data)
+        return resolve_for(original, data, request)
+    except RequestError:
+        raise
     except InputError as error:
         raise InputError(f"An audit takes the original model and its data from before the request. {error}") from error

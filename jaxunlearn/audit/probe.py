@@ -34,7 +34,7 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
     require_model(model)
     require_dataset("data", data)
     chunk_size = chunk_rows(chunk_size, data)
-    model._check_inputs(data._table.inputs.sample)
+    data = model._aligned(data)
     anonymous, chunks = model._anonymous(), []
     with model._precision():
         for span, batch in data._chunks(chunk_size):

@@ -67,7 +67,7 @@ def relearn_time(
     require_number("learning_rate", learning_rate)
     require_count("batch_size", batch_size)
     rows = _sample(model, rows, seed)
-    model._check_inputs(data._table.inputs.sample)
+    data = model._aligned(data)
     curve, done = [], 0
     with model._precision():
         feed, carry, key = Feed.of(model, data, batch_size, (seed,)), _ADAM.start(model), jax.random.key(seed)
@@ -126,7 +126,7 @@ def _sample(model: Model, rows: Dataset, seed: int) -> Dataset:
     class_labels("rows", rows)
     require_count("seed", seed, least=0)
     sample = rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:CHUNK_ROWS])]
-    model._check_inputs(sample._table.inputs.sample)
+    sample = model._aligned(sample)
     model._targets(sample)  # raises for a label that the model could never predict
     return sample
 

@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
-from jaxunlearn.core.errors import InputError, RequestError, listed
-from jaxunlearn.core.request import Change, Request
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.request import Change, Request, require_request
 
 # Below this, a side of an attack says nothing.
 FEWEST_ROWS = 10
@@ -25,8 +25,7 @@ class Groups(NamedTuple, Generic[_T]):
 
 
 def resolved(data: Dataset, request: Request) -> Change:
-    if not isinstance(request, Request):
-        raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")
+    require_request(request)
     return request.resolve(data)
 
 
@@ -35,7 +34,7 @@ def scored_rows(change: Change, holdout: Dataset) -> Groups[Dataset]:
     require_dataset("holdout", holdout)
     if not len(holdout):
         raise InputError("holdout has no rows. An audit compares the forget rows with rows that no model has seen.")
-    holdout = holdout._revoking(change.before.revoked)
+    holdout = holdout._ordered(change.before._schema)._revoking(change.before.revoked)
     if len(shared := overlap(change.before, holdout)):
         raise InputError(
             f"holdout must be unseen, but it holds the training rows with ids {listed(shared)}. If these only happen "

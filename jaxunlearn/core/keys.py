@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
 
-_ROUNDED = re.compile(r"\s*[0-9]([.,][0-9]+)?[eE]\+[0-9]+\s*")
+# A long number as a spreadsheet or pandas writes it once it has been a float.
+ROUNDED = r"\d(?:[.,]\d+)?[eE]\+\d+|\d[.,]\d+[eE]\d\d|\d{16,}\.0"
 
 
 def as_values(values: Any, name: str) -> np.ndarray:
@@ -48,8 +49,10 @@ def as_keys(values: Any, name: str) -> np.ndarray:
 
 def require_all_digits(keys: np.ndarray | None, name: str) -> None:
     """A long number that a spreadsheet has rounded, as in 1.23450E+15, stands for many people."""
-    suspects = keys[np.strings.find(keys, "+") > 0].tolist() if keys is not None and is_text(keys) else []
-    if rounded := dict.fromkeys(filter(_ROUNDED.fullmatch, suspects)):
+    if keys is None or not is_text(keys):
+        return
+    suspects = keys[np.any([np.strings.find(keys, mark) > 0 for mark in "+.,"], axis=0)]
+    if rounded := dict.fromkeys(filter(re.compile(ROUNDED).fullmatch, np.strings.strip(suspects).tolist())):
         raise InputError(
             f"The {name} {listed(rounded)} have lost digits, so each may stand for several. Export that column again, "
             "as text."

@@ -284,3 +284,8 @@ def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
         return table.ids[:0]
     twins, _ = table.by_content.find(np.unique(table.content[positions]))
     return table.ids[np.sort(twins[data._selection.holds(twins) & ~among(twins, positions)])]
+
+
+def require_request(request: Any) -> None:
+    if not isinstance(request, Request):
+        raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")

@@ -12,7 +12,7 @@ from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, l
 from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.method import Context, Method, Outcome, Status, require_method
 from jaxunlearn.core.model import History, Model
-from jaxunlearn.core.request import Change, Request
+from jaxunlearn.core.request import Change, Request, require_request
 from jaxunlearn.core.schema import Schema
 
 
@@ -76,8 +76,6 @@ def unlearn(
         raise InputError(
             f"model must be a Model, not {type(model).__name__}. See ju.Model.from_nnx and ju.linear.from_sklearn."
         )
-    if not isinstance(request, Request):
-        raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")
     require_count("seed", seed, least=0)
     change = resolve_for(model, data, request)
     if not data.partial and not _has_weight(change.after):
@@ -107,6 +105,7 @@ def unlearn(
 
 
 def resolve_for(model: Model, data: Dataset, request: Request) -> Change:
+    require_request(request)
     rows = training_rows(model, data)
     if rows._table.names != data._table.names and request._counts_columns:
         raise RequestError(

@@ -40,7 +40,7 @@ def client_statistics(
     require_dataset("data", data)
     require_count("max_rows", max_rows)
     model, inputs = FederatedModel._of(model), no_rows(data._table.inputs.sample)
-    model._check_inputs(data._table.inputs.sample)
+    data = model._aligned(data)
     parts = anatomy(model, inputs, _CHUNK_ROWS)
     if len(data) and model._class_labels(data) is None:
         raise UnsupportedError(f"Class statistics need integer labels from 0 to {parts.classes - 1}, one a row.")

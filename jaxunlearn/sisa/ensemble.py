@@ -103,7 +103,8 @@ class Ensemble(Model):
         if shard >= self.shards:
             raise InputError(f"shard must be below {self.shards}, not {shard}.")
         params, state = jax.tree.map(lambda leaf: leaf[shard], (self.params, self.state))
-        return self._known.members.template.replace(params=params, state=state, _history=History(revoked=self.revoked))
+        history = History(revoked=self.revoked, schema=self._history.schema)
+        return self._known.members.template.replace(params=params, state=state, _history=history)
 
     def placement(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """The shard and the slice of each row, both from 0."""

@@ -16,7 +16,7 @@ from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import Step, Version
 from jaxunlearn.tables.arrow import strings
-from jaxunlearn.tables.columns import ROUNDED
+from jaxunlearn.core.keys import ROUNDED
 from jaxunlearn.tables.headers import Names
 from jaxunlearn.tables.identifiers import numbers_rows_otherwise, whole_numbers
 from jaxunlearn.tables.reader import KeyList, read_keys

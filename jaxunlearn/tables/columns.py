@@ -20,8 +20,6 @@ MARKERS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
 UNSAVED = "#UNSAVED!"
 # A spreadsheet's errors, in English and in other languages.
 ERROR = r"#[A-Z¡¿ÄÖÜÉÚ][A-ZÄÖÜÉÚ/0_]+[!?]|#N/[ADB]|#NV|#GETTING_DATA|###+|Err:5\d\d"
-# A long number as a spreadsheet or pandas writes it once it has been a float.
-ROUNDED = r"\d(?:[.,]\d+)?[eE]\+\d+|\d[.,]\d+[eE]\d\d|\d{16,}\.0"
 # Spreadsheets keep 15 digits, so even a float64 past that may have been rounded on its way here.
 _EXACT_BELOW = {16: 2.0**11, 32: 2.0**24, 64: 1e15}
 

@@ -14,7 +14,7 @@ from jaxunlearn.core.batches import Batch, bucket
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.model import History, Model, PyTree
+from jaxunlearn.core.model import Model, PyTree
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, finished, progress_bar
 from jaxunlearn.training.resume import Checkpoints
@@ -168,4 +168,4 @@ def require_finite_loss(loss: float, step: int) -> None:
 def with_history(model: Model, data: Dataset) -> Model:
     """`model`, recorded as trained from scratch on `data`. Partial data cannot identify a training set."""
     model = model._trained_on(data)
-    return model.replace(_history=History(revoked=data.revoked)) if data.partial else model
+    return model.replace(_history=model._history._replace(trained_on=None)) if data.partial else model

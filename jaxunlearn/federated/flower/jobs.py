@@ -88,7 +88,8 @@ class Forgetting(Job[Outcome]):
         outcome = yield from self._method._exchange(self._server, self._model, self._classes, self._validation)
         guarantee = weakest(self._model._inherited_guarantee, outcome.guarantee)
         # The server has no rows, so it cannot record the fingerprint of those that remain.
-        model = outcome.model.replace(_history=History(None, self._model.revoked, guarantee))._stamped()
+        history = self._model._history._replace(trained_on=None, guarantee=guarantee)
+        model = outcome.model.replace(_history=history)._stamped()
         return dataclasses.replace(outcome, model=model, guarantee=guarantee)
 
 
