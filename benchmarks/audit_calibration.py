@@ -75,7 +75,7 @@ def over_ascended(trial: Trial) -> ju.Model:
     forget = trial.request.resolve(trial.data).forget
     for epochs in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
         method = ju.deep.NegGradPlus(learning_rate=0.03, epochs=epochs, alpha=0.6)
-        model = ju.unlearn(trial.original, trial.data, trial.request, method, seed=trial.seed).model
+        model = ju.unlearn(trial.original, trial.data, trial.request, method, seed=trial.seed, throw=False).model
         if np.mean(model.predict(forget) == forget.y) < 0.5:
             return model
     raise RuntimeError("Ascent never overshot.")

@@ -34,7 +34,7 @@ def duel(unlearn: Side, retrains: Mapping[str, Side], quality: Quality, repeats:
 
 
 def side(model: ju.Model, data: ju.Dataset, request: Callable[[int], ju.Request], method: Any, **options: Any) -> Side:
-    return lambda index: ju.unlearn(model, data, request(index), method, **options)
+    return lambda index: ju.unlearn(model, data, request(index), method, **options, throw=False)
 
 
 def accuracy(model: ju.Model, rows: ju.Dataset) -> float:

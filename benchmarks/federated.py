@@ -75,7 +75,9 @@ class Bench:
 
     def unlearned(self, title: str, data: ju.Dataset, classes: list[int], *, inside: bool) -> dict[str, Any]:
         request, method = ju.Request.classes(classes), self.methods[title]
-        result = ju.unlearn(self.original, data, request, method, seed=self.seed, validation=self.validation)
+        result = ju.unlearn(
+            self.original, data, request, method, seed=self.seed, validation=self.validation, throw=False
+        )
         row = scalars(result.diagnostics) | {"history": result.diagnostics.get("history", [])}
         row |= {"status": result.status, "seconds": result.seconds} | self.scores(result.model, classes)
         print(f"{classes} {title}: {result}", flush=True)

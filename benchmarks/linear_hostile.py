@@ -84,7 +84,7 @@ def trial(seed: int) -> dict[str, Any]:
     found: dict[str, Any] = {"seed": seed, "solved": False}
     try:
         model = ju.linear.fit(data, **settings)
-        result = ju.unlearn(model, data, request)
+        result = ju.unlearn(model, data, request, throw=False)
     except ju.SolverError:
         return found
     if result.guarantee.kind != "exact":

@@ -116,12 +116,14 @@ def first_order(model: ju.Model, change: ju.Change, rate: float, requests: int =
     for part in np.array_split(np.arange(len(change.forget)), requests):
         old, new = change.forget[part], change.replacement[part]
         rows = ju.Dataset(old.x, old.y, ids=old.ids, partial=True)
-        model = ju.unlearn(model, rows, ju.Request.corrections(new.ids, x=new.x, y=new.y), deep.FirstOrder(rate)).model
+        model = ju.unlearn(
+            model, rows, ju.Request.corrections(new.ids, x=new.x, y=new.y), deep.FirstOrder(rate), throw=False
+        ).model
     return model
 
 
 def second_order(model: ju.Model, data: ju.Dataset, request: ju.Request, damping: float) -> ju.Model:
-    return ju.unlearn(model, data, request, deep.SecondOrder(damping=damping, steps=20, rows=512)).model
+    return ju.unlearn(model, data, request, deep.SecondOrder(damping=damping, steps=20, rows=512), throw=False).model
 
 
 def weakest(
@@ -209,7 +211,7 @@ def full_update(corpus: Corpus) -> dict[str, Any]:
     validation = ju.Dataset(*corpus.windows(corpus.held_out[: WINDOW + 512]))
     # In flat directions the paper's d · s = 3,900 steps by G / 3,900, and so does this damping.
     method = deep.SecondOrder(solver="lissa", damping=3900 / len(data), steps=30, rows=1024)
-    seconds, result = timed(partial(ju.unlearn, model, data, request, method, validation=validation))
+    seconds, result = timed(partial(ju.unlearn, model, data, request, method, validation=validation, throw=False))
     figures: dict[str, Any] = sizes(model, corpus, request)
     print(f"SecondOrder on {figures['weights']:,} untrained weights: {seconds:.1f} s (the paper: {PAPER_SECONDS} s)")
     figures |= {"trained": False, "method": repr(method), "validation_rows": len(validation)}

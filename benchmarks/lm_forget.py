@@ -66,7 +66,9 @@ class Benchmark:
         # No text has an n-gram this long, so the run stops on MA and spends nothing on EL.
         settings |= {"n": self.tokens.shape[1]} if ma_only else {}
         method = getattr(ju.lm, name)(thresholds=self.rows[THRESHOLDS]["values"], **settings)
-        result = ju.unlearn(self.model, self.data, ju.Request.rows(self.forget.ids), method, validation=self.validation)
+        result = ju.unlearn(
+            self.model, self.data, ju.Request.rows(self.forget.ids), method, validation=self.validation, throw=False
+        )
         texts = result.diagnostics["texts"]
         row: dict[str, Any] = {"ma": [text["memorization"] for text in texts]}
         row["el"] = [text["extraction"] for text in texts]

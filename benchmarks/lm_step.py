@@ -27,7 +27,7 @@ def anchor(model: Any, tokens: np.ndarray) -> dict[str, Any]:
     """
     data = ju.lm.dataset(model, tokens)
     method = ju.lm.GradientAscent(steps=1, stop="never", max_perplexity_increase=None)
-    stepped, peak = ju.unlearn(model, data, ju.Request.rows(data.ids), method).model, peak_bytes()
+    stepped, peak = ju.unlearn(model, data, ju.Request.rows(data.ids), method, throw=False).model, peak_bytes()
 
     def rounded(before: Any, after: Any) -> np.ndarray:
         return (np.asarray(before, np.float16) + np.asarray(after - before)).astype(np.float16).astype(np.float32)

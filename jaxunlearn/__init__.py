@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxunlearn.core.dataset import Dataset
     from jaxunlearn.core.errors import (
         BudgetError,
+        ForgettingError,
         InputError,
         RequestError,
         SolverError,
@@ -31,6 +32,7 @@ __all__ = [
     "Change",
     "Context",
     "Dataset",
+    "ForgettingError",
     "Guarantee",
     "InputError",
     "Method",

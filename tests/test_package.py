@@ -32,9 +32,9 @@ assert dict(os.environ) == environment
 # Released names must keep working, so a change to this table should be a deliberate one.
 SURFACE = {
     "jaxunlearn": """
-        BudgetError Change Context Dataset Guarantee InputError Method Model Outcome Recipe Request RequestError
-        Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets deep federated
-        linear lm load nets save sisa store train training unlearn
+        BudgetError Change Context Dataset ForgettingError Guarantee InputError Method Model Outcome Recipe Request
+        RequestError Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets
+        deep federated linear lm load nets save sisa store train training unlearn
     """,
     "jaxunlearn.audit": """
         AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert

@@ -93,7 +93,8 @@ def shadows(
         before.append(signals(model))
         if method is not None:
             own = Request.rows(np.flatnonzero(members[number]))
-            result = unlearn(model, datasets[number], own, method, seed=seeds[number], validation=validation, **options)
+            settings = options | {"seed": seeds[number], "validation": validation, "throw": False}
+            result = unlearn(model, datasets[number], own, method, **settings)
             after.append(signals(result.model))
     return Shadows(chosen, members, np.stack(before), np.stack(after) if after else None, identity(rows))
 

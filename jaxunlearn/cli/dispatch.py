@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 
 from jaxunlearn.cli import experiments, lm, store
-from jaxunlearn.core.errors import BudgetError, SolverError, UnlearningError
+from jaxunlearn.core.errors import BudgetError, ForgettingError, SolverError, UnlearningError
 
 
 def run(argv: Sequence[str] | None) -> tuple[int, str | None]:
@@ -27,7 +27,7 @@ def run(argv: Sequence[str] | None) -> tuple[int, str | None]:
         sys.stdout.flush()
         return status, None
     except UnlearningError as error:
-        status = 1 if isinstance(error, BudgetError | SolverError) else 2
+        status = 1 if isinstance(error, BudgetError | ForgettingError | SolverError) else 2
         # JAX adds a note about the traceback to an error that is raised while it traces.
         notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK_FILTERING" not in note]
         return status, " ".join(["error:", str(error), *notes])

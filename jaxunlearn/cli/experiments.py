@@ -11,8 +11,6 @@ from jaxunlearn.cli import streams
 
 log = logging.getLogger(__name__)
 
-_FAILED = ("target_not_reached", "utility_lost")
-
 
 def register(commands: Any) -> None:
     about = "forget rows of a data set that ships with scikit-learn, and compare with a retrain"
@@ -39,6 +37,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) -> int:
     from jaxunlearn.cli.cache import use_compilation_cache
     from jaxunlearn.core.atomic import folder_at
+    from jaxunlearn.core.method import FAILURES
     from jaxunlearn.experiment import output
     from jaxunlearn.experiment.config import read_config
     from jaxunlearn.experiment.run import Experiment
@@ -60,7 +59,7 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
         output.write(folder, comparison)
         log.info("Wrote %s and %s", out / output.PAGE, out / output.RESULTS)
     # A verdict is a result, not a failure: that of "no update" should be a leak.
-    failed = [row for row in comparison.results["methods"] if row["status"] in _FAILED]
+    failed = [row for row in comparison.results["methods"] if row["status"] in FAILURES]
     for row in failed:
         log.error("%s ended with the status %r.", row["label"], row["status"])
     return 1 if failed else 0

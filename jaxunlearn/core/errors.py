@@ -24,6 +24,18 @@ class UnsupportedError(UnlearningError):
     """A method cannot serve this model or request."""
 
 
+class ForgettingError(UnlearningError):
+    """A request missed its target or broke its utility budget.
+
+    Attributes:
+        result: What `unlearn` would have returned with `throw=False`.
+    """
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class BudgetError(UnlearningError):
     """A request would overspend a certified model's budget."""
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxunlearn.core.model import Model
 
 Status: TypeAlias = Literal["ok", "unchecked", "target_not_reached", "utility_lost"]
+FAILURES: tuple[Status, ...] = ("target_not_reached", "utility_lost")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class Outcome:
         guarantee: For this request alone; `unlearn` combines it with the model's earlier ones.
         status: "ok" only if the target and the utility budget were measured and met, or hold by construction.
         diagnostics: Whatever else the method has to tell, which the `Result` carries.
-        retrained: The model was trained from scratch, so the earlier model's guarantee no longer limits it.
+        retrained: The model was trained from scratch, so earlier guarantees and failures no longer limit it.
     """
 
     model: "Model"

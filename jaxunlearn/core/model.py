@@ -18,7 +18,7 @@ from jaxunlearn.core.dataset import Dataset, Fingerprint, borrowed
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.hashing import hash_weights
-from jaxunlearn.core.method import Method
+from jaxunlearn.core.method import Method, Status
 from jaxunlearn.core.request import Change
 from jaxunlearn.core.schema import Schema
 
@@ -40,6 +40,7 @@ class History(NamedTuple):
 
     Attributes:
         stamp: A hash of the weights for which the guarantee was given.
+        failure: The status of the first request since training that failed.
     """
 
     trained_on: Fingerprint | None = None
@@ -47,6 +48,7 @@ class History(NamedTuple):
     guarantee: Guarantee | None = None
     schema: Schema = Schema()
     stamp: bytes | None = None
+    failure: Status | None = None
 
 
 @dataclasses.dataclass(frozen=True)

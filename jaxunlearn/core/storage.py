@@ -136,6 +136,7 @@ def _export_history(model: Model) -> Settings:
         "revoked": list(history.revoked),
         "guarantee": None if guarantee is None else dataclasses.asdict(guarantee),
         "schema": list(history.schema),
+        "failure": history.failure,
     }
 
 
@@ -146,6 +147,7 @@ def restore_history(entry: Settings) -> History:
         tuple(entry["revoked"]),
         None if guarantee is None else Guarantee(**guarantee),
         Schema.from_json(entry.get("schema", [])),
+        failure=entry.get("failure"),
     )
 
 

@@ -8,12 +8,25 @@ from typing import Any
 import jax
 
 from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
-from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_choice, require_count
+from jaxunlearn.core.errors import (
+    ForgettingError,
+    InputError,
+    RequestError,
+    UnsupportedError,
+    listed,
+    require_choice,
+    require_count,
+)
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.method import Context, Method, Outcome, Status, require_method
+from jaxunlearn.core.method import FAILURES, Context, Method, Outcome, Status, require_method
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.core.request import Change, Request, require_request
 from jaxunlearn.core.schema import Schema
+
+_FAILED_EARLIER = (
+    "An earlier request on this model failed, so it may still know those rows or have lost utility. Go back to the "
+    "model and data from before that request, or use ju.Retrain."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -24,7 +37,8 @@ class Result:
         model: The model after the request.
         data: The data after the request.
         guarantee: The weakest guarantee of all the requests since training.
-        status: "ok", "unchecked", "target_not_reached" or "utility_lost". More may be added.
+        status: "ok", "unchecked", "target_not_reached" or "utility_lost". More may be added. Once a request has
+            failed, later ones repeat its status until the model is retrained.
         seconds: The time of the whole call, with the device's work finished.
         method: The method that ran.
         diagnostics: The method's own figures. If exact copies of a forgotten row remain, "duplicates" holds
@@ -58,6 +72,7 @@ def unlearn(
     validation: Dataset | None = None,
     mesh: jax.sharding.Mesh | None = None,
     progress: bool = False,
+    throw: bool = True,
 ) -> Result:
     """Make `model` forget what `request` names. The arguments stay valid and unchanged.
 
@@ -70,6 +85,10 @@ def unlearn(
         validation: Unseen rows that the method may use to stop or tune.
         mesh: Devices for methods that can spread their work.
         progress: Show a progress bar on standard error during long work.
+        throw: Raise if the request fails. If false, return the result, whose status says so.
+
+    Raises:
+        ForgettingError: The status is "target_not_reached" or "utility_lost". Its `result` is the result.
     """
     start = time.perf_counter()
     if not isinstance(model, Model):
@@ -90,17 +109,34 @@ def unlearn(
         raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
 
     guarantee = weakest(None if outcome.retrained else model._inherited_guarantee, outcome.guarantee)
-    unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee))._stamped()
+    earlier = None if outcome.retrained else model._history.failure
+    failure = earlier or (outcome.status if outcome.status in FAILURES else None)
+    unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee, failure))._stamped()
     jax.block_until_ready((unlearned.params, unlearned.state))
     duplicates = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
-    return Result(
+    result = Result(
         model=unlearned,
         data=change.after,
         guarantee=guarantee,
-        status=outcome.status,
+        status=failure or outcome.status,
         seconds=time.perf_counter() - start,
         method=method,
-        diagnostics={**outcome.diagnostics, **duplicates},
+        diagnostics={**outcome.diagnostics, **duplicates} | ({"note": _FAILED_EARLIER} if earlier else {}),
+    )
+    if throw and failure:
+        raise ForgettingError(_FAILED_EARLIER if earlier else _explained(result, outcome, model, change), result)
+    return result
+
+
+def _explained(result: Result, outcome: Outcome, model: Model, change: Change) -> str:
+    fault = "missed its target" if result.status == "target_not_reached" else "cost more utility than its budget"
+    figures = ", ".join(
+        f"{name} {value:.3g}" for name, value in outcome.diagnostics.items() if isinstance(value, float)
+    )
+    return (
+        f"{type(result.method).__name__} {fault}{f' ({figures})' if figures else ''}. Your model and data are "
+        f"unchanged: try again with other settings, or with {model._alternatives(change)}. The attempt is this "
+        "error's .result."
     )
 
 
@@ -175,7 +211,7 @@ def _check_method(method: Method, model: Model, change: Change, validation: Data
     method.check(model, change)
 
 
-def _history_after(model: Model, change: Change, guarantee: Guarantee) -> History:
+def _history_after(model: Model, change: Change, guarantee: Guarantee, failure: Status | None) -> History:
     trained_on = model._history.trained_on
     if not change.after.partial:
         trained_on = change.after._fingerprint
@@ -183,4 +219,4 @@ def _history_after(model: Model, change: Change, guarantee: Guarantee) -> Histor
         trained_on = trained_on.after(change.forget._fingerprint, change.replacement._fingerprint)
     known = zip(model._history.schema, change.after._schema, strict=True)
     schema = Schema._make(then if now is None else now for then, now in known)
-    return History(trained_on, change.after.revoked, guarantee, schema)
+    return History(trained_on, change.after.revoked, guarantee, schema, failure=failure)

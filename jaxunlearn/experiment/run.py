@@ -77,7 +77,7 @@ class Experiment:
 
         def attempt(title: str, seed: int) -> Result:
             options: dict[str, Any] = {"seed": seed, "validation": self.split.validation, "progress": progress}
-            return unlearn(original, training, self.request, methods[title], **options)
+            return unlearn(original, training, self.request, methods[title], throw=False, **options)
 
         with _cache_hits() as hits:
             log.info("Training on %s rows", f"{len(training):,}")

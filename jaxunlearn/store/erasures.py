@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.core.keys import ROUNDED
 from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt, keyed_hashes
@@ -16,7 +17,6 @@ from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import Step, Version
 from jaxunlearn.tables.arrow import strings
-from jaxunlearn.core.keys import ROUNDED
 from jaxunlearn.tables.headers import Names
 from jaxunlearn.tables.identifiers import numbers_rows_otherwise, whole_numbers
 from jaxunlearn.tables.reader import KeyList, read_keys

@@ -171,3 +171,25 @@ def test_bad_arguments_are_named(arguments, message):
 def test_a_guarantee_has_just_the_numbers_of_its_kind(fields):
     with pytest.raises(ju.InputError):
         Guarantee(**fields)
+
+
+@pytest.mark.parametrize("status", ["target_not_reached", "utility_lost"])
+def test_a_failed_request_raises_with_its_result(status):
+    failing = Stub(claims={"status": status, "diagnostics": {"class_accuracy": 0.5}})
+    with pytest.raises(ju.ForgettingError, match=r"class_accuracy 0\.5") as caught:
+        ju.unlearn(train(DATA), DATA, Request.rows([1]), failing)
+    assert (caught.value.result.status, caught.value.result.data.ids.tolist()) == (status, [0, 2, 3, 4])
+    assert ju.unlearn(train(DATA), DATA, Request.rows([1]), failing, throw=False).status == status
+
+
+def test_no_result_is_ok_on_top_of_a_failed_one_until_a_retrain(tmp_path):
+    failing, passing = Stub(claims={"status": "target_not_reached"}), Stub(claims={"status": "ok"})
+    failed = ju.unlearn(train(DATA), DATA, Request.rows([1]), failing, throw=False)
+    ju.save(failed.model, tmp_path / "model")
+    loaded = ju.load(tmp_path / "model", like=train(DATA))
+    with pytest.raises(ju.ForgettingError, match="earlier request"):
+        ju.unlearn(loaded, failed.data, Request.rows([2]), passing)
+    second = ju.unlearn(loaded, failed.data, Request.rows([2]), passing, throw=False)
+    third = ju.unlearn(second.model, second.data, Request.rows([3]), passing, throw=False)
+    assert second.status == third.status == "target_not_reached"
+    assert ju.unlearn(third.model, third.data, Request.rows([4]), ju.Retrain(train)).status == "ok"

@@ -8,7 +8,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import weakest
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Request
 from jaxunlearn.core.unlearn import validation_rows
 from jaxunlearn.federated.class_pruning import ClassPruning

@@ -47,7 +47,9 @@ def decode_ask(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, R
     # Training leaves these alone, but they may have been drawn from the server's seed.
     drawn = {path: arrays[path] for path, values in integers.items() if not np.array_equal(values, arrays[path])}
     history = History(revoked=tuple(header["revoked"]), schema=Schema.from_json(header["schema"]))
-    model = like.replace(_pruned=tuple(map(Pruned.from_json, header["pruned"])), _history=history)._with_weights({path: values for path, values in arrays.items() if path not in integers} | drawn)
+    model = like.replace(_pruned=tuple(map(Pruned.from_json, header["pruned"])), _history=history)._with_weights(
+        {path: values for path, values in arrays.items() if path not in integers} | drawn
+    )
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in header["task"].items()}
     return model, _TASKS[header["kind"]](**fields)
 
