@@ -22,7 +22,7 @@ class Newton:
 
     Attributes:
         tolerance: The largest such distance, relative to the weights, that counts as exact. A solve that cannot prove
-            it is "empirical", with the status "target_not_reached".
+            it is "empirical", with the status "target_not_reached", on which `unlearn` raises.
         max_steps: The most steps to take.
         matrix_free: Never build a Hessian. One of over 1 GiB is never built in any case.
     """

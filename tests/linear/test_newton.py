@@ -135,7 +135,9 @@ def test_classes_leave_and_join_with_their_rows():
 
 def test_an_unconverged_solve_says_so():
     data = ju.Dataset(*problem())
-    result = ju.unlearn(ju.linear.fit(data), data, ju.Request.rows(range(100)), ju.linear.Newton(max_steps=1))
+    with pytest.raises(ju.ForgettingError, match="Newton missed its target") as failure:
+        ju.unlearn(ju.linear.fit(data), data, ju.Request.rows(range(100)), ju.linear.Newton(max_steps=1))
+    result = failure.value.result
     assert (result.status, result.guarantee.kind) == ("target_not_reached", "empirical")
     assert error(result.model, refit(result.data)) > 1e-6
 
