@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 import pkgutil
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -12,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import batches
+from jaxunlearn.core import batches, confident, tasks
 from jaxunlearn.core.batches import Batch, Columns
 from jaxunlearn.core.dataset import Dataset, Fingerprint, borrowed
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.hashing import hash_weights
+from jaxunlearn.core.keys import is_text
 from jaxunlearn.core.method import Method, Status
 from jaxunlearn.core.request import Change
 from jaxunlearn.core.schema import Schema
@@ -30,7 +32,9 @@ CHUNK_ROWS = 256
 
 
 def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
-    """Softmax cross-entropy for integer labels, one value a row, in at least float32."""
+    """Softmax cross-entropy for integer labels, one value a row, in at least float32. One logit is a sigmoid's."""
+    if _is_single(outputs.shape[1:]) and labels.ndim:
+        outputs, labels = _paired(outputs), labels.reshape(-1)
     log_probabilities = jax.nn.log_softmax(outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)))
     return -jnp.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
 
@@ -178,18 +182,28 @@ class Model:
         return batches.take(batches.concatenate(outputs), slice(0, len(data)))
 
     def probabilities(self, x: Any) -> Any:
-        """The softmax of the logits: a column for each class."""
-        logits = self._class_logits(self.logits(x))
-        if batches.is_traced(logits):
-            return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
-        # In NumPy, which keeps float64 and compiles nothing for each new row count.
-        logits = np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
-        odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        return odds / odds.sum(axis=-1, keepdims=True)
+        """A column for each class, so two for one logit; or, for a multi-label model, the sigmoid of each output."""
+        outputs = self.logits(x)
+        if (logits := self._class_logits(outputs)) is not None:
+            return _softmax(logits)
+        if self._task(outputs) != "signs":
+            raise UnsupportedError("The model's loss does not treat its outputs as logits. Use .logits(x) for them.")
+        return _softmax(_paired(outputs))[:, 1].reshape(outputs.shape)
 
     def predict(self, x: Any) -> Any:
-        """The class with the largest logit."""
-        return self.logits(x).argmax(axis=-1)
+        """The class; for a multi-label model, 0 or 1 for each output; for a regression, the outputs.
+
+        The loss tells which of those the model is. If it is none of them, this raises.
+        """
+        outputs = self.logits(x)
+        if (logits := self._class_logits(outputs)) is not None:
+            return logits.argmax(axis=-1)
+        if (task := self._task(outputs)) is None:
+            raise UnsupportedError(
+                "The model's loss treats its outputs neither as logits for labels from 0 nor as estimates of the "
+                "targets, so what they predict is unknown. Use .logits(x) for the outputs themselves."
+            )
+        return (outputs > 0).astype(int) if task == "signs" else outputs
 
     def default_method(self, change: Change | None = None) -> Method:
         """The method that `unlearn` uses for this change when it is given none."""
@@ -202,16 +216,47 @@ class Model:
             return "ju.deep.GradientAscent() or FirstOrder() if there is no BatchNorm, or ju.Retrain on all the rows"
         return "ju.deep.Finetune(), ju.deep.SecondOrder() or ju.Retrain(recipe)"
 
+    def _task(self, outputs: Any) -> tasks.Task | None:
+        """What such outputs stand for; None if that is unknown."""
+        return _task_of(self.loss, getattr(outputs, "shape", ()))
+
     def _class_logits(self, outputs: Any) -> Any:
-        """A classifier's outputs with one column for each class."""
-        return outputs
+        """The outputs with one column for each class, so [0, z] for one logit; None if they choose no one class."""
+        task = self._task(outputs)
+        if task == "signs" and _is_single(outputs.shape[1:]):
+            return _paired(outputs)
+        return outputs if task == "classes" else None
 
     def _class_labels(self, data: Dataset) -> np.ndarray | None:
-        """The label of each of those columns; None unless the model classifies rows like these."""
+        """The label of each of those columns; None unless the model classifies these rows, and `y` is flat labels."""
         targets, shape = self._targets(data[:1] if self.loss is cross_entropy else data), self._output_shape(data)
-        if not (len(shape) == 2 and shape[1] > 1 and targets.ndim == 1 and targets.dtype.kind in "biu"):
+        if data.y.ndim != 1 or len(shape) > 2 or is_text(targets):
             return None
-        return np.arange(shape[1]) if targets.min() >= 0 and targets.max() < shape[1] else None
+        if _task_of(self.loss, shape) != ("signs" if _is_single(shape[1:]) else "classes"):
+            return None
+        labels = np.arange(2 if _is_single(shape[1:]) else shape[1])
+        return labels if np.isin(targets, labels).all() else None
+
+    def _correct(self, outputs: Any, targets: np.ndarray) -> np.ndarray | None:
+        """Whether each row is right, from its outputs and its `_targets`; None for a regression or an unknown task.
+
+        A multi-label row is right if all its labels are. A row with a NaN is wrong.
+        """
+        if not self._has_answers(outputs, targets):
+            return None
+        rows = len(targets), math.prod(outputs.shape[1:])
+        logits = np.asarray(outputs, np.float64).reshape(rows)
+        if self._task(outputs) == "signs":
+            right = ((logits > 0) == (targets.reshape(rows) > 0.5)).all(axis=1)
+        else:
+            right = logits.argmax(axis=1) == (targets.argmax(axis=1) if targets.shape == rows else targets.ravel())
+        return right & ~np.isnan(logits).any(axis=1)
+
+    def _has_answers(self, outputs: Any, targets: np.ndarray) -> bool:
+        """Whether the outputs are logits, with a label or a like array for each row."""
+        if (task := self._task(outputs)) == "signs":
+            return math.prod(targets.shape[1:]) == math.prod(outputs.shape[1:])
+        return task == "classes" and outputs.ndim == 2 and targets.shape[1:] in ((), (1,), outputs.shape[1:])
 
     def _aligned(self, data: Dataset) -> Dataset:
         """`data` as this model reads it: named columns go by name. Raises if the rows cannot be its inputs."""
@@ -232,9 +277,13 @@ class Model:
         return _evaluate(self._forward, self.params, self.state, self._padded(batch, size))
 
     def _chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
-        """The same with each row's loss, in one program."""
+        """The same with each row's loss, which for a classifier is in float64 and does not round to zero."""
         x, targets = self._padded(batch, size), batches.pad(targets, size)
-        return _score(self._forward, self.loss, self.params, self.state, x, targets)
+        outputs, losses = jax.device_get(_score(self._forward, self.loss, self.params, self.state, x, targets))
+        if not self._has_answers(outputs, targets):
+            return outputs, losses
+        loss = None if self.loss is cross_entropy else partial(row_losses, self.loss)
+        return outputs, confident.refined(losses, outputs, targets, loss, signs=self._task(outputs) == "signs")
 
     def _padded(self, batch: Batch, size: int) -> Batch:
         return batches.pad(batches.dense(batches.zero_columns(batch, self.revoked)), size)
@@ -251,16 +300,23 @@ class Model:
             raise InputError("The data has no labels. Pass y to ju.Dataset.")
         if self.loss is not cross_entropy:
             return data.y
-        *rows, classes = self._output_shape(data) or (0,)
-        if not rows or data.y.shape[1:] != tuple(rows[1:]):
+        shape = self._output_shape(data)
+        single = bool(shape) and _is_single(shape[1:])
+        if not shape or not (_is_single(data.y.shape[1:]) if single else data.y.shape[1:] == shape[1:-1]):
             raise InputError(
                 f"Cross-entropy needs one integer label for each vector of logits, but a row has labels of shape "
-                f"{data.y.shape[1:]} and outputs of shape {(*rows, classes)[1:]}. Give the model another loss=."
+                f"{data.y.shape[1:]} and outputs of shape {shape[1:]}. For a multi-label model, one-hot labels or a "
+                "regression, give the model another loss=."
             )
+        classes = 2 if single else shape[-1]
         # An index out of range would be clamped or wrapped on the device, in silence.
         if len(unknown := np.setdiff1d(data.y, np.arange(classes)) if data.y.dtype.kind != "U" else np.unique(data.y)):
-            raise InputError(f"Cross-entropy on {classes} outputs needs labels 0 to {classes - 1}: {listed(unknown)}.")
-        return data.y.astype(np.int32)
+            remedy = " For a regression, give the model another loss=." if single else ""
+            raise InputError(
+                f"Cross-entropy on {'one output' if single else f'{classes} outputs'} needs labels 0 to {classes - 1}: "
+                f"{listed(unknown)}.{remedy}"
+            )
+        return (data.y.ravel() if single else data.y).astype(np.int32)
 
     def _trained_on(self, data: Dataset) -> Self:
         """This model, recorded as freshly trained on `data`."""
@@ -322,6 +378,40 @@ def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None)
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
     return Model(params=params, state=state, loss=loss or cross_entropy, _forward=forward)
+
+
+def _is_single(row_shape: tuple[int, ...]) -> bool:
+    return row_shape in ((), (1,))
+
+
+def _paired(logits: Any) -> Any:
+    """A row [0, z] for each logit z, whose softmax is the sigmoid."""
+    xp = jnp if isinstance(logits, jax.Array) else np
+    return xp.stack([xp.zeros_like(logits.ravel()), logits.ravel()], axis=1)
+
+
+def _softmax(logits: Any) -> Any:
+    if batches.is_traced(logits):
+        return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+    # In NumPy, which keeps float64 and compiles nothing for each new row count.
+    logits = np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def _task_of(loss: Loss, shape: tuple[int, ...]) -> tasks.Task | None:
+    """For outputs of this shape, which is empty unless they are one array."""
+    if not shape:
+        return None
+    if loss is cross_entropy:
+        return "signs" if _is_single(shape[1:]) else "classes"
+    return _inferred(loss, shape[1:])
+
+
+@lru_cache(64)
+def _inferred(loss: Loss, row_shape: tuple[int, ...]) -> tasks.Task | None:
+    with jax.ensure_compile_time_eval():  # `predict` may be called inside the user's jit
+        return tasks.infer(partial(row_losses, loss), row_shape)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -24,6 +24,18 @@ def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterat
         yield batches.take(jax.device_get(scores), slice(0, span.stop - span.start))
 
 
+def losses_and_correct(model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each row's loss, in float64, and whether the model gets it right; None where that has no meaning."""
+    data = model._aligned(data)
+    targets, losses, correct = numeric_targets(model, data), [], []
+    for span, (outputs, chunk) in zip(batches.spans(len(data), CHUNK_ROWS), scored_chunks(model, data), strict=True):
+        losses.append(chunk)
+        # Without labels, as for texts, the targets only stand in for them.
+        correct.append(None if data.y is None else model._correct(outputs, targets[span]))
+    known = [each for each in correct if each is not None]
+    return np.concatenate(losses, dtype=np.float64), np.concatenate(known) if known else None
+
+
 def numeric_targets(model: Model, data: Dataset) -> np.ndarray:
     if is_text(targets := model._targets(data)):
         raise InputError(f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them.")
@@ -31,5 +43,6 @@ def numeric_targets(model: Model, data: Dataset) -> np.ndarray:
 
 
 def is_classifier(model: Model, data: Dataset) -> bool:
-    """Whether the model has a logit for each label."""
-    return model._class_labels(data) is not None
+    """Whether the outputs have a column for each label. For one logit they do not, though it has `_class_labels`."""
+    labels = model._class_labels(data)
+    return labels is not None and model._output_shape(data)[1:] == labels.shape

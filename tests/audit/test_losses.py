@@ -37,10 +37,13 @@ def test_one_compilation_serves_every_row_count():
         return (outputs[:, 0] - y) ** 2
 
     counted = ju.Model.from_fn(forward, W, loss=loss)
+    ju.audit.per_sample_loss(counted, ju.Dataset(X[:2], Y[:2]))
+    first = list(traces)
     for count in (1, 0, 255, 256, 257, 600):
         losses = ju.audit.per_sample_loss(counted, ju.Dataset(X[:count], Y[:count]))
         assert_allclose(losses, (X @ W[:, 0] - Y)[:count] ** 2, rtol=1e-9)
-    assert traces == [("forward", (256, 3)), ("loss", (1, 4))]
+    assert traces == first
+    assert [shape for name, shape in traces if name == "forward"] == [(256, 3)]
 
 
 def test_padding_cannot_reach_a_row():
