@@ -95,11 +95,30 @@ def read(settings: Settings) -> Config:
     try:
         for name in settings.keys() & {"n_layer", "num_layers", "num_hidden_layers"}:
             require_count(name, settings[name], most=_MOST_LAYERS)
-        return _READERS[family](settings)
+        config = _READERS[family](settings)
+        _require_served(settings, config)
+        return config
     except KeyError as error:
         raise InputError(f"config.json lacks {error}, which a {family!r} model needs. Restore the file.") from error
     except (AttributeError, OverflowError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"config.json does not describe a {family!r} model ({error}). Restore the file.") from error
+
+
+def _require_served(settings: Settings, config: Config) -> None:
+    """transformers heeds these in any family, in its attention or its cache, or in its choice of files."""
+    windows = ("sliding_window", "attention_chunk_size")
+    found = [name for name in windows if (settings.get(name) or config.context) < config.context]
+    found += ["is_causal"] * (not settings.get("is_causal", True))
+    found += ["layer_types"] * bool(set(settings.get("layer_types") or ()) - {"full_attention"})
+    found += [name for name in ("add_cross_attention", "transformers_weights") if settings.get(name)]
+    # A second name for a size overrides the first.
+    sizes = {"num_attention_heads": config.heads, "max_position_embeddings": config.context}
+    found += [name for name, size in sizes.items() if settings.get(name, size) != size]
+    if found:
+        raise UnsupportedError(
+            f"config.json sets {listed(found)}, which is not implemented for a {config.family!r} model. "
+            "Use a model without it."
+        )
 
 
 def _plain(family: str, settings: Settings, width: int, heads: int) -> dict[str, Any]:
@@ -113,7 +132,7 @@ def _plain(family: str, settings: Settings, width: int, heads: int) -> dict[str,
         "heads": heads,
         "groups": heads,
         "head_size": width // heads,
-        "epsilon": settings.get("layer_norm_epsilon", 1e-5),
+        "epsilon": 1e-5 if family == "opt" else settings.get("layer_norm_epsilon", 1e-5),
         "tied": settings.get("tie_word_embeddings", True),
     }
 

@@ -16,46 +16,51 @@ import numpy as np
 
 from jaxunlearn.core import atomic
 from jaxunlearn.core.atomic import folder_at
-from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed, require_choice
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.limits import parsed
+from jaxunlearn.core.method import FAILURES
 from jaxunlearn.core.model import History, PyTree, cross_entropy
 from jaxunlearn.lm import config as configs
+from jaxunlearn.lm import generation_settings, weights
 from jaxunlearn.lm import tokenizer as tokenizers
-from jaxunlearn.lm import weights
 from jaxunlearn.lm.decoder import abstract
 from jaxunlearn.lm.model import LanguageModel
 
+_ADAPTER = "adapter_config.json"
 _CONFIG = "config.json"
 _GENERATION = "generation_config.json"
 _GUARANTEE = "jaxunlearn.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _MOST_BYTES = 2**27  # of any file but the weights
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None) -> LanguageModel:
+def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None) -> LanguageModel:
     """A GPT-2, GPT-Neo, OPT or Llama model with its tokenizer, from a folder or by its name on the Hugging Face Hub.
 
     Args:
         dtype: Of the weights, however they are stored: float32 by default, or bfloat16.
+        revision: A branch, tag or commit on the Hub; by default the main branch.
     """
-    dtype, folder = _weight_type(dtype), _located(name_or_folder)
-    settings = _json(folder / _CONFIG)
-    config = configs.read(settings)
-    eos = settings.get("eos_token_id")
-    tokenizer = tokenizers.read(_contents(folder, *tokenizers.FILES), eos[0] if eos and isinstance(eos, list) else eos)
+    dtype, folder = _weight_type(dtype), _located(name_or_folder, revision)
+    config, settings = _read_config(folder), _json(folder / _CONFIG)
+    documents = _contents(folder, _CONFIG, _GENERATION)
+    generation = generation_settings.read(_json(folder / _GENERATION) if _GENERATION in documents else settings)
+    tokenizer = tokenizers.read(_contents(folder, *tokenizers.FILES), settings, generation.ends)
     return LanguageModel(
         params=_read_weights(folder, config, dtype),
         state={},
         loss=cross_entropy,
         _forward=abstract(config)[0],
-        _history=History(guarantee=_read_guarantee(folder / _GUARANTEE)),
+        _history=_read_history(folder / _GUARANTEE),
         config=config,
         tokenizer=tokenizer,
-        _documents=tuple(_contents(folder, _CONFIG, _GENERATION).items()),
+        _documents=tuple(documents.items()),
+        _generation=generation,
     )._stamped()
 
 
@@ -115,36 +120,78 @@ def _weight_type(dtype: Any) -> np.dtype:
     raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
 
 
-def _located(name_or_folder: Any) -> Path:
+def _read_config(folder: Path) -> configs.Config:
+    if (folder / _ADAPTER).exists():
+        raise UnsupportedError(
+            f"{folder} has {_ADAPTER}, and adapters are not read. Merge it with PEFT's merge_and_unload, and save "
+            "that model to a new folder."
+        )
+    return configs.read(_json(folder / _CONFIG))
+
+
+def _located(name_or_folder: Any, revision: Any) -> Path:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise InputError(f"revision must be the name of a branch, a tag or a commit, not {revision!r}.")
     folder = folder_at(name_or_folder)
     if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"{folder} is a folder, which has no revision {revision!r}. Leave the revision out.")
         return folder
     if folder.exists() or not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name_or_folder):
         raise StorageError(
             f"{folder} is not a folder. Pass the one that holds {_CONFIG}, or a name such as 'EleutherAI/gpt-neo-125m'."
         )
     # The settings come first, so that an unsupported model is refused before its gigabytes are fetched.
-    small = [_CONFIG, _GENERATION, _GUARANTEE, _INDEX, *tokenizers.FILES]
-    folder = _downloaded(name_or_folder, small)
-    configs.read(_json(folder / _CONFIG))
-    return _downloaded(name_or_folder, [*small, *_weight_files(folder)])
+    small = [_CONFIG, _GENERATION, _GUARANTEE, _INDEX, _ADAPTER, *tokenizers.FILES]
+    folder = _downloaded(name_or_folder, revision, small)
+    if not (folder / _ADAPTER).exists():
+        _require_cached(name_or_folder, revision, folder, [_CONFIG])
+    _read_config(folder)
+    folder = _downloaded(name_or_folder, revision, [*small, *_weight_files(folder)])
+    vocabulary = [] if tokenizers.is_whole(_contents(folder, *tokenizers.FILES)) else ["tokenizer.json"]
+    _require_cached(name_or_folder, revision, folder, [*_weight_files(folder), *vocabulary, _TOKENIZER_SETTINGS])
+    return folder
 
 
-def _downloaded(name: str, files: list[str]) -> Path:
+def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
     hub = require_extra("huggingface_hub", "lm")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=files))
+        return Path(hub.snapshot_download(name, allow_patterns=files, **({"revision": revision} if revision else {})))
     except Exception as error:  # the classes differ between releases of the client and of its HTTP library
+        if partial := getattr(error, "snapshot_path", None):
+            raise _partly_cached(name, f"some files in {partial}") from error
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise StorageError(
             f"{name!r} is not a folder, and downloading it from the Hugging Face Hub failed ({type(error).__name__}: "
-            f"{cause}). Check the name and the connection, log in if the model is gated, or pass a folder."
+            f"{cause}). Check the name, the revision and the connection, log in if the model is gated, or pass a folder."
         ) from error
+
+
+def _require_cached(name: str, revision: str | None, folder: Path, files: list[str]) -> None:
+    """Out of the Hub's reach, its client may return whatever is cached. So a file is absent only if the Hub said so."""
+    hub, errors = require_extra("huggingface_hub", "lm"), require_extra("huggingface_hub.errors", "lm")
+    for file in files:
+        if (folder / file).exists() or hub.try_to_load_from_cache(name, file, revision=revision) is not None:
+            continue
+        try:
+            hub.hf_hub_download(name, file, revision=revision)
+        except Exception as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+                raise _partly_cached(name, file) from error
+
+
+def _partly_cached(name: str, missing: str) -> StorageError:
+    return StorageError(
+        f"{name!r} is only partly in the Hugging Face cache, which lacks {missing}, and the Hub cannot be reached. "
+        "Load it once with a connection and without HF_HUB_OFFLINE, or pass a folder that holds all of it."
+    )
 
 
 def _contents(folder: Path, *names: str) -> dict[str, bytes]:
     try:
-        sizes = {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+        # A broken link, as in a partly copied cache, is a lost file and not one that the model never had.
+        found = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
+        sizes = {name: (folder / name).stat().st_size for name in found}
         for name, size in sizes.items():
             if size > _MOST_BYTES:
                 raise StorageError(
@@ -152,7 +199,7 @@ def _contents(folder: Path, *names: str) -> dict[str, bytes]:
                 )
         return {name: (folder / name).read_bytes() for name in sizes}
     except OSError as error:
-        raise StorageError(f"Cannot read the model in {folder}: {error}. Check its permissions.") from error
+        raise StorageError(f"Cannot read the model in {folder}: {error}. Check its links and permissions.") from error
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -178,7 +225,7 @@ def _weight_files(folder: Path) -> list[str]:
 
 def _read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTree:
     safetensors, names = require_extra("safetensors", "lm"), _weight_files(folder)
-    if names == [_WEIGHTS] and not (folder / _WEIGHTS).exists():
+    if names == [_WEIGHTS] and not os.path.lexists(folder / _WEIGHTS):
         raise StorageError(
             f"{folder} has no {_WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, so they are "
             "never read. If you trust them, convert them in transformers: from_pretrained, then save_pretrained."
@@ -187,6 +234,12 @@ def _read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTr
         with contextlib.ExitStack() as stack:
             shards = [stack.enter_context(safetensors.safe_open(folder / name, "numpy")) for name in names]
             holders = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118 (not a dict)
+            for key, shard in holders.items():
+                if re.fullmatch(r"F[468](_.*)?", kind := shard.get_slice(key).get_dtype()):
+                    raise UnsupportedError(
+                        f"{key} is stored as float{kind[1]} ({kind}), so the model is quantised and cannot be trained. "
+                        "Use its original, in 16 or 32 bits."
+                    )
             return weights.from_checkpoint(config, holders, lambda key: holders[key].get_tensor(key), dtype)
     except (OSError, safetensors.SafetensorError) as error:
         raise StorageError(
@@ -194,9 +247,15 @@ def _read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTr
         ) from error
 
 
-def _read_guarantee(path: Path) -> Guarantee | None:
+def _read_history(path: Path) -> History:
+    if not os.path.lexists(path):
+        return History()
     try:
-        return Guarantee(**_json(path)["guarantee"]) if path.exists() else None
+        entry = _json(path)
+        if (failure := entry.get("failure")) is not None:
+            require_choice("failure", failure, FAILURES)
+        guarantee = None if failure and entry["guarantee"] is None else Guarantee(**entry["guarantee"])
+        return History(guarantee=guarantee, failure=failure)
     except (KeyError, TypeError, InputError) as error:
         raise StorageError(f"{path} holds no valid guarantee ({error}). Restore it, or upgrade jaxunlearn.") from error
 
@@ -208,10 +267,11 @@ def _write(model: LanguageModel, folder: Path) -> None:
     widest = max((leaf.dtype for leaf in jax.tree.leaves(model.params)), key=lambda dtype: dtype.itemsize)
     written = {_CONFIG: settings | {"dtype": widest.name, "torch_dtype": widest.name}}
     if _GENERATION not in documents:
-        ids = ("bos_token_id", "eos_token_id", "pad_token_id")
-        written[_GENERATION] = {name: settings[name] for name in ids if settings.get(name) is not None}
-    if model.guarantee is not None:
-        written[_GUARANTEE] = {"guarantee": dataclasses.asdict(model.guarantee)}
+        names = generation_settings.NAMES
+        written[_GENERATION] = {name: settings[name] for name in names if settings.get(name) is not None}
+    guarantee, failure = model.guarantee, model._history.failure
+    if guarantee is not None or failure is not None:
+        written[_GUARANTEE] = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
     documents |= {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in written.items()}
     for name, content in (*documents.items(), *model.tokenizer._files):
         (folder / name).write_bytes(content)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core import batches
-from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.limits import MOST_WIDTH, require_memory
 from jaxunlearn.core.model import PyTree
 from jaxunlearn.lm.attention import Past
@@ -83,13 +83,15 @@ def _require_weight(weight: Any) -> None:
         raise InputError(f"weight must be a number from 0 to 1, not {weight!r}.")
 
 
-@partial(jax.tree_util.register_dataclass, data_fields=["temperature"], meta_fields=["decoding"])
+@partial(jax.tree_util.register_dataclass, data_fields=["temperature"], meta_fields=["decoding", "top_k", "top_p"])
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     """Chooses the next token; greedily if `temperature` is None."""
 
     temperature: Any
     decoding: Decoding | None
+    top_k: int | None = None
+    top_p: float | None = None
 
     @classmethod
     def of(cls, temperature: float, decoding: Decoding | None) -> Self:
@@ -104,8 +106,19 @@ class Sampler:
             return likeliest(logits)
         # The mixture comes last, or its floor on every probability would not hold.
         logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
-        logits = logits if self.decoding is None else self.decoding.logits(logits)
+        logits = self._cut(logits) if self.decoding is None else self.decoding.logits(logits)
         return likeliest(logits + jax.random.gumbel(key, logits.shape, jnp.float32))
+
+    def _cut(self, logits: jax.Array) -> jax.Array:
+        if self.top_k is not None:
+            least = jax.lax.top_k(logits, min(self.top_k, logits.shape[-1]))[0][..., -1:]
+            logits = jnp.where(logits < least, -jnp.inf, logits)
+        if self.top_p is not None:
+            ordered = jnp.sort(logits, descending=True)
+            chances = jax.nn.softmax(ordered)
+            least = jnp.where(chances.cumsum(-1) - chances <= self.top_p, ordered, jnp.inf).min(-1, keepdims=True)
+            logits = jnp.where(logits < least, -jnp.inf, logits)
+        return logits
 
 
 def seeded(seed: int) -> jax.Array:
@@ -123,36 +136,55 @@ def _token_bytes(model: "LanguageModel") -> int:
     return 2 * config.layers * config.groups * config.head_size * model.params["embedding"].dtype.itemsize
 
 
+def plain(model: "LanguageModel") -> "LanguageModel":
+    """With none of the checkpoint's settings that change the choice of a token."""
+    return model.replace(_generation=model._generation.plain)
+
+
 def generate(model: "LanguageModel", prompt: Any, count: int, sampler: Sampler, seed: int) -> Any:
     require_count("max_new_tokens", count, most=MOST_WIDTH)
+    settings = model._generation
+    if refused := settings.refused + settings.refused_in_sampling * (sampler.temperature is not None):
+        raise UnsupportedError(
+            f"The model's generation settings hold {listed(refused, len(refused))}, which transformers would apply "
+            "and which are not implemented. Pass plain=True to generate from the weights alone."
+        )
+    sampler = dataclasses.replace(sampler, top_k=settings.top_k, top_p=settings.top_p)
     if isinstance(prompt, str):
         return generate(model, [prompt], count, sampler, seed)[0]
     if isinstance(prompt, np.ndarray) and prompt.dtype.kind in "OU":
         prompt = prompt.tolist()
-    is_list, tokenizer = isinstance(prompt, list | tuple), model.tokenizer
+    is_list = isinstance(prompt, list | tuple)
     if is_list and all(isinstance(each, str) for each in prompt):
-        # Without a prefix, the end of an earlier text is how a model knows that a new one starts.
-        opening = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        rows = [checked(model.config, [*tokenizer.prefix, *tokenizer.encode(text)] or opening) for text in prompt]
-        new = _continued(model, rows, count, sampler, seed, tokenizer.eos_id).tolist()
+        # Without a token for that, the end of an earlier text is how a model knows that a new one starts.
+        opening = _ends(model)[:1] if settings.bos_id is None else [settings.bos_id]
+        rows = [checked(model.config, model.tokenizer._joined(text)[0] or opening) for text in prompt]
+        new = _continued(model, rows, count, sampler, seed, _ends(model)).tolist()
         return [_text(model, row.tolist(), ids) for row, ids in zip(rows, new, strict=True)]
     if is_list and all(np.ndim(each) == 1 for each in prompt):
-        return _continued(model, [checked(model.config, row) for row in prompt], count, sampler, seed, None)
+        return _continued(model, [checked(model.config, row) for row in prompt], count, sampler, seed, [])
     tokens = checked(model.config, prompt)
-    new = _continued(model, list(np.atleast_2d(tokens)), count, sampler, seed, None)
+    new = _continued(model, list(np.atleast_2d(tokens)), count, sampler, seed, [])
     return new[0] if tokens.ndim == 1 else new
 
 
+def _ends(model: "LanguageModel") -> list[int]:
+    return [end for end in dict.fromkeys((model.tokenizer.eos_id, *model._generation.ends)) if end is not None]
+
+
+def before_end(model: "LanguageModel", tokens: list[int]) -> list[int]:
+    return tokens[: min((tokens.index(end) for end in _ends(model) if end in tokens), default=None)]
+
+
 def _text(model: "LanguageModel", prompt: list[int], new: list[int]) -> str:
-    decode, end = model.tokenizer.decode, model.tokenizer.eos_id
-    new = new[: new.index(end)] if end in new else new
+    decode, new = model.tokenizer.decode, before_end(model, new)
     # Decoded alone, the continuation would lose its first space in a SentencePiece vocabulary.
     before, whole = decode(prompt), decode(prompt + new)
     return whole[len(before) :] if whole.startswith(before) else decode(new)
 
 
 def _continued(
-    model: "LanguageModel", prompts: Sequence[np.ndarray], count: int, sampler: Sampler, seed: int, stop: int | None
+    model: "LanguageModel", prompts: Sequence[np.ndarray], count: int, sampler: Sampler, seed: int, ends: list[int]
 ) -> np.ndarray:
     config, key = model.config, seeded(seed)
     lengths = np.array([len(each) for each in prompts], np.int32)
@@ -173,7 +205,7 @@ def _continued(
         tokens = np.zeros((size, min(cache_length(int(lengths[rows].max())), config.context)), np.int32)
         for padded, row in zip(tokens, rows, strict=False):
             padded[: lengths[row]] = prompts[row]
-        job = _Job(tokens, batches.pad(lengths[rows], size), np.int32(count), np.int32(-1 if stop is None else stop))
+        job = _Job(tokens, batches.pad(lengths[rows], size), np.int32(count), np.array(ends or [-1], np.int32))
         chosen = _generate(config, room, model.params, job, sampler, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]
     return require_finite(config, new)
@@ -185,7 +217,7 @@ class _Job(NamedTuple):
     tokens: Any
     lengths: Any
     wanted: Any
-    stop: Any
+    ends: Any
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -197,7 +229,7 @@ def _generate(config: Config, room: int, params: PyTree, job: _Job, sampler: Sam
 
     def unfinished(state: Any) -> jax.Array:
         at, new, _ = state
-        return (at < job.wanted) & ~((new == job.stop).any(1) | (job.lengths == 0)).all()
+        return (at < job.wanted) & ~(jnp.isin(new, job.ends).any(1) | (job.lengths == 0)).all()
 
     def advance(state: Any) -> Any:
         at, new, caches = state

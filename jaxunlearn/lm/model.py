@@ -16,6 +16,7 @@ from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
 from jaxunlearn.lm import generation
 from jaxunlearn.lm.config import Config
+from jaxunlearn.lm.generation_settings import GenerationSettings
 from jaxunlearn.lm.tokenizer import Tokenizer
 from jaxunlearn.lm.tokens import checked
 
@@ -35,6 +36,7 @@ class LanguageModel(Model):
     tokenizer: Tokenizer
     # The settings files as they were read, so that `save` keeps the entries that we do not use.
     _documents: tuple[tuple[str, bytes], ...]
+    _generation: GenerationSettings = GenerationSettings()
 
     _saved_as: ClassVar[str] = "lm"
     _is_network: ClassVar[bool] = False
@@ -58,15 +60,18 @@ class LanguageModel(Model):
         temperature: float = 0.0,
         seed: int = 0,
         decoding: generation.Decoding | None = None,
+        plain: bool = False,
     ) -> Any:
-        """The continuation alone, in the form of the prompt. Text stops at the end-of-text token; ids do not.
+        """The continuation alone, in the form of the prompt. Text stops at an end-of-text token; ids do not.
 
         Args:
             prompt: A string or a list of strings; or token ids, as [tokens], [rows, tokens] or lists of any lengths.
             temperature: 0 takes the likeliest token each time.
             decoding: Sample with this `DpDecoding` or `LogitMixing`, at temperature 1 unless another is given.
+            plain: Ignore the checkpoint's generation settings, such as `top_p`. Otherwise each is applied or refused.
         """
-        return generation.generate(self, prompt, max_new_tokens, generation.Sampler.of(temperature, decoding), seed)
+        model = generation.plain(self) if plain else self
+        return generation.generate(model, prompt, max_new_tokens, generation.Sampler.of(temperature, decoding), seed)
 
     def default_method(self, change: Change | None = None) -> Method:
         """`GradDiff()`."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.lm import generation
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.texts import Text, require_language_model, scored, window_size
 
@@ -24,7 +25,7 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
-    """The two are tokenised apart, so `continuation` begins with the space between them."""
+    """Nothing is put between the two, so `continuation` begins with its space."""
 
     prompt: str
     continuation: str
@@ -97,8 +98,8 @@ def dialogue_f1(
     size, tokenizer = window_size(model), model.tokenizer
     if max_new_tokens > (most := size - len(tokenizer.prefix) - 1):
         raise InputError(f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt. Use at most {most}.")
-    prompts = [_prompt(model, item.prompt, size - max_new_tokens) for item in items]
-    rows = model.generate(prompts, max_new_tokens=max_new_tokens, decoding=decoding, seed=seed)
+    prompts = [_cut(model, tokenizer._joined(item.prompt, closed=False)[0], size - max_new_tokens) for item in items]
+    rows = generation.plain(model).generate(prompts, max_new_tokens=max_new_tokens, decoding=decoding, seed=seed)
     replies = [_reply(model, np.asarray(row).tolist()) for row in rows]
     return float(np.mean([unigram_f1(reply, item.reply) for reply, item in zip(replies, items, strict=True)]))
 
@@ -113,20 +114,22 @@ def unigram_f1(guess: str, truth: str) -> float:
 
 
 def _reply(model: LanguageModel, tokens: list[int]) -> str:
-    end = tokens.index(eos) if (eos := model.tokenizer.eos_id) in tokens else len(tokens)
-    return _END_OF_TURN.split(model.tokenizer.decode(tokens[:end]), maxsplit=1)[0]
+    return _END_OF_TURN.split(model.tokenizer.decode(generation.before_end(model, tokens)), maxsplit=1)[0]
 
 
-def _prompt(model: LanguageModel, prompt: str, room: int) -> list[int]:
-    start = model.tokenizer.prefix
-    return [*start, *model.tokenizer.encode(prompt)[len(start) - room :]]
+def _cut(model: LanguageModel, prompt: list[int], room: int) -> list[int]:
+    kept = len(model.tokenizer.prefix)
+    return prompt[:kept] + prompt[kept:][kept - room :]
 
 
 def _text(model: LanguageModel, prompt: str, continuation: str) -> Text:
-    size, body = window_size(model), model.tokenizer.encode(continuation)
+    tokens, start = model.tokenizer._joined(prompt, continuation, closed=False)
+    if len(tokens) < 2:
+        raise InputError(f"{prompt + continuation!r} is one token, so there is nothing to predict. Leave it out.")
+    size, start = window_size(model), max(start, 1)
     # A continuation of more than half the context is scored in windows, like any long text.
-    lead = _prompt(model, prompt, max(size - len(body), size // 2))
-    return Text(np.array([*lead, *body], np.int32), len(lead))
+    lead = _cut(model, tokens[:start], max(size - len(tokens[start:]), size // 2))
+    return Text(np.array(lead + tokens[start:], np.int32), len(lead))
 
 
 def _checked(model: LanguageModel, items: Iterable[_T], kind: type[_T]) -> list[_T]:

@@ -34,38 +34,40 @@ def dataset(
     Args:
         texts: Strings; or token ids, as an array or as lists of any lengths.
         prompts: What comes before each text, in the same form. It is read, but neither scored nor unlearned. A prompt
-            and its text are tokenised apart, so begin the text with the space between them.
+            and its text are tokenised as one string, with nothing put between them.
         ids, subjects: As in `ju.Dataset`.
     """
     require_language_model(model)
-    bodies = _encoded(model, "texts", texts)
-    leads = [[]] * len(bodies) if prompts is None else _encoded(model, "prompts", prompts)
+    bodies = _checked(model, "texts", texts)
+    are_strings = isinstance(bodies[0], str)
+    leads = ["" if are_strings else []] * len(bodies) if prompts is None else _checked(model, "prompts", prompts)
     if len(leads) != len(bodies):
         raise InputError(f"There are {len(bodies):,} texts but {len(leads):,} prompts. Pass one for each, or none.")
-    start = model.tokenizer.prefix if isinstance(next(iter(texts)), str) else ()
-    leads = [[*start, *lead] for lead in leads]
-    width = max(len(lead) + len(body) for lead, body in zip(leads, bodies, strict=True))
+    if isinstance(leads[0], str) != are_strings:
+        raise InputError("A prompt is tokenised with its text, so pass both as strings, or both as token ids.")
+    pairs = zip(leads, bodies, strict=True)
+    rows = [model.tokenizer._joined(lead, body) if are_strings else (lead + body, len(lead)) for lead, body in pairs]
+    width = max(len(own) for own, _ in rows)
     if width * len(bodies) > _MOST_CELLS:
         raise InputError(
             f"{len(bodies):,} texts of up to {width:,} tokens are over the limit of {_MOST_CELLS:,} in all, as each "
             "takes the room of the longest. Split the long ones, or pass fewer at once."
         )
     tokens, roles = np.zeros((len(bodies), width), np.int32), np.zeros((len(bodies), width), np.int8)
-    for row, (lead, body) in enumerate(zip(leads, bodies, strict=True)):
-        end = len(lead) + len(body)
-        tokens[row, :end], roles[row, :end] = [*lead, *body], CONTEXT
-        roles[row, max(len(lead), 1) : end] = TARGET
+    for row, ((own, start), body) in enumerate(zip(rows, bodies, strict=True)):
+        tokens[row, : len(own)], roles[row, : len(own)] = own, CONTEXT
+        roles[row, max(start, 1) : len(own)] = TARGET if body else CONTEXT
     data = Dataset({"tokens": tokens, "roles": roles}, ids=ids, subjects=subjects, partial=True)
     if len(empty := data.ids[~(roles == TARGET).any(axis=1)]):
         raise InputError(f"The texts with ids {listed(empty)} are empty, or one token with no prompt. Leave them out.")
     return data
 
 
-def _encoded(model: "LanguageModel", name: str, texts: Any) -> list[Sequence[int]]:
+def _checked(model: "LanguageModel", name: str, texts: Any) -> list[Any]:
     if isinstance(texts, str | bytes | Mapping) or not hasattr(texts, "__len__") or not len(texts):
         raise InputError(f"{name} must be a list of one or more strings or token lists. For one text, pass [text].")
     if all(isinstance(text, str) for text in texts):
-        return [model.tokenizer.encode(text) for text in texts]
+        return list(texts)
     rows = [np.asarray(row) for row in texts]
     if odd := [at for at, row in enumerate(rows) if row.ndim != 1 or (row.size and row.dtype.kind not in "iu")]:
         raise InputError(f"{name} must be all strings or all lists of token ids, unlike positions {listed(odd)}.")

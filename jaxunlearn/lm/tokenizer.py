@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.core.limits import parsed
+from jaxunlearn.lm.tokenizer_files import content, resolved
 
 FILES = (
     "tokenizer.json",
@@ -19,6 +19,7 @@ FILES = (
     "tokenizer.model",
     "chat_template.jinja",
 )
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Tokenizer:
     eos_id: int | None
     _files: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
     _codec: Any = dataclasses.field(repr=False, compare=False)
+    _suffix: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    _cleans_spaces: bool = dataclasses.field(default=False, repr=False)
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone, without `prefix`."""
@@ -50,61 +53,62 @@ class Tokenizer:
         numbers = [int(each) for each in ids]
         if min(numbers, default=0) < 0:
             raise InputError(f"Token ids are never negative, but one is {min(numbers)}. Leave out the padding.")
-        return self._codec.decode(numbers, skip_special_tokens=False)
+        text = self._codec.decode(numbers, skip_special_tokens=False)
+        for spaced in _SPACED if self._cleans_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def _joined(self, prompt: str, text: str = "", *, closed: bool = True) -> tuple[list[int], int]:
+        """The ids of the two as one string, with the special tokens around them, and how many come before the text's.
+
+        A token that holds the prompt's end and the text's beginning is the text's.
+
+        Args:
+            closed: Whether a tokenizer that ends each text with a special token should do so.
+        """
+        lead, whole = self.encode(prompt), self.encode(prompt + text)
+        shared = next((at for at, (a, b) in enumerate(zip(lead, whole, strict=False)) if a != b), len(lead))
+        prefix = () if tuple(whole[: len(self.prefix)]) == self.prefix else self.prefix
+        suffix = self._suffix if closed and tuple(whole[-len(self._suffix) :]) != self._suffix else ()
+        return [*prefix, *whole, *suffix], max(len(prefix) + min(shared, len(whole)), len(self.prefix))
 
 
-def read(files: Mapping[str, bytes], eos_id: int | None) -> Tokenizer:
-    """From the contents of those of `FILES` that exist. `eos_id` is the model's, for a tokenizer that names none."""
+def read(files: Mapping[str, bytes], config: Mapping[str, Any], ends: tuple[int, ...]) -> Tokenizer:
+    """From the contents of those of `FILES` that exist. `config` is the model's, and `ends` stop its generation."""
     library = require_extra("tokenizers", "lm")
-    if "tokenizer.json" not in files and not {"vocab.json", "merges.txt"} <= files.keys():
+    if not is_whole(files):
         raise StorageError(
             "The model has neither tokenizer.json nor vocab.json with merges.txt. Add its tokenizer to the folder, "
             "as AutoTokenizer.from_pretrained(name).save_pretrained(folder) in transformers does."
         )
     try:
-        settings = parsed(files.get("special_tokens_map.json", "{}"))
-        settings |= parsed(files.get("tokenizer_config.json", "{}"))
-        spec = parsed(files["tokenizer.json"]) if "tokenizer.json" in files else _byte_level(files, settings)
-        # A stored limit would cut or pad texts in silence.
-        codec = library.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        spec, settings = resolved(files, config)
+        codec = library.Tokenizer.from_str(json.dumps(spec))
         codec = codec.compile() if hasattr(codec, "compile") else codec
+        bare, marked = (list(codec.encode("a", add_special_tokens=flag).ids) for flag in (False, True))
+    except UnsupportedError:
+        raise
     except Exception as error:  # tokenizers raises nothing narrower
         raise StorageError(f"The tokenizer's files cannot be read: {error}. Restore them.") from error
 
-    def special(role: str) -> int | None:
-        token = _content(settings.get(role))
-        ids = codec.encode(token, add_special_tokens=False).ids if token else []
-        return ids[0] if len(ids) == 1 else None
+    def special(role: str) -> list[int]:
+        return [token["id"] for token in spec["added_tokens"] if token["content"] == content(settings.get(role))]
 
-    bare, marked = (list(codec.encode("a", add_special_tokens=flag).ids) for flag in (False, True))
-    prefix = marked[: marked.index(bare[0])] if bare else []
-    if not prefix and settings.get("add_bos_token") and (first := special("bos_token")) is not None:
-        prefix = [first]
-    last = special("eos_token")
-    return Tokenizer(tuple(prefix), eos_id if last is None else last, tuple(sorted(files.items())), codec)
+    if spec["post_processor"] is None:
+        prefix, suffix = (special(role) if settings.get(f"add_{role}") else [] for role in ("bos_token", "eos_token"))
+    else:
+        # The last place, since "a" may be the unknown token, and that may also be the one that begins a text.
+        at = max(at for at in range(len(marked) + 1) if marked[at : at + len(bare)] == bare)
+        prefix, suffix = marked[:at], marked[at + len(bare) :]
+    own = [token for token in special("eos_token") if token in ends]
+    cleans = settings.get("clean_up_tokenization_spaces") and (
+        "merges" not in spec["model"]
+        or settings.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
+    )
+    return Tokenizer(
+        tuple(prefix), (*own, *ends, None)[0], tuple(sorted(files.items())), codec, tuple(suffix), bool(cleans)
+    )
 
 
-def _content(token: Any) -> str | None:
-    return token["content"] if isinstance(token, Mapping) else token
-
-
-def _byte_level(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The `tokenizer.json` that GPT-2's two older files stand for. OPT is published with only those."""
-    vocabulary, added = parsed(files["vocab.json"]), parsed(files.get("added_tokens.json", "{}"))
-    lines = [line for line in files["merges.txt"].decode().splitlines() if line and not line.startswith("#version")]
-    roles = ("bos_token", "eos_token", "unk_token", "pad_token")
-    special = {_content(settings.get(role, "<|endoftext|>")) for role in roles}
-    added |= {token: vocabulary[token] for token in special if token in vocabulary}
-    added |= {token["content"]: int(number) for number, token in settings.get("added_tokens_decoder", {}).items()}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    level = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
-    level["add_prefix_space"] = settings.get("add_prefix_space", False)
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": added[token], "content": token, **flags} for token in sorted(added, key=added.get)],
-        "normalizer": None,
-        "pre_tokenizer": level,
-        "post_processor": None,
-        "decoder": level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": [line.split(" ") for line in lines]},
-    }
+def is_whole(names: Collection[str]) -> bool:
+    return "tokenizer.json" in names or {"vocab.json", "merges.txt"} <= set(names)

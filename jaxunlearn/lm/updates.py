@@ -111,7 +111,7 @@ def _written(model: LanguageModel, forget: Sequence[Text], n: int, seed: int) ->
     log.info("Writing %d retain texts with the model", _WRITTEN_TEXTS)
     starts = np.full((_WRITTEN_TEXTS, 1), (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0])
     length = min(_WRITTEN_TOKENS, model.config.context) - 1
-    samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed)
+    samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed, plain=True)
     # A model may write the very texts that it has memorised, and holding it to those would undo the pushing.
     kept = [
         Text(tokens, 1)

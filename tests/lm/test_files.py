@@ -246,3 +246,59 @@ def test_the_older_tokenizer_files_give_the_same_ids(tiny, folder):
     edit(folder / "tokenizer_config.json", add_bos_token=True)
     tokenizer = load(folder).tokenizer
     assert (tokenizer.prefix, tokenizer.encode(TEXT)) == ((271,), tiny.tokenizer.encode(TEXT))
+
+
+def test_a_failure_is_saved_and_no_later_request_is_ok(tiny, tmp_path):
+    failed = tiny.replace(_history=History(guarantee=EMPIRICAL, failure="target_not_reached"))._stamped()
+    edited = failed.replace(params=jax.tree.map(lambda leaf: 1.01 * leaf, failed.params))
+    data, validation = (ju.lm.dataset(tiny, [text]) for text in ("Ada lives", "The rain fell"))
+    assert ju.unlearn(tiny, data, ju.Request.rows([0]), validation=validation).status == "ok"
+    for name, model in (("failed", failed), ("edited", edited)):
+        save(model, tmp_path / name)
+        with pytest.raises(ju.ForgettingError, match="earlier request"):
+            ju.unlearn(load(tmp_path / name), data, ju.Request.rows([0]), validation=validation)
+    edit(tmp_path / "failed" / "jaxunlearn.json", failure="ok")
+    with pytest.raises(StorageError, match="failure"):
+        load(tmp_path / "failed")
+
+
+def test_float8_weights_are_named(folder):
+    header = json.dumps({EMBEDDING: {"dtype": "F8_E4M3", "shape": [8], "data_offsets": [0, 8]}}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(UnsupportedError, match=r"wte\.weight is stored as float8"):
+        load(folder)
+
+
+@pytest.fixture
+def cached(tiny_folder, tmp_path, monkeypatch):
+    """Two revisions of "some/model" in an offline cache, of which "first" has another window."""
+    monkeypatch.undo()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    root = tmp_path / "models--some--model"
+    (root / "refs").mkdir(parents=True)
+    for name, commit in (("first", "a" * 40), ("main", "b" * 40)):
+        (root / "refs" / name).write_text(commit)
+        shutil.copytree(tiny_folder, root / "snapshots" / commit)
+    edit(root / "snapshots" / ("a" * 40) / "config.json", window_size=7)
+    return root / "snapshots" / ("b" * 40)
+
+
+def test_a_revision_is_chosen(cached):
+    windows = [load("some/model", revision=each).config.windows[1] for each in (None, "first", "a" * 40)]
+    assert windows == [16, 7, 7]
+    with pytest.raises(InputError, match="no revision 'first'"):
+        load(cached, revision="first")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"])
+def test_a_partly_cached_model_is_named_as_such(cached, name):
+    (cached / name).unlink()
+    with pytest.raises(StorageError, match=f"only partly in the Hugging Face cache, which lacks {name}"):
+        load("some/model")
+
+
+def test_a_broken_link_is_not_taken_for_an_absent_file(folder):
+    (folder / "generation_config.json").symlink_to("../blobs/gone")
+    with pytest.raises(StorageError, match=r"generation_config\.json.*links"):
+        load(folder)

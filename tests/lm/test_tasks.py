@@ -25,7 +25,8 @@ def test_a_completion_counts_only_if_every_token_is_greedy(tiny):
     right, partly = [], []
     for prompt in [f"{start} {letter}" for start in ("The", LONG) for letter in "abcdefghijkl"]:
         guess = tiny.tokenizer.decode([int(predictions(tiny, prompt, "x")[1][0].argmax())])
-        if guess.strip() and hits(prompt, guess).all():
+        apart = tiny.tokenizer.encode(prompt) + tiny.tokenizer.encode(guess)
+        if guess.strip() and tiny.tokenizer.encode(prompt + guess) == apart and hits(prompt, guess).all():
             right.append(lm.Completion(prompt, guess))
             if (found := hits(prompt, guess + " zq"))[0] and not found.all():
                 partly.append(lm.Completion(prompt, guess + " zq"))

@@ -1,0 +1,139 @@
+"""The one `tokenizer.json` that a checkpoint's tokenizer files stand for, by the rules of transformers 5."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.limits import parsed
+
+_GPT2, _LLAMA = "GPT2Tokenizer", "LlamaTokenizer"
+# These classes take tokenizer.json as it is. The other two take only its vocabulary and its post-processor.
+_GENERIC = ("TokenizersBackend", "PreTrainedTokenizer")
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_DEFAULTS = {
+    _GPT2: dict.fromkeys(_ROLES[:3], "<|endoftext|>"),
+    _LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+_REFUSED = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "split_special_tokens")
+
+
+def resolved(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tokenizer's specification, and its settings. `config` is the model's."""
+    settings = parsed(files.get("tokenizer_config.json", "{}"))
+    stored = parsed(files["tokenizer.json"]) if "tokenizer.json" in files else None
+    if stored is not None:  # its post-processor decides
+        settings = {name: settings[name] for name in settings if name not in ("add_bos_token", "add_eos_token")}
+    if "added_tokens_decoder" not in settings:
+        mapped = parsed(files.get("special_tokens_map.json", "{}"))
+        settings |= {name: _special(value) if name in _ROLES else value for name, value in mapped.items()}
+    for name in _REFUSED:
+        if settings.get(name):
+            raise UnsupportedError(
+                f"The tokenizer sets {name}, which is not implemented. If tokenizer.json alone gives the right ids, "
+                "remove that entry from tokenizer_config.json, in a copy of the model's folder."
+            )
+    kind = _class(settings, config, files)
+    settings = _DEFAULTS.get(kind, {}) | settings
+    if kind in _DEFAULTS:
+        spec = (_gpt2 if kind == _GPT2 else _llama)(_pieces(stored, files), settings)
+    else:
+        spec = stored
+    if spec["model"].get("dropout"):
+        raise UnsupportedError("tokenizer.json sets dropout, so a text has no fixed ids. Set it to null there.")
+    added = _added(spec, _listed(stored, files, settings), settings)
+    # A stored limit would cut or pad texts in silence, and transformers applies it only when asked to.
+    rest = {"added_tokens": added, "truncation": None, "padding": None}
+    return spec | rest | {"post_processor": (stored or {}).get("post_processor")}, settings
+
+
+def content(token: Any) -> str | None:
+    return token["content"] if isinstance(token, Mapping) else token
+
+
+def _special(token: Any) -> Any:
+    return {**token, "special": True} if isinstance(token, Mapping) else token
+
+
+def _class(settings: Mapping[str, Any], config: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
+    usual = _GENERIC[0] if config["model_type"] == "llama" else _GPT2
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class") or usual
+    if (kind := named.removesuffix("Fast")) not in (_GPT2, _LLAMA, *_GENERIC):
+        raise UnsupportedError(
+            f"The tokenizer_class {named!r} is not implemented. If tokenizer.json alone gives the right ids, set it "
+            "to 'PreTrainedTokenizerFast' in tokenizer_config.json, in a copy of the model's folder."
+        )
+    if "tokenizer.json" not in files and kind != _GPT2:
+        raise UnsupportedError(
+            f"The tokenizer_class {named!r} needs tokenizer.json. Add it to the folder, as "
+            "AutoTokenizer.from_pretrained(name).save_pretrained(folder) in transformers does."
+        )
+    return _GENERIC[0] if kind == _LLAMA and b'"ByteLevel"' in files["tokenizer.json"] else kind
+
+
+def _pieces(stored: Any, files: Mapping[str, bytes]) -> dict[str, Any]:
+    if stored is None:  # OPT is published with only GPT-2's two older files
+        lines = [line for line in files["merges.txt"].decode().splitlines() if line and not line.startswith("#version")]
+        return {"type": "BPE", "vocab": parsed(files["vocab.json"]), "merges": [line.split(" ") for line in lines]}
+    if "merges" not in stored["model"]:
+        raise UnsupportedError(
+            f"tokenizer.json holds a {stored['model'].get('type')} model, but its tokenizer_class takes BPE. Set that "
+            "to 'PreTrainedTokenizerFast' in tokenizer_config.json, in a copy of the model's folder."
+        )
+    return {"type": "BPE", "vocab": stored["model"]["vocab"], "merges": stored["model"]["merges"]}
+
+
+def _gpt2(pieces: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    level = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+    level["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    return {"version": "1.0", "normalizer": None, "pre_tokenizer": level, "decoder": level, "model": pieces}
+
+
+def _llama(pieces: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    spaced = settings.get("add_prefix_space") is not False
+    scheme = "never" if not spaced else "always" if settings.get("legacy") else "first"
+    decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * spaced
+    return {
+        "version": "1.0",
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": pieces | {"fuse_unk": True, "byte_fallback": True},
+    }
+
+
+def _named(settings: Mapping[str, Any]) -> list[Any]:
+    """The tokens that the settings call special."""
+    extra = settings.get("extra_special_tokens") or []
+    own = [settings[name] for name in settings if name.endswith("_token") and name not in _ROLES]
+    own += extra.values() if isinstance(extra, Mapping) else []
+    rest = extra if extra and not isinstance(extra, Mapping) else settings.get("additional_special_tokens") or []
+    return [each for each in (*map(settings.get, _ROLES), *own, *rest) if each and isinstance(each, str | Mapping)]
+
+
+def _listed(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> list[Any]:
+    """The added tokens that the files give with an id, in the order of those."""
+    if "added_tokens_decoder" in settings:
+        found = {int(number): token for number, token in settings["added_tokens_decoder"].items()}
+    else:
+        special = set(map(content, _named(settings)))
+        older = parsed(files.get("added_tokens.json", "{}"))
+        found = {number: {"content": token, "special": token in special} for token, number in older.items()}
+        found |= {token["id"]: token for token in (stored or {}).get("added_tokens", ())}
+    return [found[number] for number in sorted(found)]
+
+
+def _added(spec: Mapping[str, Any], listed: list[Any], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A token that is not in the vocabulary takes the next free id, whichever the files gave it."""
+    tokens = {token["content"]: token for token in (*spec.get("added_tokens", ()), *listed)}
+    for token in _named(settings):
+        tokens.setdefault(content(token), token if isinstance(token, Mapping) else {"special": True})
+    ids = spec["model"]["vocab"]
+    ids = dict(ids) if isinstance(ids, Mapping) else {piece: number for number, (piece, _) in enumerate(ids)}
+    found = []
+    for text, token in tokens.items():
+        flags = {name: token.get(name, False) for name in ("single_word", "lstrip", "rstrip", "special")}
+        flags["normalized"] = token.get("normalized", not flags["special"])
+        found.append({"id": ids.setdefault(text, len(ids)), "content": text, **flags})
+    return found
