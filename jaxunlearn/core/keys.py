@@ -1,7 +1,9 @@
 """Ids, subjects and labels: host arrays of integers or text, and a sorted index over them."""
 
+import difflib
 import re
 import unicodedata
+import uuid
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -12,6 +14,15 @@ from jaxunlearn.core.errors import InputError, listed
 
 # A long number as a spreadsheet or pandas writes it once it has been a float.
 ROUNDED = r"\d(?:[.,]\d+)?[eE]\+\d+|\d[.,]\d+[eE]\d\d|\d{16,}\.0"
+# What a column that numbers the rows may be called. pandas gives the last to the index of a file that it wrote.
+ID_NAME = re.compile(
+    r"(?i:(?:^|[\W_\d])(?:id|index|key|no\.?|nr\.?|number|row)$|^id[\W_]|^unnamed: 0$)|[a-z](?:Id|ID)$"
+)
+# Word processors put these for a hyphen.
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
+_AS_HYPHENS = str.maketrans(DASHES, "-" * len(DASHES))
+# Two words that are this alike may be one, mistyped.
+SLIP = 0.75
 
 
 def as_values(values: Any, name: str) -> np.ndarray:
@@ -21,6 +32,9 @@ def as_values(values: Any, name: str) -> np.ndarray:
     array = np.array(values) if hasattr(values, "__array__") else np.array(list(values), dtype=object)
     if array.dtype.kind in "OT":
         items = array.ravel().tolist()
+        if any(isinstance(item, uuid.UUID) for item in items):
+            items = [str(item) if isinstance(item, uuid.UUID) else item for item in items]
+            array = np.array(items, object).reshape(array.shape)
         others = [item for item in items if not isinstance(item, str)]
         if others and len(others) < len(items):
             raise InputError(f"{name} mix text with other or missing values: {listed(others)}. Use one kind.")
@@ -64,11 +78,30 @@ def is_text(values: np.ndarray) -> bool:
 
 
 def folded(text: str) -> str:
-    """The form that keys share if they differ only in case, Unicode form, spacing or invisible characters."""
+    """The form that texts share if they differ only in case, Unicode form, spacing or invisible characters."""
     if not text.isascii():
         text = "".join(each for each in text if unicodedata.category(each) != "Cf")
         text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
     return " ".join(text.lower().split())
+
+
+def key_form(key: str) -> str:
+    """The form that a key's spellings share: `folded`, with no spaces, one kind of dash, and 7 for 7.0."""
+    form = folded(key).replace(" ", "")
+    if not form.isascii():
+        return form.translate(_AS_HYPHENS)
+    return form[:-2] if form.endswith(".0") and form[:-2].isdigit() else form
+
+
+def mistyped(label: str, known: Iterable[str]) -> list[str]:
+    """The known labels that a new one may be a slip for. Labels with other digits, as "v1" and "v2", differ."""
+    form = key_form(label)
+    forms = {each: key_form(each) for each in known if re.findall(r"\d", each) == re.findall(r"\d", label)}
+    return [
+        each
+        for each, other in forms.items()
+        if sorted(other) == sorted(form) or difflib.SequenceMatcher(None, form, other).ratio() >= SLIP
+    ]
 
 
 def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
@@ -104,14 +137,14 @@ class Index:
         """Every position whose key is spelt like one of `keys`, and is none of them."""
         if not (len(keys) and is_text(keys) and is_text(self._sorted)):
             return np.zeros(0, np.intp)
-        spellings = {each for key in keys.tolist() for each in (folded(key), *self.spellings.get(folded(key), ()))}
+        spellings = {each for form in map(key_form, keys.tolist()) for each in (form, *self.spellings.get(form, ()))}
         return self.find(np.array(sorted(spellings.difference(keys.tolist())), str))[0]
 
     @cached_property
     def spellings(self) -> dict[str, list[str]]:
-        """The keys by their folded form, apart from those that are in it already."""
+        """The keys by their `key_form`, apart from those that are in it already."""
         groups: dict[str, list[str]] = {}
         for key in dict.fromkeys(self._sorted.tolist() if is_text(self._sorted) else ()):
-            if (form := folded(key)) != key:
+            if (form := key_form(key)) != key:
                 groups.setdefault(form, []).append(key)
         return groups

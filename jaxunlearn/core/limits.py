@@ -29,8 +29,10 @@ def memory() -> int:
             limits.append(int(Path(path).read_text()))
     if sys.platform == "linux":
         process = psutil.Process()
-        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append(cap - process.memory_info().vms)
+        held = process.memory_info()
+        for kind, used in ((psutil.RLIMIT_AS, held.vms), (psutil.RLIMIT_DATA, held.data)):
+            if (cap := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                limits.append(cap - used)
     return min(limits)
 
 

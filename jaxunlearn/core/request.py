@@ -12,7 +12,7 @@ from jaxunlearn.core.batches import Batch, Columns
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import RequestError, listed, require_choice
 from jaxunlearn.core.hashing import hash_rows
-from jaxunlearn.core.keys import Index, among, as_keys, as_values, is_text, require_all_digits
+from jaxunlearn.core.keys import Index, among, as_keys, as_values, is_text, mistyped, require_all_digits
 from jaxunlearn.core.schema import Names, column_names, column_order, require_index_follows
 from jaxunlearn.core.selection import Selection
 from jaxunlearn.core.table import Table, require_finite
@@ -49,6 +49,7 @@ class _Correction(NamedTuple):
     ids: np.ndarray
     values: Batch
     names: Names = None
+    allow_new: bool = False
 
 
 class _Named(NamedTuple):
@@ -93,11 +94,15 @@ class Request:
         return cls(_columns=(np.unique(as_keys(columns, "columns")),))
 
     @classmethod
-    def corrections(cls, ids: Any, x: Any = None, y: Any = None) -> "Request":
+    def corrections(cls, ids: Any, x: Any = None, y: Any = None, *, allow_new: bool = False) -> "Request":
         """Replace the inputs, the labels or both of these rows.
 
         `x` and `y` have one row for each id. A DataFrame's columns go by name, and `x` must fit the data's dtype.
+
+        Args:
+            allow_new: Take a new label that is spelt like one in the data, as "yse" is like "yes", instead of refusing.
         """
+        require_choice("allow_new", allow_new, (True, False))
         keys = as_keys(ids, "ids")
         if x is None and y is None:
             raise RequestError("A correction needs new values: pass x, y or both.")
@@ -107,7 +112,7 @@ class Request:
             if (count := batches.row_count(values)) != len(keys):
                 raise RequestError(f"The correction has {len(keys):,} ids but {name} has length {count:,}.")
             require_finite(values, keys, f"The corrected {name}")
-            return (_Correction(keys, values, column_names(x if name == "x" else y)),)
+            return (_Correction(keys, values, column_names(x if name == "x" else y), allow_new),)
 
         return cls(
             _new_x=() if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x))),
@@ -199,9 +204,10 @@ class Request:
             table = table.with_x(positions, x)
         if self._new_y:
             new_y = [_Correction(each.ids, _by_name(each, table, "y")) for each in self._new_y]
-            for _, y, _ in new_y:
+            for _, y, *_ in new_y:
                 if table.y is None or y.shape[1:] != table.y.shape[1:] or is_text(y) != is_text(table.y):
                     raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
+            _require_no_slips(data, [each.values for each in self._new_y if not each.allow_new])
             relabelled, y = _merged(data, new_y, "y")
             positions, table = np.union1d(positions, relabelled), table.with_y(relabelled, y)
         return positions, table
@@ -220,6 +226,19 @@ def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
 def _by_name(correction: _Correction, table: Table, part: str) -> Batch:
     order = column_order(correction.names, getattr(table.names, part), f"The corrected {part}")
     return correction.values if order is None else correction.values[:, order]
+
+
+def _require_no_slips(data: Dataset, corrected: list[np.ndarray]) -> None:
+    """Partial data does not show which labels are new."""
+    if data.partial or not corrected or not is_text(corrected[0]):
+        return
+    known = set(np.unique(data.y).tolist())
+    for label in _distinct(map(np.unique, corrected)):
+        if label not in known and (near := mistyped(label, sorted(known))):
+            raise RequestError(
+                f"The corrected label {label!r} is new, but is like {listed(near)}. Spell it as the data does or, if "
+                "it is meant to be a new class, pass allow_new=True."
+            )
 
 
 def _locate(data: Dataset, index: Index, keys: np.ndarray, name: str) -> np.ndarray:
@@ -270,7 +289,13 @@ def _checked_columns(columns: Columns, table: Table) -> Columns:
     names = table.names.x or ()
     if repeated := [column for column in columns if names.count(column) > 1]:
         raise RequestError(f"Several columns have the names {listed(repeated)}. Give their positions.")
-    columns = tuple(dict.fromkeys(names.index(column) if column in names else column for column in columns))
+    places = {name: at for at, name in enumerate(names)}
+    if doubtful := [each for each in columns if each in range(len(names)) and places.get(each, each) != each]:
+        raise RequestError(
+            f"{listed(doubtful)} could be labels of columns or positions, which differ here. Give the columns text "
+            "names, as frame.rename(columns=str) does, or make the Dataset from frame.to_numpy() to go by position."
+        )
+    columns = tuple(dict.fromkeys(places.get(column, column) for column in columns))
     valid = shape if isinstance(shape, Mapping) else range(shape[0])
     if unknown := [column for column in columns if column not in valid]:
         known = listed(names or shape, 20) if names or isinstance(shape, Mapping) else f"0 to {shape[0] - 1}"

@@ -1,6 +1,5 @@
 """What a data frame says that an array does not: the names of its columns, and the labels of its rows."""
 
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -8,10 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.keys import ID_NAME
 
-Names: TypeAlias = tuple[str, ...] | None
-
-_ID_NAME = re.compile(r"(?i:(.*[^a-z])?id)|.*[a-z]I[Dd]")
+Names: TypeAlias = tuple[str | int, ...] | None
 
 
 class Schema(NamedTuple):
@@ -33,9 +31,16 @@ class Schema(NamedTuple):
 
 
 def column_names(values: Any) -> Names:
-    """Those of a pandas, polars or Arrow table. As in scikit-learn, only text counts as a name."""
+    """Those of a pandas, polars or Arrow table, or of a list of pandas rows. Mere positions are no names."""
     names = list(getattr(values, "column_names" if hasattr(type(values), "column_names") else "columns", ()))
-    return tuple(map(str, names)) if names and all(isinstance(name, str) for name in names) else None
+    if isinstance(values, list | tuple) and values and _indexes({"row": values[0]}):
+        indexes = list(_indexes(dict(enumerate(values))).values())
+        if not all(index.equals(indexes[0]) for index in indexes):
+            raise InputError("The rows are pandas objects whose labels differ. Make one DataFrame of them.")
+        names = list(indexes[0]) if values[0].ndim == 1 else []
+    if not all(isinstance(name, str | int | np.integer) for name in names) or names == list(range(len(names))):
+        return None
+    return tuple(str(name) if isinstance(name, str) else int(name) for name in names)
 
 
 def column_order(given: Names, wanted: Names, what: str) -> list[int] | None:
@@ -43,7 +48,7 @@ def column_order(given: Names, wanted: Names, what: str) -> list[int] | None:
     if given is None or wanted is None or given == wanted:
         return None
     faults = {"lacks": set(wanted) - set(given), "has the unknown": set(given) - set(wanted)}
-    if told := [f"{fault} columns {listed(sorted(names))}" for fault, names in faults.items() if names]:
+    if told := [f"{fault} columns {listed(sorted(names, key=str))}" for fault, names in faults.items() if names]:
         raise InputError(f"{what} {', and '.join(told)}. Pass the columns {listed(wanted, 20)}.")
     places = {name: at for at, name in enumerate(given)}
     if not len(places) == len(given) == len(wanted):
@@ -77,8 +82,11 @@ def has_own_ids(arguments: Mapping[str, Any]) -> bool:
         index.get_level_values(level) for index in _indexes(arguments).values() for level in range(index.nlevels)
     ]
     x = arguments["x"]
-    columns = [np.asarray(x[name]) for name in column_names(x) or () if _ID_NAME.fullmatch(name)]
-    numberings += [column for column in columns if len(np.unique(column)) == len(column)]
+    for name in () if isinstance(x, list | tuple) else column_names(x) or ():
+        if ID_NAME.search(str(name)) and len(np.unique(column := np.asarray(x[name]))) == len(column):
+            # Fractions are ids that were scaled, or else a measure such as a price index.
+            fractions = column.dtype.kind == "f" and (column % 1).any()
+            numberings += [column] if not fractions or str(name).lower().endswith("id") else []
     return any(_are_numbers(each) and not np.array_equal(each, np.arange(len(each))) for each in numberings)
 
 
@@ -87,7 +95,7 @@ def _are_numbers(labels: Any) -> bool:
     return labels.dtype.kind in "iuf" or (labels.dtype == object and any(str(each).isdigit() for each in labels))
 
 
-def _indexes(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _indexes(arguments: Mapping[Any, Any]) -> dict[str, Any]:
     # Whoever holds a frame has imported pandas already.
     pandas = sys.modules.get("pandas")
     kinds = () if pandas is None else (pandas.DataFrame, pandas.Series)

@@ -87,7 +87,7 @@ def to_sklearn(model: LinearModel) -> "BaseEstimator":
     coef = coef[:, column_order(model._history.schema.x, names, "The model") or slice(None)]
     estimator.coef_, estimator.intercept_ = coef.reshape(model.coef.shape).copy(), model.intercept.copy()
     estimator.n_features_in_ = coef.shape[1]
-    if names is not None:
+    if names is not None and all(isinstance(name, str) for name in names):
         estimator.feature_names_in_ = np.array(names, object)
     if model.classes is not None:
         estimator.classes_ = model.classes

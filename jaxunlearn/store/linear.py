@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxunlearn.core import storage
 from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.linear.fitting import fit_from
 from jaxunlearn.linear.model import LinearModel
@@ -25,7 +26,13 @@ _LOSSES = {"logistic": "logistic", "svm": "squared_hinge", "ridge": "squared"}
 def train(settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: Version | None) -> LinearModel:
     data = Dataset(_inputs(coding, rows.features), coding.targets(rows))
     start = None if earlier is None else _carried(earlier.model, earlier.coding, coding)
-    model = fit_from(data, _LOSSES[settings.model], settings.options["l2"], start)
+    try:
+        model = fit_from(data, _LOSSES[settings.model], settings.options["l2"], start)
+    except SolverError as error:
+        raise SolverError(
+            f"With l2 = {settings.options['l2']:g}, the model of these rows cannot be shown to be within {PROMISED:g} "
+            "of its optimum. Nothing was changed. Fit a new store with a higher l2, on the rows that are to remain."
+        ) from error
     if folder is not None:
         storage.save(model, folder)
     return model

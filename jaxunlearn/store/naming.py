@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.store.version import Version
-from jaxunlearn.tables.arrow import all_folded, strings
+from jaxunlearn.tables.arrow import key_forms, strings
 from jaxunlearn.tables.headers import plain_name
 from jaxunlearn.tables.identifiers import described, numbers_rows_otherwise, whole_numbers
 
@@ -46,8 +46,7 @@ def held(version: Version, kind: str, names: Iterable[str]) -> set[str]:
 def alike(column: Any, names: Iterable[str]) -> list[str]:
     """The keys of a column that are spelt like one of the names, or are one."""
     distinct = column.unique()
-    ours, theirs = (pc.replace_substring_regex(all_folded(each), _WHOLE, r"\1") for each in (distinct, strings(names)))
-    return distinct.filter(pc.is_in(ours, theirs)).to_pylist()
+    return distinct.filter(pc.is_in(key_forms(distinct), key_forms(strings(names)))).to_pylist()
 
 
 def require_known(version: Version, kind: str, names: list[str], *, skip_unknown: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.core.keys import folded
+from jaxunlearn.core.keys import DASHES, folded
 
 
 def pyarrow(part: str = "") -> Any:
@@ -65,6 +65,13 @@ def replaced(text: Any, chosen: np.ndarray, change: Callable[[str], str]) -> Any
 def all_folded(text: Any) -> Any:
     """`folded` of each value, which for plain ASCII is its lower case."""
     return replaced(pyarrow("compute").ascii_lower(text), ~matches(text, "[!-~]+(?: [!-~]+)*"), folded)
+
+
+def key_forms(keys: Any) -> Any:
+    """`key_form` of each value."""
+    pc = pyarrow("compute")
+    joined = pc.replace_substring_regex(pc.replace_substring(all_folded(keys), " ", ""), f"[{DASHES}]", "-")
+    return pc.replace_substring_regex(joined, r"^([0-9]+)\.0$", r"\1")
 
 
 def positions_in(text: Any, choices: Iterable[str]) -> np.ndarray:

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.keys import folded
+from jaxunlearn.core.keys import SLIP, folded
 from jaxunlearn.tables.columns import MARKERS, spelled
 
 # No bare "E": "12E3" is a code.
 _NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+(?:[eE][+-]?[0-9]+)?|[eE][+-][0-9]+)?")
 _LEADING_ZERO = re.compile(r"[+-]?0[0-9]")
-_SLIP = 0.75
 
 
 class Categories:
@@ -48,7 +47,7 @@ class Categories:
         if (same := self.same(value, stored, loosely=self.by_value or not allow_new)) is not None:
             return same
         if not allow_new:
-            near = self._alike.get(likeness(value)) or difflib.get_close_matches(value, self.values, 1, _SLIP)
+            near = self._alike.get(likeness(value)) or difflib.get_close_matches(value, self.values, 1, SLIP)
             if near or closed or value.lower() in MARKERS:
                 hint = f"but is like {listed(near)}" if near else f"and the column has {listed(sorted(self.values))}"
                 raise InputError(

@@ -1,16 +1,15 @@
 """Columns that name rows, where nobody has said that they do."""
 
-import re
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.keys import ID_NAME
 from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
 from jaxunlearn.tables.cells import Cells
 
 INDEX = "(index)"
-_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|index|key|no\.?|nr\.?|number|row)$|^id[\W_]|^unnamed: 0$)|[a-z](?:Id|ID)$")
 # With fewer values than this, a column can be all different by chance.
 _FEW = 10
 
@@ -29,7 +28,7 @@ def numbers_rows_otherwise(name: str, numbers: np.ndarray, positions: np.ndarray
     whole = ~np.isnan(numbers)
     if whole.mean() <= 0.5 or (numbers == positions)[whole].all():
         return False
-    return name == INDEX or _NAME.search(name) is not None or len(np.unique(numbers[whole])) >= 0.9 * len(numbers)
+    return name == INDEX or ID_NAME.search(name) is not None or len(np.unique(numbers[whole])) >= 0.9 * len(numbers)
 
 
 def other_numberings(cells: Cells, names: list[str]) -> dict[str, np.ndarray]:
@@ -50,7 +49,7 @@ def require_target(cells: Cells, name: str, *, classifies: bool | None) -> None:
     if count <= _FEW or 2 * count <= len(text):
         return
     counts_rows = count == len(text) and np.ptp(numbers) == count - 1
-    named_so = not np.isnan(numbers).any() and _NAME.search(name) is not None
+    named_so = not np.isnan(numbers).any() and ID_NAME.search(name) is not None
     if classifies or named_so or (classifies is None and (counts_rows or not cells.holds_numbers(name))):
         raise InputError(
             f"The target {name!r} has {count:,} different values in {len(text):,} rows, as an id would. Choose the "

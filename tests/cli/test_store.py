@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxunlearn.cli import main
+from jaxunlearn.linear.solver import Minimum
 from tests.store.tables import customers, files, write
 
 ROWS = customers(120)
@@ -181,3 +182,13 @@ def test_log_and_verify_load_no_heavy_library(store):
     )
     done = subprocess.run([sys.executable, "-c", script, store], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_request_that_cannot_be_proved_exact_changes_nothing(run, store, monkeypatch):
+    before, forget = files(store), ("forget", store, "--subjects", "C-3", "--request-id", "T-1")
+    with monkeypatch.context() as patch:
+        patch.setattr(Minimum, "guarantee", lambda *_: None)
+        output = run(*forget, status=1)
+    assert "Nothing was changed" in output.err
+    assert (output.out, files(store)) == ("", before)
+    assert "forget: rows 2" in run(*forget).out

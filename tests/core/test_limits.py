@@ -22,11 +22,12 @@ def test_a_document_parses_exactly_if_it_has_at_most_100_levels(kinds):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce it")
-def test_the_memory_is_what_an_address_space_limit_leaves():
-    script = """
+@pytest.mark.parametrize("kind", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_the_memory_is_what_a_limit_on_the_process_leaves(kind):
+    script = f"""
 import resource
 from jaxunlearn.core.limits import memory
-resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
+resource.setrlimit(resource.{kind}, (2**32, 2**32))
 print(memory())
 """
     assert 0 < int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout) < 2**32

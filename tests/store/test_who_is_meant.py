@@ -86,7 +86,7 @@ def test_a_bare_name_that_is_an_id_too_is_refused(tmp_path):
         assert store.preview(from_file=path).ids == ids
 
 
-@pytest.mark.parametrize("twin", ["C-7", "c-7\u200b", "ｃ-7"])
+@pytest.mark.parametrize("twin", ["C-7", "c-7\u200b", "ｃ-7", "c - 7", "c\N{EN DASH}7"])
 def test_someone_spelt_alike_is_named_too_or_left_on_purpose(twin, tmp_path):
     frame = LOANS.assign(who=["c-7", "c-7 ", twin, *(f"c-{at}" for at in range(10, 47))])
     store = ju.store.fit(frame, tmp_path / "s", target="paid", subject="who")

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.core.keys import folded
+from jaxunlearn.core.keys import folded, key_form
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import all_folded, strings
+from jaxunlearn.tables.arrow import all_folded, key_forms, strings
 from jaxunlearn.tables.reader import Spelling, read_keys, read_table
 
 pa = pytest.importorskip("pyarrow")
@@ -270,6 +270,7 @@ def test_an_encoding_is_taken_as_it_is_given(encoding, tmp_path):
     assert read(path, encoding=encoding).keys("c").to_pylist() == read_keys(path, ["c"], encoding).keys == ["Köln"]
 
 
-@given(st.lists(st.text("aA ßǅİ\t\x1c\u00a0\u200b\u0308ｃ-", max_size=4)))
+@given(st.lists(st.text("aA ßǅİ\t\x1c\u00a0\u200b\u0308ｃ-\u2013\u22127.0", max_size=4) | st.just("7 .0")))
 def test_a_column_is_folded_as_each_of_its_keys_is(keys):
     assert all_folded(strings(keys)).to_pylist() == list(map(folded, keys))
+    assert key_forms(strings(keys)).to_pylist() == list(map(key_form, keys))
