@@ -31,6 +31,7 @@ def assemble(
     shadows: Shadows | None = None,
     reruns: Sequence[Scores] = (),
     notes: Sequence[str] = (),
+    name_rows: bool,
     seed: int = 0,
     kit_accuracies: MutableMapping[Scores, float] | None = None,
     **about: Any,
@@ -39,6 +40,7 @@ def assemble(
     Args:
         models: The unlearned model, the original, and then the references.
         weights: The weight distance, or why there is none.
+        name_rows: List the most exposed rows, with their ids.
         kit_accuracies: The starting kit's figures from earlier reports on these rows, which this one adds to.
         about: The report's method, status, guarantee and times.
     """
@@ -52,7 +54,7 @@ def assemble(
     else:
         attacked = attacks.attacked(models, roles, shadows)
         absent |= _absent_attacks(attacked, roles)
-        evidence += _attack_evidence(attacked) if references else []
+        evidence += _attack_evidence(attacked, roles) if references else []
 
     found = distances.distances(models, roles) if references else {}
     if not references:
@@ -65,22 +67,25 @@ def assemble(
         absent["spread"] = "The spread between honest retrains needs two references."
     absent |= {name: _why_not_finite(name) for name, figure in found.items() if figure.unlearned is None}
 
-    if references and roles.in_class.sum() >= FEWEST_ROWS:
-        evidence.append(classes.recognition(models, roles))
-        evidence += [classes.detection(models, roles)] if roles.remaining.sum() >= FEWEST_ROWS else []
-        rules.append(classes.masking(models, roles))
+    if references:
+        tests, masks = classes.class_checks(models, roles)
+        evidence, rules = evidence + tests, rules + masks
     if references > 1:
         evidence += distances.distance_evidence(models, roles)
 
     forgetting = _forgetting(models, reruns, roles)
     if isinstance(forgetting, str):
         absent["forgetting"] = forgetting
+    exposed = attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else []
+    if exposed and not name_rows:
+        exposed, absent["exposed"] = [], "They would put erased ids in the report. Ask for them with name_rows."
     checks = judged(evidence, limits.alpha) + rules
+    near, tied = near_miss(evidence, limits.alpha), _is_tied(models[UNLEARNED], roles)
     accuracies = {} if roles.labels is None else utility.class_accuracies(models, roles.labels.holdout)
     counts = {name: len(group.losses) for name, group in models[UNLEARNED].groups._asdict().items()}
     about = {**dict.fromkeys(("method", "status", "guarantee", "unlearn_seconds", "retrain_seconds")), **about}
     return Report(
-        **decide(checks, roles, references, limits, near_miss(evidence, limits.alpha))._asdict(),
+        **decide(checks, roles, references, limits, near, tied=tied)._asdict(),
         **about,
         notes=[*notes, *_notes(models, roles, attacked)],
         request=roles.request,
@@ -90,7 +95,7 @@ def assemble(
         class_accuracy={label: Figure.of(values.tolist()) for label, values in accuracies.items()},
         attacks={name: attack.record() for name, attack in attacked.items()},
         loss_attack_accuracy=_kit_accuracy(models, attacked["loss"], seed, kit_accuracies) if attacked else None,
-        exposed=attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else [],
+        exposed=exposed,
         distances=found,
         internals=inside.figures,
         forgetting=None if isinstance(forgetting, str) else forgetting,
@@ -125,9 +130,19 @@ def _absent_attacks(attacked: dict[str, attacks.Attacked], roles: Roles) -> dict
     return {name: reason for name, reason in reasons.items() if name not in attacked}
 
 
-def _attack_evidence(attacked: dict[str, attacks.Attacked]) -> list[Evidence]:
+def _attack_evidence(attacked: dict[str, attacks.Attacked], roles: Roles) -> list[Evidence]:
     tails = [attacked[name].tail(name) for name in ("lira_offline", "u_lira") if name in attacked]
-    return [attack.auc(name) for name, attack in attacked.items()] + tails
+    # Only the strongest attacks on each subset, since every further test takes power from the rest.
+    strongest = [name for name in ("lira_offline", "rmia") if name in attacked] or ["loss"]
+    subsets = [each for each in roles.subsets if each.part == "rows" and each.rows.sum() >= FEWEST_ROWS]
+    within = [attacked[name].within(name, each, roles) for each in subsets for name in strongest]
+    return [attack.auc(name) for name, attack in attacked.items()] + tails + within
+
+
+def _is_tied(unlearned: Scores, roles: Roles) -> bool:
+    """Whether the attacks have only losses to go by, and most of those are exactly zero."""
+    sides = unlearned.groups.forget.losses[roles.attacked], unlearned.groups.holdout.losses
+    return roles.labels is None and all(2 * np.sum(side == 0) > len(side) for side in sides)
 
 
 def _why_not_finite(name: str) -> str:

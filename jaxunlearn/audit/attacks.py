@@ -12,7 +12,7 @@ from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, aucs
 from jaxunlearn.audit.figures import Attack, Exposed, Figure, Verdict, finite
 from jaxunlearn.audit.membership import lira, rmia_ratio
 from jaxunlearn.audit.roc import caught, separation
-from jaxunlearn.audit.sample import Roles
+from jaxunlearn.audit.sample import Roles, Subset
 from jaxunlearn.audit.scores import Scores, stacked
 from jaxunlearn.audit.shadow import Shadows
 
@@ -56,6 +56,11 @@ class Attacked:
     def auc(self, name: str) -> Evidence:
         (title, below, directed), (values, errors) = KINDS[name], aucs(self.forget, self.holdout)
         return Evidence(name, f"the AUC of {title}", "rows", values, errors, _AUC_MARGIN, "leak", below, directed)
+
+    def within(self, name: str, subset: Subset, roles: Roles) -> Evidence:
+        """The AUC for those forget rows alone."""
+        evidence = Attacked(self.forget[:, subset.rows[roles.attacked]], self.holdout).auc(name)
+        return dataclasses.replace(evidence, title=f"{evidence.title} on {subset.name}", subset=subset.name)
 
     def tail(self, name: str) -> Evidence:
         """A few rows can be plainly exposed and yet leave the AUC as it was."""

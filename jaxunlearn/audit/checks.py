@@ -44,6 +44,7 @@ class Evidence:
     below: Verdict | None = None
     directed: bool = True
     shown: Figure | None = None
+    subset: str | None = None
 
     def gap(self, model: int) -> float:
         return float(self.values[model] - self.values[REFERENCES].mean())
@@ -103,7 +104,7 @@ def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:
         if failure == "leak" and not each.directed and "leak" not in directed:
             failure = damage or failure
         figure = each.shown or Figure.of(each.values.tolist())
-        plain = Check(each.name, each.title, each.part, figure, failure, each.p_value(UNLEARNED))
+        plain = Check(each.name, each.title, each.part, figure, failure, each.p_value(UNLEARNED), subset=each.subset)
         if each.part == "utility":
             return plain
         gained = each.gap(ORIGINAL) - each.gap(UNLEARNED)

@@ -61,14 +61,19 @@ def distance_evidence(models: Sequence[Scores], roles: Roles) -> list[Evidence]:
     models = with_outputs(models)
     signals = stacked(models[REFERENCES], "forget", "signal")
     identical = bool(np.ptp(signals, axis=0).max() <= RESOLUTION * np.abs(signals).mean())
-    evidence = [] if roles.deleted.all() else [_distance("changes", models, roles, identical)]
-    if identical and roles.single.sum() >= FEWEST_ROWS:
-        evidence.append(_distance("rows", models, roles, identical))
-    return evidence
+    sets: list[tuple[Part, str | None, np.ndarray]] = [("changes", None, ~roles.deleted), ("rows", None, roles.single)]
+    sets += [(each.part, each.name, each.rows) for each in roles.subsets]
+    return [
+        _distance(part, subset, rows, models, roles, identical)
+        for part, subset, rows in sets
+        if (part == "changes" and rows.any()) or (part == "rows" and identical and rows.sum() >= FEWEST_ROWS)
+    ]
 
 
-def _distance(part: Part, models: Sequence[Scores], roles: Roles, identical: bool) -> Evidence:
-    name, chosen = ("changed", ~roles.deleted) if part == "changes" else ("deleted", roles.single)
+def _distance(
+    part: Part, subset: str | None, chosen: np.ndarray, models: Sequence[Scores], roles: Roles, identical: bool
+) -> Evidence:
+    name = "changed" if part == "changes" else "deleted"
     values = outputs(models, "forget", chosen)
     rows = to_references(values, row_gaps)
     means, count = rows.mean(axis=1), len(values[REFERENCES])
@@ -83,12 +88,13 @@ def _distance(part: Part, models: Sequence[Scores], roles: Roles, identical: boo
     from_original = np.array([row_gaps(values[ORIGINAL], each).mean() for each in values])
     return Evidence(
         f"distance_{name}",
-        f"the distance to the references' outputs on the {name} rows",
+        f"the distance to the references' outputs on {subset or f'the {name} rows'}",
         part,
         means,
         [spread if identical else max(error, spread) for error in row_errors(rows)],
         max(_SHARE_LEFT * (means[ORIGINAL] - means[REFERENCES].mean()), RESOLUTION * scale),
         directed=bool(from_original[UNLEARNED] < from_original[REFERENCES].mean()),
+        subset=subset,
     )
 
 

@@ -14,7 +14,7 @@ from jaxunlearn.audit.scores import Scores, require_alike, without_copy
 from jaxunlearn.audit.shadow import Shadows
 from jaxunlearn.audit.utility import Limits
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, RequestError, require_count, require_number
+from jaxunlearn.core.errors import InputError, RequestError, require_choice, require_count, require_number
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change, Request
 from jaxunlearn.core.unlearn import Result, resolve_for
@@ -35,6 +35,8 @@ def evaluate(
     max_loss_increase: float = 0.1,
     alpha: float = 0.05,
     internals: bool = True,
+    name_rows: bool = False,
+    pictures: bool = False,
     seed: int = 0,
 ) -> Report:
     """Did the model forget? Compare it with honest retrains, and check that the same tests catch the original.
@@ -52,13 +54,15 @@ def evaluate(
         max_drop: The holdout accuracy, as a fraction, that a classifier may have below the references'.
         max_loss_increase: For any other model, the share by which its holdout loss may exceed theirs.
         alpha: The chance, over all checks together, of failing an honest retrain.
-        internals: For forgotten classes, also relearn, probe and invert. This trains up to six models briefly.
-        seed: For those three and the starting kit's attack.
+        internals: For forgotten classes, also relearn, probe and invert. This trains up to six models briefly, for
+            each of up to four groups of classes.
+        name_rows: List the most exposed forget rows. The report then holds their ids.
+        pictures: Keep what inversion recovers of forgotten classes. The report then shows what the original knew.
+        seed: For the internals and the starting kit's attack.
     """
     limits = Limits(max_drop, max_loss_increase, alpha)
-    auditor = Auditor(
-        original, data, request, holdout=holdout, references=references, limits=limits, internals=internals, seed=seed
-    )
+    options: dict[str, Any] = {"internals": internals, "name_rows": name_rows, "pictures": pictures, "seed": seed}
+    auditor = Auditor(original, data, request, holdout=holdout, references=references, limits=limits, **options)
     return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds)
 
 
@@ -75,32 +79,38 @@ class Auditor:
         references: Iterable[Any] | None = None,
         limits: Limits | None = None,
         internals: bool = True,
+        name_rows: bool = False,
+        pictures: bool = False,
         seed: int = 0,
     ) -> None:
         if not isinstance(original, Model):
             raise InputError(f"original must be a Model, not {type(original).__name__}. See ju.Model.from_nnx.")
         require_count("seed", seed, least=0)
-        self._limits, self._seed, self._original = limits or Limits(), seed, original
+        for name, value in (("name_rows", name_rows), ("pictures", pictures)):
+            require_choice(name, value, (True, False))
+        self._limits, self._seed, self._original, self._name_rows = limits or Limits(), seed, original, name_rows
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()
         self._change = _change(original, data, request)
-        self._rows = scored_rows(self._change, holdout)
+        self._rows = scored_rows(self._change, request, holdout)
         self._retrain_seconds = references.seconds if isinstance(references, References) else None
         self._references = self._checked(references)
         self._known = [Scores.of(original, self._rows)] + [
             each if isinstance(each, Scores) else reference_scores(each, self._rows, self._change.after, number)
             for number, each in enumerate(self._references)
         ]
-        self._roles = Roles.of(self._change, self._rows, classifies=self._known[0].classes is not None)
+        self._roles = Roles.of(self._change, request, self._rows, classifies=self._known[0].classes is not None)
         self._inspector: Inspector | str = "They were not asked for."
         if not self._roles.classes:
             self._inspector = "They apply to forgotten classes."
         elif not original._is_network:
             self._inspector = f"They apply to a single network, not to a {type(original).__name__}."
+        elif data.y.ndim > 1:
+            self._inspector = "They need the labels as a flat array of classes."
         elif internals:
             models = [each for each in self._references if isinstance(each, Model)]
             before, classes = self._change.before, self._roles.classes
-            self._inspector = Inspector(original, models, before, self._rows.holdout, classes, seed)
+            self._inspector = Inspector(original, models, before, self._rows.holdout, classes, seed, pictures)
 
     def report(
         self,
@@ -114,7 +124,9 @@ class Auditor:
         if retrain_seconds is not None:
             require_number("retrain_seconds", retrain_seconds)
         if shadows is not None and not (isinstance(shadows, Shadows) and shadows._rows == identity(self._rows)):
-            raise InputError("shadows must come from ju.audit.shadows with this same data, request and holdout.")
+            raise InputError(
+                f"shadows must come from ju.audit.shadows with this same data, request and holdout{self._order}."
+            )
         scores = Scores.of(model, self._rows)
         others = [Scores.of(self._model("Each of reruns", each), self._rows).without_outputs() for each in reruns]
         require_alike([scores, *self._known, *others])
@@ -140,6 +152,7 @@ class Auditor:
             shadows=shadows,
             reruns=others,
             notes=notes,
+            name_rows=self._name_rows,
             seed=self._seed,
             kit_accuracies=self._kit_accuracies,
             **about,
@@ -164,6 +177,11 @@ class Auditor:
             )
         return model
 
+    @property
+    def _order(self) -> str:
+        """References and shadows are trained without the original, and so cannot go by its names."""
+        return ", with the columns in the original's order" if self._change.before._schema.x else ""
+
     def _checked(self, references: Iterable[Any] | None) -> Sequence[Any]:
         if references is not None and not isinstance(references, Iterable):
             raise InputError(f"references must be a sequence of Models, not {type(references).__name__}.")
@@ -178,7 +196,7 @@ class Auditor:
                 )
             if isinstance(each, Scores) and each.rows != identity(self._rows):
                 raise InputError(
-                    f"Reference {number} was scored on other rows. Use the same data, request and holdout."
+                    f"Reference {number} was scored on other rows. Use the same data, request and holdout{self._order}."
                 )
             if (
                 isinstance(each, Model)
@@ -186,7 +204,8 @@ class Auditor:
                 and each._history.trained_on not in (None, after._fingerprint)
             ):
                 raise InputError(
-                    f"Reference {number} was not trained on the data after this request. See ju.audit.references."
+                    f"Reference {number} was not trained on the data after this request{self._order}. "
+                    "See ju.audit.references."
                 )
         return items
 

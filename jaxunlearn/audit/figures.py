@@ -81,6 +81,7 @@ class Check:
         detects_original: The positive control: the original model fails this check as a leak. None for a check that
             needs no control.
         below_original: The unlearned model is clearly nearer to the references than the original is.
+        subset: The class or the rows that it speaks for, such as "class 4"; None for the whole of its part.
     """
 
     name: str
@@ -91,6 +92,7 @@ class Check:
     p_value: float | None = None
     detects_original: bool | None = None
     below_original: bool | None = None
+    subset: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

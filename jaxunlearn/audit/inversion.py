@@ -74,7 +74,7 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
     sample = batches.dense(data._table.inputs.sample)
     if isinstance(sample, dict):
         raise UnsupportedError("Inversion needs one array of inputs, not a dict. Use relearn_time or linear_probe.")
-    model._check_inputs(sample)
+    data = model._aligned(data)
 
     rng = np.random.default_rng(seed)
     data = data._revoking(model.revoked)
@@ -130,7 +130,7 @@ def _target(model: Model, row: Dataset) -> np.int32:
 @partial(jax.jit, static_argnames="dtype")
 def _step(model: Model, image: jax.Array, noise: jax.Array, target: jax.Array, space: _Space, dtype: Any) -> jax.Array:
     def margin(x: jax.Array) -> jax.Array:
-        logits = _logits(model, x[None], dtype)[0].astype(jnp.float32)
+        logits = jnp.atleast_1d(_logits(model, x[None], dtype)[0]).astype(jnp.float32)
         if logits.ndim > 1:
             raise UnsupportedError(f"Inversion needs one vector of logits a row, not outputs of shape {logits.shape}.")
         logits = jnp.append(0.0, logits) if logits.size == 1 else logits

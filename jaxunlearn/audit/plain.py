@@ -9,7 +9,7 @@ from jaxunlearn.audit.assembly import assemble
 from jaxunlearn.audit.internals import Inside
 from jaxunlearn.audit.report import Report
 from jaxunlearn.audit.sample import Groups, Roles
-from jaxunlearn.audit.scores import RowScores, Scores, as_numbers, without_copy
+from jaxunlearn.audit.scores import LEAST_PROBABILITY, RowScores, Scores, as_numbers, without_copy
 from jaxunlearn.audit.utility import Limits
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.keys import as_keys
@@ -36,7 +36,7 @@ def evaluate_scores(
     Args:
         labels: A pair too: the class index of each forget row, and of each holdout row.
         classes: The classes that were forgotten whole.
-        ids: For naming the forget rows; by default their positions.
+        ids: Puts the ids of the most exposed forget rows in the report, in place of their positions.
         max_drop, max_loss_increase, alpha, seed: As in `evaluate`.
     """
     limits, references = Limits(max_drop, max_loss_increase, alpha), [] if references is None else list(references)
@@ -54,14 +54,15 @@ def evaluate_scores(
         if [side.shape for side in pair] != shapes:
             raise InputError(f"{name} has shapes {pair[0].shape} and {pair[1].shape}, unlike the original's {shapes}.")
     y = None if labels is None else _labels(labels, shapes)
-    scores = [_of_losses(name, pair) if y is None else _of_logits(pair, y) for name, pair in pairs.items()]
+    # A loss that was rounded to zero would be an infinite signal. It was under about 1e-8, if it was a float32.
+    least = LEAST_PROBABILITY if all(side.all() for pair in pairs.values() for side in pair) else 1e-8
+    scores = [_of_losses(name, pair, least) if y is None else _of_logits(pair, y) for name, pair in pairs.items()]
     kept, notes = without_copy(scores[0], scores[2:])
     others = [scores[2 + at] for at in kept]
     roles = _roles(shapes[0][0], shapes[1][0], y, as_keys(classes, "classes"), ids)
     reason = "They need the models, not only their scores."
-    return assemble(
-        [*scores[:2], *others], roles, limits, inside=Inside.empty(reason), weights=reason, notes=notes, seed=seed
-    )
+    options: dict[str, Any] = {"notes": notes, "name_rows": True, "seed": seed}
+    return assemble([*scores[:2], *others], roles, limits, inside=Inside.empty(reason), weights=reason, **options)
 
 
 def _pair(name: str, value: Any) -> Sequence[Any]:
@@ -89,14 +90,14 @@ def _of_logits(pair: list[np.ndarray], y: Groups[np.ndarray]) -> Scores:
     return Scores(Groups(*groups), classes)
 
 
-def _of_losses(name: str, pair: list[np.ndarray]) -> Scores:
+def _of_losses(name: str, pair: list[np.ndarray], least: float) -> Scores:
     if any(side.ndim != 1 or not len(side) for side in pair):
         raise InputError(
             f"{name} must hold one loss a row, not shapes {[side.shape for side in pair]}. Logits need labels=."
         )
     if not all((side >= 0).all() for side in pair):
         raise InputError(f"{name} holds losses that are negative or NaN. Pass losses, not log-probabilities.")
-    return Scores(Groups(*map(RowScores.of_cross_entropies, [*pair, pair[1][:0]])), None)
+    return Scores(Groups(*(RowScores.of_cross_entropies(side, least) for side in [*pair, pair[1][:0]])), None)
 
 
 def _roles(forget: int, holdout: int, y: Groups[np.ndarray] | None, classes: np.ndarray, ids: Any) -> Roles:

@@ -70,8 +70,9 @@ def linear_probe(
     def examples(rows: Dataset, sides: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         chosen = rows[np.sort(np.concatenate(sides))]
         values = features(model, chosen).astype(np.float64)
-        if len(broken := chosen.ids[~np.isfinite(values).all(axis=1)]):
-            raise InputError(f"The model's features are not finite for rows {listed(broken)}. Check its weights.")
+        # Counted and not named, since a report repeats this message.
+        if broken := int(np.sum(~np.isfinite(values).all(axis=1))):
+            raise InputError(f"The model's features are not finite for {broken:,} rows. Check its weights.")
         return values, np.isin(chosen.y, classes)
 
     # The sides weigh the same in all, and a row 0.1 on average. That is C = 0.1, which scikit-learn 1.10 deprecates.

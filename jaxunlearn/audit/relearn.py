@@ -9,7 +9,7 @@ import optax
 
 from jaxunlearn.audit.probe import class_labels
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, require_count, require_number
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.model import CHUNK_ROWS, Model, require_model
 from jaxunlearn.training.feed import Feed
@@ -133,11 +133,9 @@ def _sample(model: Model, rows: Dataset, seed: int) -> Dataset:
 
 def _accuracy(model: Model, rows: Dataset) -> float | None:
     """None for a model that is not finite, whose NaN logits would all be read as the first class."""
+    if (classes := model._class_labels(rows)) is None:
+        raise UnsupportedError("Relearning is timed by accuracy, so it needs a classifier with labels from 0.")
     logits = np.asarray(model.logits(rows))
     if np.isnan(logits).any() or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model.params)):
         return None
-    if type(model).predict is not Model.predict:  # a family whose outputs do not stand for the labels 0, 1, ...
-        return float(np.mean(model.predict(rows) == rows.y))
-    if logits.size == len(rows):
-        return float(np.mean((logits.ravel() > 0) == (rows.y > 0)))
-    return float(np.mean(logits.argmax(axis=-1) == rows.y))
+    return float(np.mean(classes[model._class_logits(logits).argmax(axis=-1)] == rows.y))

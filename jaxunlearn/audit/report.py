@@ -34,19 +34,21 @@ class Report:
         unlearn_seconds, retrain_seconds: The time of the unlearning call, and that of one retraining.
         checks: The tests that decide the verdict.
         utility: "forget_accuracy", "retain_accuracy", "holdout_accuracy" (on the classes that remain) and
-            "forgotten_class_accuracy"; or "forget_loss", "retain_loss" and "holdout_loss".
+            "forgotten_class_accuracy"; or "forget_loss", "retain_loss" and "holdout_loss". A multi-label model has
+            both, and its accuracy counts the rows with every label right.
         class_accuracy: The holdout accuracy for each label.
         attacks: Of "loss", "confidence", "entropy", "lira_offline", "lira_two_sided", "rmia", "lira_online" and
             "u_lira", those that could be run.
         loss_attack_accuracy: The starting kit's figure, with the first reference alone; see `loss_attack`.
-        exposed: The most exposed forget rows, worst first.
+        exposed: The most exposed forget rows, worst first; from `evaluate` only with `name_rows`.
         distances: To the references: "kl_forget", "kl_holdout", "wasserstein_forget", "wasserstein_holdout",
             "agreement_forget", "agreement_holdout", "largest_class_gap" and "weights". In each, `references` is the
             same distance between honest retrains.
         internals: For forgotten classes: "relearn_steps", "anamnesis_index", "probe_accuracy", "feature_change" and
-            "inversion_similarity".
+            "inversion_similarity". Of several classes, the one that is worst beside the references is shown.
         forgetting: The NeurIPS 2023 "quality", "score", "ceiling" and "models".
-        histogram, pictures: The counts of rows by loss, and what inversion recovers of forgotten classes.
+        histogram: The counts of rows by loss.
+        pictures: What inversion recovers of forgotten classes, if it was asked for.
         not_computed: For each attribute or entry that is absent, the reason.
     """
 

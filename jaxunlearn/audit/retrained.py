@@ -65,7 +65,7 @@ def references(
     change = resolved(data, request)
     if data.partial:
         raise InputError("References are retrained on all the rows that remain, but the data is partial.")
-    rows = None if scores_on is None else scored_rows(change, scores_on)
+    rows = None if scores_on is None else scored_rows(change, request, scores_on)
     seeds, kept, times = member_seeds(seed, count, "references"), list[Any](), []
     options: dict[str, Any] = {"mesh": mesh, "cache": cache, "together": together, "progress": progress}
     for model, seconds in trained(trainer, [change.after] * count, seeds, **options):

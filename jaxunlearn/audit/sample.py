@@ -1,11 +1,14 @@
 """The rows that an audit scores, and the part that each plays."""
 
 import dataclasses
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from jaxunlearn.audit.figures import Part
+from jaxunlearn.audit.parts import Kind, kinds
 from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.request import Change, Request, require_request
@@ -24,12 +27,27 @@ class Groups(NamedTuple, Generic[_T]):
     retain: _T
 
 
+class Subset(NamedTuple):
+    """Forget rows that are judged on their own, lest the others hide them.
+
+    Attributes:
+        required: A pass needs a positive control on these very rows.
+        label: That of a class.
+    """
+
+    part: Part
+    name: str
+    rows: np.ndarray
+    required: bool
+    label: Any = None
+
+
 def resolved(data: Dataset, request: Request) -> Change:
     require_request(request)
     return request.resolve(data)
 
 
-def scored_rows(change: Change, holdout: Dataset) -> Groups[Dataset]:
+def scored_rows(change: Change, request: Request, holdout: Dataset) -> Groups[Dataset]:
     """Every deleted and holdout row, and an even spread of the others. It has no seed, so stored scores stay valid."""
     require_dataset("holdout", holdout)
     if not len(holdout):
@@ -41,8 +59,12 @@ def scored_rows(change: Change, holdout: Dataset) -> Groups[Dataset]:
             "to have the same position and values, give the holdout rows ids= of their own."
         )
     chosen = ~np.isin(change.forget.ids, change.replacement.ids)
-    changed = np.flatnonzero(~chosen)
-    chosen[changed[evenly(len(changed), _MOST_CHANGED)]] = True
+    changed = ~chosen
+    # From each correction too, which among all the rows of a revoked column could be missed.
+    corrections = [call for kind in kinds(request, change.forget) if kind.part == "changes" for call in kind.calls]
+    for rows in (changed, *corrections):
+        positions = np.flatnonzero(rows & changed)
+        chosen[positions[evenly(len(positions), _MOST_CHANGED)]] = True
     return Groups(change.forget[chosen], holdout, change.retain[evenly(len(change.retain), _MOST_RETAINED)])
 
 
@@ -54,6 +76,15 @@ def identity(rows: Groups[Dataset]) -> int:
 def evenly(count: int, most: int) -> np.ndarray:
     taken = min(count, most)
     return np.arange(taken) * count // max(taken, 1)
+
+
+def flat_labels(y: np.ndarray) -> np.ndarray:
+    """A classifier's labels, which may have come as a column or one-hot."""
+    return y if y.ndim == 1 else y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
+
+
+def class_name(label: Any) -> str:
+    return f"class {listed([label])}"
 
 
 def request_record(change: Change) -> dict[str, Any]:
@@ -73,6 +104,8 @@ class Roles:
         ids, deleted: For each forget row, its id, and whether it left the data or was only changed.
         labels: None unless the models classify.
         classes: The labels that are forgotten whole.
+        rare: Other labels that lose their last few rows.
+        kinds: What else the request is made of, where that is known.
     """
 
     ids: np.ndarray
@@ -81,17 +114,44 @@ class Roles:
     labels: Groups[np.ndarray] | None
     classes: tuple[Any, ...]
     request: dict[str, Any]
+    rare: tuple[Any, ...] = ()
+    kinds: tuple[Kind, ...] = ()
 
     @classmethod
-    def of(cls, change: Change, rows: Groups[Dataset], *, classifies: bool) -> Self:
+    def of(cls, change: Change, request: Request, rows: Groups[Dataset], *, classifies: bool) -> Self:
         deleted = ~np.isin(rows.forget.ids, change.replacement.ids)
-        classes = set(change.classes if classifies else ())
-        if classifies and not change.after.partial:
+        groups = Groups(*(flat_labels(group.y) for group in rows)) if classifies else None
+        classes, gone = set(change.classes if classifies else ()), set()
+        if groups is not None and not change.after.partial:
             # Naming every row of a class forgets the class.
-            labels, counts = np.unique(rows.forget.y[deleted], return_counts=True)
-            classes |= set(np.setdiff1d(labels[counts >= FEWEST_ROWS], change.after.y).tolist())
-        groups = Groups(*(group.y for group in rows)) if classifies else None
-        return cls(rows.forget.ids, deleted, len(rows.holdout), groups, tuple(sorted(classes)), request_record(change))
+            labels, counts = np.unique(groups.forget[deleted], return_counts=True)
+            gone = set(np.setdiff1d(labels, flat_labels(change.after.y)).tolist())
+            classes |= gone & set(labels[counts >= FEWEST_ROWS].tolist())
+        known = tuple(sorted(classes)), request_record(change), tuple(sorted(gone - classes))
+        return cls(rows.forget.ids, deleted, len(rows.holdout), groups, *known, tuple(kinds(request, rows.forget)))
+
+    @cached_property
+    def subsets(self) -> list[Subset]:
+        """Each class, and each part of the request that is not all of the single rows or all of the changed ones."""
+        found = [*self._split("rows", self.single), *self._split("changes", ~self.deleted)]
+        if self.labels is not None:
+            for label in (*self.classes, *self.rare):
+                rows = self.deleted & (self.labels.forget == label)
+                found.append(Subset("classes", class_name(label), rows, label in self.classes, label))
+        return [each for each in found if each.rows.any()]
+
+    def _split(self, part: Part, pool: np.ndarray) -> Iterator[Subset]:
+        seen = {pool.tobytes()}
+        for kind in (each for each in self.kinds if each.part == part):
+            candidates = [Subset(part, kind.name, pool & np.any(kind.calls, axis=0), required=True)]
+            # Requests of one kind are combined to have enough rows, so none needs a control of its own.
+            for number, rows in enumerate(kind.calls, 1):
+                if (pool & rows).sum() >= FEWEST_ROWS:
+                    candidates.append(Subset(part, f"set {number} of {kind.name}", pool & rows, required=False))
+            for each in candidates:
+                if each.rows.tobytes() not in seen:
+                    seen.add(each.rows.tobytes())
+                    yield each
 
     @cached_property
     def in_class(self) -> np.ndarray:

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxunlearn.audit.sample import Groups, identity
+from jaxunlearn.audit.sample import Groups, flat_labels, identity
 from jaxunlearn.core import batches
+from jaxunlearn.core.confident import log_softmax
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.keys import Index
@@ -17,7 +18,8 @@ from jaxunlearn.core.model import Model
 from jaxunlearn.core.scoring import scored_chunks
 
 # The NeurIPS 2023 competition floors each probability at 1e-45, which bounds a signal here.
-SIGNAL_LIMIT = -np.log(1e-45)
+LEAST_PROBABILITY = 1e-45
+SIGNAL_LIMIT = -np.log(LEAST_PROBABILITY)
 # Distances need every output, so they use only this many references.
 WITH_OUTPUTS = 8
 _WORST_LOSS = 1e30
@@ -29,6 +31,7 @@ class RowScores(NamedTuple):
         signal: Higher where a row is fitted better, and near enough to Gaussian over retrains.
         outputs: A classifier's log-probabilities, or any other model's outputs.
         confidence, entropy, predicted: A classifier's largest log-probability, its entropy and its label.
+        correct: Whether a classifier is right, or a multi-label model is on every label.
     """
 
     losses: np.ndarray
@@ -51,7 +54,7 @@ class RowScores(NamedTuple):
         columns[rows] = found
         columns[~finite] = -1
         signal = _logit_confidence(logits, columns)
-        log_probabilities = special.log_softmax(logits, axis=1)
+        log_probabilities = log_softmax(logits)
         if losses is None:
             losses = np.where(columns < 0, np.inf, -log_probabilities[np.arange(len(y)), columns])
         return cls(
@@ -60,26 +63,31 @@ class RowScores(NamedTuple):
             finite=finite,
             outputs=log_probabilities.astype(np.float32),
             confidence=log_probabilities.max(axis=1),
-            entropy=special.entr(np.exp(log_probabilities)).sum(axis=1),
+            entropy=-(np.exp(log_probabilities) * bounded(log_probabilities)).sum(axis=1),
             predicted=classes[logits.argmax(axis=1)],
             correct=logits.argmax(axis=1) == columns,
         )
 
     @classmethod
-    def of_outputs(cls, outputs: Any, losses: np.ndarray) -> Self:
+    def of_outputs(cls, outputs: Any, losses: np.ndarray, correct: np.ndarray | None) -> Self:
         finite = np.isfinite(losses)
         losses = np.where(finite, losses, np.inf).astype(np.float64)
         parts = [leaf.reshape(len(leaf), int(np.prod(leaf.shape[1:]))) for leaf in jax.tree.leaves(outputs)]
         flat = np.nan_to_num(np.concatenate(parts, axis=1, dtype=np.float64), nan=_WORST_LOSS)
-        # The root of a squared error is the size of a residual.
-        signal = -np.sign(losses) * np.sqrt(np.abs(bounded(losses)))
-        return cls(losses, signal, finite, np.clip(flat, -_WORST_LOSS, _WORST_LOSS))
+        if correct is None:
+            # The root of a squared error is the size of a residual.
+            signal = -np.sign(losses) * np.sqrt(np.abs(bounded(losses)))
+        else:
+            signal = _log_odds(losses, LEAST_PROBABILITY)
+        return cls(losses, signal, finite, bounded(flat), correct=correct)
 
     @classmethod
-    def of_cross_entropies(cls, losses: np.ndarray) -> Self:
-        # In float32 a confident row's loss rounds to zero, which would be an infinite signal.
-        signal = -np.log(np.expm1(np.clip(losses, 1e-8, SIGNAL_LIMIT)))
-        return cls(losses, signal, np.ones(len(losses), bool))
+    def of_cross_entropies(cls, losses: np.ndarray, least: float) -> Self:
+        return cls(losses, _log_odds(losses, least), np.ones(len(losses), bool))
+
+
+def _log_odds(cross_entropies: np.ndarray, least: float) -> np.ndarray:
+    return -np.log(np.expm1(np.clip(cross_entropies, least, SIGNAL_LIMIT)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,7 +107,7 @@ class Scores:
 
     @classmethod
     def of(cls, model: Model, rows: Groups[Dataset]) -> Self:
-        classes = model._class_labels(rows.forget)
+        classes = classes_of(model, rows.forget)
         return cls(Groups(*(row_scores(model, group, classes) for group in rows)), classes, identity(rows))
 
     def __repr__(self) -> str:
@@ -110,11 +118,25 @@ class Scores:
         return dataclasses.replace(self, groups=groups, trimmed=True)
 
 
+def classes_of(model: Model, data: Dataset) -> np.ndarray | None:
+    """A classifier's labels, also where the rows give them as a column or one-hot."""
+    data = model._aligned(data)
+    if data.y is None or data.y.ndim != 2:
+        return model._class_labels(data)
+    outputs = model.logits(data[:1])
+    if not model._has_answers(outputs, model._targets(data)) or (logits := model._class_logits(outputs)) is None:
+        return None
+    classes = np.arange(logits.shape[1])
+    return classes if np.isin(flat_labels(data.y), classes).all() else None
+
+
 def row_scores(model: Model, data: Dataset, classes: np.ndarray | None) -> RowScores:
+    data = model._aligned(data)
     outputs, losses = batches.concatenate(list(scored_chunks(model, data)))
-    if classes is None:
-        return RowScores.of_outputs(outputs, losses)
-    return RowScores.of_logits(model._class_logits(outputs), classes, data.y, losses)
+    if classes is not None:
+        return RowScores.of_logits(model._class_logits(outputs), classes, flat_labels(data.y), losses)
+    correct = None if data.y is None else model._correct(outputs, model._targets(data))
+    return RowScores.of_outputs(outputs, losses, correct)
 
 
 def stacked(models: Sequence[Scores], group: str, field: str) -> np.ndarray:
@@ -123,7 +145,7 @@ def stacked(models: Sequence[Scores], group: str, field: str) -> np.ndarray:
 
 
 def require_alike(models: Sequence[Scores]) -> None:
-    if len({model.classes is None for model in models}) > 1:
+    if len({(model.classes is None, model.groups.forget.correct is None) for model in models}) > 1:
         raise InputError(
             "Some of the models are classifiers and some are not. Give them all the same outputs and loss."
         )

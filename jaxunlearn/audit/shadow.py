@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxunlearn.audit.retraining import MOST_MODELS, member_seeds, trained
 from jaxunlearn.audit.sample import Groups, identity, resolved, scored_rows
-from jaxunlearn.audit.scores import row_scores
+from jaxunlearn.audit.scores import classes_of, row_scores
 from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
@@ -76,7 +76,7 @@ def shadows(
             "Shadow models need all the training rows, and a request that only deletes rows or subjects. "
             "Audit with references alone."
         )
-    rows, rng = scored_rows(change, holdout), np.random.default_rng(seed)
+    rows, rng = scored_rows(change, request, holdout), np.random.default_rng(seed)
     size = min(len(rows.forget), len(holdout))
     chosen = np.sort(rng.choice(len(holdout), size - (len(rows.forget) + size) % 2, replace=False))
     joined, pooled = _joined(change, rows, chosen), len(rows.forget) + len(chosen)
@@ -85,7 +85,7 @@ def shadows(
     datasets = [joined[np.concatenate([half, np.ones(len(change.retain), bool)])] for half in members]
 
     def signals(model: Model) -> np.ndarray:
-        return row_scores(model, joined[:pooled], model._class_labels(joined[:pooled])).signal
+        return row_scores(model, joined[:pooled], classes_of(model, joined[:pooled])).signal
 
     before, after, seeds = [], [], member_seeds(seed, count, "shadows")
     options: dict[str, Any] = {"mesh": mesh, "progress": progress}

@@ -31,7 +31,16 @@ class Limits:
 
 
 def utility_figures(models: Sequence[Scores], roles: Roles) -> dict[str, Figure]:
-    name, field = ("loss", "losses") if roles.labels is None else ("accuracy", "correct")
+    figures = _means(models, roles, "loss", "losses") if roles.labels is None else {}
+    return figures | (_means(models, roles, "accuracy", "correct") if _have_answers(models) else {})
+
+
+def _have_answers(models: Sequence[Scores]) -> bool:
+    """As multi-label models have too, though they have no classes."""
+    return all(model.groups.holdout.correct is not None for model in models)
+
+
+def _means(models: Sequence[Scores], roles: Roles, name: str, field: str) -> dict[str, Figure]:
     holdout = stacked(models, "holdout", field)
     groups = {
         "forget": stacked(models, "forget", field),
@@ -62,20 +71,20 @@ def utility_evidence(models: Sequence[Scores], roles: Roles, limits: Limits) -> 
     def evidence(name: str, title: str, rows: np.ndarray, margin: float, **sides: Any) -> Evidence:
         return Evidence(name, title + against, "utility", rows.mean(axis=1), row_errors(rows), margin, **sides)
 
+    found, sides = [], {"above": None, "below": "utility_lost"}
+    if _have_answers(models):
+        correct = stacked(models, "holdout", "correct")[:, roles.remaining].astype(float)
+        found.append(evidence("holdout_accuracy", "the holdout accuracy", correct, limits.max_drop, **sides))
     if roles.labels is None:
         losses = bounded(stacked(models, "holdout", "losses"))
         margin = limits.max_loss_increase * abs(float(losses[REFERENCES].mean()))
-        return [
-            evidence("holdout_loss", "the mean holdout loss", losses, margin, above="utility_lost"),
-            *_agreement(models),
-        ]
-    correct = stacked(models, "holdout", "correct")[:, roles.remaining].astype(float)
+        found.append(evidence("holdout_loss", "the mean holdout loss", losses, margin, above="utility_lost"))
+        return found + _agreement(models)
     _, group, counts = np.unique(roles.labels.holdout[roles.remaining], return_inverse=True, return_counts=True)
     # Where one class is most of the rows, a model that predicts nothing else loses little plain accuracy.
     balanced = correct * len(group) / (len(counts) * counts[group])
-    sides = {"above": None, "below": "utility_lost"}
     return [
-        evidence("holdout_accuracy", "the holdout accuracy", correct, limits.max_drop, **sides),
+        *found,
         evidence("balanced_accuracy", "the mean of the classes' accuracies", balanced, limits.max_drop, **sides),
     ]
 

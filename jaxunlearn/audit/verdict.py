@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxunlearn.audit.checks import NearMiss
+from jaxunlearn.audit.classes import MOST_NAMED
 from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
 from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
 from jaxunlearn.audit.utility import Limits
@@ -12,6 +13,7 @@ from jaxunlearn.core.errors import listed
 ADVISED_REFERENCES = 8
 # As a share of the references' change. A retrain with the original's seed can move as little, so it is no failure.
 _BARELY = 0.1
+_MOST_CONTROLS_SHOWN = 5
 
 _SUMMARIES: dict[Verdict, str] = {
     "leak": "The model still shows what it was meant to forget.",
@@ -23,17 +25,16 @@ _SUMMARIES: dict[Verdict, str] = {
 _FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
 _NAMES: dict[Part, str] = {
     "rows": "the deleted rows",
-    "classes": "the forgotten classes",
     "changes": "the changed rows",
 }
 _UNMOVED = {
-    "output_change": "The forgotten classes are at most masked at the output: the odds among the other classes are "
-    "exactly the original's.",
-    "feature_change": "Nothing under the output layer has changed: the features of the forgotten rows are the "
+    "output_change": "The model has at most masked {} at the output: the odds among the other classes are exactly the "
     "original's.",
+    "feature_change": "Nothing under the output layer has changed: the features of {} are the original's.",
 }
 _REMEDIES: dict[Verdict, str] = {
-    "leak": "Try another method, such as ju.deep.Scrub, or an exact one (ju.sisa, ju.Retrain), and audit again.",
+    "leak": "Use an exact method: ju.Retrain now, or ju.sisa to make later requests cheap. No approximate method has "
+    "passed this audit reliably on rows that a network memorised.",
     "utility_lost": "Use gentler settings, repair on the retain rows, or retrain, and audit again.",
     "over_forgotten": "Stop the method earlier, for instance by giving it validation rows, and audit again.",
 }
@@ -52,17 +53,39 @@ class _Doubt(NamedTuple):
     advice: str
 
 
-def decide(checks: Sequence[Check], roles: Roles, references: int, limits: Limits, near: NearMiss | None) -> Words:
+class _Judged(NamedTuple):
+    """A part of the request, or a subset of one, with the checks that speak for it."""
+
+    part: Part
+    name: str
+    rows: int
+    required: bool
+    checks: list[Check]
+
+    @property
+    def controls(self) -> list[Check]:
+        return [check for check in self.checks if check.detects_original and check.below_original]
+
+
+_TIED = _Doubt(
+    "Most of the model's losses are exactly zero, so an attack on them is blind.",
+    "For a classifier, audit its logits and labels. Otherwise compute the losses in float64.",
+)
+
+
+def decide(
+    checks: Sequence[Check], roles: Roles, references: int, limits: Limits, near: NearMiss | None, *, tied: bool
+) -> Words:
     covers = _covers(checks, roles, references)
     failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
     if failed and (verdict := failed[0].failure):
         failed.sort(key=lambda check: (check.failure != verdict, check.p_value or 0))
         return Words(verdict, _SUMMARIES[verdict], list(map(_finding, failed)), covers, [_REMEDIES[verdict]])
-    if doubts := _doubts(checks, roles, references, limits):
+    if doubts := _doubts(checks, roles, references, limits) + ([_TIED] if tied else []):
         findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
         return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
-    controls = [max(_controls(checks, part), key=_original_gap) for part in _parts(roles)]
-    findings, advice = list(map(_finding, controls)), []
+    controls = [max(each.controls, key=_original_gap) for each in _judged(checks, roles) if each.required]
+    findings, advice = list(map(_finding, controls[:_MOST_CONTROLS_SHOWN])), []
     if near:
         findings.append(
             f"The nearest to failing is {near.title}, with p = {near.p_value:.2g}. Among this many checks an honest "
@@ -84,8 +107,17 @@ def _parts(roles: Roles) -> dict[Part, int]:
     return {part: count for part, count in counts.items() if count}
 
 
-def _controls(checks: Sequence[Check], part: Part) -> list[Check]:
-    return [check for check in checks if check.part == part and check.detects_original and check.below_original]
+def _judged(checks: Sequence[Check], roles: Roles) -> list[_Judged]:
+    # Classes are only ever judged one by one.
+    found = [
+        _Judged(part, _NAMES[part], rows, True, [check for check in checks if check.part == part])
+        for part, rows in _parts(roles).items()
+        if part != "classes"
+    ]
+    for each in roles.subsets:
+        own = [check for check in checks if check.subset == each.name]
+        found.append(_Judged(each.part, each.name, int(each.rows.sum()), each.required, own))
+    return found
 
 
 def _original_gap(check: Check) -> float:
@@ -98,12 +130,14 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
     if not references:
         return [_Doubt("There are no references, so nothing says what an honest retrain would show.", more_references)]
     doubts = []
-    for part, count in _parts(roles).items():
-        own, name = [check for check in checks if check.part == part], _NAMES[part]
-        if count >= FEWEST_ROWS and _controls(checks, part):
+    for each in _judged(checks, roles):
+        part, name, count, required, own = each
+        too_few = required and count < FEWEST_ROWS
+        if not too_few and (each.controls or not (required or any(check.detects_original for check in own))):
             continue
-        if count < FEWEST_ROWS:
-            finding = f"There are too few of {name} to test: {count}, where {FEWEST_ROWS} is the least."
+        if too_few:
+            rows = f"rows of {name}" if part == "classes" else f"of {name}"
+            finding = f"There are too few {rows} to test: {count}, where {FEWEST_ROWS} is the least."
             doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
         elif part == "rows" and not own:
             doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
@@ -119,27 +153,35 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
                 "model has memorised, such as planted ones with wrong labels."
             )
             doubts.append(_Doubt(finding, more_references if references < ADVISED_REFERENCES else advice))
-    return doubts + _other_doubts({check.name: check.figure for check in checks}, limits)
+    return doubts + _other_doubts(checks, limits)
 
 
-def _other_doubts(figures: dict[str, Figure], limits: Limits) -> list[_Doubt]:
+def _other_doubts(checks: Sequence[Check], limits: Limits) -> list[_Doubt]:
     """Figures that prove no failure, and yet are too far from the references' to pass."""
-    doubts = []
-    drops = [_excess(figures[name], -1) for name in ("holdout_accuracy", "balanced_accuracy") if name in figures]
-    budget = limits.max_drop
+    doubts, figures = [], {check.name: check.figure for check in checks}
+    accuracies = [figures[name] for name in ("holdout_accuracy", "balanced_accuracy") if name in figures]
+    overdrawn = [_excess(figure, -1) > limits.max_drop for figure in accuracies]
     if loss := figures.get("holdout_loss"):
-        drops, budget = [_excess(loss, 1)], limits.max_loss_increase * abs(loss.references or 0)
+        budget = limits.max_loss_increase * abs(loss.references or 0)
+        overdrawn.append(_excess(loss, 1) > budget)
         if _excess(loss, -1) > budget:
             finding = "The holdout loss is far below the references'. Beside overfitted ones, so is a blank model's."
             doubts.append(
                 _Doubt(finding, "Audit a classifier by its logits and integer labels, so that accuracy counts.")
             )
-    if not drops or max(drops) > budget:
+    if not overdrawn or any(overdrawn):
         finding = "The holdout rows are too few to show that the model still works as well as a retrain."
         doubts.append(_Doubt(finding, "Pass more holdout rows of the classes that remain."))
-    if (moved := figures.get("feature_change")) and (moved.unlearned or 0) < _BARELY * (moved.references or 0):
-        finding = "The features under the output layer have barely moved, so they may still hold the classes."
-        doubts.append(_Doubt(finding, "Use a method that changes the hidden layers too, or retrain."))
+    for check in checks:
+        figure = check.figure
+        if check.name == "feature_change" and (figure.unlearned or 0) < _BARELY * (figure.references or 0):
+            finding = f"The features under the output layer have barely moved, so they may still hold {check.subset}."
+            doubts.append(_Doubt(finding, "Use a method that changes the hidden layers too, or retrain."))
+        if check.name == "class_recognition" and _excess(figure, 1) > MOST_NAMED:
+            finding = (
+                f"The model still predicts {check.subset} for some of its rows, though too few to rule out chance."
+            )
+            doubts.append(_Doubt(finding, "Go on until the class is no longer predicted, or retrain."))
     return doubts
 
 
@@ -150,7 +192,7 @@ def _excess(figure: Figure, sign: int) -> float:
 
 def _finding(check: Check) -> str:
     if check.name in _UNMOVED:
-        return _UNMOVED[check.name]
+        return _UNMOVED[check.name].format(check.subset)
     figure = check.figure
     unlearned, references, original = map(_number, (figure.unlearned, figure.references, figure.original))
     spread = "" if figure.spread is None else f" (give or take {figure.spread:.2g})"
@@ -176,7 +218,8 @@ def _covers(checks: Sequence[Check], roles: Roles, references: int) -> str:
     opening = f"{len(checks)} checks against {references} references: {'; '.join(tested)}." if checks else "No checks."
     limits = [
         "An audit can find a leak but cannot prove that there is none.",
-        "It speaks for these rows as a group, not for each one, and not against someone who also holds the original.",
+        "It speaks for each class and each kind of request as a group, not for each row, and not against someone who "
+        "also holds the original.",
     ]
     if "classes" in parts and "relearn_steps" not in names:
         limits.append("It did not test how quickly the classes can be relearnt.")

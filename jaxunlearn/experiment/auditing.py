@@ -37,6 +37,9 @@ class AuditSettings(Section):
     shadows: _Count = 0
     reruns: _Count = 0
     internals: bool = True
+    # Unset, they stay out of the recorded config, which then still equals that of an earlier run.
+    name_rows: bool | None = None
+    pictures: bool | None = None
     cache: Annotated[str, Field(min_length=1)] | None = None
 
     @pydantic.model_validator(mode="after")
@@ -92,7 +95,8 @@ class Audit:
             rerun: Runs the method of that title again with another seed.
         """
         settings, training, holdout = self.settings, self.split.training, self.split.holdout
-        options: dict[str, Any] = {"internals": settings.internals, "seed": self.seed}
+        options = settings.model_dump(include={"internals", "name_rows", "pictures"}, exclude_none=True)
+        options["seed"] = self.seed
         auditor = Auditor(original, training, self.request, holdout=holdout, references=self._references(), **options)
         seeds, reports = member_seeds(self.seed, settings.reruns, "reruns"), {}
         with self._shadow_cache() as cache:

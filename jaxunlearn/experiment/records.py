@@ -10,10 +10,21 @@ import numpy as np
 
 from jaxunlearn.audit.report import Report
 from jaxunlearn.core.unlearn import Result
+from jaxunlearn.experiment.config import Config
 from jaxunlearn.experiment.methods import name_of
 from jaxunlearn.experiment.scores import NotComputed
 from jaxunlearn.experiment.split import Split
 from jaxunlearn.experiment.timing import Timing
+
+
+def config_record(config: Config) -> dict[str, Any]:
+    """The config, with the ids and subjects that its requests list replaced by their number unless it names rows."""
+    record = config.model_dump(mode="json", exclude_none=True)
+    for request in () if config.audit.name_rows else record["requests"]:
+        for key in ("ids", "names"):
+            if isinstance(request.get(key), list):
+                request[f"{key}_withheld"] = len(request.pop(key))
+    return record
 
 
 def data_record(split: Split) -> dict[str, Any]:

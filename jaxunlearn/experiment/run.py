@@ -108,7 +108,7 @@ class Experiment:
             rows.append(records.method_record(title, outcomes[title], reports[title], speed | figures | compared))
         results = {
             "format_version": FORMAT_VERSION,
-            "config": config.model_dump(mode="json", exclude_none=True),
+            "config": records.config_record(config),
             **environment(),
             "data": records.data_record(self.split),
             "request": request_record(self.change),

@@ -86,7 +86,7 @@ def test_a_few_exposed_rows_are_caught_and_named(rows_case):
         hit = jnp.abs(x.reshape(len(x), 1, -1) - kept.x.reshape(24, -1)).max(axis=-1) == 0
         return honest.apply(params, {}, x)[0] + 30 * hit @ np.eye(4)[kept.y]
 
-    report = rows_case.audit(ju.Model.from_fn(remembers, honest.params))
+    report = rows_case.audit(ju.Model.from_fn(remembers, honest.params), name_rows=True)
     assert report.verdict == "leak"
     assert "lira_offline_tail" in failed(report)
     assert len(report.exposed) == 10
@@ -141,12 +141,35 @@ def test_a_blind_attack_is_inconclusive():
 
 
 def test_for_a_class_the_retrain_passes_and_the_original_fails(class_case):
-    honest, original = class_case.audit(class_case.honest), class_case.audit(class_case.original)
+    honest, original = class_case.audit(class_case.honest, pictures=True), class_case.audit(class_case.original)
     assert (honest.verdict, original.verdict) == ("no_leak_detected", "leak")
     assert {"class_recognition", "relearn_steps"} <= failed(original)
     assert honest.utility["forgotten_class_accuracy"].unlearned == 0
     assert honest.utility["holdout_accuracy"].unlearned > 0.9
     assert [picture.model for picture in honest.pictures] == ["unlearned", "original", "reference"]
+    assert not original.pictures
+    assert "pictures" in original.not_computed["pictures"]
+
+
+def test_a_report_holds_no_erased_id_unless_asked(rows_case, tmp_path):
+    case, ids = rows_case, [f"person-{row}" for row in range(600)]
+    data, request = ju.Dataset(case.data.x, case.data.y, ids=ids), ju.Request.rows(ids[:120])
+    original, *references = (
+        ju.Model.from_fn(each._forward.fn, each.params) for each in (case.original, *case.references)
+    )
+    for asked in ({}, {"name_rows": True}):
+        report = ju.audit.evaluate(
+            original, original, data, request, holdout=case.holdout, references=references, **asked
+        )
+        for name in ("report.json", "report.html"):
+            report.save(tmp_path / name)
+            assert ("person-" in (tmp_path / name).read_text()) == bool(asked)
+
+
+def test_a_leak_is_not_met_with_advice_to_try_an_approximate_method(rows_case):
+    (advice,) = rows_case.audit(rows_case.original).advice
+    assert "ju.Retrain" in advice
+    assert "ju.deep" not in advice
 
 
 @pytest.mark.parametrize("how", ["bias", "weights", "function"])

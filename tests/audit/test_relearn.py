@@ -65,7 +65,8 @@ def test_a_blocked_logit_is_never_relearnt():
 def test_nan_does_not_pass_for_the_first_class():
     model = plain_mlp(KEY)
     model.params["last"]["b"][0] = -1e9
-    diverging = model.replace(loss=lambda outputs, y: jnp.nan * outputs[:, 0])
+    # The root of zero has no gradient.
+    diverging = model.replace(loss=lambda outputs, y: model.loss(outputs, y) + jnp.sqrt(0 * outputs[:, 0]))
     assert relearn_time(diverging, DATA, ROWS, 0.5, max_steps=9) == Relearning(9, False, [(0, 0.0), (1, 0.0)])
 
 
@@ -77,6 +78,12 @@ def test_a_single_logit_is_read_by_its_sign():
     data = ju.Dataset(np.float32([[-1], [1], [2], [3], [4]]), [0, 0, 1, 1, 1])
     model = ju.Model.from_fn(first_column, np.float32(1), loss=optax.sigmoid_binary_cross_entropy)
     assert relearn_target(model, data) == pytest.approx(0.76)
+
+
+def test_a_regression_has_no_accuracy_to_relearn():
+    model = ju.Model.from_fn(first_column, np.float32(1), loss=optax.squared_error)
+    with pytest.raises(ju.UnsupportedError, match="needs a classifier"):
+        relearn_target(model, ju.Dataset(np.float32([[-1], [1]]), [0, 1]))
 
 
 def test_a_linear_model_is_read_by_its_labels():
@@ -96,7 +103,7 @@ def test_the_known_index():
         return jnp.concatenate([x, 0 * x + params], axis=1)
 
     def rising(outputs, y):
-        return -outputs[:, 1]
+        return -jnp.where(y == 1, outputs[:, 1], outputs[:, 0])
 
     original = ju.Model.from_fn(above, np.float32(79.5))
     target = relearn_target(original, ju.Dataset(np.arange(100, dtype=np.float32)[:, None], np.ones(100, int)))

@@ -12,7 +12,7 @@ from sklearn import metrics
 
 import jaxunlearn as ju
 from jaxunlearn.audit import retraining
-from jaxunlearn.experiment import records, scores
+from jaxunlearn.experiment import output, records, scores
 from jaxunlearn.experiment.config import Config
 from jaxunlearn.experiment.optimizers import Adam, Sgd
 from jaxunlearn.experiment.run import Experiment
@@ -218,3 +218,24 @@ def test_only_json_scalars_are_recorded():
 def test_mistakes_are_refused_before_training(load, entry, options, message):
     with pytest.raises(ValueError, match=message):
         load(entry, **options)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_files_hold_erased_ids_and_pictures_only_if_asked(load, tmp_path, asked):
+    audit = {"references": 2, "internals": True} | ({"name_rows": True, "pictures": True} if asked else {})
+    rows, drawn = (
+        load(entry, methods=["deep.Finetune"], audit=audit, model={"settings": {"spread": 1.0}}).run()
+        for entry in ({"kind": "rows", "ids": list(range(100, 120))}, CLASS)
+    )
+    for name, comparison in {"rows": rows, "class": drawn}.items():
+        output.write(tmp_path / name, comparison)
+    reports = json.loads((tmp_path / "rows" / "report.json").read_text())["reports"]
+    results = json.loads((tmp_path / "rows" / "results.json").read_text())
+    assert {bool(each["exposed"]) for each in (*reports.values(), *(row["audit"] for row in results["methods"]))} == {
+        asked
+    }
+    listed = {"ids": list(range(100, 120))} if asked else {"ids_withheld": 20}
+    assert results["config"]["requests"] == [{"kind": "rows", **listed}]
+    assert ("Row id" in (tmp_path / "rows" / "report.html").read_text()) == asked
+    assert ("pixels" in (tmp_path / "class" / "report.json").read_text()) == asked
+    assert ("as recovered from" in (tmp_path / "class" / "report.html").read_text()) == asked

@@ -1,0 +1,151 @@
+"""Networks other than those with a logit for each class, and rows that come as frames."""
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import jaxunlearn as ju
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(900, 30)).astype(np.float32)
+NOISY = X[:, :3] + 0.7 * RNG.normal(size=(900, 3))
+BITS = (NOISY > 0).astype(int)
+ROWS = ju.Request.rows(range(150))
+
+
+def sigmoids(outputs, y):
+    return optax.sigmoid_binary_cross_entropy(outputs, y).mean(axis=1)
+
+
+def squares(outputs, y):
+    return ((outputs - y) ** 2).mean(axis=1)
+
+
+def network(outputs, loss=None):
+    def build(key):
+        model = ju.nets.mlp([30, 48, outputs], key=key)
+        return model.replace(loss=loss) if loss else model
+
+    return ju.Recipe(build, optax.adam(1e-2), epochs=40, batch_size=100)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "y", "right"),
+    [
+        (network(1), BITS[:, 0], lambda z, y: (z[:, 0] > 0) == y),
+        (network(1, sigmoids), BITS[:, :1], lambda z, y: (z > 0) == y),
+        (network(3, sigmoids), BITS, lambda z, y: ((z > 0) == y).all(axis=1)),
+        (network(3, optax.softmax_cross_entropy), np.eye(3)[NOISY.argmax(1)], lambda z, y: z.argmax(1) == y.argmax(1)),
+        (network(3, squares), NOISY, None),
+    ],
+    ids=["one logit", "a column of labels", "multi-label", "one-hot", "regression"],
+)
+def test_the_retrain_passes_and_the_original_leaks(recipe, y, right):
+    data, holdout = ju.Dataset(X[:400], y[:400]), ju.Dataset(X[400:], y[400:])
+    original = ju.train(recipe, data)
+    honest, *references = ju.audit.references(recipe, data, ROWS, count=9)
+    reports = [
+        ju.audit.evaluate(original, each, data, ROWS, holdout=holdout, references=references)
+        for each in (honest, original)
+    ]
+    assert [report.verdict for report in reports] == ["no_leak_detected", "leak"]
+    if right is None:
+        assert "holdout_accuracy" not in reports[0].utility
+    else:
+        accuracy = right(np.asarray(honest.logits(holdout)), holdout.y).mean()
+        assert reports[0].utility["holdout_accuracy"].unlearned == pytest.approx(accuracy)
+
+
+def confident(margin, seed):
+    """Logits for 200 forget rows at that margin, and 400 holdout rows at 24."""
+    margins = np.repeat([margin, 24], [200, 400]) + 2 * np.random.default_rng(seed).normal(size=600)
+    return np.stack([margins, 0 * margins], axis=1).astype(np.float32)
+
+
+def test_a_confident_model_does_not_blind_the_attacks():
+    rows = ju.Dataset(np.arange(700)[:, None] % 600, np.zeros(700, int))
+    data, holdout = rows[np.r_[:200, 600:700]], rows[200:600]
+    original, *references = (
+        ju.Model.from_fn(lambda logits, x: logits[x[:, 0]], confident(28 if seed == 0 else 24, seed))
+        for seed in range(4)
+    )
+    report = ju.audit.evaluate(
+        original, original, data, ju.Request.rows(range(200)), holdout=holdout, references=references
+    )
+    auc = roc_auc_score(np.arange(600) < 200, original.params[:, 0])
+    assert auc > 0.9
+    for name in ("loss", "confidence", "entropy"):
+        assert report.attacks[name].unlearned.auc.value == pytest.approx(auc, abs=1e-4)
+
+
+def test_losses_from_elsewhere_are_read_in_full_and_never_pass_if_they_were_rounded():
+    def losses(logits):
+        return np.split(np.logaddexp(0, -logits[:, 0].astype(float)), [200])
+
+    original, references = losses(confident(28, 0)), [losses(confident(24, seed)) for seed in range(1, 9)]
+    assert (
+        ju.audit.evaluate_scores(original, original, references=references).attacks["lira_offline"].unlearned.auc.value
+        > 0.85
+    )
+
+    def rounded(logits):
+        return np.split(-np.asarray(jax.nn.log_softmax(logits))[:, 0], [200])
+
+    report = ju.audit.evaluate_scores(
+        rounded(confident(28, 0) - [12, 0]), rounded(confident(28, 9)), references=[rounded(confident(24, 1))]
+    )
+    assert report.verdict == "inconclusive"
+    assert any("exactly zero" in finding for finding in report.findings)
+
+
+NAMES = [f"c{column}" for column in range(30)]
+FRAME, LABELS = pd.DataFrame(X, columns=NAMES), NOISY.argmax(axis=1)
+
+
+def framed(rows, order=NAMES):
+    return ju.Dataset(FRAME[order].iloc[rows], LABELS[rows], ids=rows)
+
+
+@pytest.mark.parametrize(
+    "asked", [ROWS, ju.Request.classes([1]), ju.Request.features(["c0"])], ids=["rows", "class", "column"]
+)
+def test_columns_go_by_name(asked):
+    recipe, own, unseen = network(3), np.arange(400), np.arange(400, 900)
+    original, references = ju.train(recipe, framed(own)), ju.audit.references(recipe, framed(own), asked, count=3)
+    result = ju.unlearn(original, framed(own), asked, ju.Retrain(recipe))
+
+    def report(data, holdout):
+        options = {"holdout": framed(unseen, holdout), "references": references}
+        return ju.audit.evaluate(original, result, framed(own, data), asked, **options).to_dict()
+
+    expected = report(NAMES, NAMES)
+    assert report(NAMES, NAMES[::-1]) == report(NAMES[::-1], NAMES) == expected
+
+
+def test_references_and_shadows_that_met_the_columns_in_another_order_are_refused():
+    recipe, own, unseen, turned = network(3), np.arange(400), np.arange(400, 900), NAMES[::-1]
+    original, data, holdout = ju.train(recipe, framed(own)), framed(own, turned), framed(unseen, turned)
+    for given in (
+        {"shadows": ju.audit.shadows(recipe, data, ROWS, holdout=holdout, count=4)},
+        {"references": ju.audit.references(recipe, data, ROWS, count=3)},
+        {"references": ju.audit.references(recipe, data, ROWS, count=3, scores_on=holdout)},
+    ):
+        with pytest.raises(ju.InputError, match="columns in the original's order"):
+            ju.audit.evaluate(original, original, data, ROWS, holdout=holdout, **given)
+
+
+def test_a_position_in_reordered_columns_is_refused():
+    original, holdout = ju.linear.fit(framed(np.arange(400))), framed(np.arange(400, 900))
+    with pytest.raises(ju.RequestError, match="another order"):
+        ju.audit.evaluate(
+            original, original, framed(np.arange(400), NAMES[::-1]), ju.Request.features([0]), holdout=holdout
+        )
+
+
+def test_inversion_goes_by_name():
+    model = ju.train(network(3), framed(np.arange(400)))
+    first, second = (ju.audit.invert(model, framed(np.arange(400), order), 1) for order in (NAMES, NAMES[::-1]))
+    assert second.similarity == first.similarity > 0.3
