@@ -19,7 +19,7 @@ from benchmarks.record import arguments, record
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.cli.cache import use_compilation_cache
 
-ROWS, HOLDOUT, FORGET, REFERENCES = 1500, 2000, 150, 8
+ROWS, HOLDOUT, FORGET, FEW, REFERENCES = 1500, 2000, 150, 15, 8
 VERDICTS = ("leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected")
 OPTIMIZER = optax.adam(3e-3)
 OVERFITTED = ju.Recipe(lambda key: ju.nets.mlp([196, 64, 10], key=key), OPTIMIZER, epochs=60, batch_size=125)
@@ -53,6 +53,30 @@ def wrong_labels(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tupl
     rows, flipped = rng.choice(len(y), FORGET, replace=False), y.copy()
     flipped[rows] = 9 - y[rows]
     return flipped, ju.Request.corrections(rows, y=y[rows])
+
+
+def unequal_classes(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
+    """All but a few rows of one class are labelled as the other, and both are forgotten."""
+    large, small = rng.choice(10, 2, replace=False)
+    merged = y.copy()
+    merged[np.flatnonzero(y == small)[FEW:]] = large
+    return merged, ju.Request.classes([large, small])
+
+
+def rows_and_a_subject(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
+    """Random rows, and the first subject, whose few rows have wrong labels."""
+    flipped, rows = y.copy(), FEW + rng.choice(len(y) - FEW, FORGET, replace=False)
+    flipped[:FEW] = 9 - y[:FEW]
+    return flipped, ju.Request.combine([ju.Request.rows(rows), ju.Request.subjects([0])])
+
+
+def small_part_kept(trial: Trial) -> ju.Model:
+    """A retrain that serves only the larger part of the request."""
+    change = trial.request.resolve(trial.data)
+    kept = trial.data.subjects == 0
+    if change.classes:
+        kept = min((trial.data.y == label for label in change.classes), key=np.sum)
+    return ju.train(trial.recipe, trial.data[kept | np.isin(trial.data.ids, change.after.ids)], seed=trial.seed)
 
 
 def retrained(trial: Trial) -> ju.Result:
@@ -92,12 +116,15 @@ def masked(trial: Trial) -> ju.Model:
 
 
 BOTH: dict[str, Callable[[Trial], Any]] = {"honest retrain": retrained, "original": lambda trial: trial.original}
+PARTLY: dict[str, Callable[[Trial], Any]] = {"honest retrain": retrained, "small part kept": small_part_kept}
 SCENARIOS = {
     "random rows": (OVERFITTED, random_rows, BOTH | {"wrecked": wrecked, "over-ascended": over_ascended}),
     "similar rows": (OVERFITTED, one_person, BOTH),
     "a class": (OVERFITTED, one_class, BOTH | {"masked": masked}),
     "corrected labels": (OVERFITTED, wrong_labels, BOTH),
     "random rows, barely trained": (BARELY_TRAINED, random_rows, BOTH),
+    "a large class and a small one": (OVERFITTED, unequal_classes, PARTLY),
+    "random rows and a subject": (OVERFITTED, rows_and_a_subject, PARTLY),
 }
 
 
@@ -112,7 +139,8 @@ def audited(x: np.ndarray, y: np.ndarray, scenario: str, seed: int) -> dict[str,
     rng = np.random.default_rng([seed, *scenario.encode()])
     own, unseen = np.split(rng.choice(len(y), ROWS + HOLDOUT, replace=False), [ROWS])
     labels, request = ask(x[own], y[own], rng)
-    data, holdout = ju.Dataset(x[own], labels), ju.Dataset(x[unseen], y[unseen], ids=ROWS + np.arange(HOLDOUT))
+    data = ju.Dataset(x[own], labels, subjects=np.arange(ROWS) // FEW)
+    holdout = ju.Dataset(x[unseen], y[unseen], ids=ROWS + np.arange(HOLDOUT))
     trial = Trial(data, holdout, request, ju.train(recipe, data, seed=seed), recipe, rng, seed)
     references = ju.audit.references(recipe, data, request, count=REFERENCES, seed=seed)
     auditor = Auditor(trial.original, data, request, holdout=holdout, references=references, seed=seed)
