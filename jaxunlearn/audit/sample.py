@@ -17,6 +17,8 @@ from jaxunlearn.core.request import Change, Request, require_request
 FEWEST_ROWS = 10
 _MOST_RETAINED = 2_000
 _MOST_CHANGED = 5_000
+# A label with under this share of the commonest one's deleted rows would not show among them.
+_OUTNUMBERED = 0.2
 
 _T = TypeVar("_T")
 
@@ -141,17 +143,19 @@ class Roles:
         return [each for each in found if each.rows.any()]
 
     def _split(self, part: Part, pool: np.ndarray) -> Iterator[Subset]:
+        own = [kind for kind in self.kinds if kind.part == part]
+        required = {kind.name: np.any(kind.calls, axis=0) for kind in own}
+        # Requests of one kind are combined to have enough rows, so none of these needs a control of its own.
+        others = {f"set {at} of {kind.name}": rows for kind in own for at, rows in enumerate(kind.calls, 1)}
+        if part == "rows" and self.labels is not None:
+            labels, counts = np.unique(self.labels.forget[pool], return_counts=True)
+            for label in labels[(counts >= FEWEST_ROWS) & (counts < _OUTNUMBERED * counts.max(initial=0))].tolist():
+                others[f"the deleted rows of {class_name(label)}"] = self.labels.forget == label
         seen = {pool.tobytes()}
-        for kind in (each for each in self.kinds if each.part == part):
-            candidates = [Subset(part, kind.name, pool & np.any(kind.calls, axis=0), required=True)]
-            # Requests of one kind are combined to have enough rows, so none needs a control of its own.
-            for number, rows in enumerate(kind.calls, 1):
-                if (pool & rows).sum() >= FEWEST_ROWS:
-                    candidates.append(Subset(part, f"set {number} of {kind.name}", pool & rows, required=False))
-            for each in candidates:
-                if each.rows.tobytes() not in seen:
-                    seen.add(each.rows.tobytes())
-                    yield each
+        for name, named in (required | others).items():
+            if (rows := pool & named).tobytes() not in seen and (name in required or rows.sum() >= FEWEST_ROWS):
+                seen.add(rows.tobytes())
+                yield Subset(part, name, rows, name in required)
 
     @cached_property
     def in_class(self) -> np.ndarray:

@@ -14,6 +14,7 @@ ADVISED_REFERENCES = 8
 # As a share of the references' change. A retrain with the original's seed can move as little, so it is no failure.
 _BARELY = 0.1
 _MOST_CONTROLS_SHOWN = 5
+_SUSPECT = 0.01
 
 _SUMMARIES: dict[Verdict, str] = {
     "leak": "The model still shows what it was meant to forget.",
@@ -65,6 +66,22 @@ class _Judged(NamedTuple):
     @property
     def controls(self) -> list[Check]:
         return [check for check in self.checks if check.detects_original and check.below_original]
+
+    @property
+    def is_settled(self) -> bool:
+        """Rows that need no control must still not look as they did in the original, if that looks like a leak."""
+        if self.required:
+            return self.rows >= FEWEST_ROWS and bool(self.controls)
+        return bool(self.controls) or not self.suspects
+
+    @property
+    def suspects(self) -> list[Check]:
+        return [
+            check
+            for check in self.checks
+            if check.detects_original
+            or (not check.below_original and (check.p_value or 1) < _SUSPECT and _excess(check.figure, 1) > 0)
+        ]
 
 
 _TIED = _Doubt(
@@ -132,10 +149,9 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
     doubts = []
     for each in _judged(checks, roles):
         part, name, count, required, own = each
-        too_few = required and count < FEWEST_ROWS
-        if not too_few and (each.controls or not (required or any(check.detects_original for check in own))):
+        if each.is_settled:
             continue
-        if too_few:
+        if required and count < FEWEST_ROWS:
             rows = f"rows of {name}" if part == "classes" else f"of {name}"
             finding = f"There are too few {rows} to test: {count}, where {FEWEST_ROWS} is the least."
             doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
@@ -143,7 +159,7 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
             doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
         elif not own:
             doubts.append(_Doubt(f"It takes two references to judge {name}.", more_references))
-        elif any(check.detects_original for check in own):
+        elif each.suspects:
             finding = f"On {name}, the model is not clearly different from a retrain, nor from the original."
             doubts.append(_Doubt(finding, "Audit with more forget rows, holdout rows or references."))
         else:

@@ -97,6 +97,14 @@ def test_each_part_of_a_deletion_is_attacked_on_its_own(small, name):
     assert all(subset.startswith(name) for _, subset in failed(report))
 
 
+def test_the_deleted_rows_of_an_outnumbered_label_are_attacked_on_their_own():
+    world = with_a_small_class(100)
+    request, original = ju.Request.rows(range(100, 3020)), world.model(memorised=range(3400))
+    assert world.audit(request, original, world.model()).verdict == "no_leak_detected"
+    report = world.audit(request, original, world.model(memorised=range(3000, 3020)))
+    assert (report.verdict, {subset for _, subset in failed(report)}) == ("leak", {"the deleted rows of class 4"})
+
+
 def test_a_part_that_is_too_small_to_test_is_not_passed_with_the_rest():
     world = World(np.arange(303) % CLASSES)
     request = ju.Request.combine([ju.Request.rows(range(200)), ju.Request.subjects([15])])
