@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
-import tempfile
+import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxunlearn.audit.presentation.files import earlier_contents, is_report
 from jaxunlearn.audit.report import save_comparison
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.staging import staged
 from jaxunlearn.experiment.methods import NO_UPDATE
 from jaxunlearn.experiment.plot import loss_change_figure
 from jaxunlearn.experiment.run import Comparison
@@ -17,6 +19,7 @@ from jaxunlearn.experiment.summary import introduction
 
 # In the order of publication: results.json is there only when the run is complete.
 REPORTS, PLOT, PAGE, RESULTS = FILES = ("report.json", "loss_change.png", "report.html", "results.json")
+_DRAFT = re.compile(r"\.report-[0-9a-f]{16}")
 
 
 def clear(folder: Path) -> None:
@@ -25,6 +28,8 @@ def clear(folder: Path) -> None:
         _require_replaceable(folder)
         for name in reversed(FILES):
             (folder / name).unlink(missing_ok=True)
+        for each in filter(_is_old_staging, folder.glob(".staging-*")):
+            shutil.rmtree(each)
 
 
 def write(folder: Path, comparison: Comparison) -> None:
@@ -55,11 +60,18 @@ def _require_replaceable(folder: Path) -> None:
         )
 
 
+def _is_old_staging(path: Path) -> bool:
+    """What a killed run of release 0.1.0 left."""
+    if path.is_symlink() or not path.is_dir():
+        return False
+    return all(each.is_file() and (each.name in FILES or _DRAFT.fullmatch(each.name)) for each in path.iterdir())
+
+
 @contextlib.contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".staging-") as staging:
-            yield Path(staging)
+        with staged(folder) as staging:
+            yield staging
     except OSError as error:
         raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out.") from error
