@@ -28,9 +28,7 @@ def forget_some_digits(mesh: jax.sharding.Mesh | None, checkpoints: str | None) 
     x, y = load_digits(return_X_y=True)
     data = ju.Dataset(x.astype(np.float32) / 16, y)
     ensemble = ju.sisa.fit(RECIPE, data, shards=5, slices=2, mesh=mesh, checkpoints=checkpoints)
-    result = ju.unlearn(ensemble, data, ju.Request.rows([3, 14, 15]))
-    ju.sisa.commit(result.model)
-    return result
+    return ju.unlearn(ensemble, data, ju.Request.rows([3, 14, 15]))
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ from typing import Literal
 from jaxunlearn.core.errors import InputError, require_choice, require_number
 
 _STRONGEST_FIRST = ("exact", "certified", "empirical")
+# No two vectors are further apart than this, relative to the longer. So this tolerance promises no distance.
+_ANY_DISTANCE = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +19,12 @@ class Guarantee:
     Attributes:
         kind: "exact": the weights are the retrained ones. "certified": they are (ε, δ)-indistinguishable from
             retrained ones. "empirical": nothing is proved, so audit the result.
-        tolerance: For "exact", the relative distance allowed between the weights; 0 is bitwise.
+        tolerance: For "exact", the relative distance allowed between the weights; 0 is bitwise. It is 2, which
+            bounds nothing, if parts were trained with different versions or devices: no one retrain repeats them.
         epsilon, delta: For "certified", the level of the certificate.
         budget_left: For "certified", the gradient residual that later requests may still add.
+        rests_on: "trainer" if it holds only provided that your own training function, or the weights that your recipe
+            starts from, brought in nothing of the forgotten rows. Otherwise None.
     """
 
     kind: Literal["exact", "certified", "empirical"]
@@ -28,9 +33,11 @@ class Guarantee:
     epsilon: float | None = None
     delta: float | None = None
     budget_left: float | None = None
+    rests_on: Literal["trainer"] | None = None
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, _STRONGEST_FIRST)
+        require_choice("rests_on", self.rests_on, (None, "trainer"))
         needed = {"exact": ("tolerance",), "certified": ("epsilon", "delta", "budget_left")}.get(self.kind, ())
         for name in ("tolerance", "epsilon", "delta", "budget_left"):
             if name in needed:
@@ -40,14 +47,18 @@ class Guarantee:
                 raise InputError(f"A guarantee of kind {self.kind!r} has no {name}.")
 
     def __str__(self) -> str:
-        if self.kind == "exact":
-            return f"exact (to {self.tolerance:g})" if self.tolerance else "exact (bitwise)"
+        terms = []
         if self.kind == "certified":
-            return f"certified (epsilon {self.epsilon:g}, delta {self.delta:g}, budget left {self.budget_left:.3g})"
-        return self.kind
+            terms = [f"epsilon {self.epsilon:g}, delta {self.delta:g}, budget left {self.budget_left:.3g}"]
+        elif self.tolerance:
+            terms = ["a retrain may round differently" if self.tolerance >= _ANY_DISTANCE else f"to {self.tolerance:g}"]
+        if self.rests_on:
+            terms.append("if your trainer function starts afresh and uses only the remaining rows")
+        return self.kind if self.kind == "empirical" else f"{self.kind} ({', '.join(terms) or 'bitwise'})"
 
 
 BITWISE = Guarantee("exact", tolerance=0.0)
+OTHER_ROUNDING = Guarantee("exact", tolerance=_ANY_DISTANCE)
 EMPIRICAL = Guarantee("empirical")
 
 
@@ -55,7 +66,9 @@ def weakest(earlier: Guarantee | None, latest: Guarantee) -> Guarantee:
     """The guarantee that covers both requests. A certificate's budget is a running one, so the latest stands."""
     if earlier is None:
         return latest
-    if earlier.kind == latest.kind == "certified":
-        levels = {name: max(getattr(earlier, name), getattr(latest, name)) for name in ("epsilon", "delta")}
-        return dataclasses.replace(latest, **levels)
-    return max(latest, earlier, key=lambda each: (_STRONGEST_FIRST.index(each.kind), each.tolerance or 0.0))
+    weaker = max(latest, earlier, key=lambda each: (_STRONGEST_FIRST.index(each.kind), each.tolerance or 0.0))
+    if weaker.kind == "empirical":
+        return weaker
+    both = ("epsilon", "delta") if earlier.kind == latest.kind == "certified" else ()
+    levels = {name: max(getattr(earlier, name), getattr(latest, name)) for name in both}
+    return dataclasses.replace(weaker, rests_on=earlier.rests_on or latest.rests_on, **levels)

@@ -1,7 +1,7 @@
 """The protocol that every unlearning method follows, ours and a user's alike."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import jax
@@ -49,6 +49,8 @@ class Outcome:
         status: "ok" only if the target and the utility budget were measured and met, or hold by construction.
         diagnostics: Whatever else the method has to tell, which the `Result` carries.
         retrained: The model was trained from scratch, so earlier guarantees and failures no longer limit it.
+        commit: Makes the request final on disk. `unlearn` calls it last, with the result's model, unless the request
+            has failed.
     """
 
     model: "Model"
@@ -57,6 +59,7 @@ class Outcome:
     status: Status = "unchecked"
     diagnostics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     retrained: bool = False
+    commit: Callable[[Any], None] | None = None
 
     def __post_init__(self) -> None:
         require_choice("status", self.status, get_args(Status))
@@ -77,6 +80,23 @@ class Method(Protocol):
 
     def apply(self, model: Any, change: Change, context: Context) -> Outcome:
         """Unlearn, leaving the arguments unchanged."""
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """A model of several networks that keeps itself in a folder, which its requests change: a SISA ensemble."""
+
+    def _networks(self) -> list["Model"]:
+        """Those that were trained."""
+
+    def _own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
+        """The rows of `data` that it holds now, if it was loaded and its training set once had that size."""
+
+    def _require_replaceable(self, *, by_recipe: bool) -> None:
+        """Raise if a retrain could not take its place in its folder."""
+
+    def _handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
+        """A retrain's outcome, made to take its place in its folder."""
 
 
 def require_method(method: Any) -> None:

@@ -4,15 +4,20 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, TypeAlias
 
+import jax
+
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, UnsupportedError
-from jaxunlearn.core.guarantee import BITWISE
-from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
+from jaxunlearn.core.guarantee import BITWISE, weakest
+from jaxunlearn.core.method import Context, Outcome, Stored
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
+from jaxunlearn.core.scratch import Watch, related
 
 
 class _Recipe(Protocol):
+    def _built(self, key: jax.Array) -> Model: ...
+
     def _train(self, data: Dataset, **options: Any) -> Model: ...
 
 
@@ -23,11 +28,18 @@ Trainer: TypeAlias = _Recipe | Callable[[Dataset, int], Model]
 class Retrain:
     """Train from scratch on the data after the request.
 
+    A trainer is refused if it is seen to start from the old weights, to return them, or to train on the old rows.
+
     Attributes:
-        trainer: A `Recipe`, or a function `(data, seed) -> Model`. The guarantee holds only if it uses no other rows.
+        trainer: A `Recipe`, or a function `(data, seed) -> Model`. Not all that a function does can be seen, nor where
+            a recipe got weights that it does not draw from its key. For those, the guarantee `rests_on` the trainer.
+        commit: The new SISA ensemble replaces the old one in its folder. False is a trial, as in `ju.sisa.Replay`.
     """
 
     trainer: Trainer
+    _: dataclasses.KW_ONLY
+    commit: bool = True
+
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
 
     def __post_init__(self) -> None:
@@ -35,18 +47,32 @@ class Retrain:
             raise InputError(
                 f"trainer must be a Recipe or a function (data, seed) -> Model, not {type(self.trainer).__name__}."
             )
+        require_choice("commit", self.commit, (True, False))
 
     def check(self, model: Model, change: Change) -> None:
         if not (model._may_pool or callable(self.trainer)):
             raise UnsupportedError(f"A recipe would pool the clients' rows. Use {model._alternatives(change)}.")
+        if self.commit and isinstance(model, Stored):
+            model._require_replaceable(by_recipe=not callable(self.trainer))
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
-        if callable(self.trainer):
-            retrained = self.trainer(change.after, context.seed)
-        else:
-            retrained = self.trainer._train(
-                change.after, seed=context.seed, mesh=context.mesh, progress=context.progress
-            )
+        watch = Watch(model, change)
+        with watch.active():
+            if callable(self.trainer):
+                retrained = self.trainer(change.after, context.seed)
+            else:
+                retrained = self.trainer._train(
+                    change.after, seed=context.seed, mesh=context.mesh, progress=context.progress
+                )
         if not isinstance(retrained, Model):
             raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
-        return Outcome(retrained, guarantee=BITWISE, status="ok", retrained=True)
+        watch.require_retrained(retrained)
+        # Training builds from a key that is split from this one, so the two differ.
+        trusted = (
+            callable(self.trainer) or watch.start is None or related(watch.start, self.trainer._built(context.key))
+        )
+        guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
+        if retrained._history is not model._history:
+            guarantee = weakest(retrained.guarantee, guarantee)
+        outcome = Outcome(retrained, guarantee=guarantee, status="ok", retrained=True)
+        return model._handed_over(outcome, change, commit=self.commit) if isinstance(model, Stored) else outcome

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
 from jaxunlearn.core.errors import (
@@ -18,7 +19,7 @@ from jaxunlearn.core.errors import (
     require_count,
 )
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.method import FAILURES, Context, Method, Outcome, Status, require_method
+from jaxunlearn.core.method import FAILURES, Context, Method, Outcome, Status, Stored, require_method
 from jaxunlearn.core.model import History, Model
 from jaxunlearn.core.request import Change, Request, require_request
 from jaxunlearn.core.schema import Schema
@@ -76,6 +77,8 @@ def unlearn(
 ) -> Result:
     """Make `model` forget what `request` names. The arguments stay valid and unchanged.
 
+    A SISA ensemble's folder is the one exception: the result replaces the ensemble there. See `ju.sisa.Replay`.
+
     Args:
         model: A model trained on `data`, or the `model` of an earlier result.
         data: Its training rows, or the `data` of that result. Some methods accept a partial Dataset.
@@ -96,7 +99,7 @@ def unlearn(
             f"model must be a Model, not {type(model).__name__}. See ju.Model.from_nnx and ju.linear.from_sklearn."
         )
     require_count("seed", seed, least=0)
-    change = resolve_for(model, data, request)
+    change, erased = _caught_up(model, data, request) or (resolve_for(model, data, request), [])
     if not data.partial and not _has_weight(change.after):
         raise RequestError("The request leaves nothing to train on. Discard the model instead.")
     if validation is not None:
@@ -113,7 +116,12 @@ def unlearn(
     failure = earlier or (outcome.status if outcome.status in FAILURES else None)
     unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee, failure))._stamped()
     jax.block_until_ready((unlearned.params, unlearned.state))
-    duplicates = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
+    found: dict[str, Any] = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
+    if erased:
+        note = f"The data is from before earlier requests, so result.data also leaves out the ids {listed(erased)}."
+        found |= {"erased_earlier": erased, "note": note}
+    if outcome.commit is not None and not failure:
+        outcome.commit(unlearned)
     result = Result(
         model=unlearned,
         data=change.after,
@@ -121,7 +129,7 @@ def unlearn(
         status=failure or outcome.status,
         seconds=time.perf_counter() - start,
         method=method,
-        diagnostics={**outcome.diagnostics, **duplicates} | ({"note": _FAILED_EARLIER} if earlier else {}),
+        diagnostics={**outcome.diagnostics, **found} | ({"note": _FAILED_EARLIER} if earlier else {}),
     )
     if throw and failure:
         raise ForgettingError(_FAILED_EARLIER if earlier else _explained(result, outcome, model, change), result)
@@ -142,13 +150,44 @@ def _explained(result: Result, outcome: Outcome, model: Model, change: Change) -
 
 def resolve_for(model: Model, data: Dataset, request: Request) -> Change:
     require_request(request)
-    rows = training_rows(model, data)
+    return _resolved(training_rows(model, data), data, request)
+
+
+def _resolved(rows: Dataset, data: Dataset, request: Request) -> Change:
     if rows._table.names != data._table.names and request._counts_columns:
         raise RequestError(
             "The data's columns are in another order than the model's, so a column's position could mean either. "
             "Name the columns, and pass corrected values as a DataFrame."
         )
     return request.resolve(rows)
+
+
+def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, list[Any]] | None:
+    """The change, and the ids that were erased already, if `data` is from before requests that `model` committed.
+
+    A process that is killed after a commit, before it saves `result.data`, is left with such a pair.
+    """
+    if not (isinstance(model, Stored) and isinstance(data, Dataset) and isinstance(request, Request)) or data.partial:
+        return None
+    rows, expected = model._aligned(data)._revoking(model.revoked), model._history.trained_on
+    if rows._fingerprint == expected or (before := model._own_rows(rows, len(rows))) is None:
+        return None
+    _require_same_pixels(model, rows, "data")
+    change, served = _resolved(rows, data, request), before._fingerprint != expected
+    # Corrected values cannot be had from the model, so the request has to be the one that brought them.
+    if served and ((before := model._own_rows(change.after, len(rows))) is None or before._fingerprint != expected):
+        raise InputError(
+            "The model was not trained on this data. After a request, go on with result.model and result.data. If a "
+            "correction was committed and its result.data was lost, send that correction again first."
+        )
+
+    def own(part: Dataset) -> Dataset:
+        return part[np.isin(part.ids, before.ids)]
+
+    parts = {name: own(getattr(change, name)) for name in ("forget", "replacement", "retain", "after")}
+    copies = change.copies[np.isin(change.copies, before.ids)]
+    erased = np.setdiff1d(change.after.ids, before.ids).tolist()
+    return dataclasses.replace(change, before=before, copies=copies, **parts), erased
 
 
 def training_rows(model: Model, data: Dataset) -> Dataset:

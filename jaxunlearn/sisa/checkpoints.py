@@ -1,13 +1,12 @@
 """The weights of a shard after each stage, by name: in memory, or in a folder."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
-
-import jax
 
 from jaxunlearn.core import atomic, storage
 from jaxunlearn.core.errors import StorageError
@@ -28,28 +27,43 @@ class Checkpoints(Protocol):
 
     def write(self, name: str, member: Model) -> None: ...
 
-    def branch(self, names: Iterable[str]) -> "Checkpoints":
-        """Those of a later ensemble, which has these names. What is written there does not disturb this one."""
+    def branch(self, names: Iterable[str], *, trial: bool) -> "Checkpoints":
+        """Those of a later ensemble, which has these names. What is written there does not disturb this one.
+
+        Args:
+            trial: Nothing may be written to disk.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
 class InMemory:
+    """
+    Attributes:
+        beneath: For a trial, where the checkpoints are that it did not change.
+    """
+
     members: dict[str, Model] = dataclasses.field(default_factory=dict)
-    folder: None = None
+    beneath: "InFolder | None" = None
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.beneath is None else self.beneath.folder
 
     def holds(self, name: str) -> bool:
-        return name in self.members
+        return name in self.members or (self.beneath is not None and self.beneath.holds(name))
 
     def read(self, name: str, like: Model) -> Model:
-        if name not in self.members:
+        if name in self.members:
+            return self.members[name]
+        if self.beneath is None:
             raise StorageError(f"The checkpoint {name} is not in memory.")
-        return self.members[name]
+        return self.beneath.read(name, like)
 
     def write(self, name: str, member: Model) -> None:
         self.members[name] = member
 
-    def branch(self, names: Iterable[str]) -> "InMemory":
-        return InMemory({name: self.members[name] for name in names if name in self.members})
+    def branch(self, names: Iterable[str], *, trial: bool) -> "InMemory":
+        return InMemory({name: self.members[name] for name in names if name in self.members}, self.beneath)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +82,32 @@ class InFolder:
         return storage.load(self.path(name), like=like)
 
     def write(self, name: str, member: Model) -> None:
-        if jax.process_index() == 0:
+        with atomic.locked(self.folder):
             # Whatever is there was found wanting, and may be too damaged to be recognised as ours.
             shutil.rmtree(self.path(name), ignore_errors=True)
             storage.save(member, self.path(name))
 
-    def branch(self, names: Iterable[str]) -> "InFolder":
-        return self
+    def branch(self, names: Iterable[str], *, trial: bool) -> Checkpoints:
+        return InMemory(beneath=self) if trial else self
+
+    @contextlib.contextmanager
+    def undone_on_failure(self, names: Iterable[str]) -> Iterator[None]:
+        """If the block fails, erase those of these that the folder's ensemble does not use."""
+        try:
+            yield
+        except BaseException:
+            if used := atomic.glance(self.folder).get("parts"):
+                for name in set(names).difference(used):
+                    shutil.rmtree(self.path(name), ignore_errors=True)
+            raise
+
+
+def sound(checkpoints: Checkpoints, name: str, like: Model) -> Model | None:
+    """The checkpoint, unless it is lost or damaged."""
+    try:
+        return checkpoints.read(name, like)
+    except StorageError:
+        return None
 
 
 def copy(source: Checkpoints, target: Checkpoints, names: Iterable[str], like: Model) -> None:

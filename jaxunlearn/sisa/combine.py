@@ -13,10 +13,15 @@ from jaxunlearn.core.model import Forward, PyTree
 
 Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
 
+# The log-odds of a unanimous vote. An infinity would make the probabilities NaN.
+_CERTAIN = 100.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Combined:
     """A classifier's outputs are log-probabilities, so that they serve wherever logits do.
+
+    If each member gives one logit, so does the ensemble: the log-odds.
 
     Attributes:
         active: The shards that have rows. The others were never trained, and have no say.
@@ -35,8 +40,14 @@ class Combined:
             outputs = self.member(own_params, own_state, x, None, False)[0]
             return jax.tree.map(lambda part: part.astype(jnp.promote_types(part.dtype, jnp.float32)), outputs)
 
+        like = jax.eval_shape(outputs_of, 0)
+        one_logit = self.aggregate != "mean" and like.shape[1:] in ((), (1,))
+
+        def by_class(outputs: Any) -> Any:
+            return jnp.stack([jnp.zeros_like(outputs.ravel()), outputs.ravel()], axis=1) if one_logit else outputs
+
         def add(total: Any, shard: Any) -> tuple[Any, None]:
-            outputs = outputs_of(shard)
+            outputs = by_class(outputs_of(shard))
             if self.aggregate == "probability":
                 return jnp.logaddexp(total, jax.nn.log_softmax(outputs)), None
             if self.aggregate == "vote":
@@ -44,9 +55,13 @@ class Combined:
             return jax.tree.map(jnp.add, total, outputs), None
 
         nothing = -jnp.inf if self.aggregate == "probability" else 0
-        start = jax.tree.map(lambda part: jnp.full(part.shape, nothing, part.dtype), jax.eval_shape(outputs_of, 0))
+        start = jax.tree.map(lambda part: jnp.full(part.shape, nothing, part.dtype), jax.eval_shape(by_class, like))
         # One shard at a time, so that memory does not grow with their number.
         total, count = jax.lax.scan(add, start, np.array(self.active, np.int32))[0], len(self.active)
         if self.aggregate == "mean":
             return jax.tree.map(lambda part: part / count, total), state
-        return (jnp.log(total) if self.aggregate == "vote" else total) - float(np.log(count)), state
+        logs = (jnp.log(total) if self.aggregate == "vote" else total) - float(np.log(count))
+        if not one_logit:
+            return logs, state
+        odds = (logs[:, 1] - logs[:, 0]).reshape(like.shape)
+        return (jnp.clip(odds, -_CERTAIN, _CERTAIN) if self.aggregate == "vote" else odds), state

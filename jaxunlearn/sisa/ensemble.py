@@ -2,71 +2,29 @@
 
 import dataclasses
 from collections.abc import Mapping
-from itertools import chain
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxunlearn.core import atomic, storage
+from jaxunlearn.core import storage
 from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, require_count
-from jaxunlearn.core.method import Method
+from jaxunlearn.core.keys import among
+from jaxunlearn.core.method import Method, Outcome
 from jaxunlearn.core.model import History, Model, Source
 from jaxunlearn.core.request import Change
-from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, copy
+from jaxunlearn.sisa.checkpoints import InFolder, InMemory, copy, sound
 from jaxunlearn.sisa.combine import Aggregate, Combined
-from jaxunlearn.sisa.layout import Layout, Names, name_of
+from jaxunlearn.sisa.layout import Layout
+from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.stages import Members
-from jaxunlearn.training.lanes import retyped, untyped
+from jaxunlearn.training.lanes import failing_together, is_first, lane_mesh, on_host, retyped, untyped
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Lineage:
-    """All that a replay needs besides the rows.
-
-    Attributes:
-        made_with: The recipe's "fingerprint", "epochs" and "batch_size", and the "setup" that decides the bits: the
-            libraries and the device.
-        weights: The ensemble's leaves as training left them.
-        ancestors: The ensembles that this one may replace in its folder; None for any.
-    """
-
-    members: Members
-    layout: Layout
-    names: Names
-    checkpoints: Checkpoints
-    made_with: Mapping[str, Any]
-    ancestors: frozenset[str] | None
-    mesh: Mesh | None = None
-    weights: tuple[Any, ...] = ()
-
-    @property
-    def identity(self) -> str:
-        return name_of(*(own[-1] for own in self.names))
-
-    @property
-    def all_names(self) -> list[str]:
-        return list(chain.from_iterable(self.names))
-
-    def require_current(self) -> None:
-        """Going on from an ensemble that the folder has left behind would bring forgotten rows back."""
-        folder = self.checkpoints.folder
-        if folder is None or self.ancestors is None:
-            return
-        if not folder.is_dir():
-            raise StorageError(
-                f"The ensemble's folder {folder} is gone. If it was moved, load it from where it is now."
-            )
-        manifest = atomic.glance(folder)
-        if manifest and manifest.get("settings", {}).get("identity") not in self.ancestors | {self.identity}:
-            raise StorageError(
-                f"{folder} has been committed to since this ensemble was made, and may have forgotten rows that this "
-                "one still knows. Load it with ju.load(folder, recipe=recipe), and make the request again."
-            )
+_ROSTER = "roster"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -79,7 +37,7 @@ class Ensemble(Model):
     _forward: Combined
     _lineage: Lineage | None = None
 
-    _saved_as: ClassVar[str] = "sisa"
+    _saved_as: ClassVar[str] = KIND
     _is_network: ClassVar[bool] = False
 
     @property
@@ -113,8 +71,11 @@ class Ensemble(Model):
         return placed.shards, placed.slices
 
     def predict(self, x: Any) -> Any:
-        """The class, the lowest of those that tie; or, for a regression, the mean output."""
-        return self.logits(x) if self._forward.aggregate == "mean" else super().predict(x)
+        """As `Model.predict`, with ties to the lowest class. If the loss sets no known task, the mean output."""
+        try:
+            return super().predict(x)
+        except UnsupportedError:
+            return self.logits(x)  # of a loss that is not known, only the mean can have been taken
 
     def to_nnx(self) -> Any:
         """Raises, since an ensemble is many modules: see `member`."""
@@ -155,6 +116,46 @@ class Ensemble(Model):
                 "Unlearn from the ensemble as it was fitted."
             )
 
+    def _networks(self) -> list[Model]:
+        on_hosts = jax.tree.map(on_host, self)
+        return [on_hosts.member(shard) for shard in self.active]
+
+    def _own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
+        known = self._known
+        if not (known.loaded and earlier_size in known.earlier_sizes):
+            return None
+        return data[among(known.layout.place(data).digests, known.roster)]
+
+    def _require_replaceable(self, *, by_recipe: bool) -> None:
+        known = self._known
+        with failing_together(lane_mesh(known.mesh)):
+            known.require_current()
+            if by_recipe and known.folders:
+                raise _not_an_ensemble(known.folders[0])
+
+    def _handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
+        known, new = self._known, outcome.model
+        if not isinstance(new, Ensemble):
+            if commit and known.folders:
+                raise _not_an_ensemble(known.folders[0])
+            return outcome
+        lineage = new._known.after(known, len(change.before), [*new._known.saved_in, *known.folders])
+        return dataclasses.replace(
+            outcome, model=new.replace(_lineage=lineage), commit=Ensemble._commit if commit else None
+        )
+
+    def _commit(self) -> None:
+        known, mesh = self._known, lane_mesh(self._known.mesh)
+        with failing_together(mesh), ExitStack() as stack:
+            folders = known.folders if is_first(mesh) else []
+            # What an unfinished fit wrote is kept, so that it can resume.
+            for folder in folders if known.ancestors is not None else ():
+                stack.enter_context(InFolder(folder).undone_on_failure(known.all_names))
+            if folders:
+                known.require_current()  # before a folder that has gone is made again
+            for folder in folders:
+                storage.save(self, folder)
+
     def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         self._require_unedited()
         (settings, arrays), known = storage.export_leaves(self), self._known
@@ -165,17 +166,23 @@ class Ensemble(Model):
             "names": known.names,
             "identity": known.identity,
             "made_with": dict(known.made_with),
+            "token": known.token,
+            "earlier_sizes": sorted(known.earlier_sizes),
         }
-        return settings, arrays
+        return settings, arrays | ({_ROSTER: np.sort(known.roster)} if known.earlier_sizes else {})
 
     def _write_parts(self, folder: Path) -> list[str]:
-        known = self._known
-        if known.checkpoints.folder == folder:
+        known, target = self._known, InFolder(folder)
+        if folder in (folders := known.folders):
             known.require_current()
-        else:
-            target = InFolder(folder)
-            wanted = [name for name in known.all_names if not target.holds(name)]
-            copy(known.checkpoints, target, wanted, known.members.template)
+        elif not folders:
+            known.saved_in[:] = [folder]
+        source, wanted = known.checkpoints, [name for name in known.all_names if not target.holds(name)]
+        if source.folder == folder:
+            # Only a trial has any that are not there yet. It may also have rebuilt one that is there but damaged.
+            own = source.members if isinstance(source, InMemory) else {}
+            wanted = [name for name in own if sound(target, name, known.members.template) is None]
+        copy(source, target, wanted, known.members.template)
         return known.all_names
 
     @classmethod
@@ -188,9 +195,27 @@ class Ensemble(Model):
         late = tuple(int(value, 16) for value in settings["late"])
         layout = Layout(settings["shards"], settings["slices"], settings["seed"], late)
         members, names = Members.of(recipe, layout.seed), tuple(map(tuple, settings["names"]))
-        lineage = Lineage(members, layout, names, InFolder(source.folder), settings["made_with"], frozenset())
+        lineage = Lineage(
+            members,
+            layout,
+            names,
+            InFolder(source.folder),
+            settings["made_with"],
+            ancestors=frozenset(),
+            roster=arrays.get(_ROSTER, np.zeros(0, np.uint64)),
+            earlier_sizes=frozenset(settings.get("earlier_sizes", ())),
+            loaded=True,
+        )
         like = cls._of(lineage, settings["aggregate"], settings["active"], [members.template] * layout.shards)
         return storage.restore_leaves(settings, arrays, like, source.folder).replace(_history=history)._sealed()
+
+
+def _not_an_ensemble(folder: Path) -> UnsupportedError:
+    return UnsupportedError(
+        f"{folder} would still open as the ensemble that saw the rows, since only an ensemble can replace it. Use "
+        "ju.Retrain(lambda data, seed: ju.sisa.fit(recipe, data, ...)); or pass commit=False to ju.Retrain, and "
+        "delete the folder yourself."
+    )
 
 
 def _stack(*leaves: Any) -> Any:

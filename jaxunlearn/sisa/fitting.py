@@ -20,11 +20,13 @@ from jaxunlearn.core.model import cross_entropy
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
 from jaxunlearn.sisa.combine import Aggregate
-from jaxunlearn.sisa.ensemble import Ensemble, Lineage
+from jaxunlearn.sisa.ensemble import Ensemble
 from jaxunlearn.sisa.layout import Layout, name_of, require_stages
+from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.stages import Members, catch_up
-from jaxunlearn.training.fingerprint import digest_of, software
-from jaxunlearn.training.lanes import all_processes, lane_mesh, untyped
+from jaxunlearn.sisa.verification import lengths, setup
+from jaxunlearn.training.fingerprint import digest_of
+from jaxunlearn.training.lanes import failing_together, lane_mesh, untyped
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
 
 log = logging.getLogger(__name__)
@@ -68,43 +70,36 @@ def fit(
     _require_room(members, layout, store)
     aggregate = _aggregate(aggregate, members, data)
     members = dataclasses.replace(members, pin=members.fingerprint(data))
-    made_with = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
+    made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
     # A recipe that cannot be fingerprinted must not meet the checkpoints of another.
     unique = members.pin or _token(mesh)
     start = name_of(unique, *made_with.values(), layout.shards, layout.slices, layout.seed, digest_of(members.template))
     placed = layout.place(data).pruned()
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
-    _require_replaceable(store.folder, data)
+    made_with |= {"probe": members.probe(data), "platform": lane_mesh(mesh).local_devices[0].platform}
+    with failing_together(lane_mesh(mesh)):
+        _require_replaceable(store.folder, data)
     done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
 
-    lineage = Lineage(members, placed.layout, names, store, made_with, None, mesh)
+    lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
     active = np.flatnonzero(placed.sizes.sum(axis=1))
     ensemble = Ensemble._of(lineage, aggregate, active, list(done.members.values()))._trained_on(data)
-    commit(ensemble)
+    ensemble._commit()
     return ensemble.replace(_lineage=dataclasses.replace(ensemble._known, ancestors=frozenset()))
 
 
 def commit(ensemble: Ensemble) -> None:
-    """Make `ensemble` the one in its folder, and erase every checkpoint that it does not use.
+    """Make the outcome of a trial final: `ensemble` replaces the one in its folder, whose checkpoints are erased.
 
-    Until then `ju.unlearn` has only added files, and the folder still opens as the earlier ensemble. With checkpoints
-    in memory there is nothing to do: the result of a request holds none that saw a forgotten row.
+    Other requests have done this already. Its folder is the one that it was fitted in, loaded from or first saved in.
+    One that was never on disk has nothing to erase: the result of a request holds no checkpoint that saw the rows.
     """
     if not isinstance(ensemble, Ensemble):
         raise InputError(f"commit takes an Ensemble, not {type(ensemble).__name__}. Of a Result, pass .model.")
-    if (folder := ensemble._known.checkpoints.folder) is not None:
-        ensemble._known.require_current()  # before a folder that has gone is made again
-        if jax.process_index() == 0:
-            storage.save(ensemble, folder)
-        all_processes(lane_mesh(ensemble._known.mesh), "sisa: committed")
-
-
-def setup(mesh: Mesh | None) -> str:
-    return f"{software()} on {lane_mesh(mesh).local_devices[0].device_kind}"
-
-
-def lengths(recipe: Recipe) -> dict[str, int]:
-    return {"epochs": int(recipe.epochs), "batch_size": int(recipe.batch_size)}
+    with failing_together(lane_mesh(ensemble._known.mesh)):
+        for folder in ensemble._known.saved_in:
+            require_present(folder)
+    ensemble._commit()
 
 
 def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:

@@ -84,6 +84,15 @@ class Placed:
         """The rows in each slice of each shard."""
         return self._summed(np.ones(len(self.data), np.uint64)).astype(int)
 
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """A hash of each row's id, values and weight."""
+        data = self.data
+        contents = data._table.content[data._rows]
+        if data.weights is not None:
+            contents = contents + hash_rows(data.weights - 1, "weights")
+        return mix(mix(contents + self.by_id))
+
     def rows(self, stage: Stage) -> Dataset:
         """In an order that depends on neither the order of the data nor the other slices."""
         own = np.flatnonzero((self.shards == stage.shard) & (self.slices < stage.number) & self.counted)
@@ -94,12 +103,8 @@ class Placed:
 
         So a name changes exactly when the checkpoint has seen a row that changed, and no request can go unnoticed.
         """
-        data = self.data
-        contents = data._table.content[data._rows]
-        if data.weights is not None:
-            contents = contents + hash_rows(data.weights - 1, "weights")
         chains = [[root] for root in roots]
-        for chain, digests in zip(chains, self._summed(mix(mix(contents + self.by_id))).tolist(), strict=True):
+        for chain, digests in zip(chains, self._summed(self.digests).tolist(), strict=True):
             for digest in digests:
                 chain.append(name_of(chain[-1], digest))
         return tuple(map(tuple, chains))

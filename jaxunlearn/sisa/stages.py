@@ -14,13 +14,24 @@ from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.model import History, Model
-from jaxunlearn.sisa.checkpoints import Checkpoints
+from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.fingerprint import Fingerprints, Pinned, digest_of
-from jaxunlearn.training.lanes import Lane, all_processes, lane_mesh, on_host, run_abreast, stacked, unstacked
+from jaxunlearn.training.lanes import (
+    Lane,
+    failing_together,
+    from_all,
+    is_first,
+    lane_mesh,
+    on_host,
+    run_abreast,
+    stacked,
+    unstacked,
+)
 from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, require_floats, widened
 from jaxunlearn.training.many import threads_for
+from jaxunlearn.training.probe import Probe, probe
 from jaxunlearn.training.recipe import MeanLoss, Recipe, Run, require_finite_loss
 from jaxunlearn.training.schedule import PROBES, for_steps, made
 
@@ -57,14 +68,28 @@ class Members:
 
     def fingerprint(self, data: Dataset) -> str | None:
         """Of what a step computes. None if that cannot be told."""
-        recipe = self.recipe
-        optimizer = made(recipe.optimizer, PROBES[0]) if callable(recipe.optimizer) else recipe.optimizer
         with self.template._precision():
-            descent, feed = Descent(MeanLoss(recipe.augment), optimizer), self.feed(data[:1], Stage(0, 0))
+            descent = Descent(MeanLoss(self.recipe.augment), self._longest_optimizer)
+            feed = self.feed(data[:1], Stage(0, 0))
             # An optimiser may keep its settings in its state.
             settings = digest_of(descent.start(jax.tree.map(_blank, self.template)).optimizer_state)
         step = Fingerprints().of_step(Run(self.template, feed, descent, PROBES[0], jax.random.key(0)))
         return step and name_of(step, settings)
+
+    def probe(self, data: Dataset) -> Probe:
+        """Only the shapes and dtypes of the rows are used. A step that calls back into Python may not repeat itself."""
+        with self.template._precision():
+            like = batches.take(self.feed(data[:1], Stage(0, 0)).read(range(1)), 0)
+        return probe(Descent(self.objective, self._longest_optimizer), self.template, like, network=bool(self.pin))
+
+    @property
+    def objective(self) -> MeanLoss:
+        return MeanLoss(Pinned(self.recipe.augment, frozenset({str(self.pin)})))
+
+    @property
+    def _longest_optimizer(self) -> Any:
+        optimizer = self.recipe.optimizer
+        return made(optimizer, PROBES[0]) if callable(optimizer) else optimizer
 
 
 class Progress(NamedTuple):
@@ -107,28 +132,34 @@ def catch_up(
     mesh, damaged = lane_mesh(mesh), list[str]()
     # A mesh that the caller has made current would clash with that of the lanes.
     with members.template._precision(), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
-        latest, pending, writes = {}, {}, list[Future[None]]()
+        latest, pending, writes, failed = {}, {}, list[Future[None]](), list[Future[None]]()
         for shard in shards:
             known = expected[shard] if expected else ()
             done, latest[shard] = _last_sound(members, shard, names[shard], known, checkpoints, damaged)
             pending[shard] = [Stage(shard, number) for number in range(done + 1, placed.layout.slices + 1)]
-        all_processes(mesh, "sisa: planned")
+        from_all(mesh, "")  # no process writes until all have seen the folder as it was
 
         def keep(stage: Stage, member: Model) -> None:
             latest[stage.shard] = member
-            # Writing goes on beside the next stage. A few may wait their turn; a failure shows at once.
+            if isinstance(checkpoints, InFolder) and not is_first(mesh):
+                return
+            # Writing goes on beside the next stage, and a few may wait their turn.
             writes.append(disk.submit(checkpoints.write, names[stage.shard][stage.number], member))
             while writes and (writes[0].done() or len(writes) > 2 * mesh.size + 8):
-                writes.pop(0).result()
+                if (write := writes.pop(0)).exception():
+                    failed.append(write)
+            # Other processes would wait for this one for ever, so among them a failure shows only at the end.
+            if failed and not mesh.is_multi_process:
+                failed[0].result()
 
-        trainer = _Trainer(members, placed, mesh)
+        trainer = Trainer(members, placed, mesh)
         stages = [stage for own in pending.values() for stage in own if trainer.steps(stage)]
         with progress_bar(total := sum(map(trainer.steps, stages)), "Training shards", progress) as bar:
             for stage, member in trainer.run(pending, latest, bar):
                 keep(stage, member)
-        for write in writes:
-            write.result()
-    all_processes(mesh, "sisa: written")
+        with failing_together(mesh):
+            for write in failed + writes:
+                write.result()
     return Progress(latest, stages, total, damaged)
 
 
@@ -152,7 +183,7 @@ def _last_sound(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trainer:
+class Trainer:
     members: Members
     placed: Placed
     mesh: Mesh
@@ -180,6 +211,14 @@ class _Trainer:
             for at, member in self._round(leader, jobs, bar):
                 yield queues[at].pop(0), member
 
+    def through(self, stages: list[Stage], start: Model) -> Model:
+        """The model after those stages of one shard. Nothing is kept."""
+        latest = {(shard := stages[0].shard): _on_host(start)}
+        with self.members.template._precision(), jax.set_mesh(None):
+            for _, member in self.run({shard: stages}, latest, None):
+                latest[shard] = member
+        return latest[shard]
+
     def _queues(self, pending: dict[int, list[Stage]]) -> list[list[Stage]]:
         """The stages that each lane takes in turn. A shard stays in one lane, and the longest are placed first."""
         work = {shard: sum(map(self.steps, stages)) for shard, stages in pending.items()}
@@ -198,12 +237,7 @@ class _Trainer:
         optimizer, init = for_steps(members.recipe.optimizer, steps, params)
         lane = Lane(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
         carry = Carry(params, member.state, init(params), np.zeros((), np.float32))
-        return _Job(
-            stage,
-            Descent(MeanLoss(Pinned(members.recipe.augment, frozenset({str(members.pin)}))), optimizer),
-            carry,
-            lane,
-        )
+        return _Job(stage, Descent(members.objective, optimizer), carry, lane)
 
     def _round(self, leader: _Job, jobs: dict[int, _Job], bar: Any) -> Iterator[tuple[int, Model]]:
         """One stage in each of those lanes. A device has one lane a call, since `vmap` would change the bits."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,7 +18,9 @@ from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.paths import paths
 from jaxunlearn.training.lanes import untyped
 from jaxunlearn.training.loop import Signature, take_steps
-from jaxunlearn.training.recipe import Augment, Recipe, Run
+
+if TYPE_CHECKING:
+    from jaxunlearn.training.recipe import Augment, Recipe, Run
 
 _CALLBACKS = ("pure_callback", "io_callback")
 
@@ -33,14 +35,14 @@ class Fingerprints:
         self._lowered = lru_cache(maxsize=4)(_lowered)
         self._steps: set[str] = set()
 
-    def of_step(self, run: Run) -> str | None:
+    def of_step(self, run: "Run") -> str | None:
         """Equal for runs whose steps compute the same. None if a step calls back into Python, which is opaque."""
         with run.model._precision():
             leaves, structure = jax.tree.flatten((run.descent.start(run.model), run.feed.read(range(1)), run.key))
             shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.typeof(leaf).dtype) for leaf in leaves)
             return self._lowered(run.descent, Signature.of(run.model), structure, shapes)
 
-    def of_run(self, run: Run) -> str:
+    def of_run(self, run: "Run") -> str:
         """A SHA-256 of all that decides the trained model, equal in every process with the same versions."""
         if (step := self.of_step(run)) is None:
             raise UnsupportedError(
@@ -62,7 +64,7 @@ class Fingerprints:
             start = run.descent.start(run.model), run.key
         return _sha256(repr(settings), jax.tree.leaves((start, data._table.content[data._rows], data.weights)))
 
-    def pinned(self, recipe: Recipe) -> Recipe:
+    def pinned(self, recipe: "Recipe") -> "Recipe":
         """The recipe, made to train as it did when its runs were fingerprinted.
 
         `jit` knows a function by its identity. After a change in a variable that one reads, it would run the program
@@ -75,7 +77,7 @@ class Fingerprints:
 class Pinned:
     """An augmentation that carries the steps' fingerprints into the key of the compiled program."""
 
-    augment: Augment | None
+    augment: "Augment | None"
     steps: frozenset[str]
 
     def __call__(self, key: jax.Array, x: Batch) -> Batch:
@@ -88,7 +90,7 @@ def software() -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(path for part in ("core", "nets", "training") for path in (package / part).glob("*.py")):
         digest.update(path.read_text(encoding="utf-8").encode())
-    versions = [f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jaxunlearn")]
+    versions = [f"{name} {metadata.version(name)}" for name in ("jax", "jaxlib", "flax", "optax", "jaxunlearn")]
     return f"{', '.join(versions)} ({digest.hexdigest()[:8]})"
 
 

@@ -7,7 +7,7 @@ lane's weights can depend only on its own rows.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from jaxunlearn.core import batches
-from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.errors import InputError, StorageError, listed
 from jaxunlearn.core.model import Model, PyTree
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, Signature, chunk_length, flat_mesh, take_steps
@@ -29,6 +29,7 @@ _Call: TypeAlias = Callable[[Carry], tuple[Carry, jax.Array]]
 
 _BY_LANE = PartitionSpec("lanes")
 _ALIGNMENT = 64
+_MOST_TEXT = 2048
 # A GPU otherwise adds in any order, and picks its kernels by timing them. Other backends ignore these.
 _REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
@@ -240,12 +241,35 @@ def _assembled(mesh: Mesh, devices: list[Any], blocks: list[PyTree]) -> PyTree:
     return jax.tree.map(whole, *jax.device_put(blocks, devices))
 
 
-def all_processes(mesh: Mesh, name: str) -> None:
-    """Wait until every process has come this far."""
-    if mesh.is_multi_process:
-        from jax.experimental import multihost_utils
+def is_first(mesh: Mesh) -> bool:
+    """Whether this is the one process of the mesh that writes to a shared folder."""
+    return bool(mesh.devices.flat[0].process_index == jax.process_index())
 
-        multihost_utils.sync_global_devices(name)
+
+def from_all(mesh: Mesh, text: str) -> list[str]:
+    """Each process's text, cut to a length that all agree on. All must call."""
+    if not mesh.is_multi_process:
+        return [text]
+    from jax.experimental import multihost_utils
+
+    own = np.frombuffer(text.encode(errors="replace")[:_MOST_TEXT].ljust(_MOST_TEXT, b"\0"), np.uint8)
+    with jax.set_mesh(None):
+        texts = multihost_utils.process_allgather(own)
+    return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in texts]
+
+
+@contextmanager
+def failing_together(mesh: Mesh) -> Iterator[None]:
+    """If the block fails in one process, it fails in all, which would otherwise go on or wait for ever."""
+    try:
+        yield
+    except Exception as error:
+        from_all(mesh, f"{type(error).__name__}: {error}")
+        raise
+    for process, failure in enumerate(from_all(mesh, "")):
+        if failure:
+            kind = InputError if failure.startswith(InputError.__name__) else StorageError
+            raise kind(f"Process {process} failed. {failure}")
 
 
 def _gathered(array: jax.Array) -> np.ndarray:

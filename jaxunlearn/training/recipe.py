@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import os
+import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +17,9 @@ from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.scratch import check_rows, check_start
 from jaxunlearn.training.feed import Feed, Rows
+from jaxunlearn.training.fingerprint import Fingerprints, Pinned
 from jaxunlearn.training.loop import Descent, finished, progress_bar
 from jaxunlearn.training.resume import Checkpoints
 from jaxunlearn.training.schedule import made
@@ -58,6 +62,7 @@ class Recipe:
         model = self.build(key)
         if not isinstance(model, Model):
             raise InputError(f"build returned {type(model).__name__}, not a Model. Wrap it with ju.Model.from_nnx.")
+        check_start(model)
         return model
 
     def _train(self, data: Dataset, **options: Any) -> Model:
@@ -119,14 +124,15 @@ def train(
 
     Args:
         mesh: Split each batch over these devices.
-        checkpoints: A folder to save to after each epoch. If it holds this run's checkpoint, training resumes.
+        checkpoints: A folder to save to after each epoch. If it holds this run's checkpoint, training resumes. One
+            that was made with another recipe, other rows or another seed is refused.
         progress: Show a progress bar on standard error.
     """
-    run = Run.of(recipe, data, seed)
+    run, store = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed), None
     with run.model._precision():
         carry, done = run.descent.start(run.model), 0
-        store = None if checkpoints is None else Checkpoints.of(checkpoints, run.model, run.feed, run.steps)
-        if store is not None:
+        if checkpoints is not None:
+            store = Checkpoints.of(checkpoints, run.model, run.feed, run.steps, Fingerprints().of_step(run), carry)
             carry, done = store.resumed(carry)
         with progress_bar(run.steps - done, "Training", progress) as bar:
             for steps in run.stretches(done, epochwise=store is not None):
@@ -136,6 +142,14 @@ def train(
                 if store is not None:
                     store.save(carry, steps.stop)
         return finished(run.model, carry)
+
+
+def _as_it_is_now(recipe: Recipe) -> Recipe:
+    """With functions that no cache knows, since a variable that they read, such as a rate, may have changed."""
+    require_recipe(recipe)
+    optimizer = partial(recipe.optimizer) if callable(recipe.optimizer) else recipe.optimizer
+    augment = Pinned(recipe.augment, frozenset({secrets.token_hex(16)}))
+    return dataclasses.replace(recipe, optimizer=optimizer, augment=augment)
 
 
 def require_recipe(recipe: Recipe) -> None:
@@ -149,6 +163,7 @@ def require_trainable(recipe: Recipe, data: Dataset, seed: int) -> None:
     require_count("seed", seed, least=0)
     if not len(data) or (data.weights is not None and not data.weights.any()):
         raise InputError("The data has no rows to train on.")
+    check_rows(data)
 
 
 def require_fillable(recipe: Recipe, data: Dataset) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import os
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from jaxunlearn.core import atomic, storage
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.model import Model
 from jaxunlearn.training.feed import Feed
+from jaxunlearn.training.fingerprint import digest_of
 from jaxunlearn.training.loop import Carry
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,15 +25,20 @@ class Checkpoints:
     model: Model
     # Resuming on other rows would bring back the ones that were forgotten, so the run must be the same.
     run: str
+    # What a step computes, and the state that it starts from. Empty if that cannot be told.
+    recipe: str
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int) -> "Checkpoints":
+    def of(
+        cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int, step: str | None, start: Carry
+    ) -> "Checkpoints":
         atomic.require_kind(folder := atomic.folder_at(path), Model._saved_as)
         data = feed.data
         digest = hashlib.sha256(repr((data._fingerprint, feed.seed, feed.batch_size, steps)).encode())
         for array in (data._table.content[data._rows], *jax.tree.leaves(model.params)):
             digest.update(np.asarray(array).tobytes())
-        return cls(folder, model, digest.hexdigest())
+        # An optimiser may keep its settings in its state.
+        return cls(folder, model, digest.hexdigest(), step + digest_of(start) if step else "")
 
     def save(self, carry: Carry, steps: int) -> None:
         storage.save(self._packed(carry, steps), self.folder)
@@ -38,14 +47,27 @@ class Checkpoints:
         """The saved carry and its step count, or `carry` and 0 if there is no checkpoint."""
         if not (self.folder / atomic.MANIFEST).exists():
             return carry, 0
-        saved = storage.load(self.folder, like=self._packed(carry, 0))
-        if saved.state["run"] != self.run:
+        try:
+            saved = storage.load(self.folder, like=self._packed(carry, 0))
+        except StorageError as error:
+            raise StorageError(f"This recipe cannot resume from {self.folder}. {error}") from error
+        run, _, recipe = saved.state["run"].partition(" ")
+        if run != self.run:
             raise StorageError(
                 f"{self.folder} holds a run with other rows, initial weights, seed, epochs or batch size. "
                 "Delete it or choose another folder."
             )
+        if not recipe:
+            # It is from release 0.1.0, or its step calls back into Python.
+            log.warning("The checkpoint in %s cannot be matched to a recipe, so training starts again.", self.folder)
+            return carry, 0
+        if recipe != self.recipe:
+            raise StorageError(
+                f"{self.folder} holds a run with another optimiser, loss, network or augmentation, or with versions of "
+                "JAX, Flax or optax that compute them differently. Delete it or choose another folder."
+            )
         return saved.params, saved.state["steps"]
 
     def _packed(self, carry: Carry, steps: int) -> Model:
-        state = {"run": self.run, "steps": steps}
+        state = {"run": f"{self.run} {self.recipe}", "steps": steps}
         return Model(params=carry, state=state, loss=self.model.loss, _forward=self.model._forward)

@@ -59,7 +59,7 @@ def test_bfloat16_outputs_are_reduced_in_float32():
 
 
 def test_revoked_columns_are_zero():
-    old = jax.tree.map(np.zeros_like, model())
+    old = model().replace(params=np.zeros_like(W))
     result = ju.unlearn(old, ju.Dataset(X, Y), ju.Request.features([1]), ju.Retrain(lambda data, seed: model()))
     expected = -log_softmax(X * [1, 0, 1] @ W, axis=1)[np.arange(600), Y]
     assert_allclose(ju.audit.per_sample_loss(result.model, ju.Dataset(X, Y)), expected, rtol=1e-11)

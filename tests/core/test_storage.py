@@ -103,10 +103,10 @@ def test_like_may_be_abstract_and_a_model_may_have_no_weights(tmp_path):
 
 def test_the_history_is_saved_and_the_next_request_goes_on_from_it(tmp_path):
     model, data = wrap({"w": jnp.ones((3, 1))}), ju.Dataset(X)
-    method = ju.Retrain(lambda data, seed: model)
+    method = ju.Retrain(lambda data, seed: wrap({"w": jnp.array([[10.0 + len(data)], [1], [1]])}))
     result = ju.unlearn(model, data, ju.Request.combine([ju.Request.features([0]), ju.Request.rows([0])]), method)
     loaded = round_trip(result.model, tmp_path / "model", like=model)
-    assert loaded.guarantee == ju.Guarantee("exact", tolerance=0)
+    assert loaded.guarantee == ju.Guarantee("exact", tolerance=0, rests_on="trainer")
     assert loaded.logits([[100, 2, 3]]).tolist() == [[5]]
     assert len(ju.unlearn(loaded, round_trip(result.data, tmp_path / "data"), ju.Request.rows([1]), method).data) == 2
     with pytest.raises(ju.InputError, match="not trained on"):

@@ -62,7 +62,7 @@ def test_retrain_is_exact_and_clears_an_earlier_weak_guarantee():
     first = ju.unlearn(train(DATA), DATA, Request.rows([1]), Stub())
     second = ju.unlearn(first.model, first.data, Request.rows([2]), ju.Retrain(train), seed=10)
     assert_allclose(second.model.params, [13, 10 + 5 / 3])
-    assert (second.guarantee, second.status) == (Guarantee("exact", tolerance=0), "ok")
+    assert (second.guarantee, second.status) == (Guarantee("exact", tolerance=0, rests_on="trainer"), "ok")
 
 
 def certified(epsilon, delta, budget_left):
@@ -77,6 +77,11 @@ def certified(epsilon, delta, budget_left):
         (certified(1, 0.1, 3), Guarantee("exact", tolerance=1), certified(1, 0.1, 3)),
         (certified(1, 0.1, 3), Guarantee("empirical"), Guarantee("empirical")),
         (Guarantee("exact", tolerance=1e-3), Guarantee("exact", tolerance=0), Guarantee("exact", tolerance=1e-3)),
+        (
+            Guarantee("exact", tolerance=0, rests_on="trainer"),
+            Guarantee("exact", tolerance=1e-9),
+            Guarantee("exact", tolerance=1e-9, rests_on="trainer"),
+        ),
         (certified(2, 0.1, 3), certified(1, 0.2, 1), certified(2, 0.2, 1)),
     ],
 )

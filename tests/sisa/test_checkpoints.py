@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import itertools
 import os
@@ -9,10 +10,12 @@ import optax
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.core import arrays
 from tests.sisa.recipes import RECIPE, afresh, fit, same, table
 
 SMALL = {"shards": 2, "slices": 2}
 DATA = table(40)
+TRIAL = ju.sisa.Replay(commit=False)
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +38,10 @@ def parts(folder):
     return {path.name for path in (folder / "parts").iterdir()}
 
 
+def files(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 def rows_at(ensemble, shard, slice_):
     shards, slices = ensemble.placement(DATA)
     return DATA.ids[(shards == shard) & (slices == slice_)]
@@ -51,23 +58,24 @@ def test_forget_reload_and_forget_again_in_the_same_shard(on_disk, folder, tmp_p
     ensemble = reopened(folder) if on_disk else fit(DATA, **SMALL)
     first, later = rows_at(ensemble, 0, 0)[0], rows_at(ensemble, 0, 1)
     result = ju.unlearn(ensemble, DATA, ju.Request.rows([first]))
-    ju.sisa.commit(result.model)
     ju.save(result.model, tmp_path / "copy")
     copies = reopened(folder if on_disk else tmp_path / "copy"), ju.load(tmp_path / "copy", like=ensemble)
     for loaded, second in zip(copies, later, strict=False):
         assert (loaded.guarantee.kind, same(loaded, result.model)) == ("exact", True)
-        again = ju.unlearn(loaded, result.data, ju.Request.rows([second]))
+        again = ju.unlearn(loaded, result.data, ju.Request.rows([second]), TRIAL)
         assert again.diagnostics["stages"] == 1
         assert same(again.model, afresh(again.data, **SMALL))
 
 
-def test_unlearn_only_adds_and_commit_erases_what_saw_the_row(folder, tmp_path):
-    ensemble, before = reopened(folder), parts(folder)
-    result = ju.unlearn(ensemble, DATA, ju.Request.rows(rows_at(ensemble, 1, 0)[:1]))
-    assert before < parts(folder)
-    assert same(reopened(folder), ensemble)
+@pytest.mark.parametrize("trial", [False, True])
+def test_a_request_erases_what_saw_the_row_and_a_trial_waits_for_its_commit(trial, folder, tmp_path):
+    ensemble, before = reopened(folder), files(folder)
     assert holds(folder, ensemble.member(1))
-    ju.sisa.commit(result.model)
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows(rows_at(ensemble, 1, 0)[:1]), TRIAL if trial else None)
+    if trial:
+        assert files(folder) == before
+        ju.sisa.commit(result.model)
+    assert reopened(folder).guarantee == result.guarantee
     assert same(reopened(folder), result.model)
     assert not holds(folder, ensemble.member(1))
     afresh(result.data, checkpoints=tmp_path / "fresh", **SMALL)
@@ -80,13 +88,20 @@ def test_unlearn_only_adds_and_commit_erases_what_saw_the_row(folder, tmp_path):
 
 def test_an_ensemble_that_was_left_behind_cannot_bring_rows_back(folder):
     ensemble = reopened(folder)
-    first, second = (ju.unlearn(ensemble, DATA, ju.Request.rows([row])) for row in (0, 1))
+    first, second = (ju.unlearn(ensemble, DATA, ju.Request.rows([row]), TRIAL) for row in (0, 1))
     ju.sisa.commit(first.model)
     for stale in (lambda: ju.sisa.commit(second.model), lambda: ju.unlearn(ensemble, DATA, ju.Request.rows([2]))):
         with pytest.raises(ju.StorageError, match="committed to since"):
             stale()
     ju.sisa.commit(first.model)
     assert same(reopened(folder), first.model)
+    # A chain of trials can be committed one by one, and the same request can be sent again.
+    next_one = ju.unlearn(first.model, first.data, ju.Request.rows([1]), TRIAL)
+    last = ju.unlearn(next_one.model, next_one.data, ju.Request.rows([2]), TRIAL)
+    ju.sisa.commit(next_one.model)
+    ju.sisa.commit(last.model)
+    assert same(ju.unlearn(ensemble, DATA, ju.Request.rows([0, 1, 2])).model, last.model)
+    assert same(reopened(folder), afresh(DATA[3:], **SMALL))
 
 
 @pytest.mark.parametrize("damage", ["lose", "flip", "lose all"])
@@ -103,7 +118,6 @@ def test_a_damaged_checkpoint_is_named_and_rebuilt(damage, folder, caplog):
     assert "Shard 1, stage 1" in caplog.text
     assert result.diagnostics["stages"] == 2
     assert same(result.model, afresh(result.data, **SMALL))
-    ju.sisa.commit(result.model)
     again = ju.unlearn(reopened(folder), result.data, ju.Request.rows(rows_at(ensemble, 1, 1)[1:2]))
     assert (again.diagnostics["stages"], "damaged_checkpoints" in again.diagnostics) == (1, False)
 
@@ -152,7 +166,6 @@ def test_killed_at_any_point_it_reopens_as_the_old_or_the_new(folder, tmp_path, 
         for name in ("fsync", "replace", "unlink", "rmdir"):
             patch.setattr(os, name, watched(getattr(os, name)))
         result = ju.unlearn(old, DATA, ju.Request.rows(rows_at(old, 0, 1)[:1]))
-        ju.sisa.commit(result.model)
         committed = len(snapshots)
         refitted = fit(result.data, checkpoints=folder, seed=1, **SMALL)
 
@@ -168,7 +181,6 @@ def test_killed_at_any_point_it_reopens_as_the_old_or_the_new(folder, tmp_path, 
 def test_a_saved_ensemble_commits_to_its_folder_and_no_fit_undoes_that(tmp_path):
     ju.save(fit(DATA, **SMALL), folder := tmp_path / "saved")
     result = ju.unlearn(reopened(folder), DATA, ju.Request.rows([0]))
-    ju.sisa.commit(result.model)
     with pytest.raises(ju.StorageError, match="has served requests"):
         fit(DATA, checkpoints=folder, **SMALL)
     assert same(reopened(folder), result.model)
@@ -198,13 +210,102 @@ def test_settings_in_an_optimisers_state_or_in_a_variable_are_noticed(tmp_path):
     assert not same(ju.sisa.fit(recipe, DATA, shards=1, checkpoints=tmp_path), slower)
 
 
-def test_another_setup_is_remembered_and_the_epochs_are_still_compared(folder, monkeypatch):
+def test_an_ensemble_that_was_saved_commits_to_that_folder(tmp_path):
+    ju.save(ensemble := fit(DATA, **SMALL), folder := tmp_path / "saved")
+    trial = ju.unlearn(ensemble, DATA, ju.Request.rows(rows_at(ensemble, 0, 0)[:1]), TRIAL)
+    assert same(reopened(folder), ensemble)
+    ju.sisa.commit(trial.model)
+    assert not holds(folder, ensemble.member(0))
+    result = ju.unlearn(trial.model, trial.data, ju.Request.rows(rows_at(ensemble, 1, 0)[:1]))
+    assert not holds(folder, ensemble.member(1))
+    assert same(reopened(folder), afresh(result.data, **SMALL))
+    shutil.rmtree(folder)
+    result = ju.unlearn(result.model, result.data, ju.Request.rows(result.data.ids[:1]))
+    with pytest.raises(ju.StorageError, match="is gone"):
+        ju.sisa.commit(result.model)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("how", ["default", "trial", "in place"])
+def test_a_retrained_ensemble_replaces_the_old_one(how, folder):
+    ensemble, before = reopened(folder), files(folder)
+    options = {"seed": 1, **SMALL} | ({"checkpoints": folder} if how == "in place" else {})
+    retrain = ju.Retrain(lambda data, seed: fit(data, **options), commit=how != "trial")
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows([0]), retrain)
+    if how == "trial":
+        assert files(folder) == before
+        ju.sisa.commit(result.model)
+    assert not any(holds(folder, ensemble.member(shard)) for shard in range(2))
+    assert same(reopened(folder), afresh(DATA[1:], seed=1, **SMALL))
+    again = ju.unlearn(result.model, result.data, ju.Request.rows([1]))
+    assert same(reopened(folder), afresh(DATA[2:], seed=1, **SMALL))
+    assert again.guarantee.rests_on == "trainer"
+
+
+def test_one_model_cannot_replace_an_ensemble_and_leave_its_folder(folder):
+    ensemble, before, request = reopened(folder), files(folder), ju.Request.rows([0])
+    for trainer in (RECIPE, lambda data, seed: ju.train(RECIPE, data)):
+        with pytest.raises(ju.UnsupportedError, match="would still open"):
+            ju.unlearn(ensemble, DATA, request, ju.Retrain(trainer))
+    with pytest.raises(ju.InputError, match="takes an Ensemble"):
+        ju.sisa.commit(ju.unlearn(ensemble, DATA, request, ju.Retrain(RECIPE, commit=False)).model)
+    assert files(folder) == before
+
+
+@pytest.mark.parametrize("writes", [1, 2])
+def test_a_request_that_fails_leaves_the_folder_as_it_was(writes, folder, monkeypatch):
+    """The disk fills up at the second of two stages, or at the ensemble's own arrays."""
+    ensemble, before, write, count = reopened(folder), files(folder), arrays.write, itertools.count()
+
+    def filling(*arguments):
+        if next(count) >= writes:
+            raise OSError("No space left on device")
+        return write(*arguments)
+
+    request = ju.Request.rows(rows_at(ensemble, 0, 0)[:1])
     with monkeypatch.context() as patch:
-        patch.setattr("jaxunlearn.sisa.replay.setup", lambda mesh: "a later release")
-        with pytest.raises(ju.InputError, match="trains differently"):
-            ju.unlearn(ju.load(folder, recipe=dataclasses.replace(RECIPE, epochs=7)), DATA, ju.Request.rows([0]))
-        result = ju.unlearn(reopened(folder), DATA, ju.Request.rows([0]))
-    ju.sisa.commit(result.model)
-    assert (
-        "a later release" in ju.unlearn(reopened(folder), result.data, ju.Request.rows([1])).diagnostics["other_setup"]
-    )
+        patch.setattr(arrays, "write", filling)
+        with pytest.raises(ju.StorageError, match="No space"):
+            ju.unlearn(ensemble, DATA, request)
+    assert files(folder) == before
+    assert same(ju.unlearn(ensemble, DATA, request).model, reopened(folder))
+
+
+def test_data_from_before_committed_requests_is_brought_up_to_date(folder):
+    first = ju.unlearn(reopened(folder), DATA, ju.Request.rows([0, 1]))
+    ju.unlearn(first.model, first.data, ju.Request.combine([ju.Request.rows([2]), ju.Request.features([5])]))
+    # Killed here, before any result.data was saved. The request is sent again, or the next one comes.
+    for ids, gone in (([2], 3), ([3], 4)):
+        result = ju.unlearn(reopened(folder), DATA, ju.Request.rows(ids))
+        assert (result.data.ids.tolist(), result.data.revoked) == (list(range(gone, 40)), (5,))
+        assert result.diagnostics["erased_earlier"] == list(range(gone - 1))
+        assert same(reopened(folder), afresh(result.data, **SMALL))
+    for other in (table(41), ju.Dataset(DATA.x, DATA.y[::-1])):
+        with pytest.raises(ju.InputError, match="not trained on this data"):
+            ju.unlearn(reopened(folder), other, ju.Request.rows([9]))
+
+
+def test_a_correction_whose_data_was_lost_is_sent_again(folder):
+    correction = ju.Request.corrections([4], y=[(DATA.y[4] + 1) % 4])
+    lost = ju.unlearn(reopened(folder), DATA, correction)
+    with pytest.raises(ju.InputError, match="send that correction again"):
+        ju.unlearn(reopened(folder), DATA, ju.Request.rows([0]))
+    again = ju.unlearn(reopened(folder), DATA, correction)
+    assert (again.diagnostics["steps"], again.data.y.tolist()) == (0, lost.data.y.tolist())
+    assert same(again.model, lost.model)
+
+
+@pytest.mark.parametrize("method", [None, TRIAL])
+def test_a_pickle_and_the_folder_hold_no_hash_of_the_erased_row(method, folder):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    ensemble, row = reopened(folder), rows_at(reopened(folder), 0, 0)[0]
+    known = ensemble._lineage
+    traces = [name.encode() for name in (known.identity, *known.names[0][1:])]
+    traces += [np.uint64(ensemble._history.trained_on.digest).tobytes()]
+    assert all(trace in cloudpickle.dumps(ensemble) for trace in traces[1:])
+    traces += [known.layout.place(DATA).digests[row].tobytes()]
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows([row]), method)
+    assert not [trace for trace in traces if trace in cloudpickle.dumps(result)]
+    ju.sisa.commit(copy.copy(result.model))
+    assert not [trace for trace in traces if trace in cloudpickle.dumps(reopened(folder))]
+    assert not [trace for trace in traces if trace in (folder / "manifest.json").read_bytes()]

@@ -59,6 +59,39 @@ sequences()
 """
 
 
+FIRST_DISK_FAILS = """
+import sys
+import jax, pytest
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[3]), cluster_detection_method="deactivate",
+                           coordinator_bind_address=sys.argv[1])
+import jaxunlearn as ju
+from jaxunlearn.core import storage
+from tests.sisa.recipes import RECIPE, fit, same, table
+
+data, save = table(40), storage.save
+ensemble = fit(data, shards=2, slices=1, mesh=jax.make_mesh((2,), ("a",)), checkpoints=sys.argv[2])
+for failing in ("sisa", "model"):  # the commit, and a stage's checkpoint
+    def full(model, path):
+        if model._saved_as == failing:
+            raise ju.StorageError("No space left")
+        save(model, path)
+
+    storage.save = full if jax.process_index() == 0 else save
+    with pytest.raises(ju.StorageError, match="No space left"):
+        ju.unlearn(ensemble, data, ju.Request.rows([0]))
+    assert same(ju.load(sys.argv[2], recipe=RECIPE), ensemble)
+storage.save = save
+result = ju.unlearn(ensemble, data, ju.Request.rows([0]))
+assert same(ju.load(sys.argv[2], recipe=RECIPE), result.model)
+"""
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def started(devices, *arguments):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
@@ -80,9 +113,12 @@ def test_four_devices_give_the_bits_of_one_and_exchange_nothing(tmp_path):
 
 
 def test_two_processes_give_the_ensemble_of_one(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     shared = [sisa_hosts.__file__, "--coordinator", address, "--processes", "2", "--checkpoints", str(tmp_path)]
     finish(*(started(2, *shared, "--process", str(process)) for process in range(2)))
     assert same(ju.load(tmp_path, recipe=sisa_hosts.RECIPE), sisa_hosts.forget_some_digits(None, None).model)
+
+
+def test_every_process_learns_of_a_failed_commit(tmp_path):
+    address = free_address()
+    finish(*(started(1, "-c", FIRST_DISK_FAILS, address, str(tmp_path), str(process)) for process in range(2)))

@@ -1,11 +1,13 @@
 """An ensemble that format 1 wrote must open, and go on, in every later release. Never write this sample again."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+import pytest
 
 import jaxunlearn as ju
 
@@ -32,3 +34,16 @@ def test_it_opens_and_replays_from_its_checkpoints(tmp_path):
     result = ju.unlearn(ensemble, DATA, ju.Request.subjects(["p3"]))
     assert (result.diagnostics["stages"], "damaged_checkpoints" in result.diagnostics) == (1, False)
     np.testing.assert_allclose(result.model.params, fit(result.data).params, atol=1e-6)
+    assert (result.guarantee.kind, "bitwise" in str(result.guarantee)) == ("exact", False)
+    again = ju.unlearn(ju.load(tmp_path / "copy", recipe=RECIPE), DATA, ju.Request.subjects(["p0"]))
+    np.testing.assert_allclose(again.model.params, fit(DATA[[2, 3, 4, 5, 8, 9, 10, 11]]).params, atol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [optax.sgd(1e-6), optax.sgd(0.105), optax.sgd(0.1, 0.9), optax.adam(0.1)])
+@pytest.mark.parametrize("parts", [True, False])
+def test_its_checkpoints_catch_a_wrong_recipe(optimizer, parts, tmp_path):
+    folder = shutil.copytree(FOLDER, tmp_path / "copy", ignore=None if parts else shutil.ignore_patterns("parts"))
+    wrong, request = dataclasses.replace(RECIPE, optimizer=optimizer), ju.Request.subjects(["p3"])
+    with pytest.raises(ju.InputError, match="trains differently"):
+        ju.unlearn(ju.load(folder, recipe=wrong), DATA, request)
+    assert ju.unlearn(ju.load(folder, recipe=RECIPE), DATA, request).status == "ok"

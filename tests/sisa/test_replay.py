@@ -156,6 +156,18 @@ def test_regression_takes_the_mean():
         ju.sisa.fit(recipe, data, shards=3, aggregate="vote")
 
 
+@pytest.mark.parametrize("aggregate", ["probability", "vote"])
+def test_members_with_one_logit(aggregate):
+    x = np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32)
+    data = ju.Dataset(x, (x[:, 0] > x[:, 1]).astype(int))
+    recipe = ju.Recipe(lambda key: ju.nets.mlp([3, 1], key=key), optax.adam(0.1), epochs=8, batch_size=8)
+    ensemble = ju.sisa.fit(recipe, data, shards=3, aggregate=aggregate)
+    logits = np.stack([ensemble.member(shard).logits(x)[:, 0] for shard in range(3)])
+    expected = (1 / (1 + np.exp(-logits)) if aggregate == "probability" else logits > 0).mean(axis=0)
+    assert_allclose(ensemble.probabilities(x)[:, 1], expected, atol=1e-6)
+    assert (ensemble.predict(x) == data.y).mean() > 0.9
+
+
 def test_the_audit_takes_an_ensemble():
     data, holdout = ju.Dataset(*images(400, noise=4.0)), ju.Dataset(*images(600, seed=1, noise=4.0))
     recipe, request = ju.Recipe(plain_mlp, optax.adam(1e-2), epochs=40, batch_size=100), ju.Request.rows(range(100))

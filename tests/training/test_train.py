@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -83,6 +84,42 @@ def test_an_interrupted_stream_resumes_to_the_same_bits(tmp_path):
     assert source.reads < fresh.reads
     with pytest.raises(ju.StorageError, match="other rows"):
         ju.train(recipe, ju.Dataset(x[1:], y[1:]), checkpoints=tmp_path)
+
+
+def test_checkpoints_never_serve_another_recipe(tmp_path):
+    data, rate = ju.Dataset(*images(40)), [1e-2]
+
+    def optimizer(steps):
+        return optax.inject_hyperparams(optax.adam)(rate[0])
+
+    def smoothed(key):
+        return plain_mlp(key).replace(loss=lambda z, y: optax.softmax_cross_entropy(z, 0.1 + jax.nn.one_hot(y, 4)))
+
+    recipe = ju.Recipe(plain_mlp, optimizer, epochs=2, batch_size=16)
+    model = ju.train(recipe, data, checkpoints=tmp_path)
+    for change in ({"augment": lambda key, x: 2 * x}, {"build": smoothed}, {"optimizer": optax.sgd(0.1)}):
+        with pytest.raises(ju.StorageError, match=r"another optimiser|cannot resume"):
+            ju.train(dataclasses.replace(recipe, **change), data, checkpoints=tmp_path)
+    rate[0] = 1e-6
+    with pytest.raises(ju.StorageError, match="another optimiser"):
+        ju.train(recipe, data, checkpoints=tmp_path)
+    rate[0] = 1e-2
+    assert bits(ju.train(recipe, data, checkpoints=tmp_path)) == bits(model)
+
+    ju.train(dataclasses.replace(recipe, optimizer=ADAM), data, checkpoints=tmp_path.with_name("plain"))
+    with pytest.raises(ju.StorageError, match="another optimiser"):
+        ju.train(dataclasses.replace(recipe, optimizer=optax.adam(1e-3)), data, checkpoints=tmp_path.with_name("plain"))
+
+
+def test_a_step_that_calls_back_starts_again(tmp_path):
+    data, scale = ju.Dataset(*images(40)), [1]
+
+    def augment(key, x):
+        return jax.pure_callback(lambda x: scale[0] * x, x, x)
+
+    recipe = ju.Recipe(plain_mlp, ADAM, epochs=1, batch_size=16, augment=augment)
+    first, scale[0] = ju.train(recipe, data, checkpoints=tmp_path), 2
+    assert bits(first) != bits(ju.train(recipe, data, checkpoints=tmp_path)) == bits(ju.train(recipe, data))
 
 
 def test_retrain_takes_a_recipe_and_compiles_nothing_new(caplog):

@@ -1,0 +1,131 @@
+"""Whether a retrain really was from scratch, as far as that can be seen."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.dataset import Dataset, Fingerprint
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.hashing import hash_weights
+from jaxunlearn.core.method import Stored
+from jaxunlearn.core.model import Model
+from jaxunlearn.core.request import Change
+
+_WARM_START = (
+    "The trainer starts from the weights of the model that saw the rows, so it does not retrain. Make the recipe's "
+    "build(key) return fresh weights."
+)
+_USE_GIVEN_ROWS = "Train on the Dataset that the trainer is given."
+# The correlation of independent draws, in standard errors, is above this twice in a billion.
+_BEYOND_CHANCE = 6
+
+
+class Watch:
+    """Sees the initial weights and the rows of each recipe that trains while it is active."""
+
+    def __init__(self, old: Model, change: Change) -> None:
+        self._old, self._change = old, change
+        self._old_weights = {hash_weights(each.params) for each in _networks(old) if jax.tree.leaves(each.params)}
+        self._old_arrays: set[bytes] | None = None
+        self._inherited: set[bytes] = set()
+        self._clean: set[Fingerprint] = set()
+        self.start: Model | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _watch.set(self)
+        try:
+            yield
+        finally:
+            _watch.reset(token)
+
+    def require_retrained(self, new: Model) -> None:
+        # One that was made by `old.replace` has the old model's record, which says nothing of its weights.
+        borrowed = new._history is self._old._history
+        rows, after = None if borrowed else new._history.trained_on, self._change.after._fingerprint
+        # Our own training may end where the old one did, as when the rows had no weight.
+        if rows != after and any(hash_weights(each.params) in self._old_weights for each in _networks(new)):
+            raise InputError("The trainer returned the weights of the model that saw the rows. Train a new one.")
+        unvetted = rows is not None and rows != after and rows not in self._clean
+        if rows is not None and unvetted and (rows == self._change.before._fingerprint or rows.rows > after.rows):
+            raise InputError(
+                f"The trainer's model was trained on {rows.rows:,} rows that are not the {after.rows:,} left by the "
+                f"request. {_USE_GIVEN_ROWS}"
+            )
+        if not borrowed and new.guarantee is not None and new.guarantee.kind != "exact":
+            raise InputError(f"The trainer returned a model that unlearned ({new.guarantee}). Train a new one.")
+        # Frozen weights are shared by every model of a recipe. Those that training moves had been trained before too.
+        if self._inherited and self._inherited - _arrays(new):
+            raise InputError(_WARM_START)
+
+    def _see_start(self, start: Model) -> None:
+        if hash_weights(start.params) in self._old_weights:
+            raise InputError(_WARM_START)
+        if self._old_arrays is None:
+            self._old_arrays = _arrays(self._old)
+        self._inherited |= _arrays(start) & self._old_arrays
+        self.start = start
+
+    def _see_rows(self, data: Dataset) -> None:
+        if data._fingerprint != self._change.after._fingerprint:
+            own, gone, left = (
+                rows._table.content[rows._rows] for rows in (data, self._change.forget, self._change.after)
+            )
+            if (found := np.isin(own, np.setdiff1d(gone, left))).any():
+                raise InputError(
+                    f"The trainer trains on rows of the request, with ids {listed(data.ids[found])}. {_USE_GIVEN_ROWS}"
+                )
+        self._clean.add(data._fingerprint)
+
+
+# A user's function may call `train` or `fit` with a recipe that `Retrain` never gets to see.
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+def check_start(start: Model) -> None:
+    """During a retrain, refuse initial weights that are the old model's."""
+    if (watch := _watch.get()) is not None:
+        watch._see_start(start)
+
+
+def check_rows(data: Dataset) -> None:
+    """During a retrain, refuse rows that the request removed."""
+    if (watch := _watch.get()) is not None:
+        watch._see_rows(data)
+
+
+def related(first: Model, second: Model) -> bool:
+    """Whether two initial models, built from different keys, have weights in common: these came from elsewhere."""
+    for a, b in zip(_varied(first.params), _varied(second.params), strict=False):
+        if a.shape == b.shape:
+            if np.array_equal(a, b):
+                return True
+            pair = np.stack([a.ravel()[:65_536], b.ravel()[:65_536]]).astype(np.float64)
+            if pair.std(axis=1).all() and abs(np.corrcoef(pair)[0, 1]) * np.sqrt(pair.shape[1]) > _BEYOND_CHANCE:
+                return True
+    return False
+
+
+def _networks(model: Model) -> list[Model]:
+    return model._networks() if isinstance(model, Stored) else [model]
+
+
+def _arrays(model: Model) -> set[bytes]:
+    return {hash_weights(array) for each in _networks(model) for array in _varied((each.params, each.state))}
+
+
+def _varied(tree: Any) -> Iterator[np.ndarray]:
+    """Its arrays of floats, apart from constants and whole numbers, which tell nothing of their origin."""
+    for leaf in jax.tree.leaves(tree):
+        at_hand = isinstance(leaf, np.ndarray) or (
+            isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_fully_addressable
+        )
+        if at_hand and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
+            array = np.asarray(leaf)
+            if (array != array.flat[0]).any() and (array != np.round(array)).any():
+                yield array

@@ -1,0 +1,177 @@
+"""Whether the recipe given to `ju.load` is the one that fitted the ensemble, and whether bits will repeat.
+
+A fit records, in `made_with`:
+
+- "epochs" and "batch_size";
+- a "fingerprint" of the step's program. If it is equal, so is the recipe; but an upgrade may change it;
+- a "probe" of what the step computes, which is compared with a tolerance. Release 0.1.0 recorded none;
+- the "setup" that decides the bits, and the device's "platform".
+
+A request may add "mixed", which says why the bits are no longer those of one fit, and a "verified" fingerprint.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxunlearn.core.errors import InputError, SolverError
+from jaxunlearn.core.model import Model
+from jaxunlearn.sisa.checkpoints import sound
+from jaxunlearn.sisa.ensemble import Ensemble
+from jaxunlearn.sisa.layout import Placed, Stage
+from jaxunlearn.sisa.lineage import Lineage
+from jaxunlearn.sisa.stages import Trainer
+from jaxunlearn.training.fingerprint import software
+from jaxunlearn.training.lanes import from_all, lane_mesh
+from jaxunlearn.training.probe import differing
+from jaxunlearn.training.recipe import Recipe
+
+# Enough steps to show an optimiser's settings, and few enough that rounding seldom grows.
+_TELLING_STEPS = 64
+# Shares of the distance that training moved the weights.
+_ALWAYS_ROUNDING, _OTHER_LENGTH = 2e-3, 0.3
+# The relative nudge that stands for another setup's rounding, and the room that is left beyond its effect.
+_NUDGE, _ROOM = 1e-4, 4
+
+
+def setup(mesh: Mesh | None) -> str:
+    """The software and the devices. All processes of the mesh must call, and all get the same."""
+    lanes = lane_mesh(mesh)
+    device = lanes.local_devices[0]
+    traits = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag.startswith(f"--xla_{device.platform}")]
+    traits += ["unoptimised"] if jax.config.read("jax_disable_most_optimizations") else []
+    traits += _instructions() if device.platform == "cpu" else []
+    own = " ".join([device.device_kind, *traits])
+    return " and ".join(sorted(set(from_all(lanes, f"{software()} on {own}"))))
+
+
+@cache
+def _instructions() -> list[str]:
+    """XLA adds in another order on a processor with wider vectors."""
+    return list(np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", []))
+
+
+def lengths(recipe: Recipe) -> dict[str, int]:
+    return {"epochs": int(recipe.epochs), "batch_size": int(recipe.batch_size)}
+
+
+def verified(ensemble: Ensemble, placed: Placed, mesh: Mesh | None, now: str) -> Lineage:
+    """The ensemble's lineage, with a loaded recipe checked against the fit's. `placed` has the rows that it saw."""
+    known, made_with = ensemble._known, dict(ensemble._known.made_with)
+    upgraded = now != made_with["setup"]
+    if upgraded:
+        made_with.setdefault("mixed", f"fitted with {made_with['setup']}, and replayed with {now}")
+    if known.loaded:
+        members = dataclasses.replace(known.members, pin=known.members.fingerprint(placed.data))
+        known = dataclasses.replace(known, members=members)
+        if not _same_bits(ensemble, known, placed, lane_mesh(mesh), upgraded):
+            made_with.setdefault("mixed", "replayed with a recipe that rounds differently from that of its fit")
+        if members.pin != made_with["fingerprint"]:
+            made_with["verified"] = members.pin
+    return dataclasses.replace(known, made_with=made_with)
+
+
+def _same_bits(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, upgraded: bool) -> bool:
+    """Raises unless the recipe is the fit's to rounding. False if it was seen to round differently."""
+    members, made_with = known.members, known.made_with
+    if any(made_with[name] != value for name, value in lengths(members.recipe).items()):
+        raise _refusal(f"it had {made_with['epochs']} epochs and a batch size of {made_with['batch_size']}")
+    coarse = max(float(jnp.finfo(leaf.dtype).eps) for leaf in _floats(members.template))
+    if (initial := _stored(known, Stage(0, 0))) is not None:
+        stored = _vector(initial)
+        if np.linalg.norm(_vector(members.template) - stored) > max(coarse, _NUDGE) * np.linalg.norm(stored):
+            raise _refusal("its initial weights differ")
+    if members.pin is not None and members.pin in (made_with["fingerprint"], made_with.get("verified")):
+        return True
+    if "probe" in made_with:
+        slack = 5 if coarse > _NUDGE or mesh.devices.flat[0].platform != made_with["platform"] else 1
+        if part := differing(made_with["probe"], members.probe(placed.data), slack):
+            raise _refusal(f"its {'network, loss or augmentation' if part == 'network' else part} differs")
+    # On the setup of the fit, its own recipe has its fingerprint. Another must repeat the weights closely.
+    return _repeats(ensemble, known, placed, mesh, max(coarse, _NUDGE) if upgraded or not members.pin else 0.0)
+
+
+def _repeats(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, nudge: float) -> bool:
+    """Train a stage again, and compare with its checkpoint.
+
+    Training may magnify rounding without limit. So if the two are not close, the stage is trained once more from
+    nudged weights, which shows how far rounding can lead. However far, it leaves the length of the way much the same.
+    """
+    trainer = Trainer(known.members, placed, mesh)
+    start, stages, end = _stretch(ensemble, known, trainer)
+    try:
+        again = trainer.through(stages, start)
+    except SolverError as error:
+        raise _refusal("it diverges where that one did not") from error
+    stored, ways = _ways(start, end), _ways(start, again)
+    moved = _lengths(stored)
+    gaps, allowed = _lengths(ways, stored), _ALWAYS_ROUNDING * moved
+    if nudge and (gaps > allowed).any():
+        nudged = _nudged(start, nudge)
+        with suppress(SolverError):
+            allowed += _ROOM * _lengths(ways, _ways(nudged, trainer.through(stages, nudged)))
+    if (gaps > allowed).any() or (np.abs(_lengths(ways) - moved) > _OTHER_LENGTH * moved).any():
+        raise _refusal(f"it does not repeat stage {stages[-1].number} of shard {stages[-1].shard}")
+    return not gaps.any()
+
+
+def _stretch(ensemble: Ensemble, known: Lineage, trainer: Trainer) -> tuple[Model, list[Stage], Model]:
+    """A stage to train again, between its two checkpoints. Where those are lost, it takes in its neighbours."""
+    slices = known.layout.slices
+    stages = (Stage(shard, number) for shard in ensemble.active for number in range(1, slices + 1))
+    shard, first = min(
+        filter(trainer.steps, stages), key=lambda each: abs(np.log(trainer.steps(each) / _TELLING_STEPS))
+    )
+
+    def stored(numbers: range) -> Iterator[tuple[int, Model]]:
+        return ((at, model) for at in numbers if (model := _stored(known, Stage(shard, at))) is not None)
+
+    before, start = next(stored(range(first - 1, -1, -1)), None) or (0, known.members.initial(shard))
+    last, end = next(stored(range(first, slices)), None) or (slices, ensemble.member(shard))
+    return start, [Stage(shard, number) for number in range(before + 1, last + 1)], end
+
+
+def _stored(known: Lineage, stage: Stage) -> Model | None:
+    return sound(known.checkpoints, known.names[stage.shard][stage.number], known.members.template)
+
+
+def _ways(start: Model, end: Model) -> list[np.ndarray]:
+    """How the weights moved, and how the state did."""
+    return [_vector(end.params) - _vector(start.params), _vector(end.state) - _vector(start.state)]
+
+
+def _lengths(ways: list[np.ndarray], less: Sequence[Any] = (0, 0)) -> np.ndarray:
+    return np.array([np.linalg.norm(way - other) for way, other in zip(ways, less, strict=True)])
+
+
+def _nudged(model: Model, share: float) -> Model:
+    rng = np.random.default_rng(0)
+
+    def nudged(leaf: Any) -> np.ndarray:
+        return (np.asarray(leaf, np.float64) * (1 + share * rng.choice([-1, 1], np.shape(leaf)))).astype(leaf.dtype)
+
+    return model.replace(params=jax.tree.map(nudged, model.params))
+
+
+def _floats(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+
+def _vector(tree: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(np.asarray(leaf, np.float64).ravel() for leaf in _floats(tree))])
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(
+        f"The recipe given to ju.load trains differently from the one that fitted this ensemble: {reason}. Load it "
+        "with the recipe of the fit, and pass rows of the same dtype. If they are the same, an upgrade has changed "
+        "what they compute: use ju.Retrain(lambda data, seed: ju.sisa.fit(recipe, data, ...))."
+    )
