@@ -17,6 +17,8 @@ from benchmarks.record import against, arguments, record
 from jaxunlearn.experiment.timing import timed
 
 SHARDS, SLICES, SIZES = 20, 5, (5, 20, 50, 150)
+# So that a request and its commit are timed apart.
+TRIAL = ju.sisa.Replay(commit=False)
 RECIPE = ju.Recipe(
     lambda key: ju.nets.mlp([784, 256, 10], key=key),
     lambda steps: optax.adam(optax.cosine_decay_schedule(3e-3, steps)),
@@ -41,7 +43,7 @@ def on_disk(data: ju.Dataset, rng: np.random.Generator) -> dict[str, Any]:
         requests, commits = [], []
         for _ in range(2):
             for row in one_of_each_slice(ensemble, data, rng):
-                seconds, result = timed(partial(ju.unlearn, ensemble, data, ju.Request.rows([row])))
+                seconds, result = timed(partial(ju.unlearn, ensemble, data, ju.Request.rows([row]), TRIAL))
                 ensemble, data = result.model, result.data
                 requests.append(seconds)
                 commits.append(timed(partial(ju.sisa.commit, ensemble))[0])
