@@ -1,10 +1,15 @@
 """Small networks as a user would write them, and data that they can learn."""
 
+from functools import partial
+
 import jax
 import numpy as np
 from flax import linen, nnx
 
 import jaxunlearn as ju
+
+# For tests that read the status themselves.
+attempt = partial(ju.unlearn, throw=False)
 
 
 class Cnn(nnx.Module):

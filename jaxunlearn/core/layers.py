@@ -127,6 +127,18 @@ class Network(NamedTuple):
         """What enters each layer."""
         return tap(self.program, [layer.equation.invars[0] for layer in self.layers], model, x)
 
+    def gains(self, count: int) -> set[int]:
+        """Of the first `count` leaves, those whose first use is to multiply, as a normalisation's scale does."""
+        sources = dict(zip(self.program.jaxpr.invars, range(count), strict=False))
+        first_uses: dict[int, str] = {}
+        for equation in self.program.jaxpr.eqns:
+            for leaf in [sources[var] for var in equation.invars if isinstance(var, Var) and var in sources]:
+                if equation.primitive.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
+                    sources[equation.outvars[0]] = leaf
+                else:
+                    first_uses.setdefault(leaf, equation.primitive.name)
+        return {leaf for leaf, use in first_uses.items() if use in ("mul", "div")}
+
     def from_layer(self, layer: Layer) -> list[int]:
         """The leaves of that layer and of all that come after it."""
         return [leaf for leaf, position in self.last_uses.items() if position >= layer.position]

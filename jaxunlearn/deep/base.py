@@ -5,10 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-import numpy as np
-
-from jaxunlearn.core.errors import SolverError, UnsupportedError, require_count, require_number
+from jaxunlearn.core.errors import UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.model import Model
@@ -17,6 +14,7 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.judge import Goal
+from jaxunlearn.deep.outcome import outcome_of
 from jaxunlearn.training.loop import require_floats
 from jaxunlearn.training.statistics import has_statistics
 
@@ -91,8 +89,9 @@ class DeepMethod:
                 "The model's BatchNorm statistics hold the forget rows, and only retain rows can replace them. "
                 "Add some to the partial data."
             )
-        if (self._needs_classifier or change.classes) and not is_classifier(model, change.before):
-            what = "Forgetting a class" if change.classes else name
+        has_no_classes = bool(change.classes) and model._class_labels(change.before) is None
+        if has_no_classes or (self._needs_classifier and not is_classifier(model, change.before)):
+            what = "Forgetting a class" if has_no_classes else name
             raise UnsupportedError(
                 f"{what} needs integer labels from 0 and a logit for each class. Name the rows by id, and use {others}."
             )
@@ -105,6 +104,8 @@ class DeepMethod:
             if given:
                 paper = {name: setting.paper for name, setting in self._recipe.items()}
                 trial = job.trial(self._fixed(job, **paper | given), thorough=True)
+            elif job.needs_only_fresh_entries:
+                trial = job.trial(job.model, thorough=True)
             elif not job.judge.has_utility_rows:
                 raise UnsupportedError(
                     f"ju.deep.{type(self).__name__} needs retain or validation rows to find its own strength. "
@@ -112,21 +113,7 @@ class DeepMethod:
                 )
             else:
                 trial = self._search(job)
-        old, new = (jax.device_get(jax.tree.leaves(each.params)) for each in (model, trial.model))
-        if not all(np.isfinite(leaf).all() for leaf in new):
-            raise SolverError(
-                "The weights overflowed. Use gentler settings, or none, so that the method finds its own."
-            )
-        status, diagnostics = trial.reading.status, trial.reading.figures | job.diagnostics | {"searched": not given}
-        if job.stale_statistics:
-            diagnostics["stale_statistics"] = job.stale_statistics
-        # Retain rows that a repair has just learnt again say little about new ones.
-        if status == "ok" and (job.stale_statistics or (job.rebuilt and not job.has_unseen_rows)):
-            status = "unchecked"
-        # The weights that saw the rows are no answer, whatever a probe makes of them.
-        if status != "utility_lost" and all(map(np.array_equal, old, new)):
-            status = "target_not_reached"
-        return Outcome(trial.model, status=status, diagnostics=diagnostics)
+            return outcome_of(job, trial, searched=not given)
 
     @property
     def _given(self) -> dict[str, Any]:

@@ -45,8 +45,8 @@ class Dampening(DeepMethod):
     """Where a weight is α times more important to the forget rows than to all rows, shrink it.
 
     Attributes:
-        alpha: The selection threshold. The ratio cannot exceed rows / forget rows, and the published 10 was tuned on
-            batch means, so expect to lower it.
+        alpha: The selection threshold. The ratio cannot exceed rows / forget rows, so the fixed recipe takes the
+            published 10 or half the way to that bound, whichever is less.
         scale: The paper's λ; smaller shrinks more.
     """
 
@@ -57,6 +57,8 @@ class Dampening(DeepMethod):
 
     def _fixed(self, job: Job, alpha: float, scale: float) -> Model:
         ratios = _ratios(job, job.model, job.deleted, job.change.after)
+        if self.alpha is None:
+            alpha = min(alpha, (1 + len(job.change.before) / len(job.deleted)) / 2)
         if (largest := max(ratio.max() for ratio, free in zip(ratios, job.trainable, strict=True) if free)) <= alpha:
             raise InputError(f"alpha {alpha:g} selects no weight: the largest ratio is {largest:.3g}. Lower alpha.")
         return dampened(job, job.model, ratios, alpha, scale)

@@ -38,7 +38,7 @@ def loss_at(leaves: Leaves, model: Model, rows: Rows) -> jax.Array:
     return summed_loss(outputs_at(leaves, model, rows), model, rows)
 
 
-def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float = 1.0) -> Iterator[Rows]:
+def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float | np.ndarray = 1.0) -> Iterator[Rows]:
     """The rows in batches of one shape, weighted by the data's weights times `scale`."""
     weights = (np.ones(len(data)) if data.weights is None else data.weights) * scale
     return _chunks(data, np.arange(len(data)), model._targets(data), weights, size)

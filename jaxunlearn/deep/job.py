@@ -1,5 +1,6 @@
 """One request on one network: its rows in the groups that methods use, and the ways to train and to measure."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -15,14 +16,16 @@ from jaxunlearn.core.method import Context
 from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.paths import Layers, selected
 from jaxunlearn.core.request import Change
-from jaxunlearn.core.scoring import is_classifier
-from jaxunlearn.deep.judge import Goal, Judge, Reading, score
+from jaxunlearn.deep.forget_rows import BalancedFeed, Singles
+from jaxunlearn.deep.judge import Goal, Judge, Reading
+from jaxunlearn.deep.lookups import FreshEntries
 from jaxunlearn.deep.probes import QUICK_ROWS, THOROUGH_ROWS, Probes, in_classes
+from jaxunlearn.deep.strangers import entries_held_the_rows
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar, widened
 from jaxunlearn.training.statistics import Estimator
 
-_STATISTICS_ROWS = 1024
+_STATISTICS_ROWS, _RETAINED_ROWS = 1024, 2048
 
 # Both take steps of size 1, scaled by each run's rates, so that a new rate needs no new program.
 ADAM = optax.adam(1.0)
@@ -42,6 +45,7 @@ class Trial(NamedTuple):
 class Job:
     """
     Attributes:
+        model: Where methods start: the original, with the lookup entries that only forget rows reached drawn afresh.
         deleted: The forget rows that have no replacement.
         gone: The classes whose last rows this request deletes.
         rebuilt: Training won back a great deal of utility.
@@ -60,10 +64,14 @@ class Job:
         self._goal, self._rng = goal, np.random.default_rng(context.seed)
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
         self._verdicts: deque[Trial] = deque(maxlen=2)
-        self.classifies = is_classifier(model, change.before)
+        self._labels = model._class_labels(change.before)
+        self.classifies = self._labels is not None
         self.gone = np.array(change.classes, int)
         if self.classifies and not change.after.partial:
             self.gone = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
+        self._original, self._entries = model, FreshEntries(model, change, self.trainable, self.next_generator)
+        self.model = self._entries.model
+        self.diagnostics |= {"redrawn": self._entries.counts} if self._entries.counts else {}
 
     def __enter__(self) -> Self:
         self._bar = progress_bar(None, "Unlearning", self.context.progress)
@@ -88,7 +96,9 @@ class Job:
     def forget_feed(self, *, bounded: bool, batch_size: int | None = None) -> Feed:
         """The deleted rows, each with the loss up to which it is pushed. By default as a `side_feed`."""
         ceilings = self._ceilings() if bounded else np.full(len(self.deleted), np.inf, np.float32)
-        return self.feed(self.deleted, batch_size, ceilings) if batch_size else self.side_feed(self.deleted, ceilings)
+        feed = self.feed(self.deleted, batch_size, ceilings) if batch_size else self.side_feed(self.deleted, ceilings)
+        parts = np.where(self._in_class, feed.targets, -1) if bounded and self._in_class.any() else np.zeros(1)
+        return BalancedFeed(**vars(feed), parts=parts) if len(np.unique(parts)) > 1 else feed
 
     def side_feed(self, data: Dataset, extra: np.ndarray | None = None) -> Feed:
         """Rows that join a batch of remaining rows. Being few, they hardly shift its BatchNorm statistics."""
@@ -108,7 +118,12 @@ class Job:
         descent, first = Descent(objective, optimizer, self.trainable), self.diagnostics["steps"]
         # Numbering on from earlier runs lets the feeds go on to rows that those have not seen.
         steps = range(first, first + len(rates)) if optimizer is ADAM else range(len(rates))
-        options: dict[str, Any] = {"given": given, "mask": self.mask, "mesh": self.context.mesh, "bar": self._bar}
+        options: dict[str, Any] = {
+            "given": given,
+            "mask": self._entries.frozen(self.mask),
+            "mesh": self.context.mesh,
+            "bar": self._bar,
+        }
         carry = descent.run(model, descent.start(model), feeds, steps, key=self.next_key(), rates=rates, **options)
         self.diagnostics["steps"] += len(rates)
         return finished(model, carry)
@@ -124,6 +139,7 @@ class Job:
 
     def trial(self, model: Model, *, thorough: bool = False) -> Trial:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""
+        model = self._entries.restored(model)
         if jax.tree.leaves(model.state) and len(self.change.after):
             model = self._estimator(model)
         trial = Trial(model, self.judge.read(model)) if not thorough else self.verdict(model)
@@ -140,20 +156,31 @@ class Job:
     def judge(self) -> Judge:
         return self._judge(QUICK_ROWS)
 
+    @property
+    def needs_only_fresh_entries(self) -> bool:
+        return len(self._singles.rows) == len(self.change.forget) and self._entries_held_the_rows is not False
+
+    @cached_property
+    def _entries_held_the_rows(self) -> bool | None:
+        return entries_held_the_rows(self._singles, self.change.after, self._probes.unseen)
+
     def _ceilings(self) -> np.ndarray:
         """For each deleted row, the loss at which it counts as forgotten, so that ascent can leave it alone."""
-        losses = np.full(len(self.deleted), np.inf, np.float32)
-        in_class, unseen = in_classes(self.deleted, self.gone if self.classifies else None), self._probes.unseen
-        if self.classifies:
-            # Chance level for a row; for a class, a probability some fifty times lower.
-            chance = np.log(self.class_count)
-            losses[:] = np.where(in_class, chance + 4, chance)
-        if len(unseen) and not in_class.all():
-            # Each row aims for the loss of the unseen row of the same rank.
-            own = score(self.model, self.deleted[~in_class], classifies=self.classifies).losses
-            others = score(self.model, unseen, classifies=self.classifies).losses
-            losses[~in_class] = np.quantile(others, (own.argsort().argsort() + 1) / (len(own) + 1))
+        chance = np.log(self.class_count) if self.classifies else np.inf
+        # For a class, a probability some fifty times under chance.
+        losses = np.full(len(self.deleted), chance + 4, np.float32)
+        losses[~self._in_class] = self._singles.ceilings(self._probes.unseen, chance)
         return losses
+
+    @cached_property
+    def _in_class(self) -> np.ndarray:
+        return in_classes(self.deleted, self.gone if self.classifies else None)
+
+    @cached_property
+    def _singles(self) -> Singles:
+        rows = self.deleted[~self._in_class]
+        retained = self.sample(self.change.retain, _RETAINED_ROWS) if len(rows) else rows
+        return Singles(rows, retained, self._original, self.model, self.classifies)
 
     @cached_property
     def natural_rate(self) -> float:
@@ -164,11 +191,35 @@ class Job:
 
     @cached_property
     def class_count(self) -> int:
-        return self.model._output_shape(self.change.before)[1]
+        assert self._labels is not None
+        return len(self._labels)
+
+    @cached_property
+    def ordinary_rows(self) -> Dataset:
+        """A few rows of the classes that remain."""
+        return self.sample(self.change.after if len(self.change.after) else self._probes.unseen, CHUNK_ROWS)
 
     @property
-    def has_unseen_rows(self) -> bool:
-        return len(self._probes.unseen) > 0
+    def class_rows(self) -> Dataset:
+        return self._probes.few_of_each_class
+
+    @property
+    def doubt(self) -> str | None:
+        """Why no reading could confirm this request."""
+        if self.stale_statistics:
+            return "Some running statistics could not be estimated again."
+        if self._entries.some_are_left:
+            return "Entries of a lookup table may be the forget rows' alone, but partial data or layers= kept them."
+        if self._entries_held_the_rows is None:
+            return "It takes a hundred or more validation rows to confirm that the rows' own entries held them."
+        if len(self.change.replacement) or (len(self._singles.rows) and not self._entries_held_the_rows):
+            return "The rows' losses cannot show that they are gone. Only retrained models can: see ju.audit."
+        # Retain rows that a repair has just learnt again say little about new ones.
+        if not self._probes.cover(self.change, classifies=self.classifies) or (
+            self.rebuilt and not len(self._probes.unseen)
+        ):
+            return "It takes validation rows, of all the classes that remain, to confirm this request."
+        return None
 
     @property
     def stale_statistics(self) -> list[str]:
@@ -179,13 +230,20 @@ class Job:
         return self.judge if max(map(len, self._probes)) <= QUICK_ROWS else self._judge(THOROUGH_ROWS)
 
     def _judge(self, rows: int) -> Judge:
-        covered = self._probes.cover(self.change, classifies=self.classifies)
-        return Judge(self.model, self._probes.first(rows), self._goal, classifies=self.classifies, covered=covered)
+        probes, known = self._probes.first(rows), self._singles.known
+        if self._entries_held_the_rows is not False:
+            probes = probes._replace(deleted=probes.deleted[:0])
+        return Judge(self._original, probes, self._goal, known, classifies=self.classifies)
 
     @cached_property
     def _probes(self) -> Probes:
         gone = self.gone if self.classifies else None
-        return Probes.of(self.change, self.deleted, self.context.validation, gone, self.sample)
+        validation = self.context.validation
+        if validation is not None and self._entries.counts:
+            # A retrain would not know the erased user's unseen rows either.
+            shared = ~dataclasses.replace(self._singles, rows=validation).own_entry
+            validation = validation[shared | in_classes(validation, gone)]
+        return Probes.of(self.change, self.deleted, validation, gone, self.sample)
 
     @cached_property
     def _estimator(self) -> Estimator:

@@ -60,11 +60,12 @@ def _transposed(job: Job, layers: list[Layer]) -> Model:
 
 def _reset(job: Job, network: Network) -> Model:
     leaves, layers = jax.device_get(leaves_of(job.model)), {layer.leaf: layer for layer in network.layers}
-    for leaf, path in enumerate(paths(job.model.params)):
+    gains = network.gains(len(leaves))
+    for leaf in range(len(leaves)):
         if leaf in layers:
             leaves[leaf] = _redrawn(job, leaves[leaf], layers[leaf].fan_in(leaves[leaf].shape))
         elif leaves[leaf].ndim == 1:
-            leaves[leaf] = np.full_like(leaves[leaf], path.endswith("scale"))
+            leaves[leaf] = np.full_like(leaves[leaf], leaf in gains)
     job.diagnostics["edits_output_layer"] = job.trainable[network.layers[-1].leaf]
     return job.edited(job.model, leaves)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.model import CHUNK_ROWS
 from jaxunlearn.core.request import Change
 
 # Rows in each probe while searching, and for the verdict.
@@ -18,7 +19,8 @@ class Probes(NamedTuple):
     Attributes:
         utility: `unseen` or, if that is empty, some retain rows. Methods train on those too: left out, rows that
             were memorised would be forgotten, and pass for lost utility.
-        class_forget, class_unseen: Forget rows and validation rows of the classes that are gone.
+        class_forget, class_unseen: Forget rows and validation rows of the classes that are gone. The classes take
+            turns, so that a small one is never left out.
         deleted, unseen: The other deleted rows, and the validation rows of the classes that remain.
         corrected, retained: Replacement rows, and retain rows to compare them with.
     """
@@ -51,8 +53,10 @@ class Probes(NamedTuple):
             unseen = validation[usable]
         # Revoking a feature touches rows without saying what their outputs should become.
         corrected = nothing if change.columns else change.replacement
-        parts = (deleted[in_class], class_unseen, deleted[~in_class], unseen, corrected)
-        class_forget, class_unseen, deleted, unseen, corrected = (sample(part, THOROUGH_ROWS) for part in parts)
+        class_forget, class_unseen = (
+            balanced(part, THOROUGH_ROWS, sample) for part in (deleted[in_class], class_unseen)
+        )
+        deleted, unseen, corrected = (sample(part, THOROUGH_ROWS) for part in (deleted[~in_class], unseen, corrected))
         retained = sample(change.retain, THOROUGH_ROWS if len(corrected) else 0)
         pool = change.after if change.columns else change.retain
         utility = unseen if len(unseen) else sample(pool, THOROUGH_ROWS)
@@ -62,18 +66,30 @@ class Probes(NamedTuple):
         cut = {id(part): part[:rows] for part in self}
         return Probes(*(cut[id(part)] for part in self))
 
+    @property
+    def few_of_each_class(self) -> Dataset:
+        return self.class_forget[: max(CHUNK_ROWS, 8 * len(np.unique(self.class_forget.y)))]
+
     def cover(self, change: Change, *, classifies: bool) -> bool:
         """Whether they speak for the whole request, and for all the rows that the model should still serve."""
-        # Nothing here says how a model should treat inputs that were replaced.
-        if change.after._table.inputs is not change.before._table.inputs or not len(self.utility):
-            return False
-        if (len(self.deleted) and not len(self.unseen)) or (len(self.corrected) and not len(self.retained)):
+        if not len(self.utility) or (len(self.deleted) and not len(self.unseen)):
             return False
         if not classifies or not len(change.after):
             return True
         # A fair sample misses about as large a share of the rows' labels as it holds labels just once.
         labels, counts = np.unique(self.utility.y, return_counts=True)
         return bool(np.isin(change.after.y, labels, invert=True).mean() <= (counts == 1).sum() / counts.sum() + 0.05)
+
+
+def balanced(data: Dataset, count: int, sample: Callable[[Dataset, int], Dataset]) -> Dataset:
+    """At most `count` random rows, with the labels taking turns for as long as they have rows."""
+    if not len(data):
+        return data
+    data = sample(data, len(data))
+    by_label = np.argsort(data.y, kind="stable")
+    labels = data.y[by_label]
+    turns = np.arange(len(data)) - labels.searchsorted(labels)
+    return data[by_label[np.argsort(turns, kind="stable")[:count]]]
 
 
 def in_classes(data: Dataset, classes: np.ndarray | None) -> np.ndarray:

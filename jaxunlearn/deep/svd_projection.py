@@ -15,6 +15,7 @@ from jaxunlearn.core.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of
 from jaxunlearn.deep.job import Job, Trial
+from jaxunlearn.deep.probes import balanced
 from jaxunlearn.deep.search import Edit, by_edits, log_range
 from jaxunlearn.training.feed import Rows
 
@@ -44,6 +45,15 @@ def projected(kernel: np.ndarray, forget: Subspace, retain: Subspace, alpha_f: f
     return kernel - forget.scaled(kernel - retain.scaled(kernel, alpha_r), alpha_f)
 
 
+def _sample(job: Job, data: Dataset) -> tuple[Dataset, np.ndarray]:
+    """Rows and their weights. Each class weighs the same, or a small one's directions would go unprotected."""
+    if not job.classifies:
+        return (sample := job.sample(data, _ROWS)), np.ones(len(sample))
+    sample = balanced(data, _ROWS, job.sample)
+    _, label, counts = np.unique(sample.y, return_inverse=True, return_counts=True)
+    return sample, 1 / counts[label]
+
+
 def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
     network = network_of(model, job.deleted, _CHUNK_ROWS)
     chosen = [number for number, layer in enumerate(network.layers) if job.trainable[layer.leaf]]
@@ -66,7 +76,8 @@ def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
 
     def subspaces(data: Dataset) -> list[Subspace]:
         totals: Leaves = [0.0] * len(chosen)
-        for rows in chunks(model, job.sample(data, _ROWS), _CHUNK_ROWS):
+        sample, weights = _sample(job, data)
+        for rows in chunks(model, sample, _CHUNK_ROWS, weights):
             totals = jax.tree.map(np.add, totals, jax.device_get(grams(model._anonymous(), rows, job.next_key())))
         return [Subspace.of(total) for total in totals]
 
@@ -87,7 +98,8 @@ def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
 class SvdProjection(DeepMethod):
     """Remove from every kernel the part of the forget rows' input space that the retain rows do not share.
 
-    It is meant for classes: random rows have no directions of their own. It uses up to 1,024 rows of each set.
+    It is meant for classes: random rows have no directions of their own. It uses up to 1,024 rows of each set,
+    balanced over the classes.
 
     Attributes:
         alpha_forget, alpha_retain: How much weight each set's weaker directions get.

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from tests.networks import bfloat_cnn, bits, images, linen_mlp, plain_mlp
+from tests.networks import attempt, bfloat_cnn, bits, images, linen_mlp, plain_mlp
 
 METHODS = [getattr(ju.deep, name)() for name in ju.deep.__all__]
 VARIANTS = [*(ju.deep.PerturbRepair(preset) for preset in ("ct", "cf-k", "eu-k")), ju.deep.SecondOrder(solver="lissa")]
@@ -50,13 +50,13 @@ def test_the_fixed_recipes_cover_every_method():
 @pytest.mark.parametrize("method", METHODS + VARIANTS, ids=name)
 def test_a_class_is_forgotten_at_the_defaults(method, network, data, validation, holdout):
     before = bits(network)
-    result = ju.unlearn(network, data, CLASS, method, validation=validation)
+    result = attempt(network, data, CLASS, method, validation=validation)
     forgotten, others = accuracies(result.model, holdout)
     assert others >= accuracies(network, holdout)[1] - 0.02
     assert forgotten <= (0.01 if result.status == "ok" else 0.05)
     assert result.guarantee.kind == "empirical"
     assert bits(network) == before
-    assert bits(ju.unlearn(network, data, CLASS, method, validation=validation).model) == bits(result.model)
+    assert bits(attempt(network, data, CLASS, method, validation=validation).model) == bits(result.model)
 
 
 @pytest.mark.parametrize("method", METHODS, ids=name)
@@ -64,7 +64,7 @@ def test_rows_are_ok_only_if_they_look_unseen(method):
     # Noisier images, which the network can only memorise.
     data, validation, holdout = (ju.Dataset(*images(count, seed, 4.0)) for seed, count in enumerate((600, 1000, 4000)))
     model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=150, batch_size=32), data)
-    result = ju.unlearn(model, data, ju.Request.rows(range(120)), method, validation=validation)
+    result = attempt(model, data, ju.Request.rows(range(120)), method, validation=validation)
 
     def exposure(model):
         losses = [ju.audit.per_sample_loss(model, rows) for rows in (data[:120], holdout)]
@@ -78,7 +78,7 @@ def test_rows_are_ok_only_if_they_look_unseen(method):
 
 @pytest.mark.parametrize("method", METHODS, ids=name)
 def test_rows_with_nothing_to_compare_them_with_are_never_ok(method, mlp, data):
-    result = ju.unlearn(mlp, data, ju.Request.rows(range(30)), method)
+    result = attempt(mlp, data, ju.Request.rows(range(30)), method)
     assert result.status in ("unchecked", "target_not_reached")
     assert result.status != "unchecked" or bits(result.model) != bits(mlp)
 
@@ -86,7 +86,7 @@ def test_rows_with_nothing_to_compare_them_with_are_never_ok(method, mlp, data):
 @pytest.mark.parametrize("method", FIXED, ids=name)
 def test_a_fixed_recipe_keeps_bfloat16_and_the_layers_left_out(method, data):
     model = ju.train(ju.Recipe(bfloat_cnn, SGD, epochs=2, batch_size=32), data)
-    result = ju.unlearn(model, data, CLASS, dataclasses.replace(method, layers=["hidden", "head/k*"]))
+    result = attempt(model, data, CLASS, dataclasses.replace(method, layers=["hidden", "head/k*"]))
     assert [leaf.dtype for leaf in jax.tree.leaves(result.model)] == [leaf.dtype for leaf in jax.tree.leaves(model)]
     assert np.isfinite(result.diagnostics["accuracy_drop"])
     new, old = result.model.params, model.params
@@ -106,12 +106,12 @@ def test_corrections_and_features_are_served_or_refused(method):
     if not isinstance(method, CORRECTING):
         for request in (repair, revoke):
             with pytest.raises(ju.UnsupportedError, match=r"ju\.deep\.Finetune"):
-                ju.unlearn(model, data, request, method)
+                attempt(model, data, request, method)
         return
     x_new = x_new.reshape(1000, -1)
-    repaired = ju.unlearn(model, data, repair, method, validation=ju.Dataset(x_new[:500], y_new[:500])).model
+    repaired = attempt(model, data, repair, method, validation=ju.Dataset(x_new[:500], y_new[:500])).model
     assert (repaired.predict(x_new) == y_new)[500:].mean() > (model.predict(x_new) == y_new)[500:].mean() + 0.05
-    result = ju.unlearn(model, data, revoke, method)
+    result = attempt(model, data, revoke, method)
     assert result.status != "ok"
     np.testing.assert_array_equal(result.model.logits(data.x), result.model.logits(result.data.x))
 
@@ -120,24 +120,24 @@ def test_corrections_and_features_are_served_or_refused(method):
 def test_what_cannot_be_served_is_named(method, network, data):
     flat = ju.Dataset(data.x.reshape(600, -1), data.y)
     with pytest.raises(ju.UnsupportedError, match=r"ju\.linear\.Newton"):
-        ju.unlearn(ju.linear.fit(flat, cache=False), flat, CLASS, method)
+        attempt(ju.linear.fit(flat, cache=False), flat, CLASS, method)
     with pytest.raises(ju.UnsupportedError, match="retain rows"):
-        ju.unlearn(network, ju.Dataset(data.x[:5], data.y[:5], partial=True), ju.Request.rows(range(5)), method)
+        attempt(network, ju.Dataset(data.x[:5], data.y[:5], partial=True), ju.Request.rows(range(5)), method)
     with pytest.raises(ju.InputError, match=r"'classifier'.*'conv/kernel'.*'head/bias'"):
-        ju.unlearn(network, data, CLASS, dataclasses.replace(method, layers="classifier"))
+        attempt(network, data, CLASS, dataclasses.replace(method, layers="classifier"))
     with pytest.raises(ju.InputError, match="max_drop"):
         dataclasses.replace(method, max_drop=2)
 
 
 def test_the_default_depends_on_the_request_and_serves_linen(data, validation, holdout):
     model = ju.train(ju.Recipe(linen_mlp, SGD, epochs=20, batch_size=32), data)
-    first = ju.unlearn(model, data, CLASS, validation=validation)
+    first = attempt(model, data, CLASS, validation=validation)
     assert (first.status, accuracies(first.model, holdout)[0] <= 0.01) == ("ok", True)
     # The validation rows still hold the class that is gone, which must not count as lost utility.
-    second = ju.unlearn(first.model, first.data, ju.Request.classes([1]), validation=validation)
+    second = attempt(first.model, first.data, ju.Request.classes([1]), validation=validation)
     assert second.status == "ok"
     assert np.isin(second.model.predict(holdout[0]), [0, 1]).mean() < 0.01
-    corrected = ju.unlearn(model, data, ju.Request.corrections([0], y=[(data.y[0] + 1) % 4]))
+    corrected = attempt(model, data, ju.Request.corrections([0], y=[(data.y[0] + 1) % 4]))
     assert type(corrected.method) is ju.deep.Finetune is not type(first.method)
 
 
@@ -150,7 +150,7 @@ def test_a_regression_model_is_judged_by_its_loss():
         return plain_mlp(key).replace(loss=lambda outputs, y: ((outputs - y) ** 2).mean(axis=1))
 
     model = ju.train(ju.Recipe(build, optax.adam(3e-3), epochs=100, batch_size=32), data)
-    result = ju.unlearn(model, data, ju.Request.rows(range(30)), validation=validation)
+    result = attempt(model, data, ju.Request.rows(range(30)), validation=validation)
     before, after = (ju.audit.per_sample_loss(each, validation).mean() for each in (model, result.model))
     assert result.diagnostics["loss_increase"] == pytest.approx(after / before - 1, abs=1e-4)
     assert after < 1.1 * before
@@ -158,4 +158,4 @@ def test_a_regression_model_is_judged_by_its_loss():
         ju.audit.per_sample_loss(result.model, data[:30]).mean() > 2 * ju.audit.per_sample_loss(model, data[:30]).mean()
     )
     with pytest.raises(ju.UnsupportedError, match="integer labels"):
-        ju.unlearn(model, data, ju.Request.rows([0]), ju.deep.Scrub())
+        attempt(model, data, ju.Request.rows([0]), ju.deep.Scrub())

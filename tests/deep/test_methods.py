@@ -14,7 +14,7 @@ from jaxunlearn.deep.fisher_noise import fisher, variance
 from jaxunlearn.deep.scrub import Teacher, max_step
 from jaxunlearn.deep.svd_projection import Subspace, projected
 from jaxunlearn.training.feed import Rows
-from tests.networks import bits, cnn, images, linen_mlp
+from tests.networks import attempt, bits, cnn, images, linen_mlp
 
 CLASS = ju.Request.classes([0])
 
@@ -28,7 +28,7 @@ def loss_sum(model, x, y):
 
 
 def test_masked_weights_keep_their_bits_under_weight_decay(mlp, data):
-    result = ju.unlearn(mlp, data, CLASS, ju.deep.SalUn(fraction=0.5, weight_decay=0.1, epochs=2))
+    result = attempt(mlp, data, CLASS, ju.deep.SalUn(fraction=0.5, weight_decay=0.1, epochs=2))
     saliency = np.abs(flat(jax.grad(loss_sum(mlp, data.x[data.y == 0], data.y[data.y == 0]))(mlp.params)))
     moved = flat(result.model.params) != flat(mlp.params)
     assert not moved[saliency < np.quantile(saliency, 0.49)].any()
@@ -41,7 +41,7 @@ def test_no_statistic_of_the_forget_rows_is_left(build, layer, norm):
     x[:40] += 100
     data = ju.Dataset(x, y)
     model = ju.train(ju.Recipe(build, optax.sgd(0.0), epochs=30, batch_size=32), data)
-    result = ju.unlearn(model, data, ju.Request.rows(range(40)), ju.deep.FirstOrder(1e-30))
+    result = attempt(model, data, ju.Request.rows(range(40)), ju.deep.FirstOrder(1e-30))
     kernel, bias = model.params[layer]["kernel"], model.params[layer]["bias"]
     if build is cnn:
         entering = jax.lax.conv_general_dilated(
@@ -81,12 +81,12 @@ def test_fisher_noise_by_hand():
 
 def test_fisher_noise_says_when_it_edits_the_output_layer(network, data):
     method = ju.deep.FisherNoise(alpha=1e-12)
-    result = ju.unlearn(network, data, CLASS, method)
+    result = attempt(network, data, CLASS, method)
     head = result.model.params["head"]["kernel"]
     assert result.diagnostics["edits_output_layer"]
     assert head[:, 0].std() == pytest.approx(np.sqrt(1e-3), rel=0.3)
     np.testing.assert_allclose(head[:, 1:], network.params["head"]["kernel"][:, 1:], atol=1e-3)
-    assert not ju.unlearn(network, data, ju.Request.rows([0]), method).diagnostics["edits_output_layer"]
+    assert not attempt(network, data, ju.Request.rows([0]), method).diagnostics["edits_output_layer"]
 
 
 def test_projections_by_hand():
@@ -129,7 +129,7 @@ def test_our_own_networks_show_their_layers():
 
 def test_the_presets_touch_the_layers_that_they_should(network, mlp, data):
     def after(preset, **settings):
-        return ju.unlearn(
+        return attempt(
             network, data, CLASS, ju.deep.PerturbRepair(preset, learning_rate=1e-12, **settings)
         ).model.params
 
@@ -140,7 +140,7 @@ def test_the_presets_touch_the_layers_that_they_should(network, mlp, data):
     assert bits(reset["hidden"]) == bits(network.params["hidden"])
     assert abs(np.corrcoef(flat(reset["head"]), flat(network.params["head"]))[0, 1]) < 0.3
     with pytest.raises(ju.UnsupportedError, match=r"no convolution.*'first/w'"):
-        ju.unlearn(mlp, data, CLASS, ju.deep.PerturbRepair("ct"))
+        attempt(mlp, data, CLASS, ju.deep.PerturbRepair("ct"))
 
 
 def test_scrubs_first_forget_step_raises_the_forget_loss_of_a_deterministic_network(mlp, validation):
@@ -151,25 +151,25 @@ def test_scrubs_first_forget_step_raises_the_forget_loss_of_a_deterministic_netw
 
 
 def test_ascent_that_wrecks_the_model_says_so(mlp, data, validation, holdout):
-    result = ju.unlearn(mlp, data, CLASS, ju.deep.GradientAscent(learning_rate=0.5, epochs=10), validation=validation)
+    result = attempt(mlp, data, CLASS, ju.deep.GradientAscent(learning_rate=0.5, epochs=10), validation=validation)
     assert (result.model.predict(holdout[0]) == holdout[1]).mean() < 0.5
     assert result.status == "utility_lost"
 
 
 def test_a_step_too_small_to_forget_says_so(mlp, data):
-    assert ju.unlearn(mlp, data, CLASS, ju.deep.FirstOrder(1e-9)).status == "target_not_reached"
+    assert attempt(mlp, data, CLASS, ju.deep.FirstOrder(1e-9)).status == "target_not_reached"
 
 
 def test_the_forget_rows_alone_serve_a_network_without_statistics(mlp, data, validation, holdout):
     rows = ju.Dataset(data.x[data.y == 0], data.y[data.y == 0], partial=True)
     with pytest.raises(ju.UnsupportedError, match="retain or validation rows"):
-        ju.unlearn(mlp, rows, CLASS, ju.deep.GradientAscent())
-    result = ju.unlearn(mlp, rows, CLASS, ju.deep.GradientAscent(), validation=validation)
+        attempt(mlp, rows, CLASS, ju.deep.GradientAscent())
+    result = attempt(mlp, rows, CLASS, ju.deep.GradientAscent(), validation=validation)
     assert (result.model.predict(holdout[0]) == 0).mean() < 0.05
 
 
 def test_finetunings_fixed_recipe_is_sgd_with_momentum_and_decay(mlp, data):
-    result = ju.unlearn(mlp, data, CLASS, ju.deep.Finetune(epochs=2, weight_decay=0.1, batch_size=600))
+    result = attempt(mlp, data, CLASS, ju.deep.Finetune(epochs=2, weight_decay=0.1, batch_size=600))
     weights, unravel = ravel_pytree(mlp.params)
     velocity, retain = 0, result.data
     for rate in (0.1, 0.05):
@@ -188,11 +188,34 @@ def test_the_influence_updates_match_a_dense_solve(solver, gauss_newton):
     after = request.resolve(data).after
     change = after.x.T @ (after.x @ weights - after.y) - x.T @ (x @ weights - y)
 
-    first = ju.unlearn(model, data, request, ju.deep.FirstOrder(1e-3))
+    first = attempt(model, data, request, ju.deep.FirstOrder(1e-3))
     np.testing.assert_allclose(first.model.params, weights - 1e-3 * change, atol=1e-5)
-    second = ju.unlearn(
-        model, data, request, ju.deep.SecondOrder(solver=solver, gauss_newton=gauss_newton, damping=0.1)
-    )
+    second = attempt(model, data, request, ju.deep.SecondOrder(solver=solver, gauss_newton=gauss_newton, damping=0.1))
     expected = weights - np.linalg.solve(after.x.T @ after.x / 100 + 0.1 * np.eye(4), change / 100)
     np.testing.assert_allclose(second.model.params, expected, atol=1e-3)
     assert second.diagnostics["converged"]
+
+
+def test_eu_k_resets_a_gain_to_one_whatever_its_name(data):
+    def forward(w, x):
+        hidden = x.reshape(len(x), -1) @ w["first"]
+        return (w["gamma"] * jax.nn.standardize(hidden) + w["rescale"]) @ w["last"]
+
+    params = {"first": np.eye(36, 8), "gamma": np.full(8, 3.0), "rescale": np.full(8, 3.0), "last": np.ones((8, 4))}
+    model = ju.Model.from_fn(forward, jax.tree.map(jnp.float32, params))
+    reset = attempt(model, data, CLASS, ju.deep.PerturbRepair("eu-k", learning_rate=1e-12)).model.params
+    np.testing.assert_allclose([reset["gamma"], reset["rescale"]], [np.ones(8), np.zeros(8)], atol=1e-6)
+
+
+def test_a_projection_protects_a_small_class_as_it_does_a_large_one():
+    y = np.repeat([0, 1, 2], [50, 5000, 3])
+    x = np.array([[1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)[y]
+    model = ju.Model.from_fn(lambda w, x: x @ w, jnp.eye(3))
+    result = attempt(model, ju.Dataset(x, y), CLASS, ju.deep.SvdProjection(alpha_retain=100.0))
+    kernel = np.asarray(result.model.params)
+    assert kernel[1, 1] == pytest.approx(kernel[0, 0], abs=1e-5)
+
+
+def test_dampenings_recipe_selects_weights_for_one_class_in_a_few(mlp, data):
+    result, rows = attempt(mlp, data, CLASS, ju.deep.Dampening(scale=0.1)), data[data.y == 0]
+    assert (result.model.predict(rows) == 0).mean() < (mlp.predict(rows) == 0).mean() - 0.1

@@ -8,28 +8,28 @@ import pytest
 from flax import linen, nnx
 
 import jaxunlearn as ju
-from tests.networks import images, plain_mlp
+from tests.networks import attempt, images, plain_mlp
 
 CLASS = ju.Request.classes([0])
 SGD = optax.sgd(0.1)
 
 
 def test_validation_that_is_tiny_or_lacks_classes_confirms_nothing(mlp, data, validation):
-    assert ju.unlearn(mlp, data, CLASS, validation=validation).status == "ok"
+    assert attempt(mlp, data, CLASS, validation=validation).status == "ok"
     for rows in (validation[:12], validation[validation.y == 3]):
-        assert ju.unlearn(mlp, data, CLASS, validation=rows).status != "ok"
+        assert attempt(mlp, data, CLASS, validation=rows).status != "ok"
 
 
 @pytest.mark.parametrize("rate", [1e-30, 1e-4])
 def test_one_row_cannot_pass_by_the_noise_of_the_test(rate, mlp, data, validation):
     for row in range(8):
-        result = ju.unlearn(mlp, data, ju.Request.rows([row]), ju.deep.FirstOrder(rate), validation=validation)
+        result = attempt(mlp, data, ju.Request.rows([row]), ju.deep.FirstOrder(rate), validation=validation)
         assert result.status in (("target_not_reached",) if rate < 1e-20 else ("target_not_reached", "unchecked"))
 
 
 def test_corrected_inputs_are_not_vouched_for(mlp, data, validation):
     request = ju.Request.corrections(range(60), x=images(60, seed=5, noise=2.0)[0])
-    assert ju.unlearn(mlp, data, request, validation=validation).status != "ok"
+    assert attempt(mlp, data, request, validation=validation).status != "ok"
 
 
 def test_labels_that_are_not_indices_are_not_taken_for_classes(mlp, data):
@@ -37,12 +37,12 @@ def test_labels_that_are_not_indices_are_not_taken_for_classes(mlp, data):
         lambda params, x: mlp.apply(params, {}, x)[0], mlp.params, loss=lambda outputs, y: mlp.loss(outputs, y - 1)
     )
     with pytest.raises(ju.UnsupportedError, match="labels from 0"):
-        ju.unlearn(shifted, ju.Dataset(data.x, data.y + 1), ju.Request.classes([4]))
+        attempt(shifted, ju.Dataset(data.x, data.y + 1), ju.Request.classes([4]))
 
 
 def test_random_labels_do_not_bring_back_an_earlier_class(mlp, data, validation, holdout):
-    first = ju.unlearn(mlp, data, CLASS, validation=validation)
-    second = ju.unlearn(first.model, first.data, ju.Request.classes([1]), ju.deep.SalUn(), validation=validation)
+    first = attempt(mlp, data, CLASS, validation=validation)
+    second = attempt(first.model, first.data, ju.Request.classes([1]), ju.deep.SalUn(), validation=validation)
     assert (second.model.predict(holdout[0]) == 0).mean() < 0.005
 
 
@@ -75,23 +75,23 @@ def with_field(key, frozen=False):
 @pytest.mark.parametrize("build", [with_field, lambda key: ju.Model.from_nnx(OwnStatistic(key))])
 def test_any_running_average_is_estimated_again(build):
     data = ju.Dataset(*images(300))
-    result = ju.unlearn(ju.train(ju.Recipe(build, SGD, epochs=5, batch_size=32), data), data, CLASS)
+    result = attempt(ju.train(ju.Recipe(build, SGD, epochs=5, batch_size=32), data), data, CLASS)
     mean = jax.tree.leaves(result.model.state)[0]
     np.testing.assert_allclose(mean, result.data.x.mean(axis=0).ravel(), atol=1e-4)
 
 
 def test_statistics_that_cannot_be_replaced_are_named(data, validation):
     model = ju.train(ju.Recipe(lambda key: with_field(key, frozen=True), SGD, epochs=5, batch_size=32), data)
-    result = ju.unlearn(model, data, CLASS, validation=validation)
+    result = attempt(model, data, CLASS, validation=validation)
     assert result.status == "unchecked"
     assert result.diagnostics["stale_statistics"] == ["batch_stats/BatchNorm_0/mean", "batch_stats/BatchNorm_0/var"]
 
 
 def test_settings_that_would_do_nothing_or_corrupt_are_refused(mlp, data):
     with pytest.raises(ju.InputError, match="selects no weight"):
-        ju.unlearn(mlp, data, CLASS, ju.deep.Dampening(alpha=10.0))
+        attempt(mlp, data, CLASS, ju.deep.Dampening(alpha=10.0))
     with pytest.raises(ju.InputError, match="'order'"):
-        ju.unlearn(mlp.replace(params={**mlp.params, "order": np.arange(3)}), data, CLASS)
+        attempt(mlp.replace(params={**mlp.params, "order": np.arange(3)}), data, CLASS)
     with pytest.raises(ju.InputError, match="step count as its rate"):
         ju.Recipe(with_field, optax.adam, epochs=1, batch_size=1)
 
@@ -100,5 +100,5 @@ def test_a_memorising_model_is_mended_without_validation_rows():
     (x, y), (x_new, y_new) = images(400, noise=2.0), images(2000, seed=1, noise=2.0)
     data = ju.Dataset(x, np.where(np.arange(400) < 120, 3 - y, y))
     model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=200, batch_size=32), data)
-    result = ju.unlearn(model, data, ju.Request.corrections(range(120), y=y[:120]))
+    result = attempt(model, data, ju.Request.corrections(range(120), y=y[:120]))
     assert (result.model.predict(x_new) == y_new).mean() > (model.predict(x_new) == y_new).mean() + 0.15

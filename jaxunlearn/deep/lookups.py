@@ -1,0 +1,167 @@
+"""The entries of lookup tables that only forget rows reach, such as a user's embedding.
+
+No remaining row has a gradient there, so no training would overwrite them, and a retrain leaves them as they were
+drawn. A dense layer on the inputs counts as a table too, since that is what it is for one-hot columns or word counts.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var
+
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.layers import flat_program, tap
+from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
+from jaxunlearn.core.paths import paths
+from jaxunlearn.core.request import Change
+from jaxunlearn.deep.gradients import chunks
+
+# What a value is computed from: the numbers of leaves of the weights, and this one for the inputs.
+_INPUT = -1
+_NOTHING, _INPUTS_ALONE = frozenset[int](), frozenset({_INPUT})
+# Of fresh entries, as a share of the trained ones' spread, where no entry is left to show how they were first drawn.
+_FRESH_SPREAD = 0.1
+
+
+class Table(NamedTuple):
+    """
+    Attributes:
+        leaf: Its place among the leaves of the weights.
+        indexed: It is read by index, not by a product with the inputs.
+        private: The values that forget rows reach, and no remaining row does.
+        unused: Those that no row reaches.
+    """
+
+    leaf: int
+    indexed: bool
+    private: np.ndarray
+    unused: np.ndarray
+
+    def drawn(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Fresh values, which do not depend on the private ones."""
+        fresh, shared = values[self.unused], values[~self.private & ~self.unused]
+        centre, spread = (fresh.mean(), fresh.std()) if fresh.size else (0, _FRESH_SPREAD * _spread(shared))
+        return rng.normal(centre, spread, values.shape)
+
+
+class FreshEntries:
+    """
+    Attributes:
+        model: The original, with its private entries drawn afresh.
+        counts: How many values that changed, by path.
+        some_are_left: An indexed table may have private entries, which were kept.
+    """
+
+    def __init__(
+        self, model: Model, change: Change, trainable: Sequence[bool], generator: Callable[[], np.random.Generator]
+    ) -> None:
+        found = private_tables(model, change)
+        # Rows that partial data leaves out may use any entry.
+        self._tables = [table for table in found if trainable[table.leaf] and not change.after.partial]
+        self.some_are_left = sum(table.indexed for table in found) > sum(table.indexed for table in self._tables)
+        self.counts = {paths(model.params)[table.leaf]: int(table.private.sum()) for table in self._tables}
+        self.model = self._written(model, lambda table, old: table.drawn(np.asarray(old, np.float64), generator()))
+
+    def restored(self, model: Model) -> Model:
+        """An edit that is computed from the forget rows would write them back into their entries."""
+        fresh = jax.tree.leaves(self.model.params)
+        return model if model is self.model else self._written(model, lambda table, _: fresh[table.leaf])
+
+    def frozen(self, mask: PyTree) -> PyTree:
+        """That mask on updates, with zero on the fresh entries, which would otherwise take up all of an ascent."""
+        if not self._tables:
+            return mask
+        structure = jax.tree.structure(self.model.params)
+        factors = [np.float32(1)] * structure.num_leaves if mask is None else jax.tree.leaves(mask)
+        for table in self._tables:
+            factors[table.leaf] = factors[table.leaf] * ~table.private
+        return jax.tree.unflatten(structure, factors)
+
+    def _written(self, model: Model, values: Callable[[Table, Any], Any]) -> Model:
+        leaves, structure = jax.tree.flatten(model.params)
+        for table in self._tables:
+            old = leaves[table.leaf]
+            leaves[table.leaf] = jnp.where(table.private, jnp.asarray(values(table, old), jnp.result_type(old)), old)
+        return model.replace(params=jax.tree.unflatten(structure, leaves)) if self._tables else model
+
+
+def private_tables(model: Model, change: Change) -> list[Table]:
+    """The tables that have private values. It reads the remaining rows only for as long as some may be."""
+    by_forget = _reached(model, change.forget)
+    by_remaining = _reached(model, change.after, until=by_forget)
+    tables = []
+    for (leaf, indexed), own in by_forget.items():
+        others = by_remaining.get((leaf, indexed), np.zeros_like(own))
+        tables += [Table(leaf, indexed, own & ~others, ~own & ~others)] if (own & ~others).any() else []
+    return tables
+
+
+_Reach = dict[tuple[int, bool], Any]
+
+
+def _reached(model: Model, data: Dataset, until: _Reach | None = None) -> _Reach:
+    reached: _Reach = {}
+    for rows in chunks(model, data, CHUNK_ROWS) if len(data) and until != {} else ():
+        reached = _add_reach(reached, model._anonymous(), rows.x)
+        if not reached or (until and all(_covers(reached[table], own) for table, own in until.items())):
+            break
+    return jax.device_get(reached)
+
+
+@jax.jit
+def _covers(reached: jax.Array, wanted: jax.Array) -> jax.Array:
+    return (reached | ~wanted).all()
+
+
+@jax.jit
+def _add_reach(reached: _Reach, model: Model, x: Batch) -> _Reach:
+    """Where a random mix of the looked-up values has a gradient. The rest of the network is not run."""
+    program, weights = flat_program(model, x), len(jax.tree.leaves(model.params))
+    sources = [frozenset({leaf}) for leaf in range(weights)]
+    sources += [_NOTHING] * len(jax.tree.leaves(model.state)) + [_INPUTS_ALONE] * len(jax.tree.leaves(x))
+    found = list(_lookups(program.jaxpr, sources))
+    if not found:
+        return {}
+
+    def mix(params: Any) -> Any:
+        values = tap(program, [var for lookup in found for var in lookup.outputs], model.replace(params=params), x)
+        values = [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
+        # Positive, so that rows which share an entry do not cancel.
+        return sum((jax.random.uniform(jax.random.key(0), value.shape, minval=0.5) * value).sum() for value in values)
+
+    gradients = jax.tree.leaves(jax.grad(mix)(model.params))
+    indexed = {leaf for lookup in found if lookup.indexed for leaf in lookup.leaves}
+    tables = {(leaf, leaf in indexed) for lookup in found for leaf in lookup.leaves}
+    return {table: (gradients[table[0]] != 0) | reached.get(table, False) for table in tables}
+
+
+class _Lookup(NamedTuple):
+    outputs: Sequence[Any]
+    leaves: frozenset[int]
+    indexed: bool
+
+
+def _lookups(program: Any, given: Sequence[frozenset[int]]) -> Iterator[_Lookup]:
+    """The places where weights alone meet inputs alone."""
+    # A nested program's arguments are the last of its call's.
+    sources = dict(zip(reversed(program.invars), reversed(given), strict=False))
+    for equation in program.eqns:
+        used = [sources.get(var, _NOTHING) if isinstance(var, Var) else _NOTHING for var in equation.invars]
+        sources |= dict.fromkeys(equation.outvars, _NOTHING.union(*used))
+        weights = [each for each in used if each and each != _INPUTS_ALONE]
+        name = equation.primitive.name
+        meets = _INPUTS_ALONE in used and len(weights) == 1 and _INPUT not in weights[0]
+        if meets and name in ("gather", "dynamic_slice", "dot_general"):
+            yield _Lookup(equation.outvars, weights[0], name != "dot_general")
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(inner, "eqns"):
+                nested = _lookups(getattr(inner, "jaxpr", inner), used)
+                yield from (lookup._replace(outputs=equation.outvars) for lookup in nested if lookup.indexed)
+
+
+def _spread(values: np.ndarray) -> float:
+    return float(values.std()) if values.size else 0.0

@@ -1,0 +1,92 @@
+"""What a forgotten class's own output still says.
+
+A class that is no longer predicted keeps its pattern in its output weights: its logit still picks out its rows, and a
+few steps bring it back. In a retrain that logit is flat, about as low as the least likely of the other classes.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.layers import Network, network_of
+from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.ranks import placements
+from jaxunlearn.deep.gradients import chunks, leaves_of
+from jaxunlearn.deep.job import Job
+
+# The AUC with which a class's logit, less the other classes' mean, may pick out its rows. Retrains are mostly under it.
+_MOST_DETECTION = 0.8
+
+
+def blanked(job: Job, model: Model) -> Model | None:
+    """With new output weights for the forgotten classes; None unless one trainable layer gives the logits."""
+    rows, remaining = job.ordinary_rows, _remaining_classes(job)
+    network = network_of(model, job.class_rows)
+    if not network.layers or not len(remaining) or not len(rows):
+        return None
+    head, leaves = network.layers[-1], [np.array(leaf) for leaf in leaves_of(model)]
+    kernel = head.as_matrix(leaves[head.leaf]).copy()
+    biases = [leaf for leaf in network.from_layer(head) if leaves[leaf].shape == (job.class_count,)]
+    if kernel.shape[1] != job.class_count or not all(job.trainable[leaf] for leaf in (head.leaf, *biases)):
+        return None
+
+    def with_units(weights: np.ndarray, offset: float) -> Model:
+        kernel[:, job.gone] = (kernel[:, remaining].mean(axis=1) + weights)[:, None]
+        leaves[head.leaf] = head.as_kernel(kernel, leaves[head.leaf].shape)
+        for bias in (leaves[leaf] for leaf in biases):
+            bias[job.gone] = bias[remaining].mean() + offset / len(biases)
+        return job.edited(model, [leaf.copy() for leaf in leaves])
+
+    # If another path leads to the logits, it still holds the classes.
+    level = _logits(with_units(np.zeros(len(kernel)), 0.0), rows)
+    if not np.abs(_relative(level, remaining)[:, job.gone]).max() <= 0.1 * level[:, remaining].std():
+        return None
+    features = np.asarray(_features(model._anonymous(), next(chunks(model, rows, CHUNK_ROWS)).x), np.float64)
+    logits = features @ kernel[:, remaining] + sum(leaves[leaf][remaining] for leaf in biases)
+    depth = max(float((logits.mean(axis=1) - logits.min(axis=1)).mean()), 1.0)
+    # Training without a class lowers its weights along the mean features. The bias makes up what that leaves.
+    along = features @ (mean := features.mean(axis=0))
+    slope = along.mean() / ((along**2).mean() or 1.0)
+    result = with_units(-depth * slope * mean, -depth * (1 - slope * along.mean()))
+    predicted = np.concatenate([_logits(result, each).argmax(axis=1) for each in (rows, job.class_rows)])
+    return None if np.isin(predicted, job.gone).any() else result
+
+
+def picks_out_its_rows(job: Job, model: Model) -> bool:
+    """Whether any forgotten class's logit still tells its rows from others."""
+    if not len(remaining := _remaining_classes(job)):
+        return True
+    own, others = (_relative(_logits(model, rows), remaining) for rows in (job.class_rows, job.ordinary_rows))
+    labels = model._targets(job.class_rows)
+    aucs = [placements(own[labels == label, label], others[:, label]).mean() for label in np.unique(labels)]
+    return bool(max(aucs) > _MOST_DETECTION)
+
+
+def only_the_head_moved(job: Job, model: Model) -> bool:
+    """Whether there are layers under the output layer, and all are as they were."""
+    network = network_of(model, job.class_rows)
+    head = network.from_layer(network.layers[-1]) if network.layers else range(len(job.trainable))
+    pairs = enumerate(zip(*(jax.tree.leaves(each.params) for each in (job.model, model)), strict=True))
+    hidden = [pair for leaf, pair in pairs if leaf not in head]
+    return bool(hidden) and all(np.array_equal(*pair) for pair in hidden)
+
+
+def _remaining_classes(job: Job) -> np.ndarray:
+    after = job.change.after
+    return np.setdiff1d(np.arange(job.class_count) if after.partial else after.y, job.gone).astype(int)
+
+
+def _logits(model: Model, rows: Dataset) -> np.ndarray:
+    return np.asarray(model._class_logits(model.logits(rows)), np.float64)
+
+
+def _relative(logits: np.ndarray, remaining: np.ndarray) -> np.ndarray:
+    return logits - logits[:, remaining].mean(axis=1, keepdims=True)
+
+
+@jax.jit
+def _features(model: Model, x: Batch) -> jax.Array:
+    network = Network.of(model, x)
+    return network.layers[-1].rows(network.inputs(model, x)[-1].astype(jnp.float32))
