@@ -76,7 +76,7 @@ def fit(
     start = name_of(unique, *made_with.values(), layout.shards, layout.slices, layout.seed, digest_of(members.template))
     placed = layout.place(data).pruned()
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
-    made_with |= {"probe": members.probe(data), "platform": lane_mesh(mesh).local_devices[0].platform}
+    made_with["probe"] = members.probe(data)
     with failing_together(lane_mesh(mesh)):
         _require_replaceable(store.folder, data)
     done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)

@@ -5,7 +5,7 @@ A fit records, in `made_with`:
 - "epochs" and "batch_size";
 - a "fingerprint" of the step's program. If it is equal, so is the recipe; but an upgrade may change it;
 - a "probe" of what the step computes, which is compared with a tolerance. Release 0.1.0 recorded none;
-- the "setup" that decides the bits, and the device's "platform".
+- the "setup" that decides the bits.
 
 A request may add "mixed", which says why the bits are no longer those of one fit, and a "verified" fingerprint.
 """
@@ -35,11 +35,11 @@ from jaxunlearn.training.probe import differing
 from jaxunlearn.training.recipe import Recipe
 
 # Enough steps to show an optimiser's settings, and few enough that rounding seldom grows.
-_TELLING_STEPS = 64
-# Shares of the distance that training moved the weights.
-_ALWAYS_ROUNDING, _OTHER_LENGTH = 2e-3, 0.3
-# The relative nudge that stands for another setup's rounding, and the room that is left beyond its effect.
-_NUDGE, _ROOM = 1e-4, 4
+_FEWEST_STEPS, _TELLING_STEPS = 16, 64
+# The relative error that stands for another setup's rounding. An accelerator multiplies with 10 bits or fewer.
+_CPU_ROUNDING, _ACCELERATOR_ROUNDING = 1e-6, 1e-3
+# One ReLU that rounds the other way can move the weights by a twentieth of their way, so one miss proves little.
+_ATTEMPTS = 3
 
 
 def setup(mesh: Mesh | None) -> str:
@@ -84,58 +84,63 @@ def _same_bits(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, u
     members, made_with = known.members, known.made_with
     if any(made_with[name] != value for name, value in lengths(members.recipe).items()):
         raise _refusal(f"it had {made_with['epochs']} epochs and a batch size of {made_with['batch_size']}")
-    coarse = max(float(jnp.finfo(leaf.dtype).eps) for leaf in _floats(members.template))
+    on_cpus = mesh.devices.flat[0].platform == "cpu" and " on cpu" in made_with["setup"]
+    epsilons = [float(jnp.finfo(leaf.dtype).eps) for leaf in _floats(members.template)]
+    rounding = max(_CPU_ROUNDING if on_cpus else _ACCELERATOR_ROUNDING, *epsilons)
     if (initial := _stored(known, Stage(0, 0))) is not None:
         stored = _vector(initial)
-        if np.linalg.norm(_vector(members.template) - stored) > max(coarse, _NUDGE) * np.linalg.norm(stored):
+        if np.linalg.norm(_vector(members.template) - stored) > 10 * rounding * np.linalg.norm(stored):
             raise _refusal("its initial weights differ")
     if members.pin is not None and members.pin in (made_with["fingerprint"], made_with.get("verified")):
         return True
-    if "probe" in made_with:
-        slack = 5 if coarse > _NUDGE or mesh.devices.flat[0].platform != made_with["platform"] else 1
-        if part := differing(made_with["probe"], members.probe(placed.data), slack):
-            raise _refusal(f"its {'network, loss or augmentation' if part == 'network' else part} differs")
-    # On the setup of the fit, its own recipe has its fingerprint. Another must repeat the weights closely.
-    return _repeats(ensemble, known, placed, mesh, max(coarse, _NUDGE) if upgraded or not members.pin else 0.0)
-
-
-def _repeats(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, nudge: float) -> bool:
-    """Train a stage again, and compare with its checkpoint.
-
-    Training may magnify rounding without limit. So if the two are not close, the stage is trained once more from
-    nudged weights, which shows how far rounding can lead. However far, it leaves the length of the way much the same.
-    """
-    trainer = Trainer(known.members, placed, mesh)
-    start, stages, end = _stretch(ensemble, known, trainer)
-    try:
-        again = trainer.through(stages, start)
-    except SolverError as error:
-        raise _refusal("it diverges where that one did not") from error
-    stored, ways = _ways(start, end), _ways(start, again)
-    moved = _lengths(stored)
-    gaps, allowed = _lengths(ways, stored), _ALWAYS_ROUNDING * moved
-    if nudge and (gaps > allowed).any():
-        nudged = _nudged(start, nudge)
+    slack = 1 if rounding == _CPU_ROUNDING else 5
+    if "probe" in made_with and (part := differing(made_with["probe"], members.probe(placed.data), slack)):
+        raise _refusal(f"its {'network, loss or augmentation' if part == 'network' else part} differs")
+    trainer = Trainer(members, placed, mesh)
+    stages = _telling(ensemble, trainer)
+    for attempt in range(_ATTEMPTS):
+        again, at = divmod(attempt, len(stages))
+        # On the setup of the fit, its own recipe has its fingerprint. Another gets no allowance for rounding.
+        nudge = rounding * 4**again if upgraded or members.pin is None else 0.0
         with suppress(SolverError):
-            allowed += _ROOM * _lengths(ways, _ways(nudged, trainer.through(stages, nudged)))
-    if (gaps > allowed).any() or (np.abs(_lengths(ways) - moved) > _OTHER_LENGTH * moved).any():
-        raise _refusal(f"it does not repeat stage {stages[-1].number} of shard {stages[-1].shard}")
-    return not gaps.any()
+            if (gap := _repeated(trainer, *_stretch(ensemble, known, stages[at]), nudge)) is not None:
+                return not gap
+    raise _refusal("it does not repeat the stored stages")
 
 
-def _stretch(ensemble: Ensemble, known: Lineage, trainer: Trainer) -> tuple[Model, list[Stage], Model]:
-    """A stage to train again, between its two checkpoints. Where those are lost, it takes in its neighbours."""
-    slices = known.layout.slices
-    stages = (Stage(shard, number) for shard in ensemble.active for number in range(1, slices + 1))
-    shard, first = min(
-        filter(trainer.steps, stages), key=lambda each: abs(np.log(trainer.steps(each) / _TELLING_STEPS))
-    )
+def _repeated(trainer: Trainer, start: Model, stages: list[Stage], end: Model, nudge: float) -> float | None:
+    """Train from `start` again. The distance from `end`, if rounding explains it.
+
+    Training may magnify rounding without limit. So if the two are not close, it runs once more from nudged weights,
+    which shows how far rounding can lead. However far, it leaves the length of the way much the same.
+    """
+    stored, ways = _ways(start, end), _ways(start, trainer.through(stages, start))
+    moved, gaps, spreads = _lengths(stored), _lengths(ways, stored), np.zeros(2)
+    if nudge and (gaps > 2e-3 * moved).any():
+        nudged = _nudged(start, nudge)
+        spreads = _lengths(ways, _ways(nudged, trainer.through(stages, nudged)))
+    close = gaps <= 2e-3 * moved + 4 * spreads
+    as_long = np.abs(_lengths(ways) - moved) <= 0.02 * moved + 0.3 * np.minimum(spreads, moved)
+    return float(gaps.sum()) if (close & as_long).all() else None
+
+
+def _telling(ensemble: Ensemble, trainer: Trainer) -> list[Stage]:
+    """The stages that are worth training again, the best first."""
+    stages = (Stage(shard, number + 1) for shard in ensemble.active for number in range(ensemble.slices))
+    steps = {stage: trainer.steps(stage) for stage in stages}
+    fewest = min(_FEWEST_STEPS, max(steps.values()))
+    return sorted((each for each in steps if steps[each] >= fewest), key=lambda each: abs(steps[each] - _TELLING_STEPS))
+
+
+def _stretch(ensemble: Ensemble, known: Lineage, stage: Stage) -> tuple[Model, list[Stage], Model]:
+    """The stage between its two checkpoints. Where those are lost, it takes in its neighbours."""
+    shard, slices = stage.shard, ensemble.slices
 
     def stored(numbers: range) -> Iterator[tuple[int, Model]]:
         return ((at, model) for at in numbers if (model := _stored(known, Stage(shard, at))) is not None)
 
-    before, start = next(stored(range(first - 1, -1, -1)), None) or (0, known.members.initial(shard))
-    last, end = next(stored(range(first, slices)), None) or (slices, ensemble.member(shard))
+    before, start = next(stored(range(stage.number - 1, -1, -1)), None) or (0, known.members.initial(shard))
+    last, end = next(stored(range(stage.number, slices)), None) or (slices, ensemble.member(shard))
     return start, [Stage(shard, number) for number in range(before + 1, last + 1)], end
 
 
