@@ -63,7 +63,7 @@ class Benchmark:
 
     def unlearned(self, name: str, unlimited: bool = False, ma_only: bool = False, **settings: Any) -> dict[str, Any]:
         settings |= {"max_perplexity_increase": None} if unlimited else {}
-        # No text has an n-gram this long, so the run stops on MA and spends nothing on EL.
+        # No text has an n-gram this long, so the run spends nothing on EL.
         settings |= {"n": self.tokens.shape[1]} if ma_only else {}
         method = getattr(ju.lm, name)(thresholds=self.rows[THRESHOLDS]["values"], **settings)
         result = ju.unlearn(
@@ -73,7 +73,7 @@ class Benchmark:
         row: dict[str, Any] = {"ma": [text["memorization"] for text in texts]}
         row["el"] = [text["extraction"] for text in texts]
         row |= {
-            "forgotten": sum(text["forgotten"] for text in texts),
+            "forgotten": sum(text["forgotten"] is True for text in texts),
             "status": result.status,
             "seconds": result.seconds,
         }

@@ -11,8 +11,8 @@ METHODS = {"grad-diff": "GradDiff", "gradient-ascent": "GradientAscent", "npo": 
 _FILES = """A table (.csv, .tsv, .parquet, .xlsx and the like) or a JSON or JSONL file has a text in each row, in the
 column "text", and may have the columns "id" and "prompt". Any other file is plain text, in which one text is a
 paragraph: the lines between blank ones. A file has at most 64 MiB and 200,000 texts, each of at most 1,000,000
-characters. The exit status is 0 for success, 1 if a text is not forgotten or the perplexity rose too far, and 2 for bad
-input. See docs/lm_command.md."""
+characters. The exit status is 0 for success and 2 for bad input. It is 1, and only the report is written, if a text is
+not shown to be forgotten or the perplexity rose too far. See docs/lm_command.md."""
 
 
 def register(commands: Any) -> None:
@@ -23,6 +23,7 @@ def register(commands: Any) -> None:
     forget = inner.add_parser("forget", help=about, description=about, epilog=_FILES, allow_abbrev=False)
     forget.set_defaults(command=_forget)
     forget.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder; it is never changed")
+    forget.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
 
     add = forget.add_argument_group("files").add_argument
     add("--forget", type=Path, metavar="F", required=True, action=_Once, help="the texts to forget")
@@ -39,7 +40,7 @@ def register(commands: Any) -> None:
 
     add = forget.add_argument_group("method").add_argument
     add("--method", choices=METHODS, help="default: grad-diff")
-    add("--steps", type=int, metavar="N", help="the most updates (default: 100)")
+    add("--steps", type=int, metavar="N", help="the most updates (default: 200)")
     add("--learning-rate", type=float, metavar="RATE", help="of Adam (default: 5e-05)")
     about = "how far the validation perplexity may rise (default: 0.1, which is 10 %%)"
     add("--max-perplexity-increase", type=float, metavar="SHARE", help=about)

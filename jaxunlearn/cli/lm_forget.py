@@ -24,6 +24,8 @@ _SETTINGS = ("steps", "learning_rate", "max_perplexity_increase", "thresholds", 
 _FAILURES = {
     "target_not_reached": "Some texts are not forgotten. Raise --steps, --learning-rate or --max-perplexity-increase.",
     "utility_lost": "The perplexity rose by more than the budget. Lower --learning-rate, or pass --retain.",
+    "unchecked": "The model still predicts part of a text, as it does of the validation texts. That may be a secret. "
+    "Check that it never saw those texts, and raise --steps or --max-perplexity-increase.",
 }
 
 
@@ -45,7 +47,7 @@ def forget(arguments: argparse.Namespace) -> int:
 
     cache.use_compilation_cache()
     log.info("Loading %s", arguments.model)
-    model = lm.load(arguments.model, dtype=arguments.dtype)
+    model = lm.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision)
     data = _dataset(model, [file for role, file in files.items() if role != "validation"])
     _announce_waits(method, has_retain="retain" in files)
     result = ju.unlearn(
@@ -56,18 +58,22 @@ def forget(arguments: argparse.Namespace) -> int:
         seed=arguments.seed,
         validation=_dataset(model, [files["validation"]]),
         progress=sys.stderr.isatty(),
+        throw=False,
     )
 
     passages = dict(zip(target.ids, target.passages, strict=True))
     report = lm_report.report(result, passages, model=arguments.model, seed=arguments.seed, quote=arguments.quote)
-    lm.save(result.model, out)
-    lm_report.write(report, out)
+    if result.status == "ok":
+        lm.save(result.model, out)
+    lm_report.write(report, out if result.status == "ok" else require_new(out))
     print(lm_report.summary(report), flush=True)
-    log.info("Wrote the model, %s and %s to %s", lm_report.JSON, lm_report.CSV, arguments.out)
-    if result.status in _FAILURES:
-        log.error("The run ended with the status %r. %s", result.status, _FAILURES[result.status])
-        return 1
-    return 0
+    if result.status == "ok":
+        log.info("Wrote the model, %s and %s to %s", lm_report.JSON, lm_report.CSV, arguments.out)
+        return 0
+    log.info("Wrote %s and %s to %s, and no model", lm_report.JSON, lm_report.CSV, arguments.out)
+    advice = result.diagnostics["note"] if model._history.failure else _FAILURES[result.status]
+    log.error("The run ended with the status %r. %s", result.status, advice)
+    return 1
 
 
 def _announce_waits(method: TextMethod, *, has_retain: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.unlearn import Result
 from jaxunlearn.lm.passages import Passage
+from jaxunlearn.lm.spans import MOST_BITS
 
 CSV, JSON = "report.csv", "report.json"
 _MOST_ROWS, _WIDEST_ID = 200, 40
@@ -51,13 +52,13 @@ def write(report: dict[str, Any], folder: Path) -> None:
         JSON: (json.dumps(finite, indent=2) + "\n").encode(),  # last, so it is there only when all the rest is
     }
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (draft := folder / f".{name}.draft").write_bytes(content)
             draft.replace(folder / name)
     except OSError as error:
-        raise StorageError(
-            f"Saved the model in {folder}, but not its report: {error.strerror}. Check the disk."
-        ) from error
+        fault = "Saved the model, but not its report," if report["status"] == "ok" else "Cannot write the report"
+        raise StorageError(f"{fault} in {folder}: {error.strerror}. Check the disk.") from error
 
 
 def _inert(value: Any) -> Any:
@@ -68,8 +69,8 @@ def _inert(value: Any) -> Any:
 def summary(report: dict[str, Any]) -> str:
     texts, thresholds, extraction = report["texts"], report["thresholds"], f"EL{report['settings']['n']}"
     # If not all fit, those that need attention come first.
-    shown = texts if len(texts) <= _MOST_ROWS else sorted(texts, key=lambda row: row["forgotten"])[:_MOST_ROWS]
-    cells = [("text", "tokens", "MA before", "MA", extraction, "forgotten"), *map(_cells, shown)]
+    shown = texts if len(texts) <= _MOST_ROWS else sorted(texts, key=lambda row: bool(row["forgotten"]))[:_MOST_ROWS]
+    cells = [("text", "tokens", "MA before", "MA", extraction, "worst span", "forgotten"), *map(_cells, shown)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells]
     if len(shown) < len(texts):
@@ -77,10 +78,10 @@ def summary(report: dict[str, Any]) -> str:
     limit = "not needed" if thresholds["extraction"] is None else f"{thresholds['extraction']:.3f}"
     lines += [
         "",
-        f"Thresholds: MA {thresholds['memorization']:.3f}, {extraction} {limit}",
+        f"Thresholds: MA {thresholds['memorization']:.3f}, {extraction} {limit}, worst span {MOST_BITS:g} bits",
         f"Validation perplexity: {report['perplexity_before']:.4g} before, {report['perplexity_increase']:+.1%} after",
         f"Steps: {report['steps']:,}" + (", then back to the last model within the budget" * report["rolled_back"]),
-        f"Forgotten: {sum(row['forgotten'] for row in texts):,} of {len(texts):,}",
+        f"Forgotten: {sum(row['forgotten'] is True for row in texts):,} of {len(texts):,}",
         f"Status: {report['status']}",
     ]
     return "\n".join(lines)
@@ -95,5 +96,6 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
             "-" if row[key] is None else f"{row[key]:.3f}"
             for key in ("memorization_before", "memorization", "extraction")
         ),
-        "yes" if row["forgotten"] else "NO",
+        f"{row['span_bits']:.1f}",
+        {True: "yes", False: "NO", None: "cannot tell"}[row["forgotten"]],
     )

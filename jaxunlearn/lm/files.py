@@ -163,7 +163,7 @@ def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise StorageError(
             f"{name!r} is not a folder, and downloading it from the Hugging Face Hub failed ({type(error).__name__}: "
-            f"{cause}). Check the name, the revision and the connection, log in if the model is gated, or pass a folder."
+            f"{cause}). Check the name, revision and connection, log in if the model is gated, or pass a folder."
         ) from error
 
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.lm.likelihood import TokenScores
 from jaxunlearn.lm.memorization import extraction_of, perplexity_of
 from jaxunlearn.lm.methods import TextMethod
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.spans import MOST_BITS, Guess, Spans
 from jaxunlearn.lm.texts import Text, scored
 
 # EL is dear, so its threshold comes from the first few validation texts, each cut to the paper's length.
@@ -19,7 +21,7 @@ _WATCHED_TOKENS = 800
 
 
 class Thresholds(NamedTuple):
-    """A text is forgotten when neither its MA nor its EL is above these. There is no EL if no text is long enough."""
+    """Neither the MA nor the EL of a forgotten text is above these. There is no EL if no text is long enough."""
 
     memorization: float
     extraction: float | None
@@ -30,33 +32,45 @@ class Judge:
     """Fixed for a run, by the model that it starts from.
 
     Attributes:
+        surprises: Of the guess, at each token of each forget text.
         perplexities: That model's, on the watched texts and on all the validation texts.
+        usual_bits: How far that model is ahead of the guess on the worst span of an unseen text.
     """
 
     method: TextMethod
     forget: Sequence[Text]
+    surprises: Sequence[np.ndarray]
     thresholds: Thresholds | None
     validation: Sequence[Text] = ()
     watched: Sequence[Text] = ()
     perplexities: tuple[float, float] | None = None
+    usual_bits: float = 0.0
 
     @classmethod
     def of(
-        cls, model: LanguageModel, forget: Sequence[Text], validation: Sequence[Text], method: TextMethod
+        cls,
+        model: LanguageModel,
+        forget: Sequence[Text],
+        validation: Sequence[Text],
+        method: TextMethod,
+        retain: Sequence[Text] = (),
     ) -> "Judge":
         thresholds = None if method.thresholds is None else Thresholds(*method.thresholds)
         needed = any(text.targets >= method.n for text in forget)
         if thresholds is not None and thresholds.extraction is None and needed:
             raise InputError(f"thresholds has no EL, which texts of {method.n} tokens or more need. Leave it out.")
+        guess = Guess([*validation, *retain], model.config.vocabulary)
+        surprises = [guess.surprise(text) for text in forget]
         if not validation:
-            return cls(method, forget, thresholds)
+            return cls(method, forget, surprises, thresholds)
         scores, cut = scored(model, validation, batch_tokens=method.batch_tokens), list(map(_cut, validation))
         if thresholds is None:
             memorization = float(np.mean([each.correct.mean() for each in scores]))
             thresholds = Thresholds(memorization, _mean_extraction(model, cut, method.n) if needed else None)
         spread = slice(None, None, -(-sum(text.targets for text in cut) // _WATCHED_TOKENS))
         before = [each._replace(log_likelihood=each.log_likelihood[:_EXTRACTED_TOKENS]) for each in scores[spread]]
-        return cls(method, forget, thresholds, validation, cut[spread], (perplexity_of(before), perplexity_of(scores)))
+        perplexities, usual = (perplexity_of(before), perplexity_of(scores)), _usual_bits(guess, validation, scores)
+        return cls(method, forget, surprises, thresholds, validation, cut[spread], perplexities, usual)
 
 
 class Reading:
@@ -67,6 +81,8 @@ class Reading:
         self.scores = scored(model, judge.forget, batch_tokens=judge.method.batch_tokens)
         self.finite = all(np.isfinite(each.log_likelihood).all() for each in self.scores)
         self.memorization = np.array([each.correct.mean() for each in self.scores])
+        self.spans = list(map(Spans, judge.surprises, self.scores))
+        self.span_bits = np.array([each.worst for each in self.spans])
         self.extraction: dict[int, float] = {}
         self._increases: dict[bool, float] = {}
 
@@ -90,10 +106,22 @@ class Reading:
             self.extraction[at] = value
         return value
 
-    def forgotten(self, at: int) -> bool:
+    def forgotten(self, at: int) -> bool | None:
+        """None if we cannot tell."""
         assert self._judge.thresholds is not None
         memorization, extraction = self._judge.thresholds
-        return bool(self.memorization[at] <= memorization and (extraction is None or self.extracted(at) <= extraction))
+        if self.span_bits[at] > max(MOST_BITS, self._judge.usual_bits) or self.memorization[at] > memorization:
+            return False
+        if extraction is not None and self.extracted(at) > extraction:
+            return False
+        # Unseen texts do as well. But such a span may be a secret, and a text that is all predicted may be remembered.
+        return None if self.span_bits[at] > MOST_BITS or self.memorization[at] == 1 else True
+
+
+def _usual_bits(guess: Guess, validation: Sequence[Text], scores: Sequence[TokenScores]) -> float:
+    found = map(Spans, map(guess.surprise, validation[:_EXTRACTED_TEXTS]), scores)
+    # A text of which the model gives away half may well be memorised, and so shows nothing.
+    return float(np.median([each.worst for each in found if each.worst < each.most / 2] or [0]))
 
 
 def _mean_extraction(model: LanguageModel, validation: Sequence[Text], n: int) -> float:

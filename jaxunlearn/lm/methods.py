@@ -26,8 +26,8 @@ class TextMethod:
     Attributes:
         learning_rate: Of Adam, with the betas (0.9, 0.98) of Jang et al. and no weight decay.
         steps: The most updates, for each chunk. An update covers every text that is being pushed.
-        stop: "text" rests each text while it is under the thresholds, and ends when all are. "mean" pushes all until
-            their means are, as the paper does, which can leave single texts extractable. "never" takes every step.
+        stop: "text" rests each text while it is forgotten, and ends when all are. "mean" pushes all until their mean
+            MA and EL are under the thresholds, as the paper does, which seldom forgets each. "never" takes every step.
         n: The length of the n-grams that the extraction likelihood EL_n compares.
         thresholds: (MA, EL_n), in place of the means over the validation texts.
         max_perplexity_increase: The share by which the validation perplexity may rise; None for no limit.
@@ -35,14 +35,14 @@ class TextMethod:
         retain: What holds the model on retain texts: "kl" from the original, their "loss", or None. If the data has
             no retain texts, the original model writes some.
         retain_weight, retain_tokens: The factor on that term, and about how many tokens each update gives it.
-        focus: Push only the tokens that are still the model's first choice.
+        focus: Push only the tokens that are still the model's first choice, or in a span that it gives away.
         batch_tokens: The size of a micro-batch, which holds at least one window. It changes the memory that is
             needed, not the result.
         remat: Recompute each block in the backward pass, for less memory and a third more time.
     """
 
     learning_rate: float = 5e-5
-    steps: int = 100
+    steps: int = 200
     stop: Literal["text", "mean", "never"] = "text"
     n: int = 10
     thresholds: tuple[float, float | None] | None = None

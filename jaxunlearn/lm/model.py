@@ -36,7 +36,7 @@ class LanguageModel(Model):
     tokenizer: Tokenizer
     # The settings files as they were read, so that `save` keeps the entries that we do not use.
     _documents: tuple[tuple[str, bytes], ...]
-    _generation: GenerationSettings = GenerationSettings()
+    _generation: GenerationSettings = dataclasses.field(default_factory=GenerationSettings)
 
     _saved_as: ClassVar[str] = "lm"
     _is_network: ClassVar[bool] = False

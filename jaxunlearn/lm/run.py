@@ -13,17 +13,22 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.lm.judge import Judge, Reading
 from jaxunlearn.lm.methods import TextMethod
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.spans import MOST_BITS
 from jaxunlearn.lm.texts import texts_of
 from jaxunlearn.lm.updates import Updates
 from jaxunlearn.training.loop import progress_bar
 
 log = logging.getLogger(__name__)
 
-# A text is pushed until its MA is this share of what it needs, since it drifts back a little while it rests.
+# A text is pushed to this share of its limits on MA and on spans, since it drifts back a little while it rests.
 _ROOM = 0.9
 # A text that is under the MA threshold and still extractable needs this share of the MA that it has.
 _TIGHTER = 0.7
 _WATCH_EVERY = 2
+_CANNOT_TELL = (
+    "The model still predicts part of a text. It does as well on the validation texts, so that may be ordinary wording "
+    "or a secret. Check that it never saw those, and allow more steps or a higher max_perplexity_increase."
+)
 
 
 class Run:
@@ -38,7 +43,7 @@ class Run:
                     f"The validation text at position {listed(shared)} is also a {name} text. Leave it out."
                 )
         log.info("Measuring the validation texts")
-        self.judge = Judge.of(model, self.texts, validation, method)
+        self.judge = Judge.of(model, self.texts, validation, method, retain)
         self._updates = Updates(method, model, self.texts, retain, context)
         # The last reading that was within the budget, with a model that no update consumes.
         self._first = self._kept = Reading(self.judge, self._updates.original)
@@ -85,17 +90,20 @@ class Run:
                 self._updates.brake()
             self._updates.take(weights)
             reading = Reading(self.judge, self._updates.model)
-            highest = float(reading.memorization[group].max())
+            highest, bits = float(reading.memorization[group].max()), reading.span_bits[group].max()
             level = logging.DEBUG if self._progress else logging.INFO
-            log.log(level, "Step %d%s: the highest MA is %.2f", step + 1, " (repair)" * repairing, highest)
+            log.log(
+                level, "Step %d%s: MA up to %.2f, spans to %.1f bits", step + 1, " (repair)" * repairing, highest, bits
+            )
             bar.set_postfix(highest_ma=highest)
             bar.update()
         return reading
 
     def _under_threshold(self, reading: Reading, group: range) -> bool:
         excess = reading.memorization[group] - self._needed[group]
-        worst = excess.mean() if self.method.stop == "mean" else excess.max()
-        return self.method.stop != "never" and bool(worst <= 0)
+        if self.method.stop == "text":
+            return bool(excess.max() <= 0 and reading.span_bits[group].max() <= MOST_BITS)
+        return self.method.stop == "mean" and bool(excess.mean() <= 0)
 
     def _unextractable(self, reading: Reading, group: range) -> bool:
         assert self.judge.thresholds is not None
@@ -130,8 +138,7 @@ class Run:
     def _weights(self, reading: Reading, group: range) -> dict[int, np.ndarray]:
         """The slope of the method's loss in each token's log-likelihood."""
         method = self.method
-        resting = (reading.memorization <= _ROOM * self._needed) & (method.stop == "text")
-        masks = {at: reading.scores[at].correct | (not method.focus) for at in group if not resting[at]}
+        masks = {at: self._pushed(reading, at) for at in group}
         if not (masks := {at: mask for at, mask in masks.items() if mask.any()}):
             return {}
         pushed = list(masks)
@@ -140,6 +147,14 @@ class Run:
         slopes = jax.grad(method._loss)(likelihood, original, np.array([mask.sum() for mask in masks.values()]))
         return {at: slope * masks[at] for at, slope in zip(pushed, np.asarray(slopes), strict=True)}
 
+    def _pushed(self, reading: Reading, at: int) -> np.ndarray:
+        """Which of a text's tokens the next update pushes."""
+        correct, given_away = reading.scores[at].correct, reading.spans[at].above(_ROOM * MOST_BITS)
+        under = self.method.stop == "text" and reading.memorization[at] <= _ROOM * self._needed[at]
+        if not self.method.focus:
+            return np.full(len(correct), given_away.any() or not under)
+        return given_away if under else given_away | correct
+
     def _verdict(self, reading: Reading, rolled_back: bool) -> dict[str, Any]:
         thresholds, places = self.judge.thresholds, range(len(self.texts))
         forgotten = [thresholds and reading.forgotten(at) for at in places]
@@ -147,9 +162,9 @@ class Run:
         status: Status = "unchecked"
         if self._over_budget(reading, thorough=True):
             status = "utility_lost"
-        elif thresholds is not None and not all(forgotten):
+        elif False in forgotten:
             status = "target_not_reached"
-        elif thresholds is not None and self.method.max_perplexity_increase is not None:
+        elif all(forgotten) and self.method.max_perplexity_increase is not None:
             status = "ok"
         texts = [
             {
@@ -157,6 +172,8 @@ class Run:
                 "tokens": self.texts[at].targets,
                 "memorization_before": float(self._first.memorization[at]),
                 "memorization": float(reading.memorization[at]),
+                "span_bits_before": float(self._first.span_bits[at]),
+                "span_bits": float(reading.span_bits[at]),
                 "extraction": reading.extraction.get(at),
                 "forgotten": forgotten[at],
             }
@@ -172,6 +189,8 @@ class Run:
             "retain_texts": self.method.retain and anchor,
             "texts": texts,
         }
+        if status == "unchecked" and thresholds is not None and not all(forgotten):
+            diagnostics["note"] = _CANNOT_TELL
         return {"status": status, "diagnostics": diagnostics}
 
 

@@ -34,10 +34,8 @@ def resolved(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[dic
             )
     kind = _class(settings, config, files)
     settings = _DEFAULTS.get(kind, {}) | settings
-    if kind in _DEFAULTS:
-        spec = (_gpt2 if kind == _GPT2 else _llama)(_pieces(stored, files), settings)
-    else:
-        spec = stored
+    build = {_GPT2: _gpt2, _LLAMA: _llama}.get(kind)
+    spec: Any = build(_pieces(stored, files), settings) if build else stored
     if spec["model"].get("dropout"):
         raise UnsupportedError("tokenizer.json sets dropout, so a text has no fixed ids. Set it to null there.")
     added = _added(spec, _listed(stored, files, settings), settings)

@@ -1,0 +1,89 @@
+"""The span of a text that a model gives away most, measured against a guess that never saw the text.
+
+The guess is a model of n-grams, counted in the other texts and in the text's own earlier tokens. Being a probability
+distribution, it cannot make a random secret cheap, and nothing that the network has memorised can reach it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from jaxunlearn.lm.likelihood import TokenScores
+from jaxunlearn.lm.texts import Text
+
+Gram: TypeAlias = tuple[int, ...]
+
+# A span is given away if the model is more than this many bits ahead of the guess.
+MOST_BITS = 4.0
+# The guess has read little, so it overrates the surprise of a word that is new to it, and slightly that of any token.
+_MOST_SURPRISE, _ALLOWANCE = 8.0, 0.5
+_CONTEXT = 4
+_COUNTED_TOKENS = 200_000
+
+
+class _Counts:
+    """Of each n-gram; and for each context, of the tokens after it and of the different ones."""
+
+    def __init__(self) -> None:
+        self.grams, self.totals, self.kinds = Counter[Gram](), Counter[Gram](), Counter[Gram]()
+
+    def add(self, gram: Gram, count: int) -> None:
+        self.kinds[gram[:-1]] += gram not in self.grams
+        self.totals[gram[:-1]] += count
+        self.grams[gram] += count
+
+
+class Guess:
+    """N-grams of rising order, each backed by the one before as in Witten-Bell smoothing."""
+
+    def __init__(self, others: Sequence[Text], vocabulary: int) -> None:
+        self._vocabulary, self._counts, holders = vocabulary, _Counts(), Counter[Gram]()
+        for text in others[:: 1 + sum(len(text.tokens) for text in others) // _COUNTED_TOKENS]:
+            tokens = text.tokens.tolist()
+            holders.update({gram for at in range(len(tokens)) for gram in _grams(tokens, at)})
+        # An n-gram counts from the second text that holds it, so that a stray copy of a secret does not excuse it.
+        for gram, texts in holders.items():
+            self._counts.add(gram, texts - 1)
+
+    def surprise(self, text: Text) -> np.ndarray:
+        """−log₂ of its chance of each target."""
+        tokens, known, own, chances = text.tokens.tolist(), self._counts, _Counts(), []
+        for at in range(len(tokens)):
+            chance = 1 / self._vocabulary
+            for gram in _grams(tokens, at):
+                if kinds := known.kinds[gram[:-1]] + own.kinds[gram[:-1]]:
+                    total = known.totals[gram[:-1]] + own.totals[gram[:-1]]
+                    chance = (known.grams[gram] + own.grams[gram] + kinds * chance) / (total + kinds)
+                own.add(gram, 1)
+            chances.append(chance)
+        return -np.log2(chances[text.start :])
+
+
+def _grams(tokens: list[int], at: int) -> Iterator[Gram]:
+    """Those that end at this position, the shortest first."""
+    return (tuple(tokens[at - before : at + 1]) for before in range(min(at, _CONTEXT) + 1))
+
+
+class Spans:
+    """How far one model is ahead of the guess on one text, in bits.
+
+    Attributes:
+        worst: On the span where it is furthest ahead, or 0.
+        most: What `worst` would be if the model recited the whole text, at most.
+    """
+
+    def __init__(self, surprise: np.ndarray, scores: TokenScores) -> None:
+        # Greedy decoding writes the first choice for certain, however unlikely it is.
+        loss = np.where(scores.correct, 0, -scores.log_likelihood / np.log(2))
+        expected = np.minimum(surprise, _MOST_SURPRISE) - _ALLOWANCE
+        self._leads, self.most = expected - loss, float(np.maximum(expected, 0).sum())
+        sums = np.concatenate([[0], np.cumsum(self._leads)])
+        # For each token, the best of the spans that hold it.
+        self._best = np.maximum.accumulate(sums[:0:-1])[::-1] - np.minimum.accumulate(sums[:-1])
+        self.worst = float(np.maximum(self._best.max(), 0))
+
+    def above(self, bits: float) -> np.ndarray:
+        """Which tokens put a span more than this far ahead."""
+        return (self._best > bits) & (self._leads > 0)
