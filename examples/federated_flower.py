@@ -68,7 +68,7 @@ def serve() -> None:
         outcome = server.run(flower.Forgetting(model, [DIGIT], clients=CLIENTS))
     print(f"Forgot:  {accuracies(outcome.model, test)}")
     print(f"Status {outcome.status}, guarantee {outcome.guarantee}")
-    for name in ("pruned_channels", "channels", "edits_output_layer", "rounds", "surveys", "bytes", "missing"):
+    for name in ("pruned_channels", "channels", "shrinks", "recovered", "rounds", "surveys", "bytes", "missing"):
         print(f"  {name}: {outcome.diagnostics[name]}")
 
 

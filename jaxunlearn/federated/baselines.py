@@ -97,7 +97,9 @@ class Pooled:
         shared = FederatedModel._of(outcome.model).replace(_federation=model._federation, _recipe=model._recipe)
         if outcome.retrained:
             return dataclasses.replace(outcome, model=shared)
-        shared = shared.replace(_forgotten=tuple(sorted({*model._forgotten, *map(int, change.classes)})))
+        # A correction can bring a class back, and later rounds must then train on it.
+        back = np.unique(change.replacement.y).tolist() if len(change.replacement) else []
+        shared = shared.replace(_forgotten=tuple(sorted({*model._forgotten, *map(int, change.classes)} - {*back})))
         weights = shared._weights()
         if not any(weights[path][~kept].any() for path, kept in model._kept().items()):
             return dataclasses.replace(outcome, model=shared.replace(_pruned=model._pruned))

@@ -15,6 +15,7 @@ from jaxunlearn.core.errors import RequestError, SolverError, listed
 from jaxunlearn.federated.aggregation import pooled_statistics
 from jaxunlearn.federated.messages import Exchange, Statistics, Survey
 from jaxunlearn.federated.model import FederatedModel
+from jaxunlearn.federated.pruning import with_outputs_of
 from jaxunlearn.federated.server import Server
 from jaxunlearn.federated.survey import client_statistics
 
@@ -34,9 +35,12 @@ class Reading(NamedTuple):
         class_accuracy: That of the forgotten class that is predicted best. NaN if no holder of one answered.
         accuracy: On the other classes.
         drop: What that lacks of the original's, had the original been unable to predict the forgotten classes. That
-            is the nearest figure to a retrained model's that can be had without one.
+            is the nearest figure to a retrained model's that can be had without one. It is over the rows or over the
+            classes, whichever is worse.
         rows: How many rows `accuracy` is from.
         on_clients: Whether `class_accuracy` covers the clients' own rows.
+        recovered: The share of its original accuracy that a class has again once its original output weights are put
+            back, for the class with the most. It is 1 if nothing but those weights changed, and NaN if not measured.
     """
 
     class_accuracy: float
@@ -44,6 +48,7 @@ class Reading(NamedTuple):
     drop: float
     rows: int
     on_clients: bool = False
+    recovered: float = math.nan
 
 
 @dataclasses.dataclass
@@ -57,6 +62,7 @@ class Gauge:
     server: Server
     classes: tuple[int, ...]
     statistics: Statistics
+    _original: FederatedModel
     _validation: Dataset | None
     _panel: dict[str, Statistics]
     _validated: dict[str, Statistics]
@@ -89,17 +95,17 @@ class Gauge:
             log.warning("The validation rows lack the classes %s, so the clients' own are used.", listed(lacking))
             validation = None
         validated = {} if validation is None else _scored(model, validation, classes)
-        return cls(server, classes, total, validation, panel, validated)
+        return cls(server, classes, total, model, validation, panel, validated)
 
     @property
     def source(self) -> str:
         return "clients" if self._validation is None else "validation"
 
     @property
-    def original(self) -> Reading:
-        """With the class accuracy on the clients' rows."""
-        before = self._validated or self._panel
-        return self._compared(before, before)._replace(class_accuracy=self._class_accuracy(self._panel.values()))
+    def learnt(self) -> np.ndarray:
+        """The original's accuracy on the clients' rows of each forgotten class."""
+        rows, correct = _sums(self._panel.values(), list(self.classes))
+        return correct / rows
 
     def read(self, model: FederatedModel, *, among_others: bool = False) -> Exchange[Reading]:
         """With `among_others`, the other classes' rows are scored as the original's were."""
@@ -114,12 +120,29 @@ class Gauge:
         """Also on the clients' own rows of the classes, which a model remembers longer than unseen ones."""
         if reading.on_clients:
             return reading
-        holders = [name for name, report in self._panel.items() if report.rows[list(self.classes)].any()]
-        theirs = self._class_accuracy(
-            (yield from self._asked(model, holders, Survey(False, only=self.classes))).values()
-        )
+        theirs = self._class_accuracy((yield from self._of_holders(model)).values())
         worst = float(np.maximum(theirs, np.nan_to_num(reading.class_accuracy)))
         return reading._replace(class_accuracy=worst, on_clients=True)
+
+    def recovered(self, model: FederatedModel, *, whole_layer: bool) -> Exchange[float]:
+        """See `Reading`. Accuracy alone cannot tell a class that is gone from one whose output is merely held down.
+
+        Args:
+            whole_layer: Put back the other classes' output weights too, which could have been raised to drown it.
+        """
+        classes = range(len(self.statistics.rows)) if whole_layer else self.classes
+        if (restored := with_outputs_of(self._original, model, self.statistics.inputs, classes)) is None:
+            return math.nan
+        now = yield from self._of_holders(restored)
+        rows, correct = _sums(now.values(), list(self.classes))
+        if not rows.all():
+            return math.nan
+        # A class that the original never got right has nothing to recover.
+        return float((correct / rows / np.where(self.learnt > 0, self.learnt, np.inf)).max())
+
+    def _of_holders(self, model: FederatedModel) -> Exchange[dict[str, Statistics]]:
+        holders = [name for name, report in self._panel.items() if report.rows[list(self.classes)].any()]
+        return (yield from self._asked(model, holders, Survey(False, only=self.classes)))
 
     def _asked(self, model: FederatedModel, clients: list[str], task: Survey) -> Exchange[dict[str, Statistics]]:
         """Those that drop out are asked again only while a forgotten class has no rows."""
@@ -139,13 +162,15 @@ class Gauge:
     def _compared(self, before: dict[str, Statistics], now: dict[str, Statistics]) -> Reading:
         """On the rows of those that answered both times."""
         others = np.setdiff1d(np.arange(len(self.statistics.rows)), self.classes)
-        rows, correct = (each.sum() for each in _sums(now.values(), others))
-        rows_before, correct_before = (each.sum() for each in _sums((before[name] for name in now), others))
-        if not (rows and rows_before):
+        rows, correct = _sums(now.values(), others)
+        rows_before, correct_before = _sums((before[name] for name in now), others)
+        if not (seen := (rows > 0) & (rows_before > 0)).any():
             return Reading(self._class_accuracy(now.values()), math.nan, math.nan, 0)
-        accuracy = float(correct / rows)
-        drop = float(correct_before / rows_before) - accuracy
-        return Reading(self._class_accuracy(now.values()), accuracy, drop, int(rows))
+        accuracy = float(correct.sum() / rows.sum())
+        # A rare class could vanish among the rows. Each is let off one row, which in so few may be chance.
+        by_class = correct_before[seen] / rows_before[seen] - (correct[seen] + 1) / rows[seen]
+        drop = float(max(correct_before.sum() / rows_before.sum() - accuracy, by_class.mean()))
+        return Reading(self._class_accuracy(now.values()), accuracy, drop, int(rows.sum()))
 
 
 def _sums(reports: Iterable[Statistics], classes: Any) -> tuple[np.ndarray, np.ndarray]:

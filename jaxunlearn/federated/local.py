@@ -117,7 +117,7 @@ def _job(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Da
     weights = np.ones(len(data)) if data.weights is None else data.weights
     if not weights.any():
         return None
-    data = model._aligned(data)
+    data = model._aligned(data)._revoking(model.revoked)
     seed, summing = (task.seed, zlib.crc32(name.encode())), task.algorithm == "fedsgd"
     shares = (weights / weights.sum()).astype(np.float32) if summing else None
     with model._precision():

@@ -11,96 +11,129 @@ from jaxunlearn.core.errors import SolverError
 from jaxunlearn.federated.gauge import Gauge, Reading
 from jaxunlearn.federated.messages import Exchange, Round
 from jaxunlearn.federated.model import FederatedModel
-from jaxunlearn.federated.pruning import reset_outputs
+from jaxunlearn.federated.pruning import reset_outputs, shrunk
+
+# Honest retrains of our small federations recover up to this share of a class, and a hidden class nearly all of itself.
+MOST_RECOVERED = 0.5
 
 
 class Candidate(NamedTuple):
     """
     Attributes:
-        reset: The forgotten classes' output weights were reset.
         tuned: It has had a round of fine-tuning, the first of which also renews the running statistics.
+        shrinks: How many times its weights were shrunk.
     """
 
     model: FederatedModel
     reading: Reading
-    reset: bool
-    tuned: bool
+    tuned: bool = False
+    shrinks: int = 0
 
     @property
     def figures(self) -> dict[str, float]:
-        class_accuracy, accuracy, drop, *_ = self.reading
-        return {"class_accuracy": class_accuracy, "accuracy": accuracy, "accuracy_drop": drop}
+        return {
+            "class_accuracy": self.reading.class_accuracy,
+            **({} if np.isnan(self.reading.recovered) else {"recovered": self.reading.recovered}),
+            "accuracy": self.reading.accuracy,
+            "accuracy_drop": self.reading.drop,
+        }
 
 
 @dataclasses.dataclass
 class Repair:
-    """The settings are those of `ClassPruning`. Both aims leave room to spare, as other rows will read differently."""
+    """The settings are those of `ClassPruning`. Both aims leave room to spare, as other rows will read differently.
+
+    Attributes:
+        fresh: The untrained model to shrink towards; None if `shrink` is 0.
+    """
 
     gauge: Gauge
     max_class_accuracy: float
     max_drop: float
-    reset_output: bool | None
+    shrink: float
+    fresh: FederatedModel | None
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def run(self, model: FederatedModel, rounds: int) -> Exchange[Candidate]:
-        server, classes = self.gauge.server, self.gauge.classes
-        if self.reset_output:
-            model = reset_outputs(model, self.gauge.statistics.inputs, classes)
-        best = yield from self._candidate(model, tuned=False)
-        for turn, cycle in enumerate(_cycles(rounds, gently=best.reading.drop <= 2 * self.max_drop)):
-            for number in cycle:
+        server = self.gauge.server
+        best = yield from self._candidate(model, tuned=False, shrinks=0)
+        # A client may still hold the rows of an earlier request.
+        left_out = model._forgotten
+        shrinks, turn, left, remains, stale = 0, 0, rounds, True, True
+        gently = best.reading.drop <= 2 * self.max_drop
+        cycles = _whole_cycles(server.federation.rounds) if self.shrink else _cycles(gently=gently)
+        while left:
+            if shrinking := remains and bool(self.shrink):
+                assert self.fresh is not None
+                model, shrinks = shrunk(model, self.fresh, self.shrink), shrinks + 1
+                remains, stale = False, True
+            most, parts = next(cycles)
+            length, turn = min(most, left), turn + 1
+            for number in range(length * (parts - 1), length * parts):
                 # A seed for each cycle, or two that share a round's number would share its batches.
-                task = Round(number, cycle.stop, server.seed + 1 + turn, server.federation.algorithm, classes)
-                tuned = yield from server.round(model, task._replace(renew_statistics=not best.tuned))
-                if tuned is None:
+                task = Round(number, length * parts, server.seed + turn, server.federation.algorithm, left_out, stale)
+                left -= 1
+                if (tuned := (yield from server.round(model, task))) is not None:
+                    model, stale = tuned, False
+                # Just after shrinking a model can look right, and yet relearn the classes far sooner than a retrain.
+                if stale or (number + 1 < length if shrinking else tuned is None):
                     continue
-                model = tuned
-                best = min(best, (yield from self._candidate(model, tuned=True)), key=self._rank)
-                if self._is_forgotten(best.reading) and best.reading.drop <= self.max_drop / 2:
+                latest = yield from self._candidate(model, tuned=True, shrinks=shrinks)
+                best = min(best, latest, key=self._rank)
+                if self._is_done(best, self.max_drop / 2):
                     return best
-            if turn and best.tuned and self._is_forgotten(best.reading) and best.reading.drop <= self.max_drop:
+                remains = latest.reading.drop <= self.max_drop and not self._is_gone(latest)
+                if self._is_stuck(latest):
+                    break
+            if turn > 1 and self._is_done(best, self.max_drop):
                 break
         if rounds and not best.tuned:
             raise SolverError(f"No client with rows of the other classes answered in any of the {rounds} rounds.")
         return best
 
-    def _candidate(self, model: FederatedModel, *, tuned: bool) -> Exchange[Candidate]:
-        """A reset here is not trained on, so that fine-tuning takes the paper's course whether or not it is allowed."""
+    def _candidate(self, model: FederatedModel, *, tuned: bool, shrinks: int) -> Exchange[Candidate]:
         if model._hidden:
             model = reset_outputs(model, self.gauge.statistics.inputs, ())
-        reading = alone = yield from self._read(model)
-        if resets := self.reset_output is not False and not self._is_forgotten(reading):
-            model = reset_outputs(model, self.gauge.statistics.inputs, self.gauge.classes)
-            reading = yield from self._read(model)
-        candidate = Candidate(model, reading, resets or bool(self.reset_output), tuned)
-        entry = {"round": self.gauge.server.traffic["rounds"], **candidate.figures}
-        self.history.append(entry | ({"class_accuracy_before_reset": alone.class_accuracy} if resets else {}))
+        reading = yield from self.gauge.read(model)
+        if self._could_pass(reading):
+            reading = yield from self.gauge.confirmed(model, reading)
+        if self._could_pass(reading):
+            # The whole old layer finds the class even in many retrains, so it is too strict for weights mostly new.
+            mostly_old = (1 - self.shrink) ** shrinks > 0.5
+            reading = reading._replace(recovered=(yield from self.gauge.recovered(model, whole_layer=mostly_old)))
+        candidate = Candidate(model, reading, tuned, shrinks)
+        self.history.append({"round": self.gauge.server.traffic["rounds"], **candidate.figures})
         return candidate
 
-    def _read(self, model: FederatedModel) -> Exchange[Reading]:
-        reading = yield from self.gauge.read(model)
-        could_pass = reading.class_accuracy <= self.max_class_accuracy and reading.drop <= self.max_drop
-        return (yield from self.gauge.confirmed(model, reading)) if could_pass else reading
+    def _could_pass(self, reading: Reading) -> bool:
+        return reading.class_accuracy <= self.max_class_accuracy and reading.drop <= self.max_drop
 
-    def _is_forgotten(self, reading: Reading) -> bool:
-        return reading.class_accuracy <= self.max_class_accuracy / 4
+    def _is_stuck(self, candidate: Candidate) -> bool:
+        """More rounds do not dislodge a class that is only hidden. Another shrinking can, if that is allowed."""
+        return bool(self.shrink) and candidate.reading.recovered > MOST_RECOVERED
+
+    def _is_gone(self, candidate: Candidate) -> bool:
+        return candidate.reading.class_accuracy <= self.max_class_accuracy / 4 and not self._is_stuck(candidate)
+
+    def _is_done(self, candidate: Candidate, drop: float) -> bool:
+        return candidate.tuned and self._is_gone(candidate) and candidate.reading.drop <= drop
 
     def _rank(self, candidate: Candidate) -> tuple[Any, ...]:
         """Lowest is best: a tuned model, that misses the two limits by least, and then has lost least."""
         class_accuracy, drop = np.nan_to_num([candidate.reading.class_accuracy, candidate.reading.drop], nan=1.0)
         missed = max(class_accuracy - self.max_class_accuracy, 0) + max(drop - self.max_drop, 0)
-        return not candidate.tuned, missed, not self._is_forgotten(candidate.reading), drop
+        return not candidate.tuned, missed, not self._is_gone(candidate), drop
 
 
-def _cycles(rounds: int, *, gently: bool) -> Iterator[range]:
-    """Each replays the end of the recipe's schedule, as the last rounds of a training of `range.stop` rounds.
+def _cycles(*, gently: bool) -> Iterator[tuple[int, int]]:
+    """Each takes so many rounds to replay the last of so many parts of the recipe's schedule.
 
     At a full rate, a round with a few biased clients costs more accuracy than light pruning does. So the first cycle
     replays only the last sixteenth, the next a quarter, and the others half.
     """
-    plan = chain([(2, 16)] * gently, [(6, 4)], ((12 * 2**turn, 2) for turn in count()))
-    for most, parts in plan:
-        if not (length := min(most, rounds)):
-            return
-        yield range(length * (parts - 1), length * parts)
-        rounds -= length
+    return chain([(2, 16)] * gently, [(6, 4)], ((12 * 2**turn, 2) for turn in count()))
+
+
+def _whole_cycles(trained: int) -> Iterator[tuple[int, int]]:
+    """Shrunk weights need the whole schedule: in half the rounds of training, then in as many, and so on."""
+    return ((max(3, trained // 2) * 2**turn, 1) for turn in count())

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import optax
+import pandas as pd
 from flax import nnx
 
 import jaxunlearn as ju
@@ -36,6 +37,17 @@ OPTIMIZER = optax.chain(optax.add_decayed_weights(0.01), optax.sgd(0.02, momentu
 RECIPE = ju.Recipe(two_layers, OPTIMIZER, epochs=1, batch_size=16)
 DATA = ju.federated.partition(ju.Dataset(*images(600)), clients=6, bias=0.5)
 VALIDATION, HOLDOUT = ju.Dataset(*images(400, seed=1)), ju.Dataset(*images(400, seed=2))
+
+
+COLUMNS, TABLE_ROWS = ["age", "debt", "income", "rent"], 300
+TABLE_RECIPE = ju.Recipe(lambda key: ju.nets.mlp([4, 16, 3], key=key), optax.sgd(0.1, 0.9), epochs=2, batch_size=16)
+
+
+def table(order, **options):
+    """The same rows, with their columns in this order."""
+    y = np.arange(TABLE_ROWS) % 3
+    x = np.random.default_rng(0).normal(0.5 + 2 * np.eye(4)[y + 1], 0.4).astype(np.float32)
+    return ju.Dataset(pd.DataFrame(x, columns=COLUMNS)[order], y, **options)
 
 
 @cache

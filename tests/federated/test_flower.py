@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -44,7 +45,7 @@ NAMES = ("a", "b", "c")
 RECIPE = ju.Recipe(
     lambda key: ju.nets.cnn(4, channels=1, widths=(8,), key=key), optax.sgd(0.2, 0.9), epochs=2, batch_size=16
 )
-METHOD = ju.federated.ClassPruning(ratio=0.25, rounds=2)
+METHOD = ju.federated.ClassPruning()
 KERNEL = "params/output/kernel"
 # Only to turn a hang into a failure. It is well below the servers' own timeout, which must not be what ends a wait.
 PATIENCE = 150
@@ -218,7 +219,64 @@ def test_forgetting_with_validation_rows_on_the_server(simulated):
     assert outcome.diagnostics["measured_on"] == "validation"
     assert_close(outcome.model, expected.model)
     # The old fingerprint would make the next request refuse the rows that remain.
-    ju.unlearn(outcome.model, expected.data, ju.Request.classes([1]), METHOD)
+    ju.unlearn(outcome.model, expected.data, ju.Request.classes([1]), METHOD, throw=False)
+
+
+def test_a_failed_request_raises_and_no_later_one_is_ok(simulated, tmp_path):
+    def forget(model, label, method=None, **options):
+        return run(server, flower.Forgetting(model, [label], method, clients=NAMES, **options))
+
+    idle = ju.federated.ClassPruning(ratio=0, rounds=0)
+    with flower.Server("127.0.0.1:0") as server:
+        for name in NAMES:
+            joined(name, server)
+        with pytest.raises(ju.ForgettingError, match=r"target_not_reached.*class_accuracy 1") as caught:
+            forget(simulated, 2, idle)
+        assert forget(simulated, 2, idle, throw=False).status == caught.value.result.status == "target_not_reached"
+        ju.save(caught.value.result.model, tmp_path)
+        failed = ju.load(tmp_path, recipe=RECIPE)
+        assert forget(simulated, 1).status == "ok"
+        with pytest.raises(ju.ForgettingError, match="earlier request") as caught:
+            forget(failed, 1)
+    later = caught.value.result
+    assert later.status == "target_not_reached"
+    with pytest.raises(ju.ForgettingError, match="earlier request"):
+        ju.unlearn(later.model, DATA[~np.isin(DATA.y, [1, 2])], ju.Request.classes([0]))
+
+
+def test_a_second_request_does_not_train_on_a_class_that_the_clients_kept(simulated):
+    with flower.Server("127.0.0.1:0") as server:
+        for name in NAMES:
+            joined(name, server)
+        first = run(server, flower.Forgetting(simulated, [2], clients=NAMES))
+        second = run(server, flower.Forgetting(first.model, [1], clients=NAMES))
+    assert second.status == "ok"
+    assert not np.isin(second.model.predict(DATA), [1, 2]).any()
+
+
+def test_clients_go_by_column_name():
+    """Each holds its columns in an order of its own."""
+    # Not at the top, since this file also runs as a script.
+    from tests.federated.federations import COLUMNS, TABLE_RECIPE, TABLE_ROWS, table
+
+    orders = {"a": COLUMNS, "b": COLUMNS[::-1], "c": COLUMNS[1:] + COLUMNS[:1]}
+    data, kept = table(COLUMNS, clients=np.resize(NAMES, TABLE_ROWS)), []
+    method = ju.federated.ClassPruning(ratio=0)
+    with flower.Server("127.0.0.1:0") as server:
+        for name, order in orders.items():
+            client = flower.Client(table(order)[data.clients == name], TABLE_RECIPE, name=name)
+            in_background(client.join, server.address)
+        job = flower.Training(TABLE_RECIPE, clients=NAMES, rounds=3, on_round=lambda _, model: kept.append(model))
+        model = run(server, job)
+        revoked = ju.unlearn(model, data, ju.Request.features([0]), ju.federated.Retrain())
+        outcome = run(server, flower.Forgetting(revoked.model, [1], method, clients=NAMES))
+    expected = ju.federated.train(TABLE_RECIPE, data, rounds=3)
+    assert_close(model, expected)
+    for each in (model, kept[-1]):
+        np.testing.assert_array_equal(each.predict(table(orders["b"])), expected.predict(data))
+    expected = ju.unlearn(revoked.model, revoked.data, ju.Request.classes([1]), method).model
+    assert_close(outcome.model, expected)
+    np.testing.assert_array_equal(outcome.model.predict(table(orders["b"])), expected.predict(data))
 
 
 @pytest.mark.parametrize("seed", FAULTS)
@@ -364,6 +422,32 @@ def test_tls():
     assert (job.traffic["missing"], job.refused) == (0, ())
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "192.0.2.1", "server.invalid", "127.0.0.1.invalid"])
+def test_plaintext_is_refused_off_loopback_before_any_socket_is_made(host, monkeypatch):
+    class Reached(Exception):
+        pass
+
+    def reached(*arguments, **options):
+        raise Reached
+
+    client = flower.Client(own_rows("a"), RECIPE, name="a")
+    for module, name in ((socket, "socket"), (grpc, "server"), (grpc, "insecure_channel"), (grpc, "secure_channel")):
+        monkeypatch.setattr(module, name, reached)
+    for name in ("is_port_in_use", "start_grpc_server"):
+        monkeypatch.setattr(f"jaxunlearn.federated.flower.server.{name}", reached)
+    with pytest.raises(ju.InputError, match=r"not a loopback address.*certificates="):
+        flower.Server(f"{host}:8080")
+    with pytest.raises(ju.InputError, match=r"not a loopback address.*root_certificates="):
+        client.join(f"{host}:8080")
+    with pytest.raises(Reached):
+        flower.Server(f"{host}:8080", certificates=(b"", b"", b""))
+    with pytest.raises(Reached):
+        client.join(f"{host}:8080", root_certificates=b"")
+    for own in ("localhost", "[::1]", "127.0.0.2"):
+        with pytest.raises(Reached):
+            flower.Server(f"{own}:8080")
+
+
 def test_a_client_gets_integer_buffers_and_revoked_columns():
     def build(key):
         model = ju.Model.from_fn(np.dot, jax.random.normal(key, (9, 2)))
@@ -392,6 +476,8 @@ def test_bad_settings_are_named():
             flower.Forgetting(model, classes, clients=NAMES)
     with pytest.raises(ju.InputError, match="their own recipes"):
         flower.Forgetting(model, [1], ju.federated.ClassPruning(dropout=0.1), clients=NAMES)
+    with pytest.raises(ju.InputError, match="does not know its recipe"):
+        flower.Forgetting(RECIPE.build(jax.random.key(0)), [1], clients=NAMES)
     with pytest.raises(ju.UnsupportedError, match="not Retrain"):
         flower.Forgetting(model, [1], ju.federated.Retrain(), clients=NAMES)
     with pytest.raises(ju.InputError, match="a host and a port"):

@@ -1,4 +1,5 @@
 import dataclasses
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -9,32 +10,110 @@ import pytest
 import jaxunlearn as ju
 from jaxunlearn.federated import ClassPruning, Pooled
 from tests.federated.federations import DATA, HOLDOUT, RECIPE, VALIDATION, accuracy, assert_silent, trained
-from tests.networks import bits, plain_mlp
+from tests.networks import bits, images, plain_mlp
 
 ONE = ju.Request.classes([1])
 
 
 @pytest.mark.parametrize("validation", [None, VALIDATION, VALIDATION[VALIDATION.y != 1]])
-@pytest.mark.parametrize("classes", [[1], [0, 1], [0, 1, 2]])
+@pytest.mark.parametrize("classes", [[1], [0, 1]])
 def test_the_default_removes_the_classes(classes, validation):
     before, others = bits(trained()), np.setdiff1d(range(4), classes)
     result = ju.unlearn(trained(), DATA, ju.Request.classes(classes), validation=validation)
     assert (result.status, result.guarantee.kind) == ("ok", "empirical")
-    assert accuracy(result.model, classes) <= 0.01
+    assert max(accuracy(result.model, [label], DATA) for label in classes) <= 0.01
+    # With two classes left, retrains of this network also get up to 4 % of a class's unseen rows right.
+    assert accuracy(result.model, classes) <= (0.01 if len(classes) == 1 else 0.04)
     assert accuracy(result.model, others) >= accuracy(trained(), others) - 0.02
     assert_silent(result.model)
     assert bits(trained()) == before
 
 
-def test_the_paper_alone_says_when_it_is_not_enough_and_the_default_says_what_it_added():
-    paper = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=False))
+def test_with_one_class_left_nothing_teaches_a_model_to_avoid_the_others_and_the_request_fails():
+    with pytest.raises(ju.ForgettingError, match=r"missed its target.*ju\.federated\.Retrain") as caught:
+        ju.unlearn(trained(), DATA, ju.Request.classes([0, 1, 2]), seed=1)
+    assert max(accuracy(caught.value.result.model, [label], DATA) for label in range(3)) > 0.01
+
+
+def test_the_default_does_not_leave_the_class_under_its_output_weights():
+    result = ju.unlearn(trained(), DATA, ONE)
+    module, original = result.model.to_nnx(), trained().to_nnx()
+    for name in ("kernel", "bias"):
+        new, old = (getattr(each.head, name) for each in (module, original))
+        new[...] = new[...].at[..., 1].set(old[..., 1])
+    recovered = accuracy(ju.Model.from_nnx(module), [1], DATA) / accuracy(trained(), [1], DATA)
+    assert recovered < 0.5
+    assert (result.status, result.diagnostics["edits_output_layer"]) == ("ok", False)
+    assert result.diagnostics["recovered"] == pytest.approx(recovered)
+
+
+def test_the_paper_alone_says_when_it_is_not_enough_and_a_reset_is_never_ok():
+    with pytest.raises(ju.ForgettingError) as caught:
+        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=False))
+    paper = caught.value.result
     assert accuracy(paper.model, [1]) > 0.1
-    assert (paper.status, paper.diagnostics["edits_output_layer"]) == ("target_not_reached", False)
-    default = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2))
-    assert (default.status, default.diagnostics["edits_output_layer"]) == ("ok", True)
-    assert "hides a class" in repr(default)
-    report = ju.audit.evaluate(trained(), default, DATA, ONE, holdout=HOLDOUT, internals=False)
+    assert (paper.status, paper.diagnostics["shrinks"]) == ("target_not_reached", 0)
+    reset = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=True))
+    assert accuracy(reset.model, [1]) == 0
+    assert (reset.status, reset.diagnostics["edits_output_layer"]) == ("unchecked", True)
+    assert "hides a class" in repr(reset)
+    report = ju.audit.evaluate(trained(), reset, DATA, ONE, holdout=HOLDOUT, internals=False)
     assert any("output layer" in note for note in report.notes)
+
+
+def test_a_class_that_fine_tuning_only_holds_down_is_not_ok():
+    """Adam at this rate silences the class in a round, and may move the output layer alone."""
+    only_head = optax.partition(
+        {True: optax.adam(0.2), False: optax.set_to_zero()},
+        lambda params: jax.tree.map_with_path(lambda path, _: "head" in str(path), params),
+    )
+    method = ClassPruning(dataclasses.replace(RECIPE, optimizer=only_head), ratio=0, reset_output=False)
+    result = ju.unlearn(trained(), DATA, ONE, method)
+    assert accuracy(result.model, [1], DATA) <= 0.01 < 0.9 < accuracy(result.model, [0, 2, 3])
+    assert result.status == "unchecked"
+    assert "may only be hidden" in repr(result)
+
+
+@cache
+def uneven():
+    """Class 0 has 3,000 rows, and class 3 has 6."""
+    x, y = images(13_000, noise=0.5)
+    rows = np.concatenate([np.flatnonzero(y == label)[:count] for label, count in enumerate((3000, 200, 200, 6))])
+    data = ju.federated.partition(ju.Dataset(x[rows], y[rows]), clients=3)
+    model = ju.federated.train(RECIPE, data, rounds=4)
+    assert accuracy(model, [3], data) == 1
+    return model, data
+
+
+def test_a_class_of_6_rows_is_judged_apart_from_one_of_3000():
+    model, data = uneven()
+    result = ju.unlearn(model, data, ju.Request.classes([0, 3]))
+    assert (result.status, accuracy(result.model, [3], data)) == ("ok", 0)
+    assert accuracy(result.model, [0], data) <= 0.01
+
+    def biased(label, change):
+        bias = model._weights()["params/head/bias"] + change * (np.arange(4) == label)
+        return model._with_weights({"params/head/bias": bias})
+
+    # The original is silent on the large class already, and the others do not mind the small one.
+    idle = ClassPruning(ratio=0.05, rounds=0)
+    result = ju.unlearn(biased(0, -100), data, ju.Request.classes([0, 3]), idle, throw=False)
+    assert accuracy(result.model, [0, 3], data) < 0.01 < 0.5 < accuracy(result.model, [3], data)
+    assert result.status == "target_not_reached"
+    # A class that was never right cannot show that it is gone, whatever the other does.
+    assert ju.unlearn(biased(3, -8), data, ju.Request.classes([0, 3])).status == "unchecked"
+
+
+def test_a_class_of_6_rows_that_should_stay_is_not_lost_among_the_others():
+    model, data = uneven()
+    result = ju.unlearn(model, data, ONE)
+    assert result.status == "ok"
+    assert accuracy(result.model, [3], data) >= 5 / 6
+
+
+def test_a_recipe_of_another_network_is_refused():
+    with pytest.raises(ju.InputError, match="builds another network"):
+        ju.unlearn(trained(), DATA, ONE, ClassPruning(dataclasses.replace(RECIPE, build=plain_mlp)))
 
 
 def test_ok_needs_every_remaining_class_to_be_measured():
@@ -46,14 +125,14 @@ def test_ok_needs_every_remaining_class_to_be_measured():
 
 def test_statuses_of_the_controls():
     def status(**settings):
-        return ju.unlearn(trained(), DATA, ONE, ClassPruning(**settings)).status
+        return ju.unlearn(trained(), DATA, ONE, ClassPruning(**settings), throw=False).status
 
     assert status(ratio=0.9, rounds=0) == "utility_lost"
     assert status(ratio=0, rounds=0, reset_output=False) == "target_not_reached"
     # With no round, the running statistics still hold the class.
     assert status(ratio=0, rounds=0, reset_output=True) == "unchecked"
     masks = [
-        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.3, rounds=0, channels=channels)).model.pruned
+        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.3, rounds=0, channels=channels), throw=False).model.pruned
         for channels in ("tf_idf", "random")
     ]
     assert masks[0] != masks[1]
@@ -74,7 +153,7 @@ def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
 
 def test_clients_that_drop_out_or_hold_one_class():
     data = ju.federated.partition(DATA, clients=12, bias=1)
-    result = ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.4, clients_per_round=12))
+    result = ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.4, clients_per_round=12), throw=False)
     assert result.diagnostics["missing"] > 0
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result.model))
     assert accuracy(result.model, [1]) <= 0.01

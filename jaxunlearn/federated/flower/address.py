@@ -1,5 +1,7 @@
 """Where a server listens."""
 
+from ipaddress import ip_address
+
 from flwr.supercore.address import parse_address
 
 from jaxunlearn.core.errors import InputError
@@ -12,3 +14,21 @@ def host_of(address: str) -> str:
     if parsed is None or not parsed[0]:
         raise InputError(f"address must be a host and a port, such as {DEFAULT_ADDRESS!r}, not {address!r}.")
     return parsed[0]
+
+
+def is_loopback(address: str) -> bool:
+    """By its spelling alone, since what any other name resolves to can change."""
+    host = host_of(address)
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_loopback(address: str, remedy: str) -> None:
+    """For a connection without TLS."""
+    if not is_loopback(address):
+        raise InputError(
+            f"{address} is not a loopback address, and without TLS anyone on the network could read and alter the "
+            f"model and the clients' updates. Pass {remedy}, or use 127.0.0.1."
+        )

@@ -38,17 +38,18 @@ class Client(flwr.client.Client):
         Args:
             timeout: Seconds without a word from the server, after which this raises TimeoutError.
             root_certificates: For TLS, the PEM bytes of the authority that signed the server's certificate.
+                Without them, the address must be a loopback one.
         """
         answer_server(self, address, timeout, root_certificates)
 
     def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
         if "refused" in ins.config:
             raise InputError(f"The server refused client {self._name!r}: {ins.config['refused']!s}")
-        return GetPropertiesRes(wire.OK, {"name": self._name})
+        return GetPropertiesRes(wire.OK, {"name": self._name, "columns": wire.encode_columns(self._data._schema)})
 
     def fit(self, ins: FitIns) -> FitRes:
         model, task = wire.decode_ask(ins, self._like)
-        data = self._data._revoking(model.revoked)
+        data = self._data
         if isinstance(task, Round):
             return wire.encode_reply(client_update(model, data, self._recipe, client=self._name, **task._asdict()))
         return wire.encode_reply(client_statistics(model, data, client=self._name, **task._asdict()))

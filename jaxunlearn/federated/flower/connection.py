@@ -16,7 +16,7 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 from flwr.supercore.grpc import GRPC_MAX_MESSAGE_LENGTH
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_number
-from jaxunlearn.federated.flower.address import host_of
+from jaxunlearn.federated.flower.address import is_loopback, require_loopback
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ def answer_server(client: Client, address: str, timeout: float, root_certificate
     require_number("timeout", timeout)
     if not isinstance(root_certificates, bytes | None):
         raise InputError(f"root_certificates must be a PEM file as bytes, not {type(root_certificates).__name__}.")
+    if root_certificates is None:
+        require_loopback(address, "root_certificates=")
     deadline, trouble = time.monotonic() + timeout, ""
     while (left := deadline - time.monotonic()) > 0:
         try:
@@ -56,7 +58,7 @@ def _channel(address: str, root_certificates: bytes | None) -> grpc.Channel:
         ("grpc.max_send_message_length", GRPC_MAX_MESSAGE_LENGTH),
         ("grpc.max_receive_message_length", GRPC_MAX_MESSAGE_LENGTH),
         # gRPC would send even loopback traffic to a proxy named in the environment.
-        ("grpc.enable_http_proxy", int(host_of(address) not in ("127.0.0.1", "::1", "localhost"))),
+        ("grpc.enable_http_proxy", int(not is_loopback(address))),
     ]
     if root_certificates is None:
         return grpc.insecure_channel(address, options)

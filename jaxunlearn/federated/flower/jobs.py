@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed
+from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import weakest
-from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.method import FAILURES, Outcome
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Request
 from jaxunlearn.core.unlearn import validation_rows
@@ -18,6 +18,11 @@ from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
 from jaxunlearn.federated.server import training
 from jaxunlearn.federated.simulation import initial_model
 from jaxunlearn.training.recipe import Recipe, require_recipe
+
+_FAILED_EARLIER = (
+    "An earlier request on this model failed, so it may still know those classes or have lost utility. Go back to the "
+    "model from before that request, or run Training without the rows."
+)
 
 
 class Training(Job[FederatedModel]):
@@ -47,7 +52,15 @@ class Training(Job[FederatedModel]):
         self._model, self._on_round = initial_model(recipe, seed), on_round
 
     def _exchange(self) -> Exchange[FederatedModel]:
-        return (yield from training(self._server, self._model, self._on_round))
+        return self._as_sent((yield from training(self._server, self._model, self._after_round)))
+
+    def _after_round(self, done: int, model: FederatedModel) -> None:
+        if self._on_round is not None:
+            self._on_round(done, self._as_sent(model))
+
+    def _as_sent(self, model: FederatedModel) -> FederatedModel:
+        """The server has no rows, so one client's column names say in which order all of them read theirs."""
+        return model.replace(_history=model._history._replace(schema=self._roster.columns()))
 
 
 class Forgetting(Job[Outcome]):
@@ -57,9 +70,11 @@ class Forgetting(Job[Outcome]):
 
     Args:
         classes: The labels to forget.
-        method: By default `ClassPruning()`. It takes no `recipe` here, and no `dropout`, which is simulated.
+        method: By default `ClassPruning()`. It takes no `dropout`, which is simulated. The server takes only
+            untrained weights from its `recipe`, or from the model's; each client trains by its own.
         clients, wait: As in `Training`.
-        seed, validation: As in `ju.unlearn`. The validation rows stay on the server.
+        seed, validation, throw: As in `ju.unlearn`. The validation rows stay on the server. If the request fails,
+            `Server.run` and `result` raise `ju.ForgettingError`, whose own `result` is the Outcome.
     """
 
     def __init__(
@@ -72,25 +87,48 @@ class Forgetting(Job[Outcome]):
         seed: int = 0,
         validation: Dataset | None = None,
         wait: float = 120.0,
+        throw: bool = True,
     ) -> None:
         self._model, self._classes = FederatedModel._of(model), _labels(classes)
         self._method = ClassPruning() if method is None else method
         if not isinstance(self._method, ClassPruning):
             raise UnsupportedError(f"Only a ju.federated.ClassPruning runs on Flower, not {method!r}.")
-        if self._method.recipe is not None or self._method.dropout:
-            raise InputError("Real clients have their own recipes and drop-outs. Leave both out of ClassPruning.")
+        if self._method.dropout:
+            raise InputError("Real clients have their own recipes and drop-outs. Leave dropout out of ClassPruning.")
         if validation is not None:
             validation = validation_rows(model, validation)
-        self._validation = validation
+        self._validation, self._throw = validation, throw
         super().__init__(clients, self._method._federation(self._model), seed, wait)
+        self._fresh = self._method._fresh(self._model, seed)
+
+    @property
+    def result(self) -> Outcome:
+        outcome = super().result
+        if self._throw and outcome.status in FAILURES:
+            raise ForgettingError(_FAILED_EARLIER if self._model._history.failure else _explained(outcome), outcome)
+        return outcome
 
     def _exchange(self) -> Exchange[Outcome]:
-        outcome = yield from self._method._exchange(self._server, self._model, self._classes, self._validation)
+        request = self._model, self._fresh, self._classes, self._validation
+        outcome = yield from self._method._exchange(self._server, *request)
         guarantee = weakest(self._model._inherited_guarantee, outcome.guarantee)
+        if earlier := self._model._history.failure:
+            diagnostics = {**outcome.diagnostics, "note": _FAILED_EARLIER}
+            outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
+        failure = outcome.status if outcome.status in FAILURES else None
         # The server has no rows, so it cannot record the fingerprint of those that remain.
-        history = self._model._history._replace(trained_on=None, guarantee=guarantee)
+        history = self._model._history._replace(trained_on=None, guarantee=guarantee, failure=failure)
         model = outcome.model.replace(_history=history)._stamped()
         return dataclasses.replace(outcome, model=model, guarantee=guarantee)
+
+
+def _explained(outcome: Outcome) -> str:
+    figures = ", ".join(f"{name} {outcome.diagnostics[name]:.3g}" for name in ("class_accuracy", "accuracy_drop"))
+    return (
+        f"The request ended as {outcome.status!r} ({figures}). Your model is unchanged: let the clients keep their "
+        "rows and try again with more rounds, or let them delete the classes and run Training. The attempt is this "
+        "error's .result."
+    )
 
 
 def _labels(classes: Any) -> tuple[int, ...]:

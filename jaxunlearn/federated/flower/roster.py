@@ -11,6 +11,8 @@ from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from jaxunlearn.core.errors import listed
+from jaxunlearn.core.schema import Schema
+from jaxunlearn.federated.flower import wire
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,14 @@ class Roster:
         self._names, self._refuse = names, refuse
         self._holders: dict[str, ClientProxy] = {}
         self._seen: set[str] = set()
+        self._columns: dict[str, Schema] = {}
+        self._settled = Schema()
+
+    def columns(self) -> Schema:
+        """The column names of the first client, by name, that has given any. Once known, they stay."""
+        if not any(self._settled):
+            self._settled = next((each for _, each in sorted(self._columns.items()) if any(each)), Schema())
+        return self._settled
 
     def gather(self, manager: ClientManager, seconds: float) -> None:
         """Wait until all are connected, or the time is up."""
@@ -42,12 +52,12 @@ class Roster:
         new = [proxy for cid, proxy in live.items() if cid not in self._seen]
         self._seen = set(live)
         with ThreadPoolExecutor(len(new) or 1) as pool:
-            for proxy, name in zip(new, pool.map(_asked, new), strict=True):
+            for proxy, (name, columns) in zip(new, pool.map(_asked, new), strict=True):
                 if problem := self._problem(name):
                     self._refuse(problem)
                     pool.submit(_asked, proxy, refused=problem)
                 else:
-                    self._holders[str(name)] = proxy
+                    self._holders[str(name)], self._columns[str(name)] = proxy, columns
         return self._holders
 
     def _problem(self, name: Scalar | None) -> str | None:
@@ -60,9 +70,10 @@ class Roster:
         return None
 
 
-def _asked(proxy: ClientProxy, **notice: Scalar) -> Scalar | None:
-    """The name that it gives."""
+def _asked(proxy: ClientProxy, **notice: Scalar) -> tuple[Scalar | None, Schema]:
+    """The names that it gives for itself and for its columns."""
     # Each of Flower's transports has errors of its own for a peer that has gone.
     with contextlib.suppress(Exception):
-        return proxy.get_properties(GetPropertiesIns(notice), _NAME_SECONDS, 0).properties["name"]
-    return None
+        given = proxy.get_properties(GetPropertiesIns(notice), _NAME_SECONDS, 0).properties
+        return given["name"], wire.decode_columns(given["columns"]) if "columns" in given else Schema()
+    return None, Schema()

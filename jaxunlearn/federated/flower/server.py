@@ -12,7 +12,7 @@ from flwr.server.superlink.fleet.grpc_bidi.grpc_server import start_grpc_server
 from flwr.supercore.address import is_port_in_use
 
 from jaxunlearn.core.errors import InputError, require_number
-from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, host_of
+from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, host_of, require_loopback
 from jaxunlearn.federated.flower.strategy import MOST_CLIENTS, Job
 
 _Value = TypeVar("_Value")
@@ -26,6 +26,7 @@ class Server:
         address: The host and port to bind. Port 0 takes a free one, and `.address` then says which.
         timeout: Seconds for a client to answer, its compilation included. After that it has dropped out.
         certificates: For TLS, the PEM bytes of the authority's certificate, the server's, and the server's key.
+            Without them, the address must be a loopback one.
     """
 
     def __init__(
@@ -36,6 +37,8 @@ class Server:
         certificates: tuple[bytes, bytes, bytes] | None = None,
     ) -> None:
         host_of(address)
+        if certificates is None:
+            require_loopback(address, "certificates=(authority, certificate, key)")
         require_number("timeout", timeout)
         # Flower would end the process on either of these.
         if certificates is not None and [type(part) for part in certificates] != [bytes] * 3:
@@ -52,7 +55,7 @@ class Server:
         self.address: str = self._grpc.bound_address
 
     def run(self, job: Job[_Value]) -> _Value:
-        """Run a `Training` or a `Forgetting` to its end, and return its result."""
+        """Run a `Training` or a `Forgetting` to its end, and return its `result`, which raises if a request failed."""
         if not isinstance(job, Job):
             raise InputError(f"job must be a Training or a Forgetting, not {type(job).__name__}.")
         if self._closed:

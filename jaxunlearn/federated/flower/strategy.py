@@ -16,7 +16,7 @@ from jaxunlearn.federated.channels import anatomy
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.roster import Roster
 from jaxunlearn.federated.messages import Ask, Exchange, Reply, Round, Statistics, Update
-from jaxunlearn.federated.model import Federation
+from jaxunlearn.federated.model import FederatedModel, Federation
 from jaxunlearn.federated.server import Server
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,9 @@ class Job(Strategy, Generic[_Value]):
 
     def _exchange(self) -> Exchange[_Value]:
         raise NotImplementedError
+
+    def _as_sent(self, model: FederatedModel) -> FederatedModel:
+        return model
 
     @property
     def result(self) -> _Value:
@@ -73,7 +76,7 @@ class Job(Strategy, Generic[_Value]):
             connected = self._roster.connected(client_manager)
             self._asked = {connected[name].cid: name for name in self._ask.clients if name in connected}
             if self._asked:
-                message = wire.encode_ask(self._ask)
+                message = wire.encode_ask(self._ask._replace(model=self._as_sent(self._ask.model)))
                 return [(connected[name], message) for name in self._asked.values()]
             # Flower aggregates nothing after a round without clients, so the exchange is told here.
             self._advance([])

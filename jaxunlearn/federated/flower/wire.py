@@ -78,6 +78,16 @@ def decode_reply(message: FitRes) -> Reply:
     return Statistics(header["client"], rows, correct, activations, _no_rows(header["inputs"]))
 
 
+def encode_columns(schema: Schema) -> str:
+    return json.dumps([schema.x, schema.y])
+
+
+def decode_columns(text: Any) -> Schema:
+    """Text that `encode_columns` did not write can raise any error."""
+    x, y = (None if names is None else tuple(map(str, names)) for names in parsed(text))
+    return Schema(x, y)
+
+
 def _integers(model: FederatedModel) -> dict[str, np.ndarray]:
     return {
         path: np.asarray(leaf)
