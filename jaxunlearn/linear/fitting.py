@@ -67,8 +67,9 @@ def fit_from(data: Dataset, loss: str, l2: float, start: np.ndarray | None = Non
     # Weights that were fitted to an extreme value can be a worse start than none.
     if start is None or not objective(start)[0] < objective(model._theta)[0]:
         return _at_minimum(model, minimise(objective, model._theta))
-    # Near the optimum, one Hessian leaves a few passes to go.
-    inverse = Inverse.at(objective, start) if hessian_bytes(objective, start) <= MAX_BYTES else None
+    # Near the optimum, one Hessian leaves a few passes to go. With more columns than rows it costs more than it saves.
+    pays = start.shape[1] <= len(data) and hessian_bytes(objective, start) <= MAX_BYTES
+    inverse = Inverse.at(objective, start) if pays else None
     return _at_minimum(model, minimise(objective, start, inverse=inverse))
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxunlearn as ju
+from jaxunlearn.linear.inverse import Inverse
 from tests.store.tables import ODD, answers, assert_alike, customers, files, fit, holds, without, write
 
 ROWS = customers()
@@ -233,3 +234,15 @@ def test_adult(model, data_folder, tmp_path):
     assert_alike(store, fresh, rows, bitwise=model == "sisa")
     assert np.mean(answers(store, rows).argmax(axis=1) == [row["income"] == ">50K" for row in rows]) > 0.84
     assert not any(holds(store.folder, trace) for trace in (odd["country"], odd["gain"], odd["customer"]))
+
+
+def test_a_request_on_a_wide_table_inverts_no_hessian(tmp_path, monkeypatch):
+    """That would take a time that is cubic in the columns."""
+    x = np.random.default_rng(0).normal(size=(12, 600))
+    table = {f"c{at}": column for at, column in enumerate(x.T)}
+    store = ju.store.fit(table | {"y": x[:, 0] + 1}, tmp_path / "s", target="y", model="ridge")
+    monkeypatch.setattr(Inverse, "at", lambda *_: pytest.fail("A Hessian was inverted."))
+    store.forget(ids=[0])
+    scaled = (x - x[1:].mean(axis=0)) / x[1:].std(axis=0)
+    expected = Ridge().fit(scaled[1:], x[1:, 0] + 1).predict(scaled)
+    np.testing.assert_allclose(store.predict(table).predicted, expected, atol=1e-10)
