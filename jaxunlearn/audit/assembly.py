@@ -133,7 +133,7 @@ def _absent_attacks(attacked: dict[str, attacks.Attacked], roles: Roles) -> dict
 def _attack_evidence(attacked: dict[str, attacks.Attacked], roles: Roles) -> list[Evidence]:
     tails = [attacked[name].tail(name) for name in ("lira_offline", "u_lira") if name in attacked]
     # Only the strongest attacks on each subset, since every further test takes power from the rest.
-    strongest = [name for name in ("lira_offline", "rmia") if name in attacked] or ["loss"]
+    strongest = [name for name in attacked if name in ("lira_offline", "rmia")] or ["loss"]
     subsets = [each for each in roles.subsets if each.part == "rows" and each.rows.sum() >= FEWEST_ROWS]
     within = [attacked[name].within(name, each, roles) for each in subsets for name in strongest]
     return [attack.auc(name) for name, attack in attacked.items()] + tails + within

@@ -93,8 +93,8 @@ def shadows(
         before.append(signals(model))
         if method is not None:
             own = Request.rows(np.flatnonzero(members[number]))
-            settings = options | {"seed": seeds[number], "validation": validation, "throw": False}
-            result = unlearn(model, datasets[number], own, method, **settings)
+            settings: dict[str, Any] = {**options, "seed": seeds[number], "validation": validation}
+            result = unlearn(model, datasets[number], own, method, throw=False, **settings)
             after.append(signals(result.model))
     return Shadows(chosen, members, np.stack(before), np.stack(after) if after else None, identity(rows))
 

@@ -28,7 +28,7 @@ def _cross_entropies(logits: np.ndarray, targets: np.ndarray, signs: bool) -> np
     if signs:
         z = logits.astype(np.float64)
         sides = ((targets, np.logaddexp(0, -z)), (1 - targets, np.logaddexp(0, z)))
-        return sum(np.where(share != 0, share * cost, 0) for share, cost in sides).sum(axis=1)
+        return np.sum([np.where(share != 0, share * cost, 0) for share, cost in sides], axis=(0, 2))
     return np.where(targets != 0, -targets * log_softmax(logits), 0).sum(axis=1)
 
 

@@ -44,9 +44,10 @@ def _tests(shape: _Shape) -> Iterator[tuple[Task, Callable[[Any], bool]]]:
 
 def _table(losses: Losses, dtype: type, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The loss of each of the outputs, with a row for each of the targets."""
-    pairs = np.concatenate([outputs] * len(targets)).astype(np.float32), targets.repeat(len(outputs), 0).astype(dtype)
+    each_output, each_target = np.concatenate([outputs] * len(targets)), targets.repeat(len(outputs), 0)
     with warnings.catch_warnings(action="ignore"):  # they would be about targets that the user never passed
-        return np.asarray(losses(*pairs), np.float64).reshape(len(targets), len(outputs))
+        values = losses(each_output.astype(np.float32), each_target.astype(dtype))
+    return np.asarray(values, np.float64).reshape(len(targets), len(outputs))
 
 
 def _filled(values: Any, shape: _Shape) -> np.ndarray:
