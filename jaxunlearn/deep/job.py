@@ -20,7 +20,7 @@ from jaxunlearn.deep.forget_rows import BalancedFeed, Singles
 from jaxunlearn.deep.judge import Goal, Judge, Reading
 from jaxunlearn.deep.lookups import FreshEntries
 from jaxunlearn.deep.probes import QUICK_ROWS, THOROUGH_ROWS, Probes, in_classes
-from jaxunlearn.deep.strangers import entries_held_the_rows
+from jaxunlearn.deep.strangers import Finding, entries_held_the_rows
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar, widened
 from jaxunlearn.training.statistics import Estimator
@@ -158,10 +158,10 @@ class Job:
 
     @property
     def needs_only_fresh_entries(self) -> bool:
-        return len(self._singles.rows) == len(self.change.forget) and self._entries_held_the_rows is not False
+        return len(self._singles.rows) == len(self.change.forget) and self._strangers.held
 
     @cached_property
-    def _entries_held_the_rows(self) -> bool | None:
+    def _strangers(self) -> Finding:
         return entries_held_the_rows(self._singles, self.change.after, self._probes.unseen)
 
     def _ceilings(self) -> np.ndarray:
@@ -210,9 +210,9 @@ class Job:
             return "Some running statistics could not be estimated again."
         if self._entries.some_are_left:
             return "Entries of a lookup table may be the forget rows' alone, but partial data or layers= kept them."
-        if self._entries_held_the_rows is None:
-            return "It takes a hundred or more validation rows to confirm that the rows' own entries held them."
-        if len(self.change.replacement) or (len(self._singles.rows) and not self._entries_held_the_rows):
+        if self._strangers.doubt:
+            return self._strangers.doubt
+        if len(self.change.replacement) or (len(self._singles.rows) and not self._strangers.held):
             return "The rows' losses cannot show that they are gone. Only retrained models can: see ju.audit."
         # Retain rows that a repair has just learnt again say little about new ones.
         if not self._probes.cover(self.change, classifies=self.classifies) or (
@@ -231,7 +231,7 @@ class Job:
 
     def _judge(self, rows: int) -> Judge:
         probes, known = self._probes.first(rows), self._singles.known
-        if self._entries_held_the_rows is not False:
+        if self._strangers.held:
             probes = probes._replace(deleted=probes.deleted[:0])
         return Judge(self._original, probes, self._goal, known, classifies=self.classifies)
 

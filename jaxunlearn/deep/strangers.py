@@ -1,8 +1,12 @@
 """Whether a key's entry in a lookup table was all that a model remembered of that key's rows.
 
 One user's few rows cannot say. So everyone's rows are given the erased key, whose entry is now fresh. If the model then
-fits its training rows no better than unseen ones, its other weights do not remember rows.
+fits its training rows no better than unseen ones, its other weights do not remember rows. That speaks for the erased
+rows only if others share their inputs: an item that one user alone described would keep what they said.
 """
+
+from collections import Counter
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,18 +21,30 @@ from jaxunlearn.deep.targets import ALIKE, rank_noise
 # With more, the rows would lose what they could be remembered by.
 _MOST_KEY_COLUMNS = 2
 _FEWEST_ROWS = 100
+# For each erased row, the remaining rows that must have the same inputs but for the key.
+_OUTNUMBERED = 3
 
 
-def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> bool | None:
-    """None if the rows have keys of their own, but the other rows are too few to tell."""
+class Finding(NamedTuple):
+    """
+    Attributes:
+        held: As far as can be seen, the entries were all.
+        doubt: Why that is not sure.
+    """
+
+    held: bool
+    doubt: str | None = None
+
+
+def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> Finding:
     if not len(singles.rows) or not singles.own_entry.all():
-        return False
+        return Finding(False)
     erased = _columns(singles.rows._read(slice(None)))
     keys = _key_columns(erased, after)
     if not 0 < sum(map(len, keys)) <= _MOST_KEY_COLUMNS:
-        return False
+        return Finding(False)
     if min(len(singles.retained), len(unseen)) < _FEWEST_ROWS:
-        return None
+        return Finding(True, "It takes a hundred or more validation rows to confirm that the rows' entries held them.")
 
     def as_strangers(rows: Dataset) -> Dataset:
         leaves, structure = jax.tree.flatten(batches.dense(rows._read(slice(None))))
@@ -40,7 +56,23 @@ def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> 
     seen, others = (
         score(singles.start, as_strangers(rows), classifies=singles.classifies) for rows in (singles.retained, unseen)
     )
-    return bool(0.5 - ranks_among(seen, others).mean() <= ALIKE + 2 * rank_noise(len(seen.losses), others))
+    if 0.5 - ranks_among(seen, others).mean() > ALIKE + 2 * rank_noise(len(seen.losses), others):
+        return Finding(False)
+    if not _are_outnumbered(erased, keys, after):
+        return Finding(True, "Few other rows have these rows' inputs, so shared weights may hold them. See ju.audit.")
+    return Finding(True)
+
+
+def _are_outnumbered(erased: list[np.ndarray], keys: list[np.ndarray], after: Dataset) -> bool:
+    def without_keys(arrays: list[np.ndarray]) -> list[bytes]:
+        parts = [np.delete(array, columns, axis=1) for array, columns in zip(arrays, keys, strict=True)]
+        return [b"".join(part.tobytes() for part in row) for row in zip(*parts, strict=True)]
+
+    wanted = Counter({inputs: _OUTNUMBERED * count for inputs, count in Counter(without_keys(erased)).items()})
+    for _, batch in after._chunks(CHUNK_ROWS):
+        if not (wanted := wanted - Counter(without_keys(_columns(batch)))):
+            return True
+    return False
 
 
 def _key_columns(erased: list[np.ndarray], after: Dataset) -> list[np.ndarray]:

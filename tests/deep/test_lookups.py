@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from sklearn.datasets import load_digits
 
 import jaxunlearn as ju
 from jaxunlearn.deep.lookups import private_tables
@@ -25,6 +26,9 @@ class Recommender(nnx.Module):
         return self.head(self.users(x[:, 0]) * self.items(x[:, 1]))
 
 
+RECIPE = ju.Recipe(lambda key: ju.Model.from_nnx(Recommender(key)), optax.adam(1e-2), epochs=20, batch_size=64)
+
+
 @pytest.fixture(scope="module")
 def ratings():
     rng = np.random.default_rng(0)
@@ -32,8 +36,7 @@ def ratings():
     pairs = rng.permutation(np.indices((USERS, ITEMS)).reshape(2, -1).T).astype(np.int32)
     liked = (tastes[pairs[:, 0]] * traits[pairs[:, 1]]).sum(axis=1) > 0
     rows = ju.Dataset(pairs, liked.astype(int), subjects=pairs[:, 0])
-    recipe = ju.Recipe(lambda key: ju.Model.from_nnx(Recommender(key)), optax.adam(1e-2), epochs=20, batch_size=64)
-    return ju.train(recipe, rows[:1600]), rows[:1600], rows[1600:]
+    return ju.train(RECIPE, rows[:1600]), rows[:1600], rows[1600:]
 
 
 def embeddings(model):
@@ -58,6 +61,33 @@ def test_with_no_validation_rows_the_entry_goes_and_nothing_is_confirmed(ratings
     result = ju.unlearn(model, data, USER)
     assert result.status == "unchecked"
     assert np.flatnonzero((embeddings(result.model) != embeddings(model)).any(axis=1)).tolist() == [7]
+
+
+def test_a_user_who_was_one_of_two_to_rate_an_item_is_not_confirmed(ratings):
+    _, data, validation = ratings
+    item = data.x[data.subjects == 7][0, 1]
+    raters = np.flatnonzero((data.x[:, 1] == item) & (data.subjects != 7))
+    data = data[np.delete(np.arange(len(data)), raters[1:])]
+    result = ju.unlearn(ju.train(RECIPE, data), data, USER, validation=validation[validation.x[:, 1] != item])
+    assert (result.status, result.diagnostics["redrawn"]) == ("unchecked", {"users/embedding": 16})
+    assert "Few other rows" in result.diagnostics["note"]
+
+
+def test_an_annotator_whose_labels_the_shared_weights_learnt_is_not_ok():
+    pixels, digits = load_digits(return_X_y=True)
+    theirs = (digits == 7) & (np.arange(len(digits)) < 1300)
+    annotators = np.where(theirs, 7, np.arange(len(digits)) % 7).astype(np.int32)
+    x = {"image": pixels.astype(np.float32) / 16, "annotator": annotators}
+    rows = ju.Dataset(x, np.where(theirs, 1, digits), subjects=annotators)
+
+    def build(key):
+        params = {"dense": 0.1 * jax.random.normal(key, (64, 10)), "own": np.zeros((8, 10), np.float32)}
+        return ju.Model.from_fn(lambda w, x: x["image"] @ w["dense"] + 0.1 * w["own"][x["annotator"]], params)
+
+    model = ju.train(ju.Recipe(build, optax.adam(1e-2), epochs=10, batch_size=32), rows[:1300])
+    result = attempt(model, rows[:1300], USER, validation=rows[1300:][digits[1300:] != 7])
+    assert (result.model.predict(rows[theirs]) == 1).mean() > 0.5
+    assert result.status != "ok"
 
 
 def test_a_fresh_entry_is_not_enough_if_other_weights_remember_the_rows():

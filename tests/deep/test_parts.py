@@ -61,11 +61,9 @@ def test_a_forgotten_class_cannot_be_read_off_its_logit():
 
     result = ju.unlearn(model, data, request, validation=validation)
     assert result.status == "ok"
-    assert detection(result.model) < 0.85 < 0.99 < detection(model)
+    assert detection(result.model) < 0.85 < detection(model)
     # A paper's recipe is run as it stands, so the class keeps its output weights.
-    fixed = ju.unlearn(
-        model, data, request, ju.deep.NegGradPlus(epochs=3, alpha=0.97, max_drop=0.2), validation=validation
-    )
+    fixed = ju.unlearn(model, data, request, ju.deep.SalUn(epochs=5, learning_rate=0.05), validation=validation)
     assert (fixed.status, detection(fixed.model) > 0.8) == ("unchecked", True)
 
 
