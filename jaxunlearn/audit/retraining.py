@@ -18,6 +18,7 @@ from jaxunlearn.core.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, StorageError, require_count
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.retrain import Trainer
+from jaxunlearn.core.scratch import trial
 from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.lanes import lane_mesh
 from jaxunlearn.training.many import require_many, require_paired, train_groups
@@ -106,7 +107,8 @@ def _from_function(
         datasets, tqdm(seeds, "Training", unit="model", disable=not progress, leave=False), strict=True
     ):
         start = perf_counter()
-        model = trainer(data, seed)
+        with trial():
+            model = trainer(data, seed)
         if not isinstance(model, Model):
             raise InputError(f"The trainer returned {type(model).__name__}, not a Model. See ju.Model.from_nnx.")
         jax.block_until_ready((model.params, model.state))

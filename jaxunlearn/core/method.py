@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import jax
@@ -85,6 +86,10 @@ class Method(Protocol):
 @runtime_checkable
 class Stored(Protocol):
     """A model of several networks that keeps itself in a folder, which its requests change: a SISA ensemble."""
+
+    @property
+    def _folders(self) -> list[Path]:
+        """Those that its requests commit."""
 
     def _networks(self) -> list["Model"]:
         """Those that were trained."""

@@ -182,7 +182,7 @@ class Request:
         found = [_locate(data, index, named.keys, name) for name, index, named in keyed]
         for labels in self._classes:
             if data.y is None or data.y.ndim != 1:
-                raise RequestError("Forgetting a class needs data with one label a row.")
+                raise RequestError("Forgetting a class needs data with one label a row, such as y.argmax(axis=1).")
             _require_all(labels, among(labels, np.unique(data.y)), data.y, "classes")
             # A row that this request relabels into a forgotten class goes with that class.
             inside = among(data.y, labels) | among(data._column(edited.y), labels)

@@ -12,7 +12,7 @@ from jaxunlearn.core.guarantee import BITWISE, weakest
 from jaxunlearn.core.method import Context, Outcome, Stored
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
-from jaxunlearn.core.scratch import Watch, related
+from jaxunlearn.core.scratch import Watch, constants, related, trial
 
 
 class _Recipe(Protocol):
@@ -57,7 +57,7 @@ class Retrain:
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         watch = Watch(model, change)
-        with watch.active():
+        with watch.active(), trial(active=not self.commit):
             if callable(self.trainer):
                 retrained = self.trainer(change.after, context.seed)
             else:
@@ -67,10 +67,11 @@ class Retrain:
         if not isinstance(retrained, Model):
             raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
         watch.require_retrained(retrained)
-        # Training builds from a key that is split from this one, so the two differ.
-        trusted = (
-            callable(self.trainer) or watch.start is None or related(watch.start, self.trainer._built(context.key))
-        )
+        trusted = True
+        if not callable(self.trainer) and watch.start is not None:
+            watch.require_no_old_constants(closed_over := constants(watch.start, change.after))
+            # Training builds from a key that is split from this one, so the two differ.
+            trusted = bool(closed_over) or related(watch.start, self.trainer._built(context.key))
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
         if retrained._history is not model._history:
             guarantee = weakest(retrained.guarantee, guarantee)

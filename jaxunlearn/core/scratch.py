@@ -3,15 +3,18 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import batches
 from jaxunlearn.core.dataset import Dataset, Fingerprint
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.hashing import hash_weights
+from jaxunlearn.core.layers import flat_program
 from jaxunlearn.core.method import Stored
 from jaxunlearn.core.model import Model
 from jaxunlearn.core.request import Change
@@ -63,6 +66,13 @@ class Watch:
         if self._inherited and self._inherited - _arrays(new):
             raise InputError(_WARM_START)
 
+    def require_no_old_constants(self, found: set[bytes]) -> None:
+        if found and found & _arrays(self._old):
+            raise InputError(
+                "The recipe's forward pass closes over weights of the model that saw the rows, so it does not retrain. "
+                "Make build(key) return a model that uses none of them."
+            )
+
     def _see_start(self, start: Model) -> None:
         if hash_weights(start.params) in self._old_weights:
             raise InputError(_WARM_START)
@@ -85,6 +95,7 @@ class Watch:
 
 # A user's function may call `train` or `fit` with a recipe that `Retrain` never gets to see.
 _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_trial = ContextVar("trial", default=False)
 
 
 def check_start(start: Model) -> None:
@@ -97,6 +108,40 @@ def check_rows(data: Dataset) -> None:
     """During a retrain, refuse rows that the request removed."""
     if (watch := _watch.get()) is not None:
         watch._see_rows(data)
+
+
+@contextlib.contextmanager
+def trial(*, active: bool = True) -> Iterator[None]:
+    """A user's function that runs in here may be the one that stored their model, which it must not replace."""
+    token = _trial.set(active or _trial.get())
+    try:
+        yield
+    finally:
+        _trial.reset(token)
+
+
+def is_trial() -> bool:
+    return _trial.get()
+
+
+def is_being_retrained(folder: Path) -> bool:
+    """Whether the folder holds the old model of a retrain, which commits only after its checks."""
+    return (watch := _watch.get()) is not None and isinstance(watch._old, Stored) and folder in watch._old._folders
+
+
+def constants(model: Model, data: Dataset) -> set[bytes]:
+    """Hashes of the arrays that its forward pass closes over, which could be weights from anywhere."""
+    with model._precision():
+        program = flat_program(model, batches.dense(data._read(slice(0, 1))))
+    return set(map(hash_weights, _varied(list(_constants(program)))))
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    yield from (np.asarray(each) for each in getattr(program, "consts", ()) if jnp.issubdtype(each.dtype, jnp.floating))
+    for equation in program.eqns:
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(inner, "eqns"):
+                yield from _constants(inner)
 
 
 def related(first: Model, second: Model) -> bool:

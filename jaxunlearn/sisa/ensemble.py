@@ -116,6 +116,10 @@ class Ensemble(Model):
                 "Unlearn from the ensemble as it was fitted."
             )
 
+    @property
+    def _folders(self) -> list[Path]:
+        return self._known.folders
+
     def _networks(self) -> list[Model]:
         on_hosts = jax.tree.map(on_host, self)
         return [on_hosts.member(shard) for shard in self.active]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.core import atomic, storage
+from jaxunlearn.core import atomic, scratch, storage
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.keys import as_keys
@@ -67,6 +67,8 @@ def fit(
     require_stages(shards, slices)
     layout = _with_late(Layout(shards, slices, seed), data, late)
     members, store = Members.of(recipe, layout.seed), _checkpoints(checkpoints)
+    commits = not _is_spared(store.folder)
+    store = store if commits else store.branch((), trial=scratch.is_trial())
     _require_room(members, layout, store)
     aggregate = _aggregate(aggregate, members, data)
     members = dataclasses.replace(members, pin=members.fingerprint(data))
@@ -78,13 +80,14 @@ def fit(
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
     made_with["probe"] = members.probe(data)
     with failing_together(lane_mesh(mesh)):
-        _require_replaceable(store.folder, data)
+        _require_replaceable(store.folder if commits else None, data)
     done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
 
     lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
     active = np.flatnonzero(placed.sizes.sum(axis=1))
     ensemble = Ensemble._of(lineage, aggregate, active, list(done.members.values()))._trained_on(data)
-    ensemble._commit()
+    if commits:
+        ensemble._commit()
     return ensemble.replace(_lineage=dataclasses.replace(ensemble._known, ancestors=frozenset()))
 
 
@@ -103,9 +106,16 @@ def commit(ensemble: Ensemble) -> None:
 
 
 def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
-    copies = layout.shards * (layout.slices + 2 if store.folder is None else 2)
+    copies = layout.shards * (layout.slices + 2 if isinstance(store, InMemory) else 2)
     size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(members.template))
     require_memory(f"{copies:,} copies of the model", copies * size, "Use fewer shards, or pass checkpoints=.")
+
+
+def _is_spared(folder: Path | None) -> bool:
+    """Whether its ensemble stays, because this fit runs inside a trial, an audit, or a retrain that is yet to commit."""
+    if folder is None or not atomic.glance(folder):
+        return False
+    return scratch.is_trial() or scratch.is_being_retrained(folder)
 
 
 def _require_replaceable(folder: Path | None, data: Dataset) -> None:

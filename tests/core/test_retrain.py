@@ -27,7 +27,17 @@ def with_new_head(model, key):
     return model.replace(params=model.params | {"last": plain_mlp(key).params["last"]})
 
 
+def around(body):
+    """A small change to weights that are no leaves of the model."""
+
+    def build(key):
+        return ju.Model.from_fn(lambda own, x: body.apply(body.params, {}, x)[0] + x @ own, 0.01 * jax.random.normal(key, (36, 4)))
+
+    return starting(build)
+
+
 CHEATS = {
+    "old weights in a closure": (around, "closes over"),
     "old weights": (lambda old: starting(lambda key: old), "starts from"),
     "old layer": (lambda old: starting(lambda key: with_new_head(old, key)), "starts from"),
     "old weights in a function": (lambda old: lambda rows, seed: ju.train(starting(lambda key: old), rows), "starts"),
@@ -88,3 +98,8 @@ def test_a_retrain_may_end_where_the_old_training_did():
 
     data = ju.Dataset(DATA.x, Y, weights=[0] * 5 + [1] * 43)
     assert bits(ju.unlearn(fit(data), data, REQUEST, ju.Retrain(fit)).model) == bits(fit(data))
+
+
+def test_other_weights_in_a_closure_rest_on_the_trainer(old):
+    result = ju.unlearn(old, DATA, REQUEST, ju.Retrain(around(plain_mlp(jax.random.key(9)))))
+    assert (result.guarantee.kind, result.guarantee.rests_on) == ("exact", "trainer")

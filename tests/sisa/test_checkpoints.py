@@ -242,6 +242,23 @@ def test_a_retrained_ensemble_replaces_the_old_one(how, folder):
     assert again.guarantee.rests_on == "trainer"
 
 
+def test_a_trainer_that_fits_in_the_ensembles_folder_changes_it_only_for_real_requests(folder):
+    def trainer(data, seed):
+        return fit(data, seed=seed, checkpoints=folder, **SMALL)
+
+    ensemble, before, request = reopened(folder), files(folder), ju.Request.rows([0])
+    ju.audit.references(trainer, DATA, request, count=2)
+    trial = ju.unlearn(ensemble, DATA, request, ju.Retrain(trainer, commit=False), seed=1)
+    assert files(folder) == before
+    ju.sisa.commit(trial.model)
+    assert same(reopened(folder), afresh(DATA[1:], seed=1, **SMALL))
+    ju.unlearn(trial.model, trial.data, ju.Request.rows([1]), ju.Retrain(trainer), seed=2)
+    assert same(reopened(folder), afresh(DATA[2:], seed=2, **SMALL))
+    assert not any(path.exists() for path in before if path.parent.name == "parts")
+    with pytest.raises(ju.StorageError, match="bring forgotten ones back"):
+        trainer(DATA, 0)
+
+
 def test_one_model_cannot_replace_an_ensemble_and_leave_its_folder(folder):
     ensemble, before, request = reopened(folder), files(folder), ju.Request.rows([0])
     for trainer in (RECIPE, lambda data, seed: ju.train(RECIPE, data)):
