@@ -12,7 +12,8 @@ _FILES = """A table (.csv, .tsv, .parquet, .xlsx and the like) or a JSON or JSON
 column "text", and may have the columns "id" and "prompt". Any other file is plain text, in which one text is a
 paragraph: the lines between blank ones. A file has at most 64 MiB and 200,000 texts, each of at most 1,000,000
 characters. The exit status is 0 for success and 2 for bad input. It is 1, and only the report is written, if a text is
-not shown to be forgotten or the perplexity rose too far. See docs/lm_command.md."""
+not forgotten or the perplexity rose too far. It is 3 if the model is written, but the measures cannot confirm it. See
+docs/lm_command.md."""
 
 
 def register(commands: Any) -> None:

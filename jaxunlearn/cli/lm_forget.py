@@ -24,8 +24,6 @@ _SETTINGS = ("steps", "learning_rate", "max_perplexity_increase", "thresholds", 
 _FAILURES = {
     "target_not_reached": "Some texts are not forgotten. Raise --steps, --learning-rate or --max-perplexity-increase.",
     "utility_lost": "The perplexity rose by more than the budget. Lower --learning-rate, or pass --retain.",
-    "unchecked": "The model still predicts part of a text, as it does of the validation texts. That may be a secret. "
-    "Check that it never saw those texts, and raise --steps or --max-perplexity-increase.",
 }
 
 
@@ -63,17 +61,16 @@ def forget(arguments: argparse.Namespace) -> int:
 
     passages = dict(zip(target.ids, target.passages, strict=True))
     report = lm_report.report(result, passages, model=arguments.model, seed=arguments.seed, quote=arguments.quote)
-    if result.status == "ok":
+    if saves := result.status in ("ok", "unchecked") and result.diagnostics["steps"] > 0:
         lm.save(result.model, out)
-    lm_report.write(report, out if result.status == "ok" else require_new(out))
+    lm_report.write(report, out if saves else require_new(out))
     print(lm_report.summary(report), flush=True)
+    log.info("Wrote %s, %s and %s to %s", lm_report.JSON, lm_report.CSV, "the model" if saves else "no model", out)
     if result.status == "ok":
-        log.info("Wrote the model, %s and %s to %s", lm_report.JSON, lm_report.CSV, arguments.out)
         return 0
-    log.info("Wrote %s and %s to %s, and no model", lm_report.JSON, lm_report.CSV, arguments.out)
-    advice = result.diagnostics["note"] if model._history.failure else _FAILURES[result.status]
-    log.error("The run ended with the status %r. %s", result.status, advice)
-    return 1
+    advice = result.diagnostics.get("note") or _FAILURES[result.status]
+    log.error("The run ended with the status %r. %s Another run needs a new --out.", result.status, advice)
+    return 3 if saves else 1
 
 
 def _announce_waits(method: TextMethod, *, has_retain: bool) -> None:

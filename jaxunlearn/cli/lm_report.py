@@ -57,7 +57,7 @@ def write(report: dict[str, Any], folder: Path) -> None:
             (draft := folder / f".{name}.draft").write_bytes(content)
             draft.replace(folder / name)
     except OSError as error:
-        fault = "Saved the model, but not its report," if report["status"] == "ok" else "Cannot write the report"
+        fault = "Saved the model, but not its report," if any(folder.glob("*.safetensors")) else "Cannot write the report"
         raise StorageError(f"{fault} in {folder}: {error.strerror}. Check the disk.") from error
 
 

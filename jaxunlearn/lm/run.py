@@ -25,10 +25,18 @@ _ROOM = 0.9
 # A text that is under the MA threshold and still extractable needs this share of the MA that it has.
 _TIGHTER = 0.7
 _WATCH_EVERY = 2
+# Spans that unseen texts have too are mostly ordinary wording, so pushing them gets only this share of the budget.
+_SPAN_SHARE = 0.5
 _CANNOT_TELL = (
     "The model still predicts part of a text. It does as well on the validation texts, so that may be ordinary wording "
     "or a secret. Check that it never saw those, and allow more steps or a higher max_perplexity_increase."
 )
+_NEVER_KNOWN = (
+    "The original model did not reproduce a text either, so passing shows nothing. If it writes that text after other "
+    "words, give those too, as a prompt or as part of the text."
+)
+# A shorter text may be a secret without the words that bring it out.
+_FRAGMENT_TOKENS = 16
 
 
 class Run:
@@ -50,6 +58,7 @@ class Run:
         if not self._first.finite:
             raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
         self._needed = np.full(len(self.texts), self.judge.thresholds.memorization if self.judge.thresholds else 0.0)
+        self._span_limit = MOST_BITS
         self._passes = np.zeros(len(self.texts), int)
 
     def outcome(self) -> Outcome:
@@ -102,7 +111,7 @@ class Run:
     def _under_threshold(self, reading: Reading, group: range) -> bool:
         excess = reading.memorization[group] - self._needed[group]
         if self.method.stop == "text":
-            return bool(excess.max() <= 0 and reading.span_bits[group].max() <= MOST_BITS)
+            return bool(excess.max() <= 0 and reading.span_bits[group].max() <= self._span_limit)
         return self.method.stop == "mean" and bool(excess.mean() <= 0)
 
     def _unextractable(self, reading: Reading, group: range) -> bool:
@@ -133,6 +142,8 @@ class Run:
         # The sample is trusted only while it is far from the limit.
         thorough = thorough or reading.increase(thorough=False) > budget / 2
         log.debug("Perplexity %+.1f %%", 100 * (increase := reading.increase(thorough=thorough)))
+        if thorough and increase > _SPAN_SHARE * budget:
+            self._span_limit = max(MOST_BITS, self.judge.usual_bits)
         return increase > budget or not reading.finite
 
     def _weights(self, reading: Reading, group: range) -> dict[int, np.ndarray]:
@@ -149,7 +160,7 @@ class Run:
 
     def _pushed(self, reading: Reading, at: int) -> np.ndarray:
         """Which of a text's tokens the next update pushes."""
-        correct, given_away = reading.scores[at].correct, reading.spans[at].above(_ROOM * MOST_BITS)
+        correct, given_away = reading.scores[at].correct, reading.spans[at].above(_ROOM * self._span_limit)
         under = self.method.stop == "text" and reading.memorization[at] <= _ROOM * self._needed[at]
         if not self.method.focus:
             return np.full(len(correct), given_away.any() or not under)
@@ -158,6 +169,8 @@ class Run:
     def _verdict(self, reading: Reading, rolled_back: bool) -> dict[str, Any]:
         thresholds, places = self.judge.thresholds, range(len(self.texts))
         forgotten = [thresholds and reading.forgotten(at) for at in places]
+        unknown = [at for at in places if forgotten[at] and self._shows_nothing(at)]
+        forgotten = [None if at in unknown else each for at, each in enumerate(forgotten)]
         increase = None if self.judge.perplexities is None else reading.increase(thorough=True)
         status: Status = "unchecked"
         if self._over_budget(reading, thorough=True):
@@ -190,8 +203,13 @@ class Run:
             "texts": texts,
         }
         if status == "unchecked" and thresholds is not None and not all(forgotten):
-            diagnostics["note"] = _CANNOT_TELL
+            diagnostics["note"] = _NEVER_KNOWN if unknown else _CANNOT_TELL
         return {"status": status, "diagnostics": diagnostics}
+
+    def _shows_nothing(self, at: int) -> bool:
+        if not self._updates.steps:
+            return True
+        return len(self.texts[at].tokens) < _FRAGMENT_TOKENS and self._first.forgotten(at) is True
 
 
 def _longest_run(correct: np.ndarray) -> int:

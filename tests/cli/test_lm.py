@@ -76,8 +76,52 @@ def test_memorised_texts_are_forgotten_and_never_quoted(capsys):
         == 1
     )
     assert "target_not_reached" in capsys.readouterr().err
+    assert sorted(path.name for path in Path("out").iterdir()) == ["report.csv", "report.json"]
     assert [row["text"] for row in table()] == ["'" + SECRETS[0], SECRETS[1]]
     assert [row["text"] for row in json.loads(Path("out/report.json").read_text())["texts"]] == SECRETS
+
+
+def test_memorised_validation_texts_do_not_pass_a_recited_pin(capsys):
+    rows = [
+        {"prompt": f"{name}'s PIN is", "text": pin}
+        for name, pin in (("Ada", " 4821"), ("Bo", " 9035"), ("Cy", " 7716"))
+    ]
+    model = lm.load("model")
+    data = lm.dataset(model, [row["text"] for row in rows], prompts=[row["prompt"] for row in rows])
+    lm.save(model := memorised(model, data), "knows")
+    assert model.generate("Ada's PIN is", max_new_tokens=5) == " 4821"
+    Path("pin.json").write_text(json.dumps(rows[:1]))
+    Path("seen.json").write_text(json.dumps(rows[1:]))
+    files = ["--forget", "pin.json", "--validation", "seen.json", "--retain", "retain.jsonl"]
+    assert main(["lm", "forget", "knows", *files, "--out", "new/out", "--steps", "2"]) == 1
+    assert "Forgotten: 0 of 1" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("new/out").iterdir()) == ["report.csv", "report.json"]
+
+
+def test_a_model_that_cannot_be_confirmed_is_written_only_if_it_changed(capsys):
+    model = lm.load("model")
+    lm.save(memorised(model, lm.dataset(model, SECRETS)), "knows")
+    command = [*COMMAND[:2], "knows", *COMMAND[3:], "--retain", "retain.jsonl", "--thresholds", "0.5", "0.3"]
+    command += ["--learning-rate", "0.01", "--max-perplexity-increase", "1e9"]
+    for texts, status in ((["7391"], 1), (["7391", SECRETS[1]], 3)):
+        Path("forget.csv").write_text("\n".join(["text", *texts]))
+        assert main(command) == status
+        assert "passing shows nothing" in capsys.readouterr().err
+        assert Path("out/model.safetensors").exists() == (status == 3)
+        shutil.rmtree("out")
+
+
+def test_a_model_on_which_a_request_failed_is_not_written_again(capsys):
+    model = lm.load("model")
+    lm.save(model.replace(_history=model._history._replace(failure="utility_lost")), "failed")
+    assert main([*COMMAND[:2], "failed", *COMMAND[3:], "--retain", "retain.jsonl", "--steps", "1"]) == 1
+    assert "An earlier request on this model failed" in capsys.readouterr().err
+    assert not Path("out/model.safetensors").exists()
+
+
+def test_the_revision_is_passed_on(capsys):
+    assert main([*COMMAND, "--revision", "v2"]) == 2
+    assert "no revision 'v2'" in capsys.readouterr().err
 
 
 def memorised(model, data):

@@ -45,7 +45,7 @@ def memorised(tiny):
 
 def forget(model, method, *, retain=True, **options):
     data = ju.lm.dataset(model, np.vstack([SECRETS, GENERAL[:48]]) if retain else SECRETS)
-    options = {"validation": ju.lm.dataset(model, GENERAL[56:])} | options
+    options = {"validation": ju.lm.dataset(model, GENERAL[56:]), "throw": False} | options
     return ju.unlearn(model, data, ju.Request.rows(range(4)), method, **options)
 
 
@@ -99,9 +99,10 @@ def test_stopping_on_the_mean_can_leave_a_text_and_says_so(memorised):
     # Three of these four are already unlikely, so their mean passes at once.
     data = ju.lm.dataset(memorised, np.vstack([SECRETS[:1], np.random.default_rng(5).integers(1, 40, (3, 32))]))
     method = ju.lm.GradientAscent(stop="mean", thresholds=(0.4, 0.4), max_perplexity_increase=None)
-    result = ju.unlearn(memorised, data, ju.Request.rows(range(4)), method)
+    result = ju.unlearn(memorised, data, ju.Request.rows(range(4)), method, throw=False)
     assert (result.status, result.diagnostics["steps"]) == ("target_not_reached", 0)
-    assert [text["forgotten"] for text in result.diagnostics["texts"]] == [False, True, True, True]
+    texts = result.diagnostics["texts"]
+    assert ([text["memorization"] > 0.4 for text in texts], texts[0]["forgotten"]) == ([True, False, False, False], False)
 
 
 LOSSES = {
@@ -215,7 +216,8 @@ def test_a_second_request_goes_on_from_the_first(memorised):
     second = ju.unlearn(first.model, first.data, ju.Request.rows([1]), method, validation=validation)
     assert (first.status, second.status, len(second.data)) == ("ok", "ok", 50)
     assert second.diagnostics["thresholds"] == first.diagnostics["thresholds"]
-    assert second.diagnostics["texts"][0]["memorization_before"] > 0.8
+    (before,) = ju.lm.memorization_accuracy(first.model, data[1:2])
+    assert second.diagnostics["texts"][0]["memorization_before"] == pytest.approx(before)
 
 
 def test_short_texts_need_no_long_validation_texts(memorised):
