@@ -121,6 +121,8 @@ def main() -> None:
     )
     bench, one = Bench(experiment, args.model), [int(label) for label in experiment.change.classes]
     settings = experiment.config.model_dump(mode="json", exclude_none=True)
+    # A config does not say what "default" stands for, so runs of another default must not be resumed.
+    settings["default"] = repr(ju.federated.ClassPruning())
     saved = json.loads(out.read_text()) if out.exists() else {"config": settings, "parts": {}}
     if saved["config"] != settings:
         parser.error(f"{out} holds runs of another config. Delete it, or pass --out.")

@@ -1,10 +1,12 @@
 """Each benchmark's result in a few lines, every time with its quality."""
 
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks.units import duration, percent, quality, size, spread, times
+from jaxunlearn.core.method import FAILURES
 
 
 class Line(NamedTuple):
@@ -74,6 +76,22 @@ def audit_references(result: Any) -> Lines:
 def audit_calibration(result: Any) -> Lines:
     for name, each in result["verdicts"].items():
         yield Line(name, "", "", ", ".join(f"{verdict} ×{count}" for verdict, count in each["verdicts"].items()))
+
+
+def statuses(result: Any) -> Lines:
+    for kind, own in tallies(result).items():
+        judged = f"{own['ok']} of {own['requests']} ok, and {own['ok_leaks']} of those leak"
+        yield Line(kind, "", f"{own['retrain_leaks']} retrains leak", judged)
+
+
+def tallies(result: Any) -> dict[str, Counter[str]]:
+    """For each kind of request, how many had each status, and how many of those leaked."""
+    found: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in result["requests"]:
+        status = "failed" if row["status"] in FAILURES else row["status"]
+        counts = {"requests": 1, status: 1, f"{status}_leaks": row["leak"], "retrain_leaks": row["retrain_leak"]}
+        found[row["kind"]].update({name: int(count) for name, count in counts.items()})
+    return found
 
 
 def linear_drebin(result: Any) -> Lines:

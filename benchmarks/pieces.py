@@ -147,6 +147,7 @@ PIECES = (
     ),
     *(_against_torch(network, dtype) for network in ("mlp", "resnet") for dtype in ("float32", "bfloat16")),
     _piece("linear_hostile", "linear", headlines.linear_hostile, None, "", ""),
+    *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated", "lm")),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
