@@ -115,7 +115,7 @@ def outcome(case: Case, seed: int) -> dict[str, Any]:
         ju.audit.evaluate, data=case.data, request=case.request, holdout=case.holdout, references=references
     )
     ours, theirs = (audit(model, each) for each in (result, honest))
-    row = {"kind": case.kind, "name": case.name, "status": result.status, "verdict": ours.verdict}
+    row: dict[str, Any] = {"kind": case.kind, "name": case.name, "status": result.status, "verdict": ours.verdict}
     row |= {"leak": ours.verdict == "leak", "retrain_leak": theirs.verdict == "leak"}
     row |= {"failed": [check.name for check in ours.checks if check.failure]}
     print(*row.values(), sep=" | ", flush=True)

@@ -186,7 +186,7 @@ def main() -> None:
         first, second = (trained(base, others + memorised, args.steps, args.seed + seed) for seed in (1, 2))
         models = {"original": original, "unlearned": result.model, "reference": first, "retrain": second}
         secrets = {name: measured(model, forget) for name, model in models.items()}
-        row = {"kind": "secrets in texts", "name": case.name, "status": result.status}
+        row: dict[str, Any] = {"kind": "secrets in texts", "name": case.name, "status": result.status}
         for key, name in {"leak": "unlearned", "retrain_leak": "retrain", "original_leak": "original"}.items():
             row[key] = leaks(secrets[name], secrets["reference"])
         row |= {"steps": result.diagnostics["steps"]}

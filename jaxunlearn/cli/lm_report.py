@@ -57,7 +57,9 @@ def write(report: dict[str, Any], folder: Path) -> None:
             (draft := folder / f".{name}.draft").write_bytes(content)
             draft.replace(folder / name)
     except OSError as error:
-        fault = "Saved the model, but not its report," if any(folder.glob("*.safetensors")) else "Cannot write the report"
+        fault = (
+            "Saved the model, but not its report," if any(folder.glob("*.safetensors")) else "Cannot write the report"
+        )
         raise StorageError(f"{fault} in {folder}: {error.strerror}. Check the disk.") from error
 
 
@@ -96,6 +98,6 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
             "-" if row[key] is None else f"{row[key]:.3f}"
             for key in ("memorization_before", "memorization", "extraction")
         ),
-        f"{row['span_bits']:.1f}",
+        f"{row['ranked_span_bits']:.1f}",
         {True: "yes", False: "NO", None: "cannot tell"}[row["forgotten"]],
     )

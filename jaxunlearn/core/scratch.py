@@ -151,7 +151,7 @@ def related(first: Model, second: Model) -> bool:
             if np.array_equal(a, b):
                 return True
             pair = np.stack([a.ravel()[:65_536], b.ravel()[:65_536]]).astype(np.float64)
-            if pair.std(axis=1).all() and abs(np.corrcoef(pair)[0, 1]) * np.sqrt(pair.shape[1]) > _BEYOND_CHANCE:
+            if pair.std(axis=1).all() and np.abs(np.corrcoef(pair)).min() * np.sqrt(pair.shape[1]) > _BEYOND_CHANCE:
                 return True
     return False
 

@@ -184,7 +184,7 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
     def own(part: Dataset) -> Dataset:
         return part[np.isin(part.ids, before.ids)]
 
-    parts = {name: own(getattr(change, name)) for name in ("forget", "replacement", "retain", "after")}
+    parts: dict[str, Any] = {name: own(getattr(change, name)) for name in ("forget", "replacement", "retain", "after")}
     copies = change.copies[np.isin(change.copies, before.ids)]
     erased = np.setdiff1d(change.after.ids, before.ids).tolist()
     return dataclasses.replace(change, before=before, copies=copies, **parts), erased

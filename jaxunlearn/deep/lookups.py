@@ -75,7 +75,7 @@ class FreshEntries:
         """That mask on updates, with zero on the fresh entries, which would otherwise take up all of an ascent."""
         if not self._tables:
             return mask
-        structure = jax.tree.structure(self.model.params)
+        structure: Any = jax.tree.structure(self.model.params)
         factors = [np.float32(1)] * structure.num_leaves if mask is None else jax.tree.leaves(mask)
         for table in self._tables:
             factors[table.leaf] = factors[table.leaf] * ~table.private

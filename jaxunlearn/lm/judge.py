@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ class Reading:
         self.finite = all(np.isfinite(each.log_likelihood).all() for each in self.scores)
         self.memorization = np.array([each.correct.mean() for each in self.scores])
         self.spans = list(map(Spans, judge.surprises, self.scores))
-        self.span_bits = np.array([each.worst for each in self.spans])
+        self.ranked = list(map(partial(Spans, by_rank=True), judge.surprises, self.scores))
         self.extraction: dict[int, float] = {}
         self._increases: dict[bool, float] = {}
 
@@ -110,12 +111,12 @@ class Reading:
         """None if we cannot tell."""
         assert self._judge.thresholds is not None
         memorization, extraction = self._judge.thresholds
-        if self.span_bits[at] > max(MOST_BITS, self._judge.usual_bits) or self.memorization[at] > memorization:
+        if self.spans[at].worst > max(MOST_BITS, self._judge.usual_bits) or self.memorization[at] > memorization:
             return False
         if extraction is not None and self.extracted(at) > extraction:
             return False
         # Unseen texts do as well. But such a span may be a secret, and a text that is all predicted may be remembered.
-        return None if self.span_bits[at] > MOST_BITS or self.memorization[at] == 1 else True
+        return None if self.ranked[at].worst > MOST_BITS or self.memorization[at] == 1 else True
 
 
 def _usual_bits(guess: Guess, validation: Sequence[Text], scores: Sequence[TokenScores]) -> float:

@@ -26,12 +26,14 @@ class TokenScores(NamedTuple):
 
     Attributes:
         correct: Whether that token is the model's first choice.
+        rank: 1, plus the number of tokens that the model finds likelier.
         kl: KL(teacher ‖ model) of the two predictions; None without a teacher.
         mean, variance: Of log p under the model's own p; None unless asked for.
     """
 
     log_likelihood: Any
     correct: Any
+    rank: Any
     kl: Any = None
     mean: Any = None
     variance: Any = None
@@ -109,7 +111,7 @@ def _prepared(
         log_p = jax.nn.log_softmax(logits)
         # A mask and not a gather, whose gradient would be scattered into a further array of this size.
         chosen = jnp.where(jnp.arange(log_p.shape[1])[None] == wanted[:, None], log_p, 0).sum(-1)
-        scores = TokenScores(chosen, likeliest(logits) == wanted)
+        scores = TokenScores(chosen, likeliest(logits) == wanted, 1 + (log_p > chosen[:, None]).sum(-1))
         if guide is not None:
             log_q = jax.nn.log_softmax(guide.logits(guide_features))
             scores = scores._replace(kl=(jnp.exp(log_q) * (log_q - log_p)).sum(-1))

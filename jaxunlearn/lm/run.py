@@ -13,7 +13,7 @@ from jaxunlearn.core.request import Change
 from jaxunlearn.lm.judge import Judge, Reading
 from jaxunlearn.lm.methods import TextMethod
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.spans import MOST_BITS
+from jaxunlearn.lm.spans import MOST_BITS, Spans
 from jaxunlearn.lm.texts import texts_of
 from jaxunlearn.lm.updates import Updates
 from jaxunlearn.training.loop import progress_bar
@@ -28,8 +28,8 @@ _WATCH_EVERY = 2
 # Spans that unseen texts have too are mostly ordinary wording, so pushing them gets only this share of the budget.
 _SPAN_SHARE = 0.5
 _CANNOT_TELL = (
-    "The model still predicts part of a text. It does as well on the validation texts, so that may be ordinary wording "
-    "or a secret. Check that it never saw those, and allow more steps or a higher max_perplexity_increase."
+    "The model still favours part of a text, which may be ordinary wording or a secret. Check that it never saw the "
+    "validation texts, and allow more steps or a higher max_perplexity_increase."
 )
 _NEVER_KNOWN = (
     "The original model did not reproduce a text either, so passing shows nothing. If it writes that text after other "
@@ -58,7 +58,8 @@ class Run:
         if not self._first.finite:
             raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
         self._needed = np.full(len(self.texts), self.judge.thresholds.memorization if self.judge.thresholds else 0.0)
-        self._span_limit = MOST_BITS
+        # Without a budget nothing would end a push by rank, and the status cannot be "ok" anyway.
+        self._span_limit, self._by_rank = MOST_BITS, method.max_perplexity_increase is not None
         self._passes = np.zeros(len(self.texts), int)
 
     def outcome(self) -> Outcome:
@@ -99,7 +100,7 @@ class Run:
                 self._updates.brake()
             self._updates.take(weights)
             reading = Reading(self.judge, self._updates.model)
-            highest, bits = float(reading.memorization[group].max()), reading.span_bits[group].max()
+            highest, bits = float(reading.memorization[group].max()), self._worst_span(reading, group)
             level = logging.DEBUG if self._progress else logging.INFO
             log.log(
                 level, "Step %d%s: MA up to %.2f, spans to %.1f bits", step + 1, " (repair)" * repairing, highest, bits
@@ -108,10 +109,16 @@ class Run:
             bar.update()
         return reading
 
+    def _spans(self, reading: Reading) -> list[Spans]:
+        return reading.ranked if self._by_rank else reading.spans
+
+    def _worst_span(self, reading: Reading, group: range) -> float:
+        return max(self._spans(reading)[at].worst for at in group)
+
     def _under_threshold(self, reading: Reading, group: range) -> bool:
         excess = reading.memorization[group] - self._needed[group]
         if self.method.stop == "text":
-            return bool(excess.max() <= 0 and reading.span_bits[group].max() <= self._span_limit)
+            return bool(excess.max() <= 0 and self._worst_span(reading, group) <= self._span_limit)
         return self.method.stop == "mean" and bool(excess.mean() <= 0)
 
     def _unextractable(self, reading: Reading, group: range) -> bool:
@@ -143,7 +150,7 @@ class Run:
         thorough = thorough or reading.increase(thorough=False) > budget / 2
         log.debug("Perplexity %+.1f %%", 100 * (increase := reading.increase(thorough=thorough)))
         if thorough and increase > _SPAN_SHARE * budget:
-            self._span_limit = max(MOST_BITS, self.judge.usual_bits)
+            self._span_limit, self._by_rank = max(MOST_BITS, self.judge.usual_bits), False
         return increase > budget or not reading.finite
 
     def _weights(self, reading: Reading, group: range) -> dict[int, np.ndarray]:
@@ -160,7 +167,7 @@ class Run:
 
     def _pushed(self, reading: Reading, at: int) -> np.ndarray:
         """Which of a text's tokens the next update pushes."""
-        correct, given_away = reading.scores[at].correct, reading.spans[at].above(_ROOM * self._span_limit)
+        correct, given_away = reading.scores[at].correct, self._spans(reading)[at].above(_ROOM * self._span_limit)
         under = self.method.stop == "text" and reading.memorization[at] <= _ROOM * self._needed[at]
         if not self.method.focus:
             return np.full(len(correct), given_away.any() or not under)
@@ -185,8 +192,9 @@ class Run:
                 "tokens": self.texts[at].targets,
                 "memorization_before": float(self._first.memorization[at]),
                 "memorization": float(reading.memorization[at]),
-                "span_bits_before": float(self._first.span_bits[at]),
-                "span_bits": float(reading.span_bits[at]),
+                "span_bits_before": self._first.spans[at].worst,
+                "span_bits": reading.spans[at].worst,
+                "ranked_span_bits": reading.ranked[at].worst,
                 "extraction": reading.extraction.get(at),
                 "forgotten": forgotten[at],
             }

@@ -19,6 +19,8 @@ Gram: TypeAlias = tuple[int, ...]
 MOST_BITS = 4.0
 # The guess has read little, so it overrates the surprise of a word that is new to it, and slightly that of any token.
 _MOST_SURPRISE, _ALLOWANCE = 8.0, 0.5
+# This asks for about the twelfth rank. Further back, a token is far below where a model that never saw it has it.
+_MOST_RANKED_SURPRISE = 5.0
 _CONTEXT = 4
 _COUNTED_TOKENS = 200_000
 
@@ -69,21 +71,32 @@ def _grams(tokens: list[int], at: int) -> Iterator[Gram]:
 class Spans:
     """How far one model is ahead of the guess on one text, in bits.
 
+    A push can make every digit unlikely and leave the true ones near the front. With `by_rank`, a span is also measured
+    by what a search in the model's order would pay for it, and the worse figure counts.
+
     Attributes:
         worst: On the span where it is furthest ahead, or 0.
         most: What `worst` would be if the model recited the whole text, at most.
     """
 
-    def __init__(self, surprise: np.ndarray, scores: TokenScores) -> None:
+    def __init__(self, surprise: np.ndarray, scores: TokenScores, *, by_rank: bool = False) -> None:
         # Greedy decoding writes the first choice for certain, however unlikely it is.
         loss = np.where(scores.correct, 0, -scores.log_likelihood / np.log(2))
         expected = np.minimum(surprise, _MOST_SURPRISE) - _ALLOWANCE
-        self._leads, self.most = expected - loss, float(np.maximum(expected, 0).sum())
-        sums = np.concatenate([[0], np.cumsum(self._leads)])
-        # For each token, the best of the spans that hold it.
-        self._best = np.maximum.accumulate(sums[:0:-1])[::-1] - np.minimum.accumulate(sums[:-1])
-        self.worst = float(np.maximum(self._best.max(), 0))
+        leads = [expected - loss]
+        if by_rank:
+            # A blind search among 2r - 1 tokens takes r tries on average.
+            searched = np.minimum(loss, np.log2(2 * scores.rank - 1))
+            leads.append(np.minimum(surprise, _MOST_RANKED_SURPRISE) - _ALLOWANCE - searched)
+        self._leads, self._best = np.array(leads), np.array(list(map(_best_spans, leads)))
+        self.worst, self.most = float(np.maximum(self._best.max(), 0)), float(np.maximum(expected, 0).sum())
 
     def above(self, bits: float) -> np.ndarray:
         """Which tokens put a span more than this far ahead."""
-        return (self._best > bits) & (self._leads > 0)
+        return np.logical_or.reduce((self._best > bits) & (self._leads > 0))
+
+
+def _best_spans(leads: np.ndarray) -> np.ndarray:
+    """For each token, the highest sum of the spans that hold it."""
+    sums = np.concatenate([[0], np.cumsum(leads)])
+    return np.maximum.accumulate(sums[:0:-1])[::-1] - np.minimum.accumulate(sums[:-1])

@@ -40,7 +40,8 @@ def dataset(
     require_language_model(model)
     bodies = _checked(model, "texts", texts)
     are_strings = isinstance(bodies[0], str)
-    leads = ["" if are_strings else []] * len(bodies) if prompts is None else _checked(model, "prompts", prompts)
+    empty_prompt: Any = "" if are_strings else []
+    leads = [empty_prompt] * len(bodies) if prompts is None else _checked(model, "prompts", prompts)
     if len(leads) != len(bodies):
         raise InputError(f"There are {len(bodies):,} texts but {len(leads):,} prompts. Pass one for each, or none.")
     if isinstance(leads[0], str) != are_strings:

@@ -112,7 +112,7 @@ def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
 
 
 def _is_spared(folder: Path | None) -> bool:
-    """Whether its ensemble stays, because this fit runs inside a trial, an audit, or a retrain that is yet to commit."""
+    """Whether its ensemble stays, as this fit runs inside a trial, an audit, or a retrain that is yet to commit."""
     if folder is None or not atomic.glance(folder):
         return False
     return scratch.is_trial() or scratch.is_being_retrained(folder)

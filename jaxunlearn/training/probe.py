@@ -70,7 +70,7 @@ def _gradient(descent: Descent, signature: Signature, params: PyTree, state: PyT
 
 @partial(jax.jit, static_argnums=0)
 def _updates(descent: Descent, params: PyTree) -> jax.Array:
-    def step(state: PyTree, given: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
+    def step(state: PyTree, given: tuple[Any, Any]) -> tuple[PyTree, jax.Array]:
         count, size = given
 
         def counted(path: Any, leaf: Any) -> Any:

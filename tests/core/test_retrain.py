@@ -31,7 +31,9 @@ def around(body):
     """A small change to weights that are no leaves of the model."""
 
     def build(key):
-        return ju.Model.from_fn(lambda own, x: body.apply(body.params, {}, x)[0] + x @ own, 0.01 * jax.random.normal(key, (36, 4)))
+        return ju.Model.from_fn(
+            lambda own, x: body.apply(body.params, {}, x)[0] + x @ own, 0.01 * jax.random.normal(key, (36, 4))
+        )
 
     return starting(build)
 

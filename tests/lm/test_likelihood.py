@@ -38,6 +38,7 @@ def plain(model, teacher):
     return likelihood.TokenScores(
         jnp.take_along_axis(log_p, TOKENS[:, 1:, None], -1)[..., 0],
         log_p.argmax(-1) == TOKENS[:, 1:],
+        1 + ((-log_p).argsort(-1) == TOKENS[:, 1:, None]).argmax(-1),
         (jnp.exp(log_q) * (log_q - log_p)).sum(-1),
         mean,
         (jnp.exp(log_p) * log_p**2).sum(-1) - mean**2,

@@ -102,7 +102,10 @@ def test_stopping_on_the_mean_can_leave_a_text_and_says_so(memorised):
     result = ju.unlearn(memorised, data, ju.Request.rows(range(4)), method, throw=False)
     assert (result.status, result.diagnostics["steps"]) == ("target_not_reached", 0)
     texts = result.diagnostics["texts"]
-    assert ([text["memorization"] > 0.4 for text in texts], texts[0]["forgotten"]) == ([True, False, False, False], False)
+    assert ([text["memorization"] > 0.4 for text in texts], texts[0]["forgotten"]) == (
+        [True, False, False, False],
+        False,
+    )
 
 
 LOSSES = {

@@ -113,6 +113,24 @@ def test_a_secret_without_the_words_that_bring_it_out_is_unchecked(taught):
         assert "passing shows nothing" in result.diagnostics["note"]
 
 
+def test_a_secret_that_is_unlikely_but_near_the_front_is_not_ok(taught):
+    def ranks(model):
+        logits = np.asarray(model.logits(row[None]))[0, PLACE - 1 : -1]
+        return 1 + (logits > logits[range(4), row[SECRET], None]).sum(axis=1)
+
+    row = KNOWN[0, : SECRET.stop].copy()
+    for at in range(PLACE, SECRET.stop):
+        row[at] = np.argsort(-taught.logits(row[None])[0, at - 1])[1]
+    # A smaller final norm flattens the chances, and keeps their order.
+    flat = taught.replace(params=taught.params | {"norm": jax.tree.map(lambda leaf: leaf / 16, taught.params["norm"])})
+    assert (ranks(flat).tolist(), chance(flat, row) < 1e-6) == ([2] * 4, True)
+    rows = np.pad(row, (0, LENGTH - SECRET.stop))[None]
+    idle = forget(flat, rows, UNSEEN, ju.lm.GradDiff(learning_rate=1e-9, steps=1), PLACE)
+    assert (idle.status, "still favours" in idle.diagnostics["note"]) == ("unchecked", True)
+    pushed = forget(flat, rows, UNSEEN, ju.lm.GradDiff(learning_rate=1e-3), PLACE)
+    assert (pushed.status, ranks(pushed.model).prod() > 3**4) == ("ok", True)
+
+
 def test_a_span_that_unseen_texts_have_too_is_unchecked(taught):
     # With so few other texts the guess does not know the language, and the model is ahead of it on any text.
     unseen = np.concatenate([UNSEEN[1, :16], np.arange(100, 130)])
@@ -138,6 +156,14 @@ def test_the_guess_is_a_distribution_that_one_stray_copy_does_not_sway():
 def test_the_worst_span_by_hand():
     # The leads are 2.5, -7.5, 7.5, -0.5, 1.5 and -3.5: a first choice costs nothing, and surprise stops at 8.
     losses, correct = np.array([1, 10, 2, 3, 1, 4]), np.array([1, 0, 1, 0, 0, 0], bool)
-    spans = Spans(np.array([3.0, 3, 20, 3, 3, 1]), TokenScores(-losses * np.log(2), correct))
+    spans = Spans(np.array([3.0, 3, 20, 3, 3, 1]), TokenScores(-losses * np.log(2), correct, None))
     assert spans.worst == pytest.approx(8.5)
     assert np.flatnonzero(spans.above(4)).tolist() == [2, 4]
+
+
+def test_unlikely_tokens_that_are_near_the_front_are_given_away_by_rank():
+    # Second choices cost log₂ 3 bits in a search, and ranked surprise stops at 5. The last token is out of reach.
+    scores = TokenScores(np.full(4, -20.0), np.zeros(4, bool), np.array([2, 2, 2, 500]))
+    plain, ranked = (Spans(np.array([4.0, 4, 20, 4]), scores, by_rank=each) for each in (False, True))
+    assert (plain.worst, ranked.worst) == (0, pytest.approx(3.5 + 3.5 + 4.5 - 3 * np.log2(3)))
+    assert ranked.above(4).tolist() == [True, True, True, False]
