@@ -252,7 +252,8 @@ def test_a_failure_is_saved_and_no_later_request_is_ok(tiny, tmp_path):
     failed = tiny.replace(_history=History(guarantee=EMPIRICAL, failure="target_not_reached"))._stamped()
     edited = failed.replace(params=jax.tree.map(lambda leaf: 1.01 * leaf, failed.params))
     data, validation = (ju.lm.dataset(tiny, [text]) for text in ("Ada lives", "The rain fell"))
-    assert ju.unlearn(tiny, data, ju.Request.rows([0]), validation=validation).status == "ok"
+    # With no failure behind it, the request returns. The model never knew the text, so there is nothing to show gone.
+    assert ju.unlearn(tiny, data, ju.Request.rows([0]), validation=validation).status == "unchecked"
     for name, model in (("failed", failed), ("edited", edited)):
         save(model, tmp_path / name)
         with pytest.raises(ju.ForgettingError, match="earlier request"):
