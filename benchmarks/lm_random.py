@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxunlearn as ju
-from jaxunlearn.core.model import cross_entropy
+from jaxunlearn.core.losses import cross_entropy
 from jaxunlearn.lm import config as configs
 from jaxunlearn.lm.decoder import abstract
 from jaxunlearn.lm.tokenizer import Tokenizer

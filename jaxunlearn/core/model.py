@@ -5,12 +5,11 @@ import dataclasses
 import math
 import pkgutil
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core import batches, confident, tasks
@@ -20,23 +19,15 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.hashing import hash_weights
 from jaxunlearn.core.keys import is_text
+from jaxunlearn.core.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax, task_of
 from jaxunlearn.core.method import Method, Status
 from jaxunlearn.core.request import Change
 from jaxunlearn.core.schema import Schema
 
 PyTree: TypeAlias = Any
-Loss: TypeAlias = Callable[[Any, Any], jax.Array]
 Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
 
 CHUNK_ROWS = 256
-
-
-def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
-    """Softmax cross-entropy for integer labels, one value a row, in at least float32. One logit is a sigmoid's."""
-    if _is_single(outputs.shape[1:]) and labels.ndim:
-        outputs, labels = _paired(outputs), labels.reshape(-1)
-    log_probabilities = jax.nn.log_softmax(outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)))
-    return -jnp.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
 
 
 class History(NamedTuple):
@@ -185,10 +176,10 @@ class Model:
         """A column for each class, so two for one logit; or, for a multi-label model, the sigmoid of each output."""
         outputs = self.logits(x)
         if (logits := self._class_logits(outputs)) is not None:
-            return _softmax(logits)
+            return softmax(logits)
         if self._task(outputs) != "signs":
             raise UnsupportedError("The model's loss does not treat its outputs as logits. Use .logits(x) for them.")
-        return _softmax(_paired(outputs))[:, 1].reshape(outputs.shape)
+        return softmax(paired(outputs))[:, 1].reshape(outputs.shape)
 
     def predict(self, x: Any) -> Any:
         """The class; for a multi-label model, 0 or 1 for each output; for a regression, the outputs.
@@ -218,13 +209,13 @@ class Model:
 
     def _task(self, outputs: Any) -> tasks.Task | None:
         """What such outputs stand for; None if that is unknown."""
-        return _task_of(self.loss, getattr(outputs, "shape", ()))
+        return task_of(self.loss, getattr(outputs, "shape", ()))
 
     def _class_logits(self, outputs: Any) -> Any:
         """The outputs with one column for each class, so [0, z] for one logit; None if they choose no one class."""
         task = self._task(outputs)
-        if task == "signs" and _is_single(outputs.shape[1:]):
-            return _paired(outputs)
+        if task == "signs" and is_single(outputs.shape[1:]):
+            return paired(outputs)
         return outputs if task == "classes" else None
 
     def _class_labels(self, data: Dataset) -> np.ndarray | None:
@@ -232,9 +223,9 @@ class Model:
         targets, shape = self._targets(data[:1] if self.loss is cross_entropy else data), self._output_shape(data)
         if data.y.ndim != 1 or len(shape) > 2 or is_text(targets):
             return None
-        if _task_of(self.loss, shape) != ("signs" if _is_single(shape[1:]) else "classes"):
+        if task_of(self.loss, shape) != ("signs" if is_single(shape[1:]) else "classes"):
             return None
-        labels = np.arange(2 if _is_single(shape[1:]) else shape[1])
+        labels = np.arange(2 if is_single(shape[1:]) else shape[1])
         return labels if np.isin(targets, labels).all() else None
 
     def _correct(self, outputs: Any, targets: np.ndarray) -> np.ndarray | None:
@@ -301,8 +292,8 @@ class Model:
         if self.loss is not cross_entropy:
             return data.y
         shape = self._output_shape(data)
-        single = bool(shape) and _is_single(shape[1:])
-        if not shape or not (_is_single(data.y.shape[1:]) if single else data.y.shape[1:] == shape[1:-1]):
+        single = bool(shape) and is_single(shape[1:])
+        if not shape or not (is_single(data.y.shape[1:]) if single else data.y.shape[1:] == shape[1:-1]):
             raise InputError(
                 f"Cross-entropy needs one integer label for each vector of logits, but a row has labels of shape "
                 f"{data.y.shape[1:]} and outputs of shape {shape[1:]}. For a multi-label model, one-hot labels or a "
@@ -380,40 +371,6 @@ def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None)
     return Model(params=params, state=state, loss=loss or cross_entropy, _forward=forward)
 
 
-def _is_single(row_shape: tuple[int, ...]) -> bool:
-    return row_shape in ((), (1,))
-
-
-def _paired(logits: Any) -> Any:
-    """A row [0, z] for each logit z, whose softmax is the sigmoid."""
-    xp = jnp if isinstance(logits, jax.Array) else np
-    return xp.stack([xp.zeros_like(logits.ravel()), logits.ravel()], axis=1)
-
-
-def _softmax(logits: Any) -> Any:
-    if batches.is_traced(logits):
-        return jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
-    # In NumPy, which keeps float64 and compiles nothing for each new row count.
-    logits = np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
-    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
-
-
-def _task_of(loss: Loss, shape: tuple[int, ...]) -> tasks.Task | None:
-    """For outputs of this shape, which is empty unless they are one array."""
-    if not shape:
-        return None
-    if loss is cross_entropy:
-        return "signs" if _is_single(shape[1:]) else "classes"
-    return _inferred(loss, shape[1:])
-
-
-@lru_cache(64)
-def _inferred(loss: Loss, row_shape: tuple[int, ...]) -> tasks.Task | None:
-    with jax.ensure_compile_time_eval():  # `predict` may be called inside the user's jit
-        return tasks.infer(partial(row_losses, loss), row_shape)
-
-
 @partial(jax.jit, static_argnums=0)
 def _evaluate(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> Any:
     return forward(params, state, x, None, False)[0]
@@ -423,21 +380,6 @@ def _evaluate(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> Any:
 def _score(forward: Forward, loss: Loss, params: PyTree, state: PyTree, x: Batch, targets: Any) -> tuple[Any, Any]:
     outputs = forward(params, state, x, None, False)[0]
     return outputs, row_losses(loss, outputs, targets)
-
-
-@partial(jax.jit, static_argnums=0)
-def row_losses(loss: Loss, outputs: Any, targets: jax.Array) -> jax.Array:
-    def one(output: Any, target: jax.Array) -> jax.Array:
-        # A batch of one, so that neither other rows nor the padding can reach this row's value.
-        value = jnp.asarray(loss(jax.tree.map(lambda part: part[None], output), target[None]))
-        if value.shape != (1,):
-            raise InputError(
-                f"loss(outputs, y) must give one value a row, but for one row it gave shape {value.shape}, not (1,). "
-                "Reduce over every axis except the first."
-            )
-        return value[0].astype(jnp.promote_types(value.dtype, jnp.float32))
-
-    return jax.vmap(one)(outputs, targets)
 
 
 def _flatten(model: Model) -> tuple[Any, Any]:

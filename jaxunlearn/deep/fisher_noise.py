@@ -9,7 +9,8 @@ import numpy as np
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.layers import network_of
-from jaxunlearn.core.model import Model, cross_entropy
+from jaxunlearn.core.losses import cross_entropy
+from jaxunlearn.core.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
 from jaxunlearn.deep.job import Job, Trial

@@ -14,8 +14,9 @@ from jaxunlearn.core.batches import Batch
 from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.losses import row_losses
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.model import History, Model, PyTree, Source, row_losses
+from jaxunlearn.core.model import History, Model, PyTree, Source
 from jaxunlearn.core.request import Change
 from jaxunlearn.core.schema import Names
 from jaxunlearn.linear.design import Design, Part

@@ -20,8 +20,9 @@ from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, l
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.limits import parsed
+from jaxunlearn.core.losses import cross_entropy
 from jaxunlearn.core.method import FAILURES
-from jaxunlearn.core.model import History, PyTree, cross_entropy
+from jaxunlearn.core.model import History, PyTree
 from jaxunlearn.lm import config as configs
 from jaxunlearn.lm import generation_settings, weights
 from jaxunlearn.lm import tokenizer as tokenizers

@@ -16,7 +16,7 @@ from jaxunlearn.core.dataset import Dataset
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.keys import as_keys
 from jaxunlearn.core.limits import require_memory
-from jaxunlearn.core.model import cross_entropy
+from jaxunlearn.core.losses import cross_entropy
 from jaxunlearn.core.scoring import is_classifier
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
 from jaxunlearn.sisa.combine import Aggregate
