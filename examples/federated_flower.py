@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import NoReturn
 
 # Before Flower is imported. The clients inherit them.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
@@ -22,6 +23,7 @@ os.environ.setdefault("FLWR_LOG_LEVEL", "WARNING")
 
 import numpy as np
 import optax
+import psutil
 from sklearn.datasets import load_digits
 
 import jaxunlearn as ju
@@ -72,6 +74,16 @@ def serve() -> None:
         print(f"  {name}: {outcome.diagnostics[name]}")
 
 
+def stop(*_: object) -> NoReturn:
+    """Ends here and now, since a KeyboardInterrupt is dropped if it is raised while JAX collects garbage."""
+    clients = psutil.Process().children()
+    for client in clients:
+        client.kill()
+    psutil.wait_procs(clients)
+    os.write(2, b"Interrupted. The clients have been stopped.\n")
+    os._exit(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--client", choices=CLIENTS, help="be this client, and not the server")
@@ -81,12 +93,9 @@ def main() -> None:
         data = digits(CLIENTS.index(arguments.client))
         flower.Client(data, RECIPE, name=arguments.client).join(arguments.address, timeout=300)
         return
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
-    try:
-        serve()
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. The clients have been stopped.")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    serve()
 
 
 if __name__ == "__main__":
