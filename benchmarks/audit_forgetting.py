@@ -6,7 +6,7 @@ Run: python -m benchmarks.audit_forgetting
 import numpy as np
 
 from benchmarks.record import arguments, record
-from jaxunlearn.audit.forgetting import forgetting_score
+from jaxunlearn.audit.attacks.forgetting import forgetting_score
 from jaxunlearn.experiment.timing import timed
 
 TARGET_SECONDS = 60

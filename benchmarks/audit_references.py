@@ -22,8 +22,8 @@ import jaxunlearn as ju
 from benchmarks import needs
 from benchmarks.record import against, alone, arguments, peak_bytes, positive, record
 from jaxunlearn import audit, nets
-from jaxunlearn.experiment.config import read_config
-from jaxunlearn.experiment.split import Named
+from jaxunlearn.experiment.config.file import read_config
+from jaxunlearn.experiment.config.split import Named
 from jaxunlearn.experiment.timing import measure, timed
 
 CONFIG = Path(__file__).parents[1] / "configs" / "adult.toml"

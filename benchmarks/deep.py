@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn.cli.cache import use_compilation_cache
-from jaxunlearn.experiment.config import read_config
+from jaxunlearn.experiment.config.file import read_config
 from jaxunlearn.experiment.run import Experiment
 
 # Each figure's heading, and which end of its range over the seeds is the bad one.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from jaxunlearn.lm.config import Config
+from jaxunlearn.lm.transformer.config import Config
 
 
 def mlp_step(sizes: Sequence[int], rows: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks.units import duration, percent, quality, size, spread, times
-from jaxunlearn.core.method import FAILURES
+from jaxunlearn.core.history import FAILURES
 
 
 class Line(NamedTuple):

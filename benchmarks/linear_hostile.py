@@ -13,7 +13,7 @@ import scipy.sparse
 import jaxunlearn as ju
 from benchmarks.decimal_newton import DIGITS, Objective, exactly
 from benchmarks.record import arguments, positive, record
-from jaxunlearn.core.batches import dense
+from jaxunlearn.core.data.batches import dense
 
 MODELS = (("logistic", 2), ("logistic", 3), ("squared", 1), ("squared", 2), ("squared_hinge", 2), ("squared_hinge", 3))
 REQUESTS = ("row", "row", "row", "subjects", "classes", "features", "values", "labels")

@@ -19,9 +19,9 @@ from benchmarks.lm_utility import Utility
 from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn.cli.cache import use_compilation_cache
 from jaxunlearn.experiment.timing import timed
-from jaxunlearn.lm.judge import Judge
 from jaxunlearn.lm.texts import texts_of
-from jaxunlearn.lm.updates import Updates
+from jaxunlearn.lm.unlearning.judge import Judge
+from jaxunlearn.lm.unlearning.updates import Updates
 
 ORIGINAL, THRESHOLDS = "original", "thresholds"
 

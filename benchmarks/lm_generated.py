@@ -14,7 +14,7 @@ from benchmarks.duel import duel, side
 from benchmarks.lm_random import random_model
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.lm.texts import texts_of
-from jaxunlearn.lm.updates import Updates
+from jaxunlearn.lm.unlearning.updates import Updates
 
 VOCABULARY, SUCCESSORS = 128, 4
 RATE = 2e-3

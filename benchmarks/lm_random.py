@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 import jaxunlearn as ju
-from jaxunlearn.core.losses import cross_entropy
-from jaxunlearn.lm import config as configs
-from jaxunlearn.lm.decoder import abstract
-from jaxunlearn.lm.tokenizer import Tokenizer
+from jaxunlearn.core.models.losses import cross_entropy
+from jaxunlearn.lm.hub.tokenizer import Tokenizer
+from jaxunlearn.lm.transformer import config as configs
+from jaxunlearn.lm.transformer.decoder import abstract
 
 _HEAD_SIZE = 32
 
@@ -35,7 +35,7 @@ def random_model(*, width: int, layers: int, vocabulary: int, context: int) -> j
         params=jax.device_put(jax.tree.map_with_path(drawn, shapes)),
         state={},
         loss=cross_entropy,
-        _forward=forward,
+        forward=forward,
         config=config,
         tokenizer=Tokenizer((), None, (), None),
         _documents=(),

@@ -7,8 +7,8 @@ import numpy as np
 from benchmarks import needs
 from benchmarks.record import against, arguments, record
 from jaxunlearn.experiment.timing import measure, timed
-from jaxunlearn.lm.extraction import overlap, overlaps
 from jaxunlearn.lm.files import load
+from jaxunlearn.lm.metrics.extraction import overlap, overlaps
 
 MODELS = ("EleutherAI/gpt-neo-125m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
 # Past the window of GPT-Neo's local layers.

@@ -14,7 +14,7 @@ from benchmarks import needs
 from benchmarks.record import against, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.lm.texts import scored, texts_of
-from jaxunlearn.lm.updates import Updates
+from jaxunlearn.lm.unlearning.updates import Updates
 
 NAME = "EleutherAI/gpt-neo-125m"
 

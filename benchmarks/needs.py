@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.record import alone
-from jaxunlearn.experiment.environment import environment
+from jaxunlearn.experiment.results.environment import environment
 
 Need = Callable[[], str | None]
 

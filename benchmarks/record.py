@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from benchmarks import STARTED
-from jaxunlearn.experiment.environment import environment
+from jaxunlearn.experiment.results.environment import environment
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"

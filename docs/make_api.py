@@ -7,6 +7,7 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +35,10 @@ class Definition(NamedTuple):
 
 @cache
 def parsed(module: str) -> ast.Module:
+    """A package whose names load on first use has them in a stub, which is read as if it were part of it."""
     path = ROOT.joinpath(*module.split("."))
-    return ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8"))
+    files = sorted(path.glob("__init__.py*")) if path.is_dir() else [path.with_suffix(".py")]
+    return ast.parse("".join(file.read_text(encoding="utf-8") for file in files))
 
 
 def find(module: str, name: str) -> Definition | None:
@@ -45,16 +48,19 @@ def find(module: str, name: str) -> Definition | None:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
             return Definition(module, node)
     for node in ast.walk(parsed(module)):
-        ours = isinstance(node, ast.ImportFrom) and node.module != module and node.module.startswith("jaxunlearn")
-        if ours and any(alias.name == name for alias in node.names):
-            return find(node.module, name)
+        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+            home = resolve_name("." * node.level + (node.module or ""), module)
+            if home != module and home.startswith("jaxunlearn"):
+                return find(home, name)
     return None
 
 
 def public(package: str) -> dict[str, Definition]:
     """By the name that a user types. Subpackages are left out."""
-    listed = next(node.value for node in parsed(package).body if ast.unparse(node).startswith("__all__ = "))
-    found = {f"{short(package)}.{name}": find(package, name) for name in ast.literal_eval(listed)}
+    body = parsed(package).body
+    names = sorted(alias.name for node in body if getattr(node, "level", 0) for alias in node.names)
+    names = names or ast.literal_eval(next(node.value for node in body if ast.unparse(node).startswith("__all__ = ")))
+    found = {f"{short(package)}.{name}": find(package, name) for name in names}
     return {name: definition for name, definition in found.items() if definition}
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from docs import make_api
 from jaxunlearn.cli import main
-from jaxunlearn.experiment.config import read_config
+from jaxunlearn.experiment.config.file import read_config
 from tests.lm.conftest import tiny_folder  # noqa: F401
 from tests.pages import FENCE, PAGES, ROOT, blocks, run_examples
 from tests.test_package import SURFACE

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.audit.probe import features
+from jaxunlearn.audit.attacks.probe import features
 from jaxunlearn.core import limits
 
 HUGE, KEY = 10**12, jax.random.key(0)

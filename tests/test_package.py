@@ -69,14 +69,16 @@ SURFACE = {
 # The methods and properties that each public class adds, apart from those of `Method`. Fields are in docs/api.md.
 MEMBERS = {
     "Context": "key",
-    "Dataset": "clients ids partial revoked subjects weights x y",
+    "Dataset": "chunks clients fingerprint ids partial read revoked row_hashes schema subjects weights x y",
     "Model": """
-        default_method from_fn from_linen from_nnx guarantee logits predict probabilities replace revoked to_nnx
+        alternatives check_inputs chunk_outputs chunk_scores claims_guarantee class_labels class_logits default_method
+        export from_fn from_linen from_nnx guarantee logits predict probabilities replace restore revoked targets to_nnx
+        write_parts
     """,
     "Request": "classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "classes coef intercept loss_name to_sklearn",
-    "Ensemble": "active member placement shards slices",
+    "Ensemble": "active folders handed_over member networks own_rows placement require_replaceable shards slices",
     "FederatedModel": "pruned",
     "Client": "join",
     "Server": "close run",

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.audit import attacks, classes, distances, utility
-from jaxunlearn.audit.checks import REFERENCES, UNLEARNED, Evidence, judged, near_miss
+from jaxunlearn.audit.attacks.forgetting import forgetting_score
+from jaxunlearn.audit.attacks.starting_kit import loss_attack
 from jaxunlearn.audit.figures import Figure
-from jaxunlearn.audit.forgetting import forgetting_score
-from jaxunlearn.audit.internals import Inside
+from jaxunlearn.audit.reference_models.shadows import Shadows
 from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.sample import FEWEST_ROWS, Roles
-from jaxunlearn.audit.scores import Scores, stacked
-from jaxunlearn.audit.shadow import Shadows
-from jaxunlearn.audit.starting_kit import loss_attack
-from jaxunlearn.audit.verdict import decide
+from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.scoring.scores import Scores, stacked
+from jaxunlearn.audit.verdict import classes, distances, membership as attacks, utility
+from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, judged, near_miss
+from jaxunlearn.audit.verdict.decision import decide
+from jaxunlearn.audit.verdict.internals import Inside
 from jaxunlearn.core.errors import InputError
 
 _FEWEST_RUNS = 3

@@ -5,18 +5,18 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from jaxunlearn.audit.assembly import assemble
-from jaxunlearn.audit.distances import weight_distance
-from jaxunlearn.audit.internals import Inside, Inspector
+from jaxunlearn.audit.reference_models.references import References, reference_scores
+from jaxunlearn.audit.reference_models.shadows import Shadows
 from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.retrained import References, reference_scores
-from jaxunlearn.audit.sample import Roles, identity, scored_rows
-from jaxunlearn.audit.scores import Scores, require_alike, without_copy
-from jaxunlearn.audit.shadow import Shadows
-from jaxunlearn.audit.utility import Limits
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.audit.scoring.sample import Roles, identity, scored_rows
+from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
+from jaxunlearn.audit.verdict.distances import weight_distance
+from jaxunlearn.audit.verdict.internals import Inside, Inspector
+from jaxunlearn.audit.verdict.utility import Limits
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, RequestError, require_choice, require_count, require_number
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change, Request
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, resolve_for
 
 
@@ -103,7 +103,7 @@ class Auditor:
         self._inspector: Inspector | str = "They were not asked for."
         if not self._roles.classes:
             self._inspector = "They apply to forgotten classes."
-        elif not original._is_network:
+        elif not original.is_network:
             self._inspector = f"They apply to a single network, not to a {type(original).__name__}."
         elif data.y.ndim > 1:
             self._inspector = "They need the labels as a flat array of classes."
@@ -170,7 +170,7 @@ class Auditor:
             )
         after = self._change.after
         both_whole = isinstance(unlearned, Result) and not (after.partial or unlearned.data.partial)
-        if both_whole and model._history.trained_on != after._fingerprint:
+        if both_whole and model.history.trained_on != after.fingerprint:
             raise InputError(
                 f"{name} is the result of another request, or of other data. To audit several requests at once, pass "
                 "the data before the first and ju.Request.combine of them all."
@@ -180,7 +180,7 @@ class Auditor:
     @property
     def _order(self) -> str:
         """References and shadows are trained without the original, and so cannot go by its names."""
-        return ", with the columns in the original's order" if self._change.before._schema.x else ""
+        return ", with the columns in the original's order" if self._change.before.schema.x else ""
 
     def _checked(self, references: Iterable[Any] | None) -> Sequence[Any]:
         if references is not None and not isinstance(references, Iterable):
@@ -201,7 +201,7 @@ class Auditor:
             if (
                 isinstance(each, Model)
                 and not after.partial
-                and each._history.trained_on not in (None, after._fingerprint)
+                and each.history.trained_on not in (None, after.fingerprint)
             ):
                 raise InputError(
                     f"Reference {number} was not trained on the data after this request{self._order}. "

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.audit.assembly import assemble
-from jaxunlearn.audit.internals import Inside
 from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.sample import Groups, Roles
-from jaxunlearn.audit.scores import LEAST_PROBABILITY, RowScores, Scores, as_numbers, without_copy
-from jaxunlearn.audit.utility import Limits
+from jaxunlearn.audit.scoring.sample import Groups, Roles
+from jaxunlearn.audit.scoring.scores import LEAST_PROBABILITY, RowScores, Scores, as_numbers, without_copy
+from jaxunlearn.audit.verdict.internals import Inside
+from jaxunlearn.audit.verdict.utility import Limits
+from jaxunlearn.core.data.keys import as_keys
 from jaxunlearn.core.errors import InputError, listed, require_count
-from jaxunlearn.core.keys import as_keys
 
 
 def evaluate_scores(

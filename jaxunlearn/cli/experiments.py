@@ -35,13 +35,13 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) -> int:
+    from jaxunlearn.checkpoint.atomic import folder_at
     from jaxunlearn.cli.cache import use_compilation_cache
-    from jaxunlearn.core.atomic import folder_at
-    from jaxunlearn.core.method import FAILURES
+    from jaxunlearn.core.history import FAILURES
     from jaxunlearn.experiment import output
-    from jaxunlearn.experiment.config import read_config
+    from jaxunlearn.experiment.config.file import read_config
+    from jaxunlearn.experiment.results.summary import summary
     from jaxunlearn.experiment.run import Experiment
-    from jaxunlearn.experiment.summary import summary
 
     use_compilation_cache()
     experiment = Experiment.load(read_config(config), data, seed=seed)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import jaxunlearn as ju
 from jaxunlearn import lm
+from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.cli import cache, lm_report
 from jaxunlearn.cli.lm import METHODS
-from jaxunlearn.core.atomic import folder_at
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.lm.files import require_new
-from jaxunlearn.lm.methods import TextMethod, default_method
 from jaxunlearn.lm.passages import Passage, is_table, places, read_passages
+from jaxunlearn.lm.unlearning.methods import GradDiff, TextMethod
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _announce_waits(method: TextMethod, *, has_retain: bool) -> None:
 
 def _method(arguments: argparse.Namespace) -> TextMethod:
     require_count("--seed", arguments.seed, least=0)
-    kind = getattr(lm, METHODS[arguments.method]) if arguments.method else type(default_method())
+    kind = getattr(lm, METHODS[arguments.method]) if arguments.method else type(GradDiff())
     settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     try:
         return kind(**settings)

@@ -10,8 +10,8 @@ from typing import Any
 
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.unlearn import Result
+from jaxunlearn.lm.metrics.spans import MOST_BITS
 from jaxunlearn.lm.passages import Passage
-from jaxunlearn.lm.spans import MOST_BITS
 
 CSV, JSON = "report.csv", "report.json"
 _MOST_ROWS, _WIDEST_ID = 200, 40

@@ -3,20 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
+from typing import Any, Protocol, get_args, runtime_checkable
 
 import jax
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, require_choice
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
-from jaxunlearn.core.request import Change
-
-if TYPE_CHECKING:
-    from jaxunlearn.core.model import Model
-
-Status: TypeAlias = Literal["ok", "unchecked", "target_not_reached", "utility_lost"]
-FAILURES: tuple[Status, ...] = ("target_not_reached", "utility_lost")
+from jaxunlearn.core.history import Status
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +49,7 @@ class Outcome:
             has failed.
     """
 
-    model: "Model"
+    model: Any
     _: dataclasses.KW_ONLY
     guarantee: Guarantee = EMPIRICAL
     status: Status = "unchecked"
@@ -88,19 +83,19 @@ class Stored(Protocol):
     """A model of several networks that keeps itself in a folder, which its requests change: a SISA ensemble."""
 
     @property
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
         """Those that its requests commit."""
 
-    def _networks(self) -> list["Model"]:
+    def networks(self) -> list[Any]:
         """Those that were trained."""
 
-    def _own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
+    def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
         """The rows of `data` that it holds now, if it was loaded and its training set once had that size."""
 
-    def _require_replaceable(self, *, by_recipe: bool) -> None:
+    def require_replaceable(self, *, by_recipe: bool) -> None:
         """Raise if a retrain could not take its place in its folder."""
 
-    def _handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
+    def handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
         """A retrain's outcome, made to take its place in its folder."""
 
 

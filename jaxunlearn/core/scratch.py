@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset, Fingerprint
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, Fingerprint
+from jaxunlearn.core.data.hashing import hash_weights
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.hashing import hash_weights
-from jaxunlearn.core.layers import flat_program
 from jaxunlearn.core.method import Stored
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.layers import flat_program
+from jaxunlearn.core.models.model import Model, precision_scope
 
 _WARM_START = (
     "The trainer starts from the weights of the model that saw the rows, so it does not retrain. Make the recipe's "
@@ -49,13 +49,13 @@ class Watch:
 
     def require_retrained(self, new: Model) -> None:
         # One that was made by `old.replace` has the old model's record, which says nothing of its weights.
-        borrowed = new._history is self._old._history
-        rows, after = None if borrowed else new._history.trained_on, self._change.after._fingerprint
+        borrowed = new.history is self._old.history
+        rows, after = None if borrowed else new.history.trained_on, self._change.after.fingerprint
         # Our own training may end where the old one did, as when the rows had no weight.
         if rows != after and any(hash_weights(each.params) in self._old_weights for each in _networks(new)):
             raise InputError("The trainer returned the weights of the model that saw the rows. Train a new one.")
         unvetted = rows is not None and rows != after and rows not in self._clean
-        if rows is not None and unvetted and (rows == self._change.before._fingerprint or rows.rows > after.rows):
+        if rows is not None and unvetted and (rows == self._change.before.fingerprint or rows.rows > after.rows):
             raise InputError(
                 f"The trainer's model was trained on {rows.rows:,} rows that are not the {after.rows:,} left by the "
                 f"request. {_USE_GIVEN_ROWS}"
@@ -82,15 +82,13 @@ class Watch:
         self.start = start
 
     def _see_rows(self, data: Dataset) -> None:
-        if data._fingerprint != self._change.after._fingerprint:
-            own, gone, left = (
-                rows._table.content[rows._rows] for rows in (data, self._change.forget, self._change.after)
-            )
+        if data.fingerprint != self._change.after.fingerprint:
+            own, gone, left = (rows.row_hashes for rows in (data, self._change.forget, self._change.after))
             if (found := np.isin(own, np.setdiff1d(gone, left))).any():
                 raise InputError(
                     f"The trainer trains on rows of the request, with ids {listed(data.ids[found])}. {_USE_GIVEN_ROWS}"
                 )
-        self._clean.add(data._fingerprint)
+        self._clean.add(data.fingerprint)
 
 
 # A user's function may call `train` or `fit` with a recipe that `Retrain` never gets to see.
@@ -98,10 +96,13 @@ _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 _trial = ContextVar("trial", default=False)
 
 
-def check_start(start: Model) -> None:
-    """During a retrain, refuse initial weights that are the old model's."""
+def initial_model(recipe: Any, key: jax.Array) -> Model:
+    """What the recipe builds. During a retrain, weights that are the old model's are refused."""
+    if not isinstance(start := recipe.build(key), Model):
+        raise InputError(f"build returned {type(start).__name__}, not a Model. Wrap it with ju.Model.from_nnx.")
     if (watch := _watch.get()) is not None:
         watch._see_start(start)
+    return start
 
 
 def check_rows(data: Dataset) -> None:
@@ -126,13 +127,13 @@ def is_trial() -> bool:
 
 def is_being_retrained(folder: Path) -> bool:
     """Whether the folder holds the old model of a retrain, which commits only after its checks."""
-    return (watch := _watch.get()) is not None and isinstance(watch._old, Stored) and folder in watch._old._folders
+    return (watch := _watch.get()) is not None and isinstance(watch._old, Stored) and folder in watch._old.folders
 
 
 def constants(model: Model, data: Dataset) -> set[bytes]:
     """Hashes of the arrays that its forward pass closes over, which could be weights from anywhere."""
-    with model._precision():
-        program = flat_program(model, batches.dense(data._read(slice(0, 1))))
+    with precision_scope(model):
+        program = flat_program(model, batches.dense(data.read(slice(0, 1))))
     return set(map(hash_weights, _varied(list(_constants(program)))))
 
 
@@ -157,7 +158,7 @@ def related(first: Model, second: Model) -> bool:
 
 
 def _networks(model: Model) -> list[Model]:
-    return model._networks() if isinstance(model, Stored) else [model]
+    return model.networks() if isinstance(model, Stored) else [model]
 
 
 def _arrays(model: Model) -> set[bytes]:

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset, overlap, require_dataset
+from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking, sample_of
+from jaxunlearn.core.data.request import Change, Request, require_request
+from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import (
     ForgettingError,
     InputError,
@@ -19,10 +21,9 @@ from jaxunlearn.core.errors import (
     require_count,
 )
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.method import FAILURES, Context, Method, Outcome, Status, Stored, require_method
-from jaxunlearn.core.model import History, Model
-from jaxunlearn.core.request import Change, Request, require_request
-from jaxunlearn.core.schema import Schema
+from jaxunlearn.core.history import FAILURES, History, Status
+from jaxunlearn.core.method import Context, Method, Outcome, Stored, require_method
+from jaxunlearn.core.models.model import Model, aligned_rows, inherited_guarantee, stamped
 
 _FAILED_EARLIER = (
     "An earlier request on this model failed, so it may still know those rows or have lost utility. Go back to the "
@@ -111,10 +112,10 @@ def unlearn(
     if not isinstance(outcome, Outcome) or not isinstance(outcome.model, Model):
         raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
 
-    guarantee = weakest(None if outcome.retrained else model._inherited_guarantee, outcome.guarantee)
-    earlier = None if outcome.retrained else model._history.failure
+    guarantee = weakest(None if outcome.retrained else inherited_guarantee(model), outcome.guarantee)
+    earlier = None if outcome.retrained else model.history.failure
     failure = earlier or (outcome.status if outcome.status in FAILURES else None)
-    unlearned = outcome.model.replace(_history=_history_after(model, change, guarantee, failure))._stamped()
+    unlearned = stamped(outcome.model.replace(history=_history_after(model, change, guarantee, failure)))
     jax.block_until_ready((unlearned.params, unlearned.state))
     found: dict[str, Any] = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
     if erased:
@@ -143,7 +144,7 @@ def _explained(result: Result, outcome: Outcome, model: Model, change: Change) -
     )
     return (
         f"{type(result.method).__name__} {fault}{f' ({figures})' if figures else ''}. Your model and data are "
-        f"unchanged: try again with other settings, or with {model._alternatives(change)}. The attempt is this "
+        f"unchanged: try again with other settings, or with {model.alternatives(change)}. The attempt is this "
         "error's .result."
     )
 
@@ -169,13 +170,13 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
     """
     if not (isinstance(model, Stored) and isinstance(data, Dataset) and isinstance(request, Request)) or data.partial:
         return None
-    rows, expected = model._aligned(data)._revoking(model.revoked), model._history.trained_on
-    if rows._fingerprint == expected or (before := model._own_rows(rows, len(rows))) is None:
+    rows, expected = revoking(aligned_rows(model, data), model.revoked), model.history.trained_on
+    if rows.fingerprint == expected or (before := model.own_rows(rows, len(rows))) is None:
         return None
     _require_same_pixels(model, rows, "data")
-    change, served = _resolved(rows, data, request), before._fingerprint != expected
+    change, served = _resolved(rows, data, request), before.fingerprint != expected
     # Corrected values cannot be had from the model, so the request has to be the one that brought them.
-    if served and ((before := model._own_rows(change.after, len(rows))) is None or before._fingerprint != expected):
+    if served and ((before := model.own_rows(change.after, len(rows))) is None or before.fingerprint != expected):
         raise InputError(
             "The model was not trained on this data. After a request, go on with result.model and result.data. If a "
             "correction was committed and its result.data was lost, send that correction again first."
@@ -193,9 +194,9 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
 def training_rows(model: Model, data: Dataset) -> Dataset:
     """`data` as the model sees it. Raises where we can tell that the model was trained on other rows."""
     require_dataset("data", data)
-    data, expected = model._aligned(data)._revoking(model.revoked), model._history.trained_on
+    data, expected = revoking(aligned_rows(model, data), model.revoked), model.history.trained_on
     _require_same_pixels(model, data, "data")
-    if expected is None or data.partial or data._fingerprint == expected:
+    if expected is None or data.partial or data.fingerprint == expected:
         return data
     difference = "other values" if len(data) == expected.rows else f"{expected.rows:,} rows, not {len(data):,}"
     raise InputError(
@@ -206,11 +207,11 @@ def training_rows(model: Model, data: Dataset) -> Dataset:
 
 def _require_same_pixels(model: Model, data: Dataset, name: str) -> None:
     """A fingerprint does not see dtypes."""
-    then, now = model._history.schema.integer_images, data._schema.integer_images
+    then, now = model.history.schema.integer_images, data.schema.integer_images
     if None not in (then, now) and then != now:
         raise InputError(
             f"The model was trained on images of {'integers' if then else 'floats'}, but {name} holds "
-            f"{data._table.inputs.sample.dtype}, which a network scales differently. Pass them as in training."
+            f"{sample_of(data).dtype}, which a network scales differently. Pass them as in training."
         )
 
 
@@ -225,14 +226,14 @@ def validation_rows(model: Model, validation: Dataset) -> Dataset:
     if not len(validation):
         raise InputError("validation has no rows. Leave it out, or pass some.")
     _require_same_pixels(model, validation, "validation")
-    return model._aligned(validation)._revoking(model.revoked)
+    return revoking(aligned_rows(model, validation), model.revoked)
 
 
 def _checked_validation(validation: Dataset, model: Model, change: Change) -> Dataset:
-    validation = validation_rows(model, validation)._ordered(change.before._schema)
-    if len(shared := overlap(change.before, validation._revoking(change.before.revoked))):
+    validation = in_column_order(validation_rows(model, validation), change.before.schema)
+    if len(shared := overlap(change.before, revoking(validation, change.before.revoked))):
         raise InputError(f"validation must be unseen, but it holds the training rows with ids {listed(shared)}.")
-    return validation._revoking(change.after.revoked)
+    return revoking(validation, change.after.revoked)
 
 
 def _check_method(method: Method, model: Model, change: Change, validation: Dataset | None) -> None:
@@ -246,16 +247,16 @@ def _check_method(method: Method, model: Model, change: Change, validation: Data
         require_choice("Each of a method's needs", need, unmet)
         if unmet[need]:
             name = type(method).__name__
-            raise UnsupportedError(f"{name} needs {unmet[need]}. Or use {model._alternatives(change)}.")
+            raise UnsupportedError(f"{name} needs {unmet[need]}. Or use {model.alternatives(change)}.")
     method.check(model, change)
 
 
 def _history_after(model: Model, change: Change, guarantee: Guarantee, failure: Status | None) -> History:
-    trained_on = model._history.trained_on
+    trained_on = model.history.trained_on
     if not change.after.partial:
-        trained_on = change.after._fingerprint
+        trained_on = change.after.fingerprint
     elif trained_on is not None:
-        trained_on = trained_on.after(change.forget._fingerprint, change.replacement._fingerprint)
-    known = zip(model._history.schema, change.after._schema, strict=True)
+        trained_on = trained_on.after(change.forget.fingerprint, change.replacement.fingerprint)
+    known = zip(model.history.schema, change.after.schema, strict=True)
     schema = Schema._make(then if now is None else now for then, now in known)
-    return History(trained_on, change.after.revoked, guarantee, schema, failure=failure)
+    return History(trained_on, change.after.revoked, guarantee, schema, None, failure, model.history.trained_names)

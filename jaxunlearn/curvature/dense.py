@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import PyTree
+from jaxunlearn.core.models.model import PyTree
 
 
 def dense_hessian(loss_fn: Callable[..., jax.Array], params: PyTree, *args: Any) -> jax.Array:

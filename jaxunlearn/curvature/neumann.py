@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxunlearn.core.model import PyTree
+from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.curvature import trees
 from jaxunlearn.curvature.solution import Solution
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxunlearn.core.model import PyTree
+from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.curvature import trees
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxunlearn.core.model import PyTree
-from jaxunlearn.core.paths import Layers, selected
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.core.models.paths import Layers, selected
 from jaxunlearn.curvature import trees
 
 

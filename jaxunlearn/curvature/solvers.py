@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxunlearn.core.errors import InputError, require_count, require_number
-from jaxunlearn.core.model import PyTree
+from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.curvature import conjugate, neumann, power, trees
 from jaxunlearn.curvature.solution import Solution, rescaled
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import PyTree
-from jaxunlearn.core.paths import paths
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.core.models.paths import paths
 
 
 def wide_dtype(tree: PyTree) -> jnp.dtype:

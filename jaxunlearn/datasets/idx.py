@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.datasets.images import File, image_dataset, local_path, require_fits
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.limits import MOST_WIDTH, require_memory
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.datasets.arrays import member, opened
 from jaxunlearn.datasets.images import File, image_dataset, local_path, require_fits

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.text import suggestion

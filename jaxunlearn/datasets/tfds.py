@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.limits import parsed

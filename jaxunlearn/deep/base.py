@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.paths import Layers, selected
-from jaxunlearn.core.request import Change
-from jaxunlearn.core.scoring import is_classifier
+from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.models.paths import Layers, selected
+from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.judge import Goal
 from jaxunlearn.deep.outcome import outcome_of
@@ -75,8 +75,8 @@ class DeepMethod:
         return frozenset({"retain"} if self._needs_remaining_rows and not self._corrects else ())
 
     def check(self, model: Model, change: Change) -> None:
-        name, others = f"ju.deep.{type(self).__name__}", model._alternatives(change)
-        if type(model)._saved_as != "model":
+        name, others = f"ju.deep.{type(self).__name__}", model.alternatives(change)
+        if type(model).kind != "model":
             raise UnsupportedError(f"{name} does not serve a {type(model).__name__}. Use {others}.")
         require_floats(model)
         selected(model.params, self.layers)
@@ -89,7 +89,7 @@ class DeepMethod:
                 "The model's BatchNorm statistics hold the forget rows, and only retain rows can replace them. "
                 "Add some to the partial data."
             )
-        has_no_classes = bool(change.classes) and model._class_labels(change.before) is None
+        has_no_classes = bool(change.classes) and model.class_labels(change.before) is None
         if has_no_classes or (self._needs_classifier and not is_classifier(model, change.before)):
             what = "Forgetting a class" if has_no_classes else name
             raise UnsupportedError(
@@ -100,7 +100,7 @@ class DeepMethod:
         goal = Goal(self.max_class_accuracy, self.max_drop, self.max_loss_increase)
         given = self._given
         batch_size = self.batch_size or (self._paper_batch_size if given else 128)
-        with model._precision(), Job(model, change, context, goal, self.layers, batch_size) as job:
+        with precision_scope(model), Job(model, change, context, goal, self.layers, batch_size) as job:
             if given:
                 paper = {name: setting.paper for name, setting in self._recipe.items()}
                 trial = job.trial(self._fixed(job, **paper | given), thorough=True)

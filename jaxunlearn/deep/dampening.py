@@ -6,9 +6,9 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
 from jaxunlearn.deep.job import Job, Trial
@@ -21,9 +21,7 @@ def importance(model: Model, data: Dataset, batch_size: int) -> Leaves:
     """The mean square of each row's own gradient. The square of a batch's mean would depend on the batch size."""
     weights = np.ones(len(data)) if data.weights is None else data.weights
     weights = weights / (weights.sum() or 1.0)
-    return jax.device_get(
-        squared_gradient(model, data, np.arange(len(data)), model._targets(data), weights, batch_size)
-    )
+    return jax.device_get(squared_gradient(model, data, np.arange(len(data)), model.targets(data), weights, batch_size))
 
 
 def dampened(job: Job, model: Model, ratios: Leaves, alpha: float, scale: float) -> Model:

@@ -1,7 +1,7 @@
 """The method for a request, when the user names none. docs/deep.md has the measurements behind the choice."""
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.request import Change
 from jaxunlearn.deep.finetune import Finetune
 from jaxunlearn.deep.neg_grad_plus import NegGradPlus
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.job import Job, Trial, sgd
 from jaxunlearn.deep.objectives import remaining_loss, together

@@ -6,8 +6,8 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, norm, summed_gradient
 from jaxunlearn.deep.job import Job, Trial

@@ -6,11 +6,11 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.layers import network_of
-from jaxunlearn.core.losses import cross_entropy
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.layers import network_of
+from jaxunlearn.core.models.losses import cross_entropy
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
 from jaxunlearn.deep.job import Job, Trial

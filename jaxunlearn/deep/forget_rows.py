@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.scores import Scores, at_ranks, ranks_among, score
 from jaxunlearn.deep.targets import HARDEST, Deleted, are_hard
 from jaxunlearn.training.feed import Feed

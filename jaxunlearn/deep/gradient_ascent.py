@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.job import Job, Trial, sgd
 from jaxunlearn.deep.objectives import still_known

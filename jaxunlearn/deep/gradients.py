@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, sample_of
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.loop import widened
 from jaxunlearn.training.programs import loops_well
@@ -41,11 +41,11 @@ def loss_at(leaves: Leaves, model: Model, rows: Rows) -> jax.Array:
 def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float | np.ndarray = 1.0) -> Iterator[Rows]:
     """The rows in batches of one shape, weighted by the data's weights times `scale`."""
     weights = (np.ones(len(data)) if data.weights is None else data.weights) * scale
-    return _chunks(data, np.arange(len(data)), model._targets(data), weights, size)
+    return _chunks(data, np.arange(len(data)), model.targets(data), weights, size)
 
 
 def summed_gradient(model: Model, data: Dataset) -> Leaves:
-    leaves, model = leaves_of(model), model._anonymous()
+    leaves = leaves_of(model)
     total = [jnp.zeros_like(leaf) for leaf in leaves]
     for rows in chunks(model, data) if len(data) else ():
         total = jax.block_until_ready(_add_gradient(total, leaves, model, rows))
@@ -56,9 +56,9 @@ def squared_gradient(
     model: Model, data: Dataset, positions: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int
 ) -> Leaves:
     """Σ weight · (one row's gradient)², for the rows at `positions`, at most `size` at a time."""
-    leaves, model = leaves_of(model), model._anonymous()
+    leaves = leaves_of(model)
     size = int(np.clip(_PER_ROW_VALUES // sum(leaf.size for leaf in leaves), 1, size))
-    size = size if loops_well(model, batches.dense(data._table.inputs.sample)) else 1
+    size = size if loops_well(model, batches.dense(sample_of(data))) else 1
     total = [jnp.zeros_like(leaf) for leaf in leaves]
     for rows in _chunks(data, positions, targets, weights, size):
         total = jax.block_until_ready(_add_squares(total, leaves, model, rows))
@@ -75,7 +75,7 @@ def _chunks(
     for span in batches.spans(len(positions), size):
         # Filled up with real rows of no weight: a row of zeros could make a NaN, which no weight masks.
         slots = np.resize(np.arange(span.start, span.stop), size)
-        x = batches.dense(data._read(positions[slots]))
+        x = batches.dense(data.read(positions[slots]))
         yield Rows(x, targets[slots], batches.pad(weights[span], size).astype(np.float32))
 
 

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 import optax
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
-from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
-from jaxunlearn.core.paths import Layers, selected
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
+from jaxunlearn.core.models.paths import Layers, selected
 from jaxunlearn.deep.forget_rows import BalancedFeed, Singles
 from jaxunlearn.deep.judge import Goal, Judge, Reading
 from jaxunlearn.deep.lookups import FreshEntries
@@ -64,7 +64,7 @@ class Job:
         self._goal, self._rng = goal, np.random.default_rng(context.seed)
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
         self._verdicts: deque[Trial] = deque(maxlen=2)
-        self._labels = model._class_labels(change.before)
+        self._labels = model.class_labels(change.before)
         self.classifies = self._labels is not None
         self.gone = np.array(change.classes, int)
         if self.classifies and not change.after.partial:
@@ -250,4 +250,4 @@ class Job:
         rows = self.sample(self.change.after, _STATISTICS_ROWS)
         # The last batch overlaps the one before, so that all have one shape and none is padded.
         spans = [slice(max(span.stop - CHUNK_ROWS, 0), span.stop) for span in batches.spans(len(rows), CHUNK_ROWS)]
-        return Estimator(self.model, [batches.dense(rows._read(span)) for span in spans], self.next_key())
+        return Estimator(self.model, [batches.dense(rows.read(span)) for span in spans], self.next_key())

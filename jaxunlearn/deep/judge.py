@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.method import Status
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.history import Status
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep import targets
 from jaxunlearn.deep.probes import Probes
 from jaxunlearn.deep.scores import Scores, score

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.layers import flat_program, tap
-from jaxunlearn.core.model import CHUNK_ROWS, Model, PyTree
-from jaxunlearn.core.paths import paths
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.models.layers import flat_program, tap
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
+from jaxunlearn.core.models.paths import paths
 from jaxunlearn.deep.gradients import chunks
 
 # What a value is computed from: the numbers of leaves of the weights, and this one for the inputs.
@@ -106,7 +106,7 @@ _Reach = dict[tuple[int, bool], Any]
 def _reached(model: Model, data: Dataset, until: _Reach | None = None) -> _Reach:
     reached: _Reach = {}
     for rows in chunks(model, data, CHUNK_ROWS) if len(data) and until != {} else ():
-        reached = _add_reach(reached, model._anonymous(), rows.x)
+        reached = _add_reach(reached, model, rows.x)
         if not reached or (until and all(_covers(reached[table], own) for table, own in until.items())):
             break
     return jax.device_get(reached)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.model import Model, PyTree
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.job import Job, Trial, sgd
 from jaxunlearn.deep.objectives import still_known, together
@@ -43,7 +43,7 @@ class NegGradPlus(DeepMethod):
     def check(self, model: Model, change: Change) -> None:
         super().check(model, change)
         if len(change.forget) == len(change.replacement):
-            raise UnsupportedError(f"ju.deep.NegGradPlus needs rows to delete. Use {model._alternatives(change)}.")
+            raise UnsupportedError(f"ju.deep.NegGradPlus needs rows to delete. Use {model.alternatives(change)}.")
 
     def _fixed(self, job: Job, learning_rate: float, epochs: int, alpha: float) -> Model:
         feeds = [job.feed(job.change.after), job.forget_feed(bounded=False)]

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.recipe import MeanLoss
 

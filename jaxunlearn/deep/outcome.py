@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import SolverError
-from jaxunlearn.core.method import FAILURES, Outcome
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.history import FAILURES
+from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep import output_units
 from jaxunlearn.deep.job import Job, Trial
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.layers import Network, network_of
-from jaxunlearn.core.model import CHUNK_ROWS, Model
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.layers import Network, network_of
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model
 from jaxunlearn.core.ranks import placements
 from jaxunlearn.deep.gradients import chunks, leaves_of
 from jaxunlearn.deep.job import Job
@@ -43,7 +43,7 @@ def blanked(job: Job, model: Model) -> Model | None:
     level = _logits(with_units(np.zeros(len(kernel)), 0.0), rows)
     if not np.abs(_relative(level, remaining)[:, job.gone]).max() <= 0.1 * level[:, remaining].std():
         return None
-    features = np.asarray(_features(model._anonymous(), next(chunks(model, rows, CHUNK_ROWS)).x), np.float64)
+    features = np.asarray(_features(model, next(chunks(model, rows, CHUNK_ROWS)).x), np.float64)
     logits = features @ kernel[:, remaining] + sum(leaves[leaf][remaining] for leaf in biases)
     depth = max(float((logits.mean(axis=1) - logits.min(axis=1)).mean()), 1.0)
     # Training without a class lowers its weights along the mean features. The bias makes up what that leaves.
@@ -59,7 +59,7 @@ def picks_out_its_rows(job: Job, model: Model) -> bool:
     if not len(remaining := _remaining_classes(job)):
         return True
     own, others = (_relative(_logits(model, rows), remaining) for rows in (job.class_rows, job.ordinary_rows))
-    labels = model._targets(job.class_rows)
+    labels = model.targets(job.class_rows)
     aucs = [placements(own[labels == label, label], others[:, label]).mean() for label in np.unique(labels)]
     return bool(max(aucs) > _MOST_DETECTION)
 
@@ -79,7 +79,7 @@ def _remaining_classes(job: Job) -> np.ndarray:
 
 
 def _logits(model: Model, rows: Dataset) -> np.ndarray:
-    return np.asarray(model._class_logits(model.logits(rows)), np.float64)
+    return np.asarray(model.class_logits(model.logits(rows)), np.float64)
 
 
 def _relative(logits: np.ndarray, remaining: np.ndarray) -> np.ndarray:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count
-from jaxunlearn.core.layers import Layer, Network, network_of
-from jaxunlearn.core.model import Model, PyTree
-from jaxunlearn.core.paths import paths
+from jaxunlearn.core.models.layers import Layer, Network, network_of
+from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.paths import paths
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.finetune import finetuning
 from jaxunlearn.deep.gradients import Leaves, leaves_of, summed_gradient

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import CHUNK_ROWS
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.models.model import CHUNK_ROWS
 
 # Rows in each probe while searching, and for the verdict.
 QUICK_ROWS, THOROUGH_ROWS = 1024, 5120

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import summed_gradient
 from jaxunlearn.deep.job import Job, Trial, sgd

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.scoring import losses_and_correct
 from jaxunlearn.core.ranks import placements
-from jaxunlearn.core.scoring import losses_and_correct
 
 
 class Scores(NamedTuple):
@@ -26,7 +26,7 @@ def score(model: Model, data: Dataset, *, classifies: bool) -> Scores:
     if not len(data):
         return Scores(np.zeros(0), np.zeros(0, bool), np.zeros(0, int))
     losses, correct = losses_and_correct(model, data)
-    labels = model._targets(data) if classifies else np.zeros(len(data), int)
+    labels = model.targets(data) if classifies else np.zeros(len(data), int)
     return Scores(losses, np.zeros(len(data), bool) if correct is None else correct, labels)
 
 

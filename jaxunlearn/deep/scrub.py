@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.job import Job, Trial, sgd
 from jaxunlearn.deep.objectives import still_known, together
@@ -83,7 +83,7 @@ class Scrub(DeepMethod):
     _needs_classifier: ClassVar = True
 
     def _fixed(self, job: Job, learning_rate: float, epochs: int, forget_epochs: int, **weights: float) -> Model:
-        model, teacher = job.model, Teacher(job.model._anonymous(), **weights)
+        model, teacher = job.model, Teacher(job.model, **weights)
         for epoch in range(epochs):
             passes = [(max_step, job.forget_feed(bounded=False)), (min_step, job.feed(job.change.after))]
             for objective, feed in passes[epoch >= forget_epochs :]:
@@ -92,5 +92,5 @@ class Scrub(DeepMethod):
         return model
 
     def _search(self, job: Job) -> Trial:
-        feeds, teacher = [job.feed(job.change.after), job.forget_feed(bounded=True)], Teacher(job.model._anonymous())
+        feeds, teacher = [job.feed(job.change.after), job.forget_feed(bounded=True)], Teacher(job.model)
         return by_rounds(job, lambda model, rates: job.descend(model, both_steps, feeds, rates, given=teacher))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.job import Job, Trial
 from jaxunlearn.deep.objectives import remaining_loss
 from jaxunlearn.training.loop import widened

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxunlearn.core.errors import SolverError, require_choice
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature import gauss_newton_product, hvp
 from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa
 from jaxunlearn.deep.base import DeepMethod, Setting
@@ -86,7 +86,7 @@ class SecondOrder(DeepMethod):
         return by_edits(job, prepare)
 
     def _solved(self, job: Job, model: Model, change: Leaves, damping: float | None, steps: int, count: int) -> Leaves:
-        sample, leaves, model = job.sample(job.change.after, count), leaves_of(model), model._anonymous()
+        sample, leaves = job.sample(job.change.after, count), leaves_of(model)
         parts = jax.device_put(list(chunks(model, sample, scale=1 / len(sample))))
         zeros = [jnp.zeros_like(leaf) for leaf in leaves]
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.model import CHUNK_ROWS
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import CHUNK_ROWS
 from jaxunlearn.deep.forget_rows import Singles
 from jaxunlearn.deep.scores import ranks_among, score
 from jaxunlearn.deep.targets import ALIKE, rank_noise
@@ -39,7 +39,7 @@ class Finding(NamedTuple):
 def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> Finding:
     if not len(singles.rows) or not singles.own_entry.all():
         return Finding(False)
-    erased = _columns(singles.rows._read(slice(None)))
+    erased = _columns(singles.rows.read())
     keys = _key_columns(erased, after)
     if not 0 < sum(map(len, keys)) <= _MOST_KEY_COLUMNS:
         return Finding(False)
@@ -47,7 +47,7 @@ def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> 
         return Finding(True, "It takes a hundred or more validation rows to confirm that the rows' entries held them.")
 
     def as_strangers(rows: Dataset) -> Dataset:
-        leaves, structure = jax.tree.flatten(batches.dense(rows._read(slice(None))))
+        leaves, structure = jax.tree.flatten(batches.dense(rows.read()))
         leaves = [np.array(leaf, order="C") for leaf in leaves]
         for leaf, own, columns in zip(leaves, erased, keys, strict=True):
             leaf.reshape(len(leaf), -1)[:, columns] = own[0, columns]
@@ -69,16 +69,13 @@ def _are_outnumbered(erased: list[np.ndarray], keys: list[np.ndarray], after: Da
         return [b"".join(part.tobytes() for part in row) for row in zip(*parts, strict=True)]
 
     wanted = Counter({inputs: _OUTNUMBERED * count for inputs, count in Counter(without_keys(erased)).items()})
-    for _, batch in after._chunks(CHUNK_ROWS):
-        if not (wanted := wanted - Counter(without_keys(_columns(batch)))):
-            return True
-    return False
+    return any(not (wanted := wanted - Counter(without_keys(_columns(batch)))) for _, batch in after.chunks(CHUNK_ROWS))
 
 
 def _key_columns(erased: list[np.ndarray], after: Dataset) -> list[np.ndarray]:
     """In each array of the inputs, the columns of whole numbers in which no remaining row has an erased row's value."""
     keys = [np.flatnonzero((own % 1 == 0).all(axis=0)) for own in erased]
-    for _, batch in after._chunks(CHUNK_ROWS):
+    for _, batch in after.chunks(CHUNK_ROWS):
         for number, (own, others) in enumerate(zip(erased, _columns(batch), strict=True)):
             # One row rules out most columns at once.
             columns = keys[number][(others[:, keys[number]] != own[0, keys[number]]).all(axis=0)]

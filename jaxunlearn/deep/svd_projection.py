@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.layers import network_of
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.layers import network_of
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.base import DeepMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of
 from jaxunlearn.deep.job import Job, Trial
@@ -78,7 +78,7 @@ def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
         totals: Leaves = [0.0] * len(chosen)
         sample, weights = _sample(job, data)
         for rows in chunks(model, sample, _CHUNK_ROWS, weights):
-            totals = jax.tree.map(np.add, totals, jax.device_get(grams(model._anonymous(), rows, job.next_key())))
+            totals = jax.tree.map(np.add, totals, jax.device_get(grams(model, rows, job.next_key())))
         return [Subspace.of(total) for total in totals]
 
     spaces = list(zip(chosen, subspaces(job.deleted), subspaces(job.change.after), strict=True))

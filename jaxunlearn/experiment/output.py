@@ -10,12 +10,12 @@ from pathlib import Path
 
 from jaxunlearn.audit.presentation.files import earlier_contents, is_report
 from jaxunlearn.audit.report import save_comparison
+from jaxunlearn.checkpoint.staging import staged
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.staging import staged
-from jaxunlearn.experiment.methods import NO_UPDATE
-from jaxunlearn.experiment.plot import loss_change_figure
+from jaxunlearn.experiment.config.methods import NO_UPDATE
+from jaxunlearn.experiment.results.plot import loss_change_figure
+from jaxunlearn.experiment.results.summary import introduction
 from jaxunlearn.experiment.run import Comparison
-from jaxunlearn.experiment.summary import introduction
 
 # In the order of publication: results.json is there only when the run is complete.
 REPORTS, PLOT, PAGE, RESULTS = FILES = ("report.json", "loss_change.png", "report.html", "results.json")
@@ -25,7 +25,7 @@ _DRAFT = re.compile(r"\.report-[0-9a-f]{16}")
 def clear(folder: Path) -> None:
     """Remove an earlier run's files before training, so that a run that fails cannot leave them as its own."""
     with _staging(folder):
-        _require_replaceable(folder)
+        require_replaceable(folder)
         for name in reversed(FILES):
             (folder / name).unlink(missing_ok=True)
         for each in filter(_is_old_staging, folder.glob(".staging-*")):
@@ -38,12 +38,12 @@ def write(folder: Path, comparison: Comparison) -> None:
         for name in (REPORTS, PAGE):
             save_comparison(comparison.reports, staging / name, note=introduction(comparison.results))
         (staging / RESULTS).write_text(json.dumps(comparison.results, indent=2, allow_nan=False) + "\n")
-        _require_replaceable(folder)
+        require_replaceable(folder)
         for name in FILES:
             (staging / name).replace(folder / name)
 
 
-def _require_replaceable(folder: Path) -> None:
+def require_replaceable(folder: Path) -> None:
     """A name proves nothing, so each file that would go must look like a run's."""
     present = [name for name in FILES if os.path.lexists(folder / name)]
     found = {name: earlier_contents(folder / name) for name in present if (folder / name).is_file()}

@@ -12,21 +12,22 @@ import jax.monitoring
 import numpy as np
 
 from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.sample import request_record
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.audit.scoring.sample import request_record
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.keys import among
+from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, listed, require_count
-from jaxunlearn.core.keys import among
-from jaxunlearn.core.request import Change, Request
-from jaxunlearn.core.retrain import Retrain
 from jaxunlearn.core.unlearn import Result, unlearn
-from jaxunlearn.experiment import records, requests
-from jaxunlearn.experiment.auditing import Audit
-from jaxunlearn.experiment.config import SEEDS, Config
-from jaxunlearn.experiment.environment import environment
-from jaxunlearn.experiment.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
-from jaxunlearn.experiment.scores import Scorer, relative
-from jaxunlearn.experiment.split import Split
+from jaxunlearn.experiment.config import requests
+from jaxunlearn.experiment.config.auditing import Audit
+from jaxunlearn.experiment.config.file import SEEDS, Config
+from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
+from jaxunlearn.experiment.config.split import Split
+from jaxunlearn.experiment.results import records
+from jaxunlearn.experiment.results.environment import environment
+from jaxunlearn.experiment.results.scores import Scorer, relative
 from jaxunlearn.experiment.timing import measure, timed
+from jaxunlearn.training.retrain import Retrain
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.federated.channels import anatomy
 from jaxunlearn.federated.messages import Statistics, Update
 from jaxunlearn.federated.model import FederatedModel

@@ -5,13 +5,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, as_partial
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
 from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.federated.model import FederatedModel, Federation
 from jaxunlearn.federated.simulation import Simulation, recipe_for, require_clients
 from jaxunlearn.training.recipe import Recipe, require_recipe
@@ -112,9 +112,7 @@ def _of_participants(change: Change, count: int, seed: int) -> Change:
     chosen = np.random.default_rng(seed).permutation(np.unique(change.after.clients))[:count]
 
     def pooled(data: Dataset) -> Dataset:
-        rows = data[np.isin(data.clients, chosen) | np.isin(data.ids, change.forget.ids)]
-        rows._partial = True
-        return rows
+        return as_partial(data[np.isin(data.clients, chosen) | np.isin(data.ids, change.forget.ids)])
 
     before, retain, after = map(pooled, (change.before, change.retain, change.after))
     return dataclasses.replace(change, before=before, retain=retain, after=after)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.layers import Layer, Network, tap
+from jaxunlearn.core.models.layers import Layer, Network, tap
+from jaxunlearn.core.models.model import precision_scope
 from jaxunlearn.federated.model import FederatedModel
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
@@ -47,8 +48,8 @@ class Anatomy(NamedTuple):
 def anatomy(model: FederatedModel, inputs: Batch, rows: int = 1) -> Anatomy:
     """For batches of `rows` rows like `inputs`."""
     x = jax.tree.map(lambda part: np.broadcast_to(np.zeros((), part.dtype), (rows, *part.shape[1:])), inputs)
-    leaves, structure = jax.tree.flatten((model._anonymous(), x))
-    with model._precision():
+    leaves, structure = jax.tree.flatten((model, x))
+    with precision_scope(model):
         return _traced(structure, tuple(jax.ShapeDtypeStruct(np.shape(a), jnp.result_type(a)) for a in leaves))
 
 

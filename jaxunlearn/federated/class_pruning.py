@@ -5,13 +5,14 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, sample_of
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count, require_number
+from jaxunlearn.core.history import Status
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.method import Context, Outcome, Status
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
-from jaxunlearn.core.scoring import is_classifier
+from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.models.model import Model, output_shape
+from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.federated.channels import Anatomy, anatomy, no_rows
 from jaxunlearn.federated.gauge import Gauge, Reading
 from jaxunlearn.federated.messages import Exchange
@@ -19,7 +20,7 @@ from jaxunlearn.federated.model import FederatedModel, Federation
 from jaxunlearn.federated.pruning import prune, prune_at_random, require_convolutions, reset_outputs
 from jaxunlearn.federated.repair import MOST_RECOVERED, Repair
 from jaxunlearn.federated.server import Server
-from jaxunlearn.federated.simulation import Simulation, initial_model, recipe_for, require_clients
+from jaxunlearn.federated.simulation import Simulation, first_global_model, recipe_for, require_clients
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 _RATIOS = (0.001, 0.003, 0.01, 0.02, 0.035, 0.06, 0.1)
@@ -77,16 +78,16 @@ class ClassPruning:
         require_number("max_drop", self.max_drop, zero=True, below=1)
 
     def check(self, model: Model, change: Change) -> None:
-        others = model._alternatives(change if model._may_pool else None)
+        others = model.alternatives(change if model.may_pool else None)
         if not change.classes or len(change.replacement) or not np.isin(change.forget.y, change.classes).all():
             raise UnsupportedError(
                 f"ClassPruning removes whole classes, as in ju.Request.classes, and nothing else. Use {others}."
             )
-        if model._saved_as not in ("model", "federated") or not is_classifier(model, change.before):
+        if model.kind not in ("model", "federated") or not is_classifier(model, change.before):
             raise UnsupportedError(
                 f"ClassPruning needs a network with a logit for each class, and labels from 0. Use {others}."
             )
-        self._require_layers(anatomy(FederatedModel._of(model), no_rows(change.before._table.inputs.sample)))
+        self._require_layers(anatomy(FederatedModel._of(model), no_rows(sample_of(change.before))))
         require_clients(change.before)
         recipe_for(model, self.recipe)
 
@@ -100,7 +101,7 @@ class ClassPruning:
         outcome = simulation.run(exchange, progress=context.progress)
         # Partial data may lack whole classes, whose accuracy nobody has then measured.
         known = len({*np.unique(change.before.y).tolist(), *model._forgotten})
-        if outcome.status == "ok" and change.before.partial and known < model._output_shape(change.before)[1]:
+        if outcome.status == "ok" and change.before.partial and known < output_shape(model, change.before)[1]:
             return dataclasses.replace(outcome, status="unchecked")
         return outcome
 
@@ -114,7 +115,7 @@ class ClassPruning:
             return None
         # Training or an earlier request may have had this same seed, and the weights still resemble their start.
         own = np.random.default_rng([seed, 1 + len(model._forgotten)]).integers(2**31)
-        fresh = initial_model(recipe_for(model, self.recipe), int(own))
+        fresh = first_global_model(recipe_for(model, self.recipe), int(own))
         ours, theirs = ({path: a.shape for path, a in each._weights().items()} for each in (model, fresh))
         if differing := [path for path in ours | theirs if ours.get(path) != theirs.get(path)]:
             raise InputError(f"The recipe builds another network: they differ in {listed(differing)}. Pass its own.")

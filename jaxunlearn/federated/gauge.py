@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import RequestError, SolverError, listed
 from jaxunlearn.federated.aggregation import pooled_statistics
 from jaxunlearn.federated.messages import Exchange, Statistics, Survey
@@ -91,7 +91,7 @@ class Gauge:
         if total.rows.sum() == total.rows[list(classes)].sum():
             raise RequestError("The clients that answered hold no other class, which leaves nothing to train on.")
         others = np.setdiff1d(np.flatnonzero(total.rows), classes)
-        if validation is not None and len(lacking := np.setdiff1d(others, model._targets(validation))):
+        if validation is not None and len(lacking := np.setdiff1d(others, model.targets(validation))):
             log.warning("The validation rows lack the classes %s, so the clients' own are used.", listed(lacking))
             validation = None
         validated = {} if validation is None else _scored(model, validation, classes)

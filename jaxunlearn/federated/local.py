@@ -11,19 +11,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking
 from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.models.model import Model, PyTree, aligned_rows, precision_scope
 from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
 from jaxunlearn.federated.optimizers import Masked, Summed, at_step
 from jaxunlearn.training.feed import Feed, Rows
-from jaxunlearn.training.lanes import Lane, lane_mesh, on_host, run_abreast, stacked, unstacked
 from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout
 from jaxunlearn.training.recipe import MeanLoss, Recipe, require_fillable, require_recipe
 from jaxunlearn.training.schedule import for_steps
+from jaxunlearn.training.stacked import StackedRun, on_host, run_in_parallel, stack_mesh, stacked, unstacked
 from jaxunlearn.training.statistics import Estimator
 
 _STATISTICS_BATCHES = 4
@@ -80,7 +80,7 @@ class ShareOfLoss(MeanLoss):
 class _Job(NamedTuple):
     client: str
     rows: float
-    lane: Lane
+    lane: StackedRun
     descent: Descent
     carry: Carry
 
@@ -99,7 +99,7 @@ def local_updates(
         planned: The clients in a full round. It fixes the program's width, which a drop-out then does not change.
     """
     require_floats(model)
-    mesh, start = lane_mesh(mesh), cache(partial(_start, model, recipe, task))
+    mesh, start = stack_mesh(mesh), cache(partial(_start, model, recipe, task))
     jobs = filter(None, (_job(model, recipe, task, name, data, start) for name, data in clients))
     # Where an optimiser's schedule cannot be made data, each step count has a program of its own.
     for _, alike in groupby(jobs, lambda job: job.descent):
@@ -113,18 +113,18 @@ def local_updates(
 
 def _job(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Dataset, start: Any) -> _Job | None:
     if task.without and len(data):
-        data = data[~np.isin(model._targets(data), task.without)]
+        data = data[~np.isin(model.targets(data), task.without)]
     weights = np.ones(len(data)) if data.weights is None else data.weights
     if not weights.any():
         return None
-    data = model._aligned(data)._revoking(model.revoked)
+    data = revoking(aligned_rows(model, data), model.revoked)
     seed, summing = (task.seed, zlib.crc32(name.encode())), task.algorithm == "fedsgd"
     shares = (weights / weights.sum()).astype(np.float32) if summing else None
-    with model._precision():
+    with precision_scope(model):
         feed = dataclasses.replace(Feed.of(model, data, recipe.batch_size, seed, shares), full=True)
         count = feed.steps_per_epoch * (1 if summing else recipe.epochs)
         key = jax.random.key(np.random.default_rng(seed).integers(2**31))
-        lane = Lane(feed, range(task.round * count, (task.round + 1) * count), key)
+        lane = StackedRun(feed, range(task.round * count, (task.round + 1) * count), key)
         descent, carry = start(count)
         if task.renew_statistics and jax.tree.leaves(model.state):
             x = feed.read(range(min(_STATISTICS_BATCHES, feed.steps_per_epoch))).x
@@ -157,11 +157,11 @@ def _trained(model: FederatedModel, jobs: list[_Job], size: int, mesh: Mesh) -> 
     # Lanes that share a device take equally many steps, so there the shorter ones stop at a stage's end.
     counts = sorted({len(job.lane.steps) for job in jobs})
     stages = pairwise([0, *(counts if size > mesh.size else counts[-1:])])
-    with model._precision(), jax.set_mesh(None):
+    with precision_scope(model), jax.set_mesh(None):
         carries = [stacked([job.carry for job in own], mesh) for own in sets]
         for first, last in stages:
             lanes = [[job.lane._replace(steps=job.lane.steps[first:last]) for job in own] for own in sets]
-            carries = run_abreast(jobs[0].descent, model, carries, lanes, mesh)
+            carries = run_in_parallel(jobs[0].descent, model, carries, lanes, mesh)
         ends = chain.from_iterable(unstacked((carry.params, carry.state)) for carry in carries)
         return [
             Update(job.client, job.rows, model.replace(params=params, state=state)._weights())

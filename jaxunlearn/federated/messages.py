@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.keys import as_values
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.keys import as_values
 from jaxunlearn.federated.model import Algorithm, FederatedModel
 
 

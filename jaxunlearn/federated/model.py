@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import storage
+from jaxunlearn.checkpoint import storage
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.method import Method
-from jaxunlearn.core.model import History, Model, Source, require_model
-from jaxunlearn.core.paths import paths
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import CACHE, PROVENANCE, Model, Source, precision_scope, require_model
+from jaxunlearn.core.models.paths import paths
+from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.training.recipe import Recipe
 
 Algorithm: TypeAlias = Literal["fedavg", "fedsgd"]
@@ -60,41 +61,33 @@ class Pruned(NamedTuple):
 class FederatedModel(Model):
     """A network that clients train together. Its pruned channels stay at zero in every federated step."""
 
-    _pruned: tuple[Pruned, ...] = ()
-    _federation: Federation | None = None
-    _recipe: Recipe | None = None
+    _pruned: tuple[Pruned, ...] = dataclasses.field(default=(), metadata=PROVENANCE)
+    _federation: Federation | None = dataclasses.field(default=None, metadata=PROVENANCE)
+    _recipe: Recipe | None = dataclasses.field(default=None, metadata=PROVENANCE)
     # The classes that requests have removed, and those of them whose output weights were reset.
-    _forgotten: tuple[int, ...] = ()
-    _hidden: tuple[int, ...] = ()
+    _forgotten: tuple[int, ...] = dataclasses.field(default=(), metadata=PROVENANCE)
+    _hidden: tuple[int, ...] = dataclasses.field(default=(), metadata=PROVENANCE)
     # The float32 values that narrower weights were rounded from. Rounding every round would lose small updates.
-    _unrounded: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, metadata={"cache": True})
+    _unrounded: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, metadata=CACHE)
 
-    _saved_as: ClassVar[str] = "federated"
-    _may_pool: ClassVar[bool] = False
+    kind: ClassVar[str] = "federated"
+    may_pool: ClassVar[bool] = False
 
     @property
     def pruned(self) -> dict[str, tuple[int, ...]]:
         """The pruned output channels of each convolution that has any, by its kernel's path in `params`."""
         return {each.layer: each.channels for each in self._pruned}
 
-    def default_method(self, change: Change | None = None) -> Method:
-        from jaxunlearn.federated.class_pruning import ClassPruning
-
-        return ClassPruning()
-
-    def _alternatives(self, change: Change | None) -> str:
+    def alternatives(self, change: Change | None) -> str:
         pooled = "ju.federated.Retrain() or, if the clients' rows may be pooled, ju.federated.Pooled(method)"
         return f"ju.federated.ClassPruning(), {pooled}" if change is not None and change.classes else pooled
-
-    def _anonymous(self) -> Self:
-        return super()._anonymous().replace(_pruned=(), _federation=None, _recipe=None, _forgotten=(), _hidden=())
 
     @classmethod
     def _of(cls, model: Model) -> "FederatedModel":
         require_model(model)
         if isinstance(model, FederatedModel):
             return model
-        if model._saved_as != "model":
+        if model.kind != "model":
             raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
         return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(Model)})
 
@@ -113,7 +106,7 @@ class FederatedModel(Model):
                 return self._unrounded[path]
             return leaf.astype(jnp.promote_types(dtype, jnp.float32), copy=False)
 
-        with self._precision():
+        with precision_scope(self):
             return {
                 path: widest(path, np.asarray(leaf), dtype)
                 for path, leaf in zip(self._paths(), jax.tree.leaves(self), strict=True)
@@ -133,7 +126,7 @@ class FederatedModel(Model):
                 values = unrounded[path] = np.array(values, np.float32)
             return jax.device_put(np.array(values, jnp.result_type(leaf)))
 
-        with self._precision():
+        with precision_scope(self):
             return jax.tree.unflatten(structure, list(map(placed, self._paths(), old))).replace(_unrounded=unrounded)
 
     def _kept(self) -> dict[str, np.ndarray]:
@@ -145,19 +138,19 @@ class FederatedModel(Model):
                 np.moveaxis(kept.setdefault(path, np.ones(shapes[path], bool)), axis, 0)[list(each.channels)] = False
         return kept
 
-    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings, arrays = storage.export_leaves(self)
         federation = self._federation and dataclasses.asdict(self._federation)
         classes = {"forgotten": self._forgotten, "hidden": self._hidden}
         return settings | {"pruned": self._pruned, "federation": federation, **classes}, arrays
 
     @classmethod
-    def _restore(
+    def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> "FederatedModel":
-        like = cls._of(source.like or source.recipe._built(jax.random.key(0)))
+        like = cls._of(source.like or initial_model(source.recipe, jax.random.key(0)))
         return storage.restore_leaves(settings, arrays, like, source.folder).replace(
-            _history=history,
+            history=history,
             _pruned=tuple(map(Pruned.from_json, settings["pruned"])),
             _federation=settings["federation"] and Federation(**settings["federation"]),
             _forgotten=tuple(settings["forgotten"]),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.model import PyTree
+from jaxunlearn.core.models.model import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data.dataset import Dataset, require_dataset, view_of, with_view
 from jaxunlearn.core.errors import InputError, require_count, require_number
 from jaxunlearn.core.limits import require_memory
 
@@ -40,7 +40,9 @@ def partition(
         else:
             shares = _biased_shares(len(classes), clients, bias)
         owners = _dealt(labels, shares, rng)
-    return data._view(data._table.with_clients(data._selection.positions, owners), data._selection)
+    return with_view(
+        data, view_of(data).table.with_clients(view_of(data).selection.positions, owners), view_of(data).selection
+    )
 
 
 def _biased_shares(classes: int, clients: int, bias: float) -> np.ndarray:

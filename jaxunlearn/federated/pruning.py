@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_count, require_number
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.federated.aggregation import check_statistics
 from jaxunlearn.federated.channels import Anatomy, anatomy
 from jaxunlearn.federated.messages import Statistics, class_numbers

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.federated.local import local_updates
 from jaxunlearn.federated.messages import Ask, Exchange, Reply, Round
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
@@ -51,9 +52,9 @@ def train(
     return simulation.trained(on_round, progress=progress)
 
 
-def initial_model(recipe: Recipe, seed: int) -> FederatedModel:
+def first_global_model(recipe: Recipe, seed: int) -> FederatedModel:
     """With the weights that `ju.train` starts from."""
-    return FederatedModel._of(recipe._built(jax.random.split(jax.random.key(seed))[0])).replace(_recipe=recipe)
+    return FederatedModel._of(initial_model(recipe, jax.random.split(jax.random.key(seed))[0])).replace(_recipe=recipe)
 
 
 def recipe_for(model: Model, given: Recipe | None) -> Recipe:
@@ -79,7 +80,7 @@ class Simulation:
         self.server = Server(names, federation, seed)
 
     def trained(self, on_round: Callable[[int, FederatedModel], Any] | None, *, progress: bool) -> FederatedModel:
-        model = with_history(initial_model(self._recipe, self.server.seed), self._data)
+        model = with_history(first_global_model(self._recipe, self.server.seed), self._data)
         exchange = training(self.server, FederatedModel._of(model), on_round)
         return self.run(exchange, rounds=self.server.federation.rounds, progress=progress)
 

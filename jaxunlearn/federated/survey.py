@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, require_dataset, sample_of
 from jaxunlearn.core.errors import UnsupportedError, require_count
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model, aligned_rows, padded_inputs, precision_scope
 from jaxunlearn.federated.channels import anatomy, no_rows
 from jaxunlearn.federated.messages import Statistics, class_numbers, client_name
 from jaxunlearn.federated.model import FederatedModel
@@ -39,12 +39,12 @@ def client_statistics(
     """
     require_dataset("data", data)
     require_count("max_rows", max_rows)
-    model, inputs = FederatedModel._of(model), no_rows(data._table.inputs.sample)
-    data = model._aligned(data)
+    model, inputs = FederatedModel._of(model), no_rows(sample_of(data))
+    data = aligned_rows(model, data)
     parts = anatomy(model, inputs, _CHUNK_ROWS)
-    if len(data) and model._class_labels(data) is None:
+    if len(data) and model.class_labels(data) is None:
         raise UnsupportedError(f"Class statistics need integer labels from 0 to {parts.classes - 1}, one a row.")
-    name, labels = client_name(data, client), model._targets(data).astype(int)
+    name, labels = client_name(data, client), model.targets(data).astype(int)
     wanted = range(parts.classes) if only is None else class_numbers("only", only, parts.classes)
     without = class_numbers("without", without, parts.classes)
     if data.weights is not None:
@@ -53,9 +53,9 @@ def client_statistics(
     sums = {layer.name: np.zeros((parts.classes, layer.width)) for layer in parts.convolutions if activations}
     correct, hidden = np.zeros(parts.classes, np.int64), np.isin(np.arange(parts.classes), without)
     for span in batches.spans(len(positions), _CHUNK_ROWS) if len(positions) else ():
-        y, x = labels[positions[span]], model._padded(data._read(positions[span]), _CHUNK_ROWS)
-        with model._precision():
-            outputs = jax.device_get(parts.activations(model._anonymous(), x))
+        y, x = labels[positions[span]], padded_inputs(model, data.read(positions[span]), _CHUNK_ROWS)
+        with precision_scope(model):
+            outputs = jax.device_get(parts.activations(model, x))
         logits, means = batches.take(outputs, slice(len(y)))
         logits = np.where(hidden & ~hidden[y, None], -np.inf, logits.astype(np.float64))
         np.add.at(correct, y, (logits.argmax(axis=1) == y) & ~np.isnan(logits).any(axis=1))

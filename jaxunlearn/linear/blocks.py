@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxunlearn.core import batches
+from jaxunlearn.core.data import batches
 
 # Entries summed before each scatter. Rows are short and columns long; both lengths were chosen by timing.
 _ROW_RUN, _COLUMN_RUN = 12, 32

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
-from jaxunlearn.core.inputs import Inputs
-from jaxunlearn.core.selection import Selection
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, sample_of, view_of, with_view
+from jaxunlearn.core.data.inputs import Inputs
+from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.linear.blocks import Block, snug, to_block
 
 Encode = Callable[[np.ndarray], np.ndarray]
@@ -47,31 +47,31 @@ class Design:
     @classmethod
     def of(cls, data: Dataset, outputs: int, *, inherit: bool) -> "Design":
         """The design of `data`. With `inherit`, that of an earlier view serves while most of its rows remain."""
-        design = data._prepared.get(__name__)
+        design = view_of(data).prepared.get(__name__)
         if design is not None:
-            same = design.inputs is data._table.inputs and design.selection is data._selection
+            same = design.inputs is view_of(data).table.inputs and design.selection is view_of(data).selection
             if same or (inherit and 2 * len(data) > len(design.selection)):
                 return design
-        pieces, extent = [], np.zeros(data._table.inputs.sample.shape[1])
+        pieces, extent = [], np.zeros(sample_of(data).shape[1])
         for x, piece in _pieces(data, outputs, resident=True):
             pieces.append(piece)
             extent = np.maximum(extent, _extent(x))
-        return cls(pieces, data._table.inputs, data._selection, extent).attach(data)
+        return cls(pieces, view_of(data).table.inputs, view_of(data).selection, extent).attach(data)
 
     def attach(self, data: Dataset) -> "Design":
-        data._prepared[__name__] = self
+        view_of(data).prepared[__name__] = self
         return self
 
     def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[Part], np.ndarray]:
         """The rows of `data`, a later view of the rows held here, and a bound on the size of each column's values."""
-        table = data._table
+        table = view_of(data).table
         weights = np.zeros(table.count)
-        weights[data._rows] = 1.0 if data.weights is None else data.weights
+        weights[view_of(data).rows] = 1.0 if data.weights is None else data.weights
         corrected, extent = [], self.extent
         if table.inputs.replacements is not self.inputs.replacements:
-            positions = table.inputs.replaced[data._selection.holds(table.inputs.replaced)]
+            positions = table.inputs.replaced[view_of(data).selection.holds(table.inputs.replaced)]
             weights[positions] = 0
-            corrected = _passing_parts(data._view(table, Selection.of(table.count, positions)), encode, outputs)
+            corrected = _passing_parts(with_view(data, table, Selection.of(table.count, positions)), encode, outputs)
             extent = np.maximum(extent, _extent(table.inputs.replacements))
         assert table.y is not None
         resident = [_part(piece, encode(table.y[piece.positions]), weights[piece.positions]) for piece in self.pieces]
@@ -84,7 +84,7 @@ def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
     """Rows that are visited once or twice."""
     if not len(data):
         return []
-    labels, weights = data._table.y, data._table.weights
+    labels, weights = view_of(data).table.y, view_of(data).table.weights
     assert labels is not None
     return [
         _part(
@@ -97,7 +97,7 @@ def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
 
 
 def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[Any, _Piece]]:
-    inputs = data._table.inputs
+    inputs = view_of(data).table.inputs
     if batches.is_sparse(inputs.source):
         entries = outputs * max(1, inputs.source.nnz) / inputs.count
         step = max(1, int(_SPARSE_BLOCK_VALUES / entries))
@@ -108,9 +108,9 @@ def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[An
         rows = min(step, max(_LEAST_ROWS, snug(len(data))))
     else:  # two shapes serve requests of every size
         rows = min(step, _LEAST_ROWS if len(data) <= 4 * _LEAST_ROWS else 16 * _LEAST_ROWS)
-    for span, x in data._chunks(rows):
+    for span, x in data.chunks(rows):
         host = x if batches.is_sparse(x) else None
-        yield x, _Piece(to_block(x, rows, resident=resident), data._selection.positions[span], rows, host)
+        yield x, _Piece(to_block(x, rows, resident=resident), view_of(data).selection.positions[span], rows, host)
 
 
 def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:

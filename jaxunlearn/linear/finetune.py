@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import require_count, require_number
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.model import Model, PyTree
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import in_float64
@@ -48,7 +48,7 @@ class Finetune:
         work, data = update.Update(model, change), change.after
         objective = work.objective
         plain = Model.from_fn(_outputs, objective.settle(work.start._theta), loss=model.loss)
-        feed = Feed(data, work.start._targets(data), self.batch_size, (context.seed,))
+        feed = Feed(data, work.start.targets(data), self.batch_size, (context.seed,))
         steps = range(self.epochs * feed.steps_per_epoch)
         # The feed scales the rows' weights to a mean of 1, so the other terms are divided by their true sum.
         total = len(data) if data.weights is None else data.weights.sum()

@@ -4,10 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking, sample_of
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, require_choice, require_number
 from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.models.model import aligned_rows, as_trained_on, stamped
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.linear import losses
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
@@ -55,7 +56,7 @@ def fit(
     if certify is not None:
         whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
         residual = float(np.linalg.norm(objective(model._theta)[1]))
-        model = model.replace(certificate=spend(whole, residual))._stamped()
+        model = stamped(model.replace(certificate=spend(whole, residual)))
     return with_cache(model, objective) if cache else model
 
 
@@ -110,10 +111,10 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
     require_dataset("data", data)
     if not len(data):
         raise InputError("The data has no rows.")
-    data = model._aligned(data)
-    if (model._targets(data) < 0).any() and model.classes is not None:
+    data = aligned_rows(model, data)
+    if (model.targets(data) < 0).any() and model.classes is not None:
         return float("inf")
-    data = data._revoking(model.revoked)
+    data = revoking(data, model.revoked)
     objective = model._objective(data, Design.of(data, len(model._theta), inherit=True))
     return float(np.linalg.norm(objective(model._theta)[1]))
 
@@ -121,7 +122,7 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
 def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -> LinearModel:
     """A model of zeros, shaped for `data` and recorded as trained on it."""
     _require_complete(data)
-    shape = batches.row_shape(data._table.inputs.sample)
+    shape = batches.row_shape(sample_of(data))
     if not isinstance(shape, tuple) or len(shape) != 1 or not shape[0]:
         raise InputError(f"A linear model needs x of shape (rows, features), but a row has shape {shape}.")
     if loss != "squared":
@@ -132,7 +133,9 @@ def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -
     else:
         classes, outputs = None, data.y.shape[1:]
     coef, intercept = np.zeros(outputs + shape), np.zeros(outputs)
-    return LinearModel._of(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, _classes=classes)._trained_on(data)
+    return as_trained_on(
+        LinearModel._of(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, _classes=classes), data
+    )
 
 
 def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BYTES) -> LinearModel:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, view_of
+from jaxunlearn.core.data.keys import is_text
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, RequestError, listed
-from jaxunlearn.core.keys import is_text
-from jaxunlearn.core.request import Change
 
 MAX_CLASSES = 10_000
 
@@ -50,7 +50,7 @@ class Classes(NamedTuple):
         return np.where(labels.take(found, mode="clip") == y, found, -1).astype(np.int32)
 
     def after(self, change: Change) -> "Classes":
-        if len(change.after) == len(change.before) and change.after._table.y is change.before._table.y:
+        if len(change.after) == len(change.before) and view_of(change.after).table.y is view_of(change.before).table.y:
             return self
         counts = Counter(dict(zip(self.labels, self.counts, strict=True)))
         counts.subtract(_count(change.forget))

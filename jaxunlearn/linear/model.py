@@ -9,16 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.data.schema import Names
 from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.losses import row_losses
-from jaxunlearn.core.method import Method
-from jaxunlearn.core.model import History, Model, PyTree, Source
-from jaxunlearn.core.request import Change
-from jaxunlearn.core.schema import Names
+from jaxunlearn.core.history import History
+from jaxunlearn.core.models.losses import row_losses
+from jaxunlearn.core.models.model import (
+    CACHE,
+    PROVENANCE,
+    Model,
+    PyTree,
+    Source,
+    inherited_guarantee,
+    is_edited,
+    stamped,
+)
 from jaxunlearn.linear.design import Design, Part
 from jaxunlearn.linear.inverse import Inverse
 from jaxunlearn.linear.kernels import Form
@@ -48,20 +57,20 @@ class LinearModel(Model):
 
     l2: float
     intercept_l2: float | None
-    certificate: Guarantee | None = None
+    certificate: Guarantee | None = dataclasses.field(default=None, metadata=PROVENANCE)
     _classes: Classes | None = None
     # Of an adopted estimator, for the one that is handed back.
     _feature_names: Names = None
     _estimator_settings: tuple[tuple[str, Any], ...] = ()
-    _inverse: Inverse | None = dataclasses.field(default=None, metadata={"cache": True})
+    _inverse: Inverse | None = dataclasses.field(default=None, metadata=CACHE)
 
-    _saved_as: ClassVar[str] = "linear"
-    _is_network: ClassVar[bool] = False
+    kind: ClassVar[str] = "linear"
+    is_network: ClassVar[bool] = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As `save` does, so that an inverse is kept for just as long as it holds no forgotten row.
-        history = self._history._replace(guarantee=self._inherited_guarantee)
-        return _rebuilt, (*self._export(), history)
+        history = self.history._replace(guarantee=inherited_guarantee(self))
+        return _rebuilt, (*self.export(), history)
 
     @property
     def coef(self) -> np.ndarray:
@@ -104,42 +113,37 @@ class LinearModel(Model):
 
         return to_sklearn(self)
 
-    def default_method(self, change: Change | None = None) -> Method:
-        from jaxunlearn.linear.newton import Newton
-
-        return Newton()
-
-    def _alternatives(self, change: Change | None) -> str:
+    def alternatives(self, change: Change | None) -> str:
         if change is not None and change.before.partial:
             return 'ju.linear.SecondOrder("stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
         return "ju.linear.Newton(), ju.linear.SecondOrder() or ju.Retrain(trainer)"
 
     @property
-    def _promises(self) -> bool:
-        return self.certificate is not None or super()._promises
+    def claims_guarantee(self) -> bool:
+        return self.certificate is not None or super().claims_guarantee
 
-    def _class_logits(self, outputs: Any) -> Any:
+    def class_logits(self, outputs: Any) -> Any:
         xp = outputs.__array_namespace__()
         return xp.stack([xp.zeros_like(outputs), outputs], axis=1) if outputs.ndim == 1 else outputs
 
-    def _class_labels(self, data: Dataset) -> np.ndarray | None:
+    def class_labels(self, data: Dataset) -> np.ndarray | None:
         return self.classes
 
-    def _check_inputs(self, batch: Batch) -> None:
+    def check_inputs(self, batch: Batch) -> None:
         if (shape := batches.row_shape(batch)) != self.params["coef"].shape[-1:]:
             raise InputError(f"The model takes rows of {self.coef.shape[-1]} features, not rows of shape {shape}.")
 
-    def _chunk_outputs(self, batch: Batch, size: int) -> Any:
+    def chunk_outputs(self, batch: Batch, size: int) -> Any:
         # On the host, where sparse rows stay sparse and float64 outputs stay float64.
-        self._check_inputs(batch)
+        self.check_inputs(batch)
         params = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
         return batches.pad(np.asarray(self.apply(params, self.state, batch)[0]), size)
 
-    def _chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
-        outputs = self._chunk_outputs(batch, size)
+    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+        outputs = self.chunk_outputs(batch, size)
         return outputs, row_losses(self.loss, outputs, batches.pad(targets, size))
 
-    def _targets(self, data: Dataset) -> np.ndarray:
+    def targets(self, data: Dataset) -> np.ndarray:
         if data.y is None:
             raise InputError("The data has no labels. Pass y to ju.Dataset.")
         return self._encode(data.y)
@@ -178,10 +182,10 @@ class LinearModel(Model):
 
     def _identity(self) -> bytes:
         """Changes whenever the Hessian at these weights would."""
-        settings = repr((self._history.trained_on, self.revoked, self.l2, self.intercept_l2))
+        settings = repr((self.history.trained_on, self.revoked, self.l2, self.intercept_l2))
         return hashlib.sha256(settings.encode() + self._theta.tobytes()).digest()
 
-    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings = {
             "loss": self.loss_name,
             "l2": self.l2,
@@ -189,7 +193,7 @@ class LinearModel(Model):
             "classes": self._classes and self._classes._asdict(),
             "feature_names": self._feature_names,
             "estimator": dict(self._estimator_settings),
-            "certificate": None if self._is_edited else self.certificate and dataclasses.asdict(self.certificate),
+            "certificate": None if is_edited(self) else self.certificate and dataclasses.asdict(self.certificate),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
         if self._inverse is not None and self._inverse.built_from == self._identity():
@@ -197,7 +201,7 @@ class LinearModel(Model):
         return settings, arrays
 
     @classmethod
-    def _restore(
+    def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source | None
     ) -> Self:
         classes, certificate = settings["classes"], settings["certificate"]
@@ -212,7 +216,7 @@ class LinearModel(Model):
             _classes=classes and Classes(tuple(classes["labels"]), tuple(classes["counts"])),
             _feature_names=names,
             _estimator_settings=tuple(settings.get("estimator", {}).items()),
-            _history=history._replace(schema=history.schema._replace(x=history.schema.x or names)),
+            history=history.reading(history.schema._replace(x=history.schema.x or names)),
         )
         if "inverse" not in arrays:
             return model
@@ -223,8 +227,8 @@ class LinearModel(Model):
     @classmethod
     def _of(cls, coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> Self:
         params = {"coef": np.array(coef, np.float64), "intercept": np.array(intercept, np.float64)}
-        return cls(params=params, state={}, loss=RowLoss(loss), _forward=_affine, **fields)
+        return cls(params=params, state={}, loss=RowLoss(loss), forward=_affine, **fields)
 
 
 def _rebuilt(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> LinearModel:
-    return LinearModel._restore(settings, arrays, history, None)._stamped()
+    return stamped(LinearModel.restore(settings, arrays, history, None))

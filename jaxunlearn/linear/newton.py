@@ -3,11 +3,11 @@
 import dataclasses
 from typing import ClassVar
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import require_choice, require_count, require_number
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.objective import in_float64

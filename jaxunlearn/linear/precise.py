@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jaxunlearn.core.batches import spans
+from jaxunlearn.core.data.batches import spans
 from jaxunlearn.linear import bounds, losses
 from jaxunlearn.linear.bounds import EPSILON
 from jaxunlearn.linear.compensated import Wide, product

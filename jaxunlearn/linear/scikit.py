@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.schema import Names, column_order
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
-from jaxunlearn.core.schema import Names, column_order
 from jaxunlearn.linear.bounds import norm
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.fitting import untrained, with_cache
@@ -52,12 +52,12 @@ def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = Tru
         raise InputError(f"The estimator has coefficients of shape {coef.shape}; the data needs {model.coef.shape}.")
 
     names, coef = _names_of(estimator), coef.astype(np.float64).reshape(model.coef.shape)
-    if (order := column_order(data._schema.x, names, "x")) is not None:
+    if (order := column_order(data.schema.x, names, "x")) is not None:
         coef = coef[..., np.argsort(order)]
     intercept = np.resize(estimator.intercept_, np.shape(model.intercept)).astype(np.float64)
     model = model.replace(
         params={"coef": coef, "intercept": intercept},
-        _history=model._history._replace(schema=data._schema._replace(x=data._schema.x or names)),
+        history=model.history.reading(data.schema._replace(x=data.schema.x or names)),
         _feature_names=names,
         _estimator_settings=tuple(_own_settings(estimator).items()),
     )
@@ -83,8 +83,8 @@ def to_sklearn(model: LinearModel) -> "BaseEstimator":
 
     # The estimator cannot mask its inputs, so revoked columns get zero coefficients.
     coef = batches.zero_columns(np.atleast_2d(model.coef), model.revoked)
-    names = model._feature_names or model._history.schema.x
-    coef = coef[:, column_order(model._history.schema.x, names, "The model") or slice(None)]
+    names = model._feature_names or model.history.schema.x
+    coef = coef[:, column_order(model.history.schema.x, names, "The model") or slice(None)]
     estimator.coef_, estimator.intercept_ = coef.reshape(model.coef.shape).copy(), model.intercept.copy()
     estimator.n_features_in_ = coef.shape[1]
     if names is not None and all(isinstance(name, str) for name in names):

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Literal
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import SolverError, UnsupportedError, require_choice
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
 from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes

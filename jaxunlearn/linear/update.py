@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import SolverError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
-from jaxunlearn.core.method import Outcome, Status
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.history import Status
+from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.models.model import Model, is_edited
 from jaxunlearn.linear.certify import spend
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.inverse import one_blas_thread
@@ -25,9 +26,9 @@ _HOST_ROWS = 256
 def check(method: object, model: Model, change: Change, *, learns_classes: bool = False) -> None:
     name = f"ju.linear.{type(method).__name__}"
     if not isinstance(model, LinearModel):
-        raise UnsupportedError(f"{name} serves only linear models. Use {model._alternatives(change)}.")
-    model._targets(change.forget)
-    if model.certificate is not None and model._is_edited:
+        raise UnsupportedError(f"{name} serves only linear models. Use {model.alternatives(change)}.")
+    model.targets(change.forget)
+    if model.certificate is not None and is_edited(model):
         raise UnsupportedError(
             "The certified model's weights were changed after its last request, which voids the certificate. Go on "
             "from the model as it was, or fit a new one."
@@ -135,7 +136,7 @@ def _gradient_on_host(model: LinearModel, rows: Dataset) -> np.ndarray:
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     coef, gradient = np.atleast_2d(model.coef), np.zeros(model._theta.shape)
     with one_blas_thread(), np.errstate(all="ignore"):
-        for span, batch in rows._chunks(_HOST_ROWS):
+        for span, batch in rows.chunks(_HOST_ROWS):
             x = batch.astype(np.float64, copy=False)
             slope = empty.form.terms(x @ coef.T + model.intercept, targets[span]).slope
             slopes = np.where(weights[span, None] != 0, weights[span, None] * slope, 0)

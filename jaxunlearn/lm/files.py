@@ -14,20 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import atomic
-from jaxunlearn.core.atomic import folder_at
+from jaxunlearn.checkpoint import atomic
+from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed, require_choice
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.history import FAILURES, History
 from jaxunlearn.core.limits import parsed
-from jaxunlearn.core.losses import cross_entropy
-from jaxunlearn.core.method import FAILURES
-from jaxunlearn.core.model import History, PyTree
-from jaxunlearn.lm import config as configs
-from jaxunlearn.lm import generation_settings, weights
-from jaxunlearn.lm import tokenizer as tokenizers
-from jaxunlearn.lm.decoder import abstract
+from jaxunlearn.core.models.losses import cross_entropy
+from jaxunlearn.core.models.model import PyTree, stamped
+from jaxunlearn.lm.hub import generation_settings, tokenizer as tokenizers, weights
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.transformer import config as configs
+from jaxunlearn.lm.transformer.decoder import abstract
 
 _ADAPTER = "adapter_config.json"
 _CONFIG = "config.json"
@@ -52,17 +51,19 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision:
     documents = _contents(folder, _CONFIG, _GENERATION)
     generation = generation_settings.read(_json(folder / _GENERATION) if _GENERATION in documents else settings)
     tokenizer = tokenizers.read(_contents(folder, *tokenizers.FILES), settings, generation.ends)
-    return LanguageModel(
-        params=_read_weights(folder, config, dtype),
-        state={},
-        loss=cross_entropy,
-        _forward=abstract(config)[0],
-        _history=_read_history(folder / _GUARANTEE),
-        config=config,
-        tokenizer=tokenizer,
-        _documents=tuple(documents.items()),
-        _generation=generation,
-    )._stamped()
+    return stamped(
+        LanguageModel(
+            params=_read_weights(folder, config, dtype),
+            state={},
+            loss=cross_entropy,
+            forward=abstract(config)[0],
+            history=_read_history(folder / _GUARANTEE),
+            config=config,
+            tokenizer=tokenizer,
+            _documents=tuple(documents.items()),
+            _generation=generation,
+        )
+    )
 
 
 def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
@@ -270,7 +271,7 @@ def _write(model: LanguageModel, folder: Path) -> None:
     if _GENERATION not in documents:
         names = generation_settings.NAMES
         written[_GENERATION] = {name: settings[name] for name in names if settings.get(name) is not None}
-    guarantee, failure = model.guarantee, model._history.failure
+    guarantee, failure = model.guarantee, model.history.failure
     if guarantee is not None or failure is not None:
         written[_GUARANTEE] = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
     documents |= {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in written.items()}

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import batches
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.limits import MOST_WIDTH, require_memory
-from jaxunlearn.core.model import PyTree
-from jaxunlearn.lm.attention import Past
-from jaxunlearn.lm.config import Config
-from jaxunlearn.lm.decoder import filled
-from jaxunlearn.lm.tokens import cache_length, checked, likeliest, require_finite
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.lm.transformer.attention import Past
+from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.decoder import filled
+from jaxunlearn.lm.transformer.tokens import cache_length, checked, likeliest, require_finite
 
 if TYPE_CHECKING:
     from jaxunlearn.lm.model import LanguageModel

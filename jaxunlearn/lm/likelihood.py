@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxunlearn.core import batches
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import PyTree
-from jaxunlearn.lm.decoder import filled, projected
-from jaxunlearn.lm.tokens import likeliest
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.lm.transformer.decoder import filled, projected
+from jaxunlearn.lm.transformer.tokens import likeliest
 
 if TYPE_CHECKING:
     from jaxunlearn.lm.model import LanguageModel

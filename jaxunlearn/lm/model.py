@@ -7,18 +7,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.method import Method
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm import generation
-from jaxunlearn.lm.config import Config
-from jaxunlearn.lm.generation_settings import GenerationSettings
-from jaxunlearn.lm.tokenizer import Tokenizer
-from jaxunlearn.lm.tokens import checked
+from jaxunlearn.lm.hub.generation_settings import GenerationSettings
+from jaxunlearn.lm.hub.tokenizer import Tokenizer
+from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.tokens import checked
 
 _CHUNK_TOKENS = 1024
 
@@ -38,8 +37,8 @@ class LanguageModel(Model):
     _documents: tuple[tuple[str, bytes], ...]
     _generation: GenerationSettings = dataclasses.field(default_factory=GenerationSettings)
 
-    _saved_as: ClassVar[str] = "lm"
-    _is_network: ClassVar[bool] = False
+    kind: ClassVar[str] = "lm"
+    is_network: ClassVar[bool] = False
 
     def logits(self, x: Any) -> Any:
         """The float32 logits of the token after each of these ids, which are [tokens] or [rows, tokens]."""
@@ -49,7 +48,7 @@ class LanguageModel(Model):
         if batches.is_traced((tokens, self.params)):
             return self.apply(self.params, self.state, tokens)[0]
         size = min(max(_CHUNK_TOKENS // tokens.shape[1], 1), batches.bucket(len(tokens), least=1))
-        chunks = [np.asarray(self._chunk_outputs(tokens[span], size)) for span in batches.spans(len(tokens), size)]
+        chunks = [np.asarray(self.chunk_outputs(tokens[span], size)) for span in batches.spans(len(tokens), size)]
         return np.concatenate(chunks)[: len(tokens)]
 
     def generate(
@@ -73,25 +72,21 @@ class LanguageModel(Model):
         model = generation.plain(self) if plain else self
         return generation.generate(model, prompt, max_new_tokens, generation.Sampler.of(temperature, decoding), seed)
 
-    def default_method(self, change: Change | None = None) -> Method:
-        """`GradDiff()`."""
-        return pkgutil.resolve_name("jaxunlearn.lm.methods:default_method")()
-
-    def _alternatives(self, change: Change | None) -> str:
+    def alternatives(self, change: Change | None) -> str:
         return "ju.lm.GradDiff(), ju.lm.Npo(), ju.lm.SimNpo() or ju.lm.GradientAscent()"
 
-    def _targets(self, data: Dataset) -> np.ndarray:
+    def targets(self, data: Dataset) -> np.ndarray:
         """A text is its own target, so these only stand in for labels."""
         return np.zeros(len(data), np.int32)
 
-    def _class_labels(self, data: Dataset) -> None:
+    def class_labels(self, data: Dataset) -> None:
         return None
 
-    def _check_inputs(self, batch: Batch) -> None:
+    def check_inputs(self, batch: Batch) -> None:
         if isinstance(batch, Mapping):
             pkgutil.resolve_name("jaxunlearn.lm.texts:require_texts")(self, batch)
         elif checked(self.config, batch).ndim != 2:
             raise InputError(f"Rows of token ids need two axes, not shape {batch.shape}. See ju.lm.dataset.")
 
-    def _chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
         return pkgutil.resolve_name("jaxunlearn.lm.texts:chunk_scores")(self, batch, size)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.likelihood import TokenScores, token_scores
-from jaxunlearn.lm.tokens import require_vocabulary
+from jaxunlearn.lm.transformer.tokens import require_vocabulary
 
 if TYPE_CHECKING:
     from jaxunlearn.lm.model import LanguageModel
@@ -103,7 +103,7 @@ class Text(NamedTuple):
 def texts_of(model: "LanguageModel", data: Dataset) -> list[Text]:
     require_language_model(model)
     require_dataset("data", data)
-    return _texts(model, data._read(slice(None)))
+    return _texts(model, data.read())
 
 
 def _texts(model: "LanguageModel", batch: Batch) -> list[Text]:
@@ -173,7 +173,7 @@ def scored(
         rows = min(rows_per_batch(length, batch_tokens), needed)
         for span in batches.spans(len(numbers), rows):
             own = [pieces[number].piece for number in numbers[span]]
-            scores = jax.device_get(_token_scores(model._anonymous(), packed(own, rows, length), moments))
+            scores = jax.device_get(_token_scores(model, packed(own, rows, length), moments))
             for row, (number, (tokens, start)) in enumerate(zip(numbers[span], own, strict=True)):
                 found[number] = batches.take(batches.take(scores, row), slice(start - 1, len(tokens) - 1))
     for number, window in enumerate(pieces):

@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.core.limits import MOST_WIDTH, require_memory
-from jaxunlearn.core.losses import Loss
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.losses import Loss
+from jaxunlearn.core.models.model import Model
 
 _DTYPES = ("float32", "bfloat16", "float64")
 _MOST_LAYERS, _MOST_WEIGHTS = 1000, 2**31 - 1

@@ -11,8 +11,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import InputError, require_number
-from jaxunlearn.core.losses import Loss
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.losses import Loss
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, counts
 from jaxunlearn.nets.layers import dense, scaled
 

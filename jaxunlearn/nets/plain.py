@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import require_choice
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, counts, require_size
 from jaxunlearn.nets.layers import ConvNorm, dense, pixels
 from jaxunlearn.nets.pooling import max_pool

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.losses import Loss
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.losses import Loss
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, counts, require_size
 from jaxunlearn.nets.layers import dense
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import require_choice
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, require_size
 from jaxunlearn.nets.layers import ConvNorm, dense, pixels
 from jaxunlearn.nets.pooling import max_pool

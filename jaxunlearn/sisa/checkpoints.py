@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from jaxunlearn.core import atomic, storage
+from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.core.errors import StorageError
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 
 log = logging.getLogger(__name__)
 

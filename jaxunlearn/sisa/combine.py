@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.model import Forward, PyTree
+from jaxunlearn.core.models.model import Forward, PyTree
 
 Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
 

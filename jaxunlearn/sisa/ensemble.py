@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core import storage
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.checkpoint import storage
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
+from jaxunlearn.core.data.keys import among
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, require_count
-from jaxunlearn.core.keys import among
-from jaxunlearn.core.method import Method, Outcome
-from jaxunlearn.core.model import History, Model, Source
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.history import History
+from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.models.model import PROVENANCE, Model, Source
 from jaxunlearn.sisa.checkpoints import InFolder, InMemory, copy, sound
 from jaxunlearn.sisa.combine import Aggregate, Combined
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.stages import Members
-from jaxunlearn.training.lanes import failing_together, is_first, lane_mesh, on_host, retyped, untyped
+from jaxunlearn.training.stacked import failing_together, is_first, on_host, retyped, stack_mesh, untyped
 
 _ROSTER = "roster"
 
@@ -34,11 +35,11 @@ class Ensemble(Model):
     For a classifier, `logits` gives the logarithm of the mean probability, or of the share of the votes.
     """
 
-    _forward: Combined
-    _lineage: Lineage | None = None
+    forward: Combined
+    _lineage: Lineage | None = dataclasses.field(default=None, metadata=PROVENANCE)
 
-    _saved_as: ClassVar[str] = KIND
-    _is_network: ClassVar[bool] = False
+    kind: ClassVar[str] = KIND
+    is_network: ClassVar[bool] = False
 
     @property
     def shards(self) -> int:
@@ -53,7 +54,7 @@ class Ensemble(Model):
     @property
     def active(self) -> tuple[int, ...]:
         """The shards that have rows, and so take part in predictions."""
-        return self._forward.active
+        return self.forward.active
 
     def member(self, shard: int) -> Model:
         """One shard's own model."""
@@ -61,8 +62,8 @@ class Ensemble(Model):
         if shard >= self.shards:
             raise InputError(f"shard must be below {self.shards}, not {shard}.")
         params, state = jax.tree.map(lambda leaf: leaf[shard], (self.params, self.state))
-        history = History(revoked=self.revoked, schema=self._history.schema)
-        return self._known.members.template.replace(params=params, state=state, _history=history)
+        history = History(revoked=self.revoked).reading(self.history.schema)
+        return self._known.members.template.replace(params=params, state=state, history=history)
 
     def placement(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """The shard and the slice of each row, both from 0."""
@@ -81,13 +82,7 @@ class Ensemble(Model):
         """Raises, since an ensemble is many modules: see `member`."""
         raise UnsupportedError("An ensemble is many modules. Use ensemble.member(shard).to_nnx().")
 
-    def default_method(self, change: Change | None = None) -> Method:
-        """`Replay()`."""
-        from jaxunlearn.sisa.replay import Replay
-
-        return Replay()
-
-    def _alternatives(self, change: Change | None) -> str:
+    def alternatives(self, change: Change | None) -> str:
         return "ju.sisa.Replay(), with all the training rows"
 
     @property
@@ -95,15 +90,12 @@ class Ensemble(Model):
         assert self._lineage is not None
         return self._lineage
 
-    def _anonymous(self) -> Self:
-        return super()._anonymous().replace(_lineage=None)
-
     @classmethod
     def _of(cls, lineage: Lineage, aggregate: Aggregate, active: Any, members: list[Model]) -> Self:
         template = lineage.members.template
         params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
-        forward = Combined(template._forward, aggregate, tuple(map(int, active)))
-        return cls(params=params, state=state, loss=template.loss, _forward=forward, _lineage=lineage)._sealed()
+        forward = Combined(template.forward, aggregate, tuple(map(int, active)))
+        return cls(params=params, state=state, loss=template.loss, forward=forward, _lineage=lineage)._sealed()
 
     def _sealed(self) -> Self:
         return self.replace(_lineage=dataclasses.replace(self._known, weights=tuple(jax.tree.leaves(self))))
@@ -117,27 +109,27 @@ class Ensemble(Model):
             )
 
     @property
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
         return self._known.folders
 
-    def _networks(self) -> list[Model]:
+    def networks(self) -> list[Model]:
         on_hosts = jax.tree.map(on_host, self)
         return [on_hosts.member(shard) for shard in self.active]
 
-    def _own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
+    def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
         known = self._known
         if not (known.loaded and earlier_size in known.earlier_sizes):
             return None
         return data[among(known.layout.place(data).digests, known.roster)]
 
-    def _require_replaceable(self, *, by_recipe: bool) -> None:
+    def require_replaceable(self, *, by_recipe: bool) -> None:
         known = self._known
-        with failing_together(lane_mesh(known.mesh)):
+        with failing_together(stack_mesh(known.mesh)):
             known.require_current()
             if by_recipe and known.folders:
                 raise _not_an_ensemble(known.folders[0])
 
-    def _handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
+    def handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
         known, new = self._known, outcome.model
         if not isinstance(new, Ensemble):
             if commit and known.folders:
@@ -149,7 +141,7 @@ class Ensemble(Model):
         )
 
     def _commit(self) -> None:
-        known, mesh = self._known, lane_mesh(self._known.mesh)
+        known, mesh = self._known, stack_mesh(self._known.mesh)
         with failing_together(mesh), ExitStack() as stack:
             folders = known.folders if is_first(mesh) else []
             # What an unfinished fit wrote is kept, so that it can resume.
@@ -160,12 +152,12 @@ class Ensemble(Model):
             for folder in folders:
                 storage.save(self, folder)
 
-    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         self._require_unedited()
         (settings, arrays), known = storage.export_leaves(self), self._known
         settings |= dataclasses.asdict(known.layout) | {
             "late": [f"{value:016x}" for value in known.layout.late],
-            "aggregate": self._forward.aggregate,
+            "aggregate": self.forward.aggregate,
             "active": list(self.active),
             "names": known.names,
             "identity": known.identity,
@@ -175,7 +167,7 @@ class Ensemble(Model):
         }
         return settings, arrays | ({_ROSTER: np.sort(known.roster)} if known.earlier_sizes else {})
 
-    def _write_parts(self, folder: Path) -> list[str]:
+    def write_parts(self, folder: Path) -> list[str]:
         known, target = self._known, InFolder(folder)
         if folder in (folders := known.folders):
             known.require_current()
@@ -190,7 +182,7 @@ class Ensemble(Model):
         return known.all_names
 
     @classmethod
-    def _restore(
+    def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> Self:
         recipe = source.like._known.members.recipe if isinstance(source.like, Ensemble) else source.recipe
@@ -211,7 +203,7 @@ class Ensemble(Model):
             loaded=True,
         )
         like = cls._of(lineage, settings["aggregate"], settings["active"], [members.template] * layout.shards)
-        return storage.restore_leaves(settings, arrays, like, source.folder).replace(_history=history)._sealed()
+        return storage.restore_leaves(settings, arrays, like, source.folder).replace(history=history)._sealed()
 
 
 def _not_an_ensemble(folder: Path) -> UnsupportedError:

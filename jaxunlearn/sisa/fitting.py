@@ -11,13 +11,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.core import atomic, scratch, storage
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.checkpoint import atomic, storage
+from jaxunlearn.core import scratch
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.keys import as_keys
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
-from jaxunlearn.core.keys import as_keys
 from jaxunlearn.core.limits import require_memory
-from jaxunlearn.core.losses import cross_entropy
-from jaxunlearn.core.scoring import is_classifier
+from jaxunlearn.core.models.losses import cross_entropy
+from jaxunlearn.core.models.model import as_trained_on, precision_scope
+from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
 from jaxunlearn.sisa.combine import Aggregate
 from jaxunlearn.sisa.ensemble import Ensemble
@@ -26,8 +28,8 @@ from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.stages import Members, catch_up
 from jaxunlearn.sisa.verification import lengths, setup
 from jaxunlearn.training.fingerprint import digest_of
-from jaxunlearn.training.lanes import failing_together, lane_mesh, untyped
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
+from jaxunlearn.training.stacked import failing_together, stack_mesh, untyped
 
 log = logging.getLogger(__name__)
 
@@ -79,13 +81,13 @@ def fit(
     placed = layout.place(data).pruned()
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
     made_with["probe"] = members.probe(data)
-    with failing_together(lane_mesh(mesh)):
-        _require_replaceable(store.folder if commits else None, data)
+    with failing_together(stack_mesh(mesh)):
+        require_replaceable(store.folder if commits else None, data)
     done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
 
     lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
     active = np.flatnonzero(placed.sizes.sum(axis=1))
-    ensemble = Ensemble._of(lineage, aggregate, active, list(done.members.values()))._trained_on(data)
+    ensemble = as_trained_on(Ensemble._of(lineage, aggregate, active, list(done.members.values())), data)
     if commits:
         ensemble._commit()
     return ensemble.replace(_lineage=dataclasses.replace(ensemble._known, ancestors=frozenset()))
@@ -99,7 +101,7 @@ def commit(ensemble: Ensemble) -> None:
     """
     if not isinstance(ensemble, Ensemble):
         raise InputError(f"commit takes an Ensemble, not {type(ensemble).__name__}. Of a Result, pass .model.")
-    with failing_together(lane_mesh(ensemble._known.mesh)):
+    with failing_together(stack_mesh(ensemble._known.mesh)):
         for folder in ensemble._known.saved_in:
             require_present(folder)
     ensemble._commit()
@@ -118,11 +120,11 @@ def _is_spared(folder: Path | None) -> bool:
     return scratch.is_trial() or scratch.is_being_retrained(folder)
 
 
-def _require_replaceable(folder: Path | None, data: Dataset) -> None:
+def require_replaceable(folder: Path | None, data: Dataset) -> None:
     if folder is None or not (manifest := atomic.glance(folder)):
         return
     history = storage.restore_history(manifest["history"])
-    if history.guarantee is not None and history.trained_on != data._fingerprint:
+    if history.guarantee is not None and history.trained_on != data.fingerprint:
         raise StorageError(
             f"The ensemble in {folder} has served requests, and a fit on other rows could bring forgotten ones back. "
             "Open it with ju.load(folder, recipe=recipe), or delete the folder to start again."
@@ -146,13 +148,13 @@ def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
 def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
     if path is None:
         return InMemory()
-    atomic.require_kind(folder := atomic.folder_at(path), Ensemble._saved_as)
+    atomic.require_kind(folder := atomic.folder_at(path), Ensemble.kind)
     return InFolder(folder)
 
 
 def _aggregate(aggregate: Aggregate | None, members: Members, data: Dataset) -> Aggregate:
-    with members.template._precision():
-        members.template._targets(data)
+    with precision_scope(members.template):
+        members.template.targets(data)
     classifies = members.template.loss is cross_entropy or is_classifier(members.template, data)
     if aggregate is None:
         return "probability" if classifies else "mean"
@@ -164,6 +166,6 @@ def _aggregate(aggregate: Aggregate | None, members: Members, data: Dataset) -> 
 
 
 def _token(mesh: Mesh | None) -> str:
-    if lane_mesh(mesh).is_multi_process:
+    if stack_mesh(mesh).is_multi_process:
         raise InputError("Across processes, a recipe's training step cannot call back into Python.")
     return secrets.token_hex(16)

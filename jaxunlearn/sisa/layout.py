@@ -10,10 +10,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, view_of
+from jaxunlearn.core.data.hashing import hash_rows, mix
+from jaxunlearn.core.data.keys import among, is_text
 from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.core.hashing import hash_rows, mix
-from jaxunlearn.core.keys import among, is_text
 
 MOST_SHARDS, MOST_SLICES = 10_000, 1_000
 _MOST_STAGES = 100_000
@@ -45,12 +45,12 @@ class Layout:
         return raw
 
     def place(self, data: Dataset) -> "Placed":
-        table, known = data._table, data._prepared.get("sisa")
+        table, known = view_of(data).table, view_of(data).prepared.get("sisa")
         if known is None or known[0] != self.seed:
             by_id = self.hashed(table.ids)
             owners = by_id if table.subjects is None else self.hashed(table.subjects)
-            known = data._prepared["sisa"] = self.seed, by_id, owners
-        by_id, owners = (hashes[data._rows] for hashes in known[1:])
+            known = view_of(data).prepared["sisa"] = self.seed, by_id, owners
+        by_id, owners = (hashes[view_of(data).rows] for hashes in known[1:])
         slices = (owners % 2**32 % self.slices).astype(np.intp)
         slices[among(owners, np.array(self.late, np.uint64))] = self.slices - 1
         return Placed(self, data, by_id, owners, ((owners >> 32) % self.shards).astype(np.intp), slices)
@@ -88,7 +88,7 @@ class Placed:
     def digests(self) -> np.ndarray:
         """A hash of each row's id, values and weight."""
         data = self.data
-        contents = data._table.content[data._rows]
+        contents = data.row_hashes
         if data.weights is not None:
             contents = contents + hash_rows(data.weights - 1, "weights")
         return mix(mix(contents + self.by_id))

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.core import atomic
+from jaxunlearn.checkpoint import atomic
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Layout, Names, name_of

@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
 from jaxunlearn.core.guarantee import BITWISE, OTHER_ROUNDING
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Change
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.sisa.checkpoints import InFolder
 from jaxunlearn.sisa.ensemble import Ensemble
 from jaxunlearn.sisa.layout import Names
 from jaxunlearn.sisa.lineage import identity_of
 from jaxunlearn.sisa.stages import catch_up
 from jaxunlearn.sisa.verification import setup, verified
-from jaxunlearn.training.lanes import failing_together, is_first, lane_mesh, on_host
+from jaxunlearn.training.stacked import failing_together, is_first, on_host, stack_mesh
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Replay:
 
     def check(self, model: Model, change: Change) -> None:
         if not isinstance(model, Ensemble):
-            raise UnsupportedError(f"Replay serves an ensemble from ju.sisa.fit. Use {model._alternatives(change)}.")
+            raise UnsupportedError(f"Replay serves an ensemble from ju.sisa.fit. Use {model.alternatives(change)}.")
 
     def apply(self, model: Ensemble, change: Change, context: Context) -> Outcome:
         known, mesh = model._known, context.mesh or model._known.mesh
@@ -56,19 +56,19 @@ class Replay:
                 "differ. Pass the data of the fit, or of the last result."
             )
         placed = known.layout.place(change.after).pruned()
-        names, commits = placed.names(roots), self.commit and model._history.failure is None
-        with failing_together(lane_mesh(mesh)):
+        names, commits = placed.names(roots), self.commit and model.history.failure is None
+        with failing_together(stack_mesh(mesh)):
             if commits:
                 known.require_current(identity_of(names))  # the same request again does no harm
         now = setup(mesh)
-        with failing_together(lane_mesh(mesh)):
+        with failing_together(stack_mesh(mesh)):
             known = verified(model, seen, mesh, now)
 
         shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
         checkpoints = known.checkpoints.branch(all_names, trial=not commits)
         options: dict[str, Any] = {"expected": known.names, "mesh": mesh, "progress": context.progress}
         with ExitStack() as stack:
-            if isinstance(checkpoints, InFolder) and is_first(lane_mesh(mesh)):
+            if isinstance(checkpoints, InFolder) and is_first(stack_mesh(mesh)):
                 stack.enter_context(checkpoints.undone_on_failure(all_names))
             done = catch_up(known.members, placed, shards, names, checkpoints, **options)
 
@@ -77,7 +77,7 @@ class Replay:
         ).after(known, len(change.before), known.saved_in)
         before = jax.tree.map(on_host, model)
         members = [done.members.get(shard) or before.member(shard) for shard in range(model.shards)]
-        ensemble = Ensemble._of(lineage, model._forward.aggregate, np.flatnonzero(placed.sizes.sum(axis=1)), members)
+        ensemble = Ensemble._of(lineage, model.forward.aggregate, np.flatnonzero(placed.sizes.sum(axis=1)), members)
         mixed = known.made_with.get("mixed")
         diagnostics: dict[str, Any] = {"shards": shards, "stages": len(done.stages), "steps": done.steps}
         diagnostics |= {"damaged_checkpoints": done.damaged} if done.damaged else {}

@@ -10,30 +10,32 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import StorageError
-from jaxunlearn.core.model import History, Model
+from jaxunlearn.core.history import History
+from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.fingerprint import Fingerprints, Pinned, digest_of
-from jaxunlearn.training.lanes import (
-    Lane,
-    failing_together,
-    from_all,
-    is_first,
-    lane_mesh,
-    on_host,
-    run_abreast,
-    stacked,
-    unstacked,
-)
 from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, require_floats, widened
 from jaxunlearn.training.many import threads_for
 from jaxunlearn.training.probe import Probe, probe
 from jaxunlearn.training.recipe import MeanLoss, Recipe, Run, require_finite_loss
 from jaxunlearn.training.schedule import PROBES, for_steps, made
+from jaxunlearn.training.stacked import (
+    StackedRun,
+    failing_together,
+    from_all,
+    is_first,
+    on_host,
+    run_in_parallel,
+    stack_mesh,
+    stacked,
+    unstacked,
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +56,12 @@ class Members:
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> "Members":
-        template = recipe._built(_key(seed, Stage(0, 0))).replace(_history=History())
+        template = initial_model(recipe, _key(seed, Stage(0, 0))).replace(history=History())
         require_floats(template)
         return cls(recipe, seed, _on_host(template))
 
     def initial(self, shard: int) -> Model:
-        built = self.recipe._built(_key(self.seed, Stage(shard, 0)))
+        built = initial_model(self.recipe, _key(self.seed, Stage(shard, 0)))
         return _on_host(self.template.replace(params=built.params, state=built.state))
 
     def feed(self, rows: Dataset, stage: Stage) -> Feed:
@@ -68,7 +70,7 @@ class Members:
 
     def fingerprint(self, data: Dataset) -> str | None:
         """Of what a step computes. None if that cannot be told."""
-        with self.template._precision():
+        with precision_scope(self.template):
             descent = Descent(MeanLoss(self.recipe.augment), self._longest_optimizer)
             feed = self.feed(data[:1], Stage(0, 0))
             # An optimiser may keep its settings in its state.
@@ -78,7 +80,7 @@ class Members:
 
     def probe(self, data: Dataset) -> Probe:
         """Only the shapes and dtypes of the rows are used. A step that calls back into Python may not repeat itself."""
-        with self.template._precision():
+        with precision_scope(self.template):
             like = batches.take(self.feed(data[:1], Stage(0, 0)).read(range(1)), 0)
         return probe(Descent(self.objective, self._longest_optimizer), self.template, like, network=bool(self.pin))
 
@@ -110,7 +112,7 @@ class _Job(NamedTuple):
     stage: Stage
     descent: Descent
     carry: Carry
-    lane: Lane
+    lane: StackedRun
 
 
 def catch_up(
@@ -129,9 +131,9 @@ def catch_up(
     Args:
         expected: The checkpoints that should exist, whose absence is worth a warning.
     """
-    mesh, damaged = lane_mesh(mesh), list[str]()
+    mesh, damaged = stack_mesh(mesh), list[str]()
     # A mesh that the caller has made current would clash with that of the lanes.
-    with members.template._precision(), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
+    with precision_scope(members.template), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
         latest, pending, writes, failed = {}, {}, list[Future[None]](), list[Future[None]]()
         for shard in shards:
             known = expected[shard] if expected else ()
@@ -214,7 +216,7 @@ class Trainer:
     def through(self, stages: list[Stage], start: Model) -> Model:
         """The model after those stages of one shard. Nothing is kept."""
         latest = {(shard := stages[0].shard): _on_host(start)}
-        with self.members.template._precision(), jax.set_mesh(None):
+        with precision_scope(self.members.template), jax.set_mesh(None):
             for _, member in self.run({shard: stages}, latest, None):
                 latest[shard] = member
         return latest[shard]
@@ -235,7 +237,7 @@ class Trainer:
     def _job(self, stage: Stage, member: Model) -> _Job:
         members, steps, params = self.members, self.steps(stage), widened(member.params)
         optimizer, init = for_steps(members.recipe.optimizer, steps, params)
-        lane = Lane(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
+        lane = StackedRun(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
         carry = Carry(params, member.state, init(params), np.zeros((), np.float32))
         return _Job(stage, Descent(members.objective, optimizer), carry, lane)
 
@@ -247,7 +249,7 @@ class Trainer:
         carries = [stacked([jobs.get(at, idle).carry for at in call], self.mesh) for call in calls]
         lanes = [[jobs.get(at, idle).lane for at in call] for call in calls]
         for call, ends in zip(
-            calls, run_abreast(leader.descent, template, carries, lanes, self.mesh, bar), strict=True
+            calls, run_in_parallel(leader.descent, template, carries, lanes, self.mesh, bar), strict=True
         ):
             for at, carry in zip(call, unstacked(ends._replace(optimizer_state=None)), strict=True):
                 if at in jobs:

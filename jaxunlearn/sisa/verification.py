@@ -23,16 +23,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import InputError, SolverError
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.sisa.checkpoints import sound
 from jaxunlearn.sisa.ensemble import Ensemble
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.training.fingerprint import software
-from jaxunlearn.training.lanes import from_all, lane_mesh
 from jaxunlearn.training.probe import differing
 from jaxunlearn.training.recipe import Recipe
+from jaxunlearn.training.stacked import from_all, stack_mesh
 
 # Enough steps to show an optimiser's settings, and few enough that rounding seldom grows.
 _FEWEST_STEPS, _TELLING_STEPS = 16, 64
@@ -44,7 +44,7 @@ _ATTEMPTS = 3
 
 def setup(mesh: Mesh | None) -> str:
     """The software and the devices. All processes of the mesh must call, and all get the same."""
-    lanes = lane_mesh(mesh)
+    lanes = stack_mesh(mesh)
     device = lanes.local_devices[0]
     traits = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag.startswith(f"--xla_{device.platform}")]
     traits += ["unoptimised"] if jax.config.read("jax_disable_most_optimizations") else []
@@ -72,7 +72,7 @@ def verified(ensemble: Ensemble, placed: Placed, mesh: Mesh | None, now: str) ->
     if known.loaded:
         members = dataclasses.replace(known.members, pin=known.members.fingerprint(placed.data))
         known = dataclasses.replace(known, members=members)
-        if not _same_bits(ensemble, known, placed, lane_mesh(mesh), upgraded):
+        if not _same_bits(ensemble, known, placed, stack_mesh(mesh), upgraded):
             made_with.setdefault("mixed", "replayed with a recipe that rounds differently from that of its fit")
         if members.pin != made_with["fingerprint"]:
             made_with["verified"] = members.pin

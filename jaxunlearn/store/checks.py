@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxunlearn.core import atomic
+from jaxunlearn.checkpoint import atomic
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
 from jaxunlearn.store.version import Version, digests

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import RequestError, listed
-from jaxunlearn.core.keys import ROUNDED
 from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt, keyed_hashes

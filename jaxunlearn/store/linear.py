@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core import storage
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.checkpoint import storage
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.linear.fitting import fit_from

@@ -12,11 +12,11 @@ import optax
 import pyarrow.compute as pc
 
 from jaxunlearn import sisa
-from jaxunlearn.core import atomic, storage
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.checkpoint import atomic, storage
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.guarantee import BITWISE
-from jaxunlearn.core.hashing import hash_rows, mix
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build
 from jaxunlearn.sisa.layout import Layout, stage_epochs
 from jaxunlearn.store.coding import Coding

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from jaxunlearn.core import atomic
+from jaxunlearn.checkpoint import atomic
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.store import checks, retries, version

@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from jaxunlearn.core import atomic
+from jaxunlearn.checkpoint import atomic
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
 from jaxunlearn.store.ledger import Receipt

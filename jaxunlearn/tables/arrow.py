@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.core.data.keys import DASHES, folded
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.core.keys import DASHES, folded
 
 
 def pyarrow(part: str = "") -> Any:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxunlearn.core.data.keys import SLIP, folded
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.keys import SLIP, folded
 from jaxunlearn.tables.columns import MARKERS, spelled
 
 # No bare "E": "12E3" is a code.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import InputError, require_choice
-from jaxunlearn.core.keys import ROUNDED
 from jaxunlearn.tables import limits
 from jaxunlearn.tables.arrow import all_folded, from_numpy, matches, positions_in, pyarrow, replaced, strings, to_numpy
 from jaxunlearn.tables.columns import OTHER_MARK, UNSAVED, Column, parsed, spelled

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jaxunlearn.core.data.keys import folded
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.keys import folded
 from jaxunlearn.core.text import suggestion
 
 HEADER_WITHIN = 50

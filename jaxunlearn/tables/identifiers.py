@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.core.data.keys import ID_NAME
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.keys import ID_NAME
 from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
 from jaxunlearn.tables.cells import Cells
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.scoring import numeric_targets
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.scoring import numeric_targets
 
 
 class Rows(NamedTuple):
@@ -65,7 +65,7 @@ class Feed:
         if spare := -positions.shape[1] % multiple:
             positions = np.pad(positions, ((0, 0), (0, spare)), mode="wrap")
             weights = np.pad(weights, ((0, 0), (0, spare)))
-        x = batches.dense(self.data._read(positions.ravel()))
+        x = batches.dense(self.data.read(positions.ravel()))
         x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
         return Rows(x, self.targets[positions], weights, None if self.extra is None else self.extra[positions])
 

@@ -13,11 +13,12 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.paths import paths
-from jaxunlearn.training.lanes import untyped
+from jaxunlearn.core.models.model import precision_scope
+from jaxunlearn.core.models.paths import paths
 from jaxunlearn.training.loop import Signature, take_steps
+from jaxunlearn.training.stacked import untyped
 
 if TYPE_CHECKING:
     from jaxunlearn.training.recipe import Augment, Recipe, Run
@@ -37,7 +38,7 @@ class Fingerprints:
 
     def of_step(self, run: "Run") -> str | None:
         """Equal for runs whose steps compute the same. None if a step calls back into Python, which is opaque."""
-        with run.model._precision():
+        with precision_scope(run.model):
             leaves, structure = jax.tree.flatten((run.descent.start(run.model), run.feed.read(range(1)), run.key))
             shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.typeof(leaf).dtype) for leaf in leaves)
             return self._lowered(run.descent, Signature.of(run.model), structure, shapes)
@@ -59,10 +60,10 @@ class Fingerprints:
             data.partial,
             paths((run.model.params, run.model.state)),
         )
-        with run.model._precision():
+        with precision_scope(run.model):
             # The whole carry, because an optimiser may keep its settings in its state.
             start = run.descent.start(run.model), run.key
-        return _sha256(repr(settings), jax.tree.leaves((start, data._table.content[data._rows], data.weights)))
+        return _sha256(repr(settings), jax.tree.leaves((start, data.row_hashes, data.weights)))
 
     def pinned(self, recipe: "Recipe") -> "Recipe":
         """The recipe, made to train as it did when its runs were fingerprinted.
@@ -88,7 +89,7 @@ class Pinned:
 def software() -> str:
     """The code that shapes a training step. Ours goes by its source, which can change under one version number."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(path for part in ("core", "nets", "training") for path in (package / part).glob("*.py")):
+    for path in sorted(path for part in ("core", "nets", "training") for path in (package / part).rglob("*.py")):
         digest.update(path.read_text(encoding="utf-8").encode())
     versions = [f"{name} {metadata.version(name)}" for name in ("jax", "jaxlib", "flax", "optax", "jaxunlearn")]
     return f"{', '.join(versions)} ({digest.hexdigest()[:8]})"

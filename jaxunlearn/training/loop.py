@@ -12,10 +12,10 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from jaxunlearn.core import batches
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.model import Model, PyTree
-from jaxunlearn.core.paths import paths
+from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.paths import paths
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.programs import loops_well
 
@@ -129,7 +129,7 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "Signature":
-        return cls(jax.tree.structure(model._anonymous()), tuple(map(jnp.result_type, jax.tree.leaves(model.params))))
+        return cls(jax.tree.structure(model), tuple(map(jnp.result_type, jax.tree.leaves(model.params))))
 
     def model(self, params: list[jax.Array], state: PyTree) -> Model:
         cast = [leaf.astype(dtype) for leaf, dtype in zip(params, self.dtypes, strict=True)]

@@ -9,17 +9,17 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jaxunlearn.core import batches
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.fingerprint import Fingerprints
-from jaxunlearn.training.lanes import Lane, lane_mesh, run_abreast, stacked, unstacked
 from jaxunlearn.training.loop import Signature, finished, progress_bar
 from jaxunlearn.training.programs import loops_well, working_values
 from jaxunlearn.training.recipe import Recipe, Run, require_finite_loss, require_trainable
+from jaxunlearn.training.stacked import StackedRun, run_in_parallel, stack_mesh, stacked, unstacked
 
 _MOST_TOGETHER = 32
 # Sizes in `working_values`. A CPU gains from vmap only while a step's fixed costs matter, and no more beyond four.
@@ -52,7 +52,7 @@ def train_groups(
         progress: Show a progress bar on standard error.
     """
     require_many(recipe, datasets, seeds, together)
-    return _groups(recipe, datasets, seeds, lane_mesh(mesh), together, progress)
+    return _groups(recipe, datasets, seeds, stack_mesh(mesh), together, progress)
 
 
 def require_many(recipe: Recipe, datasets: Sequence[Dataset], seeds: Sequence[int], together: int | None) -> None:
@@ -113,7 +113,7 @@ def layout(model: Model, feed: Feed, mesh: Mesh, count: int, together: int | Non
     share = -(-count // mesh.size)
     if together is not None:
         return min(together, share), 1
-    with model._precision():
+    with precision_scope(model):
         x = batches.take(feed.read(range(1)).x, 0)
         values, loops, threads = working_values(model, x), loops_well(model, x), threads_for(model, x, mesh)
     if mesh.devices[0].platform != "cpu":
@@ -140,11 +140,13 @@ def _trained(leader: Run, runs: list[Run], size: int, mesh: Mesh, bar: tqdm) -> 
     padded = runs + runs[:1] * (-len(runs) % size)
     sets = list(batches.spans(len(padded), size))
     # A mesh that the caller has made current would clash with that of the lanes.
-    with leader.model._precision(), jax.set_mesh(None):
+    with precision_scope(leader.model), jax.set_mesh(None):
         carries = [stacked([leader.descent.start(run.model) for run in padded[span]], mesh) for span in sets]
         for steps in leader.stretches():
-            lanes = [Lane(run.feed, steps if at < len(runs) else range(0), run.key) for at, run in enumerate(padded)]
-            carries = run_abreast(leader.descent, leader.model, carries, [lanes[span] for span in sets], mesh, bar)
+            lanes = [
+                StackedRun(run.feed, steps if at < len(runs) else range(0), run.key) for at, run in enumerate(padded)
+            ]
+            carries = run_in_parallel(leader.descent, leader.model, carries, [lanes[span] for span in sets], mesh, bar)
             for loss in chain.from_iterable(unstacked(carry.loss) for carry in carries):
                 require_finite_loss(float(loss), steps.stop)
         ends = chain.from_iterable(unstacked(carry._replace(optimizer_state=None)) for carry in carries)

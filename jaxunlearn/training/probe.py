@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.hashing import mix
-from jaxunlearn.core.model import Model, PyTree
+from jaxunlearn.core.data.hashing import mix
+from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.loop import Descent, Signature, widened
 
@@ -32,7 +32,7 @@ _TOLERANCES = {"optimiser": 1e-3, "network": 2e-2}
 
 def probe(descent: Descent, model: Model, like: Rows, *, network: bool = True) -> Probe:
     """Of training `model` on batches with the row shapes and dtypes of `like`."""
-    with model._precision(), jax.set_mesh(None):
+    with precision_scope(model), jax.set_mesh(None):
         params = widened(model.params)
         found = {"optimiser": _updates(descent, params)}
         if network:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.models.model import Model
 
 
 def loops_well(model: Model, x: Batch) -> bool:
@@ -27,7 +27,7 @@ class _Profile(NamedTuple):
 
 
 def _profile(model: Model, x: Batch) -> _Profile:
-    leaves, structure = jax.tree.flatten((model._anonymous(), x))
+    leaves, structure = jax.tree.flatten((model, x))
     return _traced(structure, tuple(jax.ShapeDtypeStruct(jax.numpy.shape(a), jax.numpy.result_type(a)) for a in leaves))
 
 

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 import optax
 
-from jaxunlearn.core.batches import Batch, bucket
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data.batches import Batch, bucket
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.model import Model, PyTree
-from jaxunlearn.core.scratch import check_rows, check_start
+from jaxunlearn.core.models.model import Model, PyTree, as_trained_on, precision_scope
+from jaxunlearn.core.scratch import check_rows, initial_model
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.fingerprint import Fingerprints, Pinned
 from jaxunlearn.training.loop import Descent, finished, progress_bar
@@ -58,17 +58,6 @@ class Recipe:
         require_count("epochs", self.epochs, most=MOST_REPEATS)
         require_count("batch_size", self.batch_size)
 
-    def _built(self, key: jax.Array) -> Model:
-        model = self.build(key)
-        if not isinstance(model, Model):
-            raise InputError(f"build returned {type(model).__name__}, not a Model. Wrap it with ju.Model.from_nnx.")
-        check_start(model)
-        return model
-
-    def _train(self, data: Dataset, **options: Any) -> Model:
-        """`train`, for `Retrain`, which lives a layer below."""
-        return train(self, data, **options)
-
 
 @dataclasses.dataclass(frozen=True)
 class MeanLoss:
@@ -97,8 +86,8 @@ class Run:
     def of(cls, recipe: Recipe, data: Dataset, seed: int) -> "Run":
         require_trainable(recipe, data, seed)
         build_key, step_key = jax.random.split(jax.random.key(seed))
-        model = with_history(recipe._built(build_key), data)
-        with model._precision():
+        model = with_history(initial_model(recipe, build_key), data)
+        with precision_scope(model):
             feed = Feed.of(model, data, recipe.batch_size, (seed,))
             steps = recipe.epochs * feed.steps_per_epoch
             optimizer = made(recipe.optimizer, steps) if callable(recipe.optimizer) else recipe.optimizer
@@ -129,7 +118,7 @@ def train(
         progress: Show a progress bar on standard error.
     """
     run, store = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed), None
-    with run.model._precision():
+    with precision_scope(run.model):
         carry, done = run.descent.start(run.model), 0
         if checkpoints is not None:
             store = Checkpoints.of(checkpoints, run.model, run.feed, run.steps, Fingerprints().of_step(run), carry)
@@ -182,5 +171,5 @@ def require_finite_loss(loss: float, step: int) -> None:
 
 def with_history(model: Model, data: Dataset) -> Model:
     """`model`, recorded as trained from scratch on `data`. Partial data cannot identify a training set."""
-    model = model._trained_on(data)
-    return model.replace(_history=model._history._replace(trained_on=None)) if data.partial else model
+    model = as_trained_on(model, data)
+    return model.replace(history=model.history._replace(trained_on=None)) if data.partial else model

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxunlearn.core import atomic, storage
+from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.core.errors import StorageError
-from jaxunlearn.core.model import Model
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.fingerprint import digest_of
 from jaxunlearn.training.loop import Carry
@@ -32,10 +32,10 @@ class Checkpoints:
     def of(
         cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int, step: str | None, start: Carry
     ) -> "Checkpoints":
-        atomic.require_kind(folder := atomic.folder_at(path), Model._saved_as)
+        atomic.require_kind(folder := atomic.folder_at(path), Model.kind)
         data = feed.data
-        digest = hashlib.sha256(repr((data._fingerprint, feed.seed, feed.batch_size, steps)).encode())
-        for array in (data._table.content[data._rows], *jax.tree.leaves(model.params)):
+        digest = hashlib.sha256(repr((data.fingerprint, feed.seed, feed.batch_size, steps)).encode())
+        for array in (data.row_hashes, *jax.tree.leaves(model.params)):
             digest.update(np.asarray(array).tobytes())
         # An optimiser may keep its settings in its state.
         return cls(folder, model, digest.hexdigest(), step + digest_of(start) if step else "")
@@ -70,4 +70,4 @@ class Checkpoints:
 
     def _packed(self, carry: Carry, steps: int) -> Model:
         state = {"run": f"{self.run} {self.recipe}", "steps": steps}
-        return Model(params=carry, state=state, loss=self.model.loss, _forward=self.model._forward)
+        return Model(params=carry, state=state, loss=self.model.loss, forward=self.model.forward)

@@ -15,7 +15,7 @@ import optax
 from jax.extend.core import Literal
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.model import PyTree
+from jaxunlearn.core.models.model import PyTree
 
 # Two unrelated counts, beyond any warm-up. The numbers that differ between them are the ones that depend on the count.
 PROBES = (700_001, 1_000_003)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.core.batches import Batch
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.paths import paths
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.paths import paths
 
 # Large, so that the momentum survives rounding beside large statistics.
 _MARK = 2.0**20
@@ -32,7 +32,7 @@ class Estimator:
 
     def __init__(self, model: Model, batches: Sequence[Batch], key: jax.Array) -> None:
         self._batches, self._key = jax.device_put(list(batches)), key
-        names, model = _candidates(model), model._anonymous()
+        names = _candidates(model)
         old = jax.tree.leaves(model.state)
         new = self._step(model, 0) if names else old
         moving = [place for place in names if not np.array_equal(new[place], old[place])]
@@ -45,7 +45,7 @@ class Estimator:
     def __call__(self, model: Model) -> Model:
         if not self._shares:
             return model
-        blank = _filled(model._anonymous(), list(self._shares), 0)
+        blank = _filled(model, list(self._shares), 0)
         steps = [self._step(blank, turn) for turn in range(len(self._batches))]
         means = _means([{place: step[place] for place in self._shares} for step in steps], self._shares)
         leaves, structure = jax.tree.flatten(model.state)

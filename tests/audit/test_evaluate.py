@@ -155,7 +155,7 @@ def test_a_report_holds_no_erased_id_unless_asked(rows_case, tmp_path):
     case, ids = rows_case, [f"person-{row}" for row in range(600)]
     data, request = ju.Dataset(case.data.x, case.data.y, ids=ids), ju.Request.rows(ids[:120])
     original, *references = (
-        ju.Model.from_fn(each._forward.fn, each.params) for each in (case.original, *case.references)
+        ju.Model.from_fn(each.forward.fn, each.params) for each in (case.original, *case.references)
     )
     for asked in ({}, {"name_rows": True}):
         report = ju.audit.evaluate(

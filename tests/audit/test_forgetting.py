@@ -4,11 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.audit.forgetting import _quality, _rule_epsilons, forgetting_score
+from jaxunlearn.audit.attacks.forgetting import _quality, _rule_epsilons, forgetting_score
 
 RAMP = np.arange(8.0)[:, None]
 

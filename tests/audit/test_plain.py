@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.audit.utility import Limits
+from jaxunlearn.audit.verdict.utility import Limits
 
 
 def logits(case, model):

@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.audit.retraining import member_seeds, trained
+from jaxunlearn.audit.reference_models.training import member_seeds, trained
+from jaxunlearn.core.data.dataset import revoking
 from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.recipe import Run
 from tests.networks import bits, cnn, images, plain_mlp
@@ -46,7 +47,7 @@ def test_only_missing_models_are_trained(tmp_path):
 def test_a_new_process_finds_the_cache(tmp_path):
     program = """
 import sys, optax, jaxunlearn as ju
-from jaxunlearn.audit.retraining import trained
+from jaxunlearn.audit.reference_models.training import trained
 from tests.networks import cnn, images
 recipe = ju.Recipe(cnn, optax.adam(1e-2), epochs=1, batch_size=16, augment=ju.training.CropAndFlip(1))
 assert next(trained(recipe, [ju.Dataset(*images(40))], [5], cache=sys.argv[1])).seconds is None
@@ -101,7 +102,7 @@ def test_every_change_misses():
         {"data": ju.Dataset(X, Y, weights=np.arange(40))},
         {"data": ju.Dataset(X, Y, partial=True)},
         {"data": flat},
-        {"data": flat._revoking((0,))},
+        {"data": revoking(flat, (0,))},
     ]
     assert len({fingerprint(**change) for change in changes}) == len(changes)
 
@@ -149,7 +150,7 @@ def test_a_function_gets_the_history_and_keeps_its_own_fields():
         return ju.linear.fit(ju.Dataset(data.x[seed:], data.y[seed:]), l2=3.0)
 
     for seed, (model, seconds) in enumerate(trained(on_plain_arrays, [data] * 2, [0, 1])):
-        assert (model.revoked, model._history.trained_on, model.l2) == ((2,), data._fingerprint, 3.0)
+        assert (model.revoked, model.history.trained_on, model.l2) == ((2,), data.fingerprint, 3.0)
         np.testing.assert_array_equal(model.coef, on_plain_arrays(data, seed).coef)
         assert seconds > 0
 

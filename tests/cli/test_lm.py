@@ -113,7 +113,7 @@ def test_a_model_that_cannot_be_confirmed_is_written_only_if_it_changed(capsys):
 
 def test_a_model_on_which_a_request_failed_is_not_written_again(capsys):
     model = lm.load("model")
-    lm.save(model.replace(_history=model._history._replace(failure="utility_lost")), "failed")
+    lm.save(model.replace(history=model.history._replace(failure="utility_lost")), "failed")
     assert main([*COMMAND[:2], "failed", *COMMAND[3:], "--retain", "retain.jsonl", "--steps", "1"]) == 1
     assert "An earlier request on this model failed" in capsys.readouterr().err
     assert not Path("out/model.safetensors").exists()

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.core import arrays, atomic
+from jaxunlearn.checkpoint import arrays, atomic
 
 
 def save(value, folder):

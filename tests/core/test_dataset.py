@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import jaxunlearn as ju
-from jaxunlearn.core.dataset import overlap
+from jaxunlearn.core.data.dataset import overlap
 from tests.core.forms import FORMS, Source, in_form, matrix
 
 X = np.array([[1.0, 0, 2], [0, 0, 3], [4, 5, 0], [0, 0, 0], [6, 7, 8]])
@@ -132,17 +132,17 @@ def test_a_source_that_does_not_answer_in_batches_is_refused():
 
 
 def test_the_fingerprint_follows_the_contents_and_nothing_else():
-    expected = ju.Dataset(X, Y)._fingerprint
+    expected = ju.Dataset(X, Y).fingerprint
     for x in (sparse.csr_array(X), X.astype(np.int8), jnp.asarray(X, jnp.bfloat16), np.where(X == 0, -0.0, X)):
-        assert ju.Dataset(x, Y)._fingerprint == expected
-    assert ju.Dataset(X[::-1], Y[::-1], ids=IDS, weights=np.ones(5))._fingerprint == expected
+        assert ju.Dataset(x, Y).fingerprint == expected
+    assert ju.Dataset(X[::-1], Y[::-1], ids=IDS, weights=np.ones(5)).fingerprint == expected
     for other in (ju.Dataset(X[:, ::-1], Y), ju.Dataset(X, Y[::-1]), ju.Dataset(X, Y, weights=[1, 1, 1, 1, 2])):
-        assert other._fingerprint != expected
+        assert other.fingerprint != expected
 
 
 def test_the_fingerprint_ignores_the_width_of_text_labels():
     labels = np.array([["a", "bc"], ["d", "e"]])
-    assert ju.Dataset(X[:2], labels)._fingerprint == ju.Dataset(X[:2], labels.astype("U9"))._fingerprint
+    assert ju.Dataset(X[:2], labels).fingerprint == ju.Dataset(X[:2], labels.astype("U9")).fingerprint
 
 
 def test_overlap_needs_both_id_and_content():

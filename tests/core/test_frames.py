@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxunlearn as ju
 from jaxunlearn import Request
-from jaxunlearn.core.keys import key_form
+from jaxunlearn.core.data.keys import key_form
 
 FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=["age", "income", "debt"])
 LABELS = FRAME.age + FRAME.debt / 2 > 0

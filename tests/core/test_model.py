@@ -62,7 +62,7 @@ def test_a_cache_field_is_never_a_leaf():
     class Cached(ju.Model):
         inverse: object = dataclasses.field(default=None, metadata={"cache": True})
 
-    model = Cached(params=W, state={}, loss=MODEL.loss, _forward=MODEL._forward, inverse=np.eye(3))
+    model = Cached(params=W, state={}, loss=MODEL.loss, forward=MODEL.forward, inverse=np.eye(3))
     assert len(jax.tree.leaves(model)) == 1
     assert jax.tree.map(lambda leaf: leaf, model).inverse is None
 

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
 from tests.core.forms import in_form, matrix
@@ -101,7 +100,7 @@ def test_requests_agree_with_a_list_of_rows(form, choices):
             part = getattr(change, name)
             # Only `after` promises an order.
             assert listing(part) == wanted if name == "after" else sorted(listing(part)) == sorted(wanted)
-            assert part._fingerprint == build(form, wanted)._fingerprint
+            assert part.fingerprint == build(form, wanted).fingerprint
         assert sorted(change.copies) == sorted(copies)
         assert listing(data) == rows
         data, rows, revoked = change.after, expected["after"], revoked | set(plan.get("features", ()))

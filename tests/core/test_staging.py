@@ -3,12 +3,12 @@ import subprocess
 import sys
 import tempfile
 
-from jaxunlearn.core import staging
-from jaxunlearn.core.staging import staged
+from jaxunlearn.checkpoint import staging
+from jaxunlearn.checkpoint.staging import staged
 
 WRITER = """
 import pathlib, sys
-from jaxunlearn.core.staging import staged
+from jaxunlearn.checkpoint.staging import staged
 
 with staged(pathlib.Path(sys.argv[1])) as folder:
     (folder / "draft").write_text("erased rows")

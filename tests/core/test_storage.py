@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import jaxunlearn as ju
-from jaxunlearn.core import arrays
+from jaxunlearn.checkpoint import arrays
 from tests.core.forms import FORMS, Source, in_form, matrix
 
 X = np.array([[0.1, 0, 2], [0, 7, 3], [4, 5, 0], [6, 7, 8]])
@@ -45,7 +45,7 @@ def test_a_dataset_of_every_form_round_trips(form, tmp_path):
     assert loaded.y.tolist() == ["a", "bb", "a"]
     for name, values in columns.items():
         assert getattr(loaded, name).tolist() == list(values[:3])
-    assert (loaded.partial, loaded.revoked, loaded._fingerprint) == (True, (column,), data._fingerprint)
+    assert (loaded.partial, loaded.revoked, loaded.fingerprint) == (True, (column,), data.fingerprint)
     assert type(loaded.x) is {"csr_matrix": sparse.csr_matrix, "csc_array": sparse.csr_array, "dict": dict}.get(
         form, np.ndarray
     )

@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from jaxunlearn.core.scoring import losses_and_correct
+from jaxunlearn.core.models.scoring import losses_and_correct
 
 RNG = np.random.default_rng(0)
 Z = RNG.normal(size=(300, 3)).astype(np.float32)
@@ -88,7 +88,7 @@ def test_a_regression_predicts_its_outputs_even_if_its_targets_look_like_labels(
     data = ju.Dataset(Z[:, :columns], y)
     assert_array_equal(model(loss).predict(data), Z[:, :columns])
     assert losses_and_correct(model(loss), data)[1] is None
-    assert model(loss)._class_labels(data) is None
+    assert model(loss).class_labels(data) is None
     with pytest.raises(ju.UnsupportedError, match="as logits"):
         model(loss).probabilities(data)
 
@@ -135,7 +135,7 @@ def test_outputs_of_unknown_meaning_predict_nothing(loss, columns, y):
     with pytest.raises(ju.UnsupportedError, match=r"\.logits"):
         model(loss).predict(data)
     assert losses_and_correct(model(loss), data)[1] is None
-    assert model(loss)._class_labels(data) is None
+    assert model(loss).class_labels(data) is None
 
 
 @pytest.mark.parametrize(("columns", "y"), [(1, LABELS), (1, Z[:, 0]), (3, BITS)])

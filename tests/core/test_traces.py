@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxunlearn as ju
+from jaxunlearn.core.models.model import inherited_guarantee
 from tests.core.forms import FORMS, Source, in_form, matrix
 
 X = np.random.default_rng(0).normal(size=(30, 3))
@@ -52,7 +53,7 @@ def test_a_guarantee_holds_only_for_its_own_weights(tmp_path):
     for edited in (result.model.replace(params=model.params), jax.tree.map(lambda w: w * 0, result.model), in_place):
         assert edited.guarantee is None
         ju.save(edited, tmp_path)
-        assert ju.load(tmp_path).guarantee.kind == copy.copy(edited)._inherited_guarantee.kind == "empirical"
+        assert ju.load(tmp_path).guarantee.kind == inherited_guarantee(copy.copy(edited)).kind == "empirical"
         assert ju.unlearn(edited, result.data, ju.Request.rows([5])).guarantee.kind == "empirical"
 
 

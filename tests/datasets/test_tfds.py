@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.datasets import load
-from jaxunlearn.datasets import tfds as reader
+from jaxunlearn.datasets import load, tfds as reader
 
 tfds = pytest.importorskip("tensorflow_datasets")
 Image = pytest.importorskip("PIL.Image")

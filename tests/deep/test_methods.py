@@ -8,7 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxunlearn as ju
-from jaxunlearn.core.layers import network_of
+from jaxunlearn.core.models.layers import network_of
 from jaxunlearn.deep.dampening import importance
 from jaxunlearn.deep.fisher_noise import fisher, variance
 from jaxunlearn.deep.scrub import Teacher, max_step

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.experiment.config import read_config
+from jaxunlearn.experiment.config.file import read_config
 
 VALID = """
 [data]

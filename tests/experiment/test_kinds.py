@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.experiment.config import Config, read_config
+from jaxunlearn.experiment.config.file import Config, read_config
 from jaxunlearn.experiment.run import Experiment
 from tests.networks import images
 

@@ -11,12 +11,13 @@ import scipy.special
 from sklearn import metrics
 
 import jaxunlearn as ju
-from jaxunlearn.audit import retraining
-from jaxunlearn.experiment import output, records, scores
-from jaxunlearn.experiment.config import Config
-from jaxunlearn.experiment.optimizers import Adam, Sgd
+from jaxunlearn.audit.reference_models import training as retraining
+from jaxunlearn.experiment import output
+from jaxunlearn.experiment.config.file import Config
+from jaxunlearn.experiment.config.optimizers import Adam, Sgd
+from jaxunlearn.experiment.results import records, scores
+from jaxunlearn.experiment.results.summary import summary
 from jaxunlearn.experiment.run import Experiment
-from jaxunlearn.experiment.summary import summary
 
 RNG = np.random.default_rng(0)
 Y = np.arange(400) % 3

@@ -5,10 +5,10 @@ from sklearn import linear_model, metrics
 
 import jaxunlearn as ju
 from jaxunlearn.experiment import output
-from jaxunlearn.experiment.config import Config
-from jaxunlearn.experiment.plot import loss_change_figure
+from jaxunlearn.experiment.config.file import Config
+from jaxunlearn.experiment.results.plot import loss_change_figure
+from jaxunlearn.experiment.results.summary import summary
 from jaxunlearn.experiment.run import Experiment
-from jaxunlearn.experiment.summary import summary
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 4))

@@ -5,7 +5,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.experiment import timing
-from jaxunlearn.experiment.environment import environment
+from jaxunlearn.experiment.results.environment import environment
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 from jaxunlearn.federated import flower
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.messages import Ask, Survey
-from jaxunlearn.federated.simulation import initial_model
+from jaxunlearn.federated.simulation import first_global_model
 
 NAMES = ("a", "b", "c")
 RECIPE = ju.Recipe(
@@ -91,7 +91,7 @@ def with_header(**fields):
 
 
 def as_statistics(message):
-    return wire.encode_reply(ju.federated.client_statistics(initial_model(RECIPE, 0), own_rows("c"), client="c"))
+    return wire.encode_reply(ju.federated.client_statistics(first_global_model(RECIPE, 0), own_rows("c"), client="c"))
 
 
 def as_pickle(message):
@@ -454,8 +454,8 @@ def test_a_client_gets_integer_buffers_and_revoked_columns():
         return model.replace(state={"order": jax.random.permutation(key, 9)})
 
     recipe = dataclasses.replace(RECIPE, build=build)
-    sent, like = initial_model(recipe, 1), initial_model(recipe, 0)
-    sent = sent.replace(_history=sent._history._replace(revoked=(4,)))
+    sent, like = first_global_model(recipe, 1), first_global_model(recipe, 0)
+    sent = sent.replace(history=sent.history._replace(revoked=(4,)))
     assert not np.array_equal(sent.state["order"], like.state["order"])
     message = wire.encode_ask(Ask(sent, ("a",), Survey(without=(1,))))
     model, task = wire.decode_ask(message, like)
@@ -466,7 +466,7 @@ def test_a_client_gets_integer_buffers_and_revoked_columns():
 
 
 def test_bad_settings_are_named():
-    model = initial_model(RECIPE, 0)
+    model = first_global_model(RECIPE, 0)
     odd = [(3, "must list"), ("ab", "must list"), ([], "must list"), ([1, "1"], "repeats '1'"), (range(1001), "limit")]
     for clients, reason in odd:
         with pytest.raises(ju.InputError, match=reason):

@@ -5,8 +5,7 @@ import jax
 import numpy as np
 import pytest
 from flax import linen, nnx
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
 from tests.federated.federations import DATA, RECIPE, assert_silent, statistics, trained, two_layers

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxunlearn as ju
-from jaxunlearn.core.batches import dense
+from jaxunlearn.core.data.batches import dense
 
 
 def problem(loss="logistic", classes=2, rows=200, columns=8, *, seed=0, unscaled=False):

@@ -119,6 +119,6 @@ def test_two_loads_share_a_compiled_program(tiny, tiny_folder):
         traces.append(1)
         return model.logits(tokens)
 
-    for model in (tiny, load(tiny_folder)._anonymous()):
+    for model in (tiny, load(tiny_folder)):
         np.testing.assert_allclose(logits(model, TOKENS[0, :8]), tiny.to_nnx()(TOKENS[:1, :8])[0], atol=1e-5)
     assert len(traces) == 1

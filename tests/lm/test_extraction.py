@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.lm import extraction
-from jaxunlearn.lm.extraction import overlap, overlaps
 from jaxunlearn.lm.generation import DpDecoding
+from jaxunlearn.lm.metrics import extraction
+from jaxunlearn.lm.metrics.extraction import overlap, overlaps
 
 
 def likelihood_of(*arguments, **options):

@@ -13,7 +13,8 @@ from safetensors.numpy import load_file, save_file
 import jaxunlearn as ju
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.guarantee import EMPIRICAL
-from jaxunlearn.core.model import History
+from jaxunlearn.core.history import History
+from jaxunlearn.core.models.model import stamped
 from jaxunlearn.lm.files import load, save
 
 EMBEDDING = "transformer.wte.weight"
@@ -51,7 +52,7 @@ def test_a_round_trip_keeps_the_bits_and_the_guarantee(folder, tmp_path, dtype):
     rewrite(folder, lambda values: {name: value.astype(np.float16) for name, value in values.items()})
     model = load(folder, dtype=dtype)
     nudged = jax.tree.map(lambda leaf: np.asarray(leaf) + np.array(1e-6, leaf.dtype), model.params)
-    model = model.replace(params=nudged, _history=History(guarantee=EMPIRICAL))._stamped()
+    model = stamped(model.replace(params=nudged, history=History(guarantee=EMPIRICAL)))
     save(model, tmp_path / "new" / "out")
     again = load(tmp_path / "new" / "out", dtype=dtype)
     assert_same(again, model)
@@ -249,7 +250,7 @@ def test_the_older_tokenizer_files_give_the_same_ids(tiny, folder):
 
 
 def test_a_failure_is_saved_and_no_later_request_is_ok(tiny, tmp_path):
-    failed = tiny.replace(_history=History(guarantee=EMPIRICAL, failure="target_not_reached"))._stamped()
+    failed = stamped(tiny.replace(history=History(guarantee=EMPIRICAL, failure="target_not_reached")))
     edited = failed.replace(params=jax.tree.map(lambda leaf: 1.01 * leaf, failed.params))
     data, validation = (ju.lm.dataset(tiny, [text]) for text in ("Ada lives", "The rain fell"))
     # With no failure behind it, the request returns. The model never knew the text, so there is nothing to show gone.

@@ -119,7 +119,7 @@ SHARDED = """
 import sys, jax, numpy as np
 from jaxunlearn.lm.files import load
 from jaxunlearn.lm.likelihood import token_scores
-from jaxunlearn.lm.sharding import sharded, shardings
+from jaxunlearn.lm.transformer.sharding import sharded, shardings
 
 model, tokens = load(sys.argv[1]), np.arange(24).reshape(2, 12)
 slope = jax.jit(jax.grad(lambda model: token_scores(model, tokens).log_likelihood.mean()))

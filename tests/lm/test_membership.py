@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 
 import jaxunlearn as ju
 from jaxunlearn import lm
-from jaxunlearn.lm.membership import _lowest
+from jaxunlearn.lm.metrics.membership import _lowest
 
 PROMPTS, TEXTS = ["", "Who is it?", "Say"], ["The cat sat on the mat.", " It is Ada, of Leeds.", " a"]
 

@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
-from jaxunlearn.lm.step import MicroBatches, Objective, Shape, Work
 from jaxunlearn.lm.texts import Text
+from jaxunlearn.lm.unlearning.step import MicroBatches, Objective, Shape, Work
 from tests.networks import bits
 
 RNG = np.random.default_rng(0)
@@ -169,7 +169,7 @@ ON_A_MESH = """
 import sys, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 4)
 import jaxunlearn as ju
-from jaxunlearn.lm import updates
+from jaxunlearn.lm.unlearning import updates
 model, take = ju.lm.load(sys.argv[1]), updates.Updates.take
 
 def checked(self, weights):

@@ -284,7 +284,7 @@ def test_other_generation_settings_are_refused_by_name(tiny, folder, tmp_path, n
 
 
 def test_every_generation_setting_of_transformers_is_accounted_for(transformers):
-    from jaxunlearn.lm.generation_settings import NAMES
+    from jaxunlearn.lm.hub.generation_settings import NAMES
 
     # These change the speed or the form of the result, or act only beside a setting that is refused.
     parts = "assistant cache compile output_ return_ lookbehind lookup matching speculation mtp batching prefill"

@@ -7,7 +7,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.lm.likelihood import TokenScores
-from jaxunlearn.lm.spans import Guess, Spans
+from jaxunlearn.lm.metrics.spans import Guess, Spans
 from jaxunlearn.lm.texts import Text
 from tests.lm.test_methods import log_likelihoods
 

@@ -4,7 +4,7 @@ from scipy.special import log_softmax
 
 import jaxunlearn as ju
 from jaxunlearn import lm
-from jaxunlearn.lm.tasks import unigram_f1
+from jaxunlearn.lm.metrics.tasks import unigram_f1
 
 LONG = " ".join(f"word {number}" for number in range(60))
 

@@ -6,11 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from jax import lax
 
-from jaxunlearn.core.layers import native
+from jaxunlearn.core.models.layers import native
 from jaxunlearn.nets import convolution, products
 
 NHWC = ("NHWC", "HWIO", "NHWC")

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.core import arrays
+from jaxunlearn.checkpoint import arrays
 from tests.sisa.recipes import RECIPE, afresh, fit, same, table
 
 SMALL = {"shards": 2, "slices": 2}
@@ -318,7 +318,7 @@ def test_a_pickle_and_the_folder_hold_no_hash_of_the_erased_row(method, folder):
     ensemble, row = reopened(folder), rows_at(reopened(folder), 0, 0)[0]
     known = ensemble._lineage
     traces = [name.encode() for name in (known.identity, *known.names[0][1:])]
-    traces += [np.uint64(ensemble._history.trained_on.digest).tobytes()]
+    traces += [np.uint64(ensemble.history.trained_on.digest).tobytes()]
     assert all(trace in cloudpickle.dumps(ensemble) for trace in traces[1:])
     traces += [known.layout.place(DATA).digests[row].tobytes()]
     result = ju.unlearn(ensemble, DATA, ju.Request.rows([row]), method)

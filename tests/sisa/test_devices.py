@@ -16,7 +16,7 @@ ON_FOUR_DEVICES = """
 import re, sys
 import jax, numpy as np
 import jaxunlearn as ju
-from jaxunlearn.training import lanes
+from jaxunlearn.training import stacked as lanes
 from tests.sisa.recipes import afresh, fit, same, table
 from tests.sisa.test_replay import drawn_request
 from hypothesis import given, settings, strategies as st
@@ -65,14 +65,14 @@ import jax, pytest
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[3]), cluster_detection_method="deactivate",
                            coordinator_bind_address=sys.argv[1])
 import jaxunlearn as ju
-from jaxunlearn.core import storage
+from jaxunlearn.checkpoint import storage
 from tests.sisa.recipes import RECIPE, fit, same, table
 
 data, save = table(40), storage.save
 ensemble = fit(data, shards=2, slices=1, mesh=jax.make_mesh((2,), ("a",)), checkpoints=sys.argv[2])
 for failing in ("sisa", "model"):  # the commit, and a stage's checkpoint
     def full(model, path):
-        if model._saved_as == failing:
+        if model.kind == failing:
             raise ju.StorageError("No space left")
         save(model, path)
 

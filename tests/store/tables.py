@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import jaxunlearn as ju
-from jaxunlearn.core import atomic
+from jaxunlearn.checkpoint import atomic
 
 ODD = {"customer": "Zebulon-Quist", "city": "Ultima-Thule", "income": "987654321.125"}
 ROLES = {"id": "loan", "subject": "customer"}

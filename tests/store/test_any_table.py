@@ -4,8 +4,7 @@ import csv
 
 import pandas
 import pytest
-from hypothesis import event, given
-from hypothesis import strategies as st
+from hypothesis import event, given, strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.store import linear

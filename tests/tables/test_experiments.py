@@ -1,8 +1,8 @@
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.experiment.data import Table
-from jaxunlearn.experiment.split import Named
+from jaxunlearn.experiment.config.data import Table
+from jaxunlearn.experiment.config.split import Named
 
 pytest.importorskip("pyarrow")
 

@@ -8,11 +8,10 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.core.keys import folded, key_form
+from jaxunlearn.core.data.keys import folded, key_form
 from jaxunlearn.tables import limits
 from jaxunlearn.tables.arrow import all_folded, key_forms, strings
 from jaxunlearn.tables.reader import Spelling, read_keys, read_table

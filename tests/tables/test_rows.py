@@ -4,8 +4,7 @@ import csv
 import io
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.tables.reader import Spelling, read_grid, read_keys, read_table

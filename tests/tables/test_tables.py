@@ -4,8 +4,7 @@ import io
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.tables import limits

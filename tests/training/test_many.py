@@ -12,9 +12,9 @@ import pytest
 import jaxunlearn as ju
 from jaxunlearn.training import many
 from jaxunlearn.training.feed import Feed
-from jaxunlearn.training.lanes import Lane, run_lanes, stacked, unstacked, untyped
 from jaxunlearn.training.many import train_groups
 from jaxunlearn.training.recipe import Run
+from jaxunlearn.training.stacked import StackedRun, run_stacked, stacked, unstacked, untyped
 from tests.networks import bits, cnn, images, linen_mlp, plain_mlp
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +30,7 @@ def flat_groups(*arguments, **options):
 def assert_as_trained_alone(models, recipe, datasets, seeds, tolerance=2e-5):
     for model, data, seed in zip(models, datasets, seeds, strict=True):
         alone = ju.train(recipe, data, seed=seed)
-        assert model._history == alone._history
+        assert model.history == alone.history
         for ours, expected in zip(jax.tree.leaves(model), jax.tree.leaves(alone), strict=True):
             assert ours.dtype == expected.dtype
             np.testing.assert_allclose(untyped(ours), untyped(expected), rtol=0, atol=tolerance)
@@ -125,8 +125,8 @@ def test_an_idle_lane_keeps_its_bits_beside_a_busy_one():
     start = run.descent.start(run.model)
 
     def ends(*counts):
-        lanes = [Lane(run.feed, range(count), run.key) for count in counts]
-        return unstacked(run_lanes(run.descent, run.model, stacked([start] * 2), lanes))
+        lanes = [StackedRun(run.feed, range(count), run.key) for count in counts]
+        return unstacked(run_stacked(run.descent, run.model, stacked([start] * 2), lanes))
 
     idle, busy = ends(0, 3)
     assert bits(idle) == bits(start) != bits(busy)
@@ -139,8 +139,8 @@ def test_lanes_on_four_devices_are_independent():
 import re, jax, numpy as np, optax
 jax.config.update("jax_num_cpu_devices", 4)
 import jaxunlearn as ju
-from jaxunlearn.training import lanes as module
-from jaxunlearn.training.lanes import Lane, run_lanes, stacked, unstacked
+from jaxunlearn.training import stacked as module
+from jaxunlearn.training.stacked import StackedRun, run_stacked, stacked, unstacked
 from jaxunlearn.training.many import train_groups
 from jaxunlearn.training.recipe import Run
 from tests.networks import bits, cnn, images, linen_mlp
@@ -151,7 +151,7 @@ automatic = jax.sharding.Mesh(np.array(jax.devices()[::-1]), ("a",))
 
 def first_call(run, lanes, mesh):
     carries = stacked([run.descent.start(run.model)] * len(lanes), mesh)
-    call, _ = next(module._calls(run.descent, run.model, carries, lanes, module.lane_mesh(mesh)))
+    call, _ = next(module._calls(run.descent, run.model, carries, lanes, module.stack_mesh(mesh)))
     assert not re.search("all-reduce|all-gather|all-to-all|collective|reduce-scatter", call.func.as_text())
     for leaf in jax.tree.leaves((call.args, call(carries))):
         assert leaf.sharding.shard_shape(leaf.shape)[0] == len(lanes) // 4
@@ -161,10 +161,10 @@ for build, mesh in ((linen_mlp, explicit), (cnn, automatic)):
     recipe = ju.Recipe(build, SGD, epochs=1, batch_size=16)
     runs = [Run.of(recipe, data[40 * at : 43 * at + 30], at) for at in range(4)]
     run, starts = runs[0], [each.descent.start(each.model) for each in runs]
-    lanes = [Lane(each.feed, steps, each.key) for each, steps in zip(runs, (range(3), range(0), range(2, 9), range(1)))]
-    ends = unstacked(run_lanes(run.descent, run.model, stacked(starts, mesh), lanes, mesh))
+    lanes = [StackedRun(each.feed, steps, each.key) for each, steps in zip(runs, (range(3), range(0), range(2, 9), range(1)))]
+    ends = unstacked(run_stacked(run.descent, run.model, stacked(starts, mesh), lanes, mesh))
     for lane, start, end in zip(lanes, starts, ends):
-        assert bits(end) == bits(unstacked(run_lanes(run.descent, run.model, stacked([start]), [lane])))
+        assert bits(end) == bits(unstacked(run_stacked(run.descent, run.model, stacked([start]), [lane])))
         assert (bits(end) == bits(start)) == (not lane.steps)
     held = {shard.device: np.asarray(shard.data)[0] for shard in first_call(run, lanes, mesh).x.addressable_shards}
     for lane, device in zip(lanes, mesh.devices.ravel()):
@@ -173,7 +173,7 @@ for build, mesh in ((linen_mlp, explicit), (cnn, automatic)):
 
 recipe = ju.Recipe(linen_mlp, SGD, epochs=1, batch_size=16)
 run = Run.of(recipe, data, 0)
-first_call(run, [Lane(run.feed, range(2), run.key)] * 8, explicit)
+first_call(run, [StackedRun(run.feed, range(2), run.key)] * 8, explicit)
 with jax.set_mesh(explicit):
     models = sum(train_groups(recipe, [data] * 9, range(9), mesh=explicit, together=2), [])
 assert_as_trained_alone(models, recipe, [data] * 9, range(9))

@@ -3,14 +3,14 @@
 import flwr.client
 from flwr.common import FitIns, FitRes, GetPropertiesIns, GetPropertiesRes
 
-from jaxunlearn.core.dataset import Dataset, require_dataset
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS
 from jaxunlearn.federated.flower.connection import answer_server
 from jaxunlearn.federated.local import client_update
 from jaxunlearn.federated.messages import Round
-from jaxunlearn.federated.simulation import initial_model
+from jaxunlearn.federated.simulation import first_global_model
 from jaxunlearn.federated.survey import client_statistics
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
@@ -28,7 +28,7 @@ class Client(flwr.client.Client):
         require_dataset("data", data)
         require_recipe(recipe)
         self._data, self._recipe, self._name = data, recipe, str(name)
-        self._like = initial_model(recipe, 0)
+        self._like = first_global_model(recipe, 0)
 
     def join(
         self, address: str = DEFAULT_ADDRESS, *, timeout: float = 3600.0, root_certificates: bytes | None = None
@@ -45,7 +45,7 @@ class Client(flwr.client.Client):
     def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
         if "refused" in ins.config:
             raise InputError(f"The server refused client {self._name!r}: {ins.config['refused']!s}")
-        return GetPropertiesRes(wire.OK, {"name": self._name, "columns": wire.encode_columns(self._data._schema)})
+        return GetPropertiesRes(wire.OK, {"name": self._name, "columns": wire.encode_columns(self._data.schema)})
 
     def fit(self, ins: FitIns) -> FitRes:
         model, task = wire.decode_ask(ins, self._like)

@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxunlearn.core.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Request
 from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import weakest
-from jaxunlearn.core.method import FAILURES, Outcome
-from jaxunlearn.core.model import Model
-from jaxunlearn.core.request import Request
+from jaxunlearn.core.history import FAILURES
+from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.models.model import Model, inherited_guarantee, stamped
 from jaxunlearn.core.unlearn import validation_rows
 from jaxunlearn.federated.class_pruning import ClassPruning
 from jaxunlearn.federated.flower.strategy import Job
 from jaxunlearn.federated.messages import Exchange
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
 from jaxunlearn.federated.server import training
-from jaxunlearn.federated.simulation import initial_model
+from jaxunlearn.federated.simulation import first_global_model
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 _FAILED_EARLIER = (
@@ -49,7 +50,7 @@ class Training(Job[FederatedModel]):
     ) -> None:
         require_recipe(recipe)
         super().__init__(clients, Federation(rounds, clients_per_round, algorithm=algorithm), seed, wait)
-        self._model, self._on_round = initial_model(recipe, seed), on_round
+        self._model, self._on_round = first_global_model(recipe, seed), on_round
 
     def _exchange(self) -> Exchange[FederatedModel]:
         return self._as_sent((yield from training(self._server, self._model, self._after_round)))
@@ -60,7 +61,7 @@ class Training(Job[FederatedModel]):
 
     def _as_sent(self, model: FederatedModel) -> FederatedModel:
         """The server has no rows, so one client's column names say in which order all of them read theirs."""
-        return model.replace(_history=model._history._replace(schema=self._roster.columns()))
+        return model.replace(history=model.history.reading(self._roster.columns()))
 
 
 class Forgetting(Job[Outcome]):
@@ -105,20 +106,20 @@ class Forgetting(Job[Outcome]):
     def result(self) -> Outcome:
         outcome = super().result
         if self._throw and outcome.status in FAILURES:
-            raise ForgettingError(_FAILED_EARLIER if self._model._history.failure else _explained(outcome), outcome)
+            raise ForgettingError(_FAILED_EARLIER if self._model.history.failure else _explained(outcome), outcome)
         return outcome
 
     def _exchange(self) -> Exchange[Outcome]:
         request = self._model, self._fresh, self._classes, self._validation
         outcome = yield from self._method._exchange(self._server, *request)
-        guarantee = weakest(self._model._inherited_guarantee, outcome.guarantee)
-        if earlier := self._model._history.failure:
+        guarantee = weakest(inherited_guarantee(self._model), outcome.guarantee)
+        if earlier := self._model.history.failure:
             diagnostics = {**outcome.diagnostics, "note": _FAILED_EARLIER}
             outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
         failure = outcome.status if outcome.status in FAILURES else None
         # The server has no rows, so it cannot record the fingerprint of those that remain.
-        history = self._model._history._replace(trained_on=None, guarantee=guarantee, failure=failure)
-        model = outcome.model.replace(_history=history)._stamped()
+        history = self._model.history._replace(trained_on=None, guarantee=guarantee, failure=failure)
+        model = stamped(outcome.model.replace(history=history))
         return dataclasses.replace(outcome, model=model, guarantee=guarantee)
 
 

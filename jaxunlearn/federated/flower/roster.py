@@ -10,8 +10,8 @@ from flwr.common import GetPropertiesIns, Scalar
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
+from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import listed
-from jaxunlearn.core.schema import Schema
 from jaxunlearn.federated.flower import wire
 
 log = logging.getLogger(__name__)

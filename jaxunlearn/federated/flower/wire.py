@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flwr.common import Code, FitIns, FitRes, Parameters, Scalar, Status
 
-from jaxunlearn.core.batches import Batch
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import parsed
-from jaxunlearn.core.model import History
-from jaxunlearn.core.schema import Schema
 from jaxunlearn.federated.messages import Ask, Reply, Round, Statistics, Survey, Update
 from jaxunlearn.federated.model import FederatedModel, Pruned
 
@@ -29,7 +29,7 @@ def encode_ask(ask: Ask) -> FitIns:
         "task": ask.task._asdict(),
         "pruned": ask.model._pruned,
         "revoked": ask.model.revoked,
-        "schema": ask.model._history.schema,
+        "schema": ask.model.history.schema,
     }
     return FitIns(*_packed(header, ask.model._weights() | _integers(ask.model)))
 
@@ -46,8 +46,8 @@ def decode_ask(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, R
         )
     # Training leaves these alone, but they may have been drawn from the server's seed.
     drawn = {path: arrays[path] for path, values in integers.items() if not np.array_equal(values, arrays[path])}
-    history = History(revoked=tuple(header["revoked"]), schema=Schema.from_json(header["schema"]))
-    model = like.replace(_pruned=tuple(map(Pruned.from_json, header["pruned"])), _history=history)._with_weights(
+    history = History(revoked=tuple(header["revoked"])).reading(Schema.from_json(header["schema"]))
+    model = like.replace(_pruned=tuple(map(Pruned.from_json, header["pruned"])), history=history)._with_weights(
         {path: values for path, values in arrays.items() if path not in integers} | drawn
     )
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in header["task"].items()}

@@ -1,0 +1,1 @@
+"""The models that an audit trains from scratch: references and shadows."""

@@ -1,0 +1,1 @@
+"""The rows that an audit scores, and the few numbers that it keeps of each model."""

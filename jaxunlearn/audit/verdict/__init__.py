@@ -1,0 +1,1 @@
+"""The checks of a model against the references, and the decision that they lead to."""

@@ -1,0 +1,323 @@
+"""Rows with stable ids."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch, Columns
+from jaxunlearn.core.data.inputs import Inputs
+from jaxunlearn.core.data.keys import Index, is_text, require_all_digits
+from jaxunlearn.core.data.schema import Schema, column_names, column_order, has_own_ids, require_same_order
+from jaxunlearn.core.data.selection import Selection
+from jaxunlearn.core.data.table import COLUMNS, Table, require_finite
+from jaxunlearn.core.errors import InputError, listed
+
+
+class Fingerprint(NamedTuple):
+    """Identifies a collection of rows by their contents and weights, whatever their order, ids or storage."""
+
+    rows: int
+    digest: int
+
+    def after(self, removed: "Fingerprint", added: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(self.rows - removed.rows + added.rows, (self.digest - removed.digest + added.digest) % 2**64)
+
+
+class Dataset:
+    """Training rows with stable ids. Immutable; `data[rows]` and the results of requests are views.
+
+    Args:
+        x: An array, memory map, SciPy sparse matrix, dict of arrays, or a source with `__len__` and a
+            `__getitem__` that takes an integer array. An array is copied, unless it is read-only. The rows
+            of a memory map or a source must not change, and are refused if they do. A DataFrame's columns go by name.
+        y: Labels (numbers or text) or regression targets.
+        ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests. If a DataFrame or
+            Series numbers its rows in another way, requests by id need them.
+        subjects: Whose row each one is.
+        weights: A non-negative weight for each row's loss.
+        clients: Who holds each row in a simulated federation. See `ju.federated.partition`.
+        partial: These are only some of the training rows, perhaps just the ones to forget.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        ids: Any = None,
+        subjects: Any = None,
+        weights: Any = None,
+        clients: Any = None,
+        partial: bool = False,
+    ) -> None:
+        columns = {"y": y, "ids": ids, "subjects": subjects, "weights": weights, "clients": clients}
+        require_same_order({"x": x, **columns})
+        inputs, names = Inputs.of(x), Schema(column_names(x), column_names(y))
+        positional_ids = ids is None and has_own_ids({"x": x, **columns})
+        self._hold(Table(inputs, **columns, names=names, positional_ids=positional_ids), bool(partial))
+        for name in ("ids", "subjects"):
+            require_all_digits(getattr(self._table, name), name)
+
+    def _hold(self, table: Table, partial: bool) -> None:
+        self._table, self._selection, self._partial = table, Selection(table.count), partial
+        self._prepared: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self):,} rows{', partial' if self.partial else ''})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A view shares its table with the rows that it has lost, so a pickle or a copy takes what `save` would.
+        return restore_rows, export_rows(self)
+
+    def __getitem__(self, rows: Any) -> "Dataset":
+        """A view of some rows, chosen by position: a slice, a mask or distinct indices."""
+        try:
+            positions = np.atleast_1d(self._selection.positions[rows])
+        except IndexError as error:
+            raise InputError(f"Cannot take those positions from {len(self):,} rows: {error}") from error
+        if positions.ndim != 1:
+            raise InputError(f"Choose rows with a slice, a mask or a flat list of positions, not {rows!r}.")
+        if len(repeated := Index(positions).repeated()):
+            raise InputError(f"A view cannot hold a row twice, as it would ids {listed(self._table.ids[repeated])}.")
+        return with_view(self, self._table, Selection.of(self._table.count, positions))
+
+    __iter__ = None
+
+    @cached_property
+    def x(self) -> Any:
+        """The inputs. A view gathers them on first use; a view of streamed rows is itself a source."""
+        inputs = self._table.inputs
+        if self._selection.is_everything and not len(inputs.replaced) and not inputs.revoked:
+            return jax.tree.map(_alias, inputs.source) if not inputs.streamed else inputs.source
+        return _Source(self) if inputs.streamed else self.read()
+
+    @cached_property
+    def y(self) -> Any:
+        """The labels or targets, or None. Like the other columns, it is read-only."""
+        return self._column(self._table.y)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """Each row's id."""
+        return self._column(self._table.ids)
+
+    @cached_property
+    def subjects(self) -> Any:
+        """Whose row each one is, or None."""
+        return self._column(self._table.subjects)
+
+    @cached_property
+    def weights(self) -> Any:
+        """The weight of each row's loss, or None."""
+        return self._column(self._table.weights)
+
+    @cached_property
+    def clients(self) -> Any:
+        """Who holds each row, or None."""
+        return self._column(self._table.clients)
+
+    @property
+    def partial(self) -> bool:
+        """Whether these are only some of the training rows."""
+        return self._partial
+
+    @property
+    def revoked(self) -> Columns:
+        """The columns that requests have set to zero."""
+        return self._table.inputs.revoked
+
+    @property
+    def row_hashes(self) -> np.ndarray:
+        """A 64-bit hash of each row's x and y."""
+        return self._table.content[self._rows]
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """The number of rows, and a hash of them that ignores their order and ids."""
+        return Fingerprint(len(self), self._table.digest(self._rows) if len(self) else 0)
+
+    @property
+    def schema(self) -> Schema:
+        """The names of the columns, and whether images have integer pixels."""
+        sample = self._table.inputs.sample
+        images = isinstance(sample, np.ndarray) and sample.ndim > 2
+        return self._table.names._replace(integer_images=sample.dtype.kind in "iu" if images else None)
+
+    @property
+    def _rows(self) -> np.ndarray | slice:
+        return slice(None) if self._selection.is_everything else self._selection.positions
+
+    def _column(self, column: np.ndarray | None) -> Any:
+        if column is None:
+            return None
+        values = column[self._rows]
+        values.flags.writeable = False
+        return values
+
+    def read(self, rows: np.ndarray | slice = slice(None)) -> Batch:
+        """The inputs at those positions, in memory."""
+        return self._table.read(rows if self._selection.is_everything else self._selection.positions[rows])
+
+    def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
+        """The inputs in memory, at most `size` rows at a time, each with the span of rows that it covers."""
+        return ((span, self.read(span)) for span in batches.spans(len(self), size))
+
+    @staticmethod
+    def _of(table: Table, partial: bool = False) -> "Dataset":
+        data = object.__new__(Dataset)
+        data._hold(table, partial)
+        return data
+
+
+class View(NamedTuple):
+    """Where a Dataset's rows are in the table that it shares with the results of requests.
+
+    Attributes:
+        prepared: What a family has made of the table, such as a copy on the device. Later views inherit it.
+    """
+
+    table: Table
+    selection: Selection
+    prepared: dict[str, Any]
+
+    @property
+    def rows(self) -> np.ndarray | slice:
+        return slice(None) if self.selection.is_everything else self.selection.positions
+
+
+def view_of(data: Dataset) -> View:
+    return View(data._table, data._selection, data._prepared)
+
+
+def sample_of(data: Dataset) -> Batch:
+    """A row of inputs, for its form, shape and dtype alone: it may be one that this view has lost."""
+    return data._table.inputs.sample
+
+
+def as_partial(data: Dataset) -> Dataset:
+    view = with_view(data, data._table, data._selection)
+    view._partial = True
+    return view
+
+
+def with_view(data: Dataset, table: Table, selection: Selection) -> Dataset:
+    view = object.__new__(Dataset)
+    view._table, view._selection, view._partial = table, selection, data._partial
+    view._prepared = dict(data._prepared)
+    return view
+
+
+def revoking(data: Dataset, columns: Columns) -> Dataset:
+    if set(columns) <= set(data.revoked):
+        return data
+    batches.require_columns(data._table.inputs.sample, columns)
+    return with_view(data, data._table.without_columns(columns)[0], data._selection)
+
+
+def in_column_order(data: Dataset, schema: Schema) -> Dataset:
+    """With its columns in the order of the schema, where both have names."""
+    names = data._table.names
+    x, y = column_order(names.x, schema.x, "x"), column_order(names.y, schema.y, "y")
+    if x is None and y is None:
+        return data
+    settings, arrays = export_rows(data)
+    if x is not None:
+        arrays["x"], names = arrays["x"][:, x], names._replace(x=schema.x)
+        settings["revoked"] = [at for at, column in enumerate(x) if column in data.revoked]
+    if y is not None:
+        arrays["y"], names = arrays["y"][:, y], names._replace(y=schema.y)
+    return restore_rows(settings | {"names": list(names)}, arrays)
+
+
+def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The JSON settings and the arrays that `restore_rows` takes. They hold nothing of other rows."""
+    x, table = data.read(), data._table
+    if table.inputs.streamed:
+        require_finite(x, data.ids, "x")  # or the save would succeed and the load refuse
+    settings: dict[str, Any] = {"partial": data.partial, "revoked": list(data.revoked)}
+    settings |= {"names": list(table.names), "positional_ids": table.positional_ids}
+    if batches.is_sparse(x):
+        from scipy import sparse
+
+        settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
+        arrays = {"x.data": x.data[: x.nnz], "x.indices": x.indices[: x.nnz], "x.indptr": x.indptr}
+    elif isinstance(x, Mapping):
+        settings["x"], arrays = "dict", {f"x.{name}": part for name, part in x.items()}
+    else:
+        settings["x"], arrays = "array", {"x": x}
+    columns = {name: getattr(data, name) for name in COLUMNS}
+    return settings, arrays | {name: _narrowed(column) for name, column in columns.items() if column is not None}
+
+
+def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Dataset:
+    x: Any = {name.removeprefix("x."): part for name, part in arrays.items() if name.startswith("x.")}
+    if settings["x"] == "array":
+        x = arrays["x"]
+    elif settings["x"] != "dict":
+        from scipy import sparse
+
+        form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
+        x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
+    table = Table(
+        Inputs.of(x),
+        *map(arrays.get, COLUMNS),
+        names=Schema.from_json(settings.get("names", [])),
+        positional_ids=settings.get("positional_ids", False),
+    )
+    return revoking(Dataset._of(table, settings["partial"]), tuple(settings["revoked"]))
+
+
+def borrowed(x: Any) -> Dataset:
+    """Inputs that are read once, and so need no copy."""
+    return Dataset._of(Table(Inputs.of(x, borrowed=True), names=Schema(column_names(x))))
+
+
+def _alias(part: Any) -> Any:
+    """SciPy changes a sparse matrix by rebinding its arrays, which being read-only does not prevent."""
+    return copy.copy(part) if batches.is_sparse(part) else part
+
+
+def _narrowed(column: np.ndarray) -> np.ndarray:
+    """Text at the width of its longest value. The view's own width may be that of a forgotten one."""
+    return column.astype(f"U{np.strings.str_len(column).max(initial=1)}") if is_text(column) else column
+
+
+class _Source:
+    # Tells `Inputs` to read these rows in batches, although NumPy can convert them.
+    _streamed = True
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, rows: np.ndarray | slice | int) -> Batch:
+        if isinstance(rows, slice):
+            return self._data.read(rows)
+        positions = self._data._selection.positions[rows]
+        batch = self._data._table.read(np.atleast_1d(positions))
+        return batch if np.ndim(positions) else batches.take(batch, 0)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(batches.dense(self[:]), dtype, copy=copy)
+
+
+def require_dataset(name: str, value: Any) -> None:
+    if not isinstance(value, Dataset):
+        raise InputError(f"{name} must be a Dataset, not {type(value).__name__}. Wrap arrays in ju.Dataset(x, y).")
+
+
+def overlap(data: Dataset, other: Dataset) -> np.ndarray:
+    """The ids of the rows that both hold with equal contents. Default ids alone would collide."""
+    positions, which = data._table.by_id.find(other.ids)
+    same = data._table.content[positions] == other.row_hashes[which]
+    return other.ids[which[same & data._selection.holds(positions)]]

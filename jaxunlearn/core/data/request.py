@@ -1,0 +1,316 @@
+"""What must be forgotten, and what that means for a given Dataset."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch, Columns
+from jaxunlearn.core.data.dataset import Dataset, require_dataset, with_view
+from jaxunlearn.core.data.hashing import hash_rows
+from jaxunlearn.core.data.keys import Index, among, as_keys, as_values, is_text, mistyped, require_all_digits
+from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
+from jaxunlearn.core.data.selection import Selection
+from jaxunlearn.core.data.table import Table, require_finite
+from jaxunlearn.core.errors import RequestError, listed, require_choice
+
+_NOWHERE = np.zeros(0, np.intp)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Change:
+    """A request, resolved against the data.
+
+    Attributes:
+        before: The data as it was.
+        forget: The affected rows, as they were in training.
+        replacement: The corrected versions of those that stay; empty for a deletion.
+        retain: The rows that the request does not touch.
+        after: `retain` and `replacement` together, in the order of `before`.
+        classes: The labels that the request names.
+        columns: The columns that the request revokes.
+        copies: The ids of retained rows whose x and y equal those of a deleted or corrected row.
+    """
+
+    before: Dataset
+    forget: Dataset
+    replacement: Dataset
+    retain: Dataset
+    after: Dataset
+    classes: tuple[Any, ...]
+    columns: Columns
+    copies: np.ndarray
+
+
+class _Correction(NamedTuple):
+    ids: np.ndarray
+    values: Batch
+    names: Names = None
+    allow_new: bool = False
+
+
+class _Named(NamedTuple):
+    keys: np.ndarray
+    leave_similar: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Request:
+    """What must be forgotten. Build one with `rows`, `subjects`, `classes`, `features` or `corrections`."""
+
+    _ids: tuple[_Named, ...] = ()
+    _subjects: tuple[_Named, ...] = ()
+    _classes: tuple[np.ndarray, ...] = ()
+    _columns: tuple[np.ndarray, ...] = ()
+    _new_x: tuple[_Correction, ...] = ()
+    _new_y: tuple[_Correction, ...] = ()
+
+    @classmethod
+    def rows(cls, ids: Any, *, leave_similar: bool = False) -> "Request":
+        """Delete the rows with these ids. An id may be repeated. `leave_similar` is as in `subjects`."""
+        return cls(_ids=_named(ids, "ids", leave_similar))
+
+    @classmethod
+    def subjects(cls, names: Any, *, leave_similar: bool = False) -> "Request":
+        """Delete every row of these subjects.
+
+        Args:
+            leave_similar: Keep subjects whose names differ from these only in case, spacing or Unicode form. Without
+                it, such names must be in the request too, since they are often the same person.
+        """
+        return cls(_subjects=_named(names, "subjects", leave_similar))
+
+    @classmethod
+    def classes(cls, labels: Any) -> "Request":
+        """Delete every row with one of these labels."""
+        return cls(_classes=(np.unique(as_values(labels, "labels")),))
+
+    @classmethod
+    def features(cls, columns: Any) -> "Request":
+        """Revoke columns, by position or name, or entries of a dict: zero in training and in every later input."""
+        return cls(_columns=(np.unique(as_keys(columns, "columns")),))
+
+    @classmethod
+    def corrections(cls, ids: Any, x: Any = None, y: Any = None, *, allow_new: bool = False) -> "Request":
+        """Replace the inputs, the labels or both of these rows.
+
+        `x` and `y` have one row for each id. A DataFrame's columns go by name, and `x` must fit the data's dtype.
+
+        Args:
+            allow_new: Take a new label that is spelt like one in the data, as "yse" is like "yes", instead of refusing.
+        """
+        require_choice("allow_new", allow_new, (True, False))
+        keys = as_keys(ids, "ids")
+        if x is None and y is None:
+            raise RequestError("A correction needs new values: pass x, y or both.")
+        require_index_follows(keys, {"x": x, "y": y})
+
+        def checked(name: str, values: Batch) -> tuple[_Correction]:
+            if (count := batches.row_count(values)) != len(keys):
+                raise RequestError(f"The correction has {len(keys):,} ids but {name} has length {count:,}.")
+            require_finite(values, keys, f"The corrected {name}")
+            return (_Correction(keys, values, column_names(x if name == "x" else y), allow_new),)
+
+        return cls(
+            _new_x=() if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x))),
+            _new_y=() if y is None else checked("y", as_values(y, "labels")),
+        )
+
+    @classmethod
+    def combine(cls, requests: Iterable["Request"]) -> "Request":
+        """All of these at once. Deletion wins over a correction; corrections that disagree are an error."""
+        parts = list(requests) if isinstance(requests, Iterable) else None
+        if parts is None or not all(isinstance(part, Request) for part in parts):
+            raise RequestError("Request.combine takes a list of requests.")
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: tuple(item for part in parts for item in getattr(part, name)) for name in names})
+
+    def __repr__(self) -> str:
+        corrected = [correction.ids for correction in self._new_x + self._new_y]
+        ids, subjects = ([each.keys for each in named] for named in (self._ids, self._subjects))
+        kinds = {"rows": ids, "subjects": subjects, "classes": self._classes, "features": self._columns}
+        counts = {kind: len(_distinct(parts)) for kind, parts in {**kinds, "corrections": corrected}.items()}
+        return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
+
+    def resolve(self, data: Dataset) -> Change:
+        """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data."""
+        require_dataset("data", data)
+        table, selection = data._table, data._selection
+        if table.positional_ids and (self._ids or self._new_x or self._new_y):
+            raise RequestError(
+                "An id could mean two rows here: the Dataset numbers them from 0, but they came with a pandas index or "
+                "an id column that numbers them otherwise. Make the Dataset with ids=frame.index, ids= that column, or "
+                "ids=range(len(frame)) for positions. The model stays valid."
+            )
+        corrected, edited = self._corrected(data)
+        deleted = self._deleted(data, edited)
+        named = np.union1d(deleted, corrected) if len(corrected) else deleted
+
+        columns = _checked_columns(_distinct(self._columns), table)
+        affected = named
+        if columns:
+            edited, altered = edited.without_columns(columns)
+            touched = np.zeros(table.count, bool)
+            touched[altered[selection.holds(altered)]] = touched[named] = True
+            affected = np.flatnonzero(touched)
+        if not len(affected):
+            reason = f"columns {listed(columns)} are already zero in every row" if columns else "it is empty"
+            raise RequestError(f"The request matches nothing: {reason}.")
+
+        forget = with_view(data, table, Selection.of(table.count, affected))
+        replacement = with_view(data, edited, Selection.of(table.count, affected[~among(affected, deleted)]))
+        retain = with_view(data, edited, selection.without(affected))
+        after = with_view(data, edited, selection.without(deleted))
+        after.fingerprint = data.fingerprint.after(forget.fingerprint, replacement.fingerprint)
+        return Change(data, forget, replacement, retain, after, _distinct(self._classes), columns, _copies(data, named))
+
+    @property
+    def _counts_columns(self) -> bool:
+        """Whether it leans on the order of the data's columns."""
+        unnamed = [each for each in self._new_x + self._new_y if each.names is None and np.ndim(each.values) != 1]
+        return bool(unnamed) or not all(map(is_text, self._columns))
+
+    def _deleted(self, data: Dataset, edited: Table) -> np.ndarray:
+        table = data._table
+        if self._subjects and table.by_subject is None:
+            raise RequestError("The data has no subjects. Pass subjects= to ju.Dataset, or name rows by id.")
+        keyed: list[tuple[str, Any, _Named]] = [("ids", table.by_id, each) for each in self._ids]
+        keyed += [("subjects", table.by_subject, each) for each in self._subjects]
+        found = [_locate(data, index, named.keys, name) for name, index, named in keyed]
+        for labels in self._classes:
+            if data.y is None or data.y.ndim != 1:
+                raise RequestError("Forgetting a class needs data with one label a row, such as y.argmax(axis=1).")
+            _require_all(labels, among(labels, np.unique(data.y)), data.y, "classes")
+            # A row that this request relabels into a forgotten class goes with that class.
+            inside = among(data.y, labels) | among(data._column(edited.y), labels)
+            found.append(data._selection.positions[inside])
+        deleted = np.unique(np.concatenate([_NOWHERE, *found]))
+        for name, index, named in keyed:
+            if not named.leave_similar and len(similar := _similar(data, index, named.keys, name, deleted)):
+                raise RequestError(
+                    f"The data also has the {name} {listed(similar, 20)}, which are spelt like ones in this request. "
+                    "Name them too if they are the same, or pass leave_similar=True to keep them."
+                )
+        return deleted
+
+    def _corrected(self, data: Dataset) -> tuple[np.ndarray, Table]:
+        table, positions = data._table, _NOWHERE
+        if self._new_x:
+            new_x = [_Correction(each.ids, table.inputs.conform(_by_name(each, table, "x"))) for each in self._new_x]
+            positions, x = _merged(data, new_x, "x")
+            table = table.with_x(positions, x)
+        if self._new_y:
+            new_y = [_Correction(each.ids, _by_name(each, table, "y")) for each in self._new_y]
+            for _, y, *_ in new_y:
+                if table.y is None or y.shape[1:] != table.y.shape[1:] or is_text(y) != is_text(table.y):
+                    raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
+            _require_no_slips(data, [each.values for each in self._new_y if not each.allow_new])
+            relabelled, y = _merged(data, new_y, "y")
+            positions, table = np.union1d(positions, relabelled), table.with_y(relabelled, y)
+        return positions, table
+
+
+def _named(keys: Any, name: str, leave_similar: bool) -> tuple[_Named]:
+    require_choice("leave_similar", leave_similar, (True, False))
+    require_all_digits(distinct := np.unique(as_keys(keys, name)), name)
+    return (_Named(distinct, leave_similar),)
+
+
+def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(value for part in parts for value in part.tolist()))
+
+
+def _by_name(correction: _Correction, table: Table, part: str) -> Batch:
+    order = column_order(correction.names, getattr(table.names, part), f"The corrected {part}")
+    return correction.values if order is None else correction.values[:, order]
+
+
+def _require_no_slips(data: Dataset, corrected: list[np.ndarray]) -> None:
+    """Partial data does not show which labels are new."""
+    if data.partial or not corrected or not is_text(corrected[0]):
+        return
+    known = set(np.unique(data.y).tolist())
+    for label in _distinct(map(np.unique, corrected)):
+        if label not in known and (near := mistyped(label, sorted(known))):
+            raise RequestError(
+                f"The corrected label {label!r} is new, but is like {listed(near)}. Spell it as the data does or, if "
+                "it is meant to be a new class, pass allow_new=True."
+            )
+
+
+def _locate(data: Dataset, index: Index, keys: np.ndarray, name: str) -> np.ndarray:
+    positions, which = index.find(keys)
+    held = data._selection.holds(positions)
+    found = np.bincount(which[held], minlength=len(keys)) > 0
+    _require_all(keys, found, getattr(data._table, name), name, _similar(data, index, keys[~found], name))
+    return positions[held]
+
+
+def _similar(data: Dataset, index: Index, keys: np.ndarray, name: str, gone: np.ndarray = _NOWHERE) -> np.ndarray:
+    """The other spellings of those keys among the rows, apart from rows that are `gone`."""
+    positions = index.alike(keys)
+    return np.unique(getattr(data._table, name)[positions[data._selection.holds(positions) & ~among(positions, gone)]])
+
+
+def _require_all(
+    keys: np.ndarray, found: np.ndarray, column: np.ndarray, name: str, similar: np.ndarray = _NOWHERE
+) -> None:
+    if found.all():
+        return
+    advice = "If they were forgotten earlier, leave them out of this request."
+    if len(similar):
+        advice = f"It has {listed(similar)}: did you mean those?"
+    if is_text(keys) != is_text(column):
+        advice = f"The data's {name} are {'text' if is_text(column) else 'numbers'}, and these are not."
+    missing = keys[~found]
+    raise RequestError(f"{len(missing):,} of {len(keys):,} {name} are not in the data: {listed(missing)}. {advice}")
+
+
+def _merged(data: Dataset, corrections: list[_Correction], name: str) -> tuple[np.ndarray, Batch]:
+    positions = np.concatenate([_locate(data, data._table.by_id, each.ids, "ids") for each in corrections])
+    values = batches.concatenate([each.values for each in corrections])
+    distinct, first, group = np.unique(positions, return_index=True, return_inverse=True)
+    hashes = hash_rows(values)
+    if (disputed := hashes != hashes[first][group]).any():
+        ids = np.unique(data._table.ids[positions[disputed]])
+        raise RequestError(f"These ids are repeated with different corrections of {name}: {listed(ids)}. Keep one.")
+    return distinct, batches.take(values, first)
+
+
+def _checked_columns(columns: Columns, table: Table) -> Columns:
+    if not columns:
+        return ()
+    shape = batches.row_shape(table.inputs.sample)
+    if not isinstance(shape, Mapping) and len(shape) != 1:
+        raise RequestError(f"Revoking features needs a matrix or a dict of arrays, but a row has shape {shape}.")
+    names = table.names.x or ()
+    if repeated := [column for column in columns if names.count(column) > 1]:
+        raise RequestError(f"Several columns have the names {listed(repeated)}. Give their positions.")
+    places = {name: at for at, name in enumerate(names)}
+    if doubtful := [each for each in columns if each in range(len(names)) and places.get(each, each) != each]:
+        raise RequestError(
+            f"{listed(doubtful)} could be labels of columns or positions, which differ here. Give the columns text "
+            "names, as frame.rename(columns=str) does, or make the Dataset from frame.to_numpy() to go by position."
+        )
+    columns = tuple(dict.fromkeys(places.get(column, column) for column in columns))
+    valid = shape if isinstance(shape, Mapping) else range(shape[0])
+    if unknown := [column for column in columns if column not in valid]:
+        known = listed(names or shape, 20) if names or isinstance(shape, Mapping) else f"0 to {shape[0] - 1}"
+        raise RequestError(f"These columns are not in the data: {listed(unknown)}. It has columns {known}.")
+    return tuple(sorted(columns))
+
+
+def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
+    table = data._table
+    if not len(positions):
+        return table.ids[:0]
+    twins, _ = table.by_content.find(np.unique(table.content[positions]))
+    return table.ids[np.sort(twins[data._selection.holds(twins) & ~among(twins, positions)])]
+
+
+def require_request(request: Any) -> None:
+    if not isinstance(request, Request):
+        raise RequestError(f"request must be a Request, such as ju.Request.rows(ids), not {type(request).__name__}.")

@@ -1,0 +1,15 @@
+"""The kinds of model that ship with the package. `jaxunlearn/families.py` fills this in, from the layer above them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Family(NamedTuple):
+    """A subclass of `Model`, and the method for a `Change` when the user names none."""
+
+    model: Any
+    default_method: Callable[[Any], Any]
+
+
+# By `Model.kind`. Each entry imports its family when it is called. A file only chooses among these: it names no code.
+FAMILIES: dict[str, Callable[[], Family]] = {}

@@ -1,0 +1,406 @@
+"""A trained model as an immutable pytree."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch, Columns
+from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, sample_of, view_of
+from jaxunlearn.core.data.hashing import hash_weights
+from jaxunlearn.core.data.keys import is_text
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.families import FAMILIES
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
+from jaxunlearn.core.history import History
+from jaxunlearn.core.method import Method
+from jaxunlearn.core.models import confident, tasks
+from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax, task_of
+
+PyTree: TypeAlias = Any
+Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
+
+_M = TypeVar("_M", bound="Model")
+
+CHUNK_ROWS = 256
+# A field's metadata. Provenance stays with the model through `jax.tree.map`, but is no part of the tree's structure,
+# and has its default inside a transformation. A cache may hold forgotten rows, so it is never copied.
+PROVENANCE, CACHE = {"provenance": True}, {"cache": True}
+_LEAVES = "params", "state"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    fn: Callable[[PyTree, Batch], Any]
+
+    def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
+        return self.fn(params, x), state
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model:
+    """A function with its weights. The leaves of the pytree are those of `params` and `state`.
+
+    Attributes:
+        params: The trainable weights.
+        state: Other arrays, such as BatchNorm statistics.
+        loss: `loss(outputs, y)`, one value a row.
+    """
+
+    params: PyTree
+    state: PyTree
+    loss: Loss
+    forward: Forward
+    history: History = dataclasses.field(default=History(), metadata=PROVENANCE)
+
+    # The name under which `save` records a model that can be rebuilt without the user's code.
+    kind: ClassVar[str] = "model"
+    # Whether it is one network, with features under an output layer, that gradient descent can train further.
+    is_network: ClassVar[bool] = True
+    # Whether its training rows may be brought together in one place.
+    may_pool: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
+    @staticmethod
+    def from_fn(fn: Callable[[PyTree, Batch], Any], params: PyTree, *, loss: Loss | None = None) -> "Model":
+        """Wrap a batched function `fn(params, x) -> outputs`. The default loss is cross-entropy on logits."""
+        if not callable(fn):
+            raise InputError(f"fn must be a function (params, x) -> outputs, not {type(fn).__name__}.")
+        return _wrapped(_Function(fn), params, {}, loss)
+
+    @staticmethod
+    def from_nnx(
+        module: Any,
+        *,
+        loss: Loss | None = None,
+        train_kwargs: Mapping[str, Any] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Model":
+        """Wrap a Flax NNX module, which is never changed. Modes are set by its `train()` and `eval()`.
+
+        The keyword arguments are as in `from_linen`.
+        """
+        from jaxunlearn.core.models import flax_models
+
+        return _wrapped(*flax_models.from_nnx(module, train_kwargs, eval_kwargs), loss)
+
+    @staticmethod
+    def from_linen(
+        module: Any,
+        variables: Mapping[str, Any],
+        *,
+        loss: Loss | None = None,
+        train_kwargs: Mapping[str, Any] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Model":
+        """Wrap a Flax Linen module with its variables.
+
+        Args:
+            loss: `loss(outputs, y)`, one value a row; by default cross-entropy on logits.
+            train_kwargs, eval_kwargs: Passed to the module's call in each mode. By default they set whichever of
+                `train`, `training`, `is_train`, `is_training`, `deterministic` and `use_running_average` it takes.
+        """
+        from jaxunlearn.core.models import flax_models
+
+        return _wrapped(*flax_models.from_linen(module, variables, train_kwargs, eval_kwargs), loss)
+
+    def to_nnx(self) -> Any:
+        """A new NNX module with these weights, in evaluation mode. Zero any `revoked` columns in its inputs."""
+        from jaxunlearn.core.models.flax_models import Nnx
+
+        if not isinstance(self.forward, Nnx):
+            raise UnsupportedError("This model did not come from an NNX module. Use its .params and .state.")
+        return self.forward.module(self.params, self.state)
+
+    def __repr__(self) -> str:
+        size = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
+        return f"{type(self).__name__}({size:,} weights{f', {self.guarantee}' if self.guarantee else ''})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a pytree it has no caches, which may hold forgotten rows.
+        (params, state), static = _flatten(self)
+        return _unflatten, (type(self), static, (params[1], state[1]))
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """The weakest guarantee of the requests since training; None before the first, or if the weights changed."""
+        return None if is_edited(self) else self.history.guarantee
+
+    @property
+    def revoked(self) -> Columns:
+        """The input columns that the model treats as zero."""
+        return self.history.revoked
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with other `params`, `state` or `loss`. Other weights carry no guarantee."""
+        return dataclasses.replace(self, **fields)
+
+    def apply(
+        self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
+    ) -> tuple[Any, PyTree]:
+        """The pure forward pass: `(outputs, state)`."""
+        return self.forward(params, state, batches.zero_columns(x, self.revoked), key, train)
+
+    def logits(self, x: Any) -> Any:
+        """The outputs in evaluation mode, computed in chunks so that memory stays bounded."""
+        if batches.is_traced(x):
+            return self.apply(self.params, self.state, x)[0]
+        data = aligned_rows(self, x if isinstance(x, Dataset) else borrowed(x))
+        if batches.is_traced((self.params, self.state)):
+            return self.apply(self.params, self.state, batches.dense(data.read()))[0]
+        size = min(CHUNK_ROWS, batches.bucket(len(data)))
+        with precision_scope(self):
+            outputs = [self.chunk_outputs(batch, size) for _, batch in data.chunks(size)]
+        return batches.take(batches.concatenate(outputs), slice(0, len(data)))
+
+    def probabilities(self, x: Any) -> Any:
+        """A column for each class, so two for one logit; or, for a multi-label model, the sigmoid of each output."""
+        outputs = self.logits(x)
+        if (logits := self.class_logits(outputs)) is not None:
+            return softmax(logits)
+        if task_for(self, outputs) != "signs":
+            raise UnsupportedError("The model's loss does not treat its outputs as logits. Use .logits(x) for them.")
+        return softmax(paired(outputs))[:, 1].reshape(outputs.shape)
+
+    def predict(self, x: Any) -> Any:
+        """The class; for a multi-label model, 0 or 1 for each output; for a regression, the outputs.
+
+        The loss tells which of those the model is. If it is none of them, this raises.
+        """
+        outputs = self.logits(x)
+        if (logits := self.class_logits(outputs)) is not None:
+            return logits.argmax(axis=-1)
+        if (task := task_for(self, outputs)) is None:
+            raise UnsupportedError(
+                "The model's loss treats its outputs neither as logits for labels from 0 nor as estimates of the "
+                "targets, so what they predict is unknown. Use .logits(x) for the outputs themselves."
+            )
+        return (outputs > 0).astype(int) if task == "signs" else outputs
+
+    def default_method(self, change: Change | None = None) -> Method:
+        """The method that `unlearn` uses for this change when it is given none."""
+        return FAMILIES[self.kind]().default_method(change)
+
+    def alternatives(self, change: Change | None) -> str:
+        """The methods that can serve this model, for error messages."""
+        if change is not None and not len(change.after):
+            return "ju.deep.GradientAscent() or FirstOrder() if there is no BatchNorm, or ju.Retrain on all the rows"
+        return "ju.deep.Finetune(), ju.deep.SecondOrder() or ju.Retrain(recipe)"
+
+    def class_logits(self, outputs: Any) -> Any:
+        """The outputs with one column for each class, so [0, z] for one logit; None if they choose no one class."""
+        task = task_for(self, outputs)
+        if task == "signs" and is_single(outputs.shape[1:]):
+            return paired(outputs)
+        return outputs if task == "classes" else None
+
+    def class_labels(self, data: Dataset) -> np.ndarray | None:
+        """The label of each of those columns; None unless the model classifies these rows, and `y` is flat labels."""
+        targets, shape = self.targets(data[:1] if self.loss is cross_entropy else data), output_shape(self, data)
+        if data.y.ndim != 1 or len(shape) > 2 or is_text(targets):
+            return None
+        if task_of(self.loss, shape) != ("signs" if is_single(shape[1:]) else "classes"):
+            return None
+        labels = np.arange(2 if is_single(shape[1:]) else shape[1])
+        return labels if np.isin(targets, labels).all() else None
+
+    def check_inputs(self, batch: Batch) -> None:
+        """Raise if rows like these cannot be this model's inputs, where that can be told."""
+
+    def chunk_outputs(self, batch: Batch, size: int) -> Any:
+        """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""
+        return _evaluate(self.forward, self.params, self.state, padded_inputs(self, batch, size))
+
+    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+        """The same with each row's loss, which for a classifier is in float64 and does not round to zero."""
+        x, targets = padded_inputs(self, batch, size), batches.pad(targets, size)
+        outputs, losses = jax.device_get(_score(self.forward, self.loss, self.params, self.state, x, targets))
+        if not has_answers(self, outputs, targets):
+            return outputs, losses
+        loss = None if self.loss is cross_entropy else partial(row_losses, self.loss)
+        return outputs, confident.refined(losses, outputs, targets, loss, signs=task_for(self, outputs) == "signs")
+
+    def targets(self, data: Dataset) -> np.ndarray:
+        """The labels as `loss` takes them."""
+        if data.y is None:
+            raise InputError("The data has no labels. Pass y to ju.Dataset.")
+        if self.loss is not cross_entropy:
+            return data.y
+        shape = output_shape(self, data)
+        single = bool(shape) and is_single(shape[1:])
+        if not shape or not (is_single(data.y.shape[1:]) if single else data.y.shape[1:] == shape[1:-1]):
+            raise InputError(
+                f"Cross-entropy needs one integer label for each vector of logits, but a row has labels of shape "
+                f"{data.y.shape[1:]} and outputs of shape {shape[1:]}. For a multi-label model, one-hot labels or a "
+                "regression, give the model another loss=."
+            )
+        classes = 2 if single else shape[-1]
+        # An index out of range would be clamped or wrapped on the device, in silence.
+        if len(unknown := np.setdiff1d(data.y, np.arange(classes)) if data.y.dtype.kind != "U" else np.unique(data.y)):
+            remedy = " For a regression, give the model another loss=." if single else ""
+            raise InputError(
+                f"Cross-entropy on {'one output' if single else f'{classes} outputs'} needs labels 0 to {classes - 1}: "
+                f"{listed(unknown)}.{remedy}"
+            )
+        return (data.y.ravel() if single else data.y).astype(np.int32)
+
+    @property
+    def claims_guarantee(self) -> bool:
+        """Whether anything is claimed of these very weights."""
+        return self.history.guarantee is not None
+
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """For a model with its own `kind`: the JSON settings and the arrays that `restore` takes."""
+        raise NotImplementedError
+
+    def write_parts(self, folder: Path) -> list[str]:
+        """Write any further checkpoints under the folder's `parts/`, and name all that this model needs there."""
+        return []
+
+    @classmethod
+    def restore(
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: "Source"
+    ) -> Self:
+        raise NotImplementedError
+
+
+class Source(NamedTuple):
+    """The arguments of `load`."""
+
+    folder: Path
+    like: Model | None
+    recipe: Any
+
+
+def aligned_rows(model: Model, data: Dataset) -> Dataset:
+    """`data` as this model reads it: named columns go by name. Raises if the rows cannot be its inputs."""
+    data = in_column_order(data, model.history.schema)
+    model.check_inputs(sample_of(data))
+    return data
+
+
+def precision_scope(model: Model) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which JAX keeps float64 weights as they are."""
+    wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(model.params))
+    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+
+
+def padded_inputs(model: Model, batch: Batch, size: int) -> Batch:
+    return batches.pad(batches.dense(batches.zero_columns(batch, model.revoked)), size)
+
+
+def output_shape(model: Model, data: Dataset) -> tuple[int, ...]:
+    """That of the outputs for one row of the data, with its row axis; empty unless they are one array."""
+    x = batches.dense(sample_of(data))
+    with precision_scope(model):
+        return getattr(_evaluate.eval_shape(model.forward, model.params, model.state, x), "shape", ())
+
+
+def task_for(model: Model, outputs: Any) -> tasks.Task | None:
+    """What such outputs stand for; None if that is unknown."""
+    return task_of(model.loss, getattr(outputs, "shape", ()))
+
+
+def correct_rows(model: Model, outputs: Any, targets: np.ndarray) -> np.ndarray | None:
+    """Whether each row is right, from its outputs and its `_targets`; None for a regression or an unknown task.
+
+    A multi-label row is right if all its labels are. A row with a NaN is wrong.
+    """
+    if not has_answers(model, outputs, targets):
+        return None
+    rows = len(targets), math.prod(outputs.shape[1:])
+    logits = np.asarray(outputs, np.float64).reshape(rows)
+    if task_for(model, outputs) == "signs":
+        right = ((logits > 0) == (targets.reshape(rows) > 0.5)).all(axis=1)
+    else:
+        right = logits.argmax(axis=1) == (targets.argmax(axis=1) if targets.shape == rows else targets.ravel())
+    return right & ~np.isnan(logits).any(axis=1)
+
+
+def has_answers(model: Model, outputs: Any, targets: np.ndarray) -> bool:
+    """Whether the outputs are logits, with a label or a like array for each row."""
+    if (task := task_for(model, outputs)) == "signs":
+        return math.prod(targets.shape[1:]) == math.prod(outputs.shape[1:])
+    return task == "classes" and outputs.ndim == 2 and targets.shape[1:] in ((), (1,), outputs.shape[1:])
+
+
+def as_trained_on(model: _M, data: Dataset) -> _M:
+    """This model, recorded as freshly trained on `data`."""
+    view_of(data).table.prepare()
+    return model.replace(history=History(data.fingerprint, data.revoked).reading(data.schema))
+
+
+def stamped(model: _M) -> _M:
+    """With what it promises tied to its present weights."""
+    stamp = hash_weights((model.params, model.state)) if model.claims_guarantee else None
+    return model.replace(history=model.history._replace(stamp=stamp))
+
+
+def is_edited(model: Model) -> bool:
+    return model.claims_guarantee and model.history.stamp != hash_weights((model.params, model.state))
+
+
+def inherited_guarantee(model: Model) -> Guarantee | None:
+    """The most that a later request can claim of the earlier ones."""
+    return EMPIRICAL if is_edited(model) or not model.history.tracked else model.history.guarantee
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
+
+
+def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None) -> Model:
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
+    return Model(params=params, state=state, loss=loss or cross_entropy, forward=forward)
+
+
+@partial(jax.jit, static_argnums=0)
+def _evaluate(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> Any:
+    return forward(params, state, x, None, False)[0]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _score(forward: Forward, loss: Loss, params: PyTree, state: PyTree, x: Batch, targets: Any) -> tuple[Any, Any]:
+    outputs = forward(params, state, x, None, False)[0]
+    return outputs, row_losses(loss, outputs, targets)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Structure:
+    """What JAX knows of a model besides its leaves. Only `settings` tells two structures apart."""
+
+    settings: tuple[tuple[str, Any], ...]
+    provenance: Mapping[str, Any] = dataclasses.field(compare=False)
+
+
+def _flatten(model: Model) -> tuple[Any, _Structure]:
+    fields = [field for field in dataclasses.fields(model) if field.name not in _LEAVES]
+    settings = tuple((field.name, getattr(model, field.name)) for field in fields if not field.metadata)
+    provenance = {field.name: getattr(model, field.name) for field in fields if field.metadata == PROVENANCE}
+    leaves = [(jax.tree_util.GetAttrKey(name), getattr(model, name)) for name in _LEAVES]
+    return leaves, _Structure((*settings, ("history", model.history.untracked())), provenance)
+
+
+def _unflatten(cls: type[Model], structure: _Structure, children: Any) -> Model:
+    # One trace serves every model of this structure, so it must not hand the first one's past to the others.
+    provenance = {} if batches.is_traced(children) else structure.provenance
+    return cls(**dict(zip(_LEAVES, children, strict=True)), **{**dict(structure.settings), **provenance})
+
+
+def _register(cls: type[Model]) -> None:
+    jax.tree_util.register_pytree_with_keys(cls, _flatten, partial(_unflatten, cls))
+
+
+_register(Model)

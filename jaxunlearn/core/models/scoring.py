@@ -1,0 +1,48 @@
+"""A model's outputs and losses on many rows, in chunks of one compiled size."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.keys import is_text
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, correct_rows, output_shape, precision_scope
+
+
+def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterator[tuple[Any, np.ndarray]]:
+    """The outputs and the losses of each `size` rows, on the host."""
+    data = aligned_rows(model, data)
+    targets = numeric_targets(model, data)
+    for span, batch in data.chunks(size):
+        with precision_scope(model):
+            scores = model.chunk_scores(batch, targets[span], size)
+        # Fetching each chunk now stops asynchronous dispatch from queueing all the inputs on the device.
+        yield batches.take(jax.device_get(scores), slice(0, span.stop - span.start))
+
+
+def losses_and_correct(model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each row's loss, in float64, and whether the model gets it right; None where that has no meaning."""
+    data = aligned_rows(model, data)
+    targets, losses, correct = numeric_targets(model, data), [], []
+    for span, (outputs, chunk) in zip(batches.spans(len(data), CHUNK_ROWS), scored_chunks(model, data), strict=True):
+        losses.append(chunk)
+        # Without labels, as for texts, the targets only stand in for them.
+        correct.append(None if data.y is None else correct_rows(model, outputs, targets[span]))
+    known = [each for each in correct if each is not None]
+    return np.concatenate(losses, dtype=np.float64), np.concatenate(known) if known else None
+
+
+def numeric_targets(model: Model, data: Dataset) -> np.ndarray:
+    if is_text(targets := model.targets(data)):
+        raise InputError(f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them.")
+    return targets
+
+
+def is_classifier(model: Model, data: Dataset) -> bool:
+    """Whether the outputs have a column for each label. For one logit they do not, though it has `class_labels`."""
+    labels = model.class_labels(data)
+    return labels is not None and output_shape(model, data)[1:] == labels.shape

@@ -1,0 +1,1 @@
+"""The sections of a config file, each with what it builds."""

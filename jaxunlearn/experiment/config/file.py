@@ -1,0 +1,112 @@
+"""A config file, read and checked before any work."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field
+
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.limits import MOST_NESTING, parsed
+from jaxunlearn.core.text import read_text, suggestion
+from jaxunlearn.experiment.config.auditing import AuditSettings
+from jaxunlearn.experiment.config.data import DataKind
+from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry
+from jaxunlearn.experiment.config.models import ModelKind
+from jaxunlearn.experiment.config.requests import RequestKind
+from jaxunlearn.experiment.config.section import Section
+
+MOST_BYTES = 2**22
+SEEDS = 2**31
+# Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}""")
+
+
+class Config(Section):
+    note: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=SEEDS)] = 0
+    repeats: Annotated[int, Field(ge=0, le=1000)] = 5
+    data: DataKind
+    model: ModelKind
+    requests: Annotated[list[RequestKind], Field(min_length=1)]
+    methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=50)]
+    audit: AuditSettings = AuditSettings()
+
+    @pydantic.model_validator(mode="after")
+    def _require_distinct_titles(self) -> Self:
+        titles = [NO_UPDATE, RETRAIN, *(entry.title for entry in self.methods)]
+        if repeated := sorted({title for title in titles if titles.count(title) > 1}):
+            raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _require_the_models_family(self) -> Self:
+        family, is_federated = self.model.family, self.model.kind == "federated"
+        ours = [entry.name for entry in self.methods if not (entry.is_own or (entry.pooled and is_federated))]
+        if others := [name for name in ours if name.partition(".")[0] not in (family, DEFAULT)]:
+            advice = ' To let a deep method read the clients\' rows, give it pooled = "all".' if is_federated else ""
+            raise ValueError(
+                f"A {self.model.kind} model takes {DEFAULT!r} and the {family}.* methods, not {listed(others)}.{advice}"
+            )
+        if not is_federated and any(entry.pooled for entry in self.methods):
+            raise ValueError(f"pooled is for a federated model, not a {self.model.kind} one. Leave it out.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _require_networks_to_cache(self) -> Self:
+        if self.audit.cache is not None and self.model.kind != "network":
+            raise ValueError(
+                f"audit.cache keeps networks, and {self.model.kind} models are always fitted anew. Leave it out."
+            )
+        return self
+
+
+def read_config(path: Path) -> Config:
+    text = read_text(path, most_bytes=MOST_BYTES)
+    if _LONG_KEY.search(text):
+        raise InputError(f"{path} has a dotted key with more parts than the limit of {MOST_NESTING}.")
+    try:
+        document = parsed(text, tomllib.loads)
+    except tomllib.TOMLDecodeError as error:
+        advice = 'Text takes straight quotes, paths take "/", and numbers take a decimal point.'
+        raise InputError(f"{path} is not valid TOML: {error}. {advice}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a valid config: {error}.") from error
+    try:
+        return Config.model_validate(document)
+    except pydantic.ValidationError as error:
+        problems = dict.fromkeys(_explained(problem, document) for problem in error.errors())
+        raise InputError("\n  ".join([f"{path} is not a valid config.", *list(problems)[:10]])) from error
+
+
+def _explained(problem: Any, document: Any) -> str:
+    given, context = problem["input"], problem.get("ctx", {})
+    match problem["type"]:
+        case "value_error":
+            message = str(context["error"])
+        case "missing":
+            message = f"The key {problem['loc'][-1]!r} is missing."
+        case "union_tag_not_found":
+            message = f"The key 'kind' is missing; the keys here are {listed(given, 15) or 'none'}."
+        case "union_tag_invalid":
+            kinds = context["expected_tags"].replace("'", "").split(", ")
+            message = f"Unknown kind {context['tag']!r}. {suggestion(context['tag'], kinds)}"
+        case "list_type" if isinstance(given, dict) and len(problem["loc"]) == 1:
+            message = f"This is a list, so head each entry with double brackets: [[{problem['loc'][0]}]]."
+        case _:
+            message = f"{problem['msg']}, not {given!r:.60}."
+    place = _place(problem["loc"], document)
+    return f"{place}: {message}" if place else message
+
+
+def _place(steps: tuple[int | str, ...], node: Any) -> str:
+    """The path in the user's file. Pydantic's also holds the names of union members."""
+    place = ""
+    for step in steps:
+        if isinstance(node, list) and isinstance(step, int):
+            place, node = f"{place}[{step}]", node[step]
+        elif isinstance(node, dict) and step in node:
+            place, node = f"{place}.{step}", node[step]
+    return place.removeprefix(".")

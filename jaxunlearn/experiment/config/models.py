@@ -1,0 +1,65 @@
+"""The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
+
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+from pydantic import Field
+
+from jaxunlearn import audit, linear
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.experiment.config.federated import Federated
+from jaxunlearn.experiment.config.network import Network
+from jaxunlearn.experiment.config.section import Section
+from jaxunlearn.experiment.config.sisa import Sisa
+from jaxunlearn.experiment.config.split import Split
+from jaxunlearn.experiment.config.trainers import Trainers
+
+
+class Certificate(Section):
+    epsilon: float
+    delta: float
+    budget: float
+
+
+class Linear(Section):
+    """The arguments of `ju.linear.fit`, which checks their ranges."""
+
+    kind: Literal["linear"]
+    loss: Literal["logistic", "squared", "squared_hinge"] = "logistic"
+    l2: float = 1.0
+    intercept: bool = True
+    penalize_intercept: bool = False
+    certify: Certificate | None = None
+
+    family: ClassVar[str] = "linear"
+
+    @property
+    def classifies(self) -> bool:
+        return self.loss != "squared"
+
+    def prepared(self, split: Split, seed: int) -> Split:
+        if (shape := split.training.x.shape[1:])[1:]:
+            raise InputError(f'A linear model takes flat rows, not rows of shape {shape}. Use kind = "network".')
+        return split
+
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+        cached = partial(self._fit, cache=True)
+        # Only unlearning needs the inverse Hessian, so charging it to the baseline would inflate every speed-up.
+        return Trainers(partial(cached, split.training, seed), retrain=partial(self._fit, cache=False), shadow=cached)
+
+    def predictions_and_losses(self, model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(model.predict(data.x)), audit.per_sample_loss(model, data)
+
+    def residual(self, model: Any, data: Dataset) -> float:
+        return linear.gradient_residual(model, data)
+
+    def _fit(self, data: Dataset, seed: int, *, cache: bool) -> Model:
+        # Seeded, so that the retrain draws the original's noise and each reference its own. No model is exported.
+        certify = None if self.certify is None else linear.Certify(**self.certify.model_dump(), seed=seed)
+        return linear.fit(data, **self.model_dump(exclude={"kind", "certify"}), certify=certify, cache=cache)
+
+
+ModelKind: TypeAlias = Annotated[Linear | Network | Federated | Sisa, Field(discriminator="kind")]

@@ -1,0 +1,40 @@
+"""`[model]` of the kind `sisa`."""
+
+from functools import partial
+from typing import ClassVar, Literal
+
+from pydantic import PositiveInt
+
+import jaxunlearn
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.experiment.config.network import Network
+from jaxunlearn.experiment.config.split import Split
+from jaxunlearn.experiment.config.trainers import Trainers
+from jaxunlearn.sisa.layout import require_stages
+from jaxunlearn.training.recipe import require_fillable
+
+
+class Sisa(Network):
+    """An ensemble of networks, with the arguments of `ju.sisa.fit`. The retrain is a whole new ensemble."""
+
+    kind: Literal["sisa"]  # type: ignore[assignment]
+    shards: PositiveInt
+    slices: PositiveInt = 1
+
+    family: ClassVar[str] = "sisa"
+
+    def prepared(self, split: Split, seed: int) -> Split:
+        require_stages(self.shards, self.slices)
+        require_fillable(self.recipe(split), split.training)
+        return super().prepared(split, seed)
+
+    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+        recipe = self.recipe(split)
+
+        def fit(data: Dataset, seed: int) -> Model:
+            return jaxunlearn.sisa.fit(
+                recipe, data, shards=self.shards, slices=self.slices, seed=seed, progress=progress
+            )
+
+        return Trainers(partial(fit, split.training, seed), fit, fit)

@@ -1,0 +1,133 @@
+"""Training, validation and holdout rows, and the way from a config's column names and values to theirs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.preprocessing import normalize
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.keys import Index, among, as_keys
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.tables.encoder import Encoder
+from jaxunlearn.tables.headers import Names
+
+
+class Named(NamedTuple):
+    """The ids and subjects that requests name. Only a training row can be forgotten, so these are not held out."""
+
+    ids: Sequence[Any] = ()
+    subjects: Sequence[Any] = ()
+
+
+class Poison(NamedTuple):
+    """The training rows whose labels were flipped, and their true labels."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+
+
+def stream(seed: int, purpose: str) -> np.random.Generator:
+    """A generator for each purpose, so that one draw neither moves nor mirrors another."""
+    return np.random.default_rng([seed, *purpose.encode()])
+
+
+def unseen_masks(
+    holdout: float | None,
+    validation: float | None,
+    ids: np.ndarray,
+    subjects: np.ndarray | None,
+    named: Named,
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two seeded shares of the rows or, if there are subjects, of the subjects: nobody is in two parts."""
+    pinned = among(ids, np.unique(as_keys(named.ids, "ids")))
+    if subjects is not None:
+        pinned |= among(subjects, np.unique(as_keys(named.subjects, "subjects")))
+    distinct, group = np.unique(np.arange(len(ids)) if subjects is None else subjects, return_inverse=True)
+    free, left, rng = np.setdiff1d(group, group[pinned]), len(distinct), np.random.default_rng(seed)
+    masks = []
+    for key, share in {"holdout": holdout, "validation": validation}.items():
+        count = round((share or 0) * len(distinct))
+        if share is not None and (not 0 < count < left or count > len(free)):
+            raise InputError(
+                f"data.{key} = {share:g} asks for {count:,} of {len(distinct):,} "
+                f"{'rows' if subjects is None else 'subjects'}, and {len(free):,} are neither named by a request nor "
+                f"held out. Training and {key} each need some: change the share, or add rows."
+            )
+        chosen = rng.choice(free, count, replace=False)
+        free, left = np.setdiff1d(free, chosen), left - count
+        masks.append(np.isin(group, chosen))
+    return masks[0], masks[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """What a kind of data loads.
+
+    Attributes:
+        unscaled: The training inputs before `unit_rows`, from which a corrected row is rebuilt.
+        encoder: For a table; the columns of other data go by number.
+    """
+
+    training: Dataset
+    holdout: Dataset
+    validation: Dataset | None
+    unscaled: Any
+    unit_rows: bool
+    encoder: Encoder | None
+    poison: Poison | None = None
+
+    @classmethod
+    def of(
+        cls,
+        training: Dataset,
+        holdout: Dataset,
+        validation: Dataset,
+        unit_rows: bool = False,
+        encoder: Encoder | None = None,
+    ) -> "Split":
+        def finished(data: Dataset) -> Dataset:
+            return Dataset(_scaled(data.x, unit_rows), data.y, ids=data.ids, subjects=data.subjects)
+
+        unseen = finished(holdout), finished(validation) if len(validation) else None
+        return cls(finished(training), *unseen, training.x, unit_rows, encoder)
+
+    @property
+    def columns(self) -> Sequence[int | str]:
+        if self.unscaled.ndim > 2:
+            raise InputError("Images have no columns to revoke or correct. Request rows, classes or new labels.")
+        return list(self.encoder.positions) if self.encoder else range(self.unscaled.shape[1])
+
+    def positions(self, column: int | str) -> Sequence[int]:
+        """Where a column is in x. A table's text column takes a position for each category."""
+        if self.encoder:
+            return self.encoder.positions[self._name(column)]
+        if not str(column).isdecimal() or int(column) not in self.columns:
+            raise InputError(f"{column!r} is not a column: they are numbered 0 to {len(self.columns) - 1}.")
+        return [int(column)]
+
+    def _name(self, column: int | str) -> str:
+        return self._names.find(str(column))
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(map(str, self.columns), "The model's input")
+
+    def corrected(self, ids: Sequence[Any], values: Mapping[str, float | str]) -> np.ndarray:
+        """The inputs of those training rows, had they held `values`."""
+        rows, _ = Index(self.training.ids).find(as_keys(ids, "ids"))
+        x = np.array(batches.dense(self.unscaled[rows]), dtype=np.float64)
+        for column, value in values.items():
+            positions = self.positions(column)
+            if not self.encoder and isinstance(value, str):
+                raise InputError(f"Column {column} holds numbers, not {value!r}.")
+            x[:, positions] = self.encoder.encode_value(self._name(column), value) if self.encoder else value
+        return _scaled(x, self.unit_rows)
+
+
+def _scaled(x: Any, unit_rows: bool) -> Any:
+    return normalize(x.astype(np.float64)) if unit_rows else x

@@ -1,0 +1,37 @@
+"""Tells the core of the families, without importing any before it is used."""
+
+from jaxunlearn.core.families import FAMILIES, Family
+
+
+def _networks() -> Family:
+    from jaxunlearn.core.models.model import Model
+    from jaxunlearn.deep.default import default_method
+
+    return Family(Model, default_method)
+
+
+def _linear() -> Family:
+    from jaxunlearn.linear import LinearModel, Newton
+
+    return Family(LinearModel, lambda change: Newton())
+
+
+def _sisa() -> Family:
+    from jaxunlearn.sisa import Ensemble, Replay
+
+    return Family(Ensemble, lambda change: Replay())
+
+
+def _federated() -> Family:
+    from jaxunlearn.federated import ClassPruning, FederatedModel
+
+    return Family(FederatedModel, lambda change: ClassPruning())
+
+
+def _language_models() -> Family:
+    from jaxunlearn.lm import GradDiff, LanguageModel
+
+    return Family(LanguageModel, lambda change: GradDiff())
+
+
+FAMILIES.update(model=_networks, linear=_linear, sisa=_sisa, federated=_federated, lm=_language_models)

@@ -1,0 +1,1 @@
+"""Hugging Face's files: weights, tokenizers and generation settings."""

@@ -1,0 +1,1 @@
+"""What a language model has memorised, and what it can still do."""

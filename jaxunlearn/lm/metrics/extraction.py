@@ -1,0 +1,189 @@
+"""Extraction likelihood (Jang et al., 2023) from shared rollouts.
+
+If the model's first choice after a prefix is the true token, its greedy continuation is that token and then the
+continuation of the next prefix. So only a mispredicted position starts a rollout, and that rollout serves the run of
+prefixes before it. All rollouts read the true sequence's keys and values, and cache only their own.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.lm.generation import Decoding, Sampler, most_rows, seeded
+from jaxunlearn.lm.transformer.attention import Cache, Past
+from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.decoder import filled
+from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
+
+if TYPE_CHECKING:
+    from jaxunlearn.lm.model import LanguageModel
+
+# Rollouts that advance together. Each size is a program to compile.
+_SLOTS = (1, 4, 12, 24, 48, 64, 96)
+_CHUNK_POSITIONS = 256
+
+
+def overlap(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray, n: int) -> float:
+    """The number of positions in `a` whose n-gram occurs anywhere in `b`, over the number of n-grams in `b`."""
+    require_count("n", n)
+    if len(b) < n:
+        raise InputError(f"{len(b)} tokens hold no {n}-gram to compare with. Lower n.")
+    known = set(_grams(np.asarray(b).tolist(), n))
+    return sum(gram in known for gram in _grams(np.asarray(a).tolist(), n)) / (len(b) - n + 1)
+
+
+def overlaps(
+    model: "LanguageModel",
+    tokens: Any,
+    n: int = 10,
+    *,
+    start: int = 1,
+    decoding: Decoding | None = None,
+    seed: int = 0,
+    limit: float | None = None,
+) -> np.ndarray:
+    """For each prefix of `start` to T − n tokens, the overlap of what the model generates with the true rest.
+
+    Their mean is EL_n, for one text of T tokens that fits the context.
+
+    Args:
+        limit: Stop once the mean is sure to be above this, and return lower bounds whose mean is above it too.
+    """
+    require_count("n", n)
+    require_count("start", start)
+    tokens, sampler, key = checked(model.config, tokens), Sampler.of(0.0, decoding), seeded(seed)
+    if tokens.ndim != 1 or len(tokens) < start + n:
+        raise InputError(
+            f"EL_{n} after a prefix of {start} needs one text of at least {start + n} tokens, not shape "
+            f"{tokens.shape}. Lower n, or use memorization accuracy."
+        )
+    padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), model.config.context))
+    choices, shared = _read(model.config, model.params, padded, sampler, key)
+    # The token that the model puts after a prefix of each length.
+    firsts = [-1, *require_finite(model.config, np.asarray(choices)[: len(tokens) - 1]).tolist()]
+    tally = _Tally(tokens.tolist(), n, start)
+    rollouts = tally.begin(firsts, greedy=decoding is None)
+    steps = _advanced(model, shared, rollouts, sampler, key)
+    while (limit is None or tally.overlaps().mean() <= limit) and next(steps, False):
+        pass
+    return tally.overlaps()
+
+
+def _grams(tokens: list[int], n: int) -> Iterator[tuple[int, ...]]:
+    return (tuple(tokens[at : at + n]) for at in range(len(tokens) - n + 1))
+
+
+class _Tally:
+    """For each prefix, how many of the n-grams generated so far occur in the rest of the text."""
+
+    def __init__(self, text: list[int], n: int, start: int) -> None:
+        self.text, self.n, self.start = text, n, start
+        self.hits = np.zeros(len(text) - n + 1, np.int64)
+        # Where each n-gram, and each beginning of one, starts for the last time.
+        self.latest = {gram[:size]: at for at, gram in enumerate(_grams(text, n)) for size in range(1, n + 1)}
+
+    def overlaps(self) -> np.ndarray:
+        return (self.hits / np.arange(len(self.hits), 0, -1))[self.start :]
+
+    def begin(self, firsts: list[int], *, greedy: bool) -> list["_Rollout"]:
+        """Count what needs no generating, and return the rollouts that do."""
+        rollouts, lowest, end = [], self.start, len(self.text)
+        for fork in range(self.start, end + 1):
+            if lowest >= len(self.hits):
+                break
+            if greedy and fork < end and firsts[fork] == self.text[fork]:
+                continue
+            # Prefixes from `lowest` on follow the text as far as the fork, and each of those n-grams is a hit.
+            served = np.arange(lowest, min(fork + 1, len(self.hits)))
+            self.hits[served] += np.maximum(fork - served - self.n + 1, 0)
+            if fork < end:
+                rollouts.append(_Rollout(self, lowest, fork, firsts[fork]))
+            lowest = fork + 1
+        return [rollout for rollout in rollouts if rollout.matters()]
+
+
+class _Rollout:
+    """The text up to `fork` and then the model's own tokens, on behalf of the prefixes of `lowest` to `fork` tokens."""
+
+    def __init__(self, tally: _Tally, lowest: int, fork: int, first: int) -> None:
+        self.tally, self.lowest, self.fork, self.tokens = tally, lowest, fork, tally.text[:fork]
+        self.append(first)
+
+    @property
+    def left(self) -> int:
+        return len(self.tally.text) - len(self.tokens)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if (at := len(self.tokens) - self.tally.n) >= self.lowest:
+            # It counts for a prefix that generated all of it and whose rest still holds it.
+            highest = min(self.fork, at, self.tally.latest.get(tuple(self.tokens[at:]), -1))
+            self.tally.hits[self.lowest : highest + 1] += 1
+
+    def matters(self) -> bool:
+        """Whether a hit is still possible. Near the end, one must have begun already."""
+        n, length = self.tally.n, len(self.tokens)
+        begins = range(max(length - n + 1, self.lowest), length + self.left - n + 1)
+        return self.left >= n or any(self.tally.latest.get(tuple(self.tokens[at:]), -1) >= self.lowest for at in begins)
+
+
+def _advanced(
+    model: "LanguageModel", shared: list[Cache], rollouts: list[_Rollout], sampler: Sampler, key: jax.Array
+) -> Iterator[bool]:
+    """Run the rollouts to their ends, yielding after each step. One that ends gives its slot to the longest waiting."""
+    if not rollouts:
+        return
+    config, waiting = model.config, sorted(rollouts, key=lambda rollout: rollout.left)
+    length = shared[0].keys.shape[2]
+    # The longest rollout sets the least number of steps, so more slots than this would stand empty.
+    useful = min(1.25 * sum(rollout.left for rollout in waiting) / waiting[-1].left, most_rows(model, length))
+    slots: list[_Rollout | None] = [None] * max(size for size in _SLOTS if size <= useful)
+    own = [Cache.empty(config, len(slots), length, shared[0].keys.dtype) for _ in shared]
+    step = 0
+    while True:
+        slots = [slot if slot and slot.matters() else waiting.pop() if waiting else None for slot in slots]
+        if not any(slots):
+            return
+        rows = [(slot.tokens[-1], len(slot.tokens) - 1, slot.fork) if slot else (0, 0, 0) for slot in slots]
+        chosen, own = _step(config, model.params, own, shared, np.array(rows, np.int32), sampler, key, step)
+        for slot, token in zip(slots, require_finite(config, np.asarray(chosen)).tolist(), strict=True):
+            if slot:
+                slot.append(token)
+        step += 1
+        yield True
+
+
+@partial(jax.jit, static_argnums=0)
+def _read(config: Config, params: PyTree, tokens: jax.Array, sampler: Sampler, key: jax.Array) -> Any:
+    network = filled(config, params)
+    features, caches = network.read(tokens[None])
+    keys = jax.random.split(jax.random.fold_in(key, 0), len(tokens))
+
+    def choose(position: Any) -> jax.Array:
+        return sampler(network.logits(position[0]), position[1])
+
+    return jax.lax.map(choose, (features[0], keys), batch_size=min(_CHUNK_POSITIONS, len(tokens))), caches
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _step(
+    config: Config,
+    params: PyTree,
+    own: list[Cache],
+    shared: list[Cache],
+    rows: jax.Array,
+    sampler: Sampler,
+    key: jax.Array,
+    step: int,
+) -> tuple[jax.Array, list[Cache]]:
+    tokens, positions, forks = jnp.unstack(rows, axis=1)
+    pasts = [Past(mine, forks, common) for mine, common in zip(own, shared, strict=True)]
+    logits, own = filled(config, params).step(tokens, positions, pasts)
+    return sampler(logits, jax.random.fold_in(key, step + 1)), own

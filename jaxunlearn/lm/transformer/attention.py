@@ -1,0 +1,108 @@
+"""Causal attention, over whole sequences or for one new token against a key-value cache.
+
+Queries are [rows, tokens, groups, heads in a group, size]; keys and values are [rows, tokens, groups, size].
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxunlearn.lm.transformer.config import Config
+
+# A cache is stored in pages of this many tokens, so that a step reads only those that are in use.
+PAGE = 16
+# Finite, so that a row with nothing to attend to yet gives no NaN.
+_MASKED = -1e30
+
+
+def product(pattern: str, a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+    """An einsum in the type of `b`. Unless the user chose a precision, float32 is not cut to TF32 on a GPU."""
+    precision = "highest" if b.dtype == jnp.float32 and jax.default_matmul_precision.value is None else None
+    a = a.astype(b.dtype)
+    if b.dtype != dtype and jax.default_backend() == "cpu":
+        # XLA's CPU runtime has no bfloat16 product with a float32 result for some shapes, and fails when it meets one.
+        a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=dtype)
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def empty(cls, config: Config, rows: int, length: int, dtype: Any) -> Self:
+        """Paged: [pages, rows, groups, PAGE, size]."""
+        shape = (-(-length // PAGE), rows, config.groups, PAGE, config.head_size)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def paged(self, length: int) -> "Cache":
+        """What `causal` returned, with room for `length` tokens."""
+
+        def pages(part: jax.Array) -> jax.Array:
+            part = jnp.pad(part, ((0, 0), (0, 0), (0, length + -length % PAGE - part.shape[2]), (0, 0)))
+            return jnp.moveaxis(part.reshape(*part.shape[:2], -1, PAGE, part.shape[3]), 2, 0)
+
+        return Cache(pages(self.keys), pages(self.values))
+
+
+class Past(NamedTuple):
+    """What precedes each row's one new token, in one layer.
+
+    Attributes:
+        own: A paged cache of each row's tokens from position `starts` on.
+        shared: One sequence, as `causal` returned it, of which each row sees the tokens before `starts`.
+    """
+
+    own: Cache
+    starts: jax.Array
+    shared: Cache | None = None
+
+
+def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> tuple[jax.Array, Cache]:
+    """The attended values, and the keys and values as [rows, groups, tokens, size]."""
+    rows, tokens, groups, heads, size = queries.shape
+    keys, values, at = keys.swapaxes(1, 2), values.swapaxes(1, 2), jnp.arange(tokens)
+    # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.
+    queries = jnp.moveaxis(queries, 1, 3).reshape(rows, groups, heads * tokens, size)
+    visible = _visible(jnp.tile(at, heads)[:, None] - at, window)
+    weights = jax.nn.softmax(jnp.where(visible, product("bgqd,bgkd->bgqk", queries, keys), _MASKED))
+    mixed = product("bgqk,bgkd->bgqd", weights, values, values.dtype)
+    return jnp.moveaxis(mixed.reshape(rows, groups, heads, tokens, size), 3, 1), Cache(keys, values)
+
+
+def cached(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, positions: jax.Array, past: Past
+) -> tuple[jax.Array, Cache]:
+    """The attended values for one token a row, and the rows' own cache with that token in it."""
+    query, columns, rows = queries[:, 0], positions - past.starts, jnp.arange(len(queries))
+    place = (columns // PAGE, rows, slice(None), columns % PAGE)
+    own = Cache(past.own.keys.at[place].set(keys[:, 0]), past.own.values.at[place].set(values[:, 0]))
+
+    def absorb(total: Any, part: Cache, axes: str, visible: jax.Array) -> Any:
+        """A softmax taken in parts, which keeps the largest score, the sum of weights and the weighted values."""
+        peak, mass, mixed = total
+        scores = jnp.where(visible[:, None, None], product(f"bghd,{axes}->bghk", query, part.keys), _MASKED)
+        higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
+        added = product(f"bghk,{axes}->bghd", weights, part.values)
+        return higher, mass * fade + weights.sum(-1, keepdims=True), mixed * fade + added
+
+    def absorb_page(page: jax.Array, total: Any) -> Any:
+        visible = _visible(columns[:, None] - (page * PAGE + jnp.arange(PAGE)), window)
+        return absorb(total, Cache(own.keys[page], own.values[page]), "bgkd", visible)
+
+    zeros = jnp.zeros((*query.shape[:-1], 1), jnp.float32)
+    total = (zeros + _MASKED, zeros, jnp.zeros(query.shape, jnp.float32))
+    if past.shared is not None:
+        at = jnp.arange(past.shared.keys.shape[2])
+        visible = _visible(positions[:, None] - at, window) & (at < past.starts[:, None])
+        total = absorb(total, Cache(past.shared.keys[0], past.shared.values[0]), "gkd", visible)
+    _, mass, mixed = jax.lax.fori_loop(0, columns.max() // PAGE + 1, absorb_page, total)
+    return (mixed / mass)[:, None], own
+
+
+def _visible(distances: jax.Array, window: int | None) -> jax.Array:
+    return distances >= 0 if window is None else (distances >= 0) & (distances < window)

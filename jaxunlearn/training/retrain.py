@@ -1,0 +1,71 @@
+"""The baseline that every other method is measured against."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, TypeAlias
+
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
+from jaxunlearn.core.guarantee import BITWISE, weakest
+from jaxunlearn.core.method import Context, Outcome, Stored
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.scratch import Watch, constants, initial_model, related, trial
+from jaxunlearn.training.recipe import Recipe, train
+
+Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
+
+
+@dataclasses.dataclass(frozen=True)
+class Retrain:
+    """Train from scratch on the data after the request.
+
+    A trainer is refused if it is seen to start from the old weights, to return them, or to train on the old rows.
+
+    Attributes:
+        trainer: A `Recipe`, or a function `(data, seed) -> Model`. Not all that a function does can be seen, nor where
+            a recipe got weights that it does not draw from its key. For those, the guarantee `rests_on` the trainer.
+        commit: The new SISA ensemble replaces the old one in its folder. False is a trial, as in `ju.sisa.Replay`.
+    """
+
+    trainer: Trainer
+    _: dataclasses.KW_ONLY
+    commit: bool = True
+
+    needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+
+    def __post_init__(self) -> None:
+        if not (callable(self.trainer) or isinstance(self.trainer, Recipe)):
+            raise InputError(
+                f"trainer must be a Recipe or a function (data, seed) -> Model, not {type(self.trainer).__name__}."
+            )
+        require_choice("commit", self.commit, (True, False))
+
+    def check(self, model: Model, change: Change) -> None:
+        if not (model.may_pool or callable(self.trainer)):
+            raise UnsupportedError(f"A recipe would pool the clients' rows. Use {model.alternatives(change)}.")
+        if self.commit and isinstance(model, Stored):
+            model.require_replaceable(by_recipe=not callable(self.trainer))
+
+    def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        watch = Watch(model, change)
+        with watch.active(), trial(active=not self.commit):
+            if callable(self.trainer):
+                retrained = self.trainer(change.after, context.seed)
+            else:
+                retrained = train(
+                    self.trainer, change.after, seed=context.seed, mesh=context.mesh, progress=context.progress
+                )
+        if not isinstance(retrained, Model):
+            raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
+        watch.require_retrained(retrained)
+        trusted = True
+        if not callable(self.trainer) and watch.start is not None:
+            watch.require_no_old_constants(closed_over := constants(watch.start, change.after))
+            # Training builds from a key that is split from this one, so the two differ.
+            trusted = bool(closed_over) or related(watch.start, initial_model(self.trainer, context.key))
+        guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
+        if retrained.history is not model.history:
+            guarantee = weakest(retrained.guarantee, guarantee)
+        outcome = Outcome(retrained, guarantee=guarantee, status="ok", retrained=True)
+        return model.handed_over(outcome, change, commit=self.commit) if isinstance(model, Stored) else outcome
