@@ -94,6 +94,33 @@ def test_a_config_that_would_overflow_the_parser_is_refused(tmp_path, line):
         read(tmp_path, f"{VALID}{line}\n")
 
 
+def test_a_config_extends_one_that_extends_another(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base" / "a.toml").write_text(VALID)
+    network = '[model]\nkind = "network"\nname = "vgg"\nepochs = 3\nsettings.depth = 11\noptimizer.momentum = 0.5\n'
+    network += 'optimizer.kind = "sgd"\n[[methods]]\nname = "default"'
+    (tmp_path / "base" / "b.toml").write_text(f'extends = "a.toml"\nseed = 4\n{network}')
+    child = '[model]\nname = "resnet18"\nsettings.width = 8\noptimizer.learning_rate = 0.25\n[data]\nx = "z.npy"'
+    config = read(tmp_path, f'extends = "base/b.toml"\n{child}')
+    assert (config.seed, config.data.x, config.data.y, config.requests[0].count) == (4, "z.npy", "y.npy", 3)
+    assert (config.model.epochs, config.model.settings, len(config.methods)) == (3, {"width": 8}, 1)
+    assert (config.model.optimizer.momentum, config.model.optimizer.learning_rate) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("parent", "message"),
+    [
+        ('"b.toml"', "circle: .*c.toml -> .*b.toml -> .*c.toml"),
+        ('"no.toml"', "c.toml extends 'no"),
+        ("3", "not a file"),
+    ],
+)
+def test_a_parent_that_cannot_be_read_is_named(tmp_path, parent, message):
+    (tmp_path / "b.toml").write_text('extends = "./c.toml"')
+    with pytest.raises(ju.InputError, match=message):
+        read(tmp_path, f"extends = {parent}\n{VALID}")
+
+
 @pytest.mark.parametrize("name", ["adult", "diabetes", "drebin"])
 def test_the_shipped_configs_compare_the_papers_methods(name):
     config = read_config(Path(__file__).parents[2] / "configs" / f"{name}.toml")

@@ -1,12 +1,12 @@
 """A report as plain ASCII text, which any terminal or log can hold."""
 
 import textwrap
-from collections.abc import Collection, Mapping
 
 from jaxunlearn.audit.figures import Figure
 from jaxunlearn.audit.presentation import wording
 from jaxunlearn.audit.presentation.wording import duration, number, title
 from jaxunlearn.audit.report import Report
+from jaxunlearn.core.printing import in_ascii, table
 
 WIDTH = 100
 
@@ -29,20 +29,8 @@ def account(report: Report) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if any(block))
 
 
-def table(cells: Mapping[str, list[str]], left: Collection[str]) -> str:
-    """Columns under their headings, aligned to the right except those in `left`."""
-    padded = []
-    for heading, values in cells.items():
-        width = max(map(len, [heading, *values]))
-        align = str.ljust if heading in left else str.rjust
-        padded.append([align(cell, width) for cell in (heading, "-" * width, *values)])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
-
-
 def paragraph(text: str, start: str = "") -> str:
-    # Control characters are escaped too, so that a label cannot move the cursor or begin a line of its own.
-    plain = "".join(each if " " <= each <= "~" else ascii(each)[1:-1] for each in text)
-    return textwrap.fill(plain, WIDTH, initial_indent=start, subsequent_indent=" " * max(len(start), 2))
+    return textwrap.fill(in_ascii(text), WIDTH, initial_indent=start, subsequent_indent=" " * max(len(start), 2))
 
 
 def _items(sentences: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """A config file, read and checked before any work."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -64,21 +65,48 @@ class Config(Section):
 
 
 def read_config(path: Path) -> Config:
-    text = read_text(path, most_bytes=MOST_BYTES)
-    if _LONG_KEY.search(text):
-        raise InputError(f"{path} has a dotted key with more parts than the limit of {MOST_NESTING}.")
-    try:
-        document = parsed(text, tomllib.loads)
-    except tomllib.TOMLDecodeError as error:
-        advice = 'Text takes straight quotes, paths take "/", and numbers take a decimal point.'
-        raise InputError(f"{path} is not valid TOML: {error}. {advice}") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not a valid config: {error}.") from error
+    document = _extended(path)
     try:
         return Config.model_validate(document)
     except pydantic.ValidationError as error:
         problems = dict.fromkeys(_explained(problem, document) for problem in error.errors())
         raise InputError("\n  ".join([f"{path} is not a valid config.", *list(problems)[:10]])) from error
+
+
+def _extended(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The file's tables, laid over those of the file that it extends."""
+    document, chain = _document(path), (*children, path)
+    if (name := document.pop("extends", None)) is None:
+        return document
+    if not isinstance(name, str) or not os.path.isfile(parent := path.parent / name):  # noqa: PTH113 (never raises)
+        raise InputError(f"{path} extends {name!r:.200}, which is not a file. Give a path from its own folder.")
+    if any(map(parent.samefile, chain)):
+        raise InputError(f"Configs extend each other in a circle: {' -> '.join(map(str, (*chain, parent)))}.")
+    if len(chain) > MOST_NESTING:
+        raise InputError(f"{chain[0]} extends more files than the limit of {MOST_NESTING}.")
+    return _merged(_extended(parent, chain), document)
+
+
+def _merged(parent: Any, child: Any) -> Any:
+    """Tables merge, but not those of another kind, nor `settings`, which belong to one network or method."""
+    if not (isinstance(parent, dict) and isinstance(child, dict)):
+        return child
+    if "kind" in parent and child.get("kind", parent["kind"]) != parent["kind"]:
+        return child
+    return parent | {key: new if key == "settings" else _merged(parent.get(key), new) for key, new in child.items()}
+
+
+def _document(path: Path) -> dict[str, Any]:
+    text = read_text(path, most_bytes=MOST_BYTES)
+    if _LONG_KEY.search(text):
+        raise InputError(f"{path} has a dotted key with more parts than the limit of {MOST_NESTING}.")
+    try:
+        return dict(parsed(text, tomllib.loads))
+    except tomllib.TOMLDecodeError as error:
+        advice = 'Text takes straight quotes, paths take "/", and numbers take a decimal point.'
+        raise InputError(f"{path} is not valid TOML: {error}. {advice}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a valid config: {error}.") from error
 
 
 def _explained(problem: Any, document: Any) -> str:

@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from jaxunlearn.audit.presentation import terminal
 from jaxunlearn.audit.presentation.wording import counted, duration, request_text
 from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.printing import table
 from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN
 
 # heading: the figure's key, and how to show it
@@ -135,4 +135,4 @@ def _table(rows: list[dict[str, Any]], columns: _Columns) -> str:
     cells = {"method": [row["label"] for row in rows]}
     for heading, (key, show) in columns.items():
         cells[heading] = ["not computed" if row[key] is None else show(row[key]) for row in rows]
-    return terminal.table(cells, _LEFT_ALIGNED)
+    return table(cells, left=_LEFT_ALIGNED)

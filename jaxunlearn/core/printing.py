@@ -1,0 +1,29 @@
+"""Tables and text for terminals, logs and spreadsheets, where what users wrote must stay text."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+# What a spreadsheet would run as a formula, even in quotes. A plain signed number is not one.
+_FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)\s*[=+\-@＝＋－＠]|[\t\r]")
+
+
+def table(columns: Mapping[str, Sequence[str]], *, left: Collection[str]) -> str:
+    """Cells under their headings, aligned to the right except in the columns that `left` names."""
+    from tabulate import tabulate  # A tenth of a second, which most commands need not pay.
+
+    # Control characters are escaped, so that a label cannot move the cursor or begin a line of its own.
+    cells = [
+        ["".join(c if c.isprintable() else in_ascii(c) for c in cell) for cell in each] for each in columns.values()
+    ]
+    alignment = ["left" if heading in left else "right" for heading in columns]
+    return tabulate(zip(*cells, strict=True), list(columns), colalign=alignment, disable_numparse=True)
+
+
+def in_ascii(text: str) -> str:
+    """The text with Python's escapes for all but printable ASCII, which any terminal or log can hold."""
+    return "".join(each if " " <= each <= "~" else ascii(each)[1:-1] for each in text)
+
+
+def escape_formula(cell: str) -> str:
+    """A cell of a CSV file, with an apostrophe in front if a spreadsheet would otherwise run it."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
