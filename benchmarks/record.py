@@ -3,7 +3,6 @@
 import argparse
 import json
 import multiprocessing
-import os
 import resource
 import shlex
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 import jax
 
 from benchmarks import STARTED
+from jaxunlearn.checkpoint.staging import replace_file
 from jaxunlearn.experiment.results.environment import environment
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -61,12 +61,7 @@ def record(path: Path, figures: dict[str, Any], *packages: str) -> None:
 def write(path: Path, text: str) -> None:
     """An interruption leaves the old file or the new one, whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    replace_file(path, text.encode())
 
 
 def command_line(module: str, given: Sequence[str]) -> str:

@@ -6,26 +6,35 @@ under `parts/` that outlive a swap for as long as each new manifest lists them.
 """
 
 import contextlib
-import hashlib
-import json
 import os
 import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
+from jaxunlearn.checkpoint.manifest import (
+    FORMAT_VERSION,
+    MANIFEST as MANIFEST,
+    Manifest as Manifest,
+    glance as glance,
+    manifest_bytes,
+    parse,
+    require_not_newer,
+    require_small,
+    serialised,
+    sha256,
+    verified,
+)
+from jaxunlearn.checkpoint.staging import make_folder, sync
 from jaxunlearn.core.errors import InputError, StorageError, listed
-from jaxunlearn.core.limits import parsed
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 PARTS = "parts"
 
-Manifest: TypeAlias = dict[str, Any]
+_sync = sync
 _T = TypeVar("_T")
 
 _LIBRARY = "jaxunlearn"
@@ -33,9 +42,7 @@ LOCK = ".jaxunlearn.lock"
 SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
 _PART = re.compile(r"[0-9a-f]{32}")
 _KIND = re.compile(rb'\n "kind": "(\w+)"')
-_MOST_MANIFEST_BYTES = 2**28
 _READ_ATTEMPTS = 20
-_REMEDY = "Restore the folder from a backup, or save it again."
 
 
 def folder_at(path: Any) -> Path:
@@ -63,7 +70,7 @@ def write(folder: Path, fill: Callable[[Path], Manifest], *, kind: str | None = 
                     _erase(subfolder) if (subfolder / MANIFEST).exists() else subfolder.rmdir()
             elif isinstance(error, KeyboardInterrupt):
                 # It came after the swap. The earlier files may hold forgotten rows, so they must still go.
-                _sync(folder)
+                sync(folder)
                 _erase_others(folder, manifest)
             raise
 
@@ -73,10 +80,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Be the folder's only writer, making it if need be. A thread that holds the lock may take it again."""
     try:
         require_ours(folder)
-        created = [each for each in (folder, *folder.parents) if not each.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-        for each in created:
-            _sync(each.parent)
+        make_folder(folder)
         with _lock(folder):
             yield
     except OSError as error:
@@ -89,9 +93,9 @@ def tidy(folder: Path) -> None:
         return
     try:
         with _lock(folder).acquire(blocking=False):
-            manifest = _parse(_manifest_bytes(folder), folder / MANIFEST)
+            manifest = parse(manifest_bytes(folder), folder / MANIFEST)
             # If the current files are damaged, the others may be all that is left.
-            _verified(folder, manifest, lambda name: True)
+            verified(folder, manifest, lambda name: True)
             _erase_others(folder, manifest)
     except Timeout:
         return
@@ -113,16 +117,16 @@ def read(
                 # A writer overtook us, so hold it off. Without the right to lock, we can only try again.
                 with contextlib.suppress(OSError):
                     stack.enter_context(_lock(folder))
-            text = _manifest_bytes(folder)
-            manifest = _parse(text, folder / MANIFEST)
+            text = manifest_bytes(folder)
+            manifest = parse(text, folder / MANIFEST)
             # Files are erased only after a swap. So an unchanged manifest means that nothing went while we read.
             try:
-                value = restore(_verified(folder, manifest, checked), manifest)
+                value = restore(verified(folder, manifest, checked), manifest)
             except (StorageError, OSError):
-                if _manifest_bytes(folder) == text:
+                if manifest_bytes(folder) == text:
                     raise
             else:
-                if _manifest_bytes(folder) == text:
+                if manifest_bytes(folder) == text:
                     return value
     raise StorageError(f"{folder} was replaced {_READ_ATTEMPTS} times while it was being read. Pause the writer.")
 
@@ -141,11 +145,11 @@ def _commit(subfolder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
     files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
     manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
     manifest |= {"folder": subfolder.name, "files": files}
-    _require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
+    require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
     for path in (*paths, draft, subfolder, folder):
-        _sync(path)
+        sync(path)
     draft.replace(folder / MANIFEST)
-    _sync(folder)
+    sync(folder)
     return manifest
 
 
@@ -162,7 +166,7 @@ def _erase_others(folder: Path, manifest: Manifest) -> None:
                 ) from error
     for each in (folder / PARTS, folder):
         if each.is_dir():
-            _sync(each)
+            sync(each)
 
 
 def _erase(subfolder: Path) -> None:
@@ -197,7 +201,7 @@ def require_ours(folder: Path) -> None:
     manifest = glance(folder)
     if manifest.get("library") == _LIBRARY:
         # We would not know which files of a newer format to erase.
-        _require_not_newer(manifest, folder / MANIFEST)
+        require_not_newer(manifest, folder / MANIFEST)
         return
     # A killed first save leaves no manifest, and a damaged manifest says nothing: then the names must tell.
     ours = {name for name in names if name == LOCK or SUBFOLDER.fullmatch(name)}
@@ -223,102 +227,9 @@ def require_kind(folder: Path, kind: str) -> None:
 def _kind_of_remains(folder: Path) -> str | None:
     """What a folder with no readable manifest was. Its files may be the only copy, and a backup may have the rest."""
     with contextlib.suppress(StorageError):
-        if named := _KIND.search(_manifest_bytes(folder)):
+        if named := _KIND.search(manifest_bytes(folder)):
             return named[1].decode()
     # Only an ensemble has parts, and only a store keeps a checkpoint inside its own.
     if _parts(folder):
         return "sisa"
     return "store" if any(folder.glob(f"arrays-*/*/{MANIFEST}")) else None
-
-
-def glance(folder: Path) -> Manifest:
-    """The manifest, unchecked; empty if it cannot be read."""
-    try:
-        manifest = parsed(_manifest_bytes(folder))
-    except (StorageError, ValueError):
-        return {}
-    return manifest if isinstance(manifest, dict) else {}
-
-
-def _manifest_bytes(folder: Path) -> bytes:
-    path = folder / MANIFEST
-    try:
-        _require_small(path.stat().st_size, path)
-        return path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise StorageError(f"No checkpoint: {path} is missing. Check the path, or restore it from a backup.") from error
-    except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error}. Check its permissions.") from error
-
-
-def _require_small(size: int, path: Path) -> None:
-    if size > _MOST_MANIFEST_BYTES:
-        raise StorageError(
-            f"{path} comes to {size:,} bytes, over the limit of {_MOST_MANIFEST_BYTES:,} for a manifest."
-        )
-
-
-def _parse(text: bytes, path: Path) -> Manifest:
-    try:
-        manifest = parsed(text)
-    except ValueError as error:
-        raise StorageError(f"{path} is truncated or damaged: {error}. {_REMEDY}") from error
-    if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
-        raise StorageError(f"{path} is not a jaxunlearn manifest. Pass a folder that ju.save wrote.")
-    # The version comes first, because a newer format may compute its checksum in another way.
-    _require_not_newer(manifest, path)
-    if manifest.pop("checksum", None) != _checksum(manifest):
-        raise StorageError(f"{path} has changed since it was saved: its checksum is wrong. {_REMEDY}")
-    return manifest
-
-
-def _require_not_newer(manifest: Manifest, path: Path) -> None:
-    version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise StorageError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release knows. "
-            "Upgrade jaxunlearn."
-        )
-
-
-def _verified(folder: Path, manifest: Manifest, checked: Callable[[str], bool]) -> Path:
-    subfolder: Path = folder / manifest["folder"]
-    for name, expected in manifest["files"].items():
-        if checked(name) and (problem := damage(subfolder / name, expected)):
-            raise StorageError(problem)
-    return subfolder
-
-
-def damage(path: Path, expected: str) -> str | None:
-    """What is wrong with a file that should have this hash."""
-    try:
-        if sha256(path) != expected:
-            return f"{path} was truncated or changed since it was saved: its SHA-256 is wrong. {_REMEDY}"
-    except FileNotFoundError:
-        return f"{path} is missing. {_REMEDY}"
-    except OSError as error:
-        return f"Cannot read {path}: {error}. Check its permissions."
-    return None
-
-
-def serialised(manifest: Manifest) -> bytes:
-    return (json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1) + "\n").encode()
-
-
-def _checksum(manifest: Manifest) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from jaxunlearn.checkpoint import atomic
+from jaxunlearn.checkpoint.manifest import damage, serialised
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
 from jaxunlearn.store.version import Version, digests
@@ -25,7 +26,7 @@ def problems(version: Version, *, replay: bool) -> list[str]:
 def _of_files(version: Version) -> Iterator[str]:
     root, files = version.folder.parent, version.manifest["files"]
     # Its checksum is of the parsed entries, which white space does not change.
-    if (root / atomic.MANIFEST).read_bytes() != atomic.serialised(version.manifest):
+    if (root / atomic.MANIFEST).read_bytes() != serialised(version.manifest):
         yield f"{root / atomic.MANIFEST} has changed since it was saved."
     if (lock := root / atomic.LOCK).exists() and lock.stat().st_size:
         yield f"{lock} has changed: it should be empty."
@@ -33,7 +34,7 @@ def _of_files(version: Version) -> Iterator[str]:
     for path in sorted(root.iterdir()):
         if not (path.name == atomic.MANIFEST or atomic.SUBFOLDER.fullmatch(path.name) or path.name.startswith(".")):
             yield f"{path} is not one of the store's files. Move it out."
-    yield from filter(None, (atomic.damage(version.folder / name, expected) for name, expected in files.items()))
+    yield from filter(None, (damage(version.folder / name, expected) for name, expected in files.items()))
     for path in sorted(version.folder.rglob("*")):
         if path.is_file() and path.relative_to(version.folder).as_posix() not in files:
             yield f"{path} is not one of the store's files. Move it out."

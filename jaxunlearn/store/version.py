@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jaxunlearn.checkpoint import atomic
+from jaxunlearn.checkpoint.manifest import sha256
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
 from jaxunlearn.store.ledger import Receipt
@@ -184,7 +185,7 @@ def digests(folder: Path) -> tuple[str, str]:
     """Of the data and of the model. Without a salt that goes with them, they could confirm a guess at an erased row."""
 
     def digest(*names: str) -> str:
-        return hashlib.sha256("".join(atomic.sha256(folder / name) for name in (SALT, *names)).encode()).hexdigest()
+        return hashlib.sha256("".join(sha256(folder / name) for name in (SALT, *names)).encode()).hexdigest()
 
     # The model's manifest holds the hash of each of its files.
     return digest(ROWS), digest(SETTINGS, f"{MODEL}/{atomic.MANIFEST}")

@@ -268,7 +268,7 @@ def test_a_killed_first_save_can_be_repeated(tmp_path):
     assert (load(tmp_path), len(subfolders(tmp_path))) == (3, 1)
 
 
-@pytest.mark.parametrize(("module", "step"), [(atomic, "_verified"), (arrays, "read")])
+@pytest.mark.parametrize(("module", "step"), [(atomic, "verified"), (arrays, "read")])
 def test_a_reader_that_a_writer_overtakes_gets_the_new_checkpoint(module, step, folder, monkeypatch):
     def overtaken(*arguments):
         monkeypatch.undo()
