@@ -16,7 +16,7 @@ from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.method import Stored
-from jaxunlearn.core.models.layers import flat_program
+from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model, precision_scope
 
 _WARM_START = (
@@ -133,16 +133,9 @@ def is_being_retrained(folder: Path) -> bool:
 def constants(model: Model, data: Dataset) -> set[bytes]:
     """Hashes of the arrays that its forward pass closes over, which could be weights from anywhere."""
     with precision_scope(model):
-        program = flat_program(model, batches.dense(data.read(slice(0, 1))))
-    return set(map(hash_weights, _varied(list(_constants(program)))))
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    yield from (np.asarray(each) for each in getattr(program, "consts", ()) if jnp.issubdtype(each.dtype, jnp.floating))
-    for equation in program.eqns:
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            if hasattr(inner, "eqns"):
-                yield from _constants(inner)
+        program = jaxprs.forward(model, batches.dense(data.read(slice(0, 1))))
+    arrays = [array for each in program.programs() for array in each.constants.values()]
+    return set(map(hash_weights, _varied([np.asarray(a) for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)])))
 
 
 def related(first: Model, second: Model) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxunlearn.core.models.layers import is_native
+from jaxunlearn.core.models.jaxprs import is_native
 from jaxunlearn.nets.products import Window, by_chunk, by_pixel
 
 # Up to this many output pixels, skipping the padding pays for a product each.

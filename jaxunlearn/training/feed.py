@@ -10,7 +10,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.core.models.scoring import numeric_targets
 
 
@@ -41,7 +41,7 @@ class Feed:
     """
 
     data: Dataset
-    targets: np.ndarray
+    targets: PyTree
     batch_size: int
     seed: tuple[int, ...]
     extra: np.ndarray | None = None
@@ -67,7 +67,8 @@ class Feed:
             weights = np.pad(weights, ((0, 0), (0, spare)))
         x = batches.dense(self.data.read(positions.ravel()))
         x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
-        return Rows(x, self.targets[positions], weights, None if self.extra is None else self.extra[positions])
+        y, extra = batches.take((self.targets, self.extra), positions)
+        return Rows(x, y, weights, extra)
 
     def _by_epoch(self, steps: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The positions and weights of those steps' batches, an epoch's share at a time."""

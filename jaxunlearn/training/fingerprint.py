@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.models.jaxprs import Shapes, lowered
 from jaxunlearn.core.models.model import precision_scope
 from jaxunlearn.core.models.paths import paths
 from jaxunlearn.training.loop import Signature, take_steps
@@ -39,9 +39,8 @@ class Fingerprints:
     def of_step(self, run: "Run") -> str | None:
         """Equal for runs whose steps compute the same. None if a step calls back into Python, which is opaque."""
         with precision_scope(run.model):
-            leaves, structure = jax.tree.flatten((run.descent.start(run.model), run.feed.read(range(1)), run.key))
-            shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.typeof(leaf).dtype) for leaf in leaves)
-            return self._lowered(run.descent, Signature.of(run.model), structure, shapes)
+            shapes = Shapes.of((run.descent.start(run.model), run.feed.read(range(1)), run.key))
+            return self._lowered(run.descent, Signature.of(run.model), shapes)
 
     def of_run(self, run: "Run") -> str:
         """A SHA-256 of all that decides the trained model, equal in every process with the same versions."""
@@ -99,31 +98,21 @@ def digest_of(tree: Any) -> str:
     return _sha256("", jax.tree.leaves(tree))
 
 
-def _lowered(descent: Any, signature: Signature, structure: Any, shapes: tuple[Any, ...]) -> str | None:
+def _lowered(descent: Any, signature: Signature, shapes: Shapes) -> str | None:
     # Flat arguments and results, which the text would otherwise name.
     def step(number: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
-        carry, rows, key = jax.tree.unflatten(structure, leaves)
+        carry, rows, key = jax.tree.unflatten(shapes.structure, leaves)
         return jax.tree.leaves(take_steps(descent, signature, carry, (rows,), jax.numpy.ones(1), number, 1, key))
 
-    traced = jax.jit(step).trace(np.int32(0), *shapes)
-    programs = list(_programs(traced.jaxpr))
-    equations = [equation for program in programs for equation in getattr(program, "jaxpr", program).eqns]
-    if any(equation.primitive.name in _CALLBACKS for equation in equations):
+    program, text = lowered(step, np.int32(0), *shapes.leaves)
+    if any(equation.name in _CALLBACKS for equation in program.walk()):
         return None
     # JAX may pass constants as hidden arguments, and then the text does not hold their values.
-    constants = [value for program in programs for value in getattr(program, "consts", ())]
-    constants += [atom.val for equation in equations for atom in equation.invars if isinstance(atom, Literal)]
-    return _sha256(_without_names(traced.lower().as_text()), constants)
-
-
-def _programs(program: Any) -> Iterator[Any]:
-    """A jaxpr, closed or not, and all those inside it."""
-    yield program
-    for equation in program.eqns:
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if hasattr(inner, "eqns"):
-                    yield from _programs(inner)
+    programs = list(program.programs())
+    constants = [array for each in programs for array in each.constants.values()]
+    for each in programs:
+        constants += [number for value, number in each.literals.items() if value not in each.outputs]
+    return _sha256(_without_names(text), constants)
 
 
 def _without_names(text: str) -> str:

@@ -9,7 +9,7 @@ from flax import nnx
 from hypothesis import example, given, settings, strategies as st
 from jax import lax
 
-from jaxunlearn.core.models.layers import native
+from jaxunlearn.core.models.jaxprs import native
 from jaxunlearn.nets import convolution, products
 
 NHWC = ("NHWC", "HWIO", "NHWC")

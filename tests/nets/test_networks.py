@@ -7,7 +7,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn import nets
-from jaxunlearn.core.models.layers import native
+from jaxunlearn.core.models.jaxprs import native
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)

@@ -1,48 +1,25 @@
 """A network's dense and convolutional layers, read from its traced program, so that any model function will do."""
 
-import contextlib
 import math
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, sample_of
+from jaxunlearn.core.models import jaxprs
+from jaxunlearn.core.models.jaxprs import Equation, Program, Value
 from jaxunlearn.core.models.model import Model
-
-_NATIVE = ContextVar("native", default=False)
-
-
-@contextlib.contextmanager
-def native() -> Iterator[None]:
-    """Have our networks trace plain `lax.conv_general_dilated`. A `jit` that was traced before is unaffected."""
-    token = _NATIVE.set(True)
-    try:
-        yield
-    finally:
-        _NATIVE.reset(token)
-
-
-def is_native() -> bool:
-    return _NATIVE.get()
 
 
 def flat_program(model: Model, x: Batch) -> Any:
-    """The forward pass as one list of primitives. It takes the leaves of the weights, the state and `x`."""
-    with native(), jax.disable_jit():
-        return jax.make_jaxpr(lambda params, state, x: model.apply(params, state, x)[0])(model.params, model.state, x)
+    return jaxprs.forward(model, x)._traced
 
 
 def tap(program: Any, variables: list[Any], model: Model, x: Batch) -> list[jax.Array]:
-    """The values that those variables of a `flat_program` take."""
-    info = program.jaxpr.debug_info._replace(result_paths=None)
-    tapped = program.replace(jaxpr=program.jaxpr.replace(outvars=variables, debug_info=info))
-    return jaxpr_as_fun(tapped)(*jax.tree.leaves((model.params, model.state, x)))
+    return Program(program).tap([Value(each) for each in variables], model.params, model.state, x)
 
 
 class Layer(NamedTuple):
@@ -51,16 +28,19 @@ class Layer(NamedTuple):
         leaf: The kernel's place among the leaves of the weights.
         position: The layer's place in the program.
         axes: The kernel's axes in the order (inputs, window..., outputs).
+        side: Which operand of the `product` is the layer's input. The other is its kernel.
     """
 
     leaf: int
     position: int
     axes: tuple[int, ...]
+    product: Equation
+    side: int
     equation: Any
 
     @property
     def convolves(self) -> bool:
-        return self.equation.primitive.name == "conv_general_dilated"
+        return self.product.name == "conv_general_dilated"
 
     def as_matrix(self, kernel: Any) -> Any:
         """Inputs by outputs."""
@@ -75,11 +55,11 @@ class Layer(NamedTuple):
 
     def rows(self, inputs: jax.Array) -> jax.Array:
         """The layer's inputs as the rows that `as_matrix` multiplies: patches, for a convolution."""
-        settings = self.equation.params
+        settings = self.product.settings
         if not self.convolves:
-            (((axis,), _), _) = settings["dimension_numbers"]
+            (axis,) = settings["dimension_numbers"][0][self.side]
             return jnp.moveaxis(inputs, axis, -1).reshape(-1, inputs.shape[axis])
-        numbers, shape = settings["dimension_numbers"], self.equation.invars[1].aval.shape
+        numbers, shape = settings["dimension_numbers"], self.product.operands[1].shape
         patches = jax.lax.conv_general_dilated_patches(
             inputs,
             [shape[axis] for axis in numbers.rhs_spec[2:]],
@@ -95,48 +75,59 @@ class Network(NamedTuple):
     Attributes:
         layers: In the order of the forward pass. Grouped convolutions, and layers inside a loop, are left out.
         last_uses: For each leaf of the weights, the last place in the program that uses it.
-        program: The `flat_program` in which they were found.
+        forward: The program in which they were found.
     """
 
     layers: list[Layer]
     last_uses: dict[int, int]
-    program: Any
+    forward: Program
+
+    @property
+    def program(self) -> Any:
+        return self.forward._traced
 
     @classmethod
     def of(cls, model: Model, x: Batch) -> "Network":
-        traced = flat_program(model, x)
-        count = len(jax.tree.leaves(model.params))
-        # Which leaf each variable is a mere cast or transpose of, and with which order of axes.
-        sources = {var: (leaf, tuple(range(var.aval.ndim))) for leaf, var in enumerate(traced.jaxpr.invars[:count])}
+        program = jaxprs.forward(model, x)
+        weights, _, inputs = program.arguments
+        from_inputs = program.reached(inputs)
+        # Which leaf each value is a mere cast or transpose of, and with which order of axes.
+        sources = {value: (leaf, tuple(range(len(value.shape)))) for leaf, value in enumerate(weights)}
         layers: dict[int, Layer] = {}
         last_uses: dict[int, int] = {}
-        for position, equation in enumerate(traced.jaxpr.eqns):
-            used = [sources.get(var) if isinstance(var, Var) else None for var in equation.invars]
-            if equation.primitive.name in ("convert_element_type", "transpose") and used[0]:
+        for position, equation in enumerate(program.equations):
+            used = {at: sources[value] for at, value in enumerate(equation.operands) if value in sources}
+            if equation.name in ("convert_element_type", "transpose") and used:
                 leaf, axes = used[0]
-                permutation = equation.params.get("permutation", range(len(axes)))
-                sources[equation.outvars[0]] = leaf, tuple(axes[axis] for axis in permutation)
+                permutation = equation.settings.get("permutation", range(len(axes)))
+                sources[equation.results[0]] = leaf, tuple(axes[axis] for axis in permutation)
                 continue
-            last_uses |= {source[0]: position for source in used if source}
-            if len(used) == 2 and used[1] and not used[0] and (spec := _kernel_axes(equation)):
-                leaf, axes = used[1]
-                layers.setdefault(leaf, Layer(leaf, position, tuple(axes[axis] for axis in spec), equation))
-        return cls(list(layers.values()), last_uses, traced)
+            last_uses |= {leaf: position for leaf, _ in used.values()}
+            if equation.name in jaxprs.PRODUCTS and len(used) == 1:
+                ((at, (leaf, axes)),) = used.items()
+                # Equinox has the kernel on the left, but so has a power iteration.
+                if (at or equation.operands[1] in from_inputs) and (spec := _kernel_axes(equation, at)):
+                    raw = program._traced.jaxpr.eqns[position]
+                    layers.setdefault(
+                        leaf, Layer(leaf, position, tuple(axes[axis] for axis in spec), equation, 1 - at, raw)
+                    )
+        return cls(list(layers.values()), last_uses, program)
 
     def inputs(self, model: Model, x: Batch) -> list[jax.Array]:
         """What enters each layer."""
-        return tap(self.program, [layer.equation.invars[0] for layer in self.layers], model, x)
+        values = [layer.product.operands[layer.side] for layer in self.layers]
+        return self.forward.tap(values, model.params, model.state, x)
 
     def gains(self, count: int) -> set[int]:
         """Of the first `count` leaves, those whose first use is to multiply, as a normalisation's scale does."""
-        sources = dict(zip(self.program.jaxpr.invars, range(count), strict=False))
+        sources = dict(zip(self.forward.inputs, range(count), strict=False))
         first_uses: dict[int, str] = {}
-        for equation in self.program.jaxpr.eqns:
-            for leaf in [sources[var] for var in equation.invars if isinstance(var, Var) and var in sources]:
-                if equation.primitive.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
-                    sources[equation.outvars[0]] = leaf
+        for equation in self.forward.equations:
+            for leaf in [sources[value] for value in equation.operands if value in sources]:
+                if equation.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
+                    sources[equation.results[0]] = leaf
                 else:
-                    first_uses.setdefault(leaf, equation.primitive.name)
+                    first_uses.setdefault(leaf, equation.name)
         return {leaf for leaf, use in first_uses.items() if use in ("mul", "div")}
 
     def from_layer(self, layer: Layer) -> list[int]:
@@ -144,15 +135,15 @@ class Network(NamedTuple):
         return [leaf for leaf, position in self.last_uses.items() if position >= layer.position]
 
 
-def _kernel_axes(equation: Any) -> tuple[int, ...] | None:
-    settings = equation.params
-    if equation.primitive.name == "conv_general_dilated" and settings["feature_group_count"] == 1:
-        outputs, *inputs = settings["dimension_numbers"].rhs_spec
-        return (*inputs, outputs)
-    if equation.primitive.name == "dot_general" and equation.invars[1].aval.ndim == 2:
-        (_, summed), (_, batched) = settings["dimension_numbers"]
-        return (summed[0], 1 - summed[0]) if len(summed) == 1 and not batched else None
-    return None
+def _kernel_axes(product: Equation, side: int) -> tuple[int, ...] | None:
+    """In the order (inputs, window..., outputs), if the operand on that side is the kernel of a plain layer."""
+    numbers = product.settings["dimension_numbers"]
+    if product.name == "conv_general_dilated":
+        outputs, *inputs = numbers.rhs_spec
+        return (*inputs, outputs) if side and product.settings["feature_group_count"] == 1 else None
+    summed, batched = (axes[side] for axes in numbers)
+    is_dense = len(product.operands[side].shape) == 2 and len(summed) == 1 and not batched
+    return (summed[0], 1 - summed[0]) if is_dense else None
 
 
 def network_of(model: Model, data: Dataset, rows: int = 1) -> Network:
