@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import equinox as eqx
 import jax
 import numpy as np
 from flax import linen, nnx
@@ -31,6 +32,42 @@ class LinenMlp(linen.Module):
     def __call__(self, x, train):
         x = linen.BatchNorm(use_running_average=not train)(linen.Dense(32)(x.reshape(len(x), -1)))
         return linen.Dense(4)(linen.Dropout(0.1, deterministic=not train)(linen.relu(x)))
+
+
+class EquinoxMlp(eqx.Module):
+    hidden: eqx.nn.Linear
+    norm: eqx.nn.BatchNorm
+    dropout: eqx.nn.Dropout
+    head: eqx.nn.Linear
+
+    def __init__(self, key, mode="batch"):
+        first, last = jax.random.split(key)
+        self.hidden, self.head = eqx.nn.Linear(36, 32, key=first), eqx.nn.Linear(32, 4, key=last)
+        self.norm, self.dropout = eqx.nn.BatchNorm(32, "rows", momentum=0.9, mode=mode), eqx.nn.Dropout(0.1)
+
+    def __call__(self, x, state, *, key):
+        x, state = self.norm(self.hidden(x.ravel()), state)
+        return self.head(self.dropout(jax.nn.relu(x), key=key)), state
+
+
+def equinox_mlp(key, mode="batch"):
+    return ju.Model.from_equinox(*eqx.nn.make_with_state(EquinoxMlp)(key, mode))
+
+
+def normalised_mlp(params, state, x, *, key, train):
+    hidden = x.reshape(len(x), -1) @ params["first"]["w"] + params["first"]["b"]
+    now = {"mean": hidden.mean(axis=0), "variance": hidden.var(axis=0)} if train else state
+    hidden = jax.nn.relu((hidden - now["mean"]) * jax.lax.rsqrt(now["variance"] + 1e-5))
+    if train:
+        hidden = hidden * jax.random.bernoulli(key, 0.9, hidden.shape) / 0.9
+        state = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, state, now)
+    return hidden @ params["last"]["w"] + params["last"]["b"], state
+
+
+def stateful_mlp(key):
+    params = plain_mlp(key).params
+    zeros = jax.numpy.zeros_like(params["first"]["b"])
+    return ju.Model.from_fn(normalised_mlp, params, state={"mean": zeros, "variance": zeros + 1})
 
 
 def cnn(key):

@@ -72,8 +72,8 @@ MEMBERS = {
     "Dataset": "chunks clients fingerprint ids partial read revoked row_hashes schema subjects weights x y",
     "Model": """
         alternatives check_inputs chunk_outputs chunk_scores claims_guarantee class_labels class_logits default_method
-        export from_fn from_linen from_nnx guarantee logits predict probabilities replace restore revoked targets to_nnx
-        write_parts
+        export from_equinox from_fn from_linen from_nnx guarantee logits predict probabilities replace restore revoked
+        targets to_equinox to_nnx write_parts
     """,
     "Request": "classes combine corrections features resolve rows subjects",
     "Certify": "sigma",

@@ -2,15 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxunlearn.checkpoint import arrays, atomic
 from jaxunlearn.checkpoint.arrays import Arrays
@@ -20,11 +17,11 @@ from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History
+from jaxunlearn.core.models.leaves import export_leaves as export_leaves, restore_leaves as restore_leaves
 from jaxunlearn.core.models.model import Model, Source, inherited_guarantee, stamped
 from jaxunlearn.core.scratch import initial_model
 
 Settings: TypeAlias = dict[str, Any]
-_M = TypeVar("_M", bound=Model)
 
 
 def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
@@ -46,11 +43,11 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
         entries["settings"], values = export_rows(model_or_data)
     elif kind == "lm":
         raise StorageError("A language model is saved in Hugging Face's format. Use ju.lm.save(model, folder).")
-    elif kind in FAMILIES:
-        entries["history"] = _export_history(model_or_data)
-        entries["settings"], values = export_leaves(model_or_data) if kind == "model" else model_or_data.export()
+    elif kind in ("dataset", "store"):
+        raise StorageError(f"{kind!r} is taken. Give {type(model_or_data).__name__} another kind.")
     else:
-        raise StorageError(f"A model of kind {kind!r} could not be loaded again. Save it as a plain ju.Model.")
+        entries["history"] = _export_history(model_or_data)
+        entries["settings"], values = model_or_data.export()
 
     def fill(subfolder: Path) -> Settings:
         parts = model_or_data.write_parts(folder) if isinstance(model_or_data, Model) else []
@@ -81,12 +78,10 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
     kind, settings = manifest["kind"], manifest["settings"]
     if kind == "dataset":
         return restore_rows(settings, values)
-    history = restore_history(manifest["history"])
-    if kind != "model":
-        family = FAMILIES[kind]().model
-        return stamped(family.restore(settings, values, history, Source(folder, like, recipe)))
-    like = like or initial_model(recipe, jax.random.key(0))
-    return stamped(restore_leaves(settings, values, like, folder).replace(history=history))
+    if kind == "model" and like is None:
+        like = initial_model(recipe, jax.random.key(0))
+    family = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
+    return stamped(family.restore(settings, values, restore_history(manifest["history"]), Source(folder, like, recipe)))
 
 
 def _require_no_store(folder: Path) -> None:
@@ -107,8 +102,11 @@ def _kind(value: Any) -> str | None:
 
 def _check_kind(kind: str, source: Source) -> None:
     folder, like, recipe = source
-    if kind not in ("dataset", *FAMILIES) or kind == "lm":
-        raise StorageError(f"{folder} holds a {kind!r}, which this release does not know. Upgrade jaxunlearn.")
+    if kind not in ("dataset", *FAMILIES, _kind(like)) or kind == "lm":
+        raise StorageError(
+            f"{folder} holds a {kind!r}, which this release does not know. Upgrade jaxunlearn or, if it is your own "
+            "kind of model, pass like= one built the same way."
+        )
     if recipe is not None and kind in ("dataset", "linear"):
         raise StorageError(f"{folder} is of kind {kind!r}, which needs no recipe. Leave it out.")
     # A federation's network can be built without the federation.
@@ -147,67 +145,3 @@ def restore_history(entry: Settings) -> History:
         failure=entry.get("failure"),
         trained_names=Schema.from_json(entry.get("trained_names", [schema.x, schema.y]))[:2],
     )
-
-
-def _named_leaves(model: Model) -> dict[str, Any]:
-    paths = jax.tree.leaves_with_path(model)
-    leaves = {jax.tree_util.keystr(path).removeprefix("."): leaf for path, leaf in paths}
-    if len(leaves) != len(paths):
-        raise StorageError("Two leaves of the model have the same path. Give the pytree's nodes distinct keys.")
-    return leaves
-
-
-def _signature(leaf: Any) -> str:
-    if hasattr(leaf, "dtype"):
-        return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
-    return f"a Python {type(leaf).__name__}"
-
-
-def export_leaves(model: Model) -> tuple[Settings, Arrays]:
-    leaves, values = {}, {}
-    for name, leaf in _named_leaves(model).items():
-        entry = leaves[name] = {"signature": _signature(leaf)}
-        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            entry |= {"type": "key", "generator": str(jax.random.key_impl(leaf))}
-            leaf = jax.random.key_data(leaf)
-        elif isinstance(leaf, jax.Array):
-            entry["type"] = "jax"
-        elif isinstance(leaf, np.ndarray | np.generic):
-            entry["type"] = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
-        elif isinstance(leaf, int | float | complex | str):
-            entry["type"] = "python"
-        else:
-            raise StorageError(f"Cannot save {name}: it is a {type(leaf).__name__}. Leaves must be arrays or scalars.")
-        values[name] = np.asarray(leaf)
-    return {"leaves": leaves}, values
-
-
-def restore_leaves(settings: Mapping[str, Any], values: Mapping[str, np.ndarray], like: _M, folder: Path) -> _M:
-    saved, wanted = settings["leaves"], _named_leaves(like)
-    differences = [f"like lacks {name}" for name in saved if name not in wanted]
-    for name, leaf in wanted.items():
-        if name not in saved:
-            differences.append(f"the checkpoint lacks {name}")
-        elif saved[name]["signature"] != _signature(leaf):
-            differences.append(f"{name} was saved as {saved[name]['signature']} but is {_signature(leaf)} in like")
-    if differences:
-        more = f"; and {len(differences) - 5:,} more" if len(differences) > 5 else ""
-        raise StorageError(
-            f"like does not match the model in {folder}: {'; '.join(differences[:5])}{more}. "
-            "Build it as the saved model was built."
-        )
-    leaves = [_restore_leaf(saved[name], values[name], leaf) for name, leaf in wanted.items()]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def _restore_leaf(entry: Settings, value: np.ndarray, like: Any) -> Any:
-    if entry["type"] == "python":
-        return value.item()
-    if entry["type"] in ("numpy", "numpy_scalar"):
-        return value if entry["type"] == "numpy" else value[()]
-    # Without x64, JAX would narrow a 64-bit array in silence.
-    with jax.enable_x64(True):
-        leaf = jnp.asarray(value)
-        if entry["type"] == "key":
-            leaf = jax.random.wrap_key_data(leaf, impl=entry["generator"])
-        return jax.device_put(leaf, like.sharding) if getattr(like, "committed", False) else leaf

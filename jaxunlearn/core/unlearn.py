@@ -112,39 +112,51 @@ def unlearn(
     if not isinstance(outcome, Outcome) or not isinstance(outcome.model, Model):
         raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
 
-    guarantee = weakest(None if outcome.retrained else inherited_guarantee(model), outcome.guarantee)
-    earlier = None if outcome.retrained else model.history.failure
-    failure = earlier or (outcome.status if outcome.status in FAILURES else None)
-    unlearned = stamped(outcome.model.replace(history=_history_after(model, change, guarantee, failure)))
+    outcome = concluded(model, outcome, _history_after(model, change))
+    unlearned, failed = outcome.model, outcome.status in FAILURES
     jax.block_until_ready((unlearned.params, unlearned.state))
     found: dict[str, Any] = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
     if erased:
         note = f"The data is from before earlier requests, so result.data also leaves out the ids {listed(erased)}."
         found |= {"erased_earlier": erased, "note": note}
-    if outcome.commit is not None and not failure:
+    if outcome.commit is not None and not failed:
         outcome.commit(unlearned)
     result = Result(
         model=unlearned,
         data=change.after,
-        guarantee=guarantee,
-        status=failure or outcome.status,
+        guarantee=outcome.guarantee,
+        status=outcome.status,
         seconds=time.perf_counter() - start,
         method=method,
-        diagnostics={**outcome.diagnostics, **found} | ({"note": _FAILED_EARLIER} if earlier else {}),
+        diagnostics={**found, **outcome.diagnostics} if failed else {**outcome.diagnostics, **found},
     )
-    if throw and failure:
-        raise ForgettingError(_FAILED_EARLIER if earlier else _explained(result, outcome, model, change), result)
+    if throw and failed:
+        raise ForgettingError(explained(outcome, method, model.alternatives(change)), result)
     return result
 
 
-def _explained(result: Result, outcome: Outcome, model: Model, change: Change) -> str:
-    fault = "missed its target" if result.status == "target_not_reached" else "cost more utility than its budget"
+def concluded(model: Model, outcome: Outcome, history: History) -> Outcome:
+    """A method's outcome on `model`, made to answer for the earlier requests too, and recorded in `history`."""
+    guarantee = weakest(None if outcome.retrained else inherited_guarantee(model), outcome.guarantee)
+    if not outcome.retrained and (earlier := model.history.failure):
+        diagnostics = {**outcome.diagnostics, "note": _FAILED_EARLIER}
+        outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
+    failure = outcome.status if outcome.status in FAILURES else None
+    history = history._replace(guarantee=guarantee, failure=failure, tracked=True)
+    return dataclasses.replace(outcome, model=stamped(outcome.model.replace(history=history)), guarantee=guarantee)
+
+
+def explained(outcome: Outcome, method: Method, alternatives: str) -> str:
+    """Why a `concluded` outcome is a failure, and what to do."""
+    if outcome.diagnostics.get("note") == _FAILED_EARLIER:
+        return _FAILED_EARLIER
+    fault = "missed its target" if outcome.status == "target_not_reached" else "cost more utility than its budget"
     figures = ", ".join(
         f"{name} {value:.3g}" for name, value in outcome.diagnostics.items() if isinstance(value, float)
     )
     return (
-        f"{type(result.method).__name__} {fault}{f' ({figures})' if figures else ''}. Your model and data are "
-        f"unchanged: try again with other settings, or with {model.alternatives(change)}. The attempt is this "
+        f"{type(method).__name__} {fault}{f' ({figures})' if figures else ''}. Your model and data are "
+        f"unchanged: try again with other settings, or with {alternatives}. The attempt is this "
         "error's .result."
     )
 
@@ -251,7 +263,7 @@ def _check_method(method: Method, model: Model, change: Change, validation: Data
     method.check(model, change)
 
 
-def _history_after(model: Model, change: Change, guarantee: Guarantee, failure: Status | None) -> History:
+def _history_after(model: Model, change: Change) -> History:
     trained_on = model.history.trained_on
     if not change.after.partial:
         trained_on = change.after.fingerprint
@@ -259,4 +271,4 @@ def _history_after(model: Model, change: Change, guarantee: Guarantee, failure: 
         trained_on = trained_on.after(change.forget.fingerprint, change.replacement.fingerprint)
     known = zip(model.history.schema, change.after.schema, strict=True)
     schema = Schema._make(then if now is None else now for then, now in known)
-    return History(trained_on, change.after.revoked, guarantee, schema, None, failure, model.history.trained_names)
+    return model.history._replace(trained_on=trained_on, revoked=change.after.revoked, schema=schema)

@@ -103,7 +103,7 @@ def test_a_row_that_is_not_finite_is_refused_by_id_before_any_work(form, value, 
         ({"x": [["a"]]}, "Encode it first"),
         ({"x": X + 1j}, "real numbers"),
         ({"x": {"a": X, "b": X[:2]}}, "common length"),
-        ({"x": {"a": sparse.csr_array(X)}}, "dense arrays"),
+        ({"x": {"a": sparse.csr_array(X)}}, "must be dense"),
         ({"x": sparse.coo_array(X[0])}, "must be a matrix"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Rows held in memory, in any of their three forms (array, CSR matrix, dict of arrays), and how to cut them up."""
+"""Rows held in memory, as an array, a CSR matrix, or a dict or tuple of arrays, and how to cut them up."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,16 +24,34 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_several(x: Any) -> bool:
+    """Whether it is a dict or a tuple of arrays. A tuple of numbers or of lists is one array."""
+    return isinstance(x, Mapping) or (isinstance(x, tuple) and any(getattr(part, "ndim", 0) for part in x))
+
+
+def parts_of(batch: Batch) -> Mapping[Any, Any]:
+    """The arrays of a dict by name, or of a tuple by position."""
+    return batch if isinstance(batch, Mapping) else dict(enumerate(batch))
+
+
+def like_parts(batch: Batch, parts: dict[Any, Any]) -> Batch:
+    return parts if isinstance(batch, Mapping) else tuple(parts.values())
+
+
+def as_several(x: Any, convert: Callable[[Any], Any], name: str) -> Batch:
+    parts = {key: convert(part) for key, part in parts_of(x).items()}
+    named = isinstance(x, tuple) or all(isinstance(key, str) for key in parts)
+    if not (named and all(isinstance(part, np.ndarray) for part in parts.values())):
+        raise InputError(f"Several arrays in {name} must be dense, and in a tuple or a dict that maps names to them.")
+    if len(set((lengths := {key: len(part) for key, part in parts.items()}).values())) != 1:
+        raise InputError(f"The arrays in {name} must have one common length, but have {lengths}.")
+    return like_parts(x, parts)
+
+
 def as_batch(x: Any) -> Batch:
-    """Numeric rows in one of the three forms, copied only if they have to be converted."""
-    if isinstance(x, Mapping):
-        batch = {name: as_batch(part) for name, part in x.items()}
-        if not all(isinstance(name, str) and isinstance(part, np.ndarray) for name, part in batch.items()):
-            raise InputError("A dict of inputs must map names to dense arrays.")
-        lengths = {name: len(part) for name, part in batch.items()}
-        if len(set(lengths.values())) != 1:
-            raise InputError(f"The arrays in x must have one common length, but have {lengths}.")
-        return batch
+    """Numeric rows in one of those forms, copied only if they have to be converted."""
+    if is_several(x):
+        return as_several(x, as_batch, "x")
     if is_sparse(x):
         if x.ndim != 2:
             raise InputError(f"A sparse x must be a matrix, not of shape {x.shape}. Reshape it to rows by columns.")
@@ -81,12 +99,15 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def zero_columns(batch: Batch, columns: Columns) -> Batch:
-    """A copy with those columns (or dict entries) set to zero. Works on traced arrays too."""
+    """A copy with those columns (or arrays, of several) set to zero. Works on traced arrays too."""
     if not columns:
         return batch
     require_columns(batch, columns)
-    if isinstance(batch, Mapping):
-        return {name: _module(part).zeros_like(part) if name in columns else part for name, part in batch.items()}
+    if is_several(batch):
+        parts = parts_of(batch).items()
+        return like_parts(
+            batch, {key: _module(part).zeros_like(part) if key in columns else part for key, part in parts}
+        )
     revoked = np.zeros(batch.shape[1], bool)
     revoked[np.array(columns)] = True
     if not is_sparse(batch):
@@ -99,7 +120,7 @@ def zero_columns(batch: Batch, columns: Columns) -> Batch:
 
 def require_columns(batch: Batch, columns: Columns) -> None:
     """Require rows that have these revoked columns, as the rows that they were revoked from did."""
-    known = batch if isinstance(batch, Mapping) else range(batch.shape[1] if batch.ndim == 2 else 0)
+    known = parts_of(batch) if is_several(batch) else range(batch.shape[1] if batch.ndim == 2 else 0)
     if unknown := [column for column in columns if column not in known]:
         raise InputError(
             f"Columns {listed(unknown)} are revoked, but rows of shape {row_shape(batch)} do not have them. "

@@ -32,10 +32,10 @@ class Dataset:
     """Training rows with stable ids. Immutable; `data[rows]` and the results of requests are views.
 
     Args:
-        x: An array, memory map, SciPy sparse matrix, dict of arrays, or a source with `__len__` and a
+        x: An array, memory map, SciPy sparse matrix, dict or tuple of arrays, or a source with `__len__` and a
             `__getitem__` that takes an integer array. An array is copied, unless it is read-only. The rows
             of a memory map or a source must not change, and are refused if they do. A DataFrame's columns go by name.
-        y: Labels (numbers or text) or regression targets.
+        y: Labels (numbers or text), regression targets, or a dict or tuple of several.
         ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests. If a DataFrame or
             Series numbers its rows in another way, requests by id need them.
         subjects: Whose row each one is.
@@ -155,12 +155,13 @@ class Dataset:
     def _rows(self) -> np.ndarray | slice:
         return slice(None) if self._selection.is_everything else self._selection.positions
 
-    def _column(self, column: np.ndarray | None) -> Any:
-        if column is None:
-            return None
-        values = column[self._rows]
-        values.flags.writeable = False
-        return values
+    def _column(self, column: Any) -> Any:
+        def own(part: np.ndarray) -> np.ndarray:
+            values = part[self._rows]
+            values.flags.writeable = False
+            return values
+
+        return jax.tree.map(own, column)
 
     def read(self, rows: np.ndarray | slice = slice(None)) -> Batch:
         """The inputs at those positions, in memory."""
@@ -249,30 +250,39 @@ def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
         settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
         arrays = {"x.data": x.data[: x.nnz], "x.indices": x.indices[: x.nnz], "x.indptr": x.indptr}
-    elif isinstance(x, Mapping):
-        settings["x"], arrays = "dict", {f"x.{name}": part for name, part in x.items()}
     else:
-        settings["x"], arrays = "array", {"x": x}
-    columns = {name: getattr(data, name) for name in COLUMNS}
+        settings["x"], arrays = _flattened("x", x)
+    settings["y"], targets = _flattened("y", data.y)
+    columns = targets | {name: getattr(data, name) for name in COLUMNS[1:]}
     return settings, arrays | {name: _narrowed(column) for name, column in columns.items() if column is not None}
 
 
 def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Dataset:
-    x: Any = {name.removeprefix("x."): part for name, part in arrays.items() if name.startswith("x.")}
-    if settings["x"] == "array":
-        x = arrays["x"]
-    elif settings["x"] != "dict":
+    x = _unflattened("x", settings["x"], arrays)
+    if settings["x"].startswith("csr"):
         from scipy import sparse
 
         form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
         x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
     table = Table(
         Inputs.of(x),
-        *map(arrays.get, COLUMNS),
+        _unflattened("y", settings.get("y", "array"), arrays),
+        *map(arrays.get, COLUMNS[1:]),
         names=Schema.from_json(settings.get("names", [])),
         positional_ids=settings.get("positional_ids", False),
     )
     return revoking(Dataset._of(table, settings["partial"]), tuple(settings["revoked"]))
+
+
+def _flattened(name: str, batch: Batch) -> tuple[str, dict[str, np.ndarray]]:
+    if not batches.is_several(batch):
+        return "array", {name: batch}
+    return type(batch).__name__, {f"{name}.{key}": part for key, part in batches.parts_of(batch).items()}
+
+
+def _unflattened(name: str, form: str, arrays: Mapping[str, np.ndarray]) -> Batch:
+    parts = {key.removeprefix(f"{name}."): part for key, part in arrays.items() if key.startswith(f"{name}.")}
+    return arrays.get(name) if form == "array" else tuple(parts.values()) if form == "tuple" else parts
 
 
 def borrowed(x: Any) -> Dataset:

@@ -7,13 +7,12 @@ revoking a column subtracts that column's share. Fingerprints are saved with mod
 import hashlib
 import math
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxunlearn.core.data.batches import Batch, Columns, is_sparse, spans
+from jaxunlearn.core.data.batches import Batch, Columns, is_several, is_sparse, parts_of, spans
 
 _CACHE_SIZED = 1 << 15
 
@@ -28,8 +27,8 @@ def mix(values: np.ndarray) -> np.ndarray:
 
 def hash_rows(batch: Batch, field: str = "x", columns: Columns | None = None) -> np.ndarray:
     """One hash a row. With `columns`, the batch holds just those columns, and the result is their share."""
-    if isinstance(batch, Mapping):
-        return np.sum([hash_rows(part, f"{field}.{name}") for name, part in batch.items()], axis=0)
+    if is_several(batch):
+        return np.sum([hash_rows(part, f"{field}.{key}") for key, part in parts_of(batch).items()], axis=0)
     if batch.dtype.kind == "U":
         # Characters outermost, so that the dtype's width only adds zeros at the end.
         batch = np.moveaxis(np.ascontiguousarray(batch)[..., None].view(np.uint32), -1, 1)

@@ -38,7 +38,7 @@ class Inputs:
             return cls(x if borrowed else jax.tree.map(_frozen, x), batches.row_count(x), streamed)
         if isinstance(x, str | bytes) or not (hasattr(x, "__len__") and hasattr(x, "__getitem__")):
             raise InputError(
-                "x must be an array, a SciPy sparse matrix, a dict of arrays, or a source with __len__ and a "
+                "x must be an array, a SciPy sparse matrix, a dict or tuple of arrays, or a source with __len__ and a "
                 f"batched __getitem__, not {type(x).__name__}."
             )
         return cls(x, len(x), streamed=True)
@@ -90,7 +90,7 @@ class Inputs:
         """As `scan`, for just these columns, none of which is revoked yet."""
         if not batches.is_sparse(self.source):
             for batch in dataclasses.replace(self, revoked=()).scan():
-                yield {name: batch[name] for name in columns} if isinstance(batch, dict) else batch[:, list(columns)]
+                yield {key: batch[key] for key in columns} if batches.is_several(batch) else batch[:, list(columns)]
             return
         if not self._transposed:
             self._transposed.append(self.source.tocsc())
@@ -103,7 +103,7 @@ class Inputs:
             whole = isinstance(rows, slice) and rows.indices(self.count) == (0, self.count, 1)
             return self.source if whole else batches.take(self.source, rows)
         positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
-        if isinstance(self.source, dict | np.ndarray):
+        if isinstance(self.source, dict | tuple | np.ndarray):
             # Gathered and not sliced, so that what was read cannot change with the file.
             return batches.take(jax.tree.map(np.asarray, self.source), positions)
         if self.count and not len(positions):

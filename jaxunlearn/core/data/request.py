@@ -1,7 +1,7 @@
 """What must be forgotten, and what that means for a given Dataset."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.data.keys import Index, among, as_keys, as_values, is_text, mistyped, require_all_digits
 from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.core.data.table import Table, require_finite
+from jaxunlearn.core.data.table import Table, as_targets, require_finite
 from jaxunlearn.core.errors import RequestError, listed, require_choice
 
 _NOWHERE = np.zeros(0, np.intp)
@@ -90,7 +90,7 @@ class Request:
 
     @classmethod
     def features(cls, columns: Any) -> "Request":
-        """Revoke columns, by position or name, or entries of a dict: zero in training and in every later input."""
+        """Revoke columns, by position or name, or inputs of several: zero in training and in every later input."""
         return cls(_columns=(np.unique(as_keys(columns, "columns")),))
 
     @classmethod
@@ -116,7 +116,7 @@ class Request:
 
         return cls(
             _new_x=() if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x))),
-            _new_y=() if y is None else checked("y", as_values(y, "labels")),
+            _new_y=() if y is None else checked("y", as_targets(y)),
         )
 
     @classmethod
@@ -170,7 +170,9 @@ class Request:
     @property
     def _counts_columns(self) -> bool:
         """Whether it leans on the order of the data's columns."""
-        unnamed = [each for each in self._new_x + self._new_y if each.names is None and np.ndim(each.values) != 1]
+        unnamed = [
+            each for each in self._new_x + self._new_y if each.names is None and getattr(each.values, "ndim", 1) != 1
+        ]
         return bool(unnamed) or not all(map(is_text, self._columns))
 
     def _deleted(self, data: Dataset, edited: Table) -> np.ndarray:
@@ -181,7 +183,7 @@ class Request:
         keyed += [("subjects", table.by_subject, each) for each in self._subjects]
         found = [_locate(data, index, named.keys, name) for name, index, named in keyed]
         for labels in self._classes:
-            if data.y is None or data.y.ndim != 1:
+            if getattr(data.y, "ndim", None) != 1:
                 raise RequestError("Forgetting a class needs data with one label a row, such as y.argmax(axis=1).")
             _require_all(labels, among(labels, np.unique(data.y)), data.y, "classes")
             # A row that this request relabels into a forgotten class goes with that class.
@@ -205,7 +207,7 @@ class Request:
         if self._new_y:
             new_y = [_Correction(each.ids, _by_name(each, table, "y")) for each in self._new_y]
             for _, y, *_ in new_y:
-                if table.y is None or y.shape[1:] != table.y.shape[1:] or is_text(y) != is_text(table.y):
+                if _form(y) != _form(table.y):
                     raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
             _require_no_slips(data, [each.values for each in self._new_y if not each.allow_new])
             relabelled, y = _merged(data, new_y, "y")
@@ -223,6 +225,10 @@ def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(value for part in parts for value in part.tolist()))
 
 
+def _form(y: Batch) -> Any:
+    return jax.tree.map(lambda part: (part.shape[1:], is_text(part)), y)
+
+
 def _by_name(correction: _Correction, table: Table, part: str) -> Batch:
     order = column_order(correction.names, getattr(table.names, part), f"The corrected {part}")
     return correction.values if order is None else correction.values[:, order]
@@ -230,7 +236,7 @@ def _by_name(correction: _Correction, table: Table, part: str) -> Batch:
 
 def _require_no_slips(data: Dataset, corrected: list[np.ndarray]) -> None:
     """Partial data does not show which labels are new."""
-    if data.partial or not corrected or not is_text(corrected[0]):
+    if data.partial or not corrected or batches.is_several(data.y) or not is_text(corrected[0]):
         return
     known = set(np.unique(data.y).tolist())
     for label in _distinct(map(np.unique, corrected)):
@@ -283,9 +289,9 @@ def _merged(data: Dataset, corrections: list[_Correction], name: str) -> tuple[n
 def _checked_columns(columns: Columns, table: Table) -> Columns:
     if not columns:
         return ()
-    shape = batches.row_shape(table.inputs.sample)
-    if not isinstance(shape, Mapping) and len(shape) != 1:
-        raise RequestError(f"Revoking features needs a matrix or a dict of arrays, but a row has shape {shape}.")
+    shape, several = batches.row_shape(table.inputs.sample), batches.is_several(table.inputs.sample)
+    if not several and len(shape) != 1:
+        raise RequestError(f"Revoking features needs a matrix or several arrays, but a row has shape {shape}.")
     names = table.names.x or ()
     if repeated := [column for column in columns if names.count(column) > 1]:
         raise RequestError(f"Several columns have the names {listed(repeated)}. Give their positions.")
@@ -296,9 +302,9 @@ def _checked_columns(columns: Columns, table: Table) -> Columns:
             "names, as frame.rename(columns=str) does, or make the Dataset from frame.to_numpy() to go by position."
         )
     columns = tuple(dict.fromkeys(places.get(column, column) for column in columns))
-    valid = shape if isinstance(shape, Mapping) else range(shape[0])
+    valid = batches.parts_of(shape) if several else range(shape[0])
     if unknown := [column for column in columns if column not in valid]:
-        known = listed(names or shape, 20) if names or isinstance(shape, Mapping) else f"0 to {shape[0] - 1}"
+        known = listed(names or valid, 20) if names or several else f"0 to {shape[0] - 1}"
         raise RequestError(f"These columns are not in the data: {listed(unknown)}. It has columns {known}.")
     return tuple(sorted(columns))
 
@@ -309,6 +315,16 @@ def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
         return table.ids[:0]
     twins, _ = table.by_content.find(np.unique(table.content[positions]))
     return table.ids[np.sort(twins[data._selection.holds(twins) & ~among(twins, positions)])]
+
+
+def named_rows(request: Request, rows: Dataset) -> dict[str, list[np.ndarray]]:
+    """For each kind of request by id or subject, and each one of that kind that was combined, a mask of its rows."""
+    return {
+        "ids": [np.isin(rows.ids, each.keys) for each in request._ids],
+        "subjects": [np.isin(rows.subjects, each.keys) for each in request._subjects],
+        "x": [np.isin(rows.ids, each.ids) for each in request._new_x],
+        "y": [np.isin(rows.ids, each.ids) for each in request._new_y],
+    }
 
 
 def require_request(request: Any) -> None:

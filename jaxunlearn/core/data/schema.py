@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxunlearn.core.data.batches import is_several, parts_of
 from jaxunlearn.core.data.keys import ID_NAME
 from jaxunlearn.core.errors import InputError, listed
 
@@ -33,7 +34,7 @@ class Schema(NamedTuple):
 def column_names(values: Any) -> Names:
     """Those of a pandas, polars or Arrow table, or of a list of pandas rows. Mere positions are no names."""
     names = list(getattr(values, "column_names" if hasattr(type(values), "column_names") else "columns", ()))
-    if isinstance(values, list | tuple) and values and _indexes({"row": values[0]}):
+    if isinstance(values, list) and values and _indexes({"row": values[0]}):
         indexes = list(_indexes(dict(enumerate(values))).values())
         if not all(index.equals(indexes[0]) for index in indexes):
             raise InputError("The rows are pandas objects whose labels differ. Make one DataFrame of them.")
@@ -73,7 +74,9 @@ def require_index_follows(ids: np.ndarray, arguments: Mapping[str, Any]) -> None
     if (pandas := sys.modules.get("pandas")) is not None:
         # A default index may well hold the same numbers as the ids, and says nothing.
         labelled = {name: at for name, at in _indexes(arguments).items() if not isinstance(at, pandas.RangeIndex)}
-        require_same_order({"ids": pandas.Series(ids, ids)} | {name: arguments[name] for name in labelled})
+        require_same_order(
+            {"ids": pandas.Series(ids, ids)} | {name: pandas.Series(0, at) for name, at in labelled.items()}
+        )
 
 
 def has_own_ids(arguments: Mapping[str, Any]) -> bool:
@@ -99,4 +102,7 @@ def _indexes(arguments: Mapping[Any, Any]) -> dict[str, Any]:
     # Whoever holds a frame has imported pandas already.
     pandas = sys.modules.get("pandas")
     kinds = () if pandas is None else (pandas.DataFrame, pandas.Series)
-    return {name: value.index for name, value in arguments.items() if isinstance(value, kinds)}
+    parts = {
+        f"{name}[{key!r}]": part for name, x in arguments.items() if is_several(x) for key, part in parts_of(x).items()
+    }
+    return {name: value.index for name, value in {**arguments, **parts}.items() if isinstance(value, kinds)}

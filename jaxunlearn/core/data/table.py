@@ -4,6 +4,7 @@ import copy
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
@@ -39,15 +40,16 @@ class Table:
         self.inputs, self.count = inputs, inputs.count
         self.names, self.positional_ids = names or Schema(), positional_ids
         self.ids = np.arange(self.count) if ids is None else as_keys(ids, "ids")
-        self.y = None if y is None else as_values(y, "labels")
+        self.y = None if y is None else as_targets(y)
         self.subjects = None if subjects is None else as_keys(subjects, "subjects")
         self.weights = None if weights is None else _as_weights(weights)
         self.clients = None if clients is None else as_keys(clients, "clients")
         for name in COLUMNS:
-            column = getattr(self, name)
-            if column is not None:
+            for column in jax.tree.leaves(getattr(self, name)):
                 if len(column) != self.count:
-                    raise InputError(f"x has {self.count:,} rows but {name} has length {len(column):,}.")
+                    tuples = isinstance(inputs.source, tuple) or isinstance(self.y, tuple)
+                    hint = " A tuple of arrays is several inputs or targets: np.stack it if it holds rows." * tuples
+                    raise InputError(f"x has {self.count:,} rows but {name} has length {len(column):,}.{hint}")
                 column.flags.writeable = False
 
         self.by_id = Index(self.ids)
@@ -89,7 +91,9 @@ class Table:
         """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
         batch = self.inputs.read(positions)
         if self.inputs.streamed and "content" in vars(self):
-            hashes = hash_rows(batch) + (np.uint64(0) if self.y is None else hash_rows(self.y[positions], "y"))
+            hashes = hash_rows(batch) + (
+                np.uint64(0) if self.y is None else hash_rows(batches.take(self.y, positions), "y")
+            )
             if (changed := hashes != self.content[positions]).any():
                 raise InputError(
                     f"The rows with ids {listed(self.ids[positions][changed])} have changed in their source since "
@@ -111,15 +115,16 @@ class Table:
         content[positions] += hash_rows(inputs.read(positions)) - hash_rows(self.read(positions))
         return self._edited(inputs=inputs, content=content)
 
-    def with_y(self, positions: np.ndarray, y: np.ndarray) -> "Table":
-        assert self.y is not None
-        y = cast_like(y, self.y)
-        labels = self.y.astype(np.result_type(self.y, y))
-        labels[positions] = y
-        labels.flags.writeable = False
-        content = self.content.copy()
-        content[positions] += hash_rows(y, "y") - hash_rows(self.y[positions], "y")
-        return self._edited(y=labels, content=content)
+    def with_y(self, positions: np.ndarray, y: Batch) -> "Table":
+        def placed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            labels = old.astype(np.result_type(old, new))
+            labels[positions] = new
+            labels.flags.writeable = False
+            return labels
+
+        y, content = jax.tree.map(cast_like, y, self.y), self.content.copy()
+        content[positions] += hash_rows(y, "y") - hash_rows(batches.take(self.y, positions), "y")
+        return self._edited(y=jax.tree.map(placed, self.y, y), content=content)
 
     def with_clients(self, positions: np.ndarray, clients: np.ndarray) -> "Table":
         column = np.zeros(self.count, clients.dtype)
@@ -145,6 +150,12 @@ class Table:
         vars(table).update(columns)
         vars(table).pop("by_content", None)
         return table
+
+
+def as_targets(y: Any) -> Batch:
+    if batches.is_several(y):
+        return batches.as_several(y, lambda part: as_values(part, "labels"), "y")
+    return as_values(y, "labels")
 
 
 def require_finite(batch: Batch, ids: np.ndarray, name: str) -> None:

@@ -1,7 +1,6 @@
 """Flax modules as pure forward functions. `state` keeps running statistics under "batch_stats" for both APIs."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -11,18 +10,8 @@ import jax
 from flax import linen, nnx
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.models.arguments import MODES, Keywords, mode_keywords, spread
 
-Keywords = tuple[tuple[str, Any], ...]
-
-# The value that each of the usual mode arguments takes in training.
-_MODES = {
-    "train": True,
-    "training": True,
-    "is_train": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
 _GROUPS = {"batch_stats": nnx.BatchStat, "rngs": nnx.RngState, "other": ...}
 
 
@@ -49,7 +38,8 @@ class Nnx:
     def __call__(self, params: Any, state: Any, x: Any, key: Any, train: bool) -> tuple[Any, Any]:
         seeded = state if key is None or "rngs" not in state else {**state, "rngs": _reseeded(state["rngs"], key)}
         module = self.module(params, seeded, train=train)
-        outputs = module(x, **dict(self.train_kwargs if train else self.eval_kwargs))
+        inputs, named = spread(module.__call__, x)
+        outputs = module(*inputs, **named, **dict(self.train_kwargs if train else self.eval_kwargs))
         if not train:
             return outputs, state
         updated = _like(state, _split(module)[2])
@@ -67,12 +57,13 @@ class Linen:
         return hash(type(self.training))  # a module with a list among its fields has no hash
 
     def __call__(self, params: Any, state: Any, x: Any, key: Any, train: bool) -> tuple[Any, Any]:
-        variables = {"params": params, **state}
+        variables, (inputs, named) = {"params": params, **state}, spread(self.training.__call__, x)
+        named |= self.train_kwargs if train else self.eval_kwargs
         if not train:
-            return self.evaluating.apply(variables, x, **dict(self.eval_kwargs)), state
+            return self.evaluating.apply(variables, *inputs, **named), state
         # Flax draws any stream that it is not given from "params".
         rngs = None if key is None else {"params": key}
-        outputs, updated = self.training.apply(variables, x, rngs=rngs, mutable=list(state), **dict(self.train_kwargs))
+        outputs, updated = self.training.apply(variables, *inputs, rngs=rngs, mutable=list(state), **named)
         return outputs, _like(state, updated)
 
 
@@ -84,8 +75,7 @@ def from_nnx(module: Any, train_kwargs: Any, eval_kwargs: Any) -> tuple[Nnx, Any
     training = nnx.graphdef(copy)
     copy.eval()
     evaluating, params, state = _split(copy)
-    forward = Nnx(evaluating, training, _keywords(module, eval_kwargs, False), _keywords(module, train_kwargs, True))
-    return forward, params, state
+    return Nnx(evaluating, training, *_keywords(module, eval_kwargs, train_kwargs)), params, state
 
 
 def from_linen(module: Any, variables: Any, train_kwargs: Any, eval_kwargs: Any) -> tuple[Linen, Any, Any]:
@@ -95,14 +85,13 @@ def from_linen(module: Any, variables: Any, train_kwargs: Any, eval_kwargs: Any)
         raise InputError('variables must be what module.init returns: a dict with "params" and any "batch_stats".')
     state = flax.core.unfreeze(flax.core.freeze(variables))
     modes = _in_mode(module, False), _in_mode(module, True)
-    forward = Linen(*modes, _keywords(module, eval_kwargs, False), _keywords(module, train_kwargs, True))
-    return forward, state.pop("params"), state
+    return Linen(*modes, *_keywords(module, eval_kwargs, train_kwargs)), state.pop("params"), state
 
 
 def _in_mode(module: linen.Module, train: bool) -> linen.Module:
     """A copy with any mode that is a field, not an argument, set."""
     fields: dict[str, Any] = {
-        name: value == train for name, value in _MODES.items() if isinstance(getattr(module, name, None), bool)
+        name: value == train for name, value in MODES.items() if isinstance(getattr(module, name, None), bool)
     }
     return module.clone(**fields) if fields else module
 
@@ -113,11 +102,9 @@ def _split(module: Any) -> tuple[Any, Any, dict[str, Any]]:
     return graph, nnx.to_pure_dict(params), state
 
 
-def _keywords(module: Any, given: Mapping[str, Any] | None, train: bool) -> Keywords:
-    if given is None:
-        parameters = inspect.signature(module.__call__).parameters
-        given = {name: value == train for name, value in _MODES.items() if name in parameters}
-    return tuple(sorted(given.items()))
+def _keywords(module: Any, eval_kwargs: Any, train_kwargs: Any) -> tuple[Keywords, Keywords]:
+    call = module.__call__
+    return mode_keywords(call, eval_kwargs, train=False), mode_keywords(call, train_kwargs, train=True)
 
 
 def _like(state: Any, updated: Any) -> Any:

@@ -24,10 +24,10 @@ def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=0)
-def row_losses(loss: Loss, outputs: Any, targets: jax.Array) -> jax.Array:
-    def one(output: Any, target: jax.Array) -> jax.Array:
+def row_losses(loss: Loss, outputs: Any, targets: Any) -> jax.Array:
+    def one(output: Any, target: Any) -> jax.Array:
         # A batch of one, so that neither other rows nor the padding can reach this row's value.
-        value = jnp.asarray(loss(jax.tree.map(lambda part: part[None], output), target[None]))
+        value = jnp.asarray(loss(*jax.tree.map(lambda part: part[None], (output, target))))
         if value.shape != (1,):
             raise InputError(
                 f"loss(outputs, y) must give one value a row, but for one row it gave shape {value.shape}, not (1,). "

@@ -18,12 +18,15 @@ from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import History
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.models import confident, tasks
+from jaxunlearn.core.models import confident, leaves, pytree, tasks
+from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax, task_of
+from jaxunlearn.core.models.pytree import CACHE as CACHE, PROVENANCE as PROVENANCE
 
 PyTree: TypeAlias = Any
 Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
@@ -31,18 +34,6 @@ Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], t
 _M = TypeVar("_M", bound="Model")
 
 CHUNK_ROWS = 256
-# A field's metadata. Provenance stays with the model through `jax.tree.map`, but is no part of the tree's structure,
-# and has its default inside a transformation. A cache may hold forgotten rows, so it is never copied.
-PROVENANCE, CACHE = {"provenance": True}, {"cache": True}
-_LEAVES = "params", "state"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Function:
-    fn: Callable[[PyTree, Batch], Any]
-
-    def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
-        return self.fn(params, x), state
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -69,14 +60,28 @@ class Model:
     may_pool: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        _register(cls)
+        pytree.register(cls)
 
     @staticmethod
-    def from_fn(fn: Callable[[PyTree, Batch], Any], params: PyTree, *, loss: Loss | None = None) -> "Model":
-        """Wrap a batched function `fn(params, x) -> outputs`. The default loss is cross-entropy on logits."""
+    def from_fn(fn: Callable[..., Any], params: PyTree, *, state: PyTree = None, loss: Loss | None = None) -> "Model":
+        """Wrap a batched function `fn(params, x) -> outputs`. The default loss is cross-entropy on logits.
+
+        With `state`, which may be `{}`, it is `fn(params, state, x, *, key, train) -> (outputs, state)`.
+        """
         if not callable(fn):
             raise InputError(f"fn must be a function (params, x) -> outputs, not {type(fn).__name__}.")
-        return _wrapped(_Function(fn), params, {}, loss)
+        return _wrapped(Function(fn, state is not None), params, {} if state is None else state, loss)
+
+    @staticmethod
+    def from_equinox(module: Any, state: Any = None, *, loss: Loss | None = None) -> "Model":
+        """Wrap an Equinox module that maps one row, with its `eqx.nn.State` if it has one.
+
+        It is called with `state` and `key` where it takes them. Modes are set by `eqx.nn.inference_mode`.
+        """
+        require_extra("equinox", "equinox")
+        from jaxunlearn.core.models import equinox_models
+
+        return _wrapped(*equinox_models.from_equinox(module, state), loss)
 
     @staticmethod
     def from_nnx(
@@ -122,14 +127,23 @@ class Model:
             raise UnsupportedError("This model did not come from an NNX module. Use its .params and .state.")
         return self.forward.module(self.params, self.state)
 
+    def to_equinox(self) -> Any:
+        """A new Equinox module in inference mode, or `(module, state)`. Zero any `revoked` columns in its inputs."""
+        require_extra("equinox", "equinox")
+        from jaxunlearn.core.models.equinox_models import Equinox
+
+        if not isinstance(self.forward, Equinox):
+            raise UnsupportedError("This model is not one Equinox module. Use its .params and .state, or a member.")
+        module, state = self.forward.module(self.params, self.state)
+        return module if state is None else (module, state)
+
     def __repr__(self) -> str:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
         return f"{type(self).__name__}({size:,} weights{f', {self.guarantee}' if self.guarantee else ''})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As a pytree it has no caches, which may hold forgotten rows.
-        (params, state), static = _flatten(self)
-        return _unflatten, (type(self), static, (params[1], state[1]))
+        return pytree.reduced(self)
 
     @property
     def guarantee(self) -> Guarantee | None:
@@ -189,6 +203,8 @@ class Model:
 
     def default_method(self, change: Change | None = None) -> Method:
         """The method that `unlearn` uses for this change when it is given none."""
+        if self.kind not in FAMILIES:
+            raise UnsupportedError(f"A {type(self).__name__} has no default method. Pass one to ju.unlearn.")
         return FAMILIES[self.kind]().default_method(change)
 
     def alternatives(self, change: Change | None) -> str:
@@ -206,6 +222,8 @@ class Model:
 
     def class_labels(self, data: Dataset) -> np.ndarray | None:
         """The label of each of those columns; None unless the model classifies these rows, and `y` is flat labels."""
+        if self.loss is not cross_entropy and not isinstance(data.y, np.ndarray):
+            return None
         targets, shape = self.targets(data[:1] if self.loss is cross_entropy else data), output_shape(self, data)
         if data.y.ndim != 1 or len(shape) > 2 or is_text(targets):
             return None
@@ -230,12 +248,14 @@ class Model:
         loss = None if self.loss is cross_entropy else partial(row_losses, self.loss)
         return outputs, confident.refined(losses, outputs, targets, loss, signs=task_for(self, outputs) == "signs")
 
-    def targets(self, data: Dataset) -> np.ndarray:
-        """The labels as `loss` takes them."""
-        if data.y is None:
-            raise InputError("The data has no labels. Pass y to ju.Dataset.")
+    def targets(self, data: Dataset) -> Any:
+        """The labels as `loss` takes them: an array, a tuple or dict of arrays, or None."""
+        if data.y is None and (self.loss is cross_entropy or not _scores_without_targets(self, data)):
+            raise InputError("The data has no labels. Pass y to ju.Dataset, or give the model a loss that needs none.")
         if self.loss is not cross_entropy:
             return data.y
+        if not isinstance(data.y, np.ndarray):
+            raise InputError("The data has several targets, which cross-entropy cannot take. Give the model a loss=.")
         shape = output_shape(self, data)
         single = bool(shape) and is_single(shape[1:])
         if not shape or not (is_single(data.y.shape[1:]) if single else data.y.shape[1:] == shape[1:-1]):
@@ -260,8 +280,8 @@ class Model:
         return self.history.guarantee is not None
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """For a model with its own `kind`: the JSON settings and the arrays that `restore` takes."""
-        raise NotImplementedError
+        """The JSON settings and the named arrays that `ju.save` writes; by default, the leaves."""
+        return leaves.export_leaves(self)
 
     def write_parts(self, folder: Path) -> list[str]:
         """Write any further checkpoints under the folder's `parts/`, and name all that this model needs there."""
@@ -271,7 +291,8 @@ class Model:
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: "Source"
     ) -> Self:
-        raise NotImplementedError
+        """The inverse of `export`. `source` has the `folder`, `like` and `recipe` given to `ju.load`."""
+        return leaves.restore_leaves(settings, arrays, source.like, source.folder).replace(history=history)
 
 
 class Source(NamedTuple):
@@ -312,7 +333,7 @@ def task_for(model: Model, outputs: Any) -> tasks.Task | None:
 
 
 def correct_rows(model: Model, outputs: Any, targets: np.ndarray) -> np.ndarray | None:
-    """Whether each row is right, from its outputs and its `_targets`; None for a regression or an unknown task.
+    """Whether each row is right, from its outputs and its `targets`; None for a regression or an unknown task.
 
     A multi-label row is right if all its labels are. A row with a NaN is wrong.
     """
@@ -329,6 +350,8 @@ def correct_rows(model: Model, outputs: Any, targets: np.ndarray) -> np.ndarray 
 
 def has_answers(model: Model, outputs: Any, targets: np.ndarray) -> bool:
     """Whether the outputs are logits, with a label or a like array for each row."""
+    if not hasattr(targets, "shape"):
+        return False
     if (task := task_for(model, outputs)) == "signs":
         return math.prod(targets.shape[1:]) == math.prod(outputs.shape[1:])
     return task == "classes" and outputs.ndim == 2 and targets.shape[1:] in ((), (1,), outputs.shape[1:])
@@ -360,6 +383,18 @@ def require_model(model: Any) -> None:
         raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
 
 
+def _scores_without_targets(model: Model, data: Dataset) -> bool:
+    with precision_scope(model):
+        outputs = _evaluate.eval_shape(model.forward, model.params, model.state, batches.dense(sample_of(data)))
+        try:
+            row_losses.eval_shape(model.loss, outputs, None)
+        except (TypeError, AttributeError, ValueError) as error:
+            if isinstance(error, InputError):
+                raise
+            return False
+    return True
+
+
 def _wrapped(forward: Forward, params: PyTree, state: PyTree, loss: Loss | None) -> Model:
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function (outputs, y) -> one value a row, not {loss!r}.")
@@ -377,30 +412,4 @@ def _score(forward: Forward, loss: Loss, params: PyTree, state: PyTree, x: Batch
     return outputs, row_losses(loss, outputs, targets)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Structure:
-    """What JAX knows of a model besides its leaves. Only `settings` tells two structures apart."""
-
-    settings: tuple[tuple[str, Any], ...]
-    provenance: Mapping[str, Any] = dataclasses.field(compare=False)
-
-
-def _flatten(model: Model) -> tuple[Any, _Structure]:
-    fields = [field for field in dataclasses.fields(model) if field.name not in _LEAVES]
-    settings = tuple((field.name, getattr(model, field.name)) for field in fields if not field.metadata)
-    provenance = {field.name: getattr(model, field.name) for field in fields if field.metadata == PROVENANCE}
-    leaves = [(jax.tree_util.GetAttrKey(name), getattr(model, name)) for name in _LEAVES]
-    return leaves, _Structure((*settings, ("history", model.history.untracked())), provenance)
-
-
-def _unflatten(cls: type[Model], structure: _Structure, children: Any) -> Model:
-    # One trace serves every model of this structure, so it must not hand the first one's past to the others.
-    provenance = {} if batches.is_traced(children) else structure.provenance
-    return cls(**dict(zip(_LEAVES, children, strict=True)), **{**dict(structure.settings), **provenance})
-
-
-def _register(cls: type[Model]) -> None:
-    jax.tree_util.register_pytree_with_keys(cls, _flatten, partial(_unflatten, cls))
-
-
-_register(Model)
+pytree.register(Model)

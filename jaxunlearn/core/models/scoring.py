@@ -19,7 +19,7 @@ def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterat
     targets = numeric_targets(model, data)
     for span, batch in data.chunks(size):
         with precision_scope(model):
-            scores = model.chunk_scores(batch, targets[span], size)
+            scores = model.chunk_scores(batch, batches.take(targets, span), size)
         # Fetching each chunk now stops asynchronous dispatch from queueing all the inputs on the device.
         yield batches.take(jax.device_get(scores), slice(0, span.stop - span.start))
 
@@ -31,14 +31,15 @@ def losses_and_correct(model: Model, data: Dataset) -> tuple[np.ndarray, np.ndar
     for span, (outputs, chunk) in zip(batches.spans(len(data), CHUNK_ROWS), scored_chunks(model, data), strict=True):
         losses.append(chunk)
         # Without labels, as for texts, the targets only stand in for them.
-        correct.append(None if data.y is None else correct_rows(model, outputs, targets[span]))
+        correct.append(None if data.y is None else correct_rows(model, outputs, batches.take(targets, span)))
     known = [each for each in correct if each is not None]
     return np.concatenate(losses, dtype=np.float64), np.concatenate(known) if known else None
 
 
-def numeric_targets(model: Model, data: Dataset) -> np.ndarray:
-    if is_text(targets := model.targets(data)):
-        raise InputError(f"The model's loss needs numbers, but the labels are text: {listed(targets)}. Encode them.")
+def numeric_targets(model: Model, data: Dataset) -> Any:
+    targets = model.targets(data)
+    for labels in filter(is_text, jax.tree.leaves(targets)):
+        raise InputError(f"The model's loss needs numbers, but the labels are text: {listed(labels)}. Encode them.")
     return targets
 
 
