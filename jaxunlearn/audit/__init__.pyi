@@ -11,9 +11,8 @@ from .attacks.relearn import (
 from .attacks.roc import separation as separation
 from .attacks.starting_kit import AttackResult as AttackResult, loss_attack as loss_attack
 from .evaluation import evaluate as evaluate
-from .plain import evaluate_scores as evaluate_scores
+from .from_scores import evaluate_scores as evaluate_scores
 from .reference_models.references import references as references
 from .reference_models.shadows import shadows as shadows
-from .report import Report as Report, save_comparison as save_comparison
-from .scoring.losses import per_sample_loss as per_sample_loss
-from .scoring.scores import logit_confidence as logit_confidence
+from .reporting.report import Report as Report, save_comparison as save_comparison
+from .scoring.scores import logit_confidence as logit_confidence, per_sample_loss as per_sample_loss

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxunlearn.audit.attacks.forgetting import forgetting_score
 from jaxunlearn.audit.attacks.starting_kit import loss_attack
-from jaxunlearn.audit.figures import Figure
 from jaxunlearn.audit.reference_models.shadows import Shadows
-from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.reporting.figures import Figure
+from jaxunlearn.audit.reporting.report import Report
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.scoring.scores import Scores, stacked
 from jaxunlearn.audit.verdict import classes, distances, membership as attacks, utility
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, judged, near_miss

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 from jaxunlearn.audit.assembly import assemble
 from jaxunlearn.audit.reference_models.references import References, reference_scores
 from jaxunlearn.audit.reference_models.shadows import Shadows
-from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.scoring.sample import Roles, identity, scored_rows
+from jaxunlearn.audit.reporting.report import Report
+from jaxunlearn.audit.scoring.rows import Roles, identity, scored_rows
 from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
 from jaxunlearn.audit.verdict.distances import weight_distance
 from jaxunlearn.audit.verdict.internals import Inside, Inspector

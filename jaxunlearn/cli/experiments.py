@@ -38,8 +38,8 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     from jaxunlearn.checkpoint.atomic import folder_at
     from jaxunlearn.cli.cache import use_compilation_cache
     from jaxunlearn.core.history import FAILURES
-    from jaxunlearn.experiment import output
     from jaxunlearn.experiment.config.file import read_config
+    from jaxunlearn.experiment.results import output
     from jaxunlearn.experiment.results.summary import summary
     from jaxunlearn.experiment.run import Experiment
 

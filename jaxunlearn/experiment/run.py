@@ -6,25 +6,25 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax.monitoring
 import numpy as np
 
-from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.scoring.sample import request_record
+from jaxunlearn.audit.scoring.rows import request_record
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.unlearn import Result, unlearn
+from jaxunlearn.experiment.auditing import Audit
 from jaxunlearn.experiment.config import requests
-from jaxunlearn.experiment.config.auditing import Audit
 from jaxunlearn.experiment.config.file import SEEDS, Config
 from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.experiment.results import records
 from jaxunlearn.experiment.results.environment import environment
+from jaxunlearn.experiment.results.records import Comparison
 from jaxunlearn.experiment.results.scores import Scorer, relative
 from jaxunlearn.experiment.timing import measure, timed
 from jaxunlearn.training.retrain import Retrain
@@ -32,14 +32,6 @@ from jaxunlearn.training.retrain import Retrain
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
-
-class Comparison(NamedTuple):
-    """The contents of results.json, each model's loss on each holdout row, and its audit."""
-
-    results: dict[str, Any]
-    losses: dict[str, np.ndarray]
-    reports: dict[str, Report]
 
 
 @dataclasses.dataclass(frozen=True)

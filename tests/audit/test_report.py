@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.audit.figures import Attack, Check, Estimate, Exposed, Figure, Histogram, Picture, Separation
-from jaxunlearn.audit.presentation import charts, wording
-from jaxunlearn.audit.report import Report, save_comparison
+from jaxunlearn.audit.reporting import charts, wording
+from jaxunlearn.audit.reporting.figures import Attack, Check, Estimate, Exposed, Figure, Histogram, Picture, Separation
+from jaxunlearn.audit.reporting.report import Report, save_comparison
 
 MARKUP = "<script>document.title='ran'</script>"
 PICTURE = '"><img src="/beacon"> $\\frac$ Zoë 猫'

@@ -60,7 +60,7 @@ def test_the_fewest_rows_that_are_allowed_work():
         ({"forget_losses": [*LOW, np.nan]}, "NaN or -inf at positions 50"),
         ({"holdout_losses": [-np.inf, *LOW]}, "positions 0"),
         ({"forget_losses": LOW[:, None]}, r"shape \(50, 1\)"),
-        ({"forget_losses": ["low"] * 9}, "must be numbers"),
+        ({"forget_losses": ["low"] * 9}, "array of numbers"),
         ({"seed": -1}, "seed"),
         ({"seed": 2**32}, "seed"),
     ],

@@ -2,7 +2,7 @@ import signal
 import subprocess
 import sys
 
-from jaxunlearn.experiment import output
+from jaxunlearn.experiment.results import output
 
 CONFIG = """
 repeats = 0
@@ -14,7 +14,7 @@ methods = [{ name = "linear.Newton" }]
 """
 KILLED_RUN = """
 import os, runpy, signal
-from jaxunlearn.experiment import output
+from jaxunlearn.experiment.results import output
 
 def killed(*arguments, save=output.save_comparison, **options):
     save(*arguments, **options)

@@ -4,8 +4,8 @@ import scipy.sparse
 from sklearn import linear_model, metrics
 
 import jaxunlearn as ju
-from jaxunlearn.experiment import output
 from jaxunlearn.experiment.config.file import Config
+from jaxunlearn.experiment.results import output
 from jaxunlearn.experiment.results.plot import loss_change_figure
 from jaxunlearn.experiment.results.summary import summary
 from jaxunlearn.experiment.run import Experiment

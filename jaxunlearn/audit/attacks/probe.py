@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from jaxunlearn.audit.scoring.losses import chunk_rows
+from jaxunlearn.audit.scoring.scores import chunk_rows
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
@@ -35,10 +35,10 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
     require_dataset("data", data)
     chunk_size = chunk_rows(chunk_size, data)
     data = aligned_rows(model, data)
-    anonymous, chunks = model, []
+    chunks = []
     with precision_scope(model):
         for span, batch in data.chunks(chunk_size):
-            chunk = _features(anonymous, batches.pad(batches.dense(batch), chunk_size))
+            chunk = _features(model, batches.pad(batches.dense(batch), chunk_size))
             chunks.append(np.asarray(chunk)[: span.stop - span.start])
     return np.concatenate(chunks)
 

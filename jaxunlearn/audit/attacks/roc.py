@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from jaxunlearn.audit.figures import Estimate, Separation
+from jaxunlearn.audit.reporting.figures import Estimate, Separation
 from jaxunlearn.audit.scoring.scores import as_numbers
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.ranks import placements

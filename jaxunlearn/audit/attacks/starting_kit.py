@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.audit.scoring.scores import as_numbers
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.ranks import placements
 
@@ -42,10 +43,7 @@ def loss_attack(forget_losses: Any, holdout_losses: Any, *, seed: int = 0) -> At
 
 
 def _checked(name: str, losses: Any) -> np.ndarray:
-    try:
-        values = np.asarray(losses, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers, as from ju.audit.per_sample_loss: {error}") from error
+    values = as_numbers(name, losses)
     if values.ndim != 1:
         raise InputError(f"{name} must hold one loss a row, not shape {values.shape}. See ju.audit.per_sample_loss.")
     if len(broken := np.flatnonzero(np.isnan(values) | np.isneginf(values))):

@@ -2,13 +2,12 @@
 
 import os
 import statistics
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 
 from jaxunlearn.audit.reference_models.training import MOST_MODELS, member_seeds, trained
-from jaxunlearn.audit.scoring.sample import Groups, resolved, scored_rows
+from jaxunlearn.audit.scoring.rows import Groups, resolved, scored_rows
 from jaxunlearn.audit.scoring.scores import WITH_OUTPUTS, Scores
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Request
@@ -27,12 +26,6 @@ class References(tuple[Any, ...]):
 
     seeds: list[int]
     seconds: float | None
-
-    @classmethod
-    def _of(cls, models: Iterable[Any], seeds: list[int], seconds: list[float]) -> "References":
-        references = cls(models)
-        references.seeds, references.seconds = seeds, statistics.mean(seconds) if seconds else None
-        return references
 
 
 def references(
@@ -71,7 +64,9 @@ def references(
     for model, seconds in trained(trainer, [change.after] * count, seeds, **options):
         kept.append(model if rows is None else reference_scores(model, rows, change.after, len(kept)))
         times += [] if seconds is None else [seconds]
-    return References._of(kept, seeds, times)
+    found = References(kept)
+    found.seeds, found.seconds = seeds, statistics.mean(times) if times else None
+    return found
 
 
 def reference_scores(model: Model, rows: Groups[Dataset], after: Dataset, number: int) -> Scores:

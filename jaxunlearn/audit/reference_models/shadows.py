@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.audit.reference_models.training import MOST_MODELS, member_seeds, trained
-from jaxunlearn.audit.scoring.sample import Groups, identity, resolved, scored_rows
+from jaxunlearn.audit.scoring.rows import Groups, identity, resolved, scored_rows
 from jaxunlearn.audit.scoring.scores import classes_of, row_scores
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, revoking

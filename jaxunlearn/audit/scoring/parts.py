@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunlearn.audit.figures import Part
+from jaxunlearn.audit.reporting.figures import Part
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Request
 

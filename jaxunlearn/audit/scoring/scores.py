@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxunlearn.audit.scoring.sample import Groups, flat_labels, identity
+from jaxunlearn.audit.scoring.rows import Groups, flat_labels, identity
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import Index
-from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.models.confident import log_softmax
-from jaxunlearn.core.models.model import Model, aligned_rows, correct_rows, has_answers
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, correct_rows, has_answers, require_model
 from jaxunlearn.core.models.scoring import scored_chunks
 
 # The NeurIPS 2023 competition floors each probability at 1e-45, which bounds a signal here.
@@ -137,6 +137,28 @@ def row_scores(model: Model, data: Dataset, classes: np.ndarray | None) -> RowSc
         return RowScores.of_logits(model.class_logits(outputs), classes, flat_labels(data.y), losses)
     correct = None if data.y is None else correct_rows(model, outputs, model.targets(data))
     return RowScores.of_outputs(outputs, losses, correct)
+
+
+def per_sample_loss(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np.ndarray:
+    """`model.loss` for each row of `data`, in evaluation mode and without the rows' weights.
+
+    A label that a linear model does not have, such as a forgotten class, has a loss of +inf.
+
+    Args:
+        model: Any model.
+        data: Rows with the targets that its loss takes.
+        chunk_size: How many rows are on the device at once. Every chunk is padded to this size, so one compiled
+            program serves any number of rows.
+    """
+    require_model(model)
+    require_dataset("data", data)
+    return np.concatenate([losses for _, losses in scored_chunks(model, data, chunk_rows(chunk_size, data))])
+
+
+def chunk_rows(chunk_size: int, data: Dataset) -> int:
+    """The size to pad chunks to, which is not allowed to outgrow the data."""
+    require_count("chunk_size", chunk_size)
+    return min(chunk_size, batches.bucket(len(data), CHUNK_ROWS))
 
 
 def stacked(models: Sequence[Scores], group: str, field: str) -> np.ndarray:

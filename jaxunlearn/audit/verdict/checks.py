@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
+from jaxunlearn.audit.reporting.figures import Check, Figure, Part, Verdict
 from jaxunlearn.core.ranks import placements
 
 UNLEARNED, ORIGINAL, REFERENCES = 0, 1, slice(2, None)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from jaxunlearn.audit.figures import Check, Figure
-from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, Roles, Subset
+from jaxunlearn.audit.reporting.figures import Check, Figure
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, Subset
 from jaxunlearn.audit.scoring.scores import Scores, stacked
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, aucs, row_errors
 from jaxunlearn.audit.verdict.distances import RESOLUTION, outputs, row_gaps, with_outputs

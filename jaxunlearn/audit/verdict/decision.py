@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxunlearn.audit.figures import Check, Figure, Part, Verdict
-from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.reporting.figures import Check, Figure, Part, Verdict
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.verdict.checks import NearMiss
 from jaxunlearn.audit.verdict.classes import MOST_NAMED
 from jaxunlearn.audit.verdict.utility import Limits

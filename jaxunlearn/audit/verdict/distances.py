@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from scipy import special, stats
 
-from jaxunlearn.audit.figures import Figure, Part
-from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, Roles, evenly
+from jaxunlearn.audit.reporting.figures import Figure, Part
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, evenly
 from jaxunlearn.audit.scoring.scores import WITH_OUTPUTS, Scores, stacked
 from jaxunlearn.audit.verdict.checks import ORIGINAL, REFERENCES, UNLEARNED, Evidence, row_errors, to_references
 from jaxunlearn.audit.verdict.utility import class_accuracies

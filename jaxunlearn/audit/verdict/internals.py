@@ -11,8 +11,8 @@ import numpy as np
 from jaxunlearn.audit.attacks.inversion import invert
 from jaxunlearn.audit.attacks.probe import features, linear_probe
 from jaxunlearn.audit.attacks.relearn import anamnesis_index, relearn_target, relearn_time
-from jaxunlearn.audit.figures import Check, Figure, Picture, finite
-from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, class_name, evenly
+from jaxunlearn.audit.reporting.figures import Check, Figure, Picture, finite
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, class_name, evenly
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence
 from jaxunlearn.audit.verdict.classes import unmoved
 from jaxunlearn.core.data.dataset import Dataset
@@ -73,7 +73,7 @@ class Inspector:
         inside = Inside.empty()
         each = {"feature_change": self._feature_change, "probe_accuracy": self._probe, "relearn_steps": self._relearn}
         looks = [(name, partial(look, group)) for name, look in each.items() for group in groups]
-        for name, look in [*looks, ("inversion_similarity", partial(self._invert))]:
+        for name, look in [*looks, ("inversion_similarity", self._invert)]:
             try:
                 look(unlearned, inside)
             except (UnsupportedError, InputError) as error:

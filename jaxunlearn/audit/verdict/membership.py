@@ -10,9 +10,9 @@ from scipy import special, stats
 
 from jaxunlearn.audit.attacks.membership import lira, rmia_ratio
 from jaxunlearn.audit.attacks.roc import caught, separation
-from jaxunlearn.audit.figures import Attack, Exposed, Figure, Verdict, finite
 from jaxunlearn.audit.reference_models.shadows import Shadows
-from jaxunlearn.audit.scoring.sample import Roles, Subset
+from jaxunlearn.audit.reporting.figures import Attack, Exposed, Figure, Verdict, finite
+from jaxunlearn.audit.scoring.rows import Roles, Subset
 from jaxunlearn.audit.scoring.scores import Scores, stacked
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, aucs
 

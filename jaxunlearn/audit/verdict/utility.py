@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from jaxunlearn.audit.figures import Figure, Histogram
-from jaxunlearn.audit.scoring.sample import FEWEST_ROWS, Roles
+from jaxunlearn.audit.reporting.figures import Figure, Histogram
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.scoring.scores import WITH_OUTPUTS, Scores, bounded, stacked
 from jaxunlearn.audit.verdict.checks import ORIGINAL, REFERENCES, Evidence, row_errors, to_references
 from jaxunlearn.core.errors import require_number

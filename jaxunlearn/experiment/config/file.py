@@ -12,7 +12,7 @@ from pydantic import Field
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.limits import MOST_NESTING, parsed
 from jaxunlearn.core.text import read_text, suggestion
-from jaxunlearn.experiment.config.auditing import AuditSettings
+from jaxunlearn.experiment.config.audit import AuditSettings
 from jaxunlearn.experiment.config.data import DataKind
 from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry
 from jaxunlearn.experiment.config.models import ModelKind

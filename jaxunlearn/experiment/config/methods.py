@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic
@@ -70,7 +69,7 @@ class MethodEntry(Section):
 
 
 def _methods(families: Sequence[str]) -> dict[str, Any]:
-    modules = {family: import_module(f"jaxunlearn.{family}") for family in families}
+    modules = {family: getattr(jaxunlearn, family) for family in families}
     public = {f"{family}.{name}": getattr(each, name) for family, each in modules.items() for name in each.__all__}
     return {name: value for name, value in public.items() if hasattr(value, "check") and hasattr(value, "apply")}
 

@@ -22,6 +22,11 @@ class Named(NamedTuple):
     ids: Sequence[Any] = ()
     subjects: Sequence[Any] = ()
 
+    def rows(self, ids: np.ndarray, subjects: np.ndarray | None) -> np.ndarray:
+        """A mask of them among rows with these ids and subjects."""
+        mask = among(ids, np.unique(as_keys(self.ids, "ids")))
+        return mask if subjects is None else mask | among(subjects, np.unique(as_keys(self.subjects, "subjects")))
+
 
 class Poison(NamedTuple):
     """The training rows whose labels were flipped, and their true labels."""
@@ -44,9 +49,7 @@ def unseen_masks(
     seed: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two seeded shares of the rows or, if there are subjects, of the subjects: nobody is in two parts."""
-    pinned = among(ids, np.unique(as_keys(named.ids, "ids")))
-    if subjects is not None:
-        pinned |= among(subjects, np.unique(as_keys(named.subjects, "subjects")))
+    pinned = named.rows(ids, subjects)
     distinct, group = np.unique(np.arange(len(ids)) if subjects is None else subjects, return_inverse=True)
     free, left, rng = np.setdiff1d(group, group[pinned]), len(distinct), np.random.default_rng(seed)
     masks = []

@@ -3,18 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.core.unlearn import Result
 from jaxunlearn.experiment.config.file import Config
 from jaxunlearn.experiment.config.methods import name_of
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.experiment.results.scores import NotComputed
 from jaxunlearn.experiment.timing import Timing
+
+
+class Comparison(NamedTuple):
+    """The contents of results.json, each model's loss on each holdout row, and its audit."""
+
+    results: dict[str, Any]
+    losses: dict[str, np.ndarray]
+    reports: dict[str, Report]
 
 
 def config_record(config: Config) -> dict[str, Any]:

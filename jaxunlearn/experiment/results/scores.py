@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from sklearn import metrics
 
-from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.experiment.config.models import Linear, ModelKind
+from jaxunlearn.experiment.config.models import ModelKind
+from jaxunlearn.experiment.config.models.linear import Linear
 
 
 class NotComputed(NamedTuple):

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from jaxunlearn.audit.presentation.wording import counted, duration, request_text
+from jaxunlearn.audit.reporting.wording import counted, duration, request_text
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.printing import table
 from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN

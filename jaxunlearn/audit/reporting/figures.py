@@ -7,6 +7,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
+from jaxunlearn.core.guarantee import Guarantee
+
 Verdict: TypeAlias = Literal["leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected"]
 # The part of a request that a check speaks for.
 Part: TypeAlias = Literal["rows", "classes", "changes", "utility"]
@@ -136,6 +138,37 @@ class Picture:
     model: str
     similarity: float | None
     pixels: list[list[list[int]]] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Contents:
+    """The fields of a `Report`, which describes them. They are all that the page and the terminal read."""
+
+    verdict: Verdict
+    summary: str
+    findings: list[str]
+    covers: str
+    advice: list[str]
+    notes: list[str]
+    request: dict[str, Any]
+    counts: dict[str, int]
+    method: str | None
+    status: str | None
+    guarantee: Guarantee | None
+    unlearn_seconds: float | None
+    retrain_seconds: float | None
+    checks: list[Check]
+    utility: dict[str, Figure]
+    class_accuracy: dict[Any, Figure]
+    attacks: dict[str, Attack]
+    loss_attack_accuracy: Figure | None
+    exposed: list[Exposed]
+    distances: dict[str, Figure]
+    internals: dict[str, Figure]
+    forgetting: dict[str, float | None] | None
+    histogram: Histogram
+    pictures: list[Picture]
+    not_computed: dict[str, str]
 
 
 def finite(value: Any) -> float | None:

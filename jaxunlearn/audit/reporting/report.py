@@ -4,20 +4,17 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from jaxunlearn.audit.figures import Attack, Check, Exposed, Figure, Histogram, Picture, Verdict
-from jaxunlearn.audit.presentation import files
+from jaxunlearn.audit.reporting import files, page, terminal
+from jaxunlearn.audit.reporting.figures import Contents
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.guarantee import Guarantee
 
 FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Report:
+class Report(Contents):
     """The verdict of an audit, with its evidence. Print it, show it in a notebook, or `save` it.
 
     Attributes:
@@ -52,47 +49,19 @@ class Report:
         not_computed: For each attribute or entry that is absent, the reason.
     """
 
-    verdict: Verdict
-    summary: str
-    findings: list[str]
-    covers: str
-    advice: list[str]
-    notes: list[str]
-    request: dict[str, Any]
-    counts: dict[str, int]
-    method: str | None
-    status: str | None
-    guarantee: Guarantee | None
-    unlearn_seconds: float | None
-    retrain_seconds: float | None
-    checks: list[Check]
-    utility: dict[str, Figure]
-    class_accuracy: dict[Any, Figure]
-    attacks: dict[str, Attack]
-    loss_attack_accuracy: Figure | None
-    exposed: list[Exposed]
-    distances: dict[str, Figure]
-    internals: dict[str, Figure]
-    forgetting: dict[str, float | None] | None
-    histogram: Histogram
-    pictures: list[Picture]
-    not_computed: dict[str, str]
-
     def to_dict(self) -> dict[str, Any]:
         """The contents of the JSON file."""
         return json.loads(json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, allow_nan=False))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained ".html" file, or the same as ".json". If that fails, an earlier file stays whole."""
-        files.write(path, page=lambda: _page().single(self), contents=self.to_dict)
+        files.write(path, page=lambda: page.single(self), contents=self.to_dict)
 
     def __repr__(self) -> str:
-        from jaxunlearn.audit.presentation.terminal import account
-
-        return account(self)
+        return terminal.account(self)
 
     def _repr_html_(self) -> str:
-        return _page().framed(self)
+        return page.framed(self)
 
 
 def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str], *, note: str | None = None) -> None:
@@ -116,9 +85,4 @@ def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str],
         each = {name: report.to_dict() for name, report in reports.items()}
         return {"format_version": FORMAT_VERSION, "note": note, "reports": each}
 
-    files.write(path, page=lambda: _page().comparison(reports, note), contents=contents)
-
-
-def _page() -> ModuleType:
-    # Matplotlib is slow to import, and most reports are only printed.
-    return import_module("jaxunlearn.audit.presentation.page")
+    files.write(path, page=lambda: page.comparison(reports, note), contents=contents)

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from jaxunlearn import datasets
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.data.keys import among, as_keys, is_text
+from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.images import local_path
 from jaxunlearn.experiment.config.section import Section, Share
@@ -90,9 +90,7 @@ class Images(Section):
 
 
 def _subset(data: Dataset, rows: int, named: Named, seed: int) -> np.ndarray:
-    chosen = among(data.ids, np.unique(as_keys(named.ids, "ids")))
-    if data.subjects is not None:
-        chosen |= among(data.subjects, np.unique(as_keys(named.subjects, "subjects")))
+    chosen = named.rows(data.ids, data.subjects)
     if not chosen.sum() <= rows <= len(data):
         raise InputError(
             f"data.rows is {rows:,}, but there are {len(data):,} training images and the requests name "

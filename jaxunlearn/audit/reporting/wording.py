@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.reporting.figures import Contents
 from jaxunlearn.core.errors import listed
 
 ABSENT = "not computed"
@@ -71,7 +71,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"
 
 
-def speedup(report: Report) -> float | None:
+def speedup(report: Contents) -> float | None:
     if not report.unlearn_seconds or report.retrain_seconds is None:
         return None
     return report.retrain_seconds / report.unlearn_seconds
@@ -93,12 +93,12 @@ def request_text(request: Mapping[str, Any]) -> str:
     return f"{text} Exact copies of forgotten rows that stay in the data: {copies:,}." if copies else text
 
 
-def strongest_first(report: Report) -> list[str]:
+def strongest_first(report: Contents) -> list[str]:
     """The attacks by distance from chance, either way: an AUC near 0 gives rows away as well as one near 1."""
     return sorted(report.attacks, key=lambda name: -abs(report.attacks[name].unlearned.auc.value - 0.5))
 
 
-def absences(report: Report) -> dict[str, list[str]]:
+def absences(report: Contents) -> dict[str, list[str]]:
     """For each reason, the titles of what it kept from being computed."""
     grouped: dict[str, list[str]] = {}
     for key, reason in report.not_computed.items():

@@ -1,14 +1,13 @@
 """Writing a report's file, all at once or not at all."""
 
-import contextlib
 import json
 import os
 import re
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jaxunlearn.checkpoint.staging import replace_file
 from jaxunlearn.core.errors import InputError
 
 _PAGE = re.compile(rb"Made by jaxunlearn\.</p>\s*</footer>\s*</main>\s*</body>\s*</html>\s*$")
@@ -42,7 +41,7 @@ def write(path: str | os.PathLike[str], *, page: Callable[[], str], contents: Ca
         if target.is_file() and (earlier := earlier_contents(target)) and not is_report(earlier):
             raise InputError(f"{target} is not a jaxunlearn report, and would be lost. Choose another name.")
         # A label read from a file name can hold a lone surrogate, which UTF-8 has no bytes for.
-        _replace(target, f"{text}\n".encode(errors="backslashreplace"))
+        replace_file(target, f"{text}\n".encode(errors="backslashreplace"))
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError) as error:
@@ -50,18 +49,3 @@ def write(path: str | os.PathLike[str], *, page: Callable[[], str], contents: Ca
             f"Cannot write {os.fspath(path)!r}: {getattr(error, 'strerror', None) or error}. Choose a file in a folder "
             "that exists, that you may write to and that has room."
         ) from error
-
-
-def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".report-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            # A report names forgotten rows, so a file that was made private stays so.
-            with contextlib.suppress(FileNotFoundError):
-                draft.chmod(path.stat().st_mode & 0o777)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -9,9 +9,8 @@ from typing import Any
 
 import jinja2
 
-from jaxunlearn.audit.figures import Figure, Picture
-from jaxunlearn.audit.presentation import charts, wording
-from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.reporting import wording
+from jaxunlearn.audit.reporting.figures import Contents, Figure, Picture
 
 # A page shows this many and says so; the JSON holds them all.
 MOST_CLASSES = 20
@@ -19,18 +18,18 @@ MOST_PICTURED = 6
 MOST_COMPARED_CURVES = 3
 
 
-def single(report: Report) -> str:
+def single(report: Contents) -> str:
     return _environment().get_template("single.html").render(report=report)
 
 
-def comparison(reports: Mapping[str, Report], note: str | None) -> str:
+def comparison(reports: Mapping[str, Contents], note: str | None) -> str:
     columns = dict.fromkeys(key for report in reports.values() for key in report.utility)
     requests = dict.fromkeys(wording.request_text(report.request) for report in reports.values())
     template = _environment().get_template("comparison.html")
     return template.render(reports=reports, note=note, columns=columns, requests=requests, curves=MOST_COMPARED_CURVES)
 
 
-def framed(report: Report) -> str:
+def framed(report: Contents) -> str:
     """The page in a frame, which keeps its styles and a notebook's apart."""
     return (
         f'<iframe sandbox title="Unlearning audit" srcdoc="{html.escape(single(report))}" '
@@ -38,7 +37,7 @@ def framed(report: Report) -> str:
     )
 
 
-def _shown_classes(report: Report) -> dict[Any, Figure]:
+def _shown_classes(report: Contents) -> dict[Any, Figure]:
     """If there are too many: the forgotten ones, then those furthest from the references, or from the original."""
     if len(report.class_accuracy) <= MOST_CLASSES:
         return report.class_accuracy
@@ -52,7 +51,7 @@ def _shown_classes(report: Report) -> dict[Any, Figure]:
     return dict(sorted(report.class_accuracy.items(), key=interest, reverse=True)[:MOST_CLASSES])
 
 
-def _pictures_by_class(report: Report) -> list[tuple[Any, list[Picture]]]:
+def _pictures_by_class(report: Contents) -> list[tuple[Any, list[Picture]]]:
     grouped: dict[Any, list[Picture]] = {}
     for picture in report.pictures:
         grouped.setdefault(picture.label, []).append(picture)
@@ -61,7 +60,9 @@ def _pictures_by_class(report: Report) -> list[tuple[Any, list[Picture]]]:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("jaxunlearn.audit.presentation")
+    from jaxunlearn.audit.reporting import charts  # Matplotlib is slow to import, and most reports are only printed.
+
+    loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -1,21 +1,17 @@
-"""The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
+"""`[model]` of the kind `linear`."""
 
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
 
 from jaxunlearn import audit, linear
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.experiment.config.federated import Federated
-from jaxunlearn.experiment.config.network import Network
+from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.section import Section
-from jaxunlearn.experiment.config.sisa import Sisa
 from jaxunlearn.experiment.config.split import Split
-from jaxunlearn.experiment.config.trainers import Trainers
 
 
 class Certificate(Section):
@@ -60,6 +56,3 @@ class Linear(Section):
         # Seeded, so that the retrain draws the original's noise and each reference its own. No model is exported.
         certify = None if self.certify is None else linear.Certify(**self.certify.model_dump(), seed=seed)
         return linear.fit(data, **self.model_dump(exclude={"kind", "certify"}), certify=certify, cache=cache)
-
-
-ModelKind: TypeAlias = Annotated[Linear | Network | Federated | Sisa, Field(discriminator="kind")]

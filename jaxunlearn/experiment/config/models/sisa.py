@@ -8,9 +8,9 @@ from pydantic import PositiveInt
 import jaxunlearn
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.experiment.config.network import Network
+from jaxunlearn.experiment.config.models.network import Network
+from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.split import Split
-from jaxunlearn.experiment.config.trainers import Trainers
 from jaxunlearn.sisa.layout import require_stages
 from jaxunlearn.training.recipe import require_fillable
 

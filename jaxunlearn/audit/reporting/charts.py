@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxunlearn.audit.figures import Attack, Histogram, Picture
+from jaxunlearn.audit.reporting.figures import Attack, Histogram, Picture
 
 # The style sheet's legends use the same colours.
 _LINES = {"reference": ("#6b7280", (0, (3, 1.5))), "original": ("#c2701c", "-"), "unlearned": ("#1f5fa8", "-")}

@@ -13,7 +13,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.arrays import read_array
-from jaxunlearn.experiment.config.images import Images
+from jaxunlearn.experiment.config.data.images import Images
 from jaxunlearn.experiment.config.section import Section, Share
 from jaxunlearn.experiment.config.split import Named, Split, unseen_masks
 from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
@@ -24,14 +24,19 @@ from jaxunlearn.tables.reader import Cells, Spelling, read_table
 log = logging.getLogger(__name__)
 
 
-class Bundled(Section):
+class _Flat(Section):
+    """The keys of every kind whose rows are vectors."""
+
+    holdout: Share = 0.2
+    validation: Share | None = None
+    unit_rows: bool = False
+
+
+class Bundled(_Flat):
     """A data set that ships with scikit-learn."""
 
     kind: Literal["sklearn"]
     name: Literal["breast_cancer", "diabetes", "digits", "iris", "wine"]
-    holdout: Share = 0.2
-    validation: Share | None = None
-    unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = Dataset(*getattr(sklearn.datasets, f"load_{self.name}")(return_X_y=True))
@@ -53,16 +58,14 @@ class ArrayFiles(Section):
         return Dataset(x, y.ravel(), subjects=None if self.subjects is None else read_array(folder / self.subjects))
 
 
-class Arrays(ArrayFiles):
+class Arrays(_Flat, ArrayFiles):
     """NumPy or SciPy files."""
 
     kind: Literal["arrays"]
-    holdout: Annotated[
+    holdout: Annotated[  # type: ignore[assignment]
         Annotated[Share, Tag("share")] | Annotated[ArrayFiles, Tag("files")],
         Discriminator(lambda value: "files" if isinstance(value, dict | ArrayFiles) else "share"),
     ] = 0.2
-    validation: Share | None = None
-    unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = self.read(folder)
@@ -80,7 +83,7 @@ class Arrays(ArrayFiles):
         return Split.of(data[~tuning], holdout, data[tuning], self.unit_rows)
 
 
-class Table(Section):
+class Table(_Flat):
     """A CSV, Parquet or Excel file."""
 
     kind: Literal["table"]
@@ -95,9 +98,6 @@ class Table(Section):
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
     encoding: str | None = None
-    holdout: Share = 0.2
-    validation: Share | None = None
-    unit_rows: bool = False
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         columns = None if self.columns is None else tuple(self.columns)

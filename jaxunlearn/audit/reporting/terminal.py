@@ -2,16 +2,15 @@
 
 import textwrap
 
-from jaxunlearn.audit.figures import Figure
-from jaxunlearn.audit.presentation import wording
-from jaxunlearn.audit.presentation.wording import duration, number, title
-from jaxunlearn.audit.report import Report
+from jaxunlearn.audit.reporting import wording
+from jaxunlearn.audit.reporting.figures import Contents, Figure
+from jaxunlearn.audit.reporting.wording import duration, number, title
 from jaxunlearn.core.printing import in_ascii, table
 
 WIDTH = 100
 
 
-def account(report: Report) -> str:
+def account(report: Contents) -> str:
     blocks = [
         [paragraph(f"Verdict: {report.verdict}. {report.summary}"), *_items(report.findings)],
         [paragraph(line) for line in (wording.request_text(report.request), _outcome(report)) if line],
@@ -37,7 +36,7 @@ def _items(sentences: list[str]) -> list[str]:
     return [paragraph(sentence, "  - ") for sentence in sentences]
 
 
-def _outcome(report: Report) -> str:
+def _outcome(report: Contents) -> str:
     ratio = wording.speedup(report)
     facts = {
         "Method": report.method,
@@ -50,7 +49,7 @@ def _outcome(report: Report) -> str:
     return " ".join(f"{name}: {value}." for name, value in facts.items() if value)
 
 
-def _figures(report: Report) -> str:
+def _figures(report: Contents) -> str:
     rows = {title(key): (key, figure) for key, figure in report.utility.items()}
     for name in wording.strongest_first(report)[:1]:
         attack = report.attacks[name]

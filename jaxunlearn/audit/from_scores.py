@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.audit.assembly import assemble
-from jaxunlearn.audit.report import Report
-from jaxunlearn.audit.scoring.sample import Groups, Roles
+from jaxunlearn.audit.reporting.report import Report
+from jaxunlearn.audit.scoring.rows import Groups, Roles
 from jaxunlearn.audit.scoring.scores import LEAST_PROBABILITY, RowScores, Scores, as_numbers, without_copy
 from jaxunlearn.audit.verdict.internals import Inside
 from jaxunlearn.audit.verdict.utility import Limits

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from jaxunlearn.audit.figures import Part
+from jaxunlearn.audit.reporting.figures import Part
 from jaxunlearn.audit.scoring.parts import Kind, kinds
 from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking
 from jaxunlearn.core.data.request import Change, Request, require_request

@@ -8,14 +8,14 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxunlearn.audit.presentation.files import earlier_contents, is_report
-from jaxunlearn.audit.report import save_comparison
-from jaxunlearn.checkpoint.staging import staged
+from jaxunlearn.audit.reporting.files import earlier_contents, is_report
+from jaxunlearn.audit.reporting.report import save_comparison
+from jaxunlearn.checkpoint.staging import publish_files
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.experiment.config.methods import NO_UPDATE
 from jaxunlearn.experiment.results.plot import loss_change_figure
+from jaxunlearn.experiment.results.records import Comparison
 from jaxunlearn.experiment.results.summary import introduction
-from jaxunlearn.experiment.run import Comparison
 
 # In the order of publication: results.json is there only when the run is complete.
 REPORTS, PLOT, PAGE, RESULTS = FILES = ("report.json", "loss_change.png", "report.html", "results.json")
@@ -39,8 +39,6 @@ def write(folder: Path, comparison: Comparison) -> None:
             save_comparison(comparison.reports, staging / name, note=introduction(comparison.results))
         (staging / RESULTS).write_text(json.dumps(comparison.results, indent=2, allow_nan=False) + "\n")
         require_replaceable(folder)
-        for name in FILES:
-            (staging / name).replace(folder / name)
 
 
 def require_replaceable(folder: Path) -> None:
@@ -70,8 +68,7 @@ def _is_old_staging(path: Path) -> bool:
 @contextlib.contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with staged(folder) as staging:
+        with publish_files(folder, last=FILES) as staging:
             yield staging
     except OSError as error:
         raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out.") from error

@@ -10,15 +10,16 @@ import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+import jaxunlearn
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.text import suggestion
-from jaxunlearn.experiment.config.optimizers import OptimizerKind, Sgd
+from jaxunlearn.experiment.config.models.optimizers import OptimizerKind, Sgd
+from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.section import Repeats, Section, imported, require_settings
 from jaxunlearn.experiment.config.split import Split
-from jaxunlearn.experiment.config.trainers import Trainers
 from jaxunlearn.training import CropAndFlip
 from jaxunlearn.training.recipe import Recipe, train
 
@@ -43,6 +44,7 @@ class Network(Section):
     augment: Augment | None = None
 
     family: ClassVar[str] = "deep"
+    classifies: ClassVar[bool] = True
 
     @pydantic.model_validator(mode="after")
     def _require_buildable(self) -> Self:
@@ -57,10 +59,6 @@ class Network(Section):
         ]
         require_settings(self.name, rest, self.settings)
         return self
-
-    @property
-    def classifies(self) -> bool:
-        return True
 
     def prepared(self, split: Split, seed: int) -> Split:
         recipe = self.recipe(split)
@@ -96,11 +94,13 @@ class Network(Section):
         return () if self.name == "mlp" else (classes,)
 
     def _function(self) -> Callable[..., Model]:
-        if ":" not in self.name and self.name not in NETS:
+        if ":" in self.name:
+            return imported(self.name)
+        if self.name not in NETS:
             raise InputError(
                 f"Unknown network {self.name!r}. {suggestion(self.name, NETS)} Write your own as 'module:function'."
             )
-        return imported(self.name if ":" in self.name else f"jaxunlearn.nets:{self.name}")
+        return getattr(jaxunlearn.nets, self.name)
 
 
 def _classes(split: Split) -> int:

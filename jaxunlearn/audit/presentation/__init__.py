@@ -1,1 +1,0 @@
-"""A report as a page, a file and terminal text."""

@@ -1,0 +1,12 @@
+"""The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
+
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from jaxunlearn.experiment.config.models.federated import Federated
+from jaxunlearn.experiment.config.models.linear import Linear
+from jaxunlearn.experiment.config.models.network import Network
+from jaxunlearn.experiment.config.models.sisa import Sisa
+
+ModelKind: TypeAlias = Annotated[Linear | Network | Federated | Sisa, Field(discriminator="kind")]
