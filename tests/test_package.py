@@ -73,7 +73,7 @@ MEMBERS = {
     "Model": """
         alternatives check_inputs chunk_outputs chunk_scores claims_guarantee class_labels class_logits default_method
         export from_equinox from_fn from_linen from_nnx guarantee logits predict probabilities replace restore revoked
-        targets to_equinox to_nnx write_parts
+        targets to_equinox to_nnx trained_on write_parts
     """,
     "Request": "classes combine corrections features resolve rows subjects",
     "Certify": "sigma",

@@ -159,6 +159,10 @@ class Model:
         """A copy with other `params`, `state` or `loss`. Other weights carry no guarantee."""
         return dataclasses.replace(self, **fields)
 
+    def trained_on(self, data: Dataset) -> Self:
+        """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
+        return as_trained_on(self, data)
+
     def apply(
         self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
     ) -> tuple[Any, PyTree]:
