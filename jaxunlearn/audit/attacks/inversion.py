@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxunlearn.audit.attacks.probe import class_labels
 from jaxunlearn.core.data import batches
@@ -15,8 +14,8 @@ from jaxunlearn.core.data.dataset import Dataset, revoking, sample_of
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.models.layers import flat_program
-from jaxunlearn.core.models.model import Model, aligned_rows, precision_scope, require_model
+from jaxunlearn.core.models import jaxprs
+from jaxunlearn.core.models.model import Model, aligned_rows, output_shape, precision_scope, require_model
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_VALUES = 1 << 24
@@ -61,7 +60,8 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
         steps: Each is one forward and one backward pass on a single row.
 
     Raises:
-        UnsupportedError: The inputs are a dict, or integers that the model does not simply convert, such as tokens.
+        UnsupportedError: The model has several inputs or outputs, or takes integers that it does not simply
+            convert, such as tokens.
     """
     require_model(model)
     labels = class_labels("data", data)
@@ -73,9 +73,11 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
             "before the request."
         )
     sample = batches.dense(sample_of(data))
-    if isinstance(sample, dict):
-        raise UnsupportedError("Inversion needs one array of inputs, not a dict. Use relearn_time or linear_probe.")
     data = aligned_rows(model, data)
+    if batches.is_several(sample) or not output_shape(model, data):
+        raise UnsupportedError(
+            "Inversion needs one array of inputs and one of outputs, not a dict or a tuple. Use linear_probe."
+        )
 
     rng = np.random.default_rng(seed)
     data = revoking(data, model.revoked)
@@ -160,21 +162,20 @@ def _logits(model: Model, x: jax.Array, dtype: Any) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.floating):
         return model.apply(model.params, model.state, x.astype(dtype))[0]
     # A model may scale integer pixels and leave floats alone, so the program for integers is run on floats.
-    program = flat_program(model, x.astype(dtype))
-    integers = {program.jaxpr.invars[-1]}
-    for equation in program.jaxpr.eqns:
-        name = equation.primitive.name
-        if not any(isinstance(var, Var) and var in integers for var in equation.invars):
+    program = jaxprs.forward(model, x.astype(dtype))
+    integers = {program.inputs[-1]}
+    for equation in program.equations:
+        if integers.isdisjoint(equation.operands):
             continue
-        result = equation.outvars[0].aval.dtype
+        name, result = equation.name, equation.results[0].dtype
         if name in _REARRANGING:
-            integers.update(equation.outvars)
+            integers.update(equation.results)
         elif name not in ("convert_element_type", "dot_general") or not jnp.issubdtype(result, jnp.floating):
             raise UnsupportedError(
                 f"This model uses its {dtype} inputs as integers (in {name}), as it would tokens, so they have no "
                 "gradient. Convert them to floats first if they are quantities, or use relearn_time or linear_probe."
             )
-    return jaxpr_as_fun(program)(*jax.tree.leaves((model.params, model.state)), x)[0]
+    return program.tap(program.outputs, model.params, model.state, x)[0]
 
 
 def _cosine(first: np.ndarray, second: np.ndarray) -> float:

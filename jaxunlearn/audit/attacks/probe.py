@@ -6,17 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var
 
 from jaxunlearn.audit.scoring.scores import chunk_rows
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
-from jaxunlearn.core.models.layers import flat_program, tap
+from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, precision_scope, require_model
-
-_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np.ndarray:
@@ -89,8 +86,8 @@ def class_labels(name: str, data: Dataset) -> np.ndarray:
     require_dataset(name, data)
     if not len(data):
         raise InputError(f"{name} is empty. Pass at least one row.")
-    if data.y is None or data.y.ndim != 1:
-        found = "none" if data.y is None else f"labels of shape {data.y.shape[1:]}"
+    if getattr(data.y, "ndim", None) != 1:
+        found = "none" if data.y is None else f"labels of shape {batches.row_shape(data.y)}"
         raise InputError(f"{name} must have one class label a row, but has {found}. Pass such a y to ju.Dataset.")
     return data.y
 
@@ -115,11 +112,11 @@ def _by_turns(positions: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 @jax.jit
 def _features(model: Model, x: Batch) -> jax.Array:
-    program = flat_program(model, x)
-    equation, side = _output_layer(program.jaxpr, len(jax.tree.leaves(model.params)), len(jax.tree.leaves(x)))
-    (inputs,) = tap(program, [equation.invars[side]], model, x)
-    numbers = equation.params["dimension_numbers"]
-    if equation.primitive.name == "dot_general":
+    program = jaxprs.forward(model, x)
+    equation, side = _output_layer(program)
+    (inputs,) = program.tap([equation.operands[side]], model.params, model.state, x)
+    numbers = equation.settings["dimension_numbers"]
+    if equation.name == "dot_general":
         summed = list(numbers[0][side])
         others = [axis for axis in range(inputs.ndim) if axis not in summed]
     else:
@@ -135,22 +132,17 @@ def _features(model: Model, x: Batch) -> jax.Array:
     return inputs.transpose(others + summed).reshape(rows, -1, width).mean(axis=1)
 
 
-def _output_layer(jaxpr: Any, weight_leaves: int, input_leaves: int) -> tuple[Any, int]:
+def _output_layer(program: jaxprs.Program) -> tuple[jaxprs.Equation, int]:
     """The last equation in which the inputs meet a kernel, and which of its operands comes from the inputs."""
-    weights = jaxpr.invars[:weight_leaves]
-    from_x, from_weights = _reached(jaxpr, jaxpr.invars[-input_leaves:]), _reached(jaxpr, weights)
-    from_kernels = _reached(jaxpr, [var for var in weights if _is_matrix(var)])
-    # Backwards from the logits, which passes over a second head whose result is dropped.
-    needed = set(_variables(jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if needed.isdisjoint(equation.outvars):
-            continue
-        operands = _variables(equation.invars)
-        needed.update(operands)
-        fixed = [var for var in operands if var in from_weights and var not in from_x]
+    weights, _, inputs = program.arguments
+    from_x, from_weights = program.reached(inputs), program.reached(weights)
+    from_kernels = program.reached(filter(_is_matrix, weights))
+    for equation in reversed(program.needed()):
+        operands = equation.operands
+        fixed = [value for value in operands if value in from_weights and value not in from_x]
         if not fixed or from_x.isdisjoint(operands):
             continue
-        if equation.primitive.name in _PRODUCTS:
+        if equation.name in jaxprs.PRODUCTS:
             side = int(operands[1] in from_x)
             if operands[side] not in from_weights:
                 raise UnsupportedError(
@@ -159,7 +151,7 @@ def _output_layer(jaxpr: Any, weight_leaves: int, input_leaves: int) -> tuple[An
                 )
             return equation, side
         # Going on would pass a hidden layer off as the output layer.
-        if any(var in from_kernels and _is_matrix(var) for var in fixed):
+        if any(value in from_kernels and _is_matrix(value) for value in fixed):
             break
     raise UnsupportedError(
         "This model's output layer cannot be found: it is not a dense or convolutional layer, or it is inside a "
@@ -167,18 +159,5 @@ def _output_layer(jaxpr: Any, weight_leaves: int, input_leaves: int) -> tuple[An
     )
 
 
-def _reached(jaxpr: Any, sources: list[Any]) -> set[Any]:
-    """The variables that are computed from any of `sources`."""
-    reached = set(sources)
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(_variables(equation.invars)):
-            reached.update(equation.outvars)
-    return reached
-
-
-def _variables(atoms: Any) -> list[Any]:
-    return [atom for atom in atoms if isinstance(atom, Var)]
-
-
-def _is_matrix(var: Any) -> bool:
-    return sum(size > 1 for size in var.aval.shape) > 1
+def _is_matrix(value: jaxprs.Value) -> bool:
+    return sum(size > 1 for size in value.shape) > 1

@@ -102,9 +102,9 @@ def shadows(
 def _joined(change: Change, rows: Groups[Dataset], chosen: np.ndarray) -> Dataset:
     """The pool and then the retain rows, with their positions for ids."""
     parts = [rows.forget, rows.holdout[chosen], change.retain]
-    x = batches.concatenate([part.read() for part in parts])
+    x, y = batches.concatenate([part.read() for part in parts]), batches.concatenate([part.y for part in parts])
     weights = None
     if change.before.weights is not None:
         # Holdout rows take the weights of forget rows, or an attack would tell the two apart by weight.
         weights = np.concatenate([rows.forget.weights, rows.forget.weights[: len(chosen)], change.retain.weights])
-    return revoking(Dataset(x, np.concatenate([part.y for part in parts]), weights=weights), change.before.revoked)
+    return revoking(Dataset(x, y, weights=weights), change.before.revoked)

@@ -8,9 +8,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from jaxunlearn.audit.reporting.figures import Part
-from jaxunlearn.audit.scoring.parts import Kind, kinds
 from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking
-from jaxunlearn.core.data.request import Change, Request, require_request
+from jaxunlearn.core.data.request import Change, Request, named_rows, require_request
 from jaxunlearn.core.errors import InputError, listed
 
 # Below this, a side of an attack says nothing.
@@ -19,6 +18,13 @@ _MOST_RETAINED = 2_000
 _MOST_CHANGED = 5_000
 # A label with under this share of the commonest one's deleted rows would not show among them.
 _OUTNUMBERED = 0.2
+# These names hold no id or subject, since they go into reports.
+_KINDS: dict[str, tuple[Part, str]] = {
+    "ids": ("rows", "the rows deleted by id"),
+    "subjects": ("rows", "the subjects' rows"),
+    "x": ("changes", "the rows with corrected inputs"),
+    "y": ("changes", "the rows with corrected labels"),
+}
 
 _T = TypeVar("_T")
 
@@ -63,8 +69,8 @@ def scored_rows(change: Change, request: Request, holdout: Dataset) -> Groups[Da
     chosen = ~np.isin(change.forget.ids, change.replacement.ids)
     changed = ~chosen
     # From each correction too, which among all the rows of a revoked column could be missed.
-    corrections = [call for kind in kinds(request, change.forget) if kind.part == "changes" for call in kind.calls]
-    for rows in (changed, *corrections):
+    named = named_rows(request, change.forget)
+    for rows in (changed, *named["x"], *named["y"]):
         positions = np.flatnonzero(rows & changed)
         chosen[positions[evenly(len(positions), _MOST_CHANGED)]] = True
     return Groups(change.forget[chosen], holdout, change.retain[evenly(len(change.retain), _MOST_RETAINED)])
@@ -107,7 +113,7 @@ class Roles:
         labels: None unless the models classify.
         classes: The labels that are forgotten whole.
         rare: Other labels that lose their last few rows.
-        kinds: What else the request is made of, where that is known.
+        named: The `named_rows` of the request, where that is known.
     """
 
     ids: np.ndarray
@@ -117,7 +123,7 @@ class Roles:
     classes: tuple[Any, ...]
     request: dict[str, Any]
     rare: tuple[Any, ...] = ()
-    kinds: tuple[Kind, ...] = ()
+    named: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, change: Change, request: Request, rows: Groups[Dataset], *, classifies: bool) -> Self:
@@ -130,7 +136,7 @@ class Roles:
             gone = set(np.setdiff1d(labels, flat_labels(change.after.y)).tolist())
             classes |= gone & set(labels[counts >= FEWEST_ROWS].tolist())
         known = tuple(sorted(classes)), request_record(change), tuple(sorted(gone - classes))
-        return cls(rows.forget.ids, deleted, len(rows.holdout), groups, *known, tuple(kinds(request, rows.forget)))
+        return cls(rows.forget.ids, deleted, len(rows.holdout), groups, *known, named_rows(request, rows.forget))
 
     @cached_property
     def subsets(self) -> list[Subset]:
@@ -143,10 +149,10 @@ class Roles:
         return [each for each in found if each.rows.any()]
 
     def _split(self, part: Part, pool: np.ndarray) -> Iterator[Subset]:
-        own = [kind for kind in self.kinds if kind.part == part]
-        required = {kind.name: np.any(kind.calls, axis=0) for kind in own}
+        own = {name: self.named[kind] for kind, (of, name) in _KINDS.items() if of == part and self.named.get(kind)}
+        required = {name: np.any(masks, axis=0) for name, masks in own.items()}
         # Requests of one kind are combined to have enough rows, so none of these needs a control of its own.
-        others = {f"set {at} of {kind.name}": rows for kind in own for at, rows in enumerate(kind.calls, 1)}
+        others = {f"set {at} of {name}": rows for name, masks in own.items() for at, rows in enumerate(masks, 1)}
         if part == "rows" and self.labels is not None:
             labels, counts = np.unique(self.labels.forget[pool], return_counts=True)
             for label in labels[(counts >= FEWEST_ROWS) & (counts < _OUTNUMBERED * counts.max(initial=0))].tolist():

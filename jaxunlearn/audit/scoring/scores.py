@@ -121,7 +121,7 @@ class Scores:
 def classes_of(model: Model, data: Dataset) -> np.ndarray | None:
     """A classifier's labels, also where the rows give them as a column or one-hot."""
     data = aligned_rows(model, data)
-    if data.y is None or data.y.ndim != 2:
+    if getattr(data.y, "ndim", None) != 2:
         return model.class_labels(data)
     outputs = model.logits(data[:1])
     if not has_answers(model, outputs, model.targets(data)) or (logits := model.class_logits(outputs)) is None:

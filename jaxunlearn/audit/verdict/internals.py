@@ -182,6 +182,8 @@ def _rows_of(group: _Group, data: Dataset) -> Dataset:
 def _pixels(images: np.ndarray) -> list[Any]:
     """Grey or colour pictures on one scale; none if the rows are not such images."""
     images = images[..., None] if images.ndim == 3 else images
+    if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[-1] > 4:
+        images = np.moveaxis(images, 1, -1)  # channels first, as Equinox has them
     if images.ndim != 4 or images.shape[-1] not in (1, 3):
         return []
     stride = -(-max(images.shape[1:3]) // _LARGEST_PICTURE)
