@@ -1,0 +1,104 @@
+"""Losses that make a language model forget. A row is a text, and ℓ is its log-likelihood summed over its n tokens."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def grad_diff(
+    log_likelihood: ArrayLike,
+    tokens: ArrayLike,
+    retain_loss: ArrayLike = 0.0,
+    *,
+    retain_weight: float = 1.0,
+    weights: ArrayLike | None = None,
+) -> jax.Array:
+    """Gradient difference (Liu et al., 2022): Σℓ / Σn + retain_weight · retain_loss.
+
+    Without a retain loss, it is the gradient ascent of Jang et al. (2023).
+
+    >>> from jaxunlearn.objectives import grad_diff
+    >>> float(grad_diff([-2.0, -10.0], [1, 5], retain_loss=0.5))
+    -1.5
+
+    Args:
+        log_likelihood, tokens: ℓ and n, for each forget text.
+        retain_loss: A scalar, such as the mean loss per token of the retain texts, or their KL from the original.
+        weights: A weight for each text.
+    """
+    pair = jnp.asarray(log_likelihood), jnp.asarray(tokens)
+    total, count = (part.sum() if weights is None else (jnp.asarray(weights) * part).sum() for part in pair)
+    return total / count + retain_weight * jnp.asarray(retain_loss)
+
+
+def npo(
+    log_likelihood: ArrayLike, original: ArrayLike, *, beta: float = 0.1, weights: ArrayLike | None = None
+) -> jax.Array:
+    """Negative preference optimisation (Zhang et al., 2024): (2/β) · mean softplus(β (ℓ − ℓ₀)).
+
+    Unlike gradient ascent it is bounded below, so a text stops pulling once it is some 1/β nats less likely.
+
+    >>> from jaxunlearn.objectives import npo
+    >>> round(float(npo([-3.0, -8.0], [-3.0, -8.0], beta=2.0)), 4)  # ln 2
+    0.6931
+
+    Args:
+        log_likelihood, original: ℓ for each forget text, and ℓ₀, the original model's. No gradient reaches ℓ₀.
+        weights: A weight for each text.
+    """
+    log_ratio = jnp.asarray(log_likelihood) - jax.lax.stop_gradient(jnp.asarray(original))
+    return 2 / beta * _mean(jax.nn.softplus(beta * log_ratio), weights)
+
+
+def simnpo(
+    log_likelihood: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    beta: float = 4.5,
+    margin: float = 0.0,
+    weights: ArrayLike | None = None,
+) -> jax.Array:
+    """SimNPO (Fan et al., 2024), which needs no original model: (2/β) · mean softplus(β (ℓ/n + margin)).
+
+    >>> from jaxunlearn.objectives import simnpo
+    >>> round(float(simnpo([-3.0, -12.0], [1, 4], beta=2.0, margin=3.0)), 4)  # ln 2
+    0.6931
+
+    Args:
+        log_likelihood, tokens: ℓ and n, for each forget text.
+        margin: A text stops pulling once its loss per token is some 1/β above this.
+        weights: A weight for each text.
+    """
+    per_token = jnp.asarray(log_likelihood) / jnp.maximum(jnp.asarray(tokens), 1)  # a row of padding has none
+    return 2 / beta * _mean(jax.nn.softplus(beta * (per_token + margin)), weights)
+
+
+def rmu(
+    hidden: ArrayLike, target: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+) -> jax.Array:
+    """A term of representation misdirection (Li et al., 2024): the mean over texts of (1/n) Σₜ ‖hₜ − target‖² / d.
+
+    The method's loss is `rmu(forget, c * u) + alpha * rmu(retain, original)`, where u is a fixed random unit vector and
+    `original` is the original model's activations on the retain texts. The division by the width d is the authors'
+    code's, for which their c and alpha were tuned.
+
+    >>> import numpy as np
+    >>> from jaxunlearn.objectives import rmu
+    >>> float(rmu(np.zeros((1, 3, 2)), 5 * np.array([0.6, 0.8])))
+    12.5
+
+    Args:
+        hidden: One layer's activations, as [texts, tokens, d].
+        target: Of the same shape, or one vector of d. No gradient reaches it.
+        mask: Which tokens count, as [texts, tokens]; by default all.
+        weights: A weight for each text.
+    """
+    hidden = jnp.asarray(hidden)
+    counted = jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
+    difference = hidden - jax.lax.stop_gradient(jnp.broadcast_to(jnp.asarray(target), hidden.shape))
+    errors = jnp.square(jnp.where(counted[..., None], difference, 0)).mean(-1)
+    return _mean(errors.sum(-1) / jnp.maximum(counted.sum(-1), 1), weights)
+
+
+def _mean(losses: jax.Array, weights: ArrayLike | None) -> jax.Array:
+    return losses.mean() if weights is None else jnp.average(losses, weights=jnp.asarray(weights))
