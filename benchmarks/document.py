@@ -15,7 +15,7 @@ import jinja2
 
 from benchmarks import headlines, plots, units
 from benchmarks.pieces import PIECES
-from benchmarks.record import RESULTS, ROOT, verdict, write
+from benchmarks.record import RESULTS, ROOT, write
 
 PAGE = ROOT / "docs" / "performance.md"
 _PIECES = {piece.name: piece for piece in PIECES}
@@ -25,13 +25,13 @@ def read(folder: Path = RESULTS) -> dict[str, Any]:
     return {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.glob("*.json"))}
 
 
-def targets(value: Any) -> Iterator[dict[str, Any]]:
+def speed_ups(value: Any) -> Iterator[dict[str, Any]]:
     """Whatever `against` put in a result, at any depth."""
     if isinstance(value, dict) and {"speed_up", "minimum", "aim"} <= value.keys():
         yield value
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from targets(each)
+            yield from speed_ups(each)
 
 
 def command(results: Mapping[str, Any], name: str) -> str:
@@ -62,11 +62,10 @@ def page(results: Mapping[str, Any]) -> str:
     return templates.get_template("performance.md.jinja").render(
         results=results,
         backends={result["hardware"]["backend"] for result in results.values()},
-        targets=[(name, target) for name, result in results.items() for target in targets(result)],
+        speed_ups=speed_ups,
         axes=plots.AXES,
         curves=any(f"scaling_{axis}" in results for axis in plots.AXES),
         source=partial(source, results),
-        verdict=verdict,
         headlines=headlines,
     )
 
