@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = [
     "jaxunlearn",
     *(f"jaxunlearn.{name}" for name in ("linear", "deep", "sisa", "federated", "federated.flower", "lm", "audit")),
-    *(f"jaxunlearn.{name}" for name in ("store", "curvature", "training", "nets", "datasets")),
+    *(f"jaxunlearn.{name}" for name in ("store", "objectives", "curvature", "training", "nets", "datasets")),
 ]
 OPENING = """# API reference
 

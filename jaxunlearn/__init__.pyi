@@ -7,6 +7,7 @@ from . import (
     linear as linear,
     lm as lm,
     nets as nets,
+    objectives as objectives,
     sisa as sisa,
     store as store,
     training as training,
