@@ -1,9 +1,12 @@
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.experiment.config.file import read_config
+from jaxunlearn.experiment.config.methods import NoUpdate
 
 VALID = """
 [data]
@@ -69,6 +72,7 @@ def test_settings_reach_the_method_from_a_file_saved_on_windows(tmp_path):
         ("[model]", "[audit]\nshadows = 4\nreferences = 0\n[model]", "references = 0"),
         ("[model]", "[audit]\nreruns = 2\nreferences = 5\n[model]", "2 reruns and 6 references, not 2 and 5"),
         ("[model]", "[audit]\ncache = 'kept'\n[model]", "audit.cache keeps networks"),
+        ("settings", "optimizer.kind = 'adam'\nsettings", "no setting 'optimizer'"),
         ("settings", 'label = "retrain"\nsettings', "its own label"),
     ],
 )
@@ -92,6 +96,20 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
 def test_a_config_that_would_overflow_the_parser_is_refused(tmp_path, line):
     with pytest.raises(ju.InputError, match="the limit"):
         read(tmp_path, f"{VALID}{line}\n")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trains(NoUpdate):
+    optimizer: Any
+    max_steps: int
+
+
+def test_an_optimizer_and_a_bound_reach_a_method(tmp_path):
+    entry = f'[[methods]]\nname = "{__name__}:Trains"\nsettings.max_steps = 7\n'
+    optimizer = 'optimizer = { kind = "sgd", learning_rate = 0.25, weight_decay = 0.5 }'
+    method = read(tmp_path, VALID + entry + optimizer).methods[1].build()
+    update, _ = method.optimizer.update(1.0, method.optimizer.init(2.0), 2.0)
+    assert (update, method.max_steps) == (-0.5, 7)
 
 
 def test_a_config_extends_one_that_extends_another(tmp_path):

@@ -13,7 +13,7 @@ from sklearn import metrics
 import jaxunlearn as ju
 from jaxunlearn.audit.reference_models import training as retraining
 from jaxunlearn.experiment.config.file import Config
-from jaxunlearn.experiment.config.models.optimizers import Adam, Sgd
+from jaxunlearn.experiment.config.optimizers import Adam, Sgd
 from jaxunlearn.experiment.results import output, records, scores
 from jaxunlearn.experiment.results.summary import summary
 from jaxunlearn.experiment.run import Experiment

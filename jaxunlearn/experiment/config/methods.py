@@ -15,6 +15,7 @@ from jaxunlearn.core.errors import UnlearningError
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.text import suggestion
+from jaxunlearn.experiment.config.optimizers import ConstantOptimizerKind
 from jaxunlearn.experiment.config.section import Section, imported, require_settings
 
 FAMILIES = ("linear", "deep", "sisa", "federated")
@@ -29,6 +30,7 @@ class MethodEntry(Section):
     name: str
     label: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
+    optimizer: ConstantOptimizerKind | None = None
     # For a federated model: consent to pool the rows of all its clients, or of that many.
     pooled: Literal["all"] | PositiveInt | None = None
 
@@ -47,13 +49,14 @@ class MethodEntry(Section):
 
     def build(self) -> Method | None:
         """The method, or None for the model's default."""
+        settings = self.settings | ({"optimizer": self.optimizer.build()} if self.optimizer else {})
         if self.name == DEFAULT:
-            if self.settings or self.pooled:
+            if settings or self.pooled:
                 raise ValueError(f"{DEFAULT!r} takes no settings. To set any, name a method.")
             return None
         kind = imported(self.name) if self.is_own else self._ours()
-        require_settings(self.name, inspect.signature(kind).parameters.values(), self.settings)
-        require_method(method := kind(**self.settings))
+        require_settings(self.name, inspect.signature(kind).parameters.values(), settings)
+        require_method(method := kind(**settings))
         if self.pooled is None:
             return method
         return jaxunlearn.federated.Pooled(method, clients=None if self.pooled == "all" else self.pooled)

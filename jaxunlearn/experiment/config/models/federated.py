@@ -10,8 +10,8 @@ import jaxunlearn
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.experiment.config.models.network import Network
-from jaxunlearn.experiment.config.models.optimizers import Fraction
 from jaxunlearn.experiment.config.models.trainers import Trainers
+from jaxunlearn.experiment.config.optimizers import Fraction
 from jaxunlearn.experiment.config.section import Repeats
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.training.recipe import require_fillable

@@ -16,8 +16,8 @@ from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.text import suggestion
-from jaxunlearn.experiment.config.models.optimizers import OptimizerKind, Sgd
 from jaxunlearn.experiment.config.models.trainers import Trainers
+from jaxunlearn.experiment.config.optimizers import OptimizerKind, Sgd
 from jaxunlearn.experiment.config.section import Repeats, Section, imported, require_settings
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.training import CropAndFlip
