@@ -58,7 +58,7 @@ class Round(NamedTuple):
     renew_statistics: bool = False
 
 
-class Survey(NamedTuple):
+class Query(NamedTuple):
     """Asks for `Statistics`. The fields are the arguments of `client_statistics`."""
 
     activations: bool = True
@@ -66,16 +66,16 @@ class Survey(NamedTuple):
     only: tuple[int, ...] | None = None
 
 
-class Ask(NamedTuple):
+class Instruction(NamedTuple):
     model: FederatedModel
     clients: tuple[str, ...]
-    task: Round | Survey
+    task: Round | Query
 
 
 Reply: TypeAlias = Update | Statistics
 _Value = TypeVar("_Value")
-# A server's side of a job, apart from any transport: it yields each Ask, and is sent the replies that came.
-Exchange: TypeAlias = Generator[Ask, Iterable[Reply], _Value]
+# A server's side of a job, apart from any transport: it yields each instruction, and is sent the replies that came.
+Exchange: TypeAlias = Generator[Instruction, Iterable[Reply], _Value]
 
 
 def payload_bytes(message: Reply | FederatedModel) -> int:

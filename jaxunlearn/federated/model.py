@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxunlearn.checkpoint import storage
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.model import CACHE, PROVENANCE, Model, Source, precision_scope, require_model
@@ -42,10 +42,7 @@ class Federation:
 
 
 class Pruned(NamedTuple):
-    """
-    Attributes:
-        arrays: The path and the channel axis of each array that is zero at those channels.
-    """
+    """A layer's pruned channels, with the path and the channel axis of each array that is zero at them."""
 
     layer: str
     channels: tuple[int, ...]
@@ -57,16 +54,27 @@ class Pruned(NamedTuple):
         return cls(layer, tuple(channels), tuple((path, axis) for path, axis in arrays))
 
 
+class Record(NamedTuple):
+    """What a federated model remembers besides its weights.
+
+    Attributes:
+        forgotten: The classes that requests have removed. Later rounds leave their rows out.
+        hidden: Those of them whose output weights were reset.
+    """
+
+    pruned: tuple[Pruned, ...] = ()
+    forgotten: tuple[int, ...] = ()
+    hidden: tuple[int, ...] = ()
+    federation: Federation | None = None
+    recipe: Recipe | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FederatedModel(Model):
     """A network that clients train together. Its pruned channels stay at zero in every federated step."""
 
-    _pruned: tuple[Pruned, ...] = dataclasses.field(default=(), metadata=PROVENANCE)
-    _federation: Federation | None = dataclasses.field(default=None, metadata=PROVENANCE)
-    _recipe: Recipe | None = dataclasses.field(default=None, metadata=PROVENANCE)
-    # The classes that requests have removed, and those of them whose output weights were reset.
-    _forgotten: tuple[int, ...] = dataclasses.field(default=(), metadata=PROVENANCE)
-    _hidden: tuple[int, ...] = dataclasses.field(default=(), metadata=PROVENANCE)
+    # None inside a JAX transformation, and in what comes out of one.
+    _record: Record | None = dataclasses.field(default=None, metadata=PROVENANCE)
     # The float32 values that narrower weights were rounded from. Rounding every round would lose small updates.
     _unrounded: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, metadata=CACHE)
 
@@ -76,84 +84,122 @@ class FederatedModel(Model):
     @property
     def pruned(self) -> dict[str, tuple[int, ...]]:
         """The pruned output channels of each convolution that has any, by its kernel's path in `params`."""
-        return {each.layer: each.channels for each in self._pruned}
+        return {each.layer: each.channels for each in record_of(self).pruned}
 
     def alternatives(self, change: Change | None) -> str:
         pooled = "ju.federated.Retrain() or, if the clients' rows may be pooled, ju.federated.Pooled(method)"
         return f"ju.federated.ClassPruning(), {pooled}" if change is not None and change.classes else pooled
 
-    @classmethod
-    def _of(cls, model: Model) -> "FederatedModel":
-        require_model(model)
-        if isinstance(model, FederatedModel):
-            return model
-        if model.kind != "model":
-            raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
-        return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(Model)})
-
-    def _plain(self) -> Model:
-        return Model(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Model)})
-
-    def _paths(self) -> list[str]:
-        """Of all its leaves."""
-        return paths({"params": self.params, "state": self.state})
-
-    def _weights(self) -> dict[str, np.ndarray]:
-        """What clients and the server exchange: the float arrays, on the host and in at least float32."""
-
-        def widest(path: str, leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
-            if path in self._unrounded and np.array_equal(self._unrounded[path].astype(dtype), leaf):
-                return self._unrounded[path]
-            return leaf.astype(jnp.promote_types(dtype, jnp.float32), copy=False)
-
-        with precision_scope(self):
-            return {
-                path: widest(path, np.asarray(leaf), dtype)
-                for path, leaf in zip(self._paths(), jax.tree.leaves(self), strict=True)
-                if jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating)
-            }
-
-    def _with_weights(self, weights: Mapping[str, np.ndarray]) -> Self:
-        """With those arrays in place of its own: in its dtypes, and zero at the pruned channels."""
-        kept, (old, structure) = self._kept(), jax.tree.flatten(self)
-        unrounded = {}
-
-        def placed(path: str, leaf: Any) -> Any:
-            if path not in weights:
-                return leaf
-            values = np.where(kept[path], weights[path], 0) if path in kept else weights[path]
-            if jnp.result_type(leaf).itemsize < 4:
-                values = unrounded[path] = np.array(values, np.float32)
-            return jax.device_put(np.array(values, jnp.result_type(leaf)))
-
-        with precision_scope(self):
-            return jax.tree.unflatten(structure, list(map(placed, self._paths(), old))).replace(_unrounded=unrounded)
-
-    def _kept(self) -> dict[str, np.ndarray]:
-        """For each array that pruning has touched, where it may be other than zero."""
-        shapes = dict(zip(self._paths(), map(np.shape, jax.tree.leaves(self)), strict=True))
-        kept: dict[str, np.ndarray] = {}
-        for each in self._pruned:
-            for path, axis in each.arrays:
-                np.moveaxis(kept.setdefault(path, np.ones(shapes[path], bool)), axis, 0)[list(each.channels)] = False
-        return kept
-
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        pruned, forgotten, hidden, federation, _ = record_of(self)
         settings, arrays = storage.export_leaves(self)
-        federation = self._federation and dataclasses.asdict(self._federation)
-        classes = {"forgotten": self._forgotten, "hidden": self._hidden}
-        return settings | {"pruned": self._pruned, "federation": federation, **classes}, arrays
+        trained = federation and dataclasses.asdict(federation)
+        return settings | {"pruned": pruned, "federation": trained, "forgotten": forgotten, "hidden": hidden}, arrays
 
     @classmethod
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> "FederatedModel":
-        like = cls._of(source.like or initial_model(source.recipe, jax.random.key(0)))
-        return storage.restore_leaves(settings, arrays, like, source.folder).replace(
-            history=history,
-            _pruned=tuple(map(Pruned.from_json, settings["pruned"])),
-            _federation=settings["federation"] and Federation(**settings["federation"]),
-            _forgotten=tuple(settings["forgotten"]),
-            _hidden=tuple(settings["hidden"]),
-            _recipe=source.recipe or like._recipe,
+        like = as_federated(source.like or initial_model(source.recipe, jax.random.key(0)))
+        record = Record(
+            pruned=tuple(map(Pruned.from_json, settings["pruned"])),
+            forgotten=tuple(settings["forgotten"]),
+            hidden=tuple(settings["hidden"]),
+            federation=settings["federation"] and Federation(**settings["federation"]),
+            recipe=source.recipe or (like._record or Record()).recipe,
         )
+        return storage.restore_leaves(settings, arrays, like, source.folder).replace(history=history, _record=record)
+
+
+def as_federated(model: Model) -> FederatedModel:
+    require_model(model)
+    if isinstance(model, FederatedModel):
+        return model
+    if model.kind != "model":
+        raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
+    return FederatedModel(**_shared_fields(model), _record=Record())
+
+
+def as_plain(model: FederatedModel) -> Model:
+    return Model(**_shared_fields(model))
+
+
+def first_global_model(recipe: Recipe, seed: int) -> FederatedModel:
+    """With the weights that `ju.train` starts from."""
+    return with_record(as_federated(initial_model(recipe, jax.random.split(jax.random.key(seed))[0])), recipe=recipe)
+
+
+def record_of(model: Model) -> Record:
+    """Raises if it is lost: taken for empty, it would let pruned channels and forgotten classes be trained again."""
+    record = model._record if isinstance(model, FederatedModel) else Record()
+    if record is None:
+        raise InputError(
+            "This federated model has been through jit or another JAX transformation, so it no longer knows its "
+            "pruned channels and forgotten classes. Put its weights into the model that went in: "
+            "model.replace(params=new.params, state=new.state)."
+        )
+    return record
+
+
+def with_record(model: FederatedModel, **fields: Any) -> FederatedModel:
+    return model.replace(_record=record_of(model)._replace(**fields))
+
+
+def recipe_for(model: Model, given: Recipe | None, optimizer: Any = None) -> Recipe:
+    """The given recipe or else the model's own, with `optimizer` in it if there is one."""
+    own = record_of(model).recipe
+    if (recipe := given or own) is None:
+        raise InputError("This model does not know its recipe. Pass one to the method, or to ju.load as recipe=.")
+    return recipe if optimizer is None else dataclasses.replace(recipe, optimizer=optimizer)
+
+
+def leaves_of(model: Model) -> dict[str, Any]:
+    """By their paths, in the order of `jax.tree.leaves`."""
+    return dict(zip(paths({"params": model.params, "state": model.state}), jax.tree.leaves(model), strict=True))
+
+
+def weights_of(model: FederatedModel) -> dict[str, np.ndarray]:
+    """What clients and the server exchange: the float arrays, on the host and in at least float32."""
+
+    def widest(path: str, leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        if path in model._unrounded and np.array_equal(model._unrounded[path].astype(dtype), leaf):
+            return model._unrounded[path]
+        return leaf.astype(jnp.promote_types(dtype, jnp.float32), copy=False)
+
+    with precision_scope(model):
+        return {
+            path: widest(path, np.asarray(leaf), dtype)
+            for path, leaf in leaves_of(model).items()
+            if jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating)
+        }
+
+
+def with_weights(model: FederatedModel, weights: Mapping[str, np.ndarray]) -> FederatedModel:
+    """With those arrays in place of its own: in its dtypes, and zero at the pruned channels."""
+    masks, leaves, unrounded = masks_of(model), leaves_of(model), {}
+    with precision_scope(model):
+        for path in filter(weights.__contains__, leaves):
+            values = np.where(masks[path], weights[path], 0) if path in masks else weights[path]
+            if (dtype := jnp.result_type(leaves[path])).itemsize < 4:
+                values = unrounded[path] = np.array(values, np.float32)
+            leaves[path] = jax.device_put(np.array(values, dtype))
+    return jax.tree.unflatten(jax.tree.structure(model), leaves.values()).replace(_unrounded=unrounded)
+
+
+def masks_of(model: FederatedModel) -> dict[str, np.ndarray]:
+    """For each array that pruning has touched, where it may be other than zero."""
+    leaves, masks = leaves_of(model), dict[str, np.ndarray]()
+    for _, channels, arrays in record_of(model).pruned:
+        for path, axis in arrays:
+            np.moveaxis(masks.setdefault(path, np.ones(np.shape(leaves[path]), bool)), axis, 0)[list(channels)] = False
+    return masks
+
+
+def mismatched(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> list[str]:
+    """The paths that only one has, or at which their shapes differ."""
+    ours, theirs = ({path: values.shape for path, values in each.items()} for each in (first, second))
+    return [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
+
+
+def _shared_fields(model: Model) -> dict[str, Any]:
+    return {field.name: getattr(model, field.name) for field in dataclasses.fields(Model)}

@@ -11,11 +11,11 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.scratch import initial_model
-from jaxunlearn.federated.local import local_updates
-from jaxunlearn.federated.messages import Ask, Exchange, Reply, Round
-from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
-from jaxunlearn.federated.server import Server, training
-from jaxunlearn.federated.survey import client_statistics
+from jaxunlearn.federated.client.training import local_updates
+from jaxunlearn.federated.messages import Instruction, Exchange, Reply, Round
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
+from jaxunlearn.federated.server.rounds import Server, training
+from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.training.loop import progress_bar
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable, with_history
 
@@ -52,17 +52,6 @@ def train(
     return simulation.trained(on_round, progress=progress)
 
 
-def first_global_model(recipe: Recipe, seed: int) -> FederatedModel:
-    """With the weights that `ju.train` starts from."""
-    return FederatedModel._of(initial_model(recipe, jax.random.split(jax.random.key(seed))[0])).replace(_recipe=recipe)
-
-
-def recipe_for(model: Model, given: Recipe | None) -> Recipe:
-    if (recipe := given or getattr(model, "_recipe", None)) is None:
-        raise InputError("This model does not know its recipe. Pass one to the method, or to ju.load as recipe=.")
-    return recipe
-
-
 def require_clients(data: Dataset) -> None:
     if data.clients is None:
         raise InputError("The data has no clients. Use ju.federated.partition, or pass clients= to ju.Dataset.")
@@ -81,25 +70,25 @@ class Simulation:
 
     def trained(self, on_round: Callable[[int, FederatedModel], Any] | None, *, progress: bool) -> FederatedModel:
         model = with_history(first_global_model(self._recipe, self.server.seed), self._data)
-        exchange = training(self.server, FederatedModel._of(model), on_round)
+        exchange = training(self.server, as_federated(model), on_round)
         return self.run(exchange, rounds=self.server.federation.rounds, progress=progress)
 
     def run(self, exchange: Exchange[_Value], *, rounds: int | None = None, progress: bool = False) -> _Value:
         with progress_bar(rounds, "Federated rounds", progress) as bar:
             try:
-                ask = next(exchange)
+                ins = next(exchange)
                 while True:
-                    bar.update(isinstance(ask.task, Round))
-                    ask = exchange.send(self._replies(ask))
+                    bar.update(isinstance(ins.task, Round))
+                    ins = exchange.send(self._replies(ins))
             except StopIteration as end:
                 return end.value
 
-    def _replies(self, ask: Ask) -> Iterator[Reply]:
-        answering = [name for name in ask.clients if self._luck.random() >= self.server.federation.dropout]
-        if isinstance(ask.task, Round):
+    def _replies(self, ins: Instruction) -> Iterator[Reply]:
+        answering = [name for name in ins.clients if self._luck.random() >= self.server.federation.dropout]
+        if isinstance(ins.task, Round):
             # Clients that train together wait for the largest.
             answering.sort(key=lambda name: len(self._positions[name]))
         clients = ((name, self._data[self._positions[name]]) for name in answering)
-        if isinstance(ask.task, Round):
-            return local_updates(ask.model, self._recipe, ask.task, clients, self._mesh, self.server.per_round)
-        return (client_statistics(ask.model, rows, client=name, **ask.task._asdict()) for name, rows in clients)
+        if isinstance(ins.task, Round):
+            return local_updates(ins.model, self._recipe, ins.task, clients, self._mesh, self.server.per_round)
+        return (client_statistics(ins.model, rows, client=name, **ins.task._asdict()) for name, rows in clients)

@@ -38,7 +38,7 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
 from jaxunlearn.federated import flower
 from jaxunlearn.federated.flower import wire
-from jaxunlearn.federated.messages import Ask, Survey
+from jaxunlearn.federated.messages import Instruction, Query
 from jaxunlearn.federated.simulation import first_global_model
 
 NAMES = ("a", "b", "c")
@@ -457,10 +457,10 @@ def test_a_client_gets_integer_buffers_and_revoked_columns():
     sent, like = first_global_model(recipe, 1), first_global_model(recipe, 0)
     sent = sent.replace(history=sent.history._replace(revoked=(4,)))
     assert not np.array_equal(sent.state["order"], like.state["order"])
-    message = wire.encode_ask(Ask(sent, ("a",), Survey(without=(1,))))
-    model, task = wire.decode_ask(message, like)
+    message = wire.encode_instruction(Instruction(sent, ("a",), Query(without=(1,))))
+    model, task = wire.decode_instruction(message, like)
     assert_close(model, sent)
-    assert (model.revoked, task) == ((4,), Survey(without=(1,)))
+    assert (model.revoked, task) == ((4,), Query(without=(1,)))
     with pytest.raises(ju.InputError, match="not the one that this client's recipe builds"):
         flower.Client(own_rows("a"), RECIPE, name="a").fit(message)
 

@@ -92,8 +92,8 @@ def test_a_class_of_6_rows_is_judged_apart_from_one_of_3000():
     assert accuracy(result.model, [0], data) <= 0.01
 
     def biased(label, change):
-        bias = model._weights()["params/head/bias"] + change * (np.arange(4) == label)
-        return model._with_weights({"params/head/bias": bias})
+        bias = weights_of(model)["params/head/bias"] + change * (np.arange(4) == label)
+        return with_weights(model, {"params/head/bias": bias})
 
     # The original is silent on the large class already, and the others do not mind the small one.
     idle = ClassPruning(ratio=0.05, rounds=0)

@@ -8,10 +8,10 @@ from jaxunlearn.core.errors import InputError
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS
 from jaxunlearn.federated.flower.connection import answer_server
-from jaxunlearn.federated.local import client_update
+from jaxunlearn.federated.client.training import client_update
 from jaxunlearn.federated.messages import Round
-from jaxunlearn.federated.simulation import first_global_model
-from jaxunlearn.federated.survey import client_statistics
+from jaxunlearn.federated.model import first_global_model
+from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 
@@ -48,8 +48,7 @@ class Client(flwr.client.Client):
         return GetPropertiesRes(wire.OK, {"name": self._name, "columns": wire.encode_columns(self._data.schema)})
 
     def fit(self, ins: FitIns) -> FitRes:
-        model, task = wire.decode_ask(ins, self._like)
-        data = self._data
+        model, task = wire.decode_instruction(ins, self._like)
         if isinstance(task, Round):
-            return wire.encode_reply(client_update(model, data, self._recipe, client=self._name, **task._asdict()))
-        return wire.encode_reply(client_statistics(model, data, client=self._name, **task._asdict()))
+            return wire.encode_reply(client_update(model, self._data, self._recipe, client=self._name, **task._asdict()))
+        return wire.encode_reply(client_statistics(model, self._data, client=self._name, **task._asdict()))

@@ -13,7 +13,7 @@ from flwr.supercore.address import is_port_in_use
 
 from jaxunlearn.core.errors import InputError, require_number
 from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, host_of, require_loopback
-from jaxunlearn.federated.flower.strategy import MOST_CLIENTS, Job
+from jaxunlearn.federated.flower.exchange import MOST_CLIENTS, ExchangeStrategy
 
 _Value = TypeVar("_Value")
 _FAREWELL_SECONDS = 5.0
@@ -54,9 +54,9 @@ class Server:
         self._grpc = start_grpc_server(self._connections, address, MOST_CLIENTS, certificates=certificates)
         self.address: str = self._grpc.bound_address
 
-    def run(self, job: Job[_Value]) -> _Value:
+    def run(self, job: ExchangeStrategy[_Value]) -> _Value:
         """Run a `Training` or a `Forgetting` to its end, and return its `result`, which raises if a request failed."""
-        if not isinstance(job, Job):
+        if not isinstance(job, ExchangeStrategy):
             raise InputError(f"job must be a Training or a Forgetting, not {type(job).__name__}.")
         if self._closed:
             raise InputError("This server is closed. Run its jobs inside the with block.")
@@ -64,7 +64,7 @@ class Server:
         job.initialize_parameters(self._connections)
         # `fit` wants the number of rounds beforehand, which forgetting does not know.
         rounds = count(1)
-        while job._ask is not None:
+        while job.running:
             self._flower.fit_round(next(rounds), self._timeout)
         return job.result
 

@@ -14,32 +14,31 @@ from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, listed, require_choice
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import parsed
-from jaxunlearn.federated.messages import Ask, Reply, Round, Statistics, Survey, Update
-from jaxunlearn.federated.model import FederatedModel, Pruned
+from jaxunlearn.federated.messages import Instruction, Reply, Round, Statistics, Query, Update
+from jaxunlearn.federated.model import FederatedModel, Pruned, leaves_of, mismatched, record_of, weights_of, with_record, with_weights
 
 OK = Status(Code.OK, "")
 _VERSION = 1
-_TASKS: dict[str, Any] = {"Round": Round, "Survey": Survey}
+_TASKS: dict[str, Any] = {"Round": Round, "Survey": Query}
 _ACTIVATIONS = "activations/"
 
 
-def encode_ask(ask: Ask) -> FitIns:
+def encode_instruction(ins: Instruction) -> FitIns:
     header = {
-        "kind": type(ask.task).__name__,
-        "task": ask.task._asdict(),
-        "pruned": ask.model._pruned,
-        "revoked": ask.model.revoked,
-        "schema": ask.model.history.schema,
+        "kind": "Round" if isinstance(ins.task, Round) else "Survey",
+        "task": ins.task._asdict(),
+        "pruned": record_of(ins.model).pruned,
+        "revoked": ins.model.revoked,
+        "schema": ins.model.history.schema,
     }
-    return FitIns(*_packed(header, ask.model._weights() | _integers(ask.model)))
+    return FitIns(*_packed(header, weights_of(ins.model) | _integers(ins.model)))
 
 
-def decode_ask(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, Round | Survey]:
+def decode_instruction(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, Round | Query]:
     """The server's model, in the client's own network `like`, and what to do with it."""
     header, arrays = _unpacked(message.parameters, message.config)
     integers = _integers(like)
-    ours, theirs = ({path: a.shape for path, a in each.items()} for each in (like._weights() | integers, arrays))
-    if differing := [path for path in ours | theirs if ours.get(path) != theirs.get(path)]:
+    if differing := mismatched(weights_of(like) | integers, arrays):
         raise InputError(
             f"The server's network is not the one that this client's recipe builds: they differ in "
             f"{listed(differing)}. Build both in the same way."
@@ -47,9 +46,8 @@ def decode_ask(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, R
     # Training leaves these alone, but they may have been drawn from the server's seed.
     drawn = {path: arrays[path] for path, values in integers.items() if not np.array_equal(values, arrays[path])}
     history = History(revoked=tuple(header["revoked"])).reading(Schema.from_json(header["schema"]))
-    model = like.replace(_pruned=tuple(map(Pruned.from_json, header["pruned"])), history=history)._with_weights(
-        {path: values for path, values in arrays.items() if path not in integers} | drawn
-    )
+    model = with_record(like.replace(history=history), pruned=tuple(map(Pruned.from_json, header["pruned"])))
+    model = with_weights(model, {path: values for path, values in arrays.items() if path not in integers} | drawn)
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in header["task"].items()}
     return model, _TASKS[header["kind"]](**fields)
 
@@ -91,7 +89,7 @@ def decode_columns(text: Any) -> Schema:
 def _integers(model: FederatedModel) -> dict[str, np.ndarray]:
     return {
         path: np.asarray(leaf)
-        for path, leaf in zip(model._paths(), jax.tree.leaves(model), strict=True)
+        for path, leaf in leaves_of(model).items()
         if any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in (jnp.integer, jnp.bool_))
     }
 
@@ -99,8 +97,10 @@ def _integers(model: FederatedModel) -> dict[str, np.ndarray]:
 def _no_rows(form: Any) -> Batch:
     if isinstance(form, dict):
         return {name: _no_rows(part) for name, part in form.items()}
+    if not isinstance(form[0], str):
+        return tuple(map(_no_rows, form))
     dtype, *shape = form
-    return np.zeros((0, *shape), np.dtype(str(dtype)))
+    return np.zeros((0, *shape), np.dtype(dtype))
 
 
 def _packed(header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Parameters, dict[str, Scalar]]:

@@ -1,4 +1,4 @@
-"""An `Exchange` as a Flower strategy. Each of its asks, for updates or for statistics, is one Flower round."""
+"""An `Exchange` as a Flower strategy. Each of its instructions, for updates or for statistics, is one Flower round."""
 
 import logging
 from collections import Counter
@@ -12,12 +12,12 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
 from jaxunlearn.core.errors import InputError, SolverError, listed, require_count, require_number
-from jaxunlearn.federated.channels import anatomy
+from jaxunlearn.federated.channels import architecture
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.roster import Roster
-from jaxunlearn.federated.messages import Ask, Exchange, Reply, Round, Statistics, Update
+from jaxunlearn.federated.messages import Instruction, Exchange, Reply, Round, Statistics, Update
 from jaxunlearn.federated.model import FederatedModel, Federation
-from jaxunlearn.federated.server import Server
+from jaxunlearn.federated.server.rounds import Server
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +26,15 @@ MOST_CLIENTS = 1000
 _Value = TypeVar("_Value")
 
 
-class Job(Strategy, Generic[_Value]):
+class ExchangeStrategy(Strategy, Generic[_Value]):
     def __init__(self, clients: Iterable[int | str], federation: Federation, seed: int, wait: float) -> None:
         require_count("seed", seed, least=0)
         require_number("wait", wait, zero=True)
         self._server, self._wait = Server(_names(clients), federation, seed), wait
-        self._roster = Roster(self._server.clients, self._refuse)
+        self._roster = Roster(self._server.clients, self._server.refuse)
         self._steps = self._exchange()
         self._started = False
-        self._ask: Ask | None = None
+        self._ins: Instruction | None = None
         self._asked: dict[str, str] = {}
         self._ending: tuple[_Value] | None = None
 
@@ -43,6 +43,11 @@ class Job(Strategy, Generic[_Value]):
 
     def _as_sent(self, model: FederatedModel) -> FederatedModel:
         return model
+
+    @property
+    def running(self) -> bool:
+        """Whether it has started, and needs another round."""
+        return self._ins is not None
 
     @property
     def result(self) -> _Value:
@@ -72,11 +77,11 @@ class Job(Strategy, Generic[_Value]):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        while self._ask is not None:
+        while self._ins is not None:
             connected = self._roster.connected(client_manager)
-            self._asked = {connected[name].cid: name for name in self._ask.clients if name in connected}
+            self._asked = {connected[name].cid: name for name in self._ins.clients if name in connected}
             if self._asked:
-                message = wire.encode_ask(self._ask._replace(model=self._as_sent(self._ask.model)))
+                message = wire.encode_instruction(self._ins._replace(model=self._as_sent(self._ins.model)))
                 return [(connected[name], message) for name in self._asked.values()]
             # Flower aggregates nothing after a round without clients, so the exchange is told here.
             self._advance([])
@@ -106,42 +111,38 @@ class Job(Strategy, Generic[_Value]):
         return None
 
     def _advance(self, replies: list[Reply] | None) -> None:
-        self._ask = None
+        self._ins = None
         try:
-            self._ask = next(self._steps) if replies is None else self._steps.send(replies)
+            self._ins = next(self._steps) if replies is None else self._steps.send(replies)
         except StopIteration as end:
             self._ending = (end.value,)
 
     def _read(self, name: str, message: FitRes) -> Reply | None:
         """Checks what only a transport can get wrong. The exchange checks the arrays, as it does in a simulation."""
-        assert self._ask is not None
+        assert self._ins is not None
         try:
-            reply = _decoded(self._ask, name, message)
+            reply = _decoded(self._ins, name, message)
         except InputError as error:
-            self._refuse(f"The reply of client {name!r} {error}")
+            self._server.refuse(f"The reply of client {name!r} {error}")
             self._server.traffic["missing"] -= 1
             return None
         # A simulated client with no rows to train on sends nothing, and the counts should agree.
         return None if isinstance(reply, Update) and reply.rows == 0 else reply
 
-    def _refuse(self, reason: str) -> None:
-        log.warning("%s It is refused.", reason)
-        self._server.refused.append(reason)
 
-
-def _decoded(ask: Ask, name: str, message: FitRes) -> Reply:
+def _decoded(ins: Instruction, name: str, message: FitRes) -> Reply:
     if message.status.code != Code.OK:
         raise InputError(f"reports a failure: {message.status.message!r:.200}.")
     try:
         reply = wire.decode_reply(message)
         if isinstance(reply, Statistics):
             # This runs the user's network on a form of input that the sender chose.
-            anatomy(ask.model, reply.inputs)
+            architecture(ins.model, reply.inputs)
     except Exception as error:
         raise InputError(f"cannot be read: {error!r:.200}.") from error
     if reply.client != name:
         raise InputError(f"is signed {reply.client!r:.200}.")
-    if not isinstance(reply, kind := Update if isinstance(ask.task, Round) else Statistics):
+    if not isinstance(reply, kind := Update if isinstance(ins.task, Round) else Statistics):
         raise InputError(f"is of kind {type(reply).__name__}, not {kind.__name__}.")
     return reply
 

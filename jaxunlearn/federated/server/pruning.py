@@ -8,10 +8,10 @@ import numpy as np
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.federated.aggregation import check_statistics
-from jaxunlearn.federated.channels import Anatomy, anatomy
+from jaxunlearn.federated.server.aggregation import check_statistics
+from jaxunlearn.federated.channels import Architecture, architecture
 from jaxunlearn.federated.messages import Statistics, class_numbers
-from jaxunlearn.federated.model import FederatedModel, Pruned
+from jaxunlearn.federated.model import FederatedModel, Pruned, as_federated, record_of, weights_of, with_record, with_weights
 
 
 def tf_idf(activations: Any, target: int) -> np.ndarray:
@@ -43,9 +43,9 @@ def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -
     require_number("ratio", ratio, zero=True, below=1)
     if not (targets := class_numbers("classes", classes)):
         raise RequestError("classes is empty. Name the classes to prune for.")
-    model = FederatedModel._of(model)
+    model = as_federated(model)
     check_statistics(model, statistics, activations=True)
-    parts, seen = anatomy(model, statistics.inputs), np.flatnonzero(statistics.rows)
+    parts, seen = architecture(model, statistics.inputs), np.flatnonzero(statistics.rows)
     require_convolutions(parts)
     if missing := [label for label in targets if label not in seen.tolist()]:
         raise RequestError(f"No client that answered holds the classes {listed(missing)}. Ask more clients.")
@@ -62,30 +62,30 @@ def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -
 
 def prune_at_random(model: FederatedModel, inputs: Batch, turns: int, ratio: float, seed: int) -> FederatedModel:
     """The control for `prune`: as many channels, whatever they do."""
-    parts, rng = anatomy(model, inputs), np.random.default_rng(seed)
+    parts, rng = architecture(model, inputs), np.random.default_rng(seed)
     scores = [{layer.name: 1 + rng.random(layer.width) for layer in parts.convolutions} for _ in range(turns)]
     return _without_highest(model, parts, scores, ratio)
 
 
 def shrunk(model: FederatedModel, fresh: FederatedModel, share: float) -> FederatedModel:
     """θ ← (1 − share) θ + share θ₀, for untrained weights θ₀: shrink and perturb (Ash and Adams, 2020)."""
-    old, new = model._weights(), fresh._weights()
+    old, new = weights_of(model), weights_of(fresh)
     # In this form a weight that the recipe fixes, such as a frozen pretrained one, keeps its bits.
     mixed = {path: old[path] + share * (new[path] - old[path]) for path in old if path.startswith("params")}
-    return model._with_weights(old | mixed)
+    return with_weights(model, old | mixed)
 
 
 def with_outputs_of(
     original: FederatedModel, model: FederatedModel, inputs: Batch, classes: Sequence[int]
 ) -> FederatedModel | None:
     """`model` with the original's output weights for those classes. None if it has no output layer that we can find."""
-    if (output := anatomy(model, inputs).output) is None:
+    if (output := architecture(model, inputs).output) is None:
         return None
-    old, weights = original._weights(), model._weights()
+    old, weights = weights_of(original), weights_of(model)
     for path, axis in output.arrays:
         weights[path] = weights[path].copy()
         np.moveaxis(weights[path], axis, 0)[list(classes)] = np.moveaxis(old[path], axis, 0)[list(classes)]
-    return model._with_weights(weights)
+    return with_weights(model, weights)
 
 
 def reset_outputs(model: FederatedModel, inputs: Batch, classes: Sequence[int]) -> FederatedModel:
@@ -93,10 +93,10 @@ def reset_outputs(model: FederatedModel, inputs: Batch, classes: Sequence[int]) 
 
     Classes that were hidden before are reset again, or they would keep a share of a class that has gone since.
     """
-    parts, weights = anatomy(model, inputs), model._weights()
+    parts, weights, record = architecture(model, inputs), weights_of(model), record_of(model)
     assert parts.output is not None
-    hidden = sorted({*classes, *model._hidden})
-    others = np.setdiff1d(np.arange(parts.classes), [*hidden, *model._forgotten])
+    hidden = sorted({*classes, *record.hidden})
+    others = np.setdiff1d(np.arange(parts.classes), [*hidden, *record.forgotten])
     if len(others) == 1 and len(parts.output.arrays) != 2:
         raise UnsupportedError("One class would remain, and without a plain output bias the others would tie with it.")
     for path, axis in parts.output.arrays:
@@ -104,10 +104,10 @@ def reset_outputs(model: FederatedModel, inputs: Batch, classes: Sequence[int]) 
         by_class = np.moveaxis(weights[path], axis, 0)
         is_bias = path != parts.output.arrays[0][0]
         by_class[hidden] = by_class[others].mean(axis=0) - (is_bias and len(others) == 1)
-    return model.replace(_hidden=tuple(hidden))._with_weights(weights)
+    return with_weights(with_record(model, hidden=tuple(hidden)), weights)
 
 
-def require_convolutions(parts: Anatomy) -> None:
+def require_convolutions(parts: Architecture) -> None:
     if not parts.convolutions:
         raise UnsupportedError(
             "Channel pruning needs a convolution, and this network has none, apart from any that are grouped, are "
@@ -117,7 +117,7 @@ def require_convolutions(parts: Anatomy) -> None:
 
 
 def _without_highest(
-    model: FederatedModel, parts: Anatomy, turns: Sequence[Mapping[str, np.ndarray]], ratio: float
+    model: FederatedModel, parts: Architecture, turns: Sequence[Mapping[str, np.ndarray]], ratio: float
 ) -> FederatedModel:
     layers = parts.convolutions
     gone = {layer.name: set(model.pruned.get(layer.name, ())) for layer in layers}
@@ -131,4 +131,4 @@ def _without_highest(
                 gone[layer.name].add(channel)
                 left -= 1
     pruned = [Pruned(layer.name, tuple(sorted(gone[layer.name])), layer.arrays) for layer in layers if gone[layer.name]]
-    return model.replace(_pruned=tuple(pruned))._with_weights(model._weights())
+    return with_weights(with_record(model, pruned=tuple(pruned)), weights_of(model))

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxunlearn.core.errors import SolverError
-from jaxunlearn.federated.gauge import Gauge, Reading
+from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.messages import Exchange, Round
-from jaxunlearn.federated.model import FederatedModel
-from jaxunlearn.federated.pruning import reset_outputs, shrunk
+from jaxunlearn.federated.model import FederatedModel, record_of
+from jaxunlearn.federated.server.pruning import reset_outputs, shrunk
+from jaxunlearn.training.search import Budget
 
 # Honest retrains of our small federations recover up to this share of a class, and a hidden class nearly all of itself.
 MOST_RECOVERED = 0.5
@@ -25,29 +26,20 @@ class Candidate(NamedTuple):
     """
 
     model: FederatedModel
-    reading: Reading
+    metrics: Metrics
     tuned: bool = False
     shrinks: int = 0
 
-    @property
-    def figures(self) -> dict[str, float]:
-        return {
-            "class_accuracy": self.reading.class_accuracy,
-            **({} if np.isnan(self.reading.recovered) else {"recovered": self.reading.recovered}),
-            "accuracy": self.reading.accuracy,
-            "accuracy_drop": self.reading.drop,
-        }
-
 
 @dataclasses.dataclass
-class Repair:
-    """The settings are those of `ClassPruning`. Both aims leave room to spare, as other rows will read differently.
+class FineTuning:
+    """The settings are those of `ClassPruning`. It aims inside both limits, as other rows will score differently.
 
     Attributes:
         fresh: The untrained model to shrink towards; None if `shrink` is 0.
     """
 
-    gauge: Gauge
+    evaluator: Evaluator
     max_class_accuracy: float
     max_drop: float
     shrink: float
@@ -55,24 +47,24 @@ class Repair:
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def run(self, model: FederatedModel, rounds: int) -> Exchange[Candidate]:
-        server = self.gauge.server
+        server = self.evaluator.server
         best = yield from self._candidate(model, tuned=False, shrinks=0)
         # A client may still hold the rows of an earlier request.
-        left_out = model._forgotten
-        shrinks, turn, left, remains, stale = 0, 0, rounds, True, True
-        gently = best.reading.drop <= 2 * self.max_drop
+        left_out = record_of(model).forgotten
+        budget, shrinks, turn, remains, stale = Budget(rounds), 0, 0, True, True
+        gently = best.metrics.drop <= 2 * self.max_drop
         cycles = _whole_cycles(server.federation.rounds) if self.shrink else _cycles(gently=gently)
-        while left:
+        while budget.left:
             if shrinking := remains and bool(self.shrink):
                 assert self.fresh is not None
                 model, shrinks = shrunk(model, self.fresh, self.shrink), shrinks + 1
                 remains, stale = False, True
             most, parts = next(cycles)
-            length, turn = min(most, left), turn + 1
+            length, turn = min(most, budget.left), turn + 1
             for number in range(length * (parts - 1), length * parts):
                 # A seed for each cycle, or two that share a round's number would share its batches.
                 task = Round(number, length * parts, server.seed + turn, server.federation.algorithm, left_out, stale)
-                left -= 1
+                budget.take(1)
                 if (tuned := (yield from server.round(model, task))) is not None:
                     model, stale = tuned, False
                 # Just after shrinking a model can look right, and yet relearn the classes far sooner than a retrain.
@@ -82,7 +74,7 @@ class Repair:
                 best = min(best, latest, key=self._rank)
                 if self._is_done(best, self.max_drop / 2):
                     return best
-                remains = latest.reading.drop <= self.max_drop and not self._is_gone(latest)
+                remains = latest.metrics.drop <= self.max_drop and not self._is_gone(latest)
                 if self._is_stuck(latest):
                     break
             if turn > 1 and self._is_done(best, self.max_drop):
@@ -92,35 +84,34 @@ class Repair:
         return best
 
     def _candidate(self, model: FederatedModel, *, tuned: bool, shrinks: int) -> Exchange[Candidate]:
-        if model._hidden:
-            model = reset_outputs(model, self.gauge.statistics.inputs, ())
-        reading = yield from self.gauge.read(model)
-        if self._could_pass(reading):
-            reading = yield from self.gauge.confirmed(model, reading)
-        if self._could_pass(reading):
+        if record_of(model).hidden:
+            model = reset_outputs(model, self.evaluator.statistics.inputs, ())
+        metrics = yield from self.evaluator.evaluate(model)
+        if self._could_pass(metrics):
+            metrics = yield from self.evaluator.confirmed(model, metrics)
+        if self._could_pass(metrics):
             # The whole old layer finds the class even in many retrains, so it is too strict for weights mostly new.
             mostly_old = (1 - self.shrink) ** shrinks > 0.5
-            reading = reading._replace(recovered=(yield from self.gauge.recovered(model, whole_layer=mostly_old)))
-        candidate = Candidate(model, reading, tuned, shrinks)
-        self.history.append({"round": self.gauge.server.traffic["rounds"], **candidate.figures})
-        return candidate
+            metrics = metrics._replace(recovered=(yield from self.evaluator.recovered(model, whole_layer=mostly_old)))
+        self.history.append({"round": self.evaluator.server.traffic["rounds"], **metrics.figures})
+        return Candidate(model, metrics, tuned, shrinks)
 
-    def _could_pass(self, reading: Reading) -> bool:
-        return reading.class_accuracy <= self.max_class_accuracy and reading.drop <= self.max_drop
+    def _could_pass(self, metrics: Metrics) -> bool:
+        return metrics.class_accuracy <= self.max_class_accuracy and metrics.drop <= self.max_drop
 
     def _is_stuck(self, candidate: Candidate) -> bool:
         """More rounds do not dislodge a class that is only hidden. Another shrinking can, if that is allowed."""
-        return bool(self.shrink) and candidate.reading.recovered > MOST_RECOVERED
+        return bool(self.shrink) and candidate.metrics.recovered > MOST_RECOVERED
 
     def _is_gone(self, candidate: Candidate) -> bool:
-        return candidate.reading.class_accuracy <= self.max_class_accuracy / 4 and not self._is_stuck(candidate)
+        return candidate.metrics.class_accuracy <= self.max_class_accuracy / 4 and not self._is_stuck(candidate)
 
     def _is_done(self, candidate: Candidate, drop: float) -> bool:
-        return candidate.tuned and self._is_gone(candidate) and candidate.reading.drop <= drop
+        return candidate.tuned and self._is_gone(candidate) and candidate.metrics.drop <= drop
 
     def _rank(self, candidate: Candidate) -> tuple[Any, ...]:
         """Lowest is best: a tuned model, that misses the two limits by least, and then has lost least."""
-        class_accuracy, drop = np.nan_to_num([candidate.reading.class_accuracy, candidate.reading.drop], nan=1.0)
+        class_accuracy, drop = np.nan_to_num([candidate.metrics.class_accuracy, candidate.metrics.drop], nan=1.0)
         missed = max(class_accuracy - self.max_class_accuracy, 0) + max(drop - self.max_drop, 0)
         return not candidate.tuned, missed, not self._is_gone(candidate), drop
 

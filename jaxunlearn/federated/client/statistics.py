@@ -9,9 +9,9 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, sample_of
 from jaxunlearn.core.errors import UnsupportedError, require_count
 from jaxunlearn.core.models.model import Model, aligned_rows, padded_inputs, precision_scope
-from jaxunlearn.federated.channels import anatomy, no_rows
+from jaxunlearn.federated.channels import architecture, no_rows
 from jaxunlearn.federated.messages import Statistics, class_numbers, client_name
-from jaxunlearn.federated.model import FederatedModel
+from jaxunlearn.federated.model import as_federated
 
 # One size for every client, so that all share a program.
 _CHUNK_ROWS = 64
@@ -39,9 +39,9 @@ def client_statistics(
     """
     require_dataset("data", data)
     require_count("max_rows", max_rows)
-    model, inputs = FederatedModel._of(model), no_rows(sample_of(data))
+    model, inputs = as_federated(model), no_rows(sample_of(data))
     data = aligned_rows(model, data)
-    parts = anatomy(model, inputs, _CHUNK_ROWS)
+    parts = architecture(model, inputs, _CHUNK_ROWS)
     if len(data) and model.class_labels(data) is None:
         raise UnsupportedError(f"Class statistics need integer labels from 0 to {parts.classes - 1}, one a row.")
     name, labels = client_name(data, client), model.targets(data).astype(int)

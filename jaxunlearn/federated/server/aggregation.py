@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.federated.channels import anatomy
+from jaxunlearn.federated.channels import architecture
 from jaxunlearn.federated.messages import Statistics, Update
-from jaxunlearn.federated.model import FederatedModel
+from jaxunlearn.federated.model import FederatedModel, as_federated, weights_of, with_weights
 
 # Far beyond any client, and small enough that no weighted sum overflows.
 _MOST_ROWS = 1e15
@@ -31,14 +31,14 @@ def aggregate(model: Model, replies: Iterable[Any]) -> FederatedModel | Statisti
     Raises:
         InputError: A reply has an array of the wrong shape, or one that is not finite. It names client and array.
     """
-    model, rest = FederatedModel._of(model), iter(replies if isinstance(replies, Iterable) else [replies])
+    model, rest = as_federated(model), iter(replies if isinstance(replies, Iterable) else [replies])
     if (first := next(rest, None)) is None:
         raise InputError("There is nothing to aggregate: no client answered.")
     if isinstance(first, Statistics):
         layers = bool(first.activations)
         reports = (check_statistics(model, each, activations=layers) for each in chain([first], rest))
         return pooled_statistics(reports) or first
-    expected = model._weights()
+    expected = weights_of(model)
     if (mean := mean_update(model, (check_update(expected, each) for each in chain([first], rest)))) is None:
         raise InputError("There is nothing to aggregate: no client that answered has any rows.")
     return mean
@@ -46,13 +46,14 @@ def aggregate(model: Model, replies: Iterable[Any]) -> FederatedModel | Statisti
 
 def mean_update(model: FederatedModel, updates: Iterable[Update]) -> FederatedModel | None:
     """None if no update has rows."""
+    # On the host, as JAX and so `optax.tree` would round these sums to float32.
     sums: dict[str, np.ndarray] = {}
     rows = 0.0
     for update in updates:
         rows += update.rows
         for path, values in update.weights.items():
             sums[path] = sums.get(path, 0.0) + np.multiply(values, update.rows, dtype=np.float64)
-    return model._with_weights({path: total / rows for path, total in sums.items()}) if rows else None
+    return with_weights(model, {path: total / rows for path, total in sums.items()}) if rows else None
 
 
 def pooled_statistics(reports: Iterable[Statistics]) -> Statistics | None:
@@ -84,7 +85,7 @@ def check_update(expected: Mapping[str, np.ndarray], update: Any) -> Update:
 def check_statistics(model: FederatedModel, statistics: Any, *, activations: bool) -> Statistics:
     sender = _sender(statistics, Statistics)
     try:
-        parts = anatomy(model, statistics.inputs)
+        parts = architecture(model, statistics.inputs)
     except (TypeError, ValueError, IndexError, KeyError) as error:
         shape = jax.tree.map(lambda part: np.shape(part)[1:], statistics.inputs)
         raise InputError(f"{sender} is for rows of shape {shape}, which the model does not take: {error}") from error

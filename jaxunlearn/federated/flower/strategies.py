@@ -4,20 +4,21 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.data.request import Request
+from jaxunlearn.core.data.keys import as_values
 from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import weakest
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model, inherited_guarantee, stamped
 from jaxunlearn.core.unlearn import validation_rows
-from jaxunlearn.federated.class_pruning import ClassPruning
-from jaxunlearn.federated.flower.strategy import Job
+from jaxunlearn.federated.methods.class_pruning import ClassPruning, class_removal, federation_for, untrained
+from jaxunlearn.federated.flower.exchange import ExchangeStrategy
 from jaxunlearn.federated.messages import Exchange
-from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
-from jaxunlearn.federated.server import training
-from jaxunlearn.federated.simulation import first_global_model
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
+from jaxunlearn.federated.server.rounds import training
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 _FAILED_EARLIER = (
@@ -26,7 +27,7 @@ _FAILED_EARLIER = (
 )
 
 
-class Training(Job[FederatedModel]):
+class Training(ExchangeStrategy[FederatedModel]):
     """A Flower strategy that trains from scratch, as `ju.federated.train` does. Its `result` is a FederatedModel.
 
     Args:
@@ -64,15 +65,15 @@ class Training(Job[FederatedModel]):
         return model.replace(history=model.history.reading(self._roster.columns()))
 
 
-class Forgetting(Job[Outcome]):
+class Forgetting(ExchangeStrategy[Outcome]):
     """A Flower strategy that removes classes, as `ju.unlearn` does with `ClassPruning`. Its `result` is an Outcome.
 
     The clients must hold the rows of those classes until it ends, and delete them afterwards.
 
     Args:
         classes: The labels to forget.
-        method: By default `ClassPruning()`. It takes no `dropout`, which is simulated. The server takes only
-            untrained weights from its `recipe`, or from the model's; each client trains by its own.
+        method: By default `ClassPruning()`. It takes no `dropout`, which is simulated, and no `optimizer`: each
+            client trains by its own recipe. The server takes only untrained weights from `recipe`, or from the model's.
         clients, wait: As in `Training`.
         seed, validation, throw: As in `ju.unlearn`. The validation rows stay on the server. If the request fails,
             `Server.run` and `result` raise `ju.ForgettingError`, whose own `result` is the Outcome.
@@ -90,17 +91,17 @@ class Forgetting(Job[Outcome]):
         wait: float = 120.0,
         throw: bool = True,
     ) -> None:
-        self._model, self._classes = FederatedModel._of(model), _labels(classes)
+        self._model, self._classes = as_federated(model), _labels(classes)
         self._method = ClassPruning() if method is None else method
         if not isinstance(self._method, ClassPruning):
             raise UnsupportedError(f"Only a ju.federated.ClassPruning runs on Flower, not {method!r}.")
         if self._method.dropout:
             raise InputError("Real clients have their own recipes and drop-outs. Leave dropout out of ClassPruning.")
-        if validation is not None:
-            validation = validation_rows(model, validation)
-        self._validation, self._throw = validation, throw
-        super().__init__(clients, self._method._federation(self._model), seed, wait)
-        self._fresh = self._method._fresh(self._model, seed)
+        if self._method.optimizer is not None:
+            raise InputError("An optimizer cannot be sent. Leave it out, and put it in each flower.Client's recipe.")
+        self._validation, self._throw = None if validation is None else validation_rows(model, validation), throw
+        super().__init__(clients, federation_for(self._method, self._model), seed, wait)
+        self._fresh = untrained(self._method, self._model, seed)
 
     @property
     def result(self) -> Outcome:
@@ -111,7 +112,7 @@ class Forgetting(Job[Outcome]):
 
     def _exchange(self) -> Exchange[Outcome]:
         request = self._model, self._fresh, self._classes, self._validation
-        outcome = yield from self._method._exchange(self._server, *request)
+        outcome = yield from class_removal(self._method, self._server, *request)
         guarantee = weakest(inherited_guarantee(self._model), outcome.guarantee)
         if earlier := self._model.history.failure:
             diagnostics = {**outcome.diagnostics, "note": _FAILED_EARLIER}
@@ -133,7 +134,7 @@ def _explained(outcome: Outcome) -> str:
 
 
 def _labels(classes: Any) -> tuple[int, ...]:
-    (labels,) = Request.classes(classes)._classes
+    labels = np.unique(as_values(classes, "classes"))
     if not len(labels) or labels.dtype.kind not in "iu" or labels.min() < 0:
         raise RequestError(f"classes must be one or more integer labels from 0, not [{listed(labels)}].")
     return tuple(map(int, labels))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 import numpy as np
+import optax
 
 from jaxunlearn.core.data.dataset import Dataset, as_partial
 from jaxunlearn.core.data.request import Change
@@ -12,9 +13,9 @@ from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.federated.model import FederatedModel, Federation
-from jaxunlearn.federated.simulation import Simulation, recipe_for, require_clients
-from jaxunlearn.training.recipe import Recipe, require_recipe
+from jaxunlearn.federated.model import FederatedModel, Federation, as_federated, as_plain, masks_of, recipe_for, record_of, weights_of, with_record, with_weights
+from jaxunlearn.federated.simulation import Simulation, require_clients
+from jaxunlearn.training.recipe import Recipe, require_optimizer, require_recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,17 +24,21 @@ class Retrain:
 
     Attributes:
         recipe, rounds: In place of the model's own.
+        optimizer: For the clients' local steps, in place of the recipe's. The new model's recipe has it too.
     """
 
     recipe: Recipe | None = None
     _: dataclasses.KW_ONLY
     rounds: int | None = None
+    optimizer: optax.GradientTransformation | None = None
 
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
 
     def __post_init__(self) -> None:
         if self.recipe is not None:
             require_recipe(self.recipe)
+        if self.optimizer is not None:
+            require_optimizer(self.optimizer)
         if self.rounds is not None:
             require_count("rounds", self.rounds, most=MOST_REPEATS)
 
@@ -43,14 +48,14 @@ class Retrain:
         self._federation(model)
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
-        recipe, federation = recipe_for(model, self.recipe), self._federation(model)
+        recipe, federation = recipe_for(model, self.recipe, self.optimizer), self._federation(model)
         simulation = Simulation(recipe, change.after, federation, context.seed, context.mesh)
         retrained = simulation.trained(None, progress=context.progress)
         diagnostics = {**simulation.server.traffic, "refused": simulation.server.refused}
         return Outcome(retrained, guarantee=BITWISE, status="ok", diagnostics=diagnostics, retrained=True)
 
     def _federation(self, model: Model) -> Federation:
-        trained = model._federation if isinstance(model, FederatedModel) else None
+        trained = record_of(model).federation
         if self.rounds is not None:
             return dataclasses.replace(trained, rounds=self.rounds) if trained else Federation(self.rounds)
         if trained is None:
@@ -88,24 +93,25 @@ class Pooled:
             require_clients(change.before)
             if "all_rows" in self.needs:
                 raise UnsupportedError(f"{type(self.method).__name__} needs all the rows. Leave clients= out.")
-        self.method.check(model._plain(), change)
+        record_of(model)
+        self.method.check(as_plain(model), change)
 
     def apply(self, model: FederatedModel, change: Change, context: Context) -> Outcome:
         if self.clients is not None:
             change = _of_participants(change, self.clients, context.seed)
-        outcome = self.method.apply(model._plain(), change, context)
-        shared = FederatedModel._of(outcome.model).replace(_federation=model._federation, _recipe=model._recipe)
+        outcome = self.method.apply(as_plain(model), change, context)
+        pruned, forgotten, _, federation, recipe = record_of(model)
+        shared = with_record(as_federated(outcome.model), federation=federation, recipe=recipe)
         if outcome.retrained:
             return dataclasses.replace(outcome, model=shared)
         # A correction can bring a class back, and later rounds must then train on it.
         back = np.unique(change.replacement.y).tolist() if len(change.replacement) else []
-        shared = shared.replace(_forgotten=tuple(sorted({*model._forgotten, *map(int, change.classes)} - {*back})))
-        weights = shared._weights()
-        if not any(weights[path][~kept].any() for path, kept in model._kept().items()):
-            return dataclasses.replace(outcome, model=shared.replace(_pruned=model._pruned))
-        silenced = shared.replace(_pruned=model._pruned)._with_weights(weights)
+        forgotten = tuple(sorted({*forgotten, *map(int, change.classes)} - {*back}))
+        shared, weights = with_record(shared, pruned=pruned, forgotten=forgotten), weights_of(shared)
+        if not any(weights[path][~mask].any() for path, mask in masks_of(shared).items()):
+            return dataclasses.replace(outcome, model=shared)
         status = "unchecked" if outcome.status == "ok" else outcome.status
-        return dataclasses.replace(outcome, model=silenced, status=status, guarantee=EMPIRICAL)
+        return dataclasses.replace(outcome, model=with_weights(shared, weights), status=status, guarantee=EMPIRICAL)
 
 
 def _of_participants(change: Change, count: int, seed: int) -> Change:

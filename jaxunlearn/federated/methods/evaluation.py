@@ -12,24 +12,24 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import RequestError, SolverError, listed
-from jaxunlearn.federated.aggregation import pooled_statistics
-from jaxunlearn.federated.messages import Exchange, Statistics, Survey
-from jaxunlearn.federated.model import FederatedModel
-from jaxunlearn.federated.pruning import with_outputs_of
-from jaxunlearn.federated.server import Server
-from jaxunlearn.federated.survey import client_statistics
+from jaxunlearn.federated.server.aggregation import pooled_statistics
+from jaxunlearn.federated.messages import Exchange, Statistics, Query
+from jaxunlearn.federated.model import FederatedModel, record_of
+from jaxunlearn.federated.server.pruning import with_outputs_of
+from jaxunlearn.federated.server.rounds import Server
+from jaxunlearn.federated.client.statistics import client_statistics
 
 log = logging.getLogger(__name__)
 
-# The first survey grows until it has this many rows of each forgotten class, and of the others together.
+# The cohort grows until it has this many rows of each forgotten class, and of the others together.
 _CLASS_ROWS, _OTHER_ROWS = 256, 2048
 # Past this many it stops looking for classes that nobody seems to hold.
 _MOST_ROWS = 16_384
 _ATTEMPTS = 5
-_SURVEY_STREAM = 2
+_COHORT_STREAM = 2
 
 
-class Reading(NamedTuple):
+class Metrics(NamedTuple):
     """
     Attributes:
         class_accuracy: That of the forgotten class that is predicted best. NaN if no holder of one answered.
@@ -50,13 +50,18 @@ class Reading(NamedTuple):
     on_clients: bool = False
     recovered: float = math.nan
 
+    @property
+    def figures(self) -> dict[str, float]:
+        found = {"class_accuracy": self.class_accuracy, "accuracy": self.accuracy, "accuracy_drop": self.drop}
+        return found if math.isnan(self.recovered) else found | {"recovered": self.recovered}
+
 
 @dataclasses.dataclass
-class Gauge:
-    """Reads validation rows on the server if there are any. Otherwise it asks a fixed panel of clients.
+class Evaluator:
+    """Scores validation rows on the server if there are any. Otherwise it asks a fixed cohort of clients.
 
     Attributes:
-        statistics: The panel's, for the original model.
+        statistics: The cohort's, for the original model.
     """
 
     server: Server
@@ -64,25 +69,25 @@ class Gauge:
     statistics: Statistics
     _original: FederatedModel
     _validation: Dataset | None
-    _panel: dict[str, Statistics]
+    _cohort: dict[str, Statistics]
     _validated: dict[str, Statistics]
 
     @classmethod
     def of(
         cls, server: Server, model: FederatedModel, classes: tuple[int, ...], validation: Dataset | None
-    ) -> Exchange["Gauge"]:
-        panel: dict[str, Statistics] = {}
+    ) -> Exchange["Evaluator"]:
+        cohort: dict[str, Statistics] = {}
 
         def noted(reports: Iterable[Statistics]) -> Iterator[Statistics]:
             for report in reports:
-                panel[report.client] = dataclasses.replace(report, activations={})
+                cohort[report.client] = dataclasses.replace(report, activations={})
                 yield report
 
         total = None
-        for wave in _waves(server, panel):
-            reports = noted((yield from server.survey(model, wave, Survey(without=classes))))
+        for wave in _waves(server, cohort):
+            reports = noted((yield from server.query(model, wave, Query(without=classes))))
             total = pooled_statistics(chain([total] if total else [], reports))
-            if total and _is_enough(total.rows, classes, model._forgotten):
+            if total and _is_enough(total.rows, classes, record_of(model).forgotten):
                 break
         if not total:
             raise SolverError(" ".join(["No client sent usable statistics.", *server.refused[-1:]]))
@@ -95,7 +100,7 @@ class Gauge:
             log.warning("The validation rows lack the classes %s, so the clients' own are used.", listed(lacking))
             validation = None
         validated = {} if validation is None else _scored(model, validation, classes)
-        return cls(server, classes, total, model, validation, panel, validated)
+        return cls(server, classes, total, model, validation, cohort, validated)
 
     @property
     def source(self) -> str:
@@ -104,28 +109,28 @@ class Gauge:
     @property
     def learnt(self) -> np.ndarray:
         """The original's accuracy on the clients' rows of each forgotten class."""
-        rows, correct = _sums(self._panel.values(), list(self.classes))
+        rows, correct = _sums(self._cohort.values(), list(self.classes))
         return correct / rows
 
-    def read(self, model: FederatedModel, *, among_others: bool = False) -> Exchange[Reading]:
+    def evaluate(self, model: FederatedModel, *, among_others: bool = False) -> Exchange[Metrics]:
         """With `among_others`, the other classes' rows are scored as the original's were."""
         without = self.classes if among_others else ()
         if self._validation is None:
-            now = yield from self._asked(model, list(self._panel), Survey(False, without))
-            return self._compared(self._panel, now)._replace(on_clients=True)
-        reading = self._compared(self._validated, _scored(model, self._validation, without))
-        return (yield from self.confirmed(model, reading)) if math.isnan(reading.class_accuracy) else reading
+            now = yield from self._asked(model, list(self._cohort), Query(False, without))
+            return self._compared(self._cohort, now)._replace(on_clients=True)
+        metrics = self._compared(self._validated, _scored(model, self._validation, without))
+        return (yield from self.confirmed(model, metrics)) if math.isnan(metrics.class_accuracy) else metrics
 
-    def confirmed(self, model: FederatedModel, reading: Reading) -> Exchange[Reading]:
+    def confirmed(self, model: FederatedModel, metrics: Metrics) -> Exchange[Metrics]:
         """Also on the clients' own rows of the classes, which a model remembers longer than unseen ones."""
-        if reading.on_clients:
-            return reading
+        if metrics.on_clients:
+            return metrics
         theirs = self._class_accuracy((yield from self._of_holders(model)).values())
-        worst = float(np.maximum(theirs, np.nan_to_num(reading.class_accuracy)))
-        return reading._replace(class_accuracy=worst, on_clients=True)
+        worst = float(np.maximum(theirs, np.nan_to_num(metrics.class_accuracy)))
+        return metrics._replace(class_accuracy=worst, on_clients=True)
 
     def recovered(self, model: FederatedModel, *, whole_layer: bool) -> Exchange[float]:
-        """See `Reading`. Accuracy alone cannot tell a class that is gone from one whose output is merely held down.
+        """See `Metrics`. Accuracy alone cannot tell a class that is gone from one whose output is merely held down.
 
         Args:
             whole_layer: Put back the other classes' output weights too, which could have been raised to drown it.
@@ -141,15 +146,15 @@ class Gauge:
         return float((correct / rows / np.where(self.learnt > 0, self.learnt, np.inf)).max())
 
     def _of_holders(self, model: FederatedModel) -> Exchange[dict[str, Statistics]]:
-        holders = [name for name, report in self._panel.items() if report.rows[list(self.classes)].any()]
-        return (yield from self._asked(model, holders, Survey(False, only=self.classes)))
+        holders = [name for name, report in self._cohort.items() if report.rows[list(self.classes)].any()]
+        return (yield from self._asked(model, holders, Query(False, only=self.classes)))
 
-    def _asked(self, model: FederatedModel, clients: list[str], task: Survey) -> Exchange[dict[str, Statistics]]:
+    def _asked(self, model: FederatedModel, clients: list[str], task: Query) -> Exchange[dict[str, Statistics]]:
         """Those that drop out are asked again only while a forgotten class has no rows."""
         answers: dict[str, Statistics] = {}
         for _ in range(_ATTEMPTS):
             silent = [name for name in clients if name not in answers]
-            reports = yield from self.server.survey(model, silent, task)
+            reports = yield from self.server.query(model, silent, task)
             answers |= {report.client: report for report in reports if report.client in silent}
             if len(answers) == len(clients) or not math.isnan(self._class_accuracy(answers.values())):
                 break
@@ -159,18 +164,18 @@ class Gauge:
         rows, correct = _sums(reports, list(self.classes))
         return float((correct / rows).max()) if rows.all() else math.nan
 
-    def _compared(self, before: dict[str, Statistics], now: dict[str, Statistics]) -> Reading:
+    def _compared(self, before: dict[str, Statistics], now: dict[str, Statistics]) -> Metrics:
         """On the rows of those that answered both times."""
         others = np.setdiff1d(np.arange(len(self.statistics.rows)), self.classes)
         rows, correct = _sums(now.values(), others)
         rows_before, correct_before = _sums((before[name] for name in now), others)
         if not (seen := (rows > 0) & (rows_before > 0)).any():
-            return Reading(self._class_accuracy(now.values()), math.nan, math.nan, 0)
+            return Metrics(self._class_accuracy(now.values()), math.nan, math.nan, 0)
         accuracy = float(correct.sum() / rows.sum())
         # A rare class could vanish among the rows. Each is let off one row, which in so few may be chance.
         by_class = correct_before[seen] / rows_before[seen] - (correct[seen] + 1) / rows[seen]
         drop = float(max(correct_before.sum() / rows_before.sum() - accuracy, by_class.mean()))
-        return Reading(self._class_accuracy(now.values()), accuracy, drop, int(rows.sum()))
+        return Metrics(self._class_accuracy(now.values()), accuracy, drop, int(rows.sum()))
 
 
 def _sums(reports: Iterable[Statistics], classes: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -184,7 +189,7 @@ def _scored(model: FederatedModel, validation: Dataset, without: Sequence[int]) 
 
 def _waves(server: Server, answered: dict[str, Statistics]) -> Iterator[list[str]]:
     """A round's worth of clients at a time; then those that did not answer, a few times more."""
-    order = server.shuffled(_SURVEY_STREAM)
+    order = server.shuffled(_COHORT_STREAM)
     for _ in range(_ATTEMPTS):
         if order := [name for name in order if name not in answered]:
             yield from (order[span] for span in batches.spans(len(order), server.per_round))

@@ -16,8 +16,8 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.core.models.model import Model, PyTree, aligned_rows, precision_scope
 from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
-from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation
-from jaxunlearn.federated.optimizers import Masked, Summed, at_step
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, masks_of, weights_of
+from jaxunlearn.federated.client.optimizers import Masked, Summed, at_step
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout
@@ -63,9 +63,9 @@ def client_update(
     require_count("round", round, least=0)
     if round >= rounds:
         raise InputError(f"round counts from 0 and must be below rounds, which is {rounds}; not {round}.")
-    model, name = FederatedModel._of(model), client_name(data, client)
+    model, name = as_federated(model), client_name(data, client)
     task = Round(round, rounds, seed, algorithm, class_numbers("without", without), renew_statistics)
-    return next(local_updates(model, recipe, task, [(name, data)]), None) or Update(name, 0.0, model._weights())
+    return next(local_updates(model, recipe, task, [(name, data)]), None) or Update(name, 0.0, weights_of(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +77,10 @@ class ShareOfLoss(MeanLoss):
         return super().__call__(model, (batch._replace(weights=(batch.weights > 0) * batch.extra),), key, given)
 
 
-class _Job(NamedTuple):
+class _ClientRun(NamedTuple):
     client: str
     rows: float
-    lane: StackedRun
+    run: StackedRun
     descent: Descent
     carry: Carry
 
@@ -100,18 +100,17 @@ def local_updates(
     """
     require_floats(model)
     mesh, start = stack_mesh(mesh), cache(partial(_start, model, recipe, task))
-    jobs = filter(None, (_job(model, recipe, task, name, data, start) for name, data in clients))
+    runs = filter(None, (_client_run(model, recipe, task, name, data, start) for name, data in clients))
     # Where an optimiser's schedule cannot be made data, each step count has a program of its own.
-    for _, alike in groupby(jobs, lambda job: job.descent):
-        rest = iter(alike)
-        first = next(rest)
-        width, threads = layout(model, first.lane.feed, mesh, planned)
+    for _, alike in groupby(runs, lambda each: each.descent):
+        first = next(rest := iter(alike))
+        width, threads = layout(model, first.run.feed, mesh, planned)
         waiting = chain([first], rest)
         while group := list(islice(waiting, mesh.size * width * threads)):
             yield from _trained(model, group, mesh.size * width, mesh)
 
 
-def _job(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Dataset, start: Any) -> _Job | None:
+def _client_run(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Dataset, start: Any) -> _ClientRun | None:
     if task.without and len(data):
         data = data[~np.isin(model.targets(data), task.without)]
     weights = np.ones(len(data)) if data.weights is None else data.weights
@@ -124,22 +123,24 @@ def _job(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Da
         feed = dataclasses.replace(Feed.of(model, data, recipe.batch_size, seed, shares), full=True)
         count = feed.steps_per_epoch * (1 if summing else recipe.epochs)
         key = jax.random.key(np.random.default_rng(seed).integers(2**31))
-        lane = StackedRun(feed, range(task.round * count, (task.round + 1) * count), key)
+        run = StackedRun(feed, range(task.round * count, (task.round + 1) * count), key)
         descent, carry = start(count)
         if task.renew_statistics and jax.tree.leaves(model.state):
             x = feed.read(range(min(_STATISTICS_BATCHES, feed.steps_per_epoch))).x
             sample = [batches.take(x, turn) for turn in range(batches.row_count(x))]
             carry = carry._replace(state=Estimator(model, sample, key)(model).state)
-    return _Job(name, float(weights.sum()), lane, descent, carry)
+    return _ClientRun(name, float(weights.sum()), run, descent, carry)
 
 
 def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tuple[Descent, Carry]:
     """For every client that reads `count` batches in a round."""
-    weights, structure, summing = model._weights(), jax.tree.structure(model.params), task.algorithm == "fedsgd"
-    paths = model._paths()[: len(jax.tree.leaves(model.params))]
+    weights, kept, summing = weights_of(model), masks_of(model), task.algorithm == "fedsgd"
+    structure = jax.tree.structure(model.params)
+    # Every weight is a float, and they come before the state.
+    paths = list(weights)[: structure.num_leaves]
     params = jax.tree.unflatten(structure, [weights[path] for path in paths])
     steps = 1 if summing else count
-    scheduled, kept = for_steps(recipe.optimizer, task.rounds * steps, params), model._kept()
+    scheduled = for_steps(recipe.optimizer, task.rounds * steps, params)
     masks = [kept.get(path, np.ones(weights[path].shape, bool)) for path in paths]
     optimizer: Any = Masked(scheduled.optimizer)
     state: Any = at_step(scheduled.init(params), task.round * steps), jax.tree.unflatten(structure, masks)
@@ -149,21 +150,21 @@ def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tu
     return Descent(objective, optimizer), jax.tree.map(on_host, Carry(params, model.state, state, np.float32(0)))
 
 
-def _trained(model: FederatedModel, jobs: list[_Job], size: int, mesh: Mesh) -> list[Update]:
-    """Train in sets of `size` lanes. Idle lanes fill the last, so that every set runs the same program."""
-    idle = jobs[0]._replace(lane=jobs[0].lane._replace(steps=range(0)))
-    padded = jobs + [idle] * (-len(jobs) % size)
-    sets = [padded[span] for span in batches.spans(len(padded), size)]
-    # Lanes that share a device take equally many steps, so there the shorter ones stop at a stage's end.
-    counts = sorted({len(job.lane.steps) for job in jobs})
+def _trained(model: FederatedModel, clients: list[_ClientRun], size: int, mesh: Mesh) -> list[Update]:
+    """Train in stacks of `size`. Idle runs fill the last, so that every stack runs the same program."""
+    idle = clients[0]._replace(run=clients[0].run._replace(steps=range(0)))
+    padded = clients + [idle] * (-len(clients) % size)
+    stacks = [padded[span] for span in batches.spans(len(padded), size)]
+    # Runs that share a device take equally many steps, so there the shorter ones stop at a stage's end.
+    counts = sorted({len(each.run.steps) for each in clients})
     stages = pairwise([0, *(counts if size > mesh.size else counts[-1:])])
     with precision_scope(model), jax.set_mesh(None):
-        carries = [stacked([job.carry for job in own], mesh) for own in sets]
+        carries = [stacked([each.carry for each in stack], mesh) for stack in stacks]
         for first, last in stages:
-            lanes = [[job.lane._replace(steps=job.lane.steps[first:last]) for job in own] for own in sets]
-            carries = run_in_parallel(jobs[0].descent, model, carries, lanes, mesh)
+            runs = [[each.run._replace(steps=each.run.steps[first:last]) for each in stack] for stack in stacks]
+            carries = run_in_parallel(clients[0].descent, model, carries, runs, mesh)
         ends = chain.from_iterable(unstacked((carry.params, carry.state)) for carry in carries)
         return [
-            Update(job.client, job.rows, model.replace(params=params, state=state)._weights())
-            for job, (params, state) in zip(jobs, ends, strict=False)
+            Update(each.client, each.rows, weights_of(model.replace(params=params, state=state)))
+            for each, (params, state) in zip(clients, ends, strict=False)
         ]

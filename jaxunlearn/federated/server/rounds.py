@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, SolverError
-from jaxunlearn.federated.aggregation import check_statistics, check_update, mean_update
-from jaxunlearn.federated.messages import Ask, Exchange, Reply, Round, Statistics, Survey, payload_bytes
-from jaxunlearn.federated.model import FederatedModel, Federation
+from jaxunlearn.federated.server.aggregation import check_statistics, check_update, mean_update
+from jaxunlearn.federated.messages import Instruction, Exchange, Reply, Round, Statistics, Query, payload_bytes
+from jaxunlearn.federated.model import FederatedModel, Federation, weights_of, with_record
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class Server:
         """The next model; None if nobody with rows answered."""
         chosen = sorted(self.shuffled(int(bool(task.without)), self.traffic["rounds"])[: self.per_round])
         self.traffic["rounds"] += 1
-        ask, earlier = Ask(model, tuple(chosen), task), len(self.refused)
-        mean = mean_update(model, self._accepted(ask, (yield ask), partial(check_update, model._weights())))
+        ins, earlier = Instruction(model, tuple(chosen), task), len(self.refused)
+        mean = mean_update(model, self._accepted(ins, (yield ins), partial(check_update, weights_of(model))))
         if mean is None and len(self.refused) > earlier:
             raise SolverError(
                 f"Every update of round {self.traffic['rounds']} was refused. {self.refused[-1]} "
@@ -47,20 +47,23 @@ class Server:
             )
         return mean
 
-    def survey(self, model: FederatedModel, clients: Sequence[str], task: Survey) -> Exchange[Iterator[Statistics]]:
+    def query(self, model: FederatedModel, clients: Sequence[str], task: Query) -> Exchange[Iterator[Statistics]]:
         self.traffic["surveys"] += 1
-        ask = Ask(model, tuple(sorted(clients)), task)
-        return self._accepted(ask, (yield ask), partial(check_statistics, model, activations=task.activations))
+        ins = Instruction(model, tuple(sorted(clients)), task)
+        return self._accepted(ins, (yield ins), partial(check_statistics, model, activations=task.activations))
 
-    def _accepted(self, ask: Ask, replies: Iterable[Reply], check: Callable[[Any], Any]) -> Iterator[Any]:
-        self.traffic.update(bytes=len(ask.clients) * payload_bytes(ask.model), missing=len(ask.clients))
+    def refuse(self, reason: str) -> None:
+        log.warning("%s It is refused.", reason)
+        self.refused.append(reason)
+
+    def _accepted(self, ins: Instruction, replies: Iterable[Reply], check: Callable[[Any], Any]) -> Iterator[Any]:
+        self.traffic.update(bytes=len(ins.clients) * payload_bytes(ins.model), missing=len(ins.clients))
         for reply in replies:
             self.traffic.update(bytes=payload_bytes(reply), missing=-1)
             try:
                 checked = check(reply)
             except InputError as error:
-                log.warning("%s It is refused.", error)
-                self.refused.append(str(error))
+                self.refuse(str(error))
             else:
                 yield checked
 
@@ -69,7 +72,7 @@ def training(
     server: Server, model: FederatedModel, on_round: Callable[[int, FederatedModel], Any] | None = None
 ) -> Exchange[FederatedModel]:
     federation = server.federation
-    start = model = model.replace(_federation=federation)
+    start = model = with_record(model, federation=federation)
     for number in range(federation.rounds):
         task = Round(number, federation.rounds, server.seed, federation.algorithm)
         model = (yield from server.round(model, task)) or model

@@ -1,4 +1,8 @@
-"""A recipe's optimiser as a client runs it. What varies between clients and rounds is state, so one program serves."""
+"""A recipe's optimiser as a client runs it.
+
+The masks and the batch counts are state, so one program serves every client and round. `optax.masked` takes whole
+arrays only, and `optax.MultiSteps` would be compiled for each count.
+"""
 
 import dataclasses
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxunlearn.core.models.model import PyTree
 
@@ -34,9 +39,9 @@ class Summed:
 
     def update(self, gradient: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         inner, total, left = state
-        total = jax.tree.map(jnp.add, total, gradient)
+        total = optax.tree.add(total, gradient)
         updates, _ = self.inner.update(total, inner, params)
-        return jax.tree.map(lambda leaf: jnp.where(left == 1, leaf, 0), updates), (inner, total, left - 1)
+        return optax.tree.where(left == 1, updates, optax.tree.zeros_like(updates)), (inner, total, left - 1)
 
 
 def at_step(state: PyTree, step: int) -> PyTree:

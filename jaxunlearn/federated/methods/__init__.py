@@ -1,0 +1,1 @@
+"""The unlearning methods of a federation."""
