@@ -68,7 +68,10 @@ def _traced(shapes: Shapes) -> Architecture:
 
     def channels(layer: Layer) -> Channels:
         kernel, axis = program.inputs[layer.leaf], layer.axes[-1]
-        width, acting = kernel.shape[axis], set[Value]().union(*map(sources.__getitem__, _acting(program, layer, flowing)))
+        width, acting = (
+            kernel.shape[axis],
+            set[Value]().union(*map(sources.__getitem__, _acting(program, layer, flowing))),
+        )
         vectors = [
             (name, leaf.shape.index(width))
             for leaf, name in names.items()

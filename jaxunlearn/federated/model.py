@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.checkpoint import storage
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.models.model import CACHE, PROVENANCE, Model, Source, precision_scope, require_model
+from jaxunlearn.core.models.model import Model, Source, precision_scope, require_model
 from jaxunlearn.core.models.paths import paths
+from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.training.recipe import Recipe
 
@@ -92,7 +92,7 @@ class FederatedModel(Model):
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         pruned, forgotten, hidden, federation, _ = record_of(self)
-        settings, arrays = storage.export_leaves(self)
+        settings, arrays = super().export()
         trained = federation and dataclasses.asdict(federation)
         return settings | {"pruned": pruned, "federation": trained, "forgotten": forgotten, "hidden": hidden}, arrays
 
@@ -108,7 +108,7 @@ class FederatedModel(Model):
             federation=settings["federation"] and Federation(**settings["federation"]),
             recipe=source.recipe or (like._record or Record()).recipe,
         )
-        return storage.restore_leaves(settings, arrays, like, source.folder).replace(history=history, _record=record)
+        return super().restore(settings, arrays, history, source._replace(like=like)).replace(_record=record)
 
 
 def as_federated(model: Model) -> FederatedModel:

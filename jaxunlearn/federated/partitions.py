@@ -28,7 +28,7 @@ def partition(
     rng = np.random.default_rng(seed)
     if dirichlet is None and bias is None:
         owners = rng.permutation(len(data)) % clients
-    elif data.y is None or data.y.ndim != 1:
+    elif not isinstance(data.y, np.ndarray) or data.y.ndim != 1:
         raise InputError("An uneven partition needs data with one class label a row.")
     else:
         classes, labels = np.unique(data.y, return_inverse=True)
@@ -40,9 +40,8 @@ def partition(
         else:
             shares = _biased_shares(len(classes), clients, bias)
         owners = _dealt(labels, shares, rng)
-    return with_view(
-        data, view_of(data).table.with_clients(view_of(data).selection.positions, owners), view_of(data).selection
-    )
+    view = view_of(data)
+    return with_view(data, view.table.with_clients(view.selection.positions, owners), view.selection)
 
 
 def _biased_shares(classes: int, clients: int, bias: float) -> np.ndarray:

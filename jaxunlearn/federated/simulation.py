@@ -3,19 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.scratch import initial_model
+from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.federated.client.training import local_updates
-from jaxunlearn.federated.messages import Instruction, Exchange, Reply, Round
+from jaxunlearn.federated.messages import Exchange, Instruction, Reply, Round
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
 from jaxunlearn.federated.server.rounds import Server, training
-from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.training.loop import progress_bar
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable, with_history
 

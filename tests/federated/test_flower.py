@@ -39,7 +39,7 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 from jaxunlearn.federated import flower
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.messages import Instruction, Query
-from jaxunlearn.federated.simulation import first_global_model
+from jaxunlearn.federated.model import first_global_model, weights_of
 
 NAMES = ("a", "b", "c")
 RECIPE = ju.Recipe(
@@ -230,7 +230,7 @@ def test_a_failed_request_raises_and_no_later_one_is_ok(simulated, tmp_path):
     with flower.Server("127.0.0.1:0") as server:
         for name in NAMES:
             joined(name, server)
-        with pytest.raises(ju.ForgettingError, match=r"target_not_reached.*class_accuracy 1") as caught:
+        with pytest.raises(ju.ForgettingError, match=r"missed its target.*class_accuracy 1") as caught:
             forget(simulated, 2, idle)
         assert forget(simulated, 2, idle, throw=False).status == caught.value.result.status == "target_not_reached"
         ju.save(caught.value.result.model, tmp_path)
@@ -297,7 +297,7 @@ def test_a_client_killed_in_a_round_is_a_drop_out(deployment):
 
 def test_clients_send_only_weights_and_class_statistics(deployment):
     """Every byte of every reply is accounted for, without the decoder's help."""
-    weights = {path: list(values.shape) for path, values in deployment["trained"]._weights().items()}
+    weights = {path: list(values.shape) for path, values in weights_of(deployment["trained"]).items()}
     counts = {"rows": [4], "correct": [4]}
     allowed = {
         "Update": [weights],

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.federated import local
+from jaxunlearn.federated.client import training
 from tests.federated.federations import DATA, RECIPE, accuracy, trained
 from tests.networks import bfloat_cnn, bits, images, linen_mlp
 
@@ -132,7 +132,7 @@ def test_updates_do_not_pile_up(monkeypatch):
         counts.append(len(alive))
         return update
 
-    monkeypatch.setattr(local, "Update", counted)
+    monkeypatch.setattr(training, "Update", counted)
     data = ju.federated.partition(ju.Dataset(np.tile(X, (5, 1)), np.tile(Y, 5)), clients=150)
     ju.federated.train(ju.Recipe(line, optax.sgd(0.1), epochs=1, batch_size=2), data, rounds=1)
     assert len(counts) == 150

@@ -13,11 +13,19 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking
-from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.models.model import Model, PyTree, aligned_rows, precision_scope
-from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
-from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, masks_of, weights_of
 from jaxunlearn.federated.client.optimizers import Masked, Summed, at_step
+from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
+from jaxunlearn.federated.model import (
+    Algorithm,
+    FederatedModel,
+    Federation,
+    as_federated,
+    leaves_of,
+    masks_of,
+    weights_of,
+)
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout
@@ -99,6 +107,7 @@ def local_updates(
         planned: The clients in a full round. It fixes the program's width, which a drop-out then does not change.
     """
     require_floats(model)
+    _require_no_counter(model)
     mesh, start = stack_mesh(mesh), cache(partial(_start, model, recipe, task))
     runs = filter(None, (_client_run(model, recipe, task, name, data, start) for name, data in clients))
     # Where an optimiser's schedule cannot be made data, each step count has a program of its own.
@@ -110,8 +119,22 @@ def local_updates(
             yield from _trained(model, group, mesh.size * width, mesh)
 
 
-def _client_run(model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Dataset, start: Any) -> _ClientRun | None:
+def _require_no_counter(model: FederatedModel) -> None:
+    """Only floats are averaged, so statistics that are corrected by their count of steps would be read wrongly."""
+    statistics = {path: leaf for path, leaf in leaves_of(model).items() if path.startswith("state/batch_stats/")}
+    if counters := [path for path, leaf in statistics.items() if np.issubdtype(jax.typeof(leaf).dtype, np.integer)]:
+        raise UnsupportedError(
+            f"A federation cannot average statistics that count their steps, as in {listed(counters)}. "
+            'Give Equinox\'s BatchNorm mode="ema", or use GroupNorm.'
+        )
+
+
+def _client_run(
+    model: FederatedModel, recipe: Recipe, task: Round, name: str, data: Dataset, start: Any
+) -> _ClientRun | None:
     if task.without and len(data):
+        if not isinstance(data.y, np.ndarray):
+            raise UnsupportedError("Leaving out classes needs data with one class label a row.")
         data = data[~np.isin(model.targets(data), task.without)]
     weights = np.ones(len(data)) if data.weights is None else data.weights
     if not weights.any():

@@ -11,7 +11,7 @@ os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 require_extra("flwr", "flower")
 
 from jaxunlearn.federated.flower.client import Client  # noqa: E402
-from jaxunlearn.federated.flower.strategies import Forgetting, Training  # noqa: E402
 from jaxunlearn.federated.flower.server import Server  # noqa: E402
+from jaxunlearn.federated.flower.strategies import Forgetting, Training  # noqa: E402
 
 __all__ = ["Client", "Forgetting", "Server", "Training"]

@@ -5,13 +5,13 @@ from flwr.common import FitIns, FitRes, GetPropertiesIns, GetPropertiesRes
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.federated.client.statistics import client_statistics
+from jaxunlearn.federated.client.training import client_update
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS
 from jaxunlearn.federated.flower.connection import answer_server
-from jaxunlearn.federated.client.training import client_update
 from jaxunlearn.federated.messages import Round
 from jaxunlearn.federated.model import first_global_model
-from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 
@@ -50,5 +50,7 @@ class Client(flwr.client.Client):
     def fit(self, ins: FitIns) -> FitRes:
         model, task = wire.decode_instruction(ins, self._like)
         if isinstance(task, Round):
-            return wire.encode_reply(client_update(model, self._data, self._recipe, client=self._name, **task._asdict()))
+            return wire.encode_reply(
+                client_update(model, self._data, self._recipe, client=self._name, **task._asdict())
+            )
         return wire.encode_reply(client_statistics(model, self._data, client=self._name, **task._asdict()))

@@ -15,7 +15,7 @@ from jaxunlearn.core.errors import InputError, SolverError, listed, require_coun
 from jaxunlearn.federated.channels import architecture
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.roster import Roster
-from jaxunlearn.federated.messages import Instruction, Exchange, Reply, Round, Statistics, Update
+from jaxunlearn.federated.messages import Exchange, Instruction, Reply, Round, Statistics, Update
 from jaxunlearn.federated.model import FederatedModel, Federation
 from jaxunlearn.federated.server.rounds import Server
 

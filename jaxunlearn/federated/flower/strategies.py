@@ -1,6 +1,5 @@
 """The two strategies: training, and forgetting classes."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,22 +8,16 @@ import numpy as np
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import as_values
 from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, UnsupportedError, listed
-from jaxunlearn.core.guarantee import weakest
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.core.models.model import Model, inherited_guarantee, stamped
-from jaxunlearn.core.unlearn import validation_rows
-from jaxunlearn.federated.methods.class_pruning import ClassPruning, class_removal, federation_for, untrained
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.unlearn import concluded, explained, validation_rows
 from jaxunlearn.federated.flower.exchange import ExchangeStrategy
 from jaxunlearn.federated.messages import Exchange
+from jaxunlearn.federated.methods.class_pruning import ClassPruning, class_removal, federation_for, untrained
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
 from jaxunlearn.federated.server.rounds import training
 from jaxunlearn.training.recipe import Recipe, require_recipe
-
-_FAILED_EARLIER = (
-    "An earlier request on this model failed, so it may still know those classes or have lost utility. Go back to the "
-    "model from before that request, or run Training without the rows."
-)
 
 
 class Training(ExchangeStrategy[FederatedModel]):
@@ -107,30 +100,15 @@ class Forgetting(ExchangeStrategy[Outcome]):
     def result(self) -> Outcome:
         outcome = super().result
         if self._throw and outcome.status in FAILURES:
-            raise ForgettingError(_FAILED_EARLIER if self._model.history.failure else _explained(outcome), outcome)
+            remedy = "flower.Training, before which the clients must delete the classes"
+            raise ForgettingError(explained(outcome, self._method, remedy), outcome)
         return outcome
 
     def _exchange(self) -> Exchange[Outcome]:
         request = self._model, self._fresh, self._classes, self._validation
         outcome = yield from class_removal(self._method, self._server, *request)
-        guarantee = weakest(inherited_guarantee(self._model), outcome.guarantee)
-        if earlier := self._model.history.failure:
-            diagnostics = {**outcome.diagnostics, "note": _FAILED_EARLIER}
-            outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
-        failure = outcome.status if outcome.status in FAILURES else None
         # The server has no rows, so it cannot record the fingerprint of those that remain.
-        history = self._model.history._replace(trained_on=None, guarantee=guarantee, failure=failure)
-        model = stamped(outcome.model.replace(history=history))
-        return dataclasses.replace(outcome, model=model, guarantee=guarantee)
-
-
-def _explained(outcome: Outcome) -> str:
-    figures = ", ".join(f"{name} {outcome.diagnostics[name]:.3g}" for name in ("class_accuracy", "accuracy_drop"))
-    return (
-        f"The request ended as {outcome.status!r} ({figures}). Your model is unchanged: let the clients keep their "
-        "rows and try again with more rounds, or let them delete the classes and run Training. The attempt is this "
-        "error's .result."
-    )
+        return concluded(self._model, outcome, self._model.history._replace(trained_on=None))
 
 
 def _labels(classes: Any) -> tuple[int, ...]:

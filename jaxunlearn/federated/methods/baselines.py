@@ -13,9 +13,20 @@ from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.federated.model import FederatedModel, Federation, as_federated, as_plain, masks_of, recipe_for, record_of, weights_of, with_record, with_weights
+from jaxunlearn.federated.model import (
+    FederatedModel,
+    Federation,
+    as_federated,
+    as_plain,
+    masks_of,
+    recipe_for,
+    record_of,
+    weights_of,
+    with_record,
+    with_weights,
+)
 from jaxunlearn.federated.simulation import Simulation, require_clients
-from jaxunlearn.training.recipe import Recipe, require_optimizer, require_recipe
+from jaxunlearn.training.recipe import Recipe, require_recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +48,12 @@ class Retrain:
     def __post_init__(self) -> None:
         if self.recipe is not None:
             require_recipe(self.recipe)
-        if self.optimizer is not None:
-            require_optimizer(self.optimizer)
         if self.rounds is not None:
             require_count("rounds", self.rounds, most=MOST_REPEATS)
 
     def check(self, model: Model, change: Change) -> None:
         require_clients(change.after)
-        recipe_for(model, self.recipe)
+        recipe_for(model, self.recipe, self.optimizer)
         self._federation(model)
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
@@ -104,10 +113,11 @@ class Pooled:
         shared = with_record(as_federated(outcome.model), federation=federation, recipe=recipe)
         if outcome.retrained:
             return dataclasses.replace(outcome, model=shared)
+        forgotten = (*forgotten, *map(int, change.classes))
         # A correction can bring a class back, and later rounds must then train on it.
-        back = np.unique(change.replacement.y).tolist() if len(change.replacement) else []
-        forgotten = tuple(sorted({*forgotten, *map(int, change.classes)} - {*back}))
-        shared, weights = with_record(shared, pruned=pruned, forgotten=forgotten), weights_of(shared)
+        back = np.unique(change.replacement.y).tolist() if forgotten and len(change.replacement) else []
+        shared = with_record(shared, pruned=pruned, forgotten=tuple(sorted({*forgotten} - {*back})))
+        weights = weights_of(shared)
         if not any(weights[path][~mask].any() for path, mask in masks_of(shared).items()):
             return dataclasses.replace(outcome, model=shared)
         status = "unchecked" if outcome.status == "ok" else outcome.status

@@ -9,21 +9,30 @@ import optax
 from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count, require_number
-from jaxunlearn.core.history import Status
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model, output_shape
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.federated.channels import Architecture, architecture, no_rows
-from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.messages import Exchange
-from jaxunlearn.federated.model import FederatedModel, Federation, as_federated, first_global_model, mismatched, recipe_for, record_of, weights_of, with_record
-from jaxunlearn.federated.server.pruning import prune, prune_at_random, require_convolutions, reset_outputs
+from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.methods.fine_tuning import MOST_RECOVERED, FineTuning
+from jaxunlearn.federated.model import (
+    FederatedModel,
+    Federation,
+    as_federated,
+    first_global_model,
+    mismatched,
+    recipe_for,
+    record_of,
+    weights_of,
+    with_record,
+)
+from jaxunlearn.federated.server.pruning import prune, prune_at_random, require_convolutions, reset_outputs
 from jaxunlearn.federated.server.rounds import Server
 from jaxunlearn.federated.simulation import Simulation, require_clients
 from jaxunlearn.training.judge import Check, Verdict, judge
-from jaxunlearn.training.recipe import Recipe, require_optimizer, require_recipe
+from jaxunlearn.training.recipe import Recipe, require_recipe
 from jaxunlearn.training.search import Bisection
 
 _RATIOS = (0.001, 0.003, 0.01, 0.02, 0.035, 0.06, 0.1)
@@ -77,8 +86,6 @@ class ClassPruning:
     def __post_init__(self) -> None:
         if self.recipe is not None:
             require_recipe(self.recipe)
-        if self.optimizer is not None:
-            require_optimizer(self.optimizer)
         require_number("ratio", 0 if self.ratio is None else self.ratio, zero=True, below=1)
         require_number("shrink", _shrink(self), zero=True, below=1)
         require_choice("reset_output", self.reset_output, (None, True, False))
@@ -100,7 +107,7 @@ class ClassPruning:
             )
         _require_layers(self, architecture(as_federated(model), no_rows(sample_of(change.before))))
         require_clients(change.before)
-        recipe_for(model, self.recipe)
+        recipe_for(model, self.recipe, self.optimizer)
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         model, recipe = as_federated(model), recipe_for(model, self.recipe, self.optimizer)
@@ -152,11 +159,14 @@ def class_removal(
     enough = max(_FEWEST_ROUNDS, 2 * server.federation.rounds if tuning.shrink else 0)
     best = yield from tuning.run(pruned, enough if method.rounds is None else method.rounds)
     before, after = weights_of(pruned), weights_of(best.model)
-    # Frozen statistics, or any after no round at all, still hold the forgotten rows.
-    stale = [path for path in before if "/batch_stats/" in path and np.array_equal(before[path], after[path])]
+    # Frozen statistics, or any state after no round at all, still hold the forgotten rows.
+    learnt = [path for path in before if "/batch_stats/" in path or (path.startswith("state") and not best.tuned)]
+    stale = [path for path in learnt if np.array_equal(before[path], after[path])]
     count = sum(map(len, best.model.pruned.values())) - sum(map(len, model.pruned.values()))
     doubts = [_STALE_NOTE if stale else None, doubt]
-    verdict = _judged(method, best.metrics, evaluator.learnt, doubts, changed=bool(count or method.reset_output or best.tuned))
+    verdict = _judged(
+        method, best.metrics, evaluator.learnt, doubts, changed=bool(count or method.reset_output or best.tuned)
+    )
     diagnostics = {
         "ratio": ratio,
         "pruned_channels": count,

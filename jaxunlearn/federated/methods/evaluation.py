@@ -12,12 +12,12 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import RequestError, SolverError, listed
-from jaxunlearn.federated.server.aggregation import pooled_statistics
-from jaxunlearn.federated.messages import Exchange, Statistics, Query
+from jaxunlearn.federated.client.statistics import client_statistics
+from jaxunlearn.federated.messages import Exchange, Query, Statistics
 from jaxunlearn.federated.model import FederatedModel, record_of
+from jaxunlearn.federated.server.aggregation import pooled_statistics
 from jaxunlearn.federated.server.pruning import with_outputs_of
 from jaxunlearn.federated.server.rounds import Server
-from jaxunlearn.federated.client.statistics import client_statistics
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxunlearn.core.errors import SolverError
-from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.messages import Exchange, Round
+from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.model import FederatedModel, record_of
 from jaxunlearn.federated.server.pruning import reset_outputs, shrunk
 from jaxunlearn.training.search import Budget

@@ -8,10 +8,18 @@ import numpy as np
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.federated.server.aggregation import check_statistics
 from jaxunlearn.federated.channels import Architecture, architecture
 from jaxunlearn.federated.messages import Statistics, class_numbers
-from jaxunlearn.federated.model import FederatedModel, Pruned, as_federated, record_of, weights_of, with_record, with_weights
+from jaxunlearn.federated.model import (
+    FederatedModel,
+    Pruned,
+    as_federated,
+    record_of,
+    weights_of,
+    with_record,
+    with_weights,
+)
+from jaxunlearn.federated.server.aggregation import check_statistics
 
 
 def tf_idf(activations: Any, target: int) -> np.ndarray:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, SolverError
-from jaxunlearn.federated.server.aggregation import check_statistics, check_update, mean_update
-from jaxunlearn.federated.messages import Instruction, Exchange, Reply, Round, Statistics, Query, payload_bytes
+from jaxunlearn.federated.messages import Exchange, Instruction, Query, Reply, Round, Statistics, payload_bytes
 from jaxunlearn.federated.model import FederatedModel, Federation, weights_of, with_record
+from jaxunlearn.federated.server.aggregation import check_statistics, check_update, mean_update
 
 log = logging.getLogger(__name__)
 
