@@ -1,20 +1,25 @@
-"""The settings and checks that every deep method shares."""
+"""The settings and checks that every deep method shares, and the two kinds of method: one trains, one edits."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+import optax
+
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import UnsupportedError, require_count, require_number
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.models.paths import Layers, selected
 from jaxunlearn.core.models.scoring import is_classifier
-from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.judge import Goal
+from jaxunlearn.deep.evaluation import Goal
 from jaxunlearn.deep.outcome import outcome_of
+from jaxunlearn.deep.problem import Candidate, Options, Problem, Training
+from jaxunlearn.deep.search import Edit, by_edits, by_rounds
 from jaxunlearn.training.loop import require_floats
 from jaxunlearn.training.statistics import has_statistics
 
@@ -39,6 +44,8 @@ class DeepMethod:
         max_loss_increase: The utility budget of any other model: the share by which its loss may rise.
         layers: Paths of the weights that may change, such as "head" or "blocks/3/*"; by default all.
         batch_size: Rows in a training step; by default 128, or the paper's in a fixed recipe.
+        optimizer: Any optax transformation, for all training. It keeps its own learning rate.
+        max_steps: The most training steps. By default a search takes up to 800 or two epochs, whichever is more.
     """
 
     max_class_accuracy: float = 0.01
@@ -46,9 +53,13 @@ class DeepMethod:
     max_loss_increase: float = 0.1
     layers: Layers = None
     batch_size: int | None = None
+    optimizer: optax.GradientTransformation | None = None
+    max_steps: int | None = None
 
     # Giving any of these fields selects the paper's fixed recipe, with its values for the others.
     _recipe: ClassVar[Mapping[str, Setting]] = {}
+    # The settings for which a search does not take the paper's value.
+    _in_search: ClassVar[Mapping[str, Any]] = {}
     _corrects: ClassVar[bool] = False
     _needs_classifier: ClassVar[bool] = False
     _needs_remaining_rows: ClassVar[bool] = True
@@ -57,17 +68,18 @@ class DeepMethod:
         require_number("max_class_accuracy", self.max_class_accuracy, zero=True, below=1)
         require_number("max_drop", self.max_drop, zero=True, below=1)
         require_number("max_loss_increase", self.max_loss_increase, zero=True)
-        if self.batch_size is not None:
-            require_count("batch_size", self.batch_size)
+        for name in ("batch_size", "max_steps"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         if isinstance(self.layers, list):
             object.__setattr__(self, "layers", tuple(self.layers))
-        for name, setting in self._recipe.items():
-            if (value := getattr(self, name)) is None:
-                continue
-            if isinstance(setting.paper, int):
+        for name, value in self._given.items():
+            if isinstance((setting := self._recipe[name]).paper, int):
                 require_count(name, value, most=_MOST.get(name, math.inf))
             else:
                 require_number(name, value, zero=setting.zero, below=setting.below)
+        if self.optimizer is not None:
+            self._check_optimizer()
 
     @property
     def needs(self) -> frozenset[str]:
@@ -97,36 +109,76 @@ class DeepMethod:
             )
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        searching = not self._given
+        settings = SimpleNamespace(**self._published | (self._given or {"batch_size": 128, **self._in_search}))
         goal = Goal(self.max_class_accuracy, self.max_drop, self.max_loss_increase)
-        given = self._given
-        batch_size = self.batch_size or (self._paper_batch_size if given else 128)
-        with precision_scope(model), Job(model, change, context, goal, self.layers, batch_size) as job:
-            if given:
-                paper = {name: setting.paper for name, setting in self._recipe.items()}
-                trial = job.trial(self._fixed(job, **paper | given), thorough=True)
-            elif job.needs_only_fresh_entries:
-                trial = job.trial(job.model, thorough=True)
-            elif not job.judge.has_utility_rows:
+        batch_size = self.batch_size or settings.batch_size
+        options = Options(goal, self.layers, batch_size, self.optimizer, self.max_steps, searching)
+        with precision_scope(model), Problem(model, change, context, options) as problem:
+            if not searching:
+                candidate = problem.candidate(self._run_recipe(problem, settings), thorough=True)
+            elif problem.needs_only_fresh_entries:
+                candidate = problem.candidate(problem.model, thorough=True)
+            elif not len(problem.evaluator.sets.utility):
                 raise UnsupportedError(
                     f"ju.deep.{type(self).__name__} needs retain or validation rows to find its own strength. "
                     f"Pass some, or set {next(iter(self._recipe))}."
                 )
             else:
-                trial = self._search(job)
-            return outcome_of(job, trial, searched=not given)
+                candidate = self._search(problem, settings)
+            return outcome_of(problem, candidate)
 
     @property
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._recipe if getattr(self, name) is not None}
 
     @property
-    def _paper_batch_size(self) -> int:
-        return 128
+    def _published(self) -> dict[str, Any]:
+        return {"batch_size": 128} | {name: setting.paper for name, setting in self._recipe.items()}
 
-    def _fixed(self, *args: Any, **settings: Any) -> Model:
-        """The paper's recipe."""
+    def _check_optimizer(self) -> None:
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise InputError(f"optimizer must come from optax, as optax.adam(1e-3) does, not {self.optimizer!r}.")
+        if ours := sorted({"learning_rate", "weight_decay"} & self._given.keys()):
+            raise InputError(f"{ours[0]} is a setting of the default optimiser. Set it in your optimizer instead.")
+        if self._given and "epochs" not in self._recipe:
+            raise InputError(f"With {next(iter(self._given))} set, nothing is trained. Leave it out, or the optimizer.")
+
+    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
         raise NotImplementedError
 
-    def _search(self, job: Job) -> Trial:
-        """The best trial of a search for the method's strength."""
+    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
         raise NotImplementedError
+
+
+class TrainingMethod(DeepMethod):
+    """A method that descends on a loss."""
+
+    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+        raise NotImplementedError
+
+    def _schedule(self, epochs: int, steps_per_epoch: int) -> np.ndarray:
+        """The paper's factor on the learning rate, for each step."""
+        return np.ones(epochs * steps_per_epoch)
+
+    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
+        training = self._training(problem, settings)
+        rates = settings.learning_rate * self._schedule(settings.epochs, training.feeds[0].steps_per_epoch)
+        return problem.train(training.start or problem.model, training, rates)
+
+    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
+        return by_rounds(problem, self._training(problem, settings))
+
+
+class EditingMethod(DeepMethod):
+    """A method that changes the weights in one go."""
+
+    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+        raise NotImplementedError
+
+    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
+        edit = self._edit(problem, problem.model, settings)
+        return edit.apply(edit.setting)
+
+    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
+        return by_edits(problem, lambda model: self._edit(problem, model, settings).at)

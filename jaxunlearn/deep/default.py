@@ -1,4 +1,4 @@
-"""The method for a request, when the user names none. docs/deep.md has the measurements behind the choice."""
+"""The method for a request, when the user names none. docs/results/deep.md has the measurements behind the choice."""
 
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Method

@@ -1,41 +1,43 @@
 """Warnecke et al. (2023), the first-order update."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import ClassVar
 
 import jax
 import numpy as np
+import optax
 
-from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.base import EditingMethod, Setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, norm, summed_gradient
-from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.search import Edit, by_edits, log_range
+from jaxunlearn.deep.problem import Problem
+from jaxunlearn.deep.search import Edit, log_range
 
-SEARCH_ROWS = 1024
+_SEARCH_ROWS = 1024
 
 
-def gradient_change(job: Job, model: Model, forget: Dataset) -> Leaves:
-    """G = Σ∇loss(replacement) − Σ∇loss(forget), over these forget rows; zero for layers that may not change."""
-    replacement = job.change.replacement[np.isin(job.change.replacement.ids, forget.ids)]
+def gradient_change(problem: Problem, model: Model) -> Leaves:
+    """G = Σ∇loss(replacement) − Σ∇loss(forget); zero for layers that may not change."""
+    forget = problem.affordable(problem.change.forget, _SEARCH_ROWS)
+    replacement = problem.change.replacement[np.isin(problem.change.replacement.ids, forget.ids)]
     new, old = (jax.device_get(summed_gradient(model, rows)) for rows in (replacement, forget))
-    return [(plus - minus) * free for plus, minus, free in zip(new, old, job.trainable, strict=True)]
+    return optax.tree.mul(optax.tree.sub(new, old), list(problem.trainable))
 
 
-def stepped(job: Job, model: Model, direction: Leaves, size: float) -> Model:
-    pairs = zip(jax.device_get(leaves_of(model)), jax.device_get(direction), strict=True)
-    return job.edited(model, [leaf - size * step for leaf, step in pairs])
+def step_along(problem: Problem, model: Model, direction: Leaves, size: float) -> Edit:
+    """θ − size · direction. A search tries steps from a ten-thousandth of the weights' length to the whole of it."""
+    start, direction = jax.device_get((leaves_of(model), direction))
+    unit = norm(start) / (norm(direction) or 1.0)
 
+    def stepped(size: float) -> Model:
+        return problem.edited(model, optax.tree.sub(start, optax.tree.scale(size, direction)))
 
-def along(job: Job, model: Model, direction: Leaves) -> Edit:
-    """Steps from a ten-thousandth of the weights' length up to the whole of it."""
-    unit = norm(leaves_of(model)) / (norm(direction) or 1.0)
-    return lambda strength: stepped(job, model, direction, unit * log_range(1e-4, 1, strength))
+    return Edit(stepped, size, lambda strength: unit * log_range(1e-4, 1, strength))
 
 
 @dataclasses.dataclass(frozen=True)
-class FirstOrder(DeepMethod):
+class FirstOrder(EditingMethod):
     """θ − rate · G, where G is the summed gradient of the replacement rows less that of the forget rows.
 
     It serves every kind of request. With no retain rows it needs validation rows or a rate.
@@ -47,11 +49,5 @@ class FirstOrder(DeepMethod):
     _corrects: ClassVar = True
     _needs_remaining_rows: ClassVar = False
 
-    def _fixed(self, job: Job, rate: float) -> Model:
-        return stepped(job, job.model, gradient_change(job, job.model, job.change.forget), rate)
-
-    def _search(self, job: Job) -> Trial:
-        def prepare(model: Model) -> Edit:
-            return along(job, model, gradient_change(job, model, job.sample(job.change.forget, SEARCH_ROWS)))
-
-        return by_edits(job, prepare)
+    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+        return step_along(problem, model, gradient_change(problem, model), settings.rate)

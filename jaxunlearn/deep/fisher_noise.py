@@ -1,6 +1,8 @@
 """Fisher forgetting (Golatkar et al., 2020): add noise where the retain rows do not pin the weights down."""
 
 import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import ClassVar
 
 import jax
@@ -11,12 +13,12 @@ from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.layers import network_of
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.base import DeepMethod, Setting
-from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
-from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.search import Edit, by_edits, log_range
+from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.gradients import Leaves, is_vector, leaves_of, squared_gradient
+from jaxunlearn.deep.problem import Problem
+from jaxunlearn.deep.search import Edit, log_range
 
-_SEARCH_GRADIENTS = 512
+_SEARCH_ROWS, _SEARCH_GRADIENTS = 1024, 512
 
 
 def fisher(model: Model, data: Dataset, batch_size: int, most: int | None = None) -> Leaves:
@@ -40,17 +42,19 @@ def variance(information: np.ndarray, alpha: float, exponent: float, cap: float 
     return alpha * np.minimum(1 / (information + 1e-8), cap) ** (2 * exponent)
 
 
-def _noising(job: Job, model: Model, information: Leaves, exponent: float) -> Edit:
+def _noising(problem: Problem, model: Model, information: Leaves, exponent: float) -> Callable[[float], Model]:
     """A function of α. The draws are fixed, so that the result changes smoothly with it."""
-    network, means = network_of(model, job.deleted), [np.array(leaf) for leaf in leaves_of(model)]
+    network, means = network_of(model, problem.deleted), [np.array(leaf) for leaf in leaves_of(model)]
     layers = {layer.leaf: layer for layer in network.layers}
     head = network.from_layer(network.layers[-1]) if layers else []
-    if len(job.gone) and not (
-        head and network.layers[-1].as_matrix(means[network.layers[-1].leaf]).shape[1] == job.class_count
+    if len(problem.removed_classes) and not (
+        head and network.layers[-1].as_matrix(means[network.layers[-1].leaf]).shape[1] == problem.class_count
     ):
         raise UnsupportedError("FisherNoise cannot find this model's output layer. Use ju.deep.NegGradPlus().")
-    job.diagnostics["edits_output_layer"] = bool(len(job.gone) and any(job.trainable[leaf] for leaf in head))
-    rng = job.next_generator()
+    problem.diagnostics["edits_output_layer"] = bool(
+        len(problem.removed_classes) and any(problem.trainable[leaf] for leaf in head)
+    )
+    rng = problem.next_generator()
     draws = [rng.standard_normal(mean.shape, np.float32) for mean in means]
 
     def noised(alpha: float) -> Model:
@@ -60,16 +64,21 @@ def _noising(job: Job, model: Model, information: Leaves, exponent: float) -> Ed
             if leaf in layers:
                 spread[...] = spread.mean(axis=layers[leaf].axes[0], keepdims=True)
             axis = layers[leaf].axes[-1] if leaf in layers else -1
-            if leaf in head and mean.ndim and mean.shape[axis] == job.class_count:
-                np.moveaxis(mean, axis, 0)[job.gone], np.moveaxis(spread, axis, 0)[job.gone] = 0, 1e-4
-            leaves.append(mean + np.sqrt(spread * (10 if leaf in head or mean.ndim == 1 else 1)) * draw)
-        return job.edited(model, leaves)
+            if leaf in head and mean.ndim and mean.shape[axis] == problem.class_count:
+                (
+                    np.moveaxis(mean, axis, 0)[problem.removed_classes],
+                    np.moveaxis(spread, axis, 0)[problem.removed_classes],
+                ) = 0, 1e-4
+            leaves.append(
+                mean + np.sqrt(spread * (10 if leaf in head or (leaf not in layers and is_vector(mean)) else 1)) * draw
+            )
+        return problem.edited(model, leaves)
 
     return noised
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FisherNoise(DeepMethod):
+class FisherNoise(EditingMethod):
     """Add noise of variance α / F to each weight, where F is the diagonal Fisher information of the retain rows.
 
     Like the authors' code, it also zeroes a forgotten class's output weights. That hides the class, so its low
@@ -85,13 +94,10 @@ class FisherNoise(DeepMethod):
     _recipe: ClassVar = {"alpha": Setting(1e-6), "exponent": Setting(0.5)}
     _needs_classifier: ClassVar = True
 
-    def _fixed(self, job: Job, alpha: float, exponent: float) -> Model:
-        return _noising(job, job.model, fisher(job.model, job.change.after, job.batch_size), exponent)(alpha)
-
-    def _search(self, job: Job) -> Trial:
-        def prepare(model: Model) -> Edit:
-            information = fisher(model, job.sample(job.change.after, 1024), job.batch_size, _SEARCH_GRADIENTS)
-            noised = _noising(job, model, information, 0.5)
-            return lambda strength: noised(log_range(1e-9, 1e-3, strength))
-
-        return by_edits(job, prepare)
+    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+        rows, most = (
+            problem.affordable(problem.change.after, _SEARCH_ROWS),
+            _SEARCH_GRADIENTS if problem.searching else None,
+        )
+        noised = _noising(problem, model, fisher(model, rows, problem.batch_size, most), settings.exponent)
+        return Edit(noised, settings.alpha, lambda strength: log_range(1e-9, 1e-3, strength))

@@ -8,14 +8,14 @@ import numpy as np
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.scores import Scores, at_ranks, ranks_among, score
-from jaxunlearn.deep.targets import HARDEST, Deleted, are_hard
+from jaxunlearn.deep.targets import HARDEST, Baseline, are_hard
 from jaxunlearn.training.feed import Feed
 
 _FEWEST_RETAINED = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Singles:
+class SingleRows:
     """Deleted rows whose class remains.
 
     Attributes:
@@ -29,11 +29,11 @@ class Singles:
     start: Model
     classifies: bool
 
-    def known(self, rows: Dataset) -> Deleted:
+    def baseline(self, rows: Dataset) -> Baseline:
         """For some of these rows."""
         order = self.rows.ids.argsort()
         positions = order[self.rows.ids.searchsorted(rows.ids, sorter=order)]
-        return Deleted(self._ranks[positions], self.own_entry[positions], rows.subjects)
+        return Baseline(self._ranks[positions], self.own_entry[positions], rows.subjects)
 
     def ceilings(self, unseen: Dataset, chance: float) -> np.ndarray:
         """The loss of the unseen row of the same rank, or else that of a guess."""

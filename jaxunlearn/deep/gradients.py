@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, sample_of
-from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.loop import widened
 from jaxunlearn.training.programs import loops_well
@@ -22,6 +23,11 @@ _PER_ROW_VALUES = 1 << 24
 
 def leaves_of(model: Model) -> Leaves:
     return jax.tree.leaves(widened(model.params))
+
+
+def is_vector(leaf: np.ndarray) -> bool:
+    """Whether it has the shape of a bias or a gain. Equinox gives a convolution's bias further axes of length 1."""
+    return leaf.shape[:1] == (leaf.size,)
 
 
 def outputs_at(leaves: Leaves, model: Model, rows: Rows) -> Any:
@@ -46,52 +52,50 @@ def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float | 
 
 def summed_gradient(model: Model, data: Dataset) -> Leaves:
     leaves = leaves_of(model)
-    total = [jnp.zeros_like(leaf) for leaf in leaves]
+    total = optax.tree.zeros_like(leaves)
     for rows in chunks(model, data) if len(data) else ():
         total = jax.block_until_ready(_add_gradient(total, leaves, model, rows))
     return total
 
 
 def squared_gradient(
-    model: Model, data: Dataset, positions: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int
+    model: Model, data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int
 ) -> Leaves:
     """Σ weight · (one row's gradient)², for the rows at `positions`, at most `size` at a time."""
     leaves = leaves_of(model)
     size = int(np.clip(_PER_ROW_VALUES // sum(leaf.size for leaf in leaves), 1, size))
     size = size if loops_well(model, batches.dense(sample_of(data))) else 1
-    total = [jnp.zeros_like(leaf) for leaf in leaves]
+    total = optax.tree.zeros_like(leaves)
     for rows in _chunks(data, positions, targets, weights, size):
         total = jax.block_until_ready(_add_squares(total, leaves, model, rows))
     return total
 
 
 def norm(leaves: Leaves) -> float:
+    """In float64, unlike optax's, since the squares of a summed gradient can overflow float32."""
     return float(np.sqrt(sum(np.square(leaf, dtype=np.float64).sum() for leaf in jax.device_get(leaves))))
 
 
-def _chunks(
-    data: Dataset, positions: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int
-) -> Iterator[Rows]:
+def _chunks(data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int) -> Iterator[Rows]:
     for span in batches.spans(len(positions), size):
         # Filled up with real rows of no weight: a row of zeros could make a NaN, which no weight masks.
         slots = np.resize(np.arange(span.start, span.stop), size)
         x = batches.dense(data.read(positions[slots]))
-        yield Rows(x, targets[slots], batches.pad(weights[span], size).astype(np.float32))
+        yield Rows(x, batches.take(targets, slots), batches.pad(weights[span], size).astype(np.float32))
 
 
 @jax.jit
 def _add_gradient(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Leaves:
-    return jax.tree.map(jnp.add, total, jax.grad(loss_at)(leaves, model, rows))
+    return optax.tree.add(total, jax.grad(loss_at)(leaves, model, rows))
 
 
 @jax.jit
 def _add_squares(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Leaves:
-    def one(x: Any, y: jax.Array) -> Leaves:
-        row = Rows(jax.tree.map(lambda part: part[None], x), y[None], jnp.ones(1))
-        return jax.grad(loss_at)(leaves, model, row)
+    def one(row: tuple[Any, PyTree]) -> Leaves:
+        return jax.grad(loss_at)(leaves, model, Rows(*jax.tree.map(lambda part: part[None], row), jnp.ones(1)))
 
     if len(rows.weights) == 1:
-        squares = [rows.weights[0] * part**2 for part in one(batches.take(rows.x, 0), rows.y[0])]
+        squares = [rows.weights[0] * part**2 for part in one(batches.take((rows.x, rows.y), 0))]
     else:
-        squares = [jnp.tensordot(rows.weights, part**2, 1) for part in jax.vmap(one)(rows.x, rows.y)]
-    return jax.tree.map(jnp.add, total, squares)
+        squares = [jnp.tensordot(rows.weights, part**2, 1) for part in jax.vmap(one)((rows.x, rows.y))]
+    return optax.tree.add(total, squares)

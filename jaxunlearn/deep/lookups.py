@@ -10,19 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.models.layers import flat_program, tap
+from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.models.paths import paths
 from jaxunlearn.deep.gradients import chunks
 
-# What a value is computed from: the numbers of leaves of the weights, and this one for the inputs.
-_INPUT = -1
-_NOTHING, _INPUTS_ALONE = frozenset[int](), frozenset({_INPUT})
 # Of fresh entries, as a share of the trained ones' spread, where no entry is left to show how they were first drawn.
 _FRESH_SPREAD = 0.1
 
@@ -44,7 +40,8 @@ class Table(NamedTuple):
     def drawn(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Fresh values, which do not depend on the private ones."""
         fresh, shared = values[self.unused], values[~self.private & ~self.unused]
-        centre, spread = (fresh.mean(), fresh.std()) if fresh.size else (0, _FRESH_SPREAD * _spread(shared))
+        spread = float(shared.std()) if shared.size else 0.0
+        centre, spread = (fresh.mean(), fresh.std()) if fresh.size else (0, _FRESH_SPREAD * spread)
         return rng.normal(centre, spread, values.shape)
 
 
@@ -120,15 +117,12 @@ def _covers(reached: jax.Array, wanted: jax.Array) -> jax.Array:
 @jax.jit
 def _add_reach(reached: _Reach, model: Model, x: Batch) -> _Reach:
     """Where a random mix of the looked-up values has a gradient. The rest of the network is not run."""
-    program, weights = flat_program(model, x), len(jax.tree.leaves(model.params))
-    sources = [frozenset({leaf}) for leaf in range(weights)]
-    sources += [_NOTHING] * len(jax.tree.leaves(model.state)) + [_INPUTS_ALONE] * len(jax.tree.leaves(x))
-    found = list(_lookups(program.jaxpr, sources))
-    if not found:
+    program = jaxprs.forward(model, x)
+    if not (found := list(_lookups(program))):
         return {}
 
     def mix(params: Any) -> Any:
-        values = tap(program, [var for lookup in found for var in lookup.outputs], model.replace(params=params), x)
+        values = program.tap([value for lookup in found for value in lookup.outputs], params, model.state, x)
         values = [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
         # Positive, so that rows which share an entry do not cancel.
         return sum((jax.random.uniform(jax.random.key(0), value.shape, minval=0.5) * value).sum() for value in values)
@@ -140,28 +134,19 @@ def _add_reach(reached: _Reach, model: Model, x: Batch) -> _Reach:
 
 
 class _Lookup(NamedTuple):
-    outputs: Sequence[Any]
-    leaves: frozenset[int]
+    outputs: Sequence[jaxprs.Value]
+    leaves: list[int]
     indexed: bool
 
 
-def _lookups(program: Any, given: Sequence[frozenset[int]]) -> Iterator[_Lookup]:
-    """The places where weights alone meet inputs alone."""
-    # A nested program's arguments are the last of its call's.
-    sources = dict(zip(reversed(program.invars), reversed(given), strict=False))
-    for equation in program.eqns:
-        used = [sources.get(var, _NOTHING) if isinstance(var, Var) else _NOTHING for var in equation.invars]
-        sources |= dict.fromkeys(equation.outvars, _NOTHING.union(*used))
-        weights = [each for each in used if each and each != _INPUTS_ALONE]
-        name = equation.primitive.name
-        meets = _INPUTS_ALONE in used and len(weights) == 1 and _INPUT not in weights[0]
-        if meets and name in ("gather", "dynamic_slice", "dot_general"):
-            yield _Lookup(equation.outvars, weights[0], name != "dot_general")
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            if hasattr(inner, "eqns"):
-                nested = _lookups(getattr(inner, "jaxpr", inner), used)
-                yield from (lookup._replace(outputs=equation.outvars) for lookup in nested if lookup.indexed)
-
-
-def _spread(values: np.ndarray) -> float:
-    return float(values.std()) if values.size else 0.0
+def _lookups(program: jaxprs.Program) -> Iterator[_Lookup]:
+    """The places where weights alone meet inputs alone. Only a value of the outermost program can be tapped."""
+    (weights, state, inputs), sources = map(frozenset, program.arguments), program.sources()
+    for outer in program.equations:
+        for equation in outer.walk():
+            indexed = equation.name in ("gather", "dynamic_slice")
+            if indexed or (equation is outer and equation.name == "dot_general"):
+                used = [origin for value in equation.operands if (origin := sources[value] - state)]
+                tables = [origin for origin in used if not origin <= inputs]
+                if len(used) > len(tables) == 1 and tables[0] <= weights:
+                    yield _Lookup(outer.results, list(map(program.inputs.index, tables[0])), indexed)

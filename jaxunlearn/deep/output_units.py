@@ -14,34 +14,34 @@ from jaxunlearn.core.models.layers import Network, network_of
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model
 from jaxunlearn.core.ranks import placements
 from jaxunlearn.deep.gradients import chunks, leaves_of
-from jaxunlearn.deep.job import Job
+from jaxunlearn.deep.problem import Problem
 
 # The AUC with which a class's logit, less the other classes' mean, may pick out its rows. Retrains are mostly under it.
 _MOST_DETECTION = 0.8
 
 
-def blanked(job: Job, model: Model) -> Model | None:
+def with_fresh_units(problem: Problem, model: Model) -> Model | None:
     """With new output weights for the forgotten classes; None unless one trainable layer gives the logits."""
-    rows, remaining = job.ordinary_rows, _remaining_classes(job)
-    network = network_of(model, job.class_rows)
+    rows, remaining = problem.ordinary_rows, _remaining_classes(problem)
+    network = network_of(model, problem.class_rows)
     if not network.layers or not len(remaining) or not len(rows):
         return None
     head, leaves = network.layers[-1], [np.array(leaf) for leaf in leaves_of(model)]
     kernel = head.as_matrix(leaves[head.leaf]).copy()
-    biases = [leaf for leaf in network.from_layer(head) if leaves[leaf].shape == (job.class_count,)]
-    if kernel.shape[1] != job.class_count or not all(job.trainable[leaf] for leaf in (head.leaf, *biases)):
+    biases = [leaf for leaf in network.from_layer(head) if leaves[leaf].shape == (problem.class_count,)]
+    if kernel.shape[1] != problem.class_count or not all(problem.trainable[leaf] for leaf in (head.leaf, *biases)):
         return None
 
     def with_units(weights: np.ndarray, offset: float) -> Model:
-        kernel[:, job.gone] = (kernel[:, remaining].mean(axis=1) + weights)[:, None]
+        kernel[:, problem.removed_classes] = (kernel[:, remaining].mean(axis=1) + weights)[:, None]
         leaves[head.leaf] = head.as_kernel(kernel, leaves[head.leaf].shape)
         for bias in (leaves[leaf] for leaf in biases):
-            bias[job.gone] = bias[remaining].mean() + offset / len(biases)
-        return job.edited(model, [leaf.copy() for leaf in leaves])
+            bias[problem.removed_classes] = bias[remaining].mean() + offset / len(biases)
+        return problem.edited(model, [leaf.copy() for leaf in leaves])
 
     # If another path leads to the logits, it still holds the classes.
     level = _logits(with_units(np.zeros(len(kernel)), 0.0), rows)
-    if not np.abs(_relative(level, remaining)[:, job.gone]).max() <= 0.1 * level[:, remaining].std():
+    if not np.abs(_relative(level, remaining)[:, problem.removed_classes]).max() <= 0.1 * level[:, remaining].std():
         return None
     features = np.asarray(_features(model, next(chunks(model, rows, CHUNK_ROWS)).x), np.float64)
     logits = features @ kernel[:, remaining] + sum(leaves[leaf][remaining] for leaf in biases)
@@ -50,32 +50,34 @@ def blanked(job: Job, model: Model) -> Model | None:
     along = features @ (mean := features.mean(axis=0))
     slope = along.mean() / ((along**2).mean() or 1.0)
     result = with_units(-depth * slope * mean, -depth * (1 - slope * along.mean()))
-    predicted = np.concatenate([_logits(result, each).argmax(axis=1) for each in (rows, job.class_rows)])
-    return None if np.isin(predicted, job.gone).any() else result
+    predicted = np.concatenate([_logits(result, each).argmax(axis=1) for each in (rows, problem.class_rows)])
+    return None if np.isin(predicted, problem.removed_classes).any() else result
 
 
-def picks_out_its_rows(job: Job, model: Model) -> bool:
+def picks_out_its_rows(problem: Problem, model: Model) -> bool:
     """Whether any forgotten class's logit still tells its rows from others."""
-    if not len(remaining := _remaining_classes(job)):
+    if not len(remaining := _remaining_classes(problem)):
         return True
-    own, others = (_relative(_logits(model, rows), remaining) for rows in (job.class_rows, job.ordinary_rows))
-    labels = model.targets(job.class_rows)
+    own, others = (_relative(_logits(model, rows), remaining) for rows in (problem.class_rows, problem.ordinary_rows))
+    labels = model.targets(problem.class_rows)
     aucs = [placements(own[labels == label, label], others[:, label]).mean() for label in np.unique(labels)]
     return bool(max(aucs) > _MOST_DETECTION)
 
 
-def only_the_head_moved(job: Job, model: Model) -> bool:
+def only_the_head_moved(problem: Problem, model: Model) -> bool:
     """Whether there are layers under the output layer, and all are as they were."""
-    network = network_of(model, job.class_rows)
-    head = network.from_layer(network.layers[-1]) if network.layers else range(len(job.trainable))
-    pairs = enumerate(zip(*(jax.tree.leaves(each.params) for each in (job.model, model)), strict=True))
+    network = network_of(model, problem.class_rows)
+    head = network.from_layer(network.layers[-1]) if network.layers else range(len(problem.trainable))
+    pairs = enumerate(zip(*(jax.tree.leaves(each.params) for each in (problem.model, model)), strict=True))
     hidden = [pair for leaf, pair in pairs if leaf not in head]
     return bool(hidden) and all(np.array_equal(*pair) for pair in hidden)
 
 
-def _remaining_classes(job: Job) -> np.ndarray:
-    after = job.change.after
-    return np.setdiff1d(np.arange(job.class_count) if after.partial else after.y, job.gone).astype(int)
+def _remaining_classes(problem: Problem) -> np.ndarray:
+    after = problem.change.after
+    return np.setdiff1d(np.arange(problem.class_count) if after.partial else after.y, problem.removed_classes).astype(
+        int
+    )
 
 
 def _logits(model: Model, rows: Dataset) -> np.ndarray:

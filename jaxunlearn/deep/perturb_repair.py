@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import ClassVar, Literal, get_args
+from types import SimpleNamespace
+from typing import Any, ClassVar, Literal, get_args
 
 import jax
 import numpy as np
@@ -12,66 +13,68 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require
 from jaxunlearn.core.models.layers import Layer, Network, network_of
 from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.core.models.paths import paths
-from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.base import Setting, TrainingMethod
 from jaxunlearn.deep.finetune import finetuning
-from jaxunlearn.deep.gradients import Leaves, leaves_of, summed_gradient
-from jaxunlearn.deep.job import Job, Trial, sgd
-from jaxunlearn.deep.objectives import remaining_loss
-from jaxunlearn.deep.search import REPAIRABLE, by_rounds
+from jaxunlearn.deep.gradients import Leaves, is_vector, leaves_of, summed_gradient
+from jaxunlearn.deep.problem import Problem, Training
+from jaxunlearn.deep.search import REPAIRABLE
 
 Preset = Literal["msg", "ct", "cf-k", "eu-k"]
 
-# Each preset's published learning rate and epochs.
-_SCHEDULES = {"msg": (1e-3, 5), "ct": (1e-3, 3), "cf-k": (0.01, 10), "eu-k": (0.01, 10)}
+# Each preset's published learning rate, epochs and batch size.
+_PUBLISHED = {"msg": (1e-3, 5, 64), "ct": (1e-3, 3, 64), "cf-k": (0.01, 10, 128), "eu-k": (0.01, 10, 128)}
 
 
-def _redrawn(job: Job, kernel: np.ndarray, fan: int) -> np.ndarray:
-    rng = job.next_generator()
-    return rng.normal(scale=math.sqrt(2 / fan), size=kernel.shape)
+def _redrawn(problem: Problem, kernel: np.ndarray, fan: int) -> np.ndarray:
+    return problem.next_generator().normal(scale=math.sqrt(2 / fan), size=kernel.shape)
 
 
-def _salience(job: Job) -> Leaves:
+def _salience(problem: Problem) -> Leaves:
     """|∇loss(retain sample) − ∇loss(forget)|, on samples of equal size."""
-    forget = job.sample(job.change.forget, min(1024, len(job.change.after)))
-    pairs = (summed_gradient(job.model, rows) for rows in (job.sample(job.change.after, len(forget)), forget))
+    forget = problem.sample(problem.change.forget, min(1024, len(problem.change.after)))
+    pairs = (
+        summed_gradient(problem.model, rows) for rows in (problem.sample(problem.change.after, len(forget)), forget)
+    )
     return [np.abs(retain - forget) for retain, forget in zip(*map(jax.device_get, pairs), strict=True)]
 
 
-def _masked_small_gradients(job: Job, layers: list[Layer], salience: Leaves, share: float) -> tuple[Model, PyTree]:
+def _masked_small_gradients(
+    problem: Problem, layers: list[Layer], salience: Leaves, share: float
+) -> tuple[Model, PyTree]:
     """Redraw the least salient weights of each kernel. The others then learn at a tenth of the rate."""
-    leaves = jax.device_get(leaves_of(job.model))
+    leaves = jax.device_get(leaves_of(problem.model))
     factors: Leaves = [np.float32(1)] * len(leaves)
     for layer in layers:
         kernel = leaves[layer.leaf]
         ranks = salience[layer.leaf].ravel().argsort(kind="stable").argsort().reshape(kernel.shape)
         redraw = ranks < share * kernel.size
         fan_out = kernel.size // kernel.shape[layer.axes[0]]
-        leaves[layer.leaf] = np.where(redraw, _redrawn(job, kernel, fan_out), kernel)
+        leaves[layer.leaf] = np.where(redraw, _redrawn(problem, kernel, fan_out), kernel)
         factors[layer.leaf] = jax.numpy.where(redraw, 1.0, 0.1)
-    return job.edited(job.model, leaves), jax.tree.unflatten(jax.tree.structure(job.model.params), factors)
+    return problem.edited(problem.model, leaves), jax.tree.unflatten(jax.tree.structure(problem.model.params), factors)
 
 
-def _transposed(job: Job, layers: list[Layer]) -> Model:
-    leaves = jax.device_get(leaves_of(job.model))
+def _transposed(problem: Problem, layers: list[Layer]) -> Model:
+    leaves = jax.device_get(leaves_of(problem.model))
     for layer in layers:
         leaves[layer.leaf] = leaves[layer.leaf].swapaxes(*layer.axes[1:3])
-    return job.edited(job.model, leaves)
+    return problem.edited(problem.model, leaves)
 
 
-def _reset(job: Job, network: Network) -> Model:
-    leaves, layers = jax.device_get(leaves_of(job.model)), {layer.leaf: layer for layer in network.layers}
+def _reset(problem: Problem, network: Network) -> Model:
+    leaves, layers = jax.device_get(leaves_of(problem.model)), {layer.leaf: layer for layer in network.layers}
     gains = network.gains(len(leaves))
     for leaf in range(len(leaves)):
         if leaf in layers:
-            leaves[leaf] = _redrawn(job, leaves[leaf], layers[leaf].fan_in(leaves[leaf].shape))
-        elif leaves[leaf].ndim == 1:
+            leaves[leaf] = _redrawn(problem, leaves[leaf], layers[leaf].fan_in(leaves[leaf].shape))
+        elif is_vector(leaves[leaf]):
             leaves[leaf] = np.full_like(leaves[leaf], leaf in gains)
-    job.diagnostics["edits_output_layer"] = job.trainable[network.layers[-1].leaf]
-    return job.edited(job.model, leaves)
+    problem.diagnostics["edits_output_layer"] = problem.trainable[network.layers[-1].leaf]
+    return problem.edited(problem.model, leaves)
 
 
 @dataclasses.dataclass(frozen=True)
-class PerturbRepair(DeepMethod):
+class PerturbRepair(TrainingMethod):
     """Perturb, then fine-tune. The search perturbs only as much as a short repair can mend.
 
     Attributes:
@@ -99,35 +102,28 @@ class PerturbRepair(DeepMethod):
             raise InputError(f'k is a setting of the presets "cf-k" and "eu-k", not of {self.preset!r}.')
 
     @property
-    def _paper_batch_size(self) -> int:
-        return 64 if self.preset in ("msg", "ct") else 128
+    def _published(self) -> dict[str, Any]:
+        return dict(zip(("learning_rate", "epochs", "batch_size"), _PUBLISHED[self.preset], strict=True))
 
-    def _fixed(self, job: Job, **_: float) -> Model:
-        rate, epochs = _SCHEDULES[self.preset]
-        model, job.mask = self._perturbations(job)(1.0)
-        feed = job.feed(job.change.after)
-        steps = (self.epochs or epochs) * feed.steps_per_epoch
-        progress = (np.arange(steps) + 0.5) / steps
-        shape = {"msg": 1 - np.abs(2 * progress - 1), "ct": (1 + np.cos(np.pi * progress)) / 2}.get(self.preset, 1)
-        rates = np.full(steps, self.learning_rate or rate) * shape
-        return job.descend(model, remaining_loss, [feed], rates, sgd(5e-4))
+    def _schedule(self, epochs: int, steps_per_epoch: int) -> np.ndarray:
+        progress = (np.arange(steps := epochs * steps_per_epoch) + 0.5) / steps
+        shapes = {"msg": 1 - np.abs(2 * progress - 1), "ct": (1 + np.cos(np.pi * progress)) / 2}
+        return shapes.get(self.preset, np.ones(steps))
 
-    def _search(self, job: Job) -> Trial:
-        perturbed = self._perturbations(job)
+    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+        perturbed = self._perturbations(problem)
         for extent in (1.0, 0.5, 0.25, 0.1) if self.preset in ("msg", "ct") else (1.0,):
-            model, _ = perturbed(extent)
-            if job.trial(model).reading.lost <= REPAIRABLE:
+            model, mask = perturbed(extent)
+            if not problem.searching or problem.candidate(model).evaluation.lost <= REPAIRABLE:
                 break
-        job.diagnostics["extent"] = extent
-        return by_rounds(job, finetuning(job), start=model)
+        problem.diagnostics["extent"], problem.mask = extent, None if problem.searching else mask
+        return finetuning(problem, start=model)
 
-    def _perturbations(self, job: Job) -> Callable[[float], tuple[Model, PyTree]]:
+    def _perturbations(self, problem: Problem) -> Callable[[float], tuple[Model, PyTree]]:
         """The perturbed model and its mask, as a function of the share of the preset's damage to do."""
-        network, shapes = (
-            network_of(job.model, job.change.forget),
-            [np.shape(a) for a in jax.tree.leaves(job.model.params)],
-        )
-        layers = [layer for layer in network.layers if job.trainable[layer.leaf]]
+        network = network_of(problem.model, problem.change.forget)
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(problem.model.params)]
+        layers = [layer for layer in network.layers if problem.trainable[layer.leaf]]
         convolutions = [layer for layer in layers if layer.convolves]
         if self.preset == "ct":
             windows = [(layer, [shapes[layer.leaf][axis] for axis in layer.axes[1:-1]]) for layer in convolutions]
@@ -135,15 +131,15 @@ class PerturbRepair(DeepMethod):
         if not layers:
             wanted = "convolution with a square window" if self.preset == "ct" else "dense or convolutional layer"
             raise UnsupportedError(
-                f"The preset {self.preset!r} found no {wanted} among {listed(paths(job.model.params), 40)}. "
+                f"The preset {self.preset!r} found no {wanted} among {listed(paths(problem.model.params), 40)}. "
                 "Use another preset, or ju.deep.Finetune()."
             )
         if self.preset == "ct":
-            return lambda extent: (_transposed(job, layers[-math.ceil(extent * len(layers)) :]), None)
+            return lambda extent: (_transposed(problem, layers[-math.ceil(extent * len(layers)) :]), None)
         if self.preset == "msg":
-            salience, chosen = _salience(job), convolutions or layers[:-1] or layers
-            return lambda extent: _masked_small_gradients(job, chosen, salience, 0.3 * extent)
+            salience, chosen = _salience(problem), convolutions or layers[:-1] or layers
+            return lambda extent: _masked_small_gradients(problem, chosen, salience, 0.3 * extent)
         if self.layers is None:
             last = network.from_layer(layers[max(0, len(layers) - 1 - self.k)])
-            job.trainable = tuple(leaf in last for leaf in range(len(shapes)))
-        return lambda extent: (_reset(job, network) if self.preset == "eu-k" else job.model, None)
+            problem.trainable = tuple(leaf in last for leaf in range(len(shapes)))
+        return lambda extent: (_reset(problem, network) if self.preset == "eu-k" else problem.model, None)

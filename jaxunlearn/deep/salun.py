@@ -1,19 +1,20 @@
 """SalUn (Fan et al., 2024): train on random labels, moving only the weights that matter most to the forget rows."""
 
 import dataclasses
-from typing import ClassVar
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn import objectives
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.base import Setting, TrainingMethod
 from jaxunlearn.deep.gradients import summed_gradient
-from jaxunlearn.deep.job import Job, Trial, sgd
-from jaxunlearn.deep.objectives import still_known, together
-from jaxunlearn.deep.search import by_rounds
+from jaxunlearn.deep.problem import Problem, Training
+from jaxunlearn.deep.steps import joint_outputs, losses_and_weights
 from jaxunlearn.training.feed import Rows
 
 
@@ -22,23 +23,24 @@ def random_label_loss(
 ) -> tuple[jax.Array, PyTree]:
     """`given` holds the classes that a new label may take, and the forget rows' share of the loss."""
     (retain, forget), (allowed, share), (label_key, model_key) = rows, given, jax.random.split(key)
-    outputs, forget_outputs, state = together(model, retain, forget, model_key)
-    labels = jax.random.categorical(label_key, jnp.where(allowed, 0, -jnp.inf), shape=forget.y.shape)
-    known = still_known(model.loss(forget_outputs, forget.y), forget)
-    relabelled = forget.mean(jnp.where(known, model.loss(forget_outputs, labels), 0))
+    outputs, forget_outputs, state = joint_outputs(model, retain, forget, model_key)
+    _, weights = losses_and_weights(model, forget_outputs, forget)
+    relabelled = objectives.random_labels(label_key, forget_outputs, allowed=allowed, loss=model.loss, weights=weights)
     return (1 - share) * retain.mean(model.loss(outputs, retain.y)) + share * relabelled, state
 
 
-def saliency_mask(job: Job, forget: Dataset, fraction: float) -> PyTree:
+def saliency_mask(problem: Problem, forget: Dataset, fraction: float) -> PyTree:
     """The top `fraction` of all weights by the size of the forget rows' summed gradient."""
-    sizes = [np.abs(leaf) for leaf in jax.device_get(summed_gradient(job.model, forget))]
-    free = np.concatenate([size.ravel() for size, trains in zip(sizes, job.trainable, strict=True) if trains])
+    sizes = [np.abs(leaf) for leaf in jax.device_get(summed_gradient(problem.model, forget))]
+    free = np.concatenate([size.ravel() for size, trains in zip(sizes, problem.trainable, strict=True) if trains])
     threshold = np.quantile(free, 1 - fraction)
-    return jax.tree.unflatten(jax.tree.structure(job.model.params), [jnp.asarray(size > threshold) for size in sizes])
+    return jax.tree.unflatten(
+        jax.tree.structure(problem.model.params), [jnp.asarray(size > threshold) for size in sizes]
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SalUn(DeepMethod):
+class SalUn(TrainingMethod):
     """Random labels under a saliency mask. Weights outside the mask keep their bits.
 
     Attributes:
@@ -59,20 +61,15 @@ class SalUn(DeepMethod):
     _needs_classifier: ClassVar = True
 
     @property
-    def _paper_batch_size(self) -> int:
-        return 256
+    def _published(self) -> dict[str, Any]:
+        return super()._published | {"batch_size": 256}
 
-    def _fixed(self, job: Job, learning_rate: float, epochs: int, fraction: float, weight_decay: float) -> Model:
-        feeds = [job.feed(job.change.after), job.forget_feed(bounded=False)]
-        rates = np.full(epochs * feeds[0].steps_per_epoch, learning_rate)
-        given = np.ones(job.class_count, bool), len(job.deleted) / len(job.change.before)
-        job.mask = saliency_mask(job, job.deleted, fraction)
-        return job.descend(job.model, random_label_loss, feeds, rates, sgd(weight_decay), given=given)
-
-    def _search(self, job: Job) -> Trial:
-        feeds = [job.feed(job.change.after), job.forget_feed(bounded=True)]
-        # A label from a class that an earlier request removed would bring that class back.
-        classes, after = np.arange(job.class_count), job.change.after
-        given = ~np.isin(classes, job.gone) if after.partial else np.isin(classes, after.y), 0.2
-        job.mask = saliency_mask(job, job.sample(job.deleted, 1024), 0.5)
-        return by_rounds(job, lambda model, rates: job.descend(model, random_label_loss, feeds, rates, given=given))
+    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+        after, classes = problem.change.after, np.arange(problem.class_count)
+        feeds = [problem.feed(after), problem.forget_feed()]
+        problem.mask = saliency_mask(problem, problem.affordable(problem.deleted, 1024), settings.fraction)
+        given = np.ones(len(classes), bool), len(problem.deleted) / len(problem.change.before)
+        if problem.searching:
+            # A label from a class that an earlier request removed would bring that class back.
+            given = ~np.isin(classes, problem.removed_classes) if after.partial else np.isin(classes, after.y), 0.2
+        return Training(random_label_loss, feeds, given, weight_decay=settings.weight_decay)

@@ -1,63 +1,63 @@
 """SCRUB (Kurmanji et al., 2023): follow the original model on the retain rows, and move away from it on the others."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn import objectives
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import DeepMethod, Setting
-from jaxunlearn.deep.job import Job, Trial, sgd
-from jaxunlearn.deep.objectives import still_known, together
-from jaxunlearn.deep.search import by_rounds
+from jaxunlearn.deep.base import Setting, TrainingMethod
+from jaxunlearn.deep.problem import Problem, Training
+from jaxunlearn.deep.steps import joint_outputs, losses_and_weights
 from jaxunlearn.training.feed import Rows
 
 
 class Teacher(NamedTuple):
     model: Model
-    temperature: float = 4.0
-    alpha: float = 0.001
-    gamma: float = 0.99
+    temperature: float
+    alpha: float
+    gamma: float
 
     def logits(self, rows: Rows) -> jax.Array:
         return self.model.apply(self.model.params, self.model.state, rows.x)[0]
 
-    def divergence(self, taught: jax.Array, outputs: jax.Array) -> jax.Array:
-        """T² · KL(teacher ‖ student) at temperature T, one value a row."""
-        teacher, student = (jax.nn.log_softmax(z.astype(jnp.float32) / self.temperature) for z in (taught, outputs))
-        return self.temperature**2 * (jnp.exp(teacher) * (teacher - student)).sum(axis=1)
+    def tilted(self, forget: Rows) -> jax.Array:
+        """At the original weights the divergence has no gradient. This gives it one, away from the row's label."""
+        logits = self.logits(forget)
+        return logits + jax.nn.one_hot(forget.y, logits.shape[1])
 
-    def retain_loss(self, model: Model, outputs: jax.Array, retain: Rows) -> jax.Array:
-        kept = self.divergence(self.logits(retain), outputs)
-        return retain.mean(self.gamma * model.loss(outputs, retain.y) + self.alpha * kept)
+    def loss(self, model: Model, outputs: jax.Array, retain: Rows, **forget: jax.Array) -> jax.Array:
+        losses, weights = losses_and_weights(model, outputs, retain)
+        settings = {"temperature": self.temperature, "alpha": self.alpha, "gamma": self.gamma}
+        return objectives.scrub(losses, outputs, self.logits(retain), retain_weights=weights, **settings, **forget)
 
-    def forget_loss(self, model: Model, outputs: jax.Array, forget: Rows) -> jax.Array:
-        # At the original weights the divergence has no gradient. Tilting the teacher towards the label gives it one,
-        # which points away from that label.
-        away = self.divergence(self.logits(forget) + jax.nn.one_hot(forget.y, outputs.shape[1]), outputs)
-        return -forget.mean(jnp.where(still_known(model.loss(outputs, forget.y), forget), away, 0))
+
+def scrub_loss(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Teacher) -> tuple[jax.Array, PyTree]:
+    """The forget term is weighted by its share of the batch."""
+    retain, forget = rows
+    outputs, logits, state = joint_outputs(model, retain, forget, key)
+    tilted, weights = teacher.tilted(forget), losses_and_weights(model, logits, forget)[1] / 4
+    return teacher.loss(
+        model, outputs, retain, forget_logits=logits, forget_teacher=tilted, forget_weights=weights
+    ), state
 
 
 def max_step(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Teacher) -> tuple[jax.Array, PyTree]:
-    outputs, state = model.apply(model.params, model.state, rows[0].x)
-    return teacher.forget_loss(model, outputs, rows[0]), state
+    logits, state = model.apply(model.params, model.state, rows[0].x)
+    tilted, (_, weights) = teacher.tilted(rows[0]), losses_and_weights(model, logits, rows[0])
+    return -objectives.distillation(logits, tilted, temperature=teacher.temperature, weights=weights), state
 
 
 def min_step(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Teacher) -> tuple[jax.Array, PyTree]:
     outputs, state = model.apply(model.params, model.state, rows[0].x, key=key, train=True)
-    return teacher.retain_loss(model, outputs, rows[0]), state
-
-
-def both_steps(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Teacher) -> tuple[jax.Array, PyTree]:
-    retain, forget = rows
-    outputs, forget_outputs, state = together(model, retain, forget, key)
-    return teacher.retain_loss(model, outputs, retain) + teacher.forget_loss(model, forget_outputs, forget) / 4, state
+    return teacher.loss(model, outputs, rows[0]), state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scrub(DeepMethod):
+class Scrub(TrainingMethod):
     """Minimise γ · loss(retain) + α · KL(retain) − KL(forget), with the original model as the teacher.
 
     The fixed recipe alternates passes over the two sets, the forget pass only in the first `forget_epochs`.
@@ -82,15 +82,16 @@ class Scrub(DeepMethod):
     }
     _needs_classifier: ClassVar = True
 
-    def _fixed(self, job: Job, learning_rate: float, epochs: int, forget_epochs: int, **weights: float) -> Model:
-        model, teacher = job.model, Teacher(job.model, **weights)
-        for epoch in range(epochs):
-            passes = [(max_step, job.forget_feed(bounded=False)), (min_step, job.feed(job.change.after))]
-            for objective, feed in passes[epoch >= forget_epochs :]:
-                rates = np.full(feed.steps_per_epoch, learning_rate)
-                model = job.descend(model, objective, [feed], rates, sgd(5e-4), given=teacher)
-        return model
+    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+        teacher = Teacher(problem.model, settings.temperature, settings.alpha, settings.gamma)
+        return Training(scrub_loss, [problem.feed(problem.change.after), problem.forget_feed()], teacher)
 
-    def _search(self, job: Job) -> Trial:
-        feeds, teacher = [job.feed(job.change.after), job.forget_feed(bounded=True)], Teacher(job.model)
-        return by_rounds(job, lambda model, rates: job.descend(model, both_steps, feeds, rates, given=teacher))
+    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
+        """The paper minimises the loss's two parts in turn."""
+        model, teacher = problem.model, Teacher(problem.model, settings.temperature, settings.alpha, settings.gamma)
+        for epoch in range(settings.epochs):
+            passes = [(max_step, problem.forget_feed()), (min_step, problem.feed(problem.change.after))]
+            for objective, feed in passes[epoch >= settings.forget_epochs :]:
+                rates = np.full(feed.steps_per_epoch, settings.learning_rate)
+                model = problem.train(model, Training(objective, [feed], teacher), rates)
+        return model

@@ -1,81 +1,91 @@
-"""How a method finds its own strength: push, measure, adjust, and mend what the push broke."""
+"""How any method finds its own strength: push, measure, adjust, and mend what the push broke."""
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.objectives import remaining_loss
-from jaxunlearn.training.loop import widened
-
-# push(model, rates) -> model: one round of a method, at a learning rate for each step.
-Push = Callable[[Model, np.ndarray], Model]
-# edit(strength) -> model, stronger as its argument goes from 0 to 1.
-Edit = Callable[[float], Model]
+from jaxunlearn.deep.gradients import leaves_of
+from jaxunlearn.deep.problem import Candidate, Problem, Training
+from jaxunlearn.training.recipe import MeanLoss
+from jaxunlearn.training.search import Bisection, Budget
 
 _FIRST_ROUND, _GROWTH = 30, 1.4
 _LEAST_STEPS, _MOST_EPOCHS = 800, 2
-_MOST_EDITS, _BISECTIONS = 3, 6
+_MOST_EDITS, _STRENGTHS = 3, [step / 64 for step in range(1, 64)]
 # The accuracy, or relative loss, that a short repair can be expected to win back.
 REPAIRABLE = 0.25
 # In utility budgets.
 _HEAVY_COST = 5
 
 
-def by_rounds(job: Job, push: Push, *, start: Model | None = None) -> Trial:
-    """Repeat `push`, which also trains on remaining rows, in lengthening rounds.
+class Edit(NamedTuple):
+    """A change of the weights that one setting makes weaker or stronger.
 
-    Its rate rises while utility holds, until the target is met.
-
-    Args:
-        start: Where to begin, if not at the job's model.
+    Attributes:
+        apply: The edited model, for a value of that setting.
+        setting: Its value in a fixed recipe.
+        scale: Its value for each strength from 0 to 1, among which a search chooses.
     """
-    search = _Search(job, start)
-    rate, steps = job.natural_rate, _FIRST_ROUND
-    if len(job.change.replacement):
+
+    apply: Callable[[Any], Model]
+    setting: Any
+    scale: Callable[[float], Any]
+
+    def at(self, strength: float) -> Model:
+        return self.apply(self.scale(strength))
+
+
+def by_rounds(problem: Problem, training: Training) -> Candidate:
+    """Train in lengthening rounds, at a rate that rises while utility holds, until the target is met."""
+    search = _Search(problem, training.start)
+    rate, steps = problem.base_rate, _FIRST_ROUND
+    if len(problem.change.replacement):
         # A correction has no point at which to stop, so it gets a whole epoch before the first look, at a rate that
         # can undo what was memorised.
         rate, steps = 3 * rate, max(search.epoch, 200)
-    while search.has_steps(steps):
-        before = search.current
-        search.spend(steps)
-        trial = search.look(push(before.model, _annealed(rate, steps)))
-        if trial.reading.overshot and not before.reading.overshot:
-            trial = search.between(before, trial)
-        if trial.reading.lost > max(before.reading.lost, 0) + REPAIRABLE:
-            rate /= 4
+    while steps := search.afford(steps):
+        before, candidate = search.current, search.round(training, rate, steps)
+        if candidate.evaluation.overshot and not before.evaluation.overshot:
+            candidate = search.between(before.model, candidate.model)
+        was, now = before.evaluation, candidate.evaluation
+        if now.lost > max(was.lost, 0) + REPAIRABLE:
+            training.optimizer_state = None
+            # The user's optimiser keeps its own rate, so only a shorter round is gentler.
+            rate, steps = (rate / 4, steps) if problem.optimizer is None else (rate, steps // 4)
             continue
-        search.current = trial
-        if trial.reading.forgotten:
-            search.repair(push, min(rate, job.natural_rate))
-            if search.current.reading.forgotten:
+        search.current = candidate
+        if now.forgotten:
+            search.repair(training, min(rate, problem.base_rate))
+            if search.current.evaluation.forgotten:
                 break
-        elif trial.reading.kept:
+        elif now.kept:
             rate *= 2
-        elif trial.reading.lost > 0.9 * before.reading.lost > 0 and not before.reading.kept:
+        elif now.lost > 0.9 * was.lost > 0 and not was.kept:
             rate /= 2
-        steps = min(round(steps * _GROWTH), max(search.epoch, 200))
+        steps = min(max(round(steps * _GROWTH), 2), max(search.epoch, 200))
     return search.result()
 
 
-def by_edits(job: Job, prepare: Callable[[Model], Edit]) -> Trial:
+def by_edits(problem: Problem, prepare: Callable[[Model], Callable[[float], Model]]) -> Candidate:
     """Bisect for the weakest edit that meets the target, and repair it. If the repair undoes it, edit again."""
-    search = _Search(job)
+    search = _Search(problem)
     for turn in range(1, _MOST_EDITS + 1):
         edit, before = prepare(search.current.model), search.current
-        job.diagnostics["edits"] = turn
-        if len(job.change.replacement) and not len(job.deleted):
+        problem.diagnostics["edits"] = turn
+        if len(problem.change.replacement) and not len(problem.deleted):
             search.current = search.lowest_loss(edit)
             if search.current is before:
                 break
             continue
         search.current = search.weakest(edit)
-        if len(job.change.after):
-            search.repair(None, job.natural_rate)
-        if search.current.reading.forgotten or not search.current.reading.kept:
+        if search.feed is not None:
+            search.repair(Training(MeanLoss(), [search.feed]), problem.base_rate)
+        if search.current.evaluation.forgotten or not search.current.evaluation.kept:
             break
     return search.result()
 
@@ -85,115 +95,95 @@ def log_range(low: float, high: float, strength: float) -> float:
 
 
 class _Search:
-    """The state of a search: the current trial, the best so far, and the steps left."""
+    """The state of a search: the current candidate, the best so far, and the steps left."""
 
-    def __init__(self, job: Job, start: Model | None = None) -> None:
-        self._job, self._feed = job, job.feed(job.change.after) if len(job.change.after) else None
-        self.epoch = self._feed.steps_per_epoch if self._feed else 1
-        self._steps_left = max(_LEAST_STEPS, _MOST_EPOCHS * self.epoch)
-        self._leaders: list[Trial] = []
-        self._untouched = job.trial(job.model)
-        self.current = self._untouched if start is None else job.trial(start)
-        job.rebuilt = self.current.reading.cost > _HEAVY_COST
-        job.diagnostics["repair_steps"] = 0
+    def __init__(self, problem: Problem, start: Model | None = None) -> None:
+        self._problem, self.feed = problem, problem.feed(problem.change.after) if len(problem.change.after) else None
+        self.epoch = self.feed.steps_per_epoch if self.feed else 1
+        self._default_budget = Budget(max(_LEAST_STEPS, _MOST_EPOCHS * self.epoch))
+        self._leaders: list[Candidate] = []
+        self._untouched = problem.candidate(problem.model)
+        self.current = self._untouched if start is None else problem.candidate(start)
+        problem.rebuilt = self.current.evaluation.cost > _HEAVY_COST
+        problem.diagnostics["repair_steps"] = 0
 
-    def has_steps(self, steps: int) -> bool:
-        return self._steps_left >= steps
+    def afford(self, steps: int) -> int:
+        """How long a round of `steps` may be. The user's bound cuts the last one short; the default leaves it out."""
+        if self._problem.max_steps is not None:
+            return min(steps, self._problem.budget.left)
+        return self._default_budget.take(steps) if steps <= self._default_budget.left else 0
 
-    def spend(self, steps: int) -> None:
-        self._steps_left -= steps
+    def round(self, training: Training, peak: float, steps: int) -> Candidate:
+        """The rate has a short rise, which a fresh Adam needs, then falls to nothing, so that a round ends settled."""
+        progress = (np.arange(steps) + 0.5) / steps
+        rates = peak * np.minimum(progress / 0.15, (1 - progress) / 0.85)
+        return self._look(self._problem.train(self.current.model, training, rates))
 
-    def look(self, model: Model) -> Trial:
-        """Measure quickly, and thoroughly too if this could be the end."""
-        trial = self._job.trial(model)
-        if trial.reading.forgotten and trial.reading.kept:
-            trial = self._job.verdict(trial.model)
-        self._leaders = sorted([trial, *self._leaders], key=_rank)[:3]
-        return trial
-
-    def repair(self, push: Push | None, rate: float) -> None:
-        """Train on remaining rows until the utility budget is surely kept."""
-        assert self._feed is not None
-        self._job.rebuilt |= self.current.reading.cost > _HEAVY_COST
+    def repair(self, training: Training, rate: float) -> None:
+        """Train until the utility budget is surely kept."""
+        self._problem.rebuilt |= self.current.evaluation.cost > _HEAVY_COST
         steps = _FIRST_ROUND
-        while not self._mended and self.has_steps(steps):
-            before, rates = self.current, _annealed(rate, steps)
-            model = (
-                push(before.model, rates)
-                if push
-                else self._job.descend(before.model, remaining_loss, [self._feed], rates)
-            )
-            trial = self.look(model)
-            self.spend(steps)
-            self._job.diagnostics["repair_steps"] += steps
-            if trial.reading.lost < before.reading.lost:
-                self.current, steps = trial, round(steps * _GROWTH**2)
-            elif before.reading.kept:
+        while not self._mended and (steps := self.afford(steps)):
+            candidate = self.round(training, rate, steps)
+            self._problem.diagnostics["repair_steps"] += steps
+            if candidate.evaluation.lost < self.current.evaluation.lost:
+                self.current, steps = candidate, round(steps * _GROWTH**2)
+            elif self.current.evaluation.kept:
                 break
             else:
-                rate /= 3
+                rate, training.optimizer_state = rate / 3, None
+
+    def weakest(self, edit: Callable[[float], Model]) -> Candidate:
+        """The weakest edit that meets the target or, failing that, the strongest whose damage can be borne."""
+        has_target, bearable, enough = self._problem.evaluator.has_target, self.current, None
+        for strength in (bisection := Bisection(_STRENGTHS)):
+            _, now = candidate = self._problem.candidate(edit(strength))
+            is_bearable = now.lost <= REPAIRABLE if has_target and self.feed else now.cost <= (1 if has_target else 0.5)
+            is_enough = has_target and (now.forgotten or now.overshot)
+            bisection.tell(too_weak=is_bearable and not is_enough)
+            if is_bearable:
+                bearable, enough = candidate, candidate if is_enough else enough
+        return self._look((enough or bearable).model)
+
+    def lowest_loss(self, edit: Callable[[float], Model]) -> Candidate:
+        """The edit that best fits corrected and utility rows together, or the current candidate if none helps."""
+        tried = (self._problem.candidate(edit(strength)) for strength in np.linspace(0, 1, 9))
+        best = min([self.current, *(each for each in tried if each.evaluation.kept)], key=lambda c: c.evaluation.loss)
+        if best is not self.current:
+            self._look(best.model)
+        return best
+
+    def between(self, before: Model, after: Model) -> Candidate:
+        """The point on the way from one model to the next at which the target is just met."""
+        start = jax.device_get(leaves_of(before))
+        way = optax.tree.sub(jax.device_get(leaves_of(after)), start)
+        return self.weakest(
+            lambda share: self._problem.edited(after, optax.tree.add(start, optax.tree.scale(share, way)))
+        )
+
+    def result(self) -> Candidate:
+        """The best candidate. If none is within the budget and nearer the target, the weights stay as they were."""
+        for candidate in self._leaders:
+            is_nearer = _rank(candidate)[:2] <= _rank(self._untouched)[:2]
+            if is_nearer and (confirmed := self._problem.confirmed(candidate.model)).evaluation.kept:
+                return confirmed
+        return self._problem.confirmed(self._untouched.model)
+
+    def _look(self, model: Model) -> Candidate:
+        """Measure quickly, and thoroughly too if this could be the end."""
+        candidate = self._problem.candidate(model)
+        if candidate.evaluation.forgotten and candidate.evaluation.kept:
+            candidate = self._problem.confirmed(candidate.model)
+        self._leaders = sorted([candidate, *self._leaders], key=_rank)[:3]
+        return candidate
 
     @property
     def _mended(self) -> bool:
-        reading = self.current.reading
-        return reading.surely_kept or (reading.kept and not reading.forgotten)
-
-    def weakest(self, edit: Edit) -> Trial:
-        """The weakest edit that meets the target or, failing that, the strongest whose damage can be borne."""
-        judge, low, high = self._job.judge, 0.0, 1.0
-        bearable, enough = self.current, None
-        for _ in range(_BISECTIONS):
-            middle = (low + high) / 2
-            trial = self._job.trial(edit(middle))
-            if judge.has_target and len(self._job.change.after):
-                too_much = not trial.reading.lost <= REPAIRABLE
-            else:
-                too_much = not trial.reading.cost <= (1 if judge.has_target else 0.5)
-            if too_much:
-                high = middle
-            elif judge.has_target and (trial.reading.forgotten or trial.reading.overshot):
-                high, enough = middle, trial
-            else:
-                low, bearable = middle, trial
-        return self.look((enough or bearable).model)
-
-    def lowest_loss(self, edit: Edit) -> Trial:
-        """The edit that best fits corrected and utility rows together, or the current trial if none helps."""
-        trials = [self._job.trial(edit(strength)) for strength in np.linspace(0, 1, 9)]
-        gains = [each for each in trials if each.reading.kept and each.reading.loss < self.current.reading.loss]
-        if not gains:
-            return self.current
-        best = min(gains, key=lambda each: each.reading.loss)
-        self.look(best.model)
-        return best
-
-    def between(self, before: Trial, after: Trial) -> Trial:
-        """The point on the way from one trial to the next at which the target is just met."""
-        start, end = (jax.tree.leaves(widened(trial.model.params)) for trial in (before, after))
-
-        def edit(share: float) -> Model:
-            return self._job.edited(after.model, [a + share * (b - a) for a, b in zip(start, end, strict=True)])
-
-        return self.weakest(edit)
-
-    def result(self) -> Trial:
-        """The best trial. If none is within the budget and nearer the target, the weights stay as they were."""
-        for trial in self._leaders:
-            if (
-                _rank(trial)[:2] <= _rank(self._untouched)[:2]
-                and (verdict := self._job.verdict(trial.model)).reading.kept
-            ):
-                return verdict
-        return self._job.verdict(self._untouched.model)
+        now = self.current.evaluation
+        return now.surely_kept or (now.kept and not now.forgotten)
 
 
-def _rank(trial: Trial) -> tuple[bool, float, bool, bool]:
-    reading = trial.reading
-    shortfall = max(reading.shortfall, 0) if math.isfinite(reading.lost) else math.inf
-    return not reading.kept, shortfall, not reading.surely_kept, not reading.done
-
-
-def _annealed(peak: float, steps: int) -> np.ndarray:
-    """A short rise, which a fresh Adam needs, then a fall to nothing, so that each round ends settled."""
-    progress = (np.arange(steps) + 0.5) / steps
-    return peak * np.minimum(progress / 0.15, (1 - progress) / 0.85)
+def _rank(candidate: Candidate) -> tuple[bool, float, bool, bool]:
+    now = candidate.evaluation
+    shortfall = max(check.excess for check in now.targets) if math.isfinite(now.lost) else math.inf
+    return not now.kept, shortfall, not now.surely_kept, not (now.forgotten and now.surely_kept) or now.overshot

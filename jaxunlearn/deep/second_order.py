@@ -2,23 +2,22 @@
 
 import dataclasses
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import jax
-import jax.numpy as jnp
+import optax
 
 from jaxunlearn.core.errors import SolverError, require_choice
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature import gauss_newton_product, hvp
 from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa
-from jaxunlearn.deep.base import DeepMethod, Setting
-from jaxunlearn.deep.first_order import SEARCH_ROWS, along, gradient_change, stepped
+from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.first_order import gradient_change, step_along
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
-from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.search import Edit, by_edits
+from jaxunlearn.deep.problem import Problem
+from jaxunlearn.deep.search import Edit
 from jaxunlearn.training.feed import Rows
-
-_SEARCH_CURVATURE_ROWS, _SEARCH_STEPS = 256, 10
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -36,11 +35,11 @@ def _add_product(
         product = gauss_newton_product(outputs_at, summed_loss, leaves, vector, model, rows, layers=layers)
     else:
         product = hvp(loss_at, leaves, vector, model, rows, layers=layers)
-    return jax.tree.map(jnp.add, total, product)
+    return optax.tree.add(total, product)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SecondOrder(DeepMethod):
+class SecondOrder(EditingMethod):
     """θ − (H + damping · I)⁻¹ G / n, with H the curvature of the mean loss after the request and G as in `FirstOrder`.
 
     It serves every kind of request. The search sets the damping from the largest curvature, solves only roughly,
@@ -61,6 +60,7 @@ class SecondOrder(DeepMethod):
     rows: int | None = None
 
     _recipe: ClassVar = {"damping": Setting(0.02, zero=True), "steps": Setting(100), "rows": Setting(1024)}
+    _in_search: ClassVar = {"damping": None, "steps": 10, "rows": 256}
     _corrects: ClassVar = True
 
     def __post_init__(self) -> None:
@@ -72,23 +72,11 @@ class SecondOrder(DeepMethod):
     def needs(self) -> frozenset[str]:
         return frozenset({"all_rows"} if self._given else ())
 
-    def _fixed(self, job: Job, damping: float, steps: int, rows: int) -> Model:
-        direction = self._solved(
-            job, job.model, gradient_change(job, job.model, job.change.forget), damping, steps, rows
-        )
-        return stepped(job, job.model, direction, 1 / len(job.change.after))
-
-    def _search(self, job: Job) -> Trial:
-        def prepare(model: Model) -> Edit:
-            change = gradient_change(job, model, job.sample(job.change.forget, SEARCH_ROWS))
-            return along(job, model, self._solved(job, model, change, None, _SEARCH_STEPS, _SEARCH_CURVATURE_ROWS))
-
-        return by_edits(job, prepare)
-
-    def _solved(self, job: Job, model: Model, change: Leaves, damping: float | None, steps: int, count: int) -> Leaves:
-        sample, leaves = job.sample(job.change.after, count), leaves_of(model)
+    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+        change, damping = gradient_change(problem, model), settings.damping
+        sample, leaves = problem.sample(problem.change.after, settings.rows), leaves_of(model)
         parts = jax.device_put(list(chunks(model, sample, scale=1 / len(sample))))
-        zeros = [jnp.zeros_like(leaf) for leaf in leaves]
+        zeros = optax.tree.zeros_like(leaves)
 
         def times(vector: Leaves, key: jax.Array | None = None) -> Leaves:
             chosen = parts
@@ -97,21 +85,21 @@ class SecondOrder(DeepMethod):
                 chosen = [rows._replace(weights=rows.weights * len(parts))]
             total = zeros
             for rows in chosen:
-                total = _add_product(self.gauss_newton, job.trainable, total, leaves, vector, model, rows)
+                total = _add_product(self.gauss_newton, problem.trainable, total, leaves, vector, model, rows)
             return total
 
         if damping is None:
             damping = 0.01 * float(largest_curvature(times, change, steps=4, compiled=False))
-        options: dict[str, Any] = {"damping": damping, "max_steps": steps, "compiled": False}
+        options: dict[str, Any] = {"damping": damping, "max_steps": settings.steps, "compiled": False}
         if self.solver == "cg":
             solution = cg(times, change, **options)
         else:
-            solution = lissa(times, change, key=job.next_key() if len(parts) > 1 else None, **options)
+            solution = lissa(times, change, key=problem.next_key() if len(parts) > 1 else None, **options)
         if solution.diverged:
             raise SolverError(
                 f"{self.solver} diverged at step {solution.steps} with damping {damping:.3g}. Raise the damping, or "
                 "use gauss_newton=True."
             )
-        job.diagnostics |= {"damping": damping, "residual": float(solution.residual)}
-        job.diagnostics |= {name: bool(getattr(solution, name)) for name in ("converged", "negative_curvature")}
-        return solution.value
+        problem.diagnostics |= {"damping": damping, "residual": float(solution.residual)}
+        problem.diagnostics |= {name: bool(getattr(solution, name)) for name in ("converged", "negative_curvature")}
+        return step_along(problem, model, solution.value, 1 / len(problem.change.after))

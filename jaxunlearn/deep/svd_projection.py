@@ -2,21 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.layers import network_of
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.base import DeepMethod, Setting
+from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.eval_sets import balanced
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of
-from jaxunlearn.deep.job import Job, Trial
-from jaxunlearn.deep.probes import balanced
-from jaxunlearn.deep.search import Edit, by_edits, log_range
+from jaxunlearn.deep.problem import Problem
+from jaxunlearn.deep.search import Edit, log_range
 from jaxunlearn.training.feed import Rows
 
 _ROWS, _CHUNK_ROWS, _CHUNK_PATCHES = 1024, 128, 1280
@@ -45,18 +47,18 @@ def projected(kernel: np.ndarray, forget: Subspace, retain: Subspace, alpha_f: f
     return kernel - forget.scaled(kernel - retain.scaled(kernel, alpha_r), alpha_f)
 
 
-def _sample(job: Job, data: Dataset) -> tuple[Dataset, np.ndarray]:
+def _sample(problem: Problem, data: Dataset) -> tuple[Dataset, np.ndarray]:
     """Rows and their weights. Each class weighs the same, or a small one's directions would go unprotected."""
-    if not job.classifies:
-        return (sample := job.sample(data, _ROWS)), np.ones(len(sample))
-    sample = balanced(data, _ROWS, job.sample)
+    if not problem.classifies:
+        return (sample := problem.sample(data, _ROWS)), np.ones(len(sample))
+    sample = balanced(data, _ROWS, problem.sample)
     _, label, counts = np.unique(sample.y, return_inverse=True, return_counts=True)
     return sample, 1 / counts[label]
 
 
-def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
-    network = network_of(model, job.deleted, _CHUNK_ROWS)
-    chosen = [number for number, layer in enumerate(network.layers) if job.trainable[layer.leaf]]
+def _projecting(problem: Problem, model: Model) -> Callable[[tuple[float, float]], Model]:
+    network = network_of(model, problem.deleted, _CHUNK_ROWS)
+    chosen = [number for number, layer in enumerate(network.layers) if problem.trainable[layer.leaf]]
     if not chosen:
         raise UnsupportedError(
             "SvdProjection found no dense or convolutional layer to edit. Use ju.deep.NegGradPlus()."
@@ -76,26 +78,26 @@ def _projecting(job: Job, model: Model) -> Callable[[float, float], Model]:
 
     def subspaces(data: Dataset) -> list[Subspace]:
         totals: Leaves = [0.0] * len(chosen)
-        sample, weights = _sample(job, data)
+        sample, weights = _sample(problem, data)
         for rows in chunks(model, sample, _CHUNK_ROWS, weights):
-            totals = jax.tree.map(np.add, totals, jax.device_get(grams(model, rows, job.next_key())))
+            totals = optax.tree.add(totals, jax.device_get(grams(model, rows, problem.next_key())))
         return [Subspace.of(total) for total in totals]
 
-    spaces = list(zip(chosen, subspaces(job.deleted), subspaces(job.change.after), strict=True))
+    spaces = list(zip(chosen, subspaces(problem.deleted), subspaces(problem.change.after), strict=True))
 
-    def edit(alpha_forget: float, alpha_retain: float) -> Model:
+    def edit(alphas: tuple[float, float]) -> Model:
         leaves = jax.device_get(leaves_of(model))
         for number, forget, retain in spaces:
             layer = network.layers[number]
-            matrix = projected(layer.as_matrix(leaves[layer.leaf]), forget, retain, alpha_forget, alpha_retain)
+            matrix = projected(layer.as_matrix(leaves[layer.leaf]), forget, retain, *alphas)
             leaves[layer.leaf] = layer.as_kernel(matrix, leaves[layer.leaf].shape)
-        return job.edited(model, leaves)
+        return problem.edited(model, leaves)
 
     return edit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SvdProjection(DeepMethod):
+class SvdProjection(EditingMethod):
     """Remove from every kernel the part of the forget rows' input space that the retain rows do not share.
 
     It is meant for classes: random rows have no directions of their own. It uses up to 1,024 rows of each set,
@@ -110,13 +112,10 @@ class SvdProjection(DeepMethod):
 
     _recipe: ClassVar = {"alpha_forget": Setting(3.0), "alpha_retain": Setting(100.0)}
 
-    def _fixed(self, job: Job, alpha_forget: float, alpha_retain: float) -> Model:
-        return _projecting(job, job.model)(alpha_forget, alpha_retain)
-
-    def _search(self, job: Job) -> Trial:
-        def prepare(model: Model) -> Edit:
-            edit = _projecting(job, model)
+    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+        return Edit(
+            _projecting(problem, model),
+            (settings.alpha_forget, settings.alpha_retain),
             # Protecting less of the retain space strengthens the edit where the two overlap.
-            return lambda strength: edit(log_range(0.3, 1000, strength), log_range(300, 10, strength))
-
-        return by_edits(job, prepare)
+            lambda strength: (log_range(0.3, 1000, strength), log_range(300, 10, strength)),
+        )

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import special
 
 from jaxunlearn.deep.scores import Scores, at_ranks, ranks_among
+from jaxunlearn.training.judge import Check
 
 # How far two sets of rows may differ, in rank or accuracy, and still count as alike.
 ALIKE = 0.02
@@ -22,21 +23,13 @@ _FALSE_ALARM = 0.01
 HARDEST = 0.9
 
 
-class Check(NamedTuple):
-    """
-    Attributes:
-        limit: Above it, the target is missed.
-        aim: Where pushing can stop.
-    """
-
-    name: str
-    value: float
-    limit: float
+class Target(NamedTuple):
+    check: Check
+    # The value at which pushing can stop.
     aim: float
-    error: float = 0.0
 
 
-class Deleted(NamedTuple):
+class Baseline(NamedTuple):
     """What is known of each deleted row before any method runs.
 
     Attributes:
@@ -49,25 +42,25 @@ class Deleted(NamedTuple):
     subjects: np.ndarray | None
 
 
-def class_checks(name: str, rows: Scores, limit: float) -> Iterator[Check]:
+def class_targets(name: str, rows: Scores, limit: float) -> Iterator[Target]:
     for label in np.unique(rows.labels):
         correct = rows.correct[rows.labels == label]
-        yield Check(name, correct.mean(), limit, limit / 4, standard_error(correct))
+        yield Target(Check(name, correct.mean(), limit, standard_error(correct)), limit / 4)
 
 
-def row_checks(rows: Scores, unseen: Scores, deleted: Deleted) -> tuple[list[Check], float]:
-    """The checks, and how far the rows are pushed past unseen ones, which gives them away as well."""
+def row_targets(rows: Scores, unseen: Scores, deleted: Baseline) -> tuple[list[Target], Check]:
+    """The targets, and how far the rows are pushed past unseen ones, which gives them away as well."""
     now, shared = ranks_among(rows, unseen), ~deleted.own_entry
     advantages = deleted.ranks - now
     gains = rows.correct.astype(float) - at_ranks(deleted.ranks, rows.labels, unseen).correct
-    checks, overshoot = [], -math.inf
+    targets, overshoot = [], -math.inf
     for group in filter(np.any, (shared, deleted.own_entry)):
         band = max(ALIKE, rank_noise(group.sum(), unseen))
         # A rank in training foretells the rank when unseen only in part, so unusual rows get some room.
         room = abs(deleted.ranks[group].mean() - 0.5) / 4
-        checks += [
-            Check("loss_advantage", advantages[group].mean(), band + room, band / 2),
-            Check("accuracy_advantage", gains[group].mean(), band + room, band),
+        targets += [
+            Target(Check("loss_advantage", advantages[group].mean(), band + room), band / 2),
+            Target(Check("accuracy_advantage", gains[group].mean(), band + room), band),
         ]
         # A retrain fits hard rows, or those whose own entry it never trained, worse by an amount that is unknown.
         if group is shared and not are_hard(deleted.ranks[group]):
@@ -75,13 +68,14 @@ def row_checks(rows: Scores, unseen: Scores, deleted: Deleted) -> tuple[list[Che
     groupings = [rows.labels, deleted.ranks > HARDEST, *([] if deleted.subjects is None else [deleted.subjects])]
     # In a part of its own, a row is held only to the way from the middle to its rank.
     lenient = advantages - np.maximum(deleted.ranks - 0.5, 0) / 2
-    return [*checks, *_part_checks("part_loss_advantage", lenient, groupings, unseen)], overshoot
+    return [*targets, *_part_targets("part_loss_advantage", lenient, groupings, unseen)], Check("", overshoot, 0.0)
 
 
-def correction_checks(rows: Scores, retained: Scores) -> list[Check]:
+def correction_targets(rows: Scores, retained: Scores) -> list[Target]:
     lags = ranks_among(rows, retained) - 0.5
     band = max(ALIKE, rank_noise(len(lags), retained))
-    return [Check("correction_lag", lags.mean(), band, band), *_part_checks("part_lag", lags, [rows.labels], retained)]
+    whole = Target(Check("correction_lag", lags.mean(), band), band)
+    return [whole, *_part_targets("part_lag", lags, [rows.labels], retained)]
 
 
 def are_hard(ranks: np.ndarray) -> bool:
@@ -93,7 +87,7 @@ def standard_error(values: np.ndarray) -> float:
     return float(values.std() / math.sqrt(len(values)))
 
 
-def _part_checks(name: str, values: np.ndarray, groupings: Iterable[np.ndarray], others: Scores) -> Iterator[Check]:
+def _part_targets(name: str, values: np.ndarray, groupings: Iterable[np.ndarray], others: Scores) -> Iterator[Target]:
     """One for each part, with room for the chance that one of so many stands out."""
     parts = [np.unique(keys, return_inverse=True, return_counts=True)[1:] for keys in groupings]
     deviations = -special.ndtri(_FALSE_ALARM / sum(len(counts) for _, counts in parts))
@@ -101,7 +95,7 @@ def _part_checks(name: str, values: np.ndarray, groupings: Iterable[np.ndarray],
         means = np.bincount(part, values) / counts
         limits = ALIKE + deviations * np.sqrt((1 / counts + len(np.unique(others.labels)) / len(others.losses)) / 12)
         worst = (means - limits).argmax()
-        yield Check(name, means[worst], limits[worst], limits[worst])
+        yield Target(Check(name, means[worst], limits[worst]), limits[worst])
 
 
 def rank_noise(rows: int, others: Scores) -> float:

@@ -146,7 +146,9 @@ def test_the_presets_touch_the_layers_that_they_should(network, mlp, data):
 def test_scrubs_first_forget_step_raises_the_forget_loss_of_a_deterministic_network(mlp, validation):
     x, y = validation.x[:32], validation.y[:32]
     rows = Rows(x, y, np.full(32, 1 / 32), np.full(32, np.inf))
-    descent = jax.grad(lambda params: max_step(mlp.replace(params=params), (rows,), None, Teacher(mlp))[0])(mlp.params)
+    descent = jax.grad(lambda params: max_step(mlp.replace(params=params), (rows,), None, Teacher(mlp, 4.0, 0, 0))[0])(
+        mlp.params
+    )
     assert flat(descent) @ flat(jax.grad(loss_sum(mlp, x, y))(mlp.params)) < -1e-3
 
 

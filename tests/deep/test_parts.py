@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
 from jaxunlearn.deep.scores import Scores
-from jaxunlearn.deep.targets import Deleted, row_checks
+from jaxunlearn.deep.targets import Baseline, row_targets
 from tests.networks import plain_mlp
 
 PIXELS, LABELS = load_digits(return_X_y=True)
@@ -112,11 +112,11 @@ def test_one_person_who_is_left_fails_a_large_request_and_chance_does_not(seed):
         return Scores(losses, np.ones(len(losses), bool), np.zeros(len(losses), int))
 
     def shortfall(losses):
-        checks, overshoot = row_checks(scores(losses), scores(np.linspace(0, 1, 2000)), known)
-        return max(overshoot, *(check.value - check.limit for check in checks))
+        targets, overshoot = row_targets(scores(losses), scores(np.linspace(0, 1, 2000)), known)
+        return max(overshoot.excess, *(target.check.excess for target in targets))
 
     ranks = rng.permutation(np.linspace(0, 1, 3000))
-    known = Deleted(ranks, np.zeros(3000, bool), np.arange(3000) // 30)
+    known = Baseline(ranks, np.zeros(3000, bool), np.arange(3000) // 30)
     honest = (ranks + 0.2 * rng.normal(size=3000)).argsort().argsort() / 3000
     assert shortfall(honest) <= 0 < shortfall(np.where(known.subjects == 7, 0, honest))
 

@@ -1,6 +1,7 @@
 """One request on one network: its rows in the groups that methods use, and the ways to train and to measure."""
 
 import dataclasses
+import sys
 from collections import deque
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -16,59 +17,94 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.models.paths import Layers, selected
-from jaxunlearn.deep.forget_rows import BalancedFeed, Singles
-from jaxunlearn.deep.judge import Goal, Judge, Reading
+from jaxunlearn.deep.eval_sets import QUICK_ROWS, THOROUGH_ROWS, EvalSets, in_classes
+from jaxunlearn.deep.evaluation import Evaluation, Evaluator, Goal
+from jaxunlearn.deep.forget_rows import BalancedFeed, SingleRows
+from jaxunlearn.deep.gradients import leaves_of
+from jaxunlearn.deep.key_swap import Finding, entries_held_the_rows
 from jaxunlearn.deep.lookups import FreshEntries
-from jaxunlearn.deep.probes import QUICK_ROWS, THOROUGH_ROWS, Probes, in_classes
-from jaxunlearn.deep.strangers import Finding, entries_held_the_rows
 from jaxunlearn.training.feed import Feed
-from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar, widened
+from jaxunlearn.training.judge import judge
+from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar
+from jaxunlearn.training.search import Budget
 from jaxunlearn.training.statistics import Estimator
 
 _STATISTICS_ROWS, _RETAINED_ROWS = 1024, 2048
 
-# Both take steps of size 1, scaled by each run's rates, so that a new rate needs no new program.
-ADAM = optax.adam(1.0)
-
 
 @cache
-def sgd(weight_decay: float) -> optax.GradientTransformation:
-    """With momentum 0.9, and the decay added before it as in PyTorch, whose recipes the papers give."""
+def _default_optimizer(weight_decay: float | None) -> optax.GradientTransformation:
+    """Adam for None, or else the papers' SGD, which has the decay added before the momentum as in PyTorch.
+
+    Both take steps of size 1, scaled by each run's rates, so that a new rate needs no new program.
+    """
+    if weight_decay is None:
+        return optax.adam(1.0)
     return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(1.0, momentum=0.9))
 
 
-class Trial(NamedTuple):
+class Options(NamedTuple):
+    """What a method settles for a whole request. `searching` is false for a fixed recipe."""
+
+    goal: Goal
+    layers: Layers
+    batch_size: int
+    optimizer: optax.GradientTransformation | None
+    max_steps: int | None
+    searching: bool
+
+
+@dataclasses.dataclass
+class Training:
+    """What a method descends on.
+
+    Attributes:
+        given: Arrays for the objective.
+        start: Where to begin, if not at the problem's model.
+        weight_decay: For the SGD of a fixed recipe.
+        optimizer_state: Of the user's optimiser, whose schedule goes on from one round to the next. Ours start afresh.
+    """
+
+    objective: Objective
+    feeds: Sequence[Feed]
+    given: Any = None
+    start: Model | None = None
+    weight_decay: float = 5e-4
+    optimizer_state: PyTree = None
+
+
+class Candidate(NamedTuple):
     model: Model
-    reading: Reading
+    evaluation: Evaluation
 
 
-class Job:
+class Problem:
     """
     Attributes:
         model: Where methods start: the original, with the lookup entries that only forget rows reached drawn afresh.
         deleted: The forget rows that have no replacement.
-        gone: The classes whose last rows this request deletes.
+        removed_classes: The classes whose last rows this request deletes.
         rebuilt: Training won back a great deal of utility.
         trainable: A flag for each leaf of the weights.
         mask: A factor on each weight's updates, in repairs too; None for all ones.
     """
 
-    def __init__(
-        self, model: Model, change: Change, context: Context, goal: Goal, layers: Layers, batch_size: int
-    ) -> None:
-        self.model, self.change, self.context, self.batch_size = model, change, context, batch_size
+    def __init__(self, model: Model, change: Change, context: Context, options: Options) -> None:
+        self.model, self.change, self.context = model, change, context
+        self._goal, layers, self.batch_size, self.optimizer, self.max_steps, self.searching = options
+        self.budget = Budget(self.max_steps or sys.maxsize)
         self.trainable = selected(model.params, layers)
         self.mask: PyTree = None
         self.rebuilt = False
-        self.diagnostics: dict[str, Any] = {"steps": 0, "edits_output_layer": False}
-        self._goal, self._rng = goal, np.random.default_rng(context.seed)
+        self.diagnostics: dict[str, Any] = {"edits_output_layer": False}
+        self._rng = np.random.default_rng(context.seed)
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
-        self._verdicts: deque[Trial] = deque(maxlen=2)
+        self._confirmed: deque[Candidate] = deque(maxlen=2)
         self._labels = model.class_labels(change.before)
         self.classifies = self._labels is not None
-        self.gone = np.array(change.classes, int)
+        self.removed_classes = np.array(change.classes, int)
         if self.classifies and not change.after.partial:
-            self.gone = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
+            self.removed_classes = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
         self._original, self._entries = model, FreshEntries(model, change, self.trainable, self.next_generator)
         self.model = self._entries.model
         self.diagnostics |= {"redrawn": self._entries.counts} if self._entries.counts else {}
@@ -90,42 +126,45 @@ class Job:
         """At most `count` rows, in random order."""
         return data[self._rng.permutation(len(data))[:count]]
 
+    def affordable(self, data: Dataset, count: int) -> Dataset:
+        """All of `data` for a fixed recipe, and a sample for a search, which has to be quick."""
+        return self.sample(data, count) if self.searching else data
+
     def feed(self, data: Dataset, batch_size: int | None = None, extra: np.ndarray | None = None) -> Feed:
         return Feed.of(self.model, data, batch_size or self.batch_size, (int(self._rng.integers(2**31)),), extra)
 
-    def forget_feed(self, *, bounded: bool, batch_size: int | None = None) -> Feed:
-        """The deleted rows, each with the loss up to which it is pushed. By default as a `side_feed`."""
-        ceilings = self._ceilings() if bounded else np.full(len(self.deleted), np.inf, np.float32)
+    def forget_feed(self, batch_size: int | None = None) -> Feed:
+        """The deleted rows, by default as a `side_feed`. A search pushes each only up to a ceiling on its loss."""
+        ceilings = self._ceilings() if self.searching else np.full(len(self.deleted), np.inf, np.float32)
         feed = self.feed(self.deleted, batch_size, ceilings) if batch_size else self.side_feed(self.deleted, ceilings)
-        parts = np.where(self._in_class, feed.targets, -1) if bounded and self._in_class.any() else np.zeros(1)
+        parts = np.where(self._in_class, feed.targets, -1) if self.searching and self._in_class.any() else np.zeros(1)
         return BalancedFeed(**vars(feed), parts=parts) if len(np.unique(parts)) > 1 else feed
 
     def side_feed(self, data: Dataset, extra: np.ndarray | None = None) -> Feed:
         """Rows that join a batch of remaining rows. Being few, they hardly shift its BatchNorm statistics."""
         return self.feed(data, max(1, self.batch_size // 4), extra)
 
-    def descend(
-        self,
-        model: Model,
-        objective: Objective,
-        feeds: Sequence[Feed],
-        rates: np.ndarray,
-        optimizer: optax.GradientTransformation = ADAM,
-        *,
-        given: Any = None,
-    ) -> Model:
-        """One step for each of `rates`, from a fresh optimiser."""
-        descent, first = Descent(objective, optimizer, self.trainable), self.diagnostics["steps"]
-        # Numbering on from earlier runs lets the feeds go on to rows that those have not seen.
-        steps = range(first, first + len(rates)) if optimizer is ADAM else range(len(rates))
-        options: dict[str, Any] = {
-            "given": given,
-            "mask": self._entries.frozen(self.mask),
-            "mesh": self.context.mesh,
-            "bar": self._bar,
-        }
-        carry = descent.run(model, descent.start(model), feeds, steps, key=self.next_key(), rates=rates, **options)
-        self.diagnostics["steps"] += len(rates)
+    def train(self, model: Model, training: Training, rates: np.ndarray) -> Model:
+        """One step for each of `rates`, as far as the budget goes. The user's optimiser keeps its own rate instead."""
+        # Numbering on from earlier rounds lets the feeds go on to rows that those have not seen.
+        first = self.budget.spent if self.searching else 0
+        steps = range(first, first + self.budget.take(len(rates)))
+        optimizer = self.optimizer or _default_optimizer(None if self.searching else training.weight_decay)
+        descent = Descent(training.objective, optimizer, self.trainable)
+        carry = descent.start(model)
+        carry = descent.run(
+            model,
+            carry if training.optimizer_state is None else carry._replace(optimizer_state=training.optimizer_state),
+            training.feeds,
+            steps,
+            key=self.next_key(),
+            rates=None if self.optimizer else rates,
+            given=training.given,
+            mask=self._entries.frozen(self.mask),
+            mesh=self.context.mesh,
+            bar=self._bar,
+        )
+        training.optimizer_state = carry.optimizer_state if self.optimizer else None
         return finished(model, carry)
 
     def edited(self, model: Model, leaves: Sequence[Any]) -> Model:
@@ -137,55 +176,55 @@ class Job:
         ]
         return model.replace(params=jax.tree.unflatten(structure, new))
 
-    def trial(self, model: Model, *, thorough: bool = False) -> Trial:
+    def candidate(self, model: Model, *, thorough: bool = False) -> Candidate:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""
         model = self._entries.restored(model)
         if jax.tree.leaves(model.state) and len(self.change.after):
             model = self._estimator(model)
-        trial = Trial(model, self.judge.read(model)) if not thorough else self.verdict(model)
-        self._bar.set_postfix(trial.reading.figures)
-        return trial
+        _, evaluation = candidate = self.confirmed(model) if thorough else Candidate(model, self.evaluator(model))
+        self._bar.set_postfix(judge(evaluation.targets, [evaluation.utility]).figures)
+        return candidate
 
-    def verdict(self, model: Model) -> Trial:
-        """The reading on the larger probes. The last few are remembered, as a search comes back to its best."""
-        known = [trial for trial in self._verdicts if trial.model is model]
-        self._verdicts.extend([] if known else [Trial(model, self._thorough_judge.read(model))])
-        return known[0] if known else self._verdicts[-1]
+    def confirmed(self, model: Model) -> Candidate:
+        """Evaluated on the larger sets. The last few are remembered, as a search comes back to its best."""
+        known = [candidate for candidate in self._confirmed if candidate.model is model]
+        self._confirmed.extend([] if known else [Candidate(model, self._thorough_evaluator(model))])
+        return known[0] if known else self._confirmed[-1]
 
     @cached_property
-    def judge(self) -> Judge:
-        return self._judge(QUICK_ROWS)
+    def evaluator(self) -> Evaluator:
+        return self._evaluator(QUICK_ROWS)
 
     @property
     def needs_only_fresh_entries(self) -> bool:
-        return len(self._singles.rows) == len(self.change.forget) and self._strangers.held
+        return len(self._singles.rows) == len(self.change.forget) and self._key_swap.held
 
     @cached_property
-    def _strangers(self) -> Finding:
-        return entries_held_the_rows(self._singles, self.change.after, self._probes.unseen)
+    def _key_swap(self) -> Finding:
+        return entries_held_the_rows(self._singles, self.change.after, self._sets.unseen)
 
     def _ceilings(self) -> np.ndarray:
         """For each deleted row, the loss at which it counts as forgotten, so that ascent can leave it alone."""
         chance = np.log(self.class_count) if self.classifies else np.inf
         # For a class, a probability some fifty times under chance.
         losses = np.full(len(self.deleted), chance + 4, np.float32)
-        losses[~self._in_class] = self._singles.ceilings(self._probes.unseen, chance)
+        losses[~self._in_class] = self._singles.ceilings(self._sets.unseen, chance)
         return losses
 
     @cached_property
     def _in_class(self) -> np.ndarray:
-        return in_classes(self.deleted, self.gone if self.classifies else None)
+        return in_classes(self.deleted, self.removed_classes if self.classifies else None)
 
     @cached_property
-    def _singles(self) -> Singles:
+    def _singles(self) -> SingleRows:
         rows = self.deleted[~self._in_class]
         retained = self.sample(self.change.retain, _RETAINED_ROWS) if len(rows) else rows
-        return Singles(rows, retained, self._original, self.model, self.classifies)
+        return SingleRows(rows, retained, self._original, self.model, self.classifies)
 
     @cached_property
-    def natural_rate(self) -> float:
+    def base_rate(self) -> float:
         """A rate for Adam, which moves each weight by about that much: a small share of the weights' own size."""
-        leaves = jax.device_get(jax.tree.leaves(widened(self.model.params)))
+        leaves = jax.device_get(leaves_of(self.model))
         sizes = [np.sqrt(np.mean(leaf**2)) for leaf in [leaf for leaf in leaves if leaf.ndim > 1] or leaves]
         return 0.015 * max(float(np.median(sizes)), 1e-3)
 
@@ -197,26 +236,26 @@ class Job:
     @cached_property
     def ordinary_rows(self) -> Dataset:
         """A few rows of the classes that remain."""
-        return self.sample(self.change.after if len(self.change.after) else self._probes.unseen, CHUNK_ROWS)
+        return self.sample(self.change.after if len(self.change.after) else self._sets.unseen, CHUNK_ROWS)
 
     @property
     def class_rows(self) -> Dataset:
-        return self._probes.few_of_each_class
+        return self._sets.few_of_each_class
 
     @property
     def doubt(self) -> str | None:
-        """Why no reading could confirm this request."""
+        """Why no evaluation could confirm this request."""
         if self.stale_statistics:
             return "Some running statistics could not be estimated again."
         if self._entries.some_are_left:
             return "Entries of a lookup table may be the forget rows' alone, but partial data or layers= kept them."
-        if self._strangers.doubt:
-            return self._strangers.doubt
-        if len(self.change.replacement) or (len(self._singles.rows) and not self._strangers.held):
+        if self._key_swap.doubt:
+            return self._key_swap.doubt
+        if len(self.change.replacement) or (len(self._singles.rows) and not self._key_swap.held):
             return "The rows' losses cannot show that they are gone. Only retrained models can: see ju.audit."
         # Retain rows that a repair has just learnt again say little about new ones.
-        if not self._probes.cover(self.change, classifies=self.classifies) or (
-            self.rebuilt and not len(self._probes.unseen)
+        if not self._sets.cover(self.change, classifies=self.classifies) or (
+            self.rebuilt and not len(self._sets.unseen)
         ):
             return "It takes validation rows, of all the classes that remain, to confirm this request."
         return None
@@ -226,24 +265,24 @@ class Job:
         return self._estimator.stale if jax.tree.leaves(self.model.state) and len(self.change.after) else []
 
     @cached_property
-    def _thorough_judge(self) -> Judge:
-        return self.judge if max(map(len, self._probes)) <= QUICK_ROWS else self._judge(THOROUGH_ROWS)
+    def _thorough_evaluator(self) -> Evaluator:
+        return self.evaluator if max(map(len, self._sets)) <= QUICK_ROWS else self._evaluator(THOROUGH_ROWS)
 
-    def _judge(self, rows: int) -> Judge:
-        probes, known = self._probes.first(rows), self._singles.known
-        if self._strangers.held:
-            probes = probes._replace(deleted=probes.deleted[:0])
-        return Judge(self._original, probes, self._goal, known, classifies=self.classifies)
+    def _evaluator(self, rows: int) -> Evaluator:
+        sets = self._sets.first(rows)
+        if self._key_swap.held:
+            sets = sets._replace(deleted=sets.deleted[:0])
+        return Evaluator(self._original, sets, self._goal, self._singles.baseline, self.classifies)
 
     @cached_property
-    def _probes(self) -> Probes:
-        gone = self.gone if self.classifies else None
+    def _sets(self) -> EvalSets:
+        gone = self.removed_classes if self.classifies else None
         validation = self.context.validation
         if validation is not None and self._entries.counts:
             # A retrain would not know the erased user's unseen rows either.
             shared = ~dataclasses.replace(self._singles, rows=validation).own_entry
             validation = validation[shared | in_classes(validation, gone)]
-        return Probes.of(self.change, self.deleted, validation, gone, self.sample)
+        return EvalSets.of(self.change, self.deleted, validation, gone, self.sample)
 
     @cached_property
     def _estimator(self) -> Estimator:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import CHUNK_ROWS
-from jaxunlearn.deep.forget_rows import Singles
+from jaxunlearn.deep.forget_rows import SingleRows
 from jaxunlearn.deep.scores import ranks_among, score
 from jaxunlearn.deep.targets import ALIKE, rank_noise
 
@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     doubt: str | None = None
 
 
-def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> Finding:
+def entries_held_the_rows(singles: SingleRows, after: Dataset, unseen: Dataset) -> Finding:
     if not len(singles.rows) or not singles.own_entry.all():
         return Finding(False)
     erased = _columns(singles.rows.read())
@@ -46,7 +46,7 @@ def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> 
     if min(len(singles.retained), len(unseen)) < _FEWEST_ROWS:
         return Finding(True, "It takes a hundred or more validation rows to confirm that the rows' entries held them.")
 
-    def as_strangers(rows: Dataset) -> Dataset:
+    def with_erased_key(rows: Dataset) -> Dataset:
         leaves, structure = jax.tree.flatten(batches.dense(rows.read()))
         leaves = [np.array(leaf, order="C") for leaf in leaves]
         for leaf, own, columns in zip(leaves, erased, keys, strict=True):
@@ -54,7 +54,8 @@ def entries_held_the_rows(singles: Singles, after: Dataset, unseen: Dataset) -> 
         return Dataset(jax.tree.unflatten(structure, leaves), rows.y)
 
     seen, others = (
-        score(singles.start, as_strangers(rows), classifies=singles.classifies) for rows in (singles.retained, unseen)
+        score(singles.start, with_erased_key(rows), classifies=singles.classifies)
+        for rows in (singles.retained, unseen)
     )
     if 0.5 - ranks_among(seen, others).mean() > ALIKE + 2 * rank_noise(len(seen.losses), others):
         return Finding(False)

@@ -9,11 +9,11 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.models.model import CHUNK_ROWS
 
-# Rows in each probe while searching, and for the verdict.
+# Rows in each set while searching, and for the verdict.
 QUICK_ROWS, THOROUGH_ROWS = 1024, 5120
 
 
-class Probes(NamedTuple):
+class EvalSets(NamedTuple):
     """Each in random order. Any of them may be empty.
 
     Attributes:
@@ -41,7 +41,7 @@ class Probes(NamedTuple):
         validation: Dataset | None,
         gone: np.ndarray | None,
         sample: Callable[[Dataset, int], Dataset],
-    ) -> "Probes":
+    ) -> "EvalSets":
         """`gone` is None unless the model is a classifier."""
         in_class, nothing = in_classes(deleted, gone), deleted[:0]
         class_unseen = unseen = nothing
@@ -62,13 +62,14 @@ class Probes(NamedTuple):
         utility = unseen if len(unseen) else sample(pool, THOROUGH_ROWS)
         return cls(utility, class_forget, class_unseen, deleted, unseen, corrected, retained)
 
-    def first(self, rows: int) -> "Probes":
+    def first(self, rows: int) -> "EvalSets":
         cut = {id(part): part[:rows] for part in self}
-        return Probes(*(cut[id(part)] for part in self))
+        return EvalSets(*(cut[id(part)] for part in self))
 
     @property
     def few_of_each_class(self) -> Dataset:
-        return self.class_forget[: max(CHUNK_ROWS, 8 * len(np.unique(self.class_forget.y)))]
+        rows = self.class_forget
+        return rows[: max(CHUNK_ROWS, 8 * len(np.unique(rows.y)))] if len(rows) else rows
 
     def cover(self, change: Change, *, classifies: bool) -> bool:
         """Whether they speak for the whole request, and for all the rows that the model should still serve."""

@@ -1,0 +1,130 @@
+"""Measures a candidate's targets and utility, for the judge and for the search."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.deep.eval_sets import EvalSets
+from jaxunlearn.deep.scores import Scores, score
+from jaxunlearn.deep.targets import Baseline, class_targets, correction_targets, row_targets, standard_error
+from jaxunlearn.training.judge import Check
+
+# The accuracy that one remaining class may surely lose, however little the mean shows it.
+_CLASS_DROP = 0.25
+_CLASS_HARMED = "One of the remaining classes has lost far more accuracy than the mean shows."
+_NEVER_KNOWN = "The original model did not predict one of the classes either, so passing shows nothing."
+
+
+class Goal(NamedTuple):
+    max_class_accuracy: float
+    max_drop: float
+    max_loss_increase: float
+
+
+class Evaluation(NamedTuple):
+    """
+    Attributes:
+        utility: The accuracy, or relative loss, that was lost. It is 0 and has no name if no rows could measure it.
+        doubt: Why these figures, even if they pass, do not confirm the request.
+        forgotten: The targets are met with room to spare, so that pushing can stop.
+        overshot: Deleted rows are now fitted worse than unseen ones, which gives them away as well.
+        loss: The mean loss on the utility rows plus that on corrected rows.
+    """
+
+    targets: list[Check]
+    utility: Check
+    doubt: str | None
+    forgotten: bool
+    overshot: bool
+    surely_kept: bool
+    loss: float
+
+    @property
+    def lost(self) -> float:
+        return self.utility.value
+
+    @property
+    def cost(self) -> float:
+        """The utility lost, in budgets."""
+        return self.lost / max(self.utility.limit, 1e-9)
+
+    @property
+    def kept(self) -> bool:
+        return self.cost <= 1
+
+
+@dataclasses.dataclass
+class Evaluator:
+    original: Model
+    sets: EvalSets
+    goal: Goal
+    baseline_of: Callable[[Dataset], Baseline]
+    classifies: bool
+
+    @property
+    def has_target(self) -> bool:
+        """Whether there is a point at which to stop removing rows."""
+        return bool(len(self.sets.class_forget) or (len(self.sets.deleted) and len(self.sets.unseen)))
+
+    def __call__(self, model: Model) -> Evaluation:
+        distinct = {id(rows): rows for rows in self.sets}
+        scored = {key: score(model, rows, classifies=self.classifies) for key, rows in distinct.items()}
+        scores = {name: scored[id(rows)] for name, rows in self.sets._asdict().items()}
+        targets, overshoot = [], Check("", -math.inf, 0.0)
+        if len(self.sets.deleted) and len(self.sets.unseen):
+            targets, overshoot = row_targets(scores["deleted"], scores["unseen"], self._baseline)
+        for name, figure in (("class_forget", "class_accuracy"), ("class_unseen", "unseen_class_accuracy")):
+            targets += class_targets(figure, scores[name], self.goal.max_class_accuracy)
+        if len(self.sets.corrected) and len(self.sets.retained):
+            targets += correction_targets(scores["corrected"], scores["retained"])
+        utility, harmed = self._utility(scores["utility"]), self._harms_a_class(scores["utility"])
+        fitted = [scores[name].losses for name in ("utility", "corrected")]
+        return Evaluation(
+            targets=[overshoot, *(target.check for target in targets)],
+            utility=utility,
+            doubt=_NEVER_KNOWN if not self._original_knew_each_class else _CLASS_HARMED if harmed else None,
+            forgotten=all(check.value <= aim for check, aim in targets),
+            overshot=overshoot.excess > 0,
+            surely_kept=utility.surely_met and not harmed,
+            loss=sum(float(losses.mean()) for losses in fitted if len(losses)),
+        )
+
+    @cached_property
+    def _utility_before(self) -> Scores:
+        return score(self.original, self.sets.utility, classifies=self.classifies)
+
+    @cached_property
+    def _baseline(self) -> Baseline:
+        return self.baseline_of(self.sets.deleted)
+
+    @cached_property
+    def _original_knew_each_class(self) -> bool:
+        before = score(self.original, self.sets.few_of_each_class, classifies=self.classifies)
+        return all(target.check.excess for target in class_targets("", before, self.goal.max_class_accuracy))
+
+    def _utility(self, now: Scores) -> Check:
+        if not len(now.losses):
+            return Check("", 0.0, 1.0)
+        before = self._utility_before
+        if self.classifies:
+            name, budget, changes = "accuracy_drop", self.goal.max_drop, before.correct.astype(float) - now.correct
+        else:
+            name, budget = "loss_increase", self.goal.max_loss_increase
+            changes = (now.losses - before.losses) / max(abs(before.losses.mean()), 1e-12)
+        if not (np.isfinite(now.losses).all() and np.isfinite(changes).all()):
+            return Check(name, math.inf, budget)
+        # A few rows that all stay the same do not make the figure certain.
+        return Check(name, float(changes.mean()), budget, max(standard_error(changes), 1 / len(changes)))
+
+    def _harms_a_class(self, now: Scores) -> bool:
+        if not (self.classifies and len(now.losses)):
+            return False
+        _, label, counts = np.unique(now.labels, return_inverse=True, return_counts=True)
+        drops = np.bincount(label, self._utility_before.correct.astype(float) - now.correct) / counts
+        return bool((drops - 1 / np.sqrt(counts) > max(_CLASS_DROP, self.goal.max_drop)).any())
