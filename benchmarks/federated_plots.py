@@ -1,4 +1,4 @@
-"""The tables and the figure of docs/federated.md, from the results of `benchmarks.federated`.
+"""The tables and the figure of docs/results/federated.md, from the results of `benchmarks.federated`.
 
 Run: python -m benchmarks.federated_plots
 """
@@ -18,7 +18,7 @@ RUNS = {
     "Two-layer CNN": "federated_fashion",
 }
 REQUESTS = {"one class": [9], "two classes": [0, 9]}
-PICTURE = Path(__file__).parents[1] / "docs" / "federated.png"
+PICTURE = Path(__file__).parents[1] / "docs" / "results" / "federated.png"
 HEADINGS = (
     "Method",
     "Class",
