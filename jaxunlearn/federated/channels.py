@@ -14,7 +14,8 @@ from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.jaxprs import PRODUCTS, Program, Shapes, Value
 from jaxunlearn.core.models.layers import Layer, Network
 from jaxunlearn.core.models.model import precision_scope
-from jaxunlearn.federated.model import FederatedModel, leaves_of
+from jaxunlearn.federated.model import FederatedModel
+from jaxunlearn.federated.weights import leaves_of
 
 
 class Channels(NamedTuple):

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.models.model import Model, Source, precision_scope, require_model
-from jaxunlearn.core.models.paths import paths
+from jaxunlearn.core.models.model import Model, Source, require_model
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.training.recipe import Recipe
@@ -151,54 +149,6 @@ def recipe_for(model: Model, given: Recipe | None, optimizer: Any = None) -> Rec
     if (recipe := given or own) is None:
         raise InputError("This model does not know its recipe. Pass one to the method, or to ju.load as recipe=.")
     return recipe if optimizer is None else dataclasses.replace(recipe, optimizer=optimizer)
-
-
-def leaves_of(model: Model) -> dict[str, Any]:
-    """By their paths, in the order of `jax.tree.leaves`."""
-    return dict(zip(paths({"params": model.params, "state": model.state}), jax.tree.leaves(model), strict=True))
-
-
-def weights_of(model: FederatedModel) -> dict[str, np.ndarray]:
-    """What clients and the server exchange: the float arrays, on the host and in at least float32."""
-
-    def widest(path: str, leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        if path in model._unrounded and np.array_equal(model._unrounded[path].astype(dtype), leaf):
-            return model._unrounded[path]
-        return leaf.astype(jnp.promote_types(dtype, jnp.float32), copy=False)
-
-    with precision_scope(model):
-        return {
-            path: widest(path, np.asarray(leaf), dtype)
-            for path, leaf in leaves_of(model).items()
-            if jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating)
-        }
-
-
-def with_weights(model: FederatedModel, weights: Mapping[str, np.ndarray]) -> FederatedModel:
-    """With those arrays in place of its own: in its dtypes, and zero at the pruned channels."""
-    masks, leaves, unrounded = masks_of(model), leaves_of(model), {}
-    with precision_scope(model):
-        for path in filter(weights.__contains__, leaves):
-            values = np.where(masks[path], weights[path], 0) if path in masks else weights[path]
-            if (dtype := jnp.result_type(leaves[path])).itemsize < 4:
-                values = unrounded[path] = np.array(values, np.float32)
-            leaves[path] = jax.device_put(np.array(values, dtype))
-    return jax.tree.unflatten(jax.tree.structure(model), leaves.values()).replace(_unrounded=unrounded)
-
-
-def masks_of(model: FederatedModel) -> dict[str, np.ndarray]:
-    """For each array that pruning has touched, where it may be other than zero."""
-    leaves, masks = leaves_of(model), dict[str, np.ndarray]()
-    for _, channels, arrays in record_of(model).pruned:
-        for path, axis in arrays:
-            np.moveaxis(masks.setdefault(path, np.ones(np.shape(leaves[path]), bool)), axis, 0)[list(channels)] = False
-    return masks
-
-
-def mismatched(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> list[str]:
-    """The paths that only one has, or at which their shapes differ."""
-    ours, theirs = ({path: values.shape for path, values in each.items()} for each in (first, second))
-    return [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
 
 
 def _shared_fields(model: Model) -> dict[str, Any]:

@@ -39,7 +39,8 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 from jaxunlearn.federated import flower
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.messages import Instruction, Query
-from jaxunlearn.federated.model import first_global_model, weights_of
+from jaxunlearn.federated.model import first_global_model
+from jaxunlearn.federated.weights import weights_of
 
 NAMES = ("a", "b", "c")
 RECIPE = ju.Recipe(

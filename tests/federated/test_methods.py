@@ -9,7 +9,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.federated import ClassPruning, Pooled
-from jaxunlearn.federated.model import weights_of, with_weights
+from jaxunlearn.federated.weights import weights_of, with_weights
 from tests.federated.federations import DATA, HOLDOUT, RECIPE, VALIDATION, accuracy, assert_silent, trained
 from tests.networks import bits, images, plain_mlp
 

@@ -17,15 +17,8 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require
 from jaxunlearn.core.models.model import Model, PyTree, aligned_rows, precision_scope
 from jaxunlearn.federated.client.optimizers import Masked, Summed, at_step
 from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
-from jaxunlearn.federated.model import (
-    Algorithm,
-    FederatedModel,
-    Federation,
-    as_federated,
-    leaves_of,
-    masks_of,
-    weights_of,
-)
+from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated
+from jaxunlearn.federated.weights import leaves_of, masks_of, weights_of
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout

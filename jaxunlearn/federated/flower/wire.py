@@ -15,16 +15,8 @@ from jaxunlearn.core.errors import InputError, listed, require_choice
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import parsed
 from jaxunlearn.federated.messages import Instruction, Query, Reply, Round, Statistics, Update
-from jaxunlearn.federated.model import (
-    FederatedModel,
-    Pruned,
-    leaves_of,
-    mismatched,
-    record_of,
-    weights_of,
-    with_record,
-    with_weights,
-)
+from jaxunlearn.federated.model import FederatedModel, Pruned, record_of, with_record
+from jaxunlearn.federated.weights import leaves_of, mismatched, weights_of, with_weights
 
 OK = Status(Code.OK, "")
 _VERSION = 1

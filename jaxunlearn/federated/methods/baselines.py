@@ -18,14 +18,12 @@ from jaxunlearn.federated.model import (
     Federation,
     as_federated,
     as_plain,
-    masks_of,
     recipe_for,
     record_of,
-    weights_of,
     with_record,
-    with_weights,
 )
 from jaxunlearn.federated.simulation import Simulation, require_clients
+from jaxunlearn.federated.weights import masks_of, weights_of, with_weights
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 

@@ -22,15 +22,14 @@ from jaxunlearn.federated.model import (
     Federation,
     as_federated,
     first_global_model,
-    mismatched,
     recipe_for,
     record_of,
-    weights_of,
     with_record,
 )
 from jaxunlearn.federated.server.pruning import prune, prune_at_random, require_convolutions, reset_outputs
 from jaxunlearn.federated.server.rounds import Server
 from jaxunlearn.federated.simulation import Simulation, require_clients
+from jaxunlearn.federated.weights import mismatched, weights_of
 from jaxunlearn.training.judge import Check, Verdict, judge
 from jaxunlearn.training.recipe import Recipe, require_recipe
 from jaxunlearn.training.search import Bisection

@@ -12,7 +12,8 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.federated.channels import architecture
 from jaxunlearn.federated.messages import Statistics, Update
-from jaxunlearn.federated.model import FederatedModel, as_federated, weights_of, with_weights
+from jaxunlearn.federated.model import FederatedModel, as_federated
+from jaxunlearn.federated.weights import weights_of, with_weights
 
 # Far beyond any client, and small enough that no weighted sum overflows.
 _MOST_ROWS = 1e15

@@ -10,16 +10,9 @@ from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, l
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.federated.channels import Architecture, architecture
 from jaxunlearn.federated.messages import Statistics, class_numbers
-from jaxunlearn.federated.model import (
-    FederatedModel,
-    Pruned,
-    as_federated,
-    record_of,
-    weights_of,
-    with_record,
-    with_weights,
-)
+from jaxunlearn.federated.model import FederatedModel, Pruned, as_federated, record_of, with_record
 from jaxunlearn.federated.server.aggregation import check_statistics
+from jaxunlearn.federated.weights import weights_of, with_weights
 
 
 def tf_idf(activations: Any, target: int) -> np.ndarray:

@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, SolverError
 from jaxunlearn.federated.messages import Exchange, Instruction, Query, Reply, Round, Statistics, payload_bytes
-from jaxunlearn.federated.model import FederatedModel, Federation, weights_of, with_record
+from jaxunlearn.federated.model import FederatedModel, Federation, with_record
 from jaxunlearn.federated.server.aggregation import check_statistics, check_update, mean_update
+from jaxunlearn.federated.weights import weights_of
 
 log = logging.getLogger(__name__)
 
