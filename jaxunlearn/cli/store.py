@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -73,4 +72,6 @@ def register(commands: Any) -> None:
 
 
 def _run(name: str, arguments: argparse.Namespace) -> int:
-    return getattr(import_module("jaxunlearn.cli.store_commands"), name)(arguments)
+    from jaxunlearn.cli import store_commands
+
+    return getattr(store_commands, name)(arguments)

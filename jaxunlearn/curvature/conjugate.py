@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.curvature import trees
@@ -21,14 +22,14 @@ class State(NamedTuple):
 
 @jax.jit
 def start(b: PyTree) -> State:
-    length, no = jnp.sqrt(trees.dot(b, b)), jnp.array(False)
-    solution = Solution(trees.zeros(b), length, jnp.zeros((), jnp.int32), length == 0, no, no)
+    length, no = optax.tree.norm(b), jnp.array(False)
+    solution = Solution(optax.tree.zeros_like(b), length, jnp.zeros((), jnp.int32), length == 0, no, no)
     return State(solution, b, b, no, jnp.full_like(length, jnp.inf), length > 0)
 
 
 @jax.jit
 def step(state: State, product: PyTree, b: PyTree, damping: jax.Array, rtol: jax.Array, max_steps: int) -> State:
-    product = trees.add(trees.cast_like(product, b), damping, state.probe)
+    product = optax.tree.add_scale(trees.cast_like(product, b), damping, state.probe)
     state = state._replace(solution=state.solution._replace(steps=state.solution.steps + 1))
     new = jax.lax.cond(state.checking, _check, _descend, state, product, b, rtol)
     return new._replace(running=new.running & (new.checking | (new.solution.steps < max_steps)))
@@ -36,12 +37,14 @@ def step(state: State, product: PyTree, b: PyTree, damping: jax.Array, rtol: jax
 
 def _descend(state: State, product: PyTree, b: PyTree, rtol: jax.Array) -> State:
     old = state.solution
-    curvature = trees.dot(state.probe, product)
+    curvature = optax.tree.vdot(state.probe, product)
     rate = old.residual**2 / curvature
-    value, remainder = trees.add(old.value, rate, state.probe), trees.add(state.remainder, -rate, product)
-    residual = jnp.sqrt(trees.dot(remainder, remainder))
+    value = optax.tree.add_scale(old.value, rate, state.probe)
+    remainder = optax.tree.add_scale(state.remainder, -rate, product)
+    residual = optax.tree.norm(remainder)
     checking = residual <= rtol
-    probe = trees.where(checking, value, trees.add(remainder, (residual / old.residual) ** 2, state.probe))
+    direction = optax.tree.add_scale(remainder, (residual / old.residual) ** 2, state.probe)
+    probe = optax.tree.where(checking, value, direction)
     moved = state._replace(
         solution=old._replace(value=value, residual=residual), remainder=remainder, probe=probe, checking=checking
     )
@@ -50,13 +53,13 @@ def _descend(state: State, product: PyTree, b: PyTree, rtol: jax.Array) -> State
     stopped = state._replace(
         solution=old._replace(negative_curvature=negative, diverged=diverged), running=jnp.array(False)
     )
-    return trees.where(negative | diverged, stopped, moved)
+    return optax.tree.where(negative | diverged, stopped, moved)
 
 
 def _check(state: State, product: PyTree, b: PyTree, rtol: jax.Array) -> State:
     """Measure the true residual, since the updated one drifts below it, and restart for as long as that helps."""
-    remainder = trees.add(b, -1, product)
-    residual = jnp.sqrt(trees.dot(remainder, remainder))
+    remainder = optax.tree.sub(b, product)
+    residual = optax.tree.norm(remainder)
     finite = jnp.isfinite(residual)
     solution = state.solution._replace(
         residual=jnp.where(finite, residual, jnp.inf), converged=residual <= rtol, diverged=~finite

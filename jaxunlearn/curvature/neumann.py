@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.curvature import trees
@@ -33,16 +34,16 @@ class State(NamedTuple):
 
 @jax.jit(static_argnames="sampled")
 def start(b: PyTree, scale: jax.Array, *, sampled: bool) -> State:
-    length, no = jnp.sqrt(trees.dot(b, b)), jnp.array(False)
-    solution = Solution(trees.zeros(b), length, jnp.zeros((), jnp.int32), length == 0, no, no, scale)
-    window = Window(trees.zeros(b), jnp.zeros_like(length), jnp.zeros_like(length)) if sampled else None
-    return State(solution, trees.scaled(1 / scale, b), window, length > 0)
+    length, no = optax.tree.norm(b), jnp.array(False)
+    solution = Solution(optax.tree.zeros_like(b), length, jnp.zeros((), jnp.int32), length == 0, no, no, scale)
+    window = Window(optax.tree.zeros_like(b), jnp.zeros_like(length), jnp.zeros_like(length)) if sampled else None
+    return State(solution, optax.tree.scale(1 / scale, b), window, length > 0)
 
 
 @jax.jit
 def step(state: State, product: PyTree, b: PyTree, damping: jax.Array, rtol: jax.Array, max_steps: int) -> State:
-    product = trees.add(trees.cast_like(product, b), damping, state.probe)
-    remainder, curvature = trees.add(b, -1, product), trees.dot(state.probe, product)
+    product = optax.tree.add_scale(trees.cast_like(product, b), damping, state.probe)
+    remainder, curvature = optax.tree.sub(b, product), optax.tree.vdot(state.probe, product)
     solution = state.solution._replace(steps=state.solution.steps + 1)
     if state.window is None:
         solution, window = _keep_best(solution, state.probe, remainder, curvature, rtol), None
@@ -50,14 +51,14 @@ def step(state: State, product: PyTree, b: PyTree, damping: jax.Array, rtol: jax
         solution, window = _average(solution, state.window, state.probe, remainder, curvature, rtol, max_steps)
     stop = solution.converged | solution.diverged | solution.negative_curvature | (solution.steps >= max_steps)
     assert solution.scale is not None
-    return State(solution, trees.add(state.probe, 1 / solution.scale, remainder), window, ~stop)
+    return State(solution, optax.tree.add_scale(state.probe, 1 / solution.scale, remainder), window, ~stop)
 
 
 def _keep_best(old: Solution, probe: PyTree, remainder: PyTree, curvature: jax.Array, rtol: jax.Array) -> Solution:
-    residual = jnp.sqrt(trees.dot(remainder, remainder))
+    residual = optax.tree.norm(remainder)
     better, negative = residual < old.residual, jnp.isfinite(curvature) & (curvature <= 0)
     return old._replace(
-        value=trees.where(better, probe, old.value),
+        value=optax.tree.where(better, probe, old.value),
         residual=jnp.where(better, residual, old.residual),
         converged=residual <= rtol,
         diverged=~(residual <= _BLOWN_UP),
@@ -76,20 +77,20 @@ def _average(
 ) -> tuple[Solution, Window]:
     """Average the second half of the iterates (Polyak and Juditsky, 1992): single ones never settle."""
     count = jnp.maximum(old.steps - max_steps // 2, 1).astype(curvature.dtype)
-    surprise = trees.add(remainder, -1, window.remainder)
+    surprise = optax.tree.sub(remainder, window.remainder)
     window = Window(
-        trees.add(window.remainder, 1 / count, surprise),
-        jnp.where(count > 1, window.spread + (1 - 1 / count) * trees.dot(surprise, surprise), 0),
+        optax.tree.add_scale(window.remainder, 1 / count, surprise),
+        jnp.where(count > 1, window.spread + (1 - 1 / count) * optax.tree.norm(surprise, squared=True), 0),
         window.curvature + (curvature - window.curvature) / count,
     )
     # The sampled remainders telescope, so their mean alone would hide the sampling error.
-    residual = jnp.sqrt(trees.dot(window.remainder, window.remainder) + window.spread / count**2)
-    value = trees.add(old.value, 1 / count, trees.add(probe, -1, old.value))
-    diverged = ~(trees.dot(remainder, remainder) <= _BLOWN_UP_SAMPLED**2)
+    residual = jnp.sqrt(optax.tree.norm(window.remainder, squared=True) + window.spread / count**2)
+    value = optax.tree.add_scale(old.value, 1 / count, optax.tree.sub(probe, old.value))
+    diverged = ~(optax.tree.norm(remainder, squared=True) <= _BLOWN_UP_SAMPLED**2)
     # One batch may curve downwards where the mean does not, so that alone is no reason to stop.
     negative = jnp.where(diverged, curvature < 0, (old.steps >= max_steps) & (window.curvature <= 0))
     solution = old._replace(
-        value=trees.where(diverged, trees.zeros(value), value),
+        value=optax.tree.where(diverged, optax.tree.zeros_like(value), value),
         residual=jnp.where(diverged, 1, residual),
         converged=(count >= _FEWEST_AVERAGED) & (residual <= rtol),
         diverged=diverged,

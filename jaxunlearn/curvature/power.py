@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxunlearn.core.models.model import PyTree
@@ -30,7 +31,7 @@ def step(state: State, product: PyTree, max_steps: int) -> State:
     direction, length = trees.unit(trees.cast_like(product, state.probe))
     usable = jnp.isfinite(length) & (length > 0)
     return State(
-        trees.where(usable, direction, state.probe),
+        optax.tree.where(usable, direction, state.probe),
         jnp.where(usable, jnp.maximum(state.largest, length), state.largest),
         state.steps + 1,
         state.steps + 1 < max_steps,

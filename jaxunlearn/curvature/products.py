@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.core.models.paths import Layers, selected
@@ -24,7 +25,7 @@ def hvp(loss_fn: Callable[..., jax.Array], params: PyTree, vector: PyTree, *args
     gradient = jax.grad(lambda leaves: loss_fn(into(params, leaves), *args))
     # H is symmetric, so vᵀH is Hv.
     (product,) = jax.vjp(gradient, chosen)[1](direction)
-    return into(trees.zeros(params), product)
+    return into(optax.tree.zeros_like(params), product)
 
 
 def gauss_newton_product(
@@ -43,10 +44,10 @@ def gauss_newton_product(
     chosen, direction, into = _choose(params, vector, layers)
     outputs, pull_back = jax.vjp(lambda leaves: outputs_fn(into(params, leaves), *args), chosen)
     # The pull-back is the linear map Jᵀ, so its own pull-back is J.
-    (pushed,) = jax.vjp(pull_back, trees.zeros(outputs))[1]((direction,))
+    (pushed,) = jax.vjp(pull_back, optax.tree.zeros_like(outputs))[1]((direction,))
     curved = hvp(loss_fn, trees.widened(outputs), pushed, *args)
     (product,) = pull_back(trees.cast_like(curved, outputs))
-    return into(trees.zeros(params), product)
+    return into(optax.tree.zeros_like(params), product)
 
 
 def _choose(

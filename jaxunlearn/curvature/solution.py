@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.curvature import trees
@@ -34,10 +35,10 @@ class Solution(NamedTuple):
 @jax.jit
 def rescaled(solution: Solution, length: jax.Array, b: PyTree) -> Solution:
     """The solution for b, from the one for b / ‖b‖."""
-    value = trees.cast_like(trees.scaled(length, solution.value), b)
+    value = trees.cast_like(optax.tree.scale(length, solution.value), b)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(value)]).all()
     return solution._replace(
-        value=trees.where(finite, value, trees.zeros(value)),
+        value=optax.tree.where(finite, value, optax.tree.zeros_like(value)),
         residual=jnp.where(finite, solution.residual, 1),
         converged=solution.converged & finite,
         diverged=solution.diverged | ~finite,

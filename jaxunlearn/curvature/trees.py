@@ -1,9 +1,11 @@
-"""Pytrees as vectors. Sums are taken in at least float32, because bfloat16 stops counting at 256."""
+"""What `optax.tree` lacks. The solvers work in at least float32, because bfloat16 stops counting at 256."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
@@ -15,36 +17,12 @@ def wide_dtype(tree: PyTree) -> jnp.dtype:
 
 
 def widened(tree: PyTree) -> PyTree:
-    dtype = wide_dtype(tree)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+    return jax.tree.map(partial(jnp.asarray, dtype=wide_dtype(tree)), tree)
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
-    """`tree` in the floating-point types of `like`."""
+    """`tree` in the floating-point types of `like`. Unlike optax's, it takes whole numbers and Python's scalars."""
     return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, jnp.result_type(other, 0.0)), tree, like)
-
-
-def zeros(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.zeros_like, tree)
-
-
-def scaled(factor: Any, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: factor * leaf, tree)
-
-
-def add(tree: PyTree, factor: Any, other: PyTree) -> PyTree:
-    """tree + factor · other."""
-    return jax.tree.map(lambda a, b: a + factor * b, tree, other)
-
-
-def where(condition: jax.Array, tree: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), tree, other)
-
-
-def dot(tree: PyTree, other: PyTree) -> jax.Array:
-    # Not `vdot`, which a GPU may run in TF32.
-    sums = jax.tree.map(lambda a, b: jnp.sum(a * b), widened(tree), widened(other))
-    return jnp.sum(jnp.stack(jax.tree.leaves(sums)))
 
 
 def unit(tree: PyTree) -> tuple[PyTree, jax.Array]:
@@ -53,8 +31,9 @@ def unit(tree: PyTree) -> tuple[PyTree, jax.Array]:
     # Squares overflow and underflow long before the entries do.
     peak = jnp.max(jnp.stack([jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.tree.leaves(tree)]))
     shrunk = jax.tree.map(lambda leaf: leaf / jnp.where(peak > 0, peak, 1), tree)
-    length = jnp.sqrt(dot(shrunk, shrunk))
-    return where(length > 0, scaled(1 / length, shrunk), zeros(tree)), peak * length
+    length = optax.tree.norm(shrunk)
+    direction = optax.tree.where(length > 0, optax.tree.scale(1 / length, shrunk), optax.tree.zeros_like(tree))
+    return direction, peak * length
 
 
 def require_alike(name: str, tree: PyTree, like_name: str, like: PyTree) -> None:

@@ -27,7 +27,7 @@ def rounding_error(objective: Objective, theta: np.ndarray, survey: Survey) -> n
     coef = theta[:, :-1] if objective.form.intercept else theta
     # A step rounds each weight in proportion to the largest, so a weight near zero cannot be had more finely.
     penalty = objective.penalty * np.maximum(np.abs(theta), np.abs(coef).max())
-    return 2 * EPSILON * (survey.magnitude + penalty + np.abs(objective.tilt))
+    return 2 * EPSILON * (survey.magnitude + penalty + np.abs(objective.noise))
 
 
 def distances(

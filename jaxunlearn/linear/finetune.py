@@ -9,16 +9,21 @@ import numpy as np
 import optax
 
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import require_count, require_number
+from jaxunlearn.core.errors import InputError, require_count, require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    theta_of,
+    with_theta,
+)
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent
 
 _SGD = optax.sgd(1.0)
+_LEARNING_RATE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +32,28 @@ class Finetune:
 
     Attributes:
         learning_rate: The step size, for the objective divided by the rows' total weight.
+        optimizer: An optax transformation, with its own rate, to use in place of plain gradient descent.
+        max_steps: Stop after this many batches, even if the epochs are not over.
     """
 
-    learning_rate: float = 0.1
+    learning_rate: float = _LEARNING_RATE
     _: dataclasses.KW_ONLY
     epochs: int = 1
     batch_size: int = 32
+    optimizer: optax.GradientTransformation | None = None
+    max_steps: int | None = None
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
 
     def __post_init__(self) -> None:
         require_number("learning_rate", self.learning_rate)
         require_count("epochs", self.epochs)
         require_count("batch_size", self.batch_size)
+        if self.max_steps is not None:
+            require_count("max_steps", self.max_steps)
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise InputError(f"optimizer must come from optax, as optax.adam(1e-3) does, not be {self.optimizer!r}.")
+        if self.optimizer is not None and self.learning_rate != _LEARNING_RATE:
+            raise InputError("An optimizer has its own rate. Set that, and leave learning_rate out.")
 
     def check(self, model: Model, change: Change) -> None:
         update.check(self, model, change)
@@ -47,15 +62,17 @@ class Finetune:
     def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
         work, data = update.Update(model, change), change.after
         objective = work.objective
-        plain = Model.from_fn(_outputs, objective.settle(work.start._theta), loss=model.loss)
+        plain = Model.from_fn(_outputs, objective.settle(theta_of(work.start)), loss=model.loss)
         feed = Feed(data, work.start.targets(data), self.batch_size, (context.seed,))
-        steps = range(self.epochs * feed.steps_per_epoch)
+        steps = range(self.epochs * feed.steps_per_epoch)[: self.max_steps]
         # The feed scales the rows' weights to a mean of 1, so the other terms are divided by their true sum.
         total = len(data) if data.weights is None else data.weights.sum()
-        given = objective.penalty / total, objective.tilt / total
-        descent, rates = Descent(_mean_objective, _SGD), np.full(len(steps), self.learning_rate)
+        given = objective.penalty / total, objective.noise / total
+        descent = Descent(_mean_objective, self.optimizer or _SGD)
+        rates = np.full(len(steps), self.learning_rate) if self.optimizer is None else None
         carry = descent.run(plain, descent.start(plain), [feed], steps, key=context.key, rates=rates, given=given)
-        return work.outcome(work.start._with_theta(np.asarray(carry.params)))
+        # An optimiser may move even a weight with no gradient, and revoked columns are at their optimum already.
+        return work.outcome(with_theta(work.start, np.where(objective.live, carry.params, objective.rest)))
 
 
 def _outputs(theta: jax.Array, x: jax.Array) -> jax.Array:
@@ -63,7 +80,7 @@ def _outputs(theta: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _mean_objective(model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
-    (batch,), (penalty, tilt), theta = rows, given, model.params
+    (batch,), (penalty, noise), theta = rows, given, model.params
     # A class whose rows all have no weight has no output, and its index of −1 would cost 0 · ∞.
     losses = jnp.where(batch.weights > 0, model.loss(_outputs(theta, batch.x), batch.y), 0)
-    return batch.mean(losses) + ((penalty * theta / 2 + tilt) * theta).sum(), model.state
+    return batch.mean(losses) + ((penalty * theta / 2 + noise) * theta).sum(), model.state

@@ -8,7 +8,10 @@ from jaxunlearn.core.errors import require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    with_theta,
+)
 from jaxunlearn.linear.objective import in_float64
 
 
@@ -32,4 +35,4 @@ class FirstOrder:
     def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
         work = update.Update(model, change)
         theta, gradient_change, _ = work.gradient_change()
-        return work.outcome(work.carried(model._with_theta(theta - self.rate * gradient_change)))
+        return work.outcome(work.carried(with_theta(model, theta - self.rate * gradient_change)))

@@ -12,10 +12,17 @@ from jaxunlearn.core.models.model import aligned_rows, as_trained_on, stamped
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.linear import losses
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
-from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.linear.labels import Classes
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    design_of,
+    hessian_key,
+    linear_model,
+    objective_of,
+    theta_of,
+    with_theta,
+)
 from jaxunlearn.linear.objective import Objective, in_float64
 from jaxunlearn.linear.solver import PROMISED, Minimum, minimise
 
@@ -47,16 +54,16 @@ def fit(
         require_choice(name, flag, (True, False))
     intercept_l2 = (float(l2) if penalize_intercept else 0.0) if intercept else None
     model = untrained(data, loss, float(l2), intercept_l2)
-    objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
+    objective = objective_of(model, data, design_of(model, data, inherit=False))
     if certify is not None:
         _check_certifiable(certify, loss, intercept_l2)
-        objective = dataclasses.replace(objective, tilt=draw_noise(certify, model._theta.shape))
+        objective = dataclasses.replace(objective, noise=draw_noise(certify, theta_of(model).shape))
 
-    model = _at_minimum(model, minimise(objective, model._theta))
+    model = _at_minimum(model, minimise(objective, theta_of(model)))
     if certify is not None:
         whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
-        residual = float(np.linalg.norm(objective(model._theta)[1]))
-        model = stamped(model.replace(certificate=spend(whole, residual)))
+        residual = float(np.linalg.norm(objective(theta_of(model))[1]))
+        model = stamped(model.replace(issued=spend(whole, residual)))
     return with_cache(model, objective) if cache else model
 
 
@@ -64,10 +71,10 @@ def fit(
 def fit_from(data: Dataset, loss: str, l2: float, start: np.ndarray | None = None) -> LinearModel:
     """`fit` from earlier weights (coefficients, then intercept), of which the result keeps nothing."""
     model = untrained(data, loss, float(l2), 0.0)
-    objective = model._objective(data, Design.of(data, len(model._theta), inherit=False))
+    objective = objective_of(model, data, design_of(model, data, inherit=False))
     # Weights that were fitted to an extreme value can be a worse start than none.
-    if start is None or not objective(start)[0] < objective(model._theta)[0]:
-        return _at_minimum(model, minimise(objective, model._theta))
+    if start is None or not objective(start)[0] < objective(theta_of(model))[0]:
+        return _at_minimum(model, minimise(objective, theta_of(model)))
     # Near the optimum, one Hessian leaves a few passes to go. With more columns than rows it costs more than it saves.
     pays = start.shape[1] <= len(data) and hessian_bytes(objective, start) <= MAX_BYTES
     inverse = Inverse.at(objective, start) if pays else None
@@ -80,7 +87,7 @@ def _at_minimum(model: LinearModel, minimum: Minimum) -> LinearModel:
             f"After {minimum.work.steps} steps the weights cannot be shown to be within {PROMISED:g} of the optimum: "
             "the problem is too badly conditioned. Standardise the features, or raise l2."
         )
-    return model._with_theta(minimum.theta)
+    return with_theta(model, minimum.theta)
 
 
 @in_float64
@@ -90,13 +97,16 @@ def refresh(model: LinearModel, data: Dataset, *, max_bytes: int = MAX_BYTES) ->
     The new inverse holds nothing of forgotten rows, so `ju.save` stores it.
     """
     require_number("max_bytes", max_bytes)
-    objective = _training_objective(model, data)
-    if (size := hessian_bytes(objective, model._theta)) > max_bytes:
+    _require_linear(model)
+    _require_complete(data)
+    data = training_rows(model, data)
+    objective = objective_of(model, data, design_of(model, data))
+    if (size := hessian_bytes(objective, theta_of(model))) > max_bytes:
         raise UnsupportedError(
             f"The inverse Hessian would take {size:,} bytes, over the limit of {max_bytes:,}. Raise max_bytes, or use "
             "ju.linear.Newton(), which needs none."
         )
-    if (refreshed := with_cache(model, objective, max_bytes))._inverse is None:
+    if (refreshed := with_cache(model, objective, max_bytes)).inverse is None:
         raise SolverError(SINGULAR)
     return refreshed
 
@@ -115,41 +125,31 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
     if (model.targets(data) < 0).any() and model.classes is not None:
         return float("inf")
     data = revoking(data, model.revoked)
-    objective = model._objective(data, Design.of(data, len(model._theta), inherit=True))
-    return float(np.linalg.norm(objective(model._theta)[1]))
+    return float(np.linalg.norm(objective_of(model, data, design_of(model, data))(theta_of(model))[1]))
 
 
 def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -> LinearModel:
     """A model of zeros, shaped for `data` and recorded as trained on it."""
     _require_complete(data)
     shape = batches.row_shape(sample_of(data))
-    if not isinstance(shape, tuple) or len(shape) != 1 or not shape[0]:
+    if batches.is_several(sample_of(data)) or len(shape) != 1 or not shape[0]:
         raise InputError(f"A linear model needs x of shape (rows, features), but a row has shape {shape}.")
     if loss != "squared":
         classes = Classes.of(data)
-        outputs: tuple[int, ...] = (classes.outputs,)
-    elif data.y is None or data.y.dtype.kind == "U" or data.y.ndim > 2 or not data.y.size:
+        fields, outputs = classes._asdict(), (classes.outputs,)
+    elif not isinstance(data.y, np.ndarray) or data.y.dtype.kind == "U" or data.y.ndim > 2 or not data.y.size:
         raise InputError("Regression needs numeric targets: pass y of shape (rows,) or (rows, targets) to ju.Dataset.")
     else:
-        classes, outputs = None, data.y.shape[1:]
+        fields, outputs = {}, data.y.shape[1:]
     coef, intercept = np.zeros(outputs + shape), np.zeros(outputs)
-    return as_trained_on(
-        LinearModel._of(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, _classes=classes), data
-    )
+    return as_trained_on(linear_model(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, **fields), data)
 
 
 def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BYTES) -> LinearModel:
-    if hessian_bytes(objective, model._theta) > max_bytes:
+    if hessian_bytes(objective, theta_of(model)) > max_bytes:
         return model
-    inverse = Inverse.at(objective, model._theta)
-    return model.replace(_inverse=inverse and dataclasses.replace(inverse, built_from=model._identity()))
-
-
-def _training_objective(model: LinearModel, data: Dataset) -> Objective:
-    _require_linear(model)
-    _require_complete(data)
-    data = training_rows(model, data)
-    return model._objective(data, Design.of(data, len(model._theta), inherit=True))
+    inverse = Inverse.at(objective, theta_of(model))
+    return model.replace(inverse=inverse and dataclasses.replace(inverse, built_from=hessian_key(model)))
 
 
 def _require_linear(model: LinearModel) -> None:

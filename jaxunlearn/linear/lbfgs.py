@@ -46,7 +46,7 @@ class Work:
 
 
 @dataclasses.dataclass
-class Descent:
+class Lbfgs:
     """One solve. `run` moves `point`, and replaces `inverse` whenever it builds a newer one."""
 
     objective: Objective

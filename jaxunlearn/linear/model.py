@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,12 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.data.schema import Names
+from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, UnsupportedError
-from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import (
-    CACHE,
-    PROVENANCE,
     Model,
     PyTree,
     Source,
@@ -28,10 +27,12 @@ from jaxunlearn.core.models.model import (
     is_edited,
     stamped,
 )
+from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.linear.design import Design, Part
+from jaxunlearn.linear.estimators import Origin, unfitted
 from jaxunlearn.linear.inverse import Inverse
 from jaxunlearn.linear.kernels import Form
-from jaxunlearn.linear.labels import Classes
+from jaxunlearn.linear.labels import Labels, indices
 from jaxunlearn.linear.losses import RowLoss, terms_for
 from jaxunlearn.linear.objective import Objective
 
@@ -52,17 +53,17 @@ class LinearModel(Model):
     Attributes:
         l2: The strength of the penalty on the coefficients.
         intercept_l2: That on the intercept: 0 if it is free, None if there is none.
-        certificate: For a model fitted with `Certify`, its level and the budget left.
     """
 
     l2: float
     intercept_l2: float | None
-    certificate: Guarantee | None = dataclasses.field(default=None, metadata=PROVENANCE)
-    _classes: Classes | None = None
-    # Of an adopted estimator, for the one that is handed back.
-    _feature_names: Names = None
-    _estimator_settings: tuple[tuple[str, Any], ...] = ()
-    _inverse: Inverse | None = dataclasses.field(default=None, metadata=CACHE)
+    labels: Labels | None = None
+    origin: Origin = dataclasses.field(default_factory=Origin)
+    # The rows of each label, so that a class's end can be told from the affected rows alone.
+    counts: tuple[int, ...] | None = dataclasses.field(default=None, metadata=PROVENANCE)
+    # The latest certificate, which holds only for the weights that it was issued for.
+    issued: Guarantee | None = dataclasses.field(default=None, metadata=PROVENANCE)
+    inverse: Inverse | None = dataclasses.field(default=None, metadata=CACHE)
 
     kind: ClassVar[str] = "linear"
     is_network: ClassVar[bool] = False
@@ -85,7 +86,12 @@ class LinearModel(Model):
     @property
     def classes(self) -> Any:
         """The sorted labels, or None for regression. A class leaves when its last row does."""
-        return None if self._classes is None else np.array(self._classes.labels)
+        return None if self.labels is None else np.array(self.labels)
+
+    @property
+    def certificate(self) -> Guarantee | None:
+        """For a model fitted with `Certify`, its level and the budget left; None once anything else has changed it."""
+        return None if inherited_guarantee(self) == EMPIRICAL else self.issued
 
     @property
     def loss_name(self) -> str:
@@ -102,16 +108,25 @@ class LinearModel(Model):
     def predict(self, x: Any) -> Any:
         """Labels, or values for regression."""
         logits = self.logits(x)
-        if self._classes is None:
+        if self.labels is None:
             return logits
         chosen = (logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(axis=1)
         return logits.__array_namespace__().asarray(self.classes)[chosen]
 
     def to_sklearn(self) -> "BaseEstimator":
         """A fitted `LogisticRegression`, `Ridge` or `LinearSVC` that predicts as this model does."""
-        from jaxunlearn.linear.scikit import to_sklearn
-
-        return to_sklearn(self)
+        estimator = unfitted(self.loss_name, self.l2, self.intercept_l2, self.origin)
+        # The estimator cannot mask its inputs, so revoked columns get zero coefficients.
+        coef = batches.zero_columns(np.atleast_2d(self.coef), self.revoked)
+        names = self.origin.feature_names or self.history.schema.x
+        coef = coef[:, column_order(self.history.schema.x, names, "The model") or slice(None)]
+        estimator.coef_, estimator.intercept_ = coef.reshape(self.coef.shape).copy(), self.intercept.copy()
+        estimator.n_features_in_ = coef.shape[1]
+        if names is not None and all(isinstance(name, str) for name in names):
+            estimator.feature_names_in_ = np.array(names, object)
+        if self.labels is not None:
+            estimator.classes_ = self.classes
+        return estimator
 
     def alternatives(self, change: Change | None) -> str:
         if change is not None and change.before.partial:
@@ -120,7 +135,7 @@ class LinearModel(Model):
 
     @property
     def claims_guarantee(self) -> bool:
-        return self.certificate is not None or super().claims_guarantee
+        return self.issued is not None or super().claims_guarantee
 
     def class_logits(self, outputs: Any) -> Any:
         xp = outputs.__array_namespace__()
@@ -144,90 +159,107 @@ class LinearModel(Model):
         return outputs, row_losses(self.loss, outputs, batches.pad(targets, size))
 
     def targets(self, data: Dataset) -> np.ndarray:
-        if data.y is None:
-            raise InputError("The data has no labels. Pass y to ju.Dataset.")
-        return self._encode(data.y)
-
-    def _encode(self, y: np.ndarray) -> np.ndarray:
-        if self._classes is not None:
-            return self._classes.indices(y)
-        if y.dtype.kind == "U" or y.size != len(y) * len(np.atleast_2d(self.coef)):
-            raise InputError(f"The model needs {len(self._theta)} numeric target(s) a row, not {y.dtype} {y.shape}.")
-        return y.astype(np.float64)
-
-    @property
-    def _theta(self) -> np.ndarray:
-        coef = np.atleast_2d(self.coef)
-        return coef if self.intercept_l2 is None else np.column_stack([coef, np.atleast_1d(self.intercept)])
-
-    def _with_theta(self, theta: np.ndarray, **fields: Any) -> Self:
-        coef, intercept = (theta, np.zeros(len(theta))) if self.intercept_l2 is None else (theta[:, :-1], theta[:, -1])
-        if self.coef.ndim == 1:
-            coef, intercept = coef[0], intercept[0]
-        return self.replace(params={"coef": np.array(coef), "intercept": np.array(intercept)}, **fields)
-
-    def _objective(self, data: Dataset, design: Design) -> Objective:
-        parts, extent = design.parts(data, self._encode, len(self._theta))
-        objective = self._objective_on(parts, data.revoked)
-        extent = np.append(extent, 1.0) if objective.form.intercept else extent
-        return dataclasses.replace(objective, extent=extent * objective.live)
-
-    def _objective_on(self, parts: list[Part], revoked: tuple[Any, ...]) -> Objective:
-        outputs, width = self._theta.shape
-        penalty, live = np.full(width, self.l2), np.ones(width, bool)
-        if self.intercept_l2 is not None:
-            penalty[-1] = self.intercept_l2
-        live[list(revoked)] = False
-        return Objective(Form(terms_for(self.loss_name, outputs), self.intercept_l2 is not None), parts, penalty, live)
-
-    def _identity(self) -> bytes:
-        """Changes whenever the Hessian at these weights would."""
-        settings = repr((self.history.trained_on, self.revoked, self.l2, self.intercept_l2))
-        return hashlib.sha256(settings.encode() + self._theta.tobytes()).digest()
+        if not isinstance(data.y, np.ndarray):
+            raise InputError("The data has no labels, or several arrays of them. Pass one array as y to ju.Dataset.")
+        return _encoded(self, data.y)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings = {
             "loss": self.loss_name,
             "l2": self.l2,
             "intercept_l2": self.intercept_l2,
-            "classes": self._classes and self._classes._asdict(),
-            "feature_names": self._feature_names,
-            "estimator": dict(self._estimator_settings),
-            "certificate": None if is_edited(self) else self.certificate and dataclasses.asdict(self.certificate),
+            "classes": self.labels and {"labels": self.labels, "counts": self.counts},
+            "feature_names": self.origin.feature_names,
+            "estimator": dict(self.origin.settings),
+            "certificate": None if is_edited(self) else self.issued and dataclasses.asdict(self.issued),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
-        if self._inverse is not None and self._inverse.built_from == self._identity():
-            arrays["inverse"] = np.asarray(self._inverse.matrices)
+        if self.inverse is not None and self.inverse.built_from == hessian_key(self):
+            arrays["inverse"] = np.asarray(self.inverse.matrices)
         return settings, arrays
 
     @classmethod
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source | None
-    ) -> Self:
+    ) -> "LinearModel":
         classes, certificate = settings["classes"], settings["certificate"]
         names = tuple(settings.get("feature_names") or ()) or None
-        model = cls._of(
+        model = linear_model(
             arrays["coef"],
             arrays["intercept"],
             settings["loss"],
             l2=settings["l2"],
             intercept_l2=settings["intercept_l2"],
-            certificate=certificate and Guarantee(**certificate),
-            _classes=classes and Classes(tuple(classes["labels"]), tuple(classes["counts"])),
-            _feature_names=names,
-            _estimator_settings=tuple(settings.get("estimator", {}).items()),
+            labels=classes and tuple(classes["labels"]),
+            origin=Origin(names, tuple(settings.get("estimator", {}).items())),
+            counts=classes and classes["counts"] and tuple(classes["counts"]),
+            issued=certificate and Guarantee(**certificate),
             history=history.reading(history.schema._replace(x=history.schema.x or names)),
         )
         if "inverse" not in arrays:
             return model
-        live = model._objective_on([], model.revoked).live
+        live = objective_on(model, [], model.revoked).live
         with jax.enable_x64(True):
-            return model.replace(_inverse=Inverse(jnp.asarray(arrays["inverse"]), live, live, model._identity()))
+            return model.replace(inverse=Inverse(jnp.asarray(arrays["inverse"]), live, live, hessian_key(model)))
 
-    @classmethod
-    def _of(cls, coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> Self:
-        params = {"coef": np.array(coef, np.float64), "intercept": np.array(intercept, np.float64)}
-        return cls(params=params, state={}, loss=RowLoss(loss), forward=_affine, **fields)
+    _theta = property(lambda self: theta_of(self))
+    _inverse = property(lambda self: self.inverse)
+
+    def _objective(self, data: Dataset, design: Design) -> Objective:
+        return objective_of(self, data, design)
+
+
+def linear_model(coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> LinearModel:
+    params = {"coef": np.array(coef, np.float64), "intercept": np.array(intercept, np.float64)}
+    return LinearModel(params=params, state={}, loss=RowLoss(loss), forward=_affine, **fields)
+
+
+def theta_of(model: LinearModel) -> np.ndarray:
+    """The weights with one row an output: the coefficients, then the intercept if there is one."""
+    coef = np.atleast_2d(model.coef)
+    return coef if model.intercept_l2 is None else np.column_stack([coef, np.atleast_1d(model.intercept)])
+
+
+def with_theta(model: LinearModel, theta: np.ndarray, **fields: Any) -> LinearModel:
+    coef, intercept = (theta, np.zeros(len(theta))) if model.intercept_l2 is None else (theta[:, :-1], theta[:, -1])
+    if model.coef.ndim == 1:
+        coef, intercept = coef[0], intercept[0]
+    return model.replace(params={"coef": np.array(coef), "intercept": np.array(intercept)}, **fields)
+
+
+def design_of(model: LinearModel, data: Dataset, *, inherit: bool = True) -> Design:
+    return Design.of(data, len(np.atleast_2d(model.coef)), inherit=inherit)
+
+
+def objective_of(model: LinearModel, data: Dataset, design: Design) -> Objective:
+    """The training objective on `data`, whose rows are among those of `design`."""
+    parts, extent = design.parts(data, partial(_encoded, model), len(np.atleast_2d(model.coef)))
+    objective = objective_on(model, parts, data.revoked)
+    extent = np.append(extent, 1.0) if objective.form.intercept else extent
+    return dataclasses.replace(objective, extent=extent * objective.live)
+
+
+def objective_on(model: LinearModel, parts: list[Part], revoked: tuple[Any, ...]) -> Objective:
+    outputs, width = theta_of(model).shape
+    penalty, live = np.full(width, model.l2), np.ones(width, bool)
+    if model.intercept_l2 is not None:
+        penalty[-1] = model.intercept_l2
+    live[list(revoked)] = False
+    return Objective(Form(terms_for(model.loss_name, outputs), model.intercept_l2 is not None), parts, penalty, live)
+
+
+def hessian_key(model: LinearModel) -> bytes:
+    """Changes whenever the Hessian at these weights would."""
+    settings = repr((model.history.trained_on, model.revoked, model.l2, model.intercept_l2))
+    return hashlib.sha256(settings.encode() + theta_of(model).tobytes()).digest()
+
+
+def _encoded(model: LinearModel, y: np.ndarray) -> np.ndarray:
+    if model.labels is not None:
+        return indices(model.labels, y)
+    if y.dtype.kind == "U" or y.size != len(y) * len(np.atleast_2d(model.coef)):
+        raise InputError(f"The model needs {len(theta_of(model))} numeric target(s) a row, not {y.dtype} {y.shape}.")
+    return y.astype(np.float64)
 
 
 def _rebuilt(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History) -> LinearModel:

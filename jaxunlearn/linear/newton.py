@@ -9,7 +9,11 @@ from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    theta_of,
+    with_theta,
+)
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.linear.solver import MAX_STEPS, PROMISED, minimise
 
@@ -45,15 +49,15 @@ class Newton:
         work = update.Update(model, change)
         minimum = minimise(
             work.objective,
-            work.start._theta,
+            theta_of(work.start),
             tolerance=self.tolerance,
             max_steps=self.max_steps,
-            inverse=work.start._inverse,
+            inverse=work.start.inverse,
             matrix_free=self.matrix_free,
         )
         exact = minimum.guarantee(self.tolerance)
         return work.outcome(
-            work.start._with_theta(minimum.theta, _inverse=minimum.inverse),
+            with_theta(work.start, minimum.theta, inverse=minimum.inverse),
             exact or EMPIRICAL,
             "ok" if exact else "target_not_reached",
             error=minimum.error,

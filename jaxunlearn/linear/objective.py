@@ -1,4 +1,4 @@
-"""The training objective  Σ wᵢ loss(θ; zᵢ) + ½ Σ penalty · θ² + tilt · θ  and its derivatives, as NumPy arrays."""
+"""The training objective  Σ wᵢ loss(θ; zᵢ) + ½ Σ penalty · θ² + noise · θ  and its derivatives, as NumPy arrays."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ class Objective:
     Attributes:
         penalty: The l2 strength of each column of θ.
         live: False for revoked columns. The blocks may still hold their values, so they are masked here.
-        tilt: The linear term that perturbs a certified model's objective.
+        noise: The linear term that perturbs a certified model's objective.
         extent: For each column of θ, a bound on the size of the values that it multiplies.
     """
 
@@ -43,7 +43,7 @@ class Objective:
     parts: list[Part]
     penalty: np.ndarray
     live: np.ndarray
-    tilt: np.ndarray | float = 0.0
+    noise: np.ndarray | float = 0.0
     extent: np.ndarray | float = np.inf
 
     @property
@@ -62,7 +62,7 @@ class Objective:
     def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self.loss(theta)
         pull = self.pull(theta)
-        return value + float(((pull / 2 + self.tilt) * theta).sum()), gradient + pull + self.tilt
+        return value + float(((pull / 2 + self.noise) * theta).sum()), gradient + pull + self.noise
 
     def pull(self, theta: np.ndarray) -> np.ndarray:
         """The gradient of the quadratic terms, which is also their Hessian times `theta`."""
@@ -80,7 +80,7 @@ class Objective:
     @property
     def rest(self) -> np.ndarray | float:
         """The optimum of the weights that no row bears on."""
-        return (0.0 - self.tilt) / np.where(self.penalty > 0, self.penalty, 1.0)
+        return (0.0 - self.noise) / np.where(self.penalty > 0, self.penalty, 1.0)
 
     def unshifted(self, step: np.ndarray) -> np.ndarray:
         """`step` without the part that is common to all outputs, if the loss is a softmax and so ignores it."""

@@ -27,7 +27,7 @@ class Problem:
 
     Attributes:
         x: A CSR matrix, with a last column of ones if there is an intercept.
-        tilt: Shaped as θ.
+        noise: Shaped as θ.
     """
 
     terms: losses.LossTerms
@@ -35,7 +35,7 @@ class Problem:
     targets: np.ndarray
     weights: np.ndarray
     penalty: np.ndarray
-    tilt: np.ndarray
+    noise: np.ndarray
 
     @property
     def coupled(self) -> bool:
@@ -52,7 +52,7 @@ class Problem:
 
     def value(self, theta: np.ndarray) -> float:
         loss = self.at(self.outputs(Wide.of(theta))).value.sum()
-        return float(loss + ((self.penalty * theta / 2 + self.tilt) * theta).sum())
+        return float(loss + ((self.penalty * theta / 2 + self.noise) * theta).sum())
 
     def gradient(self, slope: np.ndarray, rest: np.ndarray) -> np.ndarray:
         """Xᵀ slope + rest, rounded once."""
@@ -67,7 +67,7 @@ class Problem:
             own = np.minimum(self.weights[:, None] * curvature, error if self.coupled else np.inf)
             error = error + own * np.abs(z.high).max(axis=1, keepdims=True)
         summing = EPSILON * math.sqrt(len(slope)) * (abs(self.x).T @ np.abs(slope)).T
-        rest = summing + np.abs(self.penalty * theta) + np.abs(self.tilt)
+        rest = summing + np.abs(self.penalty * theta) + np.abs(self.noise)
         return EPSILON * self.gradient(error * rng.normal(size=error.shape), rest * rng.normal(size=rest.shape))
 
     def factored(self, curvature: np.ndarray) -> tuple[Solve, float]:
@@ -75,7 +75,7 @@ class Problem:
 
         It is the square root of H's own, so columns that H cannot tell apart in float64 are still solved for.
         """
-        outputs, width = self.tilt.shape
+        outputs, width = self.noise.shape
         # A softmax is solved among the weights that sum to zero over the classes.
         basis = scipy.linalg.helmert(outputs) if self.coupled else np.ones((1, 1))
         size = len(basis) * width

@@ -35,7 +35,7 @@ def refine(
     x.data -= centre[x.indices]
     x.eliminate_zeros()
     used = np.unique(x.indices)
-    start, tilt = theta.copy(), np.broadcast_to(objective.tilt, theta.shape)
+    start, noise = theta.copy(), np.broadcast_to(objective.noise, theta.shape)
     start[:, -1] += theta @ centre
     x, centre, penalty, terms = x[:, used], centre[used], objective.penalty[used], objective.form.terms
 
@@ -48,8 +48,8 @@ def refine(
         own, block = targets, np.ix_(outputs, used)
         if len(groups) > 1:
             own = targets[:, outputs] if terms is losses.squared else (targets == outputs).astype(np.int32)
-        problem = Problem(terms, x, own, weights, penalty, tilt[block])
-        iterative = matrix_free or 8 * problem.tilt.size**2 > MAX_BYTES
+        problem = Problem(terms, x, own, weights, penalty, noise[block])
+        iterative = matrix_free or 8 * problem.noise.size**2 > MAX_BYTES
         found, errors, spill = _newton(problem, start[block], work, max_steps, iterative=iterative)
         optimum[block] = uncentred(found)
         rounding = EPSILON * (norm(found) + norm(np.abs(found) @ np.abs(centre)) * math.sqrt(len(used)))
@@ -63,7 +63,7 @@ def _newton(
 ) -> tuple[np.ndarray, list[np.ndarray], tuple[float, float]]:
     """The optimum; errors as large as it may have; and bounds on the rest, in the coefficients and the intercepts."""
     zero = np.zeros(start.shape)
-    if not problem.gradient(problem.at(problem.outputs(Wide.of(zero))).slope, problem.tilt).any():
+    if not problem.gradient(problem.at(problem.outputs(Wide.of(zero))).slope, problem.noise).any():
         return zero, [zero], (0.0, 0.0)
     theta = Wide.of(start if problem.value(start) < problem.value(zero) else zero)
     solve: Any
@@ -72,7 +72,7 @@ def _newton(
         work.steps, work.passes = work.steps + 1, work.passes + 1
         z = problem.outputs(theta)
         _, slope, curvature = problem.at(z)
-        pull = problem.penalty * theta.high + problem.tilt
+        pull = problem.penalty * theta.high + problem.noise
         gradient = problem.gradient(slope, pull)
         if built_for is None or not _alike(curvature, built_for):
             solve, condition = (problem.iterative(curvature), 1.0) if iterative else problem.factored(curvature)

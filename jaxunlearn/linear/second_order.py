@@ -10,7 +10,11 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
 from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    theta_of,
+    with_theta,
+)
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.linear.solver import PROMISED, minimise
 
@@ -35,7 +39,7 @@ class SecondOrder:
 
     def check(self, model: Model, change: Change) -> None:
         update.check(self, model, change)
-        if self.hessian == "stored" and isinstance(model, LinearModel) and model._inverse is None:
+        if self.hessian == "stored" and isinstance(model, LinearModel) and model.inverse is None:
             raise UnsupportedError(
                 "The model has no stored inverse Hessian: one is not saved after a request, nor built if it is "
                 "singular or over 1 GiB. Build it with ju.linear.refresh(model, data), or use ju.linear.Newton()."
@@ -48,23 +52,23 @@ class SecondOrder:
 
 
 def _stored(work: update.Update) -> Outcome:
-    assert work.model._inverse is not None
+    assert work.model.inverse is not None
     theta, gradient_change, objective = work.gradient_change()
-    inverse = work.model._inverse.restricted(objective.live)
+    inverse = work.model.inverse.restricted(objective.live)
     # Rounding the inverse to float32 costs far less accuracy than its staleness does.
     theta = theta - inverse(gradient_change, roughly=True)
-    return work.outcome(work.carried(work.model._with_theta(theta, _inverse=inverse)))
+    return work.outcome(work.carried(with_theta(work.model, theta, inverse=inverse)))
 
 
 def _corrected(work: update.Update) -> Outcome:
     objective = work.objective
-    theta = objective.settle(work.start._theta)
+    theta = objective.settle(theta_of(work.start))
     fits = hessian_bytes(objective, theta) <= MAX_BYTES
     inverse = Inverse.at(objective, theta) if fits else None
     if work.model.loss_name == "squared":
         # One step is exact in theory. The solver takes it, and then mends and bounds what rounding left.
         minimum = minimise(objective, theta, inverse=inverse)
-        model, exact = work.start._with_theta(minimum.theta, _inverse=minimum.inverse), minimum.guarantee(PROMISED)
+        model, exact = with_theta(work.start, minimum.theta, inverse=minimum.inverse), minimum.guarantee(PROMISED)
         return work.outcome(model, exact, "ok") if exact else work.outcome(model)
     if fits and inverse is None:
         raise SolverError(SINGULAR)
@@ -73,4 +77,4 @@ def _corrected(work: update.Update) -> Outcome:
     theta = theta - solve(objective(theta)[1] * objective.live)
     if isinstance(solve, ConjugateGradient) and not solve.converged:
         raise SolverError("Conjugate gradients did not converge. Standardise the features, or use ju.linear.Newton().")
-    return work.outcome(work.start._with_theta(theta, _inverse=inverse))
+    return work.outcome(with_theta(work.start, theta, inverse=inverse))

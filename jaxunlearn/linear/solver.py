@@ -11,7 +11,7 @@ import numpy as np
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.linear.bounds import distances, norm
 from jaxunlearn.linear.inverse import MAX_BYTES, Inverse, hessian_bytes
-from jaxunlearn.linear.lbfgs import Descent, Work
+from jaxunlearn.linear.lbfgs import Lbfgs, Work
 from jaxunlearn.linear.objective import Objective
 from jaxunlearn.linear.refinement import refine
 
@@ -52,18 +52,18 @@ def minimise(
     matrix_free: bool = False,
 ) -> Minimum:
     too_large, work = hessian_bytes(objective, theta) > MAX_BYTES, Work()
-    descent = Descent(objective, inverse, matrix_free or too_large, work)
-    optimum = descent.run(theta, max_steps - max_steps // 10)
-    point, error = descent.point, math.inf
+    lbfgs = Lbfgs(objective, inverse, matrix_free or too_large, work)
+    optimum = lbfgs.run(theta, max_steps - max_steps // 10)
+    point, error = lbfgs.point, math.inf
     if optimum is not None:
         # Rounding error grows with the rows and the weights. A bound beyond that shows bad conditioning.
         aim = min(tolerance, _FINEST_CLAIM * (theta.size + sum(len(part.weights) for part in objective.parts)))
-        bounds = distances(objective, point.theta, point.gradient, descent.survey, matrix_free=descent.matrix_free)
+        bounds = distances(objective, point.theta, point.gradient, lbfgs.survey, matrix_free=lbfgs.matrix_free)
         for distance in bounds:
             error = min(error, _relative(distance + norm(optimum - point.theta), optimum))
             if error <= aim:
-                return Minimum(optimum, error, work, descent.inverse)
-    found = Minimum(point.theta if optimum is None else optimum, error, work, descent.inverse)
+                return Minimum(optimum, error, work, lbfgs.inverse)
+    found = Minimum(point.theta if optimum is None else optimum, error, work, lbfgs.inverse)
     if work.steps >= max_steps:
         return found
     refined, distance = refine(objective, found.theta, work, max_steps, matrix_free=matrix_free)

@@ -12,12 +12,19 @@ from jaxunlearn.core.errors import SolverError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import Status
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.core.models.model import Model, is_edited
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear.certify import spend
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.inverse import one_blas_thread
 from jaxunlearn.linear.labels import Classes
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    design_of,
+    objective_of,
+    objective_on,
+    theta_of,
+    with_theta,
+)
 from jaxunlearn.linear.objective import Objective
 
 _HOST_ROWS = 256
@@ -28,23 +35,23 @@ def check(method: object, model: Model, change: Change, *, learns_classes: bool 
     if not isinstance(model, LinearModel):
         raise UnsupportedError(f"{name} serves only linear models. Use {model.alternatives(change)}.")
     model.targets(change.forget)
-    if model.certificate is not None and is_edited(model):
+    if model.issued is not None and model.certificate is None:
         raise UnsupportedError(
             "The certified model's weights were changed after its last request, which voids the certificate. Go on "
             "from the model as it was, or fit a new one."
         )
-    if model.certificate is not None and change.before.partial:
+    if model.issued is not None and change.before.partial:
         raise UnsupportedError(
             "A certified model needs all its training rows to measure the gradient residual, but the data is partial."
         )
-    if model._classes is None:
+    if model.labels is None:
         if change.classes:
             raise UnsupportedError("A regression model has no classes. Name the rows with ju.Request.rows.")
         return
-    labels = model._classes.after(change).labels
-    if labels != model._classes.labels and model.certificate is not None:
+    labels = Classes(model.labels, model.counts).after(change).labels
+    if labels != model.labels and model.issued is not None:
         raise UnsupportedError("A certificate does not cover a change of the classes. Use ju.Retrain(trainer).")
-    if (new := sorted(set(labels) - set(model._classes.labels))) and not learns_classes:
+    if (new := sorted(set(labels) - set(model.labels))) and not learns_classes:
         raise UnsupportedError(f"{name} cannot add the new classes {listed(new)}. Use ju.linear.Newton().")
 
 
@@ -63,38 +70,38 @@ class Update:
     @cached_property
     def objective(self) -> Objective:
         """The objective that a retrain would minimise, in the outputs of `start`."""
-        objective = self.start._objective(self.change.after, self._design.attach(self.change.after))
-        return dataclasses.replace(objective, tilt=self._tilt)
+        objective = objective_of(self.start, self.change.after, self._design.attach(self.change.after))
+        return dataclasses.replace(objective, noise=self._noise)
 
     def gradient_change(self) -> tuple[np.ndarray, np.ndarray, Objective]:
         """θ with revoked columns settled, G = Σ∇loss(replacement) − Σ∇loss(forget), and an objective with no rows."""
-        model, theta = self.model, self.model._theta
+        model, theta = self.model, theta_of(self.model)
         gradient = np.zeros(theta.shape)
         for rows, sign in ((self.change.replacement, 1), (self.change.forget, -1)):
             if len(rows) > len(self.change.before) / 10 and not rows.partial:
                 # A pass over the rows already on the device is quicker than sending this many.
-                parts, _ = self._design.parts(rows, model._encode, len(theta))
-                gradient += sign * model._objective_on(parts, rows.revoked).loss(theta)[1]
+                gradient += sign * objective_of(model, rows, self._design).loss(theta)[1]
             elif len(rows):
                 gradient += sign * _gradient_on_host(model, rows)
-        empty = dataclasses.replace(model._objective_on([], self.change.after.revoked), tilt=self._tilt)
+        empty = dataclasses.replace(objective_on(model, [], self.change.after.revoked), noise=self._noise)
         return empty.settle(theta), gradient * empty.live, empty
 
     def carried(self, model: LinearModel) -> LinearModel:
         """`model`, which has the classes from before the request, with those after it."""
-        old, new = model._classes, self._classes
-        if old is None or new is None or new.labels == old.labels:
-            return model.replace(_classes=new)
-        if not set(new.labels) <= set(old.labels):
-            return model._with_theta(np.zeros((new.outputs, model._theta.shape[1])), _classes=new, _inverse=None)
+        if model.labels is None:
+            return model
+        old, new = model.labels, Classes(model.labels, model.counts).after(self.change)
+        if new.labels == old:
+            return model.replace(counts=new.counts)
+        if not set(new.labels) <= set(old):
+            return with_theta(model, np.zeros((new.outputs, theta_of(model).shape[1])), inverse=None, **new._asdict())
         softmax = model.loss_name == "logistic"
-        mixing = old.mixing(new, softmax=softmax)
+        mixing = new.mixing(old, softmax=softmax)
+        theta = mixing @ theta_of(model)
         if softmax and new.outputs > 1:
             # A shift common to all outputs changes no prediction, and is zero at the optimum.
-            theta = mixing @ model._theta - (mixing @ model._theta).mean(axis=0)
-        else:
-            theta = mixing @ model._theta
-        return model._with_theta(theta, _classes=new, _inverse=model._inverse and model._inverse.mixed(mixing))
+            theta = theta - theta.mean(axis=0)
+        return with_theta(model, theta, inverse=model.inverse and model.inverse.mixed(mixing), **new._asdict())
 
     def outcome(
         self,
@@ -104,37 +111,31 @@ class Update:
         **diagnostics: Any,
     ) -> Outcome:
         """The result, with a certified model's residual measured and paid for."""
-        if not np.isfinite(model._theta).all():
+        if not np.isfinite(theta_of(model)).all():
             raise SolverError("The update overflowed. Use a smaller rate, or ju.linear.Newton().")
-        if model.certificate is None:
+        if model.issued is None:
             return Outcome(model, guarantee=guarantee, status=status, diagnostics=diagnostics)
-        residual = float(np.linalg.norm(self.objective(model._theta)[1]))
-        certificate = spend(model.certificate, residual)
+        residual = float(np.linalg.norm(self.objective(theta_of(model))[1]))
+        certificate = spend(model.issued, residual)
         diagnostics["residual"] = residual
-        return Outcome(
-            model.replace(certificate=certificate), guarantee=certificate, status="ok", diagnostics=diagnostics
-        )
-
-    @cached_property
-    def _classes(self) -> Classes | None:
-        return self.model._classes and self.model._classes.after(self.change)
+        return Outcome(model.replace(issued=certificate), guarantee=certificate, status="ok", diagnostics=diagnostics)
 
     @cached_property
     def _design(self) -> Design:
-        return Design.of(self.change.before, len(self.model._theta), inherit=True)
+        return design_of(self.model, self.change.before)
 
     @cached_property
-    def _tilt(self) -> np.ndarray | float:
-        if self.model.certificate is None:
+    def _noise(self) -> np.ndarray | float:
+        if self.model.issued is None:
             return 0.0
-        return -self.model._objective(self.change.before, self._design)(self.model._theta)[1]
+        return -objective_of(self.model, self.change.before, self._design)(theta_of(self.model))[1]
 
 
 def _gradient_on_host(model: LinearModel, rows: Dataset) -> np.ndarray:
     """Of their summed loss. For a few rows, laying them out for the device takes longer than the products."""
-    empty, targets = model._objective_on([], rows.revoked), model._encode(rows.y)
+    empty, targets = objective_on(model, [], rows.revoked), model.targets(rows)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    coef, gradient = np.atleast_2d(model.coef), np.zeros(model._theta.shape)
+    coef, gradient = np.atleast_2d(model.coef), np.zeros(theta_of(model).shape)
     with one_blas_thread(), np.errstate(all="ignore"):
         for span, batch in rows.chunks(_HOST_ROWS):
             x = batch.astype(np.float64, copy=False)

@@ -6,7 +6,7 @@ from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import damage, serialised
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
-from jaxunlearn.store.version import Version, digests
+from jaxunlearn.store.version import Version, digests, learner_for
 
 
 def problems(version: Version, *, replay: bool) -> list[str]:
@@ -43,10 +43,8 @@ def _of_files(version: Version) -> Iterator[str]:
 def _of_replay(version: Version) -> Iterator[str]:
     from jaxunlearn.store.coding import Coding
 
-    settings, rows = version.settings, version.rows
+    settings, rows, learner = version.settings, version.rows, learner_for(version.settings)
     if (coding := Coding.fit(rows, settings)) != version.coding:
         yield "The stored preprocessing is not that of the remaining rows."
-    elif reason := settings.learner.difference(
-        version.model, settings.learner.train(settings, rows, coding, None, None)
-    ):
+    elif reason := learner.difference(version.model, learner.train(settings, rows, coding, None, None)):
         yield f"The model is not that of the remaining rows: {reason}."

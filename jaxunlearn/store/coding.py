@@ -28,11 +28,7 @@ class Coding:
 
     @classmethod
     def fit(cls, rows: Rows, settings: Settings) -> Self:
-        classes = (
-            _classes(rows["target"].unique(), settings.target, settings.target in settings.categorical)
-            if settings.classifies
-            else None
-        )
+        classes = _classes(rows, settings) if settings.classifies else None
         encoder = Encoder.fit(rows.features)
         # With its last real value gone, a column of "None" and the like would be read as empty by a new fit.
         encoder = encoder.without(
@@ -58,7 +54,8 @@ class Coding:
         return positions_in(rows["target"], self.classes)
 
 
-def _classes(distinct: Any, target: str, declared: bool) -> tuple[str, ...]:
+def _classes(rows: Rows, settings: Settings) -> tuple[str, ...]:
+    distinct, target, declared = rows["target"].unique(), settings.target, settings.target in settings.categorical
     labels, advice = distinct[: MOST_CLASSES + 1].to_pylist(), "To predict a number, choose the model ridge."
     if len(labels) > MOST_CLASSES:
         raise InputError(

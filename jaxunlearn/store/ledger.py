@@ -66,10 +66,11 @@ class Receipt:
         """All the fields, as `jaxunlearn log --json` exports them."""
         return json.dumps(vars(self), indent=1)
 
-    def _sealed(self) -> "Receipt":
-        fields = {name: value for name, value in vars(self).items() if name != "hash"}
-        text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
-        return dataclasses.replace(self, hash=hashlib.sha256(text.encode()).hexdigest())
+
+def sealed(receipt: Receipt) -> Receipt:
+    fields = {name: value for name, value in vars(receipt).items() if name != "hash"}
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return dataclasses.replace(receipt, hash=hashlib.sha256(text.encode()).hexdigest())
 
 
 def keyed_hashes(key: bytes, kind: Literal["id", "subject"], names: Iterable[str]) -> list[str]:
@@ -99,17 +100,15 @@ def broken_links(chain: list[Receipt], count: int, head: str) -> Iterator[str]:
         neighbour = by_number.get(number - 1)
         yield f"Receipt {number} is missing{f', after request {neighbour.request_id!r}' if neighbour else ''}."
     for receipt in chain:
-        name, following = (
-            f"Receipt {receipt.number} (request {receipt.request_id!r})",
-            by_number.get(receipt.number + 1),
-        )
+        name = f"Receipt {receipt.number} (request {receipt.request_id!r})"
+        following = by_number.get(receipt.number + 1)
         if not 0 <= receipt.number < count:
             yield f"{name} was added: the store has served {count} requests."
-        elif receipt._sealed() != receipt:
+        elif sealed(receipt) != receipt:
             yield f"{name} was edited: its hash does not match its contents."
         elif receipt.number == count - 1 and receipt.hash != head:
             yield f"{name} was replaced: it is not the last receipt that the manifest names."
-        elif following is not None and following._sealed() == following and following.previous != receipt.hash:
+        elif following is not None and sealed(following) == following and following.previous != receipt.hash:
             yield f"{name} was replaced: receipt {following.number} follows another."
 
 

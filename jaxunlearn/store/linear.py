@@ -10,12 +10,14 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.linear.fitting import fit_from
-from jaxunlearn.linear.model import LinearModel
+from jaxunlearn.linear.model import (
+    LinearModel,
+    theta_of,
+)
 from jaxunlearn.linear.solver import PROMISED
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.store.version import Version
 
 METHOD = "newton"
 GUARANTEE = Guarantee("exact", tolerance=PROMISED)
@@ -23,9 +25,12 @@ GUARANTEE = Guarantee("exact", tolerance=PROMISED)
 _LOSSES = {"logistic": "logistic", "svm": "squared_hinge", "ridge": "squared"}
 
 
-def train(settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: Version | None) -> LinearModel:
+def train(
+    settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: tuple[Path, Coding] | None
+) -> LinearModel:
+    """`earlier` is the folder and the preprocessing of the model before this one."""
     data = Dataset(_inputs(coding, rows.features), coding.targets(rows))
-    start = None if earlier is None else _carried(earlier.model, earlier.coding, coding)
+    start = None if earlier is None else _carried(*earlier, coding)
     try:
         model = fit_from(data, _LOSSES[settings.model], settings.options["l2"], start)
     except SolverError as error:
@@ -51,12 +56,12 @@ def outputs(model: LinearModel, coding: Coding, features: Any) -> tuple[np.ndarr
     return probabilities.argmax(axis=1), probabilities
 
 
-def share_retrained(earlier: Version, rows: Rows, coding: Coding) -> float | None:
+def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tuple[Rows, Coding]) -> float | None:
     """None, as nothing is trained from scratch."""
 
 
 def difference(stored: LinearModel, refitted: LinearModel) -> str | None:
-    distance, size = (float(np.linalg.norm(theta)) for theta in (stored._theta - refitted._theta, refitted._theta))
+    distance, size = np.linalg.norm(theta_of(stored) - theta_of(refitted)), np.linalg.norm(theta_of(refitted))
     return None if distance <= PROMISED * max(size, 1.0) else f"its weights are {distance:.2g} from those of a refit"
 
 
@@ -65,18 +70,18 @@ def _inputs(coding: Coding, features: Any) -> Any:
     return encoder.encode(features, sparse=encoder.width > 3 * len(encoder.positions))
 
 
-def _carried(model: LinearModel, old: Coding, new: Coding) -> np.ndarray | None:
+def _carried(folder: Path, old: Coding, new: Coding) -> np.ndarray | None:
     """The earlier weights in the new columns. None if they would be no better a start than zero."""
     if old.classes != new.classes:
         return None
     before, after = old.encoder, new.encoder
-    theta = np.zeros((len(model._theta), after.width + 1))
-    theta[:, -1] = model._theta[:, -1]
+    theta = np.zeros((len(earlier := theta_of(storage.load(folder))), after.width + 1))
+    theta[:, -1] = earlier[:, -1]
     for name, places in after.positions.items():
         if places and name in after.scales and before.positions[name] and name in before.scales:
             # Both are standardised, so the weight is of the right size even if an extreme value came or went.
-            theta[:, places[0]] = model._theta[:, before.positions[name][0]]
+            theta[:, places[0]] = earlier[:, before.positions[name][0]]
         known = dict(zip(before.categories.get(name, ()), before.positions[name], strict=False))
         for category, place in zip(after.categories.get(name, ()), places, strict=False):
-            theta[:, place] = model._theta[:, known[category]] if category in known else 0
+            theta[:, place] = earlier[:, known[category]] if category in known else 0
     return theta

@@ -2,7 +2,7 @@
 
 import csv
 import dataclasses
-import re
+import functools
 from collections import Counter
 from typing import Any, TextIO
 
@@ -10,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.printing import escape_formula
 from jaxunlearn.store import reading
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import row_numbers
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.store.version import learner_for
 from jaxunlearn.tables.headers import Names
 from jaxunlearn.tables.reader import Cells, read_grid
-
-# What a spreadsheet would run as a formula. A plain signed number is not one.
-_FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)\s*[=+\-@＝＋－＠]|[\t\r]")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,9 +40,9 @@ class Predictions:
 
     def write_csv(self, file: TextIO) -> None:
         """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-        columns: dict[str, Any] = {"id": map(_as_text, self.ids), "prediction": self.predicted.tolist()}
+        columns: dict[str, Any] = {"id": map(escape_formula, self.ids), "prediction": self.predicted.tolist()}
         if self.classes is not None:
-            columns["prediction"] = map({label: _as_text(label) for label in self.classes}.get, columns["prediction"])
+            columns["prediction"] = map(functools.cache(escape_formula), columns["prediction"])
             if self.probabilities is not None:
                 names = [f"probability_{label}" for label in self.classes]
                 columns |= dict(zip(names, self.probabilities.T.tolist(), strict=True))
@@ -77,10 +76,6 @@ def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spel
         ids = cells.keys(id_column) if settings.id else cells.text(id_column)
     else:
         ids = cells.index if cells.index is not None and len(cells.index.unique()) == len(cells) else row_numbers(cells)
-    chosen, probabilities = settings.learner.outputs(model, coding, features)
+    chosen, probabilities = learner_for(settings).outputs(model, coding, features)
     predicted = chosen if coding.classes is None else np.array(coding.classes)[chosen]
     return Predictions(ids.to_pylist(), predicted, coding.classes, probabilities, encoder.unseen(features))
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) else cell

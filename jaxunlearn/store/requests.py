@@ -10,7 +10,7 @@ from jaxunlearn.store import reading
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings, Source
-from jaxunlearn.store.version import Step, Version
+from jaxunlearn.store.version import Step, Version, learner_for
 from jaxunlearn.tables.identifiers import other_numberings, require_target
 from jaxunlearn.tables.reader import read_table
 
@@ -42,8 +42,8 @@ class Preview:
 
 
 def preview(version: Version, step: Step) -> Preview:
-    learner, (fit, *later) = step.settings.learner, version.receipts
-    share = learner.share_retrained(version, step.rows, step.coding)
+    learner, (fit, *later) = learner_for(step.settings), version.receipts
+    share = learner.share_retrained(version.settings, (version.rows, version.coding), (step.rows, step.coding))
     # The quickest request so far stands for the part of the cost that every request pays.
     least = min((each.milliseconds for each in later), default=fit.milliseconds if share is None else 0)
     seconds = (least + (share or 0) * max(fit.milliseconds - least, 0)) / 1000

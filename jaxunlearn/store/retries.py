@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from jaxunlearn.core.errors import RequestError
 from jaxunlearn.store.ledger import Receipt
-from jaxunlearn.store.version import Version
+from jaxunlearn.store.version import Step, Version
 
 
 class Request(Protocol):
@@ -20,6 +20,9 @@ class Request(Protocol):
 
     @property
     def erases(self) -> bool: ...
+
+    def step(self) -> Step:
+        """What it would do to the store, unless it is refused."""
 
     def wording(self) -> Any:
         """All that was asked besides the files' contents."""

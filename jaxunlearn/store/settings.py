@@ -1,7 +1,6 @@
 """What was chosen when a store was fitted, and how its table was written. None of it holds a value from the rows."""
 
 import dataclasses
-from importlib import import_module
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from jaxunlearn.core.errors import InputError, require_choice, require_count, require_number
@@ -58,11 +57,6 @@ class Settings:
     @property
     def classifies(self) -> bool:
         return self.model != "ridge"
-
-    @property
-    def learner(self) -> Any:
-        """The module that trains this kind of model. It imports JAX, which reading the ledger should not wait for."""
-        return import_module(f"jaxunlearn.store.{'sisa' if self.model == 'sisa' else 'linear'}")
 
 
 def model_options(model: ModelName, **given: Any) -> dict[str, Any]:

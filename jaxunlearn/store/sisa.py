@@ -23,7 +23,6 @@ from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.network import TableNetwork, compact
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.store.version import MODEL, Version
 from jaxunlearn.tables.arrow import to_numpy
 from jaxunlearn.training.recipe import Recipe
 
@@ -32,10 +31,10 @@ GUARANTEE = BITWISE
 
 
 def train(
-    settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: Version | None
+    settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: tuple[Path, Coding] | None
 ) -> sisa.Ensemble:
     if earlier is not None and folder is not None:
-        shutil.copytree(earlier.folder / MODEL / atomic.PARTS, folder / atomic.PARTS)
+        shutil.copytree(earlier[0] / atomic.PARTS, folder / atomic.PARTS)
     options = {name: settings.options[name] for name in ("shards", "slices", "seed")}
     return sisa.fit(_recipe_for(settings, coding), _dataset(settings, rows, coding), **options, checkpoints=folder)
 
@@ -50,17 +49,15 @@ def outputs(model: sisa.Ensemble, coding: Coding, features: Any) -> tuple[np.nda
     return probabilities.argmax(axis=1), probabilities
 
 
-def share_retrained(earlier: Version, rows: Rows, coding: Coding) -> float | None:
+def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tuple[Rows, Coding]) -> float | None:
     """The work of the stages that would be replayed, over that of them all."""
-    settings, options = earlier.settings, earlier.settings.options
-    if _recipe_for(settings, coding) is not _recipe_for(settings, earlier.coding):
+    options = settings.options
+    if _recipe_for(settings, after[1]) is not _recipe_for(settings, before[1]):
         return 1.0
     layout = Layout(options["shards"], options["slices"], options["seed"])
-    before, after = (
-        layout.place(_dataset(settings, *each)) for each in ((earlier.rows, earlier.coding), (rows, coding))
-    )
-    changed = np.not_equal(*(np.array(each.names([""] * layout.shards))[:, 1:] for each in (before, after)))
-    work = after.sizes.cumsum(axis=1) * stage_epochs(options["epochs"], layout.slices)
+    old, new = (layout.place(_dataset(settings, *each)) for each in (before, after))
+    changed = np.not_equal(*(np.array(each.names([""] * layout.shards))[:, 1:] for each in (old, new)))
+    work = new.sizes.cumsum(axis=1) * stage_epochs(options["epochs"], layout.slices)
     return float(work[changed].sum() / work.sum())
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,14 +17,12 @@ from jaxunlearn.store.settings import ModelName, Settings, model_options
 from jaxunlearn.store.version import KEY, LEDGER, ROWS, Version
 
 if TYPE_CHECKING:
-    from jaxunlearn.store.corrections import Correction
-    from jaxunlearn.store.erasures import Erasure
     from jaxunlearn.store.predictions import Predictions
     from jaxunlearn.store.requests import Preview
 
 log = logging.getLogger(__name__)
 
-_Asked = Callable[[Version], "Erasure | Correction"]
+_Asked = Callable[[Version], retries.Request]
 
 
 def fit(
@@ -71,7 +68,10 @@ def fit(
     settings = Settings(model, options, target, id, subject, *lists)
     _require_unused(path)
     spelling = {"columns": columns, "decimal": decimal, "sheet": sheet, "encoding": encoding}
-    step = _with_tables("requests").fitting(table, settings, spelling)
+    require_extra("pyarrow", "tables")
+    from jaxunlearn.store.requests import fitting
+
+    step = fitting(table, settings, spelling)
     with atomic.locked(path):
         _require_unused(path)
         path.chmod(0o700)
@@ -87,9 +87,7 @@ class Store:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = atomic.folder_at(folder)
-        if not (self.folder / atomic.MANIFEST).exists() and not (
-            self.folder.is_dir() and atomic.subfolders(self.folder)
-        ):
+        if not self.folder.is_dir() or not ((self.folder / atomic.MANIFEST).exists() or atomic.subfolders(self.folder)):
             raise StorageError(f"There is no store in {self.folder}. Check the path, or make one with fit.")
 
     def __repr__(self) -> str:
@@ -163,15 +161,19 @@ class Store:
             raise InputError("Preview a correction or an erasure, not both at once.")
         else:
             asked = _correction(corrections, blanks, allow_new, row_numbers, spelling)
-        return self._read(lambda now: _with_tables("requests").preview(now, asked(now).step()))
+        from jaxunlearn.store.requests import preview
+
+        return self._read(lambda now: preview(now, asked(now).step()))
 
     def predict(self, table: Any, **spelling: Any) -> "Predictions":
         """For a table with the input columns, in any order. Its other columns are not read, apart from the id."""
-        module = _with_tables("predictions")
+        require_extra("pyarrow", "tables")
+        from jaxunlearn.store.predictions import predictions
+
         model, settings, coding = self._read(
             lambda now: (now.model, now.settings, now.coding), lambda name: name != ROWS
         )
-        found = module.predictions(model, settings, coding, table, spelling)
+        found = predictions(model, settings, coding, table, spelling)
         for name, count in found.unseen.items():
             log.warning("Unseen categories of %r count as missing, in %s of the rows.", name, f"{count:,}")
         return found
@@ -182,8 +184,8 @@ class Store:
 
     def erased(self, *, subject: Any = None, id: Any = None) -> Receipt | None:
         """The receipt of the request that erased this subject's last row, or this id; None if there is none."""
-        kind, names = ("id", names_in("id", id)) if subject is None and id is not None else ("subject", subject)
-        if (subject is None) == (id is None) or len(names := names_in(kind, names)) != 1:
+        kind, given = ("id", id) if subject is None else ("subject", subject)
+        if (subject is None) == (id is None) or len(names := names_in(kind, given)) != 1:
             raise InputError("Ask about one subject or one id.")
         found = version.read(self.folder, lambda now: now.erasures(kind, names)[0], checked=(LEDGER, KEY).__contains__)
         # If the files of a killed request cannot be erased, the rows are still there, and no receipt may say otherwise.
@@ -230,22 +232,21 @@ class Store:
 
 
 def _erasure(ids: Any, subjects: Any, features: Any, from_file: Any, **options: Any) -> _Asked:
-    keys, columns = (
-        {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)},
-        names_in("features", features),
-    )
+    keys = {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)}
+    columns = names_in("features", features)
     files = [Path(each) for each in ([from_file] if isinstance(from_file, str | os.PathLike) else from_file)]
-    return lambda now: _with_tables("erasures").Erasure(now, keys, columns, files, **options)
+    require_extra("pyarrow", "tables")
+    from jaxunlearn.store.erasures import Erasure
+
+    return lambda now: Erasure(now, keys, columns, files, **options)
 
 
 def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bool, spelling: dict[str, Any]) -> _Asked:
     require_choice("blanks", blanks, ("keep", "erase", None))
-    return lambda now: _with_tables("corrections").Correction(now, table, spelling, blanks, allow_new, row_numbers)
-
-
-def _with_tables(module: str) -> Any:
     require_extra("pyarrow", "tables")
-    return import_module(f"jaxunlearn.store.{module}")
+    from jaxunlearn.store.corrections import Correction
+
+    return lambda now: Correction(now, table, spelling, blanks, allow_new, row_numbers)
 
 
 def _require_unused(folder: Any) -> None:

@@ -64,7 +64,7 @@ class Version:
 
     @cached_property
     def model(self) -> Any:
-        return self.settings.learner.load(self.settings, self.coding, self.folder / MODEL)
+        return learner_for(self.settings).load(self.settings, self.coding, self.folder / MODEL)
 
     @cached_property
     def retries(self) -> dict[str, dict[str, str]]:
@@ -100,6 +100,17 @@ class Step(NamedTuple):
     features: tuple[str, ...] = ()
     erased: tuple[str, ...] = ()
     retries: dict[str, dict[str, str]] | None = None
+
+
+def learner_for(settings: Settings) -> Any:
+    """The module that trains this kind of model. It imports JAX, which reading the ledger should not wait for."""
+    if settings.model == "sisa":
+        from jaxunlearn.store import sisa
+
+        return sisa
+    from jaxunlearn.store import linear
+
+    return linear
 
 
 def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str], bool] = lambda name: True) -> _T:
@@ -138,7 +149,7 @@ def require_none_ahead(folder: Path, receipts: int, current: Path | None = None)
 
 def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | None, start: float) -> Receipt:
     """Train, and swap in the next version. Its receipt is in its own ledger, so both appear at once or neither does."""
-    learner, last, written = step.settings.learner, earlier and earlier.receipts[-1], []
+    learner, last, written = learner_for(step.settings), earlier and earlier.receipts[-1], []
 
     def fill(draft: Path) -> atomic.Manifest:
         if earlier is None:
@@ -152,7 +163,8 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
         (draft / SETTINGS).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
         if step.retries:
             (draft / RETRIES).write_text(json.dumps(step.retries, indent=1) + "\n", encoding="utf-8")
-        learner.train(step.settings, step.rows, step.coding, draft / MODEL, earlier)
+        trained = earlier and (earlier.folder / MODEL, earlier.coding)
+        learner.train(step.settings, step.rows, step.coding, draft / MODEL, trained)
         data, model = digests(draft)
         receipt = Receipt(
             number=last.number + 1 if last else 0,
@@ -171,8 +183,8 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
             model_before=last.model_after if last else None,
             model_after=model,
             previous=last.hash if last else None,
-        )._sealed()
-        ledger.append(draft / LEDGER, receipt)
+        )
+        ledger.append(draft / LEDGER, receipt := ledger.sealed(receipt))
         written.append(receipt)
         chain = {"receipts": receipt.number + 1, "head": receipt.hash}
         return {"kind": "store", "store_format": STORE_FORMAT, "release": metadata.version("jaxunlearn"), **chain}

@@ -12,7 +12,16 @@ import numpy as np
 from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import InputError, require_choice
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import all_folded, from_numpy, matches, positions_in, pyarrow, replaced, strings, to_numpy
+from jaxunlearn.tables.arrow import (
+    all_folded,
+    from_numpy,
+    matches,
+    pc,
+    positions_in,
+    replaced,
+    strings,
+    to_numpy,
+)
 from jaxunlearn.tables.columns import OTHER_MARK, UNSAVED, Column, parsed, spelled
 from jaxunlearn.tables.grid import Grid
 from jaxunlearn.tables.headers import Names
@@ -130,7 +139,7 @@ class Cells:
         if not optional:
             self._require_present(name, self._absent(name))
         self.refuse_errors(name)
-        lengths = to_numpy(pyarrow("compute").utf8_length(column.text), np.int32)
+        lengths = to_numpy(pc.utf8_length(column.text), np.int32)
         if (long := lengths > limits.MOST_KEY_CHARACTERS).any():
             raise self._fault(name, long, f"is over the limit of {limits.MOST_KEY_CHARACTERS} characters for a key.")
         if (rounded := column.inexact | matches(column.text, ROUNDED)).any():
@@ -260,7 +269,7 @@ class Cells:
 
     def _by_value(self, column: Column, *, ask_file: bool = False) -> Any:
         """One spelling for each number and truth value. It goes value by value, so that two files agree."""
-        pc, text = pyarrow("compute"), _as_category(column.text)
+        text = _as_category(column.text)
         if not column.numeric.any():
             return text
         chosen = matches(text, _SPELLED_NUMBER)
@@ -337,7 +346,7 @@ class Cells:
             raise self._fault(name, wrong, f"is not a number{evidence}. {_WAYS_ON}")
 
     def _require_one_spelling(self, name: str) -> None:
-        pc, column = pyarrow("compute"), self._columns[name]
+        column = self._columns[name]
         text = _as_category(column.text)
         spellings, groups = (
             to_numpy(pc.dictionary_encode(each).indices, np.int32)
@@ -369,5 +378,5 @@ class Cells:
 def _as_category(text: Any) -> Any:
     """In one Unicode form, and with one spelling of each truth value."""
     text = replaced(text, matches(text, "(?i)true|false"), str.lower)
-    plain = to_numpy(pyarrow("compute").string_is_ascii(text), bool)
+    plain = to_numpy(pc.string_is_ascii(text), bool)
     return replaced(text, ~plain, partial(unicodedata.normalize, "NFC"))

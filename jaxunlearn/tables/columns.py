@@ -12,7 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.tables.arrow import contiguous, from_numpy, matches, positions_in, pyarrow, replaced, strings, to_numpy
+from jaxunlearn.tables.arrow import (
+    contiguous,
+    from_numpy,
+    matches,
+    pa,
+    pc,
+    positions_in,
+    replaced,
+    strings,
+    to_numpy,
+)
 
 OTHER_MARK = {".": ",", ",": "."}
 MARKERS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
@@ -37,7 +47,6 @@ _GROUPERS = "\u00a0\u202f'’"
 
 def parsed(text: Any, mark: str) -> np.ndarray:
     """Text that fits `number_pattern(mark)` as correctly rounded floats, with NaN for nulls."""
-    pc = pyarrow("compute")
     if to_numpy(pc.match_substring_regex(text, rf"[^0-9eE+{mark}-]"), bool).any():
         text = pc.replace_substring(pc.replace_substring_regex(text, f"[{OTHER_MARK[mark]}{_GROUPERS}]", ""), "−", "-")
     return to_numpy(pc.replace_substring(text, ",", ".") if mark == "," else text, np.float64, np.nan)
@@ -45,7 +54,6 @@ def parsed(text: Any, mark: str) -> np.ndarray:
 
 def spelled(values: np.ndarray) -> Any:
     """The shortest text that gives these floats back: "7" for 7.0, and "" for NaN."""
-    pa, pc = pyarrow(), pyarrow("compute")
     whole = (values == np.floor(values)) & (np.abs(values) < 2**63)
     integers = from_numpy(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
     text = pc.if_else(from_numpy(whole), integers, from_numpy(values, ~np.isnan(values)).cast(pa.string()))
@@ -71,7 +79,6 @@ class Column:
 
     @classmethod
     def from_arrow(cls, array: Any) -> "Column":
-        pa, pc = pyarrow(), pyarrow("compute")
         kind = array.type
         if pa.types.is_dictionary(kind):
             # Never unpacked, since one long value may stand in every row.
@@ -142,14 +149,14 @@ class Column:
     @cached_property
     def text(self) -> Any:
         """Stripped."""
-        return pyarrow("compute").utf8_trim_whitespace(self.written)
+        return pc.utf8_trim_whitespace(self.written)
 
     @property
     def size(self) -> int:
         """The bytes of text in all the rows."""
         if self._text is None:
             return 0
-        return int(to_numpy(pyarrow("compute").binary_length(self._text), np.int64)[self.codes].sum())
+        return int(to_numpy(pc.binary_length(self._text), np.int64)[self.codes].sum())
 
     @property
     def inexact(self) -> np.ndarray:
@@ -170,14 +177,14 @@ class Column:
     def empty(self) -> np.ndarray:
         if self._text is None:
             return ~self.native
-        return to_numpy(pyarrow("compute").binary_length(self.text), np.int32) == 0
+        return to_numpy(pc.binary_length(self.text), np.int32) == 0
 
     @cached_property
     def marker(self) -> np.ndarray:
         """The values that are missing if the column is numeric."""
         if self._text is None:
             return self.empty
-        return positions_in(pyarrow("compute").ascii_lower(self.text), MARKERS) >= 0
+        return positions_in(pc.ascii_lower(self.text), MARKERS) >= 0
 
     def fits(self, mark: str) -> np.ndarray:
         """The values that are numbers if this is the decimal mark."""
@@ -193,9 +200,7 @@ class Column:
     def holding(self, mark: str) -> np.ndarray:
         """The numbers that are written with this character."""
         written = self.numeric & ~self.native
-        return (
-            written & to_numpy(pyarrow("compute").match_substring(self.text, mark), bool) if written.any() else written
-        )
+        return written & to_numpy(pc.match_substring(self.text, mark), bool) if written.any() else written
 
     def first(self, chosen: np.ndarray) -> int:
         """The position of the first row that holds one of the chosen values."""

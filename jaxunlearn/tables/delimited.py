@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.text import read_text
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import binary, from_numpy, matches, pyarrow, to_numpy
+from jaxunlearn.tables.arrow import binary, from_numpy, matches, pa, pc, pyarrow, to_numpy
 from jaxunlearn.tables.columns import Column
 from jaxunlearn.tables.headers import HEADER_WITHIN, Line
 from jaxunlearn.tables.titles import Likeness
@@ -82,7 +81,6 @@ class Delimited:
 
     def _tidied(self, body: bytes, separator: str, above: int, *, spaced: bool) -> bytes:
         """pyarrow lets an open quote swallow the rest of the file, and takes a quote after a space for text."""
-        pc = pyarrow("compute")
         if separator == UNSPLIT and not self.prose:
             body = pc.replace_substring_regex(binary([body]), r"(?m)[,;\t|][,;\t| ]*$", "")[0].as_py()
         # A text's first space changes its tokens, so it stays unless the header is spaced out in the same way.
@@ -109,7 +107,6 @@ class Delimited:
         self, body: bytes, separator: str, named: int, above: int, keeps_blanks: bool
     ) -> tuple[list[Any], np.ndarray]:
         """The columns, and which of their rows were blank lines. Rows may end in any number of empty fields."""
-        pa = pyarrow()
         first = re.search(rb"(?m)^.*[^\s,;|].*", body[:_LONGEST_HEADER] + b"\nx")
         assert first is not None
         # pyarrow takes rows of one width, and hands the others to `judge`, which is far slower.
@@ -216,14 +213,13 @@ def _filled_lines(body: bytes, keeps_blanks: bool) -> np.ndarray:
     return np.flatnonzero(np.diff(ends, prepend=-1, append=len(body)) > 1)
 
 
-def _count(columns: list[Column], pattern: str) -> np.ndarray:
+def _count(columns: list[Column], pattern: str) -> Any:
     """How often a pattern is found in each row."""
-    count = pyarrow("compute").count_substring_regex
-    return reduce(np.add, (to_numpy(count(each.written, pattern), np.int32)[each.codes] for each in columns))
+    return sum(to_numpy(pc.count_substring_regex(each.written, pattern), np.int32)[each.codes] for each in columns)
 
 
 def _parse(body: bytes, separator: str, width: int, keeps_blanks: bool, judge: Any) -> list[Any]:
-    pa, reader = pyarrow(), pyarrow("csv")
+    reader = pyarrow("csv")
     names = [str(number) for number in range(width)]
     return reader.read_csv(
         pa.py_buffer(body),

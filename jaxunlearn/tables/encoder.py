@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.text import suggestion
-from jaxunlearn.tables.arrow import positions_in, pyarrow, to_numpy
+from jaxunlearn.tables.arrow import pa, positions_in, to_numpy
 from jaxunlearn.tables.categories import Categories
 
 MOST_CATEGORIES = 1_000
@@ -156,13 +156,13 @@ class Encoder:
 
 
 def _is_text(column: Any) -> bool:
-    return column.type in (pyarrow().string(), pyarrow().large_string())
+    return column.type in (pa.string(), pa.large_string())
 
 
 def _numbers(name: str, column: Any) -> np.ndarray:
     if column.null_count == len(column):
         return np.full(len(column), np.nan)
-    if column.type != pyarrow().float64():
+    if column.type != pa.float64():
         raise InputError(f"Column {name!r} must hold float64 numbers, not {column.type}.")
     values = to_numpy(column, np.float64, np.nan)
     if np.isinf(values).any():

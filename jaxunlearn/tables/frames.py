@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import from_numpy, pyarrow, to_numpy
+from jaxunlearn.tables.arrow import from_numpy, pa, to_numpy
 from jaxunlearn.tables.columns import Column
 from jaxunlearn.tables.grid import Grid
 
@@ -18,7 +18,6 @@ _Named = list[tuple[Any, Column]]
 
 
 def read_frame(source: Any) -> Grid:
-    pa = pyarrow()
     if isinstance(source, pa.Table | pa.RecordBatch):
         limits.require_shape(_WHERE, source.num_rows, source.num_columns)
         return arrow_grid(_WHERE, source.schema, list(map(arrow_column, source.schema, source.columns)))
@@ -100,7 +99,6 @@ def _column(name: str | None, values: Any) -> Column:
 
 def _as_arrow(values: Any) -> Any:
     """None for a mix of types, such as numbers and "?", and for periods and intervals, which only pandas can spell."""
-    pa = pyarrow()
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.tables.arrow import matches, positions_in, pyarrow, strings
+from jaxunlearn.tables.arrow import matches, pc, positions_in, strings
 from jaxunlearn.tables.columns import Column
 from jaxunlearn.tables.headers import Line
 
@@ -63,7 +63,7 @@ class Grid:
 
     def repeats_header(self) -> np.ndarray:
         """Which rows do. Joined exports have them, and among columns of text nothing else would catch one."""
-        pc, same = pyarrow("compute"), np.full(len(self.rows), self._width > 1)
+        same = np.full(len(self.rows), self._width > 1)
         for name, column in self.columns.items():
             if not same.any():
                 break

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxunlearn.core.data.keys import ID_NAME
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
+from jaxunlearn.tables.arrow import from_numpy, matches, pa, to_numpy
 from jaxunlearn.tables.cells import Cells
 
 INDEX = "(index)"
@@ -16,7 +16,6 @@ _FEW = 10
 
 def whole_numbers(values: Any) -> np.ndarray:
     """A pyarrow array of floats or text as floats, with NaN for whatever is not a whole number."""
-    pa = pyarrow()
     if not pa.types.is_floating(values.type):
         values = values.take(from_numpy(np.arange(len(values)), matches(values, r"-?\d{1,18}(?:\.0+)?")))
     numbers = to_numpy(values, np.float64, np.nan)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import pyarrow
+from jaxunlearn.tables.arrow import pa, pyarrow
 from jaxunlearn.tables.columns import Column
 from jaxunlearn.tables.frames import arrow_column, arrow_grid
 from jaxunlearn.tables.grid import Grid
@@ -18,7 +18,7 @@ _BATCH_BYTES = 2**27
 
 
 def read_parquet(path: Path, most_bytes: int) -> Grid:
-    pa, parquet, where = pyarrow(), pyarrow("parquet"), str(path)
+    parquet, where = pyarrow("parquet"), str(path)
     limits.require_file(path, most_bytes)
     try:
         with path.open("rb") as handle:

@@ -118,7 +118,9 @@ def test_a_ledger_cut_short_no_longer_names_the_files(store):
 
 def test_only_a_replay_finds_a_model_that_did_not_forget(store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(linear, "train", lambda settings, rows, coding, folder, earlier: ju.save(earlier.model, folder))
+        patch.setattr(
+            linear, "train", lambda settings, rows, coding, folder, earlier: ju.save(ju.load(earlier[0]), folder)
+        )
         store.forget(subjects=["C-20"])
     assert store.verify() == []
     assert "The model is not that of the remaining rows" in store.verify(replay=True)[0]
