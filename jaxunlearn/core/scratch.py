@@ -1,10 +1,9 @@
 """Whether a retrain really was from scratch, as far as that can be seen."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxunlearn.core.data.dataset import Dataset, Fingerprint
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.method import Stored
+from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model, precision_scope
 
@@ -26,6 +25,20 @@ _WARM_START = (
 _USE_GIVEN_ROWS = "Train on the Dataset that the trainer is given."
 # The correlation of independent draws, in standard errors, is above this twice in a billion.
 _BEYOND_CHANCE = 6
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """A model of several networks that keeps itself in a folder, which its requests change: a SISA ensemble.
+
+    Its networks are `member(shard)` for each shard in `active`.
+    """
+
+    def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
+        """The rows of `data` that it holds now, if it was loaded and its training set once had that size."""
+
+    def replaced_by(self, retrain: Callable[[], Outcome], change: Change, *, commit: bool, by_recipe: bool) -> Outcome:
+        """What `retrain` gives, made to take its place in its folder. If that cannot be, it raises early."""
 
 
 class Watch:
@@ -125,9 +138,9 @@ def is_trial() -> bool:
     return _trial.get()
 
 
-def is_being_retrained(folder: Path) -> bool:
-    """Whether the folder holds the old model of a retrain, which commits only after its checks."""
-    return (watch := _watch.get()) is not None and isinstance(watch._old, Stored) and folder in watch._old.folders
+def being_retrained() -> Model | None:
+    """The old model of the retrain that is running, which commits only after its checks."""
+    return None if (watch := _watch.get()) is None else watch._old
 
 
 def constants(model: Model, data: Dataset) -> set[bytes]:
@@ -151,7 +164,10 @@ def related(first: Model, second: Model) -> bool:
 
 
 def _networks(model: Model) -> list[Model]:
-    return model.networks() if isinstance(model, Stored) else [model]
+    if not isinstance(model, Stored):
+        return [model]
+    ensemble: Any = jax.device_get(model)
+    return [ensemble.member(shard) for shard in ensemble.active]
 
 
 def _arrays(model: Model) -> set[bytes]:

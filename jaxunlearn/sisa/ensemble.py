@@ -1,29 +1,33 @@
 """The model that `fit` returns, and how it is stored."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.checkpoint import storage
+from jaxunlearn.core.data.batches import is_traced
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.core.models.model import PROVENANCE, Model, Source
+from jaxunlearn.core.models.leaves import export_leaves, restore_leaves
+from jaxunlearn.core.models.model import Model, Source
+from jaxunlearn.core.models.pytree import PROVENANCE
 from jaxunlearn.sisa.checkpoints import InFolder, InMemory, copy, sound
-from jaxunlearn.sisa.combine import Aggregate, Combined
+from jaxunlearn.sisa.combine import Aggregate, Combined, is_active
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.stages import Members
-from jaxunlearn.training.stacked import failing_together, is_first, on_host, retyped, stack_mesh, untyped
+from jaxunlearn.training.placement import host_stack, retyped, stack_mesh, untyped
+from jaxunlearn.training.processes import failing_together, is_first
 
 _ROSTER = "roster"
 
@@ -33,9 +37,11 @@ class Ensemble(Model):
     """One model for each shard, made by `fit`. Every leaf of `params` and `state` has a leading shard axis.
 
     For a classifier, `logits` gives the logarithm of the mean probability, or of the share of the votes.
+    `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows.
     """
 
     forward: Combined
+    _member_structure: Any
     _lineage: Lineage | None = dataclasses.field(default=None, metadata=PROVENANCE)
 
     kind: ClassVar[str] = KIND
@@ -44,31 +50,33 @@ class Ensemble(Model):
     @property
     def shards(self) -> int:
         """How many shards there are, empty ones included."""
-        return self._known.layout.shards
+        return len(self.state["empty"])
 
     @property
     def slices(self) -> int:
         """How many slices each shard has."""
-        return self._known.layout.slices
+        return lineage_of(self).layout.slices
 
     @property
     def active(self) -> tuple[int, ...]:
         """The shards that have rows, and so take part in predictions."""
-        return self.forward.active
+        if is_traced(self.state):
+            raise UnsupportedError('Inside jit, which shards have rows is an array. Use ensemble.state["empty"].')
+        return tuple(np.flatnonzero(is_active(np.asarray(self.state["empty"]))).tolist())
 
     def member(self, shard: int) -> Model:
         """One shard's own model."""
         require_count("shard", shard, least=0)
         if shard >= self.shards:
             raise InputError(f"shard must be below {self.shards}, not {shard}.")
-        params, state = jax.tree.map(lambda leaf: leaf[shard], (self.params, self.state))
+        leaves = [leaf[shard] for leaf in jax.tree.leaves((self.params, self.state["members"]))]
         history = History(revoked=self.revoked).reading(self.history.schema)
-        return self._known.members.template.replace(params=params, state=state, history=history)
+        return jax.tree.unflatten(self._member_structure, leaves).replace(history=history)
 
     def placement(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """The shard and the slice of each row, both from 0."""
         require_dataset("data", data)
-        placed = self._known.layout.place(data)
+        placed = lineage_of(self).layout.place(data)
         return placed.shards, placed.slices
 
     def predict(self, x: Any) -> Any:
@@ -82,79 +90,42 @@ class Ensemble(Model):
         """Raises, since an ensemble is many modules: see `member`."""
         raise UnsupportedError("An ensemble is many modules. Use ensemble.member(shard).to_nnx().")
 
+    def to_equinox(self) -> Any:
+        """Raises, since an ensemble is many modules: see `member`."""
+        raise UnsupportedError("An ensemble is many modules. Use ensemble.member(shard).to_equinox().")
+
     def alternatives(self, change: Change | None) -> str:
         return "ju.sisa.Replay(), with all the training rows"
 
     @property
     def _known(self) -> Lineage:
-        assert self._lineage is not None
-        return self._lineage
+        return lineage_of(self)
 
-    @classmethod
-    def _of(cls, lineage: Lineage, aggregate: Aggregate, active: Any, members: list[Model]) -> Self:
-        template = lineage.members.template
-        params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
-        forward = Combined(template.forward, aggregate, tuple(map(int, active)))
-        return cls(params=params, state=state, loss=template.loss, forward=forward, _lineage=lineage)._sealed()
-
-    def _sealed(self) -> Self:
-        return self.replace(_lineage=dataclasses.replace(self._known, weights=tuple(jax.tree.leaves(self))))
-
-    def _require_unedited(self) -> None:
-        pairs = zip(jax.tree.leaves(self), self._known.weights, strict=True)
-        if not all(now is then or np.array_equal(untyped(now), untyped(then)) for now, then in pairs):
-            raise InputError(
-                "The ensemble's weights were changed after training, so a shard may know the rows of others. "
-                "Unlearn from the ensemble as it was fitted."
-            )
-
-    @property
-    def folders(self) -> list[Path]:
-        return self._known.folders
-
-    def networks(self) -> list[Model]:
-        on_hosts = jax.tree.map(on_host, self)
-        return [on_hosts.member(shard) for shard in self.active]
+    folders = networks = require_replaceable = handed_over = ()
 
     def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
-        known = self._known
-        if not (known.loaded and earlier_size in known.earlier_sizes):
+        lineage = lineage_of(self)
+        if not (lineage.loaded and earlier_size in lineage.earlier_sizes):
             return None
-        return data[among(known.layout.place(data).digests, known.roster)]
+        return data[among(lineage.layout.place(data).digests, lineage.roster)]
 
-    def require_replaceable(self, *, by_recipe: bool) -> None:
-        known = self._known
-        with failing_together(stack_mesh(known.mesh)):
-            known.require_current()
-            if by_recipe and known.folders:
-                raise _not_an_ensemble(known.folders[0])
-
-    def handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
-        known, new = self._known, outcome.model
-        if not isinstance(new, Ensemble):
-            if commit and known.folders:
-                raise _not_an_ensemble(known.folders[0])
+    def replaced_by(self, retrain: Callable[[], Outcome], change: Change, *, commit: bool, by_recipe: bool) -> Outcome:
+        old = lineage_of(self)
+        if commit:
+            with failing_together(stack_mesh(old.mesh)):
+                old.require_current()
+                if by_recipe:
+                    _require_no_folder(old)
+        if not isinstance(new := (outcome := retrain()).model, Ensemble):
+            if commit:
+                _require_no_folder(old)
             return outcome
-        lineage = new._known.after(known, len(change.before), [*new._known.saved_in, *known.folders])
-        return dataclasses.replace(
-            outcome, model=new.replace(_lineage=lineage), commit=Ensemble._commit if commit else None
-        )
-
-    def _commit(self) -> None:
-        known, mesh = self._known, stack_mesh(self._known.mesh)
-        with failing_together(mesh), ExitStack() as stack:
-            folders = known.folders if is_first(mesh) else []
-            # What an unfinished fit wrote is kept, so that it can resume.
-            for folder in folders if known.ancestors is not None else ():
-                stack.enter_context(InFolder(folder).undone_on_failure(known.all_names))
-            if folders:
-                known.require_current()  # before a folder that has gone is made again
-            for folder in folders:
-                storage.save(self, folder)
+        lineage = lineage_of(new).after(old, len(change.before), [*lineage_of(new).saved_in, *old.folders])
+        return dataclasses.replace(outcome, model=new.replace(_lineage=lineage), commit=write if commit else None)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        self._require_unedited()
-        (settings, arrays), known = storage.export_leaves(self), self._known
+        require_unedited(self)
+        (settings, arrays), known = export_leaves(self.replace(state=self.state["members"])), lineage_of(self)
         settings |= dataclasses.asdict(known.layout) | {
             "late": [f"{value:016x}" for value in known.layout.late],
             "aggregate": self.forward.aggregate,
@@ -168,7 +139,7 @@ class Ensemble(Model):
         return settings, arrays | ({_ROSTER: np.sort(known.roster)} if known.earlier_sizes else {})
 
     def write_parts(self, folder: Path) -> list[str]:
-        known, target = self._known, InFolder(folder)
+        known, target = lineage_of(self), InFolder(folder)
         if folder in (folders := known.folders):
             known.require_current()
         elif not folders:
@@ -185,7 +156,7 @@ class Ensemble(Model):
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> Self:
-        recipe = source.like._known.members.recipe if isinstance(source.like, Ensemble) else source.recipe
+        recipe = lineage_of(source.like).members.recipe if isinstance(source.like, Ensemble) else source.recipe
         if recipe is None:
             raise StorageError(f"{source.folder} holds a SISA ensemble, which needs its code. Pass recipe= its Recipe.")
         late = tuple(int(value, 16) for value in settings["late"])
@@ -202,19 +173,75 @@ class Ensemble(Model):
             earlier_sizes=frozenset(settings.get("earlier_sizes", ())),
             loaded=True,
         )
-        like = cls._of(lineage, settings["aggregate"], settings["active"], [members.template] * layout.shards)
-        return storage.restore_leaves(settings, arrays, like, source.folder).replace(history=history)._sealed()
+        whole = restore_leaves(settings, arrays, stack_of([members.template] * layout.shards), source.folder)
+        return cast(Self, ensemble_of(lineage, settings["aggregate"], settings["active"], whole)).replace(
+            history=history
+        )
 
 
-def _not_an_ensemble(folder: Path) -> UnsupportedError:
-    return UnsupportedError(
-        f"{folder} would still open as the ensemble that saw the rows, since only an ensemble can replace it. Use "
-        "ju.Retrain(lambda data, seed: ju.sisa.fit(recipe, data, ...)); or pass commit=False to ju.Retrain, and "
-        "delete the folder yourself."
+def stack_of(members: Sequence[Model]) -> Model:
+    """Their leaves, with a leading shard axis."""
+    params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
+    return Model(params=params, state=state, loss=members[0].loss, forward=members[0].forward)
+
+
+def ensemble_of(lineage: Lineage, aggregate: Aggregate, active: Any, stack: Model) -> Ensemble:
+    template = lineage.members.template
+    # A leaf, so that a request that empties a shard keeps the tree's structure; a float, to allow arithmetic on trees.
+    empty = jnp.asarray(np.isin(np.arange(lineage.layout.shards), active, invert=True).astype(np.float32))
+    state = {"members": stack.state, "empty": empty}
+    return Ensemble(
+        params=stack.params,
+        state=state,
+        loss=template.loss,
+        forward=Combined(template.forward, aggregate),
+        _member_structure=jax.tree.structure(template),
+        _lineage=dataclasses.replace(lineage, weights=tuple(jax.tree.leaves((stack.params, state)))),
     )
 
 
+def lineage_of(ensemble: Ensemble) -> Lineage:
+    if ensemble._lineage is None:
+        raise UnsupportedError(
+            "An ensemble that is inside jit, grad or vmap, or came out of one, predicts but does not know its rows "
+            "or its checkpoints. Use the one from ju.sisa.fit, ju.unlearn or ju.load."
+        )
+    return ensemble._lineage
+
+
+def require_unedited(ensemble: Ensemble) -> None:
+    pairs = zip(jax.tree.leaves(ensemble), lineage_of(ensemble).weights, strict=True)
+    if not all(now is then or np.array_equal(untyped(now), untyped(then)) for now, then in pairs):
+        raise InputError(
+            "The ensemble's weights were changed after training, so a shard may know the rows of others. "
+            "Unlearn from the ensemble as it was fitted."
+        )
+
+
+def write(ensemble: Ensemble) -> None:
+    """Replace the ensemble in each of its folders."""
+    known = lineage_of(ensemble)
+    with failing_together(mesh := stack_mesh(known.mesh)), ExitStack() as stack:
+        folders = known.folders if is_first(mesh) else []
+        # What an unfinished fit wrote is kept, so that it can resume.
+        for folder in folders if known.ancestors is not None else ():
+            stack.enter_context(InFolder(folder).undone_on_failure(known.all_names))
+        if folders:
+            known.require_current()  # before a folder that has gone is made again
+        for folder in folders:
+            storage.save(ensemble, folder)
+
+
+def _require_no_folder(lineage: Lineage) -> None:
+    for folder in lineage.folders:
+        raise UnsupportedError(
+            f"{folder} would still open as the ensemble that saw the rows, since only an ensemble can replace it. Use "
+            "ju.Retrain(lambda data, seed: ju.sisa.fit(recipe, data, ...)); or pass commit=False to ju.Retrain, and "
+            "delete the folder yourself."
+        )
+
+
 def _stack(*leaves: Any) -> Any:
-    whole = np.stack([untyped(leaf) for leaf in leaves])
+    whole = host_stack(*leaves)
     # Outside a float64 scope, JAX would narrow a 64-bit array in silence.
     return whole if whole.dtype.itemsize == 8 else retyped(jnp.asarray(whole), leaves[0])

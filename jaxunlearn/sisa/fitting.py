@@ -22,14 +22,15 @@ from jaxunlearn.core.models.model import as_trained_on, precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
 from jaxunlearn.sisa.combine import Aggregate
-from jaxunlearn.sisa.ensemble import Ensemble
+from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, stack_of, write
 from jaxunlearn.sisa.layout import Layout, name_of, require_stages
 from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.stages import Members, catch_up
 from jaxunlearn.sisa.verification import lengths, setup
-from jaxunlearn.training.fingerprint import digest_of
+from jaxunlearn.training.digests import digest_of
+from jaxunlearn.training.placement import stack_mesh, untyped
+from jaxunlearn.training.processes import failing_together
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
-from jaxunlearn.training.stacked import failing_together, stack_mesh, untyped
 
 log = logging.getLogger(__name__)
 
@@ -82,15 +83,15 @@ def fit(
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
     made_with["probe"] = members.probe(data)
     with failing_together(stack_mesh(mesh)):
-        require_replaceable(store.folder if commits else None, data)
+        _require_replaceable(store.folder if commits else None, data)
     done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
 
     lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
-    active = np.flatnonzero(placed.sizes.sum(axis=1))
-    ensemble = as_trained_on(Ensemble._of(lineage, aggregate, active, list(done.members.values())), data)
+    stack = stack_of(list(done.members.values()))
+    ensemble = as_trained_on(ensemble_of(lineage, aggregate, placed.active, stack), data)
     if commits:
-        ensemble._commit()
-    return ensemble.replace(_lineage=dataclasses.replace(ensemble._known, ancestors=frozenset()))
+        write(ensemble)
+    return ensemble.replace(_lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
 
 
 def commit(ensemble: Ensemble) -> None:
@@ -101,10 +102,10 @@ def commit(ensemble: Ensemble) -> None:
     """
     if not isinstance(ensemble, Ensemble):
         raise InputError(f"commit takes an Ensemble, not {type(ensemble).__name__}. Of a Result, pass .model.")
-    with failing_together(stack_mesh(ensemble._known.mesh)):
-        for folder in ensemble._known.saved_in:
+    with failing_together(stack_mesh(lineage_of(ensemble).mesh)):
+        for folder in lineage_of(ensemble).saved_in:
             require_present(folder)
-    ensemble._commit()
+    write(ensemble)
 
 
 def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
@@ -117,10 +118,11 @@ def _is_spared(folder: Path | None) -> bool:
     """Whether its ensemble stays, as this fit runs inside a trial, an audit, or a retrain that is yet to commit."""
     if folder is None or not atomic.glance(folder):
         return False
-    return scratch.is_trial() or scratch.is_being_retrained(folder)
+    old = scratch.being_retrained()
+    return scratch.is_trial() or (isinstance(old, Ensemble) and folder in lineage_of(old).folders)
 
 
-def require_replaceable(folder: Path | None, data: Dataset) -> None:
+def _require_replaceable(folder: Path | None, data: Dataset) -> None:
     if folder is None or not (manifest := atomic.glance(folder)):
         return
     history = storage.restore_history(manifest["history"])

@@ -84,6 +84,11 @@ class Placed:
         """The rows in each slice of each shard."""
         return self._summed(np.ones(len(self.data), np.uint64)).astype(int)
 
+    @property
+    def active(self) -> np.ndarray:
+        """The shards that have rows."""
+        return np.flatnonzero(self.sizes.sum(axis=1))
+
     @cached_property
     def digests(self) -> np.ndarray:
         """A hash of each row's id, values and weight."""

@@ -6,7 +6,6 @@ from itertools import chain
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
 
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
@@ -14,12 +13,13 @@ from jaxunlearn.core.guarantee import BITWISE, OTHER_ROUNDING
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.sisa.checkpoints import InFolder
-from jaxunlearn.sisa.ensemble import Ensemble
+from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, stack_of, write
 from jaxunlearn.sisa.layout import Names
 from jaxunlearn.sisa.lineage import identity_of
 from jaxunlearn.sisa.stages import catch_up
 from jaxunlearn.sisa.verification import setup, verified
-from jaxunlearn.training.stacked import failing_together, is_first, on_host, stack_mesh
+from jaxunlearn.training.placement import on_host, stack_mesh
+from jaxunlearn.training.processes import failing_together, is_first
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,9 @@ class Replay:
             raise UnsupportedError(f"Replay serves an ensemble from ju.sisa.fit. Use {model.alternatives(change)}.")
 
     def apply(self, model: Ensemble, change: Change, context: Context) -> Outcome:
-        known, mesh = model._known, context.mesh or model._known.mesh
-        model._require_unedited()
+        known = lineage_of(model)
+        mesh = context.mesh or known.mesh
+        require_unedited(model)
         roots, seen = [own[0] for own in known.names], known.layout.place(change.before)
         if others := _differing(known.names, seen.names(roots)):
             raise InputError(
@@ -77,7 +78,7 @@ class Replay:
         ).after(known, len(change.before), known.saved_in)
         before = jax.tree.map(on_host, model)
         members = [done.members.get(shard) or before.member(shard) for shard in range(model.shards)]
-        ensemble = Ensemble._of(lineage, model.forward.aggregate, np.flatnonzero(placed.sizes.sum(axis=1)), members)
+        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(members))
         mixed = known.made_with.get("mixed")
         diagnostics: dict[str, Any] = {"shards": shards, "stages": len(done.stages), "steps": done.steps}
         diagnostics |= {"damaged_checkpoints": done.damaged} if done.damaged else {}
@@ -87,7 +88,7 @@ class Replay:
             guarantee=OTHER_ROUNDING if mixed else BITWISE,
             status="ok",
             diagnostics=diagnostics,
-            commit=Ensemble._commit if commits else None,
+            commit=write if commits else None,
         )
 
 

@@ -18,24 +18,17 @@ from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
+from jaxunlearn.training.augment import Pinned
+from jaxunlearn.training.digests import StepDigests, digest_of
 from jaxunlearn.training.feed import Feed
-from jaxunlearn.training.fingerprint import Fingerprints, Pinned, digest_of
 from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, require_floats, widened
 from jaxunlearn.training.many import threads_for
+from jaxunlearn.training.placement import on_host, stack_mesh
 from jaxunlearn.training.probe import Probe, probe
-from jaxunlearn.training.recipe import MeanLoss, Recipe, Run, require_finite_loss
+from jaxunlearn.training.processes import failing_together, from_all, is_first
+from jaxunlearn.training.recipe import MeanLoss, Recipe, require_finite_loss
 from jaxunlearn.training.schedule import PROBES, for_steps, made
-from jaxunlearn.training.stacked import (
-    StackedRun,
-    failing_together,
-    from_all,
-    is_first,
-    on_host,
-    run_in_parallel,
-    stack_mesh,
-    stacked,
-    unstacked,
-)
+from jaxunlearn.training.stacked import StackedRun, run_stacked
 
 log = logging.getLogger(__name__)
 
@@ -71,27 +64,23 @@ class Members:
     def fingerprint(self, data: Dataset) -> str | None:
         """Of what a step computes. None if that cannot be told."""
         with precision_scope(self.template):
-            descent = Descent(MeanLoss(self.recipe.augment), self._longest_optimizer)
+            descent = Descent(MeanLoss(self.recipe.augment), made(self.recipe.optimizer, PROBES[0]))
             feed = self.feed(data[:1], Stage(0, 0))
             # An optimiser may keep its settings in its state.
             settings = digest_of(descent.start(jax.tree.map(_blank, self.template)).optimizer_state)
-        step = Fingerprints().of_step(Run(self.template, feed, descent, PROBES[0], jax.random.key(0)))
+        step = StepDigests()(descent, self.template, feed)
         return step and name_of(step, settings)
 
     def probe(self, data: Dataset) -> Probe:
         """Only the shapes and dtypes of the rows are used. A step that calls back into Python may not repeat itself."""
         with precision_scope(self.template):
             like = batches.take(self.feed(data[:1], Stage(0, 0)).read(range(1)), 0)
-        return probe(Descent(self.objective, self._longest_optimizer), self.template, like, network=bool(self.pin))
+        descent = Descent(self.objective, made(self.recipe.optimizer, PROBES[0]))
+        return probe(descent, self.template, like, network=bool(self.pin))
 
     @property
     def objective(self) -> MeanLoss:
         return MeanLoss(Pinned(self.recipe.augment, frozenset({str(self.pin)})))
-
-    @property
-    def _longest_optimizer(self) -> Any:
-        optimizer = self.recipe.optimizer
-        return made(optimizer, PROBES[0]) if callable(optimizer) else optimizer
 
 
 class Progress(NamedTuple):
@@ -108,11 +97,10 @@ class Progress(NamedTuple):
     damaged: list[str]
 
 
-class _Job(NamedTuple):
-    stage: Stage
+class _ReadyStage(NamedTuple):
     descent: Descent
-    carry: Carry
-    lane: StackedRun
+    start: Carry
+    run: StackedRun
 
 
 def catch_up(
@@ -132,7 +120,7 @@ def catch_up(
         expected: The checkpoints that should exist, whose absence is worth a warning.
     """
     mesh, damaged = stack_mesh(mesh), list[str]()
-    # A mesh that the caller has made current would clash with that of the lanes.
+    # A mesh that the caller has made current would clash with ours.
     with precision_scope(members.template), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
         latest, pending, writes, failed = {}, {}, list[Future[None]](), list[Future[None]]()
         for shard in shards:
@@ -204,13 +192,10 @@ class Trainer:
                 while queue and not self.steps(queue[0]):
                     stage = queue.pop(0)
                     yield stage, latest[stage.shard] if stage.number else self.members.initial(stage.shard)
-            heads = {at: self._job(queue[0], latest[queue[0].shard]) for at, queue in enumerate(queues) if queue}
+            heads = {at: self._ready(queue[0], latest[queue[0].shard]) for at, queue in enumerate(queues) if queue}
             if not heads:
                 return
-            # Those that need another program wait for a later round.
-            leader = next(iter(heads.values()))
-            jobs = {at: job for at, job in heads.items() if job.descent == leader.descent}
-            for at, member in self._round(leader, jobs, bar):
+            for at, member in self._round(heads, bar):
                 yield queues[at].pop(0), member
 
     def through(self, stages: list[Stage], start: Model) -> Model:
@@ -222,7 +207,7 @@ class Trainer:
         return latest[shard]
 
     def _queues(self, pending: dict[int, list[Stage]]) -> list[list[Stage]]:
-        """The stages that each lane takes in turn. A shard stays in one lane, and the longest are placed first."""
+        """The stages for each device or thread, in turn. A shard stays in one queue, and the longest go first."""
         work = {shard: sum(map(self.steps, stages)) for shard, stages in pending.items()}
         threads = 1
         if sum(map(bool, work.values())) > self.mesh.size:
@@ -230,31 +215,29 @@ class Trainer:
             threads = threads_for(self.members.template, batches.take(sample.x, 0), self.mesh)
         queues, loads = [list[Stage]() for _ in range(threads * self.mesh.size)], np.zeros(threads * self.mesh.size)
         for shard in sorted(work, key=lambda shard: -work[shard]):
-            queues[lane := loads.argmin()] += pending[shard]
-            loads[lane] += work[shard]
+            queues[at := loads.argmin()] += pending[shard]
+            loads[at] += work[shard]
         return queues
 
-    def _job(self, stage: Stage, member: Model) -> _Job:
+    def _ready(self, stage: Stage, member: Model) -> _ReadyStage:
         members, steps, params = self.members, self.steps(stage), widened(member.params)
         optimizer, init = for_steps(members.recipe.optimizer, steps, params)
-        lane = StackedRun(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
-        carry = Carry(params, member.state, init(params), np.zeros((), np.float32))
-        return _Job(stage, Descent(members.objective, optimizer), carry, lane)
+        run = StackedRun(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
+        start = Carry(params, member.state, init(params), np.zeros((), np.float32))
+        return _ReadyStage(Descent(members.objective, optimizer), start, run)
 
-    def _round(self, leader: _Job, jobs: dict[int, _Job], bar: Any) -> Iterator[tuple[int, Model]]:
-        """One stage in each of those lanes. A device has one lane a call, since `vmap` would change the bits."""
-        size, template = self.mesh.size, self.members.template
-        idle = leader._replace(lane=leader.lane._replace(steps=range(0)))
-        calls = [range(first, first + size) for first in sorted({at - at % size for at in jobs})]
-        carries = [stacked([jobs.get(at, idle).carry for at in call], self.mesh) for call in calls]
-        lanes = [[jobs.get(at, idle).lane for at in call] for call in calls]
-        for call, ends in zip(
-            calls, run_in_parallel(leader.descent, template, carries, lanes, self.mesh, bar), strict=True
-        ):
-            for at, carry in zip(call, unstacked(ends._replace(optimizer_state=None)), strict=True):
-                if at in jobs:
-                    require_finite_loss(float(carry.loss), len(jobs[at].lane.steps))
-                    yield at, _on_host(finished(template, carry))
+    def _round(self, heads: dict[int, _ReadyStage], bar: Any) -> list[tuple[int, Model]]:
+        """One stage from each queue. A device has one model a call, since `vmap` would change the bits."""
+        size, template, leader = self.mesh.size, self.members.template, next(iter(heads.values()))
+        # Those that need another program wait for a later round.
+        heads = {at: head for at, head in heads.items() if head.descent == leader.descent}
+        idle = leader._replace(run=leader.run._replace(steps=range(0)))
+        places = [first + device for first in sorted({at - at % size for at in heads}) for device in range(size)]
+        _, starts, runs = zip(*(heads.get(at, idle) for at in places), strict=True)
+        ends = run_stacked(
+            leader.descent, template, starts, [runs], self.mesh, size, check=require_finite_loss, bar=bar
+        )
+        return [(at, _on_host(finished(template, end))) for at, end in zip(places, ends, strict=True) if at in heads]
 
 
 def _key(seed: int, stage: Stage) -> jax.Array:

@@ -25,14 +25,15 @@ from jax.sharding import Mesh
 from jaxunlearn.core.errors import InputError, SolverError
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.sisa.checkpoints import sound
-from jaxunlearn.sisa.ensemble import Ensemble
+from jaxunlearn.sisa.ensemble import Ensemble, lineage_of
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.sisa.stages import Trainer
-from jaxunlearn.training.fingerprint import software
+from jaxunlearn.training.digests import software
+from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.probe import differing
+from jaxunlearn.training.processes import from_all
 from jaxunlearn.training.recipe import Recipe
-from jaxunlearn.training.stacked import from_all, stack_mesh
 
 # Enough steps to show an optimiser's settings, and few enough that rounding seldom grows.
 _FEWEST_STEPS, _TELLING_STEPS = 16, 64
@@ -44,13 +45,13 @@ _ATTEMPTS = 3
 
 def setup(mesh: Mesh | None) -> str:
     """The software and the devices. All processes of the mesh must call, and all get the same."""
-    lanes = stack_mesh(mesh)
-    device = lanes.local_devices[0]
+    mesh = stack_mesh(mesh)
+    device = mesh.local_devices[0]
     traits = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag.startswith(f"--xla_{device.platform}")]
     traits += ["unoptimised"] if jax.config.read("jax_disable_most_optimizations") else []
     traits += _instructions() if device.platform == "cpu" else []
     own = " ".join([device.device_kind, *traits])
-    return " and ".join(sorted(set(from_all(lanes, f"{software()} on {own}"))))
+    return " and ".join(sorted(set(from_all(mesh, f"{software()} on {own}"))))
 
 
 @cache
@@ -65,7 +66,8 @@ def lengths(recipe: Recipe) -> dict[str, int]:
 
 def verified(ensemble: Ensemble, placed: Placed, mesh: Mesh | None, now: str) -> Lineage:
     """The ensemble's lineage, with a loaded recipe checked against the fit's. `placed` has the rows that it saw."""
-    known, made_with = ensemble._known, dict(ensemble._known.made_with)
+    known = lineage_of(ensemble)
+    made_with = dict(known.made_with)
     upgraded = now != made_with["setup"]
     if upgraded:
         made_with.setdefault("mixed", f"fitted with {made_with['setup']}, and replayed with {now}")

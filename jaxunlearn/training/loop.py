@@ -1,6 +1,7 @@
 """Gradient descent on any objective. Training and every unlearning method that trains run through here."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -173,9 +174,12 @@ def take_steps(
             return descent.objective(model, batches.take(rows, turn), jax.random.fold_in(key, first + turn), given)
 
         (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(carry.params)
-        updates, optimizer_state = descent.optimizer.update(gradient, carry.optimizer_state, carry.params)
+        updates, optimizer_state = optimizer_step(
+            descent.optimizer, gradient, carry.optimizer_state, carry.params, value, lambda params: loss(params)[0]
+        )
         old, structure = jax.tree.flatten(carry.params)
         factors = [None] * len(old) if mask is None else jax.tree.leaves(mask)
+        # Not optax.freeze, whose zero update would turn -0.0 into 0.0.
         params = [
             _moved(leaf, scales[turn] * update, factor) if free else leaf
             for leaf, update, factor, free in zip(old, jax.tree.leaves(updates), factors, trainable, strict=True)
@@ -186,17 +190,37 @@ def take_steps(
     return step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
 
 
-def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> jax.Array:
-    moved = leaf + update if factor is None else jnp.where(factor != 0, leaf + factor * update, leaf)
-    return moved.astype(leaf.dtype)
+def optimizer_step(
+    optimizer: Any, gradient: PyTree, state: PyTree, params: PyTree, value: jax.Array, loss: Callable[[PyTree], Any]
+) -> tuple[PyTree, PyTree]:
+    """Its updates and its state. One that takes extra arguments, such as a line search, gets the loss too."""
+    extra = {"value": value, "grad": gradient, "value_fn": loss}
+    named = inspect.signature(optimizer.update).parameters
+    if not any(each.kind == each.VAR_KEYWORD for each in named.values()):
+        extra = {name: extra[name] for name in extra if name in list(named)[3:]}
+    remedy = "It gets the batch's mean gradient, its state, the weights, and `value`, `grad` and `value_fn`."
+    try:
+        updates, state = optimizer.update(gradient, state, params, **extra)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"The optimizer cannot take a step: {error}. {remedy}") from error
+    # One that averages over a row axis, as DP-SGD does, would be broadcast in silence.
+    if list(map(jnp.shape, jax.tree.leaves(updates))) != list(map(jnp.shape, jax.tree.leaves(params))):
+        raise InputError(f"The optimizer's updates do not have the shapes of the weights. {remedy}")
+    return updates, state
 
 
-def chunk_length(model: Model, rows: tuple[Rows, ...], lanes: int = 1) -> int:
+def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> Any:
+    if factor is None:
+        return optax.apply_updates(leaf, update)
+    return jnp.where(factor != 0, optax.apply_updates(leaf, factor * update), leaf)
+
+
+def chunk_length(model: Model, rows: tuple[Rows, ...], models: int = 1) -> int:
     """Steps in one compiled loop, which spares a small model the cost of dispatching each."""
     if not loops_well(model, batches.take(rows[0].x, 0)):
         return 1
     # Wider programs get larger chunks, or each would hold too few steps to pay for its dispatch.
-    step_bytes = min(lanes, 4) * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
+    step_bytes = min(models, 4) * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))
     return int(np.clip(_CHUNK_BYTES // step_bytes, 1, _CHUNK_STEPS))
 
 

@@ -14,12 +14,13 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.training.digests import StepDigests
 from jaxunlearn.training.feed import Feed
-from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.loop import Signature, finished, progress_bar
+from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.programs import loops_well, working_values
 from jaxunlearn.training.recipe import Recipe, Run, require_finite_loss, require_trainable
-from jaxunlearn.training.stacked import StackedRun, run_in_parallel, stack_mesh, stacked, unstacked
+from jaxunlearn.training.stacked import StackedRun, run_stacked
 
 _MOST_TOGETHER = 32
 # Sizes in `working_values`. A CPU gains from vmap only while a step's fixed costs matter, and no more beyond four.
@@ -81,14 +82,14 @@ def _groups(
     if not len(seeds):
         return
     runs = (Run.of(recipe, data, seed) for data, seed in zip(datasets, seeds, strict=True))
-    leader, fingerprints = next(runs), Fingerprints()
+    leader, digests = next(runs), StepDigests()
     width, threads = layout(leader.model, leader.feed, mesh, len(seeds), together)
     group, size = [leader], mesh.size * width
     with progress_bar(len(seeds) * leader.steps, f"Training {len(seeds)} models", progress) as bar:
         # Until the leader's program has run once, it need be no wider than its first group.
         compiled = False
         for run in chain(runs, [None]):
-            alike = run is not None and _alike(leader, run, fingerprints)
+            alike = run is not None and _alike(leader, run, digests)
             if len(group) == size * threads or not alike:
                 needed = -(-len(group) // mesh.size) * mesh.size
                 yield _trained(leader, group, size if compiled else min(size, needed), mesh, bar)
@@ -98,18 +99,18 @@ def _groups(
                 group.append(run)
 
 
-def _alike(leader: Run, run: Run, fingerprints: Fingerprints) -> bool:
+def _alike(leader: Run, run: Run, digests: StepDigests) -> bool:
     """Whether the leader's program can train `run`."""
     if Signature.of(leader.model) == Signature.of(run.model):
         return True
     # A build that defines its own functions returns new ones each time, and they may hold values drawn from its key.
     trees = {jax.tree.structure((each.model.params, each.model.state)) for each in (leader, run)}
-    step = fingerprints.of_step(leader)
-    return len(trees) == 1 and step is not None and step == fingerprints.of_step(run)
+    step = digests(leader.descent, leader.model, leader.feed)
+    return len(trees) == 1 and step is not None and step == digests(run.descent, run.model, run.feed)
 
 
 def layout(model: Model, feed: Feed, mesh: Mesh, count: int, together: int | None = None) -> tuple[int, int]:
-    """The lanes that one call of the program has on each device, and how many such calls run at once."""
+    """The models that one call of the program has on each device, and how many such calls run at once."""
     share = -(-count // mesh.size)
     if together is not None:
         return min(together, share), 1
@@ -136,18 +137,8 @@ def _cores() -> int:
 
 
 def _trained(leader: Run, runs: list[Run], size: int, mesh: Mesh, bar: tqdm) -> list[Model]:
-    """Train in sets of `size` lanes. Idle lanes fill the last, so that every set runs the same program."""
-    padded = runs + runs[:1] * (-len(runs) % size)
-    sets = list(batches.spans(len(padded), size))
-    # A mesh that the caller has made current would clash with that of the lanes.
+    starts = (leader.descent.start(run.model) for run in runs)
+    stretches = ([StackedRun(run.feed, steps, run.key) for run in runs] for steps in leader.stretches())
+    ends = run_stacked(leader.descent, leader.model, starts, stretches, mesh, size, check=require_finite_loss, bar=bar)
     with precision_scope(leader.model), jax.set_mesh(None):
-        carries = [stacked([leader.descent.start(run.model) for run in padded[span]], mesh) for span in sets]
-        for steps in leader.stretches():
-            lanes = [
-                StackedRun(run.feed, steps if at < len(runs) else range(0), run.key) for at, run in enumerate(padded)
-            ]
-            carries = run_in_parallel(leader.descent, leader.model, carries, [lanes[span] for span in sets], mesh, bar)
-            for loss in chain.from_iterable(unstacked(carry.loss) for carry in carries):
-                require_finite_loss(float(loss), steps.stop)
-        ends = chain.from_iterable(unstacked(carry._replace(optimizer_state=None)) for carry in carries)
-        return [finished(run.model, carry) for run, carry in zip(runs, ends, strict=False)]
+        return [finished(run.model, end) for run, end in zip(runs, ends, strict=True)]

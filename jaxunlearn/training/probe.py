@@ -12,11 +12,12 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxunlearn.core.data.hashing import mix
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.training.feed import Rows
-from jaxunlearn.training.loop import Descent, Signature, widened
+from jaxunlearn.training.loop import Descent, Signature, optimizer_step, widened
 
 # For each part of the recipe, some sketches. A sketch is a length and a few projections, or None if not finite.
 Probe: TypeAlias = Mapping[str, list[list[float] | None]]
@@ -81,7 +82,8 @@ def _updates(descent: Descent, params: PyTree) -> jax.Array:
             return (size * (_signs(leaf.size, count + 8) + 0.5)).astype(leaf.dtype).reshape(leaf.shape)
 
         state = jax.tree.map_with_path(counted, state)
-        updates, state = descent.optimizer.update(jax.tree.map(made_up, params), state, params)
+        gradient, loss = jax.tree.map(made_up, params), partial(optax.tree.norm, squared=True)
+        updates, state = optimizer_step(descent.optimizer, gradient, state, params, loss(params), loss)
         return state, _sketch(updates)
 
     return jax.lax.scan(step, descent.optimizer.init(params), (_COUNTS, _SIZES))[1]

@@ -12,19 +12,17 @@ import jax
 import numpy as np
 import optax
 
-from jaxunlearn.core.data.batches import Batch, bucket
+from jaxunlearn.core.data.batches import bucket
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.model import Model, PyTree, as_trained_on, precision_scope
 from jaxunlearn.core.scratch import check_rows, initial_model
+from jaxunlearn.training.augment import Augment, Pinned
 from jaxunlearn.training.feed import Feed, Rows
-from jaxunlearn.training.fingerprint import Fingerprints, Pinned
 from jaxunlearn.training.loop import Descent, finished, progress_bar
 from jaxunlearn.training.resume import Checkpoints
 from jaxunlearn.training.schedule import made
-
-Augment = Callable[[jax.Array, Batch], Batch]
 
 _ALWAYS_FILLABLE = 8192
 
@@ -90,7 +88,7 @@ class Run:
         with precision_scope(model):
             feed = Feed.of(model, data, recipe.batch_size, (seed,))
             steps = recipe.epochs * feed.steps_per_epoch
-            optimizer = made(recipe.optimizer, steps) if callable(recipe.optimizer) else recipe.optimizer
+            optimizer = made(recipe.optimizer, steps)
         return cls(model, feed, Descent(MeanLoss(recipe.augment), optimizer), steps, step_key)
 
     def stretches(self, done: int = 0, *, epochwise: bool = False) -> list[range]:
@@ -121,7 +119,7 @@ def train(
     with precision_scope(run.model):
         carry, done = run.descent.start(run.model), 0
         if checkpoints is not None:
-            store = Checkpoints.of(checkpoints, run.model, run.feed, run.steps, Fingerprints().of_step(run), carry)
+            store = Checkpoints.of(checkpoints, run.model, run.feed, run.steps, run.descent, carry)
             carry, done = store.resumed(carry)
         with progress_bar(run.steps - done, "Training", progress) as bar:
             for steps in run.stretches(done, epochwise=store is not None):

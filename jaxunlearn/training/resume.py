@@ -12,9 +12,9 @@ import numpy as np
 from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.training.digests import StepDigests, digest_of
 from jaxunlearn.training.feed import Feed
-from jaxunlearn.training.fingerprint import digest_of
-from jaxunlearn.training.loop import Carry
+from jaxunlearn.training.loop import Carry, Descent
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +30,14 @@ class Checkpoints:
 
     @classmethod
     def of(
-        cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int, step: str | None, start: Carry
+        cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int, descent: Descent, start: Carry
     ) -> "Checkpoints":
         atomic.require_kind(folder := atomic.folder_at(path), Model.kind)
         data = feed.data
         digest = hashlib.sha256(repr((data.fingerprint, feed.seed, feed.batch_size, steps)).encode())
         for array in (data.row_hashes, *jax.tree.leaves(model.params)):
             digest.update(np.asarray(array).tobytes())
+        step = StepDigests()(descent, model, feed)
         # An optimiser may keep its settings in its state.
         return cls(folder, model, digest.hexdigest(), step + digest_of(start) if step else "")
 

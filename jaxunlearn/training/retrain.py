@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, TypeAlias
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
 from jaxunlearn.core.guarantee import BITWISE, weakest
-from jaxunlearn.core.method import Context, Outcome, Stored
+from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.scratch import Watch, constants, initial_model, related, trial
+from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, related, trial
 from jaxunlearn.training.recipe import Recipe, train
 
 Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
@@ -44,10 +45,14 @@ class Retrain:
     def check(self, model: Model, change: Change) -> None:
         if not (model.may_pool or callable(self.trainer)):
             raise UnsupportedError(f"A recipe would pool the clients' rows. Use {model.alternatives(change)}.")
-        if self.commit and isinstance(model, Stored):
-            model.require_replaceable(by_recipe=not callable(self.trainer))
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        retrain = partial(self._retrained, model, change, context)
+        if isinstance(model, Stored):
+            return model.replaced_by(retrain, change, commit=self.commit, by_recipe=not callable(self.trainer))
+        return retrain()
+
+    def _retrained(self, model: Model, change: Change, context: Context) -> Outcome:
         watch = Watch(model, change)
         with watch.active(), trial(active=not self.commit):
             if callable(self.trainer):
@@ -67,5 +72,4 @@ class Retrain:
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
         if retrained.history is not model.history:
             guarantee = weakest(retrained.guarantee, guarantee)
-        outcome = Outcome(retrained, guarantee=guarantee, status="ok", retrained=True)
-        return model.handed_over(outcome, change, commit=self.commit) if isinstance(model, Stored) else outcome
+        return Outcome(retrained, guarantee=guarantee, status="ok", retrained=True)

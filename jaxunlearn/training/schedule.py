@@ -40,9 +40,9 @@ def for_steps(optimizer: Any, steps: int, params: PyTree) -> Scheduled:
 
 
 @lru_cache(maxsize=32)
-def made(make: Callable[[int], Any], steps: int) -> optax.GradientTransformation:
-    # Each call returns new closures, which would be compiled anew.
-    optimizer = make(steps)
+def made(make: Any, steps: int) -> optax.GradientTransformation:
+    """A recipe's optimiser for that count. It is cached, as each call's new closures would be compiled anew."""
+    optimizer = make(steps) if callable(make) else make
     if not hasattr(optimizer, "update"):
         raise InputError(f"optimizer({steps}) returned {type(optimizer).__name__}, not an optax transformation.")
     return optimizer
@@ -79,4 +79,7 @@ def _shared(make: Callable[[int], Any], steps: int, shapes: Shapes) -> Scheduled
 @lru_cache(maxsize=24)
 def _traced(make: Callable[[int], Any], steps: int, shapes: Shapes) -> tuple[Outline, list[np.ndarray]] | None:
     optimizer, params = made(make, steps), shapes.tree()
-    return outline(optimizer.update, params, jax.eval_shape(optimizer.init, params), params)
+    try:
+        return outline(optimizer.update, params, jax.eval_shape(optimizer.init, params), params)
+    except (TypeError, ValueError, AttributeError):
+        return None  # it wants the loss too, or else training will say what is wrong

@@ -1,29 +1,34 @@
 """Running statistics, which a weight update leaves holding the forgotten rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.paths import paths
 
 # Large, so that the momentum survives rounding beside large statistics.
 _MARK = 2.0**20
+_NORMS = "batch_stats/"
 
 
-def has_statistics(model: Model) -> bool:
-    return any(path.startswith("batch_stats/") for path in _candidates(model).values())
+def has_statistics(model: Model, x: Batch = None) -> bool:
+    """Whether its state holds anything of the training rows. Without a batch, only BatchNorm's is recognised."""
+    return bool(_statistics(model, x))
 
 
 class Estimator:
     """Replaces each running average in a model's state by its plain average over some batches.
 
     A layer updates a statistic to m · old + (1 − m) · batch. From old = 0 that holds nothing of the past, and a
-    second call from another value reveals m. So this needs no knowledge of the layers.
+    second call from another value reveals m. So this needs no knowledge of the layers. Equinox's BatchNorm has rules
+    of its own, and its adapter has a `blank_state` from which one call gives just the batch's statistics.
 
     Attributes:
         stale: The paths of state that may hold the forgotten rows but could not be replaced: statistics that a
@@ -32,39 +37,66 @@ class Estimator:
 
     def __init__(self, model: Model, batches: Sequence[Batch], key: jax.Array) -> None:
         self._batches, self._key = jax.device_put(list(batches)), key
-        names = _candidates(model)
-        old = jax.tree.leaves(model.state)
-        new = self._step(model, 0) if names else old
-        moving = [place for place in names if not np.array_equal(new[place], old[place])]
-        high, low = (self._step(_filled(model, moving, value), 0) if moving else old for value in (_MARK, 0))
-        momenta = {place: (np.asarray(high[place]) - np.asarray(low[place])) / _MARK for place in moving}
+        names, old, floats = paths(model.state), jax.tree.leaves(model.state), _floats(model)
+        new = self._step(model, 0) if floats else old
+        moving = [place for place in floats if not np.array_equal(new[place], old[place])]
+        own = [place for place, name in enumerate(names) if name.startswith(_NORMS)] if _can_blank(model) else []
+        others = [place for place in moving if place not in own]
+        high, low = (self._step(_filled(model, others, value), 0) if others else old for value in (_MARK, 0))
+        momenta = {place: (np.asarray(high[place]) - np.asarray(low[place])) / _MARK for place in others}
         self._shares = {place: 1 - np.median(m) for place, m in momenta.items() if np.ptp(m) < 1e-3 and m.max() < 1}
-        suspect = [place for place, name in names.items() if place in moving or name.startswith("batch_stats/")]
-        self.stale = [names[place] for place in suspect if place not in self._shares]
+        self._averages = list(self._shares)
+        self._shares |= {place: np.float32(1) for place in moving if place in own}
+        self._counters = [place for place in own if place not in floats]
+        suspect = {*moving, *_statistics(model, self._batches[0])}
+        self.stale = [names[place] for place in sorted(suspect) if place not in self._shares]
 
     def __call__(self, model: Model) -> Model:
         if not self._shares:
             return model
-        blank = _filled(model, list(self._shares), 0)
+        blank = _filled(model, self._averages, 0)
+        if _can_blank(model):
+            blank = blank.replace(state=cast(Any, model.forward).blank_state(blank.state))
         steps = [self._step(blank, turn) for turn in range(len(self._batches))]
         means = _means([{place: step[place] for place in self._shares} for step in steps], self._shares)
         leaves, structure = jax.tree.flatten(model.state)
-        for place, mean in means.items():
-            leaves[place] = mean.astype(leaves[place].dtype)
+        for place, value in (means | {place: steps[0][place] for place in self._counters}).items():
+            leaves[place] = value.astype(leaves[place].dtype)
         return model.replace(state=jax.tree.unflatten(structure, leaves))
 
     def _step(self, model: Model, turn: int) -> list[jax.Array]:
         return _updated(model, self._batches[turn], self._key, turn)
 
 
-def _candidates(model: Model) -> dict[int, str]:
-    """The state that could be computed from rows. A spectral norm's `u` and `sigma` come from the weights alone."""
+def _can_blank(model: Model) -> bool:
+    return hasattr(model.forward, "blank_state")
+
+
+def _floats(model: Model) -> list[int]:
+    """The places of state that could be an average. A spectral norm's `u` and `sigma` come from the weights alone."""
     named = enumerate(zip(paths(model.state), jax.tree.leaves(model.state), strict=True))
-    return {
-        place: path
+    return [
+        place
         for place, (path, leaf) in named
         if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not path.endswith(("/u", "/sigma"))
-    }
+    ]
+
+
+def _statistics(model: Model, x: Batch) -> list[int]:
+    """The places of BatchNorm's averages, and of any other state that training computes from the rows."""
+    names = paths(model.state)
+    others = [place for place, name in enumerate(names) if not name.startswith((_NORMS, "rngs/"))]
+    from_rows = _from_rows(jaxprs.Shapes.of((model, x, jax.random.key(0)))) if others and x is not None else ()
+    norms = [place for place in _floats(model) if names[place].startswith(_NORMS)]
+    return norms + [place for place in others if place in from_rows]
+
+
+@lru_cache(maxsize=32)
+def _from_rows(shapes: jaxprs.Shapes) -> frozenset[int]:
+    """Read from the program, since a running maximum or a count may stay as it is for any one batch."""
+    program = jaxprs.flat(partial(_updated, turn=0), *shapes.tree())
+    reached = program.reached(program.arguments[1])
+    return frozenset(place for place, value in enumerate(program.outputs) if value in reached)
 
 
 def _filled(model: Model, places: list[int], value: float) -> Model:

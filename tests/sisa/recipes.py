@@ -1,17 +1,30 @@
-"""A recipe with all that could break a replay: BatchNorm, dropout, augmentation and a schedule over the steps."""
+"""A recipe with all that could break a replay: running statistics, dropout and a schedule over the steps."""
 
+import jax
 import numpy as np
 import optax
 
 import jaxunlearn as ju
-from tests.networks import bits, images, linen_mlp
+from tests.networks import bits, images
 
 
 def scheduled(steps):
     return optax.adam(optax.cosine_decay_schedule(0.02, steps))
 
 
-RECIPE = ju.Recipe(linen_mlp, scheduled, epochs=4, batch_size=8)
+def _centred(weights, mean, x, *, key, train):
+    x = x.reshape(len(x), -1)
+    if not train:
+        return (x - mean) @ weights, mean
+    return (x - x.mean(axis=0)) * jax.random.bernoulli(key, 0.9, x.shape) @ weights, 0.9 * mean + 0.1 * x.mean(axis=0)
+
+
+def centred(key):
+    """Of two arrays, since each takes time to trace and to save."""
+    return ju.Model.from_fn(_centred, jax.random.normal(key, (36, 4)) / 6, state=np.zeros(36, np.float32))
+
+
+RECIPE = ju.Recipe(centred, scheduled, epochs=4, batch_size=8)
 
 
 def table(count=103, **columns):

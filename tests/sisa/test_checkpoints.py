@@ -48,8 +48,8 @@ def rows_at(ensemble, shard, slice_):
 
 
 def holds(folder, member):
-    weights = np.asarray(member.params["Dense_0"]["kernel"])
-    found = [ju.load(path, like=member).params["Dense_0"]["kernel"] for path in (folder / "parts").iterdir()]
+    weights = np.asarray(member.params)
+    found = [ju.load(path, like=member).params for path in (folder / "parts").iterdir()]
     return any(np.array_equal(weights, each) for each in found)
 
 

@@ -39,6 +39,24 @@ def test_it_opens_and_replays_from_its_checkpoints(tmp_path):
     np.testing.assert_allclose(again.model.params, fit(DATA[[2, 3, 4, 5, 8, 9, 10, 11]]).params, atol=1e-6)
 
 
+def test_a_network_from_release_0_1_0_serves_a_request(tmp_path):
+    """Written by commit 2b2b0c2, after a request that emptied a shard."""
+    recipe = ju.Recipe(
+        lambda key: ju.nets.mlp([2, 4, 2], dropout=0.25, key=key),
+        lambda steps: optax.adam(optax.cosine_decay_schedule(0.1, steps)),
+        epochs=2,
+        batch_size=4,
+    )
+    ensemble = ju.load(shutil.copytree(FOLDER.with_name("format_1_network"), tmp_path / "copy"), recipe=recipe)
+    assert (ensemble.active, ensemble.guarantee.kind) == ((0, 2), "exact")
+    np.testing.assert_allclose(ensemble.probabilities(X[:3])[:, 0], [0.8923708, 0.4098774, 0.5539502], atol=1e-5)
+    result = ju.unlearn(ensemble, DATA[DATA.subjects != "p4"], ju.Request.subjects(["p1"]))
+    assert (result.status, result.guarantee.kind, result.diagnostics["shards"]) == ("ok", "exact", [2])
+    fresh = ju.sisa.fit(recipe, result.data, shards=3)
+    for model in (result.model, ju.load(tmp_path / "copy", recipe=recipe)):
+        np.testing.assert_allclose(model.logits(X), fresh.logits(X), atol=1e-4)
+
+
 @pytest.mark.parametrize("optimizer", [optax.sgd(1e-6), optax.sgd(0.105), optax.sgd(0.1, 0.9), optax.adam(0.1)])
 @pytest.mark.parametrize("parts", [True, False])
 def test_its_checkpoints_catch_a_wrong_recipe(optimizer, parts, tmp_path):

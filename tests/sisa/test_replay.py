@@ -6,9 +6,10 @@ from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
-from tests.networks import bfloat_cnn, bits, cnn, images, plain_mlp
-from tests.sisa.recipes import RECIPE, afresh, fit, same, scheduled, table
+from tests.networks import bfloat_cnn, bits, equinox_mlp, images, plain_mlp
+from tests.sisa.recipes import RECIPE, afresh, fit, same, table
 
+SGD = optax.sgd(0.1)
 PEOPLE = np.array([f"p{row % 40}" for row in range(103)])
 # Stored ensembles depend on these.
 PLACES_OF_NUMBERS = [[1, 0, 3, 0, 1, 2, 1, 0], [0, 0, 1, 1, 0, 1, 0, 0]]
@@ -69,9 +70,8 @@ def test_the_last_row_of_a_shard_of_ten():
     assert not same(result.model, fit(data, shards=1))
 
 
-@pytest.mark.parametrize("build", [cnn, bfloat_cnn])
-def test_convolutions_with_augmentation_and_row_weights(build):
-    recipe = ju.Recipe(build, scheduled, epochs=2, batch_size=8, augment=ju.training.CropAndFlip(1))
+def test_convolutions_in_bfloat16_with_augmentation_and_row_weights():
+    recipe = ju.Recipe(bfloat_cnn, SGD, epochs=2, batch_size=8, augment=ju.training.CropAndFlip(1))
     x, y = images(60)
     weights, ids = np.arange(60) % 4, np.array([f"row {row}" for row in range(60)])
     data = ju.Dataset(x, y, ids=ids, weights=weights)
@@ -83,6 +83,63 @@ def test_convolutions_with_augmentation_and_row_weights(build):
     assert bits(result.model.state) != bits(ensemble.state)
     assert result.model.params["conv"]["kernel"].shape[0] == 2
     assert np.isfinite(result.model.probabilities(x)).all()
+
+
+def test_an_equinox_network_is_replayed_and_its_members_come_back():
+    recipe, data = ju.Recipe(equinox_mlp, SGD, epochs=2, batch_size=8), ju.Dataset(*images(40))
+    result = ju.unlearn(ju.sisa.fit(recipe, data, shards=2), data, ju.Request.rows([7]))
+    assert same(result.model, ju.sisa.fit(recipe, result.data, shards=2))
+    module, state = result.model.member(1).to_equinox()
+    assert_allclose(module(data.x[0], state, key=None)[0], result.model.member(1).logits(data)[0], atol=1e-5)
+    with pytest.raises(ju.UnsupportedError, match=r"member\(shard\)\.to_equinox"):
+        result.model.to_equinox()
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_several_inputs_and_outputs_with_several_targets_or_none(labelled, tmp_path):
+    def forward(weights, x):
+        return {"sum": x[0] @ weights + x[1], "gap": x[0] @ weights - x[1]}
+
+    def loss(outputs, y):
+        return sum((outputs[name] - (0 if y is None else y[name])) ** 2 for name in outputs)
+
+    def build(key):
+        return ju.Model.from_fn(forward, jax.random.normal(key, (3,)), loss=loss)
+
+    rng = np.random.default_rng(0)
+    x, truth = (rng.normal(size=(60, 3)), rng.normal(size=60)), np.array([1, 2, 3]) * labelled
+    data, recipe = ju.Dataset(x, forward(truth, x) if labelled else None), ju.Recipe(build, SGD, epochs=9, batch_size=8)
+    ju.sisa.fit(recipe, data, shards=2, checkpoints=tmp_path)
+    result = ju.unlearn(ju.load(tmp_path, recipe=recipe), data, ju.Request.rows([7]))
+    assert same(result.model, ju.sisa.fit(recipe, result.data, shards=2))
+    assert_allclose(result.model.predict(x)["gap"], forward(truth, x)["gap"], atol=0.05)
+
+
+def test_requests_keep_the_structure_and_one_trace_even_if_a_shard_empties(fitted):
+    (ensemble, data), traces = fitted, []
+
+    @jax.jit
+    def inside(model):
+        traces.append(model.shards)
+        with pytest.raises(ju.UnsupportedError, match="empty"):
+            _ = model.active
+        return model, model.logits(data.x), model.member(2).logits(data.x)
+
+    emptied = ju.unlearn(ensemble, data, ju.Request.rows(data.ids[ensemble.placement(data)[0] == 1])).model
+    assert not jax.tree.map(np.subtract, emptied, ensemble).params[0].any()
+    for model in (ensemble, emptied):
+        after, logits, own = inside(model)
+        assert (after.shards, after.active, after.guarantee) == (4, model.active, None)
+        assert_allclose([logits, after.logits(data)], [model.logits(data)] * 2, atol=1e-5)
+        assert_allclose([own, after.member(2).logits(data)], [model.member(2).logits(data)] * 2, atol=1e-5)
+    assert traces == [4]
+    for use in (
+        ju.sisa.commit,
+        lambda model: model.slices,
+        lambda model: ju.unlearn(model, data, ju.Request.rows([0])),
+    ):
+        with pytest.raises(ju.UnsupportedError, match="came out of one"):
+            use(after)
 
 
 def test_a_changed_row_count_compiles_nothing(fitted):
@@ -147,7 +204,7 @@ def test_regression_takes_the_mean():
         )
 
     x = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
-    data, recipe = ju.Dataset(x, x @ [1, 2, 3]), ju.Recipe(build, optax.sgd(0.1), epochs=10, batch_size=8)
+    data, recipe = ju.Dataset(x, x @ [1, 2, 3]), ju.Recipe(build, SGD, epochs=10, batch_size=8)
     ensemble = ju.sisa.fit(recipe, data, shards=3, slices=2)
     assert_allclose(ensemble.predict(x), x @ np.mean(ensemble.params, axis=0), atol=1e-5)
     assert_allclose(ensemble.predict(x), data.y, atol=0.01)
@@ -155,16 +212,16 @@ def test_regression_takes_the_mean():
         ju.sisa.fit(recipe, data, shards=3, aggregate="vote")
 
 
-@pytest.mark.parametrize("aggregate", ["probability", "vote"])
-def test_members_with_one_logit(aggregate):
+def test_members_with_one_logit():
     x = np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32)
     data = ju.Dataset(x, (x[:, 0] > x[:, 1]).astype(int))
     recipe = ju.Recipe(lambda key: ju.nets.mlp([3, 1], key=key), optax.adam(0.1), epochs=8, batch_size=8)
-    ensemble = ju.sisa.fit(recipe, data, shards=3, aggregate=aggregate)
-    logits = np.stack([ensemble.member(shard).logits(x)[:, 0] for shard in range(3)])
-    expected = (1 / (1 + np.exp(-logits)) if aggregate == "probability" else logits > 0).mean(axis=0)
-    assert_allclose(ensemble.probabilities(x)[:, 1], expected, atol=1e-6)
-    assert (ensemble.predict(x) == data.y).mean() > 0.9
+    for aggregate in ("probability", "vote"):
+        ensemble = ju.sisa.fit(recipe, data, shards=3, aggregate=aggregate)
+        logits = np.stack([ensemble.member(shard).logits(x)[:, 0] for shard in range(3)])
+        expected = (1 / (1 + np.exp(-logits)) if aggregate == "probability" else logits > 0).mean(axis=0)
+        assert_allclose(ensemble.probabilities(x)[:, 1], expected, atol=1e-6)
+        assert (ensemble.predict(x) == data.y).mean() > 0.9
 
 
 def test_the_audit_takes_an_ensemble():

@@ -10,7 +10,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.sisa import verification
-from jaxunlearn.training import fingerprint
+from jaxunlearn.training import digests
 from tests.networks import plain_mlp
 from tests.sisa.recipes import same, table
 
@@ -30,9 +30,9 @@ def stored(tmp_path_factory):
 
 @pytest.fixture
 def upgraded(stored, tmp_path, monkeypatch):
-    lowered = fingerprint._lowered
+    lowered = digests._lowered
     monkeypatch.setattr(verification, "software", lambda: "a later release")
-    monkeypatch.setattr(fingerprint, "_lowered", lambda *arguments: f"later {lowered(*arguments)}")
+    monkeypatch.setattr(digests, "_lowered", lambda *arguments: f"later {lowered(*arguments)}")
     return shutil.copytree(stored, tmp_path / "ensemble")
 
 

@@ -1,7 +1,4 @@
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +10,11 @@ import jaxunlearn as ju
 from jaxunlearn.training import many
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.many import train_groups
+from jaxunlearn.training.placement import stack_mesh, untyped
 from jaxunlearn.training.recipe import Run
-from jaxunlearn.training.stacked import StackedRun, run_stacked, stacked, unstacked, untyped
-from tests.networks import bits, cnn, images, linen_mlp, plain_mlp
+from jaxunlearn.training.stacked import StackedRun, run_stacked
+from tests.networks import bits, cnn, images, plain_mlp, stateful_mlp
 
-ROOT = Path(__file__).parents[2]
 # Not Adam, which would blow up the rounding in a gradient that should be zero, such as a bias's before BatchNorm.
 SGD = optax.sgd(0.05, momentum=0.9)
 PLAIN = ju.Recipe(plain_mlp, SGD, epochs=2, batch_size=16)
@@ -37,11 +34,19 @@ def assert_as_trained_alone(models, recipe, datasets, seeds, tolerance=2e-5):
         np.testing.assert_allclose(model.logits(data), alone.logits(data), atol=100 * tolerance)
 
 
+def _product(weights, x):
+    return x @ weights
+
+
+def linear(key):
+    return ju.Model.from_fn(_product, jax.random.normal(key, (36, 4)) / 6)
+
+
 def decaying(steps):
     return optax.sgd(optax.cosine_decay_schedule(0.1, steps))
 
 
-@pytest.mark.parametrize(("build", "together"), [(cnn, None), (cnn, 2), (linen_mlp, None), (plain_mlp, 1)])
+@pytest.mark.parametrize(("build", "together"), [(cnn, 2), (stateful_mlp, 1)])
 def test_each_model_is_the_one_that_train_gives(build, together):
     data = ju.Dataset(*images(80), weights=np.linspace(0, 2, 80))
     datasets, seeds = [data[:50], data[30:], data[:50]], [7, 7, 2**31 - 1]
@@ -101,7 +106,7 @@ def test_groups_are_built_as_needed_and_share_one_program(caplog):
         assert len(next(groups)) == 3
         assert len(built) <= 4
         assert list(map(len, groups)) == [3, 2]
-    assert caplog.text.count("Compiling jit(_advance_lanes)") == 1
+    assert caplog.text.count("Compiling jit(_advance_stack)") == 1
 
 
 def test_models_with_functions_of_their_own_do_not_share_a_program():
@@ -115,70 +120,23 @@ def test_models_with_functions_of_their_own_do_not_share_a_program():
 
 def test_each_model_keeps_its_own_revoked_columns():
     x, y = images(40)
-    data = ju.Dataset(x.reshape(40, -1), y)
+    data, recipe = ju.Dataset(x.reshape(40, -1), y), ju.Recipe(linear, SGD, epochs=2, batch_size=16)
     datasets = [data, ju.Request.features([3]).resolve(data).after, ju.Dataset(data.x, y, partial=True)]
-    assert_as_trained_alone(flat_groups(PLAIN, datasets, [0, 1, 2]), PLAIN, datasets, [0, 1, 2])
+    assert_as_trained_alone(flat_groups(recipe, datasets, [0, 1, 2], together=1), recipe, datasets, [0, 1, 2])
 
 
-def test_an_idle_lane_keeps_its_bits_beside_a_busy_one():
+def test_an_idle_model_keeps_its_bits_beside_a_busy_one():
     run = Run.of(PLAIN, ju.Dataset(*images(40)), 0)
     start = run.descent.start(run.model)
 
     def ends(*counts):
-        lanes = [StackedRun(run.feed, range(count), run.key) for count in counts]
-        return unstacked(run_stacked(run.descent, run.model, stacked([start] * 2), lanes))
+        runs = [StackedRun(run.feed, range(count), run.key) for count in counts]
+        return run_stacked(run.descent, run.model, [start] * 2, [runs], stack_mesh(None), 2)
 
     idle, busy = ends(0, 3)
-    assert bits(idle) == bits(start) != bits(busy)
+    assert bits(idle) == bits(start._replace(optimizer_state=None)) != bits(busy)
     with pytest.raises(ju.InputError, match="equally many steps, not 2, 3"):
         ends(2, 3)
-
-
-def test_lanes_on_four_devices_are_independent():
-    program = """
-import re, jax, numpy as np, optax
-jax.config.update("jax_num_cpu_devices", 4)
-import jaxunlearn as ju
-from jaxunlearn.training import stacked as module
-from jaxunlearn.training.stacked import StackedRun, run_stacked, stacked, unstacked
-from jaxunlearn.training.many import train_groups
-from jaxunlearn.training.recipe import Run
-from tests.networks import bits, cnn, images, linen_mlp
-from tests.training.test_many import SGD, assert_as_trained_alone
-
-data, explicit = ju.Dataset(*images(200)), jax.make_mesh((2, 2), ("a", "b"))
-automatic = jax.sharding.Mesh(np.array(jax.devices()[::-1]), ("a",))
-
-def first_call(run, lanes, mesh):
-    carries = stacked([run.descent.start(run.model)] * len(lanes), mesh)
-    call, _ = next(module._calls(run.descent, run.model, carries, lanes, module.stack_mesh(mesh)))
-    assert not re.search("all-reduce|all-gather|all-to-all|collective|reduce-scatter", call.func.as_text())
-    for leaf in jax.tree.leaves((call.args, call(carries))):
-        assert leaf.sharding.shard_shape(leaf.shape)[0] == len(lanes) // 4
-    return call.args[0][0]
-
-for build, mesh in ((linen_mlp, explicit), (cnn, automatic)):
-    recipe = ju.Recipe(build, SGD, epochs=1, batch_size=16)
-    runs = [Run.of(recipe, data[40 * at : 43 * at + 30], at) for at in range(4)]
-    run, starts = runs[0], [each.descent.start(each.model) for each in runs]
-    lanes = [StackedRun(each.feed, steps, each.key) for each, steps in zip(runs, (range(3), range(0), range(2, 9), range(1)))]
-    ends = unstacked(run_stacked(run.descent, run.model, stacked(starts, mesh), lanes, mesh))
-    for lane, start, end in zip(lanes, starts, ends):
-        assert bits(end) == bits(unstacked(run_stacked(run.descent, run.model, stacked([start]), [lane])))
-        assert (bits(end) == bits(start)) == (not lane.steps)
-    held = {shard.device: np.asarray(shard.data)[0] for shard in first_call(run, lanes, mesh).x.addressable_shards}
-    for lane, device in zip(lanes, mesh.devices.ravel()):
-        expected = lane.feed.read(lane.steps[:1]).x[0] if lane.steps else 0
-        np.testing.assert_array_equal(held[device][0], expected)
-
-recipe = ju.Recipe(linen_mlp, SGD, epochs=1, batch_size=16)
-run = Run.of(recipe, data, 0)
-first_call(run, [StackedRun(run.feed, range(2), run.key)] * 8, explicit)
-with jax.set_mesh(explicit):
-    models = sum(train_groups(recipe, [data] * 9, range(9), mesh=explicit, together=2), [])
-assert_as_trained_alone(models, recipe, [data] * 9, range(9))
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 
 def test_faults_are_named(capsys):

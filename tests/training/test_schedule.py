@@ -28,6 +28,10 @@ APART = {
 }
 
 
+def test_an_optimiser_that_needs_the_loss_is_left_as_it_is():
+    assert isinstance(for_steps(lambda steps: optax.polyak_sgd(), 5, PARAMS).optimizer, optax.GradientTransformation)
+
+
 def trajectory(update, state, steps):
     params = PARAMS
     for _ in range(steps):

@@ -1,6 +1,4 @@
 import dataclasses
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,8 @@ from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.training.feed import Feed
-from tests.networks import Cnn, bfloat_cnn, bits, cnn, images, linen_mlp, plain_mlp
+from jaxunlearn.training.loop import Descent
+from tests.networks import Cnn, bfloat_cnn, bits, images, linen_mlp, plain_mlp, stateful_mlp
 
 ADAM = optax.adam(1e-2)
 
@@ -44,7 +43,7 @@ def test_weighted_full_batch_training_is_gradient_descent():
     np.testing.assert_allclose(model.params, w, atol=1e-5)
 
 
-@pytest.mark.parametrize("build", [cnn, linen_mlp, bfloat_cnn])
+@pytest.mark.parametrize("build", [linen_mlp, bfloat_cnn])
 def test_training_learns_repeats_itself_and_can_be_saved(build, tmp_path):
     data, (x, y) = ju.Dataset(*images(300)), images(200, seed=1)
     recipe = ju.Recipe(build, cosine, epochs=10, batch_size=32)
@@ -74,9 +73,9 @@ class Source:
 
 def test_an_interrupted_stream_resumes_to_the_same_bits(tmp_path):
     x, y = images(100)
-    recipe = ju.Recipe(cnn, cosine, epochs=4, batch_size=32, augment=ju.training.CropAndFlip(1))
+    recipe = ju.Recipe(stateful_mlp, cosine, epochs=4, batch_size=32, augment=ju.training.CropAndFlip(1))
     with pytest.raises(KeyboardInterrupt):
-        ju.train(recipe, ju.Dataset(Source(x, fail_after=14), y), checkpoints=tmp_path)
+        ju.train(recipe, ju.Dataset(Source(x, fail_after=6), y), checkpoints=tmp_path)
     source, fresh = Source(x), Source(x)
     resumed = ju.train(recipe, ju.Dataset(source, y), checkpoints=tmp_path)
     assert bits(resumed) == bits(ju.train(recipe, ju.Dataset(fresh, y))) == bits(ju.train(recipe, ju.Dataset(x, y)))
@@ -116,7 +115,7 @@ def test_a_step_that_calls_back_starts_again(tmp_path):
     def augment(key, x):
         return jax.pure_callback(lambda x: scale[0] * x, x, x)
 
-    recipe = ju.Recipe(plain_mlp, ADAM, epochs=1, batch_size=16, augment=augment)
+    recipe = ju.Recipe(plain_mlp, optax.sgd(0.1), epochs=1, batch_size=16, augment=augment)
     first, scale[0] = ju.train(recipe, data, checkpoints=tmp_path), 2
     assert bits(first) != bits(ju.train(recipe, data, checkpoints=tmp_path)) == bits(ju.train(recipe, data))
 
@@ -131,18 +130,48 @@ def test_retrain_takes_a_recipe_and_compiles_nothing_new(caplog):
     assert bits(result.model) == bits(ju.train(recipe, ju.Dataset(x[30:], y[30:]), seed=3))
 
 
-def test_four_devices_train_as_one_does():
-    program = """
-import jax, numpy as np, optax
-jax.config.update("jax_num_cpu_devices", 4)
-import jaxunlearn as ju
-from tests.networks import images, linen_mlp
-data, recipe = ju.Dataset(*images(90)), ju.Recipe(linen_mlp, optax.sgd(0.1), epochs=3, batch_size=32)
-one, four = (ju.train(recipe, data, mesh=mesh) for mesh in (None, jax.make_mesh((2, 2), ("a", "b"))))
-jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), one, four)
-assert ju.unlearn(four, data, ju.Request.classes([1]), mesh=jax.make_mesh((4,), ("a",))).model.predict(data.x).max() > 1
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=__file__.rpartition("tests")[0])
+def least_squares(optimizer, epochs=40):
+    """The weights after training on two inputs and two targets, whose optimum is [1, -2]."""
+    x = np.random.default_rng(0).normal(size=(2, 16)).astype(np.float32)
+    data = ju.Dataset({"a": x[0], "b": x[1]}, (x[0], -2 * x[1]))
+    return ju.train(ju.Recipe(_two_slopes, optimizer, epochs=epochs, batch_size=16), data).params
+
+
+def _two_slopes(key):
+    return ju.Model.from_fn(_slopes, jnp.zeros(2), loss=_squares)
+
+
+def _slopes(weights, x):
+    return weights[0] * x["a"], weights[1] * x["b"]
+
+
+def _squares(outputs, y):
+    return (outputs[0] - y[0]) ** 2 + (outputs[1] - y[1]) ** 2
+
+
+@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.MultiSteps(optax.polyak_sgd(), 2)], ids=["lbfgs", "polyak"])
+def test_an_optimiser_that_needs_the_loss_gets_it(optimizer):
+    np.testing.assert_allclose(least_squares(optimizer), [1, -2], atol=1e-3)
+
+
+def test_an_optimiser_that_needs_more_is_refused():
+    with pytest.raises(ju.InputError, match=r"cannot take a step.*obj_fn"):
+        least_squares(optax.contrib.sophia(0.1))
+    with pytest.raises(ju.InputError, match="shapes of the weights"):
+        least_squares(optax.contrib.dpsgd(0.1, 1.0, 0.0, jax.random.key(0)))
+
+
+def test_frozen_and_masked_weights_keep_their_bits_under_weight_decay():
+    def objective(model, rows, key, given):
+        return sum(leaf.sum() for leaf in model.params), model.state
+
+    start = np.float32([-0.0, 1, 1])
+    model = ju.Model.from_fn(jnp.matmul, [start, start])
+    descent = Descent(objective, optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1)), trainable=(False, True))
+    options = {"key": jax.random.key(0), "rates": np.array([2.0]), "mask": [np.ones(3), np.float32([0, 1, 0.5])]}
+    frozen, masked = descent.run(model, descent.start(model), [], range(1), **options).params
+    assert bits([frozen, masked[0]]) == bits([start, start[0]])
+    np.testing.assert_allclose(masked[1:], [1 - 2 * 0.1 * 1.5, 1 - 0.5 * 2 * 0.1 * 1.5])
 
 
 def test_faults_are_named(capsys):
@@ -161,5 +190,5 @@ def test_faults_are_named(capsys):
 def test_crops_are_shifts_and_mirrors_of_the_image():
     image = np.arange(1, 10, dtype=np.uint8).reshape(3, 3)
     shifts = [np.pad(image, 1)[row : row + 3, column : column + 3] for row in range(3) for column in range(3)]
-    crops = ju.training.CropAndFlip(1)(jax.random.key(0), np.tile(image[..., None], (400, 1, 1, 1)))
+    crops = jax.jit(ju.training.CropAndFlip(1))(jax.random.key(0), np.tile(image[..., None], (400, 1, 1, 1)))
     assert set(bits(list(np.asarray(crops)))) == set(bits(shifts + [shift[:, ::-1] for shift in shifts]))

@@ -148,10 +148,15 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Program:
     return Program(jax.make_jaxpr(function)(*arguments), arguments)
 
 
-def forward(model: Model, x: Batch) -> Program:
-    """Evaluation as one list of primitives, with loops unrolled. Its arguments are the weights, the state and `x`."""
+def flat(function: Callable[..., Any], *arguments: Any) -> Program:
+    """As one list of primitives, with loops unrolled."""
     with native(), jax.disable_jit():
-        return trace(lambda params, state, x: model.apply(params, state, x)[0], model.params, model.state, x)
+        return trace(function, *arguments)
+
+
+def forward(model: Model, x: Batch) -> Program:
+    """The `flat` program of evaluation. Its arguments are the weights, the state and `x`."""
+    return flat(lambda params, state, x: model.apply(params, state, x)[0], model.params, model.state, x)
 
 
 def lowered(function: Callable[..., Any], *arguments: Any) -> tuple[Program, str]:
