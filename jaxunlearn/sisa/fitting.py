@@ -18,7 +18,7 @@ from jaxunlearn.core.data.keys import as_keys
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.limits import require_memory
 from jaxunlearn.core.models.losses import cross_entropy
-from jaxunlearn.core.models.model import as_trained_on, precision_scope
+from jaxunlearn.core.models.model import precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
 from jaxunlearn.sisa.combine import Aggregate
@@ -88,7 +88,7 @@ def fit(
 
     lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
     stack = stack_of(list(done.members.values()))
-    ensemble = as_trained_on(ensemble_of(lineage, aggregate, placed.active, stack), data)
+    ensemble = ensemble_of(lineage, aggregate, placed.active, stack).trained_on(data)
     if commits:
         write(ensemble)
     return ensemble.replace(_lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))

@@ -16,7 +16,7 @@ from jaxunlearn.core.data.batches import bucket
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.models.model import Model, PyTree, as_trained_on, precision_scope
+from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.core.scratch import check_rows, initial_model
 from jaxunlearn.training.augment import Augment, Pinned
 from jaxunlearn.training.feed import Feed, Rows
@@ -169,5 +169,5 @@ def require_finite_loss(loss: float, step: int) -> None:
 
 def with_history(model: Model, data: Dataset) -> Model:
     """`model`, recorded as trained from scratch on `data`. Partial data cannot identify a training set."""
-    model = as_trained_on(model, data)
+    model = model.trained_on(data)
     return model.replace(history=model.history._replace(trained_on=None)) if data.partial else model

@@ -28,10 +28,9 @@ from jaxunlearn.training.placement import (
     assembled,
     gathered,
     local_spans,
-    on_host as on_host,
     stack_mesh as stack_mesh,
-    stacked as stacked,
-    unstacked as unstacked,
+    stacked,
+    unstacked,
 )
 
 # call(carries) -> (carries, an array that is ready when they are, and outlives their donation)
@@ -85,14 +84,14 @@ def run_stacked(
         del starts
         for runs in stretches:
             stacks = in_stacks(runs, runs[0]._replace(steps=range(0)))
-            carries = run_in_parallel(descent, model, carries, stacks, mesh, bar)
+            carries = _run_in_threads(descent, model, carries, stacks, mesh, bar)
             if check is not None:
                 for run, loss in zip(runs, np.concatenate([gathered(carry.loss) for carry in carries]), strict=False):
                     check(float(loss), run.steps.stop)
         return [end for carry in carries for end in unstacked(carry._replace(optimizer_state=None))][:count]
 
 
-def run_in_parallel(
+def _run_in_threads(
     descent: Descent,
     model: Model,
     carries: Sequence[Carry],

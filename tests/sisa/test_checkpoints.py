@@ -12,6 +12,7 @@ import pytest
 import jaxunlearn as ju
 from jaxunlearn.checkpoint import arrays
 from tests.sisa.recipes import RECIPE, afresh, fit, same, table
+from tests.training.test_many import linear
 
 SMALL = {"shards": 2, "slices": 2}
 DATA = table(40)
@@ -198,7 +199,7 @@ def test_settings_in_an_optimisers_state_or_in_a_variable_are_noticed(tmp_path):
 
     def fitted(rate):
         optimizer = optax.inject_hyperparams(optax.sgd)(rate)
-        recipe = dataclasses.replace(RECIPE, optimizer=optimizer, augment=augment)
+        recipe = dataclasses.replace(RECIPE, build=linear, optimizer=optimizer, augment=augment)
         return ju.sisa.fit(recipe, DATA, shards=1, checkpoints=tmp_path)
 
     def augment(key, x):

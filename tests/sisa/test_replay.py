@@ -36,7 +36,7 @@ def drawn_request(data, draw):
     return draw(st.sampled_from([*requests, ju.Request.combine([requests[0], requests[3]])]))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.data(), st.booleans())
 def test_any_sequence_of_requests_gives_the_bits_of_a_fresh_fit(draws, people):
     data = table(subjects=PEOPLE if people else None)

@@ -78,7 +78,8 @@ def test_an_interrupted_stream_resumes_to_the_same_bits(tmp_path):
         ju.train(recipe, ju.Dataset(Source(x, fail_after=6), y), checkpoints=tmp_path)
     source, fresh = Source(x), Source(x)
     resumed = ju.train(recipe, ju.Dataset(source, y), checkpoints=tmp_path)
-    assert bits(resumed) == bits(ju.train(recipe, ju.Dataset(fresh, y))) == bits(ju.train(recipe, ju.Dataset(x, y)))
+    unbroken = ju.train(recipe, ju.Dataset(fresh, y), checkpoints=tmp_path.with_name("unbroken"))
+    assert bits(resumed) == bits(unbroken) == bits(ju.train(recipe, ju.Dataset(x, y)))
     assert source.reads < fresh.reads
     with pytest.raises(ju.StorageError, match="other rows"):
         ju.train(recipe, ju.Dataset(x[1:], y[1:]), checkpoints=tmp_path)

@@ -10,16 +10,8 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.models import jaxprs
-from jaxunlearn.core.models.jaxprs import Equation, Program, Value
+from jaxunlearn.core.models.jaxprs import Equation, Program
 from jaxunlearn.core.models.model import Model
-
-
-def flat_program(model: Model, x: Batch) -> Any:
-    return jaxprs.forward(model, x)._traced
-
-
-def tap(program: Any, variables: list[Any], model: Model, x: Batch) -> list[jax.Array]:
-    return Program(program).tap([Value(each) for each in variables], model.params, model.state, x)
 
 
 class Layer(NamedTuple):
@@ -36,7 +28,6 @@ class Layer(NamedTuple):
     axes: tuple[int, ...]
     product: Equation
     side: int
-    equation: Any
 
     @property
     def convolves(self) -> bool:
@@ -82,10 +73,6 @@ class Network(NamedTuple):
     last_uses: dict[int, int]
     forward: Program
 
-    @property
-    def program(self) -> Any:
-        return self.forward._traced
-
     @classmethod
     def of(cls, model: Model, x: Batch) -> "Network":
         program = jaxprs.forward(model, x)
@@ -107,10 +94,8 @@ class Network(NamedTuple):
                 ((at, (leaf, axes)),) = used.items()
                 # Equinox has the kernel on the left, but so has a power iteration.
                 if (at or equation.operands[1] in from_inputs) and (spec := _kernel_axes(equation, at)):
-                    raw = program._traced.jaxpr.eqns[position]
-                    layers.setdefault(
-                        leaf, Layer(leaf, position, tuple(axes[axis] for axis in spec), equation, 1 - at, raw)
-                    )
+                    axes = tuple(axes[axis] for axis in spec)
+                    layers.setdefault(leaf, Layer(leaf, position, axes, equation, 1 - at))
         return cls(list(layers.values()), last_uses, program)
 
     def inputs(self, model: Model, x: Batch) -> list[jax.Array]:

@@ -22,9 +22,10 @@ from jaxunlearn.federated.weights import leaves_of, masks_of, weights_of
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, require_floats
 from jaxunlearn.training.many import layout
+from jaxunlearn.training.placement import on_host, stack_mesh
 from jaxunlearn.training.recipe import MeanLoss, Recipe, require_fillable, require_recipe
 from jaxunlearn.training.schedule import for_steps
-from jaxunlearn.training.stacked import StackedRun, on_host, run_in_parallel, stack_mesh, stacked, unstacked
+from jaxunlearn.training.stacked import StackedRun, run_stacked
 from jaxunlearn.training.statistics import Estimator
 
 _STATISTICS_BATCHES = 4
@@ -167,20 +168,12 @@ def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tu
 
 
 def _trained(model: FederatedModel, clients: list[_ClientRun], size: int, mesh: Mesh) -> list[Update]:
-    """Train in stacks of `size`. Idle runs fill the last, so that every stack runs the same program."""
-    idle = clients[0]._replace(run=clients[0].run._replace(steps=range(0)))
-    padded = clients + [idle] * (-len(clients) % size)
-    stacks = [padded[span] for span in batches.spans(len(padded), size)]
     # Runs that share a device take equally many steps, so there the shorter ones stop at a stage's end.
     counts = sorted({len(each.run.steps) for each in clients})
     stages = pairwise([0, *(counts if size > mesh.size else counts[-1:])])
-    with precision_scope(model), jax.set_mesh(None):
-        carries = [stacked([each.carry for each in stack], mesh) for stack in stacks]
-        for first, last in stages:
-            runs = [[each.run._replace(steps=each.run.steps[first:last]) for each in stack] for stack in stacks]
-            carries = run_in_parallel(clients[0].descent, model, carries, runs, mesh)
-        ends = chain.from_iterable(unstacked((carry.params, carry.state)) for carry in carries)
-        return [
-            Update(each.client, each.rows, weights_of(model.replace(params=params, state=state)))
-            for each, (params, state) in zip(clients, ends, strict=False)
-        ]
+    stretches = ([each.run._replace(steps=each.run.steps[first:last]) for each in clients] for first, last in stages)
+    ends = run_stacked(clients[0].descent, model, [each.carry for each in clients], stretches, mesh, size)
+    return [
+        Update(each.client, each.rows, weights_of(model.replace(params=end.params, state=end.state)))
+        for each, end in zip(clients, ends, strict=True)
+    ]
