@@ -37,7 +37,7 @@ OPTIMIZER = optax.chain(optax.add_decayed_weights(0.01), optax.sgd(0.02, momentu
 RECIPE = ju.Recipe(two_layers, OPTIMIZER, epochs=1, batch_size=16)
 DATA = ju.federated.partition(ju.Dataset(*images(600)), clients=6, bias=0.5)
 VALIDATION, HOLDOUT = ju.Dataset(*images(400, seed=1)), ju.Dataset(*images(400, seed=2))
-
+ONE = ju.Request.classes([1])
 
 COLUMNS, TABLE_ROWS = ["age", "debt", "income", "rent"], 300
 TABLE_RECIPE = ju.Recipe(lambda key: ju.nets.mlp([4, 16, 3], key=key), optax.sgd(0.1, 0.9), epochs=2, batch_size=16)
@@ -53,6 +53,11 @@ def table(order, **options):
 @cache
 def trained():
     return ju.federated.train(RECIPE, DATA, rounds=8, clients_per_round=3)
+
+
+@cache
+def unlearned(method=None):
+    return ju.unlearn(trained(), DATA, ONE, method)
 
 
 @cache

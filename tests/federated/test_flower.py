@@ -1,4 +1,4 @@
-"""The deployment on Flower, over real sockets on 127.0.0.1. Run as a script, this file is one client process."""
+"""The deployment on Flower, over real sockets on 127.0.0.1."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import queue
+import re
 import signal
 import socket
 import subprocess
@@ -41,6 +42,7 @@ from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.messages import Instruction, Query
 from jaxunlearn.federated.model import first_global_model
 from jaxunlearn.federated.weights import weights_of
+from tests.federated.federations import COLUMNS, TABLE_RECIPE, TABLE_ROWS, table
 
 NAMES = ("a", "b", "c")
 RECIPE = ju.Recipe(
@@ -112,14 +114,11 @@ FAULTS = {
     109: (as_statistics, "is of kind Statistics, not Update"),
     110: (lambda message: dataclasses.replace(message, status=Status(Code.FIT_NOT_IMPLEMENTED, "no")), "a failure"),
 }
-KILLED = 200
 
 
 class Unreliable(flower.Client):
     def fit(self, ins):
         message, task = super().fit(ins), json.loads(ins.config["header"])["task"]
-        if task.get("seed") == KILLED:
-            os.kill(os.getpid(), signal.SIGKILL)
         return FAULTS[task["seed"]][0](message) if task.get("seed") in FAULTS else message
 
 
@@ -164,26 +163,16 @@ def tapped(job, messages):
 
 
 @pytest.fixture(scope="module")
-def deployment(tmp_path_factory):
-    """One server and three client processes, taken through all the jobs in turn. The last kills a client."""
+def deployment():
+    """One server and three clients, taken through both jobs."""
     seen = {"replies": []}
-    home = str(tmp_path_factory.mktemp("flwr"))
-    environment = os.environ | {"FLWR_HOME": home, "JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
-    with contextlib.ExitStack() as stack:
-        with flower.Server("127.0.0.1:0") as server:
-            processes = {}
-            for name in NAMES:
-                command = [sys.executable, __file__, name, server.address]
-                processes[name] = stack.enter_context(subprocess.Popen(command, env=environment))
-                stack.callback(processes[name].kill)
-            job = flower.Training(RECIPE, clients=NAMES, rounds=4, seed=1)
-            model = seen["trained"] = run(server, tapped(job, seen["replies"]))
-            job = flower.Forgetting(model, [2], METHOD, clients=NAMES, seed=5)
-            seen["forgotten"] = run(server, tapped(job, seen["replies"]))
-            for seed in [*FAULTS, KILLED]:
-                job = seen[seed] = flower.Training(RECIPE, clients=NAMES, rounds=2, seed=seed)
-                run(server, job)
-        seen["exits"] = {name: process.wait(PATIENCE) for name, process in processes.items()}
+    with flower.Server("127.0.0.1:0") as server:
+        for name in NAMES:
+            joined(name, server)
+        job = flower.Training(RECIPE, clients=NAMES, rounds=4, seed=1)
+        model = seen["trained"] = run(server, tapped(job, seen["replies"]))
+        job = flower.Forgetting(model, [2], METHOD, clients=NAMES, seed=5)
+        seen["forgotten"] = run(server, tapped(job, seen["replies"]))
     return seen
 
 
@@ -202,6 +191,7 @@ def test_forgetting_matches_the_simulation(deployment, simulated, tmp_path):
     assert_close(outcome.model, expected.model)
     assert outcome.model.pruned == expected.model.pruned != {}
     assert outcome.status == expected.status
+    assert jax.tree.structure(outcome.model) == jax.tree.structure(deployment["trained"])
     assert outcome.diagnostics["rounds"] > 0
     for name in ("rounds", "surveys", "bytes", "missing", "refused", "edits_output_layer", "class_accuracy"):
         assert outcome.diagnostics[name] == expected.diagnostics[name], name
@@ -257,9 +247,6 @@ def test_a_second_request_does_not_train_on_a_class_that_the_clients_kept(simula
 
 def test_clients_go_by_column_name():
     """Each holds its columns in an order of its own."""
-    # Not at the top, since this file also runs as a script.
-    from tests.federated.federations import COLUMNS, TABLE_RECIPE, TABLE_ROWS, table
-
     orders = {"a": COLUMNS, "b": COLUMNS[::-1], "c": COLUMNS[1:] + COLUMNS[:1]}
     data, kept = table(COLUMNS, clients=np.resize(NAMES, TABLE_ROWS)), []
     method = ju.federated.ClassPruning(ratio=0)
@@ -280,20 +267,67 @@ def test_clients_go_by_column_name():
     np.testing.assert_array_equal(outcome.model.predict(table(orders["b"])), expected.predict(data))
 
 
-@pytest.mark.parametrize("seed", FAULTS)
-def test_a_bad_reply_is_refused_by_name_and_the_others_go_on(deployment, seed):
-    job = deployment[seed]
-    assert len(job.refused) == 2
-    assert all("client 'c'" in reason and FAULTS[seed][1] in reason for reason in job.refused), job.refused
-    assert job.traffic["missing"] == 0
-    assert_close(job.result, ju.federated.train(RECIPE, rows_of("a", "b"), rounds=2, seed=seed))
+def test_a_bad_reply_is_refused_by_name_and_the_others_go_on():
+    with flower.Server("127.0.0.1:0") as server:
+        joined("a", server)
+        in_background(Unreliable(own_rows("c"), RECIPE, name="c").join, server.address)
+        for seed, (_, message) in FAULTS.items():
+            job = flower.Training(RECIPE, clients=["a", "c"], rounds=2, seed=seed)
+            model = run(server, job)
+            assert len(job.refused) == 2, message
+            assert all("client 'c'" in reason and message in reason for reason in job.refused), job.refused
+            assert job.traffic["missing"] == 0
+            assert_close(model, ju.federated.train(RECIPE, rows_of("a"), rounds=2, seed=seed))
 
 
-def test_a_client_killed_in_a_round_is_a_drop_out(deployment):
-    job = deployment[KILLED]
-    assert deployment["exits"] == {"a": 0, "b": 0, "c": -signal.SIGKILL}
-    assert (job.traffic["missing"], job.refused) == (2, ())
-    assert_close(job.result, ju.federated.train(RECIPE, rows_of("a", "b"), rounds=2, seed=KILLED))
+PROCESS = """
+import os, signal, sys
+import numpy as np, optax
+import jaxunlearn as ju
+
+ju.federated.train
+assert "flwr" not in sys.modules
+sys.modules["flwr"] = None
+try:
+    import jaxunlearn.federated.flower
+except ju.UnsupportedError as error:
+    print(error, flush=True)
+del sys.modules["flwr"]
+from jaxunlearn.federated import flower
+import flwr.client
+from flwr.supercore import telemetry
+
+assert (telemetry.FLWR_TELEMETRY_ENABLED, os.environ["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
+build = lambda key: ju.Model.from_fn(lambda w, x: x @ w, np.zeros((2, 2), "f"))
+client = flower.Client(ju.Dataset(np.eye(2, dtype="f"), [0, 1]), ju.Recipe(build, optax.sgd(1), epochs=1, batch_size=2), name="c")
+# Flower's own launcher, to show that the client and the server speak its protocol.
+flwr.client.start_client(server_address=sys.argv[1], client=client)
+client.fit = lambda ins: os.kill(os.getpid(), signal.SIGKILL)
+client.join(sys.argv[2])
+"""
+
+
+def test_a_process_imports_flower_without_telemetry_joins_by_its_launcher_and_when_killed_is_a_drop_out(tmp_path):
+    def build(key):
+        return ju.Model.from_fn(lambda w, x: x @ w, np.zeros((2, 2), "f"))
+
+    recipe = ju.Recipe(build, optax.sgd(1), epochs=1, batch_size=2)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
+    environment |= {"FLWR_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
+    with flower.Server("127.0.0.1:0") as second, contextlib.ExitStack() as stack:
+        with flower.Server("127.0.0.1:0") as first:
+            command = [sys.executable, "-c", PROCESS, first.address, second.address]
+            process = stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            assert re.search(r"pip install.*\[flower\]", process.stdout.readline())
+            model = run(first, flower.Training(recipe, clients=["c"], rounds=1))
+        step = (np.eye(2) - 0.5) / 2
+        np.testing.assert_allclose(model.params, step, atol=1e-6)
+        in_background(flower.Client(ju.Dataset(np.eye(2, dtype="f"), [1, 0]), recipe, name="a").join, second.address)
+        job = flower.Training(recipe, clients=["a", "c"], rounds=1)
+        np.testing.assert_allclose(run(second, job).params, -step, atol=1e-6)
+        assert process.wait(PATIENCE) == -signal.SIGKILL
+    assert (job.traffic["missing"], job.refused) == (1, ())
 
 
 def test_clients_send_only_weights_and_class_statistics(deployment):
@@ -466,6 +500,13 @@ def test_a_client_gets_integer_buffers_and_revoked_columns():
         flower.Client(own_rows("a"), RECIPE, name="a").fit(message)
 
 
+@pytest.mark.parametrize("form", [lambda a, b: {"user": a, "item": b}, lambda a, b: (a, b)], ids=["dict", "tuple"])
+def test_the_form_of_several_inputs_crosses_the_wire(form):
+    inputs = form(np.zeros(0, np.int32), np.zeros((0, 3), np.float32))
+    sent = ju.federated.Statistics("a", np.ones(2), np.ones(2), {}, inputs)
+    assert repr(wire.decode_reply(wire.encode_reply(sent)).inputs) == repr(jax.tree.map(np.asarray, inputs))
+
+
 def test_bad_settings_are_named():
     model = first_global_model(RECIPE, 0)
     odd = [(3, "must list"), ("ab", "must list"), ([], "must list"), ([1, "1"], "repeats '1'"), (range(1001), "limit")]
@@ -477,6 +518,10 @@ def test_bad_settings_are_named():
             flower.Forgetting(model, classes, clients=NAMES)
     with pytest.raises(ju.InputError, match="their own recipes"):
         flower.Forgetting(model, [1], ju.federated.ClassPruning(dropout=0.1), clients=NAMES)
+    with pytest.raises(ju.InputError, match=r"optimizer cannot be sent.*Client's recipe"):
+        flower.Forgetting(model, [1], ju.federated.ClassPruning(optimizer=optax.sgd(0.1)), clients=NAMES)
+    with pytest.raises(ju.InputError, match="through jit"):
+        flower.Forgetting(jax.jit(lambda model: model)(model), [1], ju.federated.ClassPruning(RECIPE), clients=NAMES)
     with pytest.raises(ju.InputError, match="does not know its recipe"):
         flower.Forgetting(RECIPE.build(jax.random.key(0)), [1], clients=NAMES)
     with pytest.raises(ju.UnsupportedError, match="not Retrain"):
@@ -489,33 +534,6 @@ def test_bad_settings_are_named():
         server.run(flower.Training(RECIPE, clients=NAMES, rounds=1))
 
 
-IMPORTS = """
-import os, sys
-import jaxunlearn as ju
-
-ju.federated.train
-assert "flwr" not in sys.modules
-sys.modules["flwr"] = None
-try:
-    import jaxunlearn.federated.flower
-except ju.UnsupportedError as error:
-    print(error)
-del sys.modules["flwr"]
-import jaxunlearn.federated.flower
-from flwr.supercore import telemetry
-
-assert (telemetry.FLWR_TELEMETRY_ENABLED, os.environ["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
-"""
-
-
-def test_flower_is_optional_and_its_telemetry_is_off():
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
-    done = subprocess.run([sys.executable, "-c", IMPORTS], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    assert "pip install" in done.stdout
-    assert "[flower]" in done.stdout
-
-
 @contextlib.contextmanager
 def example():
     """With its client processes, once it has started them."""
@@ -523,9 +541,9 @@ def example():
     with psutil.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as process:
         clients = []
         try:
-            assert "on 127.0.0.1:" in process.stdout.readline()
+            served = re.match(r"Serving (\d) clients on 127\.0\.0\.1:", process.stdout.readline())
             clients = process.children()
-            assert len(clients) == 3
+            assert len(clients) == int(served[1]) > 1
             yield process
             assert not any(client.is_running() for client in clients)
         finally:
@@ -546,13 +564,3 @@ def test_the_example_stops_its_clients_on_ctrl_c():
     with example() as process:
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == 1
-
-
-if __name__ == "__main__":
-    _, name, address = sys.argv
-    client = (Unreliable if name == "c" else flower.Client)(own_rows(name), RECIPE, name=name)
-    if name == "b":
-        # Flower's own launcher, to show that the client and the server speak its protocol.
-        flwr.client.start_client(server_address=address, client=client)
-    else:
-        client.join(address, timeout=PATIENCE)

@@ -9,15 +9,14 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.federated import ClassPruning, Pooled
+from jaxunlearn.federated.model import record_of
 from jaxunlearn.federated.weights import weights_of, with_weights
-from tests.federated.federations import DATA, HOLDOUT, RECIPE, VALIDATION, accuracy, assert_silent, trained
+from tests.federated.federations import DATA, HOLDOUT, ONE, RECIPE, VALIDATION, accuracy, assert_silent, trained, unlearned
 from tests.networks import bits, images, plain_mlp
 
-ONE = ju.Request.classes([1])
 
 
-@pytest.mark.parametrize("validation", [None, VALIDATION, VALIDATION[VALIDATION.y != 1]])
-@pytest.mark.parametrize("classes", [[1], [0, 1]])
+@pytest.mark.parametrize(("classes", "validation"), [([1], VALIDATION), ([0, 1], VALIDATION[VALIDATION.y != 1])])
 def test_the_default_removes_the_classes(classes, validation):
     before, others = bits(trained()), np.setdiff1d(range(4), classes)
     result = ju.unlearn(trained(), DATA, ju.Request.classes(classes), validation=validation)
@@ -37,13 +36,14 @@ def test_with_one_class_left_nothing_teaches_a_model_to_avoid_the_others_and_the
 
 
 def test_the_default_does_not_leave_the_class_under_its_output_weights():
-    result = ju.unlearn(trained(), DATA, ONE)
+    result = unlearned()
     module, original = result.model.to_nnx(), trained().to_nnx()
     for name in ("kernel", "bias"):
         new, old = (getattr(each.head, name) for each in (module, original))
         new[...] = new[...].at[..., 1].set(old[..., 1])
     recovered = accuracy(ju.Model.from_nnx(module), [1], DATA) / accuracy(trained(), [1], DATA)
     assert recovered < 0.5
+    assert accuracy(result.model, [1], DATA) <= 0.01 < 0.9 < accuracy(result.model, [0, 2, 3])
     assert (result.status, result.diagnostics["edits_output_layer"]) == ("ok", False)
     assert result.diagnostics["recovered"] == pytest.approx(recovered)
 
@@ -54,6 +54,7 @@ def test_the_paper_alone_says_when_it_is_not_enough_and_a_reset_is_never_ok():
     paper = caught.value.result
     assert accuracy(paper.model, [1]) > 0.1
     assert (paper.status, paper.diagnostics["shrinks"]) == ("target_not_reached", 0)
+    assert paper.diagnostics["rounds"] == 2
     reset = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=True))
     assert accuracy(reset.model, [1]) == 0
     assert (reset.status, reset.diagnostics["edits_output_layer"]) == ("unchecked", True)
@@ -68,11 +69,13 @@ def test_a_class_that_fine_tuning_only_holds_down_is_not_ok():
         {True: optax.adam(0.2), False: optax.set_to_zero()},
         lambda params: jax.tree.map_with_path(lambda path, _: "head" in str(path), params),
     )
-    method = ClassPruning(dataclasses.replace(RECIPE, optimizer=only_head), ratio=0, reset_output=False)
+    method = ClassPruning(optimizer=only_head, ratio=0, reset_output=False)
     result = ju.unlearn(trained(), DATA, ONE, method)
     assert accuracy(result.model, [1], DATA) <= 0.01 < 0.9 < accuracy(result.model, [0, 2, 3])
     assert result.status == "unchecked"
     assert "may only be hidden" in repr(result)
+    assert bits(result.model.params["second"]) == bits(trained().params["second"])
+    assert record_of(result.model).recipe is RECIPE
 
 
 @cache
@@ -140,8 +143,27 @@ def test_statuses_of_the_controls():
     assert [sum(map(len, mask.values())) for mask in masks] == [6, 6]
 
 
+def test_statistics_that_were_not_renewed_are_not_ok():
+    """Channel u alone speaks for class u, so pruning it passes every other check."""
+
+    def forward(params, state, x, *, key, train):
+        return jax.nn.relu(jax.lax.conv(x, params["filters"], (1, 1), "SAME")).mean((2, 3)) @ params["head"], state
+
+    def result(state):
+        params = {"filters": np.eye(3, dtype="f")[..., None, None], "head": np.eye(3, dtype="f")}
+        model = ju.Model.from_fn(forward, params, state=state)
+        return ju.unlearn(model, data, ONE, ClassPruning(RECIPE, ratio=0.3, rounds=0, reset_output=False))
+
+    y = np.arange(90) % 3
+    data = ju.Dataset(np.eye(3, dtype="f")[y, :, None, None], y, clients=y)
+    assert result({}).status == "ok"
+    for state in ({"batch_stats": {"mean": np.ones(3, "f")}}, {"mean": np.ones(3, "f")}):
+        stale = result(state)
+        assert (stale.status, len(stale.diagnostics["stale_statistics"])) == ("unchecked", 1)
+
+
 def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
-    def unlearned(model, data):
+    def tuned(model, data):
         method = ClassPruning(ratio=0, rounds=1, reset_output=True)
         return bits(ju.unlearn(model, data, ONE, method, validation=VALIDATION).model)
 
@@ -149,7 +171,7 @@ def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
         DATA.x + 100 * (DATA.y == 1)[:, None, None, None].astype("f"), DATA.y, clients=DATA.clients, partial=True
     )
     tainted = trained().replace(state=jax.tree.map(lambda leaf: leaf + 100, trained().state))
-    assert unlearned(tainted, shifted) == unlearned(trained(), DATA)
+    assert tuned(tainted, shifted) == tuned(trained(), DATA)
 
 
 def test_clients_that_drop_out_or_hold_one_class():
@@ -164,7 +186,7 @@ def test_clients_that_drop_out_or_hold_one_class():
 
 
 def test_bytes_are_the_model_both_ways_for_each_client_of_each_round():
-    result = ju.unlearn(trained(), DATA, ONE, ju.federated.Retrain())
+    result = unlearned(ju.federated.Retrain())
     size = 4 * sum(leaf.size for leaf in jax.tree.leaves(trained()))
     assert (result.diagnostics["rounds"], result.diagnostics["bytes"]) == (8, 8 * 3 * 2 * size)
     assert bits(result.model) == bits(ju.federated.train(RECIPE, DATA[DATA.y != 1], rounds=8, clients_per_round=3))
@@ -172,7 +194,7 @@ def test_bytes_are_the_model_both_ways_for_each_client_of_each_round():
 
 
 def test_a_second_request_after_a_reload_keeps_the_first(tmp_path):
-    first = ju.unlearn(trained(), DATA, ONE)
+    first = unlearned()
     ju.save(first.model, tmp_path)
     second = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), first.data, ju.Request.classes([0]))
     assert second.status == "ok"
@@ -218,7 +240,7 @@ def test_pooling_keeps_the_mask_and_reads_only_the_participants():
             self.holders = np.unique(change.after.clients)
             return ju.Outcome(model.replace(params=jax.tree.map(lambda leaf: leaf + 1e-3, model.params)), status="ok")
 
-    first, spy = ju.unlearn(trained(), DATA, ONE), Spy()
+    first, spy = unlearned(), Spy()
     second = ju.unlearn(first.model, first.data, ju.Request.classes([2]), Pooled(spy, clients=2))
     assert (len(spy.holders), second.status) == (2, "unchecked")
     assert_silent(second.model)

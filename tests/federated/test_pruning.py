@@ -3,11 +3,15 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
+from jaxunlearn.federated.client.optimizers import Masked
+from jaxunlearn.federated.model import as_federated
+from jaxunlearn.federated.server.pruning import prune_at_random
 from tests.federated.federations import DATA, RECIPE, assert_silent, statistics, trained, two_layers
 from tests.networks import bits
 
@@ -25,11 +29,42 @@ def test_tf_idf_has_the_papers_values():
     assert not ju.federated.tf_idf(A * [[0], [1], [1]], 0).any()
 
 
+def lit(bias=0.0):
+    """Class u lights up input channel u alone, so that the activations are A plus the bias. The layout is PyTorch's."""
+    params = {"filters": A.T.reshape(4, 3, 1, 1), "bias": np.full(4, bias), "head": np.eye(4, 3)}
+    x = np.eye(3, dtype=np.float32)[:, :, None, None] * np.ones((2, 2), np.float32)
+    return ju.Model.from_fn(_one_layer, jax.tree.map(np.float32, params)), ju.Dataset(x, [0, 1, 2])
+
+
+def test_statistics_have_the_bias_and_leave_out_what_they_are_told_to():
+    model, data = lit(bias=-1)
+    found = ju.federated.client_statistics(model, data)
+    np.testing.assert_allclose(found.activations["filters"], np.maximum(A - 1, 0))
+    # The logits are A's first three columns, so class 2 ties with class 1 and loses.
+    assert found.correct.tolist() == [1, 0, 0]
+    assert ju.federated.client_statistics(model, data, without=[0, 1]).correct.tolist() == [1, 0, 1]
+    weighted = ju.Dataset(data.x, data.y, weights=[1, 0, 2])
+    assert ju.federated.client_statistics(model, weighted).rows.tolist() == [1, 0, 1]
+
+
+def test_a_narrow_layer_does_not_take_every_place():
+    # Channel 0 has 30 % of the narrow layer's activation and 25 % of the wide one's, where that stands out more.
+    activations = {"first/kernel": np.ones((4, 8)), "second/kernel": np.ones((4, 12))}
+    for means, share in zip(activations.values(), (0.3, 0.25), strict=True):
+        means[:, 0] = [share / (1 - share) * (means.shape[1] - 1), 0, 0, 0]
+    found = dataclasses.replace(statistics(), activations=activations)
+    assert ju.federated.prune(trained(), found, [0], ratio=0.05).pruned == {"second/kernel": (0,)}
+
+
+def test_pruned_weights_take_no_part_in_a_step():
+    step = optax.chain(optax.clip_by_global_norm(1.0), optax.add_decayed_weights(1.0))
+    params, gradient = np.float32([1, 1]), np.float32([2, 100])
+    updates, _ = Masked(step).update(gradient, (step.init(params), np.array([True, False])), params)
+    np.testing.assert_allclose(updates, [2, 0])
+
+
 def test_the_highest_score_is_pruned():
-    # Class u lights up input channel u alone, so that the activations are A. The layout is PyTorch's.
-    params = {"filters": A.T.reshape(4, 3, 1, 1), "bias": np.zeros(4), "head": np.ones((4, 3))}
-    model = ju.Model.from_fn(_one_layer, jax.tree.map(np.float32, params))
-    data = ju.Dataset(np.eye(3, dtype=np.float32)[:, :, None, None] * np.ones((2, 2), np.float32), [0, 1, 2])
+    model, data = lit()
     found = ju.federated.client_statistics(model, data)
     np.testing.assert_allclose(found.activations["filters"], A)
     pruned = ju.federated.prune(model, found, [0], ratio=0.25)
@@ -94,10 +129,10 @@ class Mixed(linen.Module):
 
 
 def test_the_weights_that_silence_a_channel_are_found_in_any_arrangement():
-    variables = {name: part for name, part in Mixed().init(KEY, DATA.x[:1], False).items() if name != "maps"}
-    model = ju.Model.from_linen(Mixed(), jax.tree.map(lambda leaf: leaf + 0.3, variables))
+    variables = {name: part for name, part in jax.jit(partial(Mixed().init, train=False))(KEY, DATA.x[:1]).items() if name != "maps"}
+    model = ju.Model.from_linen(Mixed(), jax.tree.map(lambda leaf: np.asarray(leaf) + 0.3, variables))
     pruned = ju.federated.prune(model, ju.federated.client_statistics(model, DATA), [0], ratio=0.7)
-    _, sown = Mixed().apply({"params": pruned.params, **pruned.state}, DATA.x[:8], False, mutable="maps")
+    _, sown = jax.jit(partial(Mixed().apply, train=False, mutable="maps"))({"params": pruned.params, **pruned.state}, DATA.x[:8])
     maps = sown["maps"]["all"][0]
     assert pruned.pruned == {name: tuple(np.flatnonzero(~np.any(maps[name], axis=(0, 1, 2)))) for name in maps}
     for shared in ("LayerNorm_0", "Conv_2"):
@@ -108,7 +143,7 @@ def test_the_weights_that_silence_a_channel_are_found_in_any_arrangement():
 def test_our_networks_lose_exactly_the_pruned_filters_and_their_norms(net):
     model = partial(net, channels=1, width=2)(4, key=KEY)
     model = model.replace(params=jax.tree.map(lambda leaf: np.asarray(leaf) + 0.1, model.params))
-    pruned = ju.federated.prune(model, ju.federated.client_statistics(model, DATA[:64]), [0], ratio=0.2)
+    pruned = prune_at_random(as_federated(model), DATA.x[:0], 1, 0.2, seed=0)
     found = {}
     for path, layer in nnx.iter_graph(pruned.to_nnx()):
         if hasattr(layer, "norm"):

@@ -17,6 +17,7 @@ from tests.networks import bfloat_cnn, bits, images, linen_mlp
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(60, 3)).astype(np.float32), RNG.normal(size=60).astype(np.float32)
 OWNERS = np.repeat(["ann", "bo", "cy"], [7, 20, 33])
+SGD = optax.sgd(0.1)
 
 
 def _line(params, x):
@@ -53,6 +54,28 @@ def test_fedavg_equals_a_loop_in_numpy():
             total = total + np.mean(name == OWNERS) * w
         shared = total
     np.testing.assert_allclose(model.params["w"], shared, atol=1e-5)
+
+
+def test_an_optimiser_that_reads_the_loss_gets_it_or_is_refused():
+    data = ju.Dataset(X, Y, clients=np.zeros(60, int))
+    recipe = ju.Recipe(line, optax.polyak_sgd(10.0), epochs=1, batch_size=64)
+    slope, loss = gradient(np.ones(3)), np.mean(_half_square(X.sum(axis=1), Y))
+    model = ju.federated.train(recipe, data, rounds=1)
+    np.testing.assert_allclose(model.params["w"], 1 - loss / (slope @ slope) * slope, atol=1e-5)
+    with pytest.raises(ju.InputError, match="optimizer cannot take a step"):
+        ju.federated.train(recipe, data, rounds=1, algorithm="fedsgd")
+
+
+def test_a_retrain_takes_another_optimiser_and_round_count():
+    data = ju.Dataset(X, Y, clients=OWNERS)
+    model = ju.federated.train(ju.Recipe(line, falling, epochs=1, batch_size=64), data, rounds=1)
+    result = ju.unlearn(model, data, ju.Request.rows([0]), ju.federated.Retrain(optimizer=SGD, rounds=2))
+    w = np.ones(3)
+    for _ in range(2):
+        w = w - 0.1 * gradient(w, slice(1, None))
+    np.testing.assert_allclose(result.model.params["w"], w, atol=1e-5)
+    with pytest.raises(ju.InputError, match="optimizer must come from optax"):
+        ju.unlearn(model, data, ju.Request.rows([0]), ju.federated.Retrain(optimizer="adam"))
 
 
 @pytest.mark.parametrize("batch_size", [3, 64])
@@ -107,7 +130,7 @@ def test_labels_of_another_kind_are_not_passed_over():
 
 
 def test_the_mean_is_over_the_clients_that_answered():
-    recipe = ju.Recipe(line, optax.sgd(0.1), epochs=1, batch_size=64)
+    recipe = ju.Recipe(line, SGD, epochs=1, batch_size=64)
     groups = [[0], [1], [2], [0, 1], [0, 2], [1, 2], [0, 1, 2]]
     steps = [1 - 0.1 * gradient(np.ones(3), np.isin(OWNERS, np.unique(OWNERS)[group])) for group in groups]
 
@@ -134,7 +157,7 @@ def test_updates_do_not_pile_up(monkeypatch):
 
     monkeypatch.setattr(training, "Update", counted)
     data = ju.federated.partition(ju.Dataset(np.tile(X, (5, 1)), np.tile(Y, 5)), clients=150)
-    ju.federated.train(ju.Recipe(line, optax.sgd(0.1), epochs=1, batch_size=2), data, rounds=1)
+    ju.federated.train(ju.Recipe(line, SGD, epochs=1, batch_size=2), data, rounds=1)
     assert len(counts) == 150
     assert max(counts) < 75
 
@@ -174,13 +197,21 @@ def test_divergence_and_missing_clients_are_explained():
 
 
 ON_A_MESH = """
-import jax, numpy as np
+import jax, numpy as np, optax
 import jaxunlearn as ju
-from tests.federated.federations import DATA, RECIPE
 
+def centred(w, mean, x, *, key, train):
+    return (x - mean) @ w, 0.9 * mean + 0.1 * x.mean(axis=0)
+
+def build(key):
+    return ju.Model.from_fn(centred, np.zeros((3, 2), "f"), state=np.zeros(3, "f"))
+
+x = np.random.default_rng(0).normal(size=(90, 3)).astype("f")
+data = ju.Dataset(x, (x[:, 0] > 0).astype(int), clients=np.repeat(range(6), range(5, 27, 4)))
+recipe = ju.Recipe(build, optax.sgd(0.1, 0.9), epochs=1, batch_size=8)
 assert jax.device_count() == 4
 meshes = None, jax.make_mesh((2, 2), ("a", "b"))
-one, four = (ju.federated.train(RECIPE, DATA, rounds=2, mesh=mesh) for mesh in meshes)
+one, four = (ju.federated.train(recipe, data, rounds=2, mesh=mesh) for mesh in meshes)
 for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(four), strict=True):
     np.testing.assert_allclose(a, b, atol=1e-5)
 """
