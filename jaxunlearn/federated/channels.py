@@ -93,6 +93,7 @@ def _traced(shapes: Shapes) -> Architecture:
         logits, *maps = program.tap([*program.outputs, *emitted], model, x)
         means = []
         for layer, values in zip(convolutions, maps, strict=True):
+            values = values.reshape(layer.product.results[0].shape)
             by_row = values.transpose(layer.product.settings["dimension_numbers"].out_spec)
             # A network may fold several frames of a row into its batch axis.
             by_row = by_row.reshape(len(logits), -1, by_row.shape[1], by_row[0, 0].size)
@@ -118,6 +119,13 @@ def _acting(program: Program, layer: Layer, flowing: set[Value]) -> set[Value]:
 
 def _with_bias(program: Program, layer: Layer, weights: set[Value]) -> Value:
     """The convolution's output as its module returns it."""
-    (product,) = layer.product.results
-    first = next((equation for equation in program.equations if product in equation.operands), None)
-    return first.results[0] if first and first.name == "add" and weights.intersection(first.operands) else product
+    (product,) = (value,) = layer.product.results
+    for equation in program.equations:
+        if value in equation.operands:
+            (value, *_), name = equation.results, equation.name
+            if name == "add" and weights.intersection(equation.operands):
+                return value
+            # Equinox adds and drops an axis of length 1 in between.
+            if name not in ("reshape", "squeeze") or {*value.shape, 1} != {*product.shape, 1}:
+                break
+    return product

@@ -299,7 +299,8 @@ from flwr.supercore import telemetry
 
 assert (telemetry.FLWR_TELEMETRY_ENABLED, os.environ["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
 build = lambda key: ju.Model.from_fn(lambda w, x: x @ w, np.zeros((2, 2), "f"))
-client = flower.Client(ju.Dataset(np.eye(2, dtype="f"), [0, 1]), ju.Recipe(build, optax.sgd(1), epochs=1, batch_size=2), name="c")
+recipe = ju.Recipe(build, optax.sgd(1), epochs=1, batch_size=2)
+client = flower.Client(ju.Dataset(np.eye(2, dtype="f"), [0, 1]), recipe, name="c")
 # Flower's own launcher, to show that the client and the server speak its protocol.
 flwr.client.start_client(server_address=sys.argv[1], client=client)
 client.fit = lambda ins: os.kill(os.getpid(), signal.SIGKILL)

@@ -11,9 +11,18 @@ import jaxunlearn as ju
 from jaxunlearn.federated import ClassPruning, Pooled
 from jaxunlearn.federated.model import record_of
 from jaxunlearn.federated.weights import weights_of, with_weights
-from tests.federated.federations import DATA, HOLDOUT, ONE, RECIPE, VALIDATION, accuracy, assert_silent, trained, unlearned
+from tests.federated.federations import (
+    DATA,
+    HOLDOUT,
+    ONE,
+    RECIPE,
+    VALIDATION,
+    accuracy,
+    assert_silent,
+    trained,
+    unlearned,
+)
 from tests.networks import bits, images, plain_mlp
-
 
 
 @pytest.mark.parametrize(("classes", "validation"), [([1], VALIDATION), ([0, 1], VALIDATION[VALIDATION.y != 1])])

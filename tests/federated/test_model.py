@@ -84,7 +84,7 @@ def test_an_equinox_network_has_its_channels_found():
 
 
 def test_statistics_that_count_their_steps_are_refused():
-    with pytest.raises(ju.UnsupportedError, match='count their steps.*mode="ema"'):
+    with pytest.raises(ju.UnsupportedError, match=r'count their steps.*mode="ema"'):
         ju.federated.train(dataclasses.replace(RECIPE, build=equinox_mlp), DATA, rounds=1)
 
 
@@ -96,7 +96,10 @@ def test_several_inputs_and_targets_train_but_have_no_classes():
         return ju.Model.from_fn(lambda w, x: w * (x[0] + x[1]), np.float32([0]), loss=loss)
 
     ones = np.ones(4, np.float32)
-    data, recipe = ju.Dataset((ones, ones), {"mean": 3 * ones}), ju.Recipe(build, optax.sgd(0.1), epochs=1, batch_size=4)
+    data, recipe = (
+        ju.Dataset((ones, ones), {"mean": 3 * ones}),
+        ju.Recipe(build, optax.sgd(0.1), epochs=1, batch_size=4),
+    )
     model = ju.federated.train(recipe, ju.federated.partition(data, clients=2), rounds=1)
     np.testing.assert_allclose(model.params, [0.6], rtol=1e-6)
     with pytest.raises(ju.InputError, match="one class label a row"):

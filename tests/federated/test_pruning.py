@@ -129,10 +129,16 @@ class Mixed(linen.Module):
 
 
 def test_the_weights_that_silence_a_channel_are_found_in_any_arrangement():
-    variables = {name: part for name, part in jax.jit(partial(Mixed().init, train=False))(KEY, DATA.x[:1]).items() if name != "maps"}
+    variables = {
+        name: part
+        for name, part in jax.jit(partial(Mixed().init, train=False))(KEY, DATA.x[:1]).items()
+        if name != "maps"
+    }
     model = ju.Model.from_linen(Mixed(), jax.tree.map(lambda leaf: np.asarray(leaf) + 0.3, variables))
     pruned = ju.federated.prune(model, ju.federated.client_statistics(model, DATA), [0], ratio=0.7)
-    _, sown = jax.jit(partial(Mixed().apply, train=False, mutable="maps"))({"params": pruned.params, **pruned.state}, DATA.x[:8])
+    _, sown = jax.jit(partial(Mixed().apply, train=False, mutable="maps"))(
+        {"params": pruned.params, **pruned.state}, DATA.x[:8]
+    )
     maps = sown["maps"]["all"][0]
     assert pruned.pruned == {name: tuple(np.flatnonzero(~np.any(maps[name], axis=(0, 1, 2)))) for name in maps}
     for shared in ("LayerNorm_0", "Conv_2"):

@@ -8,7 +8,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -21,19 +20,25 @@ class Masked:
 
     inner: Any
 
-    def update(self, gradient: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def update(self, gradient: PyTree, state: PyTree, params: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
         inner, kept = state
 
         def masked(tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda keep, leaf: jnp.where(keep, leaf, 0), kept, tree)
+            # Unlike `where`, it does not broadcast an update of the wrong shape.
+            return jax.tree.map(jax.lax.select, kept, tree, optax.tree.zeros_like(tree))
 
-        updates, inner = self.inner.update(masked(gradient), inner, params)
+        gradient, takes_loss = masked(gradient), isinstance(self.inner, optax.GradientTransformationExtraArgs)
+        extra = extra | {"grad": gradient} if extra and takes_loss else {}
+        updates, inner = self.inner.update(gradient, inner, params, **extra)
         return masked(updates), (inner, kept)
 
 
 @dataclasses.dataclass(frozen=True)
 class Summed:
-    """FedSGD: one step, on the sum of all the batches' gradients. The state is `(inner, sum, batches left)`."""
+    """FedSGD: one step, on the sum of all the batches' gradients. The state is `(inner, sum, batches left)`.
+
+    It passes on no loss, since that of one batch would mislead a line search.
+    """
 
     inner: Any
 
