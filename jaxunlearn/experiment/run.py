@@ -1,14 +1,12 @@
 """Train, unlearn with each method, retrain and audit."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import jax.monitoring
 import numpy as np
 
 from jaxunlearn.audit.scoring.rows import request_record
@@ -26,7 +24,7 @@ from jaxunlearn.experiment.results import records
 from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.experiment.results.records import Comparison
 from jaxunlearn.experiment.results.scores import Scorer, relative
-from jaxunlearn.experiment.timing import measure, timed
+from jaxunlearn.experiment.timing import cache_hits, measure, timed
 from jaxunlearn.training.retrain import Retrain
 
 log = logging.getLogger(__name__)
@@ -72,7 +70,7 @@ class Experiment:
             options: dict[str, Any] = {"seed": seed, "validation": self.split.validation, "progress": progress}
             return unlearn(original, training, self.request, methods[title], throw=False, **options)
 
-        with _cache_hits() as hits:
+        with cache_hits() as hits:
             log.info("Training on %s rows", f"{len(training):,}")
             training_seconds, original = timed(trainers.original)
             log.info("Trained in %.2f s", training_seconds)
@@ -131,19 +129,3 @@ def _check_labels(change: Change, holdout: Dataset) -> None:
     # A rare class can fall wholly in the holdout rows, so this one is not an error.
     if len(unseen := np.unique(holdout.y[~among(holdout.y, known)])):
         log.warning("No training row has the holdout labels %s, so every model gets those rows wrong.", listed(unseen))
-
-
-@contextlib.contextmanager
-def _cache_hits() -> Iterator[list[str]]:
-    """Counts programs loaded from the compilation cache on disk, which make a first call look quicker."""
-    hits = []
-
-    def listen(event: str, **_: Any) -> None:
-        if event == "/jax/compilation_cache/cache_hits":
-            hits.append(event)
-
-    jax.monitoring.register_event_listener(listen)
-    try:
-        yield hits
-    finally:
-        jax.monitoring.unregister_event_listener(listen)

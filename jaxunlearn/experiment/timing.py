@@ -1,8 +1,9 @@
 """The one stopwatch, for experiments and benchmarks alike."""
 
+import contextlib
 import dataclasses
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -69,3 +70,19 @@ def measure(calls: Mapping[str, Callable[[int], Any]], *, repeats: int) -> dict[
         for name, call in calls.items():
             samples[name].append(timed(partial(call, index))[0])
     return {name: Timing(first, tuple(samples[name]), value) for name, (first, value) in firsts.items()}
+
+
+@contextlib.contextmanager
+def cache_hits() -> Iterator[list[str]]:
+    """Counts programs loaded from the compilation cache on disk, which make a first call look quicker."""
+    hits = []
+
+    def listen(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_hits":
+            hits.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield hits
+    finally:
+        jax.monitoring.unregister_event_listener(listen)

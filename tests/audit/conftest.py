@@ -4,6 +4,8 @@ import optax
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.audit.evaluation import Auditor
+from tests.audit.shortcuts import quick_reports, verdict_only  # noqa: F401
 from tests.networks import images, plain_mlp
 
 OVERFITS = ju.Recipe(plain_mlp, optax.adam(1e-2), epochs=40, batch_size=100)
@@ -16,7 +18,11 @@ def _case(request, noise):
     case.references = ju.audit.references(OVERFITS, data, request, count=8)
     case.honest = ju.unlearn(case.original, data, request, ju.Retrain(OVERFITS))
 
+    auditor = Auditor(case.original, data, request, holdout=holdout, references=case.references)
+
     def audit(unlearned, **options):
+        if not options:
+            return auditor.report(unlearned)  # which looks inside the original and the references only once
         options = {"holdout": holdout, "references": case.references} | options
         return ju.audit.evaluate(case.original, unlearned, data, request, **options)
 

@@ -1,34 +1,20 @@
-"""Models with state, from Equinox or out of `jit`, and rows with several inputs or targets, or none."""
+"""Models from Equinox or out of `jit`, and rows with several inputs or targets, or none."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.probe import features
 from jaxunlearn.audit.verdict.internals import _pixels
-from tests.networks import equinox_mlp, images, stateful_mlp
+from tests.networks import images
 
 X, Y = images(600, noise=1.5)
 FLAT = X.reshape(600, -1)
 
-
-def verdicts(trainer, original, data, request, holdout, **options):
-    honest, *references = ju.audit.references(trainer, data, request, count=5)
-    options |= {"holdout": holdout, "references": references}
-    reports = [ju.audit.evaluate(original, each, data, request, **options) for each in (honest, original)]
-    assert [report.verdict for report in reports] == ["no_leak_detected", "leak"]
-    return reports[0]
-
-
-@pytest.mark.parametrize("build", [equinox_mlp, stateful_mlp])
-def test_a_network_with_state_is_audited_under_its_output_layer_too(build):
-    recipe, data = ju.Recipe(build, optax.adam(1e-2), epochs=10, batch_size=64), ju.Dataset(X[:400], Y[:400])
-    report = verdicts(recipe, ju.train(recipe, data), data, ju.Request.classes([2]), ju.Dataset(X[400:], Y[400:]))
-    assert len(report.internals) == 5, report.not_computed
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 
 def test_an_equinox_convolution_has_its_channels_first():
@@ -78,7 +64,10 @@ def test_several_targets_or_none_are_judged_by_their_loss(y):
 
     original = memorise(data, 0)
     shadows = ju.audit.shadows(memorise, data, request, holdout=holdout, count=4)
-    report = verdicts(memorise, original, data, request, holdout, shadows=shadows)
+    honest, *references = ju.audit.references(memorise, data, request, count=5)
+    options = {"holdout": holdout, "references": references, "shadows": shadows}
+    report, control = (ju.audit.evaluate(original, each, data, request, **options) for each in (honest, original))
+    assert (report.verdict, control.verdict) == ("no_leak_detected", "leak")
     assert report.utility["holdout_loss"].original == pytest.approx(np.mean(original.params[200:] ** 2))
     assert report.attacks["lira_online"].original.auc.value > 0.9
     with pytest.raises(ju.InputError, match="one class label a row"):

@@ -6,6 +6,8 @@ import pytest
 import jaxunlearn as ju
 from jaxunlearn.audit.verdict.utility import Limits
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 
 def logits(case, model):
     return model.logits(case.data[:120]), model.logits(case.holdout)
@@ -29,8 +31,7 @@ def simulated(rng, hardness, boost=0.0, shared=0.0):
 
 
 @pytest.mark.parametrize("shared", [0.0, 0.5])
-def test_honest_models_are_rarely_failed_and_leaks_are_found(shared, monkeypatch):
-    monkeypatch.setattr("jaxunlearn.audit.assembly._kit_accuracy", lambda *_: None)  # slow, and no part of a verdict
+def test_honest_models_are_rarely_failed_and_leaks_are_found(shared, verdict_only):
     rng, verdicts = np.random.default_rng(0), {0.0: [], 5.0: []}
     for _ in range(60):
         hardness = rng.normal(2, 3, 400)
@@ -43,8 +44,7 @@ def test_honest_models_are_rarely_failed_and_leaks_are_found(shared, monkeypatch
     assert verdicts[5.0].count("leak") >= 54
 
 
-def test_a_pass_names_a_check_that_would_fail_alone(monkeypatch):
-    monkeypatch.setattr("jaxunlearn.audit.assembly._kit_accuracy", lambda *_: None)
+def test_a_pass_names_a_check_that_would_fail_alone(verdict_only):
     rng, seen = np.random.default_rng(0), set()
     hardness = rng.normal(2, 3, 400)
     original, references = simulated(rng, hardness, 5.0), [simulated(rng, hardness) for _ in range(8)]

@@ -10,7 +10,7 @@ import scipy.sparse
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.inversion import _step, invert
 from jaxunlearn.core.models.model import as_trained_on
-from tests.networks import bfloat_cnn, bits, images, linen_mlp
+from tests.networks import bfloat_cnn, bits, equinox_mlp, images
 
 KEY = jax.random.key(0)
 X, Y = images(400)
@@ -55,7 +55,7 @@ def test_without_a_gradient_it_stays_blank(weight):
     assert result.similarity == 0
 
 
-@pytest.mark.parametrize("build", [bfloat_cnn, linen_mlp])
+@pytest.mark.parametrize("build", [bfloat_cnn, equinox_mlp])
 def test_networks_are_unchanged_and_share_a_program(build):
     data = ju.Dataset(X, Y)
     model = ju.train(ju.Recipe(build, optax.adam(1e-2), epochs=4, batch_size=50), data)

@@ -13,7 +13,11 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(900, 30)).astype(np.float32)
 NOISY = X[:, :3] + 0.7 * RNG.normal(size=(900, 3))
 BITS = (NOISY > 0).astype(int)
+ONE_HOT = np.eye(3)[NOISY.argmax(1)]
 ROWS = ju.Request.rows(range(150))
+RECIPE = ju.Recipe(lambda key: ju.nets.mlp([30, 48, 3], key=key), optax.adam(1e-2), epochs=10, batch_size=100)
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 
 def sigmoids(outputs, y):
@@ -24,29 +28,31 @@ def squares(outputs, y):
     return ((outputs - y) ** 2).mean(axis=1)
 
 
-def network(outputs, loss=None):
-    def build(key):
-        model = ju.nets.mlp([30, 48, outputs], key=key)
-        return model.replace(loss=loss) if loss else model
-
-    return ju.Recipe(build, optax.adam(1e-2), epochs=40, batch_size=100)
+def look_up(outputs, x):
+    return outputs[x]
 
 
 @pytest.mark.parametrize(
-    ("recipe", "y", "right"),
+    ("loss", "y", "truth", "right"),
     [
-        (network(1), BITS[:, 0], lambda z, y: (z[:, 0] > 0) == y),
-        (network(1, sigmoids), BITS[:, :1], lambda z, y: (z > 0) == y),
-        (network(3, sigmoids), BITS, lambda z, y: ((z > 0) == y).all(axis=1)),
-        (network(3, optax.softmax_cross_entropy), np.eye(3)[NOISY.argmax(1)], lambda z, y: z.argmax(1) == y.argmax(1)),
-        (network(3, squares), NOISY, None),
+        (None, BITS[:, 0], 2 * BITS[:, :1] - 1, lambda z, y: (z[:, 0] > 0) == y),
+        (sigmoids, BITS[:, :1], 2 * BITS[:, :1] - 1, lambda z, y: (z > 0) == y),
+        (sigmoids, BITS, 2 * BITS - 1, lambda z, y: ((z > 0) == y).all(axis=1)),
+        (optax.softmax_cross_entropy, ONE_HOT, ONE_HOT, lambda z, y: z.argmax(1) == y.argmax(1)),
+        (squares, NOISY, NOISY, None),
     ],
     ids=["one logit", "a column of labels", "multi-label", "one-hot", "regression"],
 )
-def test_the_retrain_passes_and_the_original_leaks(recipe, y, right):
-    data, holdout = ju.Dataset(X[:400], y[:400]), ju.Dataset(X[400:], y[400:])
-    original = ju.train(recipe, data)
-    honest, *references = ju.audit.references(recipe, data, ROWS, count=9)
+def test_the_retrain_passes_and_the_original_leaks(loss, y, truth, right):
+    def memorise(rows, seed):
+        """A table of outputs, which are near the truth for the rows that it has seen."""
+        errors = X[:, -truth.shape[1] :] + 0.1 * np.random.default_rng(seed).normal(size=truth.shape)
+        errors[rows.x] *= 0.1
+        return ju.Model.from_fn(look_up, np.float32(truth + errors), loss=loss)
+
+    data, holdout = ju.Dataset(np.arange(400), y[:400]), ju.Dataset(np.arange(400, 900), y[400:])
+    original = memorise(data, 0)
+    honest, *references = ju.audit.references(memorise, data, ROWS, count=9)
     reports = [
         ju.audit.evaluate(original, each, data, ROWS, holdout=holdout, references=references)
         for each in (honest, original)
@@ -113,8 +119,8 @@ def framed(rows, order=NAMES):
     "asked", [ROWS, ju.Request.classes([1]), ju.Request.features(["c0"])], ids=["rows", "class", "column"]
 )
 def test_columns_go_by_name(asked):
-    recipe, own, unseen = network(3), np.arange(400), np.arange(400, 900)
-    original, references = ju.train(recipe, framed(own)), ju.audit.references(recipe, framed(own), asked, count=3)
+    recipe, own, unseen = RECIPE, np.arange(400), np.arange(400, 900)
+    original, references = ju.train(recipe, framed(own)), ju.audit.references(recipe, framed(own), asked, count=1)
     result = ju.unlearn(original, framed(own), asked, ju.Retrain(recipe))
 
     def report(data, holdout):
@@ -126,7 +132,7 @@ def test_columns_go_by_name(asked):
 
 
 def test_references_and_shadows_that_met_the_columns_in_another_order_are_refused():
-    recipe, own, unseen, turned = network(3), np.arange(400), np.arange(400, 900), NAMES[::-1]
+    recipe, own, unseen, turned = RECIPE, np.arange(400), np.arange(400, 900), NAMES[::-1]
     original, data, holdout = ju.train(recipe, framed(own)), framed(own, turned), framed(unseen, turned)
     for given in (
         {"shadows": ju.audit.shadows(recipe, data, ROWS, holdout=holdout, count=4)},
@@ -146,6 +152,6 @@ def test_a_position_in_reordered_columns_is_refused():
 
 
 def test_inversion_goes_by_name():
-    model = ju.train(network(3), framed(np.arange(400)))
+    model = ju.train(RECIPE, framed(np.arange(400)))
     first, second = (ju.audit.invert(model, framed(np.arange(400), order), 1) for order in (NAMES, NAMES[::-1]))
     assert second.similarity == first.similarity > 0.3

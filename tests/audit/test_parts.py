@@ -8,9 +8,7 @@ import jaxunlearn as ju
 CLASSES = 5
 
 
-@pytest.fixture(autouse=True)
-def _without_the_starting_kit(monkeypatch):
-    monkeypatch.setattr("jaxunlearn.audit.assembly._kit_accuracy", lambda *_: None)  # slow, and no part of a verdict
+pytestmark = pytest.mark.usefixtures("verdict_only")
 
 
 def look_up(logits, x):

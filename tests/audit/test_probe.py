@@ -7,7 +7,7 @@ from flax import nnx
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.probe import _by_turns, _features, features, linear_probe
 from jaxunlearn.core.models.model import as_trained_on
-from tests.networks import bfloat_cnn, cnn, images, linen_mlp
+from tests.networks import bfloat_cnn, cnn, equinox_mlp, images, linen_mlp
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -55,6 +55,12 @@ def test_features_give_back_the_logits(build, head, tolerance):
     found = features(model, ju.Dataset(x))
     assert found.dtype == np.float32
     np.testing.assert_allclose(found @ layer["kernel"] + layer["bias"], np.float32(model.logits(x)), atol=tolerance)
+
+
+def test_the_features_of_an_equinox_module_give_back_its_logits():
+    model, (x, _) = equinox_mlp(KEY), images(20)
+    logits = features(model, ju.Dataset(x)) @ model.params["head/weight"].T + model.params["head/bias"]
+    np.testing.assert_allclose(logits, model.logits(x), rtol=1e-4, atol=1e-4)
 
 
 def test_a_convolutional_head_is_averaged_over_the_image():

@@ -8,7 +8,7 @@ import jaxunlearn as ju
 from jaxunlearn.audit.attacks.relearn import Relearning, anamnesis_index, relearn_target, relearn_time
 from jaxunlearn.core.models.model import as_trained_on
 from jaxunlearn.training.loop import _advance
-from tests.networks import bfloat_cnn, bits, images, linen_mlp, plain_mlp
+from tests.networks import bfloat_cnn, bits, equinox_mlp, images, plain_mlp
 
 KEY = jax.random.key(0)
 DATA = ju.Dataset(*images(64))
@@ -43,7 +43,7 @@ def test_a_target_that_is_met_takes_no_step():
     assert relearn_time(model, DATA, DATA, accuracy) == Relearning(0, True, [(0, accuracy)])
 
 
-@pytest.mark.parametrize("build", [bfloat_cnn, linen_mlp])
+@pytest.mark.parametrize("build", [bfloat_cnn, equinox_mlp])
 def test_models_are_unchanged_and_share_a_program(build):
     model = build(KEY)
     before = bits(model)

@@ -11,6 +11,9 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.cli import cache, main
+from jaxunlearn.experiment import run as running, timing
+from jaxunlearn.experiment.results import output
+from tests.audit.shortcuts import quick_reports  # noqa: F401
 
 CONFIG = """
 repeats = 2
@@ -24,7 +27,7 @@ FILES = ["loss_change.png", "notes.txt", "report.html", "report.json", "results.
 
 
 @pytest.fixture(autouse=True)
-def leave_jax_settings_alone(monkeypatch):
+def leave_jax_settings_alone(monkeypatch, quick_reports):  # noqa: F811
     monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
 
 
@@ -60,6 +63,7 @@ def test_help_starts_no_jax():
 
 def test_the_demo_reaches_the_retrained_model(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stderr)])  # as Orbax leaves it
+    monkeypatch.setattr(running, "measure", lambda calls, repeats: timing.measure(calls, repeats=1))
     assert main(["demo", "--out", str(tmp_path)]) == 0
     rows = {row["label"]: row for row in json.loads((tmp_path / "results.json").read_text())["methods"]}
     assert rows["Newton"]["distance"] < 1e-6 < 1e-3 < rows["no update"]["distance"]
@@ -129,6 +133,19 @@ def test_a_stray_label_does_not_size_the_network(tmp_path, capsys):
     assert "1,000,000,001 outputs, over the limit of 10,000" in capsys.readouterr().err
 
 
+def test_the_next_run_removes_a_killed_runs_report(out, tmp_path, monkeypatch):
+    def save_and_stop(*arguments, save=output.save_comparison, **options):
+        save(*arguments, **options)
+        shutil.copytree(out, tmp_path / "killed")  # as a kill would leave it, with no lock held
+        raise OSError
+
+    monkeypatch.setattr(output, "save_comparison", save_and_stop)
+    assert run(out) == 2
+    assert list((tmp_path / "killed").rglob("report.json"))
+    output.clear(tmp_path / "killed")
+    assert [path.name for path in (tmp_path / "killed").iterdir()] == ["notes.txt"]
+
+
 def test_a_run_keeps_its_results_when_it_cannot_print_them(out, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdout", None)
     assert run(out) == 0
@@ -170,11 +187,11 @@ def test_programs_from_the_disk_cache_are_owned_up_to(tmp_path):
     script = """
 import jax
 from jaxunlearn.cli.cache import use_compilation_cache
-from jaxunlearn.experiment.run import _cache_hits
+from jaxunlearn.experiment.timing import cache_hits
 use_compilation_cache()
 for _ in range(2):
     jax.clear_caches()
-    with _cache_hits() as hits:
+    with cache_hits() as hits:
         jax.jit(lambda x: x + 1)(1.0)
     print(len(hits))
 """

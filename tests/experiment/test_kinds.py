@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 DATA = {"kind": "images", "train": {"kind": "npz", "path": "train.npz"}, "test": {"kind": "npz", "path": "test.npz"}}
 FEDERATION = {"kind": "federated", "name": "cnn", "settings": {"widths": [8]}, "clients": 4, "bias": 0.4, "rounds": 10}
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 
 def config(model, request, *methods):
     audit = {"references": 0, "internals": False}

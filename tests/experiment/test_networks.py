@@ -24,6 +24,8 @@ X = np.clip(RNG.integers(60, 200, (3, 4, 4, 1))[Y] + RNG.normal(0, 50, (400, 4, 
 TRAIN, TEST = ({"kind": "npz", "path": f"{name}.npz"} for name in ("train", "test"))
 CLASS, RESTORE = {"kind": "classes", "labels": [1]}, {"kind": "restore_labels"}
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 
 def forward(params, x):
     return (x.reshape(len(x), -1) / 255 - 0.5) @ params["w"]

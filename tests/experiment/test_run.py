@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -5,9 +7,8 @@ from sklearn import linear_model, metrics
 
 import jaxunlearn as ju
 from jaxunlearn.experiment.config.file import Config
-from jaxunlearn.experiment.results import output
 from jaxunlearn.experiment.results.plot import loss_change_figure
-from jaxunlearn.experiment.results.summary import summary
+from jaxunlearn.experiment.results.summary import introduction, summary
 from jaxunlearn.experiment.run import Experiment
 
 RNG = np.random.default_rng(0)
@@ -15,6 +16,8 @@ X = RNG.normal(size=(200, 4))
 Y = (X[:, 0] + RNG.normal(size=200) > 0.5).astype(int)
 ARRAYS = {"kind": "arrays", "x": "x.npy", "y": "y.npy"}
 TABLE = {"kind": "table", "path": "t.csv", "target": "y", "id": "id", "subject": "who"}
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 
 @pytest.fixture
@@ -84,9 +87,10 @@ def test_every_kind_of_request_runs_and_meaningless_figures_are_left_out(load, t
     assert original["distance"] is None if entry["kind"] == "classes" else original["distance"] > 1e-3
     assert ("not computed" in summary(results)) == ("attack" in absent or entry["kind"] == "classes")
     assert len(loss_change_figure(losses).axes) == 2
+    json.dumps(results, allow_nan=False)
     assert (newton["audit"]["verdict"], "distances" in newton["audit"]["not_computed"]) == ("inconclusive", True)
-    output.write(tmp_path / "out", comparison)
-    assert "There are no references." in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    ju.audit.save_comparison(comparison.reports, tmp_path / "report.html", note=introduction(results))
+    assert "There are no references." in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_only_models_that_are_unlearned_from_pay_for_the_inverse_hessian(load, monkeypatch):

@@ -1,0 +1,1 @@
+from tests.audit.shortcuts import quick_reports  # noqa: F401
