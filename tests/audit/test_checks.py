@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxunlearn.audit import evaluate_scores
 from jaxunlearn.audit.reporting.figures import Check, Figure
 from jaxunlearn.audit.scoring.rows import Roles
 from jaxunlearn.audit.verdict.checks import Evidence, aucs, judged, row_errors, to_references
@@ -84,6 +85,16 @@ def test_the_tail_counts_the_rows_above_all_but_one_in_a_hundred():
 @pytest.mark.parametrize(("ours", "theirs", "failure"), [(1e-4, 0.5, "leak"), (1e-2, 0.5, None), (0, 1e-5, None)])
 def test_what_retraining_moves_must_move(ours, theirs, failure):
     assert unmoved("output_change", "it", np.array([ours, 0, theirs, 20]), "class 1").failure == failure
+
+
+def test_a_model_that_names_only_the_commonest_class_has_lost_its_utility(verdict_only):
+    y = np.repeat([0, 1], [1970, 30])
+    right, blank = np.eye(2)[y], np.eye(2)[0 * y]
+    original, unlearned, *references = ((right, each) for each in (right, blank, 2 * right, 3 * right))
+    report = evaluate_scores(original, unlearned, references=references, labels=(y, y))
+    checks = {check.name: (check.figure.unlearned, check.failure) for check in report.checks}
+    assert checks["holdout_accuracy"] == (pytest.approx(0.985), None)
+    assert checks["balanced_accuracy"] == (pytest.approx(0.5), "utility_lost")
 
 
 CONTROL = Check("loss", "the loss attack", "rows", Figure(0.5, 0.9, 0.5, 0.01), None, 0.5, True, True)

@@ -107,12 +107,13 @@ def test_the_ceiling_uses_the_next_models_and_no_more():
     ("unlearned", "retrained", "epsilon"),
     [
         (0 * RAMP + 3, RAMP, 50),
+        (0.009 * RAMP + 2.97, RAMP, 50),
         (0 * RAMP, 0 * RAMP, 0),
         (0 * RAMP + 1, 0 * RAMP, 50),
         (1e-4 * RAMP, 1e-4 * RAMP + 1e-4, 0),
         (1e9 * (RAMP + 1.5), 1e9 * RAMP, 1.098586),
     ],
-    ids=["deterministic", "equal constants", "different constants", "all discarded", "enormous range"],
+    ids=["deterministic", "nearly so", "equal constants", "different constants", "all discarded", "enormous range"],
 )
 def test_edge_cases(unlearned, retrained, epsilon):
     assert forgetting_score(unlearned, retrained).epsilons[0] == pytest.approx(epsilon, abs=1e-5)

@@ -35,6 +35,21 @@ def test_lira_pools_the_spread_around_each_row_not_between_rows():
     assert_allclose(ju.audit.lira([2.0, 98.0], outs), [2, -2])
 
 
+def test_lira_blends_a_rows_own_variance_with_that_of_all_rows():
+    # Variances of 1 and 9, each from two degrees of freedom, and their mean of 5 counted sixteen times.
+    outs = np.array([[-1.0, -3.0], [0.0, 0.0], [1.0, 3.0]])
+    assert_allclose(ju.audit.lira([1.0, 1.0], outs) ** -2, [82 / 18, 98 / 18])
+
+
+def test_lira_takes_rounding_for_no_difference():
+    outs = np.array([[0.0, 2.0]] * 3)
+    assert ju.audit.lira(outs[0] + 1e-7, outs).tolist() == [0, 0]
+
+
+def test_in_rmia_a_row_does_not_outdo_its_equal():
+    assert ju.audit.rmia([1.0], [[0.0]], [0.0, 1.0], [[0.0, 0.0]]).tolist() == [0.5]
+
+
 def test_rmia_equals_its_definition():
     rng = np.random.default_rng(0)
     signals, outs = rng.normal(size=50), rng.normal(size=(3, 50))
@@ -54,6 +69,23 @@ def test_auc_and_roc_match_scikit_learn_with_ties(forget, holdout):
         if estimate:
             assert estimate.value == pytest.approx(tpr[fpr <= rate + 1e-12].max())
             assert estimate.low <= estimate.value <= estimate.high
+
+
+def test_the_intervals_are_delongs_and_clopper_and_pearsons():
+    rng = np.random.default_rng(0)
+    forget, holdout = rng.normal(1, 1, 200), rng.normal(0, 1, 200)
+    wins, auc = forget[:, None] > holdout, ju.audit.separation(forget, holdout).auc
+    error = np.hypot(stats.sem(wins.mean(axis=0)), stats.sem(wins.mean(axis=1)))
+    assert (auc.low, auc.high) == pytest.approx(stats.norm.interval(0.95, wins.mean(), error))
+    # With the holdout rows all tied, the threshold is certain.
+    tpr = ju.audit.separation([1] * 7 + [-1] * 13, np.zeros(100)).tpr[0.1]
+    assert (tpr.low, tpr.high) == pytest.approx(stats.binomtest(7, 20).proportion_ci())
+    assert ju.audit.separation([1] * 4, [0] * 50).auc.low == 0.75
+
+
+def test_a_long_curve_keeps_its_ends_and_its_first_points():
+    curve = ju.audit.separation(np.arange(1000) + 0.5, np.arange(1000)).roc
+    assert (curve[:3], curve[-1], len(curve) <= 301) == ([(0, 0), (0, 0.001), (0.001, 0.001)], (1, 1), True)
 
 
 def test_the_intervals_cover_the_truth():
