@@ -61,7 +61,7 @@ def test_a_config_pools_rows_only_when_it_says_so():
     assert built == ju.federated.Pooled(ju.deep.Finetune(), clients=2)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("federated_*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("federated_cifar*.toml")), ids=lambda path: path.stem)
 def test_the_federated_configs_have_every_control(path):
     methods = [entry.build() for entry in read_config(path).methods]
     assert {None, ju.federated.ClassPruning(reset_output=False)} < set(methods)

@@ -20,9 +20,9 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.scratch import trial
 from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.many import require_many, require_paired, train_groups
+from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.recipe import Recipe, Run, with_history
 from jaxunlearn.training.retrain import Trainer
-from jaxunlearn.training.stacked import stack_mesh
 
 log = logging.getLogger(__name__)
 

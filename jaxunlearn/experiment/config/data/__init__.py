@@ -16,7 +16,7 @@ from jaxunlearn.datasets.arrays import read_array
 from jaxunlearn.experiment.config.data.images import Images
 from jaxunlearn.experiment.config.section import Section, Share
 from jaxunlearn.experiment.config.split import Named, Split, unseen_masks
-from jaxunlearn.tables.arrow import from_numpy, matches, pyarrow, to_numpy
+from jaxunlearn.tables.arrow import from_numpy, matches, pa, to_numpy
 from jaxunlearn.tables.encoder import Encoder
 from jaxunlearn.tables.identifiers import described, other_numberings, require_target
 from jaxunlearn.tables.reader import Cells, Spelling, read_table
@@ -119,7 +119,7 @@ class Table(_Flat):
         inputs = {name: cells.feature(name) for name in cells.names if name not in apart}
         if not inputs:
             raise InputError(f"{self.path} has no input column besides {listed(apart)}. Drop fewer.")
-        features = pyarrow().table(inputs)
+        features = pa.table(inputs)
 
         held, tuning = unseen_masks(self.holdout, self.validation, ids, subjects, named, seed)
         encoder = Encoder.fit(features.filter(from_numpy(~held & ~tuning)))
