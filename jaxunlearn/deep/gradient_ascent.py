@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxunlearn import objectives
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import TrainingMethod, Setting
+from jaxunlearn.deep.base import Setting, TrainingMethod
 from jaxunlearn.deep.problem import Candidate, Problem, Training
 from jaxunlearn.deep.search import by_edits, log_range
 from jaxunlearn.deep.steps import losses_and_weights

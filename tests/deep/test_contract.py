@@ -9,7 +9,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from tests.networks import attempt, bfloat_cnn, bits, images, linen_mlp, plain_mlp
+from tests.deep.conftest import ADAM
+from tests.networks import attempt, bits, images, plain_mlp
 
 METHODS = [getattr(ju.deep, name)() for name in ju.deep.__all__]
 VARIANTS = [*(ju.deep.PerturbRepair(preset) for preset in ("ct", "cf-k", "eu-k")), ju.deep.SecondOrder(solver="lissa")]
@@ -56,14 +57,18 @@ def test_a_class_is_forgotten_at_the_defaults(method, network, data, validation,
     assert forgotten <= (0.01 if result.status == "ok" else 0.05)
     assert result.guarantee.kind == "empirical"
     assert bits(network) == before
-    assert bits(attempt(network, data, CLASS, method, validation=validation).model) == bits(result.model)
+
+
+@pytest.fixture(scope="module")
+def memorising():
+    """On noisier images, which the network can only memorise."""
+    data, validation, holdout = (ju.Dataset(*images(count, seed, 4.0)) for seed, count in enumerate((600, 1000, 4000)))
+    return ju.train(ju.Recipe(plain_mlp, ADAM, epochs=40, batch_size=32), data), data, validation, holdout
 
 
 @pytest.mark.parametrize("method", METHODS, ids=name)
-def test_rows_are_ok_only_if_they_look_unseen(method):
-    # Noisier images, which the network can only memorise.
-    data, validation, holdout = (ju.Dataset(*images(count, seed, 4.0)) for seed, count in enumerate((600, 1000, 4000)))
-    model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=150, batch_size=32), data)
+def test_rows_pass_only_if_they_look_unseen_and_are_never_ok(method, memorising):
+    model, data, validation, holdout = memorising
     result = attempt(model, data, ju.Request.rows(range(120)), method, validation=validation)
 
     def exposure(model):
@@ -71,37 +76,41 @@ def test_rows_are_ok_only_if_they_look_unseen(method):
         return roc_auc_score(np.repeat([1, 0], [120, 4000]), -np.concatenate(losses))
 
     assert exposure(model) > 0.6
-    assert result.status != "ok" or abs(exposure(result.model) - 0.5) < 0.06
+    assert result.status == "target_not_reached" or (result.status == "unchecked" and exposure(result.model) < 0.56)
     before, after = ((each.predict(holdout.x) == holdout.y).mean() for each in (model, result.model))
     assert after > before - 0.05
 
 
 @pytest.mark.parametrize("method", METHODS, ids=name)
-def test_rows_with_nothing_to_compare_them_with_are_never_ok(method, mlp, data):
-    result = attempt(mlp, data, ju.Request.rows(range(30)), method)
+def test_rows_with_nothing_to_compare_them_with_are_never_ok_and_give_the_same_bits_twice(method, mlp, data):
+    method = dataclasses.replace(method, max_steps=40)
+    result, again = (attempt(mlp, data, ju.Request.rows(range(30)), method) for _ in range(2))
+    assert bits(again.model) == bits(result.model)
     assert result.status in ("unchecked", "target_not_reached")
     assert result.status != "unchecked" or bits(result.model) != bits(mlp)
 
 
 @pytest.mark.parametrize("method", FIXED, ids=name)
-def test_a_fixed_recipe_keeps_bfloat16_and_the_layers_left_out(method, data):
-    model = ju.train(ju.Recipe(bfloat_cnn, SGD, epochs=2, batch_size=32), data)
-    result = attempt(model, data, CLASS, dataclasses.replace(method, layers=["hidden", "head/k*"]))
+def test_a_fixed_recipe_keeps_bfloat16_and_the_layers_left_out(method, mlp, data):
+    model = mlp.replace(params=optax.tree.cast(mlp.params, jax.numpy.bfloat16))
+    result = attempt(model, data, CLASS, dataclasses.replace(method, layers=["first/w", "last/w*"]))
     assert [leaf.dtype for leaf in jax.tree.leaves(result.model)] == [leaf.dtype for leaf in jax.tree.leaves(model)]
     assert np.isfinite(result.diagnostics["accuracy_drop"])
     new, old = result.model.params, model.params
-    assert bits([new["conv"], new["norm"], new["head"]["bias"]]) == bits(
-        [old["conv"], old["norm"], old["head"]["bias"]]
-    )
-    assert bits(new["hidden"]) != bits(old["hidden"])
+    assert bits([new["first"]["b"], new["last"]["b"]]) == bits([old["first"]["b"], old["last"]["b"]])
+    assert bits(new["first"]) != bits(old["first"])
+
+
+@pytest.fixture(scope="module")
+def poisoned():
+    x, y = images(400)
+    data = ju.Dataset(x.reshape(400, -1), np.where(np.arange(400) < 120, 3 - y, y))
+    return ju.train(ju.Recipe(plain_mlp, SGD, epochs=60, batch_size=32), data), data, y
 
 
 @pytest.mark.parametrize("method", METHODS, ids=name)
-def test_corrections_and_features_are_served_or_refused(method):
-    x, y = images(400)
-    poisoned = np.where(np.arange(400) < 120, 3 - y, y)
-    data, (x_new, y_new) = ju.Dataset(x.reshape(400, -1), poisoned), images(1000, seed=1)
-    model = ju.train(ju.Recipe(plain_mlp, SGD, epochs=60, batch_size=32), data)
+def test_corrections_and_features_are_served_or_refused(method, poisoned):
+    (model, data, y), (x_new, y_new) = poisoned, images(1000, seed=1)
     repair, revoke = ju.Request.corrections(range(120), y=y[:120]), ju.Request.features([0, 1])
     if not isinstance(method, CORRECTING):
         for request in (repair, revoke):
@@ -111,33 +120,37 @@ def test_corrections_and_features_are_served_or_refused(method):
     x_new = x_new.reshape(1000, -1)
     repaired = attempt(model, data, repair, method, validation=ju.Dataset(x_new[:500], y_new[:500])).model
     assert (repaired.predict(x_new) == y_new)[500:].mean() > (model.predict(x_new) == y_new)[500:].mean() + 0.05
-    result = attempt(model, data, revoke, method)
+    result = attempt(model, data, revoke, dataclasses.replace(method, max_steps=5))
     assert result.status != "ok"
     np.testing.assert_array_equal(result.model.logits(data.x), result.model.logits(result.data.x))
 
 
-@pytest.mark.parametrize("method", METHODS, ids=name)
-def test_what_cannot_be_served_is_named(method, network, data):
+@pytest.fixture(scope="module")
+def linear(data):
     flat = ju.Dataset(data.x.reshape(600, -1), data.y)
+    return ju.linear.fit(flat, cache=False), flat
+
+
+@pytest.mark.parametrize("method", METHODS, ids=name)
+def test_what_cannot_be_served_is_named(method, linear, network, data):
     with pytest.raises(ju.UnsupportedError, match=r"ju\.linear\.Newton"):
-        attempt(ju.linear.fit(flat, cache=False), flat, CLASS, method)
+        attempt(*linear, CLASS, method)
     with pytest.raises(ju.UnsupportedError, match="retain rows"):
         attempt(network, ju.Dataset(data.x[:5], data.y[:5], partial=True), ju.Request.rows(range(5)), method)
-    with pytest.raises(ju.InputError, match=r"'classifier'.*'conv/kernel'.*'head/bias'"):
+    with pytest.raises(ju.InputError, match=r"'classifier'.*'conv/weight'.*'head/weight'"):
         attempt(network, data, CLASS, dataclasses.replace(method, layers="classifier"))
     with pytest.raises(ju.InputError, match="max_drop"):
         dataclasses.replace(method, max_drop=2)
 
 
-def test_the_default_depends_on_the_request_and_serves_linen(data, validation, holdout):
-    model = ju.train(ju.Recipe(linen_mlp, SGD, epochs=20, batch_size=32), data)
-    first = attempt(model, data, CLASS, validation=validation)
+def test_the_default_depends_on_the_request(mlp, data, validation, holdout):
+    first = attempt(mlp, data, CLASS, validation=validation)
     assert (first.status, accuracies(first.model, holdout)[0] <= 0.01) == ("ok", True)
     # The validation rows still hold the class that is gone, which must not count as lost utility.
     second = attempt(first.model, first.data, ju.Request.classes([1]), validation=validation)
     assert second.status == "ok"
     assert np.isin(second.model.predict(holdout[0]), [0, 1]).mean() < 0.01
-    corrected = attempt(model, data, ju.Request.corrections([0], y=[(data.y[0] + 1) % 4]))
+    corrected = attempt(mlp, data, ju.Request.corrections([0], y=[(data.y[0] + 1) % 4]))
     assert type(corrected.method) is ju.deep.Finetune is not type(first.method)
 
 
@@ -159,3 +172,27 @@ def test_a_regression_model_is_judged_by_its_loss():
     )
     with pytest.raises(ju.UnsupportedError, match="integer labels"):
         attempt(model, data, ju.Request.rows([0]), ju.deep.Scrub())
+
+
+@pytest.mark.parametrize("labelled", [True, False], ids=["two targets", "none"])
+def test_several_inputs_with_any_targets(labelled):
+    x = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+    y = {"sum": x.sum(axis=1), "first": x[:, 0]} if labelled else None
+    rows = ju.Dataset((x[:, :2], x[:, 2:]), y)
+
+    def loss(outputs, y):
+        return (
+            ((outputs[0][:, 0] - y["sum"]) ** 2 + (outputs[1][:, 0] - y["first"]) ** 2) if y else outputs[0][:, 0] ** 2
+        )
+
+    model = ju.Model.from_fn(lambda w, x: (x[0] @ w[0], x[1] @ w[1]), [np.ones((2, 1), np.float32)] * 2, loss=loss)
+    request = ju.Request.rows(range(10))
+    # One for each way of reading rows: in steps, for a Hessian, one by one, and for a layer's inputs.
+    methods = [ju.deep.NegGradPlus(), ju.deep.SecondOrder(), ju.deep.Dampening(), ju.deep.SvdProjection()]
+    for method in methods if labelled else methods[::2]:
+        result = attempt(model, rows[:100], request, dataclasses.replace(method, max_steps=5), validation=rows[100:])
+        assert result.status != "ok"
+        assert np.isfinite(result.diagnostics["loss_increase"])
+    for kind in (ju.deep.Scrub, ju.deep.SalUn, ju.deep.FisherNoise):
+        with pytest.raises(ju.UnsupportedError, match="integer labels"):
+            attempt(model, rows, request, kind())

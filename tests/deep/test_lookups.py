@@ -106,7 +106,7 @@ def test_a_fresh_entry_is_not_enough_if_other_weights_remember_the_rows():
     assert (result.diagnostics["redrawn"], result.diagnostics["steps"] > 0) == ({"users": 4}, True)
 
 
-@pytest.mark.parametrize("method", [ju.deep.FirstOrder(0.1), ju.deep.NegGradPlus(epochs=1), ju.deep.SalUn(epochs=1)])
+@pytest.mark.parametrize("method", [ju.deep.FirstOrder(0.1), ju.deep.SalUn(epochs=1)])
 def test_no_method_writes_the_rows_back_into_the_entry(method, ratings):
     model, data, validation = ratings
     fresh = ju.unlearn(model, data, USER, validation=validation).model

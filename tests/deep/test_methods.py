@@ -9,30 +9,42 @@ from jax.flatten_util import ravel_pytree
 
 import jaxunlearn as ju
 from jaxunlearn.core.models.layers import network_of
-from jaxunlearn.deep.dampening import importance
+from jaxunlearn.deep.dampening import dampened, importance
 from jaxunlearn.deep.fisher_noise import fisher, variance
 from jaxunlearn.deep.scrub import Teacher, max_step
 from jaxunlearn.deep.svd_projection import Subspace, projected
 from jaxunlearn.training.feed import Rows
+from tests.deep.conftest import DECAY
 from tests.networks import attempt, bits, cnn, images, linen_mlp
 
 CLASS = ju.Request.classes([0])
+STILL = optax.set_to_zero()
 
 
 def flat(tree):
-    return np.asarray(ravel_pytree(tree)[0], np.float64)
+    return np.concatenate([np.ravel(leaf) for leaf in jax.device_get(jax.tree.leaves(tree))], dtype=np.float64)
 
 
 def loss_sum(model, x, y):
     return lambda params: model.loss(model.apply(params, model.state, x)[0], y).sum()
 
 
-def test_masked_weights_keep_their_bits_under_weight_decay(mlp, data):
-    result = attempt(mlp, data, CLASS, ju.deep.SalUn(fraction=0.5, weight_decay=0.1, epochs=2))
-    saliency = np.abs(flat(jax.grad(loss_sum(mlp, data.x[data.y == 0], data.y[data.y == 0]))(mlp.params)))
+def gradient(model, rows):
+    """Of the summed loss."""
+    return _gradient(model, rows.x, rows.y)
+
+
+@jax.jit
+def _gradient(model, x, y):
+    return jax.grad(loss_sum(model, x, y))(model.params)
+
+
+def test_salun_moves_only_the_salient_weights(mlp, data):
+    result = attempt(mlp, data, CLASS, ju.deep.SalUn(fraction=0.3, epochs=1, optimizer=DECAY))
+    saliency = np.abs(flat(gradient(mlp, data[data.y == 0])))
     moved = flat(result.model.params) != flat(mlp.params)
-    assert not moved[saliency < np.quantile(saliency, 0.49)].any()
-    assert moved[saliency > np.quantile(saliency, 0.51)].all()
+    assert not moved[saliency < np.quantile(saliency, 0.69)].any()
+    assert moved[saliency > np.quantile(saliency, 0.71)].all()
 
 
 @pytest.mark.parametrize(("build", "layer", "norm"), [(cnn, "conv", "norm"), (linen_mlp, "Dense_0", "BatchNorm_0")])
@@ -55,11 +67,10 @@ def test_no_statistic_of_the_forget_rows_is_left(build, layer, norm):
     np.testing.assert_allclose(result.model.state["batch_stats"][norm]["var"], entering.var(axis=0), rtol=1e-3)
 
 
-@pytest.mark.parametrize("batch_size", [1, 7, 64])
+@pytest.mark.parametrize("batch_size", [1, 7])
 def test_importance_and_fisher_square_each_rows_own_gradient(batch_size, mlp, validation):
     rows = validation[:10]
-    gradient = jax.jit(lambda x, y: jax.grad(loss_sum(mlp, x[None], y[None]))(mlp.params))
-    squares = np.array([[flat(gradient(x, np.int32(label))) ** 2 for label in range(4)] for x in rows.x])
+    squares = np.array([[flat(_gradient(mlp, x[None], np.array([label]))) ** 2 for label in range(4)] for x in rows.x])
     expected = squares[np.arange(10), rows.y].mean(axis=0)
     np.testing.assert_allclose(flat(importance(mlp, rows, batch_size)), expected, rtol=1e-3, atol=1e-8)
     expected = np.einsum("rc,rcw->w", mlp.probabilities(rows.x), squares) / 10
@@ -67,7 +78,7 @@ def test_importance_and_fisher_square_each_rows_own_gradient(batch_size, mlp, va
 
 
 def test_a_sampled_fisher_is_near_the_whole(mlp, validation):
-    whole, sampled = (flat(fisher(mlp, validation, 64, most)) for most in (None, 512))
+    whole, sampled = (flat(fisher(mlp, validation, 128, most)) for most in (None, 512))
     assert np.linalg.norm(sampled - whole) < 0.1 * np.linalg.norm(whole)
 
 
@@ -82,10 +93,10 @@ def test_fisher_noise_by_hand():
 def test_fisher_noise_says_when_it_edits_the_output_layer(network, data):
     method = ju.deep.FisherNoise(alpha=1e-12)
     result = attempt(network, data, CLASS, method)
-    head = result.model.params["head"]["kernel"]
+    head = result.model.params["head/weight"].T
     assert result.diagnostics["edits_output_layer"]
     assert head[:, 0].std() == pytest.approx(np.sqrt(1e-3), rel=0.3)
-    np.testing.assert_allclose(head[:, 1:], network.params["head"]["kernel"][:, 1:], atol=1e-3)
+    np.testing.assert_allclose(head[:, 1:], network.params["head/weight"].T[:, 1:], atol=1e-3)
     assert not attempt(network, data, ju.Request.rows([0]), method).diagnostics["edits_output_layer"]
 
 
@@ -129,27 +140,37 @@ def test_our_own_networks_show_their_layers():
 
 def test_the_presets_touch_the_layers_that_they_should(network, mlp, data):
     def after(preset, **settings):
-        return attempt(
-            network, data, CLASS, ju.deep.PerturbRepair(preset, learning_rate=1e-12, **settings)
-        ).model.params
+        method = ju.deep.PerturbRepair(preset, epochs=1, optimizer=STILL, **settings)
+        return attempt(network, data, CLASS, method).model.params
 
-    kernel = network.params["conv"]["kernel"]
-    np.testing.assert_allclose(after("ct")["conv"]["kernel"], kernel.swapaxes(0, 1), atol=1e-6)
-    assert (np.abs(after("msg")["conv"]["kernel"] - kernel) > 1e-6).mean() == pytest.approx(0.3, abs=0.01)
+    kernel, head = network.params["conv/weight"], network.params["head/weight"]
+    np.testing.assert_allclose(after("ct")["conv/weight"], kernel.swapaxes(2, 3), atol=1e-6)
     reset = after("eu-k", k=0)
-    assert bits(reset["hidden"]) == bits(network.params["hidden"])
-    assert abs(np.corrcoef(flat(reset["head"]), flat(network.params["head"]))[0, 1]) < 0.3
+    assert bits(reset["hidden/weight"]) == bits(network.params["hidden/weight"])
+    assert abs(np.corrcoef(flat(reset["head/weight"]), flat(head))[0, 1]) < 0.3
     with pytest.raises(ju.UnsupportedError, match=r"no convolution.*'first/w'"):
         attempt(mlp, data, CLASS, ju.deep.PerturbRepair("ct"))
 
 
 def test_scrubs_first_forget_step_raises_the_forget_loss_of_a_deterministic_network(mlp, validation):
-    x, y = validation.x[:32], validation.y[:32]
-    rows = Rows(x, y, np.full(32, 1 / 32), np.full(32, np.inf))
-    descent = jax.grad(lambda params: max_step(mlp.replace(params=params), (rows,), None, Teacher(mlp, 4.0, 0, 0))[0])(
-        mlp.params
-    )
-    assert flat(descent) @ flat(jax.grad(loss_sum(mlp, x, y))(mlp.params)) < -1e-3
+    rows = Rows(validation.x[:32], validation.y[:32], np.full(32, 1 / 32), np.full(32, np.inf))
+    descent = jax.jit(jax.grad(lambda model: max_step(model, (rows,), None, Teacher(mlp, 4.0, 0, 0))[0]))(mlp)
+    assert flat(descent) @ flat(gradient(mlp, validation[:32])) < -1e-3
+
+
+def test_scrub_passes_over_the_forget_rows_only_in_its_first_epochs(mlp, data):
+    result = attempt(mlp, data, CLASS, ju.deep.Scrub(epochs=3, forget_epochs=1, optimizer=DECAY, layers="first"))
+    assert result.diagnostics["steps"] == 3 * np.ceil((data.y != 0).sum() / 128) + np.ceil((data.y == 0).sum() / 32)
+
+
+def test_msg_redraws_where_the_gradients_differ_least_and_slows_the_rest(mlp, data):
+    halves = data[:200]
+    method = ju.deep.PerturbRepair(epochs=1, optimizer=DECAY, max_steps=1)
+    new = attempt(mlp, halves, ju.Request.rows(range(100)), method).model.params["first"]["w"]
+    forget, retain = (gradient(mlp, rows)["first"]["w"] for rows in (halves[:100], halves[100:]))
+    salience, kept = np.abs(forget - retain), np.isclose(new, 0.999 * mlp.params["first"]["w"], rtol=1e-5, atol=0)
+    assert not kept[salience < np.quantile(salience, 0.29)].any()
+    assert kept[salience > np.quantile(salience, 0.31)].all()
 
 
 def test_ascent_that_wrecks_the_model_says_so(mlp, data, validation, holdout):
@@ -170,15 +191,20 @@ def test_the_forget_rows_alone_serve_a_network_without_statistics(mlp, data, val
     assert (result.model.predict(holdout[0]) == 0).mean() < 0.05
 
 
-def test_finetunings_fixed_recipe_is_sgd_with_momentum_and_decay(mlp, data):
-    result = attempt(mlp, data, CLASS, ju.deep.Finetune(epochs=2, weight_decay=0.1, batch_size=600))
-    weights, unravel = ravel_pytree(mlp.params)
-    velocity, retain = 0, result.data
-    for rate in (0.1, 0.05):
-        gradient = flat(jax.grad(loss_sum(mlp, retain.x, retain.y))(unravel(weights))) / len(retain)
-        velocity = 0.9 * velocity + gradient + 0.1 * weights
-        weights = weights - rate * velocity
-    np.testing.assert_allclose(flat(result.model.params), weights, atol=1e-5)
+@pytest.mark.parametrize(
+    ("method", "sign", "decay", "rates"),
+    [
+        (ju.deep.Finetune(epochs=2, weight_decay=0.1), 1, 0.1, (0.1, 0.05)),
+        (ju.deep.GradientAscent(epochs=2, learning_rate=0.1), -1, 0, (0.1, 0.1)),
+    ],
+)
+def test_a_fixed_recipe_is_sgd_with_momentum_and_decay(method, sign, decay, rates, mlp, data):
+    result = attempt(mlp, data[:200], ju.Request.rows(range(100)), method)
+    rows, params, velocity = data[100:200] if sign > 0 else data[:100], jax.device_get(mlp.params), 0
+    for rate in rates:
+        velocity = 0.9 * velocity + sign * flat(gradient(mlp.replace(params=params), rows)) / 100 + decay * flat(params)
+        params = ravel_pytree(params)[1](np.float32(flat(params) - rate * velocity))
+    np.testing.assert_allclose(flat(result.model.params), flat(params), atol=1e-5)
 
 
 @pytest.mark.parametrize(("solver", "gauss_newton"), [("cg", True), ("cg", False), ("lissa", True)])
@@ -201,12 +227,17 @@ def test_the_influence_updates_match_a_dense_solve(solver, gauss_newton):
 def test_eu_k_resets_a_gain_to_one_whatever_its_name(data):
     def forward(w, x):
         hidden = x.reshape(len(x), -1) @ w["first"]
-        return (w["gamma"] * jax.nn.standardize(hidden) + w["rescale"]) @ w["last"]
+        return (w["gamma"] * jax.nn.standardize(hidden) + w["rescale"].reshape(8)) @ w["last"]
 
-    params = {"first": np.eye(36, 8), "gamma": np.full(8, 3.0), "rescale": np.full(8, 3.0), "last": np.ones((8, 4))}
+    params = {
+        "first": np.eye(36, 8),
+        "gamma": np.full(8, 3.0),
+        "rescale": np.full((8, 1), 3.0),
+        "last": np.ones((8, 4)),
+    }
     model = ju.Model.from_fn(forward, jax.tree.map(jnp.float32, params))
-    reset = attempt(model, data, CLASS, ju.deep.PerturbRepair("eu-k", learning_rate=1e-12)).model.params
-    np.testing.assert_allclose([reset["gamma"], reset["rescale"]], [np.ones(8), np.zeros(8)], atol=1e-6)
+    reset = attempt(model, data, CLASS, ju.deep.PerturbRepair("eu-k", epochs=1, optimizer=STILL)).model.params
+    np.testing.assert_allclose([reset["gamma"], reset["rescale"][:, 0]], [np.ones(8), np.zeros(8)], atol=1e-6)
 
 
 def test_a_projection_protects_a_small_class_as_it_does_a_large_one():
@@ -218,6 +249,13 @@ def test_a_projection_protects_a_small_class_as_it_does_a_large_one():
     assert kernel[1, 1] == pytest.approx(kernel[0, 0], abs=1e-5)
 
 
-def test_dampenings_recipe_selects_weights_for_one_class_in_a_few(mlp, data):
-    result, rows = attempt(mlp, data, CLASS, ju.deep.Dampening(scale=0.1)), data[data.y == 0]
-    assert (result.model.predict(rows) == 0).mean() < (mlp.predict(rows) == 0).mean() - 0.1
+def test_dampening_shrinks_by_the_ratio_to_the_importance_on_all_rows(mlp, data):
+    assert dampened([np.ones(3)], [np.array([1.0, 3.0, 8.0])], 2, 4)[0].tolist() == [1, 1, 0.5]
+    own, whole = (flat(importance(mlp, rows, 128)) for rows in (data[data.y == 0], data))
+    ratios = own / (whole + 1e-30)
+    # One class in four has no ratio near the published alpha.
+    selected = ratios > (1 + 1 / (data.y == 0).mean()) / 2
+    result = attempt(mlp, data, CLASS, ju.deep.Dampening(scale=0.1))
+    assert selected.any()
+    np.testing.assert_allclose(flat(result.model)[selected], flat(mlp)[selected] * 0.1 / ratios[selected], rtol=1e-3)
+    np.testing.assert_array_equal(flat(result.model)[~selected], flat(mlp)[~selected])

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import optax
 import pytest
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
@@ -10,11 +9,11 @@ from sklearn.metrics import roc_auc_score
 import jaxunlearn as ju
 from jaxunlearn.deep.scores import Scores
 from jaxunlearn.deep.targets import Baseline, row_targets
+from tests.deep.conftest import ADAM
 from tests.networks import plain_mlp
 
 PIXELS, LABELS = load_digits(return_X_y=True)
 DIGITS = ju.Dataset(PIXELS.astype(np.float32) / 16, LABELS)
-ADAM = optax.adam(1e-2)
 RECIPE = ju.Recipe(lambda key: ju.nets.mlp([64, 32, 10], key=key), ADAM, epochs=20, batch_size=32)
 
 

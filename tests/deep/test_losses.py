@@ -1,0 +1,54 @@
+"""What each method that trains descends on, against SciPy. The model is x ↦ w · x."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxunlearn as ju
+from jaxunlearn.deep.finetune import corrected_loss
+from jaxunlearn.deep.gradient_ascent import ascent_loss
+from jaxunlearn.deep.neg_grad_plus import neg_grad_loss
+from jaxunlearn.deep.salun import random_label_loss
+from jaxunlearn.deep.scrub import Teacher, max_step, min_step, scrub_loss
+from jaxunlearn.training.feed import Rows
+
+X = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
+RETAIN = Rows(X[:4], np.array([0, 1, 2, 1]), np.float32([0.1, 0.5, 0.4, 0]))
+# The last row is over its ceiling.
+FORGET = Rows(X[4:], np.array([0, 2, 1]), np.float32([0.5, 0.3, 0.2]), np.float32([99, 99, 0]))
+PUSHED = np.array([0.5, 0.3, 0])
+MODEL = ju.Model.from_fn(lambda w, x: w * x, np.float32(2))
+TEACHER = Teacher(MODEL.replace(params=np.float32(1)), temperature=3.0, alpha=0.3, gamma=0.6)
+
+
+def losses(rows, labels=None):
+    return -special.log_softmax(2 * rows.x, 1)[range(len(rows.x)), rows.y if labels is None else labels]
+
+
+def divergences(rows, tilt=0):
+    return 9 * stats.entropy(*special.softmax(np.array([rows.x + tilt * np.eye(3)[rows.y], 2 * rows.x]) / 3, 2), axis=1)
+
+
+KEPT = RETAIN.weights @ losses(RETAIN)
+MIN_STEP, MAX_STEP = 0.6 * KEPT + 0.3 * RETAIN.weights @ divergences(RETAIN), -PUSHED @ divergences(FORGET, tilt=1)
+CASES = {
+    ascent_loss: ((FORGET,), None, -PUSHED @ losses(FORGET)),
+    neg_grad_loss: ((RETAIN, FORGET), 0.7, 0.7 * KEPT - 0.3 * PUSHED @ losses(FORGET)),
+    corrected_loss: ((RETAIN, FORGET), None, 0.8 * KEPT + 0.2 * FORGET.weights @ losses(FORGET)),
+    random_label_loss: ((RETAIN, FORGET), (np.arange(3) == 1, 0.1), 0.9 * KEPT + 0.1 * PUSHED @ losses(FORGET, 1)),
+    min_step: ((RETAIN,), TEACHER, MIN_STEP),
+    max_step: ((FORGET,), TEACHER, MAX_STEP),
+    scrub_loss: ((RETAIN, FORGET), TEACHER, MIN_STEP + MAX_STEP / 4),
+}
+
+
+@pytest.mark.parametrize("objective", CASES)
+def test_the_loss_of_a_step(objective):
+    rows, given, expected = CASES[objective]
+    assert jax.jit(objective)(MODEL, rows, jax.random.key(0), given)[0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_loss_that_is_not_one_a_row_is_named():
+    with pytest.raises(ju.InputError, match="one value a row"):
+        jax.eval_shape(ascent_loss, MODEL.replace(loss=lambda outputs, y: outputs), (FORGET,), None, None)
