@@ -21,9 +21,8 @@ def neg_grad_loss(model: Model, rows: tuple[Rows, ...], key: jax.Array, alpha: j
     outputs, forget_outputs, state = joint_outputs(model, retain, forget, key)
     pushed, forget_weights = losses_and_weights(model, forget_outputs, forget)
     kept, weights = losses_and_weights(model, outputs, retain)
-    return objectives.neg_grad_plus(
-        kept, pushed, alpha=alpha, retain_weights=weights, forget_weights=forget_weights
-    ), state
+    loss = objectives.neg_grad_plus(kept, pushed, alpha=alpha, retain_weights=weights, forget_weights=forget_weights)
+    return loss, state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

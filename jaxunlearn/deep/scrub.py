@@ -40,9 +40,8 @@ def scrub_loss(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Te
     retain, forget = rows
     outputs, logits, state = joint_outputs(model, retain, forget, key)
     tilted, weights = teacher.tilted(forget), losses_and_weights(model, logits, forget)[1] / 4
-    return teacher.loss(
-        model, outputs, retain, forget_logits=logits, forget_teacher=tilted, forget_weights=weights
-    ), state
+    loss = teacher.loss(model, outputs, retain, forget_logits=logits, forget_teacher=tilted, forget_weights=weights)
+    return loss, state
 
 
 def max_step(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Teacher) -> tuple[jax.Array, PyTree]:

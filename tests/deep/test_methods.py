@@ -18,6 +18,7 @@ from tests.deep.conftest import DECAY
 from tests.networks import attempt, bits, cnn, images, linen_mlp
 
 CLASS = ju.Request.classes([0])
+HALF = ju.Request.rows(range(300))
 STILL = optax.set_to_zero()
 
 
@@ -164,10 +165,9 @@ def test_scrub_passes_over_the_forget_rows_only_in_its_first_epochs(mlp, data):
 
 
 def test_msg_redraws_where_the_gradients_differ_least_and_slows_the_rest(mlp, data):
-    halves = data[:200]
     method = ju.deep.PerturbRepair(epochs=1, optimizer=DECAY, max_steps=1)
-    new = attempt(mlp, halves, ju.Request.rows(range(100)), method).model.params["first"]["w"]
-    forget, retain = (gradient(mlp, rows)["first"]["w"] for rows in (halves[:100], halves[100:]))
+    new = attempt(mlp, data, HALF, method).model.params["first"]["w"]
+    forget, retain = (gradient(mlp, rows)["first"]["w"] for rows in (data[:300], data[300:]))
     salience, kept = np.abs(forget - retain), np.isclose(new, 0.999 * mlp.params["first"]["w"], rtol=1e-5, atol=0)
     assert not kept[salience < np.quantile(salience, 0.29)].any()
     assert kept[salience > np.quantile(salience, 0.31)].all()
@@ -194,15 +194,15 @@ def test_the_forget_rows_alone_serve_a_network_without_statistics(mlp, data, val
 @pytest.mark.parametrize(
     ("method", "sign", "decay", "rates"),
     [
-        (ju.deep.Finetune(epochs=2, weight_decay=0.1), 1, 0.1, (0.1, 0.05)),
-        (ju.deep.GradientAscent(epochs=2, learning_rate=0.1), -1, 0, (0.1, 0.1)),
+        (ju.deep.Finetune(epochs=2, weight_decay=0.1, batch_size=300), 1, 0.1, (0.1, 0.05)),
+        (ju.deep.GradientAscent(epochs=2, learning_rate=0.1, batch_size=300), -1, 0, (0.1, 0.1)),
     ],
 )
 def test_a_fixed_recipe_is_sgd_with_momentum_and_decay(method, sign, decay, rates, mlp, data):
-    result = attempt(mlp, data[:200], ju.Request.rows(range(100)), method)
-    rows, params, velocity = data[100:200] if sign > 0 else data[:100], jax.device_get(mlp.params), 0
+    result = attempt(mlp, data, HALF, method)
+    rows, params, velocity = data[300:] if sign > 0 else data[:300], jax.device_get(mlp.params), 0
     for rate in rates:
-        velocity = 0.9 * velocity + sign * flat(gradient(mlp.replace(params=params), rows)) / 100 + decay * flat(params)
+        velocity = 0.9 * velocity + sign * flat(gradient(mlp.replace(params=params), rows)) / 300 + decay * flat(params)
         params = ravel_pytree(params)[1](np.float32(flat(params) - rate * velocity))
     np.testing.assert_allclose(flat(result.model.params), flat(params), atol=1e-5)
 

@@ -51,12 +51,11 @@ def test_a_search_that_runs_out_of_steps_says_that_it_failed(kind, mlp, data, va
 
 
 def test_the_repair_of_an_edit_takes_both_settings(mlp, data, validation):
-    def repaired(**settings):
-        return attempt(mlp, data, ROWS, ju.deep.Dampening(max_steps=5, **settings), validation=validation)
-
-    ours, theirs = repaired(), repaired(optimizer=DECAY)
-    assert ours.diagnostics["repair_steps"] == theirs.diagnostics["repair_steps"] == 5
-    assert bits(ours.model) != bits(theirs.model)
+    used = []
+    spy = optax.stateless(lambda gradient, params: used.append(True) or optax.tree.zeros_like(params))
+    result = attempt(mlp, data, ROWS, ju.deep.Dampening(optimizer=spy, max_steps=5), validation=validation)
+    assert used
+    assert result.diagnostics["repair_steps"] == 5
 
 
 def test_an_entry_of_a_table_is_not_decayed():
