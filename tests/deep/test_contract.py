@@ -9,25 +9,27 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from tests.deep.conftest import ADAM
+from tests.deep.conftest import ADAM, DECAY
 from tests.networks import attempt, bits, images, plain_mlp
 
 METHODS = [getattr(ju.deep, name)() for name in ju.deep.__all__]
 VARIANTS = [*(ju.deep.PerturbRepair(preset) for preset in ("ct", "cf-k", "eu-k")), ju.deep.SecondOrder(solver="lissa")]
 FIXED = [
     ju.deep.Dampening(alpha=2.0),
-    ju.deep.Finetune(epochs=1),
+    ju.deep.Finetune(epochs=1, optimizer=DECAY),
     ju.deep.FirstOrder(1e-3),
     ju.deep.FisherNoise(alpha=1e-7),
-    ju.deep.GradientAscent(epochs=1),
-    ju.deep.NegGradPlus(epochs=1),
-    ju.deep.PerturbRepair(epochs=1),
-    ju.deep.SalUn(epochs=1),
-    ju.deep.Scrub(epochs=1),
+    ju.deep.GradientAscent(epochs=1, optimizer=DECAY),
+    ju.deep.NegGradPlus(epochs=1, optimizer=DECAY),
+    ju.deep.PerturbRepair(epochs=1, optimizer=DECAY),
+    ju.deep.SalUn(epochs=1, optimizer=DECAY),
+    ju.deep.Scrub(epochs=1, optimizer=DECAY),
     ju.deep.SecondOrder(damping=1.0, steps=5),
     ju.deep.SvdProjection(alpha_forget=3.0),
 ]
 CORRECTING = (ju.deep.Finetune, ju.deep.FirstOrder, ju.deep.PerturbRepair, ju.deep.SecondOrder)
+# These only call the model, and the MLP's programs serve other tests too. test_losses.py has the modes that they use.
+BLIND_TO_LAYERS = (ju.deep.FirstOrder, ju.deep.GradientAscent, ju.deep.SalUn, ju.deep.Scrub, ju.deep.SecondOrder)
 CLASS = ju.Request.classes([0])
 SGD = optax.sgd(0.1)
 
@@ -49,7 +51,8 @@ def test_the_fixed_recipes_cover_every_method():
 
 
 @pytest.mark.parametrize("method", METHODS + VARIANTS, ids=name)
-def test_a_class_is_forgotten_at_the_defaults(method, network, data, validation, holdout):
+def test_a_class_is_forgotten_at_the_defaults(method, network, mlp, data, validation, holdout):
+    network = mlp if isinstance(method, BLIND_TO_LAYERS) else network
     before = bits(network)
     result = attempt(network, data, CLASS, method, validation=validation)
     forgotten, others = accuracies(result.model, holdout)
@@ -69,6 +72,7 @@ def memorising():
 @pytest.mark.parametrize("method", METHODS, ids=name)
 def test_rows_pass_only_if_they_look_unseen_and_are_never_ok(method, memorising):
     model, data, validation, holdout = memorising
+    method = dataclasses.replace(method, max_steps=300)
     result = attempt(model, data, ju.Request.rows(range(120)), method, validation=validation)
 
     def exposure(model):

@@ -75,7 +75,9 @@ def with_field(key, frozen=False):
 @pytest.mark.parametrize("build", [with_field, lambda key: ju.Model.from_nnx(OwnStatistic(key))])
 def test_any_running_average_is_estimated_again(build):
     data = ju.Dataset(*images(300))
-    result = attempt(ju.train(ju.Recipe(build, SGD, epochs=5, batch_size=32), data), data, CLASS)
+    result = attempt(
+        ju.train(ju.Recipe(build, SGD, epochs=5, batch_size=32), data), data, CLASS, ju.deep.FirstOrder(1e-30)
+    )
     mean = jax.tree.leaves(result.model.state)[0]
     np.testing.assert_allclose(mean, result.data.x.mean(axis=0).ravel(), atol=1e-4)
 
