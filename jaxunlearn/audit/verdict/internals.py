@@ -73,7 +73,7 @@ class Inspector:
         inside = Inside.empty()
         each = {"feature_change": self._feature_change, "probe_accuracy": self._probe, "relearn_steps": self._relearn}
         looks = [(name, partial(look, group)) for name, look in each.items() for group in groups]
-        for name, look in [*looks, ("inversion_similarity", self._invert)]:
+        for name, look in [*looks, ("inversion_similarity", partial(self._invert))]:
             try:
                 look(unlearned, inside)
             except (UnsupportedError, InputError) as error:

@@ -62,10 +62,10 @@ class Arrays(_Flat, ArrayFiles):
     """NumPy or SciPy files."""
 
     kind: Literal["arrays"]
-    holdout: Annotated[  # type: ignore[assignment]
+    holdout: Annotated[
         Annotated[Share, Tag("share")] | Annotated[ArrayFiles, Tag("files")],
         Discriminator(lambda value: "files" if isinstance(value, dict | ArrayFiles) else "share"),
-    ] = 0.2
+    ] = 0.2  # type: ignore[assignment]
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = self.read(folder)
