@@ -154,7 +154,7 @@ def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tu
     weights, kept, summing = weights_of(model), masks_of(model), task.algorithm == "fedsgd"
     structure = jax.tree.structure(model.params)
     # Every weight is a float, and they come before the state.
-    paths = list(weights)[: structure.num_leaves]
+    paths = list(weights)[: len(jax.tree.leaves(model.params))]
     params = jax.tree.unflatten(structure, [weights[path] for path in paths])
     steps = 1 if summing else count
     scheduled = for_steps(recipe.optimizer, task.rounds * steps, params)
