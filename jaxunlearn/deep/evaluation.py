@@ -12,7 +12,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.eval_sets import EvalSets
 from jaxunlearn.deep.scores import Scores, score
-from jaxunlearn.deep.targets import Baseline, class_targets, correction_targets, row_targets, standard_error
+from jaxunlearn.deep.targets import Baseline, Target, class_targets, correction_targets, row_targets, standard_error
 from jaxunlearn.training.judge import Check
 
 # The accuracy that one remaining class may surely lose, however little the mean shows it.
@@ -76,7 +76,8 @@ class Evaluator:
         distinct = {id(rows): rows for rows in self.sets}
         scored = {key: score(model, rows, classifies=self.classifies) for key, rows in distinct.items()}
         scores = {name: scored[id(rows)] for name, rows in self.sets._asdict().items()}
-        targets, overshoot = [], Check("", -math.inf, 0.0)
+        targets: list[Target] = []
+        overshoot = Check("", -math.inf, 0.0)
         if len(self.sets.deleted) and len(self.sets.unseen):
             targets, overshoot = row_targets(scores["deleted"], scores["unseen"], self._baseline)
         for name, figure in (("class_forget", "class_accuracy"), ("class_unseen", "unseen_class_accuracy")):

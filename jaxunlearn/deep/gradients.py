@@ -92,7 +92,8 @@ def _add_gradient(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Le
 @jax.jit
 def _add_squares(total: Leaves, leaves: Leaves, model: Model, rows: Rows) -> Leaves:
     def one(row: tuple[Any, PyTree]) -> Leaves:
-        return jax.grad(loss_at)(leaves, model, Rows(*jax.tree.map(lambda part: part[None], row), jnp.ones(1)))
+        x, y = jax.tree.map(lambda part: part[None], row)
+        return jax.grad(loss_at)(leaves, model, Rows(x, y, jnp.ones(1)))
 
     if len(rows.weights) == 1:
         squares = [rows.weights[0] * part**2 for part in one(batches.take((rows.x, rows.y), 0))]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import SimpleNamespace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -31,7 +31,7 @@ class Teacher(NamedTuple):
 
     def loss(self, model: Model, outputs: jax.Array, retain: Rows, **forget: jax.Array) -> jax.Array:
         losses, weights = losses_and_weights(model, outputs, retain)
-        settings = {"temperature": self.temperature, "alpha": self.alpha, "gamma": self.gamma}
+        settings: dict[str, Any] = {"temperature": self.temperature, "alpha": self.alpha, "gamma": self.gamma}
         return objectives.scrub(losses, outputs, self.logits(retain), retain_weights=weights, **settings, **forget)
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 
@@ -155,10 +154,10 @@ class _Search:
 
     def between(self, before: Model, after: Model) -> Candidate:
         """The point on the way from one model to the next at which the target is just met."""
-        start = jax.device_get(leaves_of(before))
-        way = optax.tree.sub(jax.device_get(leaves_of(after)), start)
+        start = leaves_of(before)
+        back = optax.tree.sub(start, leaves_of(after))
         return self.weakest(
-            lambda share: self._problem.edited(after, optax.tree.add(start, optax.tree.scale(share, way)))
+            lambda part: self._problem.edited(after, optax.tree.sub(start, optax.tree.scale(part, back)))
         )
 
     def result(self) -> Candidate:
