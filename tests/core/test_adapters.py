@@ -1,3 +1,5 @@
+import copy
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -38,6 +40,12 @@ def test_equinox_modules_have_one_structure_however_their_state_was_made():
     assert sorted(model.params) == [
         f"{layer}/{name}" for layer in ("head", "hidden", "norm") for name in ("bias", "weight")
     ]
+
+
+def test_a_copy_of_an_equinox_model_is_the_same_model():
+    model = equinox_mlp(KEY)
+    assert jax.tree.structure(copy.deepcopy(model)) == jax.tree.structure(model)
+    assert eqx.tree_equal(copy.deepcopy(model).to_equinox(), model.to_equinox())
 
 
 def test_an_equinox_module_without_state_comes_back_alone():

@@ -85,8 +85,9 @@ def test_convolutions_in_bfloat16_with_augmentation_and_row_weights():
     assert np.isfinite(result.model.probabilities(x)).all()
 
 
-def test_an_equinox_network_is_replayed_and_its_members_come_back():
-    recipe, data = ju.Recipe(equinox_mlp, SGD, epochs=2, batch_size=8), ju.Dataset(*images(40))
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+def test_an_equinox_network_is_replayed_and_its_members_come_back(mode):
+    recipe, data = ju.Recipe(lambda key: equinox_mlp(key, mode), SGD, epochs=2, batch_size=8), ju.Dataset(*images(40))
     result = ju.unlearn(ju.sisa.fit(recipe, data, shards=2), data, ju.Request.rows([7]))
     assert same(result.model, ju.sisa.fit(recipe, result.data, shards=2))
     module, state = result.model.member(1).to_equinox()

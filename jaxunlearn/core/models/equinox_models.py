@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from functools import cached_property
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +9,23 @@ import jax
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.arguments import mode_keywords, spread
+
+
+@jax.tree_util.register_pytree_node_class
+class _State(eqx.nn.State):
+    """Inside `shard_map`, Equinox takes a constant flag for another type than the traced one that it replaces."""
+
+    def set(self, item: Any, value: Any) -> Any:
+        return _tolerant(super().set(item, value | (self.get(item) & False) if _is_flag(value) else value))
+
+
+def _is_flag(value: Any) -> bool:
+    return eqx.is_array(value) and value.dtype == bool
+
+
+def _tolerant(state: Any) -> Any:
+    state.__class__ = _State  # `set` makes a plain State, whatever it is called on
+    return state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +44,13 @@ class Equinox:
     stateful: tuple[tuple[str, str], ...]
     axis: Any
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(tuple(path for path, _ in self.leaves))
-
     def __hash__(self) -> int:
-        return self._hash
+        return hash((len(self.leaves), self.stateful))  # the module's own fields need not have a hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through an empty module, since a copy of its tree structure would not be Equinox's own.
+        hollow = self.structure.unflatten([0] * len(self.leaves))
+        return _from_hollow, (hollow, self.leaves, self.state_structure, self.stateful, self.axis)
 
     def module(self, params: Any, state: Any, *, train: bool = False) -> tuple[Any, Any]:
         """With its `eqx.nn.State`, or None if it was given none."""
@@ -44,6 +61,7 @@ class Equinox:
 
     def __call__(self, params: Any, state: Any, x: Any, key: Any, train: bool) -> tuple[Any, Any]:
         module, own = self.module(params, state, train=train)
+        own = _tolerant(own) if any(map(_is_flag, jax.tree.leaves(own))) else own
         call = type(module).__call__.__get__(module)
         parameters, modes = inspect.signature(call).parameters, dict(mode_keywords(call, None, train=train))
         modes |= {"inference": not train} if "inference" in parameters else {}
@@ -99,6 +117,10 @@ def from_equinox(module: Any, state: Any) -> tuple[Equinox, Any, Any]:
     if buffers := {path: leaf for path, leaf in arrays.items() if path not in params}:
         groups["buffers"] = buffers
     return Equinox(structure, leaves, jax.tree.structure(state), stateful, min(axes, default=None)), params, groups
+
+
+def _from_hollow(module: Any, *fields: Any) -> Equinox:
+    return Equinox(jax.tree.structure(module), *fields)
 
 
 def _with_own_state(module: Any, state: Any) -> tuple[Any, Any]:
