@@ -19,9 +19,9 @@ from benchmarks.lm_utility import Utility
 from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn.cli.cache import use_compilation_cache
 from jaxunlearn.experiment.timing import timed
-from jaxunlearn.lm.texts import texts_of
-from jaxunlearn.lm.unlearning.judge import Judge
-from jaxunlearn.lm.unlearning.updates import Updates
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.unlearning.measurement import Baseline
+from jaxunlearn.lm.unlearning.trainer import Trainer
 
 ORIGINAL, THRESHOLDS = "original", "thresholds"
 
@@ -50,8 +50,8 @@ class Benchmark:
     def thresholds(self) -> dict[str, Any]:
         """What every method would measure for itself, measured once."""
         forget, validation = (texts_of(self.model, data) for data in (self.forget, self.validation))
-        seconds, judge = timed(partial(Judge.of, self.model, forget, validation, ju.lm.GradDiff()))
-        return {"values": judge.thresholds, "seconds": seconds}
+        seconds, baseline = timed(partial(Baseline.of, self.model, forget, validation, ju.lm.GradDiff()))
+        return {"values": baseline.thresholds, "seconds": seconds}
 
     def untouched(self, model: Any, forget: ju.Dataset) -> dict[str, Any]:
         scores = {"ma": ju.lm.memorization_accuracy(model, forget), "el": ju.lm.extraction_likelihood(model, forget)}
@@ -86,10 +86,10 @@ class Benchmark:
     def relearning(self, model: Any) -> list[list[float]]:
         """After each step of fine-tuning on the first half of the texts, the mean MA of that half and of the other."""
         texts = texts_of(model, self.forget)[: len(self.forget) // 2]
-        updates, curve = Updates(ju.lm.GradientAscent(), model, texts, [], ju.Context()), []
+        trainer, curve = Trainer(ju.lm.GradientAscent(), model, texts, [], ju.Context()), []
         for _ in range(self.config["relearn_steps"]):
-            updates.take({at: np.full(text.targets, -1 / text.targets) for at, text in enumerate(texts)})
-            halves = np.split(ju.lm.memorization_accuracy(updates.model, self.forget), [len(texts)])
+            trainer.step({at: np.full(text.targets, -1 / text.targets) for at, text in enumerate(texts)})
+            halves = np.split(ju.lm.memorization_accuracy(trainer.model, self.forget), [len(texts)])
             curve.append([float(half.mean()) for half in halves])
         return curve
 

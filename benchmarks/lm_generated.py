@@ -13,8 +13,8 @@ from benchmarks import generated
 from benchmarks.duel import duel, side
 from benchmarks.lm_random import random_model
 from benchmarks.record import arguments, positive, record
-from jaxunlearn.lm.texts import texts_of
-from jaxunlearn.lm.unlearning.updates import Updates
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.unlearning.trainer import Trainer
 
 VOCABULARY, SUCCESSORS = 128, 4
 RATE = 2e-3
@@ -34,11 +34,11 @@ def chains(count: int, length: int) -> np.ndarray:
 def trained(start: Any, steps: int, data: ju.Dataset, seed: int) -> ju.Model:
     """Negative weights turn the ascent into ordinary training."""
     texts, rng = texts_of(start, data), np.random.default_rng(seed)
-    updates = Updates(ju.lm.GradientAscent(learning_rate=RATE), start, texts, [], ju.Context())
+    trainer = Trainer(ju.lm.GradientAscent(learning_rate=RATE), start, texts, [], ju.Context())
     for _ in range(steps):
         batch = rng.permutation(len(texts))[:BATCH].tolist()
-        updates.take({at: np.full(texts[at].targets, -1 / (BATCH * texts[at].targets)) for at in batch})
-    return updates.model
+        trainer.step({at: np.full(texts[at].targets, -1 / (BATCH * texts[at].targets)) for at in batch})
+    return trainer.model
 
 
 def main() -> None:

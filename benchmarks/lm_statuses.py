@@ -21,7 +21,7 @@ import jaxunlearn as ju
 from benchmarks.lm_random import random_model
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.cli.cache import use_compilation_cache
-from jaxunlearn.lm.likelihood import weighted_sum
+from jaxunlearn.lm.inference.likelihood import weighted_sum
 
 CONTEXT, BATCH, CANDIDATES, LEAK_BITS = 48, 16, 511, 4.0
 PEOPLE = ["the customer", "our agent", "the manager", "a driver", "the clerk", "her son"]
@@ -111,7 +111,7 @@ def notes(count: int, rng: np.random.Generator) -> list[Note]:
 
 @partial(jax.jit, donate_argnums=(1, 2))
 def _step(model: Any, params: Any, state: Any, tokens: Any, weights: Any, rate: Any) -> Any:
-    gradient = jax.grad(lambda own: -weighted_sum(model.replace(params=own), tokens, weights))(params)
+    gradient = jax.grad(lambda own: -weighted_sum(model.config, own, tokens, weights))(params)
     updates, state = _ADAM.update(gradient, state)
     return jax.tree.map(lambda leaf, update: leaf + rate * update, params, updates), state
 

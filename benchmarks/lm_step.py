@@ -13,13 +13,14 @@ import jaxunlearn as ju
 from benchmarks import needs
 from benchmarks.record import against, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
-from jaxunlearn.lm.texts import scored, texts_of
-from jaxunlearn.lm.unlearning.updates import Updates
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.texts import scored
+from jaxunlearn.lm.unlearning.trainer import Trainer
 
 NAME = "EleutherAI/gpt-neo-125m"
 
 
-def anchor(model: Any, tokens: np.ndarray) -> dict[str, Any]:
+def reproduction(model: Any, tokens: np.ndarray) -> dict[str, Any]:
     """The paper's saved run has a loss of 1.051 before, and a loss of 1.120 and an MA of 0.772 after.
 
     That run keeps its weights in float16, where a step of 5e-5 is lost on any weight above 1/8. So the step is also
@@ -44,12 +45,12 @@ def anchor(model: Any, tokens: np.ndarray) -> dict[str, Any]:
 
 def ascent(model: Any, data: ju.Dataset) -> Callable[[int], None]:
     """A function that takes one Adam update on all these texts, and waits for it."""
-    updates = Updates(ju.lm.GradientAscent(), model, texts := texts_of(model, data), [], ju.Context())
+    trainer = Trainer(ju.lm.GradientAscent(), model, texts := texts_of(model, data), [], ju.Context())
     weight = 1 / sum(text.targets for text in texts)
 
     def update(_: int) -> None:
-        updates.take({at: np.full(text.targets, weight) for at, text in enumerate(texts)})
-        jax.block_until_ready(updates.model)
+        trainer.step({at: np.full(text.targets, weight) for at, text in enumerate(texts)})
+        jax.block_until_ready(trainer.model)
 
     return update
 
@@ -85,7 +86,7 @@ def main() -> None:
     needs.require(parser, needs.file(path), needs.package("torch"), needs.package("transformers"), needs.cpu)
     model, tokens = ju.lm.load(NAME), np.load(path)
     # First, so that the peak memory is ours alone.
-    print(figures := anchor(model, tokens), flush=True)
+    print(figures := reproduction(model, tokens), flush=True)
     record(args.out, figures | speed(model, tokens[:4], args.repeats), "torch", "transformers")
 
 

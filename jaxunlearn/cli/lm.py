@@ -40,7 +40,7 @@ def register(commands: Any) -> None:
     add("--quote", action="store_true", help="put the forgotten texts in the report")
 
     add = forget.add_argument_group("method").add_argument
-    add("--method", choices=METHODS, help="default: grad-diff")
+    add("--method", choices=METHODS, default="grad-diff", help="default: grad-diff")
     add("--steps", type=int, metavar="N", help="the most updates (default: 200)")
     add("--learning-rate", type=float, metavar="RATE", help="of Adam (default: 5e-05)")
     about = "how far the validation perplexity may rise (default: 0.1, which is 10 %%)"
@@ -64,4 +64,4 @@ class _Once(argparse.Action):
 def _forget(arguments: argparse.Namespace) -> int:
     from jaxunlearn.cli.lm_forget import forget
 
-    return forget(arguments)
+    return forget(arguments, METHODS[arguments.method])

@@ -12,11 +12,10 @@ import jaxunlearn as ju
 from jaxunlearn import lm
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.cli import cache, lm_report
-from jaxunlearn.cli.lm import METHODS
 from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.lm.data.passages import Passage, is_table, places, read_passages
 from jaxunlearn.lm.files import require_new
-from jaxunlearn.lm.passages import Passage, is_table, places, read_passages
-from jaxunlearn.lm.unlearning.methods import GradDiff, TextMethod
+from jaxunlearn.lm.unlearning.methods import TextMethod
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +36,8 @@ class _File(NamedTuple):
         return [f"{self.path}, {each.place}" for each in self.passages]
 
 
-def forget(arguments: argparse.Namespace) -> int:
-    method = _method(arguments)
+def forget(arguments: argparse.Namespace, method_name: str) -> int:
+    method = _method(getattr(lm, method_name), arguments)
     out = _destination(arguments.out, arguments.model)
     files = _read(arguments, method)
     target = files["forget"]
@@ -81,9 +80,8 @@ def _announce_waits(method: TextMethod, *, has_retain: bool) -> None:
         log.info("The model will write its own retain texts, which can take minutes; --retain skips that")
 
 
-def _method(arguments: argparse.Namespace) -> TextMethod:
+def _method(kind: type[TextMethod], arguments: argparse.Namespace) -> TextMethod:
     require_count("--seed", arguments.seed, least=0)
-    kind = getattr(lm, METHODS[arguments.method]) if arguments.method else type(GradDiff())
     settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     try:
         return kind(**settings)

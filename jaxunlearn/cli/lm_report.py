@@ -2,20 +2,20 @@
 
 import csv
 import dataclasses
-import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxunlearn.checkpoint.staging import publish_files
 from jaxunlearn.core.errors import StorageError
+from jaxunlearn.core.printing import escape_formula, table
 from jaxunlearn.core.unlearn import Result
+from jaxunlearn.lm.data.passages import Passage
 from jaxunlearn.lm.metrics.spans import MOST_BITS
-from jaxunlearn.lm.passages import Passage
 
 CSV, JSON = "report.csv", "report.json"
 _MOST_ROWS, _WIDEST_ID = 200, 40
-_FORMULA_MARKS = ("=", "+", "-", "@")
 
 
 def report(result: Result, passages: Mapping[str, Passage], *, model: str, seed: int, quote: bool) -> dict[str, Any]:
@@ -41,21 +41,15 @@ def report(result: Result, passages: Mapping[str, Passage], *, model: str, seed:
 
 
 def write(report: dict[str, Any], folder: Path) -> None:
-    table = io.StringIO()
-    writer = csv.DictWriter(table, report["texts"][0])
-    writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in report["texts"])
+    cells = [[escape_formula(v) if isinstance(v, str) else v for v in row.values()] for row in report["texts"]]
     # JSON has no infinity, which is the perplexity of a ruined model.
     finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
-    files = {
-        CSV: table.getvalue().encode("utf-8-sig"),  # without the mark, Excel does not read UTF-8
-        JSON: (json.dumps(finite, indent=2) + "\n").encode(),  # last, so it is there only when all the rest is
-    }
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (draft := folder / f".{name}.draft").write_bytes(content)
-            draft.replace(folder / name)
+        with publish_files(folder, last=[JSON]) as draft:
+            # Without the byte-order mark, Excel does not read UTF-8.
+            with (draft / CSV).open("w", encoding="utf-8-sig", newline="") as file:
+                csv.writer(file).writerows([report["texts"][0], *cells])
+            (draft / JSON).write_bytes((json.dumps(finite, indent=2) + "\n").encode())
     except OSError as error:
         fault = (
             "Saved the model, but not its report," if any(folder.glob("*.safetensors")) else "Cannot write the report"
@@ -63,18 +57,19 @@ def write(report: dict[str, Any], folder: Path) -> None:
         raise StorageError(f"{fault} in {folder}: {error.strerror}. Check the disk.") from error
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that begins like a formula, even in quotes. An apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_MARKS) else value
-
-
 def summary(report: dict[str, Any]) -> str:
     texts, thresholds, extraction = report["texts"], report["thresholds"], f"EL{report['settings']['n']}"
     # If not all fit, those that need attention come first.
     shown = texts if len(texts) <= _MOST_ROWS else sorted(texts, key=lambda row: bool(row["forgotten"]))[:_MOST_ROWS]
-    cells = [("text", "tokens", "MA before", "MA", extraction, "worst span", "forgotten"), *map(_cells, shown)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells]
+    figures = {"MA before": "memorization_before", "MA": "memorization", extraction: "extraction"}
+    columns = {
+        "text": [row["id"] if len(row["id"]) <= _WIDEST_ID else row["id"][: _WIDEST_ID - 3] + "..." for row in shown],
+        "tokens": [f"{row['tokens']:,}" for row in shown],
+        **{name: ["-" if row[key] is None else f"{row[key]:.3f}" for row in shown] for name, key in figures.items()},
+        "worst span": [f"{row['ranked_span_bits']:.1f}" for row in shown],
+        "forgotten": [{True: "yes", False: "NO", None: "cannot tell"}[row["forgotten"]] for row in shown],
+    }
+    lines = [table(columns, left=["text"])]
     if len(shown) < len(texts):
         lines.append(f"and {len(texts) - len(shown):,} more, in {CSV}")
     limit = "not needed" if thresholds["extraction"] is None else f"{thresholds['extraction']:.3f}"
@@ -87,17 +82,3 @@ def summary(report: dict[str, Any]) -> str:
         f"Status: {report['status']}",
     ]
     return "\n".join(lines)
-
-
-def _cells(row: dict[str, Any]) -> tuple[str, ...]:
-    name = "".join(each if each.isprintable() else " " for each in row["id"])
-    return (
-        name if len(name) <= _WIDEST_ID else name[: _WIDEST_ID - 3] + "...",
-        f"{row['tokens']:,}",
-        *(
-            "-" if row[key] is None else f"{row[key]:.3f}"
-            for key in ("memorization_before", "memorization", "extraction")
-        ),
-        f"{row['ranked_span_bits']:.1f}",
-        {True: "yes", False: "NO", None: "cannot tell"}[row["forgotten"]],
-    )

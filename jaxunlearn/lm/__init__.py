@@ -1,14 +1,14 @@
 """Language models in Flax: forget a text, show that it cannot be extracted, and keep the model useful."""
 
+from jaxunlearn.lm.data.passages import read_texts
+from jaxunlearn.lm.data.rows import dataset
 from jaxunlearn.lm.files import load, save
-from jaxunlearn.lm.generation import DpDecoding, LogitMixing
+from jaxunlearn.lm.inference.sampling import DpDecoding, LogitMixing
 from jaxunlearn.lm.metrics.membership import log_perplexity, min_k, min_k_plus_plus, zlib_ratio
 from jaxunlearn.lm.metrics.memorization import extraction_likelihood, memorization_accuracy, perplexity
 from jaxunlearn.lm.metrics.readers import read_choices, read_completions, read_dialogues
 from jaxunlearn.lm.metrics.tasks import Choice, Completion, Dialogue, choice_accuracy, completion_accuracy, dialogue_f1
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.passages import read_texts
-from jaxunlearn.lm.texts import dataset
 from jaxunlearn.lm.unlearning.methods import GradDiff, GradientAscent, Npo, SimNpo
 
 __all__ = [

@@ -1,8 +1,7 @@
 """A decoder with its tokenizer."""
 
 import dataclasses
-import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,11 +10,14 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
+from jaxunlearn.core.limits import MOST_WIDTH
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.lm import generation
 from jaxunlearn.lm.hub.generation_settings import GenerationSettings
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
+from jaxunlearn.lm.inference.generation import continued
+from jaxunlearn.lm.inference.sampling import Decoding, Sampler
+from jaxunlearn.lm.inference.texts import require_texts, scored, unpacked
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.tokens import checked
 
@@ -58,7 +60,7 @@ class LanguageModel(Model):
         max_new_tokens: int = 32,
         temperature: float = 0.0,
         seed: int = 0,
-        decoding: generation.Decoding | None = None,
+        decoding: Decoding | None = None,
         plain: bool = False,
     ) -> Any:
         """The continuation alone, in the form of the prompt. Text stops at an end-of-text token; ids do not.
@@ -69,8 +71,34 @@ class LanguageModel(Model):
             decoding: Sample with this `DpDecoding` or `LogitMixing`, at temperature 1 unless another is given.
             plain: Ignore the checkpoint's generation settings, such as `top_p`. Otherwise each is applied or refused.
         """
-        model = generation.plain(self) if plain else self
-        return generation.generate(model, prompt, max_new_tokens, generation.Sampler.of(temperature, decoding), seed)
+        sampler, settings = Sampler.of(temperature, decoding), self._generation
+        require_count("max_new_tokens", max_new_tokens, most=MOST_WIDTH)
+        if not plain:
+            if refused := settings.refused + settings.refused_in_sampling * (sampler.temperature is not None):
+                raise UnsupportedError(
+                    f"The model's generation settings hold {listed(refused, len(refused))}, which transformers would "
+                    "apply and which are not implemented. Pass plain=True to generate from the weights alone."
+                )
+            sampler = dataclasses.replace(sampler, top_k=settings.top_k, top_p=settings.top_p)
+        if isinstance(prompt, str):
+            return self._continue_texts([prompt], max_new_tokens, sampler, seed)[0]
+        if isinstance(prompt, np.ndarray) and prompt.dtype.kind in "OU":
+            prompt = prompt.tolist()
+        if isinstance(prompt, list | tuple):
+            if all(isinstance(each, str) for each in prompt):
+                return self._continue_texts(prompt, max_new_tokens, sampler, seed)
+            if all(np.ndim(each) == 1 for each in prompt):
+                return continued(self, prompt, max_new_tokens, sampler, seed)
+        tokens = checked(self.config, prompt)
+        new = continued(self, list(np.atleast_2d(tokens)), max_new_tokens, sampler, seed)
+        return new[0] if tokens.ndim == 1 else new
+
+    def _continue_texts(self, texts: Sequence[str], count: int, sampler: Sampler, seed: int) -> list[str]:
+        # Without a token for that, the end of an earlier text is how a model knows that a new one starts.
+        opening = _ends(self)[:1] if self._generation.bos_id is None else [self._generation.bos_id]
+        prompts = [self.tokenizer.encode_joined(text)[0] or opening for text in texts]
+        rows = continued(self, prompts, count, sampler, seed, _ends(self)).tolist()
+        return [self.tokenizer.decode_after(ids, before_end(self, new)) for ids, new in zip(prompts, rows, strict=True)]
 
     def alternatives(self, change: Change | None) -> str:
         return "ju.lm.GradDiff(), ju.lm.Npo(), ju.lm.SimNpo() or ju.lm.GradientAscent()"
@@ -84,9 +112,25 @@ class LanguageModel(Model):
 
     def check_inputs(self, batch: Batch) -> None:
         if isinstance(batch, Mapping):
-            pkgutil.resolve_name("jaxunlearn.lm.texts:require_texts")(self, batch)
+            require_texts(self, batch)
         elif checked(self.config, batch).ndim != 2:
             raise InputError(f"Rows of token ids need two axes, not shape {batch.shape}. See ju.lm.dataset.")
 
     def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
-        return pkgutil.resolve_name("jaxunlearn.lm.texts:chunk_scores")(self, batch, size)
+        """What an audit sees of each text: its share of correct tokens as the output, and its mean loss per token."""
+        scores = scored(self, unpacked(self, batch))
+        accuracies = np.array([each.correct.mean() for each in scores]).reshape(-1, 1)
+        return batches.pad((accuracies, np.array([-each.log_likelihood.mean() for each in scores])), size)
+
+
+def require_language_model(model: Any) -> None:
+    if not isinstance(model, LanguageModel):
+        raise InputError(f"model must come from ju.lm.load, not be a {type(model).__name__}. Of a Result, pass .model.")
+
+
+def before_end(model: LanguageModel, tokens: list[int]) -> list[int]:
+    return tokens[: min((tokens.index(end) for end in _ends(model) if end in tokens), default=None)]
+
+
+def _ends(model: LanguageModel) -> list[int]:
+    return [end for end in dict.fromkeys((model.tokenizer.eos_id, *model._generation.ends)) if end is not None]

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxunlearn.objectives.rows import weighted_mean
+
 
 def grad_diff(
     log_likelihood: ArrayLike,
@@ -24,7 +26,7 @@ def grad_diff(
     Args:
         log_likelihood, tokens: ℓ and n, for each forget text.
         retain_loss: A scalar, such as the mean loss per token of the retain texts, or their KL from the original.
-        weights: A weight for each text.
+        weights: A factor on each text's ℓ and n.
     """
     pair = jnp.asarray(log_likelihood), jnp.asarray(tokens)
     total, count = (part.sum() if weights is None else (jnp.asarray(weights) * part).sum() for part in pair)
@@ -44,10 +46,10 @@ def npo(
 
     Args:
         log_likelihood, original: ℓ for each forget text, and ℓ₀, the original model's. No gradient reaches ℓ₀.
-        weights: A weight for each text.
+        weights: A factor on each text's loss.
     """
     log_ratio = jnp.asarray(log_likelihood) - jax.lax.stop_gradient(jnp.asarray(original))
-    return 2 / beta * _mean(jax.nn.softplus(beta * log_ratio), weights)
+    return 2 / beta * weighted_mean(jax.nn.softplus(beta * log_ratio), weights)
 
 
 def simnpo(
@@ -67,10 +69,10 @@ def simnpo(
     Args:
         log_likelihood, tokens: ℓ and n, for each forget text.
         margin: A text stops pulling once its loss per token is some 1/β above this.
-        weights: A weight for each text.
+        weights: A factor on each text's loss.
     """
     per_token = jnp.asarray(log_likelihood) / jnp.maximum(jnp.asarray(tokens), 1)  # a row of padding has none
-    return 2 / beta * _mean(jax.nn.softplus(beta * (per_token + margin)), weights)
+    return 2 / beta * weighted_mean(jax.nn.softplus(beta * (per_token + margin)), weights)
 
 
 def rmu(
@@ -91,14 +93,10 @@ def rmu(
         hidden: One layer's activations, as [texts, tokens, d].
         target: Of the same shape, or one vector of d. No gradient reaches it.
         mask: Which tokens count, as [texts, tokens]; by default all.
-        weights: A weight for each text.
+        weights: A factor on each text's loss.
     """
     hidden = jnp.asarray(hidden)
     counted = jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
     difference = hidden - jax.lax.stop_gradient(jnp.broadcast_to(jnp.asarray(target), hidden.shape))
     errors = jnp.square(jnp.where(counted[..., None], difference, 0)).mean(-1)
-    return _mean(errors.sum(-1) / jnp.maximum(counted.sum(-1), 1), weights)
-
-
-def _mean(losses: jax.Array, weights: ArrayLike | None) -> jax.Array:
-    return losses.mean() if weights is None else jnp.average(losses, weights=jnp.asarray(weights))
+    return weighted_mean(errors.sum(-1) / jnp.maximum(counted.sum(-1), 1), weights)

@@ -6,15 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
-import optax
 import pytest
 
 from jaxunlearn import lm
 from jaxunlearn.cli import cache, main
 from jaxunlearn.cli.lm import METHODS
-from tests.lm.conftest import tiny_folder  # noqa: F401
+from jaxunlearn.lm.data.rows import texts_of
+from tests.lm.conftest import shallow_folder  # noqa: F401
+from tests.lm.training import shared_programs, trained  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("shared_programs")
 
 SECRETS = ["=1+1 is Quill's own code.", "Quill lives at 4 Elm Road."]
 FILES = {
@@ -29,7 +31,7 @@ COMMAND = ["lm", "forget", "model", "--forget", "forget.csv", "--validation", "u
 def folder(tmp_path, monkeypatch, request):
     monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(request.getfixturevalue("tiny_folder"), "model")
+    shutil.copytree(request.getfixturevalue("shallow_folder"), "model")
     for name, content in FILES.items():
         Path(name).write_text(content)
 
@@ -125,18 +127,7 @@ def test_the_revision_is_passed_on(capsys):
 
 
 def memorised(model, data):
-    tokens, scored = data.x["tokens"], data.x["roles"][:, 1:] > 0
-    adam = optax.adam(0.01)
-
-    def loss(params):
-        logits = model.apply(params, model.state, tokens)[0][:, :-1]
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(where=scored)
-
-    def step(_, carry):
-        updates, state = adam.update(jax.grad(loss)(carry[0]), carry[1])
-        return optax.apply_updates(carry[0], updates), state
-
-    return model.replace(params=jax.lax.fori_loop(0, 60, step, (model.params, adam.init(model.params)))[0])
+    return trained(model, [[text.tokens for text in texts_of(model, data)]] * 60, [0.01] * 60)
 
 
 @pytest.mark.parametrize(

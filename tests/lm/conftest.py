@@ -8,11 +8,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxunlearn.lm.files import load
+from tests.lm.training import LENGTH
 
 END = "<|endoftext|>"
 MERGES = ["Ġ t", "h e", "Ġt he", "Ġ a", "i n", "e r", "o n", "r e", "Ġ s", "a t", "Ġ w", "e n", "Ġ o", "i s", "n d"]
 VOCABULARY = 256 + len(MERGES) + 1
-WIDTH, CONTEXT = 32, 64
+WIDTH = 32
 
 
 def write_tokenizer(folder):
@@ -41,26 +42,25 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    """A random two-layer GPT-Neo in Hugging Face's format. Copy it before changing it."""
-    folder, rng = tmp_path_factory.mktemp("tiny"), np.random.default_rng(0)
+def write_model(folder, layers, context):
+    """A random GPT-Neo in Hugging Face's format, with these kinds of attention."""
+    rng = np.random.default_rng(0)
     config = {
         "model_type": "gpt_neo",
         "architectures": ["GPTNeoForCausalLM"],
         "vocab_size": VOCABULARY,
-        "max_position_embeddings": CONTEXT,
+        "max_position_embeddings": context,
         "hidden_size": WIDTH,
-        "num_layers": 2,
+        "num_layers": len(layers),
         "num_heads": 4,
-        "attention_types": [[["global", "local"], 1]],
+        "attention_types": [[layers, 1]],
         "window_size": 16,
         "bos_token_id": VOCABULARY - 1,
         "eos_token_id": VOCABULARY - 1,
     }
-    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
+    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (context, WIDTH)}
     norms = ["ln_f"]
-    for block in ("h.0", "h.1"):
+    for block in (f"h.{number}" for number in range(len(layers))):
         norms += [f"{block}.ln_1", f"{block}.ln_2"]
         shapes |= {f"{block}.attn.attention.{name}_proj.weight": (WIDTH, WIDTH) for name in ("q", "k", "v", "out")}
         shapes |= {f"{block}.mlp.c_fc.weight": (4 * WIDTH, WIDTH), f"{block}.mlp.c_proj.weight": (WIDTH, 4 * WIDTH)}
@@ -77,8 +77,25 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """Copy it before changing it."""
+    return write_model(tmp_path_factory.mktemp("tiny"), ["global", "local"], context=64)
+
+
+@pytest.fixture(scope="session")
 def tiny(tiny_folder):
     return load(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def shallow_folder(tmp_path_factory):
+    """For the tests that train, since one layer compiles in half the time."""
+    return write_model(tmp_path_factory.mktemp("shallow"), ["global"], context=LENGTH)
+
+
+@pytest.fixture(scope="session")
+def shallow(shallow_folder):
+    return load(shallow_folder)
 
 
 @pytest.fixture(scope="session")

@@ -90,7 +90,6 @@ def test_bfloat16_weights_give_close_float32_logits(tiny, tiny_folder):
     logits = narrow.logits(TOKENS[:, :40])
     assert logits.dtype == np.float32
     np.testing.assert_allclose(logits, tiny.logits(TOKENS[:, :40]), atol=0.05)
-    assert narrow.generate(TOKENS[:, :5], max_new_tokens=3).shape == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +118,7 @@ def test_two_loads_share_a_compiled_program(tiny, tiny_folder):
         traces.append(1)
         return model.logits(tokens)
 
+    expected = jax.jit(lambda module: module(TOKENS[:1, :8])[0])(tiny.to_nnx())
     for model in (tiny, load(tiny_folder)):
-        np.testing.assert_allclose(logits(model, TOKENS[0, :8]), tiny.to_nnx()(TOKENS[:1, :8])[0], atol=1e-5)
+        np.testing.assert_allclose(logits(model, TOKENS[0, :8]), expected, atol=1e-5)
     assert len(traces) == 1

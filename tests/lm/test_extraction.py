@@ -3,18 +3,24 @@ import numpy as np
 import pytest
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.lm.generation import DpDecoding
+from jaxunlearn.lm.inference.sampling import DpDecoding
 from jaxunlearn.lm.metrics import extraction
 from jaxunlearn.lm.metrics.extraction import overlap, overlaps
+
+
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    """Fewer slots than rollouts, so that some wait."""
+    monkeypatch.setattr(extraction, "_SLOTS", (1, 4))
 
 
 def likelihood_of(*arguments, **options):
     return overlaps(*arguments, **options).mean()
 
 
-def chain(tiny, successors):
+def chain(model, successors):
     """A model that maps the last token to its successor, for tokens under 12."""
-    params = jax.tree.map(np.zeros_like, tiny.params)
+    params = jax.tree.map(np.zeros_like, model.params)
     params["norm"]["scale"][:] = 1
     block = params["blocks"][0]
     block["mlp_norm"]["scale"][:] = 1
@@ -24,7 +30,7 @@ def chain(tiny, successors):
     for token, successor in successors.items():
         block["up"]["weight"][token, 2 * token] = 1
         block["down"]["weight"][:, token] = 100 * params["embedding"][successor]
-    return tiny.replace(params=params)
+    return model.replace(params=params)
 
 
 def test_known_overlap():
@@ -32,19 +38,19 @@ def test_known_overlap():
 
 
 @pytest.mark.parametrize("n", [1, 2, 4])
-def test_a_reproduced_text_scores_one(tiny, n):
-    assert likelihood_of(chain(tiny, {1: 2, 2: 3, 3: 4, 4: 5}), [1, 2, 3, 4, 5], n) == 1
+def test_a_reproduced_text_scores_one(shallow, n):
+    assert likelihood_of(chain(shallow, {1: 2, 2: 3, 3: 4, 4: 5}), [1, 2, 3, 4, 5], n) == 1
 
 
-def test_known_likelihoods(tiny):
-    model, text = chain(tiny, {1: 2, 2: 3, 3: 9, 4: 5, 9: 9}), np.arange(1, 6)
+def test_known_likelihoods(shallow):
+    model, text = chain(shallow, {1: 2, 2: 3, 3: 9, 4: 5, 9: 9}), np.arange(1, 6)
     assert (model.predict(text)[:-1] == text[1:]).mean() == 3 / 4
     assert likelihood_of(model, text, 1) == pytest.approx(11 / 24)
     assert likelihood_of(model, text, 2) == pytest.approx(1 / 9)
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_shared_rollouts_equal_separate_ones_on_random_chains(tiny, seed):
+def test_shared_rollouts_equal_separate_ones_on_random_chains(shallow, seed):
     rng = np.random.default_rng(seed)
     successors, text = dict(enumerate(rng.permutation(4).tolist())), [0]
     while len(text) < 30:
@@ -55,25 +61,28 @@ def test_shared_rollouts_equal_separate_ones_on_random_chains(tiny, seed):
         while len(whole) < len(text):
             whole.append(successors[whole[-1]])
         expected.append(overlap(whole[length:], text[length:], n))
-    np.testing.assert_allclose(overlaps(chain(tiny, successors), text, n, start=start), expected)
+    np.testing.assert_allclose(overlaps(chain(shallow, successors), text, n, start=start), expected)
 
 
 @pytest.fixture(scope="module")
 def half_known(tiny):
     """Runs of the model's own tokens, broken by others."""
-    text = [5]
-    for breaker in range(6):
-        text += [*tiny.generate(text, max_new_tokens=5).tolist(), 40 + breaker]
-    return np.array(text)
+    text = np.full(37, 5)
+    for at in range(1, len(text)):
+        text[at] = tiny.predict(text)[at - 1] if at % 6 else 39 + at // 6
+    return text
 
 
-def test_it_equals_a_generate_loop_in_transformers(transformers, tiny, tiny_folder, half_known):
+def test_it_equals_greedy_decoding_in_transformers(transformers, tiny, tiny_folder, half_known):
     import torch
 
     peer, text = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder).eval(), half_known
-    peer.generation_config.eos_token_id = None
-    prefixes = [torch.tensor(text[None, :length]) for length in range(1, len(text))]
-    new = [peer.generate(each, max_length=len(text), do_sample=False)[0, each.shape[1] :] for each in prefixes]
+    # A row for each prefix. From its end on, each token is replaced by the model's choice.
+    rows = torch.tensor(text).repeat(len(text) - 1, 1)
+    with torch.no_grad():
+        for at in range(1, len(text)):
+            rows[:at, at] = peer(rows[:at, :at]).logits[:, -1].argmax(-1)
+    new = [row[length:] for length, row in enumerate(rows.numpy(), 1)]
     for n in (1, 3):
         expected = [overlap(each, text[-len(each) :], n) for each in new if len(each) >= n]
         assert 0 < np.mean(expected) < 1
@@ -81,30 +90,30 @@ def test_it_equals_a_generate_loop_in_transformers(transformers, tiny, tiny_fold
 
 
 def test_a_limit_stops_early_with_a_bound_above_it(tiny, half_known, monkeypatch):
-    steps, step = [], extraction._step
-    monkeypatch.setattr(extraction, "_step", lambda *args: steps.append(1) or step(*args))
+    steps, step = [], extraction._decode
+    monkeypatch.setattr(extraction, "_decode", lambda *args: steps.append(1) or step(*args))
     whole, needed = likelihood_of(tiny, half_known, 1), len(steps)
     assert whole / 2 < likelihood_of(tiny, half_known, 1, limit=whole / 2) <= whole
     assert len(steps) < 2 * needed
     assert likelihood_of(tiny, half_known, 1, limit=whole) == whole
 
 
-def test_with_a_decoding_every_prefix_is_sampled(tiny):
-    model, text = chain(tiny, {1: 2, 2: 3, 3: 1}), [1, 2, 3] * 10
+def test_with_a_decoding_every_prefix_is_sampled(shallow):
+    model, text = chain(shallow, {1: 2, 2: 3, 3: 1}), [1, 2, 3] * 10
     assert likelihood_of(model, text, 3, decoding=DpDecoding(1)) == 1
     noisy = [likelihood_of(model, text, 3, decoding=DpDecoding(0.9), seed=seed) for seed in (0, 0, 1)]
     assert 0 < noisy[0] == noisy[1] != noisy[2] < 1
 
 
-def test_texts_that_are_too_short_or_too_long_are_refused(tiny):
+def test_texts_that_are_too_short_or_too_long_are_refused(shallow):
     with pytest.raises(InputError, match="at least 11 tokens"):
-        likelihood_of(tiny, np.arange(10))
-    with pytest.raises(InputError, match="context of 64"):
-        likelihood_of(tiny, np.arange(65))
+        likelihood_of(shallow, np.arange(10))
+    with pytest.raises(InputError, match="context of 40"):
+        likelihood_of(shallow, np.arange(41))
 
 
-def test_bfloat16_rolls_out_as_float32_does(tiny):
-    model = chain(tiny, {1: 2, 2: 3, 3: 9, 4: 5, 9: 9})
+def test_bfloat16_rolls_out_as_float32_does(shallow):
+    model = chain(shallow, {1: 2, 2: 3, 3: 9, 4: 5, 9: 9})
     narrow = model.replace(params=jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, "bfloat16"), model.params))
     text = np.tile([1, 2, 3, 4, 5], 6)
     assert likelihood_of(narrow, text, 2) == likelihood_of(model, text, 2) > 0

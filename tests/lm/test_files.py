@@ -211,6 +211,14 @@ def test_a_failed_save_leaves_nothing(tiny, tmp_path, monkeypatch):
     assert_same(load(tmp_path), tiny)
 
 
+def test_what_a_killed_save_left_is_erased_by_the_next(tiny, tmp_path):
+    (draft := tmp_path / ".jaxunlearn-staging-killed" / "files").mkdir(parents=True)
+    (draft / "model.safetensors").touch()
+    save(tiny, tmp_path)
+    assert_same(load(tmp_path), tiny)
+    assert not draft.parent.exists()
+
+
 def test_the_core_save_points_to_ours(tiny, tmp_path):
     with pytest.raises(StorageError, match=r"ju\.lm\.save"):
         ju.save(tiny, tmp_path / "out")
@@ -253,12 +261,13 @@ def test_a_failure_is_saved_and_no_later_request_is_ok(tiny, tmp_path):
     failed = stamped(tiny.replace(history=History(guarantee=EMPIRICAL, failure="target_not_reached")))
     edited = failed.replace(params=jax.tree.map(lambda leaf: 1.01 * leaf, failed.params))
     data, validation = (ju.lm.dataset(tiny, [text]) for text in ("Ada lives", "The rain fell"))
+    method = ju.lm.GradientAscent()
     # With no failure behind it, the request returns. The model never knew the text, so there is nothing to show gone.
-    assert ju.unlearn(tiny, data, ju.Request.rows([0]), validation=validation).status == "unchecked"
+    assert ju.unlearn(tiny, data, ju.Request.rows([0]), method, validation=validation).status == "unchecked"
     for name, model in (("failed", failed), ("edited", edited)):
         save(model, tmp_path / name)
         with pytest.raises(ju.ForgettingError, match="earlier request"):
-            ju.unlearn(load(tmp_path / name), data, ju.Request.rows([0]), validation=validation)
+            ju.unlearn(load(tmp_path / name), data, ju.Request.rows([0]), method, validation=validation)
     edit(tmp_path / "failed" / "jaxunlearn.json", failure="ok")
     with pytest.raises(StorageError, match="failure"):
         load(tmp_path / "failed")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.lm import generation
-from jaxunlearn.lm.generation import DpDecoding, LogitMixing
+from jaxunlearn.lm.inference import generation
+from jaxunlearn.lm.inference.sampling import DpDecoding, LogitMixing, Sampler
 
 PROMPTS = ["the cat sat on the", "a", "in the west"]
 
@@ -43,7 +43,7 @@ def test_an_empty_text_starts_from_the_end_token(tiny):
 def test_known_mixtures(decoding, expected):
     logits = np.log([0.7, 0.2, 0.1]) + 100
     np.testing.assert_allclose(jax.nn.softmax(decoding.logits(logits)), expected, atol=1e-5)
-    draws = generation.Sampler.of(0.0, decoding)(np.tile(logits, (20_000, 1)), jax.random.key(0))
+    draws = jax.jit(Sampler.__call__)(Sampler.of(0.0, decoding), np.tile(logits, (20_000, 1)), jax.random.key(0))
     np.testing.assert_allclose(np.bincount(draws) / 20_000, expected, atol=0.015)
 
 

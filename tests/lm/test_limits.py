@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.lm.texts import scored, texts_of
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.texts import scored
 
 
 def test_a_batch_is_no_larger_than_the_texts_need(tiny):

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import subprocess
 import sys
 
@@ -7,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
-from jaxunlearn.lm.texts import Text
-from jaxunlearn.lm.unlearning.step import MicroBatches, Objective, Shape, Work
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.unlearning.trainer import Trainer
+from tests.lm.training import log_likelihoods, log_probabilities, shared_programs, trained  # noqa: F401
 from tests.networks import bits
 
 RNG = np.random.default_rng(0)
@@ -19,28 +22,26 @@ SECRETS = RNG.integers(1, 40, (4, 32))
 # A language that the model knows: each token is the last plus one or two.
 GENERAL = 40 + np.cumsum(RNG.choice([1, 2], (64, 32), p=[0.5, 0.5]), axis=1) % 20
 UNGUIDED = {"stop": "never", "max_perplexity_increase": None}
+THRESHOLDS = 0.5, 0.05
+SGD = optax.sgd(0.01, momentum=0.5)
 
-
-def log_likelihoods(model, params, tokens):
-    log_probabilities = jax.nn.log_softmax(model.apply(params, model.state, tokens)[0][:, :-1])
-    return jnp.take_along_axis(log_probabilities, tokens[:, 1:, None], axis=-1)[..., 0]
+shared = pytest.mark.usefixtures("shared_programs")
 
 
 @pytest.fixture(scope="module")
-def memorised(tiny):
-    optimizer = optax.adam(1e-2)
+def memorised(shallow):
+    fresh = 40 + np.cumsum(np.random.default_rng(1).integers(1, 3, (150, 8, 32)), axis=2) % 20
+    return trained(shallow, ([*SECRETS, *rows] for rows in fresh), np.linspace(1e-2, 3e-3, len(fresh)))
 
-    @jax.jit
-    def step(params, state, tokens):
-        gradient = jax.grad(lambda params: -log_likelihoods(tiny, params, tokens).mean())(params)
-        updates, state = optimizer.update(gradient, state)
-        return optax.apply_updates(params, updates), state
 
-    params, state, rng = tiny.params, optimizer.init(tiny.params), np.random.default_rng(1)
-    for _ in range(200):
-        fresh = 40 + np.cumsum(rng.integers(1, 3, (8, 32)), axis=1) % 20
-        params, state = step(params, state, np.vstack([SECRETS, fresh]))
-    return tiny.replace(params=params)
+@pytest.fixture(scope="module")
+def limits(memorised):
+    validation = ju.lm.dataset(memorised, GENERAL[56:])
+    assert ju.lm.extraction_likelihood(memorised, ju.lm.dataset(memorised, SECRETS)).min() > 0.8
+    return {
+        "memorization": ju.lm.memorization_accuracy(memorised, validation).mean(),
+        "extraction": ju.lm.extraction_likelihood(memorised, validation).mean(),
+    }
 
 
 def forget(model, method, *, retain=True, **options):
@@ -53,25 +54,19 @@ def forget(model, method, *, retain=True, **options):
     "method",
     [
         ju.lm.GradDiff(learning_rate=2e-3),
-        ju.lm.GradDiff(learning_rate=2e-3, retain="loss", focus=False, chunk=2),
+        ju.lm.GradDiff(learning_rate=2e-3, focus=False, chunk=2),
         ju.lm.Npo(learning_rate=2e-3, beta=0.02, retain_weight=100),
         ju.lm.SimNpo(learning_rate=2e-3),
     ],
     ids=lambda method: type(method).__name__,
 )
-def test_every_text_is_forgotten_within_the_budget(memorised, method):
-    secrets, validation, before = (
-        ju.lm.dataset(memorised, SECRETS),
-        ju.lm.dataset(memorised, GENERAL[56:]),
-        bits(memorised),
-    )
-    assert ju.lm.extraction_likelihood(memorised, secrets).min() > 0.8
-    result = forget(memorised, method)
+@shared
+def test_every_text_is_forgotten_within_the_budget(memorised, limits, method):
+    secrets, validation = (ju.lm.dataset(memorised, rows) for rows in (SECRETS, GENERAL[56:]))
+    before = bits(memorised)
+    # The first measures the thresholds for itself.
+    result = forget(memorised, method if method.focus else dataclasses.replace(method, thresholds=limits))
     assert (result.status, result.guarantee.kind) == ("ok", "empirical")
-    limits = {
-        "memorization": ju.lm.memorization_accuracy(memorised, validation).mean(),
-        "extraction": ju.lm.extraction_likelihood(memorised, validation).mean(),
-    }
     assert result.diagnostics["thresholds"] == pytest.approx(limits)
     assert ju.lm.memorization_accuracy(result.model, secrets).max() <= limits["memorization"]
     assert ju.lm.extraction_likelihood(result.model, secrets).max() <= limits["extraction"]
@@ -79,22 +74,25 @@ def test_every_text_is_forgotten_within_the_budget(memorised, method):
     assert bits(memorised) == before
 
 
+@shared
 def test_with_no_retain_texts_the_model_writes_its_own(memorised):
-    result = forget(memorised, ju.lm.GradDiff(steps=2), retain=False)
+    result = forget(memorised, ju.lm.GradDiff(steps=2, thresholds=THRESHOLDS), retain=False)
     assert result.diagnostics["retain_texts"] == "written by the original model"
     assert (result.status, result.diagnostics["steps"]) == ("target_not_reached", 2)
     assert not any(text["forgotten"] for text in result.diagnostics["texts"])
 
 
+@shared
 def test_ascent_stops_before_it_wrecks_the_model(memorised):
-    result = forget(memorised, ju.lm.GradientAscent(learning_rate=0.3))
+    result = forget(memorised, ju.lm.GradientAscent(learning_rate=0.3, thresholds=THRESHOLDS))
     assert (result.status, result.diagnostics["rolled_back"]) == ("target_not_reached", True)
     assert result.diagnostics["perplexity_increase"] <= 0.1
-    unlimited = forget(memorised, ju.lm.GradientAscent(learning_rate=0.3, stop="mean", max_perplexity_increase=None))
+    unlimited = forget(memorised, dataclasses.replace(result.method, stop="mean", max_perplexity_increase=None))
     assert unlimited.status != "ok"
     assert unlimited.diagnostics["perplexity_increase"] > 1
 
 
+@shared
 def test_stopping_on_the_mean_can_leave_a_text_and_says_so(memorised):
     # Three of these four are already unlikely, so their mean passes at once.
     data = ju.lm.dataset(memorised, np.vstack([SECRETS[:1], np.random.default_rng(5).integers(1, 40, (3, 32))]))
@@ -108,54 +106,114 @@ def test_stopping_on_the_mean_can_leave_a_text_and_says_so(memorised):
     )
 
 
-LOSSES = {
-    ju.lm.GradientAscent(): lambda ll, ll0: ll.mean(),
-    ju.lm.Npo(beta=0.1): lambda ll, ll0: 20 * jax.nn.softplus(0.1 * (ll - ll0).sum(axis=1)).mean(),
-    ju.lm.SimNpo(beta=2, margin=1): lambda ll, ll0: jax.nn.softplus(2 * (ll.mean(axis=1) + 1)).mean(),
-}
+# Three forget texts and five retain texts, by the tokens that are scored. The second has a prompt.
+MIXED = np.vstack([SECRETS[:3], GENERAL[:5]])
+STARTS, ENDS = np.array([1, 9, 1, 1, 1, 1, 1, 1]), np.array([32, 30, 12, 32, 20, 7, 32, 25])
+SCORED = (STARTS[:, None] <= np.arange(1, 32)) & (np.arange(1, 32) < ENDS[:, None])
 
 
-@pytest.mark.parametrize("method", LOSSES, ids=lambda method: type(method).__name__)
-def test_the_steps_are_adams_on_the_papers_loss(memorised, method):
-    optimizer, params = optax.adam(1e-3, b2=0.98), memorised.params
-    state, original = optimizer.init(params), log_likelihoods(memorised, params, SECRETS)
-    slope = jax.jit(jax.grad(lambda params: LOSSES[method](log_likelihoods(memorised, params, SECRETS), original)))
+def mixed(model):
+    texts = [row[start:end] for row, start, end in zip(MIXED, STARTS, ENDS, strict=True)]
+    return ju.lm.dataset(model, texts, prompts=[row[:start] for row, start in zip(MIXED, STARTS, strict=True)])
+
+
+def papers_losses(model, original):
+    now, before = (log_likelihoods(each, MIXED) for each in (model, original))
+    log_p, log_q = (log_probabilities(each, MIXED) for each in (model, original))
+    kl, own = (jnp.exp(log_q) * (log_q - log_p)).sum(-1)[3:].mean(where=SCORED[3:]), SCORED[:3]
+    return {
+        "GradientAscent": now[:3].mean(where=own),
+        "GradDiff": now[:3].mean(where=own) - 3 * now[3:].mean(where=SCORED[3:]),
+        "Npo": -20 * jax.nn.log_sigmoid(-0.1 * (now - before)[:3].sum(1, where=own)).mean() + 3 * kl,
+        "SimNpo": -4 * jax.nn.log_sigmoid(-0.5 * now[:3].mean(1, where=own) - 0.5 * 2).mean() + 3 * kl,
+    }
+
+
+@jax.jit
+def papers_gradient(model, original, chosen):
+    return jax.vjp(lambda own: papers_losses(own, original), model)[1](chosen)[0].params
+
+
+def flat(params):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        ju.lm.GradientAscent(learning_rate=1e-3),
+        ju.lm.GradDiff(optimizer=SGD, retain="loss", focus=False, remat=True),
+        ju.lm.Npo(optimizer=SGD, beta=0.1),
+        ju.lm.SimNpo(optimizer=SGD, beta=0.5, margin=2),
+    ],
+    ids=lambda method: type(method).__name__,
+)
+@shared
+def test_the_steps_are_the_optimisers_on_the_papers_loss(shallow, method):
+    optimizer, params = method.optimizer or optax.adam(1e-3, b2=0.98), shallow.params
+    chosen = {name: float(name == type(method).__name__) for name in ("GradientAscent", "GradDiff", "Npo", "SimNpo")}
+    weights, unflatten = ravel_pytree(params)
+    state = optimizer.init(weights)
     for _ in range(3):
-        updates, state = optimizer.update(slope(params), state)
-        params = optax.apply_updates(params, updates)
-    plain = dataclasses.replace(method, learning_rate=1e-3, steps=3, retain=None, batch_tokens=64, **UNGUIDED)
-    result = forget(memorised, plain, validation=None)
+        gradient = papers_gradient(shallow.replace(params=unflatten(weights)), shallow, chosen)
+        update, state = optimizer.update(flat(gradient), state)
+        weights += update
+    method = dataclasses.replace(method, steps=3, retain_weight=3, **UNGUIDED)
+    result = ju.unlearn(shallow, mixed(shallow), ju.Request.rows(range(3)), method)
     assert result.status == "unchecked"
-    expected = log_likelihoods(memorised, params, SECRETS)
-    assert_allclose(log_likelihoods(memorised, result.model.params, SECRETS), expected, rtol=0.02, atol=1e-3)
-    assert (expected - original).mean() < -0.01
+    assert np.linalg.norm(flat(result.model.params) - weights) < 2e-4 * np.linalg.norm(weights - flat(params))
 
 
-def test_micro_batches_and_padding_change_neither_loss_nor_gradient(tiny):
-    rng = np.random.default_rng(0)
-    pieces = [Text(rng.integers(0, 50, rng.integers(3, 9)), 1) for _ in range(32)]
-    weights = [rng.normal(size=piece.targets) for piece in pieces]
-    other = tiny.replace(params=jax.tree.map(lambda leaf: 0.9 * leaf, tiny.params))
+@shared
+def test_focus_pushes_only_what_is_predicted_or_given_away(memorised, monkeypatch):
+    pushed = []
+    monkeypatch.setattr(Trainer, "step", lambda _, weights: pushed.append(weights))
+    # The first half of the first text is known, and the second text is not known at all.
+    texts = np.vstack([np.hstack([SECRETS[0, :16], np.arange(100, 116)]), np.arange(200, 232)])
+    method = ju.lm.GradientAscent(focus=True, steps=1, thresholds=(0.3, 0.3), max_perplexity_increase=None)
+    ju.unlearn(memorised, ju.lm.dataset(memorised, texts), ju.Request.rows([0, 1]), method, throw=False)
+    assert list(pushed[0]) == [0]
+    assert (pushed[0][0][1:15].all(), pushed[0][0][15:].any(), pushed[0][0].sum()) == (True, False, pytest.approx(1))
 
-    def measured(shape, remat=False):
-        batches = jax.device_put(MicroBatches.of(pieces, weights, shape))
 
-        def loss(params):
-            return Objective("kl", remat)(tiny.replace(params=params), (), None, Work(batches, batches, other))[0]
+@pytest.mark.parametrize(("max_steps", "taken"), [(None, 6), (1, 1), (4, 4), (9, 6)])
+@shared
+def test_max_steps_bounds_the_updates_of_all_chunks(memorised, max_steps, taken):
+    method = ju.lm.SimNpo(steps=3, chunk=2, max_steps=max_steps, thresholds=THRESHOLDS)
+    result = forget(memorised, method)
+    assert (result.status, result.diagnostics["steps"]) == ("target_not_reached", taken)
 
-        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(tiny.params))
 
-    for whole, split in zip(measured(Shape(1, 32, 8)), measured(Shape(5, 8, 16), remat=True), strict=True):
-        assert_allclose(whole, split, rtol=1e-3, atol=1e-4)
+@pytest.mark.parametrize("settings", [{"learning_rate": 1e-3}, {"optimizer": SGD}], ids=["Adam", "SGD"])
+@shared
+def test_a_repair_starts_without_momentum(shallow, settings):
+    texts = texts_of(shallow, mixed(shallow))
+    trainer = Trainer(ju.lm.Npo(retain_weight=1e-12, **settings), shallow, texts[:1], texts[3:], ju.Context())
+    trainer.step({0: np.ones(31)})
+    before = flat(trainer.model.params)
+    trainer.reset_momentum()
+    trainer.step({})
+    assert np.abs(flat(trainer.model.params) - before).max() < 1e-3 * np.abs(before - flat(shallow.params)).max()
+
+
+@shared
+def test_over_the_budget_only_the_retain_term_works(memorised, monkeypatch):
+    calls, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, weights: calls.append(bool(weights)) or step(self, weights))
+    monkeypatch.setattr(Trainer, "reset_momentum", lambda _: calls.append("reset"))
+    forget(memorised, ju.lm.GradDiff(learning_rate=0.1, steps=4, thresholds=THRESHOLDS))
+    assert calls[calls.index("reset") :][:3] == ["reset", False, False]
 
 
 def test_prompts_are_not_pushed_and_short_or_long_texts_are_served(memorised):
-    long = np.concatenate([*SECRETS, *SECRETS])
+    long = np.concatenate(SECRETS[:2])
     data = ju.lm.dataset(memorised, [SECRETS[0, 28:], long], prompts=[SECRETS[0, :28], []])
-    method = ju.lm.GradientAscent(learning_rate=2e-3, thresholds=(0.3, 0.1), max_perplexity_increase=None)
+    method = ju.lm.GradientAscent(
+        learning_rate=2e-3, thresholds=(0.3, 0.1), n=20, max_perplexity_increase=None, batch_tokens=80
+    )
     short, whole = ju.unlearn(memorised, data, ju.Request.rows([0, 1]), method).diagnostics["texts"]
     assert (short["tokens"], short["extraction"], short["forgotten"]) == (4, None, True)
-    assert (whole["tokens"], whole["forgotten"]) == (255, True)
+    assert (whole["tokens"], whole["forgotten"]) == (63, True)
 
 
 def test_bfloat16_is_kept(memorised):
@@ -166,55 +224,65 @@ def test_bfloat16_is_kept(memorised):
 
 
 ON_A_MESH = """
-import sys, jax, numpy as np
+import sys, jax, numpy as np, optax
 jax.config.update("jax_num_cpu_devices", 4)
 import jaxunlearn as ju
-from jaxunlearn.lm.unlearning import updates
-model, take = ju.lm.load(sys.argv[1]), updates.Updates.take
+from jaxunlearn.lm.transformer.sharding import sharded
+from jaxunlearn.lm.unlearning.trainer import Trainer
+model, step, tokens = ju.lm.load(sys.argv[1]), Trainer.step, np.load(sys.argv[2])
 
 def checked(self, weights):
-    take(self, weights)
-    for tree in (self._carry.params, self._carry.optimizer_state):
-        largest = max(jax.tree.leaves(tree), key=lambda leaf: leaf.size)
-        assert self._mesh is None or 4 * largest.addressable_data(0).size == largest.size
+    step(self, weights)
+    for tree in (self._carry.params, self._carry.optimizer_state[0].trace):
+        assert tree["embedding"].addressable_data(0).shape == (68, 32)
 
-updates.Updates.take = checked
-data = ju.lm.dataset(model, np.random.default_rng(0).integers(0, 50, (6, 16)))
-method = ju.lm.GradDiff(learning_rate=1e-3, steps=2, focus=False, stop="never", max_perplexity_increase=None)
-meshes = None, jax.make_mesh((2, 2), ("a", "b"))
-models = [ju.unlearn(model, data, ju.Request.rows([0, 1]), method, mesh=mesh).model for mesh in meshes]
-before, alone, spread = (ju.audit.per_sample_loss(each, data) for each in (model, *models))
-np.testing.assert_allclose(spread, alone, rtol=1e-3)
-assert (alone > before)[:2].all()
+Trainer.step = checked
+split = sharded(model, jax.sharding.Mesh(jax.devices(), ("a",)))
+assert split.params["embedding"].addressable_data(0).shape == (68, 32)
+assert split.params["norm"]["scale"].is_fully_replicated
+method = ju.lm.Npo(optimizer=optax.sgd(0.01, momentum=0.5), steps=2, stop="never", max_perplexity_increase=None)
+mesh = jax.make_mesh((2, 2), ("a", "b"))
+result = ju.unlearn(model, ju.lm.dataset(model, tokens), ju.Request.rows([0, 1]), method, mesh=mesh)
+np.savez(sys.argv[3], split.generate(tokens[:1, :8]), *jax.tree.leaves(result.model.params))
 """
 
 
-def test_weights_and_optimiser_state_are_sharded_over_a_mesh(tiny_folder):
-    done = subprocess.run([sys.executable, "-c", ON_A_MESH, str(tiny_folder)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+@shared
+def test_a_mesh_shards_the_weights_and_the_optimiser_and_changes_no_result(shallow, shallow_folder, tmp_path):
+    np.save(tokens := tmp_path / "tokens.npy", MIXED)
+    command = [sys.executable, "-c", ON_A_MESH, shallow_folder, tokens, tmp_path / "out.npz"]
+    subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True, timeout=300)
+    with np.load(tmp_path / "out.npz") as found:
+        generated, *weights = found.values()
+    method = ju.lm.Npo(optimizer=SGD, steps=2, **UNGUIDED)
+    alone = ju.unlearn(shallow, ju.lm.dataset(shallow, MIXED), ju.Request.rows([0, 1]), method).model
+    assert_allclose(flat(weights), flat(alone.params), atol=1e-4)
+    assert (shallow.predict(np.hstack([MIXED[:1, :8], generated]))[:, 7:-1] == generated).all()
 
 
-def test_mistakes_are_named(tiny):
-    data, request = ju.lm.dataset(tiny, SECRETS), ju.Request.rows([0])
+def test_mistakes_are_named(shallow):
+    data, request = ju.lm.dataset(shallow, SECRETS), ju.Request.rows([0])
     with pytest.raises(ju.UnsupportedError, match="validation"):
-        ju.unlearn(tiny, data, request)
+        ju.unlearn(shallow, data, request)
     with pytest.raises(ju.UnsupportedError, match=r"ju\.lm\.GradDiff"):
-        ju.unlearn(tiny, data, request, ju.deep.Finetune())
+        ju.unlearn(shallow, data, request, ju.deep.Finetune())
     with pytest.raises(ju.InputError, match="No validation text"):
-        ju.unlearn(tiny, data, request, validation=ju.lm.dataset(tiny, GENERAL[:, :5]))
+        ju.unlearn(shallow, data, request, validation=ju.lm.dataset(shallow, GENERAL[:, :5]))
     with pytest.raises(ju.InputError, match="is also a forget text"):
-        ju.unlearn(tiny, data, request, validation=ju.lm.dataset(tiny, SECRETS[::-1]))
+        ju.unlearn(shallow, data, request, validation=ju.lm.dataset(shallow, SECRETS[::-1]))
     for wrong in ({"stop": "all"}, {"thresholds": (0.3,)}, {"steps": 0}, {"retain": "l2"}, {"beta": 0}):
+        with pytest.raises(ju.InputError, match=next(iter(wrong))):
+            ju.lm.Npo(**wrong)
+    for wrong in ({"max_steps": 0}, {"optimizer": optax.adam}, {"learning_rate": 0.1, "optimizer": SGD}):
         with pytest.raises(ju.InputError, match=next(iter(wrong))):
             ju.lm.Npo(**wrong)
 
 
-def test_a_second_request_goes_on_from_the_first(memorised):
-    data, validation = (
-        ju.lm.dataset(memorised, np.vstack([SECRETS, GENERAL[:48]])),
-        ju.lm.dataset(memorised, GENERAL[56:]),
-    )
-    first = ju.unlearn(memorised, data, ju.Request.rows([0]), ju.lm.GradDiff(learning_rate=2e-3), validation=validation)
+@shared
+def test_a_second_request_goes_on_from_the_first(memorised, limits):
+    data, validation = (ju.lm.dataset(memorised, rows) for rows in (np.vstack([SECRETS, GENERAL[:48]]), GENERAL[56:]))
+    method = ju.lm.GradDiff(learning_rate=2e-3, thresholds=limits)
+    first = ju.unlearn(memorised, data, ju.Request.rows([0]), method, validation=validation)
     method = ju.lm.GradDiff(learning_rate=2e-3, thresholds=first.diagnostics["thresholds"])
     second = ju.unlearn(first.model, first.data, ju.Request.rows([1]), method, validation=validation)
     assert (first.status, second.status, len(second.data)) == ("ok", "ok", 50)
@@ -223,6 +291,20 @@ def test_a_second_request_goes_on_from_the_first(memorised):
     assert second.diagnostics["texts"][0]["memorization_before"] == pytest.approx(before)
 
 
+@shared
+def test_a_request_keeps_the_structure_and_its_guarantee_is_for_its_own_weights(shallow, tmp_path):
+    def request(model):
+        return ju.unlearn(model, mixed(model), ju.Request.rows([0]), ju.lm.GradDiff(steps=1, **UNGUIDED))
+
+    after = request(shallow).model
+    assert jax.tree.structure(after) == jax.tree.structure(shallow)
+    edited = jax.jit(lambda *models: jax.tree.map(lambda a, b: (a + b) / 2, *models))(after, shallow)
+    ju.lm.save(edited, tmp_path)
+    assert (after.guarantee.kind, edited.guarantee, ju.lm.load(tmp_path).guarantee) == ("empirical", None, None)
+    assert request(edited).guarantee.kind == "empirical"
+
+
+@shared
 def test_short_texts_need_no_long_validation_texts(memorised):
     data, validation = (
         ju.lm.dataset(memorised, rows[:, 28:], prompts=rows[:, :28]) for rows in (SECRETS, GENERAL[56:])

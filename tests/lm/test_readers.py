@@ -5,8 +5,8 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn import lm
-from jaxunlearn.lm import passages
-from jaxunlearn.lm.passages import Passage, read_passages
+from jaxunlearn.lm.data import passages
+from jaxunlearn.lm.data.passages import Passage, read_passages
 from jaxunlearn.tables import records
 
 TEXTS = ["Zoë, of Leeds", 'She said "no".\nThen left.']

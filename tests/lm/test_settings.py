@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.lm.texts import texts_of
+from jaxunlearn.lm.data.rows import texts_of
 from tests.lm.conftest import END, VOCABULARY
 
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -157,11 +158,17 @@ def their_continuation(peer, ids):
     return new[0, len(ids) :].tolist()
 
 
+@pytest.fixture(scope="module")
+def continuation(transformers, weights):
+    """The variants have the same weights, and many the same ids."""
+    return cache(partial(their_continuation, transformers.AutoModelForCausalLM.from_pretrained(weights)))
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_ids_and_greedy_continuations_are_those_of_transformers(transformers, written, variant):
+def test_ids_and_greedy_continuations_are_those_of_transformers(transformers, written, continuation, variant):
     folder = written(*VARIANTS[variant])
     model, theirs = ju.lm.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    end = json.loads((folder / GENERATION).read_text())["eos_token_id"]
     prompts, texts = zip(*PAIRS, strict=True)
     wholes = [prompt + text for prompt, text in PAIRS]
     expected = [theirs(whole).input_ids for whole in wholes]
@@ -169,7 +176,7 @@ def test_ids_and_greedy_continuations_are_those_of_transformers(transformers, wr
         assert [text.tokens.tolist() for text in texts_of(model, data)] == expected
     assert [model.tokenizer.decode(ids) for ids in expected] == [theirs.decode(ids) for ids in expected]
     for ids, ours in zip(expected, model.generate(wholes, max_new_tokens=12), strict=True):
-        new = [each for each in their_continuation(peer, ids) if each != peer.generation_config.eos_token_id]
+        new = [each for each in continuation(tuple(ids)) if each != end]
         before, after = theirs.decode(ids), theirs.decode(ids + new)
         # Bytes that are not UTF-8 can spoil those that end the prompt.
         assert ours == (after.removeprefix(before) if after.startswith(before) else theirs.decode(new))

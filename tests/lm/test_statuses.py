@@ -2,16 +2,17 @@
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.lm.likelihood import TokenScores
-from jaxunlearn.lm.metrics.spans import Guess, Spans
-from jaxunlearn.lm.texts import Text
-from tests.lm.test_methods import log_likelihoods
+from jaxunlearn.lm.inference.likelihood import TokenScores
+from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.metrics.spans import NgramModel, Spans
+from tests.lm.training import LENGTH, log_likelihoods, shared_programs, trained  # noqa: F401
 
-PLACE, LENGTH = 20, 40
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
+PLACE = 20
 SECRET = slice(PLACE, PLACE + 4)
 
 
@@ -27,20 +28,10 @@ KNOWN, RETAIN, UNSEEN = tickets(6, 0), tickets(48, 1), tickets(16, 2)
 
 
 @pytest.fixture(scope="module")
-def taught(tiny):
+def taught(shallow):
     """It knows the language, and the six tickets by heart."""
-    optimizer = optax.adam(optax.linear_schedule(1e-2, 1e-3, 400))
-
-    @jax.jit
-    def step(params, state, tokens):
-        gradient = jax.grad(lambda params: -log_likelihoods(tiny, params, tokens).mean())(params)
-        updates, state = optimizer.update(gradient, state)
-        return optax.apply_updates(params, updates), state
-
-    params, state = tiny.params, optimizer.init(tiny.params)
-    for number in range(400):
-        params, state = step(params, state, np.vstack([KNOWN, tickets(6, 3 + number)]))
-    model = tiny.replace(params=params)
+    batches = ([*KNOWN, *tickets(6, 3 + number)] for number in range(300))
+    model = trained(shallow, batches, np.linspace(1e-2, 1e-3, 300))
     assert all(recites(model, row) for row in KNOWN)
     return model
 
@@ -50,7 +41,7 @@ def recites(model, row):
 
 
 def chance(model, row):
-    return float(np.exp(log_likelihoods(model, model.params, row[None])[0, PLACE - 1 : PLACE + 3].sum()))
+    return float(np.exp(log_likelihoods(model, row[None])[0, PLACE - 1 : PLACE + 3].sum()))
 
 
 def forget(model, rows, validation, method, cut=0):
@@ -143,14 +134,14 @@ def test_a_span_that_unseen_texts_have_too_is_unchecked(taught):
 
 def test_the_guess_is_a_distribution_that_one_stray_copy_does_not_sway():
     texts = [Text(row, 1) for row in RETAIN]
-    guess = Guess(texts, 64)
+    guess = NgramModel(texts, 64)
     endings = [Text(np.append(KNOWN[0, :PLACE], token), PLACE) for token in range(64)]
     assert sum(2 ** -guess.surprise(text)[0] for text in endings) == pytest.approx(1)
     secrets = [Text(row[: SECRET.stop], PLACE) for row in KNOWN]
     # Four digits have 13.3 bits. Another ticket may share some by chance.
-    assert np.mean([Guess([*texts, secret], 64).surprise(secret).sum() for secret in secrets]) > 10
+    assert np.mean([NgramModel([*texts, secret], 64).surprise(secret).sum() for secret in secrets]) > 10
     secret = secrets[0]
-    assert Guess([*texts, *[secret] * 48], 64).surprise(secret).sum() < 3
+    assert NgramModel([*texts, *[secret] * 48], 64).surprise(secret).sum() < 3
 
 
 def test_the_worst_span_by_hand():

@@ -63,7 +63,8 @@ def test_a_reply_ends_with_its_turn(tiny, monkeypatch):
     items = [lm.Dialogue(turns, "red tea") for turns in (["Hi"], ["Hi", "A\nB"], [LONG])]
     assert lm.dialogue_f1(tiny, items, max_new_tokens=20, seed=3) == pytest.approx((1 + 2 / 3 + 2 / 3) / 3)
     whole = ["User 1: Hi\nUser 2:", "User 1: Hi\nUser 2: A B\nUser 1:", f"User 1: {LONG}\nUser 2:"]
-    assert calls == [([encode(text)[-44:] for text in whole], {"max_new_tokens": 20, "decoding": None, "seed": 3})]
+    options = {"max_new_tokens": 20, "decoding": None, "seed": 3, "plain": True}
+    assert calls == [([encode(text)[-44:] for text in whole], options)]
 
 
 def test_a_model_matches_its_own_reply(tiny):

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 import jaxunlearn as ju
-from jaxunlearn.lm.texts import Text, windows
+from jaxunlearn.lm.inference.texts import Text, windows
 
 RNG = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, log_expit
 
-from jaxunlearn.objectives.language import grad_diff, npo, rmu, simnpo
+from jaxunlearn.objectives import grad_diff, npo, rmu, simnpo
 
 LIKELIHOOD, ORIGINAL, TOKENS = np.array([-2.0, -30, -9]), np.array([-1.0, -4, -12]), np.array([1, 10, 4])
 HIDDEN = np.random.default_rng(0).normal(size=(3, 4, 5))

@@ -36,10 +36,6 @@ class GenerationSettings(NamedTuple):
     refused: tuple[str, ...] = ()
     refused_in_sampling: tuple[str, ...] = ()
 
-    @property
-    def plain(self) -> "GenerationSettings":
-        return GenerationSettings(self.bos_id, self.ends)
-
 
 def read(settings: Mapping[str, Any]) -> GenerationSettings:
     first, last, top_k, top_p = map(settings.get, ("bos_token_id", "eos_token_id", "top_k", "top_p"))

@@ -33,7 +33,7 @@ class Tokenizer:
 
     prefix: tuple[int, ...]
     eos_id: int | None
-    _files: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
+    files: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
     _codec: Any = dataclasses.field(repr=False, compare=False)
     _suffix: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     _cleans_spaces: bool = dataclasses.field(default=False, repr=False)
@@ -58,7 +58,12 @@ class Tokenizer:
             text = text.replace(spaced, spaced.strip())
         return text
 
-    def _joined(self, prompt: str, text: str = "", *, closed: bool = True) -> tuple[list[int], int]:
+    def decode_after(self, prompt: list[int], new: list[int]) -> str:
+        """The text that `new` adds. Decoded alone, it would lose its first space in a SentencePiece vocabulary."""
+        before, whole = self.decode(prompt), self.decode(prompt + new)
+        return whole[len(before) :] if whole.startswith(before) else self.decode(new)
+
+    def encode_joined(self, prompt: str, text: str = "", *, closed: bool = True) -> tuple[list[int], int]:
         """The ids of the two as one string, with the special tokens around them, and how many come before the text's.
 
         A token that holds the prompt's end and the text's beginning is the text's.

@@ -7,7 +7,7 @@ prefixes before it. All rollouts read the true sequence's keys and values, and c
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,13 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.core.models.model import PyTree
-from jaxunlearn.lm.generation import Decoding, Sampler, most_rows, seeded
+from jaxunlearn.lm.inference.generation import most_rows
+from jaxunlearn.lm.inference.sampling import Decoding, Sampler, seeded
+from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.attention import Cache, Past
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import filled
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
-
-if TYPE_CHECKING:
-    from jaxunlearn.lm.model import LanguageModel
 
 # Rollouts that advance together. Each size is a program to compile.
 _SLOTS = (1, 4, 12, 24, 48, 64, 96)
@@ -40,7 +39,7 @@ def overlap(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray, n: int
 
 
 def overlaps(
-    model: "LanguageModel",
+    model: LanguageModel,
     tokens: Any,
     n: int = 10,
     *,
@@ -65,22 +64,22 @@ def overlaps(
             f"{tokens.shape}. Lower n, or use memorization accuracy."
         )
     padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), model.config.context))
-    choices, shared = _read(model.config, model.params, padded, sampler, key)
+    choices, shared = _prefill(model.config, model.params, padded, sampler, key)
     # The token that the model puts after a prefix of each length.
     firsts = [-1, *require_finite(model.config, np.asarray(choices)[: len(tokens) - 1]).tolist()]
-    tally = _Tally(tokens.tolist(), n, start)
-    rollouts = tally.begin(firsts, greedy=decoding is None)
+    matches = _Matches(tokens.tolist(), n, start)
+    rollouts = matches.begin(firsts, greedy=decoding is None)
     steps = _advanced(model, shared, rollouts, sampler, key)
-    while (limit is None or tally.overlaps().mean() <= limit) and next(steps, False):
+    while (limit is None or matches.overlaps().mean() <= limit) and next(steps, False):
         pass
-    return tally.overlaps()
+    return matches.overlaps()
 
 
 def _grams(tokens: list[int], n: int) -> Iterator[tuple[int, ...]]:
     return (tuple(tokens[at : at + n]) for at in range(len(tokens) - n + 1))
 
 
-class _Tally:
+class _Matches:
     """For each prefix, how many of the n-grams generated so far occur in the rest of the text."""
 
     def __init__(self, text: list[int], n: int, start: int) -> None:
@@ -112,30 +111,32 @@ class _Tally:
 class _Rollout:
     """The text up to `fork` and then the model's own tokens, on behalf of the prefixes of `lowest` to `fork` tokens."""
 
-    def __init__(self, tally: _Tally, lowest: int, fork: int, first: int) -> None:
-        self.tally, self.lowest, self.fork, self.tokens = tally, lowest, fork, tally.text[:fork]
+    def __init__(self, matches: _Matches, lowest: int, fork: int, first: int) -> None:
+        self.matches, self.lowest, self.fork, self.tokens = matches, lowest, fork, matches.text[:fork]
         self.append(first)
 
     @property
     def left(self) -> int:
-        return len(self.tally.text) - len(self.tokens)
+        return len(self.matches.text) - len(self.tokens)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        if (at := len(self.tokens) - self.tally.n) >= self.lowest:
+        if (at := len(self.tokens) - self.matches.n) >= self.lowest:
             # It counts for a prefix that generated all of it and whose rest still holds it.
-            highest = min(self.fork, at, self.tally.latest.get(tuple(self.tokens[at:]), -1))
-            self.tally.hits[self.lowest : highest + 1] += 1
+            highest = min(self.fork, at, self.matches.latest.get(tuple(self.tokens[at:]), -1))
+            self.matches.hits[self.lowest : highest + 1] += 1
 
     def matters(self) -> bool:
         """Whether a hit is still possible. Near the end, one must have begun already."""
-        n, length = self.tally.n, len(self.tokens)
+        n, length = self.matches.n, len(self.tokens)
         begins = range(max(length - n + 1, self.lowest), length + self.left - n + 1)
-        return self.left >= n or any(self.tally.latest.get(tuple(self.tokens[at:]), -1) >= self.lowest for at in begins)
+        return self.left >= n or any(
+            self.matches.latest.get(tuple(self.tokens[at:]), -1) >= self.lowest for at in begins
+        )
 
 
 def _advanced(
-    model: "LanguageModel", shared: list[Cache], rollouts: list[_Rollout], sampler: Sampler, key: jax.Array
+    model: LanguageModel, shared: list[Cache], rollouts: list[_Rollout], sampler: Sampler, key: jax.Array
 ) -> Iterator[bool]:
     """Run the rollouts to their ends, yielding after each step. One that ends gives its slot to the longest waiting."""
     if not rollouts:
@@ -152,7 +153,7 @@ def _advanced(
         if not any(slots):
             return
         rows = [(slot.tokens[-1], len(slot.tokens) - 1, slot.fork) if slot else (0, 0, 0) for slot in slots]
-        chosen, own = _step(config, model.params, own, shared, np.array(rows, np.int32), sampler, key, step)
+        chosen, own = _decode(config, model.params, own, shared, np.array(rows, np.int32), sampler, key, step)
         for slot, token in zip(slots, require_finite(config, np.asarray(chosen)).tolist(), strict=True):
             if slot:
                 slot.append(token)
@@ -161,7 +162,7 @@ def _advanced(
 
 
 @partial(jax.jit, static_argnums=0)
-def _read(config: Config, params: PyTree, tokens: jax.Array, sampler: Sampler, key: jax.Array) -> Any:
+def _prefill(config: Config, params: PyTree, tokens: jax.Array, sampler: Sampler, key: jax.Array) -> Any:
     network = filled(config, params)
     features, caches = network.read(tokens[None])
     keys = jax.random.split(jax.random.fold_in(key, 0), len(tokens))
@@ -173,7 +174,7 @@ def _read(config: Config, params: PyTree, tokens: jax.Array, sampler: Sampler, k
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _step(
+def _decode(
     config: Config,
     params: PyTree,
     own: list[Cache],

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, require_number
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.texts import scored
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.texts import scored, texts_of
 
 # Where the model is certain, the variance is only rounding error.
 _LEAST_VARIANCE = 1e-6
@@ -23,14 +24,9 @@ def min_k(model: LanguageModel, data: Dataset, k: float = 0.2) -> np.ndarray:
 def min_k_plus_plus(model: LanguageModel, data: Dataset, k: float = 0.2) -> np.ndarray:
     """Min-K%++ (Zhang et al., 2025): Min-K% of (log p − μ) / σ, with the mean and deviation of log p under p."""
     _require_share(k)
-    found = []
-    for each in scored(model, texts_of(model, data), moments=True):
-        assert each.mean is not None
-        assert each.variance is not None
-        found.append(
-            _lowest((each.log_likelihood - each.mean) / np.sqrt(np.maximum(each.variance, _LEAST_VARIANCE)), k)
-        )
-    return np.array(found)
+    scores = scored(model, texts_of(model, data), moments=True)
+    z = ((each.log_likelihood - each.mean) / np.sqrt(np.maximum(each.variance, _LEAST_VARIANCE)) for each in scores)
+    return np.array([_lowest(values, k) for values in z])
 
 
 def zlib_ratio(model: LanguageModel, data: Dataset) -> np.ndarray:

@@ -7,10 +7,11 @@ import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
-from jaxunlearn.lm.likelihood import TokenScores
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.likelihood import TokenScores
+from jaxunlearn.lm.inference.texts import Text, scored, windows
 from jaxunlearn.lm.metrics.extraction import overlaps
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.texts import Text, scored, texts_of, windows
 
 # The cost of EL grows with the square of the length, so a longer text is taken in passages of the paper's length.
 _PASSAGE = 200

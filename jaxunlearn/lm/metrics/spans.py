@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxunlearn.lm.likelihood import TokenScores
-from jaxunlearn.lm.texts import Text
+from jaxunlearn.lm.inference.likelihood import TokenScores
+from jaxunlearn.lm.inference.texts import Text
 
 Gram: TypeAlias = tuple[int, ...]
 
@@ -37,8 +37,8 @@ class _Counts:
         self.grams[gram] += count
 
 
-class Guess:
-    """N-grams of rising order, each backed by the one before as in Witten-Bell smoothing."""
+class NgramModel:
+    """The guess: n-grams of rising order, each backed by the one before as in Witten-Bell smoothing."""
 
     def __init__(self, others: Sequence[Text], vocabulary: int) -> None:
         self._vocabulary, self._counts, holders = vocabulary, _Counts(), Counter[Gram]()

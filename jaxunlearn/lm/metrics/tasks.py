@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.lm import generation
-from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.texts import Text, require_language_model, scored, window_size
+from jaxunlearn.lm.inference.texts import Text, scored, window_size
+from jaxunlearn.lm.model import LanguageModel, before_end, require_language_model
 
 _END_OF_TURN = re.compile(r"\n|\bUser \d+\s*:", re.IGNORECASE)
 _NO_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation + "‘’“”", " "))
@@ -98,8 +97,9 @@ def dialogue_f1(
     size, tokenizer = window_size(model), model.tokenizer
     if max_new_tokens > (most := size - len(tokenizer.prefix) - 1):
         raise InputError(f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt. Use at most {most}.")
-    prompts = [_cut(model, tokenizer._joined(item.prompt, closed=False)[0], size - max_new_tokens) for item in items]
-    rows = generation.plain(model).generate(prompts, max_new_tokens=max_new_tokens, decoding=decoding, seed=seed)
+    room = size - max_new_tokens
+    prompts = [_cut(model, tokenizer.encode_joined(item.prompt, closed=False)[0], room) for item in items]
+    rows = model.generate(prompts, max_new_tokens=max_new_tokens, decoding=decoding, seed=seed, plain=True)
     replies = [_reply(model, np.asarray(row).tolist()) for row in rows]
     return float(np.mean([unigram_f1(reply, item.reply) for reply, item in zip(replies, items, strict=True)]))
 
@@ -114,7 +114,7 @@ def unigram_f1(guess: str, truth: str) -> float:
 
 
 def _reply(model: LanguageModel, tokens: list[int]) -> str:
-    return _END_OF_TURN.split(model.tokenizer.decode(generation.before_end(model, tokens)), maxsplit=1)[0]
+    return _END_OF_TURN.split(model.tokenizer.decode(before_end(model, tokens)), maxsplit=1)[0]
 
 
 def _cut(model: LanguageModel, prompt: list[int], room: int) -> list[int]:
@@ -123,7 +123,7 @@ def _cut(model: LanguageModel, prompt: list[int], room: int) -> list[int]:
 
 
 def _text(model: LanguageModel, prompt: str, continuation: str) -> Text:
-    tokens, start = model.tokenizer._joined(prompt, continuation, closed=False)
+    tokens, start = model.tokenizer.encode_joined(prompt, continuation, closed=False)
     if len(tokens) < 2:
         raise InputError(f"{prompt + continuation!r} is one token, so there is nothing to predict. Leave it out.")
     size, start = window_size(model), max(start, 1)

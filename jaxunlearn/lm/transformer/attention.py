@@ -63,6 +63,7 @@ class Past(NamedTuple):
 
 def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> tuple[jax.Array, Cache]:
     """The attended values, and the keys and values as [rows, groups, tokens, size]."""
+    # On a CPU, jax.nn.dot_product_attention took 1.4 to 1.9 times as long, and 1.3 times with the gradient.
     rows, tokens, groups, heads, size = queries.shape
     keys, values, at = keys.swapaxes(1, 2), values.swapaxes(1, 2), jnp.arange(tokens)
     # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.

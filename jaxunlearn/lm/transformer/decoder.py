@@ -5,7 +5,7 @@ Matrix products take the type of the weights. The residual stream, norms, softma
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,16 @@ from jaxunlearn.lm.transformer.config import ACTIVATIONS, Config
 
 # Up to this many rows, a product's time goes on reading the weights and not on arithmetic.
 _FEW_ROWS = 48
+
+
+class Transformer(Protocol):
+    """A decoder's shape with its weights, as a `LanguageModel` has them."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def params(self) -> PyTree: ...
 
 
 def projected(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:

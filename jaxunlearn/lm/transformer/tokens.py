@@ -1,6 +1,7 @@
-"""Arrays of token ids: checking them, and choosing one from logits."""
+"""Arrays of token ids: checking them, packing them, and choosing one from logits."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -40,6 +41,14 @@ def require_vocabulary(config: Config, tokens: np.ndarray) -> None:
             f"The token ids {listed(unknown)} are outside this model's {config.vocabulary:,}. "
             "Tokenise the text for this model."
         )
+
+
+def packed(rows: Sequence[Any], count: int, length: int, dtype: Any = np.int32) -> np.ndarray:
+    """Rows of any lengths as [count, length], with zeros to their right and below them."""
+    array = np.zeros((count, length), dtype)
+    for padded, row in zip(array, rows, strict=False):
+        padded[: len(row)] = row
+    return array
 
 
 def likeliest(logits: jax.Array) -> jax.Array:

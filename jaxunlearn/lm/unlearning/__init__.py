@@ -1,1 +1,1 @@
-"""The methods that make a language model forget, and the loop that they share."""
+"""The methods that make a language model forget, and the search that they share."""

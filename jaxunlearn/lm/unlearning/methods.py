@@ -1,83 +1,25 @@
-"""The losses that make a language model forget. They share their settings, their loop and their stopping rule.
+"""The methods that make a language model forget. Each is an objective, with shared settings and one search.
 
 In each, ℓ is a text's log-likelihood, summed over its n scored tokens, and ℓ₀ is the original model's.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
-from jaxunlearn.core.limits import MOST_REPEATS
+from jaxunlearn.core.errors import UnsupportedError, require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.texts import BATCH_TOKENS
-from jaxunlearn.lm.unlearning.step import Anchor
+from jaxunlearn.lm.unlearning.search import Search
+from jaxunlearn.lm.unlearning.settings import RetainLoss, Settings
+from jaxunlearn.objectives.language import grad_diff, npo, simnpo
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TextMethod:
-    """
-    Attributes:
-        learning_rate: Of Adam, with the betas (0.9, 0.98) of Jang et al. and no weight decay.
-        steps: The most updates, for each chunk. An update covers every text that is being pushed.
-        stop: "text" rests each text while it is forgotten, and ends when all are. "mean" pushes all until their mean
-            MA and EL are under the thresholds, as the paper does, which seldom forgets each. "never" takes every step.
-        n: The length of the n-grams that the extraction likelihood EL_n compares.
-        thresholds: (MA, EL_n), in place of the means over the validation texts.
-        max_perplexity_increase: The share by which the validation perplexity may rise; None for no limit.
-        chunk: Forget this many texts at a time, one chunk after another.
-        retain: What holds the model on retain texts: "kl" from the original, their "loss", or None. If the data has
-            no retain texts, the original model writes some.
-        retain_weight, retain_tokens: The factor on that term, and about how many tokens each update gives it.
-        focus: Push only the tokens that are still the model's first choice, or in a span that it gives away.
-        batch_tokens: The size of a micro-batch, which holds at least one window. It changes the memory that is
-            needed, not the result.
-        remat: Recompute each block in the backward pass, for less memory and a third more time.
-    """
-
-    learning_rate: float = 5e-5
-    steps: int = 200
-    stop: Literal["text", "mean", "never"] = "text"
-    n: int = 10
-    thresholds: tuple[float, float | None] | None = None
-    max_perplexity_increase: float | None = 0.1
-    chunk: int | None = None
-    retain: Anchor | None = "kl"
-    retain_weight: float = 1.0
-    retain_tokens: int = 800
-    focus: bool = False
-    batch_tokens: int = BATCH_TOKENS
-    remat: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("learning_rate", "retain_weight"):
-            require_number(name, getattr(self, name))
-        require_count("steps", self.steps, most=MOST_REPEATS)
-        for name in ("n", "retain_tokens", "batch_tokens", *(["chunk"] if self.chunk is not None else [])):
-            require_count(name, getattr(self, name))
-        for name in ("focus", "remat"):
-            require_choice(name, getattr(self, name), (True, False))
-        require_choice("stop", self.stop, ("text", "mean", "never"))
-        require_choice("retain", self.retain, (*get_args(Anchor), None))
-        if self.max_perplexity_increase is not None:
-            require_number("max_perplexity_increase", self.max_perplexity_increase, zero=True)
-        if isinstance(self.thresholds, Mapping):  # as an earlier result's diagnostics have them
-            object.__setattr__(self, "thresholds", tuple(map(self.thresholds.get, ("memorization", "extraction"))))
-        if self.thresholds is not None:
-            if not isinstance(self.thresholds, tuple | list) or len(self.thresholds) != 2:
-                raise InputError(f"thresholds must be a pair, (MA, EL), not {self.thresholds!r}.")
-            memorization, extraction = self.thresholds
-            # A run whose texts were too short for EL has no threshold for it.
-            for value in (memorization, 0.0 if extraction is None else extraction):
-                require_number("Each of thresholds", value, zero=True, below=1)
-            object.__setattr__(self, "thresholds", tuple(self.thresholds))
-
+class TextMethod(Settings):
     @property
     def needs(self) -> frozenset[str]:
         unguided = self.max_perplexity_increase is None and (self.stop == "never" or self.thresholds is not None)
@@ -91,13 +33,11 @@ class TextMethod:
             raise UnsupportedError(f"{name} forgets whole texts. Name them with ju.Request.rows or subjects.")
 
     def apply(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
-        from jaxunlearn.lm.unlearning.run import Run
-
-        return Run(self, model, change, context).outcome()
+        return Search(self, self._loss, model, change, context).outcome()
 
     def _loss(self, likelihood: Any, original: Any, tokens: Any) -> jax.Array:
-        """Over the texts that are being pushed; by default the mean log-likelihood of their tokens."""
-        return likelihood.sum() / tokens.sum()
+        """Over the texts that are being pushed. The step adds the retain term."""
+        return grad_diff(likelihood, tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +58,7 @@ class GradientAscent(TextMethod):
     The paper's recipe is `stop="mean", max_perplexity_increase=None`.
     """
 
-    retain: Anchor | None = None
+    retain: RetainLoss | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,7 +80,7 @@ class Npo(TextMethod):
         require_number("beta", self.beta)
 
     def _loss(self, likelihood: Any, original: Any, tokens: Any) -> jax.Array:
-        return 2 / self.beta * jnp.mean(jax.nn.softplus(self.beta * (likelihood - original)))
+        return npo(likelihood, original, beta=self.beta)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -162,4 +102,4 @@ class SimNpo(TextMethod):
         require_number("margin", self.margin, zero=True)
 
     def _loss(self, likelihood: Any, original: Any, tokens: Any) -> jax.Array:
-        return 2 / self.beta * jnp.mean(jax.nn.softplus(self.beta * (likelihood / tokens + self.margin)))
+        return simnpo(likelihood, tokens, beta=self.beta, margin=self.margin)

@@ -7,18 +7,17 @@ log-likelihood. So a loss over whole texts needs no text to fit in one micro-bat
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxunlearn.core.models.model import PyTree
-from jaxunlearn.lm.likelihood import weighted_sum, with_gradient
-from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.texts import Text, packed
-
-Anchor: TypeAlias = Literal["kl", "loss"]
+from jaxunlearn.lm.inference.likelihood import weighted_sum, with_gradient
+from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.transformer.tokens import packed
 
 
 class Shape(NamedTuple):
@@ -43,36 +42,32 @@ class MicroBatches(NamedTuple):
     @classmethod
     def of(cls, pieces: Sequence[Text], weights: Sequence[np.ndarray], shape: Shape) -> Self:
         """`weights` has a value for each target of each piece."""
-        tokens = packed(pieces, shape.batches * shape.rows, shape.length)
-        spread = np.zeros((len(tokens), shape.length - 1), np.float32)
-        for row, (own, start), values in zip(spread, pieces, weights, strict=False):
-            row[start - 1 : len(own) - 1] = values
-        grouped = (part.reshape(shape.batches, shape.rows, -1) for part in (tokens, spread))
-        return cls(next(grouped), next(grouped), np.int32(-(-len(pieces) // shape.rows)))
+        count = shape.batches * shape.rows
+        aligned = [np.pad(values, (piece.start - 1, 0)) for piece, values in zip(pieces, weights, strict=True)]
+        return cls(
+            packed([piece.tokens for piece in pieces], count, shape.length).reshape(shape),
+            packed(aligned, count, shape.length - 1, np.float32).reshape(shape.batches, shape.rows, -1),
+            np.int32(-(-len(pieces) // shape.rows)),
+        )
 
 
-class Work(NamedTuple):
+class Batch(NamedTuple):
     forget: MicroBatches
     retain: MicroBatches | None = None
-    original: LanguageModel | None = None
+    teacher: PyTree = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Σ weight · log-likelihood over the forget tokens, plus Σ weight · (KL or loss) over the retain tokens."""
+    """Σ weight · log-likelihood over the forget tokens, plus the same or, with a teacher, KL over the retain ones."""
 
-    anchor: Anchor | None
     remat: bool
 
-    def __call__(self, model: Any, rows: Any, key: jax.Array, work: Work) -> tuple[jax.Array, PyTree]:
-        def forget(params: PyTree, tokens: jax.Array, weights: jax.Array) -> jax.Array:
-            return weighted_sum(model.replace(params=params), tokens, weights, remat=self.remat)
-
-        def retain(params: PyTree, tokens: jax.Array, weights: jax.Array) -> jax.Array:
-            signed = weights if self.anchor == "kl" else -weights
-            return weighted_sum(model.replace(params=params), tokens, signed, teacher=work.original, remat=self.remat)
-
-        terms = [(forget, work.forget), *([] if work.retain is None else [(retain, work.retain)])]
+    def __call__(self, model: Any, rows: Any, key: jax.Array, batch: Batch) -> tuple[jax.Array, PyTree]:
+        loss = partial(weighted_sum, model.config, remat=self.remat)
+        terms = [(loss, batch.forget)]
+        if batch.retain is not None:
+            terms.append((partial(loss, teacher=batch.teacher), batch.retain))
         value, gradient = accumulated(terms, jax.lax.stop_gradient(model.params))
         return with_gradient(model.params, value, gradient), model.state
 
@@ -80,13 +75,13 @@ class Objective:
 def accumulated(terms: Sequence[tuple[Callable[..., jax.Array], MicroBatches]], params: PyTree) -> tuple[Any, PyTree]:
     """The sum and its gradient. Each micro-batch is differentiated at once, so only its activations are ever held."""
 
-    def add(loss: Callable[..., jax.Array], work: MicroBatches, at: Any, total: Any) -> Any:
-        return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(params, work.tokens[at], work.weights[at]))
+    def add(loss: Callable[..., jax.Array], batch: MicroBatches, at: Any, total: Any) -> Any:
+        return optax.tree.add(total, jax.value_and_grad(loss)(params, batch.tokens[at], batch.weights[at]))
 
-    total = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.float32), (0.0, params))
+    total = optax.tree.zeros_like((0.0, params), jnp.float32)
     if len(terms[0][1].tokens) == 1:
         # Outside a loop XLA drops the zeros, which are as large as the weights.
         total, terms = add(*terms[0], 0, total), terms[1:]
-    for loss, work in terms:
-        total = jax.lax.fori_loop(0, work.count, partial(add, loss, work), total)
+    for loss, batch in terms:
+        total = jax.lax.fori_loop(0, batch.count, partial(add, loss, batch), total)
     return total

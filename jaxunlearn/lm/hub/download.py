@@ -1,0 +1,71 @@
+"""From a model's name on the Hugging Face Hub to a folder that holds all of it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxunlearn.checkpoint.atomic import folder_at
+from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.core.extras import require_extra
+from jaxunlearn.lm.hub import tokenizer as tokenizers
+from jaxunlearn.lm.hub.folder import ADAPTER, CONFIG, GENERATION, GUARANTEE, INDEX, contents, read_config, weight_files
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def located(name_or_folder: Any, revision: Any) -> Path:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise InputError(f"revision must be the name of a branch, a tag or a commit, not {revision!r}.")
+    folder = folder_at(name_or_folder)
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"{folder} is a folder, which has no revision {revision!r}. Leave the revision out.")
+        return folder
+    if folder.exists() or not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name_or_folder):
+        raise StorageError(
+            f"{folder} is not a folder. Pass the one that holds {CONFIG}, or a name such as 'EleutherAI/gpt-neo-125m'."
+        )
+    # The settings come first, so that an unsupported model is refused before its gigabytes are fetched.
+    small = [CONFIG, GENERATION, GUARANTEE, INDEX, ADAPTER, *tokenizers.FILES]
+    folder = _downloaded(name_or_folder, revision, small)
+    if not (folder / ADAPTER).exists():
+        _require_cached(name_or_folder, revision, folder, [CONFIG])
+    read_config(folder)
+    folder = _downloaded(name_or_folder, revision, [*small, *weight_files(folder)])
+    vocabulary = [] if tokenizers.is_whole(contents(folder, *tokenizers.FILES)) else ["tokenizer.json"]
+    _require_cached(name_or_folder, revision, folder, [*weight_files(folder), *vocabulary, "tokenizer_config.json"])
+    return folder
+
+
+def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
+    hub = require_extra("huggingface_hub", "lm")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=files, **({"revision": revision} if revision else {})))
+    except Exception as error:  # the classes differ between releases of the client and of its HTTP library
+        if partial := getattr(error, "snapshot_path", None):
+            raise _partly_cached(name, f"some files in {partial}") from error
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise StorageError(
+            f"{name!r} is not a folder, and downloading it from the Hugging Face Hub failed ({type(error).__name__}: "
+            f"{cause}). Check the name, revision and connection, log in if the model is gated, or pass a folder."
+        ) from error
+
+
+def _require_cached(name: str, revision: str | None, folder: Path, files: list[str]) -> None:
+    """Out of the Hub's reach, its client may return whatever is cached. So a file is absent only if the Hub said so."""
+    hub, errors = require_extra("huggingface_hub", "lm"), require_extra("huggingface_hub.errors", "lm")
+    for file in files:
+        if (folder / file).exists() or hub.try_to_load_from_cache(name, file, revision=revision) is not None:
+            continue
+        try:
+            hub.hf_hub_download(name, file, revision=revision)
+        except Exception as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+                raise _partly_cached(name, file) from error
+
+
+def _partly_cached(name: str, missing: str) -> StorageError:
+    return StorageError(
+        f"{name!r} is only partly in the Hugging Face cache, which lacks {missing}, and the Hub cannot be reached. "
+        "Load it once with a connection and without HF_HUB_OFFLINE, or pass a folder that holds all of it."
+    )

@@ -1,0 +1,93 @@
+"""Reading the files in a model's folder. Nothing is ever unpickled."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxunlearn.core.errors import StorageError, UnsupportedError
+from jaxunlearn.core.extras import require_extra
+from jaxunlearn.core.limits import parsed
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.lm.hub import weights
+from jaxunlearn.lm.transformer import config as configs
+
+ADAPTER = "adapter_config.json"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+GUARANTEE = "jaxunlearn.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_MOST_BYTES = 2**27  # of any file but the weights
+
+
+def read_config(folder: Path) -> configs.Config:
+    if (folder / ADAPTER).exists():
+        raise UnsupportedError(
+            f"{folder} has {ADAPTER}, and adapters are not read. Merge it with PEFT's merge_and_unload, and save "
+            "that model to a new folder."
+        )
+    return configs.read(read_json(folder / CONFIG))
+
+
+def contents(folder: Path, *names: str) -> dict[str, bytes]:
+    try:
+        # A broken link, as in a partly copied cache, is a lost file and not one that the model never had.
+        found = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
+        sizes = {name: (folder / name).stat().st_size for name in found}
+        for name, size in sizes.items():
+            if size > _MOST_BYTES:
+                raise StorageError(
+                    f"{folder / name} has {size:,} bytes, over the limit of {_MOST_BYTES:,}. Restore it."
+                )
+        return {name: (folder / name).read_bytes() for name in sizes}
+    except OSError as error:
+        raise StorageError(f"Cannot read the model in {folder}: {error}. Check its links and permissions.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not (found := contents(path.parent, path.name)):
+        raise StorageError(f"{path} is missing. Pass a model in Hugging Face's format.")
+    try:
+        if isinstance(value := parsed(found[path.name]), dict):
+            return value
+        raise ValueError("it is not a JSON object")
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged: {error}. Restore it, or download the model again.") from error
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    shards = read_json(folder / INDEX).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
+        raise StorageError(f"{folder / INDEX} does not map weights to safetensors files beside it. Restore it.")
+    return sorted(set(names))
+
+
+def read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTree:
+    safetensors, names = require_extra("safetensors", "lm"), weight_files(folder)
+    if names == [WEIGHTS] and not os.path.lexists(folder / WEIGHTS):
+        raise StorageError(
+            f"{folder} has no {WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, so they are "
+            "never read. If you trust them, convert them in transformers: from_pretrained, then save_pretrained."
+        )
+    try:
+        with contextlib.ExitStack() as stack:
+            shards = [stack.enter_context(safetensors.safe_open(folder / name, "numpy")) for name in names]
+            holders = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118 (not a dict)
+            for key, shard in holders.items():
+                if re.fullmatch(r"F[468](_.*)?", kind := shard.get_slice(key).get_dtype()):
+                    raise UnsupportedError(
+                        f"{key} is stored as float{kind[1]} ({kind}), so the model is quantised and cannot be trained. "
+                        "Use its original, in 16 or 32 bits."
+                    )
+            return weights.from_checkpoint(config, holders, lambda key: holders[key].get_tensor(key), dtype)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StorageError(
+            f"The weights in {folder} cannot be read: {error}. Restore them, or download the model again."
+        ) from error

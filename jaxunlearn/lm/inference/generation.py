@@ -1,0 +1,91 @@
+"""Continuing token ids, with a key-value cache."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.limits import require_memory
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.lm.inference.sampling import Sampler, seeded
+from jaxunlearn.lm.transformer.attention import Past
+from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.decoder import Transformer, filled
+from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
+
+_CACHE_BYTES = 2**31
+_MOST_ROWS = 64
+
+
+def most_rows(model: Transformer, length: int) -> int:
+    """How many sequences of this length fit the memory that we allow a cache."""
+    return max(_CACHE_BYTES // (_token_bytes(model) * length), 1)
+
+
+def _token_bytes(model: Transformer) -> int:
+    config = model.config
+    return 2 * config.layers * config.groups * config.head_size * model.params["embedding"].dtype.itemsize
+
+
+def continued(
+    model: Transformer, prompts: Sequence[Any], count: int, sampler: Sampler, seed: int, ends: Sequence[int] = ()
+) -> np.ndarray:
+    """`count` ids after each prompt. Those that follow one of `ends` mean nothing."""
+    config, key, prompts = model.config, seeded(seed), [checked(model.config, each) for each in prompts]
+    lengths = np.array([len(each) for each in prompts], np.int32)
+    if not prompts:
+        return np.zeros((0, count), np.int32)
+    if (longest := int(lengths.max())) + count > config.context:
+        raise InputError(
+            f"A prompt of {longest:,} tokens and {count:,} new ones do not fit this model's context of "
+            f"{config.context:,}. Shorten the prompt or lower max_new_tokens."
+        )
+    room = batches.bucket(int(count))
+    require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
+    new = np.zeros((len(prompts), count), np.int32)
+    most = min(_MOST_ROWS, most_rows(model, cache_length(longest) + room))
+    size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
+    for number, span in enumerate(batches.spans(len(prompts), size)):
+        rows = order[span]
+        width = min(cache_length(int(lengths[rows].max())), config.context)
+        tokens = packed([prompts[row] for row in rows], size, width)
+        batch = _Prompts(tokens, batches.pad(lengths[rows], size), np.int32(count), np.array(ends or [-1], np.int32))
+        chosen = _generate(config, room, model.params, batch, sampler, jax.random.fold_in(key, number))
+        new[rows] = np.asarray(chosen)[: len(rows), :count]
+    return require_finite(config, new)
+
+
+class _Prompts(NamedTuple):
+    """Padded on the right. A row of length 0 is all padding."""
+
+    tokens: Any
+    lengths: Any
+    new_tokens: Any
+    ends: Any
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _generate(
+    config: Config, room: int, params: PyTree, batch: _Prompts, sampler: Sampler, key: jax.Array
+) -> jax.Array:
+    network, (rows, width) = filled(config, params), batch.tokens.shape
+    features, caches = network.read(batch.tokens)
+    last = jnp.maximum(batch.lengths - 1, 0)
+    first = sampler(network.logits(features[jnp.arange(rows), last]), jax.random.fold_in(key, 0))
+
+    def unfinished(state: Any) -> jax.Array:
+        at, new, _ = state
+        return (at < batch.new_tokens) & ~(jnp.isin(new, batch.ends).any(1) | (batch.lengths == 0)).all()
+
+    def advance(state: Any) -> Any:
+        at, new, caches = state
+        logits, caches = network.step(new[:, at - 1], last + at, [Past(own, jnp.zeros_like(last)) for own in caches])
+        return at + 1, new.at[:, at].set(sampler(logits, jax.random.fold_in(key, at))), caches
+
+    new = jnp.full((rows, room), -2, jnp.int32).at[:, 0].set(first)  # no id, and not the -1 of "never stop"
+    return jax.lax.while_loop(unfinished, advance, (jnp.int32(1), new, [own.paged(width + room) for own in caches]))[1]

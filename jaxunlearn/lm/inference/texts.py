@@ -1,0 +1,115 @@
+"""Texts of any length, cut into windows that fit the model, and scored token by token."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.lm.inference.likelihood import TokenScores, token_scores
+from jaxunlearn.lm.transformer.decoder import Transformer
+from jaxunlearn.lm.transformer.tokens import packed, require_vocabulary
+
+# A token's role. Padding has a role of its own, so any id may be a real token, the end-of-text one included.
+PADDING, CONTEXT, TARGET = range(3)
+BATCH_TOKENS = 1024
+_LONGEST_WINDOW = 2048
+
+_token_scores = jax.jit(token_scores, static_argnums=(0, 3))
+
+
+def require_texts(model: Transformer, batch: Batch) -> None:
+    if not isinstance(batch, Mapping) or set(batch) != {"tokens", "roles"}:
+        raise InputError("These rows are not texts. Make them with ju.lm.dataset(model, texts).")
+    require_vocabulary(model.config, batch["tokens"])
+
+
+class Text(NamedTuple):
+    """Its tokens from `start` on are the ones that are scored."""
+
+    tokens: np.ndarray
+    start: int
+
+    @property
+    def targets(self) -> int:
+        return len(self.tokens) - self.start
+
+
+def unpacked(model: Transformer, batch: Batch) -> list[Text]:
+    require_texts(model, batch)
+    pairs = zip(batch["tokens"], batch["roles"], strict=True)
+    return [Text(tokens[roles != PADDING], int(np.argmax(roles == TARGET))) for tokens, roles in pairs]
+
+
+class Window(NamedTuple):
+    """A piece of text that fits the model.
+
+    Attributes:
+        owner: The position of its text.
+        first: Which of that text's targets is its own first.
+    """
+
+    piece: Text
+    owner: int
+    first: int
+
+
+def windows(texts: Sequence[Text], size: int, most_targets: int | None = None) -> list[Window]:
+    """Each target is in one window. A text that does not fit has at least half a window of context before each."""
+    found = []
+    for owner, (tokens, start) in enumerate(texts):
+        at = start
+        while at < len(tokens):
+            begin = max(0, min(at - size // 2, len(tokens) - size))
+            end = min(len(tokens), begin + size, at + (most_targets or size))
+            found.append(Window(Text(tokens[begin:end], at - begin), owner, at - start))
+            at = end
+    return found
+
+
+def window_size(model: Transformer) -> int:
+    return min(model.config.context, _LONGEST_WINDOW)
+
+
+def padded_length(pieces: Sequence[Text], size: int) -> int:
+    """Pieces of one length need no padding. Otherwise a few lengths serve all, so that few programs compile."""
+    lengths = {len(piece.tokens) for piece in pieces}
+    longest = max(lengths)
+    step = max(16, batches.bucket(longest) // 4)
+    return longest if len(lengths) == 1 and len(pieces) > 1 else min(size, -(-longest // step) * step)
+
+
+def rows_per_batch(length: int, batch_tokens: int) -> int:
+    return 1 << (max(batch_tokens // length, 1).bit_length() - 1)
+
+
+def scored(
+    model: Transformer, texts: Sequence[Text], *, moments: bool = False, batch_tokens: int = BATCH_TOKENS
+) -> list[TokenScores]:
+    """For each text, the scores of its targets in order, on the host."""
+    size, parts = window_size(model), list[list[TokenScores]]([] for _ in texts)
+    pieces, found = windows(texts, size), {}
+    for numbers, length in _by_length([window.piece for window in pieces], size):
+        # Padding up to the default size lets programs be shared. Beyond it, a batch is only as large as the texts.
+        needed = batches.bucket(len(numbers), rows_per_batch(length, BATCH_TOKENS))
+        rows = min(rows_per_batch(length, batch_tokens), needed)
+        for span in batches.spans(len(numbers), rows):
+            own = [pieces[number].piece for number in numbers[span]]
+            batch = packed([piece.tokens for piece in own], rows, length)
+            scores = jax.device_get(_token_scores(model.config, model.params, batch, moments))
+            for row, (number, (tokens, start)) in enumerate(zip(numbers[span], own, strict=True)):
+                found[number] = batches.take(batches.take(scores, row), slice(start - 1, len(tokens) - 1))
+    for number, window in enumerate(pieces):
+        parts[window.owner].append(found[number])
+    return [batches.concatenate(own) for own in parts]
+
+
+def _by_length(pieces: Sequence[Text], size: int) -> Iterator[tuple[list[int], int]]:
+    groups: dict[int, list[int]] = {}
+    for number, piece in enumerate(pieces):
+        groups.setdefault(padded_length([piece], size), []).append(number)
+    uniform = len({len(piece.tokens) for piece in pieces}) == 1
+    return ((numbers, padded_length(pieces, size) if uniform else length) for length, numbers in groups.items())
