@@ -13,7 +13,7 @@ def grad_diff(
     retain_loss: ArrayLike = 0.0,
     *,
     retain_weight: float = 1.0,
-    weights: ArrayLike | None = None,
+    weights: jax.Array | None = None,
 ) -> jax.Array:
     """Gradient difference (Liu et al., 2022): Σℓ / Σn + retain_weight · retain_loss.
 
@@ -29,12 +29,12 @@ def grad_diff(
         weights: A factor on each text's ℓ and n.
     """
     pair = jnp.asarray(log_likelihood), jnp.asarray(tokens)
-    total, count = (part.sum() if weights is None else (jnp.asarray(weights) * part).sum() for part in pair)
+    total, count = (part.sum() if weights is None else (weights * part).sum() for part in pair)
     return total / count + retain_weight * jnp.asarray(retain_loss)
 
 
 def npo(
-    log_likelihood: ArrayLike, original: ArrayLike, *, beta: float = 0.1, weights: ArrayLike | None = None
+    log_likelihood: ArrayLike, original: ArrayLike, *, beta: float = 0.1, weights: jax.Array | None = None
 ) -> jax.Array:
     """Negative preference optimisation (Zhang et al., 2024): (2/β) · mean softplus(β (ℓ − ℓ₀)).
 
@@ -58,7 +58,7 @@ def simnpo(
     *,
     beta: float = 4.5,
     margin: float = 0.0,
-    weights: ArrayLike | None = None,
+    weights: jax.Array | None = None,
 ) -> jax.Array:
     """SimNPO (Fan et al., 2024), which needs no original model: (2/β) · mean softplus(β (ℓ/n + margin)).
 
@@ -76,7 +76,7 @@ def simnpo(
 
 
 def rmu(
-    hidden: ArrayLike, target: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    hidden: ArrayLike, target: ArrayLike, *, mask: ArrayLike | None = None, weights: jax.Array | None = None
 ) -> jax.Array:
     """A term of representation misdirection (Li et al., 2024): the mean over texts of (1/n) Σₜ ‖hₜ − target‖² / d.
 
