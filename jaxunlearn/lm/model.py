@@ -1,7 +1,7 @@
 """A decoder with its tokenizer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -111,7 +111,7 @@ class LanguageModel(Model):
         return None
 
     def check_inputs(self, batch: Batch) -> None:
-        if isinstance(batch, Mapping):
+        if batches.is_several(batch):
             require_texts(self, batch)
         elif checked(self.config, batch).ndim != 2:
             raise InputError(f"Rows of token ids need two axes, not shape {batch.shape}. See ju.lm.dataset.")

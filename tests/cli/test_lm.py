@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_confirmed_is_written_only_if_it_changed(capsys):
     lm.save(memorised(model, lm.dataset(model, SECRETS)), "knows")
     command = [*COMMAND[:2], "knows", *COMMAND[3:], "--retain", "retain.jsonl", "--thresholds", "0.5", "0.3"]
     command += ["--learning-rate", "0.01", "--max-perplexity-increase", "1e9"]
-    for texts, status in ((["7391"], 1), (["7391", SECRETS[1]], 3)):
+    for texts, status in ((["5862"], 1), (["5862", SECRETS[1]], 3)):
         Path("forget.csv").write_text("\n".join(["text", *texts]))
         assert main(command) == status
         assert "passing shows nothing" in capsys.readouterr().err

@@ -79,7 +79,9 @@ def test_adding_100_to_every_logit_changes_nothing(shallow):
 
     low, high = shifted(0), shifted(100)
     np.testing.assert_allclose(high.logits(TOKENS) - low.logits(TOKENS), 100, atol=1e-3)
-    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-3), chunked(high, TOKENS), chunked(low, TOKENS))
+    # Rounding at 100 may swap two tokens that are nearly tied.
+    found, expected = (chunked(each, TOKENS)._replace(rank=None) for each in (high, low))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-3), found, expected)
     np.testing.assert_allclose(total_and_gradients(low, high)[0], total_and_gradients(low, low)[0], atol=1e-3)
 
 

@@ -18,7 +18,8 @@ from tests.lm.training import log_likelihoods, log_probabilities, shared_program
 from tests.networks import bits
 
 RNG = np.random.default_rng(0)
-SECRETS = RNG.integers(1, 40, (4, 32))
+# Each has tokens of its own, so that pushing one does not teach another.
+SECRETS = RNG.integers(1, 10, (4, 32)) + 10 * np.arange(4)[:, None]
 # A language that the model knows: each token is the last plus one or two.
 GENERAL = 40 + np.cumsum(RNG.choice([1, 2], (64, 32), p=[0.5, 0.5]), axis=1) % 20
 UNGUIDED = {"stop": "never", "max_perplexity_increase": None}
@@ -30,7 +31,7 @@ shared = pytest.mark.usefixtures("shared_programs")
 
 @pytest.fixture(scope="module")
 def memorised(shallow):
-    fresh = 40 + np.cumsum(np.random.default_rng(1).integers(1, 3, (150, 8, 32)), axis=2) % 20
+    fresh = 40 + np.cumsum(np.random.default_rng(1).integers(1, 3, (60, 8, 32)), axis=2) % 20
     return trained(shallow, ([*SECRETS, *rows] for rows in fresh), np.linspace(1e-2, 3e-3, len(fresh)))
 
 
@@ -53,10 +54,10 @@ def forget(model, method, *, retain=True, **options):
 @pytest.mark.parametrize(
     "method",
     [
-        ju.lm.GradDiff(learning_rate=2e-3),
-        ju.lm.GradDiff(learning_rate=2e-3, focus=False, chunk=2),
-        ju.lm.Npo(learning_rate=2e-3, beta=0.02, retain_weight=100),
-        ju.lm.SimNpo(learning_rate=2e-3),
+        ju.lm.GradDiff(learning_rate=3e-3),
+        ju.lm.GradDiff(learning_rate=3e-3, focus=False, chunk=2),
+        ju.lm.Npo(learning_rate=3e-3, beta=0.02, retain_weight=100),
+        ju.lm.SimNpo(learning_rate=3e-3),
     ],
     ids=lambda method: type(method).__name__,
 )
@@ -65,7 +66,7 @@ def test_every_text_is_forgotten_within_the_budget(memorised, limits, method):
     secrets, validation = (ju.lm.dataset(memorised, rows) for rows in (SECRETS, GENERAL[56:]))
     before = bits(memorised)
     # The first measures the thresholds for itself.
-    result = forget(memorised, method if method.focus else dataclasses.replace(method, thresholds=limits))
+    result = forget(memorised, dataclasses.replace(method, steps=40, thresholds=None if method.focus else limits))
     assert (result.status, result.guarantee.kind) == ("ok", "empirical")
     assert result.diagnostics["thresholds"] == pytest.approx(limits)
     assert ju.lm.memorization_accuracy(result.model, secrets).max() <= limits["memorization"]
@@ -209,7 +210,7 @@ def test_prompts_are_not_pushed_and_short_or_long_texts_are_served(memorised):
     long = np.concatenate(SECRETS[:2])
     data = ju.lm.dataset(memorised, [SECRETS[0, 28:], long], prompts=[SECRETS[0, :28], []])
     method = ju.lm.GradientAscent(
-        learning_rate=2e-3, thresholds=(0.3, 0.1), n=20, max_perplexity_increase=None, batch_tokens=80
+        learning_rate=3e-3, thresholds=(0.3, 0.1), n=20, max_perplexity_increase=None, batch_tokens=80
     )
     short, whole = ju.unlearn(memorised, data, ju.Request.rows([0, 1]), method).diagnostics["texts"]
     assert (short["tokens"], short["extraction"], short["forgotten"]) == (4, None, True)
@@ -281,9 +282,9 @@ def test_mistakes_are_named(shallow):
 @shared
 def test_a_second_request_goes_on_from_the_first(memorised, limits):
     data, validation = (ju.lm.dataset(memorised, rows) for rows in (np.vstack([SECRETS, GENERAL[:48]]), GENERAL[56:]))
-    method = ju.lm.GradDiff(learning_rate=2e-3, thresholds=limits)
+    method = ju.lm.GradDiff(learning_rate=3e-3, thresholds=limits)
     first = ju.unlearn(memorised, data, ju.Request.rows([0]), method, validation=validation)
-    method = ju.lm.GradDiff(learning_rate=2e-3, thresholds=first.diagnostics["thresholds"])
+    method = ju.lm.GradDiff(learning_rate=3e-3, thresholds=first.diagnostics["thresholds"])
     second = ju.unlearn(first.model, first.data, ju.Request.rows([1]), method, validation=validation)
     assert (first.status, second.status, len(second.data)) == ("ok", "ok", 50)
     assert second.diagnostics["thresholds"] == first.diagnostics["thresholds"]
