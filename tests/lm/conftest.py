@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxunlearn.lm.files import load
+from jaxunlearn.lm.files import load, save
 from tests.lm.training import LENGTH
 
 END = "<|endoftext|>"
@@ -90,7 +90,10 @@ def tiny(tiny_folder):
 @pytest.fixture(scope="session")
 def shallow_folder(tmp_path_factory):
     """For the tests that train, since one layer compiles in half the time."""
-    return write_model(tmp_path_factory.mktemp("shallow"), ["global"], context=LENGTH)
+    model = load(write_model(tmp_path_factory.mktemp("written"), ["global"], context=LENGTH))
+    # With its settings as `save` writes them, it shares its programs with every model that is saved from it.
+    save(model, folder := tmp_path_factory.mktemp("shallow"))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -310,11 +310,12 @@ def test_short_texts_need_no_long_validation_texts(memorised):
     data, validation = (
         ju.lm.dataset(memorised, rows[:, 28:], prompts=rows[:, :28]) for rows in (SECRETS, GENERAL[56:])
     )
-    method = ju.lm.GradientAscent(learning_rate=1e-3, max_perplexity_increase=None)
+    method = ju.lm.GradientAscent(learning_rate=1e-3, max_perplexity_increase=1e9)
     diagnostics = ju.unlearn(memorised, data, ju.Request.rows(range(4)), method, validation=validation).diagnostics
     assert diagnostics["thresholds"]["extraction"] is None
     assert all(text["forgotten"] for text in diagnostics["texts"])
-    again = dataclasses.replace(method, thresholds=diagnostics["thresholds"])
-    assert ju.unlearn(memorised, data, ju.Request.rows([0]), again).diagnostics["texts"][0]["forgotten"]
+    again = dataclasses.replace(method, thresholds=diagnostics["thresholds"], max_perplexity_increase=None)
+    text = ju.unlearn(memorised, data, ju.Request.rows([0]), again).diagnostics["texts"][0]
+    assert text["memorization"] <= diagnostics["thresholds"]["memorization"] < text["memorization_before"]
     with pytest.raises(ju.InputError, match="thresholds has no EL"):
         ju.unlearn(memorised, ju.lm.dataset(memorised, SECRETS), ju.Request.rows([0]), again)

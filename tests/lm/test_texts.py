@@ -11,7 +11,7 @@ RNG = np.random.default_rng(0)
 
 
 def token_losses(model, tokens):
-    logits = np.asarray(model.logits(np.array([tokens])), np.float64)[0, :-1]
+    logits = np.asarray(model.logits(np.pad(tokens, (0, 64 - len(tokens)))), np.float64)[: len(tokens) - 1]
     return -log_softmax(logits, axis=-1)[np.arange(len(logits)), tokens[1:]], logits.argmax(axis=-1) == tokens[1:]
 
 
@@ -19,7 +19,7 @@ def test_ragged_texts_score_as_each_does_alone(tiny):
     texts = [RNG.integers(0, 50, length).tolist() for length in (8, 2, 40, 13)]
     # Padding is not told by its id, so a real end-of-text token keeps its loss.
     texts[2][20], texts[2][-1] = tiny.tokenizer.eos_id, 0
-    texts[3][5] = int(np.argmax(tiny.logits(np.array([texts[3][:5]]))[0, -1]))
+    texts[3][5] = int(np.argmax(tiny.logits(np.pad(texts[3][:5], (0, 59)))[4]))
     data, expected = ju.lm.dataset(tiny, texts), [token_losses(tiny, text) for text in texts]
     assert_allclose(ju.audit.per_sample_loss(tiny, data), [losses.mean() for losses, _ in expected], rtol=1e-5)
     assert_allclose(ju.lm.memorization_accuracy(tiny, data), [right.mean() for _, right in expected])
