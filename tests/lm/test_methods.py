@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
 from jaxunlearn.lm.data.rows import texts_of
-from jaxunlearn.lm.unlearning.trainer import Trainer
+from jaxunlearn.lm.unlearning import measurement
+from jaxunlearn.lm.unlearning.trainer import Trainer, _sampled_texts
 from tests.lm.training import log_likelihoods, log_probabilities, shared_programs, trained  # noqa: F401
 from tests.networks import bits
 
@@ -202,8 +203,28 @@ def test_over_the_budget_only_the_retain_term_works(memorised, monkeypatch):
     calls, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda self, weights: calls.append(bool(weights)) or step(self, weights))
     monkeypatch.setattr(Trainer, "reset_momentum", lambda _: calls.append("reset"))
-    forget(memorised, ju.lm.GradDiff(learning_rate=0.1, steps=4, thresholds=THRESHOLDS))
-    assert calls[calls.index("reset") :][:3] == ["reset", False, False]
+    monkeypatch.setattr(measurement.Measurement, "perplexity_increase", lambda _, full: 0.2)
+    result = forget(memorised, ju.lm.GradDiff(steps=4, thresholds=THRESHOLDS))
+    assert (calls, result.diagnostics["rolled_back"]) == ([True, True, "reset", False, False], True)
+
+
+@shared
+@pytest.mark.parametrize("thresholds", [(0.1, 0.6), (0.9, 0.4)], ids=["MA", "EL"])
+def test_a_text_above_one_threshold_alone_is_pushed_and_fails(memorised, monkeypatch, thresholds):
+    monkeypatch.setattr(measurement, "extraction_of", lambda *_, **__: 0.5)
+    data, validation = (ju.lm.dataset(memorised, rows) for rows in (GENERAL[:48], GENERAL[56:]))
+    method = ju.lm.GradDiff(learning_rate=1e-9, steps=1, thresholds=thresholds)
+    result = ju.unlearn(memorised, data, ju.Request.rows([0]), method, validation=validation, throw=False)
+    assert result.diagnostics["texts"][0]["ranked_span_bits"] < 4
+    assert (result.status, result.diagnostics["steps"]) == ("target_not_reached", 1)
+
+
+def test_a_sampled_retain_text_that_repeats_a_forget_text_is_left_out(shallow, monkeypatch):
+    samples = np.tile(GENERAL[:2], (16, 1))
+    samples[1::2, 5:15] = SECRETS[0, 8:18]
+    monkeypatch.setattr(type(shallow), "generate", lambda *_, **__: samples)
+    kept = _sampled_texts(shallow, texts_of(shallow, ju.lm.dataset(shallow, SECRETS)), n=10, seed=0)
+    assert [text.tokens[1:].tolist() for text in kept] == [GENERAL[0].tolist()] * 16
 
 
 def test_prompts_are_not_pushed_and_short_or_long_texts_are_served(memorised):
