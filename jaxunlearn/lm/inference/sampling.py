@@ -15,7 +15,7 @@ from jaxunlearn.lm.transformer.tokens import likeliest
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mixture:
+class Mixture:
     """
     Attributes:
         weight: λ, from 0 (uniform) to 1 (plain sampling).
@@ -29,7 +29,7 @@ class _Mixture:
 
 
 @dataclasses.dataclass(frozen=True)
-class DpDecoding(_Mixture):
+class DpDecoding(Mixture):
     """Differentially private decoding (Majmudar et al., 2022): sample from λ p + (1 − λ) / |V|.
 
     It changes no weight, so it protects nothing from someone who holds the model.
@@ -48,7 +48,7 @@ class DpDecoding(_Mixture):
 
 
 @dataclasses.dataclass(frozen=True)
-class LogitMixing(_Mixture):
+class LogitMixing(Mixture):
     """What Jang et al. (2023) ran as DP decoding: sample from λ z + (1 − λ) mean(z).
 
     That is sampling at temperature 1 / λ, and it has no ε.

@@ -21,7 +21,7 @@ from jaxunlearn.lm.transformer.tokens import packed
 
 
 class Shape(NamedTuple):
-    """Fixed for a run, so that it compiles once however many texts are resting."""
+    """Fixed for a request, so that it compiles once however many texts are resting."""
 
     batches: int
     rows: int

@@ -40,9 +40,8 @@ class Trainer:
         self._descent, self._rates = Descent(Objective(settings.remat), optimizer), np.array([rate])
         self._teacher = self.original.params if settings.retain == "kl" else None
         self._windows = windows(forget, size := window_size(model))
-        self._shape = _shape(
-            [window.piece for window in self._windows], len(self._windows), size, settings.batch_tokens
-        )
+        pieces = [window.piece for window in self._windows]
+        self._shape = _shape(pieces, len(pieces), size, settings.batch_tokens)
         self._retained: Iterator[MicroBatches] | None = None
         if settings.retain is not None:
             size = min(size, max(self._shape.length, _SHORTEST_RETAIN_WINDOW))
@@ -102,13 +101,11 @@ def _retain_batches(
 ) -> Iterator[MicroBatches]:
     count = int(np.clip(round(settings.retain_tokens / padded_length(pieces, size)), 1, len(pieces)))
     shape, order = _shape(pieces, count, size, settings.batch_tokens), list[Any]()
+    sign = 1 if settings.retain == "kl" else -1  # the KL is to fall, and the log-likelihood to rise
     while True:
         order += rng.permutation(len(pieces)).tolist() if len(order) < count else []
         chosen, order = [pieces[at] for at in order[:count]], order[count:]
-        # The KL is to fall, and the log-likelihood to rise.
-        weight = (
-            (1 if settings.retain == "kl" else -1) * settings.retain_weight / sum(piece.targets for piece in chosen)
-        )
+        weight = sign * settings.retain_weight / sum(piece.targets for piece in chosen)
         yield MicroBatches.of(chosen, [np.full(piece.targets, weight) for piece in chosen], shape)
 
 
