@@ -86,6 +86,15 @@ def test_an_mlp_is_the_textbook_one_and_leaves_integer_columns_alone():
     np.testing.assert_allclose(model.logits(x), expected, rtol=1e-3)
 
 
+def test_with_silent_blocks_a_resnet_is_its_stem_and_its_shortcuts():
+    model = TINY["cifar_resnet"](key=KEY)
+    params = jax.device_get(model.params)
+    silent = model.replace(params=params | {"blocks": jax.tree.map(np.zeros_like, params["blocks"])})
+    stem = jax.jit(lambda model: model.to_nnx().stem(np.float32(IMAGES / 127.5 - 1)))(model)
+    expected = np.maximum(stem, 0)[:, ::4, ::4].mean((1, 2)) @ params["output"]["kernel"][:2]
+    np.testing.assert_allclose(silent.logits(IMAGES), expected, atol=1e-3)
+
+
 def test_dropout_follows_the_key():
     model = TINY["mlp"](key=KEY)
     a, b, c = (model.apply(model.params, model.state, IMAGES, key=jax.random.key(n), train=True)[0] for n in (1, 1, 2))

@@ -78,6 +78,10 @@ def test_it_learns_to_recall_the_start_of_the_window():
     assert (model.predict(x[512:]) == x[512:, 0]).mean() > 0.95
 
 
+def test_only_the_forget_gates_start_open():
+    np.testing.assert_array_equal(small().params["layers"][1]["input"]["bias"], np.repeat([0, 1, 0, 0], 4))
+
+
 def test_bfloat16_stays_narrow():
     model = small(dtype=jnp.bfloat16)
     assert {leaf.dtype for leaf in [*jax.tree.leaves(model.params), model.logits(X)]} == {jnp.dtype(jnp.bfloat16)}

@@ -179,10 +179,12 @@ def test_places_are_even_and_never_change_between_releases(fitted):
     assert [part.tolist() for part in ensemble.placement(table(8, ids=list("abcdefgh")))] == PLACES_OF_TEXT
 
 
-def test_the_same_rows_under_other_ids_are_refused(fitted):
+def test_the_same_rows_under_other_ids_or_other_weights_are_refused(fitted):
     ensemble, data = fitted
     with pytest.raises(ju.InputError, match="these ids and subjects"):
         ju.unlearn(ensemble, ju.Dataset(data.x[::-1], data.y[::-1]), ju.Request.rows([0]))
+    names = [fit(table(weights=np.full(103, weight)))._lineage.identity for weight in (1, 2)]
+    assert ensemble._lineage.identity == names[0] != names[1]
 
 
 @pytest.mark.parametrize("aggregate", ["probability", "vote"])
@@ -194,7 +196,7 @@ def test_an_emptied_shard_leaves_the_vote(aggregate):
     assert same(result.model, afresh(result.data))
     each = np.stack([ensemble.member(shard).probabilities(data) for shard in (0, 2, 3)])
     expected = (each if aggregate == "probability" else np.eye(4)[each.argmax(axis=-1)]).mean(axis=0)
-    assert_allclose(result.model.probabilities(data), expected, atol=1e-6)
+    assert_allclose([result.model.probabilities(data), np.exp(result.model.logits(data))], [expected] * 2, atol=1e-6)
     assert (result.model.predict(data) == expected.argmax(axis=1)).all()
 
 

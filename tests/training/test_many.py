@@ -126,7 +126,9 @@ def test_each_model_keeps_its_own_revoked_columns():
 
 
 def test_an_idle_model_keeps_its_bits_beside_a_busy_one():
-    run = Run.of(PLAIN, ju.Dataset(*images(40)), 0)
+    x, y = images(40)
+    # Weight decay would move even a model whose batches have no weight.
+    run = Run.of(ju.Recipe(linear, optax.adamw(0.1), epochs=1, batch_size=16), ju.Dataset(x.reshape(40, -1), y), 0)
     start = run.descent.start(run.model)
 
     def ends(*counts):

@@ -29,17 +29,30 @@ def test_an_epoch_weighs_every_row_once(count, batch_size, devices):
     assert rows.y.shape[1] % devices == 0
 
 
+def test_each_epoch_and_each_seed_has_its_own_shuffle():
+    feeds = [Feed(ju.Dataset(np.zeros((16, 1))), np.arange(16), 16, (seed,)) for seed in (0, 1)]
+    assert len({tuple(order) for feed in feeds for order in feed.read(range(3)).y}) == 6
+
+
+def test_small_updates_to_bfloat16_weights_add_up():
+    def build(key):
+        return ju.Model.from_fn(lambda w, x: x[:, 0] * w, jnp.ones((), jnp.bfloat16), loss=lambda outputs, y: outputs)
+
+    model = ju.train(ju.Recipe(build, optax.sgd(2**-12), epochs=256, batch_size=1), ju.Dataset(np.ones((1, 1))))
+    assert (model.params.dtype, model.params) == (jnp.bfloat16, 1 - 256 * 2**-12)
+
+
 def test_weighted_full_batch_training_is_gradient_descent():
     rng = np.random.default_rng(0)
-    x, y, weights = rng.normal(size=(21, 3)), rng.normal(size=21), rng.uniform(0, 2, 21)
+    x, y, weights = rng.normal(size=(21, 3)), rng.normal(size=21), rng.uniform(0, 10, 21)
 
     def build(key):
         return ju.Model.from_fn(lambda w, x: x @ w, jnp.zeros(3), loss=lambda outputs, y: (outputs - y) ** 2 / 2)
 
-    model = ju.train(ju.Recipe(build, optax.sgd(0.1), epochs=300, batch_size=32), ju.Dataset(x, y, weights=weights))
+    model = ju.train(ju.Recipe(build, optax.sgd(0.005), epochs=300, batch_size=32), ju.Dataset(x, y, weights=weights))
     w = np.zeros(3)
     for _ in range(300):
-        w -= 0.1 * x.T @ (weights * (x @ w - y)) / weights.sum()
+        w -= 0.005 * x.T @ (weights * (x @ w - y)) / weights.sum()
     np.testing.assert_allclose(model.params, w, atol=1e-5)
 
 
@@ -164,7 +177,7 @@ def test_an_optimiser_that_needs_more_is_refused():
 
 def test_frozen_and_masked_weights_keep_their_bits_under_weight_decay():
     def objective(model, rows, key, given):
-        return sum(leaf.sum() for leaf in model.params), model.state
+        return -sum(leaf.sum() for leaf in model.params), model.state
 
     start = np.float32([-0.0, 1, 1])
     model = ju.Model.from_fn(jnp.matmul, [start, start])
@@ -172,7 +185,7 @@ def test_frozen_and_masked_weights_keep_their_bits_under_weight_decay():
     options = {"key": jax.random.key(0), "rates": np.array([2.0]), "mask": [np.ones(3), np.float32([0, 1, 0.5])]}
     frozen, masked = descent.run(model, descent.start(model), [], range(1), **options).params
     assert bits([frozen, masked[0]]) == bits([start, start[0]])
-    np.testing.assert_allclose(masked[1:], [1 - 2 * 0.1 * 1.5, 1 - 0.5 * 2 * 0.1 * 1.5])
+    np.testing.assert_allclose(masked[1:], [1 + 2 * 0.1 * 0.5, 1 + 0.5 * 2 * 0.1 * 0.5], rtol=1e-6)
 
 
 def test_faults_are_named(capsys):
