@@ -6,33 +6,12 @@ import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.models.model import Model
 
 log = logging.getLogger(__name__)
-
-
-class Checkpoints(Protocol):
-    @property
-    def folder(self) -> Path | None: ...
-
-    def holds(self, name: str) -> bool:
-        """Whether `read` may succeed."""
-
-    def read(self, name: str, like: Model) -> Model:
-        """Raise `StorageError`, naming the cause, if it is lost or damaged."""
-
-    def write(self, name: str, member: Model) -> None: ...
-
-    def branch(self, names: Iterable[str], *, trial: bool) -> "Checkpoints":
-        """Those of a later ensemble, which has these names. What is written there does not disturb this one.
-
-        Args:
-            trial: Nothing may be written to disk.
-        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +29,11 @@ class InMemory:
         return None if self.beneath is None else self.beneath.folder
 
     def holds(self, name: str) -> bool:
+        """Whether `read` may succeed."""
         return name in self.members or (self.beneath is not None and self.beneath.holds(name))
 
     def read(self, name: str, like: Model) -> Model:
+        """Raise `StorageError`, naming the cause, if it is lost or damaged."""
         if name in self.members:
             return self.members[name]
         if self.beneath is None:
@@ -87,7 +68,8 @@ class InFolder:
             shutil.rmtree(self.path(name), ignore_errors=True)
             storage.save(member, self.path(name))
 
-    def branch(self, names: Iterable[str], *, trial: bool) -> Checkpoints:
+    def branch(self, names: Iterable[str], *, trial: bool) -> "Checkpoints":
+        """Those of a later ensemble, which has these names. A trial's writes nothing to disk."""
         return InMemory(beneath=self) if trial else self
 
     @contextlib.contextmanager
@@ -100,6 +82,9 @@ class InFolder:
                 for name in set(names).difference(used):
                     shutil.rmtree(self.path(name), ignore_errors=True)
             raise
+
+
+Checkpoints = InMemory | InFolder
 
 
 def sound(checkpoints: Checkpoints, name: str, like: Model) -> Model | None:
