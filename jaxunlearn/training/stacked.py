@@ -23,15 +23,7 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, Signature, chunk_length, take_steps
-from jaxunlearn.training.placement import (
-    BY_MODEL,
-    assembled,
-    gathered,
-    local_spans,
-    stack_mesh as stack_mesh,
-    stacked,
-    unstacked,
-)
+from jaxunlearn.training.placement import BY_MODEL, assembled, gathered, local_spans, stacked, unstacked
 
 # call(carries) -> (carries, an array that is ready when they are, and outlives their donation)
 _Call: TypeAlias = Callable[[Carry], tuple[Carry, jax.Array]]
