@@ -22,7 +22,7 @@ from benchmarks.lm_step import ascent
 from benchmarks.record import arguments, record
 from benchmarks.training_step import ADAM, MLP, SGD, images, our_loop, table
 from jaxunlearn.experiment.timing import measure
-from jaxunlearn.linear.design import Design
+from jaxunlearn.linear.model import design_of, objective_of, theta_of
 from jaxunlearn.linear.objective import in_float64
 
 
@@ -85,12 +85,12 @@ def read_rate(size: int, repeats: int) -> dict[str, Any]:
 def linear(rows: int, features: int) -> Iterator[Kernel]:
     data = generated.logistic(rows, features)
     model = ju.linear.fit(data)
-    objective = in_float64(lambda: model._objective(data, Design.of(data, 1, inherit=True)))()
+    objective = in_float64(lambda: objective_of(model, data, design_of(model, data)))()
     shape, cells = f"{rows:,} × {features}", rows * features
     gradient, hessian = (in_float64(each) for each in (objective.loss, objective.hessian))
-    yield Kernel("Dense linear gradient", shape, "float64", 4 * cells, 8 * cells, lambda _: gradient(model._theta))
+    yield Kernel("Dense linear gradient", shape, "float64", 4 * cells, 8 * cells, lambda _: gradient(theta_of(model)))
     yield Kernel(
-        "Dense linear Hessian", shape, "float64", 2 * cells * features, 8 * cells, lambda _: hessian(model._theta)
+        "Dense linear Hessian", shape, "float64", 2 * cells * features, 8 * cells, lambda _: hessian(theta_of(model))
     )
 
 

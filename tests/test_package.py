@@ -78,7 +78,7 @@ MEMBERS = {
     "Request": "classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "classes coef intercept loss_name to_sklearn",
-    "Ensemble": "active folders handed_over member networks own_rows placement require_replaceable shards slices",
+    "Ensemble": "active member own_rows placement replaced_by shards slices",
     "FederatedModel": "pruned",
     "Client": "join",
     "Server": "close run",

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Protocol, get_args, runtime_checkable
 
 import jax
@@ -76,27 +75,6 @@ class Method(Protocol):
 
     def apply(self, model: Any, change: Change, context: Context) -> Outcome:
         """Unlearn, leaving the arguments unchanged."""
-
-
-@runtime_checkable
-class Stored(Protocol):
-    """A model of several networks that keeps itself in a folder, which its requests change: a SISA ensemble."""
-
-    @property
-    def folders(self) -> list[Path]:
-        """Those that its requests commit."""
-
-    def networks(self) -> list[Any]:
-        """Those that were trained."""
-
-    def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
-        """The rows of `data` that it holds now, if it was loaded and its training set once had that size."""
-
-    def require_replaceable(self, *, by_recipe: bool) -> None:
-        """Raise if a retrain could not take its place in its folder."""
-
-    def handed_over(self, outcome: Outcome, change: Change, *, commit: bool) -> Outcome:
-        """A retrain's outcome, made to take its place in its folder."""
 
 
 def require_method(method: Any) -> None:

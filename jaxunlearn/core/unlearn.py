@@ -22,8 +22,9 @@ from jaxunlearn.core.errors import (
 )
 from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.history import FAILURES, History, Status
-from jaxunlearn.core.method import Context, Method, Outcome, Stored, require_method
+from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model, aligned_rows, inherited_guarantee, stamped
+from jaxunlearn.core.scratch import Stored
 
 _FAILED_EARLIER = (
     "An earlier request on this model failed, so it may still know those rows or have lost utility. Go back to the "

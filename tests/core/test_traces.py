@@ -82,11 +82,11 @@ def test_a_pickled_dataset_holds_only_its_rows(form, tmp_path):
 
 def test_a_pickled_model_holds_no_stale_inverse():
     model, result = erased(ju.Dataset(X, X[:, 0] + 1), loss="squared")
-    entry = np.asarray(model._inverse.matrices)[0, 0, 1].tobytes()
+    entry = np.asarray(model.inverse.matrices)[0, 0, 1].tobytes()
     assert entry in pickle.dumps(model)
     assert entry not in pickle.dumps(result)
     twin = copy.deepcopy(result.model)
-    assert (twin._inverse, twin.guarantee) == (None, result.guarantee)
+    assert (twin.inverse, twin.guarantee) == (None, result.guarantee)
     assert_array_equal(twin.coef, result.model.coef)
 
 
