@@ -12,6 +12,7 @@ from jaxunlearn.audit.reporting.figures import Figure
 from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.scoring.scores import Scores, stacked
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict import classes, distances, membership as attacks, utility
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, judged, near_miss
 from jaxunlearn.audit.verdict.decision import decide
@@ -24,29 +25,26 @@ _FEWEST_RUNS = 3
 def assemble(
     models: Sequence[Scores],
     roles: Roles,
-    limits: utility.Limits,
+    settings: Settings,
     *,
     inside: Inside,
     weights: Figure | str,
+    kit_accuracies: MutableMapping[Scores, float],
     shadows: Shadows | None = None,
     reruns: Sequence[Scores] = (),
     notes: Sequence[str] = (),
-    name_rows: bool,
-    seed: int = 0,
-    kit_accuracies: MutableMapping[Scores, float] | None = None,
     **about: Any,
 ) -> Report:
     """
     Args:
         models: The unlearned model, the original, and then the references.
         weights: The weight distance, or why there is none.
-        name_rows: List the most exposed rows, with their ids.
         kit_accuracies: The starting kit's figures from earlier reports on these rows, which this one adds to.
         about: The report's method, status, guarantee and times.
     """
     references, absent = len(models[REFERENCES]), dict(inside.not_computed)
     _require_finite(models)
-    evidence, rules = utility.utility_evidence(models, roles, limits) + inside.evidence, list(inside.rules)
+    evidence, rules = utility.utility_evidence(models, roles, settings) + inside.evidence, list(inside.rules)
 
     attacked: dict[str, attacks.Attacked] = {}
     if reason := _why_no_attack(models[UNLEARNED], roles):
@@ -77,24 +75,25 @@ def assemble(
     if isinstance(forgetting, str):
         absent["forgetting"] = forgetting
     exposed = attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else []
-    if exposed and not name_rows:
+    if exposed and not settings.name_rows:
         exposed, absent["exposed"] = [], "They would put erased ids in the report. Ask for them with name_rows."
-    checks = judged(evidence, limits.alpha) + rules
-    near, tied = near_miss(evidence, limits.alpha), _is_tied(models[UNLEARNED], roles)
+    checks = judged(evidence, settings.alpha) + rules
+    near, tied = near_miss(evidence, settings.alpha), _is_tied(models[UNLEARNED], roles)
     accuracies = {} if roles.labels is None else utility.class_accuracies(models, roles.labels.holdout)
     counts = {name: len(group.losses) for name, group in models[UNLEARNED].groups._asdict().items()}
     about = {**dict.fromkeys(("method", "status", "guarantee", "unlearn_seconds", "retrain_seconds")), **about}
+    kit_accuracy = _kit_accuracy(models, attacked["loss"], settings.seed, kit_accuracies) if attacked else None
     return Report(
-        **decide(checks, roles, references, limits, near, tied=tied)._asdict(),
+        **decide(checks, roles, references, settings, near, tied=tied)._asdict(),
         **about,
         notes=[*notes, *_notes(models, roles, attacked)],
         request=roles.request,
         counts=counts | {"references": references, "shadows": 0 if shadows is None else len(shadows.members)},
         checks=checks,
         utility=utility.utility_figures(models, roles),
-        class_accuracy={label: Figure.of(values.tolist()) for label, values in accuracies.items()},
+        class_accuracy={label: Figure.of(values) for label, values in accuracies.items()},
         attacks={name: attack.record() for name, attack in attacked.items()},
-        loss_attack_accuracy=_kit_accuracy(models, attacked["loss"], seed, kit_accuracies) if attacked else None,
+        loss_attack_accuracy=kit_accuracy,
         exposed=exposed,
         distances=found,
         internals=inside.figures,
@@ -152,10 +151,9 @@ def _why_not_finite(name: str) -> str:
 
 
 def _kit_accuracy(
-    models: Sequence[Scores], attack: attacks.Attacked, seed: int, known: MutableMapping[Scores, float] | None
+    models: Sequence[Scores], attack: attacks.Attacked, seed: int, known: MutableMapping[Scores, float]
 ) -> Figure:
     """Of the references, only the first is attacked: each takes ten fits."""
-    known = {} if known is None else known
     for model, forget, holdout in zip(models[:3], attack.forget, attack.holdout, strict=False):
         if model not in known:
             known[model] = loss_attack(-forget, -holdout, seed=seed).accuracy

@@ -10,12 +10,12 @@ from jaxunlearn.audit.reference_models.shadows import Shadows
 from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import Roles, identity, scored_rows
 from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.distances import weight_distance
-from jaxunlearn.audit.verdict.internals import Inside, Inspector
-from jaxunlearn.audit.verdict.utility import Limits
+from jaxunlearn.audit.verdict.internals import Inspector
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change, Request
-from jaxunlearn.core.errors import InputError, RequestError, require_choice, require_count, require_number
+from jaxunlearn.core.errors import InputError, RequestError, require_number
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, resolve_for
 
@@ -60,9 +60,8 @@ def evaluate(
         pictures: Keep what inversion recovers of forgotten classes. The report then shows what the original knew.
         seed: For the internals and the starting kit's attack.
     """
-    limits = Limits(max_drop, max_loss_increase, alpha)
-    options: dict[str, Any] = {"internals": internals, "name_rows": name_rows, "pictures": pictures, "seed": seed}
-    auditor = Auditor(original, data, request, holdout=holdout, references=references, limits=limits, **options)
+    settings = Settings(max_drop, max_loss_increase, alpha, internals, name_rows, pictures, seed)
+    auditor = Auditor(original, data, request, holdout, references, settings)
     return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds)
 
 
@@ -70,25 +69,11 @@ class Auditor:
     """`evaluate` for several methods, which scores the original and the references only once."""
 
     def __init__(
-        self,
-        original: Model,
-        data: Dataset,
-        request: Request,
-        *,
-        holdout: Dataset,
-        references: Iterable[Any] | None = None,
-        limits: Limits | None = None,
-        internals: bool = True,
-        name_rows: bool = False,
-        pictures: bool = False,
-        seed: int = 0,
+        self, original: Model, data: Dataset, request: Request, holdout: Dataset, references: Any, settings: Settings
     ) -> None:
         if not isinstance(original, Model):
             raise InputError(f"original must be a Model, not {type(original).__name__}. See ju.Model.from_nnx.")
-        require_count("seed", seed, least=0)
-        for name, value in (("name_rows", name_rows), ("pictures", pictures)):
-            require_choice(name, value, (True, False))
-        self._limits, self._seed, self._original, self._name_rows = limits or Limits(), seed, original, name_rows
+        self._settings, self._original = settings, original
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()
         self._change = _change(original, data, request)
@@ -100,17 +85,8 @@ class Auditor:
             for number, each in enumerate(self._references)
         ]
         self._roles = Roles.of(self._change, request, self._rows, classifies=self._known[0].classes is not None)
-        self._inspector: Inspector | str = "They were not asked for."
-        if not self._roles.classes:
-            self._inspector = "They apply to forgotten classes."
-        elif not original.is_network:
-            self._inspector = f"They apply to a single network, not to a {type(original).__name__}."
-        elif data.y.ndim > 1:
-            self._inspector = "They need the labels as a flat array of classes."
-        elif internals:
-            models = [each for each in self._references if isinstance(each, Model)]
-            before, classes = self._change.before, self._roles.classes
-            self._inspector = Inspector(original, models, before, self._rows.holdout, classes, seed, pictures)
+        models, before = [each for each in self._references if isinstance(each, Model)], self._change.before
+        self._inspect = Inspector(original, models, before, self._rows.holdout, self._roles.classes, settings)
 
     def report(
         self,
@@ -132,10 +108,7 @@ class Auditor:
         require_alike([scores, *self._known, *others])
         kept, notes = without_copy(scores, self._known[1:])
         models = [self._references[at] for at in kept if isinstance(self._references[at], Model)]
-        about: dict[str, Any] = {
-            "guarantee": model.guarantee,
-            "retrain_seconds": retrain_seconds or self._retrain_seconds,
-        }
+        about: dict[str, Any] = {"guarantee": model.guarantee}
         if isinstance(unlearned, Result):
             about |= {"method": type(unlearned.method).__name__, "status": unlearned.status}
             about |= {"unlearn_seconds": unlearned.seconds}
@@ -146,15 +119,14 @@ class Auditor:
         return assemble(
             [scores, self._known[0], *(self._known[1 + at] for at in kept)],
             self._roles,
-            self._limits,
-            inside=Inside.empty(self._inspector) if isinstance(self._inspector, str) else self._inspector(model),
+            self._settings,
+            inside=self._inspect(model),
             weights=weight_distance([model, self._original, *models]) if models else "Only scores were kept.",
             shadows=shadows,
             reruns=others,
             notes=notes,
-            name_rows=self._name_rows,
-            seed=self._seed,
             kit_accuracies=self._kit_accuracies,
+            retrain_seconds=retrain_seconds or self._retrain_seconds,
             **about,
         )
 
@@ -198,11 +170,8 @@ class Auditor:
                 raise InputError(
                     f"Reference {number} was scored on other rows. Use the same data, request and holdout{self._order}."
                 )
-            if (
-                isinstance(each, Model)
-                and not after.partial
-                and each.history.trained_on not in (None, after.fingerprint)
-            ):
+            trained_on = each.history.trained_on if isinstance(each, Model) else None
+            if not after.partial and trained_on not in (None, after.fingerprint):
                 raise InputError(
                     f"Reference {number} was not trained on the data after this request{self._order}. "
                     "See ju.audit.references."

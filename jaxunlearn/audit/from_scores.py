@@ -9,10 +9,10 @@ from jaxunlearn.audit.assembly import assemble
 from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import Groups, Roles
 from jaxunlearn.audit.scoring.scores import LEAST_PROBABILITY, RowScores, Scores, as_numbers, without_copy
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.internals import Inside
-from jaxunlearn.audit.verdict.utility import Limits
 from jaxunlearn.core.data.keys import as_keys
-from jaxunlearn.core.errors import InputError, listed, require_count
+from jaxunlearn.core.errors import InputError, listed
 
 
 def evaluate_scores(
@@ -39,15 +39,14 @@ def evaluate_scores(
         ids: Puts the ids of the most exposed forget rows in the report, in place of their positions.
         max_drop, max_loss_increase, alpha, seed: As in `evaluate`.
     """
-    limits, references = Limits(max_drop, max_loss_increase, alpha), [] if references is None else list(references)
-    require_count("seed", seed, least=0)
+    settings = Settings(max_drop, max_loss_increase, alpha, name_rows=True, seed=seed)
+    references = [] if references is None else list(references)
     if any(each is other for at, each in enumerate(references) for other in (unlearned, original, *references[:at])):
         raise InputError(
             "A reference is the unlearned model, the original or another reference. Each needs its own training."
         )
-    named = {"unlearned": unlearned, "original": original} | {
-        f"Reference {at}": each for at, each in enumerate(references)
-    }
+    named = {"unlearned": unlearned, "original": original}
+    named |= {f"Reference {at}": each for at, each in enumerate(references)}
     pairs = {name: [as_numbers(name, side) for side in _pair(name, each)] for name, each in named.items()}
     shapes = [side.shape for side in pairs["original"]]
     for name, pair in pairs.items():
@@ -58,11 +57,11 @@ def evaluate_scores(
     least = LEAST_PROBABILITY if all(side.all() for pair in pairs.values() for side in pair) else 1e-8
     scores = [_of_losses(name, pair, least) if y is None else _of_logits(pair, y) for name, pair in pairs.items()]
     kept, notes = without_copy(scores[0], scores[2:])
-    others = [scores[2 + at] for at in kept]
+    models = scores[:2] + [scores[2 + at] for at in kept]
     roles = _roles(shapes[0][0], shapes[1][0], y, as_keys(classes, "classes"), ids)
     reason = "They need the models, not only their scores."
-    options: dict[str, Any] = {"notes": notes, "name_rows": True, "seed": seed}
-    return assemble([*scores[:2], *others], roles, limits, inside=Inside.empty(reason), weights=reason, **options)
+    inside = Inside.empty(reason)
+    return assemble(models, roles, settings, inside=inside, weights=reason, kit_accuracies={}, notes=notes)
 
 
 def _pair(name: str, value: Any) -> Sequence[Any]:

@@ -1,31 +1,40 @@
 """Train, unlearn with each method, retrain and audit."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from jaxunlearn import audit
+from jaxunlearn.audit.evaluation import Auditor
+from jaxunlearn.audit.reference_models.training import member_seeds
+from jaxunlearn.audit.reporting.report import Report
+from jaxunlearn.audit.reporting.wording import counted
 from jaxunlearn.audit.scoring.rows import request_record
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, listed, require_count
+from jaxunlearn.core.method import Method
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, unlearn
-from jaxunlearn.experiment.auditing import Audit
 from jaxunlearn.experiment.config import requests
 from jaxunlearn.experiment.config.file import SEEDS, Config
 from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
 from jaxunlearn.experiment.config.split import Split
-from jaxunlearn.experiment.results import records
+from jaxunlearn.experiment.results import records, scores
 from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.experiment.results.records import Comparison
-from jaxunlearn.experiment.results.scores import Scorer, relative
 from jaxunlearn.experiment.timing import cache_hits, measure, timed
-from jaxunlearn.training.retrain import Retrain
+from jaxunlearn.training.recipe import Recipe, train
+from jaxunlearn.training.retrain import Retrain, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +57,7 @@ class Experiment:
             seed: In place of the config's.
         """
         if seed is not None:
-            require_count("seed", seed, least=0)
-            if seed >= SEEDS:
-                raise InputError(f"seed must be below {SEEDS:,}, not {seed}.")
+            require_count("seed", seed, least=0, most=SEEDS - 1)
             config = config.model_copy(update={"seed": int(seed)})
         split = config.data.load(folder, requests.named(config.requests, folder), config.seed)
         split = config.model.prepared(split, config.seed)
@@ -63,8 +70,8 @@ class Experiment:
 
     def run(self, *, progress: bool = False) -> Comparison:
         config, training, holdout = self.config, self.split.training, self.split.holdout
-        trainers = config.model.trainers(self.split, config.seed, progress=progress)
-        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: Retrain(trainers.retrain)}
+        trainer, retrainer = config.model.trainers(self.split, progress=progress)
+        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: Retrain(retrainer)}
 
         def attempt(title: str, seed: int) -> Result:
             options: dict[str, Any] = {"seed": seed, "validation": self.split.validation, "progress": progress}
@@ -72,7 +79,7 @@ class Experiment:
 
         with cache_hits() as hits:
             log.info("Training on %s rows", f"{len(training):,}")
-            training_seconds, original = timed(trainers.original)
+            training_seconds, original = timed(partial(_trained, trainer, training, config.seed, progress))
             log.info("Trained in %.2f s", training_seconds)
             calls = {title: partial(_announced, title, partial(attempt, title, config.seed)) for title in methods}
             timings = measure(calls, repeats=config.repeats)
@@ -80,23 +87,19 @@ class Experiment:
         outcomes = {NO_UPDATE: unlearn(original, training, self.request, NoUpdate())}
         # With the typical time, so that a report's speed-up is the one in the results.
         outcomes |= {title: dataclasses.replace(each.value, seconds=each.typical) for title, each in timings.items()}
-        reports = Audit(
-            settings=config.audit,
-            trainers=trainers,
-            split=self.split,
-            request=self.request,
-            seed=config.seed,
-            cache=self.cache,
-            progress=progress,
-        ).reports(original, outcomes, attempt)
-        scorer = Scorer(config.model, self.change, holdout, outcomes[RETRAIN].model)
-        scores = {title: scorer(result.model, reports[title]) for title, result in outcomes.items()}
+        reports = self._reports(original, outcomes, attempt, trainer, retrainer, progress=progress)
+        figures, losses = {}, {}
+        for title, result in outcomes.items():
+            predicted, losses[title] = config.model.predictions_and_losses(result.model, holdout)
+            figures[title] = scores.closeness(config.model, self.change, result.model, outcomes[RETRAIN].model)
+            figures[title] |= scores.utility(config.model, self.change, holdout.y, predicted, reports[title])
+            figures[title]["attack"] = scores.attack(reports[title], losses[title])
         repairs = any(isinstance(entry, requests.RestoreLabels) for entry in config.requests)
         rows = []
-        for title, (figures, _) in scores.items():
-            compared = relative(figures, scores[NO_UPDATE].figures, scores[RETRAIN].figures, repairs=repairs)
+        for title, own in figures.items():
+            compared = scores.relative(own, figures[NO_UPDATE], figures[RETRAIN], repairs=repairs)
             speed = records.speed(timings.get(title), timings[RETRAIN])
-            rows.append(records.method_record(title, outcomes[title], reports[title], speed | figures | compared))
+            rows.append(records.method_record(title, outcomes[title], reports[title], speed | own | compared))
         results = {
             "format_version": FORMAT_VERSION,
             "config": records.config_record(config),
@@ -109,7 +112,59 @@ class Experiment:
             "programs_from_disk_cache": len(hits),
             "methods": rows,
         }
-        return Comparison(results, {title: score.holdout_losses for title, score in scores.items()}, reports)
+        return Comparison(results, losses, reports)
+
+    def _reports(
+        self,
+        original: Model,
+        outcomes: Mapping[str, Result],
+        rerun: Callable[[str, int], Result],
+        trainer: Trainer,
+        retrainer: Trainer,
+        *,
+        progress: bool,
+    ) -> dict[str, Report]:
+        """An audit of each outcome, whose `seconds` are the ones to show. `rerun` takes a title and another seed."""
+        asked, split, seed = self.config.audit, self.split, self.config.seed
+        options: dict[str, Any] = {"seed": seed, "cache": self.cache, "progress": progress}
+
+        def shadows(method: Method | None) -> Any:
+            if not (count := asked.shadows):
+                return None
+            log.info("Training %s" if method is None else "  unlearning from %s", counted(count, "shadow model"))
+            rest = {"holdout": split.holdout, "method": method, "validation": split.validation, **options}
+            return audit.shadows(trainer, split.training, self.request, count=count, **rest)
+
+        references = None
+        if asked.references:
+            log.info("Training %s", counted(asked.references, "reference"))
+            references = audit.references(retrainer, split.training, self.request, count=asked.references, **options)
+        settings = Settings(
+            internals=asked.internals, name_rows=bool(asked.name_rows), pictures=bool(asked.pictures), seed=seed
+        )
+        auditor = Auditor(original, split.training, self.request, split.holdout, references, settings)
+        with contextlib.ExitStack() as stack:
+            if self.cache is None and asked.shadows and isinstance(trainer, Recipe):
+                # Every method unlearns from the same shadow networks, so they are kept for the run at least.
+                options["cache"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxunlearn-shadows-"))
+            plain, seeds, reports = shadows(None), member_seeds(seed, asked.reruns, "reruns"), {}
+            for title, result in outcomes.items():
+                log.info("Auditing %s", title)
+                control = title in (NO_UPDATE, RETRAIN)
+                with blamed_on(title):
+                    report = auditor.report(
+                        # Doing nothing has no time, status or speed-up to show.
+                        result.model if title == NO_UPDATE else result,
+                        shadows=plain if control else shadows(result.method),
+                        reruns=[] if control else [rerun(title, each).model for each in seeds],
+                        retrain_seconds=outcomes[RETRAIN].seconds,
+                    )
+                reports[title] = dataclasses.replace(report, method=report.method and name_of(result.method))
+        return reports
+
+
+def _trained(trainer: Trainer, data: Dataset, seed: int, progress: bool) -> Model:
+    return trainer(data, seed) if callable(trainer) else train(trainer, data, seed=seed, progress=progress)
 
 
 def _announced(title: str, call: Callable[[], Result], index: int) -> Result:

@@ -5,6 +5,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.audit.evaluation import Auditor
+from jaxunlearn.audit.settings import Settings
 from tests.audit.shortcuts import quick_reports, verdict_only  # noqa: F401
 from tests.networks import images, plain_mlp
 
@@ -18,7 +19,7 @@ def _case(request, noise):
     case.references = ju.audit.references(OVERFITS, data, request, count=8)
     case.honest = ju.unlearn(case.original, data, request, ju.Retrain(OVERFITS))
 
-    auditor = Auditor(case.original, data, request, holdout=holdout, references=case.references)
+    auditor = Auditor(case.original, data, request, holdout, case.references, Settings())
 
     def audit(unlearned, **options):
         if not options:

@@ -9,11 +9,11 @@ from scipy import stats
 from jaxunlearn.audit import evaluate_scores
 from jaxunlearn.audit.reporting.figures import Check, Figure
 from jaxunlearn.audit.scoring.rows import Roles
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import Evidence, aucs, judged, row_errors, to_references
 from jaxunlearn.audit.verdict.classes import unmoved
 from jaxunlearn.audit.verdict.decision import decide
 from jaxunlearn.audit.verdict.membership import Attacked, _left_out
-from jaxunlearn.audit.verdict.utility import Limits
 
 REFERENCES = [-1.0, 0.0, 1.0]
 
@@ -118,4 +118,4 @@ USEFUL = Check("holdout_accuracy", "the accuracy", "utility", Figure(0.9, 0.9, 0
 def test_a_pass_needs_a_control_and_the_utility(control, useful, verdict):
     roles = Roles(np.arange(50), np.ones(50, bool), 100, None, (), {})
     checks = [dataclasses.replace(CONTROL, **control), dataclasses.replace(USEFUL, **useful)]
-    assert decide(checks, roles, 8, Limits(), None, tied=False).verdict == verdict
+    assert decide(checks, roles, 8, Settings(), None, tied=False).verdict == verdict

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.audit.verdict.utility import Limits
+from jaxunlearn.audit.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
@@ -59,9 +59,19 @@ def test_a_pass_names_a_check_that_would_fail_alone(verdict_only):
     assert seen == {False, True}
 
 
+def test_losses_of_training_with_no_randomness_are_judged_by_their_distance():
+    hardness = np.random.default_rng(0).normal(2, 3, 400)
+    original, exact, *references = (simulated(np.random.default_rng(1), hardness, boost) for boost in (5, 0, 0, 0))
+    passed, failed = (ju.audit.evaluate_scores(original, each, references=references) for each in (exact, original))
+    assert (passed.verdict, failed.verdict) == ("no_leak_detected", "leak")
+    assert [check.failure for check in failed.checks if check.name == "distance_deleted"] == ["leak"]
+
+
 @pytest.mark.parametrize("audit", [ju.audit.evaluate, ju.audit.evaluate_scores])
 def test_every_audit_has_the_same_default_limits(audit):
-    assert dataclasses.asdict(Limits()).items() <= audit.__kwdefaults__.items()
+    defaults = dataclasses.asdict(Settings())
+    assert {"alpha", "max_drop", "max_loss_increase"} <= audit.__kwdefaults__.keys()
+    assert all(defaults.get(name, value) == value for name, value in audit.__kwdefaults__.items())
 
 
 PAIR = (np.ones(20), np.ones(30))

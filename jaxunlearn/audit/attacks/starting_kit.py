@@ -36,9 +36,7 @@ def loss_attack(forget_losses: Any, holdout_losses: Any, *, seed: int = 0) -> At
     above all others.
     """
     forget, holdout = _checked("forget_losses", forget_losses), _checked("holdout_losses", holdout_losses)
-    require_count("seed", seed, least=0)
-    if seed >= 2**32:
-        raise InputError(f"seed must be below 2**32, not {seed}.")
+    require_count("seed", seed, least=0, most=2**32 - 1)
     return AttackResult(accuracy=_accuracy(forget, holdout, int(seed)), auc=float(placements(-forget, -holdout).mean()))
 
 

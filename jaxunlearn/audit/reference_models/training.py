@@ -3,23 +3,23 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxunlearn.checkpoint import atomic, storage
-from jaxunlearn.core.data.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import InputError, StorageError, require_count
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.scratch import trial
 from jaxunlearn.training.fingerprint import Fingerprints
-from jaxunlearn.training.many import require_many, require_paired, train_groups
+from jaxunlearn.training.many import require_many, train_groups
 from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.recipe import Recipe, Run, with_history
 from jaxunlearn.training.retrain import Trainer
@@ -46,8 +46,6 @@ def member_seeds(seed: int, count: int, purpose: str) -> list[int]:
 
     They are never small, since a reference that shared the original's seed would resemble it more than others do.
     """
-    require_count("seed", seed, least=0)
-    require_count("count", count, least=0, most=MOST_MODELS)
     seeds: dict[int, None] = {}
     draw = 0
     while len(seeds) < count:
@@ -78,9 +76,9 @@ def trained(
     """
     if isinstance(trainer, Recipe):
         require_many(trainer, datasets, seeds, together)
-        train = partial(_from_recipe, mesh=stack_mesh(mesh), together=together, progress=progress)
+        train = partial(train_groups, mesh=stack_mesh(mesh), together=together, progress=progress)
         if cache is None:
-            return train(trainer, datasets, seeds)
+            return _timed(train(trainer, datasets, seeds))
         if jax.process_count() > 1:
             raise InputError("Several processes could disagree about what the cache holds, and hang. Leave cache out.")
         if (folder := atomic.folder_at(cache)).is_file():
@@ -93,41 +91,28 @@ def trained(
             "cache needs a ju.Recipe: a change in a trainer function could not be noticed, and old models would be "
             "reused. Leave cache out, or keep the models with ju.save."
         )
-    require_paired(datasets, seeds)
+    models = _one_by_one(trainer, datasets, tqdm(seeds, "Training", unit="model", disable=not progress, leave=False))
+    return (
+        Trained(with_history(model, data), seconds)
+        for (model, seconds), data in zip(_timed(models), datasets, strict=True)
+    )
+
+
+def _one_by_one(
+    trainer: Callable[[Dataset, int], Model], datasets: Sequence[Dataset], seeds: Iterable[int]
+) -> Iterator[list[Model]]:
     for data, seed in zip(datasets, seeds, strict=True):
-        require_dataset("data", data)
-        require_count("seed", seed, least=0)
-    return _from_function(trainer, datasets, seeds, progress)
-
-
-def _from_function(
-    trainer: Callable[[Dataset, int], Model], datasets: Sequence[Dataset], seeds: Sequence[int], progress: bool
-) -> Iterator[Trained]:
-    for data, seed in zip(
-        datasets, tqdm(seeds, "Training", unit="model", disable=not progress, leave=False), strict=True
-    ):
-        start = perf_counter()
         with trial():
             model = trainer(data, seed)
         if not isinstance(model, Model):
             raise InputError(f"The trainer returned {type(model).__name__}, not a Model. See ju.Model.from_nnx.")
-        jax.block_until_ready((model.params, model.state))
-        seconds = perf_counter() - start
-        yield Trained(with_history(model, data), seconds)
+        yield [model]
 
 
-def _from_recipe(
-    recipe: Recipe,
-    datasets: Sequence[Dataset],
-    seeds: Sequence[int],
-    *,
-    mesh: Mesh,
-    together: int | None,
-    progress: bool,
-) -> Iterator[Trained]:
+def _timed(groups: Iterator[list[Model]]) -> Iterator[Trained]:
     start = perf_counter()
-    for group in train_groups(recipe, datasets, seeds, mesh=mesh, together=together, progress=progress):
-        jax.block_until_ready(group)
+    for group in groups:
+        jax.block_until_ready([(model.params, model.state) for model in group])
         seconds = (perf_counter() - start) / len(group)
         while group:
             yield Trained(group.pop(0), seconds)
@@ -136,17 +121,13 @@ def _from_recipe(
 
 
 def _through_cache(
-    recipe: Recipe,
-    datasets: Sequence[Dataset],
-    seeds: Sequence[int],
-    folder: Path,
-    train: Callable[[Recipe, Sequence[Dataset], Sequence[int]], Iterator[Trained]],
+    recipe: Recipe, datasets: Sequence[Dataset], seeds: Sequence[int], folder: Path, train: Callable[..., Any]
 ) -> Iterator[Trained]:
     fingerprints, jobs = Fingerprints(), list(zip(datasets, seeds, strict=True))
     entries = [folder / fingerprints.of_run(Run.of(recipe, *job)) for job in jobs]
     missing = [at for at, entry in enumerate(entries) if not entry.exists()]
     recipe = fingerprints.pinned(recipe)
-    fresh = train(recipe, [datasets[at] for at in missing], [seeds[at] for at in missing])
+    fresh = _timed(train(recipe, [datasets[at] for at in missing], [seeds[at] for at in missing]))
     for at, (entry, (data, seed)) in enumerate(zip(entries, jobs, strict=True)):
         if at in missing:
             member = next(fresh)
@@ -156,7 +137,7 @@ def _through_cache(
                 member = Trained(storage.load(entry, like=Run.of(recipe, data, seed).model), None)
             except StorageError as error:
                 log.warning("The cached model %s is damaged, and is trained again. %s", entry, error)
-                (member,) = train(recipe, [data], [seed])
+                (member,) = _timed(train(recipe, [data], [seed]))
         if member.seconds is not None:
             storage.save(member.model, entry)
         yield member

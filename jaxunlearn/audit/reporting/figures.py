@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -28,7 +28,7 @@ class Figure:
     spread: float | None = None
 
     @classmethod
-    def of(cls, values: Sequence[Any]) -> Self:
+    def of(cls, values: Iterable[Any]) -> Self:
         """From the unlearned model's value, the original's, and then each reference's."""
         unlearned, original, *references = (math.nan if value is None else float(value) for value in values)
         with np.errstate(invalid="ignore"):

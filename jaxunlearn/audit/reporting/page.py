@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from jaxunlearn.audit.reporting import wording
-from jaxunlearn.audit.reporting.figures import Contents, Figure, Picture
+from jaxunlearn.audit.reporting.figures import Contents, Figure
 
 # A page shows this many and says so; the JSON holds them all.
 MOST_CLASSES = 20
@@ -51,13 +51,6 @@ def _shown_classes(report: Contents) -> dict[Any, Figure]:
     return dict(sorted(report.class_accuracy.items(), key=interest, reverse=True)[:MOST_CLASSES])
 
 
-def _pictures_by_class(report: Contents) -> list[tuple[Any, list[Picture]]]:
-    grouped: dict[Any, list[Picture]] = {}
-    for picture in report.pictures:
-        grouped.setdefault(picture.label, []).append(picture)
-    return list(grouped.items())
-
-
 @functools.cache
 def _environment() -> jinja2.Environment:
     from jaxunlearn.audit.reporting import charts  # Matplotlib is slow to import, and most reports are only printed.
@@ -74,7 +67,6 @@ def _environment() -> jinja2.Environment:
         charts=charts,
         wording=wording,
         shown_classes=_shown_classes,
-        pictures_by_class=_pictures_by_class,
         most_pictured=MOST_PICTURED,
     )
     return environment

@@ -11,20 +11,15 @@ WIDTH = 100
 
 
 def account(report: Contents) -> str:
+    absences = [f"{', '.join(titles)}: {reason}" for reason, titles in wording.absences(report).items()]
+    lists = {"Advice:": report.advice, "Notes:": report.notes, "Not computed:": absences}
     blocks = [
         [paragraph(f"Verdict: {report.verdict}. {report.summary}"), *_items(report.findings)],
         [paragraph(line) for line in (wording.request_text(report.request), _outcome(report)) if line],
         [_figures(report)],
         [paragraph(f"Covers: {report.covers}")],
-        *(
-            [heading, *_items(items)]
-            for heading, items in {"Advice:": report.advice, "Notes:": report.notes}.items()
-            if items
-        ),
+        *([heading, *_items(items)] for heading, items in lists.items() if items),
     ]
-    if report.not_computed:
-        reasons = [f"{', '.join(titles)}: {reason}" for reason, titles in wording.absences(report).items()]
-        blocks.append(["Not computed:", *_items(reasons)])
     return "\n\n".join("\n".join(block) for block in blocks if any(block))
 
 

@@ -29,7 +29,8 @@ class RowScores(NamedTuple):
     """
     Attributes:
         signal: Higher where a row is fitted better, and near enough to Gaussian over retrains.
-        outputs: A classifier's log-probabilities, or any other model's outputs.
+        outputs: A classifier's log-probabilities, any other model's outputs, or the losses if they are all that is
+            known. None once dropped, to save memory.
         confidence, entropy, predicted: A classifier's largest log-probability, its entropy and its label.
         correct: Whether a classifier is right, or a multi-label model is on every label.
     """
@@ -83,7 +84,7 @@ class RowScores(NamedTuple):
 
     @classmethod
     def of_cross_entropies(cls, losses: np.ndarray, least: float) -> Self:
-        return cls(losses, _log_odds(losses, least), np.ones(len(losses), bool))
+        return cls(losses, _log_odds(losses, least), np.ones(len(losses), bool), bounded(losses)[:, None])
 
 
 def _log_odds(cross_entropies: np.ndarray, least: float) -> np.ndarray:
@@ -97,13 +98,11 @@ class Scores:
     Attributes:
         classes: The label of each output, for a classifier.
         rows: Identifies the rows that were scored.
-        trimmed: The outputs were dropped, to save memory.
     """
 
     groups: Groups[RowScores]
     classes: np.ndarray | None
     rows: int | None = None
-    trimmed: bool = False
 
     @classmethod
     def of(cls, model: Model, rows: Groups[Dataset]) -> Self:
@@ -114,8 +113,7 @@ class Scores:
         return f"Scores({', '.join(f'{name}={len(each.losses)}' for name, each in self.groups._asdict().items())})"
 
     def without_outputs(self) -> Self:
-        groups = Groups(*(group._replace(outputs=None) for group in self.groups))
-        return dataclasses.replace(self, groups=groups, trimmed=True)
+        return dataclasses.replace(self, groups=Groups(*(group._replace(outputs=None) for group in self.groups)))
 
 
 def classes_of(model: Model, data: Dataset) -> np.ndarray | None:

@@ -6,7 +6,7 @@ Arrays have a leading model axis throughout: the unlearned model, the original, 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -78,7 +78,7 @@ def row_errors(*sides: np.ndarray) -> list[float]:
     return np.sqrt(sum(gap.var(axis=1, ddof=min(1, gap.shape[1] - 1)) / gap.shape[1] for gap in gaps)).tolist()
 
 
-def to_references(items: Sequence[Any], distance: Callable[[Any, Any], Any]) -> np.ndarray:
+def to_references(items: Sequence[Any] | np.ndarray, distance: Callable[[Any, Any], Any]) -> np.ndarray:
     """Each model's mean `distance(reference, model)` over the references other than itself."""
     references = range(len(items))[REFERENCES]
     means = [[distance(items[other], item) for other in references if other != at] for at, item in enumerate(items)]
@@ -103,32 +103,26 @@ def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:
         failure = each.failure(UNLEARNED, level)
         if failure == "leak" and not each.directed and "leak" not in directed:
             failure = damage or failure
-        figure = each.shown or Figure.of(each.values.tolist())
-        plain = Check(each.name, each.title, each.part, figure, failure, each.p_value(UNLEARNED), subset=each.subset)
-        if each.part == "utility":
-            return plain
-        gained = each.gap(ORIGINAL) - each.gap(UNLEARNED)
-        return dataclasses.replace(
-            plain,
-            detects_original=each.gap(ORIGINAL) > 0 and each.failure(ORIGINAL, level) is not None,
-            below_original=bool(gained > _CLEARLY * max(each.errors[UNLEARNED], each.spread)),
-        )
+        figure = each.shown or Figure.of(each.values)
+        p_value, detects, below = each.p_value(UNLEARNED), None, None
+        if each.part != "utility":
+            detects = each.gap(ORIGINAL) > 0 and each.failure(ORIGINAL, level) is not None
+            gained = each.gap(ORIGINAL) - each.gap(UNLEARNED)
+            below = bool(gained > _CLEARLY * max(each.errors[UNLEARNED], each.spread))
+        return Check(each.name, each.title, each.part, figure, failure, p_value, detects, below, each.subset)
 
     return [check(each) for each in evidence]
 
 
-class NearMiss(NamedTuple):
-    title: str
-    p_value: float
-    level: float
-
-
-def near_miss(evidence: Sequence[Evidence], alpha: float) -> NearMiss | None:
-    """The strongest of the checks that would fail if each had the whole of `alpha`."""
+def near_miss(evidence: Sequence[Evidence], alpha: float) -> str | None:
+    """A finding on the strongest of the checks that would fail if each had the whole of `alpha`."""
     if not (near := [each for each in evidence if each.failure(UNLEARNED, alpha)]):
         return None
-    nearest = min(near, key=lambda each: each.p_value(UNLEARNED))
-    return NearMiss(nearest.title, nearest.p_value(UNLEARNED), _level(evidence, alpha))
+    nearest, level = min(near, key=lambda each: each.p_value(UNLEARNED)), _level(evidence, alpha)
+    return (
+        f"The nearest to failing is {nearest.title}, with p = {nearest.p_value(UNLEARNED):.2g}. Among this many checks "
+        f"an honest retrain often has one that stands out, so it takes p = {level:.2g} or less to fail."
+    )
 
 
 def _level(evidence: Sequence[Evidence], alpha: float) -> float:

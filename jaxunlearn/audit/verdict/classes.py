@@ -52,14 +52,11 @@ def _recognition(own: np.ndarray, others: np.ndarray, subset: Subset) -> Evidenc
 def _detection(models: Sequence[Scores], roles: Roles, subset: Subset) -> Evidence:
     """A class that never comes first can still be read off its own logit, whether that is unusually high or low."""
 
-    def log_probability(model: Scores, group: str, rows: np.ndarray) -> np.ndarray:
-        own = getattr(model.groups, group).outputs[:, np.asarray(model.classes) == subset.label][rows]
-        return own.max(axis=1, initial=-np.inf)
+    def log_probabilities(group: str, rows: np.ndarray) -> np.ndarray:
+        own = (getattr(each.groups, group).outputs[:, each.classes == subset.label] for each in with_outputs(models))
+        return np.stack([column[rows].max(axis=1, initial=-np.inf) for column in own])
 
-    sides = (("forget", subset.rows), ("holdout", roles.remaining))
-    values, errors = aucs(
-        *(np.stack([log_probability(each, *side) for each in with_outputs(models)]) for side in sides)
-    )
+    values, errors = aucs(log_probabilities("forget", subset.rows), log_probabilities("holdout", roles.remaining))
     title = f"the AUC with which the probability of {subset.name} picks out its rows"
     # On the probit scale, since an AUC near 0 or 1 has no room to stand out.
     probits = stats.norm.ppf(np.clip(values, _LEAST_AUC, 1 - _LEAST_AUC))
@@ -72,7 +69,7 @@ def _detection(models: Sequence[Scores], roles: Roles, subset: Subset) -> Eviden
         np.divide(errors, slope).tolist(),
         _PROBIT_MARGIN,
         below="over_forgotten",
-        shown=Figure.of(values.tolist()),
+        shown=Figure.of(values),
         subset=subset.name,
     )
 
@@ -89,4 +86,4 @@ def unmoved(name: str, title: str, changes: np.ndarray, subset: str) -> Check:
     """A leak if retraining changes something that the method left as it was."""
     least = changes[REFERENCES].min()
     failed = least > 10 * RESOLUTION and changes[UNLEARNED] <= max(_UNMOVED * least, RESOLUTION / 10)
-    return Check(name, title, "classes", Figure.of(changes.tolist()), "leak" if failed else None, subset=subset)
+    return Check(name, title, "classes", Figure.of(changes), "leak" if failed else None, subset=subset)

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxunlearn.audit.reporting.figures import Check, Figure, Part, Verdict
-from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
-from jaxunlearn.audit.verdict.checks import NearMiss
+from jaxunlearn.audit.reporting.figures import Check, Figure, Verdict
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, Subset
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.classes import MOST_NAMED
-from jaxunlearn.audit.verdict.utility import Limits
 from jaxunlearn.core.errors import listed
 
 ADVISED_REFERENCES = 8
@@ -24,10 +23,6 @@ _SUMMARIES: dict[Verdict, str] = {
     "no_leak_detected": "No check surely tells the model from a retrain, and the same checks do catch the original.",
 }
 _FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
-_NAMES: dict[Part, str] = {
-    "rows": "the deleted rows",
-    "changes": "the changed rows",
-}
 _UNMOVED = {
     "output_change": "The model has at most masked {} at the output: the odds among the other classes are exactly the "
     "original's.",
@@ -54,36 +49,6 @@ class _Doubt(NamedTuple):
     advice: str
 
 
-class _Judged(NamedTuple):
-    """A part of the request, or a subset of one, with the checks that speak for it."""
-
-    part: Part
-    name: str
-    rows: int
-    required: bool
-    checks: list[Check]
-
-    @property
-    def controls(self) -> list[Check]:
-        return [check for check in self.checks if check.detects_original and check.below_original]
-
-    @property
-    def is_settled(self) -> bool:
-        """Rows that need no control must still not look as they did in the original, if that looks like a leak."""
-        if self.required:
-            return self.rows >= FEWEST_ROWS and bool(self.controls)
-        return bool(self.controls) or not self.suspects
-
-    @property
-    def suspects(self) -> list[Check]:
-        return [
-            check
-            for check in self.checks
-            if check.detects_original
-            or (not check.below_original and (check.p_value or 1) < _SUSPECT and _excess(check.figure, 1) > 0)
-        ]
-
-
 _TIED = _Doubt(
     "Most of the model's losses are exactly zero, so an attack on them is blind.",
     "For a classifier, audit its logits and labels. Otherwise compute the losses in float64.",
@@ -91,50 +56,43 @@ _TIED = _Doubt(
 
 
 def decide(
-    checks: Sequence[Check], roles: Roles, references: int, limits: Limits, near: NearMiss | None, *, tied: bool
+    checks: Sequence[Check], roles: Roles, references: int, settings: Settings, near: str | None, *, tied: bool
 ) -> Words:
     covers = _covers(checks, roles, references)
     failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
     if failed and (verdict := failed[0].failure):
         failed.sort(key=lambda check: (check.failure != verdict, check.p_value or 0))
         return Words(verdict, _SUMMARIES[verdict], list(map(_finding, failed)), covers, [_REMEDIES[verdict]])
-    if doubts := _doubts(checks, roles, references, limits) + ([_TIED] if tied else []):
+    if doubts := _doubts(checks, roles, references, settings) + ([_TIED] if tied else []):
         findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
         return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
-    controls = [max(each.controls, key=_original_gap) for each in _judged(checks, roles) if each.required]
+    controls = [max(_controls(own), key=_original_gap) for each, own in _judged(checks, roles) if each.required]
     findings, advice = list(map(_finding, controls[:_MOST_CONTROLS_SHOWN])), []
     if near:
-        findings.append(
-            f"The nearest to failing is {near.title}, with p = {near.p_value:.2g}. Among this many checks an honest "
-            f"retrain often has one that stands out, so it takes p = {near.level:.2g} or less to fail."
-        )
+        findings.append(near)
         advice.append("To tell whether that gap is chance, audit again with more references or more rows.")
     if roles.single.any() and not any(check.name == "u_lira" for check in checks):
         advice.append("For the strongest attack, U-LiRA, pass shadows=ju.audit.shadows(..., method=your method).")
     return Words("no_leak_detected", _SUMMARIES["no_leak_detected"], findings, covers, advice)
 
 
-def _parts(roles: Roles) -> dict[Part, int]:
-    """The parts of the request, with the rows of each."""
-    counts: dict[Part, int] = {
-        "rows": int(roles.single.sum()),
-        "classes": int(roles.in_class.sum()),
-        "changes": int((~roles.deleted).sum()),
-    }
-    return {part: count for part, count in counts.items() if count}
+def _judged(checks: Sequence[Check], roles: Roles) -> list[tuple[Subset, list[Check]]]:
+    """Each part of the request and each subset, with the checks that speak for it. Classes go only one by one."""
+    parts = (
+        Subset("rows", "the deleted rows", roles.single, required=True),
+        Subset("changes", "the changed rows", ~roles.deleted, required=True),
+    )
+    found = [(each, [check for check in checks if check.part == each.part]) for each in parts if each.rows.any()]
+    return found + [(each, [check for check in checks if check.subset == each.name]) for each in roles.subsets]
 
 
-def _judged(checks: Sequence[Check], roles: Roles) -> list[_Judged]:
-    # Classes are only ever judged one by one.
-    found = [
-        _Judged(part, _NAMES[part], rows, True, [check for check in checks if check.part == part])
-        for part, rows in _parts(roles).items()
-        if part != "classes"
-    ]
-    for each in roles.subsets:
-        own = [check for check in checks if check.subset == each.name]
-        found.append(_Judged(each.part, each.name, int(each.rows.sum()), each.required, own))
-    return found
+def _controls(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.detects_original and check.below_original]
+
+
+def _is_suspect(check: Check) -> bool:
+    stands_out = not check.below_original and (check.p_value or 1) < _SUSPECT and _excess(check.figure, 1) > 0
+    return check.detects_original or stands_out
 
 
 def _original_gap(check: Check) -> float:
@@ -142,24 +100,25 @@ def _original_gap(check: Check) -> float:
     return abs((figure.original or 0) - (figure.references or 0)) if check.name != "relearn_steps" else 0
 
 
-def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limits) -> list[_Doubt]:
+def _doubts(checks: Sequence[Check], roles: Roles, references: int, settings: Settings) -> list[_Doubt]:
     more_references = f"Pass references=ju.audit.references(trainer, data, request, count={ADVISED_REFERENCES})."
     if not references:
         return [_Doubt("There are no references, so nothing says what an honest retrain would show.", more_references)]
     doubts = []
-    for each in _judged(checks, roles):
-        part, name, count, required, own = each
-        if each.is_settled:
-            continue
+    for (part, name, mask, required, _), own in _judged(checks, roles):
+        count, suspect = mask.sum(), any(map(_is_suspect, own))
         if required and count < FEWEST_ROWS:
             rows = f"rows of {name}" if part == "classes" else f"of {name}"
             finding = f"There are too few {rows} to test: {count}, where {FEWEST_ROWS} is the least."
             doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
+        # Rows that need no control must still not look as they did in the original, if that looks like a leak.
+        elif _controls(own) or not (required or suspect):
+            continue
         elif part == "rows" and not own:
             doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
         elif not own:
             doubts.append(_Doubt(f"It takes two references to judge {name}.", more_references))
-        elif each.suspects:
+        elif suspect:
             finding = f"On {name}, the model is not clearly different from a retrain, nor from the original."
             doubts.append(_Doubt(finding, "Audit with more forget rows, holdout rows or references."))
         else:
@@ -169,16 +128,16 @@ def _doubts(checks: Sequence[Check], roles: Roles, references: int, limits: Limi
                 "model has memorised, such as planted ones with wrong labels."
             )
             doubts.append(_Doubt(finding, more_references if references < ADVISED_REFERENCES else advice))
-    return doubts + _other_doubts(checks, limits)
+    return doubts + _other_doubts(checks, settings)
 
 
-def _other_doubts(checks: Sequence[Check], limits: Limits) -> list[_Doubt]:
+def _other_doubts(checks: Sequence[Check], settings: Settings) -> list[_Doubt]:
     """Figures that prove no failure, and yet are too far from the references' to pass."""
     doubts, figures = [], {check.name: check.figure for check in checks}
     accuracies = [figures[name] for name in ("holdout_accuracy", "balanced_accuracy") if name in figures]
-    overdrawn = [_excess(figure, -1) > limits.max_drop for figure in accuracies]
+    overdrawn = [_excess(figure, -1) > settings.max_drop for figure in accuracies]
     if loss := figures.get("holdout_loss"):
-        budget = limits.max_loss_increase * abs(loss.references or 0)
+        budget = settings.max_loss_increase * abs(loss.references or 0)
         overdrawn.append(_excess(loss, 1) > budget)
         if _excess(loss, -1) > budget:
             finding = "The holdout loss is far below the references'. Beside overfitted ones, so is a blank model's."
@@ -223,20 +182,19 @@ def _number(value: float | None) -> str:
 
 
 def _covers(checks: Sequence[Check], roles: Roles, references: int) -> str:
-    parts, names = _parts(roles), {check.name for check in checks}
-    what = {
-        "rows": f"membership of {roles.single.sum():,} deleted rows",
-        "classes": f"what is left of the classes {listed(roles.classes)}",
-        "changes": f"the outputs on {(~roles.deleted).sum():,} changed rows",
+    parts = {
+        "rows": (roles.single, f"membership of {roles.single.sum():,} deleted rows"),
+        "classes": (roles.in_class, f"what is left of the classes {listed(roles.classes)}"),
+        "changes": (~roles.deleted, f"the outputs on {(~roles.deleted).sum():,} changed rows"),
+        "utility": (roles.remaining, f"utility on {roles.remaining.sum():,} holdout rows"),
     }
-    tested = [what[part] for part in parts if any(check.part == part for check in checks)]
-    tested += [f"utility on {roles.remaining.sum():,} holdout rows"] if any(c.part == "utility" for c in checks) else []
+    tested = [text for part, (rows, text) in parts.items() if rows.any() and any(each.part == part for each in checks)]
     opening = f"{len(checks)} checks against {references} references: {'; '.join(tested)}." if checks else "No checks."
     limits = [
         "An audit can find a leak but cannot prove that there is none.",
         "It speaks for each class and each kind of request as a group, not for each row, and not against someone who "
         "also holds the original.",
     ]
-    if "classes" in parts and "relearn_steps" not in names:
+    if roles.in_class.any() and not any(check.name == "relearn_steps" for check in checks):
         limits.append("It did not test how quickly the classes can be relearnt.")
     return " ".join([opening, *limits])

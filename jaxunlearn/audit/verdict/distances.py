@@ -25,17 +25,15 @@ _SHARE_LEFT = 0.05
 def distances(models: Sequence[Scores], roles: Roles) -> dict[str, Figure]:
     models, found = with_outputs(models), {}
     for group, count in (("forget", len(roles.ids)), ("holdout", roles.holdout_rows)):
-        found[f"wasserstein_{group}"] = to_references(
-            list(stacked(models, group, "signal")), stats.wasserstein_distance
-        )
+        found[f"wasserstein_{group}"] = to_references(stacked(models, group, "signal"), stats.wasserstein_distance)
         if roles.labels is not None:
-            probabilities = outputs(models, group, np.ones(count, bool))
+            probabilities, predicted = outputs(models, group, np.ones(count, bool)), stacked(models, group, "predicted")
             found[f"kl_{group}"] = to_references(probabilities, lambda p, q: special.rel_entr(p, q).sum(axis=1).mean())
-            found[f"agreement_{group}"] = to_references(list(stacked(models, group, "predicted")), _agreement)
+            found[f"agreement_{group}"] = to_references(predicted, lambda a, b: (a == b).mean())
     if roles.labels is not None:
         accuracies = np.stack(list(class_accuracies(models, roles.labels.holdout).values()), axis=1)
-        found["largest_class_gap"] = to_references(list(accuracies), lambda a, b: np.abs(a - b).max())
-    return {name: Figure.of(values.tolist()) for name, values in sorted(found.items())}
+        found["largest_class_gap"] = to_references(accuracies, lambda a, b: np.abs(a - b).max())
+    return {name: Figure.of(values) for name, values in sorted(found.items())}
 
 
 def weight_distance(models: Sequence[Model]) -> Figure:
@@ -50,7 +48,7 @@ def weight_distance(models: Sequence[Model]) -> Figure:
         return np.sqrt(gap / size) if size else np.nan
 
     with np.errstate(invalid="ignore", over="ignore"):
-        return Figure.of(to_references(with_outputs(models), relative).tolist())
+        return Figure.of(to_references(models[: 2 + WITH_OUTPUTS], relative))
 
 
 def distance_evidence(models: Sequence[Scores], roles: Roles) -> list[Evidence]:
@@ -79,12 +77,10 @@ def _distance(
     means, count = rows.mean(axis=1), len(values[REFERENCES])
     # References are measured against each other, so their figures agree more than a new retrain's would.
     spread = means[REFERENCES].std(ddof=1) * np.sqrt(1 + 1 / count) * (count - 1) / max(count - 2, 1)
-    # A regression's offset counts only for the rounding that it causes.
-    scale = (
-        1.0
-        if roles.labels is not None
-        else float(np.std(values[REFERENCES]) + 1e-9 * np.abs(values[REFERENCES]).mean())
-    )
+    scale = 1.0
+    if roles.labels is None:
+        # A regression's offset counts only for the rounding that it causes.
+        scale = float(np.std(values[REFERENCES]) + 1e-9 * np.abs(values[REFERENCES]).mean())
     from_original = np.array([row_gaps(values[ORIGINAL], each).mean() for each in values])
     return Evidence(
         f"distance_{name}",
@@ -98,9 +94,9 @@ def _distance(
     )
 
 
-def with_outputs(models: Sequence[Any]) -> Sequence[Any]:
+def with_outputs(models: Sequence[Scores]) -> Sequence[Scores]:
     """The unlearned model, the original, and those of the first references whose outputs were kept."""
-    return [each for each in models[: 2 + WITH_OUTPUTS] if not (isinstance(each, Scores) and each.trimmed)]
+    return [each for each in models[: 2 + WITH_OUTPUTS] if each.groups.forget.outputs is not None]
 
 
 def outputs(models: Sequence[Scores], group: str, rows: np.ndarray, without: Sequence[Any] = ()) -> list[np.ndarray]:
@@ -124,7 +120,3 @@ def outputs(models: Sequence[Scores], group: str, rows: np.ndarray, without: Seq
 def row_gaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Half the L1 distance of each row, which for probabilities is their total variation."""
     return np.abs(first - second).sum(axis=1) / 2
-
-
-def _agreement(first: np.ndarray, second: np.ndarray) -> float:
-    return float(np.mean(first == second))

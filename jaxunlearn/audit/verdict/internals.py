@@ -13,6 +13,7 @@ from jaxunlearn.audit.attacks.probe import features, linear_probe
 from jaxunlearn.audit.attacks.relearn import anamnesis_index, relearn_target, relearn_time
 from jaxunlearn.audit.reporting.figures import Check, Figure, Picture, finite
 from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, class_name, evenly
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence
 from jaxunlearn.audit.verdict.classes import unmoved
 from jaxunlearn.core.data.dataset import Dataset
@@ -63,11 +64,18 @@ class Inspector:
     data: Dataset
     holdout: Dataset
     classes: tuple[Any, ...]
-    seed: int
-    pictures: bool
+    settings: Settings
     _known: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, unlearned: Model) -> Inside:
+        if not self.classes:
+            return Inside.empty("They apply to forgotten classes.")
+        if not self.original.is_network:
+            return Inside.empty(f"They apply to a single network, not to a {type(self.original).__name__}.")
+        if self.data.y.ndim > 1:
+            return Inside.empty("They need the labels as a flat array of classes.")
+        if not self.settings.internals:
+            return Inside.empty("They were not asked for.")
         if not (groups := self._groups()):
             return Inside.empty(f"They need a forgotten class of {FEWEST_ROWS} rows or more.")
         inside = Inside.empty()
@@ -105,17 +113,17 @@ class Inspector:
             return float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1))
 
         changes = np.array(self._each(("feature_change", group), change, unlearned))
-        inside.show("feature_change", Figure.of(changes.tolist()), worse=-1)
+        inside.show("feature_change", Figure.of(changes), worse=-1)
         if self.references:
             title = f"how far the features of {group.name} moved from the original's"
             inside.rules.append(unmoved("feature_change", title, changes, group.name))
 
     def _probe(self, group: _Group, unlearned: Model, inside: Inside) -> None:
         def accuracy(model: Model) -> float:
-            return linear_probe(model, self.data, self.holdout, group.classes, seed=self.seed)
+            return linear_probe(model, self.data, self.holdout, group.classes, seed=self.settings.seed)
 
         values = np.array(self._each(("probe_accuracy", group), accuracy, unlearned))
-        inside.show("probe_accuracy", Figure.of(values.tolist()), worse=1)
+        inside.show("probe_accuracy", Figure.of(values), worse=1)
         if self.references:
             rate, rows = values[REFERENCES].mean(), len(_rows_of(group, self.holdout))
             errors = [math.sqrt(max(rate * (1 - rate), 1 / rows) / (2 * rows))] * 2
@@ -129,12 +137,11 @@ class Inspector:
             raise UnsupportedError("Relearning needs all the training rows, but the data is partial.")
         rows = _rows_of(group, self.holdout)
         rows = rows if len(rows) >= FEWEST_ROWS else _rows_of(group, self.data)
-        target = relearn_target(self.original, rows, seed=self.seed)
-        runs = self._each(
-            ("relearn", group), lambda model: relearn_time(model, self.data, rows, target, seed=self.seed), unlearned
-        )
+        target = relearn_target(self.original, rows, seed=self.settings.seed)
+        relearn = partial(relearn_time, data=self.data, rows=rows, target=target, seed=self.settings.seed)
+        runs = self._each(("relearn", group), relearn, unlearned)
         steps = np.array([run.steps for run in runs])
-        inside.show("relearn_steps", figure := Figure.of(steps.tolist()), worse=-1)
+        inside.show("relearn_steps", figure := Figure.of(steps), worse=-1)
         if not all(run.reached for run in runs):
             who = "The unlearned model" if not runs[UNLEARNED].reached else "A reference"
             inside.not_computed["relearn_time"] = (
@@ -160,11 +167,11 @@ class Inspector:
         )
 
     def _invert(self, unlearned: Model, inside: Inside) -> None:
-        labels = self.classes[:_MOST_INVERTED]
-        found = self._each("invert", lambda m: [invert(m, self.data, at, seed=self.seed) for at in labels], unlearned)
+        labels, seed = self.classes[:_MOST_INVERTED], self.settings.seed
+        found = self._each("invert", lambda m: [invert(m, self.data, at, seed=seed) for at in labels], unlearned)
         means = [np.mean([inversion.similarity for inversion in each]) for each in found]
         inside.figures["inversion_similarity"] = Figure.of(means)
-        if not self.pictures:
+        if not self.settings.pictures:
             inside.not_computed["pictures"] = "They would show the forgotten classes. Ask for them with pictures."
             return
         for label, *inversions in zip(labels, *found[:3], strict=True):

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
@@ -22,23 +21,17 @@ _TAIL_RATE = 0.01
 _TAIL_MARGIN = 0.27
 _MOST_EXPOSED = 10
 
-
-class _Kind(NamedTuple):
-    title: str
-    below: Verdict | None
-    directed: bool
-
-
+# Each attack's title, and the `below` and `directed` of its Evidence.
 # The undirected ones ignore the label or the sign, so a row that was pushed too far scores high as well.
-KINDS = {
-    "loss": _Kind("the loss attack", "over_forgotten", True),
-    "confidence": _Kind("the confidence attack", "over_forgotten", False),
-    "entropy": _Kind("the entropy attack", "over_forgotten", False),
-    "lira_offline": _Kind("offline LiRA", "over_forgotten", True),
-    "lira_two_sided": _Kind("two-sided LiRA", None, False),
-    "rmia": _Kind("RMIA", "over_forgotten", True),
-    "lira_online": _Kind("online LiRA", "over_forgotten", True),
-    "u_lira": _Kind("U-LiRA", None, False),
+KINDS: dict[str, tuple[str, Verdict | None, bool]] = {
+    "loss": ("the loss attack", "over_forgotten", True),
+    "confidence": ("the confidence attack", "over_forgotten", False),
+    "entropy": ("the entropy attack", "over_forgotten", False),
+    "lira_offline": ("offline LiRA", "over_forgotten", True),
+    "lira_two_sided": ("two-sided LiRA", None, False),
+    "rmia": ("RMIA", "over_forgotten", True),
+    "lira_online": ("online LiRA", "over_forgotten", True),
+    "u_lira": ("U-LiRA", None, False),
 }
 
 
@@ -73,10 +66,8 @@ class Attacked:
         typical = max(stats.norm.cdf(values[REFERENCES].mean()), _TAIL_RATE)
         sampling = math.sqrt(typical * (1 - typical) * (1 / rows + 1 / self.holdout.shape[1]))
         error = sampling / stats.norm.pdf(stats.norm.ppf(typical))
-        title = f"the share of forget rows that {KINDS[name].title} catches at 1 % false positives"
-        return Evidence(
-            f"{name}_tail", title, "rows", values, [error] * 2, _TAIL_MARGIN, shown=Figure.of(rates.tolist())
-        )
+        title = f"the share of forget rows that {KINDS[name][0]} catches at 1 % false positives"
+        return Evidence(f"{name}_tail", title, "rows", values, [error] * 2, _TAIL_MARGIN, shown=Figure.of(rates))
 
 
 def attacked(models: Sequence[Scores], roles: Roles, shadows: Shadows | None) -> dict[str, Attacked]:

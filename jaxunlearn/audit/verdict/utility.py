@@ -1,6 +1,5 @@
 """What a model can still do, beside what a retrained one can."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,24 +9,12 @@ from scipy import stats
 from jaxunlearn.audit.reporting.figures import Figure, Histogram
 from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.scoring.scores import WITH_OUTPUTS, Scores, bounded, stacked
+from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import ORIGINAL, REFERENCES, Evidence, row_errors, to_references
-from jaxunlearn.core.errors import require_number
 
 _AGREEMENT_MARGIN = 0.3
 _BINS = 30
 _LEAST_LOSS = 1e-6
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    max_drop: float = 0.02
-    max_loss_increase: float = 0.1
-    alpha: float = 0.05
-
-    def __post_init__(self) -> None:
-        require_number("max_drop", self.max_drop, zero=True, below=1)
-        require_number("max_loss_increase", self.max_loss_increase, zero=True)
-        require_number("alpha", self.alpha, below=1)
 
 
 def utility_figures(models: Sequence[Scores], roles: Roles) -> dict[str, Figure]:
@@ -58,7 +45,7 @@ def class_accuracies(models: Sequence[Scores], labels: np.ndarray) -> dict[Any, 
     return dict(zip(distinct.tolist(), (right / counts).T, strict=True))
 
 
-def utility_evidence(models: Sequence[Scores], roles: Roles, limits: Limits) -> list[Evidence]:
+def utility_evidence(models: Sequence[Scores], roles: Roles, settings: Settings) -> list[Evidence]:
     """With no references, a deletion is held to the original's utility. Changed rows may rightly cost some."""
     against = ""
     if not models[REFERENCES]:
@@ -74,19 +61,17 @@ def utility_evidence(models: Sequence[Scores], roles: Roles, limits: Limits) -> 
     found, sides = [], {"above": None, "below": "utility_lost"}
     if _have_answers(models):
         correct = stacked(models, "holdout", "correct")[:, roles.remaining].astype(float)
-        found.append(evidence("holdout_accuracy", "the holdout accuracy", correct, limits.max_drop, **sides))
+        found.append(evidence("holdout_accuracy", "the holdout accuracy", correct, settings.max_drop, **sides))
     if roles.labels is None:
         losses = bounded(stacked(models, "holdout", "losses"))
-        margin = limits.max_loss_increase * abs(float(losses[REFERENCES].mean()))
+        margin = settings.max_loss_increase * abs(float(losses[REFERENCES].mean()))
         found.append(evidence("holdout_loss", "the mean holdout loss", losses, margin, above="utility_lost"))
         return found + _agreement(models)
     _, group, counts = np.unique(roles.labels.holdout[roles.remaining], return_inverse=True, return_counts=True)
     # Where one class is most of the rows, a model that predicts nothing else loses little plain accuracy.
     balanced = correct * len(group) / (len(counts) * counts[group])
-    return [
-        *found,
-        evidence("balanced_accuracy", "the mean of the classes' accuracies", balanced, limits.max_drop, **sides),
-    ]
+    title = "the mean of the classes' accuracies"
+    return [*found, evidence("balanced_accuracy", title, balanced, settings.max_drop, **sides)]
 
 
 def _agreement(models: Sequence[Scores]) -> list[Evidence]:
@@ -96,10 +81,8 @@ def _agreement(models: Sequence[Scores]) -> list[Evidence]:
         return []
     ranks = stats.rankdata(signals, axis=1) - (rows + 1) / 2
     ranks /= np.maximum(np.linalg.norm(ranks, axis=1, keepdims=True), 1)
-    values, title = (
-        to_references(list(ranks), np.dot),
-        "the rank correlation of the holdout losses with the references'",
-    )
+    values = to_references(ranks, np.dot)
+    title = "the rank correlation of the holdout losses with the references'"
     errors = [rows**-0.5] * 2
     return [Evidence("loss_agreement", title, "utility", values, errors, _AGREEMENT_MARGIN, None, "utility_lost")]
 

@@ -43,7 +43,7 @@ class Config(Section):
         return self
 
     @pydantic.model_validator(mode="after")
-    def _require_the_models_family(self) -> Self:
+    def _require_what_suits_the_model(self) -> Self:
         family, is_federated = self.model.family, self.model.kind == "federated"
         ours = [entry.name for entry in self.methods if not (entry.is_own or (entry.pooled and is_federated))]
         if others := [name for name in ours if name.partition(".")[0] not in (family, DEFAULT)]:
@@ -53,10 +53,6 @@ class Config(Section):
             )
         if not is_federated and any(entry.pooled for entry in self.methods):
             raise ValueError(f"pooled is for a federated model, not a {self.model.kind} one. Leave it out.")
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _require_networks_to_cache(self) -> Self:
         if self.audit.cache is not None and self.model.kind != "network":
             raise ValueError(
                 f"audit.cache keeps networks, and {self.model.kind} models are always fitted anew. Leave it out."

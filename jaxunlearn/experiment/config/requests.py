@@ -114,9 +114,9 @@ class RestoreLabels(Section):
     kind: Literal["restore_labels"]
 
     def build(self, split: Split, folder: Path, rng: np.random.Generator) -> Request:
-        if split.poison is None:
+        if split.poisoned is None:
             raise InputError("No label is poisoned, so none can be restored. Set data.poison, which images take.")
-        return Request.corrections(split.poison.ids, y=split.poison.labels)
+        return Request.corrections(split.poisoned.ids, y=split.poisoned.y)
 
 
 RequestKind: TypeAlias = Annotated[

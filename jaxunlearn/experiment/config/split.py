@@ -28,43 +28,9 @@ class Named(NamedTuple):
         return mask if subjects is None else mask | among(subjects, np.unique(as_keys(self.subjects, "subjects")))
 
 
-class Poison(NamedTuple):
-    """The training rows whose labels were flipped, and their true labels."""
-
-    ids: np.ndarray
-    labels: np.ndarray
-
-
 def stream(seed: int, purpose: str) -> np.random.Generator:
     """A generator for each purpose, so that one draw neither moves nor mirrors another."""
     return np.random.default_rng([seed, *purpose.encode()])
-
-
-def unseen_masks(
-    holdout: float | None,
-    validation: float | None,
-    ids: np.ndarray,
-    subjects: np.ndarray | None,
-    named: Named,
-    seed: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Two seeded shares of the rows or, if there are subjects, of the subjects: nobody is in two parts."""
-    pinned = named.rows(ids, subjects)
-    distinct, group = np.unique(np.arange(len(ids)) if subjects is None else subjects, return_inverse=True)
-    free, left, rng = np.setdiff1d(group, group[pinned]), len(distinct), np.random.default_rng(seed)
-    masks = []
-    for key, share in {"holdout": holdout, "validation": validation}.items():
-        count = round((share or 0) * len(distinct))
-        if share is not None and (not 0 < count < left or count > len(free)):
-            raise InputError(
-                f"data.{key} = {share:g} asks for {count:,} of {len(distinct):,} "
-                f"{'rows' if subjects is None else 'subjects'}, and {len(free):,} are neither named by a request nor "
-                f"held out. Training and {key} each need some: change the share, or add rows."
-            )
-        chosen = rng.choice(free, count, replace=False)
-        free, left = np.setdiff1d(free, chosen), left - count
-        masks.append(np.isin(group, chosen))
-    return masks[0], masks[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +40,7 @@ class Split:
     Attributes:
         unscaled: The training inputs before `unit_rows`, from which a corrected row is rebuilt.
         encoder: For a table; the columns of other data go by number.
+        poisoned: The training rows whose labels were flipped, with their true labels.
     """
 
     training: Dataset
@@ -82,7 +49,7 @@ class Split:
     unscaled: Any
     unit_rows: bool
     encoder: Encoder | None
-    poison: Poison | None = None
+    poisoned: Dataset | None = None
 
     @classmethod
     def of(
@@ -108,13 +75,10 @@ class Split:
     def positions(self, column: int | str) -> Sequence[int]:
         """Where a column is in x. A table's text column takes a position for each category."""
         if self.encoder:
-            return self.encoder.positions[self._name(column)]
+            return self.encoder.positions[self._names.find(str(column))]
         if not str(column).isdecimal() or int(column) not in self.columns:
             raise InputError(f"{column!r} is not a column: they are numbered 0 to {len(self.columns) - 1}.")
         return [int(column)]
-
-    def _name(self, column: int | str) -> str:
-        return self._names.find(str(column))
 
     @cached_property
     def _names(self) -> Names:
@@ -128,7 +92,7 @@ class Split:
             positions = self.positions(column)
             if not self.encoder and isinstance(value, str):
                 raise InputError(f"Column {column} holds numbers, not {value!r}.")
-            x[:, positions] = self.encoder.encode_value(self._name(column), value) if self.encoder else value
+            x[:, positions] = self.encoder.encode_value(self._names.find(column), value) if self.encoder else value
         return _scaled(x, self.unit_rows)
 
 

@@ -41,7 +41,7 @@ def data_record(split: Split) -> dict[str, Any]:
         "training_rows": len(split.training),
         "validation_rows": 0 if split.validation is None else len(split.validation),
         "holdout_rows": len(split.holdout),
-        "poisoned_rows": 0 if split.poison is None else len(split.poison.ids),
+        "poisoned_rows": 0 if split.poisoned is None else len(split.poisoned),
         "columns": math.prod(shape),
         "row_shape": list(shape),
     }

@@ -3,74 +3,53 @@
 A figure that would mean nothing is left out, with the reason.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from sklearn import metrics
 
+from jaxunlearn import linear
 from jaxunlearn.audit.reporting.report import Report
-from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.experiment.config.models import ModelKind
-from jaxunlearn.experiment.config.models.linear import Linear
 
 
 class NotComputed(NamedTuple):
     reason: str
 
 
-class Score(NamedTuple):
-    figures: dict[str, Any]
-    holdout_losses: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
-class Scorer:
-    kind: ModelKind
-    change: Change
-    holdout: Dataset
-    retrained: Any
-
-    def __call__(self, model: Any, report: Report) -> Score:
-        predicted, losses = self.kind.predictions_and_losses(model, self.holdout)
-        figures = self._closeness(model) | self._utility(predicted)
-        if self.kind.classifies:
-            figures["retain_accuracy"] = _accuracy(report, "retain", "the request touches every row")
-            figures["forget_accuracy"] = _accuracy(report, "forget", "the request touches no row")
-        if self.kind.classifies and self.change.classes:
-            for key, group in {"forgotten_class": "forgotten_class", "other_class": "holdout"}.items():
-                figures[f"{key}_accuracy"] = _accuracy(report, group, "no holdout row has such a class")
-        return Score(figures | {"attack": _attack(report, losses)}, losses)
-
-    def _closeness(self, model: Any) -> dict[str, Any]:
-        both = ("distance", "residual")
-        if not isinstance(self.kind, Linear):
-            return dict.fromkeys(both, NotComputed("the model is a network, which has no one optimum"))
-        if not np.array_equal(getattr(model, "classes", ()), getattr(self.retrained, "classes", ())):
-            return dict.fromkeys(both, NotComputed("the model's classes are not the retrained model's"))
-        return {"distance": self._distance(model), "residual": self.kind.residual(model, self.change.after)}
-
-    def _distance(self, model: Any) -> float | NotComputed:
-        """Not to the references: there may be none, and a certified model's have other noise."""
-        ours, theirs = (_flat(each.params) for each in (model, self.retrained))
-        if not theirs.any():
-            return NotComputed("the retrained weights are all zero")
-        return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-
-    def _utility(self, predicted: np.ndarray) -> dict[str, float | NotComputed]:
-        y = self.holdout.y
-        if not self.kind.classifies:
-            absent = NotComputed("the model is a regression")
-            return {"accuracy": absent, "macro_f1": absent, "rmse": float(np.sqrt(np.mean((y - predicted) ** 2)))}
+def utility(kind: ModelKind, change: Change, y: np.ndarray, predicted: np.ndarray, report: Report) -> dict[str, Any]:
+    """From the holdout rows' labels and predictions, and from the audit."""
+    if not kind.classifies:
+        absent = NotComputed("the model is a regression")
+        return {"accuracy": absent, "macro_f1": absent, "rmse": float(np.sqrt(np.mean((y - predicted) ** 2)))}
+    figures = {
+        "accuracy": float(np.mean(y == predicted)),
         # The classes are fixed by the holdout rows, so that every model is averaged over the same ones.
-        macro_f1 = metrics.f1_score(y, predicted, labels=np.unique(y), average="macro", zero_division=0)
-        return {
-            "accuracy": float(np.mean(y == predicted)),
-            "macro_f1": float(macro_f1),
-            "rmse": NotComputed("the model is a classifier"),
-        }
+        "macro_f1": float(metrics.f1_score(y, predicted, labels=np.unique(y), average="macro", zero_division=0)),
+        "rmse": NotComputed("the model is a classifier"),
+        "retain_accuracy": _accuracy(report, "retain", "the request touches every row"),
+        "forget_accuracy": _accuracy(report, "forget", "the request touches no row"),
+    }
+    if change.classes:
+        figures["forgotten_class_accuracy"] = _accuracy(report, "forgotten_class", "no holdout row has such a class")
+        figures["other_class_accuracy"] = _accuracy(report, "holdout", "no holdout row has such a class")
+    return figures
+
+
+def closeness(kind: ModelKind, change: Change, model: Any, retrained: Any) -> dict[str, Any]:
+    """To the retrain, not to the references: there may be none, and a certified model's have other noise."""
+    both = ("distance", "residual")
+    if kind.family != "linear":
+        return dict.fromkeys(both, NotComputed("the model is a network, which has no one optimum"))
+    if not np.array_equal(getattr(model, "classes", ()), getattr(retrained, "classes", ())):
+        return dict.fromkeys(both, NotComputed("the model's classes are not the retrained model's"))
+    ours, theirs = _flat(model.params), _flat(retrained.params)
+    distance: Any = NotComputed("the retrained weights are all zero")
+    if theirs.any():
+        distance = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    return {"distance": distance, "residual": linear.gradient_residual(model, change.after)}
 
 
 def _accuracy(report: Report, group: str, otherwise: str) -> float | NotComputed:
@@ -78,7 +57,7 @@ def _accuracy(report: Report, group: str, otherwise: str) -> float | NotComputed
     return NotComputed(otherwise) if figure is None or figure.unlearned is None else figure.unlearned
 
 
-def _attack(report: Report, holdout_losses: np.ndarray) -> dict[str, Any] | NotComputed:
+def attack(report: Report, holdout_losses: np.ndarray) -> dict[str, Any] | NotComputed:
     # The audit ranks such rows last, so a wrecked model would seem to hide its rows perfectly.
     if np.isnan(holdout_losses).any():
         return NotComputed("some of the model's losses are NaN")

@@ -15,7 +15,7 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.arrays import read_array
 from jaxunlearn.experiment.config.data.images import Images
 from jaxunlearn.experiment.config.section import Section, Share
-from jaxunlearn.experiment.config.split import Named, Split, unseen_masks
+from jaxunlearn.experiment.config.split import Named, Split
 from jaxunlearn.tables.arrow import from_numpy, matches, pa, to_numpy
 from jaxunlearn.tables.encoder import Encoder
 from jaxunlearn.tables.identifiers import described, other_numberings, require_target
@@ -31,6 +31,25 @@ class _Flat(Section):
     validation: Share | None = None
     unit_rows: bool = False
 
+    def _unseen(self, ids: np.ndarray, subjects: np.ndarray | None, named: Named, seed: int) -> list[np.ndarray]:
+        """Masks of the holdout and the validation rows. Subjects, if there are any, are drawn whole."""
+        pinned, masks = named.rows(ids, subjects), []
+        distinct, group = np.unique(np.arange(len(ids)) if subjects is None else subjects, return_inverse=True)
+        free, left, rng = np.setdiff1d(group, group[pinned]), len(distinct), np.random.default_rng(seed)
+        for key, share in {"holdout": self.holdout, "validation": self.validation}.items():
+            share = share if isinstance(share, float) else 0  # there is none, or it has files of its own
+            count = round(share * len(distinct))
+            if share and (not 0 < count < left or count > len(free)):
+                raise InputError(
+                    f"data.{key} = {share:g} asks for {count:,} of {len(distinct):,} "
+                    f"{'rows' if subjects is None else 'subjects'}, and {len(free):,} are neither named by a request "
+                    f"nor held out. Training and {key} each need some: change the share, or add rows."
+                )
+            chosen = rng.choice(free, count, replace=False)
+            free, left = np.setdiff1d(free, chosen), left - count
+            masks.append(np.isin(group, chosen))
+        return masks
+
 
 class Bundled(_Flat):
     """A data set that ships with scikit-learn."""
@@ -40,7 +59,7 @@ class Bundled(_Flat):
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = Dataset(*getattr(sklearn.datasets, f"load_{self.name}")(return_X_y=True))
-        held, tuning = unseen_masks(self.holdout, self.validation, data.ids, None, named, seed)
+        held, tuning = self._unseen(data.ids, None, named, seed)
         return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows)
 
 
@@ -69,8 +88,7 @@ class Arrays(_Flat, ArrayFiles):
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         data = self.read(folder)
-        share = None if isinstance(self.holdout, ArrayFiles) else self.holdout
-        held, tuning = unseen_masks(share, self.validation, data.ids, data.subjects, named, seed)
+        held, tuning = self._unseen(data.ids, data.subjects, named, seed)
         if not isinstance(self.holdout, ArrayFiles):
             return Split.of(data[~held & ~tuning], data[held], data[tuning], self.unit_rows)
         holdout = self.holdout.read(folder)
@@ -121,7 +139,7 @@ class Table(_Flat):
             raise InputError(f"{self.path} has no input column besides {listed(apart)}. Drop fewer.")
         features = pa.table(inputs)
 
-        held, tuning = unseen_masks(self.holdout, self.validation, ids, subjects, named, seed)
+        held, tuning = self._unseen(ids, subjects, named, seed)
         encoder = Encoder.fit(features.filter(from_numpy(~held & ~tuning)))
         if empty := [name for name, place in encoder.positions.items() if not place]:
             raise InputError(f"Column {listed(empty)} is empty in every training row. List it under drop.")

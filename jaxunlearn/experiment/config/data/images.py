@@ -14,7 +14,7 @@ from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.images import local_path
 from jaxunlearn.experiment.config.section import Section, Share
-from jaxunlearn.experiment.config.split import Named, Poison, Split, stream
+from jaxunlearn.experiment.config.split import Named, Split, stream
 
 
 class Tfds(Section):
@@ -83,10 +83,10 @@ class Images(Section):
         labels = np.union1d(training.y, test.y)
         if self.rows is not None:
             training = training[_subset(training, self.rows, named, seed)]
-        poison = None
+        poisoned = None
         if self.poison is not None:
-            training, poison = _poisoned(training, labels, self.poison, seed)
-        return dataclasses.replace(Split.of(training, test[held], test[~held]), poison=poison)
+            training, poisoned = _poisoned(training, labels, self.poison, seed)
+        return dataclasses.replace(Split.of(training, test[held], test[~held]), poisoned=poisoned)
 
 
 def _subset(data: Dataset, rows: int, named: Named, seed: int) -> np.ndarray:
@@ -100,8 +100,8 @@ def _subset(data: Dataset, rows: int, named: Named, seed: int) -> np.ndarray:
     return chosen
 
 
-def _poisoned(data: Dataset, labels: np.ndarray, share: float, seed: int) -> tuple[Dataset, Poison]:
-    """Warnecke's attack: class k becomes classes − 1 − k."""
+def _poisoned(data: Dataset, labels: np.ndarray, share: float, seed: int) -> tuple[Dataset, Dataset]:
+    """Warnecke's attack: class k becomes classes − 1 − k. Also gives the flipped rows as they were."""
     if is_text(labels):
         raise InputError(f"data.poison needs classes numbered from 0, not {listed(labels)}.")
     flipped, count = labels.max() - data.y, round(share * len(data))
@@ -112,4 +112,4 @@ def _poisoned(data: Dataset, labels: np.ndarray, share: float, seed: int) -> tup
     rows = np.sort(stream(seed, "poison").choice(pool, count, replace=False))
     y = data.y.copy()
     y[rows] = flipped[rows]
-    return Dataset(data.x, y, ids=data.ids, subjects=data.subjects), Poison(data.ids[rows], data.y[rows])
+    return Dataset(data.x, y, ids=data.ids, subjects=data.subjects), data[rows]

@@ -1,4 +1,8 @@
-"""The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`."""
+"""The kinds of `[model]`. A new kind is a Section with the members that these share, added to `ModelKind`.
+
+`trainers` gives two: one for models that are unlearned from, which are the original and the shadows, and one for the
+retrain and the references, which never are.
+"""
 
 from typing import Annotated, TypeAlias
 

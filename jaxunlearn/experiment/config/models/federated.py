@@ -1,7 +1,6 @@
 """`[model]` of the kind `federated`."""
 
 import dataclasses
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt
@@ -10,11 +9,11 @@ import jaxunlearn
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.experiment.config.models.network import Network
-from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.optimizers import Fraction
 from jaxunlearn.experiment.config.section import Repeats
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.training.recipe import require_fillable
+from jaxunlearn.training.retrain import Trainer
 
 
 class Federated(Network):
@@ -42,10 +41,10 @@ class Federated(Network):
     def federation(self) -> dict[str, Any]:
         return self.model_dump(include={"rounds", "clients_per_round", "dropout", "algorithm"})
 
-    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+    def trainers(self, split: Split, *, progress: bool) -> tuple[Trainer, Trainer]:
         recipe = self.recipe(split)
 
         def train(data: Dataset, seed: int) -> Model:
             return jaxunlearn.federated.train(recipe, data, **self.federation, seed=seed, progress=progress)
 
-        return Trainers(partial(train, split.training, seed), train, train)
+        return train, train

@@ -1,7 +1,7 @@
 """`[model]` of the kind `linear`."""
 
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from jaxunlearn import audit, linear
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.section import Section
 from jaxunlearn.experiment.config.split import Split
+from jaxunlearn.training.retrain import Trainer
 
 
 class Certificate(Section):
@@ -41,16 +41,12 @@ class Linear(Section):
             raise InputError(f'A linear model takes flat rows, not rows of shape {shape}. Use kind = "network".')
         return split
 
-    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
-        cached = partial(self._fit, cache=True)
+    def trainers(self, split: Split, *, progress: bool) -> tuple[Trainer, Trainer]:
         # Only unlearning needs the inverse Hessian, so charging it to the baseline would inflate every speed-up.
-        return Trainers(partial(cached, split.training, seed), retrain=partial(self._fit, cache=False), shadow=cached)
+        return partial(self._fit, cache=True), partial(self._fit, cache=False)
 
     def predictions_and_losses(self, model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(model.predict(data.x)), audit.per_sample_loss(model, data)
-
-    def residual(self, model: Any, data: Dataset) -> float:
-        return linear.gradient_residual(model, data)
 
     def _fit(self, data: Dataset, seed: int, *, cache: bool) -> Model:
         # Seeded, so that the retrain draws the original's noise and each reference its own. No model is exported.

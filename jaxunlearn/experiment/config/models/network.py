@@ -16,12 +16,12 @@ from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.text import suggestion
-from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.optimizers import OptimizerKind, Sgd
 from jaxunlearn.experiment.config.section import Repeats, Section, imported, require_settings
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.training import CropAndFlip
-from jaxunlearn.training.recipe import Recipe, train
+from jaxunlearn.training.recipe import Recipe
+from jaxunlearn.training.retrain import Trainer
 
 NETS = ("cifar_resnet", "cnn", "mlp", "resnet18", "vgg")
 _ALWAYS_ALLOWED_CLASSES = 10_000
@@ -78,10 +78,10 @@ class Network(Section):
         augment = None if self.augment is None else CropAndFlip(**self.augment.model_dump())
         return Recipe(build, self.optimizer.build, epochs=self.epochs, batch_size=self.batch_size, augment=augment)
 
-    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+    def trainers(self, split: Split, *, progress: bool) -> tuple[Trainer, Trainer]:
         # One recipe for all, so that the retrain reuses what the training compiled.
         recipe = self.recipe(split)
-        return Trainers(partial(train, recipe, split.training, seed=seed, progress=progress), recipe, recipe)
+        return recipe, recipe
 
     def predictions_and_losses(self, model: Model, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         logits = np.asarray(model.logits(data), np.float32)

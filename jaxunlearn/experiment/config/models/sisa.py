@@ -1,6 +1,5 @@
 """`[model]` of the kind `sisa`."""
 
-from functools import partial
 from typing import ClassVar, Literal
 
 from pydantic import PositiveInt
@@ -9,10 +8,10 @@ import jaxunlearn
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.experiment.config.models.network import Network
-from jaxunlearn.experiment.config.models.trainers import Trainers
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.sisa.layout import require_stages
 from jaxunlearn.training.recipe import require_fillable
+from jaxunlearn.training.retrain import Trainer
 
 
 class Sisa(Network):
@@ -29,7 +28,7 @@ class Sisa(Network):
         require_fillable(self.recipe(split), split.training)
         return super().prepared(split, seed)
 
-    def trainers(self, split: Split, seed: int, *, progress: bool) -> Trainers:
+    def trainers(self, split: Split, *, progress: bool) -> tuple[Trainer, Trainer]:
         recipe = self.recipe(split)
 
         def fit(data: Dataset, seed: int) -> Model:
@@ -37,4 +36,4 @@ class Sisa(Network):
                 recipe, data, shards=self.shards, slices=self.slices, seed=seed, progress=progress
             )
 
-        return Trainers(partial(fit, split.training, seed), fit, fit)
+        return fit, fit

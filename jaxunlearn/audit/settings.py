@@ -1,0 +1,24 @@
+"""The settings of an audit, which `evaluate` describes."""
+
+import dataclasses
+
+from jaxunlearn.core.errors import require_choice, require_count, require_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    max_drop: float = 0.02
+    max_loss_increase: float = 0.1
+    alpha: float = 0.05
+    internals: bool = True
+    name_rows: bool = False
+    pictures: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_number("max_drop", self.max_drop, zero=True, below=1)
+        require_number("max_loss_increase", self.max_loss_increase, zero=True)
+        require_number("alpha", self.alpha, below=1)
+        require_choice("name_rows", self.name_rows, (True, False))
+        require_choice("pictures", self.pictures, (True, False))
+        require_count("seed", self.seed, least=0)
