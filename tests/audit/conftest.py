@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import optax
 import pytest
 
@@ -40,3 +41,10 @@ def rows_case():
 @pytest.fixture(scope="session")
 def class_case():
     return _case(ju.Request.classes([2]), noise=1.5)
+
+
+@pytest.fixture(scope="session")
+def table():
+    """Rows for linear models, of the one shape that their solver is then compiled for."""
+    x, y = images(500, noise=3.0)
+    return ju.Dataset(x[:200].reshape(200, -1), np.array(list("abcd"))[y[:200]])

@@ -1,15 +1,15 @@
+import dataclasses
 import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from tests.networks import images, plain_mlp
+from tests.networks import images
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
@@ -134,9 +134,9 @@ def test_three_forget_rows_are_inconclusive(rows_case):
     assert not report.attacks
 
 
-def test_a_blind_attack_is_inconclusive():
+def test_a_blind_attack_is_inconclusive(rows_case):
     data, holdout = ju.Dataset(*images(600)), ju.Dataset(*images(600, seed=1))
-    recipe, request = ju.Recipe(plain_mlp, optax.sgd(0.05), epochs=2, batch_size=100), ju.Request.rows(range(60))
+    recipe, request = dataclasses.replace(rows_case.recipe, epochs=1), ju.Request.rows(range(60))
     original, references = ju.train(recipe, data), ju.audit.references(recipe, data, request, count=8)
     report = ju.audit.evaluate(original, original, data, request, holdout=holdout, references=references)
     assert report.verdict == "inconclusive"

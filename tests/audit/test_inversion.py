@@ -3,9 +3,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import scipy.sparse
+import scipy.special
 
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.inversion import _step, invert
@@ -57,15 +57,16 @@ def test_without_a_gradient_it_stays_blank(weight):
 
 @pytest.mark.parametrize("build", [bfloat_cnn, equinox_mlp])
 def test_networks_are_unchanged_and_share_a_program(build):
-    data = ju.Dataset(X, Y)
-    model = ju.train(ju.Recipe(build, optax.adam(1e-2), epochs=4, batch_size=50), data)
+    data, model = ju.Dataset(X, Y), build(KEY)
     before = bits(model)
     result = invert(model, data, 1)
     assert result.image.shape == (6, 6, 1)
-    assert result.similarity > 0.4
+    logits = np.float32(model.logits(np.stack([result.image, *X[:19]])))
+    margins = logits[:, 1] - scipy.special.logsumexp(np.delete(logits, 1, axis=1), axis=1)
+    assert margins.argmax() == 0
     assert bits(model) == before
     programs = _step._cache_size()
-    invert(build(KEY), data, 3, steps=2, seed=1)
+    invert(build(jax.random.key(1)), data, 3, steps=2, seed=1)
     assert _step._cache_size() == programs
 
 

@@ -88,11 +88,10 @@ def test_bad_arguments_are_named(wrong):
         ju.audit.per_sample_loss(**{"model": model(), "data": ju.Dataset(X, Y)} | wrong)
 
 
-def test_a_forgotten_class_has_infinite_loss_under_a_linear_model():
-    data = ju.Dataset(X[:80], np.array(list("abcd"))[Y[:80]])
-    unlearned = ju.unlearn(ju.linear.fit(data), data, ju.Request.classes(["b"])).model
-    losses, kept = ju.audit.per_sample_loss(unlearned, data), data.y != "b"
-    log_probabilities = log_softmax(data.x[kept] @ unlearned.coef.T + unlearned.intercept, axis=1)
-    assert_allclose(losses[kept], -log_probabilities[data.y[kept, None] == unlearned.classes], rtol=1e-11)
+def test_a_forgotten_class_has_infinite_loss_under_a_linear_model(table):
+    unlearned = ju.unlearn(ju.linear.fit(table), table, ju.Request.classes(["b"])).model
+    losses, kept = ju.audit.per_sample_loss(unlearned, table), table.y != "b"
+    log_probabilities = log_softmax(table.x[kept] @ unlearned.coef.T + unlearned.intercept, axis=1)
+    assert_allclose(losses[kept], -log_probabilities[table.y[kept, None] == unlearned.classes], rtol=1e-11)
     assert np.isposinf(losses[~kept]).all()
     assert ju.audit.loss_attack(losses[~kept], losses[kept]).auc == 0

@@ -15,7 +15,6 @@ NOISY = X[:, :3] + 0.7 * RNG.normal(size=(900, 3))
 BITS = (NOISY > 0).astype(int)
 ONE_HOT = np.eye(3)[NOISY.argmax(1)]
 ROWS = ju.Request.rows(range(150))
-RECIPE = ju.Recipe(lambda key: ju.nets.mlp([30, 48, 3], key=key), optax.adam(1e-2), epochs=10, batch_size=100)
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
@@ -111,6 +110,17 @@ NAMES = [f"c{column}" for column in range(30)]
 FRAME, LABELS = pd.DataFrame(X, columns=NAMES), NOISY.argmax(axis=1)
 
 
+def two_layers(params, x):
+    return jax.nn.relu(x @ params[0]) @ params[1]
+
+
+def fit(data, seed=0):
+    """Least squares on random features, which needs no compiled training."""
+    first = np.random.default_rng(seed).normal(size=(30, 48)) / 5
+    last = np.linalg.lstsq(np.maximum(data.x @ first, 0), 4 * np.eye(3)[data.y])[0]
+    return ju.Model.from_fn(two_layers, [np.float32(first), np.float32(last)]).trained_on(data)
+
+
 def framed(rows, order=NAMES):
     return ju.Dataset(FRAME[order].iloc[rows], LABELS[rows], ids=rows)
 
@@ -119,9 +129,9 @@ def framed(rows, order=NAMES):
     "asked", [ROWS, ju.Request.classes([1]), ju.Request.features(["c0"])], ids=["rows", "class", "column"]
 )
 def test_columns_go_by_name(asked):
-    recipe, own, unseen = RECIPE, np.arange(400), np.arange(400, 900)
-    original, references = ju.train(recipe, framed(own)), ju.audit.references(recipe, framed(own), asked, count=1)
-    result = ju.unlearn(original, framed(own), asked, ju.Retrain(recipe))
+    own, unseen = np.arange(400), np.arange(400, 900)
+    original, references = fit(framed(own)), ju.audit.references(fit, framed(own), asked, count=1)
+    result = ju.unlearn(original, framed(own), asked, ju.Retrain(fit))
 
     def report(data, holdout):
         options = {"holdout": framed(unseen, holdout), "references": references}
@@ -132,19 +142,19 @@ def test_columns_go_by_name(asked):
 
 
 def test_references_and_shadows_that_met_the_columns_in_another_order_are_refused():
-    recipe, own, unseen, turned = RECIPE, np.arange(400), np.arange(400, 900), NAMES[::-1]
-    original, data, holdout = ju.train(recipe, framed(own)), framed(own, turned), framed(unseen, turned)
+    own, unseen, turned = np.arange(400), np.arange(400, 900), NAMES[::-1]
+    original, data, holdout = fit(framed(own)), framed(own, turned), framed(unseen, turned)
     for given in (
-        {"shadows": ju.audit.shadows(recipe, data, ROWS, holdout=holdout, count=4)},
-        {"references": ju.audit.references(recipe, data, ROWS, count=3)},
-        {"references": ju.audit.references(recipe, data, ROWS, count=3, scores_on=holdout)},
+        {"shadows": ju.audit.shadows(fit, data, ROWS, holdout=holdout, count=4)},
+        {"references": ju.audit.references(fit, data, ROWS, count=3)},
+        {"references": ju.audit.references(fit, data, ROWS, count=3, scores_on=holdout)},
     ):
         with pytest.raises(ju.InputError, match="columns in the original's order"):
             ju.audit.evaluate(original, original, data, ROWS, holdout=holdout, **given)
 
 
 def test_a_position_in_reordered_columns_is_refused():
-    original, holdout = ju.linear.fit(framed(np.arange(400))), framed(np.arange(400, 900))
+    original, holdout = fit(framed(np.arange(400))), framed(np.arange(400, 900))
     with pytest.raises(ju.RequestError, match="another order"):
         ju.audit.evaluate(
             original, original, framed(np.arange(400), NAMES[::-1]), ju.Request.features([0]), holdout=holdout
@@ -152,6 +162,6 @@ def test_a_position_in_reordered_columns_is_refused():
 
 
 def test_inversion_goes_by_name():
-    model = ju.train(RECIPE, framed(np.arange(400)))
+    model = fit(framed(np.arange(400)))
     first, second = (ju.audit.invert(model, framed(np.arange(400), order), 1) for order in (NAMES, NAMES[::-1]))
     assert second.similarity == first.similarity > 0.3

@@ -105,10 +105,9 @@ def test_a_model_without_features_is_refused(fn, message):
         features(ju.Model.from_fn(fn, PARAMS), ju.Dataset(X))
 
 
-def test_a_linear_model_is_refused():
-    data = ju.Dataset(X, np.arange(11) % 3)
+def test_a_linear_model_is_refused(table):
     with pytest.raises(ju.UnsupportedError, match="no trained layer"):
-        features(ju.linear.fit(data), data)
+        features(ju.linear.fit(table), table)
 
 
 def shifted(seed):

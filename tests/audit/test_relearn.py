@@ -89,9 +89,10 @@ def test_a_regression_has_no_accuracy_to_relearn():
         relearn_target(model, ju.Dataset(np.float32([[-1], [1]]), [0, 1]))
 
 
-def test_a_linear_model_is_read_by_its_labels():
-    data = ju.Dataset(DATA.x.reshape(64, -1), np.array(list("abcd"))[DATA.y])
-    assert relearn_time(ju.linear.fit(data), data, data, 1.0) == Relearning(0, True, [(0, 1.0)])
+def test_a_linear_model_is_read_by_its_labels(table):
+    model = ju.linear.fit(table)
+    accuracy = np.mean(model.predict(table) == table.y)
+    assert relearn_time(model, table, table, 0.5) == Relearning(0, True, [(0, accuracy)])
 
 
 def test_the_known_index():

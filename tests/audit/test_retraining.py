@@ -38,24 +38,26 @@ def test_only_missing_models_are_trained(tmp_path):
     first = list(trained(RECIPE, [DATA] * 2, [1, 3], cache=tmp_path))
     second = list(trained(RECIPE, [DATA] * 4, [0, 1, 2, 3], cache=tmp_path))
     assert [member.seconds is None for member in first + second] == [False, False, False, True, False, True]
+    assert {path.name for path in tmp_path.iterdir()} == {fingerprint(seed=seed) for seed in range(4)}
     assert bits([member.model for member in first]) == bits([member.model for member in second[1::2]])
     for seed, member in enumerate(second):
         alone = ju.train(RECIPE, DATA, seed=seed)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), member.model, alone)
 
 
-def test_a_new_process_finds_the_cache(tmp_path):
+def test_a_new_process_finds_the_same_fingerprint():
     program = """
-import sys, optax, jaxunlearn as ju
-from jaxunlearn.audit.reference_models.training import trained
+import optax, jaxunlearn as ju
+from jaxunlearn.training.fingerprint import Fingerprints
+from jaxunlearn.training.recipe import Run
 from tests.networks import cnn, images
 recipe = ju.Recipe(cnn, optax.adam(1e-2), epochs=1, batch_size=16, augment=ju.training.CropAndFlip(1))
-assert next(trained(recipe, [ju.Dataset(*images(40))], [5], cache=sys.argv[1])).seconds is None
+print(Fingerprints().of_run(Run.of(recipe, ju.Dataset(*images(40)), 5)))
 """
-    recipe = ju.Recipe(cnn, optax.adam(1e-2), epochs=1, batch_size=16, augment=ju.training.CropAndFlip(1))
-    assert next(trained(recipe, [DATA], [5], cache=tmp_path)).seconds > 0
+    ours = fingerprint(seed=5, build=cnn, optimizer=optax.adam(1e-2), epochs=1, augment=ju.training.CropAndFlip(1))
     environment = {**os.environ, "PYTHONHASHSEED": "123"}
-    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, cwd=ROOT, env=environment)
+    theirs = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True)
+    assert theirs.strip() == ours
 
 
 def shifted_by(offsets):
@@ -143,8 +145,8 @@ def test_a_damaged_entry_is_named_and_trained_again(pattern, tmp_path, caplog):
     assert next(trained(RECIPE, [DATA], [0], cache=tmp_path)).seconds is None
 
 
-def test_a_function_gets_the_history_and_keeps_its_own_fields():
-    data = ju.Request.features([2]).resolve(ju.Dataset(X.reshape(40, -1), Y)).after
+def test_a_function_gets_the_history_and_keeps_its_own_fields(table):
+    data = ju.Request.features([2]).resolve(table).after
 
     def on_plain_arrays(data, seed):
         return ju.linear.fit(ju.Dataset(data.x[seed:], data.y[seed:]), l2=3.0)

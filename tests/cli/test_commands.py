@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sklearn.datasets
 
 import jaxunlearn as ju
 from jaxunlearn.cli import cache, main
-from jaxunlearn.experiment import run as running, timing
 from jaxunlearn.experiment.results import output
 from tests.audit.shortcuts import quick_reports  # noqa: F401
 
@@ -63,7 +63,7 @@ def test_help_starts_no_jax():
 
 def test_the_demo_reaches_the_retrained_model(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stderr)])  # as Orbax leaves it
-    monkeypatch.setattr(running, "measure", lambda calls, repeats: timing.measure(calls, repeats=1))
+    monkeypatch.setattr(sklearn.datasets, "load_digits", sklearn.datasets.load_iris)  # CI runs it on the digits
     assert main(["demo", "--out", str(tmp_path)]) == 0
     rows = {row["label"]: row for row in json.loads((tmp_path / "results.json").read_text())["methods"]}
     assert rows["Newton"]["distance"] < 1e-6 < 1e-3 < rows["no update"]["distance"]

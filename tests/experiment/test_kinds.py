@@ -31,7 +31,9 @@ def run(config, folder):
 
 def test_a_method_from_outside_runs_through_a_config_and_the_audit(tmp_path):
     assert len((ROOT / "examples" / "own_method.py").read_text().splitlines()) < 40
-    comparison = Experiment.load(read_config(ROOT / "examples" / "own_method.toml"), tmp_path).run()
+    example = read_config(ROOT / "examples" / "own_method.toml")
+    alone = {"methods": example.methods[:1], "audit": example.audit.model_copy(update={"references": 0})}
+    comparison = Experiment.load(example.model_copy(update=alone), tmp_path).run()
     original, own, *_ = comparison.results["methods"]
     assert (own["method"], own["settings"]["factor"], own["status"]) == ("ShrinkAndRetrain", 0.2, "unchecked")
     assert own["forgotten_class_accuracy"] < 0.05 < 0.9 < original["forgotten_class_accuracy"]

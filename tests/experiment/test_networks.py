@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from matplotlib.figure import Figure
 from sklearn import metrics
 
 import jaxunlearn as ju
 from jaxunlearn.audit.reference_models import training as retraining
+from jaxunlearn.audit.verdict.internals import Inspector
 from jaxunlearn.experiment.config.file import Config
 from jaxunlearn.experiment.config.optimizers import Adam, Sgd
 from jaxunlearn.experiment.results import output, records, scores
@@ -187,10 +189,10 @@ def test_a_ready_made_network_fits_the_images(load, name, settings, kernel):
 
 def test_the_optimizers_take_the_steps_worked_by_hand():
     def updates(optimizer, steps):
-        state, found = optimizer.init(2.0), []
+        step, state, found = jax.jit(optimizer.update), optimizer.init(2.0), []
         for _ in range(steps):
-            update, state = optimizer.update(jnp.array(1.0), state, jnp.array(2.0))
-            found.append(-update)
+            update, state = step(1.0, state, 2.0)
+            found.append(-float(update))
         return found
 
     sgd = Sgd(kind="sgd", learning_rate=1.0, momentum=0.5, weight_decay=0.5, warmup=0.5)
@@ -223,7 +225,9 @@ def test_mistakes_are_refused_before_training(load, entry, options, message):
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_the_files_hold_erased_ids_and_pictures_only_if_asked(load, tmp_path, asked):
+def test_the_files_hold_erased_ids_and_pictures_only_if_asked(load, calls, tmp_path, monkeypatch, asked):
+    monkeypatch.setattr(Inspector, "_relearn", lambda *_: None)
+    monkeypatch.setattr(output, "loss_change_figure", lambda _: Figure(figsize=(1, 1)))
     audit = {"references": 2, "internals": True} | ({"name_rows": True, "pictures": True} if asked else {})
     rows, drawn = (
         load(entry, methods=["deep.Finetune"], audit=audit, model={"settings": {"spread": 1.0}}).run()

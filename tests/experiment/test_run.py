@@ -76,7 +76,7 @@ def test_the_figures_are_those_of_scikit_learn_fits(load):
         (ARRAYS, {"kind": "corrections", "count": 20, "y": 0}, {}, {"attack", "rmse"}),
         (ARRAYS, {"kind": "rows", "count": 3}, {}, {"attack", "rmse"}),
         (TABLE, {"kind": "subjects", "count": 5}, {"loss": "squared"}, {"accuracy", "macro_f1"}),
-        ({"kind": "sklearn", "name": "wine"}, {"kind": "classes", "labels": [1]}, {}, {"rmse"}),
+        ({"kind": "sklearn", "name": "iris"}, {"kind": "classes", "labels": [1]}, {}, {"rmse"}),
     ],
 )
 def test_every_kind_of_request_runs_and_meaningless_figures_are_left_out(load, tmp_path, data, entry, model, absent):
