@@ -14,8 +14,8 @@ import numpy as np
 import jaxunlearn as ju
 from benchmarks.record import RESULTS, record
 from jaxunlearn.cli.cache import use_compilation_cache
-from jaxunlearn.experiment.config.federated import Federated
 from jaxunlearn.experiment.config.file import read_config
+from jaxunlearn.experiment.config.models.federated import Federated
 from jaxunlearn.experiment.results.records import scalars
 from jaxunlearn.experiment.run import Experiment
 from jaxunlearn.experiment.timing import timed

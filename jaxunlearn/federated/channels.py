@@ -69,10 +69,8 @@ def _traced(shapes: Shapes) -> Architecture:
 
     def channels(layer: Layer) -> Channels:
         kernel, axis = program.inputs[layer.leaf], layer.axes[-1]
-        width, acting = (
-            kernel.shape[axis],
-            set[Value]().union(*map(sources.__getitem__, _acting(program, layer, flowing))),
-        )
+        width = kernel.shape[axis]
+        acting = {leaf for value in _acting(program, layer, flowing) for leaf in sources[value]}
         vectors = [
             (name, leaf.shape.index(width))
             for leaf, name in names.items()

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import as_values
-from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.federated.model import Algorithm, FederatedModel
 
 
@@ -89,8 +89,14 @@ def class_numbers(name: str, labels: Any, count: float = math.inf) -> tuple[int,
     """Sorted and distinct. A label of another kind would match no row, and so be passed over in silence."""
     found = np.unique(as_values(labels, name)).tolist()
     if unknown := [each for each in found if isinstance(each, str) or each % 1 or not 0 <= each < count]:
-        raise InputError(f"{name} must be the model's classes, which are numbered from 0; not {listed(unknown)}.")
+        raise RequestError(f"{name} must be the model's classes, integer labels from 0; not {listed(unknown)}.")
     return tuple(map(int, found))
+
+
+def classes_to_forget(labels: Any) -> tuple[int, ...]:
+    if not (classes := class_numbers("classes", labels)):
+        raise RequestError("classes is empty. Name one or more integer labels.")
+    return classes
 
 
 def client_name(data: Dataset, client: int | str | None) -> str:

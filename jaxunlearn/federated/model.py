@@ -1,7 +1,7 @@
 """A federation's shared model, which remembers its pruned channels and how it is trained."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -43,13 +43,8 @@ class Pruned(NamedTuple):
     """A layer's pruned channels, with the path and the channel axis of each array that is zero at them."""
 
     layer: str
-    channels: tuple[int, ...]
-    arrays: tuple[tuple[str, int], ...]
-
-    @classmethod
-    def from_json(cls, entry: list[Any]) -> "Pruned":
-        layer, channels, arrays = entry
-        return cls(layer, tuple(channels), tuple((path, axis) for path, axis in arrays))
+    channels: Sequence[int]
+    arrays: Sequence[tuple[str, int]]
 
 
 class Record(NamedTuple):
@@ -60,7 +55,7 @@ class Record(NamedTuple):
         hidden: Those of them whose output weights were reset.
     """
 
-    pruned: tuple[Pruned, ...] = ()
+    pruned: Sequence[Pruned] = ()
     forgotten: tuple[int, ...] = ()
     hidden: tuple[int, ...] = ()
     federation: Federation | None = None
@@ -82,7 +77,7 @@ class FederatedModel(Model):
     @property
     def pruned(self) -> dict[str, tuple[int, ...]]:
         """The pruned output channels of each convolution that has any, by its kernel's path in `params`."""
-        return {each.layer: each.channels for each in record_of(self).pruned}
+        return {each.layer: tuple(each.channels) for each in record_of(self).pruned}
 
     def alternatives(self, change: Change | None) -> str:
         pooled = "ju.federated.Retrain() or, if the clients' rows may be pooled, ju.federated.Pooled(method)"
@@ -100,7 +95,7 @@ class FederatedModel(Model):
     ) -> "FederatedModel":
         like = as_federated(source.like or initial_model(source.recipe, jax.random.key(0)))
         record = Record(
-            pruned=tuple(map(Pruned.from_json, settings["pruned"])),
+            pruned=[Pruned(*each) for each in settings["pruned"]],
             forgotten=tuple(settings["forgotten"]),
             hidden=tuple(settings["hidden"]),
             federation=settings["federation"] and Federation(**settings["federation"]),

@@ -12,10 +12,9 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
 from jaxunlearn.core.errors import InputError, SolverError, listed, require_count, require_number
-from jaxunlearn.federated.channels import architecture
 from jaxunlearn.federated.flower import wire
 from jaxunlearn.federated.flower.roster import Roster
-from jaxunlearn.federated.messages import Exchange, Instruction, Reply, Round, Statistics, Update
+from jaxunlearn.federated.messages import Exchange, Instruction, Reply, Update
 from jaxunlearn.federated.model import FederatedModel, Federation
 from jaxunlearn.federated.server.rounds import Server
 
@@ -36,7 +35,7 @@ class ExchangeStrategy(Strategy, Generic[_Value]):
         self._started = False
         self._ins: Instruction | None = None
         self._asked: dict[str, str] = {}
-        self._ending: tuple[_Value] | None = None
+        self._result: _Value | None = None
 
     def _exchange(self) -> Exchange[_Value]:
         raise NotImplementedError
@@ -51,9 +50,9 @@ class ExchangeStrategy(Strategy, Generic[_Value]):
 
     @property
     def result(self) -> _Value:
-        if self._ending is None:
+        if self._result is None:
             raise SolverError("This job has not finished. Pass it to Server.run, or give Flower more rounds.")
-        return self._ending[0]
+        return self._result
 
     @property
     def refused(self) -> tuple[str, ...]:
@@ -115,13 +114,12 @@ class ExchangeStrategy(Strategy, Generic[_Value]):
         try:
             self._ins = next(self._steps) if replies is None else self._steps.send(replies)
         except StopIteration as end:
-            self._ending = (end.value,)
+            self._result = end.value
 
     def _read(self, name: str, message: FitRes) -> Reply | None:
-        """Checks what only a transport can get wrong. The exchange checks the arrays, as it does in a simulation."""
-        assert self._ins is not None
+        """Checks what only a transport can get wrong. The exchange checks the rest, as it does in a simulation."""
         try:
-            reply = _decoded(self._ins, name, message)
+            reply = _decoded(name, message)
         except InputError as error:
             self._server.refuse(f"The reply of client {name!r} {error}")
             self._server.traffic["missing"] -= 1
@@ -130,20 +128,15 @@ class ExchangeStrategy(Strategy, Generic[_Value]):
         return None if isinstance(reply, Update) and reply.rows == 0 else reply
 
 
-def _decoded(ins: Instruction, name: str, message: FitRes) -> Reply:
+def _decoded(name: str, message: FitRes) -> Reply:
     if message.status.code != Code.OK:
         raise InputError(f"reports a failure: {message.status.message!r:.200}.")
     try:
         reply = wire.decode_reply(message)
-        if isinstance(reply, Statistics):
-            # This runs the user's network on a form of input that the sender chose.
-            architecture(ins.model, reply.inputs)
     except Exception as error:
         raise InputError(f"cannot be read: {error!r:.200}.") from error
     if reply.client != name:
         raise InputError(f"is signed {reply.client!r:.200}.")
-    if not isinstance(reply, kind := Update if isinstance(ins.task, Round) else Statistics):
-        raise InputError(f"is of kind {type(reply).__name__}, not {kind.__name__}.")
     return reply
 
 

@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import flwr.server
 from flwr.server.superlink.fleet.grpc_bidi.grpc_bridge import GrpcBridge, InsWrapper, ResWrapper
@@ -12,14 +13,14 @@ from flwr.server.superlink.fleet.grpc_bidi.grpc_server import start_grpc_server
 from flwr.supercore.address import is_port_in_use
 
 from jaxunlearn.core.errors import InputError, require_number
-from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, host_of, require_loopback
+from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, require_private
 from jaxunlearn.federated.flower.exchange import MOST_CLIENTS, ExchangeStrategy
 
 _Value = TypeVar("_Value")
 _FAREWELL_SECONDS = 5.0
 
 
-class Server:
+class Server(AbstractContextManager["Server"]):
     """Listens from its creation until `close`, or the end of its `with` block. Clients stay between jobs.
 
     Args:
@@ -36,9 +37,7 @@ class Server:
         timeout: float = 600.0,
         certificates: tuple[bytes, bytes, bytes] | None = None,
     ) -> None:
-        host_of(address)
-        if certificates is None:
-            require_loopback(address, "certificates=(authority, certificate, key)")
+        require_private(address, "certificates=(authority, certificate, key)", tls=certificates is not None)
         require_number("timeout", timeout)
         # Flower would end the process on either of these.
         if certificates is not None and [type(part) for part in certificates] != [bytes] * 3:
@@ -75,9 +74,6 @@ class Server:
             self._flower.disconnect_all_clients(_FAREWELL_SECONDS)
         finally:
             self._grpc.stop(grace=1).wait(_FAREWELL_SECONDS)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.data.keys import as_values
-from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, UnsupportedError, listed
+from jaxunlearn.core.errors import ForgettingError, InputError, UnsupportedError
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import concluded, explained, validation_rows
 from jaxunlearn.federated.flower.exchange import ExchangeStrategy
-from jaxunlearn.federated.messages import Exchange
+from jaxunlearn.federated.messages import Exchange, classes_to_forget
 from jaxunlearn.federated.methods.class_pruning import ClassPruning, class_removal, federation_for, untrained
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
 from jaxunlearn.federated.server.rounds import training
@@ -84,7 +81,7 @@ class Forgetting(ExchangeStrategy[Outcome]):
         wait: float = 120.0,
         throw: bool = True,
     ) -> None:
-        self._model, self._classes = as_federated(model), _labels(classes)
+        self._model, self._classes = as_federated(model), classes_to_forget(classes)
         self._method = ClassPruning() if method is None else method
         if not isinstance(self._method, ClassPruning):
             raise UnsupportedError(f"Only a ju.federated.ClassPruning runs on Flower, not {method!r}.")
@@ -109,10 +106,3 @@ class Forgetting(ExchangeStrategy[Outcome]):
         outcome = yield from class_removal(self._method, self._server, *request)
         # The server has no rows, so it cannot record the fingerprint of those that remain.
         return concluded(self._model, outcome, self._model.history._replace(trained_on=None))
-
-
-def _labels(classes: Any) -> tuple[int, ...]:
-    labels = np.unique(as_values(classes, "classes"))
-    if not len(labels) or labels.dtype.kind not in "iu" or labels.min() < 0:
-        raise RequestError(f"classes must be one or more integer labels from 0, not [{listed(labels)}].")
-    return tuple(map(int, labels))

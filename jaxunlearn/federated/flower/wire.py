@@ -32,25 +32,21 @@ def encode_instruction(ins: Instruction) -> FitIns:
         "revoked": ins.model.revoked,
         "schema": ins.model.history.schema,
     }
-    return FitIns(*_packed(header, weights_of(ins.model) | _integers(ins.model)))
+    return FitIns(*_packed(header, _arrays(ins.model)))
 
 
 def decode_instruction(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, Round | Query]:
     """The server's model, in the client's own network `like`, and what to do with it."""
     header, arrays = _unpacked(message.parameters, message.config)
-    integers = _integers(like)
-    if differing := mismatched(weights_of(like) | integers, arrays):
+    if differing := mismatched(_arrays(like), arrays):
         raise InputError(
             f"The server's network is not the one that this client's recipe builds: they differ in "
             f"{listed(differing)}. Build both in the same way."
         )
-    # Training leaves these alone, but they may have been drawn from the server's seed.
-    drawn = {path: arrays[path] for path, values in integers.items() if not np.array_equal(values, arrays[path])}
     history = History(revoked=tuple(header["revoked"])).reading(Schema.from_json(header["schema"]))
-    model = with_record(like.replace(history=history), pruned=tuple(map(Pruned.from_json, header["pruned"])))
-    model = with_weights(model, {path: values for path, values in arrays.items() if path not in integers} | drawn)
+    model = with_record(like.replace(history=history), pruned=[Pruned(*each) for each in header["pruned"]])
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in header["task"].items()}
-    return model, _TASKS[header["kind"]](**fields)
+    return with_weights(model, arrays), _TASKS[header["kind"]](**fields)
 
 
 def encode_reply(reply: Reply) -> FitRes:
@@ -87,8 +83,9 @@ def decode_columns(text: Any) -> Schema:
     return Schema(x, y)
 
 
-def _integers(model: FederatedModel) -> dict[str, np.ndarray]:
-    return {
+def _arrays(model: FederatedModel) -> dict[str, np.ndarray]:
+    """With the integers too. Training leaves those alone, but they may have been drawn from the server's seed."""
+    return weights_of(model) | {
         path: np.asarray(leaf)
         for path, leaf in leaves_of(model).items()
         if any(jnp.issubdtype(jnp.result_type(leaf), kind) for kind in (jnp.integer, jnp.bool_))

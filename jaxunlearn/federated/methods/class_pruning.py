@@ -174,7 +174,7 @@ def class_removal(
         "edits_output_layer": bool(method.reset_output),
         **verdict.note,
         **({"stale_statistics": stale} if stale else {}),
-        "measured_on": evaluator.source,
+        "measured_on": "clients" if evaluator.validation is None else "validation",
         **best.metrics.figures,
         "history": tuning.history,
         **server.traffic,

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,8 @@ from jaxunlearn.core.errors import RequestError, SolverError, listed
 from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.federated.messages import Exchange, Query, Statistics
 from jaxunlearn.federated.model import FederatedModel, record_of
-from jaxunlearn.federated.server.aggregation import pooled_statistics
-from jaxunlearn.federated.server.pruning import with_outputs_of
+from jaxunlearn.federated.server.aggregation import add_statistics
+from jaxunlearn.federated.server.pruning import require_held, with_outputs_of
 from jaxunlearn.federated.server.rounds import Server
 
 log = logging.getLogger(__name__)
@@ -68,7 +67,7 @@ class Evaluator:
     classes: tuple[int, ...]
     statistics: Statistics
     _original: FederatedModel
-    _validation: Dataset | None
+    validation: Dataset | None
     _cohort: dict[str, Statistics]
     _validated: dict[str, Statistics]
 
@@ -77,22 +76,16 @@ class Evaluator:
         cls, server: Server, model: FederatedModel, classes: tuple[int, ...], validation: Dataset | None
     ) -> Exchange["Evaluator"]:
         cohort: dict[str, Statistics] = {}
-
-        def noted(reports: Iterable[Statistics]) -> Iterator[Statistics]:
-            for report in reports:
-                cohort[report.client] = dataclasses.replace(report, activations={})
-                yield report
-
         total = None
         for wave in _waves(server, cohort):
-            reports = noted((yield from server.query(model, wave, Query(without=classes))))
-            total = pooled_statistics(chain([total] if total else [], reports))
+            for report in (yield from server.query(model, wave, Query(without=classes))):
+                cohort[report.client] = dataclasses.replace(report, activations={})
+                total = add_statistics(total, report) if total else report
             if total and _is_enough(total.rows, classes, record_of(model).forgotten):
                 break
         if not total:
             raise SolverError(" ".join(["No client sent usable statistics.", *server.refused[-1:]]))
-        if missing := [label for label in classes if label not in np.flatnonzero(total.rows)]:
-            raise RequestError(f"No client that answered holds the classes {listed(missing)}.")
+        require_held(total, classes)
         if total.rows.sum() == total.rows[list(classes)].sum():
             raise RequestError("The clients that answered hold no other class, which leaves nothing to train on.")
         others = np.setdiff1d(np.flatnonzero(total.rows), classes)
@@ -103,29 +96,24 @@ class Evaluator:
         return cls(server, classes, total, model, validation, cohort, validated)
 
     @property
-    def source(self) -> str:
-        return "clients" if self._validation is None else "validation"
-
-    @property
     def learnt(self) -> np.ndarray:
         """The original's accuracy on the clients' rows of each forgotten class."""
-        rows, correct = _sums(self._cohort.values(), list(self.classes))
-        return correct / rows
+        return self._by_class(self._cohort)
 
     def evaluate(self, model: FederatedModel, *, among_others: bool = False) -> Exchange[Metrics]:
         """With `among_others`, the other classes' rows are scored as the original's were."""
         without = self.classes if among_others else ()
-        if self._validation is None:
+        if self.validation is None:
             now = yield from self._asked(model, list(self._cohort), Query(False, without))
             return self._compared(self._cohort, now)._replace(on_clients=True)
-        metrics = self._compared(self._validated, _scored(model, self._validation, without))
+        metrics = self._compared(self._validated, _scored(model, self.validation, without))
         return (yield from self.confirmed(model, metrics)) if math.isnan(metrics.class_accuracy) else metrics
 
     def confirmed(self, model: FederatedModel, metrics: Metrics) -> Exchange[Metrics]:
         """Also on the clients' own rows of the classes, which a model remembers longer than unseen ones."""
         if metrics.on_clients:
             return metrics
-        theirs = self._class_accuracy((yield from self._of_holders(model)).values())
+        theirs = (yield from self._of_holders(model)).max()
         worst = float(np.maximum(theirs, np.nan_to_num(metrics.class_accuracy)))
         return metrics._replace(class_accuracy=worst, on_clients=True)
 
@@ -139,48 +127,45 @@ class Evaluator:
         if (restored := with_outputs_of(self._original, model, self.statistics.inputs, classes)) is None:
             return math.nan
         now = yield from self._of_holders(restored)
-        rows, correct = _sums(now.values(), list(self.classes))
-        if not rows.all():
-            return math.nan
         # A class that the original never got right has nothing to recover.
-        return float((correct / rows / np.where(self.learnt > 0, self.learnt, np.inf)).max())
+        return float((now / np.where(self.learnt > 0, self.learnt, np.inf)).max())
 
-    def _of_holders(self, model: FederatedModel) -> Exchange[dict[str, Statistics]]:
+    def _of_holders(self, model: FederatedModel) -> Exchange[np.ndarray]:
         holders = [name for name, report in self._cohort.items() if report.rows[list(self.classes)].any()]
-        return (yield from self._asked(model, holders, Query(False, only=self.classes)))
+        return self._by_class((yield from self._asked(model, holders, Query(False, only=self.classes))))
 
     def _asked(self, model: FederatedModel, clients: list[str], task: Query) -> Exchange[dict[str, Statistics]]:
         """Those that drop out are asked again only while a forgotten class has no rows."""
         answers: dict[str, Statistics] = {}
         for _ in range(_ATTEMPTS):
             silent = [name for name in clients if name not in answers]
-            reports = yield from self.server.query(model, silent, task)
-            answers |= {report.client: report for report in reports if report.client in silent}
-            if len(answers) == len(clients) or not math.isnan(self._class_accuracy(answers.values())):
+            answers |= {report.client: report for report in (yield from self.server.query(model, silent, task))}
+            if len(answers) == len(clients) or not np.isnan(self._by_class(answers)).any():
                 break
         return answers
 
-    def _class_accuracy(self, reports: Iterable[Statistics]) -> float:
-        rows, correct = _sums(reports, list(self.classes))
-        return float((correct / rows).max()) if rows.all() else math.nan
+    def _by_class(self, reports: dict[str, Statistics]) -> np.ndarray:
+        """The accuracy on each forgotten class; NaN for one with no rows."""
+        rows, correct = _sums(reports.values(), list(self.classes))
+        return correct / np.where(rows > 0, rows, np.nan)
 
     def _compared(self, before: dict[str, Statistics], now: dict[str, Statistics]) -> Metrics:
         """On the rows of those that answered both times."""
-        others = np.setdiff1d(np.arange(len(self.statistics.rows)), self.classes)
+        worst, others = float(self._by_class(now).max()), np.setdiff1d(range(len(self.statistics.rows)), self.classes)
         rows, correct = _sums(now.values(), others)
         rows_before, correct_before = _sums((before[name] for name in now), others)
         if not (seen := (rows > 0) & (rows_before > 0)).any():
-            return Metrics(self._class_accuracy(now.values()), math.nan, math.nan, 0)
+            return Metrics(worst, math.nan, math.nan, 0)
         accuracy = float(correct.sum() / rows.sum())
         # A rare class could vanish among the rows. Each is let off one row, which in so few may be chance.
         by_class = correct_before[seen] / rows_before[seen] - (correct[seen] + 1) / rows[seen]
         drop = float(max(correct_before.sum() / rows_before.sum() - accuracy, by_class.mean()))
-        return Metrics(self._class_accuracy(now.values()), accuracy, drop, int(rows.sum()))
+        return Metrics(worst, accuracy, drop, int(rows.sum()))
 
 
-def _sums(reports: Iterable[Statistics], classes: Any) -> tuple[np.ndarray, np.ndarray]:
-    total = sum((np.stack([each.rows, each.correct])[:, classes] for each in reports), np.zeros((2, len(classes))))
-    return total[0], total[1]
+def _sums(reports: Iterable[Statistics], classes: Any) -> np.ndarray:
+    """The rows of each of those classes, and the right answers."""
+    return sum((np.stack([each.rows, each.correct])[:, classes] for each in reports), np.zeros((2, len(classes))))
 
 
 def _scored(model: FederatedModel, validation: Dataset, without: Sequence[int]) -> dict[str, Statistics]:

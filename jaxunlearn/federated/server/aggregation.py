@@ -1,7 +1,9 @@
 """The server's averages, and the checks on what clients send."""
 
+import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from itertools import chain
 from typing import Any, overload
 
@@ -38,7 +40,7 @@ def aggregate(model: Model, replies: Iterable[Any]) -> FederatedModel | Statisti
     if isinstance(first, Statistics):
         layers = bool(first.activations)
         reports = (check_statistics(model, each, activations=layers) for each in chain([first], rest))
-        return pooled_statistics(reports) or first
+        return dataclasses.replace(reduce(add_statistics, reports), client="all")
     expected = weights_of(model)
     if (mean := mean_update(model, (check_update(expected, each) for each in chain([first], rest)))) is None:
         raise InputError("There is nothing to aggregate: no client that answered has any rows.")
@@ -57,18 +59,12 @@ def mean_update(model: FederatedModel, updates: Iterable[Update]) -> FederatedMo
     return with_weights(model, {path: total / rows for path, total in sums.items()}) if rows else None
 
 
-def pooled_statistics(reports: Iterable[Statistics]) -> Statistics | None:
-    """None if there are no reports."""
-    sums: dict[str, np.ndarray] = {}
-    rows: Any = 0
-    correct: Any = 0
-    report = None
-    for report in reports:
-        rows, correct = rows + report.rows, correct + report.correct
-        for layer, means in report.activations.items():
-            sums[layer] = sums.get(layer, 0.0) + np.multiply(means, report.rows[:, None], dtype=np.float64)
-    activations = {layer: total / np.maximum(rows, 1)[:, None] for layer, total in sums.items()}
-    return report and Statistics("all", rows, correct, activations, report.inputs)
+def add_statistics(first: Statistics, second: Statistics) -> Statistics:
+    """Those of the rows of both."""
+    rows = first.rows + second.rows
+    ours, theirs = (each.rows[:, None] / np.maximum(rows, 1)[:, None] for each in (first, second))
+    means = {layer: ours * own + theirs * second.activations[layer] for layer, own in first.activations.items()}
+    return Statistics("all", rows, first.correct + second.correct, means, second.inputs)
 
 
 def check_update(expected: Mapping[str, np.ndarray], update: Any) -> Update:
@@ -87,7 +83,7 @@ def check_statistics(model: FederatedModel, statistics: Any, *, activations: boo
     sender = _sender(statistics, Statistics)
     try:
         parts = architecture(model, statistics.inputs)
-    except (TypeError, ValueError, IndexError, KeyError) as error:
+    except Exception as error:  # the user's network, on a form of input that the sender chose
         shape = jax.tree.map(lambda part: np.shape(part)[1:], statistics.inputs)
         raise InputError(f"{sender} is for rows of shape {shape}, which the model does not take: {error}") from error
     arrays = {"rows": statistics.rows, "correct": statistics.correct}
@@ -101,10 +97,10 @@ def check_statistics(model: FederatedModel, statistics: Any, *, activations: boo
 
 
 def _sender(reply: Any, kind: type) -> str:
+    client = getattr(reply, "client", "unnamed")
     if not isinstance(reply, kind):
-        origin = f" from client {reply.client!r}" if hasattr(reply, "client") else ""
-        raise InputError(f"Expected a ju.federated.{kind.__name__}, but got a {type(reply).__name__}{origin}.")
-    return f"The {'update' if kind is Update else 'report'} of client {vars(reply)['client']!r}"
+        raise InputError(f"The reply of client {client!r} is of kind {type(reply).__name__}, not {kind.__name__}.")
+    return f"The {'update' if kind is Update else 'report'} of client {client!r}"
 
 
 def _check_arrays(sender: str, arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -1,6 +1,6 @@
 """The server's edits: TF-IDF channel pruning (Wang et al., 2022), shrinking, and a class's output weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.federated.channels import Architecture, architecture
-from jaxunlearn.federated.messages import Statistics, class_numbers
+from jaxunlearn.federated.messages import Statistics, classes_to_forget
 from jaxunlearn.federated.model import FederatedModel, Pruned, as_federated, record_of, with_record
 from jaxunlearn.federated.server.aggregation import check_statistics
 from jaxunlearn.federated.weights import weights_of, with_weights
@@ -42,21 +42,15 @@ def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -
         statistics: The `aggregate` of the clients' statistics for this model.
     """
     require_number("ratio", ratio, zero=True, below=1)
-    if not (targets := class_numbers("classes", classes)):
-        raise RequestError("classes is empty. Name the classes to prune for.")
-    model = as_federated(model)
+    targets, model = classes_to_forget(classes), as_federated(model)
     check_statistics(model, statistics, activations=True)
-    parts, seen = architecture(model, statistics.inputs), np.flatnonzero(statistics.rows)
-    require_convolutions(parts)
-    if missing := [label for label in targets if label not in seen.tolist()]:
-        raise RequestError(f"No client that answered holds the classes {listed(missing)}. Ask more clients.")
+    require_convolutions(parts := architecture(model, statistics.inputs))
+    require_held(statistics, targets)
     # A class that nobody holds would count as one that uses every channel.
+    seen = np.flatnonzero(statistics.rows)
+    layers = [statistics.activations[layer.name][seen] for layer in parts.convolutions]
     scores = [
-        {
-            layer.name: layer.width * tf_idf(statistics.activations[layer.name][seen], row)
-            for layer in parts.convolutions
-        }
-        for row in seen.searchsorted(targets)
+        np.hstack([means.shape[1] * tf_idf(means, row) for means in layers]) for row in seen.searchsorted(targets)
     ]
     return _without_highest(model, parts, scores, ratio)
 
@@ -64,7 +58,7 @@ def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -
 def prune_at_random(model: FederatedModel, inputs: Batch, turns: int, ratio: float, seed: int) -> FederatedModel:
     """The control for `prune`: as many channels, whatever they do."""
     parts, rng = architecture(model, inputs), np.random.default_rng(seed)
-    scores = [{layer.name: 1 + rng.random(layer.width) for layer in parts.convolutions} for _ in range(turns)]
+    scores = rng.random((turns, sum(layer.width for layer in parts.convolutions)))
     return _without_highest(model, parts, scores, ratio)
 
 
@@ -117,19 +111,22 @@ def require_convolutions(parts: Architecture) -> None:
         )
 
 
-def _without_highest(
-    model: FederatedModel, parts: Architecture, turns: Sequence[Mapping[str, np.ndarray]], ratio: float
-) -> FederatedModel:
+def require_held(statistics: Statistics, classes: Sequence[int]) -> None:
+    if missing := [label for label in classes if label not in np.flatnonzero(statistics.rows)]:
+        raise RequestError(f"No client that answered holds the classes {listed(missing)}. Ask more clients.")
+
+
+def _without_highest(model: FederatedModel, parts: Architecture, turns: Iterable[Any], ratio: float) -> FederatedModel:
+    """Each turn has a score for each channel of each convolution, in order."""
     layers = parts.convolutions
     gone = {layer.name: set(model.pruned.get(layer.name, ())) for layer in layers}
     places = [(layer, channel) for layer in layers for channel in range(layer.width)]
     for scores in turns:
-        ranked = np.concatenate([scores[layer.name] for layer in layers])
         left = max(1, round(ratio * len(places))) if ratio else 0
-        for at in np.argsort(-ranked, kind="stable"):
+        for at in np.argsort(-scores, kind="stable"):
             layer, channel = places[at]
             if left and channel not in gone[layer.name] and len(gone[layer.name]) < layer.width - 1:
                 gone[layer.name].add(channel)
                 left -= 1
     pruned = [Pruned(layer.name, tuple(sorted(gone[layer.name])), layer.arrays) for layer in layers if gone[layer.name]]
-    return with_weights(with_record(model, pruned=tuple(pruned)), weights_of(model))
+    return with_weights(with_record(model, pruned=pruned), weights_of(model))

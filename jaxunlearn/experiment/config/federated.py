@@ -1,1 +1,0 @@
-from jaxunlearn.experiment.config.models.federated import Federated as Federated
