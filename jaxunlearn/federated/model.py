@@ -11,12 +11,14 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
 from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
-from jaxunlearn.core.models.model import Model, Source, require_model
+from jaxunlearn.core.models.model import Model, Source, precision_scope, require_model
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.core.scratch import initial_model
 from jaxunlearn.training.recipe import Recipe
 
 Algorithm: TypeAlias = Literal["fedavg", "fedsgd"]
+# So many that no momentum remembers their start.
+SETTLED_STEPS = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +112,28 @@ def as_federated(model: Model) -> FederatedModel:
         return model
     if model.kind != "model":
         raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
-    return FederatedModel(**_shared_fields(model), _record=Record())
+    return FederatedModel(**_shared_fields(settled(model)), _record=Record())
+
+
+def settled(model: Model) -> Model:
+    """With the same outputs, from running statistics that are plain averages however many steps follow.
+
+    Equinox's BatchNorm(mode="batch") divides them by 1 − momentum^steps, but a federation exchanges no counts.
+    """
+    if not (hasattr(model.forward, "blank_state") and "batch_stats" in model.state):
+        return model
+
+    def counts(layer: Any) -> bool:
+        return getattr(layer, "batch_counter", None) is not None
+
+    module, state = model.to_equinox()
+    with precision_scope(model):
+        for norm in filter(counts, jax.tree.leaves(module, is_leaf=counts)):
+            steps, averages = state.get(norm.batch_counter), state.get(norm.batch_state_index)
+            scale = 1 - norm.momentum ** int(steps) if steps else 1
+            state = state.set(norm.batch_state_index, tuple(each / scale for each in averages))
+            state = state.set(norm.batch_counter, steps * 0 + SETTLED_STEPS)
+    return model.replace(state=Model.from_equinox(module, state).state)
 
 
 def as_plain(model: FederatedModel) -> Model:

@@ -1,7 +1,5 @@
 """A federated model as a pytree, and networks of other forms."""
 
-import dataclasses
-
 import equinox as eqx
 import jax
 import numpy as np
@@ -83,9 +81,30 @@ def test_an_equinox_network_has_its_channels_found():
         assert pruned.pruned == {"conv/weight": tuple(np.flatnonzero(~array.reshape(5, -1).any(axis=1)))}
 
 
-def test_statistics_that_count_their_steps_are_refused():
-    with pytest.raises(ju.UnsupportedError, match=r'count their steps.*mode="ema"'):
-        ju.federated.train(dataclasses.replace(RECIPE, build=equinox_mlp), DATA, rounds=1)
+def test_the_counter_of_an_equinox_batch_norm_does_not_skew_its_statistics():
+    recipe, rows = ju.Recipe(equinox_mlp, optax.sgd(0.0), epochs=1, batch_size=16), DATA[:16]
+    model = equinox_mlp(jax.random.key(0))
+    hidden = rows.x.reshape(16, -1) @ np.transpose(model.params["hidden/weight"]) + model.params["hidden/bias"]
+    # As after three steps on these rows, at a momentum of 0.9.
+    averages = tuple((1 - 0.9**3) * np.stack([hidden.mean(axis=0), hidden.var(axis=0)]))
+
+    def with_statistics(averages):
+        return model.replace(
+            state={"batch_stats": {"norm/batch_counter": np.int32(3), "norm/batch_state_index": averages}}
+        )
+
+    right, wrong = with_statistics(averages), with_statistics(averages[::-1])
+    for start, renew in ((right, False), (wrong, True)):
+        for _ in range(2):
+            update = ju.federated.client_update(start, rows, recipe, renew_statistics=renew)
+            start, renew = ju.federated.aggregate(start, [update]), False
+            np.testing.assert_allclose(start.logits(rows), right.logits(rows), atol=1e-4)
+
+
+def test_other_statistics_that_count_their_steps_are_refused():
+    counting = trained().replace(state={"batch_stats": {"steps": np.int32(0)}})
+    with pytest.raises(ju.UnsupportedError, match="count their steps in 'state/batch_stats/steps'"):
+        ju.federated.client_update(counting, DATA, RECIPE)
 
 
 def test_several_inputs_and_targets_train_but_have_no_classes():

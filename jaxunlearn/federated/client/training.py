@@ -13,11 +13,11 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
 from jaxunlearn.core.models.model import Model, PyTree, aligned_rows, precision_scope
 from jaxunlearn.federated.client.optimizers import Masked, Summed, at_step
 from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
-from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated
+from jaxunlearn.federated.model import SETTLED_STEPS, Algorithm, FederatedModel, Federation, as_federated, settled
 from jaxunlearn.federated.weights import leaves_of, masks_of, weights_of
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, require_floats
@@ -115,12 +115,12 @@ def local_updates(
 
 def _require_no_counter(model: FederatedModel) -> None:
     """Only floats are averaged, so statistics that are corrected by their count of steps would be read wrongly."""
-    statistics = {path: leaf for path, leaf in leaves_of(model).items() if path.startswith("state/batch_stats/")}
-    if counters := [path for path, leaf in statistics.items() if np.issubdtype(jax.typeof(leaf).dtype, np.integer)]:
-        raise UnsupportedError(
-            f"A federation cannot average statistics that count their steps, as in {listed(counters)}. "
-            'Give Equinox\'s BatchNorm mode="ema", or use GroupNorm.'
-        )
+    for path, leaf in leaves_of(model).items():
+        counts = path.startswith("state/batch_stats/") and np.issubdtype(jax.typeof(leaf).dtype, np.integer)
+        if counts and np.any(leaf != SETTLED_STEPS):
+            raise UnsupportedError(
+                f"A federation cannot average statistics that count their steps in {path!r}. Use plain averages."
+            )
 
 
 def _client_run(
@@ -145,7 +145,7 @@ def _client_run(
         if task.renew_statistics and jax.tree.leaves(model.state):
             x = feed.read(range(min(_STATISTICS_BATCHES, feed.steps_per_epoch))).x
             sample = [batches.take(x, turn) for turn in range(batches.row_count(x))]
-            carry = carry._replace(state=Estimator(model, sample, key)(model).state)
+            carry = carry._replace(state=settled(Estimator(model, sample, key)(model)).state)
     return _ClientRun(name, float(weights.sum()), run, descent, carry)
 
 

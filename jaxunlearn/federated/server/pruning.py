@@ -49,9 +49,7 @@ def prune(model: Model, statistics: Statistics, classes: Any, *, ratio: float) -
     # A class that nobody holds would count as one that uses every channel.
     seen = np.flatnonzero(statistics.rows)
     layers = [statistics.activations[layer.name][seen] for layer in parts.convolutions]
-    scores = [
-        np.hstack([means.shape[1] * tf_idf(means, row) for means in layers]) for row in seen.searchsorted(targets)
-    ]
+    scores = [np.hstack([each.shape[1] * tf_idf(each, row) for each in layers]) for row in seen.searchsorted(targets)]
     return _without_highest(model, parts, scores, ratio)
 
 
