@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import optax
@@ -16,23 +15,24 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.models.paths import Layers, selected
 from jaxunlearn.core.models.scoring import is_classifier
-from jaxunlearn.deep.evaluation import Goal
 from jaxunlearn.deep.outcome import outcome_of
-from jaxunlearn.deep.problem import Candidate, Options, Problem, Training
+from jaxunlearn.deep.problem import Candidate, Problem, Training
 from jaxunlearn.deep.search import Edit, by_edits, by_rounds
-from jaxunlearn.training.loop import require_floats
+from jaxunlearn.training.loop import progress_bar, require_floats
 from jaxunlearn.training.statistics import has_statistics
 
 # A recipe holds a rate for each step of all its epochs.
 _MOST = {"epochs": 10_000, "forget_epochs": 10_000, "steps": MOST_REPEATS}
 
 
-class Setting(NamedTuple):
-    """One number of a paper's recipe: its published value, and its range."""
+def setting(paper: float, *, search: float | None = None, **limits: Any) -> Any:
+    """A field for one number of a paper's recipe. Giving any selects that recipe, with its values for the others.
 
-    paper: float
-    below: float = float("inf")
-    zero: bool = False
+    Args:
+        search: Its value in a search, if not the paper's.
+        limits: Its range, as `require_number` takes it.
+    """
+    return dataclasses.field(default=None, metadata={"paper": paper, "search": search or paper, "limits": limits})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,10 +56,6 @@ class DeepMethod:
     optimizer: optax.GradientTransformation | None = None
     max_steps: int | None = None
 
-    # Giving any of these fields selects the paper's fixed recipe, with its values for the others.
-    _recipe: ClassVar[Mapping[str, Setting]] = {}
-    # The settings for which a search does not take the paper's value.
-    _in_search: ClassVar[Mapping[str, Any]] = {}
     _corrects: ClassVar[bool] = False
     _needs_classifier: ClassVar[bool] = False
     _needs_remaining_rows: ClassVar[bool] = True
@@ -74,10 +70,10 @@ class DeepMethod:
         if isinstance(self.layers, list):
             object.__setattr__(self, "layers", tuple(self.layers))
         for name, value in self._given.items():
-            if isinstance((setting := self._recipe[name]).paper, int):
+            if isinstance(self._recipe("paper")[name], int):
                 require_count(name, value, most=_MOST.get(name, math.inf))
             else:
-                require_number(name, value, zero=setting.zero, below=setting.below)
+                require_number(name, value, **self._recipe("limits")[name])
         if self.optimizer is not None:
             self._check_optimizer()
 
@@ -109,76 +105,79 @@ class DeepMethod:
             )
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
-        searching = not self._given
-        settings = SimpleNamespace(**self._published | (self._given or {"batch_size": 128, **self._in_search}))
-        goal = Goal(self.max_class_accuracy, self.max_drop, self.max_loss_increase)
-        batch_size = self.batch_size or settings.batch_size
-        options = Options(goal, self.layers, batch_size, self.optimizer, self.max_steps, searching)
-        with precision_scope(model), Problem(model, change, context, options) as problem:
-            if not searching:
-                candidate = problem.candidate(self._run_recipe(problem, settings), thorough=True)
+        defaults = self._published if self._given else {"batch_size": 128} | self._recipe("search")
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        settings = SimpleNamespace(**vars(self) | unset)
+        with precision_scope(model), progress_bar(None, "Unlearning", context.progress) as bar:
+            problem = Problem(model, change, context, settings, bar, searching=not self._given)
+            if not problem.searching:
+                candidate = problem.candidate(self._run_recipe(problem), thorough=True)
             elif problem.needs_only_fresh_entries:
                 candidate = problem.candidate(problem.model, thorough=True)
             elif not len(problem.evaluator.sets.utility):
                 raise UnsupportedError(
                     f"ju.deep.{type(self).__name__} needs retain or validation rows to find its own strength. "
-                    f"Pass some, or set {next(iter(self._recipe))}."
+                    f"Pass some, or set {next(iter(self._published))}."
                 )
             else:
-                candidate = self._search(problem, settings)
+                candidate = self._search(problem)
             return outcome_of(problem, candidate)
+
+    def _recipe(self, column: str) -> dict[str, Any]:
+        """That part of each `setting`, by name."""
+        return {field.name: field.metadata[column] for field in dataclasses.fields(self) if column in field.metadata}
 
     @property
     def _given(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._recipe if getattr(self, name) is not None}
+        return {name: getattr(self, name) for name in self._recipe("paper") if getattr(self, name) is not None}
 
     @property
     def _published(self) -> dict[str, Any]:
-        return {"batch_size": 128} | {name: setting.paper for name, setting in self._recipe.items()}
+        return self._recipe("paper") | {"batch_size": 128}
 
     def _check_optimizer(self) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise InputError(f"optimizer must come from optax, as optax.adam(1e-3) does, not {self.optimizer!r}.")
         if ours := sorted({"learning_rate", "weight_decay"} & self._given.keys()):
             raise InputError(f"{ours[0]} is a setting of the default optimiser. Set it in your optimizer instead.")
-        if self._given and "epochs" not in self._recipe:
+        if self._given and "epochs" not in self._published:
             raise InputError(f"With {next(iter(self._given))} set, nothing is trained. Leave it out, or the optimizer.")
 
-    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
+    def _run_recipe(self, problem: Problem) -> Model:
         raise NotImplementedError
 
-    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
+    def _search(self, problem: Problem) -> Candidate:
         raise NotImplementedError
 
 
 class TrainingMethod(DeepMethod):
     """A method that descends on a loss."""
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+    def _training(self, problem: Problem) -> Training:
         raise NotImplementedError
 
     def _schedule(self, epochs: int, steps_per_epoch: int) -> np.ndarray:
         """The paper's factor on the learning rate, for each step."""
         return np.ones(epochs * steps_per_epoch)
 
-    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
-        training = self._training(problem, settings)
+    def _run_recipe(self, problem: Problem) -> Model:
+        settings, training = problem.settings, self._training(problem)
         rates = settings.learning_rate * self._schedule(settings.epochs, training.feeds[0].steps_per_epoch)
         return problem.train(training.start or problem.model, training, rates)
 
-    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
-        return by_rounds(problem, self._training(problem, settings))
+    def _search(self, problem: Problem) -> Candidate:
+        return by_rounds(problem, self._training(problem))
 
 
 class EditingMethod(DeepMethod):
     """A method that changes the weights in one go."""
 
-    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+    def _edit(self, problem: Problem, model: Model) -> Edit:
         raise NotImplementedError
 
-    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
-        edit = self._edit(problem, problem.model, settings)
+    def _run_recipe(self, problem: Problem) -> Model:
+        edit = self._edit(problem, problem.model)
         return edit.apply(edit.setting)
 
-    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
-        return by_edits(problem, lambda model: self._edit(problem, model, settings).at)
+    def _search(self, problem: Problem) -> Candidate:
+        return by_edits(problem, lambda model: self._edit(problem, model).at)

@@ -2,8 +2,6 @@
 
 import dataclasses
 from itertools import compress
-from types import SimpleNamespace
-from typing import ClassVar
 
 import jax
 import numpy as np
@@ -12,7 +10,7 @@ import optax
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, squared_gradient
 from jaxunlearn.deep.problem import Problem
 from jaxunlearn.deep.search import Edit, log_range
@@ -24,7 +22,7 @@ def importance(model: Model, data: Dataset, batch_size: int) -> Leaves:
     """The mean square of each row's own gradient. The square of a batch's mean would depend on the batch size."""
     weights = np.ones(len(data)) if data.weights is None else data.weights
     weights = weights / (weights.sum() or 1.0)
-    return jax.device_get(squared_gradient(model, data, np.arange(len(data)), model.targets(data), weights, batch_size))
+    return squared_gradient(model, data, np.arange(len(data)), model.targets(data), weights, batch_size)
 
 
 def dampened(weights: Leaves, ratios: Leaves, alpha: float, scale: float) -> Leaves:
@@ -43,15 +41,13 @@ class Dampening(EditingMethod):
         scale: The paper's λ; smaller shrinks more.
     """
 
-    alpha: float | None = None
-    scale: float | None = None
+    alpha: float | None = setting(10.0)
+    scale: float | None = setting(1.0, zero=True, search=0.1)
 
-    _recipe: ClassVar = {"alpha": Setting(10.0), "scale": Setting(1.0, zero=True)}
-    _in_search: ClassVar = {"scale": 0.1}
-
-    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+    def _edit(self, problem: Problem, model: Model) -> Edit:
+        settings = problem.settings
         rows = [problem.affordable(each, _SEARCH_ROWS) for each in (problem.deleted, problem.change.after)]
-        pairs = zip(*(importance(model, each, problem.batch_size) for each in rows), strict=True)
+        pairs = zip(*(importance(model, each, settings.batch_size) for each in rows), strict=True)
         share = len(problem.deleted) / len(problem.change.before)
         ratios = [own / np.maximum(share * own + (1 - share) * rest, 1e-30) for own, rest in pairs]
         free = np.concatenate([ratio.ravel() for ratio in compress(ratios, problem.trainable)])

@@ -12,6 +12,8 @@ from jaxunlearn.core.models.model import CHUNK_ROWS
 # Rows in each set while searching, and for the verdict.
 QUICK_ROWS, THOROUGH_ROWS = 1024, 5120
 
+Sample = Callable[[Dataset, int], Dataset]
+
 
 class EvalSets(NamedTuple):
     """Each in random order. Any of them may be empty.
@@ -35,27 +37,13 @@ class EvalSets(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        change: Change,
-        deleted: Dataset,
-        validation: Dataset | None,
-        gone: np.ndarray | None,
-        sample: Callable[[Dataset, int], Dataset],
+        cls, change: Change, deleted: Dataset, gone: np.ndarray, unseen: Dataset, class_unseen: Dataset, sample: Sample
     ) -> "EvalSets":
-        """`gone` is None unless the model is a classifier."""
-        in_class, nothing = in_classes(deleted, gone), deleted[:0]
-        class_unseen = unseen = nothing
-        if validation is not None:
-            usable = ~in_classes(validation, gone)
-            class_unseen = validation[~usable]
-            if gone is not None and not change.after.partial:
-                usable = np.isin(validation.y, change.after.y)  # leaves out classes forgotten earlier too
-            unseen = validation[usable]
+        in_class = in_classes(deleted, gone)
         # Revoking a feature touches rows without saying what their outputs should become.
-        corrected = nothing if change.columns else change.replacement
-        class_forget, class_unseen = (
-            balanced(part, THOROUGH_ROWS, sample) for part in (deleted[in_class], class_unseen)
-        )
+        corrected = deleted[:0] if change.columns else change.replacement
+        class_forget = balanced(deleted[in_class], THOROUGH_ROWS, sample)
+        class_unseen = balanced(class_unseen, THOROUGH_ROWS, sample)
         deleted, unseen, corrected = (sample(part, THOROUGH_ROWS) for part in (deleted[~in_class], unseen, corrected))
         retained = sample(change.retain, THOROUGH_ROWS if len(corrected) else 0)
         pool = change.after if change.columns else change.retain
@@ -82,7 +70,7 @@ class EvalSets(NamedTuple):
         return bool(np.isin(change.after.y, labels, invert=True).mean() <= (counts == 1).sum() / counts.sum() + 0.05)
 
 
-def balanced(data: Dataset, count: int, sample: Callable[[Dataset, int], Dataset]) -> Dataset:
+def balanced(data: Dataset, count: int, sample: Sample) -> Dataset:
     """At most `count` random rows, with the labels taking turns for as long as they have rows."""
     if not len(data):
         return data
@@ -93,5 +81,5 @@ def balanced(data: Dataset, count: int, sample: Callable[[Dataset, int], Dataset
     return data[by_label[np.argsort(turns, kind="stable")[:count]]]
 
 
-def in_classes(data: Dataset, classes: np.ndarray | None) -> np.ndarray:
-    return np.zeros(len(data), bool) if classes is None else np.isin(data.y, classes)
+def in_classes(data: Dataset, classes: np.ndarray) -> np.ndarray:
+    return np.isin(data.y, classes) if len(classes) else np.zeros(len(data), bool)

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property, partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +20,6 @@ from jaxunlearn.training.judge import Check
 _CLASS_DROP = 0.25
 _CLASS_HARMED = "One of the remaining classes has lost far more accuracy than the mean shows."
 _NEVER_KNOWN = "The original model did not predict one of the classes either, so passing shows nothing."
-
-
-class Goal(NamedTuple):
-    max_class_accuracy: float
-    max_drop: float
-    max_loss_increase: float
 
 
 class Evaluation(NamedTuple):
@@ -63,7 +58,7 @@ class Evaluation(NamedTuple):
 class Evaluator:
     original: Model
     sets: EvalSets
-    goal: Goal
+    settings: SimpleNamespace
     baseline_of: Callable[[Dataset], Baseline]
     classifies: bool
 
@@ -73,19 +68,17 @@ class Evaluator:
         return bool(len(self.sets.class_forget) or (len(self.sets.deleted) and len(self.sets.unseen)))
 
     def __call__(self, model: Model) -> Evaluation:
-        distinct = {id(rows): rows for rows in self.sets}
-        scored = {key: score(model, rows, classifies=self.classifies) for key, rows in distinct.items()}
-        scores = {name: scored[id(rows)] for name, rows in self.sets._asdict().items()}
+        # Two sets may be the same rows, which are then scored once.
+        sets, scored = self.sets, cache(partial(score, model, classifies=self.classifies))
         targets: list[Target] = []
         overshoot = Check("", -math.inf, 0.0)
-        if len(self.sets.deleted) and len(self.sets.unseen):
-            targets, overshoot = row_targets(scores["deleted"], scores["unseen"], self._baseline)
-        for name, figure in (("class_forget", "class_accuracy"), ("class_unseen", "unseen_class_accuracy")):
-            targets += class_targets(figure, scores[name], self.goal.max_class_accuracy)
-        if len(self.sets.corrected) and len(self.sets.retained):
-            targets += correction_targets(scores["corrected"], scores["retained"])
-        utility, harmed = self._utility(scores["utility"]), self._harms_a_class(scores["utility"])
-        fitted = [scores[name].losses for name in ("utility", "corrected")]
+        if len(sets.deleted) and len(sets.unseen):
+            targets, overshoot = row_targets(scored(sets.deleted), scored(sets.unseen), self._baseline)
+        for name, rows in (("class_accuracy", sets.class_forget), ("unseen_class_accuracy", sets.class_unseen)):
+            targets += class_targets(name, scored(rows), self.settings.max_class_accuracy)
+        if len(sets.corrected) and len(sets.retained):
+            targets += correction_targets(scored(sets.corrected), scored(sets.retained))
+        utility, harmed = self._utility(scored(sets.utility)), self._harms_a_class(scored(sets.utility))
         return Evaluation(
             targets=[overshoot, *(target.check for target in targets)],
             utility=utility,
@@ -93,7 +86,7 @@ class Evaluator:
             forgotten=all(check.value <= aim for check, aim in targets),
             overshot=overshoot.excess > 0,
             surely_kept=utility.surely_met and not harmed,
-            loss=sum(float(losses.mean()) for losses in fitted if len(losses)),
+            loss=sum(float(scored(rows).losses.mean()) for rows in (sets.utility, sets.corrected) if len(rows)),
         )
 
     @cached_property
@@ -107,16 +100,16 @@ class Evaluator:
     @cached_property
     def _original_knew_each_class(self) -> bool:
         before = score(self.original, self.sets.few_of_each_class, classifies=self.classifies)
-        return all(target.check.excess for target in class_targets("", before, self.goal.max_class_accuracy))
+        return all(target.check.excess for target in class_targets("", before, self.settings.max_class_accuracy))
 
     def _utility(self, now: Scores) -> Check:
         if not len(now.losses):
             return Check("", 0.0, 1.0)
         before = self._utility_before
         if self.classifies:
-            name, budget, changes = "accuracy_drop", self.goal.max_drop, before.correct.astype(float) - now.correct
+            name, budget, changes = "accuracy_drop", self.settings.max_drop, before.correct.astype(float) - now.correct
         else:
-            name, budget = "loss_increase", self.goal.max_loss_increase
+            name, budget = "loss_increase", self.settings.max_loss_increase
             changes = (now.losses - before.losses) / max(abs(before.losses.mean()), 1e-12)
         if not (np.isfinite(now.losses).all() and np.isfinite(changes).all()):
             return Check(name, math.inf, budget)
@@ -128,4 +121,4 @@ class Evaluator:
             return False
         _, label, counts = np.unique(now.labels, return_inverse=True, return_counts=True)
         drops = np.bincount(label, self._utility_before.correct.astype(float) - now.correct) / counts
-        return bool((drops - 1 / np.sqrt(counts) > max(_CLASS_DROP, self.goal.max_drop)).any())
+        return bool((drops - 1 / np.sqrt(counts) > max(_CLASS_DROP, self.settings.max_drop)).any())

@@ -1,14 +1,13 @@
 """Go on training without the forgotten rows: the baseline of the NeurIPS 2023 challenge."""
 
 import dataclasses
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import Setting, TrainingMethod
+from jaxunlearn.deep.base import TrainingMethod, setting
 from jaxunlearn.deep.problem import Problem, Training
 from jaxunlearn.deep.steps import joint_outputs
 from jaxunlearn.training.feed import Rows
@@ -27,7 +26,7 @@ def finetuning(problem: Problem, **options: Any) -> Training:
     """The recipes just shuffle corrected rows in, but a search's short rounds would hardly see them."""
     feed, corrected = problem.feed(problem.change.after), problem.change.replacement
     if problem.searching and len(corrected):
-        return Training(corrected_loss, [feed, problem.side_feed(corrected)], **options)
+        return Training(corrected_loss, [feed, problem.feed(corrected, side=True)], **options)
     return Training(MeanLoss(), [feed], **options)
 
 
@@ -38,15 +37,14 @@ class Finetune(TrainingMethod):
     The fixed recipe is the challenge's starting kit: SGD, with a cosine that steps once an epoch.
     """
 
-    learning_rate: float | None = None
-    epochs: int | None = None
-    weight_decay: float | None = None
+    learning_rate: float | None = setting(0.1)
+    epochs: int | None = setting(5)
+    weight_decay: float | None = setting(5e-4, zero=True)
 
-    _recipe: ClassVar = {"learning_rate": Setting(0.1), "epochs": Setting(5), "weight_decay": Setting(5e-4, zero=True)}
     _corrects: ClassVar = True
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
-        return finetuning(problem, weight_decay=settings.weight_decay)
+    def _training(self, problem: Problem) -> Training:
+        return finetuning(problem, weight_decay=problem.settings.weight_decay)
 
     def _schedule(self, epochs: int, steps_per_epoch: int) -> np.ndarray:
         return np.repeat((1 + np.cos(np.pi * np.arange(epochs) / epochs)) / 2, steps_per_epoch)

@@ -2,10 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import ClassVar
 
-import jax
 import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
@@ -13,7 +11,7 @@ from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.layers import network_of
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.gradients import Leaves, is_vector, leaves_of, squared_gradient
 from jaxunlearn.deep.problem import Problem
 from jaxunlearn.deep.search import Edit, log_range
@@ -28,14 +26,11 @@ def fisher(model: Model, data: Dataset, batch_size: int, most: int | None = None
     if most is not None and p.size > most:
         # Evenly spaced draws in proportion to each term's likely size.
         odds = (p * (1 - p) ** 2).ravel() + 1e-12
-        pairs, counts = np.unique(
-            np.cumsum(odds).searchsorted((np.arange(most) + 0.5) / most * odds.sum()), return_counts=True
-        )
+        points = (np.arange(most) + 0.5) / most * odds.sum()
+        pairs, counts = np.unique(np.cumsum(odds).searchsorted(points), return_counts=True)
         weights = weights[pairs] * counts / most * odds.sum() / odds[pairs]
     positions, labels = np.divmod(pairs, p.shape[1])
-    return jax.device_get(
-        squared_gradient(model.replace(loss=cross_entropy), data, positions, labels, weights, batch_size)
-    )
+    return squared_gradient(model.replace(loss=cross_entropy), data, positions, labels, weights, batch_size)
 
 
 def variance(information: np.ndarray, alpha: float, exponent: float, cap: float = 1e3) -> np.ndarray:
@@ -46,14 +41,11 @@ def _noising(problem: Problem, model: Model, information: Leaves, exponent: floa
     """A function of α. The draws are fixed, so that the result changes smoothly with it."""
     network, means = network_of(model, problem.deleted), [np.array(leaf) for leaf in leaves_of(model)]
     layers = {layer.leaf: layer for layer in network.layers}
-    head = network.from_layer(network.layers[-1]) if layers else []
-    if len(problem.removed_classes) and not (
-        head and network.layers[-1].as_matrix(means[network.layers[-1].leaf]).shape[1] == problem.class_count
-    ):
+    head, removed = network.from_layer(network.layers[-1]) if layers else [], problem.removed_classes
+    widths = [layer.as_matrix(means[layer.leaf]).shape[1] for layer in network.layers[-1:]]
+    if len(removed) and widths != [problem.class_count]:
         raise UnsupportedError("FisherNoise cannot find this model's output layer. Use ju.deep.NegGradPlus().")
-    problem.diagnostics["edits_output_layer"] = bool(
-        len(problem.removed_classes) and any(problem.trainable[leaf] for leaf in head)
-    )
+    problem.diagnostics["edits_output_layer"] = len(removed) > 0 and any(problem.trainable[leaf] for leaf in head)
     rng = problem.next_generator()
     draws = [rng.standard_normal(mean.shape, np.float32) for mean in means]
 
@@ -65,13 +57,9 @@ def _noising(problem: Problem, model: Model, information: Leaves, exponent: floa
                 spread[...] = spread.mean(axis=layers[leaf].axes[0], keepdims=True)
             axis = layers[leaf].axes[-1] if leaf in layers else -1
             if leaf in head and mean.ndim and mean.shape[axis] == problem.class_count:
-                (
-                    np.moveaxis(mean, axis, 0)[problem.removed_classes],
-                    np.moveaxis(spread, axis, 0)[problem.removed_classes],
-                ) = 0, 1e-4
-            leaves.append(
-                mean + np.sqrt(spread * (10 if leaf in head or (leaf not in layers and is_vector(mean)) else 1)) * draw
-            )
+                np.moveaxis(mean, axis, 0)[removed], np.moveaxis(spread, axis, 0)[removed] = 0, 1e-4
+            boost = 10 if leaf in head or (leaf not in layers and is_vector(mean)) else 1
+            leaves.append(mean + np.sqrt(spread * boost) * draw)
         return problem.edited(model, leaves)
 
     return noised
@@ -88,16 +76,13 @@ class FisherNoise(EditingMethod):
         exponent: The noise's standard deviation goes as F to minus this: 0.5 in the authors' code, 0.25 in the paper.
     """
 
-    alpha: float | None = None
-    exponent: float | None = None
+    alpha: float | None = setting(1e-6)
+    exponent: float | None = setting(0.5)
 
-    _recipe: ClassVar = {"alpha": Setting(1e-6), "exponent": Setting(0.5)}
     _needs_classifier: ClassVar = True
 
-    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
-        rows, most = (
-            problem.affordable(problem.change.after, _SEARCH_ROWS),
-            _SEARCH_GRADIENTS if problem.searching else None,
-        )
-        noised = _noising(problem, model, fisher(model, rows, problem.batch_size, most), settings.exponent)
-        return Edit(noised, settings.alpha, lambda strength: log_range(1e-9, 1e-3, strength))
+    def _edit(self, problem: Problem, model: Model) -> Edit:
+        rows = problem.affordable(problem.change.after, _SEARCH_ROWS)
+        information = fisher(model, rows, problem.settings.batch_size, _SEARCH_GRADIENTS if problem.searching else None)
+        noised = _noising(problem, model, information, problem.settings.exponent)
+        return Edit(noised, problem.settings.alpha, lambda strength: log_range(1e-9, 1e-3, strength))

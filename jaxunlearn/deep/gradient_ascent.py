@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxunlearn import objectives
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import Setting, TrainingMethod
+from jaxunlearn.deep.base import TrainingMethod, setting
 from jaxunlearn.deep.problem import Candidate, Problem, Training
 from jaxunlearn.deep.search import by_edits, log_range
 from jaxunlearn.deep.steps import losses_and_weights
@@ -34,18 +33,17 @@ class GradientAscent(TrainingMethod):
     The fixed recipe is plain SGD with no such limit, and can wreck the model.
     """
 
-    learning_rate: float | None = None
-    epochs: int | None = None
+    learning_rate: float | None = setting(1e-4)
+    epochs: int | None = setting(5)
 
-    _recipe: ClassVar = {"learning_rate": Setting(1e-4), "epochs": Setting(5)}
     _needs_remaining_rows: ClassVar = False
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
-        return Training(ascent_loss, [problem.forget_feed(problem.batch_size)], weight_decay=0.0)
+    def _training(self, problem: Problem) -> Training:
+        return Training(ascent_loss, [problem.forget_feed(side=False)], weight_decay=0.0)
 
-    def _search(self, problem: Problem, settings: SimpleNamespace) -> Candidate:
+    def _search(self, problem: Problem) -> Candidate:
         """Nothing in this loss holds the model together, so it is searched like an edit."""
-        training = self._training(problem, settings)
+        training = self._training(problem)
 
         def ascend(model: Model, strength: float) -> Model:
             steps = round(log_range(1, _MOST_STEPS, strength)) if self.optimizer else _STEPS

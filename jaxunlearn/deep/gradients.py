@@ -1,6 +1,6 @@
-"""Gradients over many rows, in evaluation mode and at least float32. Each is a list, in the order of the leaves."""
+"""Gradients over many rows, in evaluation mode and at least float32. Each is a list of leaves, on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -30,10 +30,15 @@ def is_vector(leaf: np.ndarray) -> bool:
     return leaf.shape[:1] == (leaf.size,)
 
 
-def outputs_at(leaves: Leaves, model: Model, rows: Rows) -> Any:
+def with_leaves(model: Model, leaves: Leaves) -> Model:
+    """`model` with these weights, in its own dtypes."""
     old, structure = jax.tree.flatten(model.params)
-    params = jax.tree.unflatten(structure, [leaf.astype(like.dtype) for leaf, like in zip(leaves, old, strict=True)])
-    return model.apply(params, model.state, rows.x)[0]
+    new = [leaf if leaf is like else jnp.asarray(leaf, like.dtype) for leaf, like in zip(leaves, old, strict=True)]
+    return model.replace(params=jax.tree.unflatten(structure, new))
+
+
+def outputs_at(leaves: Leaves, model: Model, rows: Rows) -> Any:
+    return model.apply(with_leaves(model, leaves).params, model.state, rows.x)[0]
 
 
 def summed_loss(outputs: Any, model: Model, rows: Rows) -> jax.Array:
@@ -47,33 +52,27 @@ def loss_at(leaves: Leaves, model: Model, rows: Rows) -> jax.Array:
 def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float | np.ndarray = 1.0) -> Iterator[Rows]:
     """The rows in batches of one shape, weighted by the data's weights times `scale`."""
     weights = (np.ones(len(data)) if data.weights is None else data.weights) * scale
-    return _chunks(data, np.arange(len(data)), model.targets(data), weights, size)
+    return _chunks(data, np.arange(len(data)), model.targets(data), weights, size) if len(data) else iter(())
 
 
 def summed_gradient(model: Model, data: Dataset) -> Leaves:
-    leaves = leaves_of(model)
-    total = optax.tree.zeros_like(leaves)
-    for rows in chunks(model, data) if len(data) else ():
-        total = jax.block_until_ready(_add_gradient(total, leaves, model, rows))
-    return total
+    return _summed(_add_gradient, model, chunks(model, data))
 
 
 def squared_gradient(
     model: Model, data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int
 ) -> Leaves:
     """Σ weight · (one row's gradient)², for the rows at `positions`, at most `size` at a time."""
-    leaves = leaves_of(model)
-    size = int(np.clip(_PER_ROW_VALUES // sum(leaf.size for leaf in leaves), 1, size))
+    size = int(np.clip(_PER_ROW_VALUES // sum(map(np.size, jax.tree.leaves(model.params))), 1, size))
     size = size if loops_well(model, batches.dense(sample_of(data))) else 1
-    total = optax.tree.zeros_like(leaves)
-    for rows in _chunks(data, positions, targets, weights, size):
-        total = jax.block_until_ready(_add_squares(total, leaves, model, rows))
-    return total
+    return _summed(_add_squares, model, _chunks(data, positions, targets, weights, size))
 
 
-def norm(leaves: Leaves) -> float:
-    """In float64, unlike optax's, since the squares of a summed gradient can overflow float32."""
-    return float(np.sqrt(sum(np.square(leaf, dtype=np.float64).sum() for leaf in jax.device_get(leaves))))
+def _summed(add: Callable[..., Leaves], model: Model, parts: Iterator[Rows]) -> Leaves:
+    total = optax.tree.zeros_like(leaves := leaves_of(model))
+    for rows in parts:
+        total = jax.block_until_ready(add(total, leaves, model, rows))
+    return jax.device_get(total)
 
 
 def _chunks(data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int) -> Iterator[Rows]:

@@ -15,7 +15,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import CHUNK_ROWS
 from jaxunlearn.deep.forget_rows import SingleRows
-from jaxunlearn.deep.scores import ranks_among, score
+from jaxunlearn.deep.scores import Scores, ranks_among, score
 from jaxunlearn.deep.targets import ALIKE, rank_noise
 
 # With more, the rows would lose what they could be remembered by.
@@ -46,17 +46,15 @@ def entries_held_the_rows(singles: SingleRows, after: Dataset, unseen: Dataset) 
     if min(len(singles.retained), len(unseen)) < _FEWEST_ROWS:
         return Finding(True, "It takes a hundred or more validation rows to confirm that the rows' entries held them.")
 
-    def with_erased_key(rows: Dataset) -> Dataset:
+    def with_erased_key(rows: Dataset) -> Scores:
         leaves, structure = jax.tree.flatten(batches.dense(rows.read()))
         leaves = [np.array(leaf, order="C") for leaf in leaves]
         for leaf, own, columns in zip(leaves, erased, keys, strict=True):
             leaf.reshape(len(leaf), -1)[:, columns] = own[0, columns]
-        return Dataset(jax.tree.unflatten(structure, leaves), rows.y)
+        swapped = Dataset(jax.tree.unflatten(structure, leaves), rows.y)
+        return score(singles.start, swapped, classifies=singles.classifies)
 
-    seen, others = (
-        score(singles.start, with_erased_key(rows), classifies=singles.classifies)
-        for rows in (singles.retained, unseen)
-    )
+    seen, others = with_erased_key(singles.retained), with_erased_key(unseen)
     if 0.5 - ranks_among(seen, others).mean() > ALIKE + 2 * rank_noise(len(seen.losses), others):
         return Finding(False)
     if not _are_outnumbered(erased, keys, after):

@@ -4,7 +4,7 @@ No remaining row has a gradient there, so no training would overwrite them, and 
 drawn. A dense layer on the inputs counts as a table too, since that is what it is for one-hot columns or word counts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,9 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.models import jaxprs
-from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model
 from jaxunlearn.core.models.paths import paths
-from jaxunlearn.deep.gradients import chunks
+from jaxunlearn.deep.gradients import Leaves, chunks
 
 # Of fresh entries, as a share of the trained ones' spread, where no entry is left to show how they were first drawn.
 _FRESH_SPREAD = 0.1
@@ -68,15 +68,12 @@ class FreshEntries:
         fresh = jax.tree.leaves(self.model.params)
         return model if model is self.model else self._written(model, lambda table, _: fresh[table.leaf])
 
-    def frozen(self, mask: PyTree) -> PyTree:
+    def frozen(self, mask: Leaves | None) -> Leaves | None:
         """That mask on updates, with zero on the fresh entries, which would otherwise take up all of an ascent."""
-        if not self._tables:
-            return mask
-        structure: Any = jax.tree.structure(self.model.params)
-        factors = [np.float32(1)] * structure.num_leaves if mask is None else jax.tree.leaves(mask)
+        factors = list(mask or [np.float32(1)] * len(jax.tree.leaves(self.model.params)))
         for table in self._tables:
             factors[table.leaf] = factors[table.leaf] * ~table.private
-        return jax.tree.unflatten(structure, factors)
+        return factors if self._tables else mask
 
     def _written(self, model: Model, values: Callable[[Table, Any], Any]) -> Model:
         leaves, structure = jax.tree.flatten(model.params)
@@ -102,7 +99,7 @@ _Reach = dict[tuple[int, bool], Any]
 
 def _reached(model: Model, data: Dataset, until: _Reach | None = None) -> _Reach:
     reached: _Reach = {}
-    for rows in chunks(model, data, CHUNK_ROWS) if len(data) and until != {} else ():
+    for rows in chunks(model, data, CHUNK_ROWS) if until != {} else ():
         reached = _add_reach(reached, model, rows.x)
         if not reached or (until and all(_covers(reached[table], own) for table, own in until.items())):
             break
@@ -118,30 +115,28 @@ def _covers(reached: jax.Array, wanted: jax.Array) -> jax.Array:
 def _add_reach(reached: _Reach, model: Model, x: Batch) -> _Reach:
     """Where a random mix of the looked-up values has a gradient. The rest of the network is not run."""
     program = jaxprs.forward(model, x)
-    if not (found := list(_lookups(program))):
+    outputs, tables = _lookups(program)
+    if not tables:
         return {}
 
     def mix(params: Any) -> Any:
-        values = program.tap([value for lookup in found for value in lookup.outputs], params, model.state, x)
+        values = program.tap(outputs, params, model.state, x)
         values = [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
         # Positive, so that rows which share an entry do not cancel.
         return sum((jax.random.uniform(jax.random.key(0), value.shape, minval=0.5) * value).sum() for value in values)
 
     gradients = jax.tree.leaves(jax.grad(mix)(model.params))
-    indexed = {leaf for lookup in found if lookup.indexed for leaf in lookup.leaves}
-    tables = {(leaf, leaf in indexed) for lookup in found for leaf in lookup.leaves}
-    return {table: (gradients[table[0]] != 0) | reached.get(table, False) for table in tables}
+    return {table: (gradients[table[0]] != 0) | reached.get(table, False) for table in tables.items()}
 
 
-class _Lookup(NamedTuple):
-    outputs: Sequence[jaxprs.Value]
-    leaves: list[int]
-    indexed: bool
+def _lookups(program: jaxprs.Program) -> tuple[list[jaxprs.Value], dict[int, bool]]:
+    """What comes out where weights alone meet inputs alone, and for each of those leaves whether it is indexed.
 
-
-def _lookups(program: jaxprs.Program) -> Iterator[_Lookup]:
-    """The places where weights alone meet inputs alone. Only a value of the outermost program can be tapped."""
+    Only a value of the outermost program can be tapped.
+    """
     (weights, state, inputs), sources = map(frozenset, program.arguments), program.sources()
+    outputs: list[jaxprs.Value] = []
+    leaves: dict[int, bool] = {}
     for outer in program.equations:
         for equation in outer.walk():
             indexed = equation.name in ("gather", "dynamic_slice")
@@ -149,4 +144,7 @@ def _lookups(program: jaxprs.Program) -> Iterator[_Lookup]:
                 used = [origin for value in equation.operands if (origin := sources[value] - state)]
                 tables = [origin for origin in used if not origin <= inputs]
                 if len(used) > len(tables) == 1 and tables[0] <= weights:
-                    yield _Lookup(outer.results, list(map(program.inputs.index, tables[0])), indexed)
+                    outputs += outer.results
+                    for leaf in map(program.inputs.index, tables[0]):
+                        leaves[leaf] = indexed or leaves.get(leaf, False)
+    return outputs, leaves

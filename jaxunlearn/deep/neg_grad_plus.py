@@ -1,7 +1,6 @@
 """NegGrad+ (Kurmanji et al., 2023): descend on the retain rows while ascending on the forget rows."""
 
 import dataclasses
-from types import SimpleNamespace
 from typing import ClassVar
 
 import jax
@@ -10,7 +9,7 @@ from jaxunlearn import objectives
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import Setting, TrainingMethod
+from jaxunlearn.deep.base import TrainingMethod, setting
 from jaxunlearn.deep.problem import Problem, Training
 from jaxunlearn.deep.steps import joint_outputs, losses_and_weights
 from jaxunlearn.training.feed import Rows
@@ -32,12 +31,10 @@ class NegGradPlus(TrainingMethod):
     The search leaves each forget row alone once it is forgotten. The fixed recipe does not, so it is unbounded.
     """
 
-    learning_rate: float | None = None
-    epochs: int | None = None
-    alpha: float | None = None
+    learning_rate: float | None = setting(0.01)
+    epochs: int | None = setting(10)
+    alpha: float | None = setting(0.95, below=1, search=0.8)
 
-    _recipe: ClassVar = {"learning_rate": Setting(0.01), "epochs": Setting(10), "alpha": Setting(0.95, below=1)}
-    _in_search: ClassVar = {"alpha": 0.8}
     _corrects: ClassVar = True
 
     def check(self, model: Model, change: Change) -> None:
@@ -45,5 +42,6 @@ class NegGradPlus(TrainingMethod):
         if len(change.forget) == len(change.replacement):
             raise UnsupportedError(f"ju.deep.NegGradPlus needs rows to delete. Use {model.alternatives(change)}.")
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
-        return Training(neg_grad_loss, [problem.feed(problem.change.after), problem.forget_feed()], settings.alpha)
+    def _training(self, problem: Problem) -> Training:
+        feeds = [problem.feed(problem.change.after), problem.forget_feed()]
+        return Training(neg_grad_loss, feeds, problem.settings.alpha)

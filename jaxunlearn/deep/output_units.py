@@ -75,9 +75,8 @@ def only_the_head_moved(problem: Problem, model: Model) -> bool:
 
 def _remaining_classes(problem: Problem) -> np.ndarray:
     after = problem.change.after
-    return np.setdiff1d(np.arange(problem.class_count) if after.partial else after.y, problem.removed_classes).astype(
-        int
-    )
+    present = np.arange(problem.class_count) if after.partial else after.y
+    return np.setdiff1d(present, problem.removed_classes).astype(int)
 
 
 def _logits(model: Model, rows: Dataset) -> np.ndarray:

@@ -3,17 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, get_args
 
 import jax
 import numpy as np
+import optax
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count
 from jaxunlearn.core.models.layers import Layer, Network, network_of
-from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.paths import paths
-from jaxunlearn.deep.base import Setting, TrainingMethod
+from jaxunlearn.deep.base import TrainingMethod, setting
 from jaxunlearn.deep.finetune import finetuning
 from jaxunlearn.deep.gradients import Leaves, is_vector, leaves_of, summed_gradient
 from jaxunlearn.deep.problem import Problem, Training
@@ -32,15 +32,12 @@ def _redrawn(problem: Problem, kernel: np.ndarray, fan: int) -> np.ndarray:
 def _salience(problem: Problem) -> Leaves:
     """|∇loss(retain sample) − ∇loss(forget)|, on samples of equal size."""
     forget = problem.sample(problem.change.forget, min(1024, len(problem.change.after)))
-    pairs = (
-        summed_gradient(problem.model, rows) for rows in (problem.sample(problem.change.after, len(forget)), forget)
-    )
-    return [np.abs(retain - forget) for retain, forget in zip(*map(jax.device_get, pairs), strict=True)]
+    retain = problem.sample(problem.change.after, len(forget))
+    difference = optax.tree.sub(summed_gradient(problem.model, retain), summed_gradient(problem.model, forget))
+    return [np.abs(leaf) for leaf in difference]
 
 
-def _masked_small_gradients(
-    problem: Problem, layers: list[Layer], salience: Leaves, share: float
-) -> tuple[Model, PyTree]:
+def _redraw_least(problem: Problem, layers: list[Layer], salience: Leaves, share: float) -> tuple[Model, Leaves]:
     """Redraw the least salient weights of each kernel. The others then learn at a tenth of the rate."""
     leaves = jax.device_get(leaves_of(problem.model))
     factors: Leaves = [np.float32(1)] * len(leaves)
@@ -51,7 +48,7 @@ def _masked_small_gradients(
         fan_out = kernel.size // kernel.shape[layer.axes[0]]
         leaves[layer.leaf] = np.where(redraw, _redrawn(problem, kernel, fan_out), kernel)
         factors[layer.leaf] = jax.numpy.where(redraw, 1.0, 0.1)
-    return problem.edited(problem.model, leaves), jax.tree.unflatten(jax.tree.structure(problem.model.params), factors)
+    return problem.edited(problem.model, leaves), factors
 
 
 def _transposed(problem: Problem, layers: list[Layer]) -> Model:
@@ -88,10 +85,9 @@ class PerturbRepair(TrainingMethod):
     preset: Preset = "msg"
     _: dataclasses.KW_ONLY
     k: int = 1
-    learning_rate: float | None = None
-    epochs: int | None = None
+    learning_rate: float | None = setting(1e-3)
+    epochs: int | None = setting(5)
 
-    _recipe: ClassVar = {"learning_rate": Setting(1e-3), "epochs": Setting(5)}
     _corrects: ClassVar = True
 
     def __post_init__(self) -> None:
@@ -110,7 +106,7 @@ class PerturbRepair(TrainingMethod):
         shapes = {"msg": 1 - np.abs(2 * progress - 1), "ct": (1 + np.cos(np.pi * progress)) / 2}
         return shapes.get(self.preset, np.ones(steps))
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+    def _training(self, problem: Problem) -> Training:
         perturbed = self._perturbations(problem)
         for extent in (1.0, 0.5, 0.25, 0.1) if self.preset in ("msg", "ct") else (1.0,):
             model, mask = perturbed(extent)
@@ -119,7 +115,7 @@ class PerturbRepair(TrainingMethod):
         problem.diagnostics["extent"], problem.mask = extent, None if problem.searching else mask
         return finetuning(problem, start=model)
 
-    def _perturbations(self, problem: Problem) -> Callable[[float], tuple[Model, PyTree]]:
+    def _perturbations(self, problem: Problem) -> Callable[[float], tuple[Model, Leaves | None]]:
         """The perturbed model and its mask, as a function of the share of the preset's damage to do."""
         network = network_of(problem.model, problem.change.forget)
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(problem.model.params)]
@@ -138,7 +134,7 @@ class PerturbRepair(TrainingMethod):
             return lambda extent: (_transposed(problem, layers[-math.ceil(extent * len(layers)) :]), None)
         if self.preset == "msg":
             salience, chosen = _salience(problem), convolutions or layers[:-1] or layers
-            return lambda extent: _masked_small_gradients(problem, chosen, salience, 0.3 * extent)
+            return lambda extent: _redraw_least(problem, chosen, salience, 0.3 * extent)
         if self.layers is None:
             last = network.from_layer(layers[max(0, len(layers) - 1 - self.k)])
             problem.trainable = tuple(leaf in last for leaf in range(len(shapes)))

@@ -5,27 +5,29 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Self
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
+from tqdm import tqdm
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
-from jaxunlearn.core.models.paths import Layers, selected
+from jaxunlearn.core.models.paths import selected
 from jaxunlearn.deep.eval_sets import QUICK_ROWS, THOROUGH_ROWS, EvalSets, in_classes
-from jaxunlearn.deep.evaluation import Evaluation, Evaluator, Goal
+from jaxunlearn.deep.evaluation import Evaluation, Evaluator
 from jaxunlearn.deep.forget_rows import BalancedFeed, SingleRows
-from jaxunlearn.deep.gradients import leaves_of
+from jaxunlearn.deep.gradients import Leaves, leaves_of, with_leaves
 from jaxunlearn.deep.key_swap import Finding, entries_held_the_rows
 from jaxunlearn.deep.lookups import FreshEntries
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.judge import judge
-from jaxunlearn.training.loop import Descent, Objective, finished, progress_bar
+from jaxunlearn.training.loop import Descent, Objective, finished
 from jaxunlearn.training.search import Budget
 from jaxunlearn.training.statistics import Estimator
 
@@ -41,17 +43,6 @@ def _default_optimizer(weight_decay: float | None) -> optax.GradientTransformati
     if weight_decay is None:
         return optax.adam(1.0)
     return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(1.0, momentum=0.9))
-
-
-class Options(NamedTuple):
-    """What a method settles for a whole request. `searching` is false for a fixed recipe."""
-
-    goal: Goal
-    layers: Layers
-    batch_size: int
-    optimizer: optax.GradientTransformation | None
-    max_steps: int | None
-    searching: bool
 
 
 @dataclasses.dataclass
@@ -82,39 +73,37 @@ class Problem:
     """
     Attributes:
         model: Where methods start: the original, with the lookup entries that only forget rows reached drawn afresh.
+        settings: The method's fields, with the paper's or the search's values for those that were not given.
+        searching: False for a fixed recipe.
         deleted: The forget rows that have no replacement.
         removed_classes: The classes whose last rows this request deletes.
         rebuilt: Training won back a great deal of utility.
         trainable: A flag for each leaf of the weights.
-        mask: A factor on each weight's updates, in repairs too; None for all ones.
+        mask: A factor on the updates of each leaf, in repairs too; None for all ones.
     """
 
-    def __init__(self, model: Model, change: Change, context: Context, options: Options) -> None:
-        self.model, self.change, self.context = model, change, context
-        self._goal, layers, self.batch_size, self.optimizer, self.max_steps, self.searching = options
-        self.budget = Budget(self.max_steps or sys.maxsize)
-        self.trainable = selected(model.params, layers)
-        self.mask: PyTree = None
+    def __init__(
+        self, model: Model, change: Change, context: Context, settings: SimpleNamespace, bar: tqdm, *, searching: bool
+    ) -> None:
+        self.change, self.settings, self.searching = change, settings, searching
+        self._original, self._context, self._bar = model, context, bar
+        self.budget = Budget(settings.max_steps or sys.maxsize)
+        self.trainable = selected(model.params, settings.layers)
+        self.mask: Leaves | None = None
         self.rebuilt = False
-        self.diagnostics: dict[str, Any] = {"edits_output_layer": False}
         self._rng = np.random.default_rng(context.seed)
         self.deleted = change.forget[~np.isin(change.forget.ids, change.replacement.ids)]
         self._confirmed: deque[Candidate] = deque(maxlen=2)
-        self._labels = model.class_labels(change.before)
-        self.classifies = self._labels is not None
+        labels = model.class_labels(change.before)
+        self.classifies, self.class_count = labels is not None, 0 if labels is None else len(labels)
         self.removed_classes = np.array(change.classes, int)
         if self.classifies and not change.after.partial:
             self.removed_classes = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
-        self._original, self._entries = model, FreshEntries(model, change, self.trainable, self.next_generator)
+        self._in_class = in_classes(self.deleted, self.removed_classes)
+        self._entries = FreshEntries(model, change, self.trainable, self.next_generator)
         self.model = self._entries.model
+        self.diagnostics: dict[str, Any] = {"edits_output_layer": False}
         self.diagnostics |= {"redrawn": self._entries.counts} if self._entries.counts else {}
-
-    def __enter__(self) -> Self:
-        self._bar = progress_bar(None, "Unlearning", self.context.progress)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._bar.close()
 
     def next_key(self) -> jax.Array:
         return jax.random.key(self._rng.integers(2**31))
@@ -130,26 +119,24 @@ class Problem:
         """All of `data` for a fixed recipe, and a sample for a search, which has to be quick."""
         return self.sample(data, count) if self.searching else data
 
-    def feed(self, data: Dataset, batch_size: int | None = None, extra: np.ndarray | None = None) -> Feed:
-        return Feed.of(self.model, data, batch_size or self.batch_size, (int(self._rng.integers(2**31)),), extra)
+    def feed(self, data: Dataset, extra: np.ndarray | None = None, *, side: bool = False) -> Feed:
+        """`side` is for rows that join a batch of remaining rows. Being few, they hardly shift its statistics."""
+        size = max(1, self.settings.batch_size // 4) if side else self.settings.batch_size
+        return Feed.of(self.model, data, size, (int(self._rng.integers(2**31)),), extra)
 
-    def forget_feed(self, batch_size: int | None = None) -> Feed:
-        """The deleted rows, by default as a `side_feed`. A search pushes each only up to a ceiling on its loss."""
+    def forget_feed(self, *, side: bool = True) -> Feed:
+        """The deleted rows. A search pushes each only up to a ceiling on its loss."""
         ceilings = self._ceilings() if self.searching else np.full(len(self.deleted), np.inf, np.float32)
-        feed = self.feed(self.deleted, batch_size, ceilings) if batch_size else self.side_feed(self.deleted, ceilings)
+        feed = self.feed(self.deleted, ceilings, side=side)
         parts = np.where(self._in_class, feed.targets, -1) if self.searching and self._in_class.any() else np.zeros(1)
         return BalancedFeed(**vars(feed), parts=parts) if len(np.unique(parts)) > 1 else feed
-
-    def side_feed(self, data: Dataset, extra: np.ndarray | None = None) -> Feed:
-        """Rows that join a batch of remaining rows. Being few, they hardly shift its BatchNorm statistics."""
-        return self.feed(data, max(1, self.batch_size // 4), extra)
 
     def train(self, model: Model, training: Training, rates: np.ndarray) -> Model:
         """One step for each of `rates`, as far as the budget goes. The user's optimiser keeps its own rate instead."""
         # Numbering on from earlier rounds lets the feeds go on to rows that those have not seen.
         first = self.budget.spent if self.searching else 0
         steps = range(first, first + self.budget.take(len(rates)))
-        optimizer = self.optimizer or _default_optimizer(None if self.searching else training.weight_decay)
+        optimizer = self.settings.optimizer or _default_optimizer(None if self.searching else training.weight_decay)
         descent = Descent(training.objective, optimizer, self.trainable)
         carry = descent.start(model)
         carry = descent.run(
@@ -158,28 +145,28 @@ class Problem:
             training.feeds,
             steps,
             key=self.next_key(),
-            rates=None if self.optimizer else rates,
+            rates=None if self.settings.optimizer else rates,
             given=training.given,
             mask=self._entries.frozen(self.mask),
-            mesh=self.context.mesh,
+            mesh=self._context.mesh,
             bar=self._bar,
         )
-        training.optimizer_state = carry.optimizer_state if self.optimizer else None
+        training.optimizer_state = carry.optimizer_state if self.settings.optimizer else None
         return finished(model, carry)
 
     def edited(self, model: Model, leaves: Sequence[Any]) -> Model:
         """`model` with these weights in its own dtypes, apart from layers that may not change."""
-        old, structure = jax.tree.flatten(model.params)
-        new = [
-            jax.numpy.asarray(leaf, kept.dtype) if free else kept
-            for leaf, kept, free in zip(leaves, old, self.trainable, strict=True)
-        ]
-        return model.replace(params=jax.tree.unflatten(structure, new))
+        free = zip(leaves, jax.tree.leaves(model.params), self.trainable, strict=True)
+        return with_leaves(model, [new if is_free else old for new, old, is_free in free])
+
+    def moved(self, model: Model, start: Leaves, direction: Leaves, size: float) -> Model:
+        """`model` edited to start − size · direction."""
+        return self.edited(model, optax.tree.sub(start, optax.tree.scale(size, direction)))
 
     def candidate(self, model: Model, *, thorough: bool = False) -> Candidate:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""
         model = self._entries.restored(model)
-        if jax.tree.leaves(model.state) and len(self.change.after):
+        if self._estimator:
             model = self._estimator(model)
         _, evaluation = candidate = self.confirmed(model) if thorough else Candidate(model, self.evaluator(model))
         self._bar.set_postfix(judge(evaluation.targets, [evaluation.utility]).figures)
@@ -212,10 +199,6 @@ class Problem:
         return losses
 
     @cached_property
-    def _in_class(self) -> np.ndarray:
-        return in_classes(self.deleted, self.removed_classes if self.classifies else None)
-
-    @cached_property
     def _singles(self) -> SingleRows:
         rows = self.deleted[~self._in_class]
         retained = self.sample(self.change.retain, _RETAINED_ROWS) if len(rows) else rows
@@ -227,11 +210,6 @@ class Problem:
         leaves = jax.device_get(leaves_of(self.model))
         sizes = [np.sqrt(np.mean(leaf**2)) for leaf in [leaf for leaf in leaves if leaf.ndim > 1] or leaves]
         return 0.015 * max(float(np.median(sizes)), 1e-3)
-
-    @cached_property
-    def class_count(self) -> int:
-        assert self._labels is not None
-        return len(self._labels)
 
     @cached_property
     def ordinary_rows(self) -> Dataset:
@@ -254,15 +232,14 @@ class Problem:
         if len(self.change.replacement) or (len(self._singles.rows) and not self._key_swap.held):
             return "The rows' losses cannot show that they are gone. Only retrained models can: see ju.audit."
         # Retain rows that a repair has just learnt again say little about new ones.
-        if not self._sets.cover(self.change, classifies=self.classifies) or (
-            self.rebuilt and not len(self._sets.unseen)
-        ):
+        is_relearnt = self.rebuilt and not len(self._sets.unseen)
+        if is_relearnt or not self._sets.cover(self.change, classifies=self.classifies):
             return "It takes validation rows, of all the classes that remain, to confirm this request."
         return None
 
     @property
     def stale_statistics(self) -> list[str]:
-        return self._estimator.stale if jax.tree.leaves(self.model.state) and len(self.change.after) else []
+        return self._estimator.stale if self._estimator else []
 
     @cached_property
     def _thorough_evaluator(self) -> Evaluator:
@@ -272,20 +249,23 @@ class Problem:
         sets = self._sets.first(rows)
         if self._key_swap.held:
             sets = sets._replace(deleted=sets.deleted[:0])
-        return Evaluator(self._original, sets, self._goal, self._singles.baseline, self.classifies)
+        return Evaluator(self._original, sets, self.settings, self._singles.baseline, self.classifies)
 
     @cached_property
     def _sets(self) -> EvalSets:
-        gone = self.removed_classes if self.classifies else None
-        validation = self.context.validation
-        if validation is not None and self._entries.counts:
+        rows = self.deleted[:0] if self._context.validation is None else self._context.validation
+        usable = ~(in_class := in_classes(rows, self.removed_classes))
+        if self.classifies and not self.change.after.partial:
+            usable = np.isin(rows.y, self.change.after.y)  # leaves out classes forgotten earlier too
+        if self._context.validation is not None and self._entries.counts:
             # A retrain would not know the erased user's unseen rows either.
-            shared = ~dataclasses.replace(self._singles, rows=validation).own_entry
-            validation = validation[shared | in_classes(validation, gone)]
-        return EvalSets.of(self.change, self.deleted, validation, gone, self.sample)
+            usable &= ~dataclasses.replace(self._singles, rows=rows).own_entry
+        return EvalSets.of(self.change, self.deleted, self.removed_classes, rows[usable], rows[in_class], self.sample)
 
     @cached_property
-    def _estimator(self) -> Estimator:
+    def _estimator(self) -> Estimator | None:
+        if not (jax.tree.leaves(self.model.state) and len(self.change.after)):
+            return None
         rows = self.sample(self.change.after, _STATISTICS_ROWS)
         # The last batch overlaps the one before, so that all have one shape and none is padded.
         spans = [slice(max(span.stop - CHUNK_ROWS, 0), span.stop) for span in batches.spans(len(rows), CHUNK_ROWS)]

@@ -1,7 +1,7 @@
 """SalUn (Fan et al., 2024): train on random labels, moving only the weights that matter most to the forget rows."""
 
 import dataclasses
-from types import SimpleNamespace
+from itertools import compress
 from typing import Any, ClassVar
 
 import jax
@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn import objectives
-from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import Setting, TrainingMethod
-from jaxunlearn.deep.gradients import summed_gradient
+from jaxunlearn.deep.base import TrainingMethod, setting
+from jaxunlearn.deep.gradients import Leaves, summed_gradient
 from jaxunlearn.deep.problem import Problem, Training
 from jaxunlearn.deep.steps import joint_outputs, losses_and_weights
 from jaxunlearn.training.feed import Rows
@@ -29,14 +28,11 @@ def random_label_loss(
     return (1 - share) * retain.mean(model.loss(outputs, retain.y)) + share * relabelled, state
 
 
-def saliency_mask(problem: Problem, forget: Dataset, fraction: float) -> PyTree:
-    """The top `fraction` of all weights by the size of the forget rows' summed gradient."""
-    sizes = [np.abs(leaf) for leaf in jax.device_get(summed_gradient(problem.model, forget))]
-    free = np.concatenate([size.ravel() for size, trains in zip(sizes, problem.trainable, strict=True) if trains])
-    threshold = np.quantile(free, 1 - fraction)
-    return jax.tree.unflatten(
-        jax.tree.structure(problem.model.params), [jnp.asarray(size > threshold) for size in sizes]
-    )
+def saliency_mask(gradient: Leaves, trainable: tuple[bool, ...], fraction: float) -> Leaves:
+    """The top `fraction` of the trainable weights, by the size of the forget rows' summed gradient."""
+    sizes = np.concatenate([np.abs(leaf).ravel() for leaf in compress(gradient, trainable)])
+    threshold = np.quantile(sizes, 1 - fraction)
+    return [jnp.asarray(np.abs(leaf) > threshold) for leaf in gradient]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,29 +43,24 @@ class SalUn(TrainingMethod):
         fraction: The share of the weights that may move.
     """
 
-    learning_rate: float | None = None
-    epochs: int | None = None
-    fraction: float | None = None
-    weight_decay: float | None = None
+    learning_rate: float | None = setting(0.013)
+    epochs: int | None = setting(10)
+    fraction: float | None = setting(0.5, below=1)
+    weight_decay: float | None = setting(5e-4, zero=True)
 
-    _recipe: ClassVar = {
-        "learning_rate": Setting(0.013),
-        "epochs": Setting(10),
-        "fraction": Setting(0.5, below=1),
-        "weight_decay": Setting(5e-4, zero=True),
-    }
     _needs_classifier: ClassVar = True
 
     @property
     def _published(self) -> dict[str, Any]:
         return super()._published | {"batch_size": 256}
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
+    def _training(self, problem: Problem) -> Training:
         after, classes = problem.change.after, np.arange(problem.class_count)
         feeds = [problem.feed(after), problem.forget_feed()]
-        problem.mask = saliency_mask(problem, problem.affordable(problem.deleted, 1024), settings.fraction)
+        gradient = summed_gradient(problem.model, problem.affordable(problem.deleted, 1024))
+        problem.mask = saliency_mask(gradient, problem.trainable, problem.settings.fraction)
         given = np.ones(len(classes), bool), len(problem.deleted) / len(problem.change.before)
         if problem.searching:
             # A label from a class that an earlier request removed would bring that class back.
             given = ~np.isin(classes, problem.removed_classes) if after.partial else np.isin(classes, after.y), 0.2
-        return Training(random_label_loss, feeds, given, weight_decay=settings.weight_decay)
+        return Training(random_label_loss, feeds, given, weight_decay=problem.settings.weight_decay)

@@ -18,9 +18,6 @@ class Scores(NamedTuple):
     # All zero, unless the model is a classifier.
     labels: np.ndarray
 
-    def at(self, rows: np.ndarray) -> "Scores":
-        return Scores(*(column[rows] for column in self))
-
 
 def score(model: Model, data: Dataset, *, classifies: bool) -> Scores:
     if not len(data):
@@ -52,4 +49,4 @@ def _by_label(labels: np.ndarray, others: Scores) -> Iterator[tuple[np.ndarray, 
     """A label that none of `others` has is compared with them all."""
     for label in np.unique(labels):
         theirs = others.labels == label
-        yield labels == label, others.at(theirs) if theirs.any() else others
+        yield labels == label, Scores(*(column[theirs] for column in others)) if theirs.any() else others

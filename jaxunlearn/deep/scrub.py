@@ -1,7 +1,6 @@
 """SCRUB (Kurmanji et al., 2023): follow the original model on the retain rows, and move away from it on the others."""
 
 import dataclasses
-from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxunlearn import objectives
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.deep.base import Setting, TrainingMethod
+from jaxunlearn.deep.base import TrainingMethod, setting
 from jaxunlearn.deep.problem import Problem, Training
 from jaxunlearn.deep.steps import joint_outputs, losses_and_weights
 from jaxunlearn.training.feed import Rows
@@ -21,18 +20,15 @@ class Teacher(NamedTuple):
     alpha: float
     gamma: float
 
-    def logits(self, rows: Rows) -> jax.Array:
-        return self.model.apply(self.model.params, self.model.state, rows.x)[0]
-
     def tilted(self, forget: Rows) -> jax.Array:
         """At the original weights the divergence has no gradient. This gives it one, away from the row's label."""
-        logits = self.logits(forget)
+        logits = self.model.logits(forget.x)
         return logits + jax.nn.one_hot(forget.y, logits.shape[1])
 
-    def loss(self, model: Model, outputs: jax.Array, retain: Rows, **forget: jax.Array) -> jax.Array:
+    def loss(self, model: Model, outputs: jax.Array, retain: Rows, **rest: Any) -> jax.Array:
         losses, weights = losses_and_weights(model, outputs, retain)
-        settings: dict[str, Any] = {"temperature": self.temperature, "alpha": self.alpha, "gamma": self.gamma}
-        return objectives.scrub(losses, outputs, self.logits(retain), retain_weights=weights, **settings, **forget)
+        rest |= {"temperature": self.temperature, "alpha": self.alpha, "gamma": self.gamma, "retain_weights": weights}
+        return objectives.scrub(losses, outputs, self.model.logits(retain.x), **rest)
 
 
 def scrub_loss(model: Model, rows: tuple[Rows, ...], key: jax.Array, teacher: Teacher) -> tuple[jax.Array, PyTree]:
@@ -64,30 +60,23 @@ class Scrub(TrainingMethod):
     Unlike the paper, the teacher's logit for a forget row's label is raised by 1, and no pass inherits momentum.
     """
 
-    learning_rate: float | None = None
-    epochs: int | None = None
-    forget_epochs: int | None = None
-    temperature: float | None = None
-    alpha: float | None = None
-    gamma: float | None = None
+    learning_rate: float | None = setting(5e-4)
+    epochs: int | None = setting(3)
+    forget_epochs: int | None = setting(2)
+    temperature: float | None = setting(4.0)
+    alpha: float | None = setting(0.001, zero=True)
+    gamma: float | None = setting(0.99, zero=True)
 
-    _recipe: ClassVar = {
-        "learning_rate": Setting(5e-4),
-        "epochs": Setting(3),
-        "forget_epochs": Setting(2),
-        "temperature": Setting(4.0),
-        "alpha": Setting(0.001, zero=True),
-        "gamma": Setting(0.99, zero=True),
-    }
     _needs_classifier: ClassVar = True
 
-    def _training(self, problem: Problem, settings: SimpleNamespace) -> Training:
-        teacher = Teacher(problem.model, settings.temperature, settings.alpha, settings.gamma)
+    def _training(self, problem: Problem) -> Training:
+        teacher = Teacher(problem.model, problem.settings.temperature, problem.settings.alpha, problem.settings.gamma)
         return Training(scrub_loss, [problem.feed(problem.change.after), problem.forget_feed()], teacher)
 
-    def _run_recipe(self, problem: Problem, settings: SimpleNamespace) -> Model:
+    def _run_recipe(self, problem: Problem) -> Model:
         """The paper minimises the loss's two parts in turn."""
-        model, teacher = problem.model, Teacher(problem.model, settings.temperature, settings.alpha, settings.gamma)
+        model, settings = problem.model, problem.settings
+        teacher = Teacher(model, settings.temperature, settings.alpha, settings.gamma)
         for epoch in range(settings.epochs):
             passes = [(max_step, problem.forget_feed()), (min_step, problem.feed(problem.change.after))]
             for objective, feed in passes[epoch >= settings.forget_epochs :]:

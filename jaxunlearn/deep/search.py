@@ -55,7 +55,7 @@ def by_rounds(problem: Problem, training: Training) -> Candidate:
         if now.lost > max(was.lost, 0) + REPAIRABLE:
             training.optimizer_state = None
             # The user's optimiser keeps its own rate, so only a shorter round is gentler.
-            rate, steps = (rate / 4, steps) if problem.optimizer is None else (rate, steps // 4)
+            rate, steps = (rate / 4, steps) if problem.settings.optimizer is None else (rate, steps // 4)
             continue
         search.current = candidate
         if now.forgotten:
@@ -108,7 +108,7 @@ class _Search:
 
     def afford(self, steps: int) -> int:
         """How long a round of `steps` may be. The user's bound cuts the last one short; the default leaves it out."""
-        if self._problem.max_steps is not None:
+        if self._problem.settings.max_steps is not None:
             return min(steps, self._problem.budget.left)
         return self._default_budget.take(steps) if steps <= self._default_budget.left else 0
 
@@ -156,9 +156,7 @@ class _Search:
         """The point on the way from one model to the next at which the target is just met."""
         start = leaves_of(before)
         back = optax.tree.sub(start, leaves_of(after))
-        return self.weakest(
-            lambda part: self._problem.edited(after, optax.tree.sub(start, optax.tree.scale(part, back)))
-        )
+        return self.weakest(lambda part: self._problem.moved(after, start, back, part))
 
     def result(self) -> Candidate:
         """The best candidate. If none is within the budget and nearer the target, the weights stay as they were."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -10,9 +9,10 @@ import optax
 
 from jaxunlearn.core.errors import SolverError, require_choice
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.paths import Layers
 from jaxunlearn.curvature import gauss_newton_product, hvp
 from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa
-from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.first_order import gradient_change, step_along
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
 from jaxunlearn.deep.problem import Problem
@@ -21,20 +21,11 @@ from jaxunlearn.training.feed import Rows
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _add_product(
-    gauss_newton: bool,
-    trainable: tuple[bool, ...],
-    total: Leaves,
-    leaves: Leaves,
-    vector: Leaves,
-    model: Model,
-    rows: Rows,
-) -> Leaves:
-    layers = [str(leaf) for leaf, free in enumerate(trainable) if free]
+def _add_product(gauss_newton: bool, layers: Layers, total: Leaves, vector: Leaves, model: Model, rows: Rows) -> Leaves:
     if gauss_newton:
-        product = gauss_newton_product(outputs_at, summed_loss, leaves, vector, model, rows, layers=layers)
+        product = gauss_newton_product(outputs_at, summed_loss, leaves_of(model), vector, model, rows, layers=layers)
     else:
-        product = hvp(loss_at, leaves, vector, model, rows, layers=layers)
+        product = hvp(loss_at, leaves_of(model), vector, model, rows, layers=layers)
     return optax.tree.add(total, product)
 
 
@@ -55,12 +46,10 @@ class SecondOrder(EditingMethod):
 
     solver: Literal["cg", "lissa"] = "cg"
     gauss_newton: bool = True
-    damping: float | None = None
-    steps: int | None = None
-    rows: int | None = None
+    damping: float | None = setting(0.02, zero=True)
+    steps: int | None = setting(100, search=10)
+    rows: int | None = setting(1024, search=256)
 
-    _recipe: ClassVar = {"damping": Setting(0.02, zero=True), "steps": Setting(100), "rows": Setting(1024)}
-    _in_search: ClassVar = {"damping": None, "steps": 10, "rows": 256}
     _corrects: ClassVar = True
 
     def __post_init__(self) -> None:
@@ -72,11 +61,12 @@ class SecondOrder(EditingMethod):
     def needs(self) -> frozenset[str]:
         return frozenset({"all_rows"} if self._given else ())
 
-    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
-        change, damping = gradient_change(problem, model), settings.damping
-        sample, leaves = problem.sample(problem.change.after, settings.rows), leaves_of(model)
+    def _edit(self, problem: Problem, model: Model) -> Edit:
+        settings, change = problem.settings, gradient_change(problem, model)
+        sample = problem.sample(problem.change.after, settings.rows)
         parts = jax.device_put(list(chunks(model, sample, scale=1 / len(sample))))
-        zeros = optax.tree.zeros_like(leaves)
+        layers = tuple(str(leaf) for leaf, free in enumerate(problem.trainable) if free)
+        zeros, damping = optax.tree.zeros_like(leaves_of(model)), settings.damping
 
         def times(vector: Leaves, key: jax.Array | None = None) -> Leaves:
             chosen = parts
@@ -85,10 +75,10 @@ class SecondOrder(EditingMethod):
                 chosen = [rows._replace(weights=rows.weights * len(parts))]
             total = zeros
             for rows in chosen:
-                total = _add_product(self.gauss_newton, problem.trainable, total, leaves, vector, model, rows)
+                total = _add_product(self.gauss_newton, layers, total, vector, model, rows)
             return total
 
-        if damping is None:
+        if problem.searching:
             damping = 0.01 * float(largest_curvature(times, change, steps=4, compiled=False))
         options: dict[str, Any] = {"damping": damping, "max_steps": settings.steps, "compiled": False}
         if self.solver == "cg":

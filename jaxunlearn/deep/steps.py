@@ -11,9 +11,8 @@ from jaxunlearn.training.feed import Rows
 
 def joint_outputs(model: Model, first: Rows, second: Rows, key: jax.Array) -> tuple[Any, Any, PyTree]:
     """Two batches run as one, in training mode. On a batch of one class alone, BatchNorm would subtract that class."""
-    outputs, state = model.apply(
-        model.params, model.state, batches.concatenate([first.x, second.x]), key=key, train=True
-    )
+    x = batches.concatenate([first.x, second.x])
+    outputs, state = model.apply(model.params, model.state, x, key=key, train=True)
     cut = len(first.weights)
     return batches.take(outputs, slice(0, cut)), batches.take(outputs, slice(cut, None)), state
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.layers import network_of
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.base import EditingMethod, Setting
+from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.eval_sets import balanced
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of
 from jaxunlearn.deep.problem import Problem
@@ -107,15 +106,13 @@ class SvdProjection(EditingMethod):
         alpha_forget, alpha_retain: How much weight each set's weaker directions get.
     """
 
-    alpha_forget: float | None = None
-    alpha_retain: float | None = None
+    alpha_forget: float | None = setting(3.0)
+    alpha_retain: float | None = setting(100.0)
 
-    _recipe: ClassVar = {"alpha_forget": Setting(3.0), "alpha_retain": Setting(100.0)}
-
-    def _edit(self, problem: Problem, model: Model, settings: SimpleNamespace) -> Edit:
+    def _edit(self, problem: Problem, model: Model) -> Edit:
         return Edit(
             _projecting(problem, model),
-            (settings.alpha_forget, settings.alpha_retain),
+            (problem.settings.alpha_forget, problem.settings.alpha_retain),
             # Protecting less of the retain space strengthens the edit where the two overlap.
             lambda strength: (log_range(0.3, 1000, strength), log_range(300, 10, strength)),
         )

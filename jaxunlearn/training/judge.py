@@ -8,7 +8,7 @@ from jaxunlearn.core.history import Status
 
 # A figure counts as met only if it clears its limit by this many standard errors.
 _CONFIDENCE = 1.5
-TOO_CLOSE = "A figure is too close to its limit to call."
+_TOO_CLOSE = "A figure is too close to its limit to call."
 _UNMEASURED = "The target or the utility was not measured."
 
 
@@ -44,20 +44,13 @@ class Check(NamedTuple):
 class Verdict(NamedTuple):
     """
     Attributes:
-        doubt: Why the figures, even if they pass, do not confirm the request.
-        shortfall: How far the worst target is missed; 0 if none is.
+        note: For a result's diagnostics: why it is "unchecked", if it is.
         figures: The value of each named check; the worst, of those that share a name.
     """
 
     status: Status
-    doubt: str | None
-    shortfall: float
+    note: dict[str, str]
     figures: dict[str, float]
-
-    @property
-    def note(self) -> dict[str, str]:
-        """For a result's diagnostics: why it is "unchecked", if it is."""
-        return {"note": self.doubt} if self.doubt and self.status == "unchecked" else {}
 
 
 def judge(targets: Sequence[Check], budgets: Sequence[Check], doubts: Iterable[str | None] = ()) -> Verdict:
@@ -70,12 +63,9 @@ def judge(targets: Sequence[Check], budgets: Sequence[Check], doubts: Iterable[s
     if not targets or not budgets or any(math.isnan(check.value) for check in checks):
         doubt = doubt or _UNMEASURED
     elif not all(check.surely_met for check in checks):
-        doubt = doubt or TOO_CLOSE
-    shortfall = max((check.excess for check in targets), default=0.0)
-    status: Status = "unchecked" if doubt else "ok"
-    if any(check.excess for check in budgets):
-        status = "utility_lost"
-    elif shortfall:
-        status = "target_not_reached"
+        doubt = doubt or _TOO_CLOSE
     worst_last = sorted(checks, key=lambda check: (math.isnan(check.value), check.value - check.limit))
-    return Verdict(status, doubt, shortfall, {check.name: float(check.value) for check in worst_last if check.name})
+    figures = {check.name: float(check.value) for check in worst_last if check.name}
+    if any(check.excess for check in checks):
+        return Verdict("utility_lost" if any(check.excess for check in budgets) else "target_not_reached", {}, figures)
+    return Verdict("unchecked", {"note": doubt}, figures) if doubt else Verdict("ok", {}, figures)

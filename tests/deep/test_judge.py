@@ -35,8 +35,9 @@ def test_only_what_was_measured_and_surely_met_is_ok(targets, budgets, doubts, s
 
 
 def test_the_worst_part_and_the_first_doubt_are_reported():
-    verdict = judge([MISSED, Check("a", 0.6, 0.5), Check.that(True)], [Check("b", 0.0, 1.0)], [None, "one", "two"])
-    assert verdict[1:] == ("one", pytest.approx(0.3), {"a": 0.5, "b": 0.0})
+    verdict = judge([MISSED, Check("a", 0.6, 0.5), Check.that(True)], [Check("b", 0.0, 1.0)])
+    assert verdict.figures == {"a": 0.5, "b": 0.0}
+    assert judge([MET], [CLOSE], [None, "one", "two"]).note == {"note": "one"}
 
 
 @pytest.mark.parametrize("needed", range(8))
