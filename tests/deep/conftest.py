@@ -1,14 +1,27 @@
 import equinox as eqx
 import jax
+import numpy as np
 import optax
 import pytest
 
 import jaxunlearn as ju
-from tests.networks import images, plain_mlp
+from tests import networks
+from tests.networks import plain_mlp
 
 ADAM = optax.adam(1e-2)
 # Whatever the gradient, each step takes a hundredth off every weight. That also spares compiling the gradient.
 DECAY = optax.chain(optax.set_to_zero(), optax.add_decayed_weights(-0.01))
+
+
+def images(count, seed=0, noise=1.0):
+    """Flat, so that columns can be revoked, and all tests share the programs of one shape."""
+    x, y = networks.images(count, seed, noise)
+    return x.reshape(count, -1), y
+
+
+def fitted(x, targets):
+    """A linear layer's weights, with no training loop to compile."""
+    return np.linalg.lstsq(x, targets)[0].astype(np.float32)
 
 
 class Cnn(eqx.Module):

@@ -9,8 +9,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from tests.deep.conftest import ADAM, DECAY
-from tests.networks import attempt, bits, images, plain_mlp
+from tests.deep.conftest import ADAM, DECAY, images
+from tests.networks import attempt, bits, plain_mlp
 
 METHODS = [getattr(ju.deep, name)() for name in ju.deep.__all__]
 VARIANTS = [*(ju.deep.PerturbRepair(preset) for preset in ("ct", "cf-k", "eu-k")), ju.deep.SecondOrder(solver="lissa")]
@@ -108,7 +108,7 @@ def test_a_fixed_recipe_keeps_bfloat16_and_the_layers_left_out(method, mlp, data
 @pytest.fixture(scope="module")
 def poisoned():
     x, y = images(400)
-    data = ju.Dataset(x.reshape(400, -1), np.where(np.arange(400) < 120, 3 - y, y))
+    data = ju.Dataset(x, np.where(np.arange(400) < 120, 3 - y, y))
     return ju.train(ju.Recipe(plain_mlp, SGD, epochs=60, batch_size=32), data), data, y
 
 
@@ -121,7 +121,6 @@ def test_corrections_and_features_are_served_or_refused(method, poisoned):
             with pytest.raises(ju.UnsupportedError, match=r"ju\.deep\.Finetune"):
                 attempt(model, data, request, method)
         return
-    x_new = x_new.reshape(1000, -1)
     repaired = attempt(model, data, repair, method, validation=ju.Dataset(x_new[:500], y_new[:500])).model
     assert (repaired.predict(x_new) == y_new)[500:].mean() > (model.predict(x_new) == y_new)[500:].mean() + 0.05
     result = attempt(model, data, revoke, dataclasses.replace(method, max_steps=5))
@@ -131,14 +130,13 @@ def test_corrections_and_features_are_served_or_refused(method, poisoned):
 
 @pytest.fixture(scope="module")
 def linear(data):
-    flat = ju.Dataset(data.x.reshape(600, -1), data.y)
-    return ju.linear.fit(flat, cache=False), flat
+    return ju.linear.fit(data, cache=False)
 
 
 @pytest.mark.parametrize("method", METHODS, ids=name)
 def test_what_cannot_be_served_is_named(method, linear, network, data):
     with pytest.raises(ju.UnsupportedError, match=r"ju\.linear\.Newton"):
-        attempt(*linear, CLASS, method)
+        attempt(linear, data, CLASS, method)
     with pytest.raises(ju.UnsupportedError, match="retain rows"):
         attempt(network, ju.Dataset(data.x[:5], data.y[:5], partial=True), ju.Request.rows(range(5)), method)
     with pytest.raises(ju.InputError, match=r"'classifier'.*'conv/weight'.*'head/weight'"):

@@ -10,7 +10,8 @@ from sklearn.datasets import load_digits
 
 import jaxunlearn as ju
 from jaxunlearn.deep.lookups import private_tables
-from tests.networks import attempt, images, plain_mlp
+from tests.deep.conftest import DECAY, images
+from tests.networks import attempt, plain_mlp
 
 USERS, ITEMS = 40, 60
 USER = ju.Request.subjects([7])
@@ -81,7 +82,7 @@ def test_an_annotator_whose_labels_the_shared_weights_learnt_is_not_ok():
     rows = ju.Dataset(x, np.where(theirs, 1, digits), subjects=annotators)
 
     def build(key):
-        params = {"dense": 0.1 * jax.random.normal(key, (64, 10)), "own": np.zeros((8, 10), np.float32)}
+        params = {"dense": np.zeros((64, 10), np.float32), "own": np.zeros((8, 10), np.float32)}
         return ju.Model.from_fn(lambda w, x: x["image"] @ w["dense"] + 0.1 * w["own"][x["annotator"]], params)
 
     model = ju.train(ju.Recipe(build, optax.adam(1e-2), epochs=10, batch_size=32), rows[:1300])
@@ -106,7 +107,7 @@ def test_a_fresh_entry_is_not_enough_if_other_weights_remember_the_rows():
     assert (result.diagnostics["redrawn"], result.diagnostics["steps"] > 0) == ({"users": 4}, True)
 
 
-@pytest.mark.parametrize("method", [ju.deep.FirstOrder(0.1), ju.deep.SalUn(epochs=1)])
+@pytest.mark.parametrize("method", [ju.deep.FirstOrder(0.1), ju.deep.SalUn(epochs=1, optimizer=DECAY)])
 def test_no_method_writes_the_rows_back_into_the_entry(method, ratings):
     model, data, validation = ratings
     fresh = ju.unlearn(model, data, USER, validation=validation).model
@@ -141,9 +142,10 @@ LOOKUPS = {
 def test_the_private_entries_are_those_that_only_forget_rows_name(name):
     rng = np.random.default_rng(len(name))
     params = {"hidden": rng.normal(size=(4, 3)), "table": rng.normal(size=(900, 4))}
-    params = jax.tree.map(jnp.float32, params)
+    params = jax.tree.map(np.float32, params)
     model = ju.Model.from_fn(lambda w, x: jax.nn.relu(LOOKUPS[name](w["table"], x).sum(axis=1)) @ w["hidden"], params)
-    x = rng.integers(0, 900, (600, 3)).astype(np.int32)
+    # Reading more than one chunk takes a second program, and is the same for every kind of lookup.
+    x = rng.integers(0, 900, (600 if name == "index" else 250, 3)).astype(np.int32)
     (table,) = private_tables(model, ju.Request.rows(range(30)).resolve(ju.Dataset(x, x[:, 0] % 3)))
     expected = np.isin(range(900), np.setdiff1d(x[:30], x[30:]))
     assert (table.leaf, expected.any()) == (1, True)

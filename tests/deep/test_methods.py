@@ -41,9 +41,9 @@ def _gradient(model, x, y):
 
 
 def test_salun_moves_only_the_salient_weights(mlp, data):
-    result = attempt(mlp, data, CLASS, ju.deep.SalUn(fraction=0.3, epochs=1, optimizer=DECAY))
-    saliency = np.abs(flat(gradient(mlp, data[data.y == 0])))
-    moved = flat(result.model.params) != flat(mlp.params)
+    result = attempt(mlp, data, CLASS, ju.deep.SalUn(fraction=0.3, epochs=1, optimizer=DECAY, layers="first"))
+    saliency = np.abs(flat(gradient(mlp, data[data.y == 0])["first"]))
+    moved = flat(result.model.params["first"]) != flat(mlp.params["first"])
     assert not moved[saliency < np.quantile(saliency, 0.69)].any()
     assert moved[saliency > np.quantile(saliency, 0.71)].all()
 
@@ -53,17 +53,18 @@ def test_no_statistic_of_the_forget_rows_is_left(build, layer, norm):
     x, y = images(296)
     x[:40] += 100
     data = ju.Dataset(x, y)
-    model = ju.train(ju.Recipe(build, optax.sgd(0.0), epochs=30, batch_size=32), data)
+    model = build(jax.random.key(0))
+    old = jax.tree.map(lambda leaf: np.asarray(leaf) + 1000, model.state["batch_stats"])
+    model = model.replace(state={**model.state, "batch_stats": old})
     result = attempt(model, data, ju.Request.rows(range(40)), ju.deep.FirstOrder(1e-30))
-    kernel, bias = model.params[layer]["kernel"], model.params[layer]["bias"]
+    kernel, bias = jax.device_get([model.params[layer]["kernel"], model.params[layer]["bias"]])
     if build is cnn:
         entering = jax.lax.conv_general_dilated(
             x[40:], kernel, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
         )
     else:
         entering = x[40:].reshape(256, -1) @ kernel
-    entering = np.asarray(entering + bias).reshape(-1, len(bias))
-    assert model.state["batch_stats"][norm]["var"].mean() > 100
+    entering = (np.asarray(entering) + bias).reshape(-1, len(bias))
     np.testing.assert_allclose(result.model.state["batch_stats"][norm]["mean"], entering.mean(axis=0), atol=1e-4)
     np.testing.assert_allclose(result.model.state["batch_stats"][norm]["var"], entering.var(axis=0), rtol=1e-3)
 
@@ -91,14 +92,14 @@ def test_fisher_noise_by_hand():
     assert np.sqrt(variance(np.array(1 / 16), 1.0, 0.25)) == pytest.approx(2)
 
 
-def test_fisher_noise_says_when_it_edits_the_output_layer(network, data):
-    method = ju.deep.FisherNoise(alpha=1e-12)
-    result = attempt(network, data, CLASS, method)
-    head = result.model.params["head/weight"].T
+def test_fisher_noise_says_when_it_edits_the_output_layer(network, mlp, data):
+    method, few = ju.deep.FisherNoise(alpha=1e-12), data[:24]
+    result = attempt(network.trained_on(few), few, CLASS, method)
+    head = np.transpose(jax.device_get(result.model.params["head/weight"]))
     assert result.diagnostics["edits_output_layer"]
     assert head[:, 0].std() == pytest.approx(np.sqrt(1e-3), rel=0.3)
-    np.testing.assert_allclose(head[:, 1:], network.params["head/weight"].T[:, 1:], atol=1e-3)
-    assert not attempt(network, data, ju.Request.rows([0]), method).diagnostics["edits_output_layer"]
+    np.testing.assert_allclose(head[:, 1:], np.asarray(network.params["head/weight"]).T[:, 1:], atol=1e-3)
+    assert not attempt(mlp, data, ju.Request.rows([0]), method).diagnostics["edits_output_layer"]
 
 
 def test_projections_by_hand():
@@ -126,15 +127,22 @@ def test_a_layers_rows_times_its_matrix_give_its_output():
 
     model = ju.Model.from_fn(lambda params, x: jax.nn.relu(convolve(params, x)) @ params["b"].T, params)
     network = network_of(model, ju.Dataset(x), 2)
-    found = zip(network.layers, network.inputs(model, x), "ab", (convolve(params, x), model.logits(x)), strict=True)
-    for layer, inputs, name, outputs in found:
+
+    @jax.jit
+    def rows_and_outputs(model, x):
+        rows = [layer.rows(inputs) for layer, inputs in zip(network.layers, network.inputs(model, x), strict=True)]
+        return rows, (convolve(model.params, x), model.logits(x))
+
+    for layer, name, rows, outputs in zip(
+        network.layers, "ab", *jax.device_get(rows_and_outputs(model, x)), strict=True
+    ):
         matrix = layer.as_matrix(params[name])
-        np.testing.assert_allclose(layer.rows(inputs) @ matrix, outputs.reshape(-1, outputs.shape[-1]), atol=1e-4)
+        np.testing.assert_allclose(rows @ matrix, outputs.reshape(-1, outputs.shape[-1]), atol=1e-4)
         np.testing.assert_array_equal(layer.as_kernel(matrix, params[name].shape), params[name])
 
 
 def test_our_own_networks_show_their_layers():
-    model = ju.nets.resnet18(3, key=jax.random.key(0), width=2)
+    model = jax.eval_shape(lambda key: ju.nets.resnet18(3, key=key, width=2), jax.random.key(0))
     layers = network_of(model, ju.Dataset(np.zeros((1, 32, 32, 3), np.uint8))).layers
     assert [layer.convolves for layer in layers] == [True] * 20 + [False]
 
@@ -207,11 +215,19 @@ def test_a_fixed_recipe_is_sgd_with_momentum_and_decay(method, sign, decay, rate
     np.testing.assert_allclose(flat(result.model.params), flat(params), atol=1e-5)
 
 
+def product(w, x):
+    return x @ w
+
+
+def half_square(outputs, y):
+    return (outputs - y) ** 2 / 2
+
+
 @pytest.mark.parametrize(("solver", "gauss_newton"), [("cg", True), ("cg", False), ("lissa", True)])
 def test_the_influence_updates_match_a_dense_solve(solver, gauss_newton):
     rng = np.random.default_rng(0)
     x, y, weights = (rng.normal(size=shape).astype(np.float32) for shape in ((100, 4), 100, 4))
-    model = ju.Model.from_fn(lambda w, x: x @ w, weights, loss=lambda outputs, y: (outputs - y) ** 2 / 2)
+    model = ju.Model.from_fn(product, weights, loss=half_square)
     data, request = ju.Dataset(x, y), ju.Request.corrections(range(10), x=2 * x[:10], y=-y[:10])
     after = request.resolve(data).after
     change = after.x.T @ (after.x @ weights - after.y) - x.T @ (x @ weights - y)
@@ -235,7 +251,7 @@ def test_eu_k_resets_a_gain_to_one_whatever_its_name(data):
         "rescale": np.full((8, 1), 3.0),
         "last": np.ones((8, 4)),
     }
-    model = ju.Model.from_fn(forward, jax.tree.map(jnp.float32, params))
+    model = ju.Model.from_fn(forward, jax.tree.map(np.float32, params))
     reset = attempt(model, data, CLASS, ju.deep.PerturbRepair("eu-k", epochs=1, optimizer=STILL)).model.params
     np.testing.assert_allclose([reset["gamma"], reset["rescale"][:, 0]], [np.ones(8), np.zeros(8)], atol=1e-6)
 
@@ -243,7 +259,7 @@ def test_eu_k_resets_a_gain_to_one_whatever_its_name(data):
 def test_a_projection_protects_a_small_class_as_it_does_a_large_one():
     y = np.repeat([0, 1, 2], [50, 5000, 3])
     x = np.array([[1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)[y]
-    model = ju.Model.from_fn(lambda w, x: x @ w, jnp.eye(3))
+    model = ju.Model.from_fn(product, np.eye(3, dtype=np.float32))
     result = attempt(model, ju.Dataset(x, y), CLASS, ju.deep.SvdProjection(alpha_retain=100.0))
     kernel = np.asarray(result.model.params)
     assert kernel[1, 1] == pytest.approx(kernel[0, 0], abs=1e-5)

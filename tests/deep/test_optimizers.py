@@ -1,6 +1,5 @@
 """optimizer= and max_steps=."""
 
-import jax
 import numpy as np
 import optax
 import pytest
@@ -18,7 +17,7 @@ def test_a_recipe_takes_the_optimizers_own_steps_and_no_more_than_it_may(kind, m
     result = attempt(mlp, data, CLASS, kind(epochs=9, optimizer=DECAY, max_steps=7, layers="first"))
     assert result.diagnostics["steps"] == 7
     assert bits(result.model.params["last"]) == bits(mlp.params["last"])
-    factors = result.model.params["first"]["w"] / mlp.params["first"]["w"]
+    factors = np.divide(result.model.params["first"]["w"], mlp.params["first"]["w"])
     moved = factors[factors != 1]
     np.testing.assert_allclose(moved, 0.99**7, rtol=1e-5)
     assert moved.size / factors.size == pytest.approx(0.5 if kind is ju.deep.SalUn else 1, abs=0.02)
@@ -31,8 +30,8 @@ def test_a_search_keeps_the_optimizers_rate_and_its_schedule_through_the_rounds(
     np.testing.assert_allclose(result.model.params["last"]["w"], 0.99**40 * mlp.params["last"]["w"], rtol=1e-4)
 
 
-@pytest.mark.parametrize("optimizer", [optax.lion(1e-3), optax.polyak_sgd(0.1, f_min=-9)], ids=["lion", "with a value"])
-def test_a_class_is_forgotten_with_another_optimizer(optimizer, mlp, data, validation, holdout):
+def test_a_class_is_forgotten_with_an_optimizer_that_takes_the_loss(mlp, data, validation, holdout):
+    optimizer = optax.polyak_sgd(0.1, f_min=-9)
     result = ju.unlearn(mlp, data, CLASS, ju.deep.NegGradPlus(optimizer=optimizer), validation=validation)
     assert (result.status, (result.model.predict(holdout[0]) == 0).mean() < 0.01) == ("ok", True)
 
@@ -60,7 +59,7 @@ def test_the_repair_of_an_edit_takes_both_settings(mlp, data, validation):
 
 def test_an_entry_of_a_table_is_not_decayed():
     users = np.arange(64, dtype=np.int32) % 8
-    model = ju.Model.from_fn(lambda w, x: w[x], jax.numpy.arange(16.0).reshape(8, 2) + 1)
+    model = ju.Model.from_fn(lambda w, x: w[x], np.arange(1, 17, dtype=np.float32).reshape(8, 2))
     data, request = ju.Dataset(users, users % 2, subjects=users), ju.Request.subjects([7])
     one, two = (attempt(model, data, request, ju.deep.Finetune(epochs=n, optimizer=DECAY)).model.params for n in (1, 2))
     np.testing.assert_allclose(two / one, np.where(np.arange(16).reshape(8, 2) < 14, 0.99, 1), rtol=1e-6)

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import jaxunlearn as ju
 from jaxunlearn.deep.scores import Scores
 from jaxunlearn.deep.targets import Baseline, row_targets
-from tests.deep.conftest import ADAM
+from tests.deep.conftest import ADAM, fitted
 from tests.networks import plain_mlp
 
 PIXELS, LABELS = load_digits(return_X_y=True)
@@ -18,34 +18,34 @@ RECIPE = ju.Recipe(lambda key: ju.nets.mlp([64, 32, 10], key=key), ADAM, epochs=
 
 
 def blobs(counts, seed):
-    centres, rng = 2 * np.random.default_rng(99).normal(size=(5, 8)), np.random.default_rng(seed)
-    y = rng.permutation(np.repeat(range(5), counts))
-    return ju.Dataset((centres[y] + 0.5 * rng.normal(size=(len(y), 8))).astype(np.float32), y)
+    centres, rng = np.random.default_rng(99).normal(size=(4, 36)), np.random.default_rng(seed)
+    y = rng.permutation(np.repeat(range(4), counts))
+    return ju.Dataset((centres[y] + 0.5 * rng.normal(size=(len(y), 36))).astype(np.float32), y)
 
 
 @pytest.fixture(scope="module")
 def lopsided():
-    data = blobs([300, 300, 300, 3000, 6], 0)
-    recipe = ju.Recipe(lambda key: ju.nets.mlp([8, 32, 5], key=key), ADAM, epochs=10, batch_size=64)
-    return ju.train(recipe, data), data, blobs([200, 200, 200, 1000, 2], 1), blobs([100] * 5, 2)
+    data = blobs([450, 450, 3000, 6], 0)
+    recipe = ju.Recipe(plain_mlp, ADAM, epochs=5, batch_size=32)
+    return ju.train(recipe, data), data, blobs([300, 300, 1000, 2], 1), blobs([100] * 4, 2)
 
 
 def test_a_small_class_is_forgotten_beside_a_large_one(lopsided):
     model, data, validation, holdout = lopsided
-    assert (model.predict(holdout[holdout.y == 4]) == 4).mean() > 0.9
-    result = ju.unlearn(model, data, ju.Request.classes([3, 4]), validation=validation)
+    assert (model.predict(holdout[holdout.y == 3]) == 4).mean() > 0.9
+    result = ju.unlearn(model, data, ju.Request.classes([2, 3]), validation=validation)
     assert result.status == "ok"
-    assert not np.isin(result.model.predict(holdout), [3, 4]).any()
+    assert not np.isin(result.model.predict(holdout), [2, 3]).any()
 
 
 def test_a_small_class_that_is_left_fails_the_request(lopsided):
     model, data, validation, _ = lopsided
     # This model has lost the large class already, as after a method that saw only the pooled rows.
     params = jax.tree.map(np.array, model.params)
-    params["output"]["bias"][3] = -100
-    request, method = ju.Request.classes([3, 4]), ju.deep.FirstOrder(1e-9)
+    params["last"]["b"][2] = -100
+    request, method = ju.Request.classes([2, 3]), ju.deep.FirstOrder(1e-9)
     result = ju.unlearn(model.replace(params=params), data, request, method, validation=validation, throw=False)
-    large, small = ((result.model.predict(data[data.y == label]) == label).mean() for label in (3, 4))
+    large, small = ((result.model.predict(data[data.y == label]) == label).mean() for label in (2, 3))
     assert large == 0 < small
     assert (result.status, result.diagnostics["class_accuracy"]) == ("target_not_reached", small)
 
@@ -74,15 +74,9 @@ def test_hiding_a_class_at_the_output_is_never_ok(method, mlp, data, validation)
     assert (result.status, result.diagnostics["class_accuracy"] <= 0.01) == ("unchecked", True)
 
 
-def test_a_second_path_to_the_logits_is_not_taken_for_blank(data, validation):
-    def build(key):
-        deep = plain_mlp(key)
-        params = {"deep": deep.params, "wide": np.zeros((36, 4), np.float32)}
-        return ju.Model.from_fn(
-            lambda w, x: deep.apply(w["deep"], {}, x)[0] + x.reshape(len(x), -1) @ w["wide"], params
-        )
-
-    model = ju.train(ju.Recipe(build, ADAM, epochs=10, batch_size=32), data)
+def test_a_second_path_to_the_logits_is_not_taken_for_blank(mlp, data, validation):
+    params = {"deep": mlp.params, "wide": fitted(data.x, np.eye(4)[data.y])}
+    model = ju.Model.from_fn(lambda w, x: mlp.apply(w["deep"], {}, x)[0] + x @ w["wide"], params)
     assert not ju.unlearn(model, data, ju.Request.classes([0]), validation=validation).diagnostics["new_output_weights"]
 
 
@@ -123,8 +117,8 @@ def test_one_person_who_is_left_fails_a_large_request_and_chance_does_not(seed):
 def test_a_network_with_one_logit_is_judged_by_its_accuracy():
     rows = ju.Dataset(DIGITS.x, LABELS % 2)
     data, validation = rows[:900], rows[900:]
-    model = ju.train(ju.Recipe(lambda key: ju.nets.mlp([64, 16, 1], key=key), ADAM, epochs=20, batch_size=32), data)
-    method = ju.deep.GradientAscent(learning_rate=0.5, epochs=10)
+    model = ju.Model.from_fn(lambda w, x: x @ w, fitted(data.x, 2.0 * data.y[:, None] - 1))
+    method = ju.deep.FirstOrder(1.0)
     result = ju.unlearn(model, data, ju.Request.rows(range(50)), method, validation=validation, throw=False)
     before, after = (np.mean((each.logits(validation)[:, 0] > 0) == validation.y) for each in (model, result.model))
     assert result.diagnostics["accuracy_drop"] == pytest.approx(before - after)

@@ -8,7 +8,8 @@ import pytest
 from flax import linen, nnx
 
 import jaxunlearn as ju
-from tests.networks import attempt, images, plain_mlp
+from tests.deep.conftest import fitted, images
+from tests.networks import attempt, plain_mlp
 
 CLASS = ju.Request.classes([0])
 SGD = optax.sgd(0.1)
@@ -75,17 +76,19 @@ def with_field(key, frozen=False):
 @pytest.mark.parametrize("build", [with_field, lambda key: ju.Model.from_nnx(OwnStatistic(key))])
 def test_any_running_average_is_estimated_again(build):
     data = ju.Dataset(*images(300))
-    result = attempt(
-        ju.train(ju.Recipe(build, SGD, epochs=5, batch_size=32), data), data, CLASS, ju.deep.FirstOrder(1e-30)
-    )
+    model = build(jax.random.key(0))
+    model = model.replace(state=jax.tree.map(lambda leaf: np.asarray(leaf) + 5, model.state))
+    result = attempt(model, data, CLASS, ju.deep.FirstOrder(1e-30))
     mean = jax.tree.leaves(result.model.state)[0]
     np.testing.assert_allclose(mean, result.data.x.mean(axis=0).ravel(), atol=1e-4)
 
 
 def test_statistics_that_cannot_be_replaced_are_named(data, validation):
-    model = ju.train(ju.Recipe(lambda key: with_field(key, frozen=True), SGD, epochs=5, batch_size=32), data)
+    model = with_field(jax.random.key(0), frozen=True)
+    head = {"kernel": fitted(data.x, 5 * np.eye(4)[data.y]), "bias": np.zeros(4, np.float32)}
+    model = model.replace(params={**model.params, "Dense_0": head})
     result = attempt(model, data, CLASS, validation=validation)
-    assert result.status == "unchecked"
+    assert (result.status, "running statistics" in result.diagnostics["note"]) == ("unchecked", True)
     assert result.diagnostics["stale_statistics"] == ["batch_stats/BatchNorm_0/mean", "batch_stats/BatchNorm_0/var"]
 
 

@@ -50,8 +50,8 @@ def test_the_value_and_the_slope_under_jit_and_vmap(name):
 
 
 def test_random_labels_are_uniform_over_the_classes():
-    counts = jax.grad(lambda z: objectives.random_labels(KEY, z, loss=lambda z, y: z[0, y]))(np.zeros((3000, 3)))[0]
-    np.testing.assert_allclose(counts, 1 / 3, atol=0.03)
+    counts = jax.jit(jax.grad(lambda z: objectives.random_labels(KEY, z, loss=lambda z, y: z[0, y])))
+    np.testing.assert_allclose(np.asarray(counts(np.zeros((3000, 3))))[0], 1 / 3, atol=0.03)
 
 
 def test_the_teacher_gets_no_gradient_and_may_rule_a_class_out():
