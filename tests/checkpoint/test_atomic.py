@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.checkpoint import arrays, atomic
+from jaxunlearn.checkpoint.manifest import serialised, sha256
 
 
 def save(value, folder):
@@ -142,8 +142,8 @@ def claim(folder, shape, *, in_header=()):
     manifest["arrays"][0]["shape"] = shape if "chunks" not in in_header else [3, 2]
     header = folder / manifest["folder"] / "orbax/0/.zarray"
     header.write_text(json.dumps(json.loads(header.read_text()) | dict.fromkeys(in_header, shape)))
-    manifest["files"]["orbax/0/.zarray"] = atomic.sha256(header)
-    (folder / "manifest.json").write_bytes(atomic.serialised(manifest))
+    manifest["files"]["orbax/0/.zarray"] = sha256(header)
+    (folder / "manifest.json").write_bytes(serialised(manifest))
 
 
 @pytest.mark.parametrize(
@@ -225,47 +225,47 @@ def test_earlier_files_that_cannot_be_erased_are_reported(folder, monkeypatch):
     assert load(folder) == 2
 
 
-KILLED_SAVE = """
+KILLED_SAVES = """
 import os, signal, sys
 import numpy as np
-import jaxunlearn as ju
-
-folder, event, ending = sys.argv[1:]
+import orbax.checkpoint
+from jaxunlearn import Dataset, save
 
 def kill(name, arguments):
     if name == event and any(str(argument).endswith(ending) for argument in arguments[:2]):
         os.kill(os.getpid(), signal.SIGKILL)
 
-sys.addaudithook(kill)
-ju.save(ju.Dataset(np.full((3, 2), 2), np.full(3, 2)), folder)
+# A child for each, so that the imports are paid for once.
+for folder, event, ending in zip(*[iter(sys.argv[1:])] * 3):
+    if not os.fork():
+        sys.addaudithook(kill)
+        save(Dataset(np.full((3, 2), 2), np.full(3, 2)), folder)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL, folder
 """
 
 
-def killed_save(folder, event, ending):
-    done = subprocess.run([sys.executable, "-c", KILLED_SAVE, folder, event, ending], capture_output=True, text=True)
-    assert done.returncode == -signal.SIGKILL, done.stderr
-
-
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
-@pytest.mark.parametrize(
-    ("event", "ending", "survivor"),
-    [("os.rename", "orbax", 1), ("os.rename", "manifest.json", 1), ("os.rmdir", "", 2)],
-    ids=["inside Orbax", "before the swap", "while erasing"],
-)
-def test_a_killed_save_leaves_a_whole_checkpoint(event, ending, survivor, folder):
-    killed_save(folder, event, ending)
-    assert (load(folder), len(subfolders(folder))) == (survivor, 2)
-    save(3, folder)
-    assert (load(folder), len(subfolders(folder))) == (3, 1)
-
-
-@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
-def test_a_killed_first_save_can_be_repeated(tmp_path):
-    killed_save(tmp_path, "os.rename", "orbax")
+def test_a_killed_save_leaves_a_whole_checkpoint_and_can_be_repeated(tmp_path):
+    kills = {
+        "inside Orbax": ("os.rename", "orbax"),
+        "before the swap": ("os.rename", "manifest.json"),
+        "while erasing": ("os.rmdir", ""),
+        "the first save": ("os.rename", "orbax"),
+    }
+    survivors = {"inside Orbax": 1, "before the swap": 1, "while erasing": 2}
+    for name in survivors:
+        save(1, tmp_path / name)
+    arguments = [each for name, at in kills.items() for each in (tmp_path / name, *at)]
+    done = subprocess.run([sys.executable, "-c", KILLED_SAVES, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for name, survivor in survivors.items():
+        assert (load(tmp_path / name), len(subfolders(tmp_path / name))) == (survivor, 2), name
     with pytest.raises(ju.StorageError, match="No checkpoint"):
-        ju.load(tmp_path)
-    save(3, tmp_path)
-    assert (load(tmp_path), len(subfolders(tmp_path))) == (3, 1)
+        ju.load(tmp_path / "the first save")
+    for name in kills:
+        save(3, tmp_path / name)
+        assert (load(tmp_path / name), len(subfolders(tmp_path / name))) == (3, 1), name
 
 
 @pytest.mark.parametrize(("module", "step"), [(atomic, "verified"), (arrays, "read")])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,8 +26,8 @@ def test_a_jitted_influence_step_is_the_ridge_refit():
         change = jax.grad(lambda params: ridge(params, x, corrected) - ridge(params, x, y))(params)
         return influence_step(params, change, inverse_hessian(ridge, params, x, y))
 
-    np.testing.assert_allclose(dense_hessian(ridge, params, x, y), hessian, rtol=1e-5)
-    result = correct(params)
+    np.testing.assert_allclose(jax.jit(partial(dense_hessian, ridge))(params, x, y), hessian, rtol=1e-5)
+    result = jax.device_get(correct(params))
     np.testing.assert_allclose([result["b"], *result["w"]], np.linalg.solve(hessian, design.T @ corrected), atol=1e-5)
 
 
@@ -33,7 +35,7 @@ def test_an_indefinite_hessian_is_inverted_with_its_damping_under_vmap():
     def invert(diagonal):
         return inverse_hessian(lambda w: (diagonal * w**2).sum() / 2, jnp.ones(2), damping=1.0)
 
-    inverses = jax.vmap(invert)(jnp.array([[1.0, -3.0], [0.0, 3.0]]))
+    inverses = jax.jit(jax.vmap(invert))(np.array([[1.0, -3.0], [0.0, 3.0]]))
     np.testing.assert_allclose(inverses, [np.diag([0.5, -0.5]), np.diag([1, 0.25])])
 
 

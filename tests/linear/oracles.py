@@ -1,4 +1,7 @@
-"""Independent answers: scikit-learn's solvers, and a dense Newton method in NumPy for the squared hinge."""
+"""Independent answers: scikit-learn's solvers, and a dense Newton method in NumPy for the squared hinge.
+
+Problems of 8 columns and at most 256 rows share their compiled kernels, so keep to that shape where it will do.
+"""
 
 import warnings
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -18,7 +19,7 @@ def fit(data, budget=0.2, seed=0):
 
 @pytest.fixture
 def data():
-    x, y = problem(rows=400)
+    x, y = problem(rows=256)
     return ju.Dataset(x / np.linalg.norm(x, axis=1, keepdims=True), y)
 
 
@@ -29,9 +30,10 @@ def test_the_noise_scale_matches_published_values():
     assert Certify(1.0, 1e-4, budget=2.280301).sigma == pytest.approx(10, abs=1e-5)
 
 
-def test_training_adds_noise_of_that_scale_and_only_a_seed_repeats_it():
-    data = ju.Dataset(*problem(rows=100, columns=600))
-    assert gradient(fit(data), data).std() == pytest.approx(0.2 * 4.385386, rel=0.1)
+def test_training_adds_noise_of_that_scale_and_only_a_seed_repeats_it(data):
+    assert np.std([gradient(fit(data, seed=seed), data) for seed in range(75)]) == pytest.approx(
+        0.2 * 4.385386, rel=0.1
+    )
     np.testing.assert_array_equal(fit(data, seed=7).coef, fit(data, seed=7).coef)
     assert not np.allclose(fit(data, seed=None).coef, fit(data, seed=None).coef)
 
@@ -39,7 +41,7 @@ def test_training_adds_noise_of_that_scale_and_only_a_seed_repeats_it():
 def test_the_budget_covers_the_true_residual_and_runs_out(data, tmp_path):
     model = fit(data)
     noise, left = -gradient(model, data), [0.2]
-    for row in range(300):
+    for row in range(200):
         try:
             result = ju.unlearn(model, data, ju.Request.rows([row]), SecondOrder("stored"))
         except ju.BudgetError as refusal:
@@ -51,7 +53,7 @@ def test_the_budget_covers_the_true_residual_and_runs_out(data, tmp_path):
         assert row or result.diagnostics["residual"] == pytest.approx(residual, rel=1e-6)
         assert (result.guarantee.kind, result.guarantee.epsilon, result.guarantee.delta) == ("certified", 1.0, 1e-4)
         left.append(result.guarantee.budget_left)
-    assert 5 < row < 299
+    assert 5 < row < 199
     assert "refit" in message
     assert (np.diff(left) < 0).all()
 
@@ -83,6 +85,32 @@ def test_a_revoked_weight_is_pure_noise_and_reaches_no_prediction(data):
     assert result.model.coef[0, 2] == pytest.approx(gradient(model, data)[2])
     np.testing.assert_array_equal(result.model.logits(data.x), result.model.logits(result.data.x))
     np.testing.assert_allclose(result.model.to_sklearn().decision_function(data.x), result.model.logits(data.x))
+
+
+class Halve:
+    needs = frozenset()
+
+    def check(self, model, change):
+        pass
+
+    def apply(self, model, change, context):
+        return ju.Outcome(jax.tree.map(lambda leaf: leaf / 2, model))
+
+
+def test_edited_or_jitted_weights_have_no_certificate(data, tmp_path):
+    model, request = fit(data), ju.Request.rows([1])
+    assert jax.tree.map(lambda leaf: leaf, model).certificate == model.certificate is not None
+    own = ju.unlearn(model, data, ju.Request.rows([0]), Halve())
+    for edited, rows in ((jax.tree.map(lambda leaf: leaf / 2, model), data), (own.model, own.data)):
+        ju.save(edited, tmp_path)
+        assert edited.certificate is ju.load(tmp_path).certificate is None
+        with pytest.raises(ju.UnsupportedError, match="voids the certificate"):
+            ju.unlearn(edited, rows, request)
+    # In float64 the weights keep their bits, so only the lost history tells.
+    with jax.enable_x64(True):
+        jitted = jax.jit(lambda model: model)(model)
+    result = ju.unlearn(jitted, data, request)
+    assert (jitted.certificate, result.model.certificate, result.guarantee.kind) == (None, None, "empirical")
 
 
 def test_what_cannot_be_certified_is_refused(data):

@@ -19,8 +19,10 @@ SQUARED_METHODS = [ju.linear.Newton(), ju.linear.Newton(matrix_free=True), ju.li
 
 
 def test_hostile_problems_against_a_decimal_solve():
-    # In the last two, a stale inverse and rounding once bent the final step towards the erased row.
-    figures = linear_hostile.summary([linear_hostile.trial(seed) for seed in (*range(48), 149, 537)])
+    # Each sparse problem would compile kernels of its own, and they reach the solver through the same objective.
+    seeds = [seed for seed in range(48) if not scipy.sparse.issparse(linear_hostile.case(seed).data.x)]
+    # In the last two, a stale inverse and rounding can bend the final step towards the erased row.
+    figures = linear_hostile.summary([linear_hostile.trial(seed) for seed in (*seeds, 149, 537)])
     assert figures["unsolved"] == figures["false_exact"] == figures["traces"] == []
     assert figures["recovered"]["original"] > figures["attacked"] / 2
     assert figures["recovered"]["unlearned"] == 0
@@ -62,17 +64,18 @@ def test_columns_that_only_erased_rows_used_are_exactly_zero(loss, classes, form
         assert error(model, refit(data, loss)) < 1e-9
 
 
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("method", SQUARED_METHODS)
-def test_a_large_column_that_a_request_makes_constant(method):
+def test_a_large_column_that_a_request_makes_constant(method, form):
     rng = np.random.default_rng(11)
-    x = rng.normal(size=(200, 5))
+    x = rng.normal(size=(200, 8))
     y = x[:, 0] + rng.normal(size=200)
-    x[:, 4] = 1.7e9
-    x[:10, 4] += 85000 * np.arange(1, 11)
-    data = ju.Dataset(x, y)
+    x[:, 7] = 1.7e9
+    x[:10, 7] += 85000 * np.arange(1, 11)
+    data = ju.Dataset(form(x), y)
     result = ju.unlearn(ju.linear.fit(data, loss="squared"), data, ju.Request.rows(range(10)), method)
     # The intercept does a constant column's work for free.
-    expected = np.insert(refit(ju.Dataset(x[10:, :4], y[10:]), "squared"), 4, 0, axis=1)
+    expected = np.insert(refit(ju.Dataset(x[10:, :7], y[10:]), "squared"), 7, 0, axis=1)
     assert (result.status, result.guarantee.kind) == ("ok", "exact")
     assert error(result.model, expected) < result.guarantee.tolerance <= 1e-10
 

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -45,7 +44,7 @@ def test_other_bad_arguments_name_their_cause():
 
 def test_the_softmax_keeps_its_precision_on_a_confident_row():
     with jax.enable_x64(True):
-        value, slope, _ = losses.softmax(jnp.array([[50.0, 0.0, 0.0]]), jnp.array([0]))
+        value, slope, _ = jax.jit(losses.softmax)(np.array([[50.0, 0.0, 0.0]]), np.array([0]))
     np.testing.assert_allclose(value, [2 * np.exp(-50)], rtol=1e-12)
     np.testing.assert_allclose(slope, np.exp(-50) * np.array([[-2, 1, 1]]), rtol=1e-12)
 
@@ -101,15 +100,54 @@ def test_the_model_works_under_jit():
     np.testing.assert_array_equal(labels, model.predict(x))
 
 
+def test_requests_keep_the_structure_and_a_jitted_function_traces_once():
+    x, y = problem()
+    data, traces = ju.Dataset(x, y), []
+    logits = jax.jit(lambda model: traces.append(1) or model.logits(x))
+    for certify in (None, ju.linear.Certify(1.0, 1e-4, budget=1.0)):
+        first = model = ju.linear.fit(rest := data, penalize_intercept=True, certify=certify)
+        for request in (ju.Request.rows([0, 1]), ju.Request.corrections([2], y=[1 - y[2]]), ju.Request.rows([3])):
+            result = ju.unlearn(model, rest, request)
+            model, rest = result.model, result.data
+            assert jax.tree.structure(model) == jax.tree.structure(first)
+            np.testing.assert_allclose(logits(model), model.logits(x), atol=1e-4)
+    assert len(traces) == 1
+
+
+def test_a_model_out_of_jit_counts_its_classes_again_and_claims_nothing(tmp_path):
+    x, y = problem(classes=3)
+    data = ju.Dataset(x, y)
+    model = jax.jit(lambda model: model)(ju.linear.fit(data))
+    ju.save(model, tmp_path)
+    for each in (model, ju.load(tmp_path)):
+        result = ju.unlearn(each, data, ju.Request.rows(data.ids[y == 1]))
+        assert (result.model.classes.tolist(), result.guarantee.kind) == ([0, 2], "empirical")
+        assert error(result.model, refit(result.data)) < 1e-6
+    with pytest.raises(ju.UnsupportedError, match="came out of a JAX transformation"):
+        ju.unlearn(model, ju.Dataset(x[:2], y[:2], partial=True), ju.Request.rows([0]), ju.linear.FirstOrder(0.1))
+
+
+@pytest.mark.parametrize("loss", ["logistic", "squared"])
+def test_several_inputs_or_targets_are_refused(loss):
+    x, y = problem()
+    model = ju.linear.fit(ju.Dataset(x, y), loss=loss)
+    for rows in (((x,), y), ({"a": x}, y), (x, (y, y)), (x, {"a": y})):
+        with pytest.raises(ju.InputError):
+            ju.linear.fit(ju.Dataset(*rows), loss=loss)
+        with pytest.raises(ju.InputError):
+            ju.linear.gradient_residual(model, ju.Dataset(*rows))
+
+
 @pytest.mark.parametrize("terms", [losses.logistic, losses.softmax, losses.squared, losses.squared_hinge])
 def test_the_written_derivatives_are_those_of_autodiff(terms):
-    z = jnp.array([[0.3, -2.0, 1.5]] if terms is not losses.logistic else [[-0.7]])
-    targets = z / 2 if terms is losses.squared else jnp.array([1])
+    z = np.array([[0.3, -2.0, 1.5]] if terms is not losses.logistic else [[-0.7]])
+    targets = z / 2 if terms is losses.squared else np.array([1])
 
     def value(row):
         return terms(row[None], targets).value[0]
 
     _, slope, (curvature,) = terms(z, targets)
-    coupling = jnp.outer(curvature, curvature) * (terms is losses.softmax)
-    np.testing.assert_allclose(slope[0], jax.grad(value)(z[0]), atol=1e-6)
-    np.testing.assert_allclose(jnp.diag(curvature) - coupling, jax.hessian(value)(z[0]), atol=1e-6)
+    gradient, hessian = jax.jit(lambda row: (jax.grad(value)(row), jax.hessian(value)(row)))(z[0])
+    coupling = np.outer(curvature, curvature) * (terms is losses.softmax)
+    np.testing.assert_allclose(slope[0], gradient, atol=1e-6)
+    np.testing.assert_allclose(np.diag(curvature) - coupling, hessian, atol=1e-6)

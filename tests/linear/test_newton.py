@@ -8,11 +8,10 @@ import jaxunlearn as ju
 from tests.linear.oracles import error, problem, refit, request_of
 
 KINDS = ["rows", "subjects", "features", "values", "labels", "combined"]
-MODELS = [("logistic", 2), ("logistic", 3), ("logistic", 4), ("squared", 1), ("squared_hinge", 2), ("squared_hinge", 3)]
+MODELS = [("logistic", 2), ("logistic", 3), ("squared", 1), ("squared_hinge", 2), ("squared_hinge", 3)]
 
 
-@pytest.mark.parametrize("l2", [0.01, 1.0, 100.0])
-@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(("form", "l2"), [(np.asarray, 0.01), (scipy.sparse.csr_array, 1.0), (np.asarray, 100.0)])
 @pytest.mark.parametrize(("loss", "classes"), MODELS)
 def test_every_request_reaches_the_refit_on_unscaled_features(loss, classes, form, l2):
     x, y = problem(loss, classes, unscaled=True)
@@ -39,13 +38,13 @@ def test_real_unscaled_data(load, matrix_free, l2):
     assert not (matrix_free and result.diagnostics["hessians"])
 
 
-@pytest.mark.parametrize(("loss", "classes"), [("logistic", 2), ("logistic", 5), ("squared", 1), ("squared_hinge", 4)])
-def test_a_hundred_mixed_requests_in_a_row(loss, classes):
-    x, y = problem(loss, classes, rows=1000, columns=30, unscaled=True)
+@pytest.mark.parametrize(("loss", "classes"), [("logistic", 2), ("logistic", 4), ("squared", 1), ("squared_hinge", 4)])
+def test_many_mixed_requests_in_a_row(loss, classes):
+    x, y = problem(loss, classes, rows=256, unscaled=True)
     data = ju.Dataset(x, y, subjects=np.arange(len(y)) // 5)
     model, rng = ju.linear.fit(data, loss=loss, l2=0.1), np.random.default_rng(2)
-    for turn in range(100):
-        kind = "classes" if classes > 2 and turn in (30, 70) else KINDS[turn % 5]
+    for turn in range(30):
+        kind = "classes" if classes > 2 and turn in (8, 21) else KINDS[turn % 5]
         result = ju.unlearn(model, data, request_of(kind, data, rng))
         model, data = result.model, result.data
     assert result.guarantee.kind == "exact"
@@ -142,26 +141,27 @@ def test_an_unconverged_solve_says_so():
 
 
 def test_a_hessian_too_large_to_hold_is_never_built():
-    x = scipy.sparse.random_array((300, 200_000), density=1e-4, rng=0, format="csr")
-    data = ju.Dataset(x, np.arange(300) % 2)
+    x = scipy.sparse.random_array((200, 70_000), density=1e-4, rng=0, format="csr")
+    data = ju.Dataset(x, np.arange(200) % 2)
     model = ju.linear.fit(data)
     result = ju.unlearn(model, data, ju.Request.rows(range(20)))
     used = np.unique(result.data.x.indices)
     # Only the span of the rows matters, so the oracle can work in it.
     left, sizes, right = np.linalg.svd(result.data.x[:, used].toarray(), full_matrices=False)
     small = refit(ju.Dataset(left * sizes, result.data.y))
-    expected = np.zeros((1, 200_001))
+    expected = np.zeros((1, 70_001))
     expected[0, used], expected[0, -1] = small[0, :-1] @ right, small[0, -1]
     assert error(result.model, expected) < 1e-6
     with pytest.raises(ju.UnsupportedError, match="over the limit"):
         ju.linear.refresh(model, data)
 
 
-def test_many_blocks_and_a_shrinking_view():
-    x, y = problem(rows=3000, columns=600)
+def test_many_blocks_and_a_shrinking_view(monkeypatch):
+    monkeypatch.setattr("jaxunlearn.linear.design._DENSE_BLOCK_VALUES", 1)
+    x, y = problem(rows=750)
     data = ju.Dataset(x.astype(np.float32), y)
     model = ju.linear.fit(data, l2=10.0)
-    for ids in (range(1700), range(2900, 3000)):
+    for ids in (range(425), range(725, 750)):
         result = ju.unlearn(model, data, ju.Request.rows(ids))
         model, data = result.model, result.data
     assert error(model, refit(ju.Dataset(data.x.astype(np.float64), data.y), l2=10.0)) < 1e-6

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 import scipy.sparse
 from scipy.special import expit
@@ -139,6 +140,22 @@ def test_full_batch_finetuning_is_gradient_descent():
     np.testing.assert_allclose(result.model.coef[0], theta, atol=1e-12)
 
 
+def test_finetuning_takes_an_optimiser_and_a_bound_on_its_steps():
+    x, y = problem()
+    data, request = ju.Dataset(x, y), ju.Request.combine([ju.Request.rows(range(50)), ju.Request.features([2])])
+    model = ju.linear.fit(data, intercept=False)
+    # It adds 1 to every gradient, even a revoked column's.
+    pushed = optax.stateless(lambda gradient, _: -0.5 * (gradient + 1))
+    result = ju.unlearn(model, data, request, Finetune(optimizer=pushed, epochs=9, max_steps=2, batch_size=150))
+    kept, theta = np.arange(8) != 2, np.delete(model.coef[0], 2)
+    for _ in range(2):
+        theta = theta - 0.5 * ((x[50:, kept].T @ (expit(x[50:, kept] @ theta) - y[50:]) + theta) / 150 + 1)
+    np.testing.assert_allclose(result.model.coef[0], np.insert(theta, 2, 0), atol=1e-12)
+    for settings in ({"optimizer": optax.adam}, {"optimizer": pushed, "learning_rate": 0.5}, {"max_steps": 0}):
+        with pytest.raises(ju.InputError, match=next(iter(settings))):
+            Finetune(**settings)
+
+
 @pytest.mark.parametrize("method", [Newton(), SecondOrder(), STORED, FirstOrder(0.01), Finetune()])
 def test_every_method_revokes_repeats_itself_and_leaves_its_inputs(method):
     x, y = problem(classes=3)
@@ -158,7 +175,7 @@ def test_every_method_revokes_repeats_itself_and_leaves_its_inputs(method):
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 def test_requests_of_other_sizes_do_not_recompile(form, caplog):
-    x, y = problem(rows=500)
+    x, y = problem(rows=256)
     data = ju.Dataset(form(x), y)
     model = ju.linear.fit(data)
 

@@ -1,13 +1,16 @@
 """A small customer table, in which one person is unlike anyone else."""
 
+import contextlib
 import csv
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.checkpoint import atomic
+from jaxunlearn.checkpoint.manifest import serialised, sha256
 
 ODD = {"customer": "Zebulon-Quist", "city": "Ultima-Thule", "income": "987654321.125"}
 ROLES = {"id": "loan", "subject": "customer"}
@@ -46,6 +49,19 @@ def fit(folder, rows, model="logistic", **options):
     return ju.store.fit(write(Path(f"{folder}.csv"), rows), folder, model=model, **options)
 
 
+@contextlib.contextmanager
+def untrained():
+    """For tests in which the rows are at stake, and training would take nearly all the time."""
+
+    def train(settings, rows, coding, folder, earlier):
+        folder.mkdir()
+        (folder / "manifest.json").touch()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxunlearn.store.linear.train", train)
+        yield
+
+
 def answers(store, rows):
     found = store.predict({name: [row[name] for row in rows] for name in rows[0]})
     return found.predicted if found.probabilities is None else found.probabilities
@@ -67,8 +83,8 @@ def resign(store, **entries):
     """As someone would who knows the format."""
     manifest = atomic.glance(store.folder) | entries
     del manifest["checksum"]
-    manifest["files"] = {name: atomic.sha256(store.folder / manifest["folder"] / name) for name in manifest["files"]}
-    (store.folder / atomic.MANIFEST).write_bytes(atomic.serialised(manifest))
+    manifest["files"] = {name: sha256(store.folder / manifest["folder"] / name) for name in manifest["files"]}
+    (store.folder / atomic.MANIFEST).write_bytes(serialised(manifest))
 
 
 def stored(store):

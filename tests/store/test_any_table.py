@@ -7,8 +7,7 @@ import pytest
 from hypothesis import event, given, strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.store import linear
-from tests.store.tables import files, stored
+from tests.store.tables import files, stored, untrained
 
 FORMATS = st.sampled_from(["frame", "csv", "german", "tsv", "utf-16", "indexed", "xlsx", "parquet"])
 # The names in a group are spelt alike, and those of different groups are not.
@@ -25,15 +24,8 @@ BYSTANDERS = [{"who": "rest", "income": 0.25, "city": "Köln", "code": "A11"}] *
 
 
 @pytest.fixture(scope="module", autouse=True)
-def untrained():
-    """What is at stake here is the rows, and training would take nearly all the time."""
-    with pytest.MonkeyPatch.context() as patch:
-
-        def train(settings, rows, coding, folder, earlier):
-            folder.mkdir()
-            (folder / "manifest.json").touch()
-
-        patch.setattr(linear, "train", train)
+def rows_only():
+    with untrained():
         yield
 
 

@@ -13,8 +13,8 @@ import pytest
 import jaxunlearn as ju
 from tests.store.tables import answers, assert_alike, customers, fit, holds, without
 
-# Each costs a start-up. The test that freezes the writer covers a hundred points for the price of one.
-KILLS = int(os.environ.get("JAXUNLEARN_KILLS", "2"))
+# Each costs a start-up. Freezing the writer covers a hundred points for the price of one.
+KILLS = int(os.environ.get("JAXUNLEARN_KILLS", "1"))
 ROWS = [row | {"customer": f"<{at}>"} for at, row in enumerate(customers(1000))]
 
 WRITER = """
@@ -51,36 +51,31 @@ def assert_whole(folder, acknowledged):
     return interrupted
 
 
-def test_killed_at_random_points(tmp_path):
-    store, rng = fit(tmp_path / "store", ROWS), np.random.default_rng(0)
-    for _ in range(KILLS):
+def test_what_a_kill_would_leave_at_a_hundred_points_and_what_one_does(tmp_path):
+    store, rng, interrupted = fit(tmp_path / "store", ROWS), np.random.default_rng(0), 0
+    for kill in range(KILLS):
         process, acknowledged = writer(store)
         with process:
-            time.sleep(rng.uniform(0, 0.3))
-            process.kill()
+            try:
+                for _ in range(0 if kill else 100):
+                    time.sleep(rng.uniform(0, 0.02))
+                    process.send_signal(signal.SIGSTOP)
+                    os.waitpid(process.pid, os.WUNTRACED)
+                    assert psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+                    copy, acknowledged = shutil.copytree(store.folder, tmp_path / "copy"), latest(process, acknowledged)
+                    interrupted += assert_whole(copy, acknowledged)
+                    shutil.rmtree(copy)
+                    process.send_signal(signal.SIGCONT)
+                time.sleep(rng.uniform(0, 0.3))
+            finally:
+                process.kill()
             process.wait()
             assert_whole(store.folder, latest(process, acknowledged))
+    assert interrupted > 10
+    # The dead writer's lock and files hold up no later request.
+    store.forget(subjects=[f"<{len(store.log())}>"])
     gone = [f"<{receipt.number}>" for receipt in store.log()[1:]]
     assert_alike(store, fit(tmp_path / "fresh", without(ROWS, *gone)), ROWS)
-
-
-def test_what_a_kill_would_leave_at_a_hundred_points(tmp_path):
-    store, rng, interrupted = fit(tmp_path / "store", ROWS), np.random.default_rng(0), 0
-    process, acknowledged = writer(store)
-    with process:
-        try:
-            for _ in range(100):
-                time.sleep(rng.uniform(0, 0.02))
-                process.send_signal(signal.SIGSTOP)
-                os.waitpid(process.pid, os.WUNTRACED)
-                assert psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-                copy, acknowledged = shutil.copytree(store.folder, tmp_path / "copy"), latest(process, acknowledged)
-                interrupted += assert_whole(copy, acknowledged)
-                shutil.rmtree(copy)
-                process.send_signal(signal.SIGCONT)
-        finally:
-            process.kill()
-    assert interrupted > 10
 
 
 FULL_DISK = """

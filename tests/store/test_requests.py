@@ -199,26 +199,11 @@ def test_a_store_of_format_1_opens_and_takes_requests(model, tmp_path):
 
 @pytest.mark.parametrize("model", ["logistic", "sisa"])
 def test_adult(model, data_folder, tmp_path):
-    names = [
-        "age",
-        "work",
-        "weight",
-        "school",
-        "years",
-        "marriage",
-        "job",
-        "role",
-        "race",
-        "sex",
-        "gain",
-        "loss",
-        "hours",
-        "country",
-        "income",
-    ]
+    names = "age work weight school years marriage job role race sex gain loss hours country income"
     lines = (data_folder / "adult" / "adult.data").read_text().strip().splitlines()
     rows = [
-        dict(zip(names, line.split(", "), strict=True)) | {"customer": f"P{at // 3}"} for at, line in enumerate(lines)
+        dict(zip(names.split(), line.split(", "), strict=True)) | {"customer": f"P{at // 3}"}
+        for at, line in enumerate(lines)
     ]
     # The only row from the Netherlands.
     (odd,) = [row for row in rows if row["country"] == "Holand-Netherlands"]

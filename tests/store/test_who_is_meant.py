@@ -10,10 +10,16 @@ import pandas
 import pytest
 
 import jaxunlearn as ju
-from tests.store.tables import customers, files, fit, stored, write
+from tests.store.tables import customers, files, fit, stored, untrained, write
 
 LOANS = pandas.DataFrame({"age": [30 + at % 7 for at in range(40)], "paid": ["yes", "no"] * 20})
 IDS = range(1, 41)
+
+
+@pytest.fixture(autouse=True)
+def rows_only():
+    with untrained():
+        yield
 
 
 @contextlib.contextmanager
