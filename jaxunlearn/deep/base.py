@@ -18,7 +18,7 @@ from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.deep.outcome import outcome_of
 from jaxunlearn.deep.problem import Candidate, Problem, Training
 from jaxunlearn.deep.search import Edit, by_edits, by_rounds
-from jaxunlearn.training.loop import progress_bar, require_floats
+from jaxunlearn.training.loop import progress_bar, require_floats, require_optimizer
 from jaxunlearn.training.statistics import has_statistics
 
 # A recipe holds a rate for each step of all its epochs.
@@ -136,8 +136,7 @@ class DeepMethod:
         return self._recipe("paper") | {"batch_size": 128}
 
     def _check_optimizer(self) -> None:
-        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
-            raise InputError(f"optimizer must come from optax, as optax.adam(1e-3) does, not {self.optimizer!r}.")
+        require_optimizer(self.optimizer)
         if ours := sorted({"learning_rate", "weight_decay"} & self._given.keys()):
             raise InputError(f"{ours[0]} is a setting of the default optimiser. Set it in your optimizer instead.")
         if self._given and "epochs" not in self._published:

@@ -20,7 +20,7 @@ from jaxunlearn.linear.model import (
 )
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.training.feed import Feed, Rows
-from jaxunlearn.training.loop import Descent
+from jaxunlearn.training.loop import Descent, require_optimizer
 
 _SGD = optax.sgd(1.0)
 _LEARNING_RATE = 0.1
@@ -50,8 +50,8 @@ class Finetune:
         require_count("batch_size", self.batch_size)
         if self.max_steps is not None:
             require_count("max_steps", self.max_steps)
-        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
-            raise InputError(f"optimizer must come from optax, as optax.adam(1e-3) does, not be {self.optimizer!r}.")
+        if self.optimizer is not None:
+            require_optimizer(self.optimizer)
         if self.optimizer is not None and self.learning_rate != _LEARNING_RATE:
             raise InputError("An optimizer has its own rate. Set that, and leave learning_rate out.")
 

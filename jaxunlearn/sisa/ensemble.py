@@ -101,8 +101,6 @@ class Ensemble(Model):
     def _known(self) -> Lineage:
         return lineage_of(self)
 
-    folders = networks = require_replaceable = handed_over = ()
-
     def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
         lineage = lineage_of(self)
         if not (lineage.loaded and earlier_size in lineage.earlier_sizes):

@@ -110,6 +110,11 @@ def require_floats(model: Model) -> None:
         )
 
 
+def require_optimizer(optimizer: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise InputError(f"optimizer must come from optax, as optax.adam(1e-3) does, not {optimizer!r}.")
+
+
 def progress_bar(total: int | None, description: str, show: bool) -> tqdm:
     return tqdm(total=total, desc=description, unit="step", disable=not show, leave=False)
 

@@ -9,6 +9,7 @@ import optax
 from jaxunlearn.core.errors import InputError, require_choice, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.lm.inference.texts import BATCH_TOKENS
+from jaxunlearn.training.loop import require_optimizer
 
 RetainLoss: TypeAlias = Literal["kl", "loss"]
 
@@ -56,8 +57,7 @@ class Settings:
         for name in ("learning_rate", "retain_weight"):
             require_number(name, getattr(self, name))
         if self.optimizer is not None:
-            if not all(hasattr(self.optimizer, name) for name in ("init", "update")):
-                raise InputError(f"optimizer must come from optax, like optax.adam(1e-4), not {self.optimizer!r}.")
+            require_optimizer(self.optimizer)
             if self.learning_rate != Settings.learning_rate:
                 raise InputError("An optimizer has its own rate. Set it there, and leave out learning_rate.")
         require_count("steps", self.steps, most=MOST_REPEATS)
