@@ -29,7 +29,7 @@ assert dict(jax.config.values) == settings
 assert dict(os.environ) == environment
 """
 
-# Released names must keep working, so a change to this table should be a deliberate one.
+# The manual shows these names, so a change to this table should be a deliberate one.
 SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset ForgettingError Guarantee InputError Method Model Outcome Recipe Request
@@ -59,6 +59,9 @@ SURFACE = {
         save zlib_ratio
     """,
     "jaxunlearn.nets": "cifar_resnet cnn convolution lstm mlp resnet18 vgg",
+    "jaxunlearn.objectives": """
+        distillation grad_diff gradient_ascent neg_grad_plus npo random_labels rmu scrub simnpo
+    """,
     "jaxunlearn.sisa": "Ensemble Plan Replay commit fit plan",
     "jaxunlearn.store": "Predictions Preview Receipt Store fit",
     "jaxunlearn.training": "CropAndFlip",
@@ -77,7 +80,7 @@ MEMBERS = {
     """,
     "Request": "classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
-    "LinearModel": "classes coef intercept loss_name to_sklearn",
+    "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
     "Ensemble": "active member own_rows placement replaced_by shards slices",
     "FederatedModel": "pruned",
     "Client": "join",

@@ -8,10 +8,7 @@ from jaxunlearn.core.errors import require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import (
-    LinearModel,
-    with_theta,
-)
+from jaxunlearn.linear.model import LinearModel, with_theta
 from jaxunlearn.linear.objective import in_float64
 
 

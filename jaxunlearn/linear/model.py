@@ -19,14 +19,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.losses import row_losses
-from jaxunlearn.core.models.model import (
-    Model,
-    PyTree,
-    Source,
-    inherited_guarantee,
-    is_edited,
-    stamped,
-)
+from jaxunlearn.core.models.model import Model, PyTree, Source, inherited_guarantee, is_edited, stamped
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.linear.design import Design, Part
 from jaxunlearn.linear.estimators import Origin, unfitted
@@ -201,12 +194,6 @@ class LinearModel(Model):
         live = objective_on(model, [], model.revoked).live
         with jax.enable_x64(True):
             return model.replace(inverse=Inverse(jnp.asarray(arrays["inverse"]), live, live, hessian_key(model)))
-
-    _theta = property(lambda self: theta_of(self))
-    _inverse = property(lambda self: self.inverse)
-
-    def _objective(self, data: Dataset, design: Design) -> Objective:
-        return objective_of(self, data, design)
 
 
 def linear_model(coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> LinearModel:

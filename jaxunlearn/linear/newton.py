@@ -9,11 +9,7 @@ from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import (
-    LinearModel,
-    theta_of,
-    with_theta,
-)
+from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.linear.solver import MAX_STEPS, PROMISED, minimise
 

@@ -14,12 +14,7 @@ from jaxunlearn.linear.estimators import Origin, minimised_by
 from jaxunlearn.linear.fitting import untrained, with_cache
 from jaxunlearn.linear.inverse import Inverse
 from jaxunlearn.linear.lbfgs import Lbfgs, Point, Work
-from jaxunlearn.linear.model import (
-    LinearModel,
-    design_of,
-    objective_of,
-    theta_of,
-)
+from jaxunlearn.linear.model import LinearModel, design_of, objective_of, theta_of
 from jaxunlearn.linear.objective import Objective, in_float64
 
 if TYPE_CHECKING:

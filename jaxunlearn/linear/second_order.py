@@ -10,11 +10,7 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
 from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
-from jaxunlearn.linear.model import (
-    LinearModel,
-    theta_of,
-    with_theta,
-)
+from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.linear.solver import PROMISED, minimise
 

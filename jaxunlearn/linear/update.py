@@ -17,14 +17,7 @@ from jaxunlearn.linear.certify import spend
 from jaxunlearn.linear.design import Design
 from jaxunlearn.linear.inverse import one_blas_thread
 from jaxunlearn.linear.labels import Classes
-from jaxunlearn.linear.model import (
-    LinearModel,
-    design_of,
-    objective_of,
-    objective_on,
-    theta_of,
-    with_theta,
-)
+from jaxunlearn.linear.model import LinearModel, design_of, objective_of, objective_on, theta_of, with_theta
 from jaxunlearn.linear.objective import Objective
 
 _HOST_ROWS = 256
