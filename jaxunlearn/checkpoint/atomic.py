@@ -29,12 +29,11 @@ from jaxunlearn.checkpoint.manifest import (
     sha256,
     verified,
 )
-from jaxunlearn.checkpoint.staging import make_folder, sync
+from jaxunlearn.checkpoint.staging import make_folder, sync, sync_all
 from jaxunlearn.core.errors import InputError, StorageError, listed
 
 PARTS = "parts"
 
-_sync = sync
 _T = TypeVar("_T")
 
 _LIBRARY = "jaxunlearn"
@@ -146,8 +145,8 @@ def _commit(subfolder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
     manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
     manifest |= {"folder": subfolder.name, "files": files}
     require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
-    for path in (*paths, draft, subfolder, folder):
-        sync(path)
+    sync_all(subfolder)
+    sync(folder)
     draft.replace(folder / MANIFEST)
     sync(folder)
     return manifest

@@ -41,7 +41,7 @@ def publish_files(folder: Path, *, last: Sequence[str] = ()) -> Iterator[Path]:
     make_folder(folder)
     with staged(folder) as draft:
         yield draft
-        _sync_all(draft)
+        sync_all(draft)
         _move_files(draft, folder, last)
 
 
@@ -53,7 +53,7 @@ def publish_folder(folder: Path, *, last: Sequence[str] = ()) -> Iterator[Path]:
     make_folder(folder.parent)
     with staged(folder if exists else folder.parent) as draft:
         yield draft
-        _sync_all(draft)
+        sync_all(draft)
         if not exists:
             draft.rename(folder)
             sync(folder.parent)
@@ -121,7 +121,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _sync_all(folder: Path) -> None:
+def sync_all(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
         sync(path)
 

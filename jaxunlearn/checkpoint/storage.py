@@ -17,7 +17,6 @@ from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History
-from jaxunlearn.core.models.leaves import export_leaves as export_leaves, restore_leaves as restore_leaves
 from jaxunlearn.core.models.model import Model, Source, inherited_guarantee, stamped
 from jaxunlearn.core.scratch import initial_model
 
@@ -37,8 +36,7 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
             "Of a Result, save .model and .data, each to its own folder."
         )
     _require_no_store(folder)
-    entries: Settings = {"kind": kind}
-    entries["versions"] = _versions()
+    entries: Settings = {"kind": kind, "versions": _versions()}
     if isinstance(model_or_data, Dataset):
         entries["settings"], values = export_rows(model_or_data)
     elif kind == "lm":

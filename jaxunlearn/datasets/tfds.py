@@ -86,9 +86,9 @@ def _prepare(tfds: Any, name: str, root: Path) -> Path:
             f"tensorflow-datasets or pass data_dir; only {listed(_STANDARD)} are prepared for you."
         )
     _require_tensorflow(f"{name!r} is not prepared in {root}, and preparing it")
-    # Otherwise it may ask its own bucket for metadata and for a prepared copy.
+    # Otherwise it may ask its own bucket for metadata and for a prepared copy. TFDS has no public switch for that.
     bucket = tfds.core.utils.gcs_utils
-    was_disabled, bucket._is_gcs_disabled = bucket._is_gcs_disabled, True
+    was_disabled, bucket._is_gcs_disabled = bucket._is_gcs_disabled, True  # noqa: SLF001
     try:
         builder = tfds.builder(name, data_dir=root, file_format="array_record")
         with contextlib.redirect_stdout(sys.stderr):
@@ -96,7 +96,7 @@ def _prepare(tfds: Any, name: str, root: Path) -> Path:
     except (OSError, tfds.download.DownloadError) as error:
         raise InputError(f"Cannot prepare {name!r} in {root} ({error}). Check the connection and folder.") from error
     finally:
-        bucket._is_gcs_disabled = was_disabled
+        bucket._is_gcs_disabled = was_disabled  # noqa: SLF001
     return Path(builder.data_dir)
 
 

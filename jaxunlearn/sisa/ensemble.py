@@ -97,10 +97,6 @@ class Ensemble(Model):
     def alternatives(self, change: Change | None) -> str:
         return "ju.sisa.Replay(), with all the training rows"
 
-    @property
-    def _known(self) -> Lineage:
-        return lineage_of(self)
-
     def own_rows(self, data: Dataset, earlier_size: int) -> Dataset | None:
         lineage = lineage_of(self)
         if not (lineage.loaded and earlier_size in lineage.earlier_sizes):

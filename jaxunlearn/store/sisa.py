@@ -18,6 +18,7 @@ from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build
+from jaxunlearn.sisa.ensemble import lineage_of
 from jaxunlearn.sisa.layout import Layout, stage_epochs
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.network import TableNetwork, compact
@@ -64,7 +65,7 @@ def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tupl
 def difference(stored: sisa.Ensemble, refitted: sisa.Ensemble) -> str | None:
     if all(map(np.array_equal, jax.tree.leaves(stored), jax.tree.leaves(refitted))):
         return None
-    then, now = (each._known.made_with["setup"] for each in (stored, refitted))
+    then, now = (lineage_of(each).made_with["setup"] for each in (stored, refitted))
     advice = "" if then == now else f". It was trained with {then}, and bits need not repeat with {now}"
     return f"its weights are not those of a refit{advice}"
 
