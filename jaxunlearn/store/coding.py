@@ -10,6 +10,7 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.tables.arrow import positions_in, to_numpy
+from jaxunlearn.tables.categories import Categories
 from jaxunlearn.tables.columns import MARKERS
 from jaxunlearn.tables.encoder import Encoder
 
@@ -31,11 +32,12 @@ class Coding:
         classes = _classes(rows, settings) if settings.classifies else None
         encoder = Encoder.fit(rows.features)
         # With its last real value gone, a column of "None" and the like would be read as empty by a new fit.
-        encoder = encoder.without(
-            name
-            for name, categories in encoder.categories.items()
-            if all(each.lower() in MARKERS for each in categories) and name not in settings.categorical
-        )
+        kept = {
+            name: values
+            for name, values in encoder.categories.items()
+            if name in settings.categorical or any(each.lower() not in MARKERS for each in values)
+        }
+        encoder = dataclasses.replace(encoder, categories=kept)
         if not encoder.width:
             raise InputError("No input column would have any value, which leaves nothing to learn from.")
         return cls(encoder, classes)
@@ -44,8 +46,10 @@ class Coding:
     def from_json(cls, entry: dict[str, Any]) -> Self:
         return cls(Encoder.from_json(entry["encoder"]), entry["classes"] and tuple(entry["classes"]))
 
-    def to_json(self) -> dict[str, Any]:
-        return {"encoder": self.encoder.to_json(), "classes": self.classes}
+    def categories(self, name: str, settings: Settings) -> Categories:
+        """Of an input column, or the target's classes."""
+        known = self.classes if name == settings.target else self.encoder.categories.get(name)
+        return Categories(known or (), by_value=settings.source is None or name not in settings.categorical)
 
     def targets(self, rows: Rows) -> np.ndarray:
         """Numbers, or positions among the classes."""

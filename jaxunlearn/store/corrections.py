@@ -7,19 +7,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from jaxunlearn.core.errors import InputError, RequestError, listed
-from jaxunlearn.store import naming, reading
+from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt
-from jaxunlearn.store.rows import Rows, unique_ids
+from jaxunlearn.store.rows import unique_ids
 from jaxunlearn.store.version import Step, Version
-from jaxunlearn.tables.arrow import strings
+from jaxunlearn.tables.arrow import pa, pc, strings
 from jaxunlearn.tables.categories import likeness
+from jaxunlearn.tables.cells import Cells, Spelling
 from jaxunlearn.tables.headers import Names
-from jaxunlearn.tables.reader import Cells, read_grid
+from jaxunlearn.tables.reader import read_grid
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +63,8 @@ class Correction:
         return Step("correct", settings, after, coding, ids)
 
     def wording(self) -> Any:
-        return [
-            "correct",
-            self.blanks,
-            {name: str(value) for name, value in self.spelling.items() if value is not None},
-        ]
+        spelling = {name: str(value) for name, value in self.spelling.items() if value is not None}
+        return ["correct", self.blanks, spelling]
 
     def contents(self) -> dict[str, Any]:
         order, ids = pc.sort_indices(written := self._cells.text(self._id_column)), written.sort().to_pylist()
@@ -95,9 +90,9 @@ class Correction:
     @cached_property
     def _cells(self) -> Cells:
         settings = self.version.settings
-        spelling = reading.spelling_of(settings, self.spelling)
+        spelling = Spelling(**settings.spelling | self.spelling)
         grid = read_grid(self.table, expect=[self._id_column], spelling=spelling)
-        return Cells(grid, spelling, earlier_marks=reading.marks(settings))
+        return Cells(grid, spelling, earlier_marks=settings.marks)
 
     @property
     def _id_column(self) -> str:
@@ -116,7 +111,7 @@ class Correction:
     def _columns(self) -> dict[str, str]:
         """The table's columns besides the id, by the store's names for them."""
         version, cells, id_column = self.version, self._cells, self._cells.find(self._id_column)
-        known = [self._id_column, *self._roles, *version.coding.encoder.positions, *version.settings.ignored]
+        known = [self._id_column, *self._roles, *version.coding.encoder.columns, *version.settings.ignored]
         names = Names(known, "The store")
         found = {names.find(name): name for name in cells.names if name != id_column}
         if len(found) < len(cells.names) - 1 or self._id_column in found:
@@ -129,7 +124,7 @@ class Correction:
         return {name: column for name, column in self._columns.items() if name in inputs or name in self._roles}
 
     def _stored(self, name: str) -> Any:
-        rows: Rows = self.version.rows
+        rows = self.version.rows
         return rows[self._roles[name]] if name in self._roles else rows.features[name].combine_chunks()
 
     def _values(self, name: str, *, checked: bool = True) -> Any:
@@ -137,7 +132,7 @@ class Correction:
         settings, cells, column, stored = self.version.settings, self._cells, self._held[name], self._stored(name)
         if name == settings.subject:
             return cells.keys(column, optional=True)
-        known = reading.categories(name, settings, self.version.coding)
+        known = self.version.coding.categories(name, settings)
         if stored.null_count == len(stored):
             cells.refuse_errors(column)
             if name not in settings.categorical:
@@ -166,7 +161,7 @@ class Correction:
         """As a fit would."""
         settings, earlier = self.version.settings, self.version.coding
         for name in sorted(self._held.keys() - {*settings.categorical, settings.subject or ""}):
-            old, new = (reading.categories(name, settings, each).values for each in (earlier, coding))
+            old, new = (each.categories(name, settings).values for each in (earlier, coding))
             spellings = {likeness(each): each for each in old & new}
             for value in sorted(new - old):
                 if (twin := spellings.setdefault(likeness(value), value)) != value:

@@ -6,17 +6,16 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
-
 from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.core.printing import in_ascii
 from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt, keyed_hashes
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import Step, Version
-from jaxunlearn.tables.arrow import strings
+from jaxunlearn.tables.arrow import pc, strings
 from jaxunlearn.tables.headers import Names
 from jaxunlearn.tables.identifiers import numbers_rows_otherwise, whole_numbers
 from jaxunlearn.tables.reader import KeyList, read_keys
@@ -186,4 +185,4 @@ class Erasure:
 def _visible(names: list[str]) -> str:
     """With escapes too, since such names may look the same."""
     shown = listed(names, 20)
-    return shown if shown.isascii() else f"{shown} (that is, {shown.encode('ascii', 'backslashreplace').decode()})"
+    return shown if shown.isascii() else f"{shown} (that is, {in_ascii(shown)})"

@@ -10,10 +10,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.linear.fitting import fit_from
-from jaxunlearn.linear.model import (
-    LinearModel,
-    theta_of,
-)
+from jaxunlearn.linear.model import LinearModel, theta_of
 from jaxunlearn.linear.solver import PROMISED
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows

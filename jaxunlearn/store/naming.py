@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.store.version import Version
-from jaxunlearn.tables.arrow import key_forms, strings
+from jaxunlearn.tables.arrow import key_forms, pc, strings
 from jaxunlearn.tables.headers import plain_name
 from jaxunlearn.tables.identifiers import described, numbers_rows_otherwise, whole_numbers
 

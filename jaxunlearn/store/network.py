@@ -9,11 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyarrow as pa
 from flax import nnx
 
 from jaxunlearn.nets.perceptron import Mlp
-from jaxunlearn.tables.arrow import positions_in, to_numpy
+from jaxunlearn.tables.arrow import pa, positions_in, to_numpy
 
 # Inputs of the network for each column, whatever its kind.
 _WIDTH = 16

@@ -7,17 +7,17 @@ from collections import Counter
 from typing import Any, TextIO
 
 import numpy as np
-import pyarrow as pa
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.printing import escape_formula
-from jaxunlearn.store import reading
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import row_numbers
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import learner_for
+from jaxunlearn.tables.arrow import pa
+from jaxunlearn.tables.cells import Cells, Spelling
 from jaxunlearn.tables.headers import Names
-from jaxunlearn.tables.reader import Cells, read_grid
+from jaxunlearn.tables.reader import read_grid
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,11 +53,11 @@ class Predictions:
 
 def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spelling: dict[str, Any]) -> Predictions:
     encoder, id_column = coding.encoder, settings.id or "id"
-    written = reading.spelling_of(settings, spelling)
-    grid = read_grid(table, expect=list(encoder.positions), spelling=written)
+    written = Spelling(**settings.spelling | spelling)
+    grid = read_grid(table, expect=encoder.columns, spelling=written)
     has_ids = bool(Names(grid.columns, grid.source).candidates(id_column))
     # Without ids, a row with no values has an answer too, or the answers below it would pair with the wrong rows.
-    cells = Cells(grid, written, keep_empty=not has_ids, earlier_marks=reading.marks(settings))
+    cells = Cells(grid, written, keep_empty=not has_ids, earlier_marks=settings.marks)
     used = [name for name, places in encoder.positions.items() if places]
     roles = [settings.id] if settings.id and has_ids and cells.find(settings.id) not in used else []
     if shared := [name for name, count in Counter(map(cells.find, used + roles)).items() if count > 1]:
@@ -68,7 +68,7 @@ def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spel
             return pa.nulls(len(cells), pa.float64())
         if name in encoder.scales:
             return cells.numbers(name)
-        known = reading.categories(name, settings, coding)
+        known = coding.categories(name, settings)
         return cells.categories(name, known.values, known.meant)
 
     features = pa.table({name: column(name) for name in encoder.positions})

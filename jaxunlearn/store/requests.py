@@ -6,11 +6,11 @@ from typing import Any
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.limits import require_memory
-from jaxunlearn.store import reading
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings, Source
 from jaxunlearn.store.version import Step, Version, learner_for
+from jaxunlearn.tables.cells import Spelling
 from jaxunlearn.tables.identifiers import other_numberings, require_target
 from jaxunlearn.tables.reader import read_table
 
@@ -54,7 +54,7 @@ def preview(version: Version, step: Step) -> Preview:
 def fitting(table: Any, settings: Settings, spelling: dict[str, Any]) -> Step:
     """`settings` name columns as the user typed them."""
     roles = {role: getattr(settings, role) for role in ("target", "id", "subject")}
-    expect, written = list(filter(None, roles.values())), reading.spelling_of(settings, spelling)
+    expect, written = list(filter(None, roles.values())), Spelling(**settings.spelling | spelling)
     cells = read_table(table, expect=expect, spelling=written)
     found: dict[str, Any] = {role: name and cells.find(name) for role, name in roles.items()}
     ignored, categorical = (list(map(cells.find, names)) for names in (settings.ignored, settings.categorical))

@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.arrow import from_numpy, to_numpy
-from jaxunlearn.tables.reader import Cells
+from jaxunlearn.tables.arrow import from_numpy, pa, pc, pq, to_numpy
+from jaxunlearn.tables.cells import Cells
 
 # Keeps the table's own column names apart from "id", "subject" and "target".
 _FEATURE = "feature:"
@@ -31,7 +28,7 @@ class Rows:
         apart = dict.fromkeys(filter(None, (settings.target, settings.id, settings.subject, *settings.ignored)))
         if not (inputs := [name for name in cells.names if name not in apart]):
             raise InputError(f"{cells.source} has no input column besides {listed(apart)}. Drop fewer.")
-        columns = {"id": unique_ids(cells, settings.id), "target": targets(cells, settings)}
+        columns = {"id": unique_ids(cells, settings.id), "target": _targets(cells, settings)}
         if settings.subject is not None:
             columns["subject"] = cells.keys(settings.subject)
         return cls(pa.table(columns | {_FEATURE + name: cells.feature(name) for name in inputs}))
@@ -61,8 +58,7 @@ class Rows:
         return type(self)(self.table.filter(mask).combine_chunks())
 
     def without_features(self, names: Sequence[str]) -> Self:
-        gone = {_FEATURE + name for name in names}
-        return type(self)(self.table.select([name for name in self.table.column_names if name not in gone]))
+        return type(self)(self.table.drop_columns([_FEATURE + name for name in names]))
 
     def corrected(self, places: Any, roles: dict[str, Any], features: dict[str, Any]) -> Self:
         """Each row takes the values at its entry of `places`; where that is null it keeps its own."""
@@ -89,7 +85,7 @@ def unique_ids(cells: Cells, name: str | None) -> Any:
     return ids
 
 
-def targets(cells: Cells, settings: Settings) -> Any:
+def _targets(cells: Cells, settings: Settings) -> Any:
     if settings.classifies:
         return cells.labels(settings.target)
     values = cells.numbers(settings.target)

@@ -58,6 +58,16 @@ class Settings:
     def classifies(self) -> bool:
         return self.model != "ridge"
 
+    @property
+    def spelling(self) -> dict[str, Any]:
+        """The keywords of `Spelling` that every later table is read with."""
+        return {"missing": self.missing, "categorical": self.categorical}
+
+    @property
+    def marks(self) -> list[str]:
+        """The decimal marks that the fitted table may have had, as far as it showed one."""
+        return [".", ","] if self.source is None else list(self.source.decimal or "")
+
 
 def model_options(model: ModelName, **given: Any) -> dict[str, Any]:
     require_choice("model", model, get_args(ModelName))

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-import pyarrow.compute as pc
 
 from jaxunlearn import sisa
 from jaxunlearn.checkpoint import atomic, storage
@@ -24,7 +23,7 @@ from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.network import TableNetwork, compact
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.arrow import to_numpy
+from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.training.recipe import Recipe
 
 METHOD = "replay"

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jaxunlearn.checkpoint import atomic
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
-from jaxunlearn.core.extras import require_extra
 from jaxunlearn.store import checks, retries, version
 from jaxunlearn.store.arguments import names_in, require_request_id
 from jaxunlearn.store.ledger import Receipt
@@ -68,7 +67,6 @@ def fit(
     settings = Settings(model, options, target, id, subject, *lists)
     _require_unused(path)
     spelling = {"columns": columns, "decimal": decimal, "sheet": sheet, "encoding": encoding}
-    require_extra("pyarrow", "tables")
     from jaxunlearn.store.requests import fitting
 
     step = fitting(table, settings, spelling)
@@ -167,7 +165,6 @@ class Store:
 
     def predict(self, table: Any, **spelling: Any) -> "Predictions":
         """For a table with the input columns, in any order. Its other columns are not read, apart from the id."""
-        require_extra("pyarrow", "tables")
         from jaxunlearn.store.predictions import predictions
 
         model, settings, coding = self._read(
@@ -198,8 +195,6 @@ class Store:
         Args:
             replay: Also fit again from the remaining rows, and compare the preprocessing and the model.
         """
-        if replay:
-            require_extra("pyarrow", "tables")
         try:
             found = version.read(self.folder, lambda now: checks.problems(now, replay=replay), checked=lambda _: False)
             if not found:
@@ -235,7 +230,6 @@ def _erasure(ids: Any, subjects: Any, features: Any, from_file: Any, **options: 
     keys = {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)}
     columns = names_in("features", features)
     files = [Path(each) for each in ([from_file] if isinstance(from_file, str | os.PathLike) else from_file)]
-    require_extra("pyarrow", "tables")
     from jaxunlearn.store.erasures import Erasure
 
     return lambda now: Erasure(now, keys, columns, files, **options)
@@ -243,7 +237,6 @@ def _erasure(ids: Any, subjects: Any, features: Any, from_file: Any, **options: 
 
 def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bool, spelling: dict[str, Any]) -> _Asked:
     require_choice("blanks", blanks, ("keep", "erase", None))
-    require_extra("pyarrow", "tables")
     from jaxunlearn.store.corrections import Correction
 
     return lambda now: Correction(now, table, spelling, blanks, allow_new, row_numbers)

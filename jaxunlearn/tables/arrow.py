@@ -1,6 +1,7 @@
-"""Between pyarrow and NumPy by their buffers.
+"""pyarrow, which is optional, and the way between its arrays and NumPy's.
 
-`pyarrow.array` and `Array.to_numpy` import pandas if it is installed, which would add 0.2 s to every command.
+`pyarrow.array`, `pyarrow.scalar` and `Array.to_numpy` import pandas if it is installed. That was measured at 0.3 s,
+which every command would pay, so arrays leave by DLPack and are built from buffers.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,25 +13,20 @@ from jaxunlearn.core.data.keys import DASHES, folded
 from jaxunlearn.core.extras import require_extra
 
 
-def pyarrow(part: str = "") -> Any:
-    """pyarrow, or a module of it such as "compute"."""
-    package = require_extra("pyarrow", "tables")
-    return require_extra(f"pyarrow.{part}", "tables") if part else package
-
-
 class _OnUse:
-    """pyarrow is optional, so it is imported when one of its names is first used."""
+    """pyarrow or a module of it, imported when one of its names is first used."""
 
-    def __init__(self, part: str = "") -> None:
-        self._part = part
+    def __init__(self, module: str) -> None:
+        self._module = module
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # as doctest and the like ask of every global
             raise AttributeError(name)
-        return getattr(pyarrow(self._part), name)
+        require_extra("pyarrow", "tables")  # so that the error names the package, and not a part of it
+        return getattr(require_extra(self._module, "tables"), name)
 
 
-pa, pc = _OnUse(), _OnUse("compute")
+pa, pc, pcsv, pq = map(_OnUse, ("pyarrow", "pyarrow.compute", "pyarrow.csv", "pyarrow.parquet"))
 
 
 def contiguous(array: Any) -> Any:
@@ -39,11 +35,11 @@ def contiguous(array: Any) -> Any:
 
 def to_numpy(array: Any, dtype: type, missing: float = 0) -> np.ndarray:
     """The values of a numeric or Boolean array, with `missing` for nulls. The result may be a read-only view."""
-    if not len(array):
-        return np.empty(0, dtype)
-    array = contiguous(array).cast(pa.uint8() if dtype is bool else pa.from_numpy_dtype(dtype), safe=False)
-    values: np.ndarray = np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
-    return np.where(to_numpy(array.is_valid(), bool), values, dtype(missing)) if array.null_count else values
+    stored = np.uint8 if dtype is bool else dtype  # Arrow packs Booleans into bits
+    array = contiguous(array).cast(pa.from_numpy_dtype(stored), safe=False)
+    if array.null_count:
+        array = pc.coalesce(array, from_numpy(np.array([missing], stored))[0])
+    return np.from_dlpack(array).view(dtype)
 
 
 def from_numpy(values: np.ndarray, present: np.ndarray | None = None) -> Any:

@@ -12,16 +12,7 @@ import numpy as np
 from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import InputError, require_choice
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import (
-    all_folded,
-    from_numpy,
-    matches,
-    pc,
-    positions_in,
-    replaced,
-    strings,
-    to_numpy,
-)
+from jaxunlearn.tables.arrow import all_folded, from_numpy, matches, pc, positions_in, replaced, strings, to_numpy
 from jaxunlearn.tables.columns import OTHER_MARK, UNSAVED, Column, parsed, spelled
 from jaxunlearn.tables.grid import Grid
 from jaxunlearn.tables.headers import Names

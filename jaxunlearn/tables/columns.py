@@ -12,17 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.tables.arrow import (
-    contiguous,
-    from_numpy,
-    matches,
-    pa,
-    pc,
-    positions_in,
-    replaced,
-    strings,
-    to_numpy,
-)
+from jaxunlearn.tables.arrow import contiguous, from_numpy, matches, pa, pc, positions_in, replaced, strings, to_numpy
 
 OTHER_MARK = {".": ",", ",": "."}
 MARKERS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")

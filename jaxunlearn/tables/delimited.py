@@ -11,7 +11,7 @@ import numpy as np
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.text import read_text
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import binary, from_numpy, matches, pa, pc, pyarrow, to_numpy
+from jaxunlearn.tables.arrow import binary, from_numpy, matches, pa, pc, pcsv, to_numpy
 from jaxunlearn.tables.columns import Column
 from jaxunlearn.tables.headers import HEADER_WITHIN, Line
 from jaxunlearn.tables.titles import Likeness
@@ -219,14 +219,13 @@ def _count(columns: list[Column], pattern: str) -> Any:
 
 
 def _parse(body: bytes, separator: str, width: int, keeps_blanks: bool, judge: Any) -> list[Any]:
-    reader = pyarrow("csv")
     names = [str(number) for number in range(width)]
-    return reader.read_csv(
+    return pcsv.read_csv(
         pa.py_buffer(body),
         # With threads, pyarrow cannot say which row is wrong.
-        reader.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
-        reader.ParseOptions(
+        pcsv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+        pcsv.ParseOptions(
             delimiter=separator, newlines_in_values=True, ignore_empty_lines=not keeps_blanks, invalid_row_handler=judge
         ),
-        reader.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        pcsv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
     ).columns

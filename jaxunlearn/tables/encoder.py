@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,14 @@ class Encoder:
     """Standardises numbers and one-hot encodes text. A missing value or an unseen category becomes zeros.
 
     Attributes:
+        columns: The names, in order. One with no values is in neither of the others.
         scales: The mean and standard deviation of each numeric column. A constant column has deviation 1.
         categories: The sorted values of each text column.
-        positions: Where each column is in the matrix. One with no values takes no room, and has neither of the above.
     """
 
+    columns: list[str]
     scales: dict[str, tuple[float, float]]
     categories: dict[str, tuple[str, ...]]
-    positions: dict[str, range]
 
     @classmethod
     def fit(cls, features: Any) -> "Encoder":
@@ -40,22 +40,16 @@ class Encoder:
                     categories[name] = found
             elif len(known := (values := _numbers(name, column))[~np.isnan(values)]):
                 scales[name] = _scale(known)
-        return cls._laid_out(features.column_names, scales, categories)
+        return cls(features.column_names, scales, categories)
 
-    @classmethod
-    def _laid_out(
-        cls, names: list[str], scales: dict[str, tuple[float, float]], categories: dict[str, tuple[str, ...]]
-    ) -> "Encoder":
+    @cached_property
+    def positions(self) -> dict[str, range]:
+        """Where each column is in the matrix. One with no values takes no room."""
         positions, end = {}, 0
-        for name in names:
-            positions[name] = range(end, end := end + (1 if name in scales else len(categories.get(name, ()))))
-        return cls(scales, categories, positions)
-
-    def without(self, names: Iterable[str]) -> "Encoder":
-        """As if those text columns had no values."""
-        emptied = set(names)
-        kept = {name: values for name, values in self.categories.items() if name not in emptied}
-        return self._laid_out(list(self.positions), self.scales, kept)
+        for name in self.columns:
+            width = 1 if name in self.scales else len(self.categories.get(name, ()))
+            positions[name] = range(end, end := end + width)
+        return positions
 
     @property
     def width(self) -> int:
@@ -142,17 +136,11 @@ class Encoder:
             raise InputError(f'No training row has {text!r} in column {name!r}. {hint} To erase it, use "".')
         return np.array([each == text for each in known], np.float64)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "columns": list(self.positions),
-            "scales": {name: list(scale) for name, scale in self.scales.items()},
-            "categories": {name: list(values) for name, values in self.categories.items()},
-        }
-
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoder":
+        """From what `dataclasses.asdict` gave."""
         scales = {name: (float(mean), float(deviation)) for name, (mean, deviation) in saved["scales"].items()}
-        return cls._laid_out(saved["columns"], scales, {name: tuple(v) for name, v in saved["categories"].items()})
+        return cls(saved["columns"], scales, {name: tuple(v) for name, v in saved["categories"].items()})
 
 
 def _is_text(column: Any) -> bool:

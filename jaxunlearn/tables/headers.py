@@ -73,15 +73,13 @@ def best_header(lines: Sequence[Line], expect: Sequence[str]) -> Line | None:
 
 def no_header(source: str, lines: Sequence[Line], expect: Sequence[str], *, private: bool) -> InputError:
     fields = [field[:80] for field in max((line.filled for line in lines), key=len)]
-    hint = near_miss(expect[0], fields) if private else f" {suggestion(expect[0], fields)}"
+    if private:
+        hint, advice = near_miss(expect[0], fields), "Add a header, or name another column."
+    else:
+        hint, advice = f" {suggestion(expect[0], fields)}", "If there is no header, give the names under columns."
     return InputError(
         f"{source} has no header with {'any of ' * (len(expect) > 1)}{listed(expect)} in its first {HEADER_WITHIN} "
-        f"rows.{hint} Columns are separated by commas, semicolons, tabs or bars. "
-        + (
-            "Add a header, or name another column."
-            if private
-            else "If there is no header, give the names under columns."
-        )
+        f"rows.{hint} Columns are separated by commas, semicolons, tabs or bars. {advice}"
     )
 
 

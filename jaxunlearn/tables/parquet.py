@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.tables import limits
-from jaxunlearn.tables.arrow import pa, pyarrow
+from jaxunlearn.tables.arrow import pa, pq
 from jaxunlearn.tables.columns import Column
 from jaxunlearn.tables.frames import arrow_column, arrow_grid
 from jaxunlearn.tables.grid import Grid
@@ -18,25 +18,26 @@ _BATCH_BYTES = 2**27
 
 
 def read_parquet(path: Path, most_bytes: int) -> Grid:
-    parquet, where = pyarrow("parquet"), str(path)
+    where = str(path)
     limits.require_file(path, most_bytes)
     try:
         with path.open("rb") as handle:
-            file = parquet.ParquetFile(handle, page_checksum_verification=True)
+            file = pq.ParquetFile(handle, page_checksum_verification=True)
             metadata, schema = file.metadata, file.schema_arrow
             groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
             rows = max(metadata.num_rows, sum(group.num_rows for group in groups))
             limits.require_shape(where, rows, metadata.num_columns)
             size = sum(group.total_byte_size for group in groups) + rows * sum(leaf.length for leaf in file.schema)
             limits.require_bytes(where, size, most_bytes)
-            packed = parquet.ParquetFile(
+            packed = pq.ParquetFile(
                 handle, metadata=metadata, read_dictionary=range(metadata.num_columns), page_checksum_verification=True
             )
             # A list's length is not bounded by the rows, and no cell of a table is one. Those are left unread.
             flat = {leaf.path for leaf in file.schema if leaf.path == leaf.name}
             columns = []
             for field in schema:
-                if field.name not in flat or _is_foreign(field.type):
+                foreign = getattr(field.type, "extension_name", "arrow.uuid") != "arrow.uuid"
+                if field.name not in flat or foreign:
                     columns.append(Column.opaque(np.ones(rows, bool), field.type))
                     continue
                 try:
@@ -56,10 +57,6 @@ def read_parquet(path: Path, most_bytes: int) -> Grid:
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).strip()} Export or copy it again.") from error
     return arrow_grid(where, schema, columns)
-
-
-def _is_foreign(kind: Any) -> bool:
-    return getattr(kind, "extension_name", "arrow.uuid") != "arrow.uuid"
 
 
 def _batches(file: Any, name: str, groups: list[Any]) -> Iterator[Any]:

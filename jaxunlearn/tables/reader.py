@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.tables import limits, parquet, workbooks
@@ -16,11 +16,10 @@ from jaxunlearn.tables.headers import Line, best_header, given_header, no_header
 from jaxunlearn.tables.titles import Likeness, titles_above
 from jaxunlearn.tables.workbooks import Sheet
 
-__all__ = ["Cells", "KeyList", "Spelling", "read_grid", "read_keys", "read_table"]
-
 log = logging.getLogger(__name__)
 
 _PLAIN = Spelling()
+_Page: TypeAlias = Delimited | Sheet
 
 
 class KeyList(NamedTuple):
@@ -108,8 +107,8 @@ def read_keys(path: str | os.PathLike[str], names: Sequence[str], encoding: str 
     return _key_column(_grid(page, Line(first.row - 1, ["key"], UNSPLIT)), ["key"])._replace(column=None)
 
 
-def _pages(path: Path, spelling: Spelling, most_bytes: int, *, prose: bool = False) -> list[Delimited | Sheet]:
-    pages: Sequence[Delimited | Sheet]
+def _pages(path: Path, spelling: Spelling, most_bytes: int, *, prose: bool = False) -> list[_Page]:
+    pages: Sequence[_Page]
     if path.suffix.lower() in workbooks.SUFFIXES:
         pages = workbooks.read_sheets(path, spelling.sheet)
     else:
@@ -119,20 +118,18 @@ def _pages(path: Path, spelling: Spelling, most_bytes: int, *, prose: bool = Fal
     raise InputError(f"{pages[0].source if len(pages) == 1 else path} is empty.")
 
 
-def _headers(pages: Sequence[Delimited | Sheet], expect: Sequence[str]) -> dict[Delimited | Sheet, Line]:
+def _headers(pages: Sequence[_Page], expect: Sequence[str]) -> dict[_Page, Line]:
     return {page: line for page in pages if (line := best_header(page.top, expect))}
 
 
-def _only(path: Path, pages: Sequence[Delimited | Sheet], which: str, advice: str) -> Delimited | Sheet:
+def _only(path: Path, pages: Sequence[_Page], which: str, advice: str) -> _Page:
     if len(pages) > 1:
         names = [page.name for page in pages if isinstance(page, Sheet)]
         raise InputError(f"{path} has {len(pages)} sheets {which}: {listed(names)}. {advice}")
     return pages[0]
 
 
-def _grid(
-    page: Delimited | Sheet, header: Line, others: Sequence[Delimited | Sheet] = (), *, prose: bool = False
-) -> Grid:
+def _grid(page: _Page, header: Line, others: Sequence[_Page] = (), *, prose: bool = False) -> Grid:
     columns, rows = page.below(header)
     titles = titles_above(page.source, page.top, header, columns, prose=prose)
     likeness = Likeness(header, columns)

@@ -20,8 +20,9 @@ from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.text import read_text
 from jaxunlearn.tables import limits, parquet, workbooks
 from jaxunlearn.tables.arrow import matches
+from jaxunlearn.tables.cells import Spelling
 from jaxunlearn.tables.headers import near_miss, plain_name
-from jaxunlearn.tables.reader import Spelling, read_grid
+from jaxunlearn.tables.reader import read_grid
 
 MOST_BYTES = 2**26
 MOST_RECORDS = 200_000

@@ -14,7 +14,8 @@ import jaxunlearn as ju
 from jaxunlearn.core.data.keys import folded, key_form
 from jaxunlearn.tables import limits
 from jaxunlearn.tables.arrow import all_folded, key_forms, strings
-from jaxunlearn.tables.reader import Spelling, read_keys, read_table
+from jaxunlearn.tables.cells import Spelling
+from jaxunlearn.tables.reader import read_keys, read_table
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

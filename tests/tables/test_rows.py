@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
-from jaxunlearn.tables.reader import Spelling, read_grid, read_keys, read_table
+from jaxunlearn.tables.cells import Spelling
+from jaxunlearn.tables.reader import read_grid, read_keys, read_table
 
 pandas = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")

@@ -8,8 +8,9 @@ from hypothesis import given, settings, strategies as st
 
 import jaxunlearn as ju
 from jaxunlearn.tables import limits
+from jaxunlearn.tables.cells import Spelling
 from jaxunlearn.tables.headers import Names
-from jaxunlearn.tables.reader import Spelling, read_keys, read_table
+from jaxunlearn.tables.reader import read_keys, read_table
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

@@ -17,9 +17,10 @@ from jaxunlearn.experiment.config.data.images import Images
 from jaxunlearn.experiment.config.section import Section, Share
 from jaxunlearn.experiment.config.split import Named, Split
 from jaxunlearn.tables.arrow import from_numpy, matches, pa, to_numpy
+from jaxunlearn.tables.cells import Cells, Spelling
 from jaxunlearn.tables.encoder import Encoder
 from jaxunlearn.tables.identifiers import described, other_numberings, require_target
-from jaxunlearn.tables.reader import Cells, Spelling, read_table
+from jaxunlearn.tables.reader import read_table
 
 log = logging.getLogger(__name__)
 
