@@ -99,7 +99,7 @@ class Auditor:
         model = self._model("unlearned", unlearned)
         if retrain_seconds is not None:
             require_number("retrain_seconds", retrain_seconds)
-        if shadows is not None and not (isinstance(shadows, Shadows) and shadows._rows == identity(self._rows)):
+        if shadows is not None and not (isinstance(shadows, Shadows) and shadows.identity == identity(self._rows)):
             raise InputError(
                 f"shadows must come from ju.audit.shadows with this same data, request and holdout{self._order}."
             )

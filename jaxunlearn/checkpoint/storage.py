@@ -16,8 +16,8 @@ from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.history import History
-from jaxunlearn.core.models.model import Model, Source, inherited_guarantee, stamped
+from jaxunlearn.core.history import History, inherited_guarantee, stamped
+from jaxunlearn.core.models.model import Model, Source
 from jaxunlearn.core.scratch import initial_model
 
 Settings: TypeAlias = dict[str, Any]

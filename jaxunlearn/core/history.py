@@ -1,11 +1,12 @@
 """What a model records of its past."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxunlearn.core.data.batches import Columns
 from jaxunlearn.core.data.dataset import Fingerprint
+from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.schema import Names, Schema
-from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 
 Status: TypeAlias = Literal["ok", "unchecked", "target_not_reached", "utility_lost"]
 FAILURES: tuple[Status, ...] = ("target_not_reached", "utility_lost")
@@ -37,3 +38,18 @@ class History(NamedTuple):
     def untracked(self) -> "History":
         """Only what decides how the model reads its inputs."""
         return History(revoked=self.revoked, tracked=False).reading(Schema(*self.trained_names))
+
+
+def stamped(model: Any) -> Any:
+    """With what it promises tied to its present weights."""
+    stamp = hash_weights((model.params, model.state)) if model.claims_guarantee else None
+    return model.replace(history=model.history._replace(stamp=stamp))
+
+
+def is_edited(model: Any) -> bool:
+    return model.claims_guarantee and model.history.stamp != hash_weights((model.params, model.state))
+
+
+def inherited_guarantee(model: Any) -> Guarantee | None:
+    """The most that a later request can claim of the earlier ones."""
+    return EMPIRICAL if is_edited(model) or not model.history.tracked else model.history.guarantee

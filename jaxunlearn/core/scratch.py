@@ -45,7 +45,7 @@ class Watch:
     """Sees the initial weights and the rows of each recipe that trains while it is active."""
 
     def __init__(self, old: Model, change: Change) -> None:
-        self._old, self._change = old, change
+        self.old, self._change = old, change
         self._old_weights = {hash_weights(each.params) for each in _networks(old) if jax.tree.leaves(each.params)}
         self._old_arrays: set[bytes] | None = None
         self._inherited: set[bytes] = set()
@@ -62,7 +62,7 @@ class Watch:
 
     def require_retrained(self, new: Model) -> None:
         # One that was made by `old.replace` has the old model's record, which says nothing of its weights.
-        borrowed = new.history is self._old.history
+        borrowed = new.history is self.old.history
         rows, after = None if borrowed else new.history.trained_on, self._change.after.fingerprint
         # Our own training may end where the old one did, as when the rows had no weight.
         if rows != after and any(hash_weights(each.params) in self._old_weights for each in _networks(new)):
@@ -80,21 +80,21 @@ class Watch:
             raise InputError(_WARM_START)
 
     def require_no_old_constants(self, found: set[bytes]) -> None:
-        if found and found & _arrays(self._old):
+        if found and found & _arrays(self.old):
             raise InputError(
                 "The recipe's forward pass closes over weights of the model that saw the rows, so it does not retrain. "
                 "Make build(key) return a model that uses none of them."
             )
 
-    def _see_start(self, start: Model) -> None:
+    def see_start(self, start: Model) -> None:
         if hash_weights(start.params) in self._old_weights:
             raise InputError(_WARM_START)
         if self._old_arrays is None:
-            self._old_arrays = _arrays(self._old)
+            self._old_arrays = _arrays(self.old)
         self._inherited |= _arrays(start) & self._old_arrays
         self.start = start
 
-    def _see_rows(self, data: Dataset) -> None:
+    def see_rows(self, data: Dataset) -> None:
         if data.fingerprint != self._change.after.fingerprint:
             own, gone, left = (rows.row_hashes for rows in (data, self._change.forget, self._change.after))
             if (found := np.isin(own, np.setdiff1d(gone, left))).any():
@@ -114,14 +114,14 @@ def initial_model(recipe: Any, key: jax.Array) -> Model:
     if not isinstance(start := recipe.build(key), Model):
         raise InputError(f"build returned {type(start).__name__}, not a Model. Wrap it with ju.Model.from_nnx.")
     if (watch := _watch.get()) is not None:
-        watch._see_start(start)
+        watch.see_start(start)
     return start
 
 
 def check_rows(data: Dataset) -> None:
     """During a retrain, refuse rows that the request removed."""
     if (watch := _watch.get()) is not None:
-        watch._see_rows(data)
+        watch.see_rows(data)
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ def is_trial() -> bool:
 
 def being_retrained() -> Model | None:
     """The old model of the retrain that is running, which commits only after its checks."""
-    return None if (watch := _watch.get()) is None else watch._old
+    return None if (watch := _watch.get()) is None else watch.old
 
 
 def constants(model: Model, data: Dataset) -> set[bytes]:

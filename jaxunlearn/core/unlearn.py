@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking, sample_of
-from jaxunlearn.core.data.request import Change, Request, require_request
+from jaxunlearn.core.data.request import Change, Request, counts_columns, require_request
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import (
     ForgettingError,
@@ -21,9 +21,9 @@ from jaxunlearn.core.errors import (
     require_count,
 )
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.history import FAILURES, History, Status
+from jaxunlearn.core.history import FAILURES, History, Status, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
-from jaxunlearn.core.models.model import Model, aligned_rows, inherited_guarantee, stamped
+from jaxunlearn.core.models.model import Model, aligned_rows
 from jaxunlearn.core.scratch import Stored
 
 _FAILED_EARLIER = (
@@ -168,7 +168,7 @@ def resolve_for(model: Model, data: Dataset, request: Request) -> Change:
 
 
 def _resolved(rows: Dataset, data: Dataset, request: Request) -> Change:
-    if rows._table.names != data._table.names and request._counts_columns:
+    if rows.view.table.names != data.view.table.names and any(map(counts_columns, request.terms)):
         raise RequestError(
             "The data's columns are in another order than the model's, so a column's position could mean either. "
             "Name the columns, and pass corrected values as a DataFrame."
@@ -229,8 +229,8 @@ def _require_same_pixels(model: Model, data: Dataset, name: str) -> None:
 
 
 def _has_weight(data: Dataset) -> bool:
-    weights = data._table.weights
-    return len(data) > 0 and (weights is None or len(data) > data._table.weightless or bool(data.weights.any()))
+    weights = data.view.table.weights
+    return len(data) > 0 and (weights is None or len(data) > data.view.table.weightless or bool(data.weights.any()))
 
 
 def validation_rows(model: Model, validation: Dataset) -> Dataset:

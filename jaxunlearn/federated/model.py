@@ -69,9 +69,9 @@ class FederatedModel(Model):
     """A network that clients train together. Its pruned channels stay at zero in every federated step."""
 
     # None inside a JAX transformation, and in what comes out of one.
-    _record: Record | None = dataclasses.field(default=None, metadata=PROVENANCE)
+    record: Record | None = dataclasses.field(default=None, metadata=PROVENANCE)
     # The float32 values that narrower weights were rounded from. Rounding every round would lose small updates.
-    _unrounded: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, metadata=CACHE)
+    unrounded: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, metadata=CACHE)
 
     kind: ClassVar[str] = "federated"
     may_pool: ClassVar[bool] = False
@@ -101,9 +101,9 @@ class FederatedModel(Model):
             forgotten=tuple(settings["forgotten"]),
             hidden=tuple(settings["hidden"]),
             federation=settings["federation"] and Federation(**settings["federation"]),
-            recipe=source.recipe or (like._record or Record()).recipe,
+            recipe=source.recipe or (like.record or Record()).recipe,
         )
-        return super().restore(settings, arrays, history, source._replace(like=like)).replace(_record=record)
+        return super().restore(settings, arrays, history, source._replace(like=like)).replace(record=record)
 
 
 def as_federated(model: Model) -> FederatedModel:
@@ -112,7 +112,7 @@ def as_federated(model: Model) -> FederatedModel:
         return model
     if model.kind != "model":
         raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
-    return FederatedModel(**_shared_fields(settled(model)), _record=Record())
+    return FederatedModel(**_shared_fields(settled(model)), record=Record())
 
 
 def settled(model: Model) -> Model:
@@ -147,7 +147,7 @@ def first_global_model(recipe: Recipe, seed: int) -> FederatedModel:
 
 def record_of(model: Model) -> Record:
     """Raises if it is lost: taken for empty, it would let pruned channels and forgotten classes be trained again."""
-    record = model._record if isinstance(model, FederatedModel) else Record()
+    record = model.record if isinstance(model, FederatedModel) else Record()
     if record is None:
         raise InputError(
             "This federated model has been through jit or another JAX transformation, so it no longer knows its "
@@ -158,7 +158,7 @@ def record_of(model: Model) -> Record:
 
 
 def with_record(model: FederatedModel, **fields: Any) -> FederatedModel:
-    return model.replace(_record=record_of(model)._replace(**fields))
+    return model.replace(record=record_of(model)._replace(**fields))
 
 
 def recipe_for(model: Model, given: Recipe | None, optimizer: Any = None) -> Recipe:

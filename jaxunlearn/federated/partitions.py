@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxunlearn.core.data.dataset import Dataset, require_dataset, view_of, with_view
+from jaxunlearn.core.data.dataset import Dataset, require_dataset, with_view
 from jaxunlearn.core.errors import InputError, require_count, require_number
 from jaxunlearn.core.limits import require_memory
 
@@ -40,8 +40,8 @@ def partition(
         else:
             shares = _biased_shares(len(classes), clients, bias)
         owners = _dealt(labels, shares, rng)
-    view = view_of(data)
-    return with_view(data, view.table.with_clients(view.selection.positions, owners), view.selection)
+    table, selection, *_ = data.view
+    return with_view(data, table.with_clients(selection.positions, owners), selection)
 
 
 def _biased_shares(classes: int, clients: int, bias: float) -> np.ndarray:

@@ -21,8 +21,8 @@ def weights_of(model: FederatedModel) -> dict[str, np.ndarray]:
     """What clients and the server exchange: the float arrays, on the host and in at least float32."""
 
     def widest(path: str, leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        if path in model._unrounded and np.array_equal(model._unrounded[path].astype(dtype), leaf):
-            return model._unrounded[path]
+        if path in model.unrounded and np.array_equal(model.unrounded[path].astype(dtype), leaf):
+            return model.unrounded[path]
         return leaf.astype(jnp.promote_types(dtype, jnp.float32), copy=False)
 
     with precision_scope(model):
@@ -42,7 +42,7 @@ def with_weights(model: FederatedModel, weights: Mapping[str, np.ndarray]) -> Fe
             if (dtype := jnp.result_type(leaves[path])).itemsize < 4:
                 values = unrounded[path] = np.array(values, np.float32)
             leaves[path] = jax.device_put(np.array(values, dtype))
-    return jax.tree.unflatten(jax.tree.structure(model), leaves.values()).replace(_unrounded=unrounded)
+    return jax.tree.unflatten(jax.tree.structure(model), leaves.values()).replace(unrounded=unrounded)
 
 
 def masks_of(model: FederatedModel) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset, sample_of, view_of, with_view
+from jaxunlearn.core.data.dataset import Dataset, sample_of, with_view
 from jaxunlearn.core.data.inputs import Inputs
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.linear.blocks import Block, snug, to_block
@@ -47,29 +47,29 @@ class Design:
     @classmethod
     def of(cls, data: Dataset, outputs: int, *, inherit: bool) -> "Design":
         """The design of `data`. With `inherit`, that of an earlier view serves while most of its rows remain."""
-        design = view_of(data).prepared.get(__name__)
+        design = data.view.prepared.get(__name__)
         if design is not None:
-            same = design.inputs is view_of(data).table.inputs and design.selection is view_of(data).selection
+            same = design.inputs is data.view.table.inputs and design.selection is data.view.selection
             if same or (inherit and 2 * len(data) > len(design.selection)):
                 return design
         pieces, extent = [], np.zeros(sample_of(data).shape[1])
         for x, piece in _pieces(data, outputs, resident=True):
             pieces.append(piece)
             extent = np.maximum(extent, _extent(x))
-        return cls(pieces, view_of(data).table.inputs, view_of(data).selection, extent).attach(data)
+        return cls(pieces, data.view.table.inputs, data.view.selection, extent).attach(data)
 
     def attach(self, data: Dataset) -> "Design":
-        view_of(data).prepared[__name__] = self
+        data.view.prepared[__name__] = self
         return self
 
     def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[Part], np.ndarray]:
         """The rows of `data`, a later view of the rows held here, and a bound on the size of each column's values."""
-        table = view_of(data).table
+        table = data.view.table
         weights = np.zeros(table.count)
-        weights[view_of(data).rows] = 1.0 if data.weights is None else data.weights
+        weights[data.view.selection.rows] = 1.0 if data.weights is None else data.weights
         corrected, extent = [], self.extent
         if table.inputs.replacements is not self.inputs.replacements:
-            positions = table.inputs.replaced[view_of(data).selection.holds(table.inputs.replaced)]
+            positions = table.inputs.replaced[data.view.selection.holds(table.inputs.replaced)]
             weights[positions] = 0
             corrected = _passing_parts(with_view(data, table, Selection.of(table.count, positions)), encode, outputs)
             extent = np.maximum(extent, _extent(table.inputs.replacements))
@@ -84,7 +84,7 @@ def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
     """Rows that are visited once or twice."""
     if not len(data):
         return []
-    labels, weights = view_of(data).table.y, view_of(data).table.weights
+    labels, weights = data.view.table.y, data.view.table.weights
     assert labels is not None
     return [
         _part(
@@ -97,7 +97,7 @@ def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
 
 
 def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[Any, _Piece]]:
-    inputs = view_of(data).table.inputs
+    inputs = data.view.table.inputs
     if batches.is_sparse(inputs.source):
         entries = outputs * max(1, inputs.source.nnz) / inputs.count
         step = max(1, int(_SPARSE_BLOCK_VALUES / entries))
@@ -110,7 +110,7 @@ def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[An
         rows = min(step, _LEAST_ROWS if len(data) <= 4 * _LEAST_ROWS else 16 * _LEAST_ROWS)
     for span, x in data.chunks(rows):
         host = x if batches.is_sparse(x) else None
-        yield x, _Piece(to_block(x, rows, resident=resident), view_of(data).selection.positions[span], rows, host)
+        yield x, _Piece(to_block(x, rows, resident=resident), data.view.selection.positions[span], rows, host)
 
 
 def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:

@@ -8,7 +8,8 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking, sample_of
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, require_choice, require_number
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.models.model import aligned_rows, as_trained_on, stamped
+from jaxunlearn.core.history import stamped
+from jaxunlearn.core.models.model import aligned_rows
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.linear import losses
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
@@ -142,7 +143,7 @@ def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -
     else:
         fields, outputs = {}, data.y.shape[1:]
     coef, intercept = np.zeros(outputs + shape), np.zeros(outputs)
-    return as_trained_on(linear_model(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, **fields), data)
+    return linear_model(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, **fields).trained_on(data)
 
 
 def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BYTES) -> LinearModel:

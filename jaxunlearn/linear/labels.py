@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxunlearn.core.data.dataset import Dataset, view_of
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, RequestError, UnsupportedError, listed
@@ -42,7 +42,7 @@ class Classes(NamedTuple):
         return 1 if len(self.labels) == 2 else len(self.labels)
 
     def after(self, change: Change) -> "Classes":
-        if len(change.after) == len(change.before) and view_of(change.after).table.y is view_of(change.before).table.y:
+        if len(change.after) == len(change.before) and change.after.view.table.y is change.before.view.table.y:
             return self
         if self.counts is None and change.before.partial:
             raise UnsupportedError(

@@ -17,9 +17,9 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
-from jaxunlearn.core.history import History
+from jaxunlearn.core.history import History, inherited_guarantee, is_edited, stamped
 from jaxunlearn.core.models.losses import row_losses
-from jaxunlearn.core.models.model import Model, PyTree, Source, inherited_guarantee, is_edited, stamped
+from jaxunlearn.core.models.model import Model, PyTree, Source
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.linear.design import Design, Part
 from jaxunlearn.linear.estimators import Origin, unfitted

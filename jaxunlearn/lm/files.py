@@ -17,9 +17,8 @@ from jaxunlearn.checkpoint.staging import is_staging, publish_folder
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.history import FAILURES, History
+from jaxunlearn.core.history import FAILURES, History, stamped
 from jaxunlearn.core.models.losses import cross_entropy
-from jaxunlearn.core.models.model import stamped
 from jaxunlearn.lm.hub import folder as hub, generation_settings, tokenizer as tokenizers, weights
 from jaxunlearn.lm.hub.download import located
 from jaxunlearn.lm.hub.folder import CONFIG, GENERATION, GUARANTEE, WEIGHTS

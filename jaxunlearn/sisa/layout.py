@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxunlearn.core.data.dataset import Dataset, view_of
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.data.keys import among, is_text
 from jaxunlearn.core.errors import InputError, require_count
@@ -45,12 +45,12 @@ class Layout:
         return raw
 
     def place(self, data: Dataset) -> "Placed":
-        table, known = view_of(data).table, view_of(data).prepared.get("sisa")
+        table, known = data.view.table, data.view.prepared.get("sisa")
         if known is None or known[0] != self.seed:
             by_id = self.hashed(table.ids)
             owners = by_id if table.subjects is None else self.hashed(table.subjects)
-            known = view_of(data).prepared["sisa"] = self.seed, by_id, owners
-        by_id, owners = (hashes[view_of(data).rows] for hashes in known[1:])
+            known = data.view.prepared["sisa"] = self.seed, by_id, owners
+        by_id, owners = (hashes[data.view.selection.rows] for hashes in known[1:])
         slices = (owners % 2**32 % self.slices).astype(np.intp)
         slices[among(owners, np.array(self.late, np.uint64))] = self.slices - 1
         return Placed(self, data, by_id, owners, ((owners >> 32) % self.shards).astype(np.intp), slices)

@@ -9,7 +9,6 @@ import scipy.special
 
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.inversion import _step, invert
-from jaxunlearn.core.models.model import as_trained_on
 from tests.networks import bfloat_cnn, bits, equinox_mlp, images
 
 KEY = jax.random.key(0)
@@ -81,7 +80,7 @@ def test_integer_pixels_are_scaled_as_the_model_scales_them(build):
 
 
 def test_revoked_columns_stay_zero():
-    model = as_trained_on(MODEL, ju.Request.features([3]).resolve(TABLE).after)
+    model = MODEL.trained_on(ju.Request.features([3]).resolve(TABLE).after)
     image = invert(model, TABLE, 2).image
     assert np.flatnonzero(image == 0).tolist() == [3]
 

@@ -6,7 +6,6 @@ from flax import nnx
 
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.probe import _by_turns, _features, features, linear_probe
-from jaxunlearn.core.models.model import as_trained_on
 from tests.networks import bfloat_cnn, cnn, equinox_mlp, images, linen_mlp
 
 KEY = jax.random.key(0)
@@ -78,7 +77,7 @@ def test_a_convolutional_head_is_averaged_over_the_image():
 
 def test_revoked_columns_are_zero():
     revoked = ju.Request.features([1]).resolve(ju.Dataset(X)).after
-    model = as_trained_on(ju.Model.from_fn(plain, PARAMS), revoked)
+    model = ju.Model.from_fn(plain, PARAMS).trained_on(revoked)
     np.testing.assert_allclose(features(model, ju.Dataset(X)), np.tanh(revoked.x @ PARAMS["a"]), atol=1e-5)
 
 
@@ -86,7 +85,7 @@ def test_one_program_serves_every_model_and_size():
     data = ju.Dataset(*images(300))
     features(cnn(KEY), data)
     programs = _features._cache_size()
-    features(as_trained_on(cnn(jax.random.key(1)), data), data[:9])
+    features(cnn(jax.random.key(1)).trained_on(data), data[:9])
     assert _features._cache_size() == programs
 
 

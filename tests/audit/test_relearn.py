@@ -6,7 +6,6 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.audit.attacks.relearn import Relearning, anamnesis_index, relearn_target, relearn_time
-from jaxunlearn.core.models.model import as_trained_on
 from jaxunlearn.training.loop import _advance
 from tests.networks import bfloat_cnn, bits, equinox_mlp, images, plain_mlp
 
@@ -52,9 +51,7 @@ def test_models_are_unchanged_and_share_a_program(build):
     assert result.steps > 0
     assert bits(model) == before
     programs = _advance._cache_size()
-    relearn_time(
-        as_trained_on(build(jax.random.key(1)), DATA), DATA, DATA, 0.9, learning_rate=2e-2, max_steps=3, seed=1
-    )
+    relearn_time(build(jax.random.key(1)).trained_on(DATA), DATA, DATA, 0.9, learning_rate=2e-2, max_steps=3, seed=1)
     assert _advance._cache_size() == programs
 
 

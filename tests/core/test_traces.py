@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxunlearn as ju
-from jaxunlearn.core.models.model import inherited_guarantee
+from jaxunlearn.core.history import inherited_guarantee
 from tests.core.forms import FORMS, Source, in_form, matrix
 
 X = np.random.default_rng(0).normal(size=(30, 3))
@@ -77,7 +77,7 @@ def test_a_pickled_dataset_holds_only_its_rows(form, tmp_path):
     assert "private".encode("utf-32-le") not in stored
     for twin in (copy.copy(after), copy.deepcopy(after)):
         assert_array_equal(matrix(twin), X[:-1] * [1, 0, 1])
-        assert (twin._table.count, twin.revoked, twin.subjects.dtype) == (29, after.revoked, "U4")
+        assert (twin.view.table.count, twin.revoked, twin.subjects.dtype) == (29, after.revoked, "U4")
 
 
 def test_a_pickled_model_holds_no_stale_inverse():

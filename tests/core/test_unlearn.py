@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
 from jaxunlearn import Guarantee, Request
-from jaxunlearn.core.models.model import as_trained_on
 
 X = np.array([[1.0, 2], [3, 4], [5, 9], [7, 1], [1, 2]])
 Y = np.array([0, 1, 0, 1, 0])
@@ -128,7 +127,7 @@ def test_stale_data_is_refused_and_equal_data_is_accepted():
 
 
 def test_complete_data_is_recognised_after_a_request_on_partial_data():
-    model = as_trained_on(train(DATA), DATA)
+    model = train(DATA).trained_on(DATA)
     first = ju.unlearn(model, ju.Dataset(X[:1], Y[:1], partial=True), Request.rows([0]), Stub())
     assert len(ju.unlearn(first.model, DATA[1:], Request.rows([1]), Stub()).data) == 3
     with pytest.raises(ju.InputError, match="not trained on"):

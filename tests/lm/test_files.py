@@ -13,8 +13,7 @@ from safetensors.numpy import load_file, save_file
 import jaxunlearn as ju
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.guarantee import EMPIRICAL
-from jaxunlearn.core.history import History
-from jaxunlearn.core.models.model import stamped
+from jaxunlearn.core.history import History, stamped
 from jaxunlearn.lm.files import load, save
 
 EMBEDDING = "transformer.wte.weight"

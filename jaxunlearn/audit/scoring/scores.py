@@ -14,7 +14,8 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import Index
 from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.models.confident import log_softmax
-from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, correct_rows, has_answers, require_model
+from jaxunlearn.core.models.losses import correct_rows, has_answers
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, require_model
 from jaxunlearn.core.models.scoring import scored_chunks
 
 # The NeurIPS 2023 competition floors each probability at 1e-45, which bounds a signal here.
@@ -122,7 +123,7 @@ def classes_of(model: Model, data: Dataset) -> np.ndarray | None:
     if getattr(data.y, "ndim", None) != 2:
         return model.class_labels(data)
     outputs = model.logits(data[:1])
-    if not has_answers(model, outputs, model.targets(data)) or (logits := model.class_logits(outputs)) is None:
+    if not has_answers(model.loss, outputs, model.targets(data)) or (logits := model.class_logits(outputs)) is None:
         return None
     classes = np.arange(logits.shape[1])
     return classes if np.isin(flat_labels(data.y), classes).all() else None
@@ -133,7 +134,7 @@ def row_scores(model: Model, data: Dataset, classes: np.ndarray | None) -> RowSc
     outputs, losses = batches.concatenate(list(scored_chunks(model, data)))
     if classes is not None:
         return RowScores.of_logits(model.class_logits(outputs), classes, flat_labels(data.y), losses)
-    correct = None if data.y is None else correct_rows(model, outputs, model.targets(data))
+    correct = None if data.y is None else correct_rows(model.loss, outputs, model.targets(data))
     return RowScores.of_outputs(outputs, losses, correct)
 
 

@@ -28,6 +28,19 @@ class Fingerprint(NamedTuple):
         return Fingerprint(self.rows - removed.rows + added.rows, (self.digest - removed.digest + added.digest) % 2**64)
 
 
+class View(NamedTuple):
+    """Where a Dataset's rows are in the table that it shares with the results of requests.
+
+    Attributes:
+        prepared: What a family has made of the table, such as a copy on the device. Later views inherit it.
+    """
+
+    table: Table
+    selection: Selection
+    partial: bool
+    prepared: dict[str, Any]
+
+
 class Dataset:
     """Training rows with stable ids. Immutable; `data[rows]` and the results of requests are views.
 
@@ -59,16 +72,13 @@ class Dataset:
         require_same_order({"x": x, **columns})
         inputs, names = Inputs.of(x), Schema(column_names(x), column_names(y))
         positional_ids = ids is None and has_own_ids({"x": x, **columns})
-        self._hold(Table(inputs, **columns, names=names, positional_ids=positional_ids), bool(partial))
+        table = Table(inputs, **columns, names=names, positional_ids=positional_ids)
         for name in ("ids", "subjects"):
-            require_all_digits(getattr(self._table, name), name)
-
-    def _hold(self, table: Table, partial: bool) -> None:
-        self._table, self._selection, self._partial = table, Selection(table.count), partial
-        self._prepared: dict[str, Any] = {}
+            require_all_digits(getattr(table, name), name)
+        self.view = View(table, Selection(table.count), bool(partial), {})
 
     def __len__(self) -> int:
-        return len(self._selection)
+        return len(self.view.selection)
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} rows{', partial' if self.partial else ''})"
@@ -80,84 +90,82 @@ class Dataset:
     def __getitem__(self, rows: Any) -> "Dataset":
         """A view of some rows, chosen by position: a slice, a mask or distinct indices."""
         try:
-            positions = np.atleast_1d(self._selection.positions[rows])
+            positions = np.atleast_1d(self.view.selection.positions[rows])
         except IndexError as error:
             raise InputError(f"Cannot take those positions from {len(self):,} rows: {error}") from error
         if positions.ndim != 1:
             raise InputError(f"Choose rows with a slice, a mask or a flat list of positions, not {rows!r}.")
         if len(repeated := Index(positions).repeated()):
-            raise InputError(f"A view cannot hold a row twice, as it would ids {listed(self._table.ids[repeated])}.")
-        return with_view(self, self._table, Selection.of(self._table.count, positions))
+            raise InputError(
+                f"A view cannot hold a row twice, as it would ids {listed(self.view.table.ids[repeated])}."
+            )
+        return with_view(self, self.view.table, Selection.of(self.view.table.count, positions))
 
     __iter__ = None
 
     @cached_property
     def x(self) -> Any:
         """The inputs. A view gathers them on first use; a view of streamed rows is itself a source."""
-        inputs = self._table.inputs
-        if self._selection.is_everything and not len(inputs.replaced) and not inputs.revoked:
+        inputs = self.view.table.inputs
+        if self.view.selection.is_everything and not len(inputs.replaced) and not inputs.revoked:
             return jax.tree.map(_alias, inputs.source) if not inputs.streamed else inputs.source
         return _Source(self) if inputs.streamed else self.read()
 
     @cached_property
     def y(self) -> Any:
         """The labels or targets, or None. Like the other columns, it is read-only."""
-        return self._column(self._table.y)
+        return self._column(self.view.table.y)
 
     @cached_property
     def ids(self) -> np.ndarray:
         """Each row's id."""
-        return self._column(self._table.ids)
+        return self._column(self.view.table.ids)
 
     @cached_property
     def subjects(self) -> Any:
         """Whose row each one is, or None."""
-        return self._column(self._table.subjects)
+        return self._column(self.view.table.subjects)
 
     @cached_property
     def weights(self) -> Any:
         """The weight of each row's loss, or None."""
-        return self._column(self._table.weights)
+        return self._column(self.view.table.weights)
 
     @cached_property
     def clients(self) -> Any:
         """Who holds each row, or None."""
-        return self._column(self._table.clients)
+        return self._column(self.view.table.clients)
 
     @property
     def partial(self) -> bool:
         """Whether these are only some of the training rows."""
-        return self._partial
+        return self.view.partial
 
     @property
     def revoked(self) -> Columns:
         """The columns that requests have set to zero."""
-        return self._table.inputs.revoked
+        return self.view.table.inputs.revoked
 
     @property
     def row_hashes(self) -> np.ndarray:
         """A 64-bit hash of each row's x and y."""
-        return self._table.content[self._rows]
+        return self.view.table.content[self.view.selection.rows]
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """The number of rows, and a hash of them that ignores their order and ids."""
-        return Fingerprint(len(self), self._table.digest(self._rows) if len(self) else 0)
+        return Fingerprint(len(self), self.view.table.digest(self.view.selection.rows) if len(self) else 0)
 
     @property
     def schema(self) -> Schema:
         """The names of the columns, and whether images have integer pixels."""
-        sample = self._table.inputs.sample
+        sample = self.view.table.inputs.sample
         images = isinstance(sample, np.ndarray) and sample.ndim > 2
-        return self._table.names._replace(integer_images=sample.dtype.kind in "iu" if images else None)
-
-    @property
-    def _rows(self) -> np.ndarray | slice:
-        return slice(None) if self._selection.is_everything else self._selection.positions
+        return self.view.table.names._replace(integer_images=sample.dtype.kind in "iu" if images else None)
 
     def _column(self, column: Any) -> Any:
         def own(part: np.ndarray) -> np.ndarray:
-            values = part[self._rows]
+            values = part[self.view.selection.rows]
             values.flags.writeable = False
             return values
 
@@ -165,67 +173,43 @@ class Dataset:
 
     def read(self, rows: np.ndarray | slice = slice(None)) -> Batch:
         """The inputs at those positions, in memory."""
-        return self._table.read(rows if self._selection.is_everything else self._selection.positions[rows])
+        table, selection, *_ = self.view
+        return table.read(rows if selection.is_everything else selection.positions[rows])
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
         """The inputs in memory, at most `size` rows at a time, each with the span of rows that it covers."""
         return ((span, self.read(span)) for span in batches.spans(len(self), size))
 
-    @staticmethod
-    def _of(table: Table, partial: bool = False) -> "Dataset":
-        data = object.__new__(Dataset)
-        data._hold(table, partial)
-        return data
-
-
-class View(NamedTuple):
-    """Where a Dataset's rows are in the table that it shares with the results of requests.
-
-    Attributes:
-        prepared: What a family has made of the table, such as a copy on the device. Later views inherit it.
-    """
-
-    table: Table
-    selection: Selection
-    prepared: dict[str, Any]
-
-    @property
-    def rows(self) -> np.ndarray | slice:
-        return slice(None) if self.selection.is_everything else self.selection.positions
-
-
-def view_of(data: Dataset) -> View:
-    return View(data._table, data._selection, data._prepared)
-
 
 def sample_of(data: Dataset) -> Batch:
     """A row of inputs, for its form, shape and dtype alone: it may be one that this view has lost."""
-    return data._table.inputs.sample
+    return data.view.table.inputs.sample
 
 
 def as_partial(data: Dataset) -> Dataset:
-    view = with_view(data, data._table, data._selection)
-    view._partial = True
-    return view
+    return _showing(data.view._replace(partial=True))
 
 
 def with_view(data: Dataset, table: Table, selection: Selection) -> Dataset:
-    view = object.__new__(Dataset)
-    view._table, view._selection, view._partial = table, selection, data._partial
-    view._prepared = dict(data._prepared)
-    return view
+    return _showing(data.view._replace(table=table, selection=selection))
+
+
+def _showing(view: View) -> Dataset:
+    data = object.__new__(Dataset)
+    data.view = view._replace(prepared=dict(view.prepared))
+    return data
 
 
 def revoking(data: Dataset, columns: Columns) -> Dataset:
     if set(columns) <= set(data.revoked):
         return data
-    batches.require_columns(data._table.inputs.sample, columns)
-    return with_view(data, data._table.without_columns(columns)[0], data._selection)
+    batches.require_columns(sample_of(data), columns)
+    return with_view(data, data.view.table.without_columns(columns)[0], data.view.selection)
 
 
 def in_column_order(data: Dataset, schema: Schema) -> Dataset:
     """With its columns in the order of the schema, where both have names."""
-    names = data._table.names
+    names = data.view.table.names
     x, y = column_order(names.x, schema.x, "x"), column_order(names.y, schema.y, "y")
     if x is None and y is None:
         return data
@@ -240,7 +224,7 @@ def in_column_order(data: Dataset, schema: Schema) -> Dataset:
 
 def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The JSON settings and the arrays that `restore_rows` takes. They hold nothing of other rows."""
-    x, table = data.read(), data._table
+    x, table = data.read(), data.view.table
     if table.inputs.streamed:
         require_finite(x, data.ids, "x")  # or the save would succeed and the load refuse
     settings: dict[str, Any] = {"partial": data.partial, "revoked": list(data.revoked)}
@@ -271,7 +255,7 @@ def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) 
         names=Schema.from_json(settings.get("names", [])),
         positional_ids=settings.get("positional_ids", False),
     )
-    return revoking(Dataset._of(table, settings["partial"]), tuple(settings["revoked"]))
+    return revoking(_showing(View(table, Selection(table.count), settings["partial"], {})), tuple(settings["revoked"]))
 
 
 def _flattened(name: str, batch: Batch) -> tuple[str, dict[str, np.ndarray]]:
@@ -287,7 +271,8 @@ def _unflattened(name: str, form: str, arrays: Mapping[str, np.ndarray]) -> Batc
 
 def borrowed(x: Any) -> Dataset:
     """Inputs that are read once, and so need no copy."""
-    return Dataset._of(Table(Inputs.of(x, borrowed=True), names=Schema(column_names(x))))
+    table = Table(Inputs.of(x, borrowed=True), names=Schema(column_names(x)))
+    return _showing(View(table, Selection(table.count), False, {}))
 
 
 def _alias(part: Any) -> Any:
@@ -313,8 +298,8 @@ class _Source:
     def __getitem__(self, rows: np.ndarray | slice | int) -> Batch:
         if isinstance(rows, slice):
             return self._data.read(rows)
-        positions = self._data._selection.positions[rows]
-        batch = self._data._table.read(np.atleast_1d(positions))
+        positions = self._data.view.selection.positions[rows]
+        batch = self._data.view.table.read(np.atleast_1d(positions))
         return batch if np.ndim(positions) else batches.take(batch, 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -328,6 +313,6 @@ def require_dataset(name: str, value: Any) -> None:
 
 def overlap(data: Dataset, other: Dataset) -> np.ndarray:
     """The ids of the rows that both hold with equal contents. Default ids alone would collide."""
-    positions, which = data._table.by_id.find(other.ids)
-    same = data._table.content[positions] == other.row_hashes[which]
-    return other.ids[which[same & data._selection.holds(positions)]]
+    positions, which = data.view.table.indexes["ids"].find(other.ids)
+    same = data.view.table.content[positions] == other.row_hashes[which]
+    return other.ids[which[same & data.view.selection.holds(positions)]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, with_view
 from jaxunlearn.core.data.hashing import hash_rows
-from jaxunlearn.core.data.keys import Index, among, as_keys, as_values, is_text, mistyped, require_all_digits
+from jaxunlearn.core.data.keys import among, as_keys, as_values, is_text, mistyped, require_all_digits
 from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import Table, as_targets, require_finite
@@ -45,33 +45,31 @@ class Change:
     copies: np.ndarray
 
 
-class _Correction(NamedTuple):
-    ids: np.ndarray
-    values: Batch
-    names: Names = None
-    allow_new: bool = False
+class Term(NamedTuple):
+    """One of the things that a request names.
 
+    Attributes:
+        kind: "x" and "y" are corrections, whose `keys` are ids, with the new `values` and the `names` of their columns.
+        lenient: The user has waived the check for other spellings: `leave_similar` or `allow_new`.
+    """
 
-class _Named(NamedTuple):
+    kind: Literal["ids", "subjects", "classes", "columns", "x", "y"]
     keys: np.ndarray
-    leave_similar: bool
+    lenient: bool = False
+    values: Batch = None
+    names: Names = None
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Request:
     """What must be forgotten. Build one with `rows`, `subjects`, `classes`, `features` or `corrections`."""
 
-    _ids: tuple[_Named, ...] = ()
-    _subjects: tuple[_Named, ...] = ()
-    _classes: tuple[np.ndarray, ...] = ()
-    _columns: tuple[np.ndarray, ...] = ()
-    _new_x: tuple[_Correction, ...] = ()
-    _new_y: tuple[_Correction, ...] = ()
+    terms: tuple[Term, ...] = ()
 
     @classmethod
     def rows(cls, ids: Any, *, leave_similar: bool = False) -> "Request":
         """Delete the rows with these ids. An id may be repeated. `leave_similar` is as in `subjects`."""
-        return cls(_ids=_named(ids, "ids", leave_similar))
+        return cls(_named(ids, "ids", leave_similar))
 
     @classmethod
     def subjects(cls, names: Any, *, leave_similar: bool = False) -> "Request":
@@ -81,17 +79,17 @@ class Request:
             leave_similar: Keep subjects whose names differ from these only in case, spacing or Unicode form. Without
                 it, such names must be in the request too, since they are often the same person.
         """
-        return cls(_subjects=_named(names, "subjects", leave_similar))
+        return cls(_named(names, "subjects", leave_similar))
 
     @classmethod
     def classes(cls, labels: Any) -> "Request":
         """Delete every row with one of these labels."""
-        return cls(_classes=(np.unique(as_values(labels, "labels")),))
+        return cls((Term("classes", np.unique(as_values(labels, "labels"))),))
 
     @classmethod
     def features(cls, columns: Any) -> "Request":
         """Revoke columns, by position or name, or inputs of several: zero in training and in every later input."""
-        return cls(_columns=(np.unique(as_keys(columns, "columns")),))
+        return cls((Term("columns", np.unique(as_keys(columns, "columns"))),))
 
     @classmethod
     def corrections(cls, ids: Any, x: Any = None, y: Any = None, *, allow_new: bool = False) -> "Request":
@@ -108,16 +106,14 @@ class Request:
             raise RequestError("A correction needs new values: pass x, y or both.")
         require_index_follows(keys, {"x": x, "y": y})
 
-        def checked(name: str, values: Batch) -> tuple[_Correction]:
+        def checked(name: Literal["x", "y"], values: Batch) -> tuple[Term]:
             if (count := batches.row_count(values)) != len(keys):
                 raise RequestError(f"The correction has {len(keys):,} ids but {name} has length {count:,}.")
             require_finite(values, keys, f"The corrected {name}")
-            return (_Correction(keys, values, column_names(x if name == "x" else y), allow_new),)
+            return (Term(name, keys, allow_new, values, column_names(x if name == "x" else y)),)
 
-        return cls(
-            _new_x=() if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x))),
-            _new_y=() if y is None else checked("y", as_targets(y)),
-        )
+        new_x = () if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x)))
+        return cls(new_x + (() if y is None else checked("y", as_targets(y))))
 
     @classmethod
     def combine(cls, requests: Iterable["Request"]) -> "Request":
@@ -125,21 +121,18 @@ class Request:
         parts = list(requests) if isinstance(requests, Iterable) else None
         if parts is None or not all(isinstance(part, Request) for part in parts):
             raise RequestError("Request.combine takes a list of requests.")
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: tuple(item for part in parts for item in getattr(part, name)) for name in names})
+        return cls(tuple(term for part in parts for term in part.terms))
 
     def __repr__(self) -> str:
-        corrected = [correction.ids for correction in self._new_x + self._new_y]
-        ids, subjects = ([each.keys for each in named] for named in (self._ids, self._subjects))
-        kinds = {"rows": ids, "subjects": subjects, "classes": self._classes, "features": self._columns}
-        counts = {kind: len(_distinct(parts)) for kind, parts in {**kinds, "corrections": corrected}.items()}
+        kinds = {"rows": ["ids"], "subjects": ["subjects"], "classes": ["classes"], "features": ["columns"]}
+        counts = {name: len(self._keys(*kind)) for name, kind in {**kinds, "corrections": ["x", "y"]}.items()}
         return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
 
     def resolve(self, data: Dataset) -> Change:
         """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data."""
         require_dataset("data", data)
-        table, selection = data._table, data._selection
-        if table.positional_ids and (self._ids or self._new_x or self._new_y):
+        table, selection = data.view.table, data.view.selection
+        if table.positional_ids and self._of("ids", "x", "y"):
             raise RequestError(
                 "An id could mean two rows here: the Dataset numbers them from 0, but they came with a pandas index or "
                 "an id column that numbers them otherwise. Make the Dataset with ids=frame.index, ids= that column, or "
@@ -149,7 +142,7 @@ class Request:
         deleted = self._deleted(data, edited)
         named = np.union1d(deleted, corrected) if len(corrected) else deleted
 
-        columns = _checked_columns(_distinct(self._columns), table)
+        columns = _checked_columns(self._keys("columns"), table)
         affected = named
         if columns:
             edited, altered = edited.without_columns(columns)
@@ -165,33 +158,28 @@ class Request:
         retain = with_view(data, edited, selection.without(affected))
         after = with_view(data, edited, selection.without(deleted))
         after.fingerprint = data.fingerprint.after(forget.fingerprint, replacement.fingerprint)
-        return Change(data, forget, replacement, retain, after, _distinct(self._classes), columns, _copies(data, named))
+        return Change(data, forget, replacement, retain, after, self._keys("classes"), columns, _copies(data, named))
 
-    @property
-    def _counts_columns(self) -> bool:
-        """Whether it leans on the order of the data's columns."""
-        unnamed = [
-            each for each in self._new_x + self._new_y if each.names is None and getattr(each.values, "ndim", 1) != 1
-        ]
-        return bool(unnamed) or not all(map(is_text, self._columns))
+    def _of(self, *kinds: str) -> list[Term]:
+        return [term for kind in kinds for term in self.terms if term.kind == kind]
+
+    def _keys(self, *kinds: str) -> tuple[Any, ...]:
+        return _distinct(term.keys for term in self._of(*kinds))
 
     def _deleted(self, data: Dataset, edited: Table) -> np.ndarray:
-        table = data._table
-        if self._subjects and table.by_subject is None:
+        if self._of("subjects") and data.view.table.subjects is None:
             raise RequestError("The data has no subjects. Pass subjects= to ju.Dataset, or name rows by id.")
-        keyed: list[tuple[str, Any, _Named]] = [("ids", table.by_id, each) for each in self._ids]
-        keyed += [("subjects", table.by_subject, each) for each in self._subjects]
-        found = [_locate(data, index, named.keys, name) for name, index, named in keyed]
-        for labels in self._classes:
+        found = [_locate(data, term.keys, term.kind) for term in self._of("ids", "subjects")]
+        for _, labels, *_ in self._of("classes"):
             if getattr(data.y, "ndim", None) != 1:
                 raise RequestError("Forgetting a class needs data with one label a row, such as y.argmax(axis=1).")
             _require_all(labels, among(labels, np.unique(data.y)), data.y, "classes")
             # A row that this request relabels into a forgotten class goes with that class.
-            inside = among(data.y, labels) | among(data._column(edited.y), labels)
-            found.append(data._selection.positions[inside])
+            inside = among(data.y, labels) | among(edited.y[data.view.selection.rows], labels)
+            found.append(data.view.selection.positions[inside])
         deleted = np.unique(np.concatenate([_NOWHERE, *found]))
-        for name, index, named in keyed:
-            if not named.leave_similar and len(similar := _similar(data, index, named.keys, name, deleted)):
+        for name, keys, lenient, *_ in self._of("ids", "subjects"):
+            if not lenient and len(similar := _similar(data, keys, name, deleted)):
                 raise RequestError(
                     f"The data also has the {name} {listed(similar, 20)}, which are spelt like ones in this request. "
                     "Name them too if they are the same, or pass leave_similar=True to keep them."
@@ -199,26 +187,25 @@ class Request:
         return deleted
 
     def _corrected(self, data: Dataset) -> tuple[np.ndarray, Table]:
-        table, positions = data._table, _NOWHERE
-        if self._new_x:
-            new_x = [_Correction(each.ids, table.inputs.conform(_by_name(each, table, "x"))) for each in self._new_x]
-            positions, x = _merged(data, new_x, "x")
+        table, positions = data.view.table, _NOWHERE
+        if new_x := self._of("x"):
+            positions, x = _merged(data, new_x, [table.inputs.conform(_by_name(term, table)) for term in new_x])
             table = table.with_x(positions, x)
-        if self._new_y:
-            new_y = [_Correction(each.ids, _by_name(each, table, "y")) for each in self._new_y]
-            for _, y, *_ in new_y:
+        if new_y := self._of("y"):
+            labels = [_by_name(term, table) for term in new_y]
+            for y in labels:
                 if _form(y) != _form(table.y):
                     raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
-            _require_no_slips(data, [each.values for each in self._new_y if not each.allow_new])
-            relabelled, y = _merged(data, new_y, "y")
+            _require_no_slips(data, [term.values for term in new_y if not term.lenient])
+            relabelled, y = _merged(data, new_y, labels)
             positions, table = np.union1d(positions, relabelled), table.with_y(relabelled, y)
         return positions, table
 
 
-def _named(keys: Any, name: str, leave_similar: bool) -> tuple[_Named]:
+def _named(keys: Any, name: Literal["ids", "subjects"], leave_similar: bool) -> tuple[Term]:
     require_choice("leave_similar", leave_similar, (True, False))
     require_all_digits(distinct := np.unique(as_keys(keys, name)), name)
-    return (_Named(distinct, leave_similar),)
+    return (Term(name, distinct, leave_similar),)
 
 
 def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
@@ -229,8 +216,8 @@ def _form(y: Batch) -> Any:
     return jax.tree.map(lambda part: (part.shape[1:], is_text(part)), y)
 
 
-def _by_name(correction: _Correction, table: Table, part: str) -> Batch:
-    order = column_order(correction.names, getattr(table.names, part), f"The corrected {part}")
+def _by_name(correction: Term, table: Table) -> Batch:
+    order = column_order(correction.names, getattr(table.names, correction.kind), f"The corrected {correction.kind}")
     return correction.values if order is None else correction.values[:, order]
 
 
@@ -247,18 +234,20 @@ def _require_no_slips(data: Dataset, corrected: list[np.ndarray]) -> None:
             )
 
 
-def _locate(data: Dataset, index: Index, keys: np.ndarray, name: str) -> np.ndarray:
-    positions, which = index.find(keys)
-    held = data._selection.holds(positions)
+def _locate(data: Dataset, keys: np.ndarray, name: str) -> np.ndarray:
+    positions, which = data.view.table.indexes[name].find(keys)
+    held = data.view.selection.holds(positions)
     found = np.bincount(which[held], minlength=len(keys)) > 0
-    _require_all(keys, found, getattr(data._table, name), name, _similar(data, index, keys[~found], name))
+    _require_all(keys, found, getattr(data.view.table, name), name, _similar(data, keys[~found], name))
     return positions[held]
 
 
-def _similar(data: Dataset, index: Index, keys: np.ndarray, name: str, gone: np.ndarray = _NOWHERE) -> np.ndarray:
+def _similar(data: Dataset, keys: np.ndarray, name: str, gone: np.ndarray = _NOWHERE) -> np.ndarray:
     """The other spellings of those keys among the rows, apart from rows that are `gone`."""
-    positions = index.alike(keys)
-    return np.unique(getattr(data._table, name)[positions[data._selection.holds(positions) & ~among(positions, gone)]])
+    positions = data.view.table.indexes[name].alike(keys)
+    return np.unique(
+        getattr(data.view.table, name)[positions[data.view.selection.holds(positions) & ~among(positions, gone)]]
+    )
 
 
 def _require_all(
@@ -275,13 +264,13 @@ def _require_all(
     raise RequestError(f"{len(missing):,} of {len(keys):,} {name} are not in the data: {listed(missing)}. {advice}")
 
 
-def _merged(data: Dataset, corrections: list[_Correction], name: str) -> tuple[np.ndarray, Batch]:
-    positions = np.concatenate([_locate(data, data._table.by_id, each.ids, "ids") for each in corrections])
-    values = batches.concatenate([each.values for each in corrections])
+def _merged(data: Dataset, corrections: list[Term], parts: list[Batch]) -> tuple[np.ndarray, Batch]:
+    positions = np.concatenate([_locate(data, term.keys, "ids") for term in corrections])
+    name, values = corrections[0].kind, batches.concatenate(parts)
     distinct, first, group = np.unique(positions, return_index=True, return_inverse=True)
     hashes = hash_rows(values)
     if (disputed := hashes != hashes[first][group]).any():
-        ids = np.unique(data._table.ids[positions[disputed]])
+        ids = np.unique(data.view.table.ids[positions[disputed]])
         raise RequestError(f"These ids are repeated with different corrections of {name}: {listed(ids)}. Keep one.")
     return distinct, batches.take(values, first)
 
@@ -310,21 +299,27 @@ def _checked_columns(columns: Columns, table: Table) -> Columns:
 
 
 def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
-    table = data._table
+    table = data.view.table
     if not len(positions):
         return table.ids[:0]
     twins, _ = table.by_content.find(np.unique(table.content[positions]))
-    return table.ids[np.sort(twins[data._selection.holds(twins) & ~among(twins, positions)])]
+    return table.ids[np.sort(twins[data.view.selection.holds(twins) & ~among(twins, positions)])]
 
 
 def named_rows(request: Request, rows: Dataset) -> dict[str, list[np.ndarray]]:
     """For each kind of request by id or subject, and each one of that kind that was combined, a mask of its rows."""
+    columns = {"ids": rows.ids, "subjects": rows.subjects, "x": rows.ids, "y": rows.ids}
     return {
-        "ids": [np.isin(rows.ids, each.keys) for each in request._ids],
-        "subjects": [np.isin(rows.subjects, each.keys) for each in request._subjects],
-        "x": [np.isin(rows.ids, each.ids) for each in request._new_x],
-        "y": [np.isin(rows.ids, each.ids) for each in request._new_y],
+        kind: [np.isin(column, term.keys) for term in request.terms if term.kind == kind]
+        for kind, column in columns.items()
     }
+
+
+def counts_columns(term: Term) -> bool:
+    """Whether it leans on the order of the data's columns."""
+    if term.kind == "columns":
+        return not is_text(term.keys)
+    return term.kind in ("x", "y") and term.names is None and getattr(term.values, "ndim", 1) != 1
 
 
 def require_request(request: Any) -> None:

@@ -34,6 +34,11 @@ class Selection:
             return np.delete(np.arange(self.total), self.dropped)
         return self.chosen[~among(self.chosen, self.dropped)]
 
+    @property
+    def rows(self) -> np.ndarray | slice:
+        """The same as an index, which copies nothing if they are all the rows."""
+        return slice(None) if self.is_everything else self.positions
+
     def holds(self, positions: np.ndarray) -> np.ndarray:
         held = ~among(positions, self.dropped)
         return held if self._members is None else held & among(positions, self._members)

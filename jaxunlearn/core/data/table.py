@@ -52,10 +52,9 @@ class Table:
                     raise InputError(f"x has {self.count:,} rows but {name} has length {len(column):,}.{hint}")
                 column.flags.writeable = False
 
-        self.by_id = Index(self.ids)
-        if len(repeated := self.by_id.repeated()):
+        self.indexes = {name: Index(keys) for name in ("ids", "subjects") if (keys := getattr(self, name)) is not None}
+        if len(repeated := self.indexes["ids"].repeated()):
             raise InputError(f"ids must be unique, but these are repeated: {listed(repeated)}.")
-        self.by_subject = None if self.subjects is None else Index(self.subjects)
 
         for name, column in (("y", self.y), ("weights", self.weights)):
             if column is not None:
@@ -77,7 +76,7 @@ class Table:
                 broken.append(_not_finite(batch))
         if broken:
             _refuse_rows(np.concatenate(broken), self.ids, "x")
-        return np.concatenate(hashes) + (np.uint64(0) if self.y is None else hash_rows(self.y, "y"))
+        return np.concatenate(hashes) + _hash_targets(self.y)
 
     @cached_property
     def by_content(self) -> Index:
@@ -85,15 +84,13 @@ class Table:
 
     def prepare(self) -> None:
         """Build the indexes now, so that the first request is as quick as later ones."""
-        _ = self.by_content, self.by_id.spellings, self.by_subject and self.by_subject.spellings
+        _ = self.by_content, [index.spellings for index in self.indexes.values()]
 
     def read(self, positions: np.ndarray | slice) -> Batch:
         """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
         batch = self.inputs.read(positions)
         if self.inputs.streamed and "content" in vars(self):
-            hashes = hash_rows(batch) + (
-                np.uint64(0) if self.y is None else hash_rows(batches.take(self.y, positions), "y")
-            )
+            hashes = hash_rows(batch) + _hash_targets(batches.take(self.y, positions))
             if (changed := hashes != self.content[positions]).any():
                 raise InputError(
                     f"The rows with ids {listed(self.ids[positions][changed])} have changed in their source since "
@@ -123,7 +120,7 @@ class Table:
             return labels
 
         y, content = jax.tree.map(cast_like, y, self.y), self.content.copy()
-        content[positions] += hash_rows(y, "y") - hash_rows(batches.take(self.y, positions), "y")
+        content[positions] += _hash_targets(y) - _hash_targets(batches.take(self.y, positions))
         return self._edited(y=jax.tree.map(placed, self.y, y), content=content)
 
     def with_clients(self, positions: np.ndarray, clients: np.ndarray) -> "Table":
@@ -160,6 +157,10 @@ def as_targets(y: Any) -> Batch:
 
 def require_finite(batch: Batch, ids: np.ndarray, name: str) -> None:
     _refuse_rows(_not_finite(batch), ids, name)
+
+
+def _hash_targets(y: Batch) -> Any:
+    return np.uint64(0) if y is None else hash_rows(y, "y")
 
 
 def _not_finite(batch: Batch) -> np.ndarray:

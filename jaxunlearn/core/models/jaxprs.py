@@ -25,7 +25,7 @@ class Value:
     """An input, a constant or a result in a program. It can be a key, and equals only itself."""
 
     def __init__(self, atom: Any) -> None:
-        self._atom = atom
+        self.atom = atom
         # A token, which orders side effects, has neither.
         self.shape: tuple[int, ...] = getattr(atom.aval, "shape", ())
         self.dtype: Any = getattr(atom.aval, "dtype", None)
@@ -40,7 +40,7 @@ class Equation:
     operands: list[Value]
     results: list[Value]
     settings: dict[str, Any]
-    _primitive: Any
+    primitive: Any
 
     @cached_property
     def inner(self) -> list["Program"]:
@@ -105,7 +105,7 @@ class Program:
     def sources(self) -> dict[Value, frozenset[Value]]:
         """The inputs that each value is computed from, in inner programs too. A loop counts for one turn."""
         found = {value: frozenset({value}) for value in self.inputs}
-        self._spread(found)
+        _spread(self, found)
         return found
 
     def reached(self, values: Iterable[Value]) -> set[Value]:
@@ -129,18 +129,19 @@ class Program:
         """What those values are for these arguments. Under `jit`, what they do not need is not computed."""
         jaxpr = self._traced.jaxpr
         cut = jaxpr.replace(
-            outvars=[value._atom for value in values], debug_info=jaxpr.debug_info._replace(result_paths=None)
+            outvars=[value.atom for value in values], debug_info=jaxpr.debug_info._replace(result_paths=None)
         )
         return jaxpr_as_fun(self._traced.replace(jaxpr=cut))(*jax.tree.leaves(arguments))
 
-    def _spread(self, found: dict[Value, frozenset[Value]]) -> None:
-        for equation in self.equations:
-            used = [found.setdefault(value, frozenset()) for value in equation.operands]
-            found |= dict.fromkeys(equation.results, frozenset[Value]().union(*used))
-            for program in equation.inner:
-                # An inner program's inputs are the last of its call's.
-                found |= zip(reversed(program.inputs), reversed(used), strict=False)
-                program._spread(found)
+
+def _spread(program: Program, found: dict[Value, frozenset[Value]]) -> None:
+    for equation in program.equations:
+        used = [found.setdefault(value, frozenset()) for value in equation.operands]
+        found |= dict.fromkeys(equation.results, frozenset[Value]().union(*used))
+        for inner in equation.inner:
+            # An inner program's inputs are the last of its call's.
+            found |= zip(reversed(inner.inputs), reversed(used), strict=False)
+            _spread(inner, found)
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Program:
@@ -226,7 +227,7 @@ def outline(function: Callable[..., Any], *arguments: Any) -> tuple[Outline, lis
     results = [value for equation in program.equations for value in equation.results]
     number = {value: at for at, value in enumerate([*constants, *program.inputs, *results])}.__getitem__
     equations = tuple(
-        (each._primitive, tuple(each.settings.items()), tuple(map(number, each.operands))) for each in program.equations
+        (each.primitive, tuple(each.settings.items()), tuple(map(number, each.operands))) for each in program.equations
     )
     forms = tuple((value.shape, value.dtype) for value in constants)
     found = Outline(equations, tuple(map(number, program.outputs)), jax.tree.structure(outputs), forms)

@@ -2,36 +2,31 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, sample_of, view_of
-from jaxunlearn.core.data.hashing import hash_weights
+from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, sample_of
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.families import FAMILIES
-from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
-from jaxunlearn.core.history import History
+from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.core.history import History, is_edited
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.models import confident, leaves, pytree, tasks
+from jaxunlearn.core.models import confident, leaves, losses, pytree
 from jaxunlearn.core.models.functions import Function
-from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax, task_of
-from jaxunlearn.core.models.pytree import CACHE as CACHE, PROVENANCE as PROVENANCE
+from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
 
 PyTree: TypeAlias = Any
 Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
-
-_M = TypeVar("_M", bound="Model")
 
 CHUNK_ROWS = 256
 
@@ -50,7 +45,7 @@ class Model:
     state: PyTree
     loss: Loss
     forward: Forward
-    history: History = dataclasses.field(default=History(), metadata=PROVENANCE)
+    history: History = dataclasses.field(default=History(), metadata=pytree.PROVENANCE)
 
     # The name under which `save` records a model that can be rebuilt without the user's code.
     kind: ClassVar[str] = "model"
@@ -161,7 +156,8 @@ class Model:
 
     def trained_on(self, data: Dataset) -> Self:
         """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
-        return as_trained_on(self, data)
+        data.view.table.prepare()
+        return self.replace(history=History(data.fingerprint, data.revoked).reading(data.schema))
 
     def apply(
         self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
@@ -186,7 +182,7 @@ class Model:
         outputs = self.logits(x)
         if (logits := self.class_logits(outputs)) is not None:
             return softmax(logits)
-        if task_for(self, outputs) != "signs":
+        if losses.task_of(self.loss, outputs) != "signs":
             raise UnsupportedError("The model's loss does not treat its outputs as logits. Use .logits(x) for them.")
         return softmax(paired(outputs))[:, 1].reshape(outputs.shape)
 
@@ -198,7 +194,7 @@ class Model:
         outputs = self.logits(x)
         if (logits := self.class_logits(outputs)) is not None:
             return logits.argmax(axis=-1)
-        if (task := task_for(self, outputs)) is None:
+        if (task := losses.task_of(self.loss, outputs)) is None:
             raise UnsupportedError(
                 "The model's loss treats its outputs neither as logits for labels from 0 nor as estimates of the "
                 "targets, so what they predict is unknown. Use .logits(x) for the outputs themselves."
@@ -219,7 +215,7 @@ class Model:
 
     def class_logits(self, outputs: Any) -> Any:
         """The outputs with one column for each class, so [0, z] for one logit; None if they choose no one class."""
-        task = task_for(self, outputs)
+        task = losses.task_of(self.loss, outputs)
         if task == "signs" and is_single(outputs.shape[1:]):
             return paired(outputs)
         return outputs if task == "classes" else None
@@ -228,10 +224,10 @@ class Model:
         """The label of each of those columns; None unless the model classifies these rows, and `y` is flat labels."""
         if self.loss is not cross_entropy and not isinstance(data.y, np.ndarray):
             return None
-        targets, shape = self.targets(data[:1] if self.loss is cross_entropy else data), output_shape(self, data)
-        if data.y.ndim != 1 or len(shape) > 2 or is_text(targets):
+        targets, outputs = self.targets(data[:1] if self.loss is cross_entropy else data), _abstract_outputs(self, data)
+        if data.y.ndim != 1 or len(shape := getattr(outputs, "shape", ())) > 2 or is_text(targets):
             return None
-        if task_of(self.loss, shape) != ("signs" if is_single(shape[1:]) else "classes"):
+        if losses.task_of(self.loss, outputs) != ("signs" if is_single(shape[1:]) else "classes"):
             return None
         labels = np.arange(2 if is_single(shape[1:]) else shape[1])
         return labels if np.isin(targets, labels).all() else None
@@ -246,11 +242,12 @@ class Model:
     def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
         """The same with each row's loss, which for a classifier is in float64 and does not round to zero."""
         x, targets = padded_inputs(self, batch, size), batches.pad(targets, size)
-        outputs, losses = jax.device_get(_score(self.forward, self.loss, self.params, self.state, x, targets))
-        if not has_answers(self, outputs, targets):
-            return outputs, losses
+        outputs, scores = jax.device_get(_score(self.forward, self.loss, self.params, self.state, x, targets))
+        if not losses.has_answers(self.loss, outputs, targets):
+            return outputs, scores
         loss = None if self.loss is cross_entropy else partial(row_losses, self.loss)
-        return outputs, confident.refined(losses, outputs, targets, loss, signs=task_for(self, outputs) == "signs")
+        signs = losses.task_of(self.loss, outputs) == "signs"
+        return outputs, confident.refined(scores, outputs, targets, loss, signs=signs)
 
     def targets(self, data: Dataset) -> Any:
         """The labels as `loss` takes them: an array, a tuple or dict of arrays, or None."""
@@ -260,23 +257,7 @@ class Model:
             return data.y
         if not isinstance(data.y, np.ndarray):
             raise InputError("The data has several targets, which cross-entropy cannot take. Give the model a loss=.")
-        shape = output_shape(self, data)
-        single = bool(shape) and is_single(shape[1:])
-        if not shape or not (is_single(data.y.shape[1:]) if single else data.y.shape[1:] == shape[1:-1]):
-            raise InputError(
-                f"Cross-entropy needs one integer label for each vector of logits, but a row has labels of shape "
-                f"{data.y.shape[1:]} and outputs of shape {shape[1:]}. For a multi-label model, one-hot labels or a "
-                "regression, give the model another loss=."
-            )
-        classes = 2 if single else shape[-1]
-        # An index out of range would be clamped or wrapped on the device, in silence.
-        if len(unknown := np.setdiff1d(data.y, np.arange(classes)) if data.y.dtype.kind != "U" else np.unique(data.y)):
-            remedy = " For a regression, give the model another loss=." if single else ""
-            raise InputError(
-                f"Cross-entropy on {'one output' if single else f'{classes} outputs'} needs labels 0 to {classes - 1}: "
-                f"{listed(unknown)}.{remedy}"
-            )
-        return (data.y.ravel() if single else data.y).astype(np.int32)
+        return losses.checked_labels(data.y, output_shape(self, data))
 
     @property
     def claims_guarantee(self) -> bool:
@@ -326,60 +307,7 @@ def padded_inputs(model: Model, batch: Batch, size: int) -> Batch:
 
 def output_shape(model: Model, data: Dataset) -> tuple[int, ...]:
     """That of the outputs for one row of the data, with its row axis; empty unless they are one array."""
-    x = batches.dense(sample_of(data))
-    with precision_scope(model):
-        return getattr(_evaluate.eval_shape(model.forward, model.params, model.state, x), "shape", ())
-
-
-def task_for(model: Model, outputs: Any) -> tasks.Task | None:
-    """What such outputs stand for; None if that is unknown."""
-    return task_of(model.loss, getattr(outputs, "shape", ()))
-
-
-def correct_rows(model: Model, outputs: Any, targets: np.ndarray) -> np.ndarray | None:
-    """Whether each row is right, from its outputs and its `targets`; None for a regression or an unknown task.
-
-    A multi-label row is right if all its labels are. A row with a NaN is wrong.
-    """
-    if not has_answers(model, outputs, targets):
-        return None
-    rows = len(targets), math.prod(outputs.shape[1:])
-    logits = np.asarray(outputs, np.float64).reshape(rows)
-    if task_for(model, outputs) == "signs":
-        right = ((logits > 0) == (targets.reshape(rows) > 0.5)).all(axis=1)
-    else:
-        right = logits.argmax(axis=1) == (targets.argmax(axis=1) if targets.shape == rows else targets.ravel())
-    return right & ~np.isnan(logits).any(axis=1)
-
-
-def has_answers(model: Model, outputs: Any, targets: np.ndarray) -> bool:
-    """Whether the outputs are logits, with a label or a like array for each row."""
-    if not hasattr(targets, "shape"):
-        return False
-    if (task := task_for(model, outputs)) == "signs":
-        return math.prod(targets.shape[1:]) == math.prod(outputs.shape[1:])
-    return task == "classes" and outputs.ndim == 2 and targets.shape[1:] in ((), (1,), outputs.shape[1:])
-
-
-def as_trained_on(model: _M, data: Dataset) -> _M:
-    """This model, recorded as freshly trained on `data`."""
-    view_of(data).table.prepare()
-    return model.replace(history=History(data.fingerprint, data.revoked).reading(data.schema))
-
-
-def stamped(model: _M) -> _M:
-    """With what it promises tied to its present weights."""
-    stamp = hash_weights((model.params, model.state)) if model.claims_guarantee else None
-    return model.replace(history=model.history._replace(stamp=stamp))
-
-
-def is_edited(model: Model) -> bool:
-    return model.claims_guarantee and model.history.stamp != hash_weights((model.params, model.state))
-
-
-def inherited_guarantee(model: Model) -> Guarantee | None:
-    """The most that a later request can claim of the earlier ones."""
-    return EMPIRICAL if is_edited(model) or not model.history.tracked else model.history.guarantee
+    return getattr(_abstract_outputs(model, data), "shape", ())
 
 
 def require_model(model: Any) -> None:
@@ -387,14 +315,19 @@ def require_model(model: Any) -> None:
         raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
 
 
-def _scores_without_targets(model: Model, data: Dataset) -> bool:
+def _abstract_outputs(model: Model, data: Dataset) -> Any:
     with precision_scope(model):
-        outputs = _evaluate.eval_shape(model.forward, model.params, model.state, batches.dense(sample_of(data)))
+        return _evaluate.eval_shape(model.forward, model.params, model.state, batches.dense(sample_of(data)))
+
+
+def _scores_without_targets(model: Model, data: Dataset) -> bool:
+    outputs = _abstract_outputs(model, data)
+    with precision_scope(model):
         try:
             row_losses.eval_shape(model.loss, outputs, None)
-        except (TypeError, AttributeError, ValueError) as error:
-            if isinstance(error, InputError):
-                raise
+        except InputError:
+            raise
+        except (TypeError, AttributeError, ValueError):
             return False
     return True
 

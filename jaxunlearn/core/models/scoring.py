@@ -10,7 +10,8 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, correct_rows, output_shape, precision_scope
+from jaxunlearn.core.models.losses import correct_rows
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, output_shape, precision_scope
 
 
 def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterator[tuple[Any, np.ndarray]]:
@@ -31,7 +32,7 @@ def losses_and_correct(model: Model, data: Dataset) -> tuple[np.ndarray, np.ndar
     for span, (outputs, chunk) in zip(batches.spans(len(data), CHUNK_ROWS), scored_chunks(model, data), strict=True):
         losses.append(chunk)
         # Without labels, as for texts, the targets only stand in for them.
-        correct.append(None if data.y is None else correct_rows(model, outputs, batches.take(targets, span)))
+        correct.append(None if data.y is None else correct_rows(model.loss, outputs, batches.take(targets, span)))
     known = [each for each in correct if each is not None]
     return np.concatenate(losses, dtype=np.float64), np.concatenate(known) if known else None
 
