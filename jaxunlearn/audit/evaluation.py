@@ -16,7 +16,7 @@ from jaxunlearn.audit.verdict.internals import Inspector
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, RequestError, require_number
-from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.model import Model, require_model
 from jaxunlearn.core.unlearn import Result, resolve_for
 
 
@@ -71,8 +71,7 @@ class Auditor:
     def __init__(
         self, original: Model, data: Dataset, request: Request, holdout: Dataset, references: Any, settings: Settings
     ) -> None:
-        if not isinstance(original, Model):
-            raise InputError(f"original must be a Model, not {type(original).__name__}. See ju.Model.from_nnx.")
+        require_model(original, "original", "See ju.Model.from_nnx.")
         self._settings, self._original = settings, original
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()

@@ -1,4 +1,4 @@
-"""The rank statistic behind every AUC, in the audit and in the methods that stop on one."""
+"""Ranks that the audit and the methods share: the statistic behind every AUC, and a row's turn in its class."""
 
 import numpy as np
 
@@ -7,3 +7,10 @@ def placements(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each score, the share of `others` below it, with ties counted as half. Their mean is the AUC."""
     ordered = np.sort(others)
     return (ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / (2 * len(ordered))
+
+
+def by_turns(labels: np.ndarray) -> np.ndarray:
+    """Positions in an order in which the labels take turns, which makes any first part as balanced as it can be."""
+    grouped = np.argsort(labels, kind="stable")
+    turns = np.arange(len(labels)) - labels[grouped].searchsorted(labels[grouped])
+    return grouped[np.argsort(turns, kind="stable")]

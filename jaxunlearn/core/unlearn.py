@@ -23,7 +23,7 @@ from jaxunlearn.core.errors import (
 from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.history import FAILURES, History, Status, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
-from jaxunlearn.core.models.model import Model, aligned_rows
+from jaxunlearn.core.models.model import Model, aligned_rows, require_model
 from jaxunlearn.core.scratch import Stored
 
 _FAILED_EARLIER = (
@@ -96,10 +96,7 @@ def unlearn(
         ForgettingError: The status is "target_not_reached" or "utility_lost". Its `result` is the result.
     """
     start = time.perf_counter()
-    if not isinstance(model, Model):
-        raise InputError(
-            f"model must be a Model, not {type(model).__name__}. See ju.Model.from_nnx and ju.linear.from_sklearn."
-        )
+    require_model(model, advice="See ju.Model.from_nnx and ju.linear.from_sklearn.")
     require_count("seed", seed, least=0)
     change, erased = _caught_up(model, data, request) or (resolve_for(model, data, request), [])
     if not data.partial and not _has_weight(change.after):

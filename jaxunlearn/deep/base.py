@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 import optax
 
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import sample_of
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
@@ -92,7 +94,7 @@ class DeepMethod:
             raise UnsupportedError(f"{name} deletes rows; it cannot correct them or revoke features. Use {others}.")
         if not len(change.after) and self._needs_remaining_rows:
             raise UnsupportedError(f"{name} needs retain rows, but the data holds only forget rows. Use {others}.")
-        if not len(change.after) and has_statistics(model):
+        if not len(change.after) and has_statistics(model, batches.dense(sample_of(change.before))):
             raise UnsupportedError(
                 "The model's BatchNorm statistics hold the forget rows, and only retain rows can replace them. "
                 "Add some to the partial data."

@@ -8,6 +8,7 @@ import numpy as np
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.models.model import CHUNK_ROWS
+from jaxunlearn.core.ranks import by_turns
 
 # Rows in each set while searching, and for the verdict.
 QUICK_ROWS, THOROUGH_ROWS = 1024, 5120
@@ -75,10 +76,7 @@ def balanced(data: Dataset, count: int, sample: Sample) -> Dataset:
     if not len(data):
         return data
     data = sample(data, len(data))
-    by_label = np.argsort(data.y, kind="stable")
-    labels = data.y[by_label]
-    turns = np.arange(len(data)) - labels.searchsorted(labels)
-    return data[by_label[np.argsort(turns, kind="stable")[:count]]]
+    return data[by_turns(data.y)[:count]]
 
 
 def in_classes(data: Dataset, classes: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ def _reset(problem: Problem, network: Network) -> Model:
     gains = network.gains(len(leaves))
     for leaf in range(len(leaves)):
         if leaf in layers:
-            leaves[leaf] = _redrawn(problem, leaves[leaf], layers[leaf].fan_in(leaves[leaf].shape))
+            leaves[leaf] = _redrawn(problem, leaves[leaf], len(layers[leaf].as_matrix(leaves[leaf])))
         elif is_vector(leaves[leaf]):
             leaves[leaf] = np.full_like(leaves[leaf], leaf in gains)
     problem.diagnostics["edits_output_layer"] = problem.trainable[network.layers[-1].leaf]

@@ -18,8 +18,8 @@ _MARK = 2.0**20
 _NORMS = "batch_stats/"
 
 
-def has_statistics(model: Model, x: Batch = None) -> bool:
-    """Whether its state holds anything of the training rows. Without a batch to trace, any float might."""
+def has_statistics(model: Model, x: Batch) -> bool:
+    """Whether its state holds anything of the training rows."""
     return bool(_statistics(model, x))
 
 
@@ -86,9 +86,7 @@ def _statistics(model: Model, x: Batch) -> list[int]:
     """The places of BatchNorm's averages, and of any other state that training computes from the rows."""
     names = paths(model.state)
     others = [place for place, name in enumerate(names) if not name.startswith((_NORMS, "rngs/"))]
-    from_rows: Any = _floats(model)
-    if others and x is not None:
-        from_rows = _from_rows(jaxprs.Shapes.of((model, x, jax.random.key(0))))
+    from_rows = _from_rows(jaxprs.Shapes.of((model, x, jax.random.key(0)))) if others else frozenset()
     norms = [place for place in _floats(model) if names[place].startswith(_NORMS)]
     return norms + [place for place in others if place in from_rows]
 

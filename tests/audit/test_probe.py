@@ -5,7 +5,8 @@ import pytest
 from flax import nnx
 
 import jaxunlearn as ju
-from jaxunlearn.audit.attacks.probe import _by_turns, _features, features, linear_probe
+from jaxunlearn.audit.attacks.probe import _features, features, linear_probe
+from jaxunlearn.core.ranks import by_turns
 from tests.networks import bfloat_cnn, cnn, equinox_mlp, images, linen_mlp
 
 KEY = jax.random.key(0)
@@ -131,8 +132,8 @@ def test_the_probe_finds_what_the_features_hold_whatever_the_output_layer():
 
 
 def test_the_sample_is_balanced():
-    labels = np.repeat([5, 3, 8], [50, 2, 9])
-    chosen = _by_turns(np.random.default_rng(0).permutation(61), labels)[:12]
+    labels = np.random.default_rng(0).permutation(np.repeat([5, 3, 8], [50, 2, 9]))
+    chosen = by_turns(labels)[:12]
     assert np.unique(labels[chosen], return_counts=True)[1].tolist() == [2, 5, 5]
 
 

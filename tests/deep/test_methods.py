@@ -199,6 +199,20 @@ def test_the_forget_rows_alone_serve_a_network_without_statistics(mlp, data, val
     assert (result.model.predict(holdout[0]) == 0).mean() < 0.05
 
 
+def test_state_that_training_leaves_alone_needs_no_retain_rows():
+    def centred(update):
+        def forward(weights, mean, x, *, key, train):
+            return (x - mean) @ weights, update(mean, x)
+
+        return ju.Model.from_fn(forward, np.eye(2, dtype=np.float32), state=np.zeros(2, np.float32))
+
+    rows = ju.Dataset(np.eye(2, dtype=np.float32), [0, 1], partial=True)
+    change, method = ju.Request.rows([0, 1]).resolve(rows), ju.deep.FirstOrder(1e-3)
+    method.check(centred(lambda mean, x: mean), change)
+    with pytest.raises(ju.UnsupportedError, match="statistics hold the forget rows"):
+        method.check(centred(lambda mean, x: 0.9 * mean + 0.1 * x.mean(axis=0)), change)
+
+
 @pytest.mark.parametrize(
     ("method", "sign", "decay", "rates"),
     [

@@ -14,6 +14,7 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, precision_scope, require_model
+from jaxunlearn.core.ranks import by_turns
 
 
 def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np.ndarray:
@@ -61,7 +62,7 @@ def linear_probe(
     require_count("max_rows", max_rows, least=2)
     classes = np.ravel(list(classes) if isinstance(classes, set | frozenset) else classes)
     rng, half = np.random.default_rng(seed), max_rows // 2
-    fitted = [_by_turns(rng.permutation(side), data.y)[:half] for side in _sides("data", data, classes)]
+    fitted = [side[by_turns(data.y[side])][:half] for side in map(rng.permutation, _sides("data", data, classes))]
     tested = [rng.permutation(side)[:half] for side in _sides("holdout", holdout, classes)]
 
     def examples(rows: Dataset, sides: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -101,13 +102,6 @@ def _sides(name: str, data: Dataset, classes: np.ndarray) -> list[np.ndarray]:
             "both them and the rest. Pass rows from before the request."
         )
     return [np.flatnonzero(inside), np.flatnonzero(~inside)]
-
-
-def _by_turns(positions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Reordered so that the classes take turns, which makes any first part as balanced as it can be."""
-    grouped = positions[np.argsort(labels[positions], kind="stable")]
-    turns = np.arange(len(grouped)) - labels[grouped].searchsorted(labels[grouped])
-    return grouped[np.argsort(turns, kind="stable")]
 
 
 @jax.jit

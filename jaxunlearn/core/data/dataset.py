@@ -71,8 +71,7 @@ class Dataset:
         columns = {"y": y, "ids": ids, "subjects": subjects, "weights": weights, "clients": clients}
         require_same_order({"x": x, **columns})
         inputs, names = Inputs.of(x), Schema(column_names(x), column_names(y))
-        positional_ids = ids is None and has_own_ids({"x": x, **columns})
-        table = Table(inputs, **columns, names=names, positional_ids=positional_ids)
+        table = Table(inputs, columns, names, positional_ids=ids is None and has_own_ids({"x": x, **columns}))
         for name in ("ids", "subjects"):
             require_all_digits(getattr(table, name), name)
         self.view = View(table, Selection(table.count), bool(partial), {})
@@ -248,13 +247,9 @@ def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) 
 
         form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
         x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
-    table = Table(
-        Inputs.of(x),
-        _unflattened("y", settings.get("y", "array"), arrays),
-        *map(arrays.get, COLUMNS[1:]),
-        names=Schema.from_json(settings.get("names", [])),
-        positional_ids=settings.get("positional_ids", False),
-    )
+    columns = {**arrays, "y": _unflattened("y", settings.get("y", "array"), arrays)}
+    names = Schema.from_json(settings.get("names", []))
+    table = Table(Inputs.of(x), columns, names, settings.get("positional_ids", False))
     return revoking(_showing(View(table, Selection(table.count), settings["partial"], {})), tuple(settings["revoked"]))
 
 
@@ -271,7 +266,7 @@ def _unflattened(name: str, form: str, arrays: Mapping[str, np.ndarray]) -> Batc
 
 def borrowed(x: Any) -> Dataset:
     """Inputs that are read once, and so need no copy."""
-    table = Table(Inputs.of(x, borrowed=True), names=Schema(column_names(x)))
+    table = Table(Inputs.of(x, borrowed=True), {}, Schema(column_names(x)))
     return _showing(View(table, Selection(table.count), False, {}))
 
 

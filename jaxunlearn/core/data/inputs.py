@@ -83,9 +83,6 @@ class Inputs:
         replaced, newest = np.unique(positions, return_index=True)
         return dataclasses.replace(self, replaced=replaced, replacements=batches.take(rows, newest))
 
-    def revoke(self, columns: Columns) -> "Inputs":
-        return dataclasses.replace(self, revoked=tuple(sorted({*self.revoked, *columns})))
-
     def scan_columns(self, columns: Columns) -> Iterator[Batch]:
         """As `scan`, for just these columns, none of which is revoked yet."""
         if not batches.is_sparse(self.source):

@@ -175,7 +175,7 @@ class Request:
                 raise RequestError("Forgetting a class needs data with one label a row, such as y.argmax(axis=1).")
             _require_all(labels, among(labels, np.unique(data.y)), data.y, "classes")
             # A row that this request relabels into a forgotten class goes with that class.
-            inside = among(data.y, labels) | among(edited.y[data.view.selection.rows], labels)
+            inside = among(data.y, labels) | among(batches.take(edited.y, data.view.selection.rows), labels)
             found.append(data.view.selection.positions[inside])
         deleted = np.unique(np.concatenate([_NOWHERE, *found]))
         for name, keys, lenient, *_ in self._of("ids", "subjects"):

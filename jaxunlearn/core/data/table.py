@@ -1,6 +1,8 @@
 """The columns that a Dataset and all its views share, with the indexes that make a request cheap."""
 
 import copy
+import dataclasses
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -25,20 +27,9 @@ class Table:
         positional_ids: The ids are positions, although the rows came with numbers of their own.
     """
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        y: Any = None,
-        ids: Any = None,
-        subjects: Any = None,
-        weights: Any = None,
-        clients: Any = None,
-        *,
-        names: Schema | None = None,
-        positional_ids: bool = False,
-    ) -> None:
-        self.inputs, self.count = inputs, inputs.count
-        self.names, self.positional_ids = names or Schema(), positional_ids
+    def __init__(self, inputs: Inputs, columns: Mapping[str, Any], names: Schema, positional_ids: bool = False) -> None:
+        self.inputs, self.count, self.names, self.positional_ids = inputs, inputs.count, names, positional_ids
+        y, ids, subjects, weights, clients = map(columns.get, COLUMNS)
         self.ids = np.arange(self.count) if ids is None else as_keys(ids, "ids")
         self.y = None if y is None else as_targets(y)
         self.subjects = None if subjects is None else as_keys(subjects, "subjects")
@@ -131,7 +122,6 @@ class Table:
 
     def without_columns(self, columns: Columns) -> tuple["Table", np.ndarray]:
         """The table with those columns revoked, and the positions of the rows that this alters."""
-        inputs = self.inputs.revoke(columns)
         columns = tuple(sorted(set(columns) - set(self.inputs.revoked)))
         if not columns:
             return self, np.zeros(0, np.intp)
@@ -139,6 +129,7 @@ class Table:
         for part in self.inputs.scan_columns(columns):
             shares.append(hash_rows(part, columns=columns))
             altered.append(batches.rows_where(lambda values: values != 0, part))
+        inputs = dataclasses.replace(self.inputs, revoked=tuple(sorted({*self.inputs.revoked, *columns})))
         edited = self._edited(inputs=inputs, content=self.content - np.concatenate(shares))
         return edited, np.flatnonzero(np.concatenate(altered))
 

@@ -26,6 +26,7 @@ class Function:
         result = self.fn(params, jax.tree.map(lambda leaf: leaf, state), *inputs, **named, key=key, train=train)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError(f"With state, fn must return (outputs, state), not {type(result).__name__}.")
-        if (new := jax.tree.structure(result[1])) != (old := jax.tree.structure(state)):
+        old: Any = jax.tree.structure(state)
+        if old != (new := jax.tree.structure(result[1])):
             raise InputError(f"fn must return a state like the one that it is given, {old}, not {new}.")
         return result if train else (result[0], state)

@@ -1,6 +1,5 @@
 """A network's dense and convolutional layers, read from its traced program, so that any model function will do."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -40,9 +39,6 @@ class Layer(NamedTuple):
     def as_kernel(self, matrix: Any, shape: tuple[int, ...]) -> Any:
         inverse = sorted(range(len(self.axes)), key=self.axes.__getitem__)
         return matrix.reshape([shape[axis] for axis in self.axes]).transpose(inverse)
-
-    def fan_in(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape) // shape[self.axes[-1]]
 
     def rows(self, inputs: jax.Array) -> jax.Array:
         """The layer's inputs as the rows that `as_matrix` multiplies: patches, for a convolution."""

@@ -225,7 +225,8 @@ class Model:
         if self.loss is not cross_entropy and not isinstance(data.y, np.ndarray):
             return None
         targets, outputs = self.targets(data[:1] if self.loss is cross_entropy else data), _abstract_outputs(self, data)
-        if data.y.ndim != 1 or len(shape := getattr(outputs, "shape", ())) > 2 or is_text(targets):
+        shape: tuple[int, ...] = getattr(outputs, "shape", ())
+        if data.y.ndim != 1 or len(shape) > 2 or is_text(targets):
             return None
         if losses.task_of(self.loss, outputs) != ("signs" if is_single(shape[1:]) else "classes"):
             return None
@@ -310,9 +311,9 @@ def output_shape(model: Model, data: Dataset) -> tuple[int, ...]:
     return getattr(_abstract_outputs(model, data), "shape", ())
 
 
-def require_model(model: Any) -> None:
+def require_model(model: Any, name: str = "model", advice: str = "Of a Result, pass .model.") -> None:
     if not isinstance(model, Model):
-        raise InputError(f"model must be a Model, not {type(model).__name__}. Of a Result, pass .model.")
+        raise InputError(f"{name} must be a Model, not {type(model).__name__}. {advice}")
 
 
 def _abstract_outputs(model: Model, data: Dataset) -> Any:

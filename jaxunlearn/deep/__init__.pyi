@@ -1,0 +1,11 @@
+from .dampening import Dampening as Dampening
+from .finetune import Finetune as Finetune
+from .first_order import FirstOrder as FirstOrder
+from .fisher_noise import FisherNoise as FisherNoise
+from .gradient_ascent import GradientAscent as GradientAscent
+from .neg_grad_plus import NegGradPlus as NegGradPlus
+from .perturb_repair import PerturbRepair as PerturbRepair
+from .salun import SalUn as SalUn
+from .scrub import Scrub as Scrub
+from .second_order import SecondOrder as SecondOrder
+from .svd_projection import SvdProjection as SvdProjection
