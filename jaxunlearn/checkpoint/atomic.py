@@ -18,9 +18,9 @@ from filelock import FileLock, Timeout
 
 from jaxunlearn.checkpoint.manifest import (
     FORMAT_VERSION,
-    MANIFEST as MANIFEST,
-    Manifest as Manifest,
-    glance as glance,
+    MANIFEST,
+    Manifest,
+    glance,
     manifest_bytes,
     parse,
     require_not_newer,

@@ -11,6 +11,7 @@ import jax
 
 from jaxunlearn.checkpoint import arrays, atomic
 from jaxunlearn.checkpoint.arrays import Arrays
+from jaxunlearn.checkpoint.manifest import Manifest, glance
 from jaxunlearn.core.data.dataset import Dataset, Fingerprint, export_rows, restore_rows
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, StorageError
@@ -68,7 +69,7 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
     folder = atomic.folder_at(path)
     _require_no_store(folder)
 
-    def restore(subfolder: Path, manifest: atomic.Manifest) -> tuple[atomic.Manifest, Arrays]:
+    def restore(subfolder: Path, manifest: Manifest) -> tuple[Manifest, Arrays]:
         _check_kind(manifest["kind"], Source(folder, like, recipe))
         return manifest, arrays.read(subfolder, manifest["arrays"])
 
@@ -83,7 +84,7 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
 
 
 def _require_no_store(folder: Path) -> None:
-    if atomic.glance(folder).get("kind") == "store":
+    if glance(folder).get("kind") == "store":
         raise StorageError(f"{folder} is a deletion store, not a checkpoint. Open it with ju.store.Store.")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxunlearn.checkpoint import atomic, storage
+from jaxunlearn.checkpoint.manifest import MANIFEST, glance
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.models.model import Model
 
@@ -57,7 +58,7 @@ class InFolder:
         return self.folder / atomic.PARTS / name
 
     def holds(self, name: str) -> bool:
-        return (self.path(name) / atomic.MANIFEST).exists()
+        return (self.path(name) / MANIFEST).exists()
 
     def read(self, name: str, like: Model) -> Model:
         return storage.load(self.path(name), like=like)
@@ -78,7 +79,7 @@ class InFolder:
         try:
             yield
         except BaseException:
-            if used := atomic.glance(self.folder).get("parts"):
+            if used := glance(self.folder).get("parts"):
                 for name in set(names).difference(used):
                     shutil.rmtree(self.path(name), ignore_errors=True)
             raise

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxunlearn.checkpoint import atomic, storage
+from jaxunlearn.checkpoint.manifest import glance
 from jaxunlearn.core import scratch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import as_keys
@@ -116,14 +117,14 @@ def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
 
 def _is_spared(folder: Path | None) -> bool:
     """Whether its ensemble stays, as this fit runs inside a trial, an audit, or a retrain that is yet to commit."""
-    if folder is None or not atomic.glance(folder):
+    if folder is None or not glance(folder):
         return False
     old = scratch.being_retrained()
     return scratch.is_trial() or (isinstance(old, Ensemble) and folder in lineage_of(old).folders)
 
 
 def _require_replaceable(folder: Path | None, data: Dataset) -> None:
-    if folder is None or not (manifest := atomic.glance(folder)):
+    if folder is None or not (manifest := glance(folder)):
         return
     history = storage.restore_history(manifest["history"])
     if history.guarantee is not None and history.trained_on != data.fingerprint:

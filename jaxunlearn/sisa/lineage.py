@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxunlearn.checkpoint import atomic
+from jaxunlearn.checkpoint.manifest import Manifest, glance
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Layout, Names, name_of
@@ -60,7 +60,7 @@ class Lineage:
     def folders(self) -> list[Path]:
         """Those that a commit writes. One that it was only saved in counts for as long as an ensemble is there."""
         own = [] if self.checkpoints.folder is None else [self.checkpoints.folder]
-        return own + [each for each in self.saved_in if each not in own and atomic.glance(each).get("kind") == KIND]
+        return own + [each for each in self.saved_in if each not in own and glance(each).get("kind") == KIND]
 
     def require_current(self, *others: str) -> None:
         """Committing an ensemble that the folder has left behind would bring forgotten rows back.
@@ -72,7 +72,7 @@ class Lineage:
             return
         for folder in self.folders:
             require_present(folder)
-            manifest = atomic.glance(folder)
+            manifest = glance(folder)
             if (
                 manifest
                 and _identity(manifest) not in (self.identity, *others)
@@ -86,7 +86,7 @@ class Lineage:
 
     def after(self, earlier: "Lineage", size: int, saved_in: list[Path]) -> Self:
         """This one, as the outcome of a request to `earlier`, which had that many rows."""
-        manifests = map(atomic.glance, earlier.folders)
+        manifests = map(glance, earlier.folders)
         tokens = {_token(manifest) for manifest in manifests if _identity(manifest) == earlier.identity}
         return dataclasses.replace(
             self,
@@ -107,10 +107,10 @@ def require_present(folder: Path) -> None:
         raise StorageError(f"The ensemble's folder {folder} is gone. If it was moved, load it from where it is now.")
 
 
-def _identity(manifest: atomic.Manifest) -> str | None:
+def _identity(manifest: Manifest) -> str | None:
     return manifest.get("settings", {}).get("identity")
 
 
-def _token(manifest: atomic.Manifest) -> str:
+def _token(manifest: Manifest) -> str:
     """Release 0.1.0 wrote none, but the name of its subfolder is random too."""
     return str(manifest.get("settings", {}).get("token") or manifest.get("folder"))

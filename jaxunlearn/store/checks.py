@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jaxunlearn.checkpoint import atomic
-from jaxunlearn.checkpoint.manifest import damage, serialised
+from jaxunlearn.checkpoint.manifest import MANIFEST, damage, serialised
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
 from jaxunlearn.store.version import Version, digests, learner_for
@@ -26,13 +26,13 @@ def problems(version: Version, *, replay: bool) -> list[str]:
 def _of_files(version: Version) -> Iterator[str]:
     root, files = version.folder.parent, version.manifest["files"]
     # Its checksum is of the parsed entries, which white space does not change.
-    if (root / atomic.MANIFEST).read_bytes() != serialised(version.manifest):
-        yield f"{root / atomic.MANIFEST} has changed since it was saved."
+    if (root / MANIFEST).read_bytes() != serialised(version.manifest):
+        yield f"{root / MANIFEST} has changed since it was saved."
     if (lock := root / atomic.LOCK).exists() and lock.stat().st_size:
         yield f"{lock} has changed: it should be empty."
     # A file manager's copy of a subfolder would keep every row that is erased later.
     for path in sorted(root.iterdir()):
-        if not (path.name == atomic.MANIFEST or atomic.SUBFOLDER.fullmatch(path.name) or path.name.startswith(".")):
+        if not (path.name == MANIFEST or atomic.SUBFOLDER.fullmatch(path.name) or path.name.startswith(".")):
             yield f"{path} is not one of the store's files. Move it out."
     yield from filter(None, (damage(version.folder / name, expected) for name, expected in files.items()))
     for path in sorted(version.folder.rglob("*")):

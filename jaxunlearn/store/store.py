@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxunlearn.checkpoint import atomic
+from jaxunlearn.checkpoint.manifest import MANIFEST
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.store import checks, retries, version
 from jaxunlearn.store.arguments import names_in, require_request_id
@@ -85,7 +86,7 @@ class Store:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = atomic.folder_at(folder)
-        if not self.folder.is_dir() or not ((self.folder / atomic.MANIFEST).exists() or atomic.subfolders(self.folder)):
+        if not self.folder.is_dir() or not ((self.folder / MANIFEST).exists() or atomic.subfolders(self.folder)):
             raise StorageError(f"There is no store in {self.folder}. Check the path, or make one with fit.")
 
     def __repr__(self) -> str:
@@ -243,7 +244,7 @@ def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bo
 
 
 def _require_unused(folder: Any) -> None:
-    if (folder / atomic.MANIFEST).exists():
+    if (folder / MANIFEST).exists():
         raise StorageError(
             f"{folder} is in use, and a new fit there would lose its ledger and could bring erased rows back. "
             "Choose a new or empty folder."

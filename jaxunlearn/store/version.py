@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jaxunlearn.checkpoint import atomic
-from jaxunlearn.checkpoint.manifest import sha256
+from jaxunlearn.checkpoint.manifest import MANIFEST, Manifest, sha256
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
 from jaxunlearn.store.ledger import Receipt
@@ -36,7 +36,7 @@ class Version:
     """Each part is read on first use, so that reading the ledger imports neither JAX nor Arrow."""
 
     folder: Path
-    manifest: atomic.Manifest
+    manifest: Manifest
 
     @cached_property
     def receipts(self) -> list[Receipt]:
@@ -116,7 +116,7 @@ def learner_for(settings: Settings) -> Any:
 def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str], bool] = lambda name: True) -> _T:
     """`use` on one whole version, whatever a writer is doing."""
 
-    def opened(subfolder: Path, manifest: atomic.Manifest) -> _T:
+    def opened(subfolder: Path, manifest: Manifest) -> _T:
         if manifest["kind"] != "store":
             raise StorageError(f"{folder} holds a saved {manifest['kind']}, not a store. Open it with ju.load.")
         if manifest["store_format"] > STORE_FORMAT:
@@ -133,16 +133,16 @@ def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str],
 def require_none_ahead(folder: Path, receipts: int, current: Path | None = None) -> None:
     """A manifest that was lost, or restored on its own, must not get the only record of later requests erased."""
     for other in atomic.subfolders(folder):
-        if other == current or (other / atomic.MANIFEST).exists():
+        if other == current or (other / MANIFEST).exists():
             continue
         try:
             count = len(ledger.receipts(other / LEDGER))
         except StorageError:
             continue  # it is being erased, or was never a store's
         # A writer may have begun this one since we looked.
-        if count > receipts and not (other / atomic.MANIFEST).exists():
+        if count > receipts and not (other / MANIFEST).exists():
             raise StorageError(
-                f"{other / LEDGER} records requests that {folder / atomic.MANIFEST} does not. If you restored a "
+                f"{other / LEDGER} records requests that {folder / MANIFEST} does not. If you restored a "
                 "backup over the store, move that subfolder away, and send its later requests again."
             )
 
@@ -151,7 +151,7 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
     """Train, and swap in the next version. Its receipt is in its own ledger, so both appear at once or neither does."""
     learner, last, written = learner_for(step.settings), earlier and earlier.receipts[-1], []
 
-    def fill(draft: Path) -> atomic.Manifest:
+    def fill(draft: Path) -> Manifest:
         if earlier is None:
             (draft / KEY).write_bytes(secrets.token_bytes(32))
         else:
@@ -200,4 +200,4 @@ def digests(folder: Path) -> tuple[str, str]:
         return hashlib.sha256("".join(sha256(folder / name) for name in (SALT, *names)).encode()).hexdigest()
 
     # The model's manifest holds the hash of each of its files.
-    return digest(ROWS), digest(SETTINGS, f"{MODEL}/{atomic.MANIFEST}")
+    return digest(ROWS), digest(SETTINGS, f"{MODEL}/{MANIFEST}")

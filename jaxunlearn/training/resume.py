@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.checkpoint import atomic, storage
+from jaxunlearn.checkpoint.manifest import MANIFEST
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.training.digests import StepDigests, digest_of
@@ -46,7 +47,7 @@ class Checkpoints:
 
     def resumed(self, carry: Carry) -> tuple[Carry, int]:
         """The saved carry and its step count, or `carry` and 0 if there is no checkpoint."""
-        if not (self.folder / atomic.MANIFEST).exists():
+        if not (self.folder / MANIFEST).exists():
             return carry, 0
         try:
             saved = storage.load(self.folder, like=self._packed(carry, 0))
