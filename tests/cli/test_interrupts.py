@@ -13,7 +13,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.cli import cache, experiments, main
-from tests.store.tables import ODD, customers, fit, holds
+from tests.store.tables import ODD, customers, fit, found_in
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 
@@ -164,5 +164,6 @@ def test_an_interrupted_request_leaves_the_store_as_before_or_as_after(step, era
     monkeypatch.setattr(os, step, interrupted)
     assert main(["forget", str(store.folder), "--subjects", ODD["customer"]]) == 130
     # Before the store is opened, since that would tidy it.
-    assert (len(list(store.folder.glob("arrays-*"))), holds(store.folder, ODD["customer"])) == (1, not erased)
+    assert len(list(store.folder.glob("arrays-*"))) == 1
+    assert bool(found_in(store.folder, [ODD["customer"]])) == (not erased)
     assert (store.verify(), len(store.log())) == ([], 1 + erased)

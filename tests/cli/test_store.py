@@ -174,13 +174,16 @@ def test_a_repeated_header_is_not_a_row(run, tmp_path):
     )
 
 
-def test_log_and_verify_load_no_heavy_library(store):
+def test_log_and_verify_load_no_heavy_library_and_reading_a_table_loads_no_pandas(store, table):
     script = (
         "import sys; from jaxunlearn.cli import main; "
         "assert not main(['log', sys.argv[1]]) + main(['verify', sys.argv[1]]); "
-        "assert not {'jax', 'pyarrow', 'pandas'} & set(sys.modules)"
+        "assert not {'jax', 'pyarrow', 'pandas'} & set(sys.modules); "
+        "from jaxunlearn.tables.reader import read_table; "
+        "cells = read_table(sys.argv[2], expect=['loan']); cells.feature('income'), cells.feature('city'); "
+        "assert 'pandas' not in sys.modules"
     )
-    done = subprocess.run([sys.executable, "-c", script, store], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script, store, table], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.checkpoint import atomic
-from jaxunlearn.checkpoint.manifest import serialised, sha256
+from jaxunlearn.checkpoint.manifest import MANIFEST, glance, serialised, sha256
 
 ODD = {"customer": "Zebulon-Quist", "city": "Ultima-Thule", "income": "987654321.125"}
 ROLES = {"id": "loan", "subject": "customer"}
@@ -81,19 +80,24 @@ def files(folder):
 
 def resign(store, **entries):
     """As someone would who knows the format."""
-    manifest = atomic.glance(store.folder) | entries
+    manifest = glance(store.folder) | entries
     del manifest["checksum"]
     manifest["files"] = {name: sha256(store.folder / manifest["folder"] / name) for name in manifest["files"]}
-    (store.folder / atomic.MANIFEST).write_bytes(serialised(manifest))
+    (store.folder / MANIFEST).write_bytes(serialised(manifest))
 
 
 def stored(store):
     return pq.read_table(next(store.folder.rglob("rows.parquet"))).to_pylist()
 
 
-def holds(folder, text):
-    """In any file's bytes, or in a Parquet file once it is unpacked."""
-    forms = [text.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-le")]
-    forms += [np.float64(text).tobytes()] if text.replace(".", "").isdigit() else []
+def found_in(folder, texts):
+    """Those that are in any file's bytes, or in a Parquet file once it is unpacked."""
     unpacked = [str(pq.read_table(path).to_pydict()).encode() for path in Path(folder).rglob("*.parquet")]
-    return any(form in content for content in [*files(folder).values(), *unpacked] for form in forms)
+    contents = [*files(folder).values(), *unpacked]
+
+    def forms(text):
+        yield from (text.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-le"))
+        if text.replace(".", "").isdigit():
+            yield np.float64(text).tobytes()
+
+    return [text for text in texts if any(form in content for form in forms(text) for content in contents)]

@@ -11,18 +11,19 @@ import psutil
 import pytest
 
 import jaxunlearn as ju
-from tests.store.tables import answers, assert_alike, customers, fit, holds, without
+from tests.store.tables import answers, assert_alike, customers, fit, found_in, without
 
 # Each costs a start-up. Freezing the writer covers a hundred points for the price of one.
 KILLS = int(os.environ.get("JAXUNLEARN_KILLS", "1"))
-ROWS = [row | {"customer": f"<{at}>"} for at, row in enumerate(customers(1000))]
+# Until more kills need more rows, the table has the shape of the others, and so shares their compiled programs.
+ROWS = [row | {"customer": f"<{at}>"} for at, row in enumerate(customers(240 * KILLS))]
 
 WRITER = """
 import sys
 import jaxunlearn as ju
 
 store = ju.store.Store(sys.argv[1])
-for number in range(len(store.log()), 900):
+for number in range(len(store.log()), store.log()[0].rows - 20):
     print(store.forget(subjects=[f"<{number}>"], request_id=str(number)).number, flush=True)
 """
 
@@ -46,8 +47,7 @@ def assert_whole(folder, acknowledged):
     last = store.log()[-1]
     assert last.number in (acknowledged, acknowledged + 1)
     assert last.rows_left == len(ROWS) - last.number
-    assert not holds(folder, f"<{last.number}>")
-    assert holds(folder, f"<{last.number + 1}>")
+    assert found_in(folder, [f"<{last.number}>", kept := f"<{last.number + 1}>"]) == [kept]
     return interrupted
 
 
@@ -79,42 +79,43 @@ def test_what_a_kill_would_leave_at_a_hundred_points_and_what_one_does(tmp_path)
 
 
 FULL_DISK = """
-import os, resource, shutil, sys
+import resource, shutil, sys
 from pathlib import Path
-import jax
 import jaxunlearn as ju
 from tests.store.tables import files
 
-source, disk, limit = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
-store, failures = ju.store.Store(shutil.copytree(source, disk / "store")), 0
+source, disk = map(Path, sys.argv[1:3])
+store = ju.store.Store(shutil.copytree(source, disk / "store"))
 store.forget(subjects=["C-30"])
-before = files(store.folder)
-for room in range(0, 1 << 20, 4096):
-    if limit == "disk":
-        (disk / "filler").write_bytes(b"")
-        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))
-    else:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
-    try:
-        store.forget(subjects=["C-31"])
-        break
-    except ju.StorageError:
-        failures += 1
-        assert files(store.folder) == before
-assert failures > 2 and store.erased(subject="C-31") and store.verify() == []
+for limit, subject in zip(sys.argv[3:], ["C-31", "C-32"]):
+    before, failures = files(store.folder), 0
+    for room in range(0, 1 << 20, 4096):
+        if limit == "disk":
+            (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+        try:
+            store.forget(subjects=[subject])
+            break
+        except ju.StorageError:
+            failures += 1
+            assert files(store.folder) == before, limit
+        finally:
+            (disk / "filler").unlink(missing_ok=True)
+    assert failures > 2 and store.erased(subject=subject) and store.verify() == [], limit
 """
 
 
-@pytest.mark.parametrize("limit", ["disk", "file size"])
-def test_a_full_disk_at_every_point(limit, served, tmp_path):
-    command = [sys.executable, "-c", FULL_DISK, served.folder, tmp_path, limit]
-    if limit == "disk":
-        mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m tmpfs "$0" && exec "$@"', tmp_path]
-        if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
-            pytest.skip("needs the right to mount a small file system in a namespace of its own")
-        command = mounted + command
-    done = subprocess.run(command, capture_output=True, text=True)
+def test_a_full_disk_and_a_limit_on_file_size_at_every_point(served, tmp_path):
+    """One process tries both, since its start-up takes most of the time."""
+    command = [sys.executable, "-c", FULL_DISK, served.folder, tmp_path]
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m tmpfs "$0" && exec "$@"', tmp_path]
+    can_mount = shutil.which("unshare") and not subprocess.run([*mounted, "true"], capture_output=True).returncode
+    command = [*mounted, *command, "disk"] if can_mount else command
+    done = subprocess.run([*command, "file size"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    if not can_mount:
+        pytest.skip("only the limit on file size was tried: a full disk needs the right to mount one in a namespace")
 
 
 def test_two_commands_at_once_both_take_effect_and_readers_see_whole_models(store):

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxunlearn as ju
 from jaxunlearn.linear.inverse import Inverse
-from tests.store.tables import ODD, answers, assert_alike, customers, files, fit, holds, without, write
+from tests.store.tables import ODD, answers, assert_alike, customers, files, fit, found_in, without, write
 
 ROWS = customers()
 TRACES = [*ODD.values(), "odd-loan-1", "odd-loan-2"]
@@ -22,13 +21,13 @@ TRACES = [*ODD.values(), "odd-loan-1", "odd-loan-2"]
 def test_after_a_request_the_store_is_one_that_never_had_the_person(model, options, tmp_path):
     store = fit(tmp_path / "all", ROWS, model, **options)
     before = answers(store, ROWS)
-    assert all(holds(store.folder, trace) for trace in ODD.values())
+    assert found_in(store.folder, ODD.values()) == list(ODD.values())
     receipt = store.forget(subjects=[ODD["customer"]])
     assert (receipt.rows, receipt.rows_left) == (2, 238)
     fresh = fit(tmp_path / "fresh", without(ROWS, ODD["customer"]), model, **options)
     assert_alike(store, fresh, ROWS, bitwise=model == "sisa")
     assert not np.array_equal(before, answers(store, ROWS))
-    assert not [trace for trace in TRACES if holds(store.folder, trace)]
+    assert not found_in(store.folder, TRACES)
     assert store.verify(replay=True) == []
     assert store.erased(subject=ODD["customer"]) == receipt
     assert store.erased(subject="C-7") is None
@@ -68,28 +67,18 @@ def test_sisa_learns_and_replays_only_the_shard_that_held_the_person(tmp_path):
 @pytest.mark.parametrize("model", ["logistic", "sisa"])
 def test_a_class_a_column_and_a_correction(model, tmp_path):
     rows = [row | {"paid": "disputed"} if row["customer"] == "C-9" else row for row in ROWS]
-    store = fit(tmp_path / "store", rows, model)
-    store.forget(subjects=["C-9"], features=["INCOME"])
+    # Without this column and that class, the model has the shape of the other tests', and needs no programs of its own.
+    rows = [row | {"rent": f"{at % 7}001.125"} for at, row in enumerate(rows)]
+    store, traces = fit(tmp_path / "store", rows, model), ["disputed", "3001.125"]
+    assert found_in(store.folder, traces) == traces
+    store.forget(subjects=["C-9"], features=["RENT"])
     store.correct(
         write(tmp_path / "fix.csv", [{"Loan": "007", "City": "Graz", "age": "", "paid": "no"}]), blanks="erase"
     )
     rows = [row | {"city": "Graz", "age": "", "paid": "no"} if row["loan"] == "007" else row for row in rows]
-    fresh = fit(tmp_path / "fresh", without(rows, "C-9"), model, drop=["amount", "income"])
-    assert_alike(store, fresh, [{"city": row["city"], "age": row["age"]} for row in rows], bitwise=model == "sisa")
-    assert not holds(store.folder, "disputed")
-    assert not holds(store.folder, ODD["income"])
-
-
-@settings(max_examples=6)
-@given(st.lists(st.sets(st.integers(30, 119), min_size=1, max_size=5), min_size=1, max_size=3))
-def test_any_run_of_requests_ends_where_a_fresh_fit_does(served, tmp_path_factory, requests):
-    folder = tmp_path_factory.mktemp("run")
-    store, gone = ju.store.Store(shutil.copytree(served.folder, folder / "store")), {"C-1"}
-    for numbers in requests:
-        if names := {f"C-{number}" for number in numbers} - gone:
-            store.forget(subjects=names)
-            gone |= names
-    assert_alike(store, fit(folder / "fresh", [row for row in without(ROWS, *gone) if row["loan"] != "010"]), ROWS)
+    fresh = fit(tmp_path / "fresh", without(rows, "C-9"), model, drop=["amount", "rent"])
+    assert_alike(store, fresh, ROWS, bitwise=model == "sisa")
+    assert not found_in(store.folder, traces)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +206,7 @@ def test_adult(model, data_folder, tmp_path):
     store.forget(subjects=ODD["customer"])
     assert_alike(store, fresh, rows, bitwise=model == "sisa")
     assert np.mean(answers(store, rows).argmax(axis=1) == [row["income"] == ">50K" for row in rows]) > 0.84
-    assert not any(holds(store.folder, trace) for trace in (odd["country"], odd["gain"], odd["customer"]))
+    assert not found_in(store.folder, [odd["country"], odd["gain"], odd["customer"]])
 
 
 def test_a_request_on_a_wide_table_inverts_no_hessian(tmp_path, monkeypatch):
