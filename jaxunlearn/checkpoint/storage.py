@@ -79,7 +79,7 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
         return restore_rows(settings, values)
     if kind == "model" and like is None:
         like = initial_model(recipe, jax.random.key(0))
-    family = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
+    family: Any = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
     return stamped(family.restore(settings, values, restore_history(manifest["history"]), Source(folder, like, recipe)))
 
 
