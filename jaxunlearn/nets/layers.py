@@ -32,8 +32,8 @@ class ConvNorm(nnx.Module):
         return self.norm(self.conv(x)).astype(x.dtype)
 
 
-def dense(inputs: int, outputs: int, dtype: np.dtype, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, param_dtype=dtype, kernel_init=nnx.initializers.zeros, rngs=rngs)
+def dense(inputs: int, outputs: int, dtype: np.dtype, rngs: nnx.Rngs, *, bias: bool = True) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
 
 def scaled(images: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -23,9 +23,7 @@ class LstmLayer(nnx.Module):
         self.input = dense(inputs, 4 * width, dtype, rngs)
         # Forget gates that start open let gradients reach the start of the window (Jozefowicz et al., 2015).
         self.input.bias = nnx.Param(jnp.repeat(jnp.array([0, 1, 0, 0], dtype), width))
-        self.recurrent = nnx.Linear(
-            width, 4 * width, use_bias=False, param_dtype=dtype, kernel_init=nnx.initializers.zeros, rngs=rngs
-        )
+        self.recurrent = dense(width, 4 * width, dtype, rngs, bias=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The hidden state after each step. Both arrays have the axes (step, row, feature)."""

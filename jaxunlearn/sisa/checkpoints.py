@@ -16,92 +16,76 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class InMemory:
-    """
+class Checkpoints:
+    """In the folder each is a checkpoint of its own, as `ju.save` writes. Only a commit erases any.
+
     Attributes:
-        beneath: For a trial, where the checkpoints are that it did not change.
+        memory: Those that are held here: all if there is no folder, and a trial's own. None if they go to the folder.
     """
 
-    members: dict[str, Model] = dataclasses.field(default_factory=dict)
-    beneath: "InFolder | None" = None
-
-    @property
-    def folder(self) -> Path | None:
-        return None if self.beneath is None else self.beneath.folder
+    folder: Path | None
+    memory: dict[str, Model] | None = None
 
     def holds(self, name: str) -> bool:
         """Whether `read` may succeed."""
-        return name in self.members or (self.beneath is not None and self.beneath.holds(name))
+        stored = self.folder is not None and (self._path(name) / MANIFEST).exists()
+        return stored or name in (self.memory or ())
 
     def read(self, name: str, like: Model) -> Model:
         """Raise `StorageError`, naming the cause, if it is lost or damaged."""
-        if name in self.members:
-            return self.members[name]
-        if self.beneath is None:
-            raise StorageError(f"The checkpoint {name} is not in memory.")
-        return self.beneath.read(name, like)
+        return self.memory[name] if self.memory and name in self.memory else storage.load(self._path(name), like=like)
+
+    def sound(self, name: str, like: Model) -> Model | None:
+        """The checkpoint, unless it is lost or damaged."""
+        try:
+            return self.read(name, like)
+        except StorageError:
+            return None
 
     def write(self, name: str, member: Model) -> None:
-        self.members[name] = member
-
-    def branch(self, names: Iterable[str], *, trial: bool) -> "InMemory":
-        return InMemory({name: self.members[name] for name in names if name in self.members}, self.beneath)
-
-
-@dataclasses.dataclass(frozen=True)
-class InFolder:
-    """Each is a checkpoint of its own, as `ju.save` writes. Only a commit erases any."""
-
-    folder: Path
-
-    def path(self, name: str) -> Path:
-        return self.folder / atomic.PARTS / name
-
-    def holds(self, name: str) -> bool:
-        return (self.path(name) / MANIFEST).exists()
-
-    def read(self, name: str, like: Model) -> Model:
-        return storage.load(self.path(name), like=like)
-
-    def write(self, name: str, member: Model) -> None:
-        with atomic.locked(self.folder):
+        if self.memory is not None:
+            self.memory[name] = member
+            return
+        path = self._path(name)
+        with atomic.locked(path.parents[1]):
             # Whatever is there was found wanting, and may be too damaged to be recognised as ours.
-            shutil.rmtree(self.path(name), ignore_errors=True)
-            storage.save(member, self.path(name))
+            shutil.rmtree(path, ignore_errors=True)
+            storage.save(member, path)
+
+    def copy_to(self, folder: Path, names: Iterable[str], like: Model) -> None:
+        """Copy those that can be read. The ensemble is whole without the rest, and a replay rebuilds what it needs."""
+        target = Checkpoints(folder)
+        if self.folder == folder:
+            # Only a trial has any that are not there yet. It may also have rebuilt one that is there but damaged.
+            wanted = [name for name in self.memory or () if target.sound(name, like) is None]
+        else:
+            wanted = [name for name in names if not target.holds(name)]
+        for name in wanted:
+            try:
+                member = self.read(name, like)
+            except StorageError as error:
+                log.warning("A stage's checkpoint is left out, and will be rebuilt when a request needs it. %s", error)
+            else:
+                target.write(name, member)
 
     def branch(self, names: Iterable[str], *, trial: bool) -> "Checkpoints":
         """Those of a later ensemble, which has these names. A trial's writes nothing to disk."""
-        return InMemory(beneath=self) if trial else self
+        if self.memory is None:
+            return Checkpoints(self.folder, {}) if trial else self
+        return Checkpoints(self.folder, {name: self.memory[name] for name in names if name in self.memory})
 
     @contextlib.contextmanager
     def undone_on_failure(self, names: Iterable[str]) -> Iterator[None]:
-        """If the block fails, erase those of these that the folder's ensemble does not use."""
+        """If the block fails, erase those of these that went to the folder and that its ensemble does not use."""
         try:
             yield
         except BaseException:
-            if used := glance(self.folder).get("parts"):
+            if self.folder and self.memory is None and (used := glance(self.folder).get("parts")):
                 for name in set(names).difference(used):
-                    shutil.rmtree(self.path(name), ignore_errors=True)
+                    shutil.rmtree(self._path(name), ignore_errors=True)
             raise
 
-
-Checkpoints = InMemory | InFolder
-
-
-def sound(checkpoints: Checkpoints, name: str, like: Model) -> Model | None:
-    """The checkpoint, unless it is lost or damaged."""
-    try:
-        return checkpoints.read(name, like)
-    except StorageError:
-        return None
-
-
-def copy(source: Checkpoints, target: Checkpoints, names: Iterable[str], like: Model) -> None:
-    """Copy those that can be read. The ensemble is whole without the rest, and a replay rebuilds what it needs."""
-    for name in names:
-        try:
-            member = source.read(name, like)
-        except StorageError as error:
-            log.warning("A stage's checkpoint is left out, and will be rebuilt when a request needs it. %s", error)
-        else:
-            target.write(name, member)
+    def _path(self, name: str) -> Path:
+        if self.folder is None:
+            raise StorageError(f"The checkpoint {name} is not in memory.")
+        return self.folder / atomic.PARTS / name

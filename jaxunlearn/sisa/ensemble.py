@@ -21,12 +21,12 @@ from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.leaves import export_leaves, restore_leaves
 from jaxunlearn.core.models.model import Model, Source
 from jaxunlearn.core.models.pytree import PROVENANCE
-from jaxunlearn.sisa.checkpoints import InFolder, InMemory, copy, sound
+from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate, Combined, is_active
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.stages import Members
-from jaxunlearn.training.placement import host_stack, retyped, stack_mesh, untyped
+from jaxunlearn.training.placement import host_stack, retyped, untyped
 from jaxunlearn.training.processes import failing_together, is_first
 
 _ROSTER = "roster"
@@ -38,11 +38,12 @@ class Ensemble(Model):
 
     For a classifier, `logits` gives the logarithm of the mean probability, or of the share of the votes.
     `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows.
+    `lineage` is the library's record of its layout and checkpoints, which a request needs.
     """
 
     forward: Combined
     _member_structure: Any
-    _lineage: Lineage | None = dataclasses.field(default=None, metadata=PROVENANCE)
+    lineage: Lineage | None = dataclasses.field(default=None, metadata=PROVENANCE)
 
     kind: ClassVar[str] = KIND
     is_network: ClassVar[bool] = False
@@ -106,7 +107,7 @@ class Ensemble(Model):
     def replaced_by(self, retrain: Callable[[], Outcome], change: Change, *, commit: bool, by_recipe: bool) -> Outcome:
         old = lineage_of(self)
         if commit:
-            with failing_together(stack_mesh(old.mesh)):
+            with failing_together(old.mesh):
                 old.require_current()
                 if by_recipe:
                     _require_no_folder(old)
@@ -115,7 +116,7 @@ class Ensemble(Model):
                 _require_no_folder(old)
             return outcome
         lineage = lineage_of(new).after(old, len(change.before), [*lineage_of(new).saved_in, *old.folders])
-        return dataclasses.replace(outcome, model=new.replace(_lineage=lineage), commit=write if commit else None)
+        return dataclasses.replace(outcome, model=new.replace(lineage=lineage), commit=write if commit else None)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         require_unedited(self)
@@ -133,17 +134,12 @@ class Ensemble(Model):
         return settings, arrays | ({_ROSTER: np.sort(known.roster)} if known.earlier_sizes else {})
 
     def write_parts(self, folder: Path) -> list[str]:
-        known, target = lineage_of(self), InFolder(folder)
+        known = lineage_of(self)
         if folder in (folders := known.folders):
             known.require_current()
         elif not folders:
             known.saved_in[:] = [folder]
-        source, wanted = known.checkpoints, [name for name in known.all_names if not target.holds(name)]
-        if source.folder == folder:
-            # Only a trial has any that are not there yet. It may also have rebuilt one that is there but damaged.
-            own = source.members if isinstance(source, InMemory) else {}
-            wanted = [name for name in own if sound(target, name, known.members.template) is None]
-        copy(source, target, wanted, known.members.template)
+        known.checkpoints.copy_to(folder, known.all_names, known.members.template)
         return known.all_names
 
     @classmethod
@@ -160,7 +156,7 @@ class Ensemble(Model):
             members,
             layout,
             names,
-            InFolder(source.folder),
+            Checkpoints(source.folder),
             settings["made_with"],
             ancestors=frozenset(),
             roster=arrays.get(_ROSTER, np.zeros(0, np.uint64)),
@@ -168,9 +164,8 @@ class Ensemble(Model):
             loaded=True,
         )
         whole = restore_leaves(settings, arrays, stack_of([members.template] * layout.shards), source.folder)
-        return cast(Self, ensemble_of(lineage, settings["aggregate"], settings["active"], whole)).replace(
-            history=history
-        )
+        ensemble = ensemble_of(lineage, settings["aggregate"], settings["active"], whole)
+        return cast(Self, ensemble.replace(history=history))
 
 
 def stack_of(members: Sequence[Model]) -> Model:
@@ -190,17 +185,17 @@ def ensemble_of(lineage: Lineage, aggregate: Aggregate, active: Any, stack: Mode
         loss=template.loss,
         forward=Combined(template.forward, aggregate),
         _member_structure=jax.tree.structure(template),
-        _lineage=dataclasses.replace(lineage, weights=tuple(jax.tree.leaves((stack.params, state)))),
+        lineage=dataclasses.replace(lineage, weights=tuple(jax.tree.leaves((stack.params, state)))),
     )
 
 
 def lineage_of(ensemble: Ensemble) -> Lineage:
-    if ensemble._lineage is None:
+    if ensemble.lineage is None:
         raise UnsupportedError(
             "An ensemble that is inside jit, grad or vmap, or came out of one, predicts but does not know its rows "
             "or its checkpoints. Use the one from ju.sisa.fit, ju.unlearn or ju.load."
         )
-    return ensemble._lineage
+    return ensemble.lineage
 
 
 def require_unedited(ensemble: Ensemble) -> None:
@@ -215,11 +210,11 @@ def require_unedited(ensemble: Ensemble) -> None:
 def write(ensemble: Ensemble) -> None:
     """Replace the ensemble in each of its folders."""
     known = lineage_of(ensemble)
-    with failing_together(mesh := stack_mesh(known.mesh)), ExitStack() as stack:
-        folders = known.folders if is_first(mesh) else []
+    with failing_together(known.mesh), ExitStack() as stack:
+        folders = known.folders if is_first(known.mesh) else []
         # What an unfinished fit wrote is kept, so that it can resume.
         for folder in folders if known.ancestors is not None else ():
-            stack.enter_context(InFolder(folder).undone_on_failure(known.all_names))
+            stack.enter_context(Checkpoints(folder).undone_on_failure(known.all_names))
         if folders:
             known.require_current()  # before a folder that has gone is made again
         for folder in folders:

@@ -21,15 +21,15 @@ from jaxunlearn.core.limits import require_memory
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
-from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder, InMemory
+from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, stack_of, write
 from jaxunlearn.sisa.layout import Layout, name_of, require_stages
 from jaxunlearn.sisa.lineage import Lineage, require_present
-from jaxunlearn.sisa.stages import Members, catch_up
+from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import lengths, setup
 from jaxunlearn.training.digests import digest_of
-from jaxunlearn.training.placement import stack_mesh, untyped
+from jaxunlearn.training.placement import untyped
 from jaxunlearn.training.processes import failing_together
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
 
@@ -77,22 +77,23 @@ def fit(
     aggregate = _aggregate(aggregate, members, data)
     members = dataclasses.replace(members, pin=members.fingerprint(data))
     made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
+    if not members.pin and mesh is not None and mesh.is_multi_process:
+        raise InputError("Across processes, a recipe's training step cannot call back into Python.")
     # A recipe that cannot be fingerprinted must not meet the checkpoints of another.
-    unique = members.pin or _token(mesh)
+    unique = members.pin or secrets.token_hex(16)
     start = name_of(unique, *made_with.values(), layout.shards, layout.slices, layout.seed, digest_of(members.template))
     placed = layout.place(data).pruned()
     names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
     made_with["probe"] = members.probe(data)
-    with failing_together(stack_mesh(mesh)):
+    with failing_together(mesh):
         _require_replaceable(store.folder if commits else None, data)
-    done = catch_up(members, placed, range(layout.shards), names, store, mesh=mesh, progress=progress)
+    last, _ = Trainer(members, placed, mesh).catch_up(range(layout.shards), names, store, progress=progress)
 
     lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
-    stack = stack_of(list(done.members.values()))
-    ensemble = ensemble_of(lineage, aggregate, placed.active, stack).trained_on(data)
+    ensemble = ensemble_of(lineage, aggregate, placed.active, stack_of(list(last.values()))).trained_on(data)
     if commits:
         write(ensemble)
-    return ensemble.replace(_lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
+    return ensemble.replace(lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
 
 
 def commit(ensemble: Ensemble) -> None:
@@ -103,14 +104,14 @@ def commit(ensemble: Ensemble) -> None:
     """
     if not isinstance(ensemble, Ensemble):
         raise InputError(f"commit takes an Ensemble, not {type(ensemble).__name__}. Of a Result, pass .model.")
-    with failing_together(stack_mesh(lineage_of(ensemble).mesh)):
+    with failing_together(lineage_of(ensemble).mesh):
         for folder in lineage_of(ensemble).saved_in:
             require_present(folder)
     write(ensemble)
 
 
 def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
-    copies = layout.shards * (layout.slices + 2 if isinstance(store, InMemory) else 2)
+    copies = layout.shards * (layout.slices + 2 if store.memory is not None else 2)
     size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(members.template))
     require_memory(f"{copies:,} copies of the model", copies * size, "Use fewer shards, or pass checkpoints=.")
 
@@ -150,9 +151,9 @@ def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
 
 def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
     if path is None:
-        return InMemory()
+        return Checkpoints(None, {})
     atomic.require_kind(folder := atomic.folder_at(path), Ensemble.kind)
-    return InFolder(folder)
+    return Checkpoints(folder)
 
 
 def _aggregate(aggregate: Aggregate | None, members: Members, data: Dataset) -> Aggregate:
@@ -166,9 +167,3 @@ def _aggregate(aggregate: Aggregate | None, members: Members, data: Dataset) -> 
         kind, choices = ("a classifier", '"probability" or "vote"') if classifies else ("no classifier", '"mean"')
         raise InputError(f"The recipe's model is {kind}, so aggregate must be {choices}, not {aggregate!r}.")
     return aggregate
-
-
-def _token(mesh: Mesh | None) -> str:
-    if stack_mesh(mesh).is_multi_process:
-        raise InputError("Across processes, a recipe's training step cannot call back into Python.")
-    return secrets.token_hex(16)

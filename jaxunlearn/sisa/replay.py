@@ -1,9 +1,8 @@
 """Exact unlearning from an ensemble."""
 
 import dataclasses
-from contextlib import ExitStack
 from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 
@@ -12,13 +11,12 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require
 from jaxunlearn.core.guarantee import BITWISE, OTHER_ROUNDING
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.sisa.checkpoints import InFolder
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, stack_of, write
 from jaxunlearn.sisa.layout import Names
 from jaxunlearn.sisa.lineage import identity_of
-from jaxunlearn.sisa.stages import catch_up
+from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.sisa.verification import setup, verified
-from jaxunlearn.training.placement import on_host, stack_mesh
+from jaxunlearn.training.placement import on_host
 from jaxunlearn.training.processes import failing_together, is_first
 
 
@@ -58,30 +56,26 @@ class Replay:
             )
         placed = known.layout.place(change.after).pruned()
         names, commits = placed.names(roots), self.commit and model.history.failure is None
-        with failing_together(stack_mesh(mesh)):
+        now = setup(mesh)
+        with failing_together(mesh):
             if commits:
                 known.require_current(identity_of(names))  # the same request again does no harm
-        now = setup(mesh)
-        with failing_together(stack_mesh(mesh)):
+        with failing_together(mesh):
             known = verified(model, seen, mesh, now)
 
         shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
         checkpoints = known.checkpoints.branch(all_names, trial=not commits)
-        options: dict[str, Any] = {"expected": known.names, "mesh": mesh, "progress": context.progress}
-        with ExitStack() as stack:
-            if isinstance(checkpoints, InFolder) and is_first(stack_mesh(mesh)):
-                stack.enter_context(checkpoints.undone_on_failure(all_names))
-            done = catch_up(known.members, placed, shards, names, checkpoints, **options)
+        trainer = Trainer(known.members, placed, mesh)
+        with checkpoints.undone_on_failure(all_names if is_first(mesh) else ()):
+            last, diagnostics = trainer.catch_up(shards, names, checkpoints, known.names, progress=context.progress)
 
         lineage = dataclasses.replace(
             known, layout=placed.layout, names=names, checkpoints=checkpoints, roster=placed.digests, mesh=mesh
         ).after(known, len(change.before), known.saved_in)
         before = jax.tree.map(on_host, model)
-        members = [done.members.get(shard) or before.member(shard) for shard in range(model.shards)]
+        members = [last.get(shard) or before.member(shard) for shard in range(model.shards)]
         ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(members))
         mixed = known.made_with.get("mixed")
-        diagnostics: dict[str, Any] = {"shards": shards, "stages": len(done.stages), "steps": done.steps}
-        diagnostics |= {"damaged_checkpoints": done.damaged} if done.damaged else {}
         diagnostics |= {"other_setup": mixed} if mixed else {}
         return Outcome(
             ensemble,

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.scratch import initial_model
-from jaxunlearn.sisa.checkpoints import Checkpoints, InFolder
+from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.augment import Pinned
 from jaxunlearn.training.digests import StepDigests, digest_of
@@ -31,6 +31,8 @@ from jaxunlearn.training.schedule import PROBES, for_steps, made
 from jaxunlearn.training.stacked import StackedRun, run_stacked
 
 log = logging.getLogger(__name__)
+
+_ReadyStage: TypeAlias = tuple[Descent, Carry, StackedRun]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,110 +85,85 @@ class Members:
         return MeanLoss(Pinned(self.recipe.augment, frozenset({str(self.pin)})))
 
 
-class Progress(NamedTuple):
-    """
+class Trainer:
+    """Trains stages on these rows.
+
     Attributes:
-        members: The final model of each shard that was asked for.
-        stages: Those that were trained.
         damaged: Why each checkpoint that should have served did not.
     """
 
-    members: dict[int, Model]
-    stages: list[Stage]
-    steps: int
-    damaged: list[str]
-
-
-class _ReadyStage(NamedTuple):
-    descent: Descent
-    start: Carry
-    run: StackedRun
-
-
-def catch_up(
-    members: Members,
-    placed: Placed,
-    shards: Sequence[int],
-    names: Names,
-    checkpoints: Checkpoints,
-    *,
-    expected: Names | None = None,
-    mesh: Mesh | None,
-    progress: bool,
-) -> Progress:
-    """Train those shards to their last stage, and write the checkpoints on the way.
-
-    Args:
-        expected: The checkpoints that should exist, whose absence is worth a warning.
-    """
-    mesh, damaged = stack_mesh(mesh), list[str]()
-    # A mesh that the caller has made current would clash with ours.
-    with precision_scope(members.template), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
-        latest, pending, writes, failed = {}, {}, list[Future[None]](), list[Future[None]]()
-        for shard in shards:
-            known = expected[shard] if expected else ()
-            done, latest[shard] = _last_sound(members, shard, names[shard], known, checkpoints, damaged)
-            pending[shard] = [Stage(shard, number) for number in range(done + 1, placed.layout.slices + 1)]
-        from_all(mesh, "")  # no process writes until all have seen the folder as it was
-
-        def keep(stage: Stage, member: Model) -> None:
-            latest[stage.shard] = member
-            if isinstance(checkpoints, InFolder) and not is_first(mesh):
-                return
-            # Writing goes on beside the next stage, and a few may wait their turn.
-            writes.append(disk.submit(checkpoints.write, names[stage.shard][stage.number], member))
-            while writes and (writes[0].done() or len(writes) > 2 * mesh.size + 8):
-                if (write := writes.pop(0)).exception():
-                    failed.append(write)
-            # Other processes would wait for this one for ever, so among them a failure shows only at the end.
-            if failed and not mesh.is_multi_process:
-                failed[0].result()
-
-        trainer = Trainer(members, placed, mesh)
-        stages = [stage for own in pending.values() for stage in own if trainer.steps(stage)]
-        with progress_bar(total := sum(map(trainer.steps, stages)), "Training shards", progress) as bar:
-            for stage, member in trainer.run(pending, latest, bar):
-                keep(stage, member)
-        with failing_together(mesh):
-            for write in failed + writes:
-                write.result()
-    return Progress(latest, stages, total, damaged)
-
-
-def _last_sound(
-    members: Members,
-    shard: int,
-    names: Sequence[str],
-    expected: Sequence[str],
-    checkpoints: Checkpoints,
-    damaged: list[str],
-) -> tuple[int, Model]:
-    """The last stage whose checkpoint can be read, and its model; −1 if even the initial weights must be built."""
-    for number, name in reversed(list(enumerate(names))):
-        if name in expected or checkpoints.holds(name):
-            try:
-                return number, _on_host(checkpoints.read(name, members.template))
-            except StorageError as error:
-                damaged.append(f"Shard {shard}, stage {number}: {error}")
-                log.warning("A checkpoint is rebuilt from an earlier stage. %s", damaged[-1])
-    return -1, members.template
-
-
-@dataclasses.dataclass(frozen=True)
-class Trainer:
-    members: Members
-    placed: Placed
-    mesh: Mesh
+    def __init__(self, members: Members, placed: Placed, mesh: Mesh | None) -> None:
+        self.members, self.placed, self.mesh = members, placed, stack_mesh(mesh)
+        self.damaged: list[str] = []
 
     def steps(self, stage: Stage) -> int:
         recipe, rows = self.members.recipe, int(self.placed.sizes[stage.shard, : stage.number].sum())
-        return rows and stage_epochs(recipe.epochs, self.placed.layout.slices)[stage.number - 1] * -(
-            -rows // recipe.batch_size
-        )
+        steps_per_epoch = -(-rows // recipe.batch_size)
+        return rows and stage_epochs(recipe.epochs, self.placed.layout.slices)[stage.number - 1] * steps_per_epoch
 
-    def run(self, pending: dict[int, list[Stage]], latest: dict[int, Model], bar: Any) -> Iterator[tuple[Stage, Model]]:
+    def catch_up(
+        self, shards: Sequence[int], names: Names, checkpoints: Checkpoints, expected: Names = (), *, progress: bool
+    ) -> tuple[dict[int, Model], dict[str, Any]]:
+        """Train those shards to their last stage, and write the checkpoints on the way.
+
+        Args:
+            expected: The checkpoints that should exist, whose absence is worth a warning.
+
+        Returns:
+            The final model of each, and the diagnostics of the work.
+        """
+        mesh, latest, pending = self.mesh, {}, {}
+        # A mesh that the caller has made current would clash with ours.
+        with precision_scope(self.members.template), jax.set_mesh(None), ThreadPoolExecutor(1) as disk:
+            for shard in shards:
+                known = expected[shard] if expected else ()
+                done, latest[shard] = self._last_sound(shard, names[shard], known, checkpoints)
+                pending[shard] = [Stage(shard, number) for number in range(done + 1, self.placed.layout.slices + 1)]
+            from_all(mesh, "")  # no process writes until all have seen the folder as it was
+            steps = [count for own in pending.values() for count in map(self.steps, own) if count]
+            writes, failed = list[Future[None]](), list[Future[None]]()
+            with progress_bar(sum(steps), "Training shards", progress) as bar:
+                for (shard, number), member in self._run(pending, latest, bar):
+                    latest[shard] = member
+                    if checkpoints.memory is not None or is_first(mesh):
+                        # Writing goes on beside the next stage, and a few may wait their turn.
+                        writes.append(disk.submit(checkpoints.write, names[shard][number], member))
+                    while writes and (writes[0].done() or len(writes) > 2 * mesh.size + 8):
+                        if (write := writes.pop(0)).exception():
+                            failed.append(write)
+                    # Other processes would wait for this one for ever, so among them a failure shows only at the end.
+                    if failed and not mesh.is_multi_process:
+                        failed[0].result()
+            with failing_together(mesh):
+                for write in failed + writes:
+                    write.result()
+        damaged = {"damaged_checkpoints": self.damaged} if self.damaged else {}
+        return latest, {"shards": shards, "stages": len(steps), "steps": sum(steps), **damaged}
+
+    def through(self, stages: list[Stage], start: Model) -> Model:
+        """The model after those stages of one shard. Nothing is kept."""
+        latest = {(shard := stages[0].shard): _on_host(start)}
+        with precision_scope(self.members.template), jax.set_mesh(None):
+            for _, member in self._run({shard: stages}, latest, None):
+                latest[shard] = member
+        return latest[shard]
+
+    def _last_sound(
+        self, shard: int, names: Sequence[str], expected: Sequence[str], checkpoints: Checkpoints
+    ) -> tuple[int, Model]:
+        """The last stage whose checkpoint can be read, and its model; −1 if even the initial weights must be built."""
+        for number, name in reversed(list(enumerate(names))):
+            if name in expected or checkpoints.holds(name):
+                try:
+                    return number, _on_host(checkpoints.read(name, self.members.template))
+                except StorageError as error:
+                    self.damaged.append(f"Shard {shard}, stage {number}: {error}")
+                    log.warning("A checkpoint is rebuilt from an earlier stage. %s", self.damaged[-1])
+        return -1, self.members.template
+
+    def _run(self, todo: dict[int, list[Stage]], latest: dict[int, Model], bar: Any) -> Iterator[tuple[Stage, Model]]:
         """Each stage's model, which the caller must put in `latest` before it asks for the next."""
-        queues = self._queues(pending)
+        queues = self._queues(todo)
         while True:
             for queue in queues:
                 while queue and not self.steps(queue[0]):
@@ -197,14 +174,6 @@ class Trainer:
                 return
             for at, member in self._round(heads, bar):
                 yield queues[at].pop(0), member
-
-    def through(self, stages: list[Stage], start: Model) -> Model:
-        """The model after those stages of one shard. Nothing is kept."""
-        latest = {(shard := stages[0].shard): _on_host(start)}
-        with precision_scope(self.members.template), jax.set_mesh(None):
-            for _, member in self.run({shard: stages}, latest, None):
-                latest[shard] = member
-        return latest[shard]
 
     def _queues(self, pending: dict[int, list[Stage]]) -> list[list[Stage]]:
         """The stages for each device or thread, in turn. A shard stays in one queue, and the longest go first."""
@@ -224,19 +193,17 @@ class Trainer:
         optimizer, init = for_steps(members.recipe.optimizer, steps, params)
         run = StackedRun(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
         start = Carry(params, member.state, init(params), np.zeros((), np.float32))
-        return _ReadyStage(Descent(members.objective, optimizer), start, run)
+        return Descent(members.objective, optimizer), start, run
 
     def _round(self, heads: dict[int, _ReadyStage], bar: Any) -> list[tuple[int, Model]]:
         """One stage from each queue. A device has one model a call, since `vmap` would change the bits."""
-        size, template, leader = self.mesh.size, self.members.template, next(iter(heads.values()))
+        size, template, (descent, start, run) = self.mesh.size, self.members.template, next(iter(heads.values()))
         # Those that need another program wait for a later round.
-        heads = {at: head for at, head in heads.items() if head.descent == leader.descent}
-        idle = leader._replace(run=leader.run._replace(steps=range(0)))
+        heads = {at: head for at, head in heads.items() if head[0] == descent}
+        idle = descent, start, run._replace(steps=range(0))
         places = [first + device for first in sorted({at - at % size for at in heads}) for device in range(size)]
         _, starts, runs = zip(*(heads.get(at, idle) for at in places), strict=True)
-        ends = run_stacked(
-            leader.descent, template, starts, [runs], self.mesh, size, check=require_finite_loss, bar=bar
-        )
+        ends = run_stacked(descent, template, starts, [runs], self.mesh, size, check=require_finite_loss, bar=bar)
         return [(at, _on_host(finished(template, end))) for at, end in zip(places, ends, strict=True) if at in heads]
 
 

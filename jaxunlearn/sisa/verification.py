@@ -14,7 +14,6 @@ import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import jax
@@ -24,14 +23,13 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import InputError, SolverError
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.sisa.checkpoints import sound
 from jaxunlearn.sisa.ensemble import Ensemble, lineage_of
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.training.digests import software
 from jaxunlearn.training.placement import stack_mesh
-from jaxunlearn.training.probe import differing
+from jaxunlearn.training.probe import differing, float_leaves
 from jaxunlearn.training.processes import from_all
 from jaxunlearn.training.recipe import Recipe
 
@@ -49,15 +47,11 @@ def setup(mesh: Mesh | None) -> str:
     device = mesh.local_devices[0]
     traits = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag.startswith(f"--xla_{device.platform}")]
     traits += ["unoptimised"] if jax.config.read("jax_disable_most_optimizations") else []
-    traits += _instructions() if device.platform == "cpu" else []
+    if device.platform == "cpu":
+        # XLA adds in another order on a processor with wider vectors.
+        traits += np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
     own = " ".join([device.device_kind, *traits])
     return " and ".join(sorted(set(from_all(mesh, f"{software()} on {own}"))))
-
-
-@cache
-def _instructions() -> list[str]:
-    """XLA adds in another order on a processor with wider vectors."""
-    return list(np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", []))
 
 
 def lengths(recipe: Recipe) -> dict[str, int]:
@@ -87,7 +81,7 @@ def _same_bits(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, u
     if any(made_with[name] != value for name, value in lengths(members.recipe).items()):
         raise _refusal(f"it had {made_with['epochs']} epochs and a batch size of {made_with['batch_size']}")
     on_cpus = mesh.devices.flat[0].platform == "cpu" and " on cpu" in made_with["setup"]
-    epsilons = [float(jnp.finfo(leaf.dtype).eps) for leaf in _floats(members.template)]
+    epsilons = [float(jnp.finfo(leaf.dtype).eps) for leaf in float_leaves(members.template)]
     rounding = max(_CPU_ROUNDING if on_cpus else _ACCELERATOR_ROUNDING, *epsilons)
     if (initial := _stored(known, Stage(0, 0))) is not None:
         stored = _vector(initial)
@@ -147,7 +141,7 @@ def _stretch(ensemble: Ensemble, known: Lineage, stage: Stage) -> tuple[Model, l
 
 
 def _stored(known: Lineage, stage: Stage) -> Model | None:
-    return sound(known.checkpoints, known.names[stage.shard][stage.number], known.members.template)
+    return known.checkpoints.sound(known.names[stage.shard][stage.number], known.members.template)
 
 
 def _ways(start: Model, end: Model) -> list[np.ndarray]:
@@ -168,12 +162,8 @@ def _nudged(model: Model, share: float) -> Model:
     return model.replace(params=jax.tree.map(nudged, model.params))
 
 
-def _floats(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-
-
 def _vector(tree: Any) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(np.asarray(leaf, np.float64).ravel() for leaf in _floats(tree))])
+    return np.concatenate([np.zeros(0), *(np.asarray(leaf, np.float64).ravel() for leaf in float_leaves(tree))])
 
 
 def _refusal(reason: str) -> InputError:

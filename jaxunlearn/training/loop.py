@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -75,8 +75,8 @@ class Descent:
         """
         if not steps:
             return carry
-        place, devices = _placement(mesh), 1 if mesh is None else mesh.size
-        carry, key, given, mask = place((carry, key, given, mask), PartitionSpec())
+        mesh, devices = (None, 1) if mesh is None else (flat_mesh(mesh, "rows"), mesh.size)
+        carry, key, given, mask = _placed((carry, key, given, mask), mesh)
         signature = Signature.of(model)
         one = tuple(feed.read(steps[:1], devices) for feed in feeds)
         # With no feed, a step's data is in `given`.
@@ -85,7 +85,7 @@ class Descent:
         for span in batches.spans(len(steps), length):
             chunk = steps[span]
             rows = batches.pad(tuple(feed.read(chunk, devices) for feed in feeds), length)
-            rows = place(rows, PartitionSpec(None, "rows"))
+            rows = _placed(rows, mesh, None, "rows")
             scales = np.ones(len(chunk)) if rates is None else rates[span]
             scales = batches.pad(scales.astype(np.float32), length)
             carry, done = _advance(self, signature, carry, rows, scales, chunk.start, len(chunk), key, given, mask)
@@ -236,9 +236,5 @@ def flat_mesh(mesh: Mesh, axis: str) -> Mesh:
     return Mesh(mesh.devices.ravel(), (axis,))
 
 
-@cache
-def _placement(mesh: Mesh | None) -> Callable[[PyTree, PartitionSpec], PyTree]:
-    if mesh is None:
-        return lambda tree, spec: tree
-    flat = flat_mesh(mesh, "rows")
-    return lambda tree, spec: jax.device_put(tree, NamedSharding(flat, spec))
+def _placed(tree: PyTree, mesh: Mesh | None, *axes: str | None) -> PyTree:
+    return tree if mesh is None else jax.device_put(tree, NamedSharding(mesh, PartitionSpec(*axes)))

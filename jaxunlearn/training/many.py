@@ -53,32 +53,7 @@ def train_groups(
         progress: Show a progress bar on standard error.
     """
     require_many(recipe, datasets, seeds, together)
-    return _groups(recipe, datasets, seeds, stack_mesh(mesh), together, progress)
-
-
-def require_many(recipe: Recipe, datasets: Sequence[Dataset], seeds: Sequence[int], together: int | None) -> None:
-    require_paired(datasets, seeds)
-    for data, seed in zip(datasets, seeds, strict=True):
-        require_trainable(recipe, data, seed)
-    if len(sizes := {len(data) for data in datasets}) > 1:
-        raise InputError(
-            f"Models that train together need equally many rows, not {listed(sorted(sizes))}. "
-            "Cut the data sets to one size, or call ju.train on each."
-        )
-    if together is not None:
-        require_count("together", together)
-
-
-def require_paired(datasets: Sequence[Dataset], seeds: Sequence[int]) -> None:
-    if isinstance(datasets, Dataset):
-        raise InputError("datasets must be a list with a Dataset for each seed. Pass [data] * len(seeds).")
-    if len(datasets) != len(seeds):
-        raise InputError(f"There are {len(datasets)} data sets but {len(seeds)} seeds. Pass one of each for a model.")
-
-
-def _groups(
-    recipe: Recipe, datasets: Sequence[Dataset], seeds: Sequence[int], mesh: Mesh, together: int | None, progress: bool
-) -> Iterator[list[Model]]:
+    mesh = stack_mesh(mesh)
     if not len(seeds):
         return
     runs = (Run.of(recipe, data, seed) for data, seed in zip(datasets, seeds, strict=True))
@@ -97,6 +72,22 @@ def _groups(
             if run is not None:
                 leader = leader if alike else run
                 group.append(run)
+
+
+def require_many(recipe: Recipe, datasets: Sequence[Dataset], seeds: Sequence[int], together: int | None) -> None:
+    if isinstance(datasets, Dataset):
+        raise InputError("datasets must be a list with a Dataset for each seed. Pass [data] * len(seeds).")
+    if len(datasets) != len(seeds):
+        raise InputError(f"There are {len(datasets)} data sets but {len(seeds)} seeds. Pass one of each for a model.")
+    for data, seed in zip(datasets, seeds, strict=True):
+        require_trainable(recipe, data, seed)
+    if len(sizes := {len(data) for data in datasets}) > 1:
+        raise InputError(
+            f"Models that train together need equally many rows, not {listed(sorted(sizes))}. "
+            "Cut the data sets to one size, or call ju.train on each."
+        )
+    if together is not None:
+        require_count("together", together)
 
 
 def _alike(leader: Run, run: Run, digests: StepDigests) -> bool:

@@ -23,9 +23,8 @@ def stack_mesh(mesh: Mesh | None) -> Mesh:
         return Mesh(np.array([*jax.device_put(np.float32(0)).devices()]), ("models",))
 
 
-def stacked(trees: Sequence[PyTree], mesh: Mesh | None = None) -> PyTree:
+def stacked(trees: Sequence[PyTree], mesh: Mesh) -> PyTree:
     """One tree with a leading axis. Of n devices, the first holds the first `len(trees) / n`, and so on."""
-    mesh = stack_mesh(mesh)
     blocks = [jax.tree.map(host_stack, *trees[span]) for span in local_spans(mesh, len(trees))]
     return jax.tree.map(retyped, assembled(mesh, blocks), trees[0])
 

@@ -65,7 +65,8 @@ def _gradient(descent: Descent, signature: Signature, params: PyTree, state: PyT
         return descent.objective(signature.model(jax.tree.leaves(params), state), (rows,), jax.random.key(0), None)
 
     (value, after), gradient = jax.value_and_grad(loss, has_aux=True)(params)
-    moved = [new - old for new, old in zip(_floats(after), _floats(state), strict=True)]
+    pairs = zip(float_leaves(after), float_leaves(state), strict=True)
+    moved = [new.astype(jnp.float32) - old.astype(jnp.float32) for new, old in pairs]
     return jnp.stack([_sketch(value), _sketch(gradient), _sketch(moved)])
 
 
@@ -91,14 +92,13 @@ def _updates(descent: Descent, params: PyTree) -> jax.Array:
 
 def _sketch(tree: PyTree) -> jax.Array:
     """A projection on random signs differs between two vectors by about their distance."""
-    values = jnp.concatenate([jnp.zeros(1, jnp.float32), *(leaf.ravel() for leaf in _floats(tree))])
+    values = jnp.concatenate([leaf.ravel().astype(jnp.float32) for leaf in float_leaves((jnp.zeros(1), tree))])
     projections = jax.vmap(lambda salt: (values * _signs(values.size, salt)).sum())(jnp.arange(3))
     return jnp.append(jnp.sqrt((values**2).sum()), projections)
 
 
-def _floats(tree: PyTree) -> list[jax.Array]:
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return [leaf.astype(jnp.float32) for leaf in leaves]
+def float_leaves(tree: PyTree) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
 def _signs(count: int, salt: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Agreement among the processes of a mesh."""
+"""Agreement among the processes of a mesh. Without a mesh there is only this one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +13,14 @@ from jaxunlearn.core.errors import InputError, StorageError
 _MOST_TEXT = 2048
 
 
-def is_first(mesh: Mesh) -> bool:
+def is_first(mesh: Mesh | None) -> bool:
     """Whether this is the one process of the mesh that writes to a shared folder."""
-    return bool(mesh.devices.flat[0].process_index == jax.process_index())
+    return mesh is None or bool(mesh.devices.flat[0].process_index == jax.process_index())
 
 
-def from_all(mesh: Mesh, text: str) -> list[str]:
+def from_all(mesh: Mesh | None, text: str) -> list[str]:
     """Each process's text, cut to a length that all agree on. All must call."""
-    if not mesh.is_multi_process:
+    if mesh is None or not mesh.is_multi_process:
         return [text]
     own = np.frombuffer(text.encode(errors="replace")[:_MOST_TEXT].ljust(_MOST_TEXT, b"\0"), np.uint8)
     with jax.set_mesh(None):
@@ -29,7 +29,7 @@ def from_all(mesh: Mesh, text: str) -> list[str]:
 
 
 @contextmanager
-def failing_together(mesh: Mesh) -> Iterator[None]:
+def failing_together(mesh: Mesh | None) -> Iterator[None]:
     """If the block fails in one process, it fails in all, which would otherwise go on or wait for ever."""
     try:
         yield

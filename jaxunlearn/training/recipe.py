@@ -119,7 +119,7 @@ def train(
     with precision_scope(run.model):
         carry, done = run.descent.start(run.model), 0
         if checkpoints is not None:
-            store = Checkpoints.of(checkpoints, run.model, run.feed, run.steps, run.descent, carry)
+            store = Checkpoints(checkpoints, run.model, run.feed, run.steps, run.descent, carry)
             carry, done = store.resumed(carry)
         with progress_bar(run.steps - done, "Training", progress) as bar:
             for steps in run.stretches(done, epochwise=store is not None):

@@ -1,10 +1,8 @@
 """Checkpoints of an unfinished training run."""
 
-import dataclasses
 import hashlib
 import logging
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,27 +18,19 @@ from jaxunlearn.training.loop import Carry, Descent
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
 class Checkpoints:
-    folder: Path
-    model: Model
-    # Resuming on other rows would bring back the ones that were forgotten, so the run must be the same.
-    run: str
-    # What a step computes, and the state that it starts from. Empty if that cannot be told.
-    recipe: str
-
-    @classmethod
-    def of(
-        cls, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int, descent: Descent, start: Carry
-    ) -> "Checkpoints":
-        atomic.require_kind(folder := atomic.folder_at(path), Model.kind)
-        data = feed.data
-        digest = hashlib.sha256(repr((data.fingerprint, feed.seed, feed.batch_size, steps)).encode())
-        for array in (data.row_hashes, *jax.tree.leaves(model.params)):
+    def __init__(
+        self, path: str | os.PathLike[str], model: Model, feed: Feed, steps: int, descent: Descent, start: Carry
+    ) -> None:
+        self.folder, self.model = atomic.folder_at(path), model
+        atomic.require_kind(self.folder, Model.kind)
+        digest = hashlib.sha256(repr((feed.data.fingerprint, feed.seed, feed.batch_size, steps)).encode())
+        for array in (feed.data.row_hashes, *jax.tree.leaves(model.params)):
             digest.update(np.asarray(array).tobytes())
-        step = StepDigests()(descent, model, feed)
-        # An optimiser may keep its settings in its state.
-        return cls(folder, model, digest.hexdigest(), step + digest_of(start) if step else "")
+        # Resuming on other rows would bring back the ones that were forgotten, so the run must be the same.
+        self.run, step = digest.hexdigest(), StepDigests()(descent, model, feed)
+        # What a step computes, and its first state, where an optimiser may keep settings. Empty if that cannot be told.
+        self.recipe = step + digest_of(start) if step else ""
 
     def save(self, carry: Carry, steps: int) -> None:
         storage.save(self._packed(carry, steps), self.folder)

@@ -7,7 +7,7 @@ the traced updates differ only in a few numbers. Those are moved into the optimi
 import dataclasses
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,23 +20,16 @@ from jaxunlearn.core.models.model import PyTree
 # Two unrelated counts, beyond any warm-up. The numbers that differ between them are the ones that depend on the count.
 PROBES = (700_001, 1_000_003)
 
-
-class Scheduled(NamedTuple):
-    """
-    Attributes:
-        optimizer: Equal for the counts that can share a program. Only its `update` is of use.
-        init: `init(params)` gives its state for this count, without compiling anything for the count.
-    """
-
-    optimizer: Any
-    init: Callable[[PyTree], PyTree]
+Scheduled: TypeAlias = tuple[Any, Callable[[PyTree], PyTree]]
 
 
 def for_steps(optimizer: Any, steps: int, params: PyTree) -> Scheduled:
-    """A recipe's optimiser, which may be a function of the step count."""
-    if not callable(optimizer):
-        return Scheduled(optimizer, optimizer.init)
-    return _shared(optimizer, steps, Shapes.of(params))
+    """A recipe's optimiser, which may be a function of the step count, and `init(params)` for its state at this count.
+
+    The optimiser is equal for the counts that can share a program, and only its `update` is of use. `init` compiles
+    nothing for the count.
+    """
+    return _shared(optimizer, steps, Shapes.of(params)) if callable(optimizer) else (optimizer, optimizer.init)
 
 
 @lru_cache(maxsize=32)
@@ -68,12 +61,12 @@ def _shared(make: Callable[[int], Any], steps: int, shapes: Shapes) -> Scheduled
     optimizer = made(make, steps)
     own, first, second = (_traced(make, count, shapes) for count in (steps, *PROBES))
     if own is None or first is None or second is None or not own[0] == first[0] == second[0]:
-        return Scheduled(optimizer, optimizer.init)
+        return optimizer, optimizer.init
     varies = [a.tobytes() != b.tobytes() for a, b in zip(first[1], second[1], strict=True)]
     update, constants = own
     fixed = tuple(None if moves else value.tobytes() for moves, value in zip(varies, constants, strict=True))
     numbers = [value for moves, value in zip(varies, constants, strict=True) if moves]
-    return Scheduled(_Lifted(update, fixed, constants), lambda params: (optimizer.init(params), numbers))
+    return _Lifted(update, fixed, constants), lambda params: (optimizer.init(params), numbers)
 
 
 @lru_cache(maxsize=24)

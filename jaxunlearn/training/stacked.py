@@ -76,29 +76,23 @@ def run_stacked(
         del starts
         for runs in stretches:
             stacks = in_stacks(runs, runs[0]._replace(steps=range(0)))
-            carries = _run_in_threads(descent, model, carries, stacks, mesh, bar)
+            calls = [_calls(descent, model, carry, own, mesh, bar) for carry, own in zip(carries, stacks, strict=True)]
+            carries = _run_in_threads(carries, calls)
             if check is not None:
                 for run, loss in zip(runs, np.concatenate([gathered(carry.loss) for carry in carries]), strict=False):
                     check(float(loss), run.steps.stop)
         return [end for carry in carries for end in unstacked(carry._replace(optimizer_state=None))][:count]
 
 
-def _run_in_threads(
-    descent: Descent,
-    model: Model,
-    carries: Sequence[Carry],
-    stacks: Sequence[Sequence[StackedRun]],
-    mesh: Mesh,
-    bar: tqdm | None = None,
-) -> list[Carry]:
+def _run_in_threads(carries: Sequence[Carry], calls: Sequence[Iterator[_Call]]) -> list[Carry]:
     """Advance each stack, whose carries are consumed. With several, the mesh must be within this process.
 
     XLA keeps a small step on one core of a CPU, and runs the calls of one thread in turn. So each stack gets a thread.
     Those only run compiled code: feeds and the user's functions stay in the caller's thread, with its JAX settings.
     """
-    if len(stacks) == 1:
+    if len(calls) == 1:
         (carry,), previous = carries, None
-        for call in _calls(descent, model, carry, stacks[0], mesh, bar):
+        for call in calls[0]:
             carry, done = call(carry)
             # One chunk ahead, as in `Descent.run`.
             jax.block_until_ready(previous)
@@ -110,16 +104,16 @@ def _run_in_threads(
         with jax.enable_x64(x64):
             return jax.block_until_ready(call(earlier.result())[0])
 
-    def advanced(thread: ThreadPoolExecutor, start: Carry, own: Sequence[StackedRun]) -> Iterator[Future[Carry]]:
+    def advanced(thread: ThreadPoolExecutor, start: Carry, own: Iterator[_Call]) -> Iterator[Future[Carry]]:
         yield (latest := thread.submit(lambda: start))
-        for call in _calls(descent, model, start, own, mesh, bar):
+        for call in own:
             earlier, latest = latest, thread.submit(after, latest, call)
             yield latest
             earlier.result()
 
     with ExitStack() as stack:
         streams = [
-            advanced(stack.enter_context(ThreadPoolExecutor(1)), *pair) for pair in zip(carries, stacks, strict=True)
+            advanced(stack.enter_context(ThreadPoolExecutor(1)), *pair) for pair in zip(carries, calls, strict=True)
         ]
         ends: dict[int, Future[Carry]] = {}
         for turn in zip_longest(*streams):

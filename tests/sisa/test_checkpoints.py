@@ -108,7 +108,7 @@ def test_an_ensemble_that_was_left_behind_cannot_bring_rows_back(folder):
 @pytest.mark.parametrize("damage", ["lose", "flip", "lose all"])
 def test_a_damaged_checkpoint_is_named_and_rebuilt(damage, folder, caplog):
     ensemble = reopened(folder)
-    part = folder / "parts" / ensemble._lineage.names[1][1]
+    part = folder / "parts" / ensemble.lineage.names[1][1]
     if damage == "flip":
         largest = max((path for path in part.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
         largest.write_bytes(largest.read_bytes()[:-1] + b"?")
@@ -124,7 +124,7 @@ def test_a_damaged_checkpoint_is_named_and_rebuilt(damage, folder, caplog):
 
 
 def test_a_fit_resumes_and_never_from_another_recipe(folder):
-    ensemble, names = reopened(folder), reopened(folder)._lineage.names
+    ensemble, names = reopened(folder), reopened(folder).lineage.names
     (folder / "manifest.json").unlink()
     shutil.rmtree(folder / "parts" / names[0][2])
     kept = {name: (folder / "parts" / name / "manifest.json").read_bytes() for name in parts(folder)}
@@ -207,7 +207,7 @@ def test_settings_in_an_optimisers_state_or_in_a_variable_are_noticed(tmp_path):
 
     first, slower = fitted(0.1), fitted(0.001)
     assert not same(first, slower)
-    recipe, scale[0] = slower._lineage.members.recipe, 0.0
+    recipe, scale[0] = slower.lineage.members.recipe, 0.0
     assert not same(ju.sisa.fit(recipe, DATA, shards=1, checkpoints=tmp_path), slower)
 
 
@@ -317,7 +317,7 @@ def test_a_correction_whose_data_was_lost_is_sent_again(folder):
 def test_a_pickle_and_the_folder_hold_no_hash_of_the_erased_row(method, folder):
     cloudpickle = pytest.importorskip("cloudpickle")
     ensemble, row = reopened(folder), rows_at(reopened(folder), 0, 0)[0]
-    known = ensemble._lineage
+    known = ensemble.lineage
     traces = [name.encode() for name in (known.identity, *known.names[0][1:])]
     traces += [np.uint64(ensemble.history.trained_on.digest).tobytes()]
     assert all(trace in cloudpickle.dumps(ensemble) for trace in traces[1:])

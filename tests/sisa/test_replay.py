@@ -166,7 +166,7 @@ def test_one_person_costs_one_shard_and_late_ones_one_stage():
     result = ju.unlearn(ensemble, data, ju.Request.subjects(["p1"]))
     assert (len(result.diagnostics["shards"]), result.diagnostics["stages"]) == (1, 1)
     assert same(result.model, afresh(result.data, late=["p1", "p2"]))
-    assert len(result.model._lineage.layout.late) == 1
+    assert len(result.model.lineage.layout.late) == 1
     with pytest.raises(ju.InputError, match="late must name subjects"):
         fit(data, late=[1])
 
@@ -183,8 +183,8 @@ def test_the_same_rows_under_other_ids_or_other_weights_are_refused(fitted):
     ensemble, data = fitted
     with pytest.raises(ju.InputError, match="these ids and subjects"):
         ju.unlearn(ensemble, ju.Dataset(data.x[::-1], data.y[::-1]), ju.Request.rows([0]))
-    names = [fit(table(weights=np.full(103, weight)))._lineage.identity for weight in (1, 2)]
-    assert ensemble._lineage.identity == names[0] != names[1]
+    names = [fit(table(weights=np.full(103, weight))).lineage.identity for weight in (1, 2)]
+    assert ensemble.lineage.identity == names[0] != names[1]
 
 
 @pytest.mark.parametrize("aggregate", ["probability", "vote"])

@@ -148,13 +148,13 @@ def test_faults_are_named(capsys):
         next(train_groups(diverging, [data] * 2, [0, 1], progress=True))
     assert "Training 2 models" in capsys.readouterr().err
     with pytest.raises(ju.InputError, match="equally many rows, not 39, 40"):
-        train_groups(PLAIN, [data, data[1:]], [0, 1])
+        flat_groups(PLAIN, [data, data[1:]], [0, 1])
     with pytest.raises(ju.InputError, match="2 data sets but 1 seeds"):
-        train_groups(PLAIN, [data, data], [0])
+        flat_groups(PLAIN, [data, data], [0])
     with pytest.raises(ju.InputError, match="together"):
-        train_groups(PLAIN, [data], [0], together=0)
+        flat_groups(PLAIN, [data], [0], together=0)
     with pytest.raises(ju.InputError, match="Mesh"):
-        train_groups(PLAIN, [data], [0], mesh=jax.devices())
+        flat_groups(PLAIN, [data], [0], mesh=jax.devices())
     with pytest.raises(ju.InputError, match="batches of one form"):
         next(train_groups(PLAIN, [data, ju.Dataset(data.x.reshape(40, -1), data.y)], [0, 1]))
     assert not list(train_groups(PLAIN, [], []))

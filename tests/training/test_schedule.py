@@ -29,7 +29,7 @@ APART = {
 
 
 def test_an_optimiser_that_needs_the_loss_is_left_as_it_is():
-    assert isinstance(for_steps(lambda steps: optax.polyak_sgd(), 5, PARAMS).optimizer, optax.GradientTransformation)
+    assert isinstance(for_steps(lambda steps: optax.polyak_sgd(), 5, PARAMS)[0], optax.GradientTransformation)
 
 
 def trajectory(update, state, steps):

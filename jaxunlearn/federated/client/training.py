@@ -157,10 +157,10 @@ def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tu
     paths = list(weights)[: len(jax.tree.leaves(model.params))]
     params = jax.tree.unflatten(structure, [weights[path] for path in paths])
     steps = 1 if summing else count
-    scheduled = for_steps(recipe.optimizer, task.rounds * steps, params)
+    scheduled, init = for_steps(recipe.optimizer, task.rounds * steps, params)
     masks = [kept.get(path, np.ones(weights[path].shape, bool)) for path in paths]
-    optimizer: Any = Masked(scheduled.optimizer)
-    state: Any = at_step(scheduled.init(params), task.round * steps), jax.tree.unflatten(structure, masks)
+    optimizer: Any = Masked(scheduled)
+    state: Any = at_step(init(params), task.round * steps), jax.tree.unflatten(structure, masks)
     if summing:
         optimizer, state = Summed(optimizer), (state, jax.tree.map(np.zeros_like, params), np.int32(count))
     objective = (ShareOfLoss if summing else MeanLoss)(recipe.augment)
