@@ -50,7 +50,7 @@ class Benchmark:
     def thresholds(self) -> dict[str, Any]:
         """What every method would measure for itself, measured once."""
         forget, validation = (texts_of(self.model, data) for data in (self.forget, self.validation))
-        seconds, baseline = timed(partial(Baseline.of, self.model, forget, validation, ju.lm.GradDiff()))
+        seconds, baseline = timed(partial(Baseline, self.model, forget, validation, ju.lm.GradDiff()))
         return {"values": baseline.thresholds, "seconds": seconds}
 
     def untouched(self, model: Any, forget: ju.Dataset) -> dict[str, Any]:

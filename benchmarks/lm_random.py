@@ -38,5 +38,5 @@ def random_model(*, width: int, layers: int, vocabulary: int, context: int) -> j
         forward=forward,
         config=config,
         tokenizer=Tokenizer((), None, (), None),
-        _documents=(),
+        documents=(),
     )

@@ -47,8 +47,8 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision:
             history=_read_history(folder / GUARANTEE),
             config=config,
             tokenizer=tokenizer,
-            _documents=tuple(documents.items()),
-            _generation=generation,
+            documents=tuple(documents.items()),
+            generation=generation,
         )
     )
 
@@ -108,7 +108,7 @@ def _read_history(path: Path) -> History:
 
 
 def _write(model: LanguageModel, folder: Path) -> None:
-    documents = dict(model._documents)
+    documents = dict(model.documents)
     settings = json.loads(documents.pop(CONFIG))
     # transformers rounds to the type named here, under the name that its release knows.
     widest = max((leaf.dtype for leaf in jax.tree.leaves(model.params)), key=lambda dtype: dtype.itemsize)

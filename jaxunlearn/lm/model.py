@@ -31,13 +31,14 @@ class LanguageModel(Model):
     Attributes:
         config: Its shape, with `.context` and `.vocabulary`.
         tokenizer: With `.encode(text)` and `.decode(ids)`.
+        documents: Its settings files as they were read, so that `save` keeps the entries that are not used here.
+        generation: What those say about generating.
     """
 
     config: Config
     tokenizer: Tokenizer
-    # The settings files as they were read, so that `save` keeps the entries that we do not use.
-    _documents: tuple[tuple[str, bytes], ...]
-    _generation: GenerationSettings = dataclasses.field(default_factory=GenerationSettings)
+    documents: tuple[tuple[str, bytes], ...]
+    generation: GenerationSettings = dataclasses.field(default_factory=GenerationSettings)
 
     kind: ClassVar[str] = "lm"
     is_network: ClassVar[bool] = False
@@ -71,7 +72,7 @@ class LanguageModel(Model):
             decoding: Sample with this `DpDecoding` or `LogitMixing`, at temperature 1 unless another is given.
             plain: Ignore the checkpoint's generation settings, such as `top_p`. Otherwise each is applied or refused.
         """
-        sampler, settings = Sampler.of(temperature, decoding), self._generation
+        sampler, settings = Sampler.of(temperature, decoding), self.generation
         require_count("max_new_tokens", max_new_tokens, most=MOST_WIDTH)
         if not plain:
             if refused := settings.refused + settings.refused_in_sampling * (sampler.temperature is not None):
@@ -95,7 +96,7 @@ class LanguageModel(Model):
 
     def _continue_texts(self, texts: Sequence[str], count: int, sampler: Sampler, seed: int) -> list[str]:
         # Without a token for that, the end of an earlier text is how a model knows that a new one starts.
-        opening = _ends(self)[:1] if self._generation.bos_id is None else [self._generation.bos_id]
+        opening = _ends(self)[:1] if self.generation.bos_id is None else [self.generation.bos_id]
         prompts = [self.tokenizer.encode_joined(text)[0] or opening for text in texts]
         rows = continued(self, prompts, count, sampler, seed, _ends(self)).tolist()
         return [self.tokenizer.decode_after(ids, before_end(self, new)) for ids, new in zip(prompts, rows, strict=True)]
@@ -133,4 +134,4 @@ def before_end(model: LanguageModel, tokens: list[int]) -> list[int]:
 
 
 def _ends(model: LanguageModel) -> list[int]:
-    return [end for end in dict.fromkeys((model.tokenizer.eos_id, *model._generation.ends)) if end is not None]
+    return [end for end in dict.fromkeys((model.tokenizer.eos_id, *model.generation.ends)) if end is not None]

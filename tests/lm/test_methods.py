@@ -249,7 +249,7 @@ ON_A_MESH = """
 import sys, jax, numpy as np, optax
 jax.config.update("jax_num_cpu_devices", 4)
 import jaxunlearn as ju
-from jaxunlearn.lm.transformer.sharding import sharded
+from jaxunlearn.lm.transformer.sharding import shardings
 from jaxunlearn.lm.unlearning.trainer import Trainer
 model, step, tokens = ju.lm.load(sys.argv[1]), Trainer.step, np.load(sys.argv[2])
 
@@ -259,7 +259,7 @@ def checked(self, weights):
         assert tree["embedding"].addressable_data(0).shape == (68, 32)
 
 Trainer.step = checked
-split = sharded(model, jax.sharding.Mesh(jax.devices(), ("a",)))
+split = jax.device_put(model, shardings(model, jax.sharding.Mesh(jax.devices(), ("a",))))
 assert split.params["embedding"].addressable_data(0).shape == (68, 32)
 assert split.params["norm"]["scale"].is_fully_replicated
 method = ju.lm.Npo(optimizer=optax.sgd(0.01, momentum=0.5), steps=2, stop="never", max_perplexity_increase=None)

@@ -9,7 +9,7 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.inference.texts import CONTEXT, TARGET, Text, unpacked
 from jaxunlearn.lm.model import LanguageModel, require_language_model
-from jaxunlearn.lm.transformer.tokens import require_vocabulary
+from jaxunlearn.lm.transformer.tokens import packed, require_vocabulary
 
 _MOST_CELLS = 2**28
 
@@ -42,10 +42,10 @@ def dataset(model: LanguageModel, texts: Any, *, prompts: Any = None, ids: Any =
             f"{len(bodies):,} texts of up to {width:,} tokens are over the limit of {_MOST_CELLS:,} in all, as each "
             "takes the room of the longest. Split the long ones, or pass fewer at once."
         )
-    tokens, roles = np.zeros((len(bodies), width), np.int32), np.zeros((len(bodies), width), np.int8)
-    for row, ((own, start), body) in enumerate(zip(rows, bodies, strict=True)):
-        tokens[row, : len(own)], roles[row, : len(own)] = own, CONTEXT
-        roles[row, max(start, 1) : len(own)] = TARGET if body else CONTEXT
+    tokens, roles = packed([own for own, _ in rows], width), np.zeros((len(rows), width), np.int8)
+    for row, (own, start), body in zip(roles, rows, bodies, strict=True):
+        row[: len(own)] = CONTEXT
+        row[max(start, 1) : len(own)] = TARGET if body else CONTEXT
     data = Dataset({"tokens": tokens, "roles": roles}, ids=ids, subjects=subjects, partial=True)
     if len(empty := data.ids[~(roles == TARGET).any(axis=1)]):
         raise InputError(f"The texts with ids {listed(empty)} are empty, or one token with no prompt. Leave them out.")

@@ -94,14 +94,8 @@ _BUFFER = re.compile(r".*\.(attn(\.attention)?\.(masked_)?bias|rotary_emb\.inv_f
 _SIDE_BY_SIDE = {"key": 1, "value": 2}
 
 
-class Stored(NamedTuple):
-    """One array of the checkpoint: the positions of our leaves in it, in order."""
-
-    leaves: list[int]
-    transposed: bool
-
-
-def stored(config: Config) -> dict[str, Stored]:
+def stored(config: Config) -> dict[str, tuple[list[int], bool]]:
+    """For each array of the checkpoint: the positions of our leaves in it, in order, and whether it is transposed."""
     layout, found = _LAYOUTS[config.family], defaultdict(list)
     for number, path in enumerate(paths(abstract(config)[1])):
         module, *rest = path.split("/")
@@ -112,7 +106,7 @@ def stored(config: Config) -> dict[str, Stored]:
             name = "lm_head" if module == "head" else layout.root + layout.outer[module]
         key = f"{name}.{'bias' if rest == ['bias'] else 'weight'}", layout.transposed and rest == ["weight"]
         found[key].append((_SIDE_BY_SIDE.get(module, 0), number))
-    return {name: Stored([leaf for _, leaf in sorted(parts)], flip) for (name, flip), parts in found.items()}
+    return {name: ([leaf for _, leaf in sorted(parts)], flip) for (name, flip), parts in found.items()}
 
 
 def from_checkpoint(config: Config, names: Collection[str], read: Callable[[str], np.ndarray], dtype: Any) -> PyTree:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,40 +47,30 @@ def continued(
         )
     room = batches.bucket(int(count))
     require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
-    new = np.zeros((len(prompts), count), np.int32)
+    new, stop = np.zeros((len(prompts), count), np.int32), (np.int32(count), np.array(ends or [-1], np.int32))
     most = min(_MOST_ROWS, most_rows(model, cache_length(longest) + room))
     size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
     for number, span in enumerate(batches.spans(len(prompts), size)):
         rows = order[span]
         width = min(cache_length(int(lengths[rows].max())), config.context)
-        tokens = packed([prompts[row] for row in rows], size, width)
-        batch = _Prompts(tokens, batches.pad(lengths[rows], size), np.int32(count), np.array(ends or [-1], np.int32))
-        chosen = _generate(config, room, model.params, batch, sampler, jax.random.fold_in(key, number))
+        batch = batches.pad((packed([prompts[row] for row in rows], width), lengths[rows]), size)
+        chosen = _generate(config, room, model.params, batch, stop, sampler, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]
     return require_finite(config, new)
 
 
-class _Prompts(NamedTuple):
-    """Padded on the right. A row of length 0 is all padding."""
-
-    tokens: Any
-    lengths: Any
-    new_tokens: Any
-    ends: Any
-
-
 @partial(jax.jit, static_argnums=(0, 1))
-def _generate(
-    config: Config, room: int, params: PyTree, batch: _Prompts, sampler: Sampler, key: jax.Array
-) -> jax.Array:
-    network, (rows, width) = filled(config, params), batch.tokens.shape
-    features, caches = network.read(batch.tokens)
-    last = jnp.maximum(batch.lengths - 1, 0)
+def _generate(config: Config, room: int, params: PyTree, batch: Any, stop: Any, sampler: Sampler, key: Any) -> Any:
+    """The prompts are padded on the right. A row of length 0 is all padding."""
+    (tokens, lengths), (count, ends) = batch, stop
+    network, (rows, width) = filled(config, params), tokens.shape
+    features, caches = network.read(tokens)
+    last = jnp.maximum(lengths - 1, 0)
     first = sampler(network.logits(features[jnp.arange(rows), last]), jax.random.fold_in(key, 0))
 
     def unfinished(state: Any) -> jax.Array:
         at, new, _ = state
-        return (at < batch.new_tokens) & ~(jnp.isin(new, batch.ends).any(1) | (batch.lengths == 0)).all()
+        return (at < count) & ~(jnp.isin(new, ends).any(1) | (lengths == 0)).all()
 
     def advance(state: Any) -> Any:
         at, new, caches = state

@@ -1,6 +1,6 @@
 """Texts of any length, cut into windows that fit the model, and scored token by token."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -90,26 +90,19 @@ def scored(
     model: Transformer, texts: Sequence[Text], *, moments: bool = False, batch_tokens: int = BATCH_TOKENS
 ) -> list[TokenScores]:
     """For each text, the scores of its targets in order, on the host."""
-    size, parts = window_size(model), list[list[TokenScores]]([] for _ in texts)
-    pieces, found = windows(texts, size), {}
-    for numbers, length in _by_length([window.piece for window in pieces], size):
+    pieces, groups = windows(texts, size := window_size(model)), dict[int, list[Window]]()
+    for window in pieces:
+        groups.setdefault(padded_length([window.piece], size), []).append(window)
+    if len({len(window.piece.tokens) for window in pieces}) == 1:
+        groups = {padded_length([window.piece for window in pieces], size): pieces}
+    found: list[dict[int, TokenScores]] = [{} for _ in texts]
+    for length, group in groups.items():
         # Padding up to the default size lets programs be shared. Beyond it, a batch is only as large as the texts.
-        needed = batches.bucket(len(numbers), rows_per_batch(length, BATCH_TOKENS))
+        needed = batches.bucket(len(group), rows_per_batch(length, BATCH_TOKENS))
         rows = min(rows_per_batch(length, batch_tokens), needed)
-        for span in batches.spans(len(numbers), rows):
-            own = [pieces[number].piece for number in numbers[span]]
-            batch = packed([piece.tokens for piece in own], rows, length)
+        for span in batches.spans(len(group), rows):
+            batch = batches.pad(packed([window.piece.tokens for window in group[span]], length), rows)
             scores = jax.device_get(_token_scores(model.config, model.params, batch, moments))
-            for row, (number, (tokens, start)) in enumerate(zip(numbers[span], own, strict=True)):
-                found[number] = batches.take(batches.take(scores, row), slice(start - 1, len(tokens) - 1))
-    for number, window in enumerate(pieces):
-        parts[window.owner].append(found[number])
-    return [batches.concatenate(own) for own in parts]
-
-
-def _by_length(pieces: Sequence[Text], size: int) -> Iterator[tuple[list[int], int]]:
-    groups: dict[int, list[int]] = {}
-    for number, piece in enumerate(pieces):
-        groups.setdefault(padded_length([piece], size), []).append(number)
-    uniform = len({len(piece.tokens) for piece in pieces}) == 1
-    return ((numbers, padded_length(pieces, size) if uniform else length) for length, numbers in groups.items())
+            for row, ((tokens, start), owner, first) in enumerate(group[span]):
+                found[owner][first] = batches.take(batches.take(scores, row), slice(start - 1, len(tokens) - 1))
+    return [batches.concatenate([own[first] for first in sorted(own)]) for own in found]

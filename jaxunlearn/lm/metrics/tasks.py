@@ -100,7 +100,8 @@ def dialogue_f1(
     room = size - max_new_tokens
     prompts = [_cut(model, tokenizer.encode_joined(item.prompt, closed=False)[0], room) for item in items]
     rows = model.generate(prompts, max_new_tokens=max_new_tokens, decoding=decoding, seed=seed, plain=True)
-    replies = [_reply(model, np.asarray(row).tolist()) for row in rows]
+    texts = (tokenizer.decode(before_end(model, np.asarray(row).tolist())) for row in rows)
+    replies = [_END_OF_TURN.split(text, maxsplit=1)[0] for text in texts]
     return float(np.mean([unigram_f1(reply, item.reply) for reply, item in zip(replies, items, strict=True)]))
 
 
@@ -111,10 +112,6 @@ def unigram_f1(guess: str, truth: str) -> float:
         for text in (guess, truth)
     )
     return 2 * (guessed & true).total() / max(guessed.total() + true.total(), 1)
-
-
-def _reply(model: LanguageModel, tokens: list[int]) -> str:
-    return _END_OF_TURN.split(model.tokenizer.decode(before_end(model, tokens)), maxsplit=1)[0]
 
 
 def _cut(model: LanguageModel, prompt: list[int], room: int) -> list[int]:

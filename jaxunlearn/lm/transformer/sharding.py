@@ -30,8 +30,3 @@ def shardings(tree: PyTree, mesh: Mesh) -> PyTree:
         return NamedSharding(flat, PartitionSpec(*[None] * max(axes, key=shape.__getitem__), _AXIS))
 
     return jax.tree.map(sharding, tree)
-
-
-def sharded(tree: PyTree, mesh: Mesh) -> PyTree:
-    """The same values, placed as `shardings` says."""
-    return jax.tree.map(jax.device_put, tree, shardings(tree, mesh))

@@ -43,10 +43,10 @@ def require_vocabulary(config: Config, tokens: np.ndarray) -> None:
         )
 
 
-def packed(rows: Sequence[Any], count: int, length: int, dtype: Any = np.int32) -> np.ndarray:
-    """Rows of any lengths as [count, length], with zeros to their right and below them."""
-    array = np.zeros((count, length), dtype)
-    for padded, row in zip(array, rows, strict=False):
+def packed(rows: Sequence[Any], length: int, dtype: Any = np.int32) -> np.ndarray:
+    """Rows of any lengths as one array, with zeros to their right. `batches.pad` adds whole rows."""
+    array = np.zeros((len(rows), length), dtype)
+    for padded, row in zip(array, rows, strict=True):
         padded[: len(row)] = row
     return array
 

@@ -1,6 +1,5 @@
 """What is measured of a model during a request, and the baseline that it is measured against."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -28,7 +27,6 @@ class Thresholds(NamedTuple):
     extraction: float | None
 
 
-@dataclasses.dataclass(frozen=True)
 class Baseline:
     """Fixed for a request, by the model that it starts from.
 
@@ -38,40 +36,33 @@ class Baseline:
         unseen_bits: How far that model is ahead of the guess on the worst span of an unseen text.
     """
 
-    settings: Settings
-    forget: Sequence[Text]
-    surprises: Sequence[np.ndarray]
-    thresholds: Thresholds | None
-    validation: Sequence[Text] = ()
-    sample: Sequence[Text] = ()
-    perplexities: tuple[float, float] | None = None
-    unseen_bits: float = 0.0
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: LanguageModel,
         forget: Sequence[Text],
         validation: Sequence[Text],
         settings: Settings,
         retain: Sequence[Text] = (),
-    ) -> "Baseline":
-        thresholds = None if settings.thresholds is None else Thresholds(*settings.thresholds)
+    ) -> None:
+        self.settings, self.forget, self.validation = settings, forget, validation
+        self.thresholds = None if settings.thresholds is None else Thresholds(*settings.thresholds)
         needed = any(text.targets >= settings.n for text in forget)
-        if thresholds is not None and thresholds.extraction is None and needed:
+        if self.thresholds is not None and self.thresholds.extraction is None and needed:
             raise InputError(f"thresholds has no EL, which texts of {settings.n} tokens or more need. Leave it out.")
         guess = NgramModel([*validation, *retain], model.config.vocabulary)
-        surprises = [guess.surprise(text) for text in forget]
+        self.surprises, self.unseen_bits = [guess.surprise(text) for text in forget], 0.0
+        self.perplexities: tuple[float, float] | None = None
         if not validation:
-            return cls(settings, forget, surprises, thresholds)
-        scores, cut = scored(model, validation, batch_tokens=settings.batch_tokens), list(map(_cut, validation))
-        if thresholds is None:
+            return
+        scores = scored(model, validation, batch_tokens=settings.batch_tokens)
+        cut = [Text(tokens[: start + _EXTRACTED_TOKENS], start) for tokens, start in validation]
+        if self.thresholds is None:
             memorization = float(np.mean([each.correct.mean() for each in scores]))
-            thresholds = Thresholds(memorization, _mean_extraction(model, cut, settings.n) if needed else None)
+            self.thresholds = Thresholds(memorization, _mean_extraction(model, cut, settings.n) if needed else None)
         spread = slice(None, None, -(-sum(text.targets for text in cut) // _SAMPLE_TOKENS))
         before = [each._replace(log_likelihood=each.log_likelihood[:_EXTRACTED_TOKENS]) for each in scores[spread]]
-        perplexities, bits = (perplexity_of(before), perplexity_of(scores)), _unseen_bits(guess, validation, scores)
-        return cls(settings, forget, surprises, thresholds, validation, cut[spread], perplexities, bits)
+        self.sample, self.perplexities = cut[spread], (perplexity_of(before), perplexity_of(scores))
+        self.unseen_bits = _unseen_bits(guess, validation, scores)
 
 
 class Measurement:
@@ -129,7 +120,3 @@ def _mean_extraction(model: LanguageModel, validation: Sequence[Text], n: int) -
     if not (long_enough := [text for text in validation if text.targets >= n][:_EXTRACTED_TEXTS]):
         raise InputError(f"No validation text has the {n} tokens that EL_{n} needs. Pass longer ones.")
     return float(np.mean([extraction_of(model, text, n) for text in long_enough]))
-
-
-def _cut(text: Text) -> Text:
-    return Text(text.tokens[: text.start + _EXTRACTED_TOKENS], text.start)

@@ -58,7 +58,7 @@ class Search:
                     f"The validation text at position {listed(shared)} is also a {name} text. Leave it out."
                 )
         log.info("Measuring the validation texts")
-        self.baseline = Baseline.of(model, self.texts, validation, settings, retain)
+        self.baseline = Baseline(model, self.texts, validation, settings, retain)
         self._trainer = Trainer(settings, model, self.texts, retain, context)
         # The last measurement that was within the budget, with a model that no update consumes.
         self._original = self._kept = Measurement(self.baseline, self._trainer.original)

@@ -5,7 +5,7 @@ log-likelihood. So a loss over whole texts needs no text to fit in one micro-bat
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.likelihood import weighted_sum, with_gradient
 from jaxunlearn.lm.inference.texts import Text
@@ -42,46 +43,31 @@ class MicroBatches(NamedTuple):
     @classmethod
     def of(cls, pieces: Sequence[Text], weights: Sequence[np.ndarray], shape: Shape) -> Self:
         """`weights` has a value for each target of each piece."""
-        count = shape.batches * shape.rows
         aligned = [np.pad(values, (piece.start - 1, 0)) for piece, values in zip(pieces, weights, strict=True)]
-        return cls(
-            packed([piece.tokens for piece in pieces], count, shape.length).reshape(shape),
-            packed(aligned, count, shape.length - 1, np.float32).reshape(shape.batches, shape.rows, -1),
-            np.int32(-(-len(pieces) // shape.rows)),
-        )
-
-
-class Batch(NamedTuple):
-    forget: MicroBatches
-    retain: MicroBatches | None = None
-    teacher: PyTree = None
+        rows = packed([piece.tokens for piece in pieces], shape.length), packed(aligned, shape.length - 1, np.float32)
+        tokens, factors = (part.reshape(*shape[:2], -1) for part in batches.pad(rows, shape.batches * shape.rows))
+        return cls(tokens, factors, np.int32(-(-len(pieces) // shape.rows)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Σ weight · log-likelihood over the forget tokens, plus the same or, with a teacher, KL over the retain ones."""
+    """Σ weight · log-likelihood over the forget tokens, plus the same or, with a teacher, KL over the retain ones.
+
+    Each micro-batch is differentiated at once, so only its activations are ever held.
+    """
 
     remat: bool
 
-    def __call__(self, model: Any, rows: Any, key: jax.Array, batch: Batch) -> tuple[jax.Array, PyTree]:
-        loss = partial(weighted_sum, model.config, remat=self.remat)
-        terms = [(loss, batch.forget)]
-        if batch.retain is not None:
-            terms.append((partial(loss, teacher=batch.teacher), batch.retain))
-        value, gradient = accumulated(terms, jax.lax.stop_gradient(model.params))
-        return with_gradient(model.params, value, gradient), model.state
+    def __call__(self, model: Any, rows: Any, key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
+        (forget, retain, teacher), params = given, jax.lax.stop_gradient(model.params)
 
+        def add(batch: MicroBatches, teacher: PyTree, at: Any, total: Any) -> Any:
+            loss = partial(weighted_sum, model.config, teacher=teacher, remat=self.remat)
+            return optax.tree.add(total, jax.value_and_grad(loss)(params, batch.tokens[at], batch.weights[at]))
 
-def accumulated(terms: Sequence[tuple[Callable[..., jax.Array], MicroBatches]], params: PyTree) -> tuple[Any, PyTree]:
-    """The sum and its gradient. Each micro-batch is differentiated at once, so only its activations are ever held."""
-
-    def add(loss: Callable[..., jax.Array], batch: MicroBatches, at: Any, total: Any) -> Any:
-        return optax.tree.add(total, jax.value_and_grad(loss)(params, batch.tokens[at], batch.weights[at]))
-
-    total = optax.tree.zeros_like((0.0, params), jnp.float32)
-    if len(terms[0][1].tokens) == 1:
+        total, push = optax.tree.zeros_like((0.0, params), jnp.float32), partial(add, forget, None)
         # Outside a loop XLA drops the zeros, which are as large as the weights.
-        total, terms = add(*terms[0], 0, total), terms[1:]
-    for loss, batch in terms:
-        total = jax.lax.fori_loop(0, batch.count, partial(add, loss, batch), total)
-    return total
+        total = push(0, total) if len(forget.tokens) == 1 else jax.lax.fori_loop(0, forget.count, push, total)
+        if retain is not None:
+            total = jax.lax.fori_loop(0, retain.count, partial(add, retain, teacher), total)
+        return with_gradient(model.params, *total), model.state

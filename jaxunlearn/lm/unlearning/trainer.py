@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.method import Context
 from jaxunlearn.lm.inference.texts import Text, padded_length, rows_per_batch, window_size, windows
 from jaxunlearn.lm.metrics.extraction import overlap
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.transformer.sharding import sharded, shardings
+from jaxunlearn.lm.transformer.sharding import shardings
 from jaxunlearn.lm.unlearning.settings import Settings
-from jaxunlearn.lm.unlearning.step import Batch, MicroBatches, Objective, Shape
+from jaxunlearn.lm.unlearning.step import MicroBatches, Objective, Shape
 from jaxunlearn.training.loop import Carry, Descent, finished
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ class Trainer:
         self, settings: Settings, model: LanguageModel, forget: Sequence[Text], retain: Sequence[Text], context: Context
     ) -> None:
         self._mesh, self._key = context.mesh, context.key
-        self.original = model if self._mesh is None else sharded(model, self._mesh)
+        self.original = model if self._mesh is None else jax.device_put(model, shardings(model, self._mesh))
         optimizer, rate = (_ADAM, settings.learning_rate) if settings.optimizer is None else (settings.optimizer, 1.0)
         self._descent, self._rates = Descent(Objective(settings.remat), optimizer), np.array([rate])
         self._teacher = self.original.params if settings.retain == "kl" else None
@@ -48,7 +47,7 @@ class Trainer:
             retain = retain or _sampled_texts(model, forget, settings.n, context.seed)
             pieces = [window.piece for window in windows(retain, size)]
             self._retained = _retain_batches(pieces, size, settings, np.random.default_rng(context.seed))
-        self._carry = _started(self._descent, self.original, self._mesh)
+        self._carry = self._started(self.original)
 
     @property
     def model(self) -> LanguageModel:
@@ -60,7 +59,7 @@ class Trainer:
 
     def reset_optimizer(self) -> None:
         self._carry = self._carry._replace(optimizer_state=None)  # freed first, or both would be held
-        self._carry = _started(self._descent, self.model, self._mesh)
+        self._carry = self._started(self.model)
 
     def reset_momentum(self) -> None:
         """It would go on pushing for some ten steps."""
@@ -77,17 +76,17 @@ class Trainer:
             if owner in weights and (own := weights[owner][first : first + piece.targets]).any()
         ]
         forget = MicroBatches.of([piece for piece, _ in pushed], [own for _, own in pushed], self._shape)
-        batch = Batch(forget, None if self._retained is None else next(self._retained), self._teacher)
+        batch = forget, None if self._retained is None else next(self._retained), self._teacher
         self._carry = self._descent.run(
             self.original, self._carry, [], range(1), key=self._key, rates=self._rates, given=batch
         )
 
-
-def _started(descent: Descent, model: LanguageModel, mesh: Mesh | None) -> Carry:
-    if mesh is None:
-        return descent.start(model)
-    # Placed as it is made, since a whole copy of the optimiser's state may not fit on one device.
-    return jax.jit(descent.start, out_shardings=shardings(jax.eval_shape(descent.start, model), mesh))(model)
+    def _started(self, model: LanguageModel) -> Carry:
+        start = self._descent.start
+        if self._mesh is None:
+            return start(model)
+        # Placed as it is made, since a whole copy of the optimiser's state may not fit on one device.
+        return jax.jit(start, out_shardings=shardings(jax.eval_shape(start, model), self._mesh))(model)
 
 
 def _shape(pieces: Sequence[Text], count: int, size: int, batch_tokens: int) -> Shape:
