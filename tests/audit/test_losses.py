@@ -91,7 +91,8 @@ def test_bad_arguments_are_named(wrong):
 def test_a_forgotten_class_has_infinite_loss_under_a_linear_model(table):
     unlearned = ju.unlearn(ju.linear.fit(table), table, ju.Request.classes(["b"])).model
     losses, kept = ju.audit.per_sample_loss(unlearned, table), table.y != "b"
-    log_probabilities = log_softmax(table.x[kept] @ unlearned.coef.T + unlearned.intercept, axis=1)
-    assert_allclose(losses[kept], -log_probabilities[table.y[kept, None] == unlearned.classes], rtol=1e-11)
+    logits, own = table.x[kept] @ unlearned.coef.T + unlearned.intercept, table.y[kept, None] == unlearned.classes
+    # Unlike SciPy's log_softmax, this form keeps the digits of a tiny loss.
+    assert_allclose(losses[kept], np.log1p(np.exp(logits - logits[own][:, None]).sum(axis=1, where=~own)), rtol=1e-11)
     assert np.isposinf(losses[~kept]).all()
     assert ju.audit.loss_attack(losses[~kept], losses[kept]).auc == 0

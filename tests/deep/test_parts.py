@@ -32,7 +32,7 @@ def lopsided():
 
 def test_a_small_class_is_forgotten_beside_a_large_one(lopsided):
     model, data, validation, holdout = lopsided
-    assert (model.predict(holdout[holdout.y == 3]) == 4).mean() > 0.9
+    assert (model.predict(holdout[holdout.y == 3]) == 3).mean() > 0.9
     result = ju.unlearn(model, data, ju.Request.classes([2, 3]), validation=validation)
     assert result.status == "ok"
     assert not np.isin(result.model.predict(holdout), [2, 3]).any()
