@@ -17,6 +17,14 @@ PACKAGES = [
     *(f"jaxunlearn.{name}" for name in ("linear", "deep", "sisa", "federated", "federated.flower", "lm", "audit")),
     *(f"jaxunlearn.{name}" for name in ("store", "objectives", "curvature", "training", "nets", "datasets")),
 ]
+# Fields that the package's own files share. What the manual shows is promised, so it leaves them out.
+INTERNAL = {
+    "Request": {"terms"},
+    "Ensemble": {"lineage"},
+    "FederatedModel": {"record", "unrounded"},
+    "LanguageModel": {"documents", "generation"},
+    "LinearModel": {"counts", "inverse", "issued", "labels", "origin"},
+}
 OPENING = """# API reference
 
 <!-- Written by `make docs` from the docstrings. Edit those, not this page. -->
@@ -123,7 +131,8 @@ def constructor(definition: Definition) -> list[str]:
                 options = {option.arg: option.value for option in default.keywords}
                 factory = options.get("default_factory")
                 default = ast.Call(factory, [], []) if factory else options.get("default")
-            if not name.startswith("_") and not annotation.startswith("ClassVar"):
+            hidden = name.startswith("_") or name in INTERNAL.get(each.name, ())
+            if not hidden and not annotation.startswith("ClassVar"):
                 fields[name] = keyword, parameter(name, node.annotation, default)
     keywords = [text for keyword, text in fields.values() if keyword]
     return [text for keyword, text in fields.values() if not keyword] + (["*", *keywords] if keywords else [])

@@ -31,12 +31,11 @@ class LanguageModel(Model):
     Attributes:
         config: Its shape, with `.context` and `.vocabulary`.
         tokenizer: With `.encode(text)` and `.decode(ids)`.
-        documents: Its settings files as they were read, so that `save` keeps the entries that are not used here.
-        generation: What those say about generating.
     """
 
     config: Config
     tokenizer: Tokenizer
+    # Its settings files as they were read, so that `save` keeps the entries that are not used here.
     documents: tuple[tuple[str, bytes], ...]
     generation: GenerationSettings = dataclasses.field(default_factory=GenerationSettings)
 

@@ -38,7 +38,6 @@ class Ensemble(Model):
 
     For a classifier, `logits` gives the logarithm of the mean probability, or of the share of the votes.
     `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows.
-    `lineage` is the library's record of its layout and checkpoints, which a request needs.
     """
 
     forward: Combined

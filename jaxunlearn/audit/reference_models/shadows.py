@@ -29,13 +29,13 @@ class Shadows:
         members: Whether each model was trained on each row.
         trained: The signals after training.
         unlearned: The signals after each model then unlearned its members; None if no method was given.
-        identity: A hash of the scored rows, by which an audit of other rows refuses them.
     """
 
     holdout_rows: np.ndarray
     members: np.ndarray
     trained: np.ndarray
     unlearned: np.ndarray | None
+    # A hash of the scored rows, by which an audit of other rows refuses them.
     identity: int
 
     def __repr__(self) -> str:
