@@ -58,10 +58,8 @@ def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tupl
 
 
 def difference(stored: LinearModel, refitted: LinearModel) -> str | None:
-    distance, size = np.linalg.norm(theta_of(stored) - theta_of(refitted)), np.linalg.norm(theta_of(refitted))
-    return (
-        None if distance <= PROMISED * np.maximum(size, 1) else f"its weights are {distance:.2g} from those of a refit"
-    )
+    distance, size = np.linalg.norm(theta_of(stored) - theta_of(refitted)), float(np.linalg.norm(theta_of(refitted)))
+    return None if distance <= PROMISED * max(size, 1.0) else f"its weights are {distance:.2g} from those of a refit"
 
 
 def _inputs(coding: Coding, features: Any) -> Any:
