@@ -110,7 +110,11 @@ def unlearn(
     if not isinstance(outcome, Outcome) or not isinstance(outcome.model, Model):
         raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
 
+    if not model.history.tracked:
+        # `jit` drops a model's record, but the data that came with it still knows of a failure.
+        model = model.replace(history=model.history._replace(failure=data.view.prepared.get(__name__)))
     outcome = concluded(model, outcome, _history_after(model, change))
+    change.after.view.prepared[__name__] = outcome.model.history.failure
     unlearned, failed = outcome.model, outcome.status in FAILURES
     jax.block_until_ready((unlearned.params, unlearned.state))
     found: dict[str, Any] = {"duplicates": change.copies.tolist()} if len(change.copies) else {}

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxunlearn.objectives.rows import weighted_mean
+from jaxunlearn.objectives.rows import alike, weighted_mean
 
 
 def grad_diff(
@@ -28,9 +28,8 @@ def grad_diff(
         retain_loss: A scalar, such as the mean loss per token of the retain texts, or their KL from the original.
         weights: A factor on each text's ℓ and n.
     """
-    pair = jnp.asarray(log_likelihood), jnp.asarray(tokens)
-    total, count = (part.sum() if weights is None else (weights * part).sum() for part in pair)
-    return total / count + retain_weight * jnp.asarray(retain_loss)
+    total, count = (weighted_mean(part, weights) for part in alike(log_likelihood=log_likelihood, tokens=tokens))
+    return total / jnp.where(count == 0, 1, count) + retain_weight * jnp.asarray(retain_loss)
 
 
 def npo(
@@ -48,7 +47,8 @@ def npo(
         log_likelihood, original: ℓ for each forget text, and ℓ₀, the original model's. No gradient reaches ℓ₀.
         weights: A factor on each text's loss.
     """
-    log_ratio = jnp.asarray(log_likelihood) - jax.lax.stop_gradient(jnp.asarray(original))
+    log_likelihood, original = alike(log_likelihood=log_likelihood, original=original)
+    log_ratio = log_likelihood - jax.lax.stop_gradient(original)
     return 2 / beta * weighted_mean(jax.nn.softplus(beta * log_ratio), weights)
 
 
@@ -71,7 +71,8 @@ def simnpo(
         margin: A text stops pulling once its loss per token is some 1/β above this.
         weights: A factor on each text's loss.
     """
-    per_token = jnp.asarray(log_likelihood) / jnp.maximum(jnp.asarray(tokens), 1)  # a row of padding has none
+    log_likelihood, tokens = alike(log_likelihood=log_likelihood, tokens=tokens)
+    per_token = log_likelihood / jnp.maximum(tokens, 1)  # a row of padding has none
     return 2 / beta * weighted_mean(jax.nn.softplus(beta * (per_token + margin)), weights)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxunlearn.objectives.rows import weighted_mean
+from jaxunlearn.objectives.rows import alike, weighted_mean
 
 
 def gradient_ascent(losses: jax.Array, *, weights: jax.Array | None = None) -> jax.Array:
@@ -54,6 +54,9 @@ def distillation(
     >>> round(float(objectives.distillation(jnp.zeros((1, 2)), jnp.array([[20.0, 0.0]]))), 3)  # ln 2
     0.693
     """
+    logits, teacher = alike(logits=logits, teacher=teacher)
+    if logits.shape[-1] < 2:
+        raise ValueError("distillation needs a logit for each of two classes or more. For one logit z, pass [0, z].")
     taught, learnt = (
         jax.nn.log_softmax(each.astype(jnp.promote_types(each.dtype, jnp.float32)) / temperature)
         for each in (jax.lax.stop_gradient(teacher), logits)

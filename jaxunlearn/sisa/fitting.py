@@ -75,7 +75,7 @@ def fit(
     store = store if commits else store.branch((), trial=scratch.is_trial())
     _require_room(members, layout, store)
     aggregate = _aggregate(aggregate, members, data)
-    members = dataclasses.replace(members, pin=members.fingerprint(data))
+    members = dataclasses.replace(members.vetted(data), pin=members.fingerprint(data))
     made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
     if not members.pin and mesh is not None and mesh.is_multi_process:
         raise InputError("Across processes, a recipe's training step cannot call back into Python.")

@@ -62,6 +62,7 @@ class Replay:
                 known.require_current(identity_of(names))  # the same request again does no harm
         with failing_together(mesh):
             known = verified(model, seen, mesh, now)
+            known = dataclasses.replace(known, members=known.members.vetted(change.before))
 
         shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
         checkpoints = known.checkpoints.branch(all_names, trial=not commits)
@@ -77,9 +78,10 @@ class Replay:
         ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(members))
         mixed = known.made_with.get("mixed")
         diagnostics |= {"other_setup": mixed} if mixed else {}
+        guarantee = OTHER_ROUNDING if mixed else BITWISE
         return Outcome(
             ensemble,
-            guarantee=OTHER_ROUNDING if mixed else BITWISE,
+            guarantee=dataclasses.replace(guarantee, rests_on="trainer") if known.members.borrows else guarantee,
             status="ok",
             diagnostics=diagnostics,
             commit=write if commits else None,

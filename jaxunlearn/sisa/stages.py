@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.errors import StorageError
+from jaxunlearn.core.data.hashing import hash_weights
+from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.model import Model, precision_scope
-from jaxunlearn.core.scratch import initial_model
+from jaxunlearn.core.scratch import constants, initial_model, related
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.augment import Pinned
@@ -42,18 +43,33 @@ class Members:
     Attributes:
         template: Shard 0's initial model. Its function and loss serve every shard.
         pin: The recipe's fingerprint, which keeps a program that was compiled for another from being used.
+        borrows: Whether the recipe has weights that it does not draw from its key; None until `vetted`.
     """
 
     recipe: Recipe
     seed: int
     template: Model
     pin: str | None = None
+    borrows: bool | None = None
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> "Members":
         template = initial_model(recipe, _key(seed, Stage(0, 0))).replace(history=History())
         require_floats(template)
         return cls(recipe, seed, _on_host(template))
+
+    def vetted(self, data: Dataset) -> "Members":
+        """A replay cannot undo what the initial weights know, so those that were trained on `data` are refused."""
+        if self.borrows is not None:
+            return self
+        other = initial_model(self.recipe, _key(self.seed, Stage(1, 0)))
+        fixed = hash_weights(other.params) == hash_weights(self.template.params)
+        if fixed and other.history.trained_on == data.fingerprint:
+            raise InputError(
+                "The recipe starts from a model that was trained on these rows, so no request could remove them. "
+                "Make its build(key) return fresh weights."
+            )
+        return dataclasses.replace(self, borrows=related(self.template, other) or bool(constants(self.template, data)))
 
     def initial(self, shard: int) -> Model:
         built = initial_model(self.recipe, _key(self.seed, Stage(shard, 0)))

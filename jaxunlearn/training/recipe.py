@@ -15,6 +15,7 @@ import optax
 from jaxunlearn.core.data.batches import bucket
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
+from jaxunlearn.core.history import stamped
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.core.scratch import check_rows, initial_model
@@ -128,7 +129,7 @@ def train(
                 bar.set_postfix(loss=loss)
                 if store is not None:
                     store.save(carry, steps.stop)
-        return finished(run.model, carry)
+        return stamped(finished(run.model, carry))
 
 
 def _as_it_is_now(recipe: Recipe) -> Recipe:

@@ -15,6 +15,8 @@ from jaxunlearn.core.models.paths import paths
 
 # Large, so that the momentum survives rounding beside large statistics.
 _MARK = 2.0**20
+# Nearer to 1, float32 gives the batch's share to less than two digits.
+_MOST_MOMENTUM = 1 - 5e-6
 _NORMS = "batch_stats/"
 
 
@@ -37,29 +39,34 @@ class Estimator:
 
     def __init__(self, model: Model, batches: Sequence[Batch], key: jax.Array) -> None:
         self._batches, self._key = jax.device_put(list(batches)), key
-        names, old, floats = paths(model.state), jax.tree.leaves(model.state), _floats(model)
+        names, old, floats = paths(model.state), jax.tree.leaves(model.state), _floats(model, batches[0])
         new = self._step(model, 0) if floats else old
         moving = [place for place in floats if not np.array_equal(new[place], old[place])]
         own = [place for place, name in enumerate(names) if name.startswith(_NORMS)] if _can_blank(model) else []
         others = [place for place in moving if place not in own]
         high, low = (self._step(_filled(model, others, value), 0) if others else old for value in (_MARK, 0))
         momenta = {place: (np.asarray(high[place]) - np.asarray(low[place])) / _MARK for place in others}
-        self._shares = {place: 1 - np.median(m) for place, m in momenta.items() if np.ptp(m) < 1e-3 and m.max() < 1}
+        averages = {place: m for place, m in momenta.items() if np.ptp(m) < 1e-3 and m.max() < _MOST_MOMENTUM}
+        self._shares = {place: 1 - np.median(m) for place, m in averages.items()}
         self._averages = list(self._shares)
         self._shares |= {place: np.float32(1) for place in moving if place in own}
         self._counters = [place for place in own if place not in floats]
+        # A cumulative average's share follows from its count, so that must stay as it was when the share was measured.
+        scalars = [place for place, leaf in enumerate(old) if not np.ndim(leaf) and "rngs/" not in names[place]]
+        self._counts = {place: old[place] for place in scalars if place not in self._shares}
         suspect = {*moving, *_statistics(model, self._batches[0])}
         self.stale = [names[place] for place in sorted(suspect) if place not in self._shares]
 
     def __call__(self, model: Model) -> Model:
         if not self._shares:
             return model
-        blank = _filled(model, self._averages, 0)
+        leaves, structure = jax.tree.flatten(model.state)
+        earlier = [self._counts.get(place, leaf) for place, leaf in enumerate(leaves)]
+        blank = _filled(model.replace(state=jax.tree.unflatten(structure, earlier)), self._averages, 0)
         if _can_blank(model):
             blank = blank.replace(state=cast(Any, model.forward).blank_state(blank.state))
         steps = [self._step(blank, turn) for turn in range(len(self._batches))]
         means = _means([{place: step[place] for place in self._shares} for step in steps], self._shares)
-        leaves, structure = jax.tree.flatten(model.state)
         for place, value in (means | {place: steps[0][place] for place in self._counters}).items():
             leaves[place] = value.astype(leaves[place].dtype)
         return model.replace(state=jax.tree.unflatten(structure, leaves))
@@ -72,13 +79,14 @@ def _can_blank(model: Model) -> bool:
     return hasattr(model.forward, "blank_state")
 
 
-def _floats(model: Model) -> list[int]:
+def _floats(model: Model, x: Batch) -> list[int]:
     """The places of state that could be an average. A spectral norm's `u` and `sigma` come from the weights alone."""
     named = enumerate(zip(paths(model.state), jax.tree.leaves(model.state), strict=True))
     return [
         place
         for place, (path, leaf) in named
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not path.endswith(("/u", "/sigma"))
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        and (not path.endswith(("/u", "/sigma")) or place in _from_rows(model, x))
     ]
 
 
@@ -86,14 +94,18 @@ def _statistics(model: Model, x: Batch) -> list[int]:
     """The places of BatchNorm's averages, and of any other state that training computes from the rows."""
     names = paths(model.state)
     others = [place for place, name in enumerate(names) if not name.startswith((_NORMS, "rngs/"))]
-    from_rows = _from_rows(jaxprs.Shapes.of((model, x, jax.random.key(0)))) if others else frozenset()
-    norms = [place for place in _floats(model) if names[place].startswith(_NORMS)]
+    from_rows = _from_rows(model, x) if others else frozenset()
+    norms = [place for place in _floats(model, x) if names[place].startswith(_NORMS)]
     return norms + [place for place in others if place in from_rows]
 
 
-@lru_cache(maxsize=32)
-def _from_rows(shapes: jaxprs.Shapes) -> frozenset[int]:
+def _from_rows(model: Model, x: Batch) -> frozenset[int]:
     """Read from the program, since a running maximum or a count may stay as it is for any one batch."""
+    return _reached(jaxprs.Shapes.of((model, x, jax.random.key(0))))
+
+
+@lru_cache(maxsize=32)
+def _reached(shapes: jaxprs.Shapes) -> frozenset[int]:
     program = jaxprs.flat(partial(_updated, turn=0), *shapes.tree())
     reached = program.reached(program.arguments[1])
     return frozenset(place for place, value in enumerate(program.outputs) if value in reached)

@@ -157,3 +157,11 @@ def test_several_arrays_must_be_of_the_same_rows():
     with pytest.raises(ju.InputError, match="different orders"):
         ju.Dataset((pd.Series(B), pd.Series(B)[::-1]), B)
     assert ju.Dataset((pd.Series(B), jnp.asarray(A)), tuple(B)).y.shape == B.shape
+
+
+def test_a_dict_input_may_be_called_key_and_a_misspelt_one_is_named():
+    model = ju.Model.from_fn(lambda params, query, key: query * key[:, None], {})
+    np.testing.assert_array_equal(model.logits({"query": A, "key": B}), A * B[:, None])
+    model = ju.Model.from_fn(lambda params, user, item: user * item[:, None], {})
+    with pytest.raises(ju.InputError, match="x has 'items'"):
+        model.logits({"user": A, "items": B})

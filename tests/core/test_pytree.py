@@ -1,6 +1,7 @@
 """A model is a pytree like any other, and what it claims belongs to its weights."""
 
 import copy
+import dataclasses
 
 import jax
 import numpy as np
@@ -95,3 +96,32 @@ def test_a_compiled_function_does_not_hand_one_models_past_to_another(model, exa
     assert same(exact.model).guarantee is None
     # With the past of the first, this would be refused as other data, or be called exact.
     assert ju.unlearn(same(model), DATA, ju.Request.rows([0]), EXACT).guarantee.kind == "empirical"
+
+
+def test_jit_does_not_wash_a_failure_away(model):
+    failed = attempt(model, DATA, ju.Request.rows([0]), Claim(status="target_not_reached"))
+    through = jax.jit(lambda model: model)
+    later = attempt(through(failed.model), failed.data, ju.Request.rows([1]), EXACT)
+    assert later.status == "target_not_reached"
+    assert attempt(through(model), DATA, ju.Request.rows([1]), EXACT).status == "ok"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Own(ju.Model):
+    rows: object = dataclasses.field(default=None, metadata={"cache": True, "doc": "what it was fitted on"})
+
+
+def own(key):
+    plain = plain_mlp(key)
+    return Own(params=plain.params, state={}, loss=plain.loss, forward=plain.forward, rows=DATA.x)
+
+
+def test_an_own_kind_that_is_edited_before_its_first_request_claims_nothing():
+    for fitted in (own(jax.random.key(0)).trained_on(DATA), ju.train(dataclasses.replace(RECIPE, build=own), DATA)):
+        assert ju.unlearn(fitted, DATA, ju.Request.rows([0]), EXACT).guarantee.kind == "exact"
+        edited = jax.tree.map(lambda weights: weights + 1, fitted)
+        assert ju.unlearn(edited, DATA, ju.Request.rows([0]), EXACT).guarantee.kind == "empirical"
+
+
+def test_a_cache_is_dropped_whatever_else_its_metadata_holds():
+    assert copy.deepcopy(own(jax.random.key(0))).rows is None

@@ -66,3 +66,17 @@ def test_a_weight_counts_a_text_that_many_times_under_vmap(loss, arrays):
     found = jax.jit(jax.vmap(lambda weights: loss(*arrays, weights=weights)))(np.array([[2.0, 0, 1], [0, 0, 3]]))
     expected = [jax.jit(loss)(*(each[rows] for each in arrays)) for rows in ([0, 0, 2], [2, 2, 2])]
     assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_grad_diff_leaves_out_rows_of_no_weight_even_if_that_is_all_of_them():
+    likelihood = np.array([-2.0, -np.inf, -9])
+    value, slope = value_and_slope(grad_diff, likelihood, TOKENS, weights=np.array([1.0, 0, 1]))
+    assert_allclose([value, *slope], [-11 / 5, 1 / 5, 0, 1 / 5], rtol=1e-6)
+    value, slope = value_and_slope(grad_diff, likelihood, TOKENS, 0.5, weights=np.zeros(3))
+    assert [value, *slope] == [0.5, 0, 0, 0]
+
+
+@pytest.mark.parametrize("loss", [grad_diff, npo, simnpo])
+def test_a_column_beside_a_vector_is_refused(loss):
+    with pytest.raises(ValueError, match=r"\(3, 1\).*\(3,\)"):
+        loss(LIKELIHOOD[:, None], TOKENS)

@@ -69,3 +69,8 @@ def test_what_would_broadcast_or_be_ignored_is_refused():
         objectives.gradient_ascent(LOSSES[:, None], weights=U)
     with pytest.raises(ValueError, match="together"):
         objectives.scrub(LOSSES, A, B, C)
+
+
+def test_distillation_refuses_one_logit_whose_softmax_says_nothing():
+    with pytest.raises(ValueError, match="one logit"):
+        objectives.distillation(np.zeros((5, 1)), np.ones((5, 1)))

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -260,3 +262,15 @@ def test_edited_weights_are_refused_and_copied_ones_are_not(fitted):
     with pytest.raises(ju.InputError, match="changed after training"):
         ju.unlearn(jax.tree.map(lambda leaf: 2 * leaf, ensemble), data, request)
     assert ju.unlearn(jax.tree.map(np.array, ensemble), data, request).status == "ok"
+
+
+def test_initial_weights_from_elsewhere_are_refused_or_qualify_the_guarantee(fitted):
+    ensemble, data = fitted
+    request, trained = ju.Request.rows([0]), ju.train(RECIPE, data)
+    warm = dataclasses.replace(RECIPE, build=lambda key: trained)
+    with pytest.raises(ju.InputError, match="trained on these rows"):
+        ju.sisa.fit(warm, data, shards=4, slices=3)
+    # Of other rows, it cannot be told whether the weights saw some.
+    some = data[:100]
+    assert ju.unlearn(ju.sisa.fit(warm, some, shards=4, slices=3), some, request).guarantee.rests_on == "trainer"
+    assert ju.unlearn(ensemble, data, request).guarantee.rests_on is None

@@ -61,3 +61,24 @@ def test_other_state_that_comes_from_the_rows_is_named():
     assert Estimator(model, BATCHES, KEY).stale == ["largest", "positives", "total"]
     constant = ju.Model.from_fn(lambda weights, state, x, *, key, train: (x * state, state), {}, state=real)
     assert not has_statistics(constant, BATCHES[0])
+
+
+def test_a_cumulative_average_is_right_after_its_count_has_moved_on():
+    def forward(weights, state, x, *, key, train):
+        count = state["count"] + 1
+        return x.sum(axis=(1, 2)), {"count": count, "mean": state["mean"] + (x.mean(axis=0) - state["mean"]) / count}
+
+    start = ju.Model.from_fn(forward, {}, state={"count": jnp.int32(3), "mean": jnp.ones((6, 6, 1))})
+    later = after_seeing(after_seeing(start, BATCHES[0] + 5), BATCHES[1])
+    state = Estimator(start, BATCHES, KEY)(later).state
+    np.testing.assert_allclose(state["mean"], np.mean(BATCHES, axis=(0, 1)), atol=1e-4)
+    assert state["count"] == 5
+
+
+def test_a_statistic_with_the_name_of_a_spectral_norms_is_still_replaced():
+    def forward(weights, state, x, *, key, train):
+        return x.sum(axis=(1, 2)), jax.tree.map(lambda old: 0.9 * old + 0.1 * x.std(axis=0), state)
+
+    model = ju.Model.from_fn(forward, {}, state={"batch_stats": {"norm": {"sigma": jnp.full((6, 6, 1), 7.0)}}})
+    (sigma,) = jax.tree.leaves(Estimator(model, BATCHES, KEY)(model).state)
+    np.testing.assert_allclose(sigma, np.std(BATCHES, axis=1).mean(axis=0), rtol=1e-4)

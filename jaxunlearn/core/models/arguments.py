@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.errors import InputError, listed
 
 Keywords: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -39,8 +40,13 @@ def spread(function: Callable[..., Any], x: Batch, *, after: int = 0) -> tuple[t
         inputs = [each for each in parameters if each.name not in _NOT_INPUTS]
         kinds = [each.kind for each in inputs]
         if isinstance(x, Mapping):
-            if x.keys() <= {each.name for each in inputs}:
+            if x.keys() <= (names := {each.name for each in parameters}):
                 return (), dict(x)
+            required = [
+                each for each in inputs if each.default is each.empty and each.kind == each.POSITIONAL_OR_KEYWORD
+            ]
+            if len(required) > 1 and x.keys() & names:
+                raise InputError(f"x has {listed([*x.keys() - names])}, but the network takes {listed(sorted(names))}.")
         elif inspect.Parameter.VAR_POSITIONAL in kinds or sum(
             kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds
         ) >= len(x):

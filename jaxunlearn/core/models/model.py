@@ -19,7 +19,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.history import History, is_edited
+from jaxunlearn.core.history import History, is_edited, stamped
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.models import confident, leaves, losses, pytree
 from jaxunlearn.core.models.functions import Function
@@ -157,7 +157,7 @@ class Model:
     def trained_on(self, data: Dataset) -> Self:
         """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
         data.view.table.prepare()
-        return self.replace(history=History(data.fingerprint, data.revoked).reading(data.schema))
+        return stamped(self.replace(history=History(data.fingerprint, data.revoked).reading(data.schema)))
 
     def apply(
         self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
@@ -263,7 +263,9 @@ class Model:
     @property
     def claims_guarantee(self) -> bool:
         """Whether anything is claimed of these very weights."""
-        return self.history.guarantee is not None
+        # A method from outside may build on the weights as training left them. Ours check that for themselves.
+        outside = not type(self).__module__.startswith("jaxunlearn.")
+        return self.history.guarantee is not None or (outside and self.history.trained_on is not None)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The JSON settings and the named arrays that `ju.save` writes; by default, the leaves."""

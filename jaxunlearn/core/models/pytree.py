@@ -25,10 +25,9 @@ class _Structure:
 
 def _flatten(model: Any) -> tuple[Any, _Structure]:
     fields = [field for field in dataclasses.fields(model) if field.name not in _LEAVES]
-    settings = tuple(
-        (field.name, getattr(model, field.name)) for field in fields if field.metadata not in (PROVENANCE, CACHE)
-    )
-    provenance = {field.name: getattr(model, field.name) for field in fields if field.metadata == PROVENANCE}
+    kept = {field: getattr(model, field.name) for field in fields if not field.metadata.get("cache")}
+    provenance = {field.name: value for field, value in kept.items() if field.metadata.get("provenance")}
+    settings = [(field.name, value) for field, value in kept.items() if field.name not in provenance]
     leaves = [(jax.tree_util.GetAttrKey(name), getattr(model, name)) for name in _LEAVES]
     return leaves, _Structure((*settings, ("history", model.history.untracked())), provenance)
 
