@@ -16,6 +16,7 @@ from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.lm.data.passages import Passage, is_table, places, read_passages
 from jaxunlearn.lm.files import require_new
 from jaxunlearn.lm.unlearning.methods import TextMethod
+from jaxunlearn.training.placement import local_mesh
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ def forget(arguments: argparse.Namespace, method_name: str) -> int:
 
     cache.use_compilation_cache()
     log.info("Loading %s", arguments.model)
-    model = lm.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision)
+    mesh = local_mesh()
+    model = lm.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision, mesh=mesh)
     data = _dataset(model, [file for role, file in files.items() if role != "validation"])
     _announce_waits(method, has_retain="retain" in files)
     result = ju.unlearn(
@@ -53,6 +55,7 @@ def forget(arguments: argparse.Namespace, method_name: str) -> int:
         ju.Request.rows(target.ids),
         method,
         seed=arguments.seed,
+        mesh=mesh,
         validation=_dataset(model, [files["validation"]]),
         progress=sys.stderr.isatty(),
         throw=False,

@@ -30,14 +30,15 @@ def cg(
     b: PyTree,
     *,
     damping: Number = 0.0,
-    rtol: Number = 1e-4,
+    rtol: Number | None = None,
     max_steps: int = 1000,
     compiled: bool = True,
 ) -> Solution:
     """Solve (H + damping · I) v = b by conjugate gradients, where `matvec(v)` is H v and H is symmetric.
 
     It stops at the first direction whose curvature is not positive. Convergence is confirmed against the true
-    residual, which may take one product more than `max_steps`.
+    residual, which may take one product more than `max_steps`. `rtol` is by default 1e-4, or the machine epsilon of
+    `b` if that has 16 bits. On an accelerator, `matvec` multiplies float32 in full unless you have set a precision.
 
     With `compiled=False` the loop runs in Python, outside any `jit`. That suits a `matvec` that reads host data, or
     has convolutions on a CPU, where XLA's gradient is 25 to 50 times slower inside a compiled loop.
@@ -58,7 +59,7 @@ def lissa(
     damping: Number,
     scale: Number | None = None,
     key: jax.Array | None = None,
-    rtol: Number = 1e-4,
+    rtol: Number | None = None,
     max_steps: int = 1000,
     compiled: bool = True,
 ) -> Solution:
@@ -66,7 +67,7 @@ def lissa(
 
     `scale` must exceed half the largest curvature; None estimates it with up to 15 more products. With a `key`,
     `matvec(v, key)` is an unbiased sample of H v, and the answer is the mean of the second half of the iterates.
-    Code that writes (1 − d) v and divides H by s has `damping` = d · s. `compiled` is as in `cg`.
+    Code that writes (1 − d) v and divides H by s has `damping` = d · s. `rtol` and `compiled` are as in `cg`.
     """
     damping, rtol = _settings(b, damping, rtol, max_steps)
     scale_key, key = (None, None) if key is None else jax.random.split(key)
@@ -111,16 +112,21 @@ def _product(
     matvec: Matvec, vector: PyTree, like: PyTree, key: jax.Array | None = None, draw: jax.Array | int = 0
 ) -> PyTree:
     vector = _cast_like(vector, like)
-    product = matvec(vector) if key is None else matvec(vector, jax.random.fold_in(key, draw))
+    # By default an accelerator rounds float32 factors to 10 bits or fewer, and the residual would stall near 1e-3.
+    full = None if jax.default_backend() == "cpu" else "highest"
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or full):
+        product = matvec(vector) if key is None else matvec(vector, jax.random.fold_in(key, draw))
     trees.require_alike("The result of matvec", product, "b", like)
     return product
 
 
-def _settings(b: PyTree, damping: Number, rtol: Number, max_steps: int) -> tuple[jax.Array, jax.Array]:
+def _settings(b: PyTree, damping: Number, rtol: Number | None, max_steps: int) -> tuple[jax.Array, jax.Array]:
     if not jax.tree.leaves(b):
         raise InputError(f"b must hold at least one array, not {b!r}.")
     if not isinstance(max_steps, jax.Array):
         require_count("max_steps", max_steps)
+    if rtol is None:  # each product is rounded to the types of `b`
+        rtol = max(1e-4, *(float(jnp.finfo(jnp.result_type(leaf, 0.0)).eps) for leaf in jax.tree.leaves(b)))
     return _number("damping", damping, b, zero=True), _number("rtol", rtol, b, zero=True)
 
 

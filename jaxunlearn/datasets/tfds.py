@@ -46,6 +46,8 @@ def load(name: str, split: str = "train", *, data_dir: File | None = None) -> Da
         raise InputError(f"name must look like 'cifar10', 'name/config' or 'name:1.0.0', not {name!r}.")
     default = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
     root = local_path("data_dir", default if data_dir is None else data_dir)
+    # TensorFlow, if TFDS starts it, would otherwise reserve nearly all of a GPU's memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     tfds = require_extra("tensorflow_datasets", "tfds")
     folder = _newest(named := root / parts["folder"], parts["version"]) or _newest_of_default(named, parts["version"])
     folder = folder or _prepare(tfds, name, root)

@@ -33,6 +33,7 @@ from jaxunlearn.experiment.results import records, scores
 from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.experiment.results.records import Comparison
 from jaxunlearn.experiment.timing import cache_hits, measure, timed
+from jaxunlearn.training.placement import local_mesh
 from jaxunlearn.training.recipe import Recipe, train
 from jaxunlearn.training.retrain import Retrain, Trainer
 
@@ -126,7 +127,7 @@ class Experiment:
     ) -> dict[str, Report]:
         """An audit of each outcome, whose `seconds` are the ones to show. `rerun` takes a title and another seed."""
         asked, split, seed = self.config.audit, self.split, self.config.seed
-        options: dict[str, Any] = {"seed": seed, "cache": self.cache, "progress": progress}
+        options: dict[str, Any] = {"seed": seed, "cache": self.cache, "mesh": local_mesh(), "progress": progress}
 
         def shadows(method: Method | None) -> Any:
             if not (count := asked.shadows):

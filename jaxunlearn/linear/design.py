@@ -15,7 +15,8 @@ from jaxunlearn.linear.blocks import Block, snug, to_block
 
 Encode = Callable[[np.ndarray], np.ndarray]
 
-_DENSE_BLOCK_VALUES = 1 << 20
+# A CPU wants a block that stays in its cache, and a GPU one that is worth a launch.
+_DENSE_BLOCK_VALUES, _GPU_BLOCK_VALUES = 1 << 20, 1 << 23
 _SPARSE_BLOCK_VALUES = 1 << 25
 _LEAST_ROWS = 256
 
@@ -103,7 +104,8 @@ def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[An
         step = max(1, int(_SPARSE_BLOCK_VALUES / entries))
     else:
         width = max(inputs.sample.shape[1], outputs)
-        step = batches.bucket(_DENSE_BLOCK_VALUES // width + 1, 2 * _LEAST_ROWS) // 2
+        values = _GPU_BLOCK_VALUES if jax.default_backend() == "gpu" else _DENSE_BLOCK_VALUES
+        step = batches.bucket(values // width + 1, 2 * _LEAST_ROWS) // 2
     if resident:
         rows = min(step, max(_LEAST_ROWS, snug(len(data))))
     else:  # two shapes serve requests of every size

@@ -19,11 +19,12 @@ R = TypeVar("R")
 
 
 def in_float64(function: Callable[P, R]) -> Callable[P, R]:
-    """Run in a float64 scope, which leaves the caller's JAX settings alone."""
+    """Run in a float64 scope, which leaves the caller's JAX settings alone. A TPU has none, so the host serves."""
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.enable_x64(True):
+        host = jax.local_devices(backend="cpu")[0] if jax.default_backend() == "tpu" else None
+        with jax.enable_x64(True), jax.default_device(host or jax.default_device.value):
             return function(*args, **kwargs)
 
     return scoped

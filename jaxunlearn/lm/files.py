@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.checkpoint.staging import is_staging, publish_folder
@@ -26,12 +27,15 @@ from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.decoder import abstract
 
 
-def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None) -> LanguageModel:
+def load(
+    name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None, mesh: Mesh | None = None
+) -> LanguageModel:
     """A GPT-2, GPT-Neo, OPT or Llama model with its tokenizer, from a folder or by its name on the Hugging Face Hub.
 
     Args:
         dtype: Of the weights, however they are stored: float32 by default, or bfloat16.
         revision: A branch, tag or commit on the Hub; by default the main branch.
+        mesh: Split each weight over these devices as it is read, so that none holds them all. Give `unlearn` the same.
     """
     dtype, folder = _weight_type(dtype), located(name_or_folder, revision)
     config, settings = hub.read_config(folder), hub.read_json(folder / CONFIG)
@@ -40,7 +44,7 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision:
     tokenizer = tokenizers.read(hub.contents(folder, *tokenizers.FILES), settings, generation.ends)
     return stamped(
         LanguageModel(
-            params=hub.read_weights(folder, config, dtype),
+            params=hub.read_weights(folder, config, dtype, mesh),
             state={},
             loss=cross_entropy,
             forward=abstract(config)[0],

@@ -10,10 +10,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.models.jaxprs import is_native
 from jaxunlearn.core.models.losses import Loss
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, counts, require_size
 from jaxunlearn.nets.layers import dense
+
+# Beyond this, one-hot rows would take more memory than the gates do.
+_FEW_SYMBOLS = 4096
 
 
 class LstmLayer(nnx.Module):
@@ -58,8 +62,12 @@ class Lstm(nnx.Module):
                 "Number the symbols from 0, and pass an array of shape (rows, window)."
             )
         # Compiled code cannot raise, and plain indexing would read an unknown symbol as a known one.
-        table = jnp.asarray(self.embedding[...])
-        x = table.at[x.T].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        table, symbols = jnp.asarray(self.embedding[...]), x.T
+        x = table.at[symbols].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        if jax.default_backend() != "cpu" and len(table) <= _FEW_SYMBOLS and not is_native():
+            # Its gradient is a product too. The gather's is a scatter, which is serial on a deterministic GPU.
+            chosen = jax.nn.one_hot(symbols.astype(jnp.int32), len(table), dtype=table.dtype)
+            x = jnp.where(jnp.isnan(x), np.nan, jnp.dot(chosen, table, precision="highest"))
         for layer in self.layers:
             x = layer(x)
         return self.output(x[-1])

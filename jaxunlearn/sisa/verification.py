@@ -14,6 +14,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -39,6 +40,7 @@ _FEWEST_STEPS, _TELLING_STEPS = 16, 64
 _CPU_ROUNDING, _ACCELERATOR_ROUNDING = 1e-6, 1e-3
 # One ReLU that rounds the other way can move the weights by a twentieth of their way, so one miss proves little.
 _ATTEMPTS = 3
+_KERNEL_LIBRARIES = ("nvidia-cudnn", "nvidia-cublas", "libtpu")
 
 
 def setup(mesh: Mesh | None) -> str:
@@ -50,6 +52,11 @@ def setup(mesh: Mesh | None) -> str:
     if device.platform == "cpu":
         # XLA adds in another order on a processor with wider vectors.
         traits += np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
+    else:
+        # These choose the kernels, and are upgraded apart from jaxlib.
+        installed = {f"{each.name} {each.version}" for each in metadata.distributions()}
+        traits += device.client.platform_version.split()
+        traits += sorted(each for each in installed if each.replace("_", "-").startswith(_KERNEL_LIBRARIES))
     own = " ".join([device.device_kind, *traits])
     return " and ".join(sorted(set(from_all(mesh, f"{software()} on {own}"))))
 

@@ -130,6 +130,16 @@ def _cores() -> int:
 def _trained(leader: Run, runs: list[Run], size: int, mesh: Mesh, bar: tqdm) -> list[Model]:
     starts = (leader.descent.start(run.model) for run in runs)
     stretches = ([StackedRun(run.feed, steps, run.key) for run in runs] for steps in leader.stretches())
-    ends = run_stacked(leader.descent, leader.model, starts, stretches, mesh, size, check=require_finite_loss, bar=bar)
+    ends = run_stacked(
+        leader.descent,
+        leader.model,
+        starts,
+        stretches,
+        mesh,
+        size,
+        repeatable=False,
+        check=require_finite_loss,
+        bar=bar,
+    )
     with precision_scope(leader.model), jax.set_mesh(None):
         return [finished(run.model, end) for run, end in zip(runs, ends, strict=True)]

@@ -23,6 +23,11 @@ def stack_mesh(mesh: Mesh | None) -> Mesh:
         return Mesh(np.array([*jax.device_put(np.float32(0)).devices()]), ("models",))
 
 
+def local_mesh() -> Mesh | None:
+    """All of this process's devices, for a command, whose user cannot pass a mesh. None if there is only one."""
+    return Mesh(np.array(devices), ("devices",)) if len(devices := jax.local_devices()) > 1 else None
+
+
 def stacked(trees: Sequence[PyTree], mesh: Mesh) -> PyTree:
     """One tree with a leading axis. Of n devices, the first holds the first `len(trees) / n`, and so on."""
     blocks = [jax.tree.map(host_stack, *trees[span]) for span in local_spans(mesh, len(trees))]

@@ -49,6 +49,7 @@ def run_stacked(
     mesh: Mesh,
     size: int,
     *,
+    repeatable: bool = True,
     check: Callable[[float, int], None] | None = None,
     bar: tqdm | None = None,
 ) -> list[Carry]:
@@ -62,6 +63,7 @@ def run_stacked(
         stretches: Taken in turn, each with a run for each start. A process reads only the feeds of its own devices.
         mesh: From `stack_mesh`.
         size: The models in one call of the program. Idle ones fill the last, so that all calls share the program.
+        repeatable: Give the same bits again on a GPU too, with slower kernels. Only a replay needs that.
         check: Gets each model's loss and step count after each stretch.
     """
 
@@ -69,6 +71,7 @@ def run_stacked(
         padded = [*items, *[idle] * (-len(items) % size)]
         return [padded[span] for span in batches.spans(len(padded), size)]
 
+    advance = _advance_repeatably if repeatable else _advance_freely
     # A mesh that the caller has made current would clash with ours.
     with precision_scope(model), jax.set_mesh(None):
         count = len(starts := list(starts))
@@ -76,7 +79,7 @@ def run_stacked(
         del starts
         for runs in stretches:
             stacks = in_stacks(runs, runs[0]._replace(steps=range(0)))
-            calls = [_calls(descent, model, carry, own, mesh, bar) for carry, own in zip(carries, stacks, strict=True)]
+            calls = [_calls(advance, descent, model, *pair, mesh, bar) for pair in zip(carries, stacks, strict=True)]
             carries = _run_in_threads(carries, calls)
             if check is not None:
                 for run, loss in zip(runs, np.concatenate([gathered(carry.loss) for carry in carries]), strict=False):
@@ -122,7 +125,7 @@ def _run_in_threads(carries: Sequence[Carry], calls: Sequence[Iterator[_Call]]) 
 
 
 def _calls(
-    descent: Descent, model: Model, carries: Carry, runs: Sequence[StackedRun], mesh: Mesh, bar: tqdm | None
+    advance: Any, descent: Descent, model: Model, carries: Carry, runs: list[StackedRun], mesh: Mesh, bar: tqdm | None
 ) -> Iterator[_Call]:
     """For each chunk, the compiled program with its rows bound."""
     own, width = local_spans(mesh, len(runs)), len(runs) // mesh.size
@@ -142,13 +145,12 @@ def _calls(
     for steps in batches.spans(longest, length):
         chunk = [run._replace(steps=run.steps[steps]) for run in runs]
         work = (*assembled(mesh, [_block(chunk[span], sample, length) for span in own]), keys)
-        program = program or _advance_stack.lower(descent, Signature.of(model), mesh, work, carries).compile()
+        program = program or advance.lower(descent, Signature.of(model), mesh, work, carries).compile()
         yield partial(program, work)
         if bar is not None:
             bar.update(sum(len(run.steps) for run in chunk))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_REPEATABLE)
 def _advance_stack(
     descent: Descent, signature: Signature, mesh: Mesh, work: tuple[Any, ...], carries: Carry
 ) -> tuple[Carry, jax.Array]:
@@ -171,6 +173,10 @@ def _advance_stack(
         carries, *work
     )
     return carries, carries.loss + 0
+
+
+_advance_freely = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4)
+_advance_repeatably = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_REPEATABLE)
 
 
 def _block(runs: Sequence[StackedRun], sample: Rows, length: int) -> tuple[Rows, np.ndarray, np.ndarray]:

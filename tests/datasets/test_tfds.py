@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socket
 import sys
@@ -137,3 +138,10 @@ def test_a_missing_extra_names_its_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(ju.UnsupportedError, match=r"pip install .*\[tfds\]"):
         load("mnist", data_dir=tmp_path)
+
+
+def test_tensorflow_is_told_not_to_reserve_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
+    with pytest.raises(ju.InputError, match="not prepared"):
+        load("squares", data_dir=tmp_path)
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"

@@ -41,9 +41,9 @@ def shards_have_the_bits_of_one_device():
     return result
 
 
-def watched(descent, model, carries, runs, mesh, bar, calls=stacked._calls):
+def watched(advance, descent, model, carries, runs, mesh, bar, calls=stacked._calls):
     """Each device gets the rows of its own models and of no others, and the program exchanges nothing."""
-    for call in calls(descent, model, carries, runs, mesh, bar):
+    for call in calls(advance, descent, model, carries, runs, mesh, bar):
         if mesh.size == 4:
             text, width = call.func.as_text(), len(runs) // 4
             assert "num_partitions=4" in text

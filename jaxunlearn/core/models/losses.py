@@ -21,7 +21,12 @@ def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
     if is_single(outputs.shape[1:]) and labels.ndim:
         outputs, labels = paired(outputs), labels.reshape(-1)
     log_probabilities = jax.nn.log_softmax(outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)))
-    return -jnp.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
+    if jax.default_backend() == "cpu":
+        return -jnp.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
+    # A gather's gradient is a scatter, which a GPU under XLA's deterministic flags runs one element at a time.
+    classes = jax.lax.broadcasted_iota(jnp.int32, log_probabilities.shape, log_probabilities.ndim - 1)
+    known = jnp.arange(outputs.shape[-1]).at[labels].get(mode="fill", fill_value=-1)
+    return jnp.where(known < 0, jnp.nan, -jnp.where(classes == known[..., None], log_probabilities, 0).sum(-1))
 
 
 def checked_labels(y: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -172,7 +172,8 @@ def _trained(model: FederatedModel, clients: list[_ClientRun], size: int, mesh: 
     counts = sorted({len(each.run.steps) for each in clients})
     stages = pairwise([0, *(counts if size > mesh.size else counts[-1:])])
     stretches = ([each.run._replace(steps=each.run.steps[first:last]) for each in clients] for first, last in stages)
-    ends = run_stacked(clients[0].descent, model, [each.carry for each in clients], stretches, mesh, size)
+    starts = [each.carry for each in clients]
+    ends = run_stacked(clients[0].descent, model, starts, stretches, mesh, size, repeatable=False)
     return [
         Update(each.client, each.rows, weights_of(model.replace(params=end.params, state=end.state)))
         for each, end in zip(clients, ends, strict=True)

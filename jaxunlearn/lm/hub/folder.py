@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import StorageError, UnsupportedError
 from jaxunlearn.core.extras import require_extra
@@ -69,7 +70,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTree:
+def read_weights(folder: Path, config: configs.Config, dtype: np.dtype, mesh: Mesh | None) -> PyTree:
     safetensors, names = require_extra("safetensors", "lm"), weight_files(folder)
     if names == [WEIGHTS] and not os.path.lexists(folder / WEIGHTS):
         raise StorageError(
@@ -86,7 +87,7 @@ def read_weights(folder: Path, config: configs.Config, dtype: np.dtype) -> PyTre
                         f"{key} is stored as float{kind[1]} ({kind}), so the model is quantised and cannot be trained. "
                         "Use its original, in 16 or 32 bits."
                     )
-            return weights.from_checkpoint(config, holders, lambda key: holders[key].get_tensor(key), dtype)
+            return weights.from_checkpoint(config, holders, lambda key: holders[key].get_tensor(key), dtype, mesh)
     except (OSError, safetensors.SafetensorError) as error:
         raise StorageError(
             f"The weights in {folder} cannot be read: {error}. Restore them, or download the model again."

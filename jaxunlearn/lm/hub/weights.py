@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import StorageError, listed
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.core.models.paths import paths
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import abstract
+from jaxunlearn.lm.transformer.sharding import shardings
 
 
 class Layout(NamedTuple):
@@ -109,7 +111,9 @@ def stored(config: Config) -> dict[str, tuple[list[int], bool]]:
     return {name: ([leaf for _, leaf in sorted(parts)], flip) for (name, flip), parts in found.items()}
 
 
-def from_checkpoint(config: Config, names: Collection[str], read: Callable[[str], np.ndarray], dtype: Any) -> PyTree:
+def from_checkpoint(
+    config: Config, names: Collection[str], read: Callable[[str], np.ndarray], dtype: Any, mesh: Mesh | None
+) -> PyTree:
     """The decoder's weights. They are read one at a time, so that the host never holds a second copy of all."""
     if config.layers > len(names):  # known before the layers are built, which takes long for many
         raise StorageError(
@@ -140,7 +144,9 @@ def from_checkpoint(config: Config, names: Collection[str], read: Callable[[str]
                 f"{shape}. Use the config.json that was saved with these weights."
             )
         for number, part in zip(numbers, np.split(value.T if transposed else value, len(numbers)), strict=True):
-            leaves[number] = jax.device_put(part.astype(dtype, copy=False))
+            leaves[number] = jax.device_put(
+                part.astype(dtype, copy=False), None if mesh is None else shardings(part, mesh)
+            )
     return jax.tree.unflatten(structure, leaves)
 
 

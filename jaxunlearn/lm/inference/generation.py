@@ -18,13 +18,15 @@ from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import Transformer, filled
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
 
-_CACHE_BYTES = 2**31
+_CPU_CACHE_BYTES = 2**31
 _MOST_ROWS = 64
 
 
 def most_rows(model: Transformer, length: int) -> int:
     """How many sequences of this length fit the memory that we allow a cache."""
-    return max(_CACHE_BYTES // (_token_bytes(model) * length), 1)
+    # A share of the whole and not of what is free, since the batches decide what a seed samples.
+    allowed = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) // 4 or _CPU_CACHE_BYTES
+    return max(allowed // (_token_bytes(model) * length), 1)
 
 
 def _token_bytes(model: Transformer) -> int:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxunlearn.lm.transformer.config import Config
 
-# A cache is stored in pages of this many tokens, so that a step reads only those that are in use.
+# A cache is stored in pages of this many tokens, so that a step on a CPU reads only those that are in use.
 PAGE = 16
 # Finite, so that a row with nothing to attend to yet gives no NaN.
 _MASKED = -1e30
@@ -63,8 +63,12 @@ class Past(NamedTuple):
 
 def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> tuple[jax.Array, Cache]:
     """The attended values, and the keys and values as [rows, groups, tokens, size]."""
-    # On a CPU, jax.nn.dot_product_attention took 1.4 to 1.9 times as long, and 1.3 times with the gradient.
     rows, tokens, groups, heads, size = queries.shape
+    if _fuses(values, window):
+        flat = queries.reshape(rows, tokens, -1, size).astype(values.dtype)
+        mixed = jax.nn.dot_product_attention(flat, keys, values, scale=1.0, is_causal=True, implementation="cudnn")
+        return mixed.reshape(queries.shape), Cache(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+    # On a CPU, jax.nn.dot_product_attention took 1.4 to 1.9 times as long, and 1.3 times with the gradient.
     keys, values, at = keys.swapaxes(1, 2), values.swapaxes(1, 2), jnp.arange(tokens)
     # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.
     queries = jnp.moveaxis(queries, 1, 3).reshape(rows, groups, heads * tokens, size)
@@ -72,6 +76,16 @@ def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int |
     weights = jax.nn.softmax(jnp.where(visible, product("bgqd,bgkd->bgqk", queries, keys), _MASKED))
     mixed = product("bgqk,bgkd->bgqd", weights, values, values.dtype)
     return jnp.moveaxis(mixed.reshape(rows, groups, heads, tokens, size), 3, 1), Cache(keys, values)
+
+
+def _fuses(values: jax.Array, window: int | None) -> bool:
+    """Whether cuDNN's kernel serves. It needs 16 bits and an Ampere GPU, and refuses some splits over devices."""
+    _, tokens, _, size = values.shape
+    fits = values.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128 and 64 <= tokens <= (window or tokens)
+    if not fits or jax.default_backend() != "gpu":
+        return False
+    device, *others = jax.devices()
+    return not others and device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
 
 
 def cached(
@@ -101,7 +115,12 @@ def cached(
         at = jnp.arange(past.shared.keys.shape[2])
         visible = _visible(positions[:, None] - at, window) & (at < past.starts[:, None])
         total = absorb(total, Cache(past.shared.keys[0], past.shared.values[0]), "gkd", visible)
-    _, mass, mixed = jax.lax.fori_loop(0, columns.max() // PAGE + 1, absorb_page, total)
+    if jax.default_backend() == "cpu":
+        _, mass, mixed = jax.lax.fori_loop(0, columns.max() // PAGE + 1, absorb_page, total)
+    else:  # a GPU would wait for the host to test that loop's condition, at every page of every layer
+        whole = Cache(*(jnp.moveaxis(part, 0, 2).reshape(*part.shape[1:3], -1, part.shape[4]) for part in own))
+        visible = _visible(columns[:, None] - jnp.arange(whole.keys.shape[2]), window)
+        _, mass, mixed = absorb(total, whole, "bgkd", visible)
     return (mixed / mass)[:, None], own
 
 

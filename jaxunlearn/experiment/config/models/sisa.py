@@ -10,6 +10,7 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.experiment.config.models.network import Network
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.sisa.layout import require_stages
+from jaxunlearn.training.placement import local_mesh
 from jaxunlearn.training.recipe import require_fillable
 from jaxunlearn.training.retrain import Trainer
 
@@ -33,7 +34,7 @@ class Sisa(Network):
 
         def fit(data: Dataset, seed: int) -> Model:
             return jaxunlearn.sisa.fit(
-                recipe, data, shards=self.shards, slices=self.slices, seed=seed, progress=progress
+                recipe, data, shards=self.shards, slices=self.slices, seed=seed, mesh=local_mesh(), progress=progress
             )
 
         return fit, fit
