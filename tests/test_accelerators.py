@@ -129,15 +129,25 @@ def test_an_ensemble_records_the_libraries_of_a_gpu(monkeypatch):
 ON_TWO_DEVICES = """
 import sys
 from pathlib import Path
-import jax, numpy as np
+import jax, numpy as np, optax
 import jaxunlearn as ju
 from jaxunlearn.cli import cache, main
 
-whole, split = (ju.lm.load(sys.argv[1], mesh=mesh) for mesh in (None, jax.make_mesh((2,), ("a",))))
+meshes = None, jax.make_mesh((2,), ("a",))
+whole, split = (ju.lm.load(sys.argv[1], mesh=mesh) for mesh in meshes)
 table = split.params["embedding"]
 assert [2 * shard.data.size for shard in table.addressable_shards] == [table.size] * 2
 jax.tree.map(np.testing.assert_array_equal, whole.params, split.params)
-assert whole.generate("A", max_new_tokens=4) == split.generate("A", max_new_tokens=4)
+
+def stepped(model, mesh):
+    written = [1, *model.generate(np.array([[1]]), max_new_tokens=15, plain=True)[0].tolist()]
+    data = ju.lm.dataset(model, [written, list(range(16))])
+    method = ju.lm.GradDiff(steps=2, stop="never", optimizer=optax.sgd(0.1), max_perplexity_increase=None)
+    return ju.unlearn(model, data, ju.Request.rows([0]), method, mesh=mesh, throw=False).model.params
+
+one, two = map(stepped, (whole, split), meshes)
+assert np.abs(one["embedding"] - whole.params["embedding"]).max() > 1e-3
+jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), one, two)
 
 def watched(model, *arguments, unlearn=ju.unlearn, **options):
     assert len(model.params["embedding"].devices()) == options["mesh"].size == 2
