@@ -18,6 +18,7 @@ WEIGHTS = np.random.default_rng(1).normal(size=(2, 3, 11)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """Five chunks of seven positions, the last of them padded."""
+    monkeypatch.setattr(likelihood, "_GRADIENT_CHUNK_VALUES", 8 * 272)
     monkeypatch.setattr(likelihood, "_CHUNK_VALUES", 8 * 272)
 
 

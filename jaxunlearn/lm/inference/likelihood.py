@@ -1,6 +1,7 @@
 """How likely a model finds each token of a batch, without ever holding all the logits."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,13 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.transformer.config import Config
-from jaxunlearn.lm.transformer.decoder import Decoder, filled, projected
+from jaxunlearn.lm.transformer.decoder import Decoder, filled, projected_columns
 from jaxunlearn.lm.transformer.tokens import likeliest
 
-# Logits in one chunk. Each chunk adds a whole table to the gradient, so smaller ones would cost time.
+# Logits in one chunk.
 _CHUNK_VALUES = 2**24
+# Each chunk adds a whole table to the gradient, so a micro-batch of the default size should need only one.
+_GRADIENT_CHUNK_VALUES = 2**26
 
 
 class TokenScores(NamedTuple):
@@ -40,15 +43,15 @@ def token_scores(config: Config, params: PyTree, tokens: Any, moments: bool = Fa
 
     def score(chunk: Any) -> TokenScores:
         features, targets = chunk
-        log_p = jax.nn.log_softmax(logits := network.logits(features))
-        chosen = _selected(log_p, targets)
-        scores = TokenScores(chosen, likeliest(logits) == targets, 1 + (log_p > chosen[:, None]).sum(-1))
+        log_p = _log_softmax(logits := projected_columns(features, network.table, jnp.float32))
+        rank = 1 + (logits > _selected(logits, targets)[None]).sum(0)
+        scores = TokenScores(_selected(log_p, targets), likeliest(logits.T) == targets, rank)
         if not moments:
             return scores
-        mean = (jnp.exp(log_p) * log_p).sum(-1)
-        return scores._replace(mean=mean, variance=(jnp.exp(log_p) * (log_p - mean[:, None]) ** 2).sum(-1))
+        mean = (jnp.exp(log_p) * log_p).sum(0)
+        return scores._replace(mean=mean, variance=(jnp.exp(log_p) * (log_p - mean[None]) ** 2).sum(0))
 
-    scores, shape = jax.lax.map(score, _features_and_targets(network, tokens)), tokens[:, 1:].shape
+    scores, shape = jax.lax.map(score, _features_and_targets(network, tokens, _CHUNK_VALUES)), tokens[:, 1:].shape
     return jax.tree.map(lambda part: part.ravel()[: math.prod(shape)].reshape(shape), scores)
 
 
@@ -60,26 +63,42 @@ def weighted_sum(
     As the weights are known, each chunk is differentiated while its logits are at hand, and none is computed twice.
     """
     network = filled(config, params)
-    table, (features, targets) = network.table, _features_and_targets(network, tokens, remat)
+    table, (features, targets) = network.table, _features_and_targets(network, tokens, _GRADIENT_CHUNK_VALUES, remat)
     if teacher is not None:
         teacher = filled(config, jax.lax.stop_gradient(teacher))
-        targets = _features_and_targets(teacher, tokens)[0]
+        targets = _features_and_targets(teacher, tokens, _GRADIENT_CHUNK_VALUES)[0]
 
-    def term(table: jax.Array, features: jax.Array, weights: jax.Array, targets: jax.Array) -> jax.Array:
-        log_p = jax.nn.log_softmax(projected(features, table, jnp.float32))
+    def term(chunk: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The value, and its gradients in the table and in the features."""
+        features, weights, targets = chunk
+        logits, pull = jax.vjp(partial(projected_columns, dtype=jnp.float32), features, jax.lax.stop_gradient(table))
+        log_p = _log_softmax(logits)
+        # The slopes in the logits are written out, since autodiff would fill several more arrays of their size.
         if teacher is None:
-            return weights @ _selected(log_p, targets)
-        log_q = jax.nn.log_softmax(teacher.logits(targets))
-        return weights @ optax.losses.kl_divergence_with_log_targets(log_p, log_q)
+            values = _selected(log_p, targets)
+            slopes = jax.nn.one_hot(targets, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
+        else:
+            log_q = _log_softmax(projected_columns(targets, teacher.table, jnp.float32))
+            values, slopes = (jnp.exp(log_q) * (log_q - log_p)).sum(0), jnp.exp(log_p) - jnp.exp(log_q)
+        of_features, of_table = pull(weights[None] * slopes)
+        return weights @ values, of_table.astype(jnp.float32), of_features
 
     def add(total: Any, chunk: Any) -> tuple[Any, jax.Array]:
-        value, (of_table, of_features) = jax.value_and_grad(term, (0, 1))(jax.lax.stop_gradient(table), *chunk)
+        value, of_table, of_features = term(chunk)
         return (total[0] + value, total[1] + of_table), of_features
 
     start = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32)
-    chunks = jax.lax.stop_gradient(features), _chunked(jnp.asarray(weights), config.vocabulary), targets
-    (value, of_table), of_features = jax.lax.scan(add, start, chunks)
+    factors = _chunked(jnp.asarray(weights, jnp.float32), _GRADIENT_CHUNK_VALUES // config.vocabulary)
+    (value, of_table), of_features = jax.lax.scan(add, start, (jax.lax.stop_gradient(features), factors, targets))
     return with_gradient((table, features), value, (of_table, of_features))
+
+
+def _log_softmax(logits: jax.Array) -> jax.Array:
+    """Of each column. A CPU reduces columns several times faster than rows of this length."""
+    peak = logits.max(0, keepdims=True)
+    total = jnp.exp(logits - peak).sum(0, keepdims=True)
+    # Without the barrier, XLA would share the two subtractions, and write their result out.
+    return logits - jax.lax.optimization_barrier(peak) - jnp.log(total)
 
 
 @jax.custom_jvp
@@ -94,25 +113,24 @@ def _known_slope(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     return value, optax.tree.sum(optax.tree.mul(gradient, tangents[0]))
 
 
-def _selected(log_p: jax.Array, targets: jax.Array) -> jax.Array:
-    # A mask and not a gather, whose gradient would be scattered into a further array of this size.
-    return jnp.where(jnp.arange(log_p.shape[1])[None] == targets[:, None], log_p, 0).sum(-1)
+def _selected(columns: jax.Array, targets: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(columns, targets[None], 0, mode="clip")[0]
 
 
-def _features_and_targets(network: Decoder, tokens: Any, remat: bool = False) -> tuple[jax.Array, jax.Array]:
-    """In chunks of positions."""
+def _features_and_targets(network: Decoder, tokens: Any, values: int, remat: bool = False) -> tuple[Any, Any]:
+    """In chunks of positions that have at most this many logits."""
     tokens, context, vocabulary = jnp.asarray(tokens), network.config.context, network.config.vocabulary
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not len(tokens) or not 2 <= tokens.shape[1] <= context:
         raise InputError(
             f"tokens must be one or more rows of 2 to {context:,} integers, not {tokens.dtype} of shape {tokens.shape}."
         )
     features, targets = network.read(tokens[:, :-1], remat=remat)[0], jnp.clip(tokens[:, 1:], 0, vocabulary - 1)
-    return _chunked(features, vocabulary), _chunked(targets, vocabulary)
+    return _chunked(features, values // vocabulary), _chunked(targets, values // vocabulary)
 
 
-def _chunked(part: jax.Array, vocabulary: int) -> jax.Array:
+def _chunked(part: jax.Array, most: int) -> jax.Array:
     """[rows, tokens, ...] as equal chunks of positions, padded with zeros."""
     count = part.shape[0] * part.shape[1]
-    chunks = -(-count // max(_CHUNK_VALUES // vocabulary, 1))
+    chunks = -(-count // max(most, 1))
     size = -(-count // chunks)
     return batches.pad(part.reshape(count, *part.shape[2:]), chunks * size).reshape(chunks, size, *part.shape[2:])

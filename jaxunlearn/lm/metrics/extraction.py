@@ -5,6 +5,7 @@ continuation of the next prefix. So only a mispredicted position starts a rollou
 prefixes before it. All rollouts read the true sequence's keys and values, and cache only their own.
 """
 
+import heapq
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -24,8 +25,10 @@ from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import filled
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
 
-# Rollouts that advance together. Each size is a program to compile.
-_SLOTS = (1, 4, 12, 24, 48, 64, 96)
+# Rollouts that advance together. Each size is a program to compile, and a CPU multiplies in tiles of 8 or 16 of them.
+_SLOTS = (1, 4, 8, 16, 32, 64, 96)
+# However few they are, a step reads all the weights, which takes about as long as the arithmetic of this many.
+_READING_SLOTS = 10
 _CHUNK_POSITIONS = 256
 
 
@@ -135,6 +138,14 @@ class _Rollout:
         )
 
 
+def _cost(lefts: list[int], size: int) -> int:
+    """The time, in one slot's arithmetic, that this many slots take for rollouts of these lengths, longest first."""
+    ends = [0] * size
+    for left in sorted(lefts, reverse=True):
+        heapq.heapreplace(ends, ends[0] + left)
+    return max(ends) * (size + _READING_SLOTS)
+
+
 def _advanced(
     model: LanguageModel, shared: list[Cache], rollouts: list[_Rollout], sampler: Sampler, key: jax.Array
 ) -> Iterator[bool]:
@@ -143,9 +154,9 @@ def _advanced(
         return
     config, waiting = model.config, sorted(rollouts, key=lambda rollout: rollout.left)
     length = shared[0].keys.shape[2]
-    # The longest rollout sets the least number of steps, so more slots than this would stand empty.
-    useful = min(1.25 * sum(rollout.left for rollout in waiting) / waiting[-1].left, most_rows(model, length))
-    slots: list[_Rollout | None] = [None] * max(size for size in _SLOTS if size <= useful)
+    lefts, most = [rollout.left for rollout in waiting], most_rows(model, length)
+    size = min((size for size in _SLOTS if size <= most), key=partial(_cost, lefts))
+    slots: list[_Rollout | None] = [None] * size
     own = [Cache.empty(config, len(slots), length, shared[0].keys.dtype) for _ in shared]
     step = 0
     while True:

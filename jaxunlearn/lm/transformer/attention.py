@@ -73,9 +73,21 @@ def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int |
     # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.
     queries = jnp.moveaxis(queries, 1, 3).reshape(rows, groups, heads * tokens, size)
     visible = _visible(jnp.tile(at, heads)[:, None] - at, window)
-    weights = jax.nn.softmax(jnp.where(visible, product("bgqd,bgkd->bgqk", queries, keys), _MASKED))
+    weights = _softmax(product("bgqd,bgkd->bgqk", queries, keys), visible)
     mixed = product("bgqk,bgkd->bgqd", weights, values, values.dtype)
     return jnp.moveaxis(mixed.reshape(rows, groups, heads, tokens, size), 3, 1), Cache(keys, values)
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
+    """Its derivative needs only its result. JAX's own would keep three arrays of this size for the backward pass."""
+    return jax.nn.softmax(jnp.where(visible, scores, _MASKED))
+
+
+@_softmax.defjvp
+def _softmax_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    weights = _softmax(*primals)
+    return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
 
 
 def _fuses(values: jax.Array, window: int | None) -> bool:

@@ -34,10 +34,17 @@ def projected(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
     """[rows, inputs] times a weight of [outputs, inputs]."""
     if len(x) > _FEW_ROWS or jax.default_backend() != "cpu":
         return product("ni,oi->no", x, weight, dtype)
+    return projected_columns(x, weight, dtype).T
+
+
+def projected_columns(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    """The transpose of `projected`: [outputs, rows]."""
+    if jax.default_backend() != "cpu":
+        return product("ni,oi->on", x, weight, dtype)
     # The CPU's kernel repacks its right operand at every call, so that should be the small one. Without the
     # barriers, XLA would fold the transposes and swap the operands back.
     columns = jax.lax.optimization_barrier(x.astype(weight.dtype).T)
-    return jax.lax.optimization_barrier(product("oi,in->on", weight, columns, dtype)).T
+    return jax.lax.optimization_barrier(product("oi,in->on", weight, columns, dtype))
 
 
 def _weight(*shape: int) -> Any:

@@ -52,10 +52,9 @@ def packed(rows: Sequence[Any], length: int, dtype: Any = np.int32) -> np.ndarra
 
 
 def likeliest(logits: jax.Array) -> jax.Array:
-    """The argmax, as two plain reductions, which a CPU vectorises. Logits with a NaN give an id past the last."""
-    count = logits.shape[-1]
-    ids = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    return jnp.where(logits == logits.max(-1, keepdims=True), ids, count).min(-1)
+    """The argmax. Logits with a NaN give an id past the last."""
+    chosen = jax.lax.argmax(logits, logits.ndim - 1, jnp.int32)  # the first NaN, if there is one
+    return jnp.where(jnp.isnan(jnp.take_along_axis(logits, chosen[..., None], -1)[..., 0]), logits.shape[-1], chosen)
 
 
 def require_finite(config: Config, chosen: np.ndarray) -> np.ndarray:

@@ -65,9 +65,13 @@ class Objective:
             loss = partial(weighted_sum, model.config, teacher=teacher, remat=self.remat)
             return optax.tree.add(total, jax.value_and_grad(loss)(params, batch.tokens[at], batch.weights[at]))
 
-        total, push = optax.tree.zeros_like((0.0, params), jnp.float32), partial(add, forget, None)
-        # Outside a loop XLA drops the zeros, which are as large as the weights.
-        total = push(0, total) if len(forget.tokens) == 1 else jax.lax.fori_loop(0, forget.count, push, total)
+        zeros, push = partial(optax.tree.zeros_like, (0.0, params), jnp.float32), partial(add, forget, None)
+        if len(forget.tokens) > 1:
+            total = jax.lax.fori_loop(0, forget.count, push, zeros())
+        else:
+            # Outside a loop XLA drops the zeros, which are as large as the weights. The branch makes the optimiser wait
+            # for the whole gradient, or XLA would copy each weight so that it could be updated while still being read.
+            total = jax.lax.cond(forget.count > 0, lambda: push(0, zeros()), zeros)
         if retain is not None:
             total = jax.lax.fori_loop(0, retain.count, partial(add, retain, teacher), total)
         return with_gradient(model.params, *total), model.state
