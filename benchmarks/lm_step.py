@@ -1,16 +1,17 @@
 """One unlearning step on GPT-Neo-125M: its result beside the paper's saved run, its memory, and its time.
 
-Run: python -m benchmarks.lm_step --data FOLDER, which needs PyTorch and transformers.
+Run: python -m benchmarks.lm_step --data FOLDER, which needs PyTorch, transformers and a C++ compiler.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxunlearn as ju
-from benchmarks import needs
+from benchmarks import flops, needs
 from benchmarks.record import against, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.lm.data.rows import texts_of
@@ -59,24 +60,31 @@ def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
     import torch
     from transformers import AutoModelForCausalLM
 
+    from benchmarks.kernels import SIZES, product_rate  # it imports `ascent`
+
     peer: Any = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
     optimizer = torch.optim.Adam(peer.parameters(), 5e-5, betas=(0.9, 0.98), fused=True)
     data, batch = ju.lm.dataset(model, tokens), torch.from_numpy(tokens.astype(np.int64))
 
-    def theirs(_: int) -> None:
+    def loss() -> Any:
+        return -peer(batch, labels=batch, use_cache=False).loss
+
+    def theirs(forward: Callable[[], Any], _: int) -> None:
         optimizer.zero_grad()
-        (-peer(batch, labels=batch, use_cache=False).loss).backward()
+        forward().backward()
         optimizer.step()
 
-    calls = {
-        "torch": theirs,
-        "update": ascent(model, data),
-        "scoring": lambda _: ju.lm.memorization_accuracy(model, data),
-    }
-    timings = measure(calls, repeats=repeats)
-    print({name: round(timing.median, 2) for name, timing in timings.items()})
-    target = against("an update of 4 x 200 tokens", timings["torch"].median / timings["update"].median, 1, 1)
-    return {name: timing.as_json() for name, timing in timings.items()} | {"targets": [target]}
+    peers = {"torch": partial(theirs, loss), "torch_compiled": partial(theirs, torch.compile(loss))}
+    ours = {"update": ascent(model, data), "scoring": lambda _: ju.lm.memorization_accuracy(model, data)}
+    timings = measure({**peers, **ours}, repeats=repeats)
+    print(seconds := {name: timing.median for name, timing in timings.items()})
+    target = against("an update of 4 x 200 tokens", min(seconds[name] for name in peers) / seconds["update"], 1, 1.3)
+    # The last token of a text is only a target.
+    forward = flops.decoder_forward(model.config, len(tokens), tokens.shape[1] - 1)
+    rate = product_rate("float32", SIZES["two-core"].product_sides, 9)["flops_per_second"]
+    shares = {"update": 3 * forward / rate / seconds["update"], "scoring": forward / rate / seconds["scoring"]}
+    figures = {"targets": [target], "flops_per_second": rate, "shares": shares}
+    return {name: timing.as_json() for name, timing in timings.items()} | figures
 
 
 def main() -> None:
