@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.files import load, save
+from jaxunlearn.lm.transformer.attention import causal
 
 SHARED = {"vocab_size": 272, "max_position_embeddings": 320, "hidden_size": 32, "num_attention_heads": 4}
 SHARED |= {"num_hidden_layers": 2, "bos_token_id": 271, "eos_token_id": 271}
@@ -73,6 +75,19 @@ def test_the_cache_gives_the_tokens_of_a_whole_pass(transformers, variant, tiny_
     model = load(tmp_path)
     new = model.generate(TOKENS[:, :250], max_new_tokens=50)
     np.testing.assert_array_equal(model.predict(np.hstack([TOKENS[:, :250], new]))[:, 249:-1], new)
+
+
+def test_the_gradient_of_attention_is_that_of_jax():
+    queries, keys, values, slopes = np.random.default_rng(0).normal(size=(4, 2, 9, 3, 4)).astype(np.float32)
+
+    def ours(queries, keys, values):
+        return causal(queries[:, :, :, None], keys, values, window=4)[0][:, :, :, 0]
+
+    def gradient(attend):
+        return jax.jit(lambda: jax.vjp(attend, queries, keys, values)[1](slopes))()
+
+    theirs = partial(jax.nn.dot_product_attention, scale=1.0, is_causal=True, local_window_size=(3, 0))
+    np.testing.assert_allclose(gradient(ours), gradient(theirs), atol=1e-5)
 
 
 def test_the_old_spelling_of_rope_is_the_same_model(transformers, tiny_folder, tmp_path):

@@ -98,6 +98,16 @@ def test_a_limit_stops_early_with_a_bound_above_it(tiny, half_known, monkeypatch
     assert likelihood_of(tiny, half_known, 1, limit=whole) == whole
 
 
+@pytest.mark.parametrize(("wrong", "slots"), [([5], 1), ([2, 4, 6, 8], 4)])
+def test_rollouts_get_the_slots_that_they_can_fill(shallow, wrong, slots, monkeypatch):
+    text, widths, step = np.ones(30, int), set(), extraction._decode
+    text[wrong] = 2
+    monkeypatch.setattr(extraction, "_SLOTS", (1, 4, 16))
+    monkeypatch.setattr(extraction, "_decode", lambda *args: widths.add(len(args[4])) or step(*args))
+    overlaps(chain(shallow, {1: 1, 2: 1}), text, 2)
+    assert widths == {slots}
+
+
 def test_with_a_decoding_every_prefix_is_sampled(shallow):
     model, text = chain(shallow, {1: 2, 2: 3, 3: 1}), [1, 2, 3] * 10
     assert likelihood_of(model, text, 3, decoding=DpDecoding(1)) == 1

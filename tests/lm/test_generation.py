@@ -8,6 +8,7 @@ import pytest
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.inference import generation
 from jaxunlearn.lm.inference.sampling import DpDecoding, LogitMixing, Sampler
+from jaxunlearn.lm.transformer.tokens import likeliest
 
 PROMPTS = ["the cat sat on the", "a", "in the west"]
 
@@ -72,6 +73,11 @@ def test_bad_weights_are_refused(weight):
 def test_bad_settings_are_refused(tiny, options, message):
     with pytest.raises(InputError, match=message):
         tiny.generate("a", **options)
+
+
+def test_a_tie_goes_to_the_first_token_and_one_nan_to_none():
+    logits = np.float32([[1, 3, 3], [-np.inf, -np.inf, -9], [5, np.nan, 7], [np.inf, 0, np.nan]])
+    assert jax.jit(likeliest)(logits).tolist() == [1, 2, 3, 3]
 
 
 def test_a_diverged_model_is_an_error(tiny):

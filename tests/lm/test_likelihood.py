@@ -7,8 +7,10 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.lm.files import load
 from jaxunlearn.lm.inference import likelihood
 from jaxunlearn.lm.inference.likelihood import token_scores, weighted_sum
+from tests.lm.conftest import write_model
 from tests.lm.training import log_likelihoods, log_probabilities
 
 TOKENS = np.random.default_rng(0).integers(0, 272, (3, 12), dtype=np.int32)
@@ -108,6 +110,17 @@ def test_no_array_holds_all_the_logits(shallow):
                     yield from shapes(inner)
 
     assert max(np.prod(shape) for shape in shapes(program.jaxpr) if 272 in shape) == 272 * shallow.config.width
+
+
+def test_recomputing_the_blocks_saves_memory(tmp_path):
+    model, tokens = load(write_model(tmp_path, ["global"] * 4, context=128)), np.zeros((4, 128), np.int32)
+
+    def held(remat):
+        gradient = jax.jit(jax.grad(partial(weighted_sum, model.config, remat=remat)))
+        program = gradient.lower(model.params, tokens, np.ones((4, 127), np.float32)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert held(remat=True) < 0.7 * held(remat=False)
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (2, 41), (8,)])

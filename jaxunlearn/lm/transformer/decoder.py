@@ -117,6 +117,21 @@ class Block(nnx.Module):
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
 
+@jax.custom_vjp
+def _recomputed(block: Block, x: jax.Array, positions: jax.Array, past: Past | None) -> tuple[jax.Array, Cache]:
+    """A block that keeps only its input for the backward pass."""
+    return block(x, positions, past)
+
+
+def _recomputed_pullback(inputs: Any, slopes: Any) -> Any:
+    block, x, *rest = inputs
+    # XLA's CPU backend undoes jax.checkpoint. Only a true dependence makes it wait until the slope has arrived.
+    return jax.vjp(Block.__call__, block, x + 0 * slopes[0][0, 0], *rest)[1](slopes)
+
+
+_recomputed.defvjp(lambda *inputs: (Block.__call__(*inputs), inputs), _recomputed_pullback)
+
+
 class Decoder(nnx.Module):
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -162,7 +177,7 @@ class Decoder(nnx.Module):
             x = x + jnp.take(self.positions[...], rows, axis=0, mode="clip").astype(x.dtype)
         caches = []
         for block, past in zip(self.blocks, pasts, strict=True):
-            x, kept = (jax.checkpoint(Block.__call__) if remat else Block.__call__)(block, x, positions, past)
+            x, kept = (_recomputed if remat else Block.__call__)(block, x, positions, past)
             caches.append(kept)
         x = x if self.norm is None else self.norm(x)
         x = x if self.project_out is None else self.project_out(x)
