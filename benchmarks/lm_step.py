@@ -88,7 +88,7 @@ def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = arguments(__doc__, "lm_step", data="extraction/", repeats=3)
+    parser = arguments(__doc__, "lm_step", data="extraction/", repeats=5)
     args = parser.parse_args()
     path = args.data / "extraction" / "forget_32.npy"
     needs.require(parser, needs.file(path), needs.package("torch"), needs.package("transformers"), needs.cpu)
