@@ -154,14 +154,17 @@ def federated_memory(result: Any) -> Lines:
 
 
 def lm_speed(result: Any) -> Lines:
-    own, theirs = result["extraction"], result["extraction"]["transformers"]
-    judged = f"{theirs['prefixes_run_and_equal']} prefixes equal those of transformers"
-    yield Line("EL10", spread(own["seconds"]), f"transformers {duration(theirs['seconds'])}", judged)
+    own = result["extraction"]
+    against = f"batched generate {duration(own['peer_seconds'])}: {times(own['speed_up'])}"
+    yield Line(
+        f"EL10 of {own['tokens']} tokens", duration(own["seconds"]), against, "the same overlap after each prefix"
+    )
 
 
 def lm_step(result: Any) -> Lines:
     judged = f"one step takes MA from {result['before']['ma']:.3f} to {result['after']['ma']:.3f}"
-    yield Line("An update", spread(result["update"]), f"PyTorch {spread(result['torch'])}", judged)
+    peer = min(result["torch"], result["torch_compiled"], key=lambda timing: timing["median"])
+    yield Line("An update", spread(result["update"]), f"PyTorch {spread(peer)}", judged)
 
 
 def lm_forget(result: Any) -> Lines:

@@ -155,8 +155,11 @@ PIECES = (
     _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
     _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
     _on_data("lm_step", "lm", headlines.lm_step, "", _PASSAGES, needs=_TRANSFORMERS),
-    _on_data(
-        "lm_speed", "lm", headlines.lm_speed, "--every 19 --repeats 1", _PASSAGES, needs=_TRANSFORMERS + _OTHER_MODELS
+    *(
+        _on_data(
+            name, "lm", headlines.lm_speed, words, _PASSAGES, module="lm_speed", needs=_TRANSFORMERS + _OTHER_MODELS
+        )
+        for name, words in (("lm_speed", ""), ("lm_speed_passage", "--tokens 200 --texts 1 --batches 32 --repeats 1"))
     ),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
     _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
