@@ -151,9 +151,11 @@ def test_a_language_model(platform, language_model):
 
 
 def check_generation(platform, model):
-    # A GPU waits for the host at each turn of a loop whose length it does not know. One is needed, over the tokens.
-    text = lowered(platform, *caught(generation, "_generate", lambda: model.generate("A", max_new_tokens=4)))
-    assert text.count("stablehlo.while") == 1, "loop"
+    # A GPU waits for the host at each turn of a loop whose length it does not know. One is needed, to stop early.
+    function, arguments = caught(generation, "_generate", lambda: model.generate("A", max_new_tokens=4))
+    lowered(platform, function, arguments)
+    program = str(function.trace(*arguments).jaxpr)
+    assert (program.count("while["), program.count("scan[")) == (1, 1), "loop"
 
 
 def test_generation(platform, language_model):

@@ -20,6 +20,8 @@ from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, requ
 
 _CPU_CACHE_BYTES = 2**31
 _MOST_ROWS = 64
+# A GPU waits for the host whenever a loop asks whether to go on, so it takes this many tokens between questions.
+_STRIDE = 8
 
 
 def most_rows(model: Transformer, length: int) -> int:
@@ -79,5 +81,10 @@ def _generate(config: Config, room: int, params: PyTree, batch: Any, stop: Any, 
         logits, caches = network.step(new[:, at - 1], last + at, [Past(own, jnp.zeros_like(last)) for own in caches])
         return at + 1, new.at[:, at].set(sampler(logits, jax.random.fold_in(key, at))), caches
 
+    def stride(state: Any) -> Any:
+        """Tokens past `count` are never read, and those past `room` are not even written."""
+        return advance(state) if on_cpu else jax.lax.fori_loop(0, _STRIDE, lambda _, state: advance(state), state)
+
+    on_cpu = jax.default_backend() == "cpu"
     new = jnp.full((rows, room), -2, jnp.int32).at[:, 0].set(first)  # no id, and not the -1 of "never stop"
-    return jax.lax.while_loop(unfinished, advance, (jnp.int32(1), new, [own.paged(width + room) for own in caches]))[1]
+    return jax.lax.while_loop(unfinished, stride, (jnp.int32(1), new, [own.paged(width + room) for own in caches]))[1]
