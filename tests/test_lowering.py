@@ -13,7 +13,7 @@ import scipy.sparse
 from jax.sharding import AbstractMesh, NamedSharding
 
 import jaxunlearn as ju
-from jaxunlearn.deep import gradients, second_order
+from jaxunlearn.deep import gradients, sampled_curvature
 from jaxunlearn.linear import kernels
 from jaxunlearn.lm.inference import generation, texts
 from jaxunlearn.lm.metrics import extraction
@@ -125,7 +125,8 @@ def test_clients_and_references_do_without_the_deterministic_flags(platform):
         ),
         (ju.deep.Dampening(alpha=2.0), gradients, "_add_squares"),
         (ju.deep.FirstOrder(1e-3), gradients, "_add_gradient"),
-        (ju.deep.SecondOrder(damping=1.0, steps=1), second_order, "_add_product"),
+        (ju.deep.SecondOrder(damping=1.0, steps=1), sampled_curvature, "_linearised"),
+        (ju.deep.SecondOrder(damping=1.0, steps=1), sampled_curvature, "_add_product"),
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, ju.Method) else "",
 )

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.core.models.paths import Layers, selected
@@ -22,9 +23,7 @@ def hvp(loss_fn: Callable[..., jax.Array], params: PyTree, vector: PyTree, *args
     With `layers`, H is the block of those layers: the rest of `vector` is ignored and the rest of the result is zero.
     """
     chosen, direction, into = _choose(params, vector, layers)
-    gradient = jax.grad(lambda leaves: loss_fn(into(params, leaves), *args))
-    # H is symmetric, so vᵀH is Hv.
-    (product,) = jax.vjp(gradient, chosen)[1](direction)
+    product = hessian_at(lambda leaves: loss_fn(into(params, leaves), *args), chosen)(direction)
     return into(optax.tree.zeros_like(params), product)
 
 
@@ -42,12 +41,34 @@ def gauss_newton_product(
     `layers` is as in `hvp`.
     """
     chosen, direction, into = _choose(params, vector, layers)
-    outputs, pull_back = jax.vjp(lambda leaves: outputs_fn(into(params, leaves), *args), chosen)
+    times = gauss_newton_at(
+        lambda leaves: outputs_fn(into(params, leaves), *args), lambda outputs: loss_fn(outputs, *args), chosen
+    )
+    return into(optax.tree.zeros_like(params), times(direction))
+
+
+def hessian_at(loss_fn: Callable[[PyTree], jax.Array], params: PyTree) -> Partial:
+    """v ↦ H · v, as a pytree that holds all that does not depend on v. So `jit` can return it, for many products."""
+    # H is symmetric, so vᵀH is Hv.
+    return Partial(_pulled_back, jax.vjp(jax.grad(loss_fn), params)[1])
+
+
+def gauss_newton_at(
+    outputs_fn: Callable[[PyTree], PyTree], loss_fn: Callable[[PyTree], jax.Array], params: PyTree
+) -> Partial:
+    """v ↦ JᵀLJ · v, as in `hessian_at`."""
+    outputs, pull_back = jax.vjp(outputs_fn, params)
+    return Partial(_gauss_newton, outputs, pull_back, hessian_at(loss_fn, trees.widened(outputs)))
+
+
+def _pulled_back(pull_back: Callable[[PyTree], PyTree], vector: PyTree) -> PyTree:
+    return pull_back(vector)[0]
+
+
+def _gauss_newton(outputs: PyTree, pull_back: Callable[[PyTree], PyTree], curve: Partial, vector: PyTree) -> PyTree:
     # The pull-back is the linear map Jᵀ, so its own pull-back is J.
-    (pushed,) = jax.vjp(pull_back, optax.tree.zeros_like(outputs))[1]((direction,))
-    curved = hvp(loss_fn, trees.widened(outputs), pushed, *args)
-    (product,) = pull_back(trees.cast_like(curved, outputs))
-    return into(optax.tree.zeros_like(params), product)
+    (pushed,) = jax.vjp(pull_back, optax.tree.zeros_like(outputs))[1]((vector,))
+    return pull_back(trees.cast_like(curve(trees.widened(pushed)), outputs))[0]
 
 
 def _choose(

@@ -69,7 +69,9 @@ def squared_gradient(
 
 
 def _summed(add: Callable[..., Leaves], model: Model, parts: Iterator[Rows]) -> Leaves:
-    total = optax.tree.zeros_like(leaves := leaves_of(model))
+    leaves = leaves_of(model)
+    # From NumPy, since JAX would compile a program for the zeros of each shape.
+    total = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
     for rows in parts:
         total = jax.block_until_ready(add(total, leaves, model, rows))
     return jax.device_get(total)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.hashing import scrambled
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model
@@ -100,20 +101,27 @@ _Reach = dict[tuple[int, bool], Any]
 def _reached(model: Model, data: Dataset, until: _Reach | None = None) -> _Reach:
     reached: _Reach = {}
     for rows in chunks(model, data, CHUNK_ROWS) if until != {} else ():
-        reached = _add_reach(reached, model, rows.x)
-        if not reached or (until and all(_covers(reached[table], own) for table, own in until.items())):
+        if not reached:
+            # Arguments of one form for every call, so that there is one program; and none if there is no table.
+            shapes = _reach.eval_shape(model, rows.x)
+            if not (reached := {table: np.zeros(like.shape, bool) for table, like in shapes.items()}):
+                break
+            wanted = jax.device_put(until or {table: ~none for table, none in reached.items()})
+        reached, covered = _add_reach(reached, wanted, model, rows.x)
+        if covered:
             break
     return jax.device_get(reached)
 
 
 @jax.jit
-def _covers(reached: jax.Array, wanted: jax.Array) -> jax.Array:
-    return (reached | ~wanted).all()
+def _add_reach(reached: _Reach, wanted: _Reach, model: Model, x: Batch) -> tuple[_Reach, jax.Array]:
+    reached = jax.tree.map(jnp.logical_or, reached, _reach(model, x))
+    return reached, jnp.stack([(reached[table] | ~own).all() for table, own in wanted.items()]).all()
 
 
 @jax.jit
-def _add_reach(reached: _Reach, model: Model, x: Batch) -> _Reach:
-    """Where a random mix of the looked-up values has a gradient. The rest of the network is not run."""
+def _reach(model: Model, x: Batch) -> _Reach:
+    """Where an irregular mix of the looked-up values has a gradient. The rest of the network is not run."""
     program = jaxprs.forward(model, x)
     outputs, tables = _lookups(program)
     if not tables:
@@ -121,12 +129,16 @@ def _add_reach(reached: _Reach, model: Model, x: Batch) -> _Reach:
 
     def mix(params: Any) -> Any:
         values = program.tap(outputs, params, model.state, x)
-        values = [value for value in values if jnp.issubdtype(value.dtype, jnp.floating)]
-        # Positive, so that rows which share an entry do not cancel.
-        return sum((jax.random.uniform(jax.random.key(0), value.shape, minval=0.5) * value).sum() for value in values)
+        return sum((_irregular(value) * value).sum() for value in values if jnp.issubdtype(value.dtype, jnp.floating))
 
     gradients = jax.tree.leaves(jax.grad(mix)(model.params))
-    return {table: (gradients[table[0]] != 0) | reached.get(table, False) for table in tables.items()}
+    return {table: gradients[table[0]] != 0 for table in tables.items()}
+
+
+def _irregular(like: jax.Array) -> jax.Array:
+    """From 0.5 to 1, so that rows which share an entry do not cancel. `jax.random` would take longer to compile."""
+    bits = scrambled(jax.lax.iota(jnp.uint32, like.size) + 1).reshape(like.shape)
+    return 0.5 + bits.astype(jnp.float32) / 2.0**33
 
 
 def _lookups(program: jaxprs.Program) -> tuple[list[jaxprs.Value], dict[int, bool]]:

@@ -1,32 +1,16 @@
 """Warnecke et al. (2023), the second-order update, by Hessian-vector products."""
 
 import dataclasses
-from functools import partial
 from typing import Any, ClassVar, Literal
-
-import jax
-import optax
 
 from jaxunlearn.core.errors import SolverError, require_choice
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.models.paths import Layers
-from jaxunlearn.curvature import gauss_newton_product, hvp
 from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa
 from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.first_order import gradient_change, step_along
-from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
 from jaxunlearn.deep.problem import Problem
+from jaxunlearn.deep.sampled_curvature import SampledCurvature
 from jaxunlearn.deep.search import Edit
-from jaxunlearn.training.feed import Rows
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _add_product(gauss_newton: bool, layers: Layers, total: Leaves, vector: Leaves, model: Model, rows: Rows) -> Leaves:
-    if gauss_newton:
-        product = gauss_newton_product(outputs_at, summed_loss, leaves_of(model), vector, model, rows, layers=layers)
-    else:
-        product = hvp(loss_at, leaves_of(model), vector, model, rows, layers=layers)
-    return optax.tree.add(total, product)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,29 +46,17 @@ class SecondOrder(EditingMethod):
         return frozenset({"all_rows"} if self._given else ())
 
     def _edit(self, problem: Problem, model: Model) -> Edit:
-        settings, change = problem.settings, gradient_change(problem, model)
+        settings, gradient = problem.settings, gradient_change(problem, model)
         sample = problem.sample(problem.change.after, settings.rows)
-        parts = jax.device_put(list(chunks(model, sample, scale=1 / len(sample))))
-        layers = tuple(str(leaf) for leaf, free in enumerate(problem.trainable) if free)
-        zeros, damping = optax.tree.zeros_like(leaves_of(model)), settings.damping
-
-        def times(vector: Leaves, key: jax.Array | None = None) -> Leaves:
-            chosen = parts
-            if key is not None:
-                rows = parts[int(jax.random.randint(key, (), 0, len(parts)))]
-                chosen = [rows._replace(weights=rows.weights * len(parts))]
-            total = zeros
-            for rows in chosen:
-                total = _add_product(self.gauss_newton, layers, total, vector, model, rows)
-            return total
-
+        times = SampledCurvature(model, sample, problem.trainable, gauss_newton=self.gauss_newton)
+        change, damping = times.flat(gradient), settings.damping
         if problem.searching:
             damping = 0.01 * float(largest_curvature(times, change, steps=4, compiled=False))
         options: dict[str, Any] = {"damping": damping, "max_steps": settings.steps, "compiled": False}
         if self.solver == "cg":
             solution = cg(times, change, **options)
         else:
-            solution = lissa(times, change, key=problem.next_key() if len(parts) > 1 else None, **options)
+            solution = lissa(times, change, key=problem.next_key() if len(times.batches) > 1 else None, **options)
         if solution.diverged:
             raise SolverError(
                 f"{self.solver} diverged at step {solution.steps} with damping {damping:.3g}. Raise the damping, or "
@@ -92,4 +64,4 @@ class SecondOrder(EditingMethod):
             )
         problem.diagnostics |= {"damping": damping, "residual": float(solution.residual)}
         problem.diagnostics |= {name: bool(getattr(solution, name)) for name in ("converged", "negative_curvature")}
-        return step_along(problem, model, solution.value, 1 / len(problem.change.after))
+        return step_along(problem, model, times.leaves(solution.value), 1 / len(problem.change.after))

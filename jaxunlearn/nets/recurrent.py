@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxunlearn.core.models.losses import Loss
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, counts, require_size
 from jaxunlearn.nets.layers import dense
+from jaxunlearn.nets.recurrence import hidden_states
 
 # Beyond this, one-hot rows would take more memory than the gates do.
 _FEW_SYMBOLS = 4096
@@ -22,6 +24,9 @@ _FEW_SYMBOLS = 4096
 
 class LstmLayer(nnx.Module):
     """Hochreiter and Schmidhuber (1997), with the gates in the order of Keras: input, forget, cell, output."""
+
+    # Set by `train()` and `eval()`.
+    deterministic = False
 
     def __init__(self, inputs: int, width: int, dtype: np.dtype, rngs: nnx.Rngs) -> None:
         self.input = dense(inputs, 4 * width, dtype, rngs)
@@ -32,6 +37,9 @@ class LstmLayer(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """The hidden state after each step. Both arrays have the axes (step, row, feature)."""
         kernel = self.recurrent.kernel[...]
+        # Not in training, since its gradient rounds differently and a stored ensemble must replay to the same bits.
+        if self.deterministic and jax.default_backend() == "cpu" and not is_native():
+            return hidden_states(x, self.input.kernel[...], cast(nnx.Param, self.input.bias)[...], kernel)
 
         def step(state: tuple[jax.Array, jax.Array], gates: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
             cell, hidden = state

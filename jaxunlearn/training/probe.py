@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxunlearn.core.data.hashing import mix
+from jaxunlearn.core.data.hashing import mix, scrambled
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.loop import Descent, Signature, optimizer_step, widened
@@ -102,10 +102,7 @@ def float_leaves(tree: PyTree) -> list[Any]:
 
 
 def _signs(count: int, salt: jax.Array) -> jax.Array:
-    """By MurmurHash3's mixer, since JAX's own generator may change between versions."""
-    bits = jnp.arange(count, dtype=jnp.uint32) + (salt.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
-    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    bits = scrambled(jnp.arange(count, dtype=jnp.uint32) + (salt.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9))
     return jnp.where(bits >> 31 == 1, np.float32(1), np.float32(-1))
 
 

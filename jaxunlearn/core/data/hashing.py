@@ -25,6 +25,12 @@ def mix(values: np.ndarray) -> np.ndarray:
     return values
 
 
+def scrambled(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's mixer for the high bits of a uint32. Unlike JAX's generator, it is the same in every version."""
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    return (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+
+
 def hash_rows(batch: Batch, field: str = "x", columns: Columns | None = None) -> np.ndarray:
     """One hash a row. With `columns`, the batch holds just those columns, and the result is their share."""
     if is_several(batch):

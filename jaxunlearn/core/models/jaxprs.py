@@ -116,9 +116,9 @@ class Program:
                 reached.update(equation.results)
         return reached
 
-    def needed(self) -> list[Equation]:
-        """The equations that the outputs depend on, in order. Those of a head whose result is dropped are not."""
-        wanted, needed = set(self.outputs), []
+    def needed(self, values: Sequence[Value] | None = None) -> list[Equation]:
+        """The equations that `values` or the outputs depend on, in order. Not those of a head that is not used."""
+        wanted, needed = set(self.outputs if values is None else values), []
         for equation in reversed(self.equations):
             if not wanted.isdisjoint(equation.results):
                 wanted.update(equation.operands)
@@ -126,10 +126,12 @@ class Program:
         return needed[::-1]
 
     def tap(self, values: Sequence[Value], *arguments: Any) -> list[jax.Array]:
-        """What those values are for these arguments. Under `jit`, what they do not need is not computed."""
-        jaxpr = self._traced.jaxpr
+        """What those values are for these arguments. What they do not need is neither traced nor computed."""
+        jaxpr, needed = self._traced.jaxpr, set(self.needed(values))
         cut = jaxpr.replace(
-            outvars=[value.atom for value in values], debug_info=jaxpr.debug_info._replace(result_paths=None)
+            eqns=[own for own, equation in zip(jaxpr.eqns, self.equations, strict=True) if equation in needed],
+            outvars=[value.atom for value in values],
+            debug_info=jaxpr.debug_info._replace(result_paths=None),
         )
         return jaxpr_as_fun(self._traced.replace(jaxpr=cut))(*jax.tree.leaves(arguments))
 

@@ -1,0 +1,82 @@
+"""The curvature of a network's mean loss on some rows, as the solvers take it."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.limits import memory
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.curvature.products import gauss_newton_at, hessian_at
+from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
+from jaxunlearn.training.feed import Rows
+
+# For the forward passes that are kept between products.
+_MOST_BYTES, _MOST_OF_MEMORY = 2**31, 1 / 8
+
+
+class SampledCurvature:
+    """Multiplies a vector of the trainable weights. It is one array, for which a solver's steps compile quickly.
+
+    A batch's forward pass is the same in every product, so it is kept while there is room. That changes no bit.
+    """
+
+    def __init__(self, model: Model, rows: Dataset, trainable: Sequence[bool], *, gauss_newton: bool) -> None:
+        self.batches = jax.device_put(list(chunks(model, rows, scale=1 / len(rows))))
+        self._linearised = partial(_linearised, gauss_newton, tuple(trainable), model)
+        self._like, self._trainable = leaves_of(model), trainable
+        self._zeros = self.flat([np.zeros(like.shape, like.dtype) for like in self._like])
+        self._kept: dict[int, Partial] = {}
+        self._room = min(_MOST_BYTES, _MOST_OF_MEMORY * memory())
+
+    def __call__(self, vector: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """By all the rows or, given a key, an unbiased estimate from one batch."""
+        count = len(self.batches)
+        chosen = range(count) if key is None else [int(jax.random.randint(key, (), 0, count))]
+        total = self._zeros
+        for number in chosen:
+            # Without the wait, the forward passes that are not kept would all be queued, each with its memory.
+            total = jax.block_until_ready(_add_product(total, count / len(chosen), self._at(number), vector))
+        return total
+
+    def flat(self, leaves: Leaves) -> jax.Array:
+        return jax.device_put(np.concatenate([np.ravel(leaf) for leaf in compress(leaves, self._trainable)]))
+
+    def leaves(self, vector: jax.Array) -> Leaves:
+        """The inverse of `flat`, with zeros for the weights that may not change."""
+        ends = np.cumsum([like.size * free for like, free in zip(self._like, self._trainable, strict=True)])
+        parts = zip(np.split(np.asarray(vector), ends[:-1]), self._like, self._trainable, strict=True)
+        return [part.reshape(like.shape) if free else np.zeros(like.shape, like.dtype) for part, like, free in parts]
+
+    def _at(self, number: int) -> Partial:
+        if number in self._kept:
+            return self._kept[number]
+        times = self._linearised(self.batches[number])
+        if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(times))) <= self._room:
+            self._kept[number], self._room = times, self._room - size
+        return times
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _linearised(gauss_newton: bool, trainable: tuple[bool, ...], model: Model, rows: Rows) -> Partial:
+    leaves = leaves_of(model)
+    weights, unravel = ravel_pytree(list(compress(leaves, trainable)))
+
+    def whole(weights: jax.Array) -> Leaves:
+        chosen = iter(unravel(weights))
+        return [next(chosen) if free else leaf for leaf, free in zip(leaves, trainable, strict=True)]
+
+    if not gauss_newton:
+        return hessian_at(lambda weights: loss_at(whole(weights), model, rows), weights)
+    loss = partial(summed_loss, model=model, rows=rows)
+    return gauss_newton_at(lambda weights: outputs_at(whole(weights), model, rows), loss, weights)
+
+
+@jax.jit
+def _add_product(total: jax.Array, factor: float, times: Partial, vector: jax.Array) -> jax.Array:
+    return total + factor * times(vector)
