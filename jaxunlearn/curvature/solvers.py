@@ -72,11 +72,7 @@ def lissa(
     damping, rtol = _settings(b, damping, rtol, max_steps)
     scale_key, key = (None, None) if key is None else jax.random.split(key)
     if scale is None:
-        largest = largest_curvature(
-            matvec, b, steps=_POWER_STEPS if key is None else _POWER_STEPS_SAMPLED, key=scale_key, compiled=compiled
-        )
-        scale = (_MARGIN if key is None else _MARGIN_SAMPLED) * largest + damping
-        scale = jnp.where(scale > 0, scale, 1)
+        scale = stable_scale(matvec, b, damping=damping, key=scale_key, compiled=compiled)
     else:
         scale = _number("scale", scale, b, zero=False)
     unit, length = _unit(b)
@@ -86,6 +82,13 @@ def lissa(
         return neumann.step(state, product, unit, damping, rtol, max_steps)
 
     return rescaled(_run(step, neumann.start(unit, scale, sampled=key is not None), compiled).solution, length, b)
+
+
+def stable_scale(matvec: Matvec, like: PyTree, *, damping: Number, key: jax.Array | None, compiled: bool) -> jax.Array:
+    """A `scale` for LiSSA: the largest curvature, with a margin."""
+    steps, margin = (_POWER_STEPS, _MARGIN) if key is None else (_POWER_STEPS_SAMPLED, _MARGIN_SAMPLED)
+    scale = margin * largest_curvature(matvec, like, steps=steps, key=key, compiled=compiled) + damping
+    return jnp.where(scale > 0, scale, 1)
 
 
 def largest_curvature(

@@ -1,8 +1,8 @@
 """The curvature of a network's mean loss on some rows, as the solvers take it."""
 
 from collections.abc import Sequence
-from functools import partial
-from itertools import compress
+from functools import lru_cache, partial
+from itertools import compress, cycle, islice
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.limits import memory
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.products import gauss_newton_at, hessian_at
+from jaxunlearn.curvature.solvers import Matvec
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
 from jaxunlearn.training.feed import Rows
 
@@ -26,23 +27,32 @@ class SampledCurvature:
     A batch's forward pass is the same in every product, so it is kept while there is room. That changes no bit.
     """
 
-    def __init__(self, model: Model, rows: Dataset, trainable: Sequence[bool], *, gauss_newton: bool) -> None:
-        self.batches = jax.device_put(list(chunks(model, rows, scale=1 / len(rows))))
+    def __init__(self, model: Model, rows: Dataset, size: int, trainable: Sequence[bool], gauss_newton: bool) -> None:
+        self._batches = jax.device_put(list(chunks(model, rows, size, scale=1 / len(rows))))
         self._linearised = partial(_linearised, gauss_newton, tuple(trainable), model)
         self._like, self._trainable = leaves_of(model), trainable
         self._zeros = self.flat([np.zeros(like.shape, like.dtype) for like in self._like])
         self._kept: dict[int, Partial] = {}
         self._room = min(_MOST_BYTES, _MOST_OF_MEMORY * memory())
 
-    def __call__(self, vector: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """By all the rows or, given a key, an unbiased estimate from one batch."""
-        count = len(self.batches)
-        chosen = range(count) if key is None else [int(jax.random.randint(key, (), 0, count))]
+    def __call__(self, vector: jax.Array, chosen: Sequence[int] = ()) -> jax.Array:
+        """By all the rows, or an estimate from the batches with those numbers."""
+        count = len(self._batches)
+        chosen = chosen or range(count)
         total = self._zeros
         for number in chosen:
             # Without the wait, the forward passes that are not kept would all be queued, each with its memory.
             total = jax.block_until_ready(_add_product(total, count / len(chosen), self._at(number), vector))
         return total
+
+    def in_turn(self, count: int) -> Matvec:
+        """A sampled product that moves on to the next `count` batches at each new key.
+
+        The rows are in random order already. Over a pass, the errors of batches that take turns cancel.
+        """
+        order = cycle(range(len(self._batches)))
+        drawn = lru_cache(maxsize=1)(lambda _: list(islice(order, count)))
+        return lambda vector, key: self(vector, drawn(jax.random.key_data(key).tobytes()))
 
     def flat(self, leaves: Leaves) -> jax.Array:
         return jax.device_put(np.concatenate([np.ravel(leaf) for leaf in compress(leaves, self._trainable)]))
@@ -56,7 +66,7 @@ class SampledCurvature:
     def _at(self, number: int) -> Partial:
         if number in self._kept:
             return self._kept[number]
-        times = self._linearised(self.batches[number])
+        times = self._linearised(self._batches[number])
         if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(times))) <= self._room:
             self._kept[number], self._room = times, self._room - size
         return times

@@ -5,12 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from jaxunlearn.core.errors import SolverError, require_choice
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa
+from jaxunlearn.curvature.solvers import cg, largest_curvature, lissa, stable_scale
 from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.first_order import gradient_change, step_along
 from jaxunlearn.deep.problem import Problem
 from jaxunlearn.deep.sampled_curvature import SampledCurvature
 from jaxunlearn.deep.search import Edit
+
+_BATCH_ROWS = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,7 +23,7 @@ class SecondOrder(EditingMethod):
     and chooses the length of the step.
 
     Attributes:
-        solver: "cg" multiplies by all the sampled rows at each step, "lissa" by one batch of them.
+        solver: "cg" multiplies by all the sampled rows at each step, "lissa" by 64 at a time if there are over 128.
         gauss_newton: Use the Gauss-Newton matrix, which unlike the Hessian of a network has no negative curvature.
         damping: The paper's d · s, on the scale of the mean loss.
         steps: The most solver steps.
@@ -48,15 +50,20 @@ class SecondOrder(EditingMethod):
     def _edit(self, problem: Problem, model: Model) -> Edit:
         settings, gradient = problem.settings, gradient_change(problem, model)
         sample = problem.sample(problem.change.after, settings.rows)
-        times = SampledCurvature(model, sample, problem.trainable, gauss_newton=self.gauss_newton)
+        in_turn = self.solver == "lissa" and len(sample) > _BATCH_ROWS
+        # Half batches that take turns are about as accurate as whole ones drawn at random.
+        size = _BATCH_ROWS // 2 if in_turn else _BATCH_ROWS
+        times = SampledCurvature(model, sample, size, problem.trainable, self.gauss_newton)
         change, damping = times.flat(gradient), settings.damping
         if problem.searching:
             damping = 0.01 * float(largest_curvature(times, change, steps=4, compiled=False))
-        options: dict[str, Any] = {"damping": damping, "max_steps": settings.steps, "compiled": False}
-        if self.solver == "cg":
-            solution = cg(times, change, **options)
+        options: dict[str, Any] = {"damping": damping, "compiled": False}
+        if in_turn:
+            # From whole batches: half ones are steeper, and their larger scale would slow the series.
+            scale = stable_scale(times.in_turn(2), change, key=(key := problem.next_key()), **options)
+            solution = lissa(times.in_turn(1), change, scale=scale, key=key, max_steps=settings.steps, **options)
         else:
-            solution = lissa(times, change, key=problem.next_key() if len(times.batches) > 1 else None, **options)
+            solution = (cg if self.solver == "cg" else lissa)(times, change, max_steps=settings.steps, **options)
         if solution.diverged:
             raise SolverError(
                 f"{self.solver} diverged at step {solution.steps} with damping {damping:.3g}. Raise the damping, or "
