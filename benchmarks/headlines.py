@@ -45,6 +45,15 @@ def training(result: Any) -> Lines:
             yield Line(f"{each['name']}, {label}", spread(timing, each["steps_per_call"]), against, judged)
 
 
+def first_request(result: Any) -> Lines:
+    for case in result["cases"]:
+        ours, theirs = case["unlearn"], case["retrain"]
+        judged = quality({"accuracy": ours["accuracy"], "retrained_accuracy": theirs["accuracy"]})
+        time, peer = (f"{spread(each)}, {each['compilations']} programs" for each in (ours, theirs))
+        against = f"retrain {peer}: {case['ratio']:.2f}× its time"
+        yield Line(f"{case['network']}, {case['request']}", time, against, f"{ours['status']}; {judged}")
+
+
 def store(result: Any) -> Lines:
     for run in result["runs"]:
         judged = "equals a retrain" if "verify --replay" in run["commands"] else "not checked"

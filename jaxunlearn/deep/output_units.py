@@ -12,6 +12,7 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.layers import Network, network_of
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model
+from jaxunlearn.core.models.scoring import scored_chunks
 from jaxunlearn.core.ranks import placements
 from jaxunlearn.deep.gradients import chunks, leaves_of
 from jaxunlearn.deep.problem import Problem
@@ -80,7 +81,9 @@ def _remaining_classes(problem: Problem) -> np.ndarray:
 
 
 def _logits(model: Model, rows: Dataset) -> np.ndarray:
-    return np.asarray(model.class_logits(model.logits(rows)), np.float64)
+    # By the program that the evaluation has compiled already.
+    outputs = np.concatenate([outputs for outputs, _ in scored_chunks(model, rows)])
+    return np.asarray(model.class_logits(outputs), np.float64)
 
 
 def _relative(logits: np.ndarray, remaining: np.ndarray) -> np.ndarray:

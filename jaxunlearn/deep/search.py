@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import optax
 
@@ -154,8 +155,9 @@ class _Search:
 
     def between(self, before: Model, after: Model) -> Candidate:
         """The point on the way from one model to the next at which the target is just met."""
-        start = leaves_of(before)
-        back = optax.tree.sub(start, leaves_of(after))
+        # On the host, since JAX would compile each operation for each shape of weights.
+        start, end = jax.device_get((leaves_of(before), leaves_of(after)))
+        back = optax.tree.sub(start, end)
         return self.weakest(lambda part: self._problem.moved(after, start, back, part))
 
     def result(self) -> Candidate:
