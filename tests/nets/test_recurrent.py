@@ -8,6 +8,7 @@ from scipy.special import expit, log_softmax
 
 import jaxunlearn as ju
 from jaxunlearn import curvature, nets
+from jaxunlearn.nets import recurrent
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).integers(7, size=(16, 5))
@@ -67,6 +68,26 @@ def test_curvature_matches_second_differences_of_the_textbook_loss():
 
         found = float(jax.jit(lambda weights, v: curvature.hvp(loss, weights, v))(flat, vector) @ vector)
         assert found == pytest.approx((plain(1e-4) - 2 * plain(0) + plain(-1e-4)) / 1e-8, rel=1e-4)
+
+
+def gradient(model, *, train):
+    def loss(params):
+        return model.loss(model.apply(params, model.state, X, train=train)[0], X[:, 0]).mean()
+
+    return jax.jit(jax.grad(loss))(model.params)
+
+
+def test_the_gradient_in_evaluation_is_that_of_the_plain_loop():
+    found, expected = (ravel_pytree(gradient(small(), train=train))[0] for train in (False, True))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU evaluates by another loop")
+def test_training_keeps_the_loop_that_stored_ensembles_replay(monkeypatch):
+    monkeypatch.setattr(recurrent, "hidden_states", None)
+    gradient(small(), train=True)
+    with pytest.raises(TypeError, match="not callable"):
+        gradient(small(), train=False)
 
 
 def test_it_learns_to_recall_the_start_of_the_window():
