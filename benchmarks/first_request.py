@@ -60,7 +60,7 @@ def cold(side: str, network: str, kind: str, pickled: bytes) -> dict[str, Any]:
     (data, validation, holdout), model = digits(), jax.block_until_ready(jax.device_put(pickle.loads(pickled)))
     request = ju.Request.classes([CLASS]) if kind == "class" else ju.Request.rows(data.ids[:ROWS])
     after, events = request.resolve(data).after, list[str]()
-    jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: events.append(event))
+    jax.monitoring.register_event_duration_secs_listener(lambda event, duration_secs, **_: events.append(event))
     figures: dict[str, Any] = {}
     start = perf_counter()
     if side == "retrain":
@@ -77,7 +77,7 @@ def compared(network: str, kind: str, pickled: bytes, repeats: int) -> dict[str,
     for _ in range(repeats):
         for side, own in runs.items():
             own.append(alone(cold, side, network, kind, pickled))
-    sides = {}
+    sides: dict[str, dict[str, Any]] = {}
     for side, own in runs.items():
         samples = [run.pop("seconds") for run in own]
         sides[side] = own[0] | {"median": statistics.median(samples), "spread": [min(samples), max(samples)]}
