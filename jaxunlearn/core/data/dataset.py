@@ -94,7 +94,7 @@ class Dataset:
             raise InputError(f"Cannot take those positions from {len(self):,} rows: {error}") from error
         if positions.ndim != 1:
             raise InputError(f"Choose rows with a slice, a mask or a flat list of positions, not {rows!r}.")
-        if len(repeated := Index(positions).repeated()):
+        if len(repeated := Index(positions).repeated):
             raise InputError(
                 f"A view cannot hold a row twice, as it would ids {listed(self.view.table.ids[repeated])}."
             )

@@ -14,6 +14,8 @@ from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.errors import InputError, RequestError
 
+# On a CPU, JAX reads memory that starts at a multiple of this in place, and copies any other.
+_ALIGNMENT = 64
 _SCAN_VALUES = 1 << 22
 
 
@@ -124,10 +126,13 @@ def _frozen(part: Any) -> Any:
     owner = part
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base
-    if owner is not None and not isinstance(owner, bytes):
-        part = np.array(part, order="C")
-        part.flags.writeable = False
-    return part
+    if owner is None or isinstance(owner, bytes):
+        return part
+    memory = np.empty(part.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(part.shape, part.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = part
+    copy.flags.writeable = memory.flags.writeable = False
+    return copy
 
 
 def _in_dtype(rows: Any, like: Any) -> Any:

@@ -111,6 +111,12 @@ def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return ordered.take(ordered.searchsorted(values), mode="clip") == values
 
 
+def sorted_set(values: np.ndarray) -> np.ndarray:
+    """`np.unique`, which hashes integers first and takes twenty times as long over many."""
+    values = np.sort(values)
+    return np.append(values[:1], values[1:][values[1:] != values[:-1]])
+
+
 class Index:
     """Finds the positions that hold given keys without a pass over all of them."""
 
@@ -118,6 +124,7 @@ class Index:
         self._order = np.argsort(keys)
         self._sorted = keys[self._order]
 
+    @cached_property
     def repeated(self) -> np.ndarray:
         return np.unique(self._sorted[1:][self._sorted[1:] == self._sorted[:-1]])
 

@@ -11,7 +11,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, with_view
 from jaxunlearn.core.data.hashing import hash_rows
-from jaxunlearn.core.data.keys import among, as_keys, as_values, is_text, mistyped, require_all_digits
+from jaxunlearn.core.data.keys import among, as_keys, as_values, is_text, mistyped, require_all_digits, sorted_set
 from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import Table, as_targets, require_finite
@@ -177,7 +177,7 @@ class Request:
             # A row that this request relabels into a forgotten class goes with that class.
             inside = among(data.y, labels) | among(batches.take(edited.y, data.view.selection.rows), labels)
             found.append(data.view.selection.positions[inside])
-        deleted = np.unique(np.concatenate([_NOWHERE, *found]))
+        deleted = sorted_set(np.concatenate([_NOWHERE, *found]))
         for name, keys, lenient, *_ in self._of("ids", "subjects"):
             if not lenient and len(similar := _similar(data, keys, name, deleted)):
                 raise RequestError(
@@ -204,7 +204,7 @@ class Request:
 
 def _named(keys: Any, name: Literal["ids", "subjects"], leave_similar: bool) -> tuple[Term]:
     require_choice("leave_similar", leave_similar, (True, False))
-    require_all_digits(distinct := np.unique(as_keys(keys, name)), name)
+    require_all_digits(distinct := sorted_set(as_keys(keys, name)), name)
     return (Term(name, distinct, leave_similar),)
 
 
@@ -302,7 +302,8 @@ def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
     table = data.view.table
     if not len(positions):
         return table.ids[:0]
-    twins, _ = table.by_content.find(np.unique(table.content[positions]))
+    content = table.content[positions]
+    twins, _ = table.by_content.find(sorted_set(content[among(content, table.by_content.repeated)]))
     return table.ids[np.sort(twins[data.view.selection.holds(twins) & ~among(twins, positions)])]
 
 

@@ -44,7 +44,7 @@ class Table:
                 column.flags.writeable = False
 
         self.indexes = {name: Index(keys) for name in ("ids", "subjects") if (keys := getattr(self, name)) is not None}
-        if len(repeated := self.indexes["ids"].repeated()):
+        if len(repeated := self.indexes["ids"].repeated):
             raise InputError(f"ids must be unique, but these are repeated: {listed(repeated)}.")
 
         for name, column in (("y", self.y), ("weights", self.weights)):
@@ -75,7 +75,7 @@ class Table:
 
     def prepare(self) -> None:
         """Build the indexes now, so that the first request is as quick as later ones."""
-        _ = self.by_content, [index.spellings for index in self.indexes.values()]
+        _ = self.by_content.repeated, [index.spellings for index in self.indexes.values()]
 
     def read(self, positions: np.ndarray | slice) -> Batch:
         """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
