@@ -10,20 +10,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import optimization_barrier
 
 from jaxunlearn.core.data import batches
 
-# Entries summed before each scatter. Rows are short and columns long; both lengths were chosen by timing.
-_ROW_RUN, _COLUMN_RUN = 12, 32
+# Entries summed before each scatter. Both lengths were chosen by timing.
+_SHORT_RUN, _LONG_RUN = 12, 32
 _LEAST_RUNS = 1024
 _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_transpose = jax.jit(jnp.transpose)
 
 # It must keep 0 and 1 and respect products, as the square and the absolute value do.
 Entrywise = Callable[[Array], Array]
 
 
-class Dense(NamedTuple):
+class DenseRows(NamedTuple):
+    """The rows as the Dataset holds them, which a CPU reads in place."""
+
     x: Array
+    # Each row's squared length.
+    squares: Array
+
+    @property
+    def columns(self) -> Array:
+        return self.x.T
 
     def times(self, coef: Array, rows: int) -> Array:
         return self.x @ coef.T
@@ -31,8 +41,33 @@ class Dense(NamedTuple):
     def transposed_times(self, slopes: Array, columns: int) -> Array:
         return slopes.T @ self.x
 
-    def mapped(self, function: Entrywise) -> "Dense":
-        return Dense(function(self.x))
+    def row_squares(self, rows: int, columns: int) -> Array:
+        return self.squares
+
+    def mapped(self, function: Entrywise) -> "DenseRows":
+        return self._replace(x=function(self.x))
+
+
+class DenseColumns(NamedTuple):
+    """A transposed copy, over which a pass on a CPU takes a third to a half less time.
+
+    The barriers keep XLA from folding the transposes into the products, which are then up to eight times slower.
+    """
+
+    columns: Array
+    squares: Array
+
+    def times(self, coef: Array, rows: int) -> Array:
+        return optimization_barrier(coef @ self.columns).T
+
+    def transposed_times(self, slopes: Array, columns: int) -> Array:
+        return optimization_barrier(self.columns @ optimization_barrier(slopes)).T
+
+    def row_squares(self, rows: int, columns: int) -> Array:
+        return self.squares
+
+    def mapped(self, function: Entrywise) -> "DenseColumns":
+        return self._replace(columns=function(self.columns))
 
 
 class Runs(NamedTuple):
@@ -68,7 +103,7 @@ class Runs(NamedTuple):
 
     def times(self, operand: Array, rows: int) -> Array:
         # Without the barrier XLA would redo the padding inside every gather.
-        operand = jax.lax.optimization_barrier(jnp.pad(operand, ((1, 0), (0, 0))))
+        operand = optimization_barrier(jnp.pad(operand, ((1, 0), (0, 0))))
         terms = [operand.at[self.indices[:, slot]].get(**_IN_BOUNDS) for slot in range(self.indices.shape[1])]
         if self.values is not None:
             terms = [term * self.values[:, slot, None] for slot, term in enumerate(terms)]
@@ -95,24 +130,37 @@ class Sparse(NamedTuple):
         shares = values[..., None] * slopes[owners][:, None]
         return jnp.zeros((columns + 1, slopes.shape[1])).at[indices].add(shares, **_IN_BOUNDS)[1:].T
 
+    def row_squares(self, rows: int, columns: int) -> Array:
+        return self.mapped(jnp.square).times(jnp.ones((1, columns)), rows)
+
     def mapped(self, function: Entrywise) -> "Sparse":
         by_column = self.by_column and self.by_column.mapped(function)
         return Sparse(self.by_row.mapped(function), by_column, function(self.scale))
 
 
+Dense = DenseRows | DenseColumns
 Block = Dense | Sparse
 
 
-def to_block(x: Any, rows: int, *, resident: bool) -> Block:
+def dense_block(x: np.ndarray, rows: int, *, transposed: bool) -> Dense:
+    """`x` on the device, padded to `rows`."""
+    x = batches.pad(np.asarray(x, np.float64), rows)
+    squares = np.einsum("ij,ij->i", x, x)[:, None]
+    if not transposed:
+        return jax.device_put(DenseRows(x, squares))
+    return jax.device_put(DenseColumns(_transpose(x), squares))
+
+
+def sparse_block(x: Any, rows: int, *, resident: bool) -> Sparse:
     """`x` padded to `rows`. A resident block is placed on the device and laid out for repeated passes."""
-    if not batches.is_sparse(x):
-        block = Dense(batches.pad(np.asarray(x, np.float64), rows))
-        return jax.device_put(block) if resident else block
     if not resident:
-        return Sparse(Runs.of(x, _ROW_RUN, batches.bucket, ones=False))
+        return Sparse(Runs.of(x, _SHORT_RUN, batches.bucket, ones=False))
     firsts = np.append(x.data, 0.0)[x.indptr[:-1]]
     ones = np.array_equal(x.data, np.repeat(firsts, np.diff(x.indptr)))
-    by_row, by_column = Runs.of(x, _ROW_RUN, snug, ones=ones), Runs.of(x.tocsc(), _COLUMN_RUN, snug, ones=ones)
+    by_row, by_column = (
+        Runs.of(matrix, _LONG_RUN if x.nnz > 4 * _LONG_RUN * lines else _SHORT_RUN, snug, ones=ones)
+        for matrix, lines in zip((x, x.tocsc()), x.shape, strict=True)
+    )
     return jax.device_put(Sparse(by_row, by_column, batches.pad(firsts, rows)[:, None] if ones else 1.0))
 
 

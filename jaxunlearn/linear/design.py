@@ -1,24 +1,28 @@
 """A Dataset as weighted blocks. Requests change only the weights, so the rows go to the device once."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.sparse
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, sample_of, with_view
 from jaxunlearn.core.data.inputs import Inputs
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.linear.blocks import Block, snug, to_block
+from jaxunlearn.linear.blocks import Block, DenseColumns, dense_block, snug, sparse_block
 
 Encode = Callable[[np.ndarray], np.ndarray]
 
 # A CPU wants a block that stays in its cache, and a GPU one that is worth a launch.
-_DENSE_BLOCK_VALUES, _GPU_BLOCK_VALUES = 1 << 20, 1 << 23
+_DENSE_BLOCK_VALUES, _GPU_BLOCK_VALUES = 1 << 21, 1 << 23
 _SPARSE_BLOCK_VALUES = 1 << 25
 _LEAST_ROWS = 256
+# The most values, 128 MiB of them, that are worth a second copy for quicker passes.
+_TRANSPOSED_VALUES = 1 << 24
 
 
 class Part(NamedTuple):
@@ -29,6 +33,14 @@ class Part(NamedTuple):
     weights: Any
     # The same rows as a SciPy matrix if they are sparse, for the Hessian.
     host: Any
+
+    def rows(self, positions: np.ndarray, intercept: bool) -> Any:
+        """In float64 on the host, with a column for each of θ's."""
+        ones = np.ones((len(positions), int(intercept)))
+        if self.host is None:
+            x = np.asarray(self.block[0])
+            return np.hstack([(x.T if isinstance(self.block, DenseColumns) else x)[positions], ones])
+        return scipy.sparse.hstack([scipy.sparse.csr_array(self.host[positions]), ones], "csr", np.float64)
 
 
 class _Piece(NamedTuple):
@@ -103,16 +115,21 @@ def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[An
         entries = outputs * max(1, inputs.source.nnz) / inputs.count
         step = max(1, int(_SPARSE_BLOCK_VALUES / entries))
     else:
-        width = max(inputs.sample.shape[1], outputs)
+        # Several outputs have large temporaries of their own.
+        width = max(inputs.sample.shape[1], outputs) * min(outputs, 2)
         values = _GPU_BLOCK_VALUES if jax.default_backend() == "gpu" else _DENSE_BLOCK_VALUES
         step = batches.bucket(values // width + 1, 2 * _LEAST_ROWS) // 2
     if resident:
-        rows = min(step, max(_LEAST_ROWS, snug(len(data))))
+        rows = min(step, max(_LEAST_ROWS, snug(math.ceil(len(data) / math.ceil(len(data) / step)))))
     else:  # two shapes serve requests of every size
         rows = min(step, _LEAST_ROWS if len(data) <= 4 * _LEAST_ROWS else 16 * _LEAST_ROWS)
     for span, x in data.chunks(rows):
-        host = x if batches.is_sparse(x) else None
-        yield x, _Piece(to_block(x, rows, resident=resident), data.view.selection.positions[span], rows, host)
+        positions = data.view.selection.positions[span]
+        if batches.is_sparse(x):
+            yield x, _Piece(sparse_block(x, rows, resident=resident), positions, rows, x)
+        else:
+            small = len(data) * x.shape[1] <= _TRANSPOSED_VALUES
+            yield x, _Piece(dense_block(x, rows, transposed=small), positions, rows, None)
 
 
 def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:
@@ -121,4 +138,4 @@ def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:
 
 def _extent(x: Any) -> np.ndarray:
     x = x.astype(np.float64, copy=False)
-    return np.ravel(batches.dense(abs(x).max(axis=0)))
+    return np.maximum(np.ravel(batches.dense(x.max(axis=0))), -np.ravel(batches.dense(x.min(axis=0))))

@@ -13,6 +13,7 @@ from jaxunlearn.core.models.model import aligned_rows
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.linear import losses
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
+from jaxunlearn.linear.costs import Costs
 from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.linear.labels import Classes
 from jaxunlearn.linear.model import (
@@ -75,11 +76,8 @@ def fit_from(data: Dataset, loss: str, l2: float, start: np.ndarray | None = Non
     objective = objective_of(model, data, design_of(model, data, inherit=False))
     # Weights that were fitted to an extreme value can be a worse start than none.
     if start is None or not objective(start)[0] < objective(theta_of(model))[0]:
-        return _at_minimum(model, minimise(objective, theta_of(model)))
-    # Near the optimum, one Hessian leaves a few passes to go. With more columns than rows it costs more than it saves.
-    pays = start.shape[1] <= len(data) and hessian_bytes(objective, start) <= MAX_BYTES
-    inverse = Inverse.at(objective, start) if pays else None
-    return _at_minimum(model, minimise(objective, start, inverse=inverse))
+        start = theta_of(model)
+    return _at_minimum(model, minimise(objective, start))
 
 
 def _at_minimum(model: LinearModel, minimum: Minimum) -> LinearModel:
@@ -147,8 +145,10 @@ def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -
 
 
 def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BYTES) -> LinearModel:
+    """With its inverse Hessian; or, if that is too large, with a softmax's blocks."""
     if hessian_bytes(objective, theta_of(model)) > max_bytes:
-        return model
+        wanted = Costs.of(objective, theta_of(model)).blocks
+        return model.replace(inverse=Inverse.of_blocks(objective, theta_of(model))) if wanted else model
     inverse = Inverse.at(objective, theta_of(model))
     return model.replace(inverse=inverse and dataclasses.replace(inverse, built_from=hessian_key(model)))
 

@@ -17,6 +17,7 @@ from jax import Array
 from scipy.linalg import get_blas_funcs
 from threadpoolctl import ThreadpoolController
 
+from jaxunlearn.linear.class_blocks import class_blocks
 from jaxunlearn.linear.objective import Objective
 
 # Inverting needs about four times this at its peak.
@@ -43,6 +44,8 @@ class Inverse:
         rough: The same in float32, if they are large and well enough conditioned for that to steer a solver.
         built_live: Which columns of θ were live when it was built.
         live: Which are live now. The difference is taken out by a Schur complement, which is never formed.
+        blocks_at: The weights that it was built at, if it inverts only `class_blocks`. That can steer a solver, but
+            is no Newton step.
     """
 
     matrices: Any
@@ -50,16 +53,25 @@ class Inverse:
     live: np.ndarray
     built_from: bytes | None = None
     rough: Any = None
+    blocks_at: np.ndarray | None = None
     _schur: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def at(cls, objective: Objective, theta: np.ndarray) -> "Inverse | None":
         """None if the Hessian is too close to singular for float64 to hold its inverse to a digit or two."""
-        matrices, condition = _invert(objective.hessian(theta))
+        return cls._of(objective.hessian(theta), objective.live)
+
+    @classmethod
+    def of_blocks(cls, objective: Objective, theta: np.ndarray) -> "Inverse | None":
+        return cls._of(class_blocks(objective, theta), objective.live, blocks_at=theta)
+
+    @classmethod
+    def _of(cls, hessians: np.ndarray, live: np.ndarray, blocks_at: np.ndarray | None = None) -> "Inverse | None":
+        matrices, condition = _invert(hessians)
         if not condition < _MOST_CONDITION:
             return None
         rough = matrices.astype(jnp.float32) if matrices.nbytes > _CACHE_BYTES and condition < 1e6 else None
-        return cls(matrices, objective.live, objective.live, rough=rough)
+        return cls(matrices, live, live, rough=rough, blocks_at=blocks_at)
 
     def restricted(self, live: np.ndarray) -> "Inverse":
         """The inverse of the Hessian without the columns revoked since: P − P[:, S] P[S, S]⁻¹ P[S, :]."""
@@ -80,7 +92,9 @@ class Inverse:
             pairs = matrices.reshape(outputs, width, outputs, width)
             matrices = np.einsum("ak,kilj,bl->aibj", mixing, pairs, mixing, optimize=True)
             matrices = matrices.reshape(1, kept * width, kept * width)
-        return Inverse(jnp.asarray(matrices), self.built_live, self.built_live).restricted(self.live)
+        blocks_at = None if self.blocks_at is None else mixing @ self.blocks_at
+        mixed = Inverse(jnp.asarray(matrices), self.built_live, self.built_live, blocks_at=blocks_at)
+        return mixed.restricted(self.live)
 
     def __call__(self, gradient: np.ndarray, *, roughly: bool = False) -> np.ndarray:
         vectors = (gradient * self.live).reshape(self.matrices.shape[:2])

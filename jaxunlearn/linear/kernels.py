@@ -86,6 +86,11 @@ def add_product(form: Form, block: Block, curvature: Array, weights: Array, vect
 
 
 @_kernel
+def narrowed(dtype: Any, arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.astype(dtype), arrays)
+
+
+@_kernel
 def add_diagonal(form: Form, block: Block, curvature: Array, weights: Array, total: Array) -> Array:
     own = curvature * (1 - curvature) if form.coupled else curvature
     return total + _backward(form, block.mapped(jnp.square), weights[:, None] * own, total)
@@ -107,7 +112,7 @@ def add_survey(form: Form, block: Block, targets: Array, weights: Array, theta: 
         total = total._replace(reach=jnp.minimum(total.reach, gaps.min()))
     if not form.intercept:
         return total
-    norms = jnp.where(present, block.mapped(jnp.square).times(jnp.ones_like(theta[:1, :-1]), len(weights)), 0)
+    norms = jnp.where(present, block.row_squares(len(weights), theta.shape[1] - 1), 0)
     pairs = curvature.T @ (weights[:, None] * curvature) if form.coupled else weights @ curvature
     return total._replace(trace=total.trace + (weights[:, None] * own * norms).sum(), pairs=total.pairs + pairs)
 
@@ -115,12 +120,11 @@ def add_survey(form: Form, block: Block, targets: Array, weights: Array, theta: 
 @partial(_kernel, donate_argnums=4)
 def add_hessian(form: Form, block: Dense, curvature: Array, weights: Array, total: Array) -> Array:
     """`total` has one square matrix an output, or a single one over all of θ if they are coupled."""
-    x = jnp.concatenate([block.x, jnp.ones((len(weights), 1))], axis=1) if form.intercept else block.x
-    x *= jnp.sqrt(weights)[:, None]
-    spread = curvature[:, :, None] * x[:, None, :]
-    outputs, width = spread.shape[1:]
-    flat = spread.reshape(len(x), -1)
-    own = (flat.T @ x).reshape(outputs, width, width)
-    if not form.coupled:
-        return total + own
-    return total + (jax.scipy.linalg.block_diag(*own) - flat.T @ flat)[None]
+    x = jnp.concatenate([block.columns, jnp.ones((1, len(weights)))]) if form.intercept else block.columns
+    if curvature.shape[1] == 1:
+        x *= jnp.sqrt(weights * curvature[:, 0])
+        return total + x @ x.T
+    x *= jnp.sqrt(weights)
+    spread = (curvature.T[:, None] * x).reshape(-1, len(weights))
+    own = (spread @ x.T).reshape(-1, len(x), len(x))
+    return total + (jax.scipy.linalg.block_diag(*own) - spread @ spread.T if form.coupled else own)

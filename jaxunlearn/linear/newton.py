@@ -3,15 +3,21 @@
 import dataclasses
 from typing import ClassVar
 
+import numpy as np
+
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import require_choice, require_count, require_number
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.linear import update
+from jaxunlearn.linear.bounds import norm
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
 from jaxunlearn.linear.objective import in_float64
 from jaxunlearn.linear.solver import MAX_STEPS, PROMISED, minimise
+
+# The share of the rows up to which a request is small, and of the weights up to which its first step is trusted.
+_FEW, _SHORT = 0.01, 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,17 +51,29 @@ class Newton:
         work = update.Update(model, change)
         minimum = minimise(
             work.objective,
-            theta_of(work.start),
+            _start(work),
             tolerance=self.tolerance,
             max_steps=self.max_steps,
-            inverse=work.start.inverse,
+            inverse=None if work.refits else work.start.inverse,
             matrix_free=self.matrix_free,
         )
         exact = minimum.guarantee(self.tolerance)
         return work.outcome(
-            with_theta(work.start, minimum.theta, inverse=minimum.inverse),
+            with_theta(work.start, minimum.theta, inverse=minimum.inverse or work.start.inverse),
             exact or EMPIRICAL,
             "ok" if exact else "target_not_reached",
             error=minimum.error,
+            refit=work.refits,
             **vars(minimum.work),
         )
+
+
+def _start(work: update.Update) -> np.ndarray:
+    """The weights, or for a small request a step from them that its own rows give, which saves a pass over the rest."""
+    theta, inverse, change = theta_of(work.start), work.start.inverse, work.change
+    small = len(change.forget) + len(change.replacement) <= _FEW * len(change.before)
+    if not small or inverse is None or change.columns or work.start.labels != work.model.labels:
+        return theta
+    with np.errstate(all="ignore"):
+        step = inverse(work.gradient_change()[1], roughly=True)
+    return theta - step if norm(step) <= _SHORT * norm(theta) else theta

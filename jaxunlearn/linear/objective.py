@@ -54,7 +54,7 @@ class Objective:
     def loss(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and gradient of the summed loss alone."""
         total: Any = np.zeros(theta.size + 1)
-        seen = theta * self.live
+        seen = self._seen(theta)
         for part in self.parts:
             total = kernels.add_gradient(self.form, part.block, part.targets, part.weights, seen, total)
         total = np.asarray(total)
@@ -87,26 +87,31 @@ class Objective:
         """`step` without the part that is common to all outputs, if the loss is a softmax and so ignores it."""
         return step - step.mean(axis=0) if self.form.coupled else step
 
-    def product(self, theta: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """The Hessian at `theta` as a function of a vector."""
-        curvatures = self._curvatures(theta)
+    def product(self, theta: np.ndarray, dtype: Any = np.float64) -> Callable[[np.ndarray], np.ndarray]:
+        """The Hessian at `theta` as a function of a vector. A narrower `dtype` takes a copy of the rows."""
+        operands = [
+            (part.block, own, part.weights) for part, own in zip(self.parts, self.curvatures(theta), strict=True)
+        ]
+        if dtype != np.float64:
+            operands = [kernels.narrowed(dtype, each) for each in operands]
 
         def times(vector: np.ndarray) -> np.ndarray:
-            total: Any = np.zeros(theta.shape)
-            for part, curvature in zip(self.parts, curvatures, strict=True):
-                total = kernels.add_product(self.form, part.block, curvature, part.weights, vector * self.live, total)
+            total: Any = np.zeros(theta.shape, dtype)
+            seen = self._seen(vector.astype(dtype, copy=False))
+            for each in operands:
+                total = kernels.add_product(self.form, *each, seen, total)
             return np.asarray(total) * self.live + self.pull(vector)
 
         return times
 
     def diagonal(self, theta: np.ndarray) -> np.ndarray:
         total: Any = np.zeros(theta.shape)
-        for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
+        for part, curvature in zip(self.parts, self.curvatures(theta), strict=True):
             total = kernels.add_diagonal(self.form, part.block, curvature, part.weights, total)
         return np.where(self.live, total, 0) + self.floor
 
     def survey(self, theta: np.ndarray) -> Survey:
-        total, seen = Survey.empty(self.form, theta.shape), theta * self.live
+        total, seen = Survey.empty(self.form, theta.shape), self._seen(theta)
         for part in self.parts:
             total = kernels.add_survey(self.form, part.block, part.targets, part.weights, seen, total)
         total = jax.device_get(total)
@@ -130,36 +135,42 @@ class Objective:
         """
         shape = self.hessian_shape(theta)
         total: Any = jnp.zeros(shape) if self.parts[0].host is None else np.zeros(shape)
-        for part, curvature in zip(self.parts, self._curvatures(theta), strict=True):
+        for part, curvature in zip(self.parts, self.curvatures(theta), strict=True):
             if part.host is None:
                 total = kernels.add_hessian(self.form, part.block, curvature, part.weights, total)
             else:
                 _add_sparse_hessian(self.form, part, np.asarray(curvature), total)
-        total = np.require(total, requirements="W")
-        columns = np.arange(shape[1]) % theta.shape[1]
-        total[:, ~self.live[columns]] = total[:, :, ~self.live[columns]] = 0
-        np.einsum("bii->bi", total)[:] += self.floor[columns]
+        total = self.penalised(np.require(total, requirements="W"))
         if self.form.coupled:
             same_column = np.einsum("aibi->abi", total.reshape(theta.shape * 2))
             same_column += np.einsum("aai->i", same_column) / len(theta) ** 2
         return total
+
+    def penalised(self, matrices: np.ndarray) -> np.ndarray:
+        """The rows' curvature with the penalty's added and revoked columns masked, in place."""
+        columns = np.arange(matrices.shape[1]) % len(self.live)
+        matrices[:, ~self.live[columns]] = matrices[:, :, ~self.live[columns]] = 0
+        np.einsum("bii->bi", matrices)[:] += self.floor[columns]
+        return matrices
 
     @property
     def floor(self) -> np.ndarray:
         # Away from the optimum a free intercept can have no curvature at all: every hinge slack may be zero.
         return np.maximum(self.penalty, 1e-12 * min(self.penalty[0], 1.0))
 
-    def _curvatures(self, theta: np.ndarray) -> list[Any]:
-        seen = theta * self.live
+    def curvatures(self, theta: np.ndarray) -> list[Any]:
+        seen = self._seen(theta)
         return [kernels.terms(self.form, part.block, part.targets, part.weights, seen).curvature for part in self.parts]
+
+    def _seen(self, theta: np.ndarray) -> Any:
+        """Masked, and sent to the device once if several blocks need it."""
+        return jax.device_put(theta * self.live) if len(self.parts) > 1 else theta * self.live
 
 
 def _add_sparse_hessian(form: Form, part: Part, curvature: np.ndarray, total: np.ndarray) -> None:
     """On the host, since XLA has no product of two sparse matrices."""
     rows = part.host.shape[0]
-    x = scipy.sparse.csr_array(part.host, dtype=np.float64)
-    if form.intercept:
-        x = scipy.sparse.hstack([x, scipy.sparse.csr_array(np.ones((rows, 1)))], format="csr")
+    x = part.rows(np.arange(rows), form.intercept)
     transposed, weights, width = x.T.tocsr(), np.asarray(part.weights)[:rows], x.shape[1]
 
     def gram(factors: np.ndarray) -> np.ndarray:

@@ -17,9 +17,9 @@ from jaxunlearn.linear.compensated import Wide
 from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.inverse import MAX_BYTES
 from jaxunlearn.linear.kernels import REACH
-from jaxunlearn.linear.lbfgs import Work
 from jaxunlearn.linear.objective import Objective
 from jaxunlearn.linear.precise import Problem
+from jaxunlearn.linear.walk import Work
 
 # The effect of rounding is the largest of this many random trials, times the margin.
 _TRIALS, _MARGIN = 4, 10.0
@@ -132,9 +132,7 @@ def _on_host(objective: Objective) -> tuple[Any, np.ndarray, np.ndarray]:
     blocks, targets, weights = [], [], []
     for part in objective.parts:
         rows = np.flatnonzero(np.asarray(part.weights))
-        x = scipy.sparse.csr_array((np.asarray(part.block[0]) if part.host is None else part.host)[rows], dtype=float)
-        ones = scipy.sparse.csr_array(np.ones((len(rows), int(objective.form.intercept))))
-        blocks.append(scipy.sparse.hstack([x, ones], format="csr"))
+        blocks.append(scipy.sparse.csr_array(part.rows(rows, objective.form.intercept)))
         targets.append(np.asarray(part.targets)[rows])
         weights.append(np.asarray(part.weights)[rows])
     x = scipy.sparse.vstack(blocks, format="csr")

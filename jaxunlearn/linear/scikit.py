@@ -10,12 +10,14 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, listed, require_choice
 from jaxunlearn.linear.bounds import norm
+from jaxunlearn.linear.costs import Costs
 from jaxunlearn.linear.estimators import Origin, minimised_by
 from jaxunlearn.linear.fitting import untrained, with_cache
 from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.lbfgs import Lbfgs, Point, Work
+from jaxunlearn.linear.lbfgs import Lbfgs
 from jaxunlearn.linear.model import LinearModel, design_of, objective_of, theta_of
 from jaxunlearn.linear.objective import Objective, in_float64
+from jaxunlearn.linear.walk import Point
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -70,7 +72,7 @@ def _require_near_optimum(model: LinearModel, objective: Objective, tol: float) 
     """A request goes on to the optimum, so from far away it would change the model by far more than its rows did."""
 
     def lowest(objective: Objective, start: np.ndarray, inverse: Inverse | None) -> Point:
-        lbfgs = Lbfgs(objective, inverse, inverse is None, Work())
+        lbfgs = Lbfgs(objective, inverse, Costs() if inverse is None else Costs.of(objective, start))
         lbfgs.run(start, _STEPS)
         return lbfgs.point
 

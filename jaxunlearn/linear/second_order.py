@@ -35,7 +35,8 @@ class SecondOrder:
 
     def check(self, model: Model, change: Change) -> None:
         update.check(self, model, change)
-        if self.hessian == "stored" and isinstance(model, LinearModel) and model.inverse is None:
+        assert isinstance(model, LinearModel)
+        if self.hessian == "stored" and (model.inverse is None or model.inverse.blocks_at is not None):
             raise UnsupportedError(
                 "The model has no stored inverse Hessian: one is not saved after a request, nor built if it is "
                 "singular or over 1 GiB. Build it with ju.linear.refresh(model, data), or use ju.linear.Newton()."

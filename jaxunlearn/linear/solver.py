@@ -10,16 +10,20 @@ import numpy as np
 
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.linear.bounds import distances, norm
-from jaxunlearn.linear.inverse import MAX_BYTES, Inverse, hessian_bytes
-from jaxunlearn.linear.lbfgs import Lbfgs, Work
+from jaxunlearn.linear.costs import Costs
+from jaxunlearn.linear.inverse import Inverse
+from jaxunlearn.linear.lbfgs import Lbfgs
 from jaxunlearn.linear.objective import Objective
 from jaxunlearn.linear.refinement import refine
+from jaxunlearn.linear.walk import Work
 
 # The loosest bound on the relative distance that "exact" may stand for by default.
 PROMISED = 1e-6
 MAX_STEPS = 5000
 
 _FINEST_CLAIM = 1e-12
+# From earlier weights a Hessian leaves a few passes to go, so it is built at once if it costs no more than this many.
+_CHEAP = 30
 
 
 class Minimum(NamedTuple):
@@ -51,14 +55,16 @@ def minimise(
     inverse: Inverse | None = None,
     matrix_free: bool = False,
 ) -> Minimum:
-    too_large, work = hessian_bytes(objective, theta) > MAX_BYTES, Work()
-    lbfgs = Lbfgs(objective, inverse, matrix_free or too_large, work)
+    costs, work = Costs() if matrix_free else Costs.of(objective, theta), Work()
+    if inverse is None and theta.any() and (costs.hessian or math.inf) <= _CHEAP:
+        inverse, work.hessians = Inverse.at(objective, objective.settle(theta)), 1
+    lbfgs = Lbfgs(objective, inverse, costs, work=work)
     optimum = lbfgs.run(theta, max_steps - max_steps // 10)
     point, error = lbfgs.point, math.inf
     if optimum is not None:
         # Rounding error grows with the rows and the weights. A bound beyond that shows bad conditioning.
         aim = min(tolerance, _FINEST_CLAIM * (theta.size + sum(len(part.weights) for part in objective.parts)))
-        bounds = distances(objective, point.theta, point.gradient, lbfgs.survey, matrix_free=lbfgs.matrix_free)
+        bounds = distances(objective, point.theta, point.gradient, lbfgs.survey, matrix_free=costs.hessian is None)
         for distance in bounds:
             error = min(error, _relative(distance + norm(optimum - point.theta), optimum))
             if error <= aim:

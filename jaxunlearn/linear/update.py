@@ -63,8 +63,15 @@ class Update:
     @cached_property
     def objective(self) -> Objective:
         """The objective that a retrain would minimise, in the outputs of `start`."""
-        objective = objective_of(self.start, self.change.after, self._design.attach(self.change.after))
-        return dataclasses.replace(objective, noise=self._noise)
+        after = self.change.after
+        design = design_of(self.start, after, inherit=False) if self.refits else self._design.attach(after)
+        return dataclasses.replace(objective_of(self.start, after, design), noise=self._noise)
+
+    @property
+    def refits(self) -> bool:
+        """Whether so few rows are left as they were that their layout and curvature are better made anew."""
+        # A revoked column is masked where it lies, so it changes no row's layout.
+        return 2 * len(self.change.after if self.change.columns else self.change.retain) < len(self.change.before)
 
     def gradient_change(self) -> tuple[np.ndarray, np.ndarray, Objective]:
         """θ with revoked columns settled, G = Σ∇loss(replacement) − Σ∇loss(forget), and an objective with no rows."""

@@ -1,0 +1,36 @@
+"""What curvature costs, in passes over the rows. It is counted in operations, not seconds, so that results repeat."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxunlearn.linear.inverse import MAX_BYTES, hessian_bytes
+from jaxunlearn.linear.objective import Objective
+
+_LEAST, _MOST = 6, 500
+
+
+class Costs(NamedTuple):
+    """
+    Attributes:
+        hessian: Of the whole inverse; None if it may not be built.
+        blocks: Of a softmax's block for each class; None if they would save little.
+    """
+
+    hessian: int | None = None
+    blocks: int | None = None
+
+    @classmethod
+    def of(cls, objective: Objective, theta: np.ndarray) -> "Costs":
+        (count, size, _), (outputs, width) = objective.hessian_shape(theta), theta.shape
+        sparse = objective.parts[0].host is not None
+        rows = sum(len(part.weights) for part in objective.parts)
+        entries = sum(part.host.nnz for part in objective.parts) if sparse else rows * width
+        # The unit is what a pass spends on one entry, in which a dense matrix product does a dozen operations.
+        gram = 5 * entries**2 / rows if sparse else rows * width**2 / 12
+        one_pass = entries * (outputs if sparse else 1 + outputs / 8) + 2e5
+        whole = (gram * count * (size / width) ** 2 + count * size**3 / 10) / one_pass
+        blocks = max(2 * _LEAST, (gram + outputs * width**3 / 10) / one_pass)
+        fits = hessian_bytes(objective, theta) <= MAX_BYTES
+        pays = objective.form.coupled and 8 * theta.size * width <= MAX_BYTES and blocks < min(whole / 4, _MOST)
+        return cls(int(np.clip(whole, _LEAST, _MOST)) if fits else None, int(blocks) if pays else None)
