@@ -112,6 +112,21 @@ def linear_drebin(result: Any) -> Lines:
                 )
 
 
+def linear_classes(result: Any) -> Lines:
+    yield _against_refits("77 classes: ten rows", result["figures"])
+
+
+def linear_sweep(result: Any) -> Lines:
+    for point in result["points"]:
+        shape = f"{point['rows']:,} x {point['features']:,}, {point['classes']} classes, l2 {point['l2']:g}"
+        yield _against_refits(f"{point['loss']}, {shape}: {point['request']}", point["figures"])
+
+
+def _against_refits(job: str, figures: Any) -> Line:
+    refits = ", ".join(f"{name} {spread(figures[name])}" for name in ("our refit", "cold refit") if figures[name])
+    return Line(job, spread(figures["request"]), refits, quality({"distance": figures["distance"]}))
+
+
 def linear_hostile(result: Any) -> Lines:
     judged = f"{len(result['false_exact'])} falsely exact, {len(result['unsolved'])} unsolved"
     yield Line(f"{result['problems']:,} badly conditioned problems", "", "", judged)

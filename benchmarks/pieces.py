@@ -77,6 +77,7 @@ _TASKS = tuple(f"text/{name}" for name in ("wikitext.csv", "lambada.csv", "pubme
 _NEO = needs.pretrained("EleutherAI/gpt-neo-125m")
 _OTHER_MODELS = (needs.pretrained("distilbert/distilgpt2"), needs.pretrained("HuggingFaceTB/SmolLM2-135M"))
 _TORCH = (needs.package("torch"), needs.cpu)
+_MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-transformers/all-MiniLM-L6-v2"))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
 
 # The quick ones come first, so that an interrupted run has something for every family.
@@ -150,8 +151,10 @@ PIECES = (
     _piece("linear_hostile", "linear", headlines.linear_hostile, None, "", ""),
     *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated", "lm")),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
+    _piece("linear_sweep", "linear", headlines.linear_sweep, "--points 0 --repeats 1", "", ""),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
+    _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),
     _on_data("sisa_drebin", "sisa", headlines.sisa_drebin, "", _DREBIN),
     _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
     _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
