@@ -16,6 +16,8 @@ from jaxunlearn.linear.walk import NEAR, Preconditioner, Walk
 
 # The share of the gradient that a solve may leave: at most, and at least if its products are in float32.
 _LOOSEST, _FLOAT32_FINEST = 0.05, 1e-4
+# What the last solve leaves must sink well under the rounding noise, or it would still lean towards the erased row.
+_LAST = 0.005
 
 
 def close_in(walk: Walk, precondition: Preconditioner, passes: int, max_steps: int) -> np.ndarray | None:
@@ -32,7 +34,7 @@ def close_in(walk: Walk, precondition: Preconditioner, passes: int, max_steps: i
         share = 0.0 if objective.form.terms is squared else left
         if share**2 < NEAR:
             share = max(share, norm(walk.rounding_error()) / (10 * slope or 1))
-        step = _solve(walk, times, precondition, min(max(share, finest), _LOOSEST), limit)
+        step = _solve(walk, times, precondition, min(max(share, finest), _LAST if last else _LOOSEST), limit)
         if last:
             return step
         size = walk.size(step)

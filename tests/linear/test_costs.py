@@ -58,11 +58,14 @@ def test_truncated_newton_leaves_no_gradient_that_points_at_the_erased_row(loss,
         gradient = (slope.T @ rest + coef).astype(float)
         return (np.abs(gradient @ x[row]) / np.linalg.norm(gradient, axis=1)).max() / np.linalg.norm(x[row])
 
-    for row in range(5):
+    left = []
+    for row in range(20):
         result = ju.unlearn(model, data, ju.Request.rows([row]), ju.linear.Newton(matrix_free=True))
         assert finished.pop() is not None
         assert likeness(model.coef, row) > 0.99
-        assert likeness(result.model.coef, row) < 0.2
+        left.append(likeness(result.model.coef, row))
+    # By chance it is 0.04 in 400 dimensions, and 0.066 for the likest of three outputs.
+    assert np.mean(left) < 0.085
 
 
 @pytest.mark.parametrize("most", [1, 2, 3, 4])

@@ -122,17 +122,23 @@ def _frozen(part: Any) -> Any:
     if isinstance(part, np.memmap):
         return part
     if batches.is_sparse(part):
-        return type(part)(tuple(map(_frozen, (part.data, part.indices, part.indptr))), shape=part.shape)
-    owner = part
-    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
-        owner = owner.base
-    if owner is None or isinstance(owner, bytes):
+        arrays = [own if _is_fixed(own) else own.copy() for own in (part.data, part.indices, part.indptr)]
+        for own in arrays:
+            own.flags.writeable = False
+        return type(part)(tuple(arrays), shape=part.shape)
+    if _is_fixed(part):
         return part
     memory = np.empty(part.nbytes + _ALIGNMENT, np.uint8)
     copy = np.ndarray(part.shape, part.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     copy[...] = part
     copy.flags.writeable = memory.flags.writeable = False
     return copy
+
+
+def _is_fixed(owner: Any) -> bool:
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        owner = owner.base
+    return owner is None or isinstance(owner, bytes)
 
 
 def _in_dtype(rows: Any, like: Any) -> Any:
