@@ -21,13 +21,13 @@ from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.leaves import export_leaves, restore_leaves
 from jaxunlearn.core.models.model import Model, Source
 from jaxunlearn.core.models.pytree import PROVENANCE
+from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate, Combined, is_active
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.stages import Members
 from jaxunlearn.training.placement import host_stack, retyped, untyped
-from jaxunlearn.training.processes import failing_together, is_first
 
 _ROSTER = "roster"
 

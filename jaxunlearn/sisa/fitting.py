@@ -21,6 +21,7 @@ from jaxunlearn.core.limits import require_memory
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
+from jaxunlearn.core.processes import failing_together
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, stack_of, write
@@ -30,7 +31,6 @@ from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import lengths, setup
 from jaxunlearn.training.digests import digest_of
 from jaxunlearn.training.placement import untyped
-from jaxunlearn.training.processes import failing_together
 from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
 
 log = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require
 from jaxunlearn.core.guarantee import BITWISE, OTHER_ROUNDING
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, stack_of, write
 from jaxunlearn.sisa.layout import Names
 from jaxunlearn.sisa.lineage import identity_of
 from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.sisa.verification import setup, verified
 from jaxunlearn.training.placement import on_host
-from jaxunlearn.training.processes import failing_together, is_first
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.processes import failing_together, from_all, is_first
 from jaxunlearn.core.scratch import constants, initial_model, related
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
@@ -26,7 +27,6 @@ from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, req
 from jaxunlearn.training.many import threads_for
 from jaxunlearn.training.placement import on_host, stack_mesh
 from jaxunlearn.training.probe import Probe, probe
-from jaxunlearn.training.processes import failing_together, from_all, is_first
 from jaxunlearn.training.recipe import MeanLoss, Recipe, require_finite_loss
 from jaxunlearn.training.schedule import PROBES, for_steps, made
 from jaxunlearn.training.stacked import StackedRun, run_stacked

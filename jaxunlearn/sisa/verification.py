@@ -24,6 +24,7 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import InputError, SolverError
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.processes import from_all
 from jaxunlearn.sisa.ensemble import Ensemble, lineage_of
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
@@ -31,7 +32,6 @@ from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.training.digests import software
 from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.probe import differing, float_leaves
-from jaxunlearn.training.processes import from_all
 from jaxunlearn.training.recipe import Recipe
 
 # Enough steps to show an optimiser's settings, and few enough that rounding seldom grows.
