@@ -107,6 +107,7 @@ class Watch:
 # A user's function may call `train` or `fit` with a recipe that `Retrain` never gets to see.
 _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 _trial = ContextVar("trial", default=False)
+_afresh = ContextVar("afresh", default=False)
 
 
 def initial_model(recipe: Any, key: jax.Array) -> Model:
@@ -126,7 +127,10 @@ def check_rows(data: Dataset) -> None:
 
 @contextlib.contextmanager
 def trial(*, active: bool = True) -> Iterator[None]:
-    """A user's function that runs in here may be the one that stored their model, which it must not replace."""
+    """A user's function that runs in here may be the one that stored their model, which it must not replace.
+
+    No request in here is committed either.
+    """
     token = _trial.set(active or _trial.get())
     try:
         yield
@@ -136,6 +140,20 @@ def trial(*, active: bool = True) -> Iterator[None]:
 
 def is_trial() -> bool:
     return _trial.get()
+
+
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """Training in here is being timed, so it does not resume from a folder of checkpoints, nor write to one."""
+    token = _afresh.set(True)
+    try:
+        yield
+    finally:
+        _afresh.reset(token)
+
+
+def unless_afresh(checkpoints: Any) -> Any:
+    return None if _afresh.get() else checkpoints
 
 
 def being_retrained() -> Model | None:

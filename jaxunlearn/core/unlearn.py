@@ -24,7 +24,7 @@ from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.history import FAILURES, History, Status, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model, aligned_rows, require_model
-from jaxunlearn.core.scratch import Stored
+from jaxunlearn.core.scratch import Stored, is_trial
 
 _FAILED_EARLIER = (
     "An earlier request on this model failed, so it may still know those rows or have lost utility. Go back to the "
@@ -121,7 +121,7 @@ def unlearn(
     if erased:
         note = f"The data is from before earlier requests, so result.data also leaves out the ids {listed(erased)}."
         found |= {"erased_earlier": erased, "note": note}
-    if outcome.commit is not None and not failed:
+    if outcome.commit is not None and not failed and not is_trial():
         outcome.commit(unlearned)
     result = Result(
         model=unlearned,

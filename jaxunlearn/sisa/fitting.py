@@ -70,7 +70,7 @@ def fit(
     require_fillable(recipe, data)
     require_stages(shards, slices)
     layout = _with_late(Layout(shards, slices, seed), data, late)
-    members, store = Members.of(recipe, layout.seed), _checkpoints(checkpoints)
+    members, store = Members.of(recipe, layout.seed), _checkpoints(scratch.unless_afresh(checkpoints))
     commits = not _is_spared(store.folder)
     store = store if commits else store.branch((), trial=scratch.is_trial())
     _require_room(members, layout, store)

@@ -12,6 +12,7 @@ from jaxunlearn.core.guarantee import BITWISE, OTHER_ROUNDING
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.processes import failing_together, is_first
+from jaxunlearn.core.scratch import is_trial
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, stack_of, write
 from jaxunlearn.sisa.layout import Names
 from jaxunlearn.sisa.lineage import identity_of
@@ -55,7 +56,7 @@ class Replay:
                 "differ. Pass the data of the fit, or of the last result."
             )
         placed = known.layout.place(change.after).pruned()
-        names, commits = placed.names(roots), self.commit and model.history.failure is None
+        names, commits = placed.names(roots), self.commit and not is_trial() and model.history.failure is None
         now = setup(mesh)
         with failing_together(mesh):
             if commits:

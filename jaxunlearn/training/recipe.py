@@ -18,7 +18,7 @@ from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.history import stamped
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
-from jaxunlearn.core.scratch import check_rows, initial_model
+from jaxunlearn.core.scratch import check_rows, initial_model, unless_afresh
 from jaxunlearn.training.augment import Augment, Pinned
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, finished, progress_bar
@@ -116,6 +116,7 @@ def train(
             that was made with another recipe, other rows or another seed is refused.
         progress: Show a progress bar on standard error.
     """
+    checkpoints = unless_afresh(checkpoints)
     run, store = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed), None
     with precision_scope(run.model):
         carry, done = run.descent.start(run.model), 0

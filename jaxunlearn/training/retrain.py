@@ -11,7 +11,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
 from jaxunlearn.core.guarantee import BITWISE, weakest
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, related, trial
+from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_trial, related, trial
 from jaxunlearn.training.recipe import Recipe, train
 
 Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
@@ -49,7 +49,8 @@ class Retrain:
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         retrain = partial(self._retrained, model, change, context)
         if isinstance(model, Stored):
-            return model.replaced_by(retrain, change, commit=self.commit, by_recipe=not callable(self.trainer))
+            commit = self.commit and not is_trial()
+            return model.replaced_by(retrain, change, commit=commit, by_recipe=not callable(self.trainer))
         return retrain()
 
     def _retrained(self, model: Model, change: Change, context: Context) -> Outcome:
