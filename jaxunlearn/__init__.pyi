@@ -26,6 +26,7 @@ from .core.errors import (
     UnsupportedError as UnsupportedError,
 )
 from .core.guarantee import Guarantee as Guarantee
+from .core.influence import influence as influence
 from .core.method import Context as Context, Method as Method, Outcome as Outcome
 from .core.models.model import Model as Model
 from .core.unlearn import Result as Result, unlearn as unlearn

@@ -6,14 +6,16 @@ from jaxunlearn.core.families import FAMILIES, Family
 def _networks() -> Family:
     from jaxunlearn.core.models.model import Model
     from jaxunlearn.deep.default import default_method
+    from jaxunlearn.deep.influence import influence
 
-    return Family(Model, default_method)
+    return Family(Model, default_method, influence)
 
 
 def _linear() -> Family:
     from jaxunlearn.linear import LinearModel, Newton
+    from jaxunlearn.linear.influence import influence
 
-    return Family(LinearModel, lambda change: Newton())
+    return Family(LinearModel, lambda change: Newton(), influence)
 
 
 def _sisa() -> Family:

@@ -1,0 +1,155 @@
+"""What a linear model's validation loss would be without each group of rows.
+
+With H the objective's Hessian, and g and C the gradient and curvature of a group's loss, a refit without the group is
+about Δ = (H − C)⁻¹ g away (Pregibon, 1981). The validation loss is expanded to second order in Δ, so for ridge both
+steps are exact. The first-order estimate, Δ = H⁻¹ g, needs only one solve for all groups.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import scipy.sparse
+
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.errors import InputError, SolverError, listed
+from jaxunlearn.linear.conjugate import ConjugateGradient
+from jaxunlearn.linear.inverse import Inverse
+from jaxunlearn.linear.model import LinearModel, design_of, hessian_key, objective_of, theta_of
+from jaxunlearn.linear.objective import Objective, in_float64
+
+# Of rows times the Hessian's entries. A Newton step for each row takes a few times that many operations.
+MOST_WORK = 2e11
+_CHUNK_VALUES, _LEAST_ROWS = 1 << 17, 256
+_RTOL, _MOST_STEPS = 1e-6, 1000
+_UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. Standardise the features, or raise l2."
+
+
+@in_float64
+def influence(
+    model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
+) -> tuple[np.ndarray, str]:
+    theta, objective = theta_of(model), objective_of(model, data, design_of(model, data))
+    target = _summed_loss(model, validation)
+    gradient, (count, size, _) = target.loss(theta)[1], objective.hessian_shape(theta)
+    share = 1 / (len(validation) if validation.weights is None else validation.weights.sum())
+    stored = model.inverse
+    if stored is not None and (stored.blocks_at is not None or stored.built_from != hessian_key(model)):
+        stored = None
+
+    chunks = _chunks(model, objective, data, groups, advance)
+    if (len(data) + size) * count * size**2 > MOST_WORK:
+        direction = _solved(objective, theta, gradient, stored)
+        return -share * np.concatenate([each.slopes_along(direction) for each in chunks]), "first order"
+    if (inverse := stored or Inverse.at(objective, theta)) is None:
+        raise SolverError(_UNSOLVED)
+    matrices, curvature = np.asarray(inverse.matrices), target.hessian(theta)
+    steps = (each.newton_steps(matrices) for each in chunks)
+    rises = [_dot(step, gradient + _times(curvature, step) / 2) for step in steps]
+    return -share * np.concatenate(rises), "newton step"
+
+
+def _summed_loss(model: LinearModel, validation: Dataset) -> Objective:
+    if model.labels is not None and (unknown := model.targets(validation) < 0).any():
+        labels = listed(np.unique(validation.y[unknown]))
+        raise InputError(f"The model does not have the classes {labels}, so its loss on validation is infinite.")
+    objective = objective_of(model, validation, design_of(model, validation))
+    return dataclasses.replace(objective, penalty=np.zeros_like(objective.penalty))
+
+
+def _solved(objective: Objective, theta: np.ndarray, gradient: np.ndarray, stored: Inverse | None) -> np.ndarray:
+    if stored is not None:
+        return stored(gradient)
+    solve = ConjugateGradient.at(objective, theta, rtol=_RTOL**1.5)
+    direction = solve(gradient)
+    if not solve.converged:
+        raise SolverError(_UNSOLVED)
+    return direction
+
+
+@dataclasses.dataclass(frozen=True)
+class _Groups:
+    """All the rows of a few groups. Arrays like θ have a first axis for the group.
+
+    Attributes:
+        x: With a last column of ones for an intercept.
+        group: Of each row, from 0.
+        slopes: Of each row's weighted loss, by output.
+    """
+
+    x: scipy.sparse.csr_array
+    group: np.ndarray
+    weights: np.ndarray
+    slopes: np.ndarray
+    curvature: np.ndarray
+    coupled: bool
+
+    def slopes_along(self, direction: np.ndarray) -> np.ndarray:
+        return np.bincount(self.group, (self.slopes * (self.x @ direction.T)).sum(axis=1))
+
+    def newton_steps(self, inverse: np.ndarray) -> np.ndarray:
+        """By conjugate gradients for all groups at once. H⁻¹ preconditions them, so each takes a few steps."""
+        (rows, width), count = self.x.shape, self.group[-1] + 1
+        # Each group has columns of its own, so that one product multiplies every row by its own group's vector.
+        columns = self.x.indices + width * np.repeat(self.group, np.diff(self.x.indptr))
+        apart = scipy.sparse.csr_array((self.x.data, columns, self.x.indptr), (rows, count * width))
+
+        def summed(slopes: np.ndarray) -> np.ndarray:
+            return (apart.T @ slopes).reshape(count, width, -1).mT
+
+        def own_curvature(vectors: np.ndarray) -> np.ndarray:
+            change = self.curvature * (apart @ vectors.mT.reshape(count * width, -1))
+            if self.coupled:
+                change -= self.curvature * change.sum(axis=1, keepdims=True)
+            return summed(self.weights[:, None] * change)
+
+        # `product` is H times `direction`, which the same recurrence gives without H.
+        remainder = product = summed(self.slopes)
+        direction = _times(inverse, remainder)
+        first = left = _dot(remainder, direction)
+        steps = np.zeros_like(direction)
+        for _ in range(_MOST_STEPS):
+            if not (running := left > _RTOL**2 * first).any():
+                return steps
+            image = product - own_curvature(direction)
+            if ((stiffness := _dot(direction, image)) <= 0)[running].any():
+                break
+            rate = _ratio(left, stiffness, running)
+            steps, remainder = steps + rate * direction, remainder - rate * image
+            turned = _times(inverse, remainder)
+            left, before = _dot(remainder, turned), left
+            momentum = _ratio(left, before, running)
+            direction, product = turned + momentum * direction, remainder + momentum * product
+        raise SolverError(_UNSOLVED)
+
+
+def _chunks(
+    model: LinearModel, objective: Objective, data: Dataset, groups: np.ndarray, advance: Callable[[int], object]
+) -> Iterator[_Groups]:
+    theta, targets = theta_of(model), model.targets(data)
+    order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
+    starts = np.cumsum(sizes) - sizes
+    _, firsts = np.unique(starts // max(_CHUNK_VALUES // theta.size, _LEAST_ROWS), return_index=True)
+    for rows in np.split(order, starts[firsts[1:]]):
+        x = scipy.sparse.csr_array(data.read(rows).astype(np.float64, copy=False))
+        if objective.form.intercept:
+            x = scipy.sparse.hstack([x, scipy.sparse.csr_array(np.ones((len(rows), 1)))], "csr")
+        weights = np.ones(len(rows)) if data.weights is None else data.weights[rows]
+        _, slopes, curvature = objective.form.terms(x @ theta.T, targets[rows])
+        group = groups[rows] - groups[rows[0]]
+        yield _Groups(x, group, weights, weights[:, None] * slopes, curvature, objective.form.coupled)
+        advance(len(rows))
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Symmetric `matrices`, shaped as `Objective.hessian`, times each group's vector."""
+    stacked = vectors.reshape(len(vectors), *matrices.shape[:2]).swapaxes(0, 1)
+    return (stacked @ matrices).swapaxes(0, 1).reshape(vectors.shape)
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("gki,gki->g", left, right)
+
+
+def _ratio(above: np.ndarray, below: np.ndarray, where: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.zeros(len(above)), where=where)[:, None, None]
