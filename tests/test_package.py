@@ -21,7 +21,7 @@ import jaxunlearn as ju
 ju.Request.rows([0]).resolve(ju.Dataset([[1.0], [2.0]], [0, 1]))
 ju.Model, ju.unlearn, ju.save, ju.audit.loss_attack
 
-heavy = {"flax", "optax", "orbax", "sklearn", "scipy.sparse", "pandas", "matplotlib"} & set(sys.modules)
+heavy = {"flax", "grain", "optax", "orbax", "sklearn", "scipy.sparse", "pandas", "matplotlib"} & set(sys.modules)
 assert not heavy, heavy
 assert not xla_bridge.backends_are_initialized()
 assert not sockets, sockets

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.limits import parsed
 
-FORMAT_VERSION = 1
+# A checkpoint has the oldest version that can hold it, so that as many releases as possible can read it.
+FORMAT_VERSION, ROW_HASHES_VERSION = 1, 2
+_NEWEST_VERSION = ROW_HASHES_VERSION
 MANIFEST = "manifest.json"
 
 Manifest: TypeAlias = dict[str, Any]
@@ -61,9 +63,9 @@ def parse(text: bytes, path: Path) -> Manifest:
 
 def require_not_newer(manifest: Manifest, path: Path) -> None:
     version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > _NEWEST_VERSION:
         raise StorageError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release knows. "
+            f"{path} has format version {version}, newer than the {_NEWEST_VERSION} that this release knows. "
             "Upgrade jaxunlearn."
         )
 

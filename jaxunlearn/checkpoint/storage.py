@@ -11,10 +11,12 @@ import jax
 
 from jaxunlearn.checkpoint import arrays, atomic
 from jaxunlearn.checkpoint.arrays import Arrays
-from jaxunlearn.checkpoint.manifest import Manifest, glance
-from jaxunlearn.core.data.dataset import Dataset, Fingerprint, export_rows, restore_rows
+from jaxunlearn.checkpoint.manifest import ROW_HASHES_VERSION, Manifest, glance
+from jaxunlearn.core.data.dataset import Dataset, export_rows, restore_rows
+from jaxunlearn.core.data.fingerprint import Fingerprint, RowHashes
+from jaxunlearn.core.data.linked import export_linked, restore_linked, stays_in_source
 from jaxunlearn.core.data.schema import Schema
-from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History, inherited_guarantee, stamped
@@ -23,12 +25,18 @@ from jaxunlearn.core.scratch import initial_model
 
 Settings: TypeAlias = dict[str, Any]
 
+_ROW_HASHES = "history.row_hashes"
 
-def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
+
+def save(model_or_data: Model | Dataset, path: str | os.PathLike[str], *, inputs: bool | None = None) -> None:
     """Write a model or a Dataset to the folder `path`, replacing and erasing a checkpoint of the same kind there.
 
     The swap is atomic: if the save fails or is killed, the earlier checkpoint still loads. Of a Dataset, only the
     rows that it holds now are written.
+
+    Args:
+        inputs: Whether a streamed Dataset's inputs are copied. If not, `load` takes the source again. By default they
+            are, unless the source gives only one record at a time, as Grain's do.
     """
     folder, kind = atomic.folder_at(path), _kind(model_or_data)
     if kind is None:
@@ -38,8 +46,11 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
         )
     _require_no_store(folder)
     entries: Settings = {"kind": kind, "versions": _versions()}
+    require_choice("inputs", inputs, (None, True, False) if kind == "dataset" else (None,))
     if isinstance(model_or_data, Dataset):
-        entries["settings"], values = export_rows(model_or_data)
+        linked = stays_in_source(model_or_data) if inputs is None else not inputs
+        entries["settings"], values = (export_linked if linked else export_rows)(model_or_data)
+        entries |= {"format_version": ROW_HASHES_VERSION} if linked else {}
     elif kind == "lm":
         raise StorageError("A language model is saved in Hugging Face's format. Use ju.lm.save(model, folder).")
     elif kind in ("dataset", "store"):
@@ -47,6 +58,9 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     else:
         entries["history"] = _export_history(model_or_data)
         entries["settings"], values = model_or_data.export()
+        if (rows := model_or_data.history.trained_on) is not None and rows.each is not None:
+            hashes, entries["history"]["trained_on"]["ids"] = rows.each.own()
+            entries["format_version"], values = ROW_HASHES_VERSION, {**values, _ROW_HASHES: hashes}
 
     def fill(subfolder: Path) -> Settings:
         parts = model_or_data.write_parts(folder) if isinstance(model_or_data, Model) else []
@@ -55,7 +69,14 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str]) -> None:
     atomic.write(folder, fill, kind=kind)
 
 
-def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    like: Model | None = None,
+    recipe: Any = None,
+    source: Any = None,
+    threads: int | None = None,
+) -> Any:
     """Read what `save` wrote, after checking every file against its hash.
 
     Args:
@@ -63,6 +84,9 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
         like: No code is saved, so a model that wraps your own function needs one built the same way. It gives the
             function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint.
         recipe: A `Recipe` that builds such a model, in place of `like`.
+        source: The source or memory map of a Dataset that was saved without its inputs. Nothing is read from it now;
+            a row that has changed is refused when it is read.
+        threads: For that source, as in `Dataset`.
     """
     if recipe is not None and (like is not None or not hasattr(recipe, "build")):
         raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
@@ -71,16 +95,18 @@ def load(path: str | os.PathLike[str], *, like: Model | None = None, recipe: Any
 
     def restore(subfolder: Path, manifest: Manifest) -> tuple[Manifest, Arrays]:
         _check_kind(manifest["kind"], Source(folder, like, recipe))
+        _check_source(manifest, folder, source, threads)
         return manifest, arrays.read(subfolder, manifest["arrays"])
 
     manifest, values = atomic.read(folder, restore)
     kind, settings = manifest["kind"], manifest["settings"]
     if kind == "dataset":
-        return restore_rows(settings, values)
+        return restore_rows(settings, values) if source is None else restore_linked(settings, values, source, threads)
     if kind == "model" and like is None:
         like = initial_model(recipe, jax.random.key(0))
     family: Any = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
-    return stamped(family.restore(settings, values, restore_history(manifest["history"]), Source(folder, like, recipe)))
+    history = restore_history(manifest["history"], values.pop(_ROW_HASHES, None))
+    return stamped(family.restore(settings, values, history, Source(folder, like, recipe)))
 
 
 def _require_no_store(folder: Path) -> None:
@@ -119,6 +145,17 @@ def _check_kind(kind: str, source: Source) -> None:
         raise StorageError(f"{folder} is of kind {kind!r}, but like is {type(like).__name__}. Leave like out.")
 
 
+def _check_source(manifest: Manifest, folder: Path, source: Any, threads: int | None) -> None:
+    linked = manifest["kind"] == "dataset" and "source" in manifest["settings"]
+    if linked and source is None:
+        raise StorageError(
+            f"{folder} holds a Dataset's ids and corrections, but not its inputs. Pass source= the source that it was "
+            "made from."
+        )
+    if not linked and (source is not None or threads is not None):
+        raise StorageError(f"{folder} holds a whole {manifest['kind']!r}, which needs no source. Leave it out.")
+
+
 def _export_history(model: Model) -> Settings:
     history, guarantee = model.history, inherited_guarantee(model)
     rows = history.trained_on
@@ -133,11 +170,12 @@ def _export_history(model: Model) -> Settings:
     }
 
 
-def restore_history(entry: Settings) -> History:
+def restore_history(entry: Settings, row_hashes: Any = None) -> History:
     rows, guarantee = entry["trained_on"], entry["guarantee"]
+    each = None if row_hashes is None else RowHashes(row_hashes, rows["ids"])
     schema = Schema.from_json(entry.get("schema", []))
     return History(
-        None if rows is None else Fingerprint(rows["rows"], int(rows["digest"], 16)),
+        None if rows is None else Fingerprint(rows["rows"], int(rows["digest"], 16), each),
         tuple(entry["revoked"]),
         None if guarantee is None else Guarantee(**guarantee),
         schema,

@@ -20,6 +20,10 @@ class RequestError(InputError):
     """A request is malformed, or does not fit the data."""
 
 
+class SourceError(InputError):
+    """A streamed row cannot be read, or is not what it was."""
+
+
 class UnsupportedError(UnlearningError):
     """A method cannot serve this model or request."""
 

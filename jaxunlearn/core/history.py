@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxunlearn.core.data.batches import Columns
-from jaxunlearn.core.data.dataset import Fingerprint
+from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.schema import Names, Schema
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee

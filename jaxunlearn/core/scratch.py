@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset, Fingerprint
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, listed

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking, sample_of
+from jaxunlearn.core.data.linked import recognised
 from jaxunlearn.core.data.request import Change, Request, counts_columns, require_request
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import (
@@ -184,7 +185,7 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
     """
     if not (isinstance(model, Stored) and isinstance(data, Dataset) and isinstance(request, Request)) or data.partial:
         return None
-    rows, expected = revoking(aligned_rows(model, data), model.revoked), model.history.trained_on
+    rows, expected = _as_in_training(model, data), model.history.trained_on
     if rows.fingerprint == expected or (before := model.own_rows(rows, len(rows))) is None:
         return None
     _require_same_pixels(model, rows, "data")
@@ -208,7 +209,7 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
 def training_rows(model: Model, data: Dataset) -> Dataset:
     """`data` as the model sees it. Raises where we can tell that the model was trained on other rows."""
     require_dataset("data", data)
-    data, expected = revoking(aligned_rows(model, data), model.revoked), model.history.trained_on
+    data, expected = _as_in_training(model, data), model.history.trained_on
     _require_same_pixels(model, data, "data")
     if expected is None or data.partial or data.fingerprint == expected:
         return data
@@ -217,6 +218,10 @@ def training_rows(model: Model, data: Dataset) -> Dataset:
         f"The model was not trained on this data: its training set has {difference}. After a request, go on with "
         "result.model and result.data. If these are only some of the rows, pass partial=True to ju.Dataset."
     )
+
+
+def _as_in_training(model: Model, data: Dataset) -> Dataset:
+    return revoking(recognised(aligned_rows(model, data), model.history.trained_on, model.revoked), model.revoked)
 
 
 def _require_same_pixels(model: Model, data: Dataset, name: str) -> None:

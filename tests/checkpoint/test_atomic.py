@@ -93,9 +93,9 @@ def test_an_edited_manifest_is_refused_and_a_damaged_one_can_be_saved_over(folde
 
 def test_a_newer_format_is_neither_read_nor_overwritten(folder):
     path = folder / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     for action in (load, lambda folder: save(2, folder)):
-        with pytest.raises(ju.StorageError, match=r"format version 2, newer .* Upgrade"):
+        with pytest.raises(ju.StorageError, match=r"format version 3, newer .* Upgrade"):
             action(folder)
 
 

@@ -1,11 +1,12 @@
 """One matrix in each of the forms that a Dataset takes, and the way back to a matrix."""
 
+import operator
 from collections.abc import Mapping
 
 import numpy as np
 from scipy import sparse
 
-FORMS = ("array", "memmap", "csr_matrix", "csc_array", "dict", "source")
+FORMS = ("array", "memmap", "csr_matrix", "csc_array", "dict", "source", "records")
 
 
 class Source:
@@ -22,13 +23,29 @@ class Source:
         return self._x[positions]
 
 
+class Records:
+    """Records behind a `__getitem__` that takes only one position, with a list of those that were read."""
+
+    def __init__(self, records):
+        self.records, self.read = records, []
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, position):
+        self.read.append(operator.index(position))
+        if isinstance(record := self.records[position], Exception):
+            raise record
+        return record
+
+
 def in_form(form, x, folder=None):
     if form == "memmap":
         np.save(folder / "x.npy", x)
         return np.load(folder / "x.npy", mmap_mode="r")
     if form == "dict":
         return {f"c{column}": x[:, column] for column in range(x.shape[1])}
-    return {"array": np.array, "source": Source}.get(form, getattr(sparse, form, None))(x)
+    return {"array": np.array, "source": Source, "records": Records}.get(form, getattr(sparse, form, None))(x)
 
 
 def matrix(data):

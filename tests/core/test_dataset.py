@@ -120,17 +120,6 @@ def test_bad_positions_are_refused(rows, message):
         ju.Dataset(X)[rows]
 
 
-def test_a_source_that_does_not_answer_in_batches_is_refused():
-    class Short(Source):
-        def __getitem__(self, positions):
-            return X[:1]
-
-    with pytest.raises(ju.InputError, match="Asked for 5 rows, the source returned 1"):
-        ju.Request.rows([0]).resolve(ju.Dataset(Short(X)))
-    with pytest.raises(ju.InputError, match="must take an array of positions"):
-        ju.Request.rows([0]).resolve(ju.Dataset(Source(X.tolist())))
-
-
 def test_the_fingerprint_follows_the_contents_and_nothing_else():
     expected = ju.Dataset(X, Y).fingerprint
     for x in (sparse.csr_array(X), X.astype(np.int8), jnp.asarray(X, jnp.bfloat16), np.where(X == 0, -0.0, X)):

@@ -51,7 +51,7 @@ def draw_plan(draw, rows):
 def as_request(form, kind, values):
     if kind == "x":
         x = np.array(list(values.values()))
-        return ju.Request.corrections(list(values), x=in_form("array" if form == "source" else form, x))
+        return ju.Request.corrections(list(values), x=in_form("array" if form in ("source", "records") else form, x))
     if kind == "y":
         return ju.Request.corrections(list(values), y=list(values.values()))
     return getattr(ju.Request, kind)(
@@ -77,7 +77,7 @@ def oracle(rows, plan, revoked):
     return expected, [row.id for row in rows if row not in named and (row.x, row.y) in contents]
 
 
-@pytest.mark.parametrize("form", ["array", "csr_matrix", "csc_array", "dict", "source"])
+@pytest.mark.parametrize("form", ["array", "csr_matrix", "csc_array", "dict", "source", "records"])
 @given(choices=st.data())
 def test_requests_agree_with_a_list_of_rows(form, choices):
     draw = choices.draw

@@ -21,8 +21,8 @@ def wrap(params):
     return ju.Model.from_fn(lambda params, x: x @ params["w"], params)
 
 
-def round_trip(value, folder, **options):
-    ju.save(value, folder)
+def round_trip(value, folder, inputs=None, **options):
+    ju.save(value, folder, inputs=inputs)
     return ju.load(folder, **options)
 
 
@@ -40,7 +40,7 @@ def test_a_dataset_of_every_form_round_trips(form, tmp_path):
     data = ju.Dataset(in_form(form, X, tmp_path), ["a", "bb", "a", "c"], **columns, partial=True)
     column = "c1" if form == "dict" else 1
     data = ju.Request.combine([ju.Request.features([column]), ju.Request.rows(2**62 + 3)]).resolve(data).after
-    loaded = round_trip(data, tmp_path / "data")
+    loaded = round_trip(data, tmp_path / "data", inputs=True)
     assert_array_equal(matrix(loaded), X[:3] * [1, 0, 1], strict=True)
     assert loaded.y.tolist() == ["a", "bb", "a"]
     for name, values in columns.items():

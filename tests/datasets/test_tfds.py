@@ -73,6 +73,16 @@ def test_the_newest_version_is_read_with_its_own_ids_in_their_order(root, monkey
     np.testing.assert_array_equal(load("squares", "test").x, PIXELS[10:])
 
 
+def test_a_data_source_is_streamed_with_the_labels_and_ids_of_its_records(root, tmp_path):
+    source = builder(root, version="10.0.0", with_ids=True).as_data_source(split="train")
+    after = ju.Request.rows(["row_00"]).resolve(ju.Dataset(source, y="label", ids="id")).after
+    ju.save(after, tmp_path)
+    data = ju.load(tmp_path, source=source)
+    data = data[data.ids.argsort()]
+    np.testing.assert_array_equal(data.read(), PIXELS[1:10], strict=True)
+    assert data.y.tolist() == LABELS[1:10].tolist()
+
+
 def test_a_name_without_a_config_means_the_default_one(tmp_path):
     builder(tmp_path, config="named", with_ids=True).download_and_prepare()
     with pytest.raises(ju.InputError, match=r"not prepared.*'squares/named:1\.0\.0'"):

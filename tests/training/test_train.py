@@ -78,7 +78,7 @@ class Source:
         return len(self.x)
 
     def __getitem__(self, rows):
-        self.reads += 1
+        self.reads += len(rows) > 2  # one or two are read to learn their form
         if self.reads > self.fail_after:
             raise KeyboardInterrupt
         return self.x[rows]
@@ -88,7 +88,7 @@ def test_an_interrupted_stream_resumes_to_the_same_bits(tmp_path):
     x, y = images(100)
     recipe = ju.Recipe(stateful_mlp, cosine, epochs=4, batch_size=32, augment=ju.training.CropAndFlip(1))
     with pytest.raises(KeyboardInterrupt):
-        ju.train(recipe, ju.Dataset(Source(x, fail_after=6), y), checkpoints=tmp_path)
+        ju.train(recipe, ju.Dataset(Source(x, fail_after=5), y), checkpoints=tmp_path)
     source, fresh = Source(x), Source(x)
     resumed = ju.train(recipe, ju.Dataset(source, y), checkpoints=tmp_path)
     unbroken = ju.train(recipe, ju.Dataset(fresh, y), checkpoints=tmp_path.with_name("unbroken"))

@@ -20,6 +20,10 @@ def is_sparse(x: Any) -> bool:
     return sparse is not None and sparse.issparse(x)
 
 
+def is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" or jnp.issubdtype(dtype, jnp.floating)
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -65,7 +69,7 @@ def as_batch(x: Any) -> Batch:
             x = x.astype(np.float64) if x.dtype == object else x
         except (TypeError, ValueError) as error:
             raise InputError(f"x must be a rectangular array of numbers: {error}") from error
-    if x.ndim == 0 or not (x.dtype.kind in "biuf" or jnp.issubdtype(x.dtype, jnp.floating)):
+    if x.ndim == 0 or not is_real(x.dtype):
         raise InputError(f"x must hold rows of real numbers, not {x.dtype} of shape {x.shape}. Encode it first.")
     return x
 
@@ -85,6 +89,11 @@ def take(batch: Batch, rows: np.ndarray | slice | int) -> Batch:
         return part.take(rows, axis=0) if quick and np.asarray(rows).dtype.kind == "i" else part[rows]
 
     return jax.tree.map(gather, batch)
+
+
+def take_columns(batch: Batch, columns: Columns) -> Batch:
+    """Those columns of a matrix, or those of several arrays as a dict."""
+    return {key: batch[key] for key in columns} if is_several(batch) else batch[:, list(columns)]
 
 
 def dense(batch: Batch) -> Batch:

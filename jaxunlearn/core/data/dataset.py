@@ -1,6 +1,7 @@
 """Rows with stable ids."""
 
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,22 +11,15 @@ import numpy as np
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.inputs import Inputs
+from jaxunlearn.core.data.fields import columns_in_records, fields_named
+from jaxunlearn.core.data.fingerprint import Fingerprint, RowHashes
+from jaxunlearn.core.data.inputs import Inputs, is_source
 from jaxunlearn.core.data.keys import Index, is_text, require_all_digits
 from jaxunlearn.core.data.schema import Schema, column_names, column_order, has_own_ids, require_same_order
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import COLUMNS, Table, require_finite
 from jaxunlearn.core.errors import InputError, listed
-
-
-class Fingerprint(NamedTuple):
-    """Identifies a collection of rows by their contents and weights, whatever their order, ids or storage."""
-
-    rows: int
-    digest: int
-
-    def after(self, removed: "Fingerprint", added: "Fingerprint") -> "Fingerprint":
-        return Fingerprint(self.rows - removed.rows + added.rows, (self.digest - removed.digest + added.digest) % 2**64)
+from jaxunlearn.core.limits import require_memory
 
 
 class View(NamedTuple):
@@ -46,15 +40,18 @@ class Dataset:
 
     Args:
         x: An array, memory map, SciPy sparse matrix, dict or tuple of arrays, or a source with `__len__` and a
-            `__getitem__` that takes an integer array. An array is copied, unless it is read-only. The rows
+            `__getitem__` of one record or of an integer array. An array is copied, unless it is read-only. The rows
             of a memory map or a source must not change, and are refused if they do. A DataFrame's columns go by name.
-        y: Labels (numbers or text), regression targets, or a dict or tuple of several.
+        y: Labels (numbers or text), regression targets, or a dict or tuple of several. For a source, this and the next
+            four may be the key under which each record holds the value.
         ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests. If a DataFrame or
             Series numbers its rows in another way, requests by id need them.
         subjects: Whose row each one is.
         weights: A non-negative weight for each row's loss.
         clients: Who holds each row in a simulated federation. See `ju.federated.partition`.
         partial: These are only some of the training rows, perhaps just the ones to forget.
+        batched: Whether the source's `__getitem__` takes an integer array. By default it is asked both ways.
+        threads: How many threads read a source's records ahead. With 0, only the caller's reads them.
     """
 
     def __init__(
@@ -67,11 +64,19 @@ class Dataset:
         weights: Any = None,
         clients: Any = None,
         partial: bool = False,
+        batched: bool | None = None,
+        threads: int | None = None,
     ) -> None:
         columns = {"y": y, "ids": ids, "subjects": subjects, "weights": weights, "clients": clients}
         require_same_order({"x": x, **columns})
-        inputs, names = Inputs.of(x), Schema(column_names(x), column_names(y))
-        table = Table(inputs, columns, names, positional_ids=ids is None and has_own_ids({"x": x, **columns}))
+        if not is_source(x) and (batched is not None or threads is not None):
+            raise InputError(f"batched and threads are for a source, but x is {type(x).__name__}. Leave them out.")
+        fields = fields_named(x, columns, batched) if is_source(x) else {}
+        inputs = Inputs.of(x, batched=batched, threads=threads, fields=tuple(dict.fromkeys(fields.values())))
+        names = Schema(None if fields else column_names(x), column_names(y))
+        found, hashes = columns_in_records(inputs, fields)
+        positional = ids is None and has_own_ids({"x": x, **columns})
+        table = Table(inputs, columns | found, names, positional_ids=positional).with_inputs(inputs, hashes)
         for name in ("ids", "subjects"):
             require_all_digits(getattr(table, name), name)
         self.view = View(table, Selection(table.count), bool(partial), {})
@@ -105,10 +110,13 @@ class Dataset:
     @cached_property
     def x(self) -> Any:
         """The inputs. A view gathers them on first use; a view of streamed rows is itself a source."""
-        inputs = self.view.table.inputs
-        if self.view.selection.is_everything and not len(inputs.replaced) and not inputs.revoked:
-            return jax.tree.map(_alias, inputs.source) if not inputs.streamed else inputs.source
-        return _Source(self) if inputs.streamed else self.read()
+        inputs, stream = self.view.table.inputs, self.view.table.inputs.stream
+        untouched = self.view.selection.is_everything and not len(inputs.replaced) and not inputs.revoked
+        if stream is None:
+            return jax.tree.map(_alias, inputs.source) if untouched else self.read()
+        # Rows that nobody has compared with their hashes yet must not reach a trainer unchecked.
+        as_given = untouched and not stream.fields and not self.view.table.hashes.inherited
+        return inputs.source if as_given and stream.access != "records" else _Source(self)
 
     @cached_property
     def y(self) -> Any:
@@ -148,12 +156,13 @@ class Dataset:
     @property
     def row_hashes(self) -> np.ndarray:
         """A 64-bit hash of each row's x and y."""
-        return self.view.table.content[self.view.selection.rows]
+        return self.view.table.content(self.view.selection.rows)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """The number of rows, and a hash of them that ignores their order and ids."""
-        return Fingerprint(len(self), self.view.table.digest(self.view.selection.rows) if len(self) else 0)
+        digest = self.view.table.digest(self.view.selection.rows) if len(self) else 0
+        return itemised(Fingerprint(len(self), digest), self)
 
     @property
     def schema(self) -> Schema:
@@ -173,11 +182,27 @@ class Dataset:
     def read(self, rows: np.ndarray | slice = slice(None)) -> Batch:
         """The inputs at those positions, in memory."""
         table, selection, *_ = self.view
-        return table.read(rows if selection.is_everything else selection.positions[rows])
+        as_is = selection.is_everything and (isinstance(rows, slice) or table.inputs.stream is None)
+        return table.read(rows if as_is else selection.positions[rows])
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
         """The inputs in memory, at most `size` rows at a time, each with the span of rows that it covers."""
-        return ((span, self.read(span)) for span in batches.spans(len(self), size))
+        table, selection, *_ = self.view
+        if table.inputs.stream is None:
+            return ((span, self.read(span)) for span in batches.spans(len(self), size))
+        spans = list(batches.spans(len(self), size))
+        return zip(spans, table.read_each([selection.positions[span] for span in spans]), strict=True)
+
+
+def is_streamed(data: Dataset) -> bool:
+    return data.view.table.inputs.stream is not None
+
+
+def itemised(fingerprint: Fingerprint, data: Dataset) -> Fingerprint:
+    """The fingerprint of `data`, with each row's hash if it would take a pass over a source to get those again."""
+    table, selection, *_ = data.view
+    each = RowHashes(table.hashes.values, table.ids, selection) if is_streamed(data) else None
+    return dataclasses.replace(fingerprint, each=each)
 
 
 def sample_of(data: Dataset) -> Batch:
@@ -203,7 +228,10 @@ def revoking(data: Dataset, columns: Columns) -> Dataset:
     if set(columns) <= set(data.revoked):
         return data
     batches.require_columns(sample_of(data), columns)
-    return with_view(data, data.view.table.without_columns(columns)[0], data.view.selection)
+    table, selection, *_ = data.view
+    # Streamed rows that have no hash yet need not be read for a new one.
+    hashed = selection.positions[table.hashes.known[selection.rows]] if is_streamed(data) else slice(None)
+    return with_view(data, table.without_columns(columns, hashed)[0], selection)
 
 
 def in_column_order(data: Dataset, schema: Schema) -> Dataset:
@@ -223,9 +251,18 @@ def in_column_order(data: Dataset, schema: Schema) -> Dataset:
 
 def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The JSON settings and the arrays that `restore_rows` takes. They hold nothing of other rows."""
-    x, table = data.read(), data.view.table
-    if table.inputs.streamed:
+    if is_streamed(data) and not batches.is_sparse(sample := sample_of(data)):
+        size = len(data) * sum(part.nbytes for part in jax.tree.leaves(sample))
+        require_memory("These streamed rows", size, "Keep them in their source: ju.save(data, path, inputs=False).")
+    x = data.read()
+    if is_streamed(data):
         require_finite(x, data.ids, "x")  # or the save would succeed and the load refuse
+    return export_with(data, x)
+
+
+def export_with(data: Dataset, x: Batch) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The same, with `x` in place of its inputs."""
+    table = data.view.table
     settings: dict[str, Any] = {"partial": data.partial, "revoked": list(data.revoked)}
     settings |= {"names": list(table.names), "positional_ids": table.positional_ids}
     if batches.is_sparse(x):
@@ -241,16 +278,24 @@ def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Dataset:
+    return revoking(restore_with(settings, arrays, Inputs.of(stored_x(settings, arrays))), tuple(settings["revoked"]))
+
+
+def stored_x(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Batch:
     x = _unflattened("x", settings["x"], arrays)
     if settings["x"].startswith("csr"):
         from scipy import sparse
 
         form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
         x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
+    return x
+
+
+def restore_with(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], inputs: Inputs) -> Dataset:
     columns = {**arrays, "y": _unflattened("y", settings.get("y", "array"), arrays)}
     names = Schema.from_json(settings.get("names", []))
-    table = Table(Inputs.of(x), columns, names, settings.get("positional_ids", False))
-    return revoking(_showing(View(table, Selection(table.count), settings["partial"], {})), tuple(settings["revoked"]))
+    table = Table(inputs, columns, names, settings.get("positional_ids", False))
+    return _showing(View(table, Selection(table.count), settings["partial"], {}))
 
 
 def _flattened(name: str, batch: Batch) -> tuple[str, dict[str, np.ndarray]]:
@@ -309,5 +354,6 @@ def require_dataset(name: str, value: Any) -> None:
 def overlap(data: Dataset, other: Dataset) -> np.ndarray:
     """The ids of the rows that both hold with equal contents. Default ids alone would collide."""
     positions, which = data.view.table.indexes["ids"].find(other.ids)
-    same = data.view.table.content[positions] == other.row_hashes[which]
-    return other.ids[which[same & data.view.selection.holds(positions)]]
+    held = data.view.selection.holds(positions)
+    positions, which = positions[held], which[held]
+    return other.ids[which[data.view.table.content(positions) == other.row_hashes[which]]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,18 +12,19 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.keys import among
+from jaxunlearn.core.data.stream import Stream
 from jaxunlearn.core.errors import InputError, RequestError
 
 # On a CPU, JAX reads memory that starts at a multiple of this in place, and copies any other.
 _ALIGNMENT = 64
-_SCAN_VALUES = 1 << 22
+_SCAN_VALUES, _SCAN_RECORDS = 1 << 22, 1 << 14
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Inputs:
     source: Any
     count: int
-    streamed: bool
+    stream: Stream | None = None
     replaced: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.intp))
     replacements: Batch = None
     revoked: Columns = ()
@@ -31,44 +32,61 @@ class Inputs:
     _transposed: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, x: Any, *, borrowed: bool = False) -> "Inputs":
-        """Rows in memory are copied if anyone could change them, unless they are `borrowed` for a single call."""
-        is_array = hasattr(x, "__array__") and not hasattr(x, "_streamed")
-        if is_array or isinstance(x, Mapping | list | tuple) or batches.is_sparse(x):
-            x = batches.as_batch(x)
-            streamed = any(isinstance(part, np.memmap) for part in jax.tree.leaves(x))
-            return cls(x if borrowed else jax.tree.map(_frozen, x), batches.row_count(x), streamed)
-        if isinstance(x, str | bytes) or not (hasattr(x, "__len__") and hasattr(x, "__getitem__")):
-            raise InputError(
-                "x must be an array, a SciPy sparse matrix, a dict or tuple of arrays, or a source with __len__ and a "
-                f"batched __getitem__, not {type(x).__name__}."
-            )
-        return cls(x, len(x), streamed=True)
+    def of(cls, x: Any, *, borrowed: bool = False, **reading: Any) -> "Inputs":
+        """Rows in memory are copied if anyone could change them, unless they are `borrowed` for a single call.
+
+        Args:
+            reading: For a source, the keywords of `Stream`.
+        """
+        if is_source(x):
+            return cls.streaming(Stream(x, **reading))
+        x = as_rows(x)
+        x = x if borrowed else jax.tree.map(_frozen, x)
+        if any(isinstance(part, np.memmap) for part in jax.tree.leaves(x)):
+            return cls.streaming(Stream(x))
+        return cls(x, batches.row_count(x))
+
+    @classmethod
+    def streaming(cls, stream: Stream) -> "Inputs":
+        return cls(stream.source, len(stream), stream)
 
     @cached_property
     def sample(self) -> Batch:
         """The first row, which shows the form, shape and dtype of them all."""
-        return self._stored(slice(0, min(self.count, 1)))
+        return self._held(slice(0, min(self.count, 1))) if self.stream is None else self.stream.first[0]
+
+    @property
+    def scan_rows(self) -> int:
+        """As many rows as take a bounded amount of memory."""
+        if batches.is_sparse(self.source):
+            return max(self.count, 1)
+        width = sum(math.prod(part.shape[1:]) for part in jax.tree.leaves(self.sample))
+        return int(np.clip(_SCAN_VALUES // max(width, 1), 1, _SCAN_VALUES if self.stream is None else _SCAN_RECORDS))
 
     def read(self, rows: np.ndarray | slice) -> Batch:
-        batch = self._stored(rows)
-        if len(self.replaced):
-            positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
-            edited = among(positions, self.replaced)
-            newer = batches.take(self.replacements, self.replaced.searchsorted(positions[edited]))
-            order = np.arange(len(positions))
-            order[edited] = len(positions) + np.arange(edited.sum())
-            batch = batches.take(batches.concatenate([batch, newer]), order)
-        return batches.zero_columns(batch, self.revoked)
+        if self.stream is not None:
+            (batch,) = self.read_each([self.positions(rows)])
+            return batch
+        if not len(self.replaced):
+            return batches.zero_columns(self._held(rows), self.revoked)
+        positions = self.positions(rows)
+        return self._edited(positions, self._held(positions[~among(positions, self.replaced)]))
+
+    def read_each(self, parts: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """`map(read, parts)`. A corrected row is not read from its source, which need no longer hold it."""
+        if self.stream is None:
+            yield from map(self.read, parts)
+            return
+        wanted = [rows[~among(rows, self.replaced)] for rows in parts] if len(self.replaced) else parts
+        for number, (stored, _) in enumerate(self.stream.read(wanted)):
+            yield self._edited(parts[number], stored)
+
+    def positions(self, rows: np.ndarray | slice) -> np.ndarray:
+        return np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
 
     def scan(self) -> Iterator[Batch]:
         """Every row in order, a bounded amount at a time."""
-        if batches.is_sparse(self.source):
-            step = max(self.count, 1)
-        else:
-            width = sum(math.prod(part.shape[1:]) for part in jax.tree.leaves(self.sample))
-            step = max(1, _SCAN_VALUES // max(width, 1))
-        return (self.read(span) for span in batches.spans(self.count, step))
+        return (self.read(span) for span in batches.spans(self.count, self.scan_rows))
 
     def conform(self, rows: Batch) -> Batch:
         """Corrected rows in this data's own form and dtype. Widening the dtype would alter every other row."""
@@ -89,33 +107,42 @@ class Inputs:
         """As `scan`, for just these columns, none of which is revoked yet."""
         if not batches.is_sparse(self.source):
             for batch in dataclasses.replace(self, revoked=()).scan():
-                yield {key: batch[key] for key in columns} if batches.is_several(batch) else batch[:, list(columns)]
+                yield batches.take_columns(batch, columns)
             return
         if not self._transposed:
             self._transposed.append(self.source.tocsc())
         source = self._transposed[0][:, list(columns)].tocsr()
         replacements = self.replacements[:, list(columns)] if len(self.replaced) else None
-        yield from Inputs(source, self.count, False, self.replaced, replacements).scan()
+        yield from Inputs(source, self.count, None, self.replaced, replacements).scan()
 
-    def _stored(self, rows: np.ndarray | slice) -> Batch:
-        if not self.streamed:
-            whole = isinstance(rows, slice) and rows.indices(self.count) == (0, self.count, 1)
-            return self.source if whole else batches.take(self.source, rows)
-        positions = np.arange(*rows.indices(self.count)) if isinstance(rows, slice) else rows
-        if isinstance(self.source, dict | tuple | np.ndarray):
-            # Gathered and not sliced, so that what was read cannot change with the file.
-            return batches.take(jax.tree.map(np.asarray, self.source), positions)
-        if self.count and not len(positions):
-            return batches.take(self.sample, slice(0, 0))
-        try:
-            returned = self.source[positions]
-        except TypeError as error:
-            name = type(self.source).__name__
-            raise InputError(f"A source's __getitem__ must take an array of positions; {name} said: {error}") from error
-        batch = batches.as_batch(returned)
-        if batches.row_count(batch) != len(positions):
-            raise InputError(f"Asked for {len(positions)} rows, the source returned {batches.row_count(batch)}.")
-        return batch
+    def _held(self, rows: np.ndarray | slice) -> Batch:
+        whole = isinstance(rows, slice) and rows.indices(self.count) == (0, self.count, 1)
+        return self.source if whole else batches.take(self.source, rows)
+
+    def _edited(self, positions: np.ndarray, batch: Batch) -> Batch:
+        """The rows at those positions, from a batch of the ones that were never corrected."""
+        if (corrected := among(positions, self.replaced)).any():
+            newer = batches.take(self.replacements, self.replaced.searchsorted(positions[corrected]))
+            order = corrected.argsort(kind="stable").argsort()
+            batch = batches.take(batches.concatenate([batch, newer]), order)
+        return batches.zero_columns(batch, self.revoked)
+
+
+def is_source(x: Any) -> bool:
+    is_array = hasattr(x, "__array__") and not hasattr(x, "_streamed")
+    if is_array or isinstance(x, Mapping | list | tuple | str | bytes) or batches.is_sparse(x):
+        return False
+    return hasattr(x, "__len__") and hasattr(x, "__getitem__")
+
+
+def as_rows(x: Any) -> Batch:
+    """Anything but a source."""
+    if not (hasattr(x, "__array__") or isinstance(x, Mapping | list | tuple) or batches.is_sparse(x)):
+        raise InputError(
+            "x must be an array, a SciPy sparse matrix, a dict or tuple of arrays, or a source with __len__ and "
+            f"__getitem__, not {type(x).__name__}."
+        )
+    return batches.as_batch(x)
 
 
 def _frozen(part: Any) -> Any:

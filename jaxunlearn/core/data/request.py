@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.dataset import Dataset, require_dataset, with_view
+from jaxunlearn.core.data.dataset import Dataset, itemised, require_dataset, with_view
 from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.data.keys import among, as_keys, as_values, is_text, mistyped, require_all_digits, sorted_set
 from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
@@ -145,7 +145,7 @@ class Request:
         columns = _checked_columns(self._keys("columns"), table)
         affected = named
         if columns:
-            edited, altered = edited.without_columns(columns)
+            edited, altered = edited.without_columns(columns, selection.rows)
             touched = np.zeros(table.count, bool)
             touched[altered[selection.holds(altered)]] = touched[named] = True
             affected = np.flatnonzero(touched)
@@ -157,7 +157,7 @@ class Request:
         replacement = with_view(data, edited, Selection.of(table.count, affected[~among(affected, deleted)]))
         retain = with_view(data, edited, selection.without(affected))
         after = with_view(data, edited, selection.without(deleted))
-        after.fingerprint = data.fingerprint.after(forget.fingerprint, replacement.fingerprint)
+        after.fingerprint = itemised(data.fingerprint.after(forget.fingerprint, replacement.fingerprint), after)
         return Change(data, forget, replacement, retain, after, self._keys("classes"), columns, _copies(data, named))
 
     def _of(self, *kinds: str) -> list[Term]:
@@ -190,6 +190,7 @@ class Request:
         table, positions = data.view.table, _NOWHERE
         if new_x := self._of("x"):
             positions, x = _merged(data, new_x, [table.inputs.conform(_by_name(term, table)) for term in new_x])
+            _ = data.fingerprint  # before the hashes are copied, or a source would be read once for each copy
             table = table.with_x(positions, x)
         if new_y := self._of("y"):
             labels = [_by_name(term, table) for term in new_y]
@@ -302,7 +303,7 @@ def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
     table = data.view.table
     if not len(positions):
         return table.ids[:0]
-    content = table.content[positions]
+    content = table.content(positions)
     twins, _ = table.by_content.find(sorted_set(content[among(content, table.by_content.repeated)]))
     return table.ids[np.sort(twins[data.view.selection.holds(twins) & ~among(twins, positions)])]
 

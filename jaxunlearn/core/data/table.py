@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +15,36 @@ from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.data.inputs import Inputs, cast_like
 from jaxunlearn.core.data.keys import Index, as_keys, as_values
 from jaxunlearn.core.data.schema import Schema
-from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.errors import InputError, SourceError, listed
 
 # Besides x.
 COLUMNS = ("y", "ids", "subjects", "weights", "clients")
+
+
+@dataclasses.dataclass(eq=False)
+class Hashes:
+    """A hash of each row's x, as far as they are known. Tables with the same inputs share them.
+
+    Attributes:
+        inherited: They came from a checkpoint or a model, and this source's rows have yet to be compared with them.
+    """
+
+    values: np.ndarray
+    known: np.ndarray
+    inherited: bool = False
+    # Rises whenever more become known.
+    version: int = 0
+
+    @classmethod
+    def unknown(cls, count: int) -> "Hashes":
+        return cls(np.zeros(count, np.uint64), np.zeros(count, bool))
+
+    def learn(self, positions: np.ndarray | slice, values: np.ndarray) -> None:
+        self.values[positions], self.known[positions] = values, True
+        self.version += 1
+
+    def copy(self) -> "Hashes":
+        return Hashes(self.values.copy(), self.known.copy(), self.inherited)
 
 
 class Table:
@@ -53,55 +79,63 @@ class Table:
         if self.weights is not None and (self.weights < 0).any():
             raise InputError(f"weights are negative in the rows with ids {listed(self.ids[self.weights < 0])}.")
         self.weightless = 0 if self.weights is None else int((self.weights == 0).sum())
-        # Streamed rows are checked when they are first hashed, which comes before any training or request.
-        if not self.inputs.streamed:
-            _refuse_rows(np.concatenate([_not_finite(batch) for batch in self.inputs.scan()]), self.ids, "x")
+        self.hashes = Hashes.unknown(self.count)
+        if inputs.stream is None:
+            _refuse_rows(np.concatenate([not_finite(batch) for batch in inputs.scan()]), self.ids, "x")
+        else:
+            # Its rows are checked when they are first hashed, which comes before any training or request.
+            inputs.stream.ids = self.ids
 
-    @cached_property
-    def content(self) -> np.ndarray:
-        """A hash of each row's x and y."""
-        hashes, broken = [], []
-        for batch in self.inputs.scan():
-            hashes.append(hash_rows(batch))
-            if self.inputs.streamed:
-                broken.append(_not_finite(batch))
-        if broken:
-            _refuse_rows(np.concatenate(broken), self.ids, "x")
-        return np.concatenate(hashes) + _hash_targets(self.y)
+    def x_hashes(self, positions: np.ndarray | slice) -> np.ndarray:
+        """Streamed rows are read for this only if they are asked for, and only once."""
+        hashes = self.hashes
+        if self.inputs.stream is None:
+            if not hashes.version:
+                hashes.learn(slice(None), np.concatenate([hash_rows(batch) for batch in self.inputs.scan()]))
+        elif not hashes.known[positions].all():
+            wanted = self.inputs.positions(positions)
+            for rows, batch in self._scan(wanted[~hashes.known[wanted]]):
+                self._learn(rows, batch)
+        return hashes.values[positions]
 
-    @cached_property
+    def content(self, positions: np.ndarray | slice) -> np.ndarray:
+        """A hash of each of those rows' x and y."""
+        return self.x_hashes(positions) + self._y_hashes[positions]
+
+    @property
     def by_content(self) -> Index:
-        return Index(self.content)
+        """Only rows that have been hashed are in their right places."""
+        if vars(self).get("_indexed_at") != self.hashes.version:
+            self._by_content, self._indexed_at = Index(self.hashes.values + self._y_hashes), self.hashes.version
+        return self._by_content
 
     def prepare(self) -> None:
         """Build the indexes now, so that the first request is as quick as later ones."""
         _ = self.by_content.repeated, [index.spellings for index in self.indexes.values()]
 
     def read(self, positions: np.ndarray | slice) -> Batch:
-        """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
         batch = self.inputs.read(positions)
-        if self.inputs.streamed and "content" in vars(self):
-            hashes = hash_rows(batch) + _hash_targets(batches.take(self.y, positions))
-            if (changed := hashes != self.content[positions]).any():
-                raise InputError(
-                    f"The rows with ids {listed(self.ids[positions][changed])} have changed in their source since "
-                    "they were first read. A source must always give the same rows: restore it, or train on a new "
-                    "Dataset."
-                )
-        return batch
+        return batch if self.inputs.stream is None else self._checked(self.inputs.positions(positions), batch)
+
+    def read_each(self, parts: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """`map(read, parts)` for streamed rows, reading ahead."""
+        return (self._checked(parts[number], batch) for number, batch in enumerate(self.inputs.read_each(parts)))
 
     def digest(self, positions: np.ndarray | slice) -> int:
         """A sum over those rows, so that it ignores their order and follows a request in the request's own time."""
-        hashes = self.content[positions]
+        hashes = self.content(positions)
         if self.weights is not None:
             hashes = hashes + hash_rows(self.weights[positions] - 1, "weights")
         return int(mix(mix(hashes + np.uint64(1))).sum())
 
+    def with_inputs(self, inputs: Inputs, hashes: Hashes) -> "Table":
+        return self._edited(inputs=inputs, hashes=hashes)
+
     def with_x(self, positions: np.ndarray, x: Batch) -> "Table":
-        inputs = self.inputs.replace_rows(positions, x)
-        content = self.content.copy()
-        content[positions] += hash_rows(inputs.read(positions)) - hash_rows(self.read(positions))
-        return self._edited(inputs=inputs, content=content)
+        self.x_hashes(positions)
+        inputs, hashes = self.inputs.replace_rows(positions, x), self.hashes.copy()
+        hashes.learn(positions, hash_rows(inputs.read(positions)))
+        return self.with_inputs(inputs, hashes)
 
     def with_y(self, positions: np.ndarray, y: Batch) -> "Table":
         def placed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -110,9 +144,9 @@ class Table:
             labels.flags.writeable = False
             return labels
 
-        y, content = jax.tree.map(cast_like, y, self.y), self.content.copy()
-        content[positions] += _hash_targets(y) - _hash_targets(batches.take(self.y, positions))
-        return self._edited(y=jax.tree.map(placed, self.y, y), content=content)
+        y, hashes = jax.tree.map(cast_like, y, self.y), self._y_hashes.copy()
+        hashes[positions] = hash_rows(y, "y")
+        return self._edited(y=jax.tree.map(placed, self.y, y), _y_hashes=hashes)
 
     def with_clients(self, positions: np.ndarray, clients: np.ndarray) -> "Table":
         column = np.zeros(self.count, clients.dtype)
@@ -120,23 +154,61 @@ class Table:
         column.flags.writeable = False
         return self._edited(clients=column)
 
-    def without_columns(self, columns: Columns) -> tuple["Table", np.ndarray]:
-        """The table with those columns revoked, and the positions of the rows that this alters."""
+    def without_columns(self, columns: Columns, rows: np.ndarray | slice) -> tuple["Table", np.ndarray]:
+        """The table with those columns revoked, and the positions of the rows that this alters.
+
+        Of streamed rows it looks only at `rows`, and forgets the others' hashes.
+        """
         columns = tuple(sorted(set(columns) - set(self.inputs.revoked)))
         if not columns:
             return self, np.zeros(0, np.intp)
-        shares, altered = [], []
-        for part in self.inputs.scan_columns(columns):
-            shares.append(hash_rows(part, columns=columns))
-            altered.append(batches.rows_where(lambda values: values != 0, part))
+        hashes, altered = Hashes.unknown(self.count), [np.zeros(0, np.intp)]
+        hashes.inherited = self.hashes.inherited
+        for positions, part in self._columns(columns, rows):
+            hashes.learn(positions, self.x_hashes(positions) - hash_rows(part, columns=columns))
+            altered.append(positions[batches.rows_where(lambda values: values != 0, part)])
         inputs = dataclasses.replace(self.inputs, revoked=tuple(sorted({*self.inputs.revoked, *columns})))
-        edited = self._edited(inputs=inputs, content=self.content - np.concatenate(shares))
-        return edited, np.flatnonzero(np.concatenate(altered))
+        return self.with_inputs(inputs, hashes), np.concatenate(altered)
+
+    def _columns(self, columns: Columns, rows: np.ndarray | slice) -> Iterator[tuple[np.ndarray, Batch]]:
+        if self.inputs.stream is None:
+            start = 0
+            for part in self.inputs.scan_columns(columns):
+                yield np.arange(start, start := start + batches.row_count(part)), part
+            return
+        for positions, batch in self._scan(self.inputs.positions(rows)):
+            if not self.hashes.known[positions].all():
+                self._learn(positions, batch)
+            yield positions, batches.take_columns(batch, columns)
+
+    def _scan(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Those streamed rows, in the source's order and a bounded amount at a time."""
+        positions = np.sort(positions)
+        parts = [positions[span] for span in batches.spans(len(positions), self.inputs.scan_rows)]
+        return zip(parts, self.read_each(parts), strict=True)
+
+    def _learn(self, positions: np.ndarray, batch: Batch) -> None:
+        require_finite(batch, self.ids[positions], "x")
+        self.hashes.learn(positions, hash_rows(batch))
+
+    def _checked(self, positions: np.ndarray, batch: Batch) -> Batch:
+        """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
+        known = self.hashes.known[positions]
+        if known.any() and (changed := known & (hash_rows(batch) != self.hashes.values[positions])).any():
+            raise SourceError(
+                f"The rows with ids {listed(np.unique(self.ids[positions[changed]]))} have changed in their source "
+                "since they were first read. A source must always give the same rows: restore them, or train on a new "
+                "Dataset."
+            )
+        return batch
+
+    @cached_property
+    def _y_hashes(self) -> np.ndarray:
+        return np.zeros(self.count, np.uint64) if self.y is None else hash_rows(self.y, "y")
 
     def _edited(self, **columns: Any) -> "Table":
         table = copy.copy(self)
-        vars(table).update(columns)
-        vars(table).pop("by_content", None)
+        vars(table).update(columns, _by_content=None, _indexed_at=None)
         return table
 
 
@@ -147,14 +219,10 @@ def as_targets(y: Any) -> Batch:
 
 
 def require_finite(batch: Batch, ids: np.ndarray, name: str) -> None:
-    _refuse_rows(_not_finite(batch), ids, name)
+    _refuse_rows(not_finite(batch), ids, name)
 
 
-def _hash_targets(y: Batch) -> Any:
-    return np.uint64(0) if y is None else hash_rows(y, "y")
-
-
-def _not_finite(batch: Batch) -> np.ndarray:
+def not_finite(batch: Batch) -> np.ndarray:
     return batches.rows_where(
         lambda values: np.zeros(values.shape, bool) if values.dtype.kind in "biuU" else ~np.isfinite(values), batch
     )

@@ -156,8 +156,9 @@ class Model:
 
     def trained_on(self, data: Dataset) -> Self:
         """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
+        history = History(data.fingerprint, data.revoked).reading(data.schema)
         data.view.table.prepare()
-        return stamped(self.replace(history=History(data.fingerprint, data.revoked).reading(data.schema)))
+        return stamped(self.replace(history=history))
 
     def apply(
         self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
