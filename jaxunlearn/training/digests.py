@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
@@ -41,7 +42,12 @@ def _lowered(descent: Descent, signature: Signature, shapes: Shapes) -> str | No
         carry, rows, key = jax.tree.unflatten(shapes.structure, leaves)
         return jax.tree.leaves(take_steps(descent, signature, carry, (rows,), jax.numpy.ones(1), number, 1, key))
 
-    program, text = lowered(step, np.int32(0), *shapes.leaves)
+    return program_digest(step, np.int32(0), *shapes.leaves)
+
+
+def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
+    """Equal for functions that compute the same from such arguments. None if one calls back into Python."""
+    program, text = lowered(function, *arguments)
     if any(equation.name in _CALLBACKS for equation in program.walk()):
         return None
     # JAX may pass constants as hidden arguments, and then the text does not hold their values.
