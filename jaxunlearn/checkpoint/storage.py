@@ -83,14 +83,16 @@ def load(
         path: The folder given to `save`.
         like: No code is saved, so a model that wraps your own function needs one built the same way. It gives the
             function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint.
-        recipe: A `Recipe` that builds such a model, in place of `like`.
+        recipe: A `Recipe` that builds such a model, in place of `like`. For a SISA ensemble that a trainer
+            function fitted, that function. It is called on made-up rows for its model's code, unless `like` gives that.
         source: The source or memory map of a Dataset that was saved without its inputs. Nothing is read from it now;
             a row that has changed is refused when it is read.
         threads: For that source, as in `Dataset`.
     """
-    if recipe is not None and (like is not None or not hasattr(recipe, "build")):
-        raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
     folder = atomic.folder_at(path)
+    is_trainer = callable(recipe) and glance(folder).get("kind") in ("sisa", None)
+    if recipe is not None and not is_trainer and (like is not None or not hasattr(recipe, "build")):
+        raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
     _require_no_store(folder)
 
     def restore(subfolder: Path, manifest: Manifest) -> tuple[Manifest, Arrays]:
@@ -134,8 +136,8 @@ def _check_kind(kind: str, source: Source) -> None:
         )
     if recipe is not None and kind in ("dataset", "linear"):
         raise StorageError(f"{folder} is of kind {kind!r}, which needs no recipe. Leave it out.")
-    # A federation's network can be built without the federation.
-    fits = (kind, "model") if kind == "federated" else (kind,)
+    # A federation's network can be built without the federation, and an ensemble's without the ensemble.
+    fits = (kind, "model") if kind in ("federated", "sisa") else (kind,)
     if kind in ("model", "federated") and recipe is None and _kind(like) not in fits:
         raise StorageError(
             f"{folder} holds the weights of a model but not its code, and like is {type(like).__name__}. "
