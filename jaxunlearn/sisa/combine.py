@@ -1,6 +1,7 @@
-"""The forward pass of an ensemble."""
+"""The shards' models as one: their stacked leaves, and its forward pass."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.models.model import Forward, PyTree
+from jaxunlearn.core.models.model import Forward, Model, PyTree
+from jaxunlearn.sisa.routing import Route
+from jaxunlearn.training.placement import host_stack, retyped
 
 Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
 
@@ -25,11 +28,13 @@ def is_active(empty: Any) -> Any:
 class Combined:
     """A classifier's outputs are log-probabilities, so that they serve wherever logits do.
 
-    If each member gives one logit, so does the ensemble: the log-odds.
+    If each member gives one logit, so does the ensemble: the log-odds. With a route, a row is answered by its own shard
+    alone, unless that is empty.
     """
 
     member: Forward
     aggregate: Aggregate
+    route: Route | None = None
 
     def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
         if train:
@@ -55,17 +60,40 @@ class Combined:
             return jax.tree.map(jnp.add, total, outputs)
 
         def turn(shard: Any, total: Any) -> Any:
-            return jax.lax.cond(active[shard], add, lambda total, _: total, total, shard)
+            if own is None:
+                return jax.lax.cond(active[shard], add, lambda total, _: total, total, shard)
+            asked = active[shard] & ((own == shard) | ~active[own])
+            added = jax.lax.cond(asked.any(), add, lambda total, _: total, total, shard)
+            return jax.tree.map(lambda new, old: jnp.where(_by_row(asked, new), new, old), added, total)
 
         active = jnp.asarray(is_active(state["empty"]))
+        own = None if self.route is None else jnp.asarray(self.route(x))
         nothing = -jnp.inf if self.aggregate == "probability" else 0
         start = jax.tree.map(lambda part: jnp.full(part.shape, nothing, part.dtype), jax.eval_shape(by_class, like))
         # One shard at a time, so that memory does not grow with their number.
-        total, count = jax.lax.fori_loop(0, len(active), turn, start), active.sum()
+        total = jax.lax.fori_loop(0, len(active), turn, start)
+        count = active.sum() if own is None else jnp.where(active[own], 1, active.sum())
         if self.aggregate == "mean":
-            return jax.tree.map(lambda part: part / count.astype(part.dtype), total), state
-        logs = (jnp.log(total) if self.aggregate == "vote" else total) - jnp.log(count.astype(total.dtype))
+            return jax.tree.map(lambda part: part / _by_row(count, part).astype(part.dtype), total), state
+        logs = jnp.log(total) if self.aggregate == "vote" else total
+        logs = logs - jnp.log(_by_row(count, total).astype(total.dtype))
         if not one_logit:
             return logs, state
         odds = (logs[:, 1] - logs[:, 0]).reshape(like.shape)
         return (jnp.clip(odds, -_CERTAIN, _CERTAIN) if self.aggregate == "vote" else odds), state
+
+
+def stack_of(members: Sequence[Model]) -> Model:
+    """Their leaves, with a leading shard axis."""
+    params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
+    return Model(params=params, state=state, loss=members[0].loss, forward=members[0].forward)
+
+
+def _stack(*leaves: Any) -> Any:
+    whole = host_stack(*leaves)
+    # Outside a float64 scope, JAX would narrow a 64-bit array in silence.
+    return whole if whole.dtype.itemsize == 8 else retyped(jnp.asarray(whole), leaves[0])
+
+
+def _by_row(values: jax.Array, like: jax.Array) -> jax.Array:
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

@@ -1,7 +1,7 @@
 """The model that `fit` returns, and how it is stored."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -15,19 +15,19 @@ from jaxunlearn.core.data.batches import is_traced
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, require_count
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.core.models.leaves import export_leaves, restore_leaves
-from jaxunlearn.core.models.model import Model, Source
+from jaxunlearn.core.models.leaves import export_leaves
+from jaxunlearn.core.models.model import Model, Source, aligned_rows
 from jaxunlearn.core.models.pytree import PROVENANCE
 from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate, Combined, is_active
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
-from jaxunlearn.sisa.stages import Members
-from jaxunlearn.training.placement import host_stack, retyped, untyped
+from jaxunlearn.sisa.loading import restored
+from jaxunlearn.training.placement import untyped
 
 _ROSTER = "roster"
 
@@ -76,7 +76,7 @@ class Ensemble(Model):
     def placement(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """The shard and the slice of each row, both from 0."""
         require_dataset("data", data)
-        placed = lineage_of(self).layout.place(data)
+        placed = lineage_of(self).layout.place(aligned_rows(self, data))
         return placed.shards, placed.slices
 
     def predict(self, x: Any) -> Any:
@@ -122,7 +122,8 @@ class Ensemble(Model):
         (settings, arrays), known = export_leaves(self.replace(state=self.state["members"])), lineage_of(self)
         settings |= dataclasses.asdict(known.layout) | {
             "late": [f"{value:016x}" for value in known.layout.late],
-            "aggregate": self.forward.aggregate,
+            # A release that knows no routes must fail to open it, and not take the mean.
+            "routed" if known.layout.router else "aggregate": self.forward.aggregate,
             "active": list(self.active),
             "names": known.names,
             "identity": known.identity,
@@ -145,16 +146,14 @@ class Ensemble(Model):
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> Self:
-        recipe = lineage_of(source.like).members.recipe if isinstance(source.like, Ensemble) else source.recipe
-        if recipe is None:
-            raise StorageError(f"{source.folder} holds a SISA ensemble, which needs its code. Pass recipe= its Recipe.")
         late = tuple(int(value, 16) for value in settings["late"])
-        layout = Layout(settings["shards"], settings["slices"], settings["seed"], late)
-        members, names = Members.of(recipe, layout.seed), tuple(map(tuple, settings["names"]))
+        layout = Layout(settings["shards"], settings["slices"], settings["seed"], late, settings.get("route"))
+        like = lineage_of(source.like).members if isinstance(source.like, Ensemble) else source.like
+        members, whole = restored(settings, arrays, history, source, like)
         lineage = Lineage(
             members,
             layout,
-            names,
+            tuple(map(tuple, settings["names"])),
             Checkpoints(source.folder),
             settings["made_with"],
             ancestors=frozenset(),
@@ -162,15 +161,8 @@ class Ensemble(Model):
             earlier_sizes=frozenset(settings.get("earlier_sizes", ())),
             loaded=True,
         )
-        whole = restore_leaves(settings, arrays, stack_of([members.template] * layout.shards), source.folder)
-        ensemble = ensemble_of(lineage, settings["aggregate"], settings["active"], whole)
+        ensemble = ensemble_of(lineage, settings["routed" if layout.router else "aggregate"], settings["active"], whole)
         return cast(Self, ensemble.replace(history=history))
-
-
-def stack_of(members: Sequence[Model]) -> Model:
-    """Their leaves, with a leading shard axis."""
-    params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
-    return Model(params=params, state=state, loss=members[0].loss, forward=members[0].forward)
 
 
 def ensemble_of(lineage: Lineage, aggregate: Aggregate, active: Any, stack: Model) -> Ensemble:
@@ -182,7 +174,7 @@ def ensemble_of(lineage: Lineage, aggregate: Aggregate, active: Any, stack: Mode
         params=stack.params,
         state=state,
         loss=template.loss,
-        forward=Combined(template.forward, aggregate),
+        forward=Combined(template.forward, aggregate, lineage.layout.router),
         _member_structure=jax.tree.structure(template),
         lineage=dataclasses.replace(lineage, weights=tuple(jax.tree.leaves((stack.params, state)))),
     )
@@ -227,9 +219,3 @@ def _require_no_folder(lineage: Lineage) -> None:
             "ju.Retrain(lambda data, seed: ju.sisa.fit(recipe, data, ...)); or pass commit=False to ju.Retrain, and "
             "delete the folder yourself."
         )
-
-
-def _stack(*leaves: Any) -> Any:
-    whole = host_stack(*leaves)
-    # Outside a float64 scope, JAX would narrow a 64-bit array in silence.
-    return whole if whole.dtype.itemsize == 8 else retyped(jnp.asarray(whole), leaves[0])

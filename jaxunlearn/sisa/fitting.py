@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -14,30 +14,36 @@ from jax.sharding import Mesh
 from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.checkpoint.manifest import glance
 from jaxunlearn.core import scratch
-from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import as_keys
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.limits import require_memory
 from jaxunlearn.core.models.losses import cross_entropy
-from jaxunlearn.core.models.model import precision_scope
+from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.core.processes import failing_together
 from jaxunlearn.sisa.checkpoints import Checkpoints
-from jaxunlearn.sisa.combine import Aggregate
-from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, stack_of, write
-from jaxunlearn.sisa.layout import Layout, name_of, require_stages
+from jaxunlearn.sisa.combine import Aggregate, stack_of
+from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, write
+from jaxunlearn.sisa.layout import Layout, Placed, name_of, require_stages
 from jaxunlearn.sisa.lineage import Lineage, require_present
+from jaxunlearn.sisa.loop_checks import require_sound, typical
+from jaxunlearn.sisa.loops import Function, Loop
+from jaxunlearn.sisa.personal import require_no_personal_weights
+from jaxunlearn.sisa.routing import checked_column
 from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import lengths, setup
 from jaxunlearn.training.digests import digest_of
 from jaxunlearn.training.placement import untyped
-from jaxunlearn.training.recipe import Recipe, require_fillable, require_trainable
+from jaxunlearn.training.recipe import Recipe, require_fillable
 
 log = logging.getLogger(__name__)
 
+_Fitted: TypeAlias = tuple[Lineage, Aggregate, dict[int, Model]]
+
 
 def fit(
-    recipe: Recipe,
+    recipe: Recipe | Function,
     data: Dataset,
     *,
     shards: int,
@@ -47,6 +53,7 @@ def fit(
     checkpoints: str | os.PathLike[str] | None = None,
     late: Any = None,
     aggregate: Aggregate | None = None,
+    route: int | str | None = None,
     progress: bool = False,
 ) -> Ensemble:
     """Train one model on each shard of the rows, adding a slice at each stage and keeping a checkpoint after it.
@@ -55,6 +62,8 @@ def fit(
     fresh optimiser, and runs 2 · epochs / (slices + 1) epochs, at least one.
 
     Args:
+        recipe: A `Recipe`, or your own loop as a function `(data, seed) -> Model`. That is called with each shard's
+            rows, and twice more to check it. It takes no `slices`, `late` or `mesh`, and its fit does not resume.
         shards: A request retrains only the shards that it touches. More are quicker, and less accurate.
         slices: It retrains only from the first slice that it touches.
         mesh: Train a shard on each of these devices at once. They may belong to several processes.
@@ -62,35 +71,25 @@ def fit(
             was interrupted resumes from it. Reopen it with `ju.load(folder, recipe=recipe)`.
         late: The subjects or, if the data has none, the ids that are likely to ask. They go in the last slice.
         aggregate: "probability" (the default for a classifier) or "vote"; or "mean" of the outputs.
+        route: For a model with weights for each person, the column or array of x that has the person's number, by
+            position or name. That number then decides the shard, and that shard alone predicts for the person.
         progress: Show a progress bar on standard error.
     """
-    require_trainable(recipe, data, seed)
-    if data.partial:
-        raise InputError("An ensemble is fitted on all its rows, but the data is partial.")
-    require_fillable(recipe, data)
+    _require_settings(recipe, data, slices, mesh, late)
     require_stages(shards, slices)
     layout = _with_late(Layout(shards, slices, seed), data, late)
-    members, store = Members.of(recipe, layout.seed), _checkpoints(scratch.unless_afresh(checkpoints))
+    layout = dataclasses.replace(layout, route=None if route is None else checked_column(route, data))
+    placed, store = layout.place(data).pruned(), _checkpoints(scratch.unless_afresh(checkpoints))
     commits = not _is_spared(store.folder)
     store = store if commits else store.branch((), trial=scratch.is_trial())
-    _require_room(members, layout, store)
-    aggregate = _aggregate(aggregate, members, data)
-    members = dataclasses.replace(members.vetted(data), pin=members.fingerprint(data))
-    made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
-    if not members.pin and mesh is not None and mesh.is_multi_process:
-        raise InputError("Across processes, a recipe's training step cannot call back into Python.")
-    # A recipe that cannot be fingerprinted must not meet the checkpoints of another.
-    unique = members.pin or secrets.token_hex(16)
-    start = name_of(unique, *made_with.values(), layout.shards, layout.slices, layout.seed, digest_of(members.template))
-    placed = layout.place(data).pruned()
-    names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
-    made_with["probe"] = members.probe(data)
     with failing_together(mesh):
         _require_replaceable(store.folder if commits else None, data)
-    last, _ = Trainer(members, placed, mesh).catch_up(range(layout.shards), names, store, progress=progress)
-
-    lineage = Lineage(members, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
-    ensemble = ensemble_of(lineage, aggregate, placed.active, stack_of(list(last.values()))).trained_on(data)
+    if isinstance(recipe, Recipe):
+        lineage, aggregate, last = _by_recipe(recipe, placed, store, aggregate, mesh, progress)
+    else:
+        lineage, aggregate, last = _by_trainer(recipe, placed, store, aggregate, progress)
+    stack = stack_of([last[shard] for shard in range(layout.shards)])
+    ensemble = ensemble_of(lineage, aggregate, placed.active, stack).trained_on(data)
     if commits:
         write(ensemble)
     return ensemble.replace(lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
@@ -110,9 +109,65 @@ def commit(ensemble: Ensemble) -> None:
     write(ensemble)
 
 
-def _require_room(members: Members, layout: Layout, store: Checkpoints) -> None:
-    copies = layout.shards * (layout.slices + 2 if store.memory is not None else 2)
-    size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(members.template))
+def _by_recipe(
+    recipe: Recipe, placed: Placed, store: Checkpoints, aggregate: Aggregate | None, mesh: Mesh | None, progress: bool
+) -> _Fitted:
+    data, layout = placed.data, placed.layout
+    members = Members.of(recipe, layout.seed)
+    _require_room(members.template, layout.shards * (layout.slices + 2 if store.memory is not None else 2))
+    aggregate = _aggregate(aggregate, members.template, placed)
+    members = dataclasses.replace(members.vetted(data), pin=members.fingerprint(data))
+    made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
+    if not members.pin and mesh is not None and mesh.is_multi_process:
+        raise InputError("Across processes, a recipe's training step cannot call back into Python.")
+    # A recipe that cannot be fingerprinted must not meet the checkpoints of another.
+    unique = members.pin or secrets.token_hex(16)
+    start = name_of(unique, *made_with.values(), layout.shards, layout.slices, layout.seed, digest_of(members.template))
+    names = placed.names([name_of(start, shard) for shard in range(layout.shards)])
+    made_with["probe"] = members.probe(data)
+    last, _ = Trainer(members, placed, mesh).catch_up(range(layout.shards), names, store, progress=progress)
+    lineage = Lineage(members, layout, names, store, made_with, ancestors=None, roster=placed.digests, mesh=mesh)
+    return lineage, aggregate, last
+
+
+def _by_trainer(
+    trainer: Function, placed: Placed, store: Checkpoints, aggregate: Aggregate | None, progress: bool
+) -> _Fitted:
+    # One shard comes first, so that what is wrong shows before the others are paid for.
+    shards, shard = range(placed.layout.shards), typical(placed, placed.active.tolist())
+    loop, first = Loop.begun(trainer, placed, shard)
+    _require_room(first, 2 * len(shards))
+    aggregate = _aggregate(aggregate, first, placed)
+    require_sound(loop, placed, shard, first)
+    last = loop.members(placed, [other for other in shards if other != shard], progress=progress) | {shard: first}
+    names, made_with = placed.names([secrets.token_hex(16) for _ in shards]), {"form": loop.form, "setup": setup(None)}
+    return Lineage(loop, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests), aggregate, last
+
+
+def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mesh: Mesh | None, late: Any) -> None:
+    if not (isinstance(recipe, Recipe) or callable(recipe)):
+        raise InputError(
+            f"recipe must be a ju.Recipe or a function (data, seed) -> Model, not {type(recipe).__name__}."
+        )
+    require_dataset("data", data)
+    if not len(data) or (data.weights is not None and not data.weights.any()):
+        raise InputError("The data has no rows to train on.")
+    if data.partial:
+        raise InputError("An ensemble is fitted on all its rows, but the data is partial.")
+    scratch.check_rows(data)
+    if isinstance(recipe, Recipe):
+        require_fillable(recipe, data)
+    elif slices != 1 or late is not None:
+        raise InputError(
+            f"{'late' if slices == 1 else f'slices={slices!r}'} needs a ju.Recipe: a trainer function starts afresh at "
+            "each call, so it cannot go on from a slice's checkpoint. Leave it out, or use more shards."
+        )
+    elif mesh is not None:
+        raise InputError("mesh needs a ju.Recipe: a trainer function places its own work. Use the mesh inside it.")
+
+
+def _require_room(member: Model, copies: int) -> None:
+    size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(member))
     require_memory(f"{copies:,} copies of the model", copies * size, "Use fewer shards, or pass checkpoints=.")
 
 
@@ -156,11 +211,13 @@ def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
     return Checkpoints(folder)
 
 
-def _aggregate(aggregate: Aggregate | None, members: Members, data: Dataset) -> Aggregate:
-    with precision_scope(members.template):
-        members.template.targets(data)
-    classifies = members.template.loss is cross_entropy or is_classifier(members.template, data)
+def _aggregate(aggregate: Aggregate | None, member: Model, placed: Placed) -> Aggregate:
+    with precision_scope(member):
+        member.targets(placed.data)
+    classifies = member.loss is cross_entropy or is_classifier(member, placed.data)
     if aggregate is None:
+        if placed.layout.route is None and placed.layout.shards > 1:
+            require_no_personal_weights(member, placed.data)
         return "probability" if classifies else "mean"
     require_choice("aggregate", aggregate, get_args(Aggregate))
     if classifies == (aggregate == "mean"):

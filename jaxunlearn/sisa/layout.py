@@ -1,4 +1,4 @@
-"""Which shard and slice a row belongs to. It follows from the row's own id or subject, and from nothing else.
+"""Which shard and slice a row belongs to. It follows from the row's own id, subject or route, and from nothing else.
 
 Stored ensembles depend on these hashes, so the constants are fixed.
 """
@@ -14,6 +14,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.data.keys import among, is_text
 from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.sisa.routing import Route
 
 MOST_SHARDS, MOST_SLICES = 10_000, 1_000
 _MOST_STAGES = 100_000
@@ -26,16 +27,22 @@ class Layout:
     """
     Attributes:
         late: The sorted hashes of the subjects, or else the ids, that go in the last slice.
+        route: The column of x that decides the shard, if one does.
     """
 
     shards: int
     slices: int
     seed: int
     late: tuple[int, ...] = ()
+    route: int | str | None = None
 
     def __post_init__(self) -> None:
         require_sizes(self.shards, self.slices)
         require_count("seed", self.seed, least=0)
+
+    @property
+    def router(self) -> Route | None:
+        return None if self.route is None else Route(self.route, self.shards, self.seed)
 
     def hashed(self, keys: np.ndarray) -> np.ndarray:
         raw = hash_rows(keys, "key") if is_text(keys) else keys.astype(np.int64).view(np.uint64)
@@ -53,7 +60,8 @@ class Layout:
         by_id, owners = (hashes[data.view.selection.rows] for hashes in known[1:])
         slices = (owners % 2**32 % self.slices).astype(np.intp)
         slices[among(owners, np.array(self.late, np.uint64))] = self.slices - 1
-        return Placed(self, data, by_id, owners, ((owners >> 32) % self.shards).astype(np.intp), slices)
+        shards = self.router.place(data) if self.router else ((owners >> 32) % self.shards).astype(np.intp)
+        return Placed(self, data, by_id, owners, shards, slices)
 
 
 class Stage(NamedTuple):

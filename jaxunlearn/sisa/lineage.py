@@ -14,6 +14,7 @@ from jaxunlearn.checkpoint.manifest import Manifest, glance
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Layout, Names, name_of
+from jaxunlearn.sisa.loops import Loop
 from jaxunlearn.sisa.stages import Members
 
 KIND = "sisa"
@@ -34,7 +35,7 @@ class Lineage:
         token: Tells it from other ensembles. It is random, as a later one keeps it and `identity` is a hash of rows.
     """
 
-    members: Members
+    members: Members | Loop
     layout: Layout
     names: Names
     checkpoints: Checkpoints
@@ -54,7 +55,8 @@ class Lineage:
 
     @property
     def all_names(self) -> list[str]:
-        return list(chain.from_iterable(self.names))
+        """Of its checkpoints. A trainer leaves none, and its names only tell which rows each shard has seen."""
+        return [] if isinstance(self.members, Loop) else list(chain.from_iterable(self.names))
 
     @property
     def folders(self) -> list[Path]:

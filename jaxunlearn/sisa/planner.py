@@ -22,7 +22,8 @@ class Plan:
         speedup: 1 / cost, on one device and with no overhead.
         retrain_from: The request size from which replay saves less than `least_saving`, so that retraining one model,
             which is more accurate, wins. None if replay always saves more.
-        checkpoints: How many copies of the model's weights are stored, the ensemble's own included.
+        checkpoints: How many copies of the model's weights are stored, the ensemble's own included. With a
+            trainer function there are only those, one a shard.
         storage_bytes: Their size, if `model_bytes` was given.
     """
 

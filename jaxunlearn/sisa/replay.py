@@ -2,7 +2,7 @@
 
 import dataclasses
 from itertools import chain
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 
@@ -13,11 +13,14 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.core.scratch import is_trial
-from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, stack_of, write
-from jaxunlearn.sisa.layout import Names
+from jaxunlearn.sisa.combine import stack_of
+from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, write
+from jaxunlearn.sisa.layout import Names, Placed
 from jaxunlearn.sisa.lineage import identity_of
+from jaxunlearn.sisa.loop_checks import repeats, require_sound, typical
+from jaxunlearn.sisa.loops import Loop
 from jaxunlearn.sisa.stages import Trainer
-from jaxunlearn.sisa.verification import setup, verified
+from jaxunlearn.sisa.verification import replayed_with, setup, verified
 from jaxunlearn.training.placement import on_host
 
 
@@ -27,7 +30,7 @@ class Replay:
 
     With the versions and devices of the fit, the result has the bits of a fresh `fit` on the data after the request.
     It uses the seed of the fit, and its mesh unless `ju.unlearn` is given one. `diagnostics` has the "shards", and the
-    "stages" and "steps" that were trained.
+    "stages" and "steps" that were trained. A trainer function does a shard in one stage, and its steps are not known.
 
     Attributes:
         commit: The result replaces the ensemble in its folder, and every checkpoint that saw the rows is erased. False
@@ -61,22 +64,28 @@ class Replay:
         with failing_together(mesh):
             if commits:
                 known.require_current(identity_of(names))  # the same request again does no harm
-        with failing_together(mesh):
-            known = verified(model, seen, mesh, now)
-            known = dataclasses.replace(known, members=known.members.vetted(change.before))
 
         shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
-        checkpoints = known.checkpoints.branch(all_names, trial=not commits)
-        trainer = Trainer(known.members, placed, mesh)
-        with checkpoints.undone_on_failure(all_names if is_first(mesh) else ()):
-            last, diagnostics = trainer.catch_up(shards, names, checkpoints, known.names, progress=context.progress)
+        members, checkpoints = known.members, known.checkpoints.branch(all_names, trial=not commits)
+        if isinstance(members, Loop):
+            last, same_bits = _retrained(model, members, placed, shards, context)
+            made_with = replayed_with(known, now, same_bits=same_bits)
+            diagnostics: dict[str, Any] = {"shards": shards, "stages": len(set(shards).intersection(placed.active))}
+        else:
+            with failing_together(mesh):
+                members, made_with = verified(model, members, seen, mesh, now)
+                members = members.vetted(change.before)
+            trainer = Trainer(members, placed, mesh)
+            with checkpoints.undone_on_failure(all_names if is_first(mesh) else ()):
+                last, diagnostics = trainer.catch_up(shards, names, checkpoints, known.names, progress=context.progress)
 
+        known = dataclasses.replace(known, members=members, made_with=made_with)
         lineage = dataclasses.replace(
             known, layout=placed.layout, names=names, checkpoints=checkpoints, roster=placed.digests, mesh=mesh
         ).after(known, len(change.before), known.saved_in)
         before = jax.tree.map(on_host, model)
-        members = [last.get(shard) or before.member(shard) for shard in range(model.shards)]
-        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(members))
+        stack = stack_of([last.get(shard) or before.member(shard) for shard in range(model.shards)])
+        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack)
         mixed = known.made_with.get("mixed")
         diagnostics |= {"other_setup": mixed} if mixed else {}
         guarantee = OTHER_ROUNDING if mixed else BITWISE
@@ -87,6 +96,26 @@ class Replay:
             diagnostics=diagnostics,
             commit=write if commits else None,
         )
+
+
+def _retrained(
+    ensemble: Ensemble, loop: Loop, placed: Placed, shards: list[int], context: Context
+) -> tuple[dict[int, Model], bool]:
+    """Those shards' new models, and False if a loaded trainer was seen to round differently from the fit's."""
+    if context.mesh is not None:
+        raise UnsupportedError("A trainer function places its own work, so mesh would do nothing. Leave it out.")
+    last = loop.members(placed, shards, progress=context.progress)
+    if not lineage_of(ensemble).loaded:
+        return last, True
+    # The trainer must not meet the request's rows again, so only an untouched shard can be trained for comparison.
+    if untouched := sorted(set(placed.active.tolist()).difference(shards)):
+        before = jax.tree.map(on_host, ensemble)
+        stored = {shard: before.member(shard) for shard in before.active}
+        return last, repeats(loop, placed, typical(placed, untouched), stored)
+    # Nothing is left of the old fit, so this is a new one.
+    shard = typical(placed, placed.active.tolist())
+    require_sound(loop, placed, shard, last[shard])
+    return last, True
 
 
 def _differing(first: Names, second: Names) -> list[int]:

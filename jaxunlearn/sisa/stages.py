@@ -56,7 +56,7 @@ class Members:
     def of(cls, recipe: Recipe, seed: int) -> "Members":
         template = initial_model(recipe, _key(seed, Stage(0, 0))).replace(history=History())
         require_floats(template)
-        return cls(recipe, seed, _on_host(template))
+        return cls(recipe, seed, to_host(template))
 
     def vetted(self, data: Dataset) -> "Members":
         """A replay cannot undo what the initial weights know, so those that were trained on `data` are refused."""
@@ -73,7 +73,7 @@ class Members:
 
     def initial(self, shard: int) -> Model:
         built = initial_model(self.recipe, _key(self.seed, Stage(shard, 0)))
-        return _on_host(self.template.replace(params=built.params, state=built.state))
+        return to_host(self.template.replace(params=built.params, state=built.state))
 
     def feed(self, rows: Dataset, stage: Stage) -> Feed:
         feed = Feed.of(self.template, rows, self.recipe.batch_size, (self.seed, *stage))
@@ -158,7 +158,7 @@ class Trainer:
 
     def through(self, stages: list[Stage], start: Model) -> Model:
         """The model after those stages of one shard. Nothing is kept."""
-        latest = {(shard := stages[0].shard): _on_host(start)}
+        latest = {(shard := stages[0].shard): to_host(start)}
         with precision_scope(self.members.template), jax.set_mesh(None):
             for _, member in self._run({shard: stages}, latest, None):
                 latest[shard] = member
@@ -171,7 +171,7 @@ class Trainer:
         for number, name in reversed(list(enumerate(names))):
             if name in expected or checkpoints.holds(name):
                 try:
-                    return number, _on_host(checkpoints.read(name, self.members.template))
+                    return number, to_host(checkpoints.read(name, self.members.template))
                 except StorageError as error:
                     self.damaged.append(f"Shard {shard}, stage {number}: {error}")
                     log.warning("A checkpoint is rebuilt from an earlier stage. %s", self.damaged[-1])
@@ -220,14 +220,14 @@ class Trainer:
         places = [first + device for first in sorted({at - at % size for at in heads}) for device in range(size)]
         _, starts, runs = zip(*(heads.get(at, idle) for at in places), strict=True)
         ends = run_stacked(descent, template, starts, [runs], self.mesh, size, check=require_finite_loss, bar=bar)
-        return [(at, _on_host(finished(template, end))) for at, end in zip(places, ends, strict=True) if at in heads]
+        return [(at, to_host(finished(template, end))) for at, end in zip(places, ends, strict=True) if at in heads]
 
 
 def _key(seed: int, stage: Stage) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stage.shard), stage.number)
 
 
-def _on_host(member: Model) -> Model:
+def to_host(member: Model) -> Model:
     # A Python number takes JAX's dtype, as in `ju.train`, and not NumPy's wider one.
     return jax.tree.map(lambda leaf: on_host(leaf if hasattr(leaf, "dtype") else jax.numpy.asarray(leaf)), member)
 

@@ -7,6 +7,8 @@ A fit records, in `made_with`:
 - a "probe" of what the step computes, which is compared with a tolerance. Release 0.1.0 recorded none;
 - the "setup" that decides the bits.
 
+With a trainer function, it records the setup and the "form" of the rows, and `loop_checks` does the checking.
+
 A request may add "mixed", which says why the bits are no longer those of one fit, and a "verified" fingerprint.
 """
 
@@ -28,7 +30,7 @@ from jaxunlearn.core.processes import from_all
 from jaxunlearn.sisa.ensemble import Ensemble, lineage_of
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
-from jaxunlearn.sisa.stages import Trainer
+from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.training.digests import software
 from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.probe import differing, float_leaves
@@ -65,26 +67,32 @@ def lengths(recipe: Recipe) -> dict[str, int]:
     return {"epochs": int(recipe.epochs), "batch_size": int(recipe.batch_size)}
 
 
-def verified(ensemble: Ensemble, placed: Placed, mesh: Mesh | None, now: str) -> Lineage:
-    """The ensemble's lineage, with a loaded recipe checked against the fit's. `placed` has the rows that it saw."""
-    known = lineage_of(ensemble)
+def replayed_with(known: Lineage, now: str, *, same_bits: bool) -> dict[str, Any]:
+    """What the fit recorded, and why the bits are no longer those of one fit, if they are not."""
     made_with = dict(known.made_with)
-    upgraded = now != made_with["setup"]
-    if upgraded:
+    if now != made_with["setup"]:
         made_with.setdefault("mixed", f"fitted with {made_with['setup']}, and replayed with {now}")
-    if known.loaded:
-        members = dataclasses.replace(known.members, pin=known.members.fingerprint(placed.data))
-        known = dataclasses.replace(known, members=members)
-        if not _same_bits(ensemble, known, placed, stack_mesh(mesh), upgraded):
-            made_with.setdefault("mixed", "replayed with a recipe that rounds differently from that of its fit")
-        if members.pin != made_with["fingerprint"]:
-            made_with["verified"] = members.pin
-    return dataclasses.replace(known, made_with=made_with)
+    if not same_bits:
+        made_with.setdefault("mixed", "replayed with a recipe that rounds differently from that of its fit")
+    return made_with
 
 
-def _same_bits(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, upgraded: bool) -> bool:
+def verified(
+    ensemble: Ensemble, members: Members, placed: Placed, mesh: Mesh | None, now: str
+) -> tuple[Members, dict[str, Any]]:
+    """With a loaded recipe checked against the fit's, and the new `made_with`. `placed` has the rows that it saw."""
+    if not (known := lineage_of(ensemble)).loaded:
+        return members, replayed_with(known, now, same_bits=True)
+    members = dataclasses.replace(members, pin=members.fingerprint(placed.data))
+    same_bits = _same_bits(ensemble, members, placed, stack_mesh(mesh), now != known.made_with["setup"])
+    made_with = replayed_with(known, now, same_bits=same_bits)
+    return members, made_with | ({} if members.pin == made_with["fingerprint"] else {"verified": members.pin})
+
+
+def _same_bits(ensemble: Ensemble, members: Members, placed: Placed, mesh: Mesh, upgraded: bool) -> bool:
     """Raises unless the recipe is the fit's to rounding. False if it was seen to round differently."""
-    members, made_with = known.members, known.made_with
+    known = lineage_of(ensemble)
+    made_with = known.made_with
     if any(made_with[name] != value for name, value in lengths(members.recipe).items()):
         raise _refusal(f"it had {made_with['epochs']} epochs and a batch size of {made_with['batch_size']}")
     on_cpus = mesh.devices.flat[0].platform == "cpu" and " on cpu" in made_with["setup"]
@@ -106,7 +114,7 @@ def _same_bits(ensemble: Ensemble, known: Lineage, placed: Placed, mesh: Mesh, u
         # On the setup of the fit, its own recipe has its fingerprint. Another gets no allowance for rounding.
         nudge = rounding * 4**again if upgraded or members.pin is None else 0.0
         with suppress(SolverError):
-            if (gap := _repeated(trainer, *_stretch(ensemble, known, stages[at]), nudge)) is not None:
+            if (gap := _repeated(trainer, *_stretch(ensemble, members, stages[at]), nudge)) is not None:
                 return not gap
     raise _refusal("it does not repeat the stored stages")
 
@@ -135,14 +143,14 @@ def _telling(ensemble: Ensemble, trainer: Trainer) -> list[Stage]:
     return sorted((each for each in steps if steps[each] >= fewest), key=lambda each: abs(steps[each] - _TELLING_STEPS))
 
 
-def _stretch(ensemble: Ensemble, known: Lineage, stage: Stage) -> tuple[Model, list[Stage], Model]:
+def _stretch(ensemble: Ensemble, members: Members, stage: Stage) -> tuple[Model, list[Stage], Model]:
     """The stage between its two checkpoints. Where those are lost, it takes in its neighbours."""
-    shard, slices = stage.shard, ensemble.slices
+    shard, slices, known = stage.shard, ensemble.slices, lineage_of(ensemble)
 
     def stored(numbers: range) -> Iterator[tuple[int, Model]]:
         return ((at, model) for at in numbers if (model := _stored(known, Stage(shard, at))) is not None)
 
-    before, start = next(stored(range(stage.number - 1, -1, -1)), None) or (0, known.members.initial(shard))
+    before, start = next(stored(range(stage.number - 1, -1, -1)), None) or (0, members.initial(shard))
     last, end = next(stored(range(stage.number, slices)), None) or (slices, ensemble.member(shard))
     return start, [Stage(shard, number) for number in range(before + 1, last + 1)], end
 

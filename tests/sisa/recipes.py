@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import optax
+from hypothesis import strategies as st
 
 import jaxunlearn as ju
 from tests.networks import bits, images
@@ -25,6 +26,7 @@ def centred(key):
 
 
 RECIPE = ju.Recipe(centred, scheduled, epochs=4, batch_size=8)
+PEOPLE = np.array([f"p{row % 40}" for row in range(103)])
 
 
 def table(count=103, **columns):
@@ -36,12 +38,30 @@ def fit(data, **options):
     return ju.sisa.fit(RECIPE, data, **{"shards": 4, "slices": 3} | options)
 
 
-def afresh(data, **options):
-    """A fit on new arrays, in another order, so that it shares nothing with the views of a request."""
+def shuffled(data):
+    """New arrays, in another order, so that a fit on them shares nothing with the views of a request."""
     order = np.random.default_rng(0).permutation(len(data))
     columns = {name: getattr(data, name) for name in ("ids", "subjects", "weights")}
     columns = {name: None if column is None else column[order] for name, column in columns.items()}
-    return fit(ju.Dataset(np.asarray(data.x)[order], data.y[order], **columns), **options)
+    return ju.Dataset(np.asarray(data.x)[order], data.y[order], **columns)
+
+
+def afresh(data, **options):
+    return fit(shuffled(data), **options)
+
+
+def drawn_request(data, draw):
+    ids = draw(st.lists(st.sampled_from(data.ids.tolist()), min_size=1, max_size=4, unique=True))
+    rows = data[np.isin(data.ids, ids)]
+    requests = [
+        ju.Request.rows(ids),
+        ju.Request.corrections(rows.ids, y=(rows.y + 1) % 4),
+        ju.Request.corrections(rows.ids, x=rows.x + 1),
+        ju.Request.features([draw(st.sampled_from(sorted(set(range(36)) - set(data.revoked))))]),
+    ]
+    requests += [ju.Request.classes(rows.y[:1])] if len(set(data.y)) > 2 else []
+    requests += [] if data.subjects is None else [ju.Request.subjects(rows.subjects)]
+    return draw(st.sampled_from([*requests, ju.Request.combine([requests[0], requests[3]])]))
 
 
 def same(first, second):

@@ -9,10 +9,9 @@ from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
 from tests.networks import bfloat_cnn, bits, equinox_mlp, images, plain_mlp
-from tests.sisa.recipes import RECIPE, afresh, fit, same, table
+from tests.sisa.recipes import PEOPLE, RECIPE, afresh, drawn_request, fit, same, table
 
 SGD = optax.sgd(0.1)
-PEOPLE = np.array([f"p{row % 40}" for row in range(103)])
 # Stored ensembles depend on these.
 PLACES_OF_NUMBERS = [[1, 0, 3, 0, 1, 2, 1, 0], [0, 0, 1, 1, 0, 1, 0, 0]]
 PLACES_OF_TEXT = [[3, 3, 3, 3, 0, 2, 2, 1], [0, 2, 2, 0, 2, 1, 2, 1]]
@@ -22,20 +21,6 @@ PLACES_OF_TEXT = [[3, 3, 3, 3, 0, 2, 2, 1], [0, 2, 2, 0, 2, 1, 2, 1]]
 def fitted():
     data = table()
     return fit(data), data
-
-
-def drawn_request(data, draw):
-    ids = draw(st.lists(st.sampled_from(data.ids.tolist()), min_size=1, max_size=4, unique=True))
-    rows = data[np.isin(data.ids, ids)]
-    requests = [
-        ju.Request.rows(ids),
-        ju.Request.corrections(rows.ids, y=(rows.y + 1) % 4),
-        ju.Request.corrections(rows.ids, x=rows.x + 1),
-        ju.Request.features([draw(st.sampled_from(sorted(set(range(36)) - set(data.revoked))))]),
-    ]
-    requests += [ju.Request.classes(rows.y[:1])] if len(set(data.y)) > 2 else []
-    requests += [] if data.subjects is None else [ju.Request.subjects(rows.subjects)]
-    return draw(st.sampled_from([*requests, ju.Request.combine([requests[0], requests[3]])]))
 
 
 @settings(max_examples=8)

@@ -1,0 +1,95 @@
+"""Finding a person's shard from the inputs alone, the same way on the host and under `jit`.
+
+It is a hash and not a list, so it holds nothing of anyone. Stored ensembles depend on it, so the constants are fixed.
+"""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.dataset import Dataset, sample_of
+from jaxunlearn.core.data.hashing import scrambled
+from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.models.losses import is_single
+
+# JAX narrows floats to 32 bits, which hold every whole number up to here.
+_LARGEST_FLOAT = 2**24
+_SCAN_ROWS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """
+    Attributes:
+        column: Where x has the person's number: a position in a matrix or a tuple, or a key of a dict.
+    """
+
+    column: int | str
+    shards: int
+    seed: int
+
+    def __call__(self, x: Batch) -> Any:
+        """The shard of each row."""
+        return self._shards(self._people(x))
+
+    def place(self, data: Dataset) -> np.ndarray:
+        """The same for training rows, which must have numbers that reach the device unchanged."""
+        people = np.concatenate([self._people(batch) for _, batch in data.chunks(_SCAN_ROWS)])
+        if jnp.issubdtype(people.dtype, jnp.floating):
+            values = people.astype(np.float64)
+            if (wrong := (values % 1 != 0) | (np.abs(values) > _LARGEST_FLOAT)).any():
+                raise InputError(
+                    f"Column {self.column!r} of x is the route, so it must hold each person's number, but the rows "
+                    f"with ids {listed(data.ids[wrong])} have {listed(values[wrong])}. Use integers, or whole floats "
+                    f"up to {_LARGEST_FLOAT:,}."
+                )
+        return self._shards(people).astype(np.intp)
+
+    def _people(self, x: Batch) -> Any:
+        if self.column not in columns_of(x):
+            raise InputError(
+                f"The ensemble routes by column {self.column!r} of x, which rows of shape {batches.row_shape(x)} do "
+                "not have. Pass rows like those of its fit."
+            )
+        return column_of(x, self.column)
+
+    def _shards(self, people: Any) -> Any:
+        # Only the low 32 bits, as JAX may drop the others.
+        bits = people.astype(np.int32).astype(np.uint32)
+        for salt in np.frombuffer(hashlib.sha256(f"sisa route {self.seed}".encode()).digest()[:8], "<u4"):
+            bits = scrambled(bits + salt)
+            bits = bits ^ bits >> 16
+        return (bits % np.uint32(self.shards)).astype(np.int32)
+
+
+def columns_of(x: Batch) -> list[Any]:
+    """The columns of a matrix, or the arrays of several, that have one value a row. A vector is its own column 0."""
+    if batches.is_several(x):
+        return [key for key, part in batches.parts_of(x).items() if is_single(part.shape[1:])]
+    return list(range(x.shape[1] if x.ndim == 2 else x.ndim == 1))
+
+
+def column_of(x: Batch, column: Any) -> Any:
+    if batches.is_several(x):
+        return x[column].reshape(-1)
+    return x if x.ndim == 1 else batches.dense(x[:, column : column + 1]).reshape(-1)
+
+
+def checked_column(route: Any, data: Dataset) -> int | str:
+    """The user's `route`, with a column's name turned into its position."""
+    known, names = columns_of(sample_of(data)), data.schema.x or ()
+    valid = isinstance(route, str | int | np.integer) and not isinstance(route, bool)
+    meant = {at for at, name in enumerate(names) if name == route} if valid else set()
+    if len(meant := meant | {column for column in known if valid and column == route}) > 1:
+        raise InputError(f"route={route!r} could mean the columns at {listed(sorted(meant))}. Give them text names.")
+    if not meant:
+        raise InputError(
+            f"route must name the column or array of x that has the person's number, one a row, not {route!r}. "
+            f"x has {listed(names or known, 20) or 'none such'}."
+        )
+    return meant.pop()
