@@ -65,3 +65,23 @@ def test_its_checkpoints_catch_a_wrong_recipe(optimizer, parts, tmp_path):
     with pytest.raises(ju.InputError, match="trains differently"):
         ju.unlearn(ju.load(folder, recipe=wrong), DATA, request)
     assert ju.unlearn(ju.load(folder, recipe=RECIPE), DATA, request).status == "ok"
+
+
+def _total(totals, x):
+    return totals[x]
+
+
+def summed(data, seed):
+    """Whole numbers, so that its bits are the same everywhere. They also show the seed and the order of the rows."""
+    totals = np.bincount(data.x, data.y * np.arange(1, len(data) + 1), minlength=6) + seed % 100
+    return ju.Model.from_fn(_total, totals.astype(np.float32), loss=optax.squared_error)
+
+
+PURCHASES = ju.Dataset(np.arange(12) // 2, np.arange(12.0))
+
+
+def test_a_routed_ensemble_of_a_trainer_serves_a_request(tmp_path):
+    ensemble = ju.load(shutil.copytree(FOLDER.with_name("format_1_routed"), tmp_path / "copy"), recipe=summed)
+    assert ensemble.predict(np.arange(6)).tolist() == [46, 66, 71, 30, 66, 111]
+    result = ju.unlearn(ensemble, PURCHASES, ju.Request.rows([0]))
+    np.testing.assert_array_equal(result.model.params, ju.sisa.fit(summed, result.data, shards=3, route=0).params)

@@ -21,7 +21,7 @@ DATA, HOLDOUT = EVERYTHING[PAIRS[:, 0] < 8], EVERYTHING[PAIRS[:, 0] >= 8]
 # The last one has no rows.
 EVERYONE = np.stack([np.zeros(USERS, np.int32), np.arange(USERS, dtype=np.int32)], axis=1)
 # Stored ensembles depend on these.
-SHARDS_OF_NUMBERS = []
+SHARDS_OF_NUMBERS = [3, 2, 1, 3, 0, 3, 1, 1, 1, 0, 3]
 
 
 def _squared(outputs, y):
