@@ -94,12 +94,16 @@ def blob_cases(rng: np.random.Generator) -> Iterator[Case]:
     yield Case("classes of very different sizes", "1,000 and 6", BLOBS, data, ju.Request.classes([3, 4]), *unseen)
 
 
-def recommender_cases(rng: np.random.Generator) -> Iterator[Case]:
-    tastes, traits = rng.normal(size=(USERS, FACTORS)), rng.normal(size=(ITEMS, FACTORS))
-    pairs = np.array([(user, item) for user in range(USERS) for item in rng.choice(ITEMS, RATINGS, replace=False)])
+def ratings(rng: np.random.Generator, users: int) -> ju.Dataset:
+    tastes, traits = rng.normal(size=(users, FACTORS)), rng.normal(size=(ITEMS, FACTORS))
+    pairs = np.array([(user, item) for user in range(users) for item in rng.choice(ITEMS, RATINGS, replace=False)])
     pairs = rng.permutation(pairs)
     y = (tastes[pairs[:, 0]] * traits[pairs[:, 1]]).sum(axis=1) / 2 + 0.3 * rng.normal(size=len(pairs))
-    rows = ju.Dataset(pairs.astype(np.int32), y.astype(np.float32), subjects=pairs[:, 0])
+    return ju.Dataset(pairs.astype(np.int32), y.astype(np.float32), subjects=pairs[:, 0])
+
+
+def recommender_cases(rng: np.random.Generator) -> Iterator[Case]:
+    rows = ratings(rng, USERS)
     data, validation, holdout = rows[:4400], rows[4400:5200], rows[5200:]
     request = ju.Request.subjects([user := rng.integers(USERS)])
     yield Case(

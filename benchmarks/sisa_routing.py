@@ -1,6 +1,6 @@
 """A recommender with its own training loop: one model, against an ensemble that routes and one that averages.
 
-Each of the three takes the penalty that is best for it on the validation rows. The test rows only give the figures.
+Each of the three takes the rank and the penalty that are best for it on the validation rows. The test rows only give the figures.
 
 Run: python -m benchmarks.sisa_routing --data FOLDER
 """
@@ -8,20 +8,30 @@ Run: python -m benchmarks.sisa_routing --data FOLDER
 import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 import jaxunlearn as ju
-from benchmarks.deep_statuses import recommender_cases
+from benchmarks.deep_statuses import ratings
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.core.data.batches import bucket, pad
 from jaxunlearn.core.data.hashing import hash_weights
 
-FACTORS, STEPS, PENALTIES = 8, 300, (0.3, 1.0, 3.0, 10.0, 30.0)
+STEPS = 300
 Weights = dict[str, jax.Array]
+Split = tuple[ju.Dataset, ju.Dataset, ju.Dataset]
+
+
+class Setting(NamedTuple):
+    rank: int
+    penalty: float
+
+
+SETTINGS = [Setting(rank, penalty) for rank in (4, 8) for penalty in (0.3, 1.0, 3.0, 10.0, 30.0)]
 
 
 def _rating(weights: Weights, x: jax.Array) -> jax.Array:
@@ -49,19 +59,23 @@ def _descended(start: Weights, x: jax.Array, y: jax.Array, real: jax.Array, pena
     return jax.lax.fori_loop(0, STEPS, step, (start, optimizer.init(start)))[0]
 
 
-def trainer(sizes: np.ndarray, penalty: float, data: ju.Dataset, seed: int) -> ju.Model:
+def trainer(sizes: np.ndarray, setting: Setting, data: ju.Dataset, seed: int) -> ju.Model:
     rng = np.random.default_rng(seed)
-    users, items = (rng.normal(0, 0.1, (size, FACTORS + 1)).astype(np.float32) for size in sizes)
+    users, items = (rng.normal(0, 0.1, (size, setting.rank + 1)).astype(np.float32) for size in sizes)
     # Padded, so that shards share a compiled program.
     rows = pad((data.x, data.y, np.ones(len(data), np.float32)), bucket(len(data)))
-    weights = _descended({"users": users, "items": items, "mean": data.y.mean()}, *rows, penalty)
+    weights = _descended({"users": users, "items": items, "mean": data.y.mean()}, *rows, setting.penalty)
     return ju.Model.from_fn(_rating, weights, loss=_squared)
 
 
-def movielens(path: Any) -> tuple[ju.Dataset, ju.Dataset, ju.Dataset]:
+def split(rows: ju.Dataset) -> Split:
+    tenth = len(rows) // 10
+    return rows[: 8 * tenth], rows[8 * tenth : 9 * tenth], rows[9 * tenth :]
+
+
+def movielens(path: Path) -> ju.Dataset:
     table = np.random.default_rng(0).permutation(np.loadtxt(path, np.int32))
-    rows = ju.Dataset(table[:, :2] - 1, table[:, 2].astype(np.float32), subjects=table[:, 0])
-    return rows[:80_000], rows[80_000:90_000], rows[90_000:]
+    return ju.Dataset(table[:, :2] - 1, table[:, 2].astype(np.float32), subjects=table[:, 0])
 
 
 def error(model: ju.Model, rows: ju.Dataset) -> float:
@@ -71,25 +85,24 @@ def error(model: ju.Model, rows: ju.Dataset) -> float:
 def compared(data: ju.Dataset, validation: ju.Dataset, test: ju.Dataset, shards: int, seeds: int) -> dict[str, Any]:
     sizes = np.concatenate([data.x, validation.x, test.x]).max(axis=0) + 1
 
-    def one(penalty: float, rows: ju.Dataset, seed: int) -> ju.Model:
-        return trainer(sizes, penalty, rows, seed)
+    def one(setting: Setting, rows: ju.Dataset, seed: int) -> ju.Model:
+        return trainer(sizes, setting, rows, seed)
 
-    def ensemble(penalty: float, rows: ju.Dataset, seed: int, **options: Any) -> ju.Model:
-        return ju.sisa.fit(partial(one, penalty), rows, shards=shards, seed=seed, **options)
+    def ensemble(setting: Setting, rows: ju.Dataset, seed: int, **options: Any) -> ju.Model:
+        return ju.sisa.fit(partial(one, setting), rows, shards=shards, seed=seed, **options)
 
     ways: dict[str, Callable[..., ju.Model]] = {
         "one model": one,
         "routed": partial(ensemble, route=0),
         "averaged": partial(ensemble, aggregate="mean"),
     }
-    figures: dict[str, Any] = {"users": int(sizes[0]), "items": int(sizes[1]), "rows": len(data)}
+    figures: dict[str, Any] = {"users": int(sizes[0]), "items": int(sizes[1]), "rows": len(data), "shards": shards}
     figures |= {"error_of_the_mean": float(np.mean((data.y.mean() - test.y) ** 2)), "models": {}}
     for name, way in ways.items():
-        tried = {penalty: error(way(penalty, data, 0), validation) for penalty in PENALTIES}
-        best = min(tried, key=tried.__getitem__)
+        best = min(SETTINGS, key=lambda setting: error(way(setting, data, 0), validation))  # noqa: B023 (used at once)
         models = [way(best, data, seed) for seed in range(seeds)]
         errors = [error(model, test) for model in models]
-        own = {"penalty": best, "validation_errors": tried, "errors": errors, "error": statistics.mean(errors)}
+        own = {**best._asdict(), "errors": errors, "error": statistics.mean(errors)}
         figures["models"][name] = own
         if name == "routed":
             figures["equals_a_fresh_fit"] = _equals_a_fresh_fit(models[0], data, partial(way, best))
@@ -109,16 +122,13 @@ def _equals_a_fresh_fit(model: ju.Model, data: ju.Dataset, fit: Callable[[ju.Dat
 
 def main() -> None:
     parser = arguments(__doc__, "sisa_routing", data="ml-100k/u.data")
-    parser.add_argument("--shards", type=positive, default=5)
     parser.add_argument("--seeds", type=positive, default=3)
     args = parser.parse_args()
-    (case,) = recommender_cases(np.random.default_rng(0))
-    sets = {
-        "Generated": (case.data, case.validation, case.holdout),
-        "MovieLens 100K": movielens(args.data / "ml-100k" / "u.data"),
-    }
-    figures = {name: compared(*parts, args.shards, args.seeds) for name, parts in sets.items()}
-    record(args.out, {"shards": args.shards, "seeds": args.seeds, "sets": figures})
+    few, many = (ratings(np.random.default_rng(0), users) for users in (120, 1200))
+    cases = [("Generated", few, shards) for shards in (2, 3, 5)]
+    cases += [("Generated", many, 5), ("MovieLens 100K", movielens(args.data / "ml-100k" / "u.data"), 5)]
+    figures = [{"data": name, **compared(*split(rows), shards, args.seeds)} for name, rows, shards in cases]
+    record(args.out, {"seeds": args.seeds, "cases": figures})
 
 
 if __name__ == "__main__":

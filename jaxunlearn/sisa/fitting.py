@@ -34,7 +34,7 @@ from jaxunlearn.sisa.routing import checked_column
 from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import lengths, setup
 from jaxunlearn.training.digests import digest_of
-from jaxunlearn.training.placement import untyped
+from jaxunlearn.training.placement import stack_mesh, untyped
 from jaxunlearn.training.recipe import Recipe, require_fillable
 
 log = logging.getLogger(__name__)
@@ -157,6 +157,7 @@ def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mes
     scratch.check_rows(data)
     if isinstance(recipe, Recipe):
         require_fillable(recipe, data)
+        stack_mesh(mesh)  # raises if it is no mesh
     elif slices != 1 or late is not None:
         raise InputError(
             f"{'late' if slices == 1 else f'slices={slices!r}'} needs a ju.Recipe: a trainer function starts afresh at "
