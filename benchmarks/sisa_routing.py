@@ -1,6 +1,6 @@
 """A recommender with its own training loop: one model, against an ensemble that routes and one that averages.
 
-Each of the three takes the rank and the penalty that are best for it on the validation rows. The test rows only give the figures.
+Each of the three takes the rank and the penalty that are best for it on the validation rows.
 
 Run: python -m benchmarks.sisa_routing --data FOLDER
 """
@@ -99,7 +99,7 @@ def compared(data: ju.Dataset, validation: ju.Dataset, test: ju.Dataset, shards:
     figures: dict[str, Any] = {"users": int(sizes[0]), "items": int(sizes[1]), "rows": len(data), "shards": shards}
     figures |= {"error_of_the_mean": float(np.mean((data.y.mean() - test.y) ** 2)), "models": {}}
     for name, way in ways.items():
-        best = min(SETTINGS, key=lambda setting: error(way(setting, data, 0), validation))  # noqa: B023 (used at once)
+        best = min(SETTINGS, key=lambda setting: error(way(setting, data, 0), validation))
         models = [way(best, data, seed) for seed in range(seeds)]
         errors = [error(model, test) for model in models]
         own = {**best._asdict(), "errors": errors, "error": statistics.mean(errors)}

@@ -46,8 +46,7 @@ class Loop:
 
     @classmethod
     def of(cls, trainer: Function | None, member: Model, form: Form) -> Self:
-        member = to_host(member.replace(history=History()))
-        blank = jax.tree.map(lambda leaf: retyped(np.zeros_like(untyped(leaf)), leaf), member)
+        blank = _mapped(np.zeros_like, member.replace(history=History()))
         return cls(trainer, blank, form, _program(blank, form))
 
     @classmethod
@@ -120,7 +119,12 @@ def called(trainer: Function, rows: Dataset, seed: int, what: str) -> Model:
             "with ju.Model.from_nnx, from_linen, from_equinox or from_fn."
         )
     # Copies, since the trainer's next call may write to its arrays, or donate them.
-    return jax.tree.map(lambda leaf: retyped(np.array(untyped(leaf)), leaf), to_host(model))
+    return _mapped(np.array, model)
+
+
+def _mapped(function: Callable[[Any], Any], model: Model) -> Model:
+    """On the host, and through the bits of any keys."""
+    return jax.tree.map(lambda leaf: retyped(function(untyped(leaf)), leaf), to_host(model))
 
 
 def _trained(trainer: Function, placed: Placed, shard: int) -> Model:
@@ -141,7 +145,8 @@ def _program(model: Model, form: Form) -> Any:
     rows, (leaves, structure) = made_up(form, 2), jax.tree.flatten((model.params, model.state))
 
     def scores(leaves: list[Any], x: Any, y: Any) -> list[Any]:
-        outputs = model.forward(*jax.tree.unflatten(structure, leaves), x, None, False)[0]
+        params, state = jax.tree.unflatten(structure, leaves)
+        outputs = model.forward(params, state, x, None, False)[0]
         return jax.tree.leaves((outputs, row_losses(model.loss, outputs, y)))
 
     with precision_scope(model), jax.set_mesh(None):
