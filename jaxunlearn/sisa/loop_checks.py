@@ -7,7 +7,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, with_view
 from jaxunlearn.core.data.hashing import hash_weights
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, SourceError
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.sisa.layout import Placed
 from jaxunlearn.sisa.loops import Loop, called, given
@@ -57,6 +57,8 @@ def _require_rows_used(loop: Loop, placed: Placed, shard: int, member: Model) ->
         return
     try:
         other = called(loop.trainer, altered, seed, f"shard {shard}")
+    except SourceError:
+        raise
     except InputError:
         return  # It managed the real rows, so it has looked at these.
     if hash_weights(other) == hash_weights(member):

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError
+from jaxunlearn.core.errors import InputError, SolverError, SourceError, UnsupportedError
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, precision_scope
@@ -108,6 +108,8 @@ def called(trainer: Function, rows: Dataset, seed: int, what: str) -> Model:
     """The trainer's model, in arrays of our own. `what` names the rows in an error."""
     try:
         model = jax.block_until_ready(trainer(rows, seed))
+    except SourceError:
+        raise
     except Exception as error:
         raise InputError(
             f"The trainer failed on {what} ({len(rows):,} rows, seed {seed}) with {type(error).__name__}: {error}. "

@@ -38,7 +38,19 @@ class Route:
         return self._shards(self._people(x))
 
     def place(self, data: Dataset) -> np.ndarray:
-        """The same for training rows, which must have numbers that reach the device unchanged."""
+        """The same for a Dataset. Later views of it read only the rows whose values have changed."""
+        table, selection, _, prepared = data.view
+        route, hashes, shards = prepared.get(__name__, (None, None, None))
+        if route != self:
+            hashes, shards = np.zeros(table.count, np.uint64), np.full(table.count, -1)
+        if (stale := (shards[selection.rows] < 0) | (hashes[selection.rows] != data.row_hashes)).any():
+            rows, at, hashes, shards = data[stale], selection.positions[stale], hashes.copy(), shards.copy()
+            hashes[at], shards[at] = rows.row_hashes, self._read(rows)
+            prepared[__name__] = self, hashes, shards
+        return shards[selection.rows].copy()
+
+    def _read(self, data: Dataset) -> np.ndarray:
+        """Training rows must have numbers that reach the device unchanged."""
         people = np.concatenate([self._people(batch) for _, batch in data.chunks(_SCAN_ROWS)])
         if jnp.issubdtype(people.dtype, jnp.floating):
             values = people.astype(np.float64)
@@ -48,7 +60,7 @@ class Route:
                     f"with ids {listed(data.ids[wrong])} have {listed(values[wrong])}. Use integers, or whole floats "
                     f"up to {_LARGEST_FLOAT:,}."
                 )
-        return self._shards(people).astype(np.intp)
+        return self._shards(people)
 
     def _people(self, x: Batch) -> Any:
         if self.column not in columns_of(x):

@@ -10,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxunlearn as ju
+from tests.core.forms import Records
 from tests.sisa.recipes import same, shuffled
 
 USERS, ITEMS = 40, 12
@@ -83,6 +84,19 @@ def test_a_forgotten_person_is_like_one_who_was_never_seen(users, by_recipe):
     assert jax.tree.structure(result.model) == jax.tree.structure(ensemble)
     assert_array_equal(result.model.predict(EVERYONE), fresh.predict(EVERYONE))
     assert abs(result.model.predict(EVERYONE)[gone]) < 0.25
+
+
+def test_a_request_reads_only_the_remaining_rows_of_its_shard_from_a_source():
+    def trainer(data, seed):
+        return means(data, seed, people=lambda x: np.asarray(x)[:, 1])
+
+    data = ju.Dataset(source := Records(list(DATA.x)), DATA.y, ids=DATA.ids, subjects=DATA.subjects, threads=0)
+    ensemble, request = fit(data, trainer), ju.Request.subjects(["u3"])
+    shards, gone = ensemble.placement(DATA)[0], DATA.subjects == "u3"
+    source.read.clear()
+    result = ju.unlearn(ensemble, data, request)
+    assert sorted(source.read) == np.flatnonzero((shards == shards[gone][0]) & ~gone).tolist()
+    assert same(result.model, fit(DATA[~gone]))
 
 
 def test_the_other_shards_answer_for_an_empty_one_and_a_classifier_is_routed():
