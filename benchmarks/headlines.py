@@ -153,6 +153,13 @@ def sisa_fashion(result: Any) -> Lines:
         )
 
 
+def sisa_routing(result: Any) -> Lines:
+    for case in result["cases"]:
+        judged = quality({f"{name} error": each["error"] for name, each in case["models"].items()})
+        job = f"{case['data']}, {case['users']:,} users, {case['shards']} shards"
+        yield Line(job, "", f"{case['ratio']:.2f}× one model's error", judged)
+
+
 def deep(result: Any) -> Lines:
     for run in result["runs"]:
         for row in run["methods"]:

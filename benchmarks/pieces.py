@@ -157,6 +157,7 @@ PIECES = (
     _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),
     _on_data("sisa_drebin", "sisa", headlines.sisa_drebin, "", _DREBIN),
     _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
+    _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
     _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
     _on_data("lm_step", "lm", headlines.lm_step, "", _PASSAGES, needs=_TRANSFORMERS),
     *(
