@@ -145,6 +145,20 @@ def sisa_drebin(result: Any) -> Lines:
         yield Line(name, spread(each["calls"]), "", quality({key: each[key] for key in ("accuracy", "macro_f1")}))
 
 
+def influence_refits(result: Any) -> Lines:
+    for case in result["cases"]:
+        job = f"{case['name']}, {case['shape'][0]:,} × {case['shape'][1]:,}: {case['scores']:,} scores"
+        judged = f"rank correlation {case['rank_correlation']:.4f}; {case['estimate']}"
+        yield Line(job, duration(case["seconds"]), f"one refit {duration(case['seconds_a_refit'])}", judged)
+
+
+def influence_labels(result: Any) -> Lines:
+    for case in result["cases"]:
+        for each in case["rankings"]:
+            judged = f"precision {percent(each['precision'])}"
+            yield Line(f"{case['rows']:,} rows: {each['name']}", duration(each["seconds"]), "", judged)
+
+
 def sisa_fashion(result: Any) -> Lines:
     judged = quality({f"{name} accuracy": value for name, value in result["accuracy"].items()})
     for rows, seconds in result["seconds"].items():

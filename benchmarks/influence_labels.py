@@ -110,15 +110,16 @@ def case(images: ju.Dataset, test: ju.Dataset, rows: int, unseen: int, epochs: i
         figures = {"name": name, "first": first, "seconds": result.seconds, "status": result.status}
         return figures | quality(result.model)
 
-    few = epochs // 5
-    steps = few * math.ceil((rows - count) / recipe.batch_size)
-    finetune = ju.deep.Finetune(epochs=few, batch_size=recipe.batch_size, optimizer=annealed(steps))
+    def finetune(few: int) -> ju.Method:
+        steps = few * math.ceil((rows - count) / recipe.batch_size)
+        return ju.deep.Finetune(epochs=few, batch_size=recipe.batch_size, optimizer=annealed(steps))
+
+    shares = (epochs * 2 // 10, epochs * 3 // 10)
+    short = dataclasses.replace(recipe, epochs=shares[-1])
     repairs = [
         repair("The default method", worst["ju.influence"], None),
-        repair("`Finetune`, a fifth of the epochs", worst["ju.influence"], finetune),
-        repair(
-            "A retrain of as few epochs", worst["ju.influence"], ju.Retrain(dataclasses.replace(recipe, epochs=few))
-        ),
+        *(repair(f"`Finetune` for {few} epochs", worst["ju.influence"], finetune(few)) for few in shares),
+        repair(f"A retrain of {short.epochs} epochs", worst["ju.influence"], ju.Retrain(short)),
         repair("A retrain", worst["ju.influence"], ju.Retrain(recipe)),
         repair("A retrain without the highest losses", worst["The loss alone"], ju.Retrain(recipe)),
         repair("A retrain without the truly wrong labels", np.flatnonzero(wrong), ju.Retrain(recipe)),

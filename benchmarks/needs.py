@@ -12,7 +12,12 @@ from jaxunlearn.experiment.results.environment import environment
 
 Need = Callable[[], str | None]
 
-_PEERS = ("torch", "transformers")
+_REMEDIES = {
+    "torch": "make peers",
+    "transformers": "make peers",
+    # It asks for torchvision, which it never imports and which would bring another PyTorch.
+    "kronfluence": "pip install --no-deps kronfluence accelerate einops einconv",
+}
 
 
 @cache
@@ -22,7 +27,7 @@ def hardware() -> dict[str, Any]:
 
 
 def package(name: str) -> Need:
-    remedy = "make peers" if name in _PEERS else "make install"
+    remedy = _REMEDIES.get(name, "make install")
     return lambda: None if find_spec(name) else f"{name} is not installed (`{remedy}` installs it)"
 
 

@@ -77,6 +77,7 @@ _TASKS = tuple(f"text/{name}" for name in ("wikitext.csv", "lambada.csv", "pubme
 _NEO = needs.pretrained("EleutherAI/gpt-neo-125m")
 _OTHER_MODELS = (needs.pretrained("distilbert/distilgpt2"), needs.pretrained("HuggingFaceTB/SmolLM2-135M"))
 _TORCH = (needs.package("torch"), needs.cpu)
+_KRONFLUENCE = (*_TORCH, needs.package("kronfluence"))
 _MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-transformers/all-MiniLM-L6-v2"))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
 
@@ -155,6 +156,8 @@ PIECES = (
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
     _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),
+    _piece("influence_refits", "influence", headlines.influence_refits, None, "", ""),
+    _on_data("influence_labels", "influence", headlines.influence_labels, "", _FASHION, needs=_KRONFLUENCE),
     _on_data("sisa_drebin", "sisa", headlines.sisa_drebin, "", _DREBIN),
     _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),

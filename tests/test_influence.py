@@ -72,6 +72,21 @@ def test_logistic_scores_follow_refits_by_id(classes, monkeypatch):
     assert np.linalg.norm(effect.scores - true) < 0.1 * np.linalg.norm(true)
 
 
+def test_a_far_outlier_gets_the_score_of_its_refit():
+    x, y, other_x, other_y = problem()
+    x[0], y[0] = 30 * x[y == 1].mean(axis=0), 0
+    data = ju.Dataset(x, y)
+
+    def loss_without(gone):
+        refit = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x[~gone], y[~gone])
+        return log_loss(other_y, refit.predict_proba(other_x))
+
+    effect = ju.influence(ju.linear.fit(data), data, ju.Dataset(other_x, other_y))
+    assert effect.scores.argmax() == 0
+    fall = loss_without(np.zeros(ROWS, bool)) - loss_without(np.arange(ROWS) == 0)
+    assert effect.scores[0] == pytest.approx(fall, rel=1e-6)
+
+
 def test_a_hinge_s_scores_follow_refits():
     x, y, other_x, other_y = problem(3)
     data, signs = ju.Dataset(x, y), 2 * np.eye(3)[other_y] - 1

@@ -33,7 +33,7 @@ def influence(
 ) -> Influence:
     """Estimate what leaving out each training row, or each subject, would do to the validation loss.
 
-    It serves linear models and networks (Koh and Liang, 2017). Nothing is retrained, and the rows are read in chunks.
+    It serves linear models and networks (Koh and Liang, 2017). The rows are read in chunks.
 
     Args:
         data: All the rows that `model` was trained on.

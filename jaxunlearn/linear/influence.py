@@ -2,7 +2,9 @@
 
 With H the objective's Hessian, and g and C the gradient and curvature of a group's loss, a refit without the group is
 about Δ = (H − C)⁻¹ g away (Pregibon, 1981). The validation loss is expanded to second order in Δ, so for ridge both
-steps are exact. The first-order estimate, Δ = H⁻¹ g, needs only one solve for all groups.
+steps are exact. With other losses they fail for long steps, so the few longest are replaced by real refits.
+
+The first-order estimate, Δ = H⁻¹ g, needs only one solve for all groups.
 """
 
 import dataclasses
@@ -17,11 +19,13 @@ from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.inverse import Inverse
 from jaxunlearn.linear.model import LinearModel, design_of, hessian_key, objective_of, theta_of
 from jaxunlearn.linear.objective import Objective, in_float64
+from jaxunlearn.linear.solver import PROMISED, minimise
 
 # Of rows times the Hessian's entries. A Newton step for each row takes a few times that many operations.
 MOST_WORK = 2e11
 _CHUNK_VALUES, _LEAST_ROWS = 1 << 17, 256
 _RTOL, _MOST_STEPS = 1e-6, 1000
+_LONG_STEP, _MOST_REFITS = 0.05, 16
 _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. Standardise the features, or raise l2."
 
 
@@ -29,9 +33,9 @@ _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. 
 def influence(
     model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
 ) -> tuple[np.ndarray, str]:
-    theta, objective = theta_of(model), objective_of(model, data, design_of(model, data))
-    target = _summed_loss(model, validation)
-    gradient, (count, size, _) = target.loss(theta)[1], objective.hessian_shape(theta)
+    theta, design = theta_of(model), design_of(model, data)
+    objective, target = objective_of(model, data, design), _summed_loss(model, validation)
+    (loss, gradient), (count, size, _) = target.loss(theta), objective.hessian_shape(theta)
     share = 1 / (len(validation) if validation.weights is None else validation.weights.sum())
     stored = model.inverse
     if stored is not None and (stored.blocks_at is not None or stored.built_from != hessian_key(model)):
@@ -44,9 +48,17 @@ def influence(
     if (inverse := stored or Inverse.at(objective, theta)) is None:
         raise SolverError(_UNSOLVED)
     matrices, curvature = np.asarray(inverse.matrices), target.hessian(theta)
-    steps = (each.newton_steps(matrices) for each in chunks)
-    rises = [_dot(step, gradient + _times(curvature, step) / 2) for step in steps]
-    return -share * np.concatenate(rises), "newton step"
+    estimates = (each.estimates(matrices, gradient, curvature) for each in chunks)
+    rises, lengths = map(np.concatenate, zip(*estimates, strict=True))
+    for group in np.argsort(-lengths)[: 0 if model.loss_name == "squared" else _MOST_REFITS]:
+        rest = data[groups != group]
+        # Without a class's last row, its intercept has no optimum.
+        if lengths[group] > _LONG_STEP and np.isin(model.classes, rest.y).all():
+            refit = minimise(objective_of(model, rest, design), theta, inverse=inverse)
+            if not refit.error <= PROMISED:
+                raise SolverError(_UNSOLVED)
+            rises[group] = target.loss(refit.theta)[0] - loss
+    return -share * rises, "newton step"
 
 
 def _summed_loss(model: LinearModel, validation: Dataset) -> Objective:
@@ -87,7 +99,12 @@ class _Groups:
     def slopes_along(self, direction: np.ndarray) -> np.ndarray:
         return np.bincount(self.group, (self.slopes * (self.x @ direction.T)).sum(axis=1))
 
-    def newton_steps(self, inverse: np.ndarray) -> np.ndarray:
+    def estimates(self, inverse: np.ndarray, gradient: np.ndarray, curvature: np.ndarray) -> tuple[np.ndarray, ...]:
+        """How far each step raises a loss with those derivatives, and the step's squared length in H − C."""
+        steps, own = self._newton_steps(inverse)
+        return _dot(steps, gradient + _times(curvature, steps) / 2), _dot(steps, own)
+
+    def _newton_steps(self, inverse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By conjugate gradients for all groups at once. H⁻¹ preconditions them, so each takes a few steps."""
         (rows, width), count = self.x.shape, self.group[-1] + 1
         # Each group has columns of its own, so that one product multiplies every row by its own group's vector.
@@ -104,13 +121,13 @@ class _Groups:
             return summed(self.weights[:, None] * change)
 
         # `product` is H times `direction`, which the same recurrence gives without H.
-        remainder = product = summed(self.slopes)
+        gradients = remainder = product = summed(self.slopes)
         direction = _times(inverse, remainder)
         first = left = _dot(remainder, direction)
         steps = np.zeros_like(direction)
         for _ in range(_MOST_STEPS):
             if not (running := left > _RTOL**2 * first).any():
-                return steps
+                return steps, gradients
             image = product - own_curvature(direction)
             if ((stiffness := _dot(direction, image)) <= 0)[running].any():
                 break
