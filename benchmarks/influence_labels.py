@@ -6,6 +6,7 @@ Run: python -m benchmarks.influence_labels --data FOLDER_OF_FASHION_MNIST
 import dataclasses
 import math
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def by_kronfluence(
     import kronfluence
     import torch
 
+    from benchmarks import torch_peers
+
     class Task(kronfluence.Task):
         def compute_train_loss(self, batch: Any, model: Any, sample: bool = False) -> Any:
             logits = model(batch[0])
@@ -58,7 +61,7 @@ def by_kronfluence(
             return self.compute_train_loss(batch, model)
 
     torch.manual_seed(0)
-    network = torch.nn.Sequential(torch.nn.Linear(*SIZES[:2]), torch.nn.ReLU(), torch.nn.Linear(*SIZES[1:]))
+    network = torch_peers.mlp(SIZES)
     weights = {leaf.T.shape: torch.tensor(np.asarray(leaf).T) for leaf in jax.tree.leaves(model.params)}
     network.load_state_dict({name: weights[tuple(old.shape)] for name, old in network.state_dict().items()})
     np.testing.assert_allclose(network(torch.tensor(data.x[:8])).detach(), model.logits(data.x[:8]), atol=1e-3)
@@ -87,7 +90,7 @@ def case(images: ju.Dataset, test: ju.Dataset, rows: int, unseen: int, epochs: i
     recipe = ju.Recipe(lambda key: ju.nets.mlp(SIZES, key=key), annealed, epochs=epochs, batch_size=128)
     model = ju.train(recipe, data)
 
-    rankers = {
+    rankers: dict[str, Callable[[], Any]] = {
         "ju.influence": lambda: ju.influence(model, data, validation).scores,
         "The loss alone": partial(ju.audit.per_sample_loss, model, data),
     }

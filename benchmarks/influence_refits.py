@@ -5,7 +5,7 @@ Run: python -m benchmarks.influence_refits
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
@@ -38,7 +38,7 @@ def logistic(solver: str) -> Callable[[], Any]:
     return partial(LogisticRegression, solver=solver, tol=1e-10, warm_start=True)
 
 
-CASES: dict[str, tuple[Callable[[], Table], Callable[[], Any], str]] = {
+CASES: dict[str, tuple[Callable[[], Table], Callable[[], Any], Literal["row", "subject"]]] = {
     "Ridge on diabetes": (partial(bundled, datasets.load_diabetes), Ridge, "row"),
     "Logistic on breast cancer": (partial(bundled, datasets.load_breast_cancer), logistic("newton-cholesky"), "row"),
     "Softmax on digits": (partial(bundled, datasets.load_digits), logistic("newton-cg"), "row"),
