@@ -15,7 +15,7 @@ from jaxunlearn.audit.verdict.distances import weight_distance
 from jaxunlearn.audit.verdict.internals import Inspector
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change, Request
-from jaxunlearn.core.errors import InputError, RequestError, require_number
+from jaxunlearn.core.errors import InputError, RequestError, SourceError, require_number
 from jaxunlearn.core.models.model import Model, require_model
 from jaxunlearn.core.unlearn import Result, resolve_for
 
@@ -181,7 +181,7 @@ class Auditor:
 def _change(original: Model, data: Dataset, request: Request) -> Change:
     try:
         return resolve_for(original, data, request)
-    except RequestError:
+    except (RequestError, SourceError):
         raise
     except InputError as error:
         raise InputError(f"An audit takes the original model and its data from before the request. {error}") from error

@@ -11,7 +11,7 @@ from jaxunlearn.audit.reference_models.training import MOST_MODELS, member_seeds
 from jaxunlearn.audit.scoring.rows import Groups, identity, resolved, scored_rows
 from jaxunlearn.audit.scoring.scores import classes_of, row_scores
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset, revoking
+from jaxunlearn.core.data.dataset import Dataset, is_streamed, revoking
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
 from jaxunlearn.core.method import Method
@@ -60,7 +60,7 @@ def shadows(
     """Train the models that online LiRA and U-LiRA need, and keep only their scores. Pass the result to `evaluate`.
 
     The forget rows are pooled with as many holdout rows. Each model trains on the retain rows and half of the pool,
-    and each pooled row is in half of the models. All these rows are read into memory.
+    and each pooled row is in half of the models.
 
     Args:
         count: An even number of models, at least 4.
@@ -103,9 +103,26 @@ def shadows(
 def _joined(change: Change, rows: Groups[Dataset], chosen: np.ndarray) -> Dataset:
     """The pool and then the retain rows, with their positions for ids."""
     parts = [rows.forget, rows.holdout[chosen], change.retain]
-    x, y = batches.concatenate([part.read() for part in parts]), batches.concatenate([part.y for part in parts])
+    streamed, y = is_streamed(change.retain), batches.concatenate([part.y for part in parts])
+    x = _Chained(parts) if streamed else batches.concatenate([part.read() for part in parts])
     weights = None
     if change.before.weights is not None:
         # Holdout rows take the weights of forget rows, or an attack would tell the two apart by weight.
         weights = np.concatenate([rows.forget.weights, rows.forget.weights[: len(chosen)], change.retain.weights])
-    return revoking(Dataset(x, y, weights=weights), change.before.revoked)
+    return revoking(Dataset(x, y, weights=weights, batched=streamed or None), change.before.revoked)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Chained:
+    """A source of the parts' rows, one part after another."""
+
+    parts: list[Dataset]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, positions: np.ndarray) -> batches.Batch:
+        starts = np.cumsum([0, *map(len, self.parts)])
+        which = starts.searchsorted(positions, "right") - 1
+        pieces = [part.read(positions[which == at] - starts[at]) for at, part in enumerate(self.parts)]
+        return batches.take(batches.concatenate(pieces), which.argsort(kind="stable").argsort())

@@ -17,7 +17,7 @@ from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence
 from jaxunlearn.audit.verdict.classes import unmoved
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.errors import InputError, UnsupportedError
+from jaxunlearn.core.errors import InputError, SourceError, UnsupportedError
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model
 
 # Each of these costs some training, so only the first few references and classes are looked into.
@@ -84,6 +84,8 @@ class Inspector:
         for name, look in [*looks, ("inversion_similarity", partial(self._invert))]:
             try:
                 look(unlearned, inside)
+            except SourceError:
+                raise  # the check applies, so a verdict without it could be a false pass
             except (UnsupportedError, InputError) as error:
                 inside.not_computed[name] = str(error)
         return inside
