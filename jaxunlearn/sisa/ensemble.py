@@ -58,6 +58,11 @@ class Ensemble(Model):
         return lineage_of(self).layout.slices
 
     @property
+    def route(self) -> int | str | None:
+        """The position or key in x of the number that chooses each row's shard; None if all the shards answer."""
+        return None if self.forward.route is None else self.forward.route.column
+
+    @property
     def active(self) -> tuple[int, ...]:
         """The shards that have rows, and so take part in predictions."""
         if is_traced(self.state):

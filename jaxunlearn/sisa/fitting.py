@@ -29,7 +29,7 @@ from jaxunlearn.sisa.layout import Layout, Placed, name_of, require_stages
 from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.loop_checks import require_sound, typical
 from jaxunlearn.sisa.loops import Function, Loop
-from jaxunlearn.sisa.personal import require_no_personal_weights
+from jaxunlearn.sisa.personal import personal_column
 from jaxunlearn.sisa.routing import checked_column
 from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import lengths, setup
@@ -73,17 +73,23 @@ def fit(
         aggregate: "probability" (the default for a classifier) or "vote"; or "mean" of the outputs.
         route: For a model with weights for each person, the column or array of x that has the person's number, by
             position or name. That number then decides the shard, and that shard alone predicts for the person.
+            Unless `aggregate` is set, the default is the column that names the subject in every row, if the model
+            looks up weights by it.
         progress: Show a progress bar on standard error.
     """
     _require_settings(recipe, data, slices, mesh, late)
     require_stages(shards, slices)
     layout = _with_late(Layout(shards, slices, seed), data, late)
-    layout = dataclasses.replace(layout, route=None if route is None else checked_column(route, data))
-    placed, store = layout.place(data).pruned(), _checkpoints(scratch.unless_afresh(checkpoints))
+    store = _checkpoints(scratch.unless_afresh(checkpoints))
     commits = not _is_spared(store.folder)
     store = store if commits else store.branch((), trial=scratch.is_trial())
     with failing_together(mesh):
         _require_replaceable(store.folder if commits else None, data)
+    if route is not None:
+        route = checked_column(route, data)
+    elif aggregate is None and layout.shards > 1:
+        route = personal_column(data, lambda: _some_member(recipe, layout.place(data)))
+    placed = dataclasses.replace(layout, route=route).place(data).pruned()
     if isinstance(recipe, Recipe):
         lineage, aggregate, last = _by_recipe(recipe, placed, store, aggregate, mesh, progress)
     else:
@@ -115,7 +121,7 @@ def _by_recipe(
     data, layout = placed.data, placed.layout
     members = Members.of(recipe, layout.seed)
     _require_room(members.template, layout.shards * (layout.slices + 2 if store.memory is not None else 2))
-    aggregate = _aggregate(aggregate, members.template, placed)
+    aggregate = _aggregate(aggregate, members.template, data)
     members = dataclasses.replace(members.vetted(data), pin=members.fingerprint(data))
     made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
     if not members.pin and mesh is not None and mesh.is_multi_process:
@@ -137,11 +143,17 @@ def _by_trainer(
     shards, shard = range(placed.layout.shards), typical(placed, placed.active.tolist())
     loop, first = Loop.begun(trainer, placed, shard)
     _require_room(first, 2 * len(shards))
-    aggregate = _aggregate(aggregate, first, placed)
+    aggregate = _aggregate(aggregate, first, placed.data)
     require_sound(loop, placed, shard, first)
     last = loop.members(placed, [other for other in shards if other != shard], progress=progress) | {shard: first}
     names, made_with = placed.names([secrets.token_hex(16) for _ in shards]), {"form": loop.form, "setup": setup(None)}
     return Lineage(loop, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests), aggregate, last
+
+
+def _some_member(recipe: Recipe | Function, placed: Placed) -> Model:
+    if isinstance(recipe, Recipe):
+        return Members.of(recipe, placed.layout.seed).template
+    return Loop.begun(recipe, placed, typical(placed, placed.active.tolist()))[1]
 
 
 def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mesh: Mesh | None, late: Any) -> None:
@@ -212,13 +224,11 @@ def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
     return Checkpoints(folder)
 
 
-def _aggregate(aggregate: Aggregate | None, member: Model, placed: Placed) -> Aggregate:
+def _aggregate(aggregate: Aggregate | None, member: Model, data: Dataset) -> Aggregate:
     with precision_scope(member):
-        member.targets(placed.data)
-    classifies = member.loss is cross_entropy or is_classifier(member, placed.data)
+        member.targets(data)
+    classifies = member.loss is cross_entropy or is_classifier(member, data)
     if aggregate is None:
-        if placed.layout.route is None and placed.layout.shards > 1:
-            require_no_personal_weights(member, placed.data)
         return "probability" if classifies else "mean"
     require_choice("aggregate", aggregate, get_args(Aggregate))
     if classifies == (aggregate == "mean"):

@@ -1,5 +1,7 @@
 """Noticing a model that has weights for each person. Only one shard trains a person's, so a mean would drown them."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,39 +9,50 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, sample_of
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model, precision_scope
-from jaxunlearn.sisa.routing import column_of, columns_of
+from jaxunlearn.sisa.routing import column_of, columns_of, read_column
 
 _MOST_PEOPLE = 128
 
 
-def require_no_personal_weights(member: Model, data: Dataset) -> None:
-    """Refuse if a column of x tells the subjects apart, and the model looks up weights by it."""
+def personal_column(data: Dataset, build: Callable[[], Model]) -> int | str | None:
+    """The column of x that names the subject in every row, if the model looks up weights by it.
+
+    Raises if several do, or one does so only roughly. The model is built only if some column may.
+    """
     if data.subjects is None or not columns_of(sample_of(data)):
-        return
+        return None
     order = np.argsort(data.subjects, kind="stable")
     _, starts, counts = np.unique(data.subjects[order], return_index=True, return_counts=True)
-    starts = starts[counts > 1][:_MOST_PEOPLE]
-    if len(starts) < 2:
-        return
+    if len(starts := starts[counts > 1][:_MOST_PEOPLE]) < 2:
+        return None
     first, second = (batches.dense(data.read(order[starts + row])) for row in (0, 1))
-    for column in columns_of(first):
-        if _names_people(column_of(first, column), column_of(second, column)) and _is_index(member, first, column):
-            name = data.schema.x[column] if data.schema.x else column
-            raise InputError(
-                f"The model looks up weights by column {name!r} of x, which names the subject. Only a person's own "
-                f"shard would train theirs, so the shards' mean would be poor. Pass route={name!r} to predict with "
-                "that shard, or set aggregate= to combine all shards regardless."
-            )
+    found = [each for each in columns_of(first) if _names_people(column_of(first, each), column_of(second, each))]
+    if found:
+        member = build()
+        found = [each for each in found if _is_index(member, first, each)]
+    if not found:
+        return None
+    if len(found) == 1:
+        people = read_column(data, found[0])[order]
+        if len(np.unique(people)) == len(counts) and (people == np.repeat(people[counts.cumsum() - 1], counts)).all():
+            return found[0]
+    names = [data.schema.x[each] for each in found] if data.schema.x else found
+    doubt = "each of which may name the subject" if len(found) > 1 else "which names the subject in most rows, not all"
+    raise InputError(
+        f"The model looks up weights by {listed(names)} of x's columns, {doubt}. Only a person's own shard would train "
+        f"theirs, so the shards' mean would be poor. Name the person's column, as in route={names[0]!r}, or set "
+        "aggregate= to combine all shards regardless."
+    )
 
 
 def _names_people(first: np.ndarray, second: np.ndarray) -> bool:
-    """Of two rows of each person: most keep their number, and nobody has another's."""
+    """Of two rows of each person: most keep their number, and few have another's."""
     kept = first == second
     numbers = np.concatenate([first, second[~kept]]).astype(np.float64)
-    return kept.mean() > 0.5 and not (numbers % 1).any() and len(np.unique(numbers)) == len(numbers)
+    return kept.mean() > 0.5 and not (numbers % 1).any() and len(np.unique(numbers)) > 0.75 * len(numbers)
 
 
 def _is_index(member: Model, x: Batch, column: int | str) -> bool:

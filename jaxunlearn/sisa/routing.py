@@ -35,7 +35,8 @@ class Route:
 
     def __call__(self, x: Batch) -> Any:
         """The shard of each row."""
-        return self._shards(self._people(x))
+        self._require_column(x)
+        return self._shards(column_of(x, self.column))
 
     def place(self, data: Dataset) -> np.ndarray:
         """The same for a Dataset. Later views of it read only the rows whose values have changed."""
@@ -51,7 +52,8 @@ class Route:
 
     def _read(self, data: Dataset) -> np.ndarray:
         """Training rows must have numbers that reach the device unchanged."""
-        people = np.concatenate([self._people(batch) for _, batch in data.chunks(_SCAN_ROWS)])
+        self._require_column(sample_of(data))
+        people = read_column(data, self.column)
         if jnp.issubdtype(people.dtype, jnp.floating):
             values = people.astype(np.float64)
             if (wrong := (values % 1 != 0) | (np.abs(values) > _LARGEST_FLOAT)).any():
@@ -62,13 +64,12 @@ class Route:
                 )
         return self._shards(people)
 
-    def _people(self, x: Batch) -> Any:
+    def _require_column(self, x: Batch) -> None:
         if self.column not in columns_of(x):
             raise InputError(
                 f"The ensemble routes by column {self.column!r} of x, which rows of shape {batches.row_shape(x)} do "
                 "not have. Pass rows like those of its fit."
             )
-        return column_of(x, self.column)
 
     def _shards(self, people: Any) -> Any:
         # Only the low 32 bits, as JAX may drop the others.
@@ -90,6 +91,11 @@ def column_of(x: Batch, column: Any) -> Any:
     if batches.is_several(x):
         return x[column].reshape(-1)
     return x if x.ndim == 1 else batches.dense(x[:, column : column + 1]).reshape(-1)
+
+
+def read_column(data: Dataset, column: Any) -> np.ndarray:
+    # Copies, or each would keep its whole batch in memory.
+    return np.concatenate([column_of(batch, column).copy() for _, batch in data.chunks(_SCAN_ROWS)])
 
 
 def checked_column(route: Any, data: Dataset) -> int | str:

@@ -134,10 +134,7 @@ def test_the_person_may_be_a_named_column_or_one_of_several_arrays():
 
         data = ju.Dataset(x, DATA.y, subjects=DATA.subjects)
         assert_array_equal(fit(data, trainer, route=key).predict(x), expected)
-        with pytest.raises(ju.InputError, match=f"Pass route={key!r}"):
-            fit(data, trainer, route=None)
-    with pytest.raises(ju.InputError, match="Pass route='user'"):
-        fit(ju.Dataset(frame, DATA.y, subjects=DATA.subjects), route=None)
+        assert fit(data, trainer, route=None).route == key
 
 
 def test_a_route_that_cannot_name_a_person_is_refused():
@@ -171,15 +168,30 @@ class Embedding(nnx.Module):
     ],
 )
 def test_the_mean_is_not_the_default_for_a_table_of_people(trainer):
-    with pytest.raises(ju.InputError, match="Pass route=1"):
-        fit(DATA, trainer, route=None)
+    assert fit(DATA, trainer, route=None).route == 1
+
+
+def test_a_route_that_was_found_is_like_one_that_was_named_and_one_in_doubt_is_refused():
+    result = ju.unlearn(fit(DATA, route=None), DATA, ju.Request.subjects(["u3"]))
+    assert same(result.model, fit(result.data))
+    assert same(result.model, fit(shuffled(result.data), route=None))
+    frame = pd.DataFrame(DATA.x, columns=["item", "user"])
+    for subjects in (np.where(DATA.subjects == "u5", "u6", DATA.subjects), [*DATA.subjects[:-1], "someone else"]):
+        with pytest.raises(ju.InputError, match=r"most rows, not all.*route='user'"):
+            fit(ju.Dataset(frame, DATA.y, subjects=subjects), route=None)
+
+    def two_tables(data, seed):
+        return means(data, seed, lambda table, x: table[x[:, 0]] + table[x[:, 1]])
+
+    with pytest.raises(ju.InputError, match="each of which may name"):
+        fit(ju.Dataset(DATA.x[:, [1, 1]], DATA.y, subjects=DATA.subjects), two_tables, route=None)
 
 
 def test_a_table_of_items_beside_a_number_for_each_person_is_no_table_of_people():
     def by_item(table, x):
         return table[x[:, 0]] + x.astype(np.float32) @ table[:2]
 
-    assert fit(DATA, lambda data, seed: means(data, seed, by_item), route=None).forward.route is None
+    assert fit(DATA, lambda data, seed: means(data, seed, by_item), route=None).route is None
 
 
 def test_the_audit_takes_a_routed_ensemble_of_a_trainer():
