@@ -54,6 +54,16 @@ def first_request(result: Any) -> Lines:
         yield Line(f"{case['network']}, {case['request']}", time, against, f"{ours['status']}; {judged}")
 
 
+def streaming(result: Any) -> Lines:
+    for run in result["runs"]:
+        for name, stage in run["stages"].items():
+            told = [f"peak {size(stage['peak'])}", f"{stage['reads']:,} reads of {stage['rows_read']:,} rows"]
+            told += [stage[key] for key in ("status", "verdict") if key in stage]
+            told += [quality({"accuracy": stage["accuracy"]})] if "accuracy" in stage else []
+            job = f"{run['rows']:,} rows, {size(run['file_bytes'])}: {name}"
+            yield Line(job, duration(stage["seconds"]), "", "; ".join(told))
+
+
 def store(result: Any) -> Lines:
     for run in result["runs"]:
         judged = "equals a retrain" if "verify --replay" in run["commands"] else "not checked"

@@ -149,6 +149,7 @@ PIECES = (
     ),
     *(_against_torch(network, dtype) for network in ("mlp", "resnet") for dtype in ("float32", "bfloat16")),
     _piece("first_request", "deep", headlines.first_request, "--networks plain --requests class --repeats 1", "", ""),
+    _piece("streaming", "training", headlines.streaming, "--rows 400", "", "", needs=(needs.package("array_record"),)),
     _piece("linear_hostile", "linear", headlines.linear_hostile, None, "", ""),
     *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated", "lm")),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
