@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.batches import Columns
 from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.hashing import hash_weights
@@ -42,12 +43,16 @@ class History(NamedTuple):
 
 def stamped(model: Any) -> Any:
     """With what it promises tied to its present weights."""
-    stamp = hash_weights((model.params, model.state)) if model.claims_guarantee else None
+    stamp = _stamp(model) if model.claims_guarantee else None
     return model.replace(history=model.history._replace(stamp=stamp))
 
 
 def is_edited(model: Any) -> bool:
-    return model.claims_guarantee and model.history.stamp != hash_weights((model.params, model.state))
+    return model.claims_guarantee and model.history.stamp != _stamp(model)
+
+
+def _stamp(model: Any) -> bytes:
+    return hash_weights(weights := (model.params, model.state)) + shards.identities(weights)
 
 
 def inherited_guarantee(model: Any) -> Guarantee | None:

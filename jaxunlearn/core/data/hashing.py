@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.batches import Batch, Columns, is_several, is_sparse, parts_of, spans
 
 _CACHE_SIZED = 1 << 15
@@ -58,12 +59,9 @@ def hash_weights(tree: Any) -> bytes:
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
             digest.update(type(leaf).__name__.encode())
             continue
-        pieces = [leaf]
         if isinstance(leaf, jax.Array):
             leaf = jax.random.key_data(leaf) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
-            whole = leaf.is_fully_addressable or leaf.is_fully_replicated
-            pieces = [leaf] if whole else [shard.data for shard in leaf.addressable_shards]
-        for piece in pieces:
+        for piece in shards.blocks(leaf):
             digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return digest.digest()
 
