@@ -1,4 +1,4 @@
-"""Named NumPy arrays of any shape and dtype, written and read with Orbax."""
+"""Named arrays of any shape and dtype, written and read with Orbax. Sharded ones are never brought together."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,10 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.checkpoint import split_arrays
+from jaxunlearn.core import shards
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.limits import parsed, require_memory
+from jaxunlearn.core.processes import failing_together, from_all, is_first
 
 Arrays: TypeAlias = dict[str, np.ndarray]
+Index: TypeAlias = list[dict[str, Any]]
 
 # Orbax writes beside its target first, so the target is one level down and a killed save litters only our subfolder.
 _TARGET = "orbax"
@@ -27,10 +31,40 @@ _NATIVE = {np.dtype(code) for code in "?bhiqBHIQefdFD"}  # booleans, and numbers
 _MISREAD = re.compile(r"\\|:/|\.__lock|[\ud800-\udfff]")
 
 
-def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+def write_together(parent: Path, arrays: Mapping[str, Any], commit: Callable[[Callable[[Path], Index]], None]) -> None:
+    """Run `commit(write)`, where `write(subfolder)` writes the arrays in a subfolder of `parent` and gives the index.
+
+    If some span processes, all must call. The first runs `commit`, and the others join it to write their own shards.
+    """
+    mesh = next((array.sharding.mesh for array in arrays.values() if shards.spans_processes(array)), None)
+    joined = False
+
+    def write_shards(subfolder: str) -> None:
+        nonlocal joined
+        joined = True
+        if subfolder := max(from_all(mesh, subfolder)):
+            with failing_together(mesh):
+                _each_split(split_arrays.write_own, parent / subfolder, arrays)
+
+    with failing_together(mesh):
+        try:
+            if is_first(mesh):
+                commit(lambda folder: write(folder, arrays, write_shards))
+        finally:
+            # The first too, if it failed early, since the others are waiting for it.
+            if not joined:
+                write_shards("")
+
+
+def write(folder: Path, arrays: Mapping[str, Any], write_shards: Callable[[str], None]) -> Index:
     """Write the arrays, and return the index that `read` takes."""
-    index, tree = [], {}
+    index, tree = [], dict[str, np.ndarray]()
     for number, (name, array) in enumerate(arrays.items()):
+        if shards.is_split(array):
+            index.append({"name": name, "dtype": array.dtype.name, "shape": list(array.shape)})
+            # Orbax would copy all the shards to the host at once. So it lists a stand-in, which is then replaced.
+            tree |= {str(number): np.zeros(1, np.uint8)} if array.size else {}
+            continue
         array = np.asarray(array)
         if array.dtype.kind not in "biufcU" and not jnp.issubdtype(array.dtype, jnp.number):
             raise StorageError(f"Cannot save {name}: it holds {array.dtype}. Use arrays of numbers or text.")
@@ -49,6 +83,10 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]
             ThreadPoolExecutor(1) as writer,
         ):
             writer.submit(checkpointer.save, place / _TARGET, tree).result()
+        if shards.any_split(list(arrays.values())):
+            _each_split(split_arrays.create, folder, arrays)
+            write_shards(folder.name)
+            _each_split(split_arrays.require_complete, folder, arrays)
         _require_as_indexed(folder, index)
         # Orbax notes the absolute path here, which should not travel with a checkpoint that is shared.
         if (marker := folder / _TARGET / "commit_success.txt").exists():
@@ -56,8 +94,18 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]
     return index
 
 
-def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
+def _each_split(action: Callable[[Path, Any], None], folder: Path, arrays: Mapping[str, Any]) -> None:
+    with _plainly_named(folder) as place:
+        for number, array in enumerate(arrays.values()):
+            if shards.is_split(array) and array.size:
+                action(place / _TARGET / str(number), array)
+
+
+def read(folder: Path, index: Index, onto: Mapping[str, Any] | None = None) -> Arrays:
+    """On the host, except that an array gets the sharding of the leaf with its name and shape in `onto`."""
     size = _require_as_indexed(folder, index)
+    if onto:
+        return _read_onto(folder, index, onto)
     require_memory(f"The arrays in {folder}", size, "Load them on a larger machine.", error=StorageError)
     stored = [str(number) for number, entry in enumerate(index) if math.prod(entry["shape"])]
     tree = {}
@@ -75,7 +123,21 @@ def read(folder: Path, index: list[dict[str, Any]]) -> Arrays:
     return arrays
 
 
-def _require_as_indexed(folder: Path, index: list[dict[str, Any]]) -> int:
+def _read_onto(folder: Path, index: Index, onto: Mapping[str, Any]) -> Arrays:
+    arrays = {}
+    with _plainly_named(folder) as place:
+        for number, entry in enumerate(index):
+            name, shape, dtype = entry["name"], tuple(entry["shape"]), np.dtype(entry["dtype"])
+            sharding = onto[name].sharding if name in onto and onto[name].shape == shape else None
+            if sharding is None:
+                what, remedy = f"{name} in {folder}", "Pass like= a model in which it has its shape and is sharded."
+                require_memory(what, _bytes(entry["shape"], entry["dtype"]), remedy, error=StorageError)
+            stored = place / _TARGET / str(number)
+            arrays[name] = split_arrays.read(stored, shape, dtype, sharding) if all(shape) else np.zeros(shape, dtype)
+    return arrays
+
+
+def _require_as_indexed(folder: Path, index: Index) -> int:
     """The arrays' bytes in all, once each is seen to be in the folder, at the size that the index gives."""
     total = 0
     for number, entry in enumerate(index):

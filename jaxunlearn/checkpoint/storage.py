@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History, inherited_guarantee, stamped
+from jaxunlearn.core.models.leaves import destinations
 from jaxunlearn.core.models.model import Model, Source
 from jaxunlearn.core.scratch import initial_model
 
@@ -62,11 +64,11 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str], *, inputs
             hashes, entries["history"]["trained_on"]["ids"] = rows.each.own()
             entries["format_version"], values = ROW_HASHES_VERSION, {**values, _ROW_HASHES: hashes}
 
-    def fill(subfolder: Path) -> Settings:
+    def fill(write: Callable[[Path], arrays.Index], subfolder: Path) -> Settings:
         parts = model_or_data.write_parts(folder) if isinstance(model_or_data, Model) else []
-        return entries | ({"parts": parts} if parts else {}) | {"arrays": arrays.write(subfolder, values)}
+        return entries | ({"parts": parts} if parts else {}) | {"arrays": write(subfolder)}
 
-    atomic.write(folder, fill, kind=kind)
+    arrays.write_together(folder, values, lambda write: atomic.write(folder, partial(fill, write), kind=kind))
 
 
 def load(
@@ -82,7 +84,8 @@ def load(
     Args:
         path: The folder given to `save`.
         like: No code is saved, so a model that wraps your own function needs one built the same way. It gives the
-            function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint.
+            function and the loss; the weights, the guarantee and the revoked columns come from the checkpoint. Each
+            leaf gets the sharding that it has in `like`.
         recipe: A `Recipe` that builds such a model, in place of `like`. For a SISA ensemble that a trainer
             function fitted, that function. It is called on made-up rows for its model's code, unless `like` gives that.
         source: The source or memory map of a Dataset that was saved without its inputs. Nothing is read from it now;
@@ -95,17 +98,17 @@ def load(
         raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
     _require_no_store(folder)
 
-    def restore(subfolder: Path, manifest: Manifest) -> tuple[Manifest, Arrays]:
+    def restore(subfolder: Path, manifest: Manifest) -> tuple[Manifest, Arrays, Model | None]:
         _check_kind(manifest["kind"], Source(folder, like, recipe))
         _check_source(manifest, folder, source, threads)
-        return manifest, arrays.read(subfolder, manifest["arrays"])
+        own = initial_model(recipe, jax.random.key(0)) if manifest["kind"] == "model" and like is None else like
+        onto = destinations(own) if manifest["kind"] == "model" else None
+        return manifest, arrays.read(subfolder, manifest["arrays"], onto), own
 
-    manifest, values = atomic.read(folder, restore)
+    manifest, values, like = atomic.read(folder, restore)
     kind, settings = manifest["kind"], manifest["settings"]
     if kind == "dataset":
         return restore_rows(settings, values) if source is None else restore_linked(settings, values, source, threads)
-    if kind == "model" and like is None:
-        like = initial_model(recipe, jax.random.key(0))
     family: Any = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
     history = restore_history(manifest["history"], values.pop(_ROW_HASHES, None))
     return stamped(family.restore(settings, values, history, Source(folder, like, recipe)))

@@ -1,4 +1,4 @@
-"""A pytree's leaves as named NumPy arrays, and back again."""
+"""A pytree's leaves as named arrays, and back again. All but the sharded ones pass through NumPy."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.errors import StorageError
 
 
@@ -25,7 +26,12 @@ def _signature(leaf: Any) -> str:
     return f"a Python {type(leaf).__name__}"
 
 
-def export_leaves(model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def destinations(like: Any) -> dict[str, Any]:
+    """By name, its leaves that lie on a mesh. Their saved values can be read straight onto the devices."""
+    return {name: leaf for name, leaf in _named_leaves(like).items() if shards.named_sharding(leaf)}
+
+
+def export_leaves(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     leaves, values = {}, {}
     for name, leaf in _named_leaves(model).items():
         entry = leaves[name] = {"signature": _signature(leaf)}
@@ -40,7 +46,7 @@ def export_leaves(model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             entry["type"] = "python"
         else:
             raise StorageError(f"Cannot save {name}: it is a {type(leaf).__name__}. Leaves must be arrays or scalars.")
-        values[name] = np.asarray(leaf)
+        values[name] = leaf if shards.is_split(leaf) else np.asarray(leaf)
     return {"leaves": leaves}, values
 
 
@@ -62,14 +68,15 @@ def restore_leaves(settings: Mapping[str, Any], values: Mapping[str, np.ndarray]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _restore_leaf(entry: dict[str, Any], value: np.ndarray, like: Any) -> Any:
+def _restore_leaf(entry: dict[str, Any], value: Any, like: Any) -> Any:
+    sharding = shards.named_sharding(like)
     if entry["type"] == "python":
         return value.item()
-    if entry["type"] in ("numpy", "numpy_scalar"):
+    if entry["type"] in ("numpy", "numpy_scalar") and sharding is None:
         return value if entry["type"] == "numpy" else value[()]
     # Without x64, JAX would narrow a 64-bit array in silence.
-    with jax.enable_x64(True):
-        leaf = jnp.asarray(value)
+    with jax.enable_x64(True), jax.set_mesh(None):
         if entry["type"] == "key":
-            leaf = jax.random.wrap_key_data(leaf, impl=entry["generator"])
-        return jax.device_put(leaf, like.sharding) if getattr(like, "committed", False) else leaf
+            value = jax.random.wrap_key_data(jnp.asarray(value), impl=entry["generator"])
+        is_placed = sharding is not None or getattr(like, "committed", False)
+        return shards.put(value, like.sharding) if is_placed else jnp.asarray(value)
