@@ -23,7 +23,7 @@ class State(NamedTuple):
 @jax.jit
 def start(b: PyTree) -> State:
     length, no = optax.tree.norm(b), jnp.array(False)
-    solution = Solution(optax.tree.zeros_like(b), length, jnp.zeros((), jnp.int32), length == 0, no, no)
+    solution = Solution(trees.zeros_like(b), length, jnp.zeros((), jnp.int32), length == 0, no, no)
     return State(solution, b, b, no, jnp.full_like(length, jnp.inf), length > 0)
 
 
@@ -37,7 +37,7 @@ def step(state: State, product: PyTree, b: PyTree, damping: jax.Array, rtol: jax
 
 def _descend(state: State, product: PyTree, b: PyTree, rtol: jax.Array) -> State:
     old = state.solution
-    curvature = optax.tree.vdot(state.probe, product)
+    curvature = trees.vdot(state.probe, product)
     rate = old.residual**2 / curvature
     value = optax.tree.add_scale(old.value, rate, state.probe)
     remainder = optax.tree.add_scale(state.remainder, -rate, product)

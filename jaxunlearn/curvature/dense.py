@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
 
 
 def dense_hessian(loss_fn: Callable[..., jax.Array], params: PyTree, *args: Any) -> jax.Array:
     """∇²`loss_fn(params, *args)` as a square matrix over the flattened parameters."""
-    flat, unravel = ravel_pytree(params)
+    flat, unravel = _flat(params)
     with jax.default_matmul_precision("highest"):
         return jax.hessian(lambda vector: loss_fn(unravel(vector), *args))(flat)
 
@@ -30,11 +31,16 @@ def influence_step(params: PyTree, gradient_change: PyTree, inverse: jax.Array) 
 
     G is the summed gradient of the replacement rows less that of the forget rows, shaped like `params`.
     """
-    flat, unravel = ravel_pytree(params)
-    change, _ = ravel_pytree(gradient_change)
+    flat, unravel = _flat(params)
+    change, _ = _flat(gradient_change)
     if change.shape != flat.shape or inverse.shape != (flat.size, flat.size):
         raise InputError(
             f"{flat.size} weights need a gradient of that size and a square inverse, "
             f"not {change.size} and {inverse.shape}."
         )
     return unravel((flat - jnp.matmul(inverse, change, precision="highest")).astype(flat.dtype))
+
+
+def _flat(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
+    shards.require_whole(tree, "A dense Hessian", "ju.curvature.hvp or gauss_newton_product, with cg or lissa")
+    return ravel_pytree(tree)

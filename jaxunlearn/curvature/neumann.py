@@ -35,15 +35,15 @@ class State(NamedTuple):
 @jax.jit(static_argnames="sampled")
 def start(b: PyTree, scale: jax.Array, *, sampled: bool) -> State:
     length, no = optax.tree.norm(b), jnp.array(False)
-    solution = Solution(optax.tree.zeros_like(b), length, jnp.zeros((), jnp.int32), length == 0, no, no, scale)
-    window = Window(optax.tree.zeros_like(b), jnp.zeros_like(length), jnp.zeros_like(length)) if sampled else None
+    solution = Solution(trees.zeros_like(b), length, jnp.zeros((), jnp.int32), length == 0, no, no, scale)
+    window = Window(trees.zeros_like(b), jnp.zeros_like(length), jnp.zeros_like(length)) if sampled else None
     return State(solution, optax.tree.scale(1 / scale, b), window, length > 0)
 
 
 @jax.jit
 def step(state: State, product: PyTree, b: PyTree, damping: jax.Array, rtol: jax.Array, max_steps: int) -> State:
     product = optax.tree.add_scale(trees.cast_like(product, b), damping, state.probe)
-    remainder, curvature = optax.tree.sub(b, product), optax.tree.vdot(state.probe, product)
+    remainder, curvature = optax.tree.sub(b, product), trees.vdot(state.probe, product)
     solution = state.solution._replace(steps=state.solution.steps + 1)
     if state.window is None:
         solution, window = _keep_best(solution, state.probe, remainder, curvature, rtol), None

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxunlearn.core import shards
+from jaxunlearn.core.data.batches import is_traced
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.core.models.paths import paths
@@ -23,6 +25,22 @@ def widened(tree: PyTree) -> PyTree:
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` in the floating-point types of `like`. Unlike optax's, it takes whole numbers and Python's scalars."""
     return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, jnp.result_type(other, 0.0)), tree, like)
+
+
+def sharded_like(tree: PyTree, like: PyTree) -> PyTree:
+    """The values of `tree`. XLA infers shardings along the flow of data, and would put a constant on every device."""
+    if not (is_traced((tree, like)) or shards.any_split(like)):
+        return tree
+    return jax.tree.map(lambda leaf, other: jnp.where(other != other, leaf, leaf), tree, like)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return sharded_like(optax.tree.zeros_like(tree), tree)
+
+
+def vdot(first: PyTree, second: PyTree) -> jax.Array:
+    """Unlike optax's, it flattens nothing, which would move a sharded leaf."""
+    return optax.tree.sum(optax.tree.mul(first, second))
 
 
 def unit(tree: PyTree) -> tuple[PyTree, jax.Array]:
