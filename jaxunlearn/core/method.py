@@ -21,12 +21,14 @@ class Context:
         seed: The source of all the method's randomness.
         validation: Unseen rows that the method may use to stop or tune.
         mesh: The devices to spread the work over.
+        batch_axis: The mesh's axis to split batches over, if the user named one.
         progress: Whether long work should show a progress bar on standard error.
     """
 
     seed: int = 0
     validation: Dataset | None = None
     mesh: jax.sharding.Mesh | None = None
+    batch_axis: str | None = None
     progress: bool = False
 
     @property

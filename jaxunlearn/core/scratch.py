@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.fingerprint import Fingerprint
@@ -18,6 +19,7 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.models.on_mesh import placed
 
 _WARM_START = (
     "The trainer starts from the weights of the model that saw the rows, so it does not retrain. Make the recipe's "
@@ -164,19 +166,20 @@ def being_retrained() -> Model | None:
 
 def constants(model: Model, data: Dataset) -> set[bytes]:
     """Hashes of the arrays that its forward pass closes over, which could be weights from anywhere."""
-    with precision_scope(model):
-        program = jaxprs.forward(model, batches.dense(data.read(slice(0, 1))))
+    with precision_scope(model), placed(model) as own:
+        program = jaxprs.forward(own, batches.dense(data.read(slice(0, 1))))
     arrays = [array for each in program.programs() for array in each.constants.values()]
-    return set(map(hash_weights, _varied([np.asarray(a) for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)])))
+    floats = [a if shards.is_split(a) else np.asarray(a) for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return set(map(hash_weights, _varied(floats)))
 
 
 def related(first: Model, second: Model) -> bool:
     """Whether two initial models, built from different keys, have weights in common: these came from elsewhere."""
     for a, b in zip(_varied(first.params), _varied(second.params), strict=False):
         if a.shape == b.shape:
-            if np.array_equal(a, b):
+            if hash_weights(a) == hash_weights(b):
                 return True
-            pair = np.stack([a.ravel()[:65_536], b.ravel()[:65_536]]).astype(np.float64)
+            pair = np.stack([next(shards.blocks(each)).ravel()[:65_536] for each in (a, b)]).astype(np.float64)
             if pair.std(axis=1).all() and np.abs(np.corrcoef(pair)).min() * np.sqrt(pair.shape[1]) > _BEYOND_CHANCE:
                 return True
     return False
@@ -193,13 +196,13 @@ def _arrays(model: Model) -> set[bytes]:
     return {hash_weights(array) for each in _networks(model) for array in _varied((each.params, each.state))}
 
 
-def _varied(tree: Any) -> Iterator[np.ndarray]:
+def _varied(tree: Any) -> Iterator[Any]:
     """Its arrays of floats, apart from constants and whole numbers, which tell nothing of their origin."""
     for leaf in jax.tree.leaves(tree):
-        at_hand = isinstance(leaf, np.ndarray) or (
-            isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_fully_addressable
-        )
+        at_hand = isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
         if at_hand and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
-            array = np.asarray(leaf)
-            if (array != array.flat[0]).any() and (array != np.round(array)).any():
+            array = leaf if shards.is_split(leaf) else np.asarray(leaf)
+            with jax.set_mesh(None):
+                is_varied = array.min() != array.max() and (array != array.round()).any()
+            if is_varied:
                 yield array

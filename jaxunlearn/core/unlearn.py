@@ -75,6 +75,7 @@ def unlearn(
     seed: int = 0,
     validation: Dataset | None = None,
     mesh: jax.sharding.Mesh | None = None,
+    batch_axis: str | None = None,
     progress: bool = False,
     throw: bool = True,
 ) -> Result:
@@ -89,7 +90,8 @@ def unlearn(
         method: How; by default `model.default_method(change)`.
         seed: The source of the method's randomness.
         validation: Unseen rows that the method may use to stop or tune.
-        mesh: Devices for methods that can spread their work.
+        mesh: Devices for methods that can spread their work. Sharded weights stay sharded, and bring their own mesh.
+        batch_axis: The mesh's axis to split a network's batches over; by default, all that split no weight.
         progress: Show a progress bar on standard error during long work.
         throw: Raise if the request fails. If false, return the result, whose status says so.
 
@@ -107,7 +109,8 @@ def unlearn(
 
     method = model.default_method(change) if method is None else method
     _check_method(method, model, change, validation)
-    outcome = method.apply(model, change, Context(seed=seed, validation=validation, mesh=mesh, progress=progress))
+    context = Context(seed=seed, validation=validation, mesh=mesh, batch_axis=batch_axis, progress=progress)
+    outcome = method.apply(model, change, context)
     if not isinstance(outcome, Outcome) or not isinstance(outcome.model, Model):
         raise InputError(f"{type(method).__name__}.apply must return ju.Outcome(model).")
 

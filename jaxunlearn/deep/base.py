@@ -8,13 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 import optax
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import sample_of
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.models.on_mesh import placed, require_same_call, returned
 from jaxunlearn.core.models.paths import Layers, selected
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.deep.outcome import outcome_of
@@ -25,6 +28,9 @@ from jaxunlearn.training.statistics import has_statistics
 
 # A recipe holds a rate for each step of all its epochs.
 _MOST = {"epochs": 10_000, "forget_epochs": 10_000, "steps": MOST_REPEATS}
+_KEEP_SHARDING = (
+    "ju.deep.NegGradPlus(), Finetune(), GradientAscent(), Scrub(), FirstOrder(), SecondOrder() or ju.Retrain"
+)
 
 
 def setting(paper: float, *, search: float | None = None, **limits: Any) -> Any:
@@ -61,6 +67,7 @@ class DeepMethod:
     _corrects: ClassVar[bool] = False
     _needs_classifier: ClassVar[bool] = False
     _needs_remaining_rows: ClassVar[bool] = True
+    _works_on_host: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_number("max_class_accuracy", self.max_class_accuracy, zero=True, below=1)
@@ -89,6 +96,8 @@ class DeepMethod:
         if type(model).kind != "model":
             raise UnsupportedError(f"{name} does not serve a {type(model).__name__}. Use {others}.")
         require_floats(model)
+        if self._works_on_host:
+            shards.require_whole(model.params, name, _KEEP_SHARDING)
         selected(model.params, self.layers)
         if len(change.replacement) and not self._corrects:
             raise UnsupportedError(f"{name} deletes rows; it cannot correct them or revoke features. Use {others}.")
@@ -107,10 +116,17 @@ class DeepMethod:
             )
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        with precision_scope(model), placed(model, chosen_mesh(context.mesh), context.batch_axis) as own:
+            sets = change.before, change.forget, change.replacement, context.validation
+            require_same_call(own, context.seed, *sets)
+            outcome = self._outcome(own, change, context)
+            return dataclasses.replace(outcome, model=returned(outcome.model, model))
+
+    def _outcome(self, model: Model, change: Change, context: Context) -> Outcome:
         defaults = self._published if self._given else {"batch_size": 128} | self._recipe("search")
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         settings = SimpleNamespace(**vars(self) | unset)
-        with precision_scope(model), progress_bar(None, "Unlearning", context.progress) as bar:
+        with progress_bar(None, "Unlearning", context.progress) as bar:
             problem = Problem(model, change, context, settings, bar, searching=not self._given)
             if not problem.searching:
                 candidate = problem.candidate(self._run_recipe(problem), thorough=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from itertools import compress
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -43,6 +44,8 @@ class Dampening(EditingMethod):
 
     alpha: float | None = setting(10.0)
     scale: float | None = setting(1.0, zero=True, search=0.1)
+
+    _works_on_host: ClassVar = True
 
     def _edit(self, problem: Problem, model: Model) -> Edit:
         settings = problem.settings

@@ -5,10 +5,10 @@ import math
 from functools import partial
 from typing import ClassVar
 
-import jax
 import numpy as np
 import optax
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.gradients import Leaves, leaves_of, summed_gradient
@@ -28,9 +28,9 @@ def gradient_change(problem: Problem, model: Model) -> Leaves:
 
 def step_along(problem: Problem, model: Model, direction: Leaves, size: float) -> Edit:
     """θ − size · direction. A search tries steps from a ten-thousandth of the weights' length to the whole of it."""
-    start, direction = jax.device_get((leaves_of(model), direction))
-    # In float64, unlike optax's norm, since the squares of a summed gradient can overflow float32.
-    weights, step = (math.sqrt(sum(np.square(leaf, dtype=float).sum() for leaf in each)) for each in (start, direction))
+    start, direction = shards.fetched((leaves_of(model), direction))
+    # Not optax's norm, since the squares of a summed gradient can overflow float32.
+    weights, step = (math.sqrt(sum(map(shards.sum_of_squares, each))) for each in (start, direction))
     unit = weights / (step or 1.0)
     return Edit(partial(problem.moved, model, start, direction), size, lambda part: unit * log_range(1e-4, 1, part))
 

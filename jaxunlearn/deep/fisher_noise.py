@@ -80,6 +80,7 @@ class FisherNoise(EditingMethod):
     exponent: float | None = setting(0.5)
 
     _needs_classifier: ClassVar = True
+    _works_on_host: ClassVar = True
 
     def _edit(self, problem: Problem, model: Model) -> Edit:
         rows = problem.affordable(problem.change.after, _SEARCH_ROWS)

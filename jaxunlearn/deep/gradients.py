@@ -1,4 +1,7 @@
-"""Gradients over many rows, in evaluation mode and at least float32. Each is a list of leaves, on the host."""
+"""Gradients over many rows, in evaluation mode and at least float32.
+
+Each is a list of leaves, which are on the host unless they are sharded.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.models.model import Model, PyTree
@@ -33,7 +37,7 @@ def is_vector(leaf: np.ndarray) -> bool:
 def with_leaves(model: Model, leaves: Leaves) -> Model:
     """`model` with these weights, in its own dtypes."""
     old, structure = jax.tree.flatten(model.params)
-    new = [leaf if leaf is like else jnp.asarray(leaf, like.dtype) for leaf, like in zip(leaves, old, strict=True)]
+    new = [leaf if leaf is like else shards.like(leaf, like) for leaf, like in zip(leaves, old, strict=True)]
     return model.replace(params=jax.tree.unflatten(structure, new))
 
 
@@ -70,11 +74,10 @@ def squared_gradient(
 
 def _summed(add: Callable[..., Leaves], model: Model, parts: Iterator[Rows]) -> Leaves:
     leaves = leaves_of(model)
-    # From NumPy, since JAX would compile a program for the zeros of each shape.
-    total = [np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
+    total = list(map(shards.zeros, leaves))
     for rows in parts:
         total = jax.block_until_ready(add(total, leaves, model, rows))
-    return jax.device_get(total)
+    return shards.fetched(total)
 
 
 def _chunks(data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int) -> Iterator[Rows]:

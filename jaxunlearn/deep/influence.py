@@ -9,11 +9,15 @@ import jax
 import numpy as np
 import optax
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError
+from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, precision_scope
+from jaxunlearn.core.models.on_mesh import placed, require_same_call
 from jaxunlearn.core.models.scoring import numeric_targets
+from jaxunlearn.curvature import trees
 from jaxunlearn.curvature.solvers import cg, largest_curvature
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, summed_gradient
 from jaxunlearn.deep.sampled_curvature import SampledCurvature
@@ -33,10 +37,11 @@ def influence(
     for rows in (data, validation):
         numeric_targets(model, rows)
     size = min(CHUNK_ROWS, batches.bucket(len(data)))
-    with precision_scope(model):
-        direction, slopes = _direction(model, data, validation, size), np.empty(len(data))
+    with precision_scope(model), placed(model, chosen_mesh(None)) as own:
+        require_same_call(own, 0, data, validation)
+        direction, slopes = _direction(own, data, validation, size), np.empty(len(data))
         for span, chunk in zip(batches.spans(len(data), size), chunks(model, data, size), strict=True):
-            slopes[span] = np.asarray(_slopes(direction, model, chunk))[: span.stop - span.start]
+            slopes[span] = np.asarray(shards.readable(_slopes(direction, own, chunk)))[: span.stop - span.start]
             advance(span.stop - span.start)
     total = len(validation) if validation.weights is None else validation.weights.sum()
     return -np.bincount(groups, slopes) / (total * len(data)), "damped"
@@ -66,6 +71,6 @@ def _slopes(direction: Leaves, model: Model, rows: Rows) -> jax.Array:
     """Of each row's weighted loss. The gradient is linear in the weights, so this needs no forward mode."""
 
     def slope(weights: jax.Array) -> jax.Array:
-        return optax.tree.vdot(jax.grad(loss_at)(leaves_of(model), model, rows._replace(weights=weights)), direction)
+        return trees.vdot(jax.grad(loss_at)(leaves_of(model), model, rows._replace(weights=weights)), direction)
 
     return rows.weights * jax.grad(slope)(rows.weights)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.hashing import scrambled
@@ -19,6 +20,7 @@ from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model
 from jaxunlearn.core.models.paths import paths
 from jaxunlearn.deep.gradients import Leaves, chunks
+from jaxunlearn.training.loop import widened
 
 # Of fresh entries, as a share of the trained ones' spread, where no entry is left to show how they were first drawn.
 _FRESH_SPREAD = 0.1
@@ -35,15 +37,17 @@ class Table(NamedTuple):
 
     leaf: int
     indexed: bool
-    private: np.ndarray
-    unused: np.ndarray
+    private: Any
+    unused: Any
 
-    def drawn(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def drawn(self, old: Any, rng: np.random.Generator) -> Any:
         """Fresh values, which do not depend on the private ones."""
-        fresh, shared = values[self.unused], values[~self.private & ~self.unused]
-        spread = float(shared.std()) if shared.size else 0.0
-        centre, spread = (fresh.mean(), fresh.std()) if fresh.size else (0, _FRESH_SPREAD * spread)
-        return rng.normal(centre, spread, values.shape)
+        values = widened(old) if shards.is_split(old) else np.asarray(old, np.float64)
+        if self.unused.any():
+            centre, spread = float(values.mean(where=self.unused)), float(values.std(where=self.unused))
+        else:
+            centre, spread = 0.0, 0.0 if self.private.all() else _FRESH_SPREAD * float(values.std(where=~self.private))
+        return shards.filled(old, lambda shape: rng.normal(centre, spread, shape))
 
 
 class FreshEntries:
@@ -62,7 +66,7 @@ class FreshEntries:
         self._tables = [table for table in found if trainable[table.leaf] and not change.after.partial]
         self.some_are_left = sum(table.indexed for table in found) > sum(table.indexed for table in self._tables)
         self.counts = {paths(model.params)[table.leaf]: int(table.private.sum()) for table in self._tables}
-        self.model = self._written(model, lambda table, old: table.drawn(np.asarray(old, np.float64), generator()))
+        self.model = self._written(model, lambda table, old: table.drawn(old, generator()))
 
     def restored(self, model: Model) -> Model:
         """An edit that is computed from the forget rows would write them back into their entries."""
@@ -80,7 +84,7 @@ class FreshEntries:
         leaves, structure = jax.tree.flatten(model.params)
         for table in self._tables:
             old = leaves[table.leaf]
-            leaves[table.leaf] = jnp.where(table.private, jnp.asarray(values(table, old), jnp.result_type(old)), old)
+            leaves[table.leaf] = shards.like(jnp.where(table.private, shards.like(values(table, old), old), old), old)
         return model.replace(params=jax.tree.unflatten(structure, leaves)) if self._tables else model
 
 
@@ -90,7 +94,7 @@ def private_tables(model: Model, change: Change) -> list[Table]:
     by_remaining = _reached(model, change.after, until=by_forget)
     tables = []
     for (leaf, indexed), own in by_forget.items():
-        others = by_remaining.get((leaf, indexed), np.zeros_like(own))
+        others = by_remaining[leaf, indexed] if by_remaining else shards.zeros(own)
         tables += [Table(leaf, indexed, own & ~others, ~own & ~others)] if (own & ~others).any() else []
     return tables
 
@@ -103,14 +107,14 @@ def _reached(model: Model, data: Dataset, until: _Reach | None = None) -> _Reach
     for rows in chunks(model, data, CHUNK_ROWS) if until != {} else ():
         if not reached:
             # Arguments of one form for every call, so that there is one program; and none if there is no table.
-            shapes = _reach.eval_shape(model, rows.x)
-            if not (reached := {table: np.zeros(like.shape, bool) for table, like in shapes.items()}):
+            tables, leaves = _reach.eval_shape(model, rows.x), jax.tree.leaves(model.params)
+            if not (reached := {table: shards.zeros(leaves[table[0]], bool) for table in tables}):
                 break
-            wanted = jax.device_put(until or {table: ~none for table, none in reached.items()})
+            wanted = jax.tree.map(jnp.asarray, until or {table: ~none for table, none in reached.items()})
         reached, covered = _add_reach(reached, wanted, model, rows.x)
         if covered:
             break
-    return jax.device_get(reached)
+    return shards.fetched(reached)
 
 
 @jax.jit

@@ -1,8 +1,8 @@
 """From a method's last candidate to its result. An evaluation can refute a request, but alone it confirms none."""
 
 import jax
-import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Outcome
@@ -14,11 +14,11 @@ from jaxunlearn.training.judge import Check, judge
 
 def outcome_of(problem: Problem, candidate: Candidate) -> Outcome:
     model, evaluation = candidate
-    old, new = (jax.device_get(jax.tree.leaves(each.params)) for each in (problem.model, model))
-    if not all(np.isfinite(leaf).all() for leaf in new):
+    old, new = (jax.tree.leaves(each.params) for each in (problem.model, model))
+    if not shards.all_finite(new):
         raise SolverError("The weights overflowed. Use gentler settings, or none, so that the method finds its own.")
     # The weights that saw the rows are no answer, whatever an evaluation makes of them.
-    changed = not all(map(np.array_equal, old, new)) or problem.needs_only_fresh_entries
+    changed = not all(map(shards.equal, old, new)) or problem.needs_only_fresh_entries
     checks = [*evaluation.targets, Check.that(changed)], [evaluation.utility]
     verdict = judge(*checks)
     diagnostics = verdict.figures | problem.diagnostics | {"steps": problem.budget.spent, "searched": problem.searching}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.layers import Network, network_of
@@ -27,25 +28,29 @@ def with_fresh_units(problem: Problem, model: Model) -> Model | None:
     network = network_of(model, problem.class_rows)
     if not network.layers or not len(remaining) or not len(rows):
         return None
-    head, leaves = network.layers[-1], [np.array(leaf) for leaf in leaves_of(model)]
-    kernel = head.as_matrix(leaves[head.leaf]).copy()
+    head, leaves = network.layers[-1], leaves_of(model)
+    # Its columns are chosen by masks, since indexing would gather a sharded kernel.
+    kernel = head.as_matrix(shards.fetched(leaves[head.leaf]))
     biases = [leaf for leaf in network.from_layer(head) if leaves[leaf].shape == (problem.class_count,)]
     if kernel.shape[1] != problem.class_count or not all(problem.trainable[leaf] for leaf in (head.leaf, *biases)):
         return None
+    kept, gone = (np.isin(np.arange(problem.class_count), each) for each in (remaining, problem.removed_classes))
+    centre, offsets = _on_host(kernel.mean(axis=1, where=kept)), {leaf: _on_host(leaves[leaf]) for leaf in biases}
 
     def with_units(weights: np.ndarray, offset: float) -> Model:
-        kernel[:, problem.removed_classes] = (kernel[:, remaining].mean(axis=1) + weights)[:, None]
-        leaves[head.leaf] = head.as_kernel(kernel, leaves[head.leaf].shape)
-        for bias in (leaves[leaf] for leaf in biases):
-            bias[problem.removed_classes] = bias[remaining].mean() + offset / len(biases)
-        return problem.edited(model, [leaf.copy() for leaf in leaves])
+        matrix = shards.module_of(kernel).where(gone, (centre + weights)[:, None], kernel)
+        new = {
+            leaf: np.where(gone, bias[remaining].mean() + offset / len(biases), bias) for leaf, bias in offsets.items()
+        }
+        new[head.leaf] = head.as_kernel(matrix, leaves[head.leaf].shape)
+        return problem.edited(model, [new.get(at, leaf) for at, leaf in enumerate(leaves)])
 
     # If another path leads to the logits, it still holds the classes.
     level = _logits(with_units(np.zeros(len(kernel)), 0.0), rows)
     if not np.abs(_relative(level, remaining)[:, problem.removed_classes]).max() <= 0.1 * level[:, remaining].std():
         return None
-    features = np.asarray(_features(model, next(chunks(model, rows, CHUNK_ROWS)).x), np.float64)
-    logits = features @ kernel[:, remaining] + sum(leaves[leaf][remaining] for leaf in biases)
+    features = _on_host(_features(model, next(chunks(model, rows, CHUNK_ROWS)).x)).astype(np.float64)
+    logits = (_on_host(features @ kernel) + sum(offsets.values()))[:, remaining]
     depth = max(float((logits.mean(axis=1) - logits.min(axis=1)).mean()), 1.0)
     # Training without a class lowers its weights along the mean features. The bias makes up what that leaves.
     along = features @ (mean := features.mean(axis=0))
@@ -71,7 +76,7 @@ def only_the_head_moved(problem: Problem, model: Model) -> bool:
     head = network.from_layer(network.layers[-1]) if network.layers else range(len(problem.trainable))
     pairs = enumerate(zip(*(jax.tree.leaves(each.params) for each in (problem.model, model)), strict=True))
     hidden = [pair for leaf, pair in pairs if leaf not in head]
-    return bool(hidden) and all(np.array_equal(*pair) for pair in hidden)
+    return bool(hidden) and all(shards.equal(*pair) for pair in hidden)
 
 
 def _remaining_classes(problem: Problem) -> np.ndarray:
@@ -84,6 +89,10 @@ def _logits(model: Model, rows: Dataset) -> np.ndarray:
     # By the program that the evaluation has compiled already.
     outputs = np.concatenate([outputs for outputs, _ in scored_chunks(model, rows)])
     return np.asarray(model.class_logits(outputs), np.float64)
+
+
+def _on_host(small: jax.Array | np.ndarray) -> np.ndarray:
+    return np.asarray(shards.readable(small))
 
 
 def _relative(logits: np.ndarray, remaining: np.ndarray) -> np.ndarray:

@@ -89,6 +89,7 @@ class PerturbRepair(TrainingMethod):
     epochs: int | None = setting(5)
 
     _corrects: ClassVar = True
+    _works_on_host: ClassVar = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

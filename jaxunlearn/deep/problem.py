@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
@@ -148,7 +149,6 @@ class Problem:
             rates=None if self.settings.optimizer else rates,
             given=training.given,
             mask=self._entries.frozen(self.mask),
-            mesh=self._context.mesh,
             bar=self._bar,
         )
         training.optimizer_state = carry.optimizer_state if self.settings.optimizer else None
@@ -161,7 +161,8 @@ class Problem:
 
     def moved(self, model: Model, start: Leaves, direction: Leaves, size: float) -> Model:
         """`model` edited to start − size · direction."""
-        return self.edited(model, optax.tree.sub(start, optax.tree.scale(size, direction)))
+        # A leaf at a time, so that the scaled direction is never held in full.
+        return self.edited(model, [leaf - size * step for leaf, step in zip(start, direction, strict=True)])
 
     def candidate(self, model: Model, *, thorough: bool = False) -> Candidate:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""
@@ -207,8 +208,8 @@ class Problem:
     @cached_property
     def base_rate(self) -> float:
         """A rate for Adam, which moves each weight by about that much: a small share of the weights' own size."""
-        leaves = jax.device_get(leaves_of(self.model))
-        sizes = [np.sqrt(np.mean(leaf**2)) for leaf in [leaf for leaf in leaves if leaf.ndim > 1] or leaves]
+        leaves = shards.fetched(leaves_of(self.model))
+        sizes = [np.sqrt(np.asarray((leaf**2).mean())) for leaf in [leaf for leaf in leaves if leaf.ndim > 1] or leaves]
         return 0.015 * max(float(np.median(sizes)), 1e-3)
 
     @cached_property

@@ -49,6 +49,7 @@ class SalUn(TrainingMethod):
     weight_decay: float | None = setting(5e-4, zero=True)
 
     _needs_classifier: ClassVar = True
+    _works_on_host: ClassVar = True
 
     @property
     def _published(self) -> dict[str, Any]:

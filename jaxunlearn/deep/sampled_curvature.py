@@ -9,9 +9,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.limits import memory
-from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.on_mesh import layout_of
 from jaxunlearn.curvature.products import gauss_newton_at, hessian_at
 from jaxunlearn.curvature.solvers import Matvec
 from jaxunlearn.deep.gradients import Leaves, chunks, leaves_of, loss_at, outputs_at, summed_loss
@@ -22,20 +24,24 @@ _MOST_BYTES, _MOST_OF_MEMORY = 2**31, 1 / 8
 
 
 class SampledCurvature:
-    """Multiplies a vector of the trainable weights. It is one array, for which a solver's steps compile quickly.
+    """Multiplies a vector of the trainable weights.
 
-    A batch's forward pass is the same in every product, so it is kept while there is room. That changes no bit.
+    The vector is one array, for which a solver's steps compile quickly. On a mesh it is a list of leaves, each sharded
+    like its weight. A batch's forward pass is the same in every product, so it is kept while there is room. That
+    changes no bit.
     """
 
     def __init__(self, model: Model, rows: Dataset, size: int, trainable: Sequence[bool], gauss_newton: bool) -> None:
         self._batches = jax.device_put(list(chunks(model, rows, size, scale=1 / len(rows))))
         self._linearised = partial(_linearised, gauss_newton, tuple(trainable), model)
         self._like, self._trainable = leaves_of(model), trainable
-        self._zeros = self.flat([np.zeros(like.shape, like.dtype) for like in self._like])
+        self._is_one_array = layout_of(model) is None
+        self._zeros = self.flat(list(map(shards.zeros, self._like)))
         self._kept: dict[int, Partial] = {}
-        self._room = min(_MOST_BYTES, _MOST_OF_MEMORY * memory())
+        # The processes of a mesh must run the same programs, whatever memory each has.
+        self._room = min(_MOST_BYTES, _MOST_OF_MEMORY * memory()) if self._is_one_array else _MOST_BYTES
 
-    def __call__(self, vector: jax.Array, chosen: Sequence[int] = ()) -> jax.Array:
+    def __call__(self, vector: PyTree, chosen: Sequence[int] = ()) -> PyTree:
         """By all the rows, or an estimate from the batches with those numbers."""
         count = len(self._batches)
         chosen = chosen or range(count)
@@ -54,14 +60,21 @@ class SampledCurvature:
         drawn = lru_cache(maxsize=1)(lambda _: list(islice(order, count)))
         return lambda vector, key: self(vector, drawn(jax.random.key_data(key).tobytes()))
 
-    def flat(self, leaves: Leaves) -> jax.Array:
+    def flat(self, leaves: Leaves) -> PyTree:
+        if not self._is_one_array:
+            return list(compress(map(shards.like, leaves, self._like), self._trainable))
         return jax.device_put(np.concatenate([np.ravel(leaf) for leaf in compress(leaves, self._trainable)]))
 
-    def leaves(self, vector: jax.Array) -> Leaves:
+    def leaves(self, vector: PyTree) -> Leaves:
         """The inverse of `flat`, with zeros for the weights that may not change."""
-        ends = np.cumsum([like.size * free for like, free in zip(self._like, self._trainable, strict=True)])
-        parts = zip(np.split(np.asarray(vector), ends[:-1]), self._like, self._trainable, strict=True)
-        return [part.reshape(like.shape) if free else np.zeros(like.shape, like.dtype) for part, like, free in parts]
+        if self._is_one_array:
+            chosen = list(compress(self._like, self._trainable))
+            parts = np.split(np.asarray(vector), np.cumsum([like.size for like in chosen])[:-1])
+            vector = [part.reshape(like.shape) for part, like in zip(parts, chosen, strict=True)]
+        found = iter(vector)
+        return [
+            next(found) if free else shards.zeros(like) for like, free in zip(self._like, self._trainable, strict=True)
+        ]
 
     def _at(self, number: int) -> Partial:
         if number in self._kept:
@@ -75,9 +88,10 @@ class SampledCurvature:
 @partial(jax.jit, static_argnums=(0, 1))
 def _linearised(gauss_newton: bool, trainable: tuple[bool, ...], model: Model, rows: Rows) -> Partial:
     leaves = leaves_of(model)
-    weights, unravel = ravel_pytree(list(compress(leaves, trainable)))
+    free_leaves = list(compress(leaves, trainable))
+    weights, unravel = (free_leaves, list) if layout_of(model) else ravel_pytree(free_leaves)
 
-    def whole(weights: jax.Array) -> Leaves:
+    def whole(weights: PyTree) -> Leaves:
         chosen = iter(unravel(weights))
         return [next(chosen) if free else leaf for leaf, free in zip(leaves, trainable, strict=True)]
 
@@ -88,5 +102,5 @@ def _linearised(gauss_newton: bool, trainable: tuple[bool, ...], model: Model, r
 
 
 @jax.jit
-def _add_product(total: jax.Array, factor: float, times: Partial, vector: jax.Array) -> jax.Array:
-    return total + factor * times(vector)
+def _add_product(total: PyTree, factor: float, times: Partial, vector: PyTree) -> PyTree:
+    return jax.tree.map(lambda old, new: old + factor * new, total, times(vector))

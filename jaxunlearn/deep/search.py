@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.gradients import leaves_of
 from jaxunlearn.deep.problem import Candidate, Problem, Training
@@ -155,8 +155,7 @@ class _Search:
 
     def between(self, before: Model, after: Model) -> Candidate:
         """The point on the way from one model to the next at which the target is just met."""
-        # On the host, since JAX would compile each operation for each shape of weights.
-        start, end = jax.device_get((leaves_of(before), leaves_of(after)))
+        start, end = shards.fetched((leaves_of(before), leaves_of(after)))
         back = optax.tree.sub(start, end)
         return self.weakest(lambda part: self._problem.moved(after, start, back, part))
 

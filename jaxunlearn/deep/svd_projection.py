@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.layers import network_of
@@ -79,7 +80,7 @@ def _projecting(problem: Problem, model: Model) -> Callable[[tuple[float, float]
         totals: Leaves = [0.0] * len(chosen)
         sample, weights = _sample(problem, data)
         for rows in chunks(model, sample, _CHUNK_ROWS, weights):
-            totals = optax.tree.add(totals, jax.device_get(grams(model, rows, problem.next_key())))
+            totals = optax.tree.add(totals, jax.device_get(shards.readable(grams(model, rows, problem.next_key()))))
         return [Subspace.of(total) for total in totals]
 
     spaces = list(zip(chosen, subspaces(problem.deleted), subspaces(problem.change.after), strict=True))
@@ -108,6 +109,8 @@ class SvdProjection(EditingMethod):
 
     alpha_forget: float | None = setting(3.0)
     alpha_retain: float | None = setting(100.0)
+
+    _works_on_host: ClassVar = True
 
     def _edit(self, problem: Problem, model: Model) -> Edit:
         return Edit(

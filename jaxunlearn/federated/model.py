@@ -14,6 +14,7 @@ from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.model import Model, Source, precision_scope, require_model
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.core.scratch import initial_model
+from jaxunlearn.training.placement import require_unsharded
 from jaxunlearn.training.recipe import Recipe
 
 Algorithm: TypeAlias = Literal["fedavg", "fedsgd"]
@@ -112,6 +113,7 @@ def as_federated(model: Model) -> FederatedModel:
         return model
     if model.kind != "model":
         raise UnsupportedError(f"A federation trains one network, not a {type(model).__name__}.")
+    require_unsharded(model)
     return FederatedModel(**_shared_fields(settled(model)), record=Record())
 
 

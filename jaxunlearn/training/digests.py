@@ -11,8 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.models.jaxprs import Shapes, lowered
 from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.models.on_mesh import placed
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, Signature, take_steps
 from jaxunlearn.training.placement import untyped
@@ -31,9 +33,9 @@ class StepDigests:
 
     def __call__(self, descent: Descent, model: Model, feed: Feed) -> str | None:
         """Equal for steps that compute the same. None if a step calls back into Python, which is opaque."""
-        with precision_scope(model):
-            shapes = Shapes.of((descent.start(model), feed.read(range(1)), jax.random.key(0)))
-            return self._lowered(descent, Signature.of(model), shapes)
+        with precision_scope(model), placed(model) as own:
+            shapes = Shapes.of((descent.start(own), feed.read(range(1)), jax.random.key(0)))
+            return self._lowered(descent, Signature.of(own), shapes)
 
 
 def _lowered(descent: Descent, signature: Signature, shapes: Shapes) -> str | None:
@@ -61,9 +63,11 @@ def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
 def digest_of(tree: Any, text: str = "") -> str:
     """A SHA-256 of the text, and of the dtypes, shapes and values of the tree's arrays."""
     digest = hashlib.sha256(text.encode())
-    for array in map(np.asarray, map(untyped, jax.tree.leaves(tree))):
+    for leaf in map(untyped, jax.tree.leaves(tree)):
+        array = leaf if shards.is_split(leaf) else np.asarray(leaf)
         digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.tobytes())
+        for block in shards.blocks(array):
+            digest.update(block.tobytes())
     return digest.hexdigest()
 
 

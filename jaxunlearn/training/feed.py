@@ -59,12 +59,9 @@ class Feed:
     def steps_per_epoch(self) -> int:
         return -(-len(self.data) // self.batch_size)
 
-    def read(self, steps: range, multiple: int = 1) -> Rows:
-        """The batches of those steps, stacked. Their size is rounded up to a `multiple`, with rows of no weight."""
+    def read(self, steps: range) -> Rows:
+        """The batches of those steps, stacked."""
         positions, weights = (np.concatenate(part) for part in zip(*self._by_epoch(steps), strict=True))
-        if spare := -positions.shape[1] % multiple:
-            positions = np.pad(positions, ((0, 0), (0, spare)), mode="wrap")
-            weights = np.pad(weights, ((0, 0), (0, spare)))
         x = batches.dense(self.data.read(positions.ravel()))
         x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
         y, extra = batches.take((self.targets, self.extra), positions)

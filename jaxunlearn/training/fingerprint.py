@@ -4,6 +4,7 @@ import dataclasses
 
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models.model import precision_scope
+from jaxunlearn.core.models.on_mesh import placed
 from jaxunlearn.core.models.paths import paths
 from jaxunlearn.training.augment import Pinned
 from jaxunlearn.training.digests import StepDigests, digest_of, software
@@ -34,9 +35,9 @@ class Fingerprints:
             data.partial,
             paths((run.model.params, run.model.state)),
         )
-        with precision_scope(run.model):
+        with precision_scope(run.model), placed(run.model) as model:
             # The whole carry, because an optimiser may keep its settings in its state.
-            start = run.descent.start(run.model), run.key
+            start = run.descent.start(model), run.key
         return digest_of((start, data.row_hashes, data.weights), repr(settings))
 
     def pinned(self, recipe: Recipe) -> Recipe:

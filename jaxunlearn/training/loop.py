@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.models.layout import Layout, require_mesh
 from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.on_mesh import layout_of
 from jaxunlearn.core.models.paths import paths
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.programs import loops_well
@@ -49,7 +51,7 @@ class Descent:
 
     def start(self, model: Model) -> Carry:
         require_floats(model)
-        return _start(self.optimizer, model.params, model.state)
+        return _start(self.optimizer, layout_of(model), model.params, model.state)
 
     def run(
         self,
@@ -62,30 +64,25 @@ class Descent:
         rates: np.ndarray | None = None,
         given: Any = None,
         mask: PyTree = None,
-        mesh: Mesh | None = None,
         bar: tqdm | None = None,
     ) -> Carry:
-        """Take the steps with those numbers. `carry` is consumed.
+        """Take the steps with those numbers. `carry` is consumed. For a mesh, the model comes from `placed`.
 
         Args:
             rates: A factor on the optimiser's update, for each of `steps`.
             given: Arrays for the objective.
             mask: A factor on each weight's update. Where it is zero the weight keeps its bits.
-            mesh: Each batch is split over all its devices.
         """
         if not steps:
             return carry
-        mesh, devices = (None, 1) if mesh is None else (flat_mesh(mesh, "rows"), mesh.size)
-        carry, key, given, mask = _placed((carry, key, given, mask), mesh)
         signature = Signature.of(model)
-        one = tuple(feed.read(steps[:1], devices) for feed in feeds)
+        one = tuple(feed.read(steps[:1]) for feed in feeds)
         # With no feed, a step's data is in `given`.
         length = chunk_length(model, one) if feeds else 1
         previous = None
         for span in batches.spans(len(steps), length):
             chunk = steps[span]
-            rows = batches.pad(tuple(feed.read(chunk, devices) for feed in feeds), length)
-            rows = _placed(rows, mesh, None, "rows")
+            rows = batches.pad(tuple(feed.read(chunk) for feed in feeds), length)
             scales = np.ones(len(chunk)) if rates is None else rates[span]
             scales = batches.pad(scales.astype(np.float32), length)
             carry, done = _advance(self, signature, carry, rows, scales, chunk.start, len(chunk), key, given, mask)
@@ -94,7 +91,7 @@ class Descent:
             previous = done
             if bar is not None:
                 bar.update(len(chunk))
-        return carry if mesh is None else jax.tree.map(lambda leaf: leaf.addressable_data(0), carry)
+        return carry
 
 
 def finished(model: Model, carry: Carry) -> Model:
@@ -132,21 +129,30 @@ class Signature(NamedTuple):
 
     structure: Any
     dtypes: tuple[Any, ...]
+    layout: Layout | None
 
     @classmethod
     def of(cls, model: Model) -> "Signature":
-        return cls(jax.tree.structure(model), tuple(map(jnp.result_type, jax.tree.leaves(model.params))))
+        dtypes = tuple(map(jnp.result_type, jax.tree.leaves(model.params)))
+        return cls(jax.tree.structure(model), dtypes, layout_of(model))
 
     def model(self, params: list[jax.Array], state: PyTree) -> Model:
         cast = [leaf.astype(dtype) for leaf, dtype in zip(params, self.dtypes, strict=True)]
         return jax.tree.unflatten(self.structure, cast + jax.tree.leaves(state))
 
 
-@partial(jax.jit, static_argnums=0)
-def _start(optimizer: optax.GradientTransformation, params: PyTree, state: PyTree) -> Carry:
+@partial(jax.jit, static_argnums=(0, 1))
+def _start(optimizer: optax.GradientTransformation, layout: Layout | None, params: PyTree, state: PyTree) -> Carry:
     # Copies, because the loop donates its carry.
     params, state = jax.tree.map(jnp.copy, (widened(params), state))
-    return Carry(params, state, optimizer.init(params), jnp.zeros((), jnp.float32))
+    return _held(Carry(params, state, optimizer.init(params), jnp.zeros((), jnp.float32)), layout)
+
+
+def _held(carry: Carry, layout: Layout | None) -> Carry:
+    if layout is None:
+        return carry
+    params, state = layout.held((carry.params, carry.state))
+    return Carry(params, state, layout.held_optimizer_state(carry.optimizer_state, params), carry.loss)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -190,7 +196,8 @@ def take_steps(
             for leaf, update, factor, free in zip(old, jax.tree.leaves(updates), factors, trainable, strict=True)
         ]
         state = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else _cast(new, old), state, carry.state)
-        return Carry(jax.tree.unflatten(structure, params), state, optimizer_state, value.astype(jnp.float32))
+        moved = Carry(jax.tree.unflatten(structure, params), state, optimizer_state, value.astype(jnp.float32))
+        return _held(moved, signature.layout)
 
     return step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
 
@@ -231,10 +238,5 @@ def chunk_length(model: Model, rows: tuple[Rows, ...], models: int = 1) -> int:
 
 def flat_mesh(mesh: Mesh, axis: str) -> Mesh:
     """One automatic axis over all devices, whatever the names and types of the user's axes."""
-    if not isinstance(mesh, Mesh):
-        raise InputError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. See jax.make_mesh.")
+    require_mesh(mesh)
     return Mesh(mesh.devices.ravel(), (axis,))
-
-
-def _placed(tree: PyTree, mesh: Mesh | None, *axes: str | None) -> PyTree:
-    return tree if mesh is None else jax.device_put(tree, NamedSharding(mesh, PartitionSpec(*axes)))

@@ -9,17 +9,19 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
+from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.training.digests import StepDigests
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Signature, finished, progress_bar
 from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.programs import loops_well, working_values
-from jaxunlearn.training.recipe import Recipe, Run, require_finite_loss, require_trainable
+from jaxunlearn.training.recipe import Recipe, Run, completed, require_finite_loss, require_trainable
 from jaxunlearn.training.stacked import StackedRun, run_stacked
 
 _MOST_TOGETHER = 32
@@ -47,17 +49,21 @@ def train_groups(
 
     Args:
         datasets: With equal numbers of rows; usually views of one Dataset.
-        mesh: Spread the models over these devices. Each model stays on one.
+        mesh: Spread the models over these devices. Each model stays on one. But if the recipe shards its weights,
+            the models train in turn, each over the whole mesh.
         together: How many models a device trains at once, under `vmap`. By default this follows from the model's size
             and the backend, and on a CPU each core trains that many.
         progress: Show a progress bar on standard error.
     """
     require_many(recipe, datasets, seeds, together)
-    mesh = stack_mesh(mesh)
+    given, mesh = mesh, stack_mesh(mesh)
     if not len(seeds):
         return
     runs = (Run.of(recipe, data, seed) for data, seed in zip(datasets, seeds, strict=True))
     leader, digests = next(runs), StepDigests()
+    if shards.any_split(leader.model):
+        yield from ([completed(run, chosen_mesh(given), progress=progress)] for run in chain([leader], runs))
+        return
     width, threads = layout(leader.model, leader.feed, mesh, len(seeds), together)
     group, size = [leader], mesh.size * width
     with progress_bar(len(seeds) * leader.steps, f"Training {len(seeds)} models", progress) as bar:

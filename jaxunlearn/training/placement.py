@@ -8,6 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.training.loop import flat_mesh
@@ -70,6 +71,7 @@ def gathered(array: jax.Array) -> np.ndarray:
 
 
 def host_stack(*leaves: Any) -> np.ndarray:
+    require_unsharded(leaves)
     return np.stack([untyped(leaf) for leaf in leaves])
 
 
@@ -80,7 +82,13 @@ def untyped(leaf: Any) -> Any:
 
 def on_host(leaf: Any) -> Any:
     """A NumPy array, unless it is a key."""
+    require_unsharded(leaf)
     return leaf if _is_key(leaf) else np.asarray(leaf)
+
+
+def require_unsharded(tree: PyTree) -> None:
+    others = "ju.train with ju.deep's methods or ju.Retrain, or build the weights on one device"
+    shards.require_whole(tree, "An ensemble or a federation keeps each network on one device, so it", others)
 
 
 def retyped(array: jax.Array, like: Any) -> jax.Array:

@@ -17,7 +17,9 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count
 from jaxunlearn.core.history import stamped
 from jaxunlearn.core.limits import MOST_REPEATS
+from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
+from jaxunlearn.core.models.on_mesh import placed, require_same_call, returned
 from jaxunlearn.core.scratch import check_rows, initial_model, unless_afresh
 from jaxunlearn.training.augment import Augment, Pinned
 from jaxunlearn.training.feed import Feed, Rows
@@ -84,7 +86,8 @@ class Run:
     @classmethod
     def of(cls, recipe: Recipe, data: Dataset, seed: int) -> "Run":
         require_trainable(recipe, data, seed)
-        build_key, step_key = jax.random.split(jax.random.key(seed))
+        with jax.set_mesh(None):
+            build_key, step_key = jax.random.split(jax.random.key(seed))
         model = with_history(initial_model(recipe, build_key), data)
         with precision_scope(model):
             feed = Feed.of(model, data, recipe.batch_size, (seed,))
@@ -105,32 +108,46 @@ def train(
     *,
     seed: int = 0,
     mesh: jax.sharding.Mesh | None = None,
+    batch_axis: str | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Model:
     """Train from scratch. The same recipe, rows, order and seed give the same bits on the same set-up.
 
     Args:
-        mesh: Split each batch over these devices.
+        mesh: Split each batch over these devices. Weights that `build` shards stay sharded, and bring their own mesh.
+        batch_axis: The mesh's axis to split batches over; by default, all that split no weight.
         checkpoints: A folder to save to after each epoch. If it holds this run's checkpoint, training resumes. One
             that was made with another recipe, other rows or another seed is refused.
         progress: Show a progress bar on standard error.
     """
     checkpoints = unless_afresh(checkpoints)
-    run, store = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed), None
-    with precision_scope(run.model):
-        carry, done = run.descent.start(run.model), 0
-        if checkpoints is not None:
-            store = Checkpoints(checkpoints, run.model, run.feed, run.steps, run.descent, carry)
+    run = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed)
+    store = None if checkpoints is None else Checkpoints(checkpoints, run.model, run.feed, run.steps, run.descent)
+    return stamped(completed(run, chosen_mesh(mesh), batch_axis, store, progress=progress))
+
+
+def completed(
+    run: Run,
+    mesh: jax.sharding.Mesh | None = None,
+    batch_axis: str | None = None,
+    store: Checkpoints | None = None,
+    *,
+    progress: bool = False,
+) -> Model:
+    with precision_scope(run.model), placed(run.model, mesh, batch_axis) as model:
+        require_same_call(model, run.feed.seed[0], run.feed.data)
+        carry, done = run.descent.start(model), 0
+        if store is not None:
             carry, done = store.resumed(carry)
         with progress_bar(run.steps - done, "Training", progress) as bar:
             for steps in run.stretches(done, epochwise=store is not None):
-                carry = run.descent.run(run.model, carry, [run.feed], steps, key=run.key, mesh=mesh, bar=bar)
+                carry = run.descent.run(model, carry, [run.feed], steps, key=run.key, bar=bar)
                 require_finite_loss(loss := float(carry.loss), steps.stop)
                 bar.set_postfix(loss=loss)
                 if store is not None:
                     store.save(carry, steps.stop)
-        return stamped(finished(run.model, carry))
+        return returned(finished(model, carry), run.model)
 
 
 def _as_it_is_now(recipe: Recipe) -> Recipe:

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, TypeAlias
 
+import jax
+
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
 from jaxunlearn.core.guarantee import BITWISE, weakest
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.on_mesh import sharded_like
 from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_trial, related, trial
 from jaxunlearn.training.recipe import Recipe, train
 
@@ -59,9 +62,8 @@ class Retrain:
             if callable(self.trainer):
                 retrained = self.trainer(change.after, context.seed)
             else:
-                retrained = train(
-                    self.trainer, change.after, seed=context.seed, mesh=context.mesh, progress=context.progress
-                )
+                options = {name: getattr(context, name) for name in ("seed", "mesh", "batch_axis", "progress")}
+                retrained = train(_sharding_like(self.trainer, model), change.after, **options)
         if not isinstance(retrained, Model):
             raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
         watch.require_retrained(retrained)
@@ -69,8 +71,19 @@ class Retrain:
         if not callable(self.trainer) and watch.start is not None:
             watch.require_no_old_constants(closed_over := constants(watch.start, change.after))
             # Training builds from a key that is split from this one, so the two differ.
-            trusted = bool(closed_over) or related(watch.start, initial_model(self.trainer, context.key))
+            trusted = bool(closed_over) or related(
+                watch.start, initial_model(_sharding_like(self.trainer, model), context.key)
+            )
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
         if retrained.history is not model.history:
             guarantee = weakest(retrained.guarantee, guarantee)
-        return Outcome(retrained, guarantee=guarantee, status="ok", retrained=True)
+        return Outcome(sharded_like(retrained, model), guarantee=guarantee, status="ok", retrained=True)
+
+
+def _sharding_like(recipe: Recipe, old: Model) -> Recipe:
+    """The old weights may have been sharded after they were built, and the new ones must fit where they did."""
+
+    def build(key: jax.Array) -> Model:
+        return sharded_like(built, old) if isinstance(built := recipe.build(key), Model) else built
+
+    return dataclasses.replace(recipe, build=build)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model
@@ -41,7 +42,7 @@ class Estimator:
         self._batches, self._key = jax.device_put(list(batches)), key
         names, old, floats = paths(model.state), jax.tree.leaves(model.state), _floats(model, batches[0])
         new = self._step(model, 0) if floats else old
-        moving = [place for place in floats if not np.array_equal(new[place], old[place])]
+        moving = [place for place in floats if not shards.equal(new[place], old[place])]
         own = [place for place, name in enumerate(names) if name.startswith(_NORMS)] if _can_blank(model) else []
         others = [place for place in moving if place not in own]
         high, low = (self._step(_filled(model, others, value), 0) if others else old for value in (_MARK, 0))
@@ -72,7 +73,7 @@ class Estimator:
         return model.replace(state=jax.tree.unflatten(structure, leaves))
 
     def _step(self, model: Model, turn: int) -> list[jax.Array]:
-        return _updated(model, self._batches[turn], self._key, turn)
+        return shards.readable(_updated(model, self._batches[turn], self._key, turn))
 
 
 def _can_blank(model: Model) -> bool:

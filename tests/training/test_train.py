@@ -19,14 +19,13 @@ def cosine(steps):
     return optax.adam(optax.cosine_decay_schedule(1e-2, steps))
 
 
-@given(st.integers(1, 200), st.integers(1, 64), st.integers(1, 4))
-def test_an_epoch_weighs_every_row_once(count, batch_size, devices):
+@given(st.integers(1, 200), st.integers(1, 64))
+def test_an_epoch_weighs_every_row_once(count, batch_size):
     feed = Feed(ju.Dataset(np.arange(count)[:, None]), np.arange(count), batch_size, (0,))
-    rows = feed.read(range(feed.steps_per_epoch, 2 * feed.steps_per_epoch), devices)
+    rows = feed.read(range(feed.steps_per_epoch, 2 * feed.steps_per_epoch))
     np.testing.assert_array_equal(rows.x[..., 0], rows.y)
     np.testing.assert_array_equal(np.sort(rows.y[rows.weights > 0]), np.arange(count))
     np.testing.assert_allclose(rows.weights.sum(axis=1), 1, rtol=1e-5)
-    assert rows.y.shape[1] % devices == 0
 
 
 def test_each_epoch_and_each_seed_has_its_own_shuffle():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.audit.attacks.probe import class_labels
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, revoking, sample_of
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
@@ -16,6 +17,7 @@ from jaxunlearn.core.history import History
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import Model, aligned_rows, output_shape, precision_scope, require_model
+from jaxunlearn.core.models.on_mesh import placed
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_VALUES = 1 << 24
@@ -25,7 +27,7 @@ _STEP, _NOISE = 0.05, 0.3
 _DECAY, _BLUR = 0.1, 0.25
 # A first axis of up to this size, with a longer last one, holds an image's channels.
 _CHANNELS = 4
-_REARRANGING = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "rev", "copy")
+_REARRANGING = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "rev", "copy", *jaxprs.PLACEMENTS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,14 +86,14 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
     everyone, own = (_sample(data, rows, rng) for rows in (np.arange(len(data)), members))
     space = _space(everyone, own)
     # Revoked columns have no range, so they stay at zero without the model's help.
-    bare, image, total = model.replace(history=History()), space.blank, np.zeros_like(space.blank)
-    with precision_scope(model):
+    image, total = space.blank, np.zeros_like(space.blank)
+    with precision_scope(model), placed(model.replace(history=History())) as bare:
         target = _target(model, data[members[:1]])
         dtype = jax.dtypes.canonicalize_dtype(sample.dtype)
         # A loop on the host: in a compiled one, a CPU is many times slower at the gradient of a convolution.
         for step in range(steps):
             noise = rng.standard_normal(image.shape, np.float32)
-            image = np.asarray(_step(bare, image, noise, target, space, dtype))
+            image = np.asarray(shards.readable(_step(bare, image, noise, target, space, dtype)))
             # Averaging the second half removes what the noise left.
             total += (image - space.blank) * (step >= steps // 2)
     image = np.clip(space.blank + total / (steps - steps // 2), space.low, space.high)

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.audit.scoring.scores import chunk_rows
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, precision_scope, require_model
+from jaxunlearn.core.models.on_mesh import placed
 from jaxunlearn.core.ranks import by_turns
 
 
@@ -34,9 +36,9 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
     chunk_size = chunk_rows(chunk_size, data)
     data = aligned_rows(model, data)
     chunks = []
-    with precision_scope(model):
+    with precision_scope(model), placed(model) as own:
         for span, batch in data.chunks(chunk_size):
-            chunk = _features(model, batches.pad(batches.dense(batch), chunk_size))
+            chunk = shards.readable(_features(own, batches.pad(batches.dense(batch), chunk_size)))
             chunks.append(np.asarray(chunk)[: span.stop - span.start])
     return np.concatenate(chunks)
 

@@ -8,10 +8,12 @@ import numpy as np
 import optax
 
 from jaxunlearn.audit.attacks.probe import class_labels
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, precision_scope, require_model
+from jaxunlearn.core.models.on_mesh import placed
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Descent, finished
 from jaxunlearn.training.recipe import MeanLoss
@@ -69,12 +71,12 @@ def relearn_time(
     rows = _sample(model, rows, seed)
     data = aligned_rows(model, data)
     curve, done = [], 0
-    with precision_scope(model):
-        feed, carry, key = Feed.of(model, data, batch_size, (seed,)), _ADAM.start(model), jax.random.key(seed)
+    with precision_scope(model), placed(model) as own:
+        feed, carry, key = Feed.of(own, data, batch_size, (seed,)), _ADAM.start(own), jax.random.key(seed)
         for step in _schedule(max_steps):
             rates = np.full(step - done, learning_rate)
-            carry, done = _ADAM.run(model, carry, [feed], range(done, step), key=key, rates=rates), step
-            accuracy = _accuracy(finished(model, carry), rows)
+            carry, done = _ADAM.run(own, carry, [feed], range(done, step), key=key, rates=rates), step
+            accuracy = _accuracy(finished(own, carry), rows)
             curve.append((step, accuracy or 0.0))
             if accuracy is None:
                 break
@@ -136,6 +138,6 @@ def _accuracy(model: Model, rows: Dataset) -> float | None:
     if (classes := model.class_labels(rows)) is None:
         raise UnsupportedError("Relearning is timed by accuracy, so it needs a classifier with labels from 0.")
     logits = np.asarray(model.logits(rows))
-    if np.isnan(logits).any() or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model.params)):
+    if np.isnan(logits).any() or not shards.all_finite(model.params):
         return None
     return float(np.mean(classes[model.class_logits(logits).argmax(axis=-1)] == rows.y))

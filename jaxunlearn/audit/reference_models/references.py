@@ -46,7 +46,7 @@ def references(
     Args:
         trainer: A `Recipe`, whose models train many at once, or a function `(data, seed) -> Model`.
         data: All the training rows, before the request.
-        mesh: Give each of these devices its own models.
+        mesh: Give each of these devices its own models. If the recipe shards its weights, each model gets them all.
         cache: A folder for a recipe's models, by a fingerprint of the recipe, the rows and the seed.
         together: How many models a device trains at once; by default as many as pays.
         scores_on: The audit's holdout rows. Each model is then scored and dropped, and `evaluate` takes the scores

@@ -16,11 +16,11 @@ from tqdm import tqdm
 from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, StorageError
+from jaxunlearn.core.models.layout import require_mesh
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.scratch import trial
 from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.many import require_many, train_groups
-from jaxunlearn.training.placement import stack_mesh
 from jaxunlearn.training.recipe import Recipe, Run, with_history
 from jaxunlearn.training.retrain import Trainer
 
@@ -76,7 +76,9 @@ def trained(
     """
     if isinstance(trainer, Recipe):
         require_many(trainer, datasets, seeds, together)
-        train = partial(train_groups, mesh=stack_mesh(mesh), together=together, progress=progress)
+        if mesh is not None:
+            require_mesh(mesh)
+        train = partial(train_groups, mesh=mesh, together=together, progress=progress)
         if cache is None:
             return _timed(train(trainer, datasets, seeds))
         if jax.process_count() > 1:

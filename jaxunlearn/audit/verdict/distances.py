@@ -12,6 +12,7 @@ from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, evenly
 from jaxunlearn.audit.scoring.scores import WITH_OUTPUTS, Scores, stacked
 from jaxunlearn.audit.verdict.checks import ORIGINAL, REFERENCES, UNLEARNED, Evidence, row_errors, to_references
 from jaxunlearn.audit.verdict.utility import class_accuracies
+from jaxunlearn.core import shards
 from jaxunlearn.core.data.keys import Index
 from jaxunlearn.core.models.model import Model
 
@@ -43,12 +44,21 @@ def weight_distance(models: Sequence[Model]) -> Figure:
         ours, theirs = (jax.tree.leaves(each.params) for each in (model, reference))
         if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
             return np.nan
-        pairs = ((np.asarray(a, np.float64), np.asarray(b, np.float64)) for a, b in zip(ours, theirs, strict=True))
-        gap, size = np.sum([(0, 0), *((np.sum((a - b) ** 2), np.sum(b**2)) for a, b in pairs)], axis=0)
+        gap, size = np.sum([(0, 0), *map(_squares, ours, theirs)], axis=0)
         return np.sqrt(gap / size) if size else np.nan
 
     with np.errstate(invalid="ignore", over="ignore"):
         return Figure.of(to_references(models[: 2 + WITH_OUTPUTS], relative))
+
+
+def _squares(ours: Any, theirs: Any) -> tuple[float, float]:
+    """The squared lengths of their difference and of the second."""
+    with jax.set_mesh(None):
+        if split := [leaf.sharding for leaf in (ours, theirs) if shards.is_split(leaf)]:
+            ours, theirs = (shards.put(leaf, split[0]).astype(np.float32) for leaf in (ours, theirs))
+        else:
+            ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+        return shards.sum_of_squares(ours - theirs), shards.sum_of_squares(theirs)
 
 
 def distance_evidence(models: Sequence[Scores], roles: Roles) -> list[Evidence]:

@@ -17,6 +17,7 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.models.model import Model
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
+PLACEMENTS = ("sharding_constraint", "reshard")
 
 _NATIVE = ContextVar("native", default=False)
 

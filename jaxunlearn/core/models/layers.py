@@ -12,6 +12,9 @@ from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.jaxprs import Equation, Program
 from jaxunlearn.core.models.model import Model
 
+# These change an array's type or its place, and not its values.
+_CASTS = ("convert_element_type", *jaxprs.PLACEMENTS)
+
 
 class Layer(NamedTuple):
     """
@@ -80,7 +83,7 @@ class Network(NamedTuple):
         last_uses: dict[int, int] = {}
         for position, equation in enumerate(program.equations):
             used = {at: sources[value] for at, value in enumerate(equation.operands) if value in sources}
-            if equation.name in ("convert_element_type", "transpose") and used:
+            if equation.name in (*_CASTS, "transpose") and used:
                 leaf, axes = used[0]
                 permutation = equation.settings.get("permutation", range(len(axes)))
                 sources[equation.results[0]] = leaf, tuple(axes[axis] for axis in permutation)
@@ -105,7 +108,7 @@ class Network(NamedTuple):
         first_uses: dict[int, str] = {}
         for equation in self.forward.equations:
             for leaf in [sources[value] for value in equation.operands if value in sources]:
-                if equation.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
+                if equation.name in (*_CASTS, "reshape", "broadcast_in_dim", "squeeze"):
                     sources[equation.results[0]] = leaf
                 else:
                     first_uses.setdefault(leaf, equation.name)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import jax
 import numpy as np
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, sample_of
@@ -24,6 +25,7 @@ from jaxunlearn.core.method import Method
 from jaxunlearn.core.models import confident, leaves, losses, pytree
 from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
+from jaxunlearn.core.models.on_mesh import placed
 
 PyTree: TypeAlias = Any
 Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
@@ -239,12 +241,17 @@ class Model:
 
     def chunk_outputs(self, batch: Batch, size: int) -> Any:
         """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""
-        return _evaluate(self.forward, self.params, self.state, padded_inputs(self, batch, size))
+        with placed(self) as model:
+            return shards.readable(
+                _evaluate(model.forward, model.params, model.state, padded_inputs(self, batch, size))
+            )
 
     def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
         """The same with each row's loss, which for a classifier is in float64 and does not round to zero."""
         x, targets = padded_inputs(self, batch, size), batches.pad(targets, size)
-        outputs, scores = jax.device_get(_score(self.forward, self.loss, self.params, self.state, x, targets))
+        with placed(self) as model:
+            scored = _score(model.forward, model.loss, model.params, model.state, x, targets)
+            outputs, scores = jax.device_get(shards.readable(scored))
         if not losses.has_answers(self.loss, outputs, targets):
             return outputs, scores
         loss = None if self.loss is cross_entropy else partial(row_losses, self.loss)
@@ -320,8 +327,10 @@ def require_model(model: Any, name: str = "model", advice: str = "Of a Result, p
 
 
 def _abstract_outputs(model: Model, data: Dataset) -> Any:
-    with precision_scope(model):
-        return _evaluate.eval_shape(model.forward, model.params, model.state, batches.dense(sample_of(data)))
+    with precision_scope(model), placed(model) as own:
+        outputs = _evaluate.eval_shape(own.forward, own.params, own.state, batches.dense(sample_of(data)))
+    # Without their shardings, which belong to another mesh than the caller's.
+    return jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), outputs)
 
 
 def _scores_without_targets(model: Model, data: Dataset) -> bool:
