@@ -31,7 +31,7 @@ def main() -> None:
         return ju.federated.train(recipe, rows, rounds=args.rounds, seed=seed)
 
     method = ju.federated.ClassPruning()
-    figures = class_removal(trained(data, 0), (data, *unseen), method, ju.Retrain(trained), args.repeats)
+    figures = class_removal(trained, (data, *unseen), method, args.repeats)
     setting = f"A CNN, {args.rounds} rounds over {args.clients} clients; ClassPruning forgets a class"
     record(args.out, {"setting": setting} | figures)
 

@@ -21,7 +21,7 @@ Lines = Iterator[Line]
 
 def duel(result: Any, job: str | None = None) -> Lines:
     against = f"retrain {spread(result['retrain'])}: {times(result['speed_up'])}"
-    against += ", retraining wins" * (result["speed_up"] < 1)
+    against += ", retraining wins" * ((result["speed_up"] or 0) < 1)
     judged = f"{result['status']}; {quality(result['quality'])}"
     yield Line(job or result["setting"], spread(result["unlearn"]), against, judged)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxunlearn as ju
 from benchmarks import generated
-from benchmarks.duel import duel, side
+from benchmarks.duel import already, duels
 from benchmarks.lm_random import random_model
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.lm.data.rows import texts_of
@@ -65,8 +65,8 @@ def main() -> None:
 
     # No text has an n-gram this long, so the run stops on MA alone.
     method = ju.lm.GradDiff(learning_rate=RATE, n=args.length)
-    by = partial(side, original, data, lambda _: ju.Request.rows(forget.ids))
-    figures = duel(by(method, validation=validation), {"the same steps": by(ju.Retrain(train))}, quality, args.repeats)
+    options = {"validation": validation, "retrain": {"the same steps": train}, "repeats": args.repeats}
+    (figures,) = duels(already(original), data, ju.Request.rows(forget.ids), method, metrics=quality, **options)
     setting = (
         f"A GPT-Neo of {generated.parameters(start):,} weights, {args.steps} steps on {args.texts} texts; "
         f"GradDiff forgets {FORGET}, and stops on MA alone"

@@ -32,14 +32,20 @@ def draw(results: Mapping[str, Any], folder: Path) -> None:
 
 def crossing(curve: Mapping[str, Any]) -> str:
     """Where retraining's median is the lower one, and whether the samples leave that in doubt."""
-    lost = [point for point in curve["points"] if point["speed_up"] < 1]
-    if not lost:
+    if not (lost := _lost(curve["points"])):
         return "Retraining never wins in this range"
-    clear = [point["retrain"]["spread"][1] < point["unlearn"]["spread"][0] for point in lost]
-    places = (
-        f"{point['value']:,}" + ("" if sure else " (spreads overlap)") for point, sure in zip(lost, clear, strict=True)
-    )
-    return f"Retraining wins at {', '.join(places)}"
+
+    def place(point: Any) -> str:
+        if point["speed_up"] is None:
+            return f"{point['value']:,} (the method failed)"
+        clear = point["retrain"]["spread"][1] < point["unlearn"]["spread"][0]
+        return f"{point['value']:,}" + ("" if clear else " (spreads overlap)")
+
+    return f"Retraining wins at {', '.join(map(place, lost))}"
+
+
+def _lost(points: list[Any]) -> list[Any]:
+    return [point for point in points if point["speed_up"] is None or point["speed_up"] < 1]
 
 
 def scaling(results: Mapping[str, Any]) -> Figure:
@@ -61,7 +67,7 @@ def _curve(panel: Any, curve: Mapping[str, Any], label: str) -> None:
         panel.plot(values, [each["median"] for each in timings], "o-", color=colour, label=side)
         panel.plot(values, [each["first"] for each in timings], "x", color=colour, alpha=0.6)
         panel.fill_between(values, *np.transpose([each["spread"] for each in timings]), color=colour, alpha=0.2)
-    if lost := [(point["value"], point["unlearn"]["median"]) for point in points if point["speed_up"] < 1]:
+    if lost := [(point["value"], point["unlearn"]["median"]) for point in _lost(points)]:
         panel.plot(*np.transpose(lost), "o", markersize=15, fillstyle="none", color=_RED, label="retraining wins")
     panel.set(xscale="log", yscale="log", ylabel="Seconds")
     panel.set_xticks(values, [f"{value:,}" for value in values], fontsize=8)

@@ -1,4 +1,4 @@
-"""One curve of unlearning time against retraining time, on generated data.
+"""One curve of unlearning time against retraining time, by `ju.benchmark` on generated data.
 
 Run: python -m benchmarks.scaling rows --values 3000 30000 300000
 """
@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxunlearn as ju
 from benchmarks import generated, needs
-from benchmarks.duel import accuracies, class_removal, duel, side
+from benchmarks.duel import already, class_removal, duels
 from benchmarks.record import RESULTS, alone, arguments, positive, record
 
 LINEAR_FEATURES, LINEAR_REQUEST = 100, 100
@@ -20,27 +20,33 @@ REQUEST_SHARDS, DEVICE_SHARDS = 20, 16
 Point = dict[str, Any]
 
 
-def linear(rows: int, features: int, repeats: int) -> Point:
-    data = generated.logistic(rows, features)
-    by = partial(side, ju.linear.fit(data), data, partial(generated.random_rows, data, LINEAR_REQUEST))
-    retrains = {
-        "a fit": by(ju.Retrain(lambda rows, seed: ju.linear.fit(rows))),
-        "a fit that keeps no inverse": by(ju.Retrain(lambda rows, seed: ju.linear.fit(rows, cache=False))),
-    }
+def _valued(values: list[int], points: list[Point]) -> list[Point]:
+    return [{"value": value} | point for value, point in zip(values, points, strict=True)]
 
-    def quality(unlearned: Any, retrained: Any) -> dict[str, float]:
+
+def linear(rows: list[int], features: int, repeats: int) -> list[Point]:
+    def fit(data: ju.Dataset, seed: int, *, cache: bool = True) -> ju.Model:
+        return ju.linear.fit(data, cache=cache)
+
+    def distance(unlearned: Any, retrained: Any) -> dict[str, float]:
         return {"distance": float(np.linalg.norm(unlearned.coef - retrained.coef) / np.linalg.norm(retrained.coef))}
 
-    return duel(by(ju.linear.Newton()), retrains, quality, repeats)
+    data, request = generated.logistic(max(rows), features), _random_rows(LINEAR_REQUEST)
+    retrain = {"a fit": fit, "a fit that keeps no inverse": partial(fit, cache=False)}
+    return duels(fit, data, request, ju.linear.Newton(), rows=rows, retrain=retrain, metrics=distance, repeats=repeats)
+
+
+def _random_rows(count: int) -> Any:
+    return partial(generated.random_rows, count=count, seed=0)
 
 
 def by_rows(args: argparse.Namespace) -> tuple[str, list[Point]]:
-    points = [{"value": rows} | linear(rows, LINEAR_FEATURES, args.repeats) for rows in args.values]
+    points = _valued(args.values, linear(args.values, LINEAR_FEATURES, args.repeats))
     return f"Logistic regression on {LINEAR_FEATURES} features; Newton forgets {LINEAR_REQUEST} rows", points
 
 
 def by_features(args: argparse.Namespace) -> tuple[str, list[Point]]:
-    points = [{"value": features} | linear(args.rows, features, args.repeats) for features in args.values]
+    points = [{"value": features} | linear([args.rows], features, args.repeats)[0] for features in args.values]
     return f"Logistic regression on {args.rows:,} rows; Newton forgets {LINEAR_REQUEST}", points
 
 
@@ -48,9 +54,8 @@ def by_parameters(args: argparse.Namespace) -> tuple[str, list[Point]]:
     parts, points = generated.clusters(args.rows), []
     for width in args.values:
         recipe = generated.mlp_recipe(width, args.epochs)
-        model = ju.train(recipe, parts[0])
-        figures = class_removal(model, parts, None, ju.Retrain(recipe), args.repeats)
-        points.append({"value": generated.parameters(model), "width": width} | figures)
+        size = generated.parameters(jax.eval_shape(recipe.build, jax.random.key(0)))
+        points.append({"value": size, "width": width} | class_removal(recipe, parts, None, args.repeats))
     return f"An MLP, {args.epochs} epochs on {args.rows:,} rows; the default method forgets a class", points
 
 
@@ -64,15 +69,12 @@ class Sharded:
     def fit(self, shards: int, mesh: Any = None) -> ju.sisa.Ensemble:
         return ju.sisa.fit(self.recipe, self.data, shards=shards, mesh=mesh)
 
-    def point(self, ensemble: ju.sisa.Ensemble, request: Any, mesh: Any = None) -> Point:
-        by, retrain = partial(side, ensemble, self.data, request), ju.Retrain(self.recipe)
-        retrains = {"one device": by(retrain)}
+    def points(self, ensemble: ju.sisa.Ensemble, requests: list[Any], mesh: Any = None) -> list[Point]:
+        retrain: dict[str, Any] = {"one device": lambda data, seed: ju.train(self.recipe, data, seed=seed)}
         if mesh is not None and mesh.size > 1:
-            retrains["all devices"] = by(retrain, mesh=mesh)
-        return duel(by(None, mesh=mesh), retrains, partial(accuracies, self.holdout), self.repeats)
-
-    def rows(self, count: int) -> Any:
-        return partial(generated.random_rows, self.data, count)
+            retrain["all devices"] = self.recipe
+        options = {"meshes": [mesh], "holdout": self.holdout, "retrain": retrain, "repeats": self.repeats}
+        return duels(already(ensemble), self.data, requests, **options)
 
 
 def _sisa(args: argparse.Namespace) -> str:
@@ -81,14 +83,13 @@ def _sisa(args: argparse.Namespace) -> str:
 
 def by_request(args: argparse.Namespace) -> tuple[str, list[Point]]:
     job = Sharded(args)
-    ensemble = job.fit(REQUEST_SHARDS)
-    points = [{"value": count} | job.point(ensemble, job.rows(count)) for count in args.values]
-    return f"{_sisa(args)}; {REQUEST_SHARDS} shards", points
+    points = job.points(job.fit(REQUEST_SHARDS), [_random_rows(count) for count in args.values])
+    return f"{_sisa(args)}; {REQUEST_SHARDS} shards", _valued(args.values, points)
 
 
 def by_shards(args: argparse.Namespace) -> tuple[str, list[Point]]:
     job = Sharded(args)
-    points = [{"value": shards} | job.point(job.fit(shards), job.rows(1)) for shards in args.values]
+    points = [{"value": shards} | job.points(job.fit(shards), [_random_rows(1)])[0] for shards in args.values]
     return f"{_sisa(args)}; one row is forgotten", points
 
 
@@ -98,11 +99,8 @@ def on_devices(args: argparse.Namespace, count: int) -> Point:
     job, mesh = Sharded(args), jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))
     ensemble = job.fit(DEVICE_SHARDS, mesh)
     shards = ensemble.placement(job.data)[0]
-
-    def request(index: int) -> ju.Request:
-        return ju.Request.rows([job.data.ids[shards == shard][index] for shard in range(DEVICE_SHARDS)])
-
-    return {"value": count, "virtual": jax.default_backend() == "cpu"} | job.point(ensemble, request, mesh)
+    request = ju.Request.rows([job.data.ids[shards == shard][0] for shard in range(DEVICE_SHARDS)])
+    return {"value": count, "virtual": jax.default_backend() == "cpu"} | job.points(ensemble, [request], mesh)[0]
 
 
 def by_devices(args: argparse.Namespace) -> tuple[str, list[Point]]:

@@ -19,7 +19,9 @@ def spread(timing: Mapping[str, Any], steps: int = 1) -> str:
     return duration(timing["median"] / steps) + (f" ({low} to {high})" if len(timing["samples"]) > 1 else "")
 
 
-def times(ratio: float) -> str:
+def times(ratio: float | None) -> str:
+    if ratio is None:
+        return "no speed-up"
     return f"{ratio:,.0f}×" if ratio >= 9.95 else f"{ratio:.1f}×" if ratio >= 2 else f"{ratio:.2f}×"
 
 

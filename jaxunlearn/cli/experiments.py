@@ -18,10 +18,10 @@ def register(commands: Any) -> None:
     demo.add_argument("--out", type=Path, metavar="DIR", help="also write report.html and results.json here")
     demo.set_defaults(command=_demo)
 
-    about = "train, unlearn with each method of a config, retrain and audit"
+    about = "train, unlearn with each method of a config, retrain and audit; or time them over its [benchmark]"
     run = commands.add_parser("run", help=about, description=about, allow_abbrev=False)
     run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file; see docs/experiments.md")
-    run.add_argument("--out", type=Path, metavar="DIR", required=True, help="for report.html and results.json")
+    run.add_argument("--out", type=Path, metavar="DIR", required=True, help="for the report and the results")
     run.add_argument(
         "--data", type=Path, metavar="FOLDER", default=Path(), help="where the config's paths start (default: here)"
     )
@@ -44,17 +44,14 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     from jaxunlearn.experiment.run import Experiment
 
     use_compilation_cache()
-    experiment = Experiment.load(read_config(config), data, seed=seed)
+    settings = read_config(config).seeded(seed)
+    if settings.benchmark is not None and out is not None:
+        return _sweep(settings, data, folder_at(out))
+    experiment = Experiment.load(settings, data)
     if out is not None:
         output.clear(folder := folder_at(out))
     comparison = experiment.run(progress=sys.stderr.isatty())
-    try:
-        print(summary(comparison.results), flush=True)
-    except OSError as error:
-        if out is None:
-            raise
-        log.warning("The summary could not be printed: %s.", error.strerror)
-        streams.drop_unwritten()
+    _show(summary(comparison.results), saved=out is not None)
     if out is not None:
         output.write(folder, comparison)
         log.info("Wrote %s and %s", out / output.PAGE, out / output.RESULTS)
@@ -63,3 +60,29 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     for row in failed:
         log.error("%s ended with the status %r.", row["label"], row["status"])
     return 1 if failed else 0
+
+
+def _sweep(config: Any, data: Path, out: Path) -> int:
+    from jaxunlearn.core.history import FAILURES
+    from jaxunlearn.experiment.benchmark.journal import NAME
+    from jaxunlearn.experiment.configured_sweep import PLOT, sweep
+
+    timings = sweep(config, config.benchmark, data, out, progress=sys.stderr.isatty())
+    _show(str(timings), saved=True)
+    timings.plot(out / PLOT)
+    log.info("Wrote %s and %s", out / NAME, out / PLOT)
+    failed = [each for each in timings.records if each["status"] in FAILURES or each["seconds"] is None]
+    for each in failed:
+        log.error("%s ended with the status %r on %s rows.", each["method"], each["status"], f"{each['rows']:,}")
+    return 1 if failed else 0
+
+
+def _show(text: str, *, saved: bool) -> None:
+    """Results that go to files must not be lost to a closed or full standard output."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        if not saved:
+            raise
+        log.warning("The summary could not be printed: %s.", error.strerror)
+        streams.drop_unwritten()

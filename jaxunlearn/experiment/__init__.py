@@ -1,1 +1,1 @@
-"""Config-driven runs that compare unlearning with retraining. The interface is the command line and its configs."""
+"""Unlearning beside retraining: `ju.benchmark`, and the runs that a config describes."""

@@ -21,12 +21,12 @@ from jaxunlearn.audit.settings import Settings
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change, Request
-from jaxunlearn.core.errors import InputError, listed, require_count
+from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, unlearn
 from jaxunlearn.experiment.config import requests
-from jaxunlearn.experiment.config.file import SEEDS, Config
+from jaxunlearn.experiment.config.file import Config
 from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.experiment.results import records, scores
@@ -57,9 +57,7 @@ class Experiment:
         Args:
             seed: In place of the config's.
         """
-        if seed is not None:
-            require_count("seed", seed, least=0, most=SEEDS - 1)
-            config = config.model_copy(update={"seed": int(seed)})
+        config = config.seeded(seed)
         split = config.data.load(folder, requests.named(config.requests, folder), config.seed)
         split = config.model.prepared(split, config.seed)
         request = requests.combined(config.requests, split, folder, config.seed)

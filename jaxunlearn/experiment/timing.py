@@ -58,17 +58,28 @@ def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return perf_counter() - start, value
 
 
-def measure(calls: Mapping[str, Callable[[int], Any]], *, repeats: int) -> dict[str, Timing]:
+def measure(
+    calls: Mapping[str, Callable[[int], Any]],
+    *,
+    repeats: int,
+    around: Callable[[str, int], contextlib.AbstractContextManager[Any]] = lambda *_: contextlib.nullcontext(),
+) -> dict[str, Timing]:
     """Time each callable `repeats + 1` times, passing 0 for the first call and then 1 to `repeats`.
 
-    The callables take turns, so that a change in the machine's load falls on all of them alike.
+    The callables take turns, so that a change in the machine's load falls on all of them alike. Each call runs
+    inside `around(name, index)`, which is entered and left off the clock.
     """
     require_count("repeats", repeats, least=0)
-    firsts = {name: timed(partial(call, 0)) for name, call in calls.items()}
+
+    def once(name: str, index: int) -> tuple[float, Any]:
+        with around(name, index):
+            return timed(partial(calls[name], index))
+
+    firsts = {name: once(name, 0) for name in calls}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for index in range(1, repeats + 1):
-        for name, call in calls.items():
-            samples[name].append(timed(partial(call, index))[0])
+        for name in calls:
+            samples[name].append(once(name, index)[0])
     return {name: Timing(first, tuple(samples[name]), value) for name, (first, value) in firsts.items()}
 
 

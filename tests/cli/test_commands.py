@@ -199,3 +199,19 @@ for _ in range(2):
     env["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path)
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["0", "1"]
+
+
+def test_a_config_with_a_benchmark_sweeps_and_resumes(tmp_path, capsys):
+    out, config = tmp_path / "out", CONFIG + "benchmark = { rows = [40, 120], counts = [1, 5] }"
+    assert run(out, config) == 0
+    written = (out / "timings.json").read_text()
+    records = [each for each in json.loads(written)["records"] if each["method"] == "linear.Newton"]
+    assert [(each["rows"], each["request_rows"]) for each in records] == [(40, 1), (40, 5), (120, 1), (120, 5)]
+    # The file is sorted by label, so its own first 40 rows are of one class.
+    assert min(each["accuracy"] for each in records) > 0.7
+    assert (out / "timings.png").read_bytes().startswith(b"\x89PNG")
+    assert run(out, config) == 0
+    assert "4 points came from" in capsys.readouterr().out
+    for other in (config.replace('"linear" }', '"linear", l2 = 2.0 }'), config.replace("counts", "devices")):
+        assert run(out, other) == 2
+    assert (out / "timings.json").read_text() == written

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
-from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.errors import InputError, listed, require_count
 from jaxunlearn.core.limits import MOST_NESTING, parsed
 from jaxunlearn.core.text import read_text, suggestion
 from jaxunlearn.experiment.config.audit import AuditSettings
+from jaxunlearn.experiment.config.benchmark import BenchmarkSettings
 from jaxunlearn.experiment.config.data import DataKind
 from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry
 from jaxunlearn.experiment.config.models import ModelKind
@@ -34,6 +35,25 @@ class Config(Section):
     requests: Annotated[list[RequestKind], Field(min_length=1)]
     methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=50)]
     audit: AuditSettings = AuditSettings()
+    benchmark: BenchmarkSettings | None = None
+
+    def seeded(self, seed: int | None) -> Self:
+        """With that seed, if one is given."""
+        if seed is None:
+            return self
+        require_count("seed", seed, least=0, most=SEEDS - 1)
+        return self.model_copy(update={"seed": int(seed)})
+
+    @pydantic.model_validator(mode="after")
+    def _require_what_a_sweep_can_do(self) -> Self:
+        if self.benchmark is None:
+            return self
+        if self.benchmark.counts and not any(getattr(entry, "count", None) for entry in self.requests):
+            raise ValueError("benchmark.counts replaces the count of a request, but none has one. Give one a count.")
+        others = self.audit.model_dump(exclude={"references"}, exclude_defaults=True)
+        if others and self.audit.references:
+            raise ValueError(f"With [benchmark], the audit takes only references. Leave out {listed(others)}.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _require_distinct_titles(self) -> Self:

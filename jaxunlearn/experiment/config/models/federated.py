@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar, Literal
 
+from jax.sharding import Mesh
 from pydantic import PositiveInt
 
 import jaxunlearn
@@ -44,7 +45,7 @@ class Federated(Network):
     def trainers(self, split: Split, *, progress: bool) -> tuple[Trainer, Trainer]:
         recipe = self.recipe(split)
 
-        def train(data: Dataset, seed: int) -> Model:
-            return jaxunlearn.federated.train(recipe, data, **self.federation, seed=seed, progress=progress)
+        def train(data: Dataset, seed: int, mesh: Mesh | None = None) -> Model:
+            return jaxunlearn.federated.train(recipe, data, **self.federation, seed=seed, mesh=mesh, progress=progress)
 
         return train, train

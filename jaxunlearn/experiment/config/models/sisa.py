@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+from jax.sharding import Mesh
 from pydantic import PositiveInt
 
 import jaxunlearn
@@ -32,9 +33,10 @@ class Sisa(Network):
     def trainers(self, split: Split, *, progress: bool) -> tuple[Trainer, Trainer]:
         recipe = self.recipe(split)
 
-        def fit(data: Dataset, seed: int) -> Model:
+        def fit(data: Dataset, seed: int, mesh: Mesh | None = None) -> Model:
+            mesh = local_mesh() if mesh is None else mesh
             return jaxunlearn.sisa.fit(
-                recipe, data, shards=self.shards, slices=self.slices, seed=seed, mesh=local_mesh(), progress=progress
+                recipe, data, shards=self.shards, slices=self.slices, seed=seed, mesh=mesh, progress=progress
             )
 
         return fit, fit
