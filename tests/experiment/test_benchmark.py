@@ -79,6 +79,27 @@ def test_the_times_are_those_of_the_calls_and_the_accuracy_that_of_their_models(
     assert "59.0x" in str(timings)
 
 
+def test_no_method_is_charged_for_training_that_is_still_on_the_device(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+
+    class Pending:
+        seconds = 100
+
+        def block_until_ready(self):
+            now[0], self.seconds = now[0] + self.seconds, 0
+
+    def dispatching(data, seed):
+        return fit(data, seed).replace(state=Pending())
+
+    class Brief(Claims):
+        def apply(self, *arguments):
+            now[0] += 1
+            return super().apply(*arguments)
+
+    assert column(benchmark(dispatching, DATA, REQUEST, Brief()), "first_seconds") == [1, 100]
+
+
 def test_the_quickest_retrain_is_the_baseline(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(timing, "perf_counter", lambda: now[0])

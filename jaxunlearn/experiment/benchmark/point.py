@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
@@ -95,8 +96,12 @@ class Contest:
         with scratch.trial():
             if isinstance(self.trainer, Recipe):
                 with _blamed_on_trainer(data):
-                    return train(self.trainer, data, seed=self.seed, mesh=mesh)
-            return _on(mesh, self.trainer)(data, self.seed)
+                    model = train(self.trainer, data, seed=self.seed, mesh=mesh)
+            else:
+                model = _on(mesh, self.trainer)(data, self.seed)
+        # Or the first method would be charged for the training that the device has yet to finish.
+        jax.block_until_ready((model.params, model.state))
+        return model
 
     def witness(self, point: Point, data: Dataset, label: str) -> str:
         """A hash of the weights that a retrain gives now, which no forgotten row has shaped."""
