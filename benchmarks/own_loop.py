@@ -24,23 +24,29 @@ NETWORK = nn.Sequential([nn.Dense(WIDTH), nn.relu, nn.Dense(generated.CLASSES)])
 ADAM = optax.adam(3e-3)
 
 
-@jax.jit
-def step(variables: Any, state: Any, x: jax.Array, y: jax.Array) -> tuple[Any, Any]:
-    def loss(variables: Any) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(NETWORK.apply(variables, x), y).mean()
+def loss(variables: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(NETWORK.apply(variables, x), y).mean()
 
-    updates, state = ADAM.update(jax.grad(loss)(variables), state)
-    return optax.apply_updates(variables, updates), state
+
+# An epoch is one program. On two virtual cores, a call for each step ran at one of two speeds, 1.6 times apart, for
+# many seconds at a time and whoever timed it.
+@jax.jit
+def epoch(carry: Any, x: jax.Array, y: jax.Array, batches: jax.Array) -> Any:
+    def step(carry: Any, rows: jax.Array) -> tuple[Any, None]:
+        variables, state = carry
+        updates, state = ADAM.update(jax.grad(loss)(variables, x[rows], y[rows]), state)
+        return (optax.apply_updates(variables, updates), state), None
+
+    return jax.lax.scan(step, carry, batches)[0]
 
 
 def loop(x: np.ndarray, y: np.ndarray, seed: int, epochs: int) -> Any:
     """Nothing in here is the library's."""
     variables, rng = NETWORK.init(jax.random.key(seed), x[:1]), np.random.default_rng(seed)
-    state = ADAM.init(variables)
+    carry, rows = (variables, ADAM.init(variables)), jax.device_put((x, y))
     for _ in range(epochs):
-        for rows in rng.permutation(len(x))[: len(x) // BATCH * BATCH].reshape(-1, BATCH):
-            variables, state = step(variables, state, x[rows], y[rows])
-    return variables
+        carry = epoch(carry, *rows, rng.permutation(len(x))[: len(x) // BATCH * BATCH].reshape(-1, BATCH))
+    return carry[0]
 
 
 def trainer(data: ju.Dataset, seed: int, *, epochs: int) -> ju.Model:
@@ -67,33 +73,36 @@ def by_hand(x: np.ndarray, y: np.ndarray, validation: ju.Dataset, epochs: int, r
 def main() -> None:
     parser = arguments(__doc__, "own_loop", repeats=7)
     parser.add_argument("--rows", type=positive, nargs="+", default=[10_000, 30_000, 100_000, 300_000, 1_000_000])
-    parser.add_argument("--epochs", type=positive, default=5)
+    parser.add_argument("--epochs", type=positive, default=10)
     parser.add_argument("--plot", type=Path, help="a file for the figure")
     args = parser.parse_args()
     data, validation, holdout = generated.clusters(max(args.rows), (FEATURES,))
-    options: dict[str, Any] = {"validation": validation, "holdout": holdout, "repeats": args.repeats}
-    start = perf_counter()
-    timings = ju.benchmark(
-        partial(trainer, epochs=args.epochs), data, ju.Request.classes([0]), rows=args.rows, **options
-    )
-    seconds = perf_counter() - start
+    counts, checks = sorted(set(args.rows)), list[dict[str, list[float]]]()
+
+    def check(model: ju.Model, retrained: ju.Model) -> dict[str, float]:
+        """Straight after each point, since the machine's speed drifts by a tenth within a minute."""
+        if model is retrained:
+            rows = counts[len(checks)]
+            checks.append(by_hand(data.x[:rows], data.y[:rows], validation, args.epochs, args.repeats))
+        return {}
+
+    options: dict[str, Any] = {"validation": validation, "holdout": holdout, "repeats": args.repeats, "metrics": check}
+    timings = ju.benchmark(partial(trainer, epochs=args.epochs), data, ju.Request.classes([0]), rows=counts, **options)
     print(timings)
     if args.plot:
         timings.plot(args.plot)
     points = []
-    for ours, theirs in zip(timings.records[::2], timings.records[1::2], strict=True):
-        rows = ours["rows"]
-        samples = by_hand(data.x[:rows], data.y[:rows], validation, args.epochs, args.repeats)
+    for rows, ours, theirs, samples in zip(counts, timings.records[::2], timings.records[1::2], checks, strict=True):
         medians = {name: statistics.median(own) for name, own in samples.items()}
         sides = {"unlearn": ours, "retrain": theirs}
         differences = {name: sides[name]["seconds"] / median - 1 for name, median in medians.items()}
         print(f"{rows:,} rows, against a measurement by hand:", {name: f"{d:+.1%}" for name, d in differences.items()})
         points.append({**sides, "by_hand": medians, "samples_by_hand": samples, "differences": differences})
     setting = (
-        f"A Flax MLP {FEATURES}-{WIDTH}-{generated.CLASSES} in a plain jitted loop of {args.epochs} epochs; the "
+        f"A Flax MLP {FEATURES}-{WIDTH}-{generated.CLASSES} in its own loop of {args.epochs} epochs; the "
         "default method forgets a class"
     )
-    record(args.out, {"setting": setting, "call_seconds": seconds, "points": points})
+    record(args.out, {"setting": setting, "points": points})
 
 
 if __name__ == "__main__":
