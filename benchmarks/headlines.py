@@ -31,6 +31,14 @@ def curve(result: Any) -> Lines:
         yield from duel(point, f"{result['axis']} {point['value']:,}" + " (virtual)" * point.get("virtual", False))
 
 
+def own_loop(result: Any) -> Lines:
+    for point in result["points"]:
+        ours, theirs = point["unlearn"], point["retrain"]
+        against = f"retrain {duration(theirs['seconds'])}: {times(ours['speedup'])}"
+        judged = f"{ours['status']}; within {percent(max(map(abs, point['differences'].values())))} of times by hand"
+        yield Line(f"Your own loop, {ours['rows']:,} rows", duration(ours["seconds"]), against, judged)
+
+
 def kernels(result: Any) -> Lines:
     for each in result["kernels"]:
         share = f"{percent(each['share'])} of the {each['dtype']} product rate"

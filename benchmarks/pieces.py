@@ -93,6 +93,7 @@ PIECES = (
     _curve("request", "sisa", f"1 100 {_TINY}", "1 3 10 30 100 300", f"1 3 10 30 100 300 {_LARGE}"),
     _curve("shards", "sisa", f"1 10 {_TINY}", "1 2 4 8 16 32", f"1 4 16 64 {_LARGE}"),
     _curve("devices", "sisa", f"1 16 {_TINY}", "1 2 4 8 16 --epochs 4 --repeats 2", f"1 2 4 8 16 {_LARGE} --repeats 2"),
+    _piece("own_loop", "deep", headlines.own_loop, "--rows 1000 3000 --epochs 2 --repeats 1", "", ""),
     _piece(
         "kernels", "training", headlines.kernels, "--size smoke --repeats 1", "--size two-core", "--size accelerator"
     ),

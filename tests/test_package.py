@@ -33,8 +33,8 @@ assert dict(os.environ) == environment
 SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset ForgettingError Guarantee InputError Method Model Outcome Recipe Request
-        RequestError Result Retrain SolverError StorageError UnlearningError UnsupportedError audit curvature datasets
-        deep federated influence linear lm load nets objectives save sisa store train training unlearn
+        RequestError Result Retrain SolverError StorageError UnlearningError UnsupportedError audit benchmark curvature
+        datasets deep federated influence linear lm load nets objectives save sisa store train training unlearn
     """,
     "jaxunlearn.audit": """
         AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
