@@ -54,6 +54,7 @@ def write(folder: Path, rows: int) -> int:
 def train(folder: Path, data: ju.Dataset) -> dict[str, Any]:
     model = ju.train(RECIPE, data)
     ju.save(model, folder / "model")
+    ju.save(data, folder / "before")
     return {"accuracy": accuracy(model, unseen(3))}
 
 
@@ -83,7 +84,8 @@ def measured(stage: Callable[[Path, ju.Dataset], dict[str, Any]], folder: Path, 
 
     start = perf_counter()
     source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(folder / "rows")).map_with_index(decode)
-    figures = stage(folder, ju.Dataset(source, labels_of(rows)))
+    data = ju.Dataset(source, labels_of(rows)) if stage is train else ju.load(folder / "before", source=source)
+    figures = stage(folder, data)
     figures |= {"seconds": perf_counter() - start, "peak": peak_bytes()}
     figures |= {"reads": next(reads), "rows_read": int(touched.sum())}
     print(f"{rows:,} rows, {stage.__name__}: {figures}", flush=True)

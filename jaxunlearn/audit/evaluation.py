@@ -140,8 +140,9 @@ class Auditor:
                 f"{name} is itself one of the references, and would be compared with itself. Train another."
             )
         after = self._change.after
-        both_whole = isinstance(unlearned, Result) and not (after.partial or unlearned.data.partial)
-        if both_whole and model.history.trained_on != after.fingerprint:
+        if not isinstance(unlearned, Result) or after.partial or unlearned.data.partial:
+            return model
+        if (model.history.trained_on or unlearned.data.fingerprint) != after.fingerprint:
             raise InputError(
                 f"{name} is the result of another request, or of other data. To audit several requests at once, pass "
                 "the data before the first and ju.Request.combine of them all."

@@ -10,8 +10,8 @@ from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.limits import parsed
 
 # A checkpoint has the oldest version that can hold it, so that as many releases as possible can read it.
-FORMAT_VERSION, ROW_HASHES_VERSION = 1, 2
-_NEWEST_VERSION = ROW_HASHES_VERSION
+FORMAT_VERSION, LINKED_VERSION = 1, 2
+_NEWEST_VERSION = LINKED_VERSION
 MANIFEST = "manifest.json"
 
 Manifest: TypeAlias = dict[str, Any]

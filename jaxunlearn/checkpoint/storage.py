@@ -12,9 +12,9 @@ import jax
 
 from jaxunlearn.checkpoint import arrays, atomic
 from jaxunlearn.checkpoint.arrays import Arrays
-from jaxunlearn.checkpoint.manifest import ROW_HASHES_VERSION, Manifest, glance
+from jaxunlearn.checkpoint.manifest import LINKED_VERSION, Manifest, glance
 from jaxunlearn.core.data.dataset import Dataset, export_rows, restore_rows
-from jaxunlearn.core.data.fingerprint import Fingerprint, RowHashes
+from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.linked import export_linked, restore_linked, stays_in_source
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
@@ -26,8 +26,6 @@ from jaxunlearn.core.models.model import Model, Source
 from jaxunlearn.core.scratch import initial_model
 
 Settings: TypeAlias = dict[str, Any]
-
-_ROW_HASHES = "history.row_hashes"
 
 
 def save(model_or_data: Model | Dataset, path: str | os.PathLike[str], *, inputs: bool | None = None) -> None:
@@ -52,7 +50,7 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str], *, inputs
     if isinstance(model_or_data, Dataset):
         linked = stays_in_source(model_or_data) if inputs is None else not inputs
         entries["settings"], values = (export_linked if linked else export_rows)(model_or_data)
-        entries |= {"format_version": ROW_HASHES_VERSION} if linked else {}
+        entries |= {"format_version": LINKED_VERSION} if linked else {}
     elif kind == "lm":
         raise StorageError("A language model is saved in Hugging Face's format. Use ju.lm.save(model, folder).")
     elif kind in ("dataset", "store"):
@@ -60,9 +58,6 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str], *, inputs
     else:
         entries["history"] = _export_history(model_or_data)
         entries["settings"], values = model_or_data.export()
-        if (rows := model_or_data.history.trained_on) is not None and rows.each is not None:
-            hashes, entries["history"]["trained_on"]["ids"] = rows.each.own()
-            entries["format_version"], values = ROW_HASHES_VERSION, {**values, _ROW_HASHES: hashes}
 
     def fill(write: Callable[[Path], arrays.Index], subfolder: Path) -> Settings:
         parts = model_or_data.write_parts(folder) if isinstance(model_or_data, Model) else []
@@ -110,7 +105,7 @@ def load(
     if kind == "dataset":
         return restore_rows(settings, values) if source is None else restore_linked(settings, values, source, threads)
     family: Any = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
-    history = restore_history(manifest["history"], values.pop(_ROW_HASHES, None))
+    history = restore_history(manifest["history"])
     return stamped(family.restore(settings, values, history, Source(folder, like, recipe)))
 
 
@@ -163,10 +158,9 @@ def _check_source(manifest: Manifest, folder: Path, source: Any, threads: int | 
 
 def _export_history(model: Model) -> Settings:
     history, guarantee = model.history, inherited_guarantee(model)
-    rows = history.trained_on
     return {
-        # As text, because many JSON readers round a 64-bit integer.
-        "trained_on": None if rows is None else {"rows": rows.rows, "digest": f"{rows.digest:016x}"},
+        "trained_on": _export_fingerprint(history.trained_on),
+        "outline": _export_fingerprint(history.outline),
         "revoked": list(history.revoked),
         "guarantee": None if guarantee is None else dataclasses.asdict(guarantee),
         "schema": list(history.schema),
@@ -175,15 +169,23 @@ def _export_history(model: Model) -> Settings:
     }
 
 
-def restore_history(entry: Settings, row_hashes: Any = None) -> History:
-    rows, guarantee = entry["trained_on"], entry["guarantee"]
-    each = None if row_hashes is None else RowHashes(row_hashes, rows["ids"])
-    schema = Schema.from_json(entry.get("schema", []))
+def _export_fingerprint(rows: Fingerprint | None) -> Settings | None:
+    # As text, because many JSON readers round a 64-bit integer.
+    return None if rows is None else {"rows": rows.rows, "digest": f"{rows.digest:016x}"}
+
+
+def _restore_fingerprint(entry: Settings | None) -> Fingerprint | None:
+    return None if entry is None else Fingerprint(entry["rows"], int(entry["digest"], 16))
+
+
+def restore_history(entry: Settings) -> History:
+    guarantee, schema = entry["guarantee"], Schema.from_json(entry.get("schema", []))
     return History(
-        None if rows is None else Fingerprint(rows["rows"], int(rows["digest"], 16), each),
+        _restore_fingerprint(entry["trained_on"]),
         tuple(entry["revoked"]),
         None if guarantee is None else Guarantee(**guarantee),
         schema,
         failure=entry.get("failure"),
         trained_names=Schema.from_json(entry.get("trained_names", [schema.x, schema.y]))[:2],
+        outline=_restore_fingerprint(entry.get("outline")),
     )

@@ -17,6 +17,7 @@ class History(NamedTuple):
     """A model's training rows and the requests since. It is saved with the model.
 
     Attributes:
+        outline: Stands in for `trained_on` if the model came without one, and its source has not been read in full.
         stamp: A hash of the weights for which the guarantee was given.
         failure: The status of the first request since training that failed.
         trained_names: The names of the columns of x and y at training. `schema` may learn them later, from a request.
@@ -31,6 +32,7 @@ class History(NamedTuple):
     failure: Status | None = None
     trained_names: tuple[Names, Names] = (None, None)
     tracked: bool = True
+    outline: Fingerprint | None = None
 
     def reading(self, schema: Schema) -> "History":
         """Of a model that was trained on rows of this schema."""

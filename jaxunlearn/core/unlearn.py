@@ -8,7 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking, sample_of
+from jaxunlearn.core.data.dataset import (
+    Dataset,
+    in_column_order,
+    is_unread,
+    outline,
+    overlap,
+    require_dataset,
+    revoking,
+    sample_of,
+)
 from jaxunlearn.core.data.linked import recognised
 from jaxunlearn.core.data.request import Change, Request, counts_columns, require_request
 from jaxunlearn.core.data.schema import Schema
@@ -46,7 +55,8 @@ class Result:
         seconds: The time of the whole call, with the device's work finished.
         method: The method that ran.
         diagnostics: The method's own figures. If exact copies of a forgotten row remain, "duplicates" holds
-            their ids. A "note" is something that the user should know, and is shown with the result.
+            their ids; "duplicates_sought" is false if a source was not read to find them. A "note" is
+            something that the user should know, and is shown with the result.
     """
 
     model: Any
@@ -101,7 +111,8 @@ def unlearn(
     start = time.perf_counter()
     require_model(model, advice="See ju.Model.from_nnx and ju.linear.from_sklearn.")
     require_count("seed", seed, least=0)
-    change, erased = _caught_up(model, data, request) or (resolve_for(model, data, request), [])
+    change, erased = _caught_up(model, data, request) or (resolve_for(model, data, request, scan=False), [])
+    unread = is_unread(change.before)
     if not data.partial and not _has_weight(change.after):
         raise RequestError("The request leaves nothing to train on. Discard the model instead.")
     if validation is not None:
@@ -122,6 +133,7 @@ def unlearn(
     unlearned, failed = outcome.model, outcome.status in FAILURES
     jax.block_until_ready((unlearned.params, unlearned.state))
     found: dict[str, Any] = {"duplicates": change.copies.tolist()} if len(change.copies) else {}
+    found |= {"duplicates_sought": False} if unread else {}
     if erased:
         note = f"The data is from before earlier requests, so result.data also leaves out the ids {listed(erased)}."
         found |= {"erased_earlier": erased, "note": note}
@@ -167,18 +179,18 @@ def explained(outcome: Outcome, method: Method, alternatives: str) -> str:
     )
 
 
-def resolve_for(model: Model, data: Dataset, request: Request) -> Change:
+def resolve_for(model: Model, data: Dataset, request: Request, *, scan: bool = True) -> Change:
     require_request(request)
-    return _resolved(training_rows(model, data), data, request)
+    return _resolved(training_rows(model, data), data, request, scan)
 
 
-def _resolved(rows: Dataset, data: Dataset, request: Request) -> Change:
+def _resolved(rows: Dataset, data: Dataset, request: Request, scan: bool = True) -> Change:
     if rows.view.table.names != data.view.table.names and any(map(counts_columns, request.terms)):
         raise RequestError(
             "The data's columns are in another order than the model's, so a column's position could mean either. "
             "Name the columns, and pass corrected values as a DataFrame."
         )
-    return request.resolve(rows)
+    return request.resolve(rows, scan=scan)
 
 
 def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, list[Any]] | None:
@@ -212,9 +224,11 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
 def training_rows(model: Model, data: Dataset) -> Dataset:
     """`data` as the model sees it. Raises where we can tell that the model was trained on other rows."""
     require_dataset("data", data)
-    data, expected = _as_in_training(model, data), model.history.trained_on
+    data, history = _as_in_training(model, data), model.history
     _require_same_pixels(model, data, "data")
-    if expected is None or data.partial or data.fingerprint == expected:
+    if (expected := history.trained_on or history.outline) is None or data.partial:
+        return data
+    if expected == (data.fingerprint if history.trained_on else outline(data)):
         return data
     difference = "other values" if len(data) == expected.rows else f"{expected.rows:,} rows, not {len(data):,}"
     raise InputError(
@@ -274,11 +288,14 @@ def _check_method(method: Method, model: Model, change: Change, validation: Data
 
 
 def _history_after(model: Model, change: Change) -> History:
-    trained_on = model.history.trained_on
-    if not change.after.partial:
-        trained_on = change.after.fingerprint
-    elif trained_on is not None:
-        trained_on = trained_on.after(change.forget.fingerprint, change.replacement.fingerprint)
+    trained_on, labels = model.history.trained_on, model.history.outline
+    if change.after.partial:
+        trained_on = trained_on and trained_on.after(change.forget.fingerprint, change.replacement.fingerprint)
+        labels = labels and labels.after(outline(change.forget), outline(change.replacement))
+    elif is_unread(change.after):
+        trained_on, labels = None, outline(change.after)
+    else:
+        trained_on, labels = change.after.fingerprint, None
     known = zip(model.history.schema, change.after.schema, strict=True)
     schema = Schema._make(then if now is None else now for then, now in known)
-    return model.history._replace(trained_on=trained_on, revoked=change.after.revoked, schema=schema)
+    return model.history._replace(trained_on=trained_on, outline=labels, revoked=change.after.revoked, schema=schema)

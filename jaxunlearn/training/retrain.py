@@ -57,6 +57,7 @@ class Retrain:
         return retrain()
 
     def _retrained(self, model: Model, change: Change, context: Context) -> Outcome:
+        _ = change.after.fingerprint  # A trainer may read a source directly, so its rows are checked first.
         watch = Watch(model, change)
         with watch.active(), trial(active=not self.commit):
             if callable(self.trainer):

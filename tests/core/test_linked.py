@@ -39,8 +39,8 @@ def reloaded(value, folder, **options):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return reloaded(ju.linear.fit(ju.Dataset(Records(X), Y)), tmp_path_factory.mktemp("model"))
+def model():
+    return ju.linear.fit(ju.Dataset(X, Y))
 
 
 def test_the_first_request_on_a_fresh_source_reads_three_rows_more_than_its_method(model):
@@ -50,18 +50,18 @@ def test_the_first_request_on_a_fresh_source_reads_three_rows_more_than_its_meth
     assert result.model.history.trained_on == ju.Dataset(np.delete(X, [7, 8], 0), np.delete(Y, [7, 8])).fingerprint
 
 
-def test_a_view_of_a_fresh_source_is_recognised_after_requests_of_every_kind(model, tmp_path):
+def test_a_view_of_a_fresh_source_is_recognised_after_requests_of_every_kind(model):
     first = ju.Request.combine([ju.Request.rows([7]), ju.Request.features([2])])
-    later = reloaded(ju.unlearn(model, ju.Dataset(Records(X), Y), first).model, tmp_path)
+    later = ju.unlearn(model, ju.Dataset(Records(X), Y), first).model
     source = Records(X)
     ju.unlearn(later, ju.Dataset(source, Y)[np.arange(60) != 7], ju.Request.rows([8]), Looks())
     assert set(source.read) == {0, 30, 59, 8}
 
 
 def test_a_shard_is_replayed_from_its_own_rows(tmp_path):
-    ensemble = reloaded(ju.sisa.fit(RECIPE, ju.Dataset(Records(X), Y), shards=4), tmp_path, recipe=RECIPE)
-    source = Records(X)
-    result = ju.unlearn(ensemble, ju.Dataset(source, Y), ju.Request.rows([7]))
+    data, source = ju.Dataset(Records(X), Y), Records(X)
+    ensemble = reloaded(ju.sisa.fit(RECIPE, data, shards=4), tmp_path / "model", recipe=RECIPE)
+    result = ju.unlearn(ensemble, reloaded(data, tmp_path / "data", source=source), ju.Request.rows([7]))
     assert 7 not in source.read
     assert len(set(source.read)) < 30
     fresh = ju.sisa.fit(RECIPE, ju.Dataset(X, Y)[np.arange(60) != 7], shards=4)
@@ -136,14 +136,32 @@ def test_nothing_saved_or_pickled_depends_on_what_was_forgotten(tmp_path):
         ju.save(result.data, tmp_path / name / "data")
         found.append([stored(tmp_path / name / part) for part in ("model", "data")] + [pickle.dumps(result.model)])
     assert found[0] == found[1]
-    assert "history.row_hashes" in found[0][0][1]
 
 
-def test_a_request_on_partial_data_drops_the_hashes(model, tmp_path):
-    part = ju.Dataset(Records(X[:9]), Y[:9], partial=True)
-    ju.save(ju.unlearn(model, part, ju.Request.rows([7]), Looks()).model, tmp_path)
-    manifest, arrays = stored(tmp_path)
-    assert (manifest["format_version"], "history.row_hashes" in arrays) == (1, False)
+def test_a_saved_or_pickled_model_tells_nobody_which_rows_it_had(tmp_path):
+    model = ju.linear.fit(ju.Dataset(Records(X), Y))
+    loaded, first = reloaded(model, tmp_path), ju.Dataset(X).row_hashes[:1].tobytes()
+    assert first in pickle.dumps(tuple(model.history.trained_on.each)[:2])
+    assert not any(first in each for each in (pickle.dumps(model), *stored(tmp_path)[1].values()))
+    with pytest.raises(ju.InputError, match="not trained on this data"):
+        ju.unlearn(loaded, ju.Dataset(Records(np.where(X[20] == X, 0, X)), Y), ju.Request.rows([7]), Looks())
+
+
+def test_a_model_with_no_record_reads_what_its_method_needs_and_then_refuses_stale_data(tmp_path):
+    own, source = ju.Model.from_fn(np.dot, {}), Records(X)
+    first = ju.unlearn(own, data := ju.Dataset(source, Y), ju.Request.rows([7]), Looks())
+    assert first.diagnostics == {"duplicates_sought": False}
+    second = ju.unlearn(first.model, first.data, ju.Request.corrections([8], y=[1 - Y[8]]), Looks())
+    assert set(source.read) == {0, 7, 8}
+    loaded, request = reloaded(second.model, tmp_path, like=own), ju.Request.rows([9])
+    for stale in (data, first.data):
+        with pytest.raises(ju.InputError, match="not trained on this data"):
+            ju.unlearn(loaded, stale, request, Looks())
+    in_memory = ju.Dataset(second.data.read(), second.data.y, ids=second.data.ids)
+    third = ju.unlearn(loaded, in_memory, request, Looks())
+    assert third.model.history.trained_on == in_memory[in_memory.ids != 9].fingerprint
+    with pytest.raises(ju.InputError, match="NaN or infinity in the rows with ids 9"):
+        ju.unlearn(own, ju.Dataset(Records(np.where(X[9] == X, np.nan, X)), Y), request, Looks())
 
 
 def test_the_user_may_erase_from_the_source_what_was_forgotten(tmp_path):
@@ -192,12 +210,9 @@ def test_format_2_keeps_opening():
     labels, ids = ["no", "yes", "no", "no", "yes", "yes", "no"], list("abcdefg")
     source = Records([{"x": row, "label": label, "id": name} for row, label, name in zip(x, labels, ids, strict=True)])
     assert {json.loads(path.read_text())["format_version"] for path in SAMPLE.glob("*/manifest.json")} == {2}
-    model, data = ju.load(SAMPLE / "linear"), ju.load(SAMPLE / "dataset", source=source)
+    data = ju.load(SAMPLE / "dataset", source=source)
     # Row c was deleted, row g corrected and column 1 revoked.
     rows, y = np.array([*x[[0, 1, 3, 4, 5]], [4, 0, 4]]) * [1, 0, 1], np.delete(labels, 2)
     assert (data.read().tolist(), data.y.tolist(), "".join(data.ids)) == (rows.tolist(), y.tolist(), "abdefg")
     peer = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(rows[1:], y[1:])
-    assert_allclose(ju.unlearn(model, data, ju.Request.rows("a")).model.coef, peer.coef_, atol=1e-5)
-    fresh = Records(rows)
-    ju.unlearn(model, ju.Dataset(fresh, y, ids=data.ids), ju.Request.rows("a"), Looks())
-    assert set(fresh.read) == {0, 2, 5}
+    assert_allclose(ju.unlearn(ju.linear.fit(data), data, ju.Request.rows("a")).model.coef, peer.coef_, atol=1e-5)

@@ -199,10 +199,20 @@ def is_streamed(data: Dataset) -> bool:
 
 
 def itemised(fingerprint: Fingerprint, data: Dataset) -> Fingerprint:
-    """The fingerprint of `data`, with each row's hash if it would take a pass over a source to get those again."""
+    """The fingerprint of `data`, with each row's hash."""
     table, selection, *_ = data.view
-    each = RowHashes(table.hashes.values, table.ids, selection) if is_streamed(data) else None
-    return dataclasses.replace(fingerprint, each=each)
+    return dataclasses.replace(fingerprint, each=RowHashes(table.hashes.values, table.ids, selection))
+
+
+def is_unread(data: Dataset) -> bool:
+    """Whether its fingerprint would take a pass over a source."""
+    table, selection, *_ = data.view
+    return is_streamed(data) and "fingerprint" not in vars(data) and not table.hashes.known[selection.rows].all()
+
+
+def outline(data: Dataset) -> Fingerprint:
+    """A fingerprint of the labels and weights alone, which reads nothing."""
+    return Fingerprint(len(data), data.view.table.digest(data.view.selection.rows, inputs=False))
 
 
 def sample_of(data: Dataset) -> Batch:

@@ -1,4 +1,4 @@
-"""Streamed rows that are known by their hashes, from a checkpoint or a model, without being read again.
+"""Streamed rows that are known by their hashes, from a saved Dataset or a model in memory, without being read again.
 
 Such hashes are taken on trust only until a row is read, and `Table` refuses it then if it differs. So whatever is
 computed is computed from the right rows, or not at all.
@@ -13,7 +13,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.dataset import Dataset, export_with, restore_with, sample_of, stored_x, with_view
-from jaxunlearn.core.data.fingerprint import Fingerprint, ids_digest
+from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.data.inputs import Inputs, as_rows, is_source
 from jaxunlearn.core.data.keys import among
@@ -32,8 +32,9 @@ def recognised(data: Dataset, trained_on: Fingerprint | None, revoked: Columns) 
         return data
     if same_columns and ("fingerprint" in vars(data) or table.hashes.known[selection.rows].all()):
         return data
-    (values, ids), known = trained_on.each.own(), table.hashes.known[selection.rows] & same_columns
-    if ids != ids_digest(data.ids) or (table.hashes.values[selection.rows] != values)[known].any():
+    values, ids = (column[trained_on.each.selection.rows] for column in trained_on.each[:2])
+    known = table.hashes.known[selection.rows] & same_columns
+    if not np.array_equal(ids, data.ids) or (table.hashes.values[selection.rows] != values)[known].any():
         return data
     batches.require_columns(sample_of(data), revoked)
     hashes, inputs = Hashes.unknown(table.count), dataclasses.replace(table.inputs, revoked=tuple(sorted(revoked)))

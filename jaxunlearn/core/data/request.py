@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.dataset import Dataset, itemised, require_dataset, with_view
+from jaxunlearn.core.data.dataset import Dataset, is_unread, itemised, require_dataset, with_view
 from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.data.keys import among, as_keys, as_values, is_text, mistyped, require_all_digits, sorted_set
 from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
@@ -128,8 +128,12 @@ class Request:
         counts = {name: len(self._keys(*kind)) for name, kind in {**kinds, "corrections": ["x", "y"]}.items()}
         return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
 
-    def resolve(self, data: Dataset) -> Change:
-        """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data."""
+    def resolve(self, data: Dataset, *, scan: bool = True) -> Change:
+        """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data.
+
+        Args:
+            scan: Read the rows of a source that have never been read. If not, `copies` leaves those out.
+        """
         require_dataset("data", data)
         table, selection = data.view.table, data.view.selection
         if table.positional_ids and self._of("ids", "x", "y"):
@@ -157,7 +161,8 @@ class Request:
         replacement = with_view(data, edited, Selection.of(table.count, affected[~among(affected, deleted)]))
         retain = with_view(data, edited, selection.without(affected))
         after = with_view(data, edited, selection.without(deleted))
-        after.fingerprint = itemised(data.fingerprint.after(forget.fingerprint, replacement.fingerprint), after)
+        if scan or not is_unread(data):
+            after.fingerprint = itemised(data.fingerprint.after(forget.fingerprint, replacement.fingerprint), after)
         return Change(data, forget, replacement, retain, after, self._keys("classes"), columns, _copies(data, named))
 
     def _of(self, *kinds: str) -> list[Term]:

@@ -83,7 +83,7 @@ class Table:
         if inputs.stream is None:
             _refuse_rows(np.concatenate([not_finite(batch) for batch in inputs.scan()]), self.ids, "x")
         else:
-            # Its rows are checked when they are first hashed, which comes before any training or request.
+            # Its rows are checked when they are first read.
             inputs.stream.ids = self.ids
 
     def x_hashes(self, positions: np.ndarray | slice) -> np.ndarray:
@@ -94,8 +94,8 @@ class Table:
                 hashes.learn(slice(None), np.concatenate([hash_rows(batch) for batch in self.inputs.scan()]))
         elif not hashes.known[positions].all():
             wanted = self.inputs.positions(positions)
-            for rows, batch in self._scan(wanted[~hashes.known[wanted]]):
-                self._learn(rows, batch)
+            for _ in self._scan(wanted[~hashes.known[wanted]]):
+                pass  # reading them is what hashes them
         return hashes.values[positions]
 
     def content(self, positions: np.ndarray | slice) -> np.ndarray:
@@ -121,9 +121,9 @@ class Table:
         """`map(read, parts)` for streamed rows, reading ahead."""
         return (self._checked(parts[number], batch) for number, batch in enumerate(self.inputs.read_each(parts)))
 
-    def digest(self, positions: np.ndarray | slice) -> int:
+    def digest(self, positions: np.ndarray | slice, *, inputs: bool = True) -> int:
         """A sum over those rows, so that it ignores their order and follows a request in the request's own time."""
-        hashes = self.content(positions)
+        hashes = self.content(positions) if inputs else self._y_hashes[positions]
         if self.weights is not None:
             hashes = hashes + hash_rows(self.weights[positions] - 1, "weights")
         return int(mix(mix(hashes + np.uint64(1))).sum())
@@ -177,8 +177,6 @@ class Table:
                 yield np.arange(start, start := start + batches.row_count(part)), part
             return
         for positions, batch in self._scan(self.inputs.positions(rows)):
-            if not self.hashes.known[positions].all():
-                self._learn(positions, batch)
             yield positions, batches.take_columns(batch, columns)
 
     def _scan(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
@@ -187,19 +185,18 @@ class Table:
         parts = [positions[span] for span in batches.spans(len(positions), self.inputs.scan_rows)]
         return zip(parts, self.read_each(parts), strict=True)
 
-    def _learn(self, positions: np.ndarray, batch: Batch) -> None:
-        require_finite(batch, self.ids[positions], "x")
-        self.hashes.learn(positions, hash_rows(batch))
-
     def _checked(self, positions: np.ndarray, batch: Batch) -> Batch:
-        """Streamed rows cannot be frozen, so once they have been hashed they are checked whenever they are read."""
-        known = self.hashes.known[positions]
-        if known.any() and (changed := known & (hash_rows(batch) != self.hashes.values[positions])).any():
+        """Streamed rows cannot be frozen, so they are hashed when first read, and checked at every later read."""
+        known, hashes = self.hashes.known[positions], hash_rows(batch)
+        if (changed := known & (hashes != self.hashes.values[positions])).any():
             raise SourceError(
                 f"The rows with ids {listed(np.unique(self.ids[positions[changed]]))} have changed in their source "
                 "since they were first read. A source must always give the same rows: restore them, or train on a new "
                 "Dataset."
             )
+        if not known.all():
+            require_finite(batch, self.ids[positions], "x")
+            self.hashes.learn(positions, hashes)
         return batch
 
     @cached_property
