@@ -87,6 +87,30 @@ def test_a_far_outlier_gets_the_score_of_its_refit():
     assert effect.scores[0] == pytest.approx(fall, rel=1e-6)
 
 
+def test_the_last_row_of_a_validated_class_scores_minus_infinity():
+    x, y, other_x, other_y = problem(3)
+    y[:2], other_y[0] = (8, 9), 9
+    data = ju.Dataset(x, y)
+    scores = ju.influence(ju.linear.fit(data), data, ju.Dataset(other_x, other_y)).scores
+    assert scores[1] == -np.inf
+    assert np.isfinite(np.delete(scores, 1)).all()
+
+
+def test_a_column_far_from_zero_is_scored_rightly_or_refused():
+    x, y, other_x, other_y = problem(0)
+
+    def scores(offset):
+        data, validation = (
+            ju.Dataset(x + np.eye(5)[0] * offset, y),
+            ju.Dataset(other_x + np.eye(5)[0] * offset, other_y),
+        )
+        return ju.influence(ju.linear.fit(data, loss="squared"), data, validation).scores
+
+    np.testing.assert_allclose(scores(5e4), expected := scores(0), atol=1e-4 * np.abs(expected).max())
+    with pytest.raises(ju.SolverError, match="Standardise"):
+        scores(1e6)
+
+
 def test_a_hinge_s_scores_follow_refits():
     x, y, other_x, other_y = problem(3)
     data, signs = ju.Dataset(x, y), 2 * np.eye(3)[other_y] - 1
@@ -177,6 +201,8 @@ def test_a_network_s_scores_are_those_of_a_dense_solve():
 def test_a_loss_that_cannot_be_scored_raises():
     x, y, other_x, other_y = problem(3)
     model = ju.Model.from_fn(network, weights_of_network(), loss=lambda outputs, y: -(outputs**2).sum(axis=1))
+    with pytest.raises(ju.InputError, match=r"validation has \(3,\)"):
+        ju.influence(model, ju.Dataset(x, y), ju.Dataset(other_x[:, :3], other_y))
     with pytest.raises(ju.SolverError, match="convex"):
         ju.influence(model, ju.Dataset(x, y), ju.Dataset(other_x, other_y))
 

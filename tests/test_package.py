@@ -81,7 +81,7 @@ MEMBERS = {
     "Request": "classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
-    "Ensemble": "active member own_rows placement replaced_by shards slices",
+    "Ensemble": "active member own_rows placement replaced_by route shards slices",
     "FederatedModel": "pruned",
     "Client": "join",
     "Server": "close run",

@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, listed, require_choice
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.models.model import Model, require_model
@@ -20,6 +21,7 @@ class Influence:
     Attributes:
         ids: The rows' ids in the data's order, or the subjects in sorted order.
         scores: How far the mean validation loss would fall without each one, so the harmful score highest.
+            It is −∞ if a linear model would lose a class that the validation rows have.
         estimate: How they were estimated: "newton step" or "first order" for a linear model, "damped" for a network.
     """
 
@@ -46,6 +48,8 @@ def influence(
     if estimator is None or not (model.is_network or model.kind != Model.kind):
         raise UnsupportedError(f"ju.influence serves linear models and single networks, not a {type(model).__name__}.")
     data, validation = training_rows(model, data), validation_rows(model, validation)
+    if (shapes := [batches.row_shape(sample_of(each)) for each in (data, validation)])[0] != shapes[1]:
+        raise InputError(f"A row of data has shape {shapes[0]}, but one of validation has {shapes[1]}.")
     if data.partial:
         raise InputError("A row's influence depends on all the other training rows, but the data is partial.")
     if by == "subject" and data.subjects is None:
@@ -57,6 +61,6 @@ def influence(
         raise InputError("Every weight of validation is zero, so it has no mean loss.")
     with tqdm(total=len(data), desc="Scoring", unit="row", disable=not progress, leave=False) as bar:
         scores, estimate = estimator(model, data, validation, groups, bar.update)
-    if len(broken := ids[~np.isfinite(scores)]):
+    if len(broken := ids[~(scores < np.inf)]):
         raise SolverError(f"The scores of {listed(broken)} are not finite. Check the model's loss on those rows.")
     return Influence(ids, scores, estimate)

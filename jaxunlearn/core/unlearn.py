@@ -260,7 +260,7 @@ def validation_rows(model: Model, validation: Dataset) -> Dataset:
     """`validation` as the model sees it."""
     require_dataset("validation", validation)
     if not len(validation):
-        raise InputError("validation has no rows. Leave it out, or pass some.")
+        raise InputError("validation has no rows. Pass some.")
     _require_same_pixels(model, validation, "validation")
     return revoking(aligned_rows(model, validation), model.revoked)
 

@@ -7,7 +7,8 @@ import numpy as np
 from jaxunlearn.linear.inverse import MAX_BYTES, hessian_bytes
 from jaxunlearn.linear.objective import Objective
 
-_LEAST, _MOST = 6, 500
+# A solve's steps are limited, so no more than `_MOST` are spent on waiting. Products inside a step are not.
+_LEAST, _MOST, _MOST_PRODUCTS = 6, 500, 3000
 
 
 class Costs(NamedTuple):
@@ -15,10 +16,12 @@ class Costs(NamedTuple):
     Attributes:
         hessian: Of the whole inverse; None if it may not be built.
         blocks: Of a softmax's block for each class; None if they would save little.
+        beyond: What the whole inverse costs over and above `hessian`, which is capped.
     """
 
     hessian: int | None = None
     blocks: int | None = None
+    beyond: int = 0
 
     @classmethod
     def of(cls, objective: Objective, theta: np.ndarray) -> "Costs":
@@ -33,4 +36,5 @@ class Costs(NamedTuple):
         blocks = max(2 * _LEAST, (gram + outputs * width**3 / 10) / one_pass)
         fits = hessian_bytes(objective, theta) <= MAX_BYTES
         pays = objective.form.coupled and 8 * theta.size * width <= MAX_BYTES and blocks < min(whole / 4, _MOST)
-        return cls(int(np.clip(whole, _LEAST, _MOST)) if fits else None, int(blocks) if pays else None)
+        beyond = int(np.clip(whole - _MOST, 0, _MOST_PRODUCTS)) if fits else 0
+        return cls(int(np.clip(whole, _LEAST, _MOST)) if fits else None, int(blocks) if pays else None, beyond)

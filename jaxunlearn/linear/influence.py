@@ -26,6 +26,7 @@ MOST_WORK = 2e11
 _CHUNK_VALUES, _LEAST_ROWS = 1 << 17, 256
 _RTOL, _MOST_STEPS = 1e-6, 1000
 _LONG_STEP, _MOST_REFITS = 0.05, 16
+_MOST_INFLATION = 1e10
 _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. Standardise the features, or raise l2."
 
 
@@ -33,10 +34,23 @@ _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. 
 def influence(
     model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
 ) -> tuple[np.ndarray, str]:
+    rises, estimate = _rises(model, data, validation, groups, advance)
+    weights = np.ones(len(validation)) if validation.weights is None else validation.weights
+    if model.labels is not None:
+        for label in np.unique(validation.y[weights > 0]):
+            # A class leaves the model with its last row, and then has an infinite loss.
+            if len(holders := np.unique(groups[data.y == label])) == 1:
+                rises[holders] = np.inf
+    return -rises / weights.sum(), estimate
+
+
+def _rises(
+    model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
+) -> tuple[np.ndarray, str]:
+    """Of the summed validation loss."""
     theta, design = theta_of(model), design_of(model, data)
     objective, target = objective_of(model, data, design), _summed_loss(model, validation)
     (loss, gradient), (count, size, _) = target.loss(theta), objective.hessian_shape(theta)
-    share = 1 / (len(validation) if validation.weights is None else validation.weights.sum())
     stored = model.inverse
     if stored is not None and (stored.blocks_at is not None or stored.built_from != hessian_key(model)):
         stored = None
@@ -44,9 +58,8 @@ def influence(
     chunks = _chunks(model, objective, data, groups, advance)
     if (len(data) + size) * count * size**2 > MOST_WORK:
         direction = _solved(objective, theta, gradient, stored)
-        return -share * np.concatenate([each.slopes_along(direction) for each in chunks]), "first order"
-    if (inverse := stored or Inverse.at(objective, theta)) is None:
-        raise SolverError(_UNSOLVED)
+        return np.concatenate([each.slopes_along(direction) for each in chunks]), "first order"
+    inverse = _trusted(stored or Inverse.at(objective, theta), objective, theta)
     matrices, curvature = np.asarray(inverse.matrices), target.hessian(theta)
     estimates = (each.estimates(matrices, gradient, curvature) for each in chunks)
     rises, lengths = map(np.concatenate, zip(*estimates, strict=True))
@@ -58,7 +71,7 @@ def influence(
             if not refit.error <= PROMISED:
                 raise SolverError(_UNSOLVED)
             rises[group] = target.loss(refit.theta)[0] - loss
-    return -share * rises, "newton step"
+    return rises, "newton step"
 
 
 def _summed_loss(model: LinearModel, validation: Dataset) -> Objective:
@@ -69,9 +82,18 @@ def _summed_loss(model: LinearModel, validation: Dataset) -> Objective:
     return dataclasses.replace(objective, penalty=np.zeros_like(objective.penalty))
 
 
+def _trusted(inverse: Inverse | None, objective: Objective, theta: np.ndarray) -> Inverse:
+    """An inverse that can still steer a solver may have too few digits for a score."""
+    if inverse is not None:
+        inflation = np.einsum("bii->bi", np.asarray(inverse.matrices)).ravel() * objective.diagonal(theta).ravel()
+        if inflation.max() <= _MOST_INFLATION:
+            return inverse
+    raise SolverError(_UNSOLVED)
+
+
 def _solved(objective: Objective, theta: np.ndarray, gradient: np.ndarray, stored: Inverse | None) -> np.ndarray:
     if stored is not None:
-        return stored(gradient)
+        return _trusted(stored, objective, theta)(gradient)
     solve = ConjugateGradient.at(objective, theta, rtol=_RTOL**1.5)
     direction = solve(gradient)
     if not solve.converged:

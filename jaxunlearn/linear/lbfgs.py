@@ -54,12 +54,14 @@ class Lbfgs(Walk):
         sizes: deque[float] = deque(maxlen=5 if self._is_crude else 1)
         exact, futile, earlier_value, gain, slow = False, 0, math.inf, 0.0, False
         while futile < _FUTILE:
+            if not exact and self._is_outworn and sizes and sizes[-1] > NEAR:
+                self.inverse, sizes = None, deque(maxlen=5)
             crude = not exact and self._is_crude
             if crude and self._blocks_are_due() and (blocks := Inverse.of_blocks(objective, self.point.theta)):
                 self.inverse, work.hessians = blocks, work.hessians + 1
                 precondition = self._first_preconditioner()
             if crude and patience >= _SPARE and sizes and sizes[-1] < _SHORT:
-                if (last := close_in(self, precondition, patience, max_steps)) is not None:
+                if (last := close_in(self, precondition, patience + self.costs.beyond, max_steps)) is not None:
                     return self.finished(last)
                 patience = 1
                 pairs.clear()
@@ -101,6 +103,12 @@ class Lbfgs(Walk):
     @property
     def _is_crude(self) -> bool:
         return self.inverse is None or self.inverse.blocks_at is not None
+
+    @property
+    def _is_outworn(self) -> bool:
+        """Whether a whole inverse has steered for longer than new blocks would cost, and is too dear to renew."""
+        blocks = self.costs.blocks
+        return not self._is_crude and blocks is not None and self.costs.beyond > 0 and self.work.steps == 3 * blocks
 
     def _remember(self, before: Point, size: float) -> None:
         step, change = self.point.theta - before.theta, self.point.gradient - before.gradient

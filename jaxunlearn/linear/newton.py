@@ -58,8 +58,11 @@ class Newton:
             matrix_free=self.matrix_free,
         )
         exact = minimum.guarantee(self.tolerance)
+        # The newest whole inverse is kept before any blocks, since `SecondOrder("stored")` needs one.
+        inverses = filter(None, (minimum.inverse, work.start.inverse))
+        inverse = min(inverses, key=lambda each: each.blocks_at is not None, default=None)
         return work.outcome(
-            with_theta(work.start, minimum.theta, inverse=minimum.inverse or work.start.inverse),
+            with_theta(work.start, minimum.theta, inverse=inverse),
             exact or EMPIRICAL,
             "ok" if exact else "target_not_reached",
             error=minimum.error,

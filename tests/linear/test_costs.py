@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 
 import jaxunlearn as ju
-from jaxunlearn.linear import design, lbfgs, truncated
+from jaxunlearn.linear import costs, design, lbfgs, truncated
 from jaxunlearn.linear.model import design_of
 from tests.linear.oracles import error, problem, refit
 
@@ -83,3 +83,25 @@ def test_rows_too_many_to_copy_are_read_where_the_dataset_holds_them(monkeypatch
         data = ju.Dataset(*problem(rows=256, seed=seed))
         (piece,) = design_of(ju.linear.fit(data), data).pieces
         assert np.shares_memory(np.asarray(piece.block.x), data.x)
+
+
+def test_a_dear_hessian_is_not_built_to_save_a_few_products(monkeypatch):
+    monkeypatch.setattr(costs, "_MOST", 100)
+    rng = np.random.default_rng(0)
+    x = scipy.sparse.random_array((200, 1000), density=0.015, format="csr", rng=rng)
+    data = ju.Dataset(x, rng.integers(0, 2, 200), weights=np.exp(rng.normal(size=200)))
+    result = ju.unlearn(ju.linear.fit(data, l2=0.01, cache=False), data, ju.Request.rows([0]))
+    assert result.guarantee.level == "exact"
+    assert result.diagnostics["passes"] > 100
+    assert result.diagnostics["hessians"] == 0
+
+
+def test_blocks_take_over_from_a_dear_inverse_that_no_longer_fits(monkeypatch):
+    monkeypatch.setattr(costs, "_MOST", 150)
+    rng, y = np.random.default_rng(0), np.arange(180) % 60
+    x = 0.4 * rng.normal(size=(60, 20))[y] + rng.normal(size=(180, 20))
+    data = ju.Dataset(x, y, weights=np.exp(2 * rng.normal(size=180)))
+    result = ju.unlearn(ju.linear.fit(data, l2=0.01), data, ju.Request.corrections(np.arange(20), y=y[20:40]))
+    assert result.diagnostics["steps"] < 100
+    np.testing.assert_allclose(result.model.coef, ju.linear.fit(result.data, l2=0.01, cache=False).coef, atol=1e-7)
+    ju.unlearn(result.model, result.data, ju.Request.rows([30]), ju.linear.SecondOrder("stored"))
