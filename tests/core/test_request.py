@@ -113,7 +113,7 @@ def test_a_deletion_reads_no_row_and_allocates_nothing_the_size_of_the_data():
     model = ju.Model.from_fn(lambda params, x: x, {})
     method = ju.Retrain(lambda data, seed: model)
     data = ju.Dataset(source, np.zeros(count), subjects=np.arange(count) // 2, weights=np.ones(count))
-    first = ju.unlearn(model, data, Request.rows([0]), method)
+    first = ju.unlearn(model.trained_on(data), data, Request.rows([0]), method)
     source.rows_read = 0
     tracemalloc.start()
     try:

@@ -132,7 +132,7 @@ class Request:
         """Find the affected rows. A deletion by id or subject takes a time that does not grow with the data.
 
         Args:
-            scan: Read the rows of a source that have never been read. If not, `copies` leaves those out.
+            scan: Read the rest of a source that has not been read in full. If not, such a source gives no `copies`.
         """
         require_dataset("data", data)
         table, selection = data.view.table, data.view.selection
@@ -161,9 +161,11 @@ class Request:
         replacement = with_view(data, edited, Selection.of(table.count, affected[~among(affected, deleted)]))
         retain = with_view(data, edited, selection.without(affected))
         after = with_view(data, edited, selection.without(deleted))
+        copies = table.ids[:0]
         if scan or not is_unread(data):
             after.fingerprint = itemised(data.fingerprint.after(forget.fingerprint, replacement.fingerprint), after)
-        return Change(data, forget, replacement, retain, after, self._keys("classes"), columns, _copies(data, named))
+            copies = _copies(data, named)
+        return Change(data, forget, replacement, retain, after, self._keys("classes"), columns, copies)
 
     def _of(self, *kinds: str) -> list[Term]:
         return [term for kind in kinds for term in self.terms if term.kind == kind]
