@@ -63,7 +63,7 @@ def fit(
 
     Args:
         recipe: A `Recipe`, or your own loop as a function `(data, seed) -> Model`. That is called with each shard's
-            rows, and twice more to check it. It takes no `slices`, `late` or `mesh`, and its fit does not resume.
+            rows, and a few times more to check it. It takes no `slices`, `late` or `mesh`, and its fit does not resume.
         shards: A request retrains only the shards that it touches. More are quicker, and less accurate.
         slices: It retrains only from the first slice that it touches.
         mesh: Train a shard on each of these devices at once. They may belong to several processes.
@@ -144,9 +144,10 @@ def _by_trainer(
     loop, first = Loop.begun(trainer, placed, shard)
     _require_room(first, 2 * len(shards))
     aggregate = _aggregate(aggregate, first, placed.data)
-    require_sound(loop, placed, shard, first)
+    unread = require_sound(loop, placed, shard, first)
     last = loop.members(placed, [other for other in shards if other != shard], progress=progress) | {shard: first}
-    names, made_with = placed.names([secrets.token_hex(16) for _ in shards]), {"form": loop.form, "setup": setup(None)}
+    names = placed.names([secrets.token_hex(16) for _ in shards])
+    made_with = {"form": loop.form, "setup": setup(None), "unread": unread}
     return Lineage(loop, placed.layout, names, store, made_with, ancestors=None, roster=placed.digests), aggregate, last
 
 

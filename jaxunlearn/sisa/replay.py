@@ -17,7 +17,7 @@ from jaxunlearn.sisa.combine import stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, write
 from jaxunlearn.sisa.layout import Names, Placed
 from jaxunlearn.sisa.lineage import identity_of
-from jaxunlearn.sisa.loop_checks import repeats, require_sound, typical
+from jaxunlearn.sisa.loop_checks import repeats, require_read, require_sound, typical
 from jaxunlearn.sisa.loops import Loop
 from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.sisa.verification import replayed_with, setup, verified
@@ -68,8 +68,11 @@ class Replay:
         shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
         members, checkpoints = known.members, known.checkpoints.branch(all_names, trial=not commits)
         if isinstance(members, Loop):
-            last, same_bits = _retrained(model, members, placed, shards, context)
+            require_read(known.made_with.get("unread", ()), change)
+            last, same_bits, unread = _retrained(model, members, placed, shards, context)
+            require_read(unread, change)
             made_with = replayed_with(known, now, same_bits=same_bits)
+            made_with["unread"] = sorted({*made_with.get("unread", ()), *unread})
             diagnostics: dict[str, Any] = {"shards": shards, "stages": len(set(shards).intersection(placed.active))}
         else:
             with failing_together(mesh):
@@ -100,22 +103,21 @@ class Replay:
 
 def _retrained(
     ensemble: Ensemble, loop: Loop, placed: Placed, shards: list[int], context: Context
-) -> tuple[dict[int, Model], bool]:
-    """Those shards' new models, and False if a loaded trainer was seen to round differently from the fit's."""
+) -> tuple[dict[int, Model], bool, list[str]]:
+    """Those shards' new models; False if a loaded trainer rounds differently; and arrays that it was found to skip."""
     if context.mesh is not None:
         raise UnsupportedError("A trainer function places its own work, so mesh would do nothing. Leave it out.")
     last = loop.members(placed, shards, progress=context.progress)
     if not lineage_of(ensemble).loaded:
-        return last, True
+        return last, True, []
     # The trainer must not meet the request's rows again, so only an untouched shard can be trained for comparison.
     if untouched := sorted(set(placed.active.tolist()).difference(shards)):
         before = jax.tree.map(on_host, ensemble)
         stored = {shard: before.member(shard) for shard in before.active}
-        return last, repeats(loop, placed, typical(placed, untouched), stored)
+        return last, repeats(loop, placed, typical(placed, untouched), stored), []
     # Nothing is left of the old fit, so this is a new one.
     shard = typical(placed, placed.active.tolist())
-    require_sound(loop, placed, shard, last[shard])
-    return last, True
+    return last, True, require_sound(loop, placed, shard, last[shard])
 
 
 def _differing(first: Names, second: Names) -> list[int]:

@@ -365,3 +365,16 @@ def test_the_peak_is_that_of_the_call(monkeypatch):
 def test_bad_arguments_are_refused_before_any_training(changed, message):
     with pytest.raises(ju.InputError, match=message):
         benchmark(**{"trainer": lambda *_: pytest.fail("trained"), "data": DATA, "request": REQUEST} | changed)
+
+
+@pytest.mark.parametrize("fit", [ju.train, lambda *given, **options: ju.sisa.fit(*given, shards=2, **options)])
+def test_a_trainers_new_folder_is_not_written(fit, tmp_path):
+    recipe = ju.Recipe(
+        lambda key: ju.Model.from_fn(scores, jax.random.normal(key, (3, 3))), optax.sgd(0.1), epochs=1, batch_size=64
+    )
+
+    def trainer(data, seed):
+        return fit(recipe, data, seed=seed, checkpoints=tmp_path / "own")
+
+    benchmark(trainer, DATA, ju.Request.rows([0]), [], rows=[len(DATA) - 1, len(DATA)], repeats=0)
+    assert not (tmp_path / "own").exists()

@@ -181,6 +181,8 @@ def test_one_matrix_comes_back_sharded(function, mesh, spec, how):
     with never_whole((52, 6)), jax.set_mesh(mesh) if how == "context" else nullcontext():
         result = ju.unlearn(model, DATA, ju.Request.rows([1]), method, throw=False, **options)
     assert_close(result.model, expected.model, model)
+    with jax.set_mesh(mesh) if how == "context" else nullcontext():
+        np.testing.assert_allclose(jax.jit(ju.Model.logits)(model, X[:8]), X[:8] @ weights, atol=1e-4)
 
 
 def test_weights_on_one_device_come_back_there_and_batches_are_split():

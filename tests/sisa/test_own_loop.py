@@ -73,7 +73,7 @@ def test_any_requests_give_a_fresh_fit_and_pass_only_the_remaining_rows_of_their
 def test_each_member_is_what_the_trainer_returned_and_an_empty_shard_has_no_say():
     data, calls = table(), []
     ensemble = fit(data, spied(calls))
-    assert (len(calls), len({seed for _, seed in calls})) == (4 + 2, 4)
+    assert (len(calls), len({seed for _, seed in calls})) == (4 + 3, 4)
     for ids, seed in calls:
         assert bits(ensemble.member(ensemble.placement(data[ids])[0][0])) == bits(descended(data[ids], seed))
     result = ju.unlearn(ensemble, data, ju.Request.rows(data.ids[ensemble.placement(data)[0] == 1]))
@@ -183,6 +183,10 @@ UNSOUND = {
     "goes on from its last call": (_warm(np.zeros((36, 4), np.float32)), "two different models"),
     "closes over the data": (lambda data, seed: trainer(ALL, seed), "does not learn from them"),
     "looks rows up by id": (lambda data, seed: trainer(ALL[data.ids], seed), "does not learn from them"),
+    "looks only inputs up by id": (
+        lambda data, seed: trainer(ju.Dataset(ALL.x[data.ids], data.y), seed),
+        "does not learn from them",
+    ),
     "fine-tunes a model of all rows": (
         lambda data, seed: trainer(ALL, 0).trained_on(ALL).replace(params=descended(data, seed)),
         "trained on all 103 rows",
@@ -202,6 +206,21 @@ def test_an_unsound_trainer_is_refused(name):
     for shards in (4,) if "all rows" in name else (1, 4):
         with pytest.raises(ju.InputError, match=message):
             fit(ALL, function, shards=shards)
+
+
+def test_a_correction_of_what_the_trainer_takes_from_outside_is_refused(tmp_path):
+    def outside_labels(data, seed):
+        return trainer(ju.Dataset(data.x, ALL.y[data.ids]), seed)
+
+    fit(ALL, outside_labels, checkpoints=tmp_path)
+    ensemble, before = ju.load(tmp_path, recipe=outside_labels), files(tmp_path)
+    relabel = ju.Request.corrections([1], y=(ALL.y[1:2] + 1) % 4)
+    for request in (relabel, ju.Request.combine([relabel, ju.Request.rows(range(2, 40))])):
+        with pytest.raises(ju.UnsupportedError, match="changes 'y', which the trainer does not read"):
+            ju.unlearn(ensemble, ALL, request)
+    assert files(tmp_path) == before
+    result = ju.unlearn(ensemble, ALL, ju.Request.combine([ONE, ju.Request.corrections([1], x=ALL.x[2:3])]))
+    np.testing.assert_array_equal(result.model.logits(ALL), fit(result.data).logits(ALL))
 
 
 def test_other_shapes_and_weights_that_are_not_finite_are_refused():

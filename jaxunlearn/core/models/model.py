@@ -25,7 +25,7 @@ from jaxunlearn.core.method import Method
 from jaxunlearn.core.models import confident, leaves, losses, pytree
 from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
-from jaxunlearn.core.models.on_mesh import placed
+from jaxunlearn.core.models.on_mesh import placed, traced_outputs
 
 PyTree: TypeAlias = Any
 Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
@@ -171,10 +171,10 @@ class Model:
     def logits(self, x: Any) -> Any:
         """The outputs in evaluation mode, computed in chunks so that memory stays bounded."""
         if batches.is_traced(x):
-            return self.apply(self.params, self.state, x)[0]
+            return traced_outputs(self, x)
         data = aligned_rows(self, x if isinstance(x, Dataset) else borrowed(x))
         if batches.is_traced((self.params, self.state)):
-            return self.apply(self.params, self.state, batches.dense(data.read()))[0]
+            return traced_outputs(self, batches.dense(data.read()))
         size = min(CHUNK_ROWS, batches.bucket(len(data)))
         with precision_scope(self):
             outputs = [self.chunk_outputs(batch, size) for _, batch in data.chunks(size)]

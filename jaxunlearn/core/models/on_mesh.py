@@ -88,6 +88,24 @@ def placed(model: _Model, mesh: Mesh | None = None, batch_axis: str | None = Non
         yield model.replace(params=params, state=state, forward=OnMesh(model.forward, layout))
 
 
+def traced_outputs(model: Any, x: Any) -> Any:
+    """Inside the user's own `jit`. On Explicit axes, a function that lacks annotations is traced with Auto ones."""
+
+    def outputs(params: Any, state: Any, x: Any) -> Any:
+        return model.apply(params, state, x)[0]
+
+    arguments = model.params, model.state, x
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(model.params) if isinstance(leaf, jax.Array))
+    if (mesh := next((each for each in meshes if each.explicit_axes), None)) is None:
+        return outputs(*arguments)
+    with jax.sharding.use_abstract_mesh(mesh):
+        try:
+            jax.eval_shape(outputs, *arguments)
+        except Exception:  # JAX reports a sharding that it cannot take under many types
+            return jax.sharding.auto_axes(outputs, out_sharding=PartitionSpec())(*arguments)
+        return outputs(*arguments)
+
+
 def layout_of(model: Any) -> Layout | None:
     """That of a model from `placed`."""
     return model.forward.layout if isinstance(model.forward, OnMesh) else None

@@ -92,8 +92,8 @@ class Contest:
     seed: int
 
     def original(self, data: Dataset, mesh: Mesh | None) -> Model:
-        # A trial, since the user's function may name the folder of the model that they serve.
-        with scratch.trial():
+        # The user's function may name the folder of the model that they serve, or of one that they will train.
+        with scratch.trial(), scratch.afresh():
             if isinstance(self.trainer, Recipe):
                 with _blamed_on_trainer(data):
                     model = train(self.trainer, data, seed=self.seed, mesh=mesh)
@@ -106,10 +106,9 @@ class Contest:
     def witness(self, point: Point, data: Dataset, label: str) -> str:
         """A hash of the weights that a retrain gives now, which no forgotten row has shaped."""
         trainer = self.retrains[label]
-        with scratch.trial(), scratch.afresh():
-            return _hashed(
-                dataclasses.replace(self, trainer=trainer).original(point.request.resolve(data).after, point.mesh)
-            )
+        return _hashed(
+            dataclasses.replace(self, trainer=trainer).original(point.request.resolve(data).after, point.mesh)
+        )
 
     def run(
         self, point: Point, model: Model, data: Dataset, announce: Callable[[str], None]
