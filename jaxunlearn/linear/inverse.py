@@ -46,6 +46,7 @@ class Inverse:
         live: Which are live now. The difference is taken out by a Schur complement, which is never formed.
         blocks_at: The weights that it was built at, if it inverts only `class_blocks`. That can steer a solver, but
             is no Newton step.
+        condition: A bound on its condition number, with the features scaled alike.
     """
 
     matrices: Any
@@ -54,6 +55,7 @@ class Inverse:
     built_from: bytes | None = None
     rough: Any = None
     blocks_at: np.ndarray | None = None
+    condition: float = _MOST_CONDITION
     _schur: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @classmethod
@@ -71,7 +73,7 @@ class Inverse:
         if not condition < _MOST_CONDITION:
             return None
         rough = matrices.astype(jnp.float32) if matrices.nbytes > _CACHE_BYTES and condition < 1e6 else None
-        return cls(matrices, live, live, rough=rough, blocks_at=blocks_at)
+        return cls(matrices, live, live, rough=rough, blocks_at=blocks_at, condition=float(condition))
 
     def restricted(self, live: np.ndarray) -> "Inverse":
         """The inverse of the Hessian without the columns revoked since: P − P[:, S] P[S, S]⁻¹ P[S, :]."""
@@ -93,7 +95,8 @@ class Inverse:
             matrices = np.einsum("ak,kilj,bl->aibj", mixing, pairs, mixing, optimize=True)
             matrices = matrices.reshape(1, kept * width, kept * width)
         blocks_at = None if self.blocks_at is None else mixing @ self.blocks_at
-        mixed = Inverse(jnp.asarray(matrices), self.built_live, self.built_live, blocks_at=blocks_at)
+        live = self.built_live
+        mixed = Inverse(jnp.asarray(matrices), live, live, blocks_at=blocks_at, condition=self.condition)
         return mixed.restricted(self.live)
 
     def __call__(self, gradient: np.ndarray, *, roughly: bool = False) -> np.ndarray:

@@ -17,7 +17,7 @@ from jaxunlearn.linear.bounds import EPSILON, norm
 from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.costs import Costs
 from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.truncated import close_in
+from jaxunlearn.linear.truncated import close_in, last_step
 from jaxunlearn.linear.walk import NEAR, Point, Preconditioner, Walk, dot
 
 _MEMORY = 20
@@ -27,6 +27,8 @@ _FUTILE = 4
 _FAR = 0.15
 # Truncated Newton takes over after a relative step this short, if there are passes enough to spare for it.
 _SHORT, _SPARE = 1e-2, 50
+# How much a stale inverse may magnify the gradient's rounding noise in the last step.
+_MOST_LEAN = 30
 
 
 class _Pair(NamedTuple):
@@ -52,7 +54,7 @@ class Lbfgs(Walk):
         precondition, patience = self._first_preconditioner(), self.costs.hessian or 500
         # A diagonal gains little in each step, so it takes several to tell that the gains have ended.
         sizes: deque[float] = deque(maxlen=5 if self._is_crude else 1)
-        exact, futile, earlier_value, gain, slow = False, 0, math.inf, 0.0, False
+        exact, futile, earlier_value, gain, worst_gain = False, 0, math.inf, 0.0, 0.0
         while futile < _FUTILE:
             if not exact and self._is_outworn and sizes and sizes[-1] > NEAR:
                 self.inverse, sizes = None, deque(maxlen=5)
@@ -67,8 +69,8 @@ class Lbfgs(Walk):
                 pairs.clear()
                 sizes.clear()
             # A stale inverse that gains little is likely to be wrong in scale, as after many rows have gone.
-            slow = slow or gain > 0.1
-            rescale = crude or (slow and not exact)
+            worst_gain = max(worst_gain, gain)
+            rescale = crude or (worst_gain > 0.1 and not exact)
             step = -objective.unshifted(_two_loop(self.point.gradient, pairs, precondition, rescale=rescale))
             size = self.size(step)
             gain = size / (sizes[-1] or 1) if sizes else 0.0
@@ -76,7 +78,7 @@ class Lbfgs(Walk):
             # At the present gain, the step after this one would be lost in rounding.
             spent = size <= 4 * EPSILON or (not crude and gain > 0 and size * gain <= EPSILON / 4)
             if (stalled or size == 0 or (spent and self.inverse is not None)) and self.is_stationary():
-                return self.finished(step)
+                return self._finish(step, precondition, 0.0 if exact or crude else worst_gain)
             # Towards an optimum of zero the weights would shrink for ever.
             if work.steps >= max_steps or norm(self.point.theta) < EPSILON**2 * norm(theta):
                 return None
@@ -86,7 +88,7 @@ class Lbfgs(Walk):
                 self._remember(before, size)
                 sizes.append(size)
             elif size < NEAR and self.is_stationary():
-                return self.finished(step)
+                return self._finish(step, precondition, 0.0 if exact or crude else worst_gain)
             elif exact and not pairs:
                 return None
             patience -= 1
@@ -99,6 +101,12 @@ class Lbfgs(Walk):
                 patience, sizes = self.costs.hessian or 1, deque(maxlen=1)
                 pairs.clear()
         return None
+
+    def _finish(self, step: np.ndarray, precondition: Preconditioner, staleness: float) -> np.ndarray | None:
+        """A stale inverse errs along the erased rows, where bad conditioning can lift its error above the noise."""
+        if self.inverse is not None and min(staleness, 1) * math.sqrt(self.inverse.condition) > _MOST_LEAN:
+            step = last_step(self, precondition, _SPARE)
+        return self.finished(step)
 
     @property
     def _is_crude(self) -> bool:

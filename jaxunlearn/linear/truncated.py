@@ -47,6 +47,11 @@ def close_in(walk: Walk, precondition: Preconditioner, passes: int, max_steps: i
     return None
 
 
+def last_step(walk: Walk, precondition: Preconditioner, passes: int) -> np.ndarray:
+    """From a stationary point, by the remaining rows' own curvature, whatever rows `precondition` was built from."""
+    return _solve(walk, walk.objective.product(walk.point.theta), precondition, _LAST, walk.work.passes + passes)
+
+
 def _solve(
     walk: Walk, times: Callable[[np.ndarray], np.ndarray], precondition: Preconditioner, share: float, limit: int
 ) -> np.ndarray:

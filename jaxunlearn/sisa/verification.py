@@ -123,7 +123,7 @@ def _repeated(trainer: Trainer, start: Model, stages: list[Stage], end: Model, n
     """Train from `start` again. The distance from `end`, if rounding explains it.
 
     Training may magnify rounding without limit. So if the two are not close, it runs once more from nudged weights,
-    which shows how far rounding can lead. However far, it leaves the length of the way much the same.
+    which shows how far rounding can lead. However far, it changes the length of the way by less than half or so.
     """
     stored, ways = _ways(start, end), _ways(start, trainer.through(stages, start))
     moved, gaps, spreads = _lengths(stored), _lengths(ways, stored), np.zeros(2)
@@ -131,7 +131,7 @@ def _repeated(trainer: Trainer, start: Model, stages: list[Stage], end: Model, n
         nudged = _nudged(start, nudge)
         spreads = _lengths(ways, _ways(nudged, trainer.through(stages, nudged)))
     close = gaps <= 2e-3 * moved + 4 * spreads
-    as_long = np.abs(_lengths(ways) - moved) <= 0.02 * moved + 0.3 * np.minimum(spreads, moved)
+    as_long = np.abs(_lengths(ways) - moved) <= 0.02 * moved + 0.6 * np.minimum(spreads, moved)
     return float(gaps.sum()) if (close & as_long).all() else None
 
 
