@@ -77,7 +77,7 @@ def test_each_member_is_what_the_trainer_returned_and_an_empty_shard_has_no_say(
     for ids, seed in calls:
         assert bits(ensemble.member(ensemble.placement(data[ids])[0][0])) == bits(descended(data[ids], seed))
     result = ju.unlearn(ensemble, data, ju.Request.rows(data.ids[ensemble.placement(data)[0] == 1]))
-    assert (len(calls), result.diagnostics["stages"], result.model.params[1].any()) == (6, 0, False)
+    assert (len(calls), result.diagnostics["stages"], result.model.params[1].any()) == (4 + 3, 0, False)
     assert same(result.model, fit(result.data))
     each = [ensemble.member(shard).probabilities(data) for shard in (0, 2, 3)]
     assert_allclose(jax.jit(ju.Model.probabilities)(result.model, data.x), np.mean(each, axis=0), atol=1e-6)
