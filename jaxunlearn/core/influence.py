@@ -45,7 +45,7 @@ def influence(
     require_model(model, advice="See ju.Model.from_nnx and ju.linear.from_sklearn.")
     require_choice("by", by, ("row", "subject"))
     estimator = FAMILIES[model.kind]().influence if model.kind in FAMILIES else None
-    if estimator is None or not (model.is_network or model.kind != Model.kind):
+    if estimator is None or (model.kind == Model.kind and not model.is_network):
         raise UnsupportedError(f"ju.influence serves linear models and single networks, not a {type(model).__name__}.")
     data, validation = training_rows(model, data), validation_rows(model, validation)
     if (shapes := [batches.row_shape(sample_of(each)) for each in (data, validation)])[0] != shapes[1]:

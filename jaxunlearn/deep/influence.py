@@ -11,7 +11,7 @@ import optax
 
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, precision_scope
@@ -49,7 +49,7 @@ def influence(
 
 def _direction(model: Model, data: Dataset, validation: Dataset, size: int) -> Leaves:
     weighed = np.arange(len(data)) if data.weights is None else np.flatnonzero(data.weights)
-    row_bytes = sum(part.nbytes for part in jax.tree.leaves(batches.dense(data.read(slice(1)))))
+    row_bytes = sum(part.nbytes for part in jax.tree.leaves(batches.dense(sample_of(data))))
     count = int(np.clip(_CURVATURE_BYTES // row_bytes, size, _CURVATURE_ROWS))
     sample = data[np.sort(np.random.default_rng(0).permutation(weighed)[:count])]
     gradient = summed_gradient(model, validation)

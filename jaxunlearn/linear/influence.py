@@ -17,7 +17,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, SolverError, listed
 from jaxunlearn.linear.conjugate import ConjugateGradient
 from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.model import LinearModel, design_of, hessian_key, objective_of, theta_of
+from jaxunlearn.linear.model import LinearModel, design_of, fresh_inverse, objective_of, theta_of
 from jaxunlearn.linear.objective import Objective, in_float64
 from jaxunlearn.linear.solver import PROMISED, minimise
 
@@ -51,11 +51,7 @@ def _rises(
     theta, design = theta_of(model), design_of(model, data)
     objective, target = objective_of(model, data, design), _summed_loss(model, validation)
     (loss, gradient), (count, size, _) = target.loss(theta), objective.hessian_shape(theta)
-    stored = model.inverse
-    if stored is not None and (stored.blocks_at is not None or stored.built_from != hessian_key(model)):
-        stored = None
-
-    chunks = _chunks(model, objective, data, groups, advance)
+    stored, chunks = fresh_inverse(model), _chunks(model, objective, data, groups, advance)
     if (len(data) + size) * count * size**2 > MOST_WORK:
         direction = _solved(objective, theta, gradient, stored)
         return np.concatenate([each.slopes_along(direction) for each in chunks]), "first order"

@@ -167,8 +167,8 @@ class LinearModel(Model):
             "certificate": None if is_edited(self) else self.issued and dataclasses.asdict(self.issued),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
-        if self.inverse is not None and self.inverse.built_from == hessian_key(self):
-            arrays["inverse"] = np.asarray(self.inverse.matrices)
+        if (inverse := fresh_inverse(self)) is not None:
+            arrays["inverse"] = np.asarray(inverse.matrices)
         return settings, arrays
 
     @classmethod
@@ -239,6 +239,11 @@ def hessian_key(model: LinearModel) -> bytes:
     """Changes whenever the Hessian at these weights would."""
     settings = repr((model.history.trained_on, model.revoked, model.l2, model.intercept_l2))
     return hashlib.sha256(settings.encode() + theta_of(model).tobytes()).digest()
+
+
+def fresh_inverse(model: LinearModel) -> Inverse | None:
+    """The stored inverse, if it is that of the whole Hessian for the present rows and weights."""
+    return model.inverse if model.inverse is not None and model.inverse.built_from == hessian_key(model) else None
 
 
 def _encoded(model: LinearModel, y: np.ndarray) -> np.ndarray:

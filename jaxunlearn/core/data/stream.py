@@ -40,12 +40,12 @@ class Stream:
         batched: bool | None = None,
         threads: int | None = None,
         fields: Fields = (),
-        positions: np.ndarray | None = None,
     ) -> None:
         require_choice("batched", batched, (None, True, False))
         if threads is not None:
             require_count("threads", threads, least=0, most=_MOST_THREADS)
-        self.source, self.fields, self.positions = source, fields, positions
+        self.source, self.fields = source, fields
+        self.positions: np.ndarray | None = None
         self.is_array = isinstance(source, dict | tuple | np.ndarray)
         self.length = batches.row_count(source) if self.is_array else len(source)
         if self.length > _MOST_ROWS:
