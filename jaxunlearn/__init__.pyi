@@ -8,6 +8,7 @@ from . import (
     lm as lm,
     nets as nets,
     objectives as objectives,
+    pretrained as pretrained,
     sisa as sisa,
     store as store,
     training as training,

@@ -13,8 +13,8 @@ import scipy.sparse
 from jax.sharding import AbstractMesh, NamedSharding
 
 import jaxunlearn as ju
+from jaxunlearn.curvature.convex import kernels
 from jaxunlearn.deep import gradients, sampled_curvature
-from jaxunlearn.linear import kernels
 from jaxunlearn.lm.inference import generation, texts
 from jaxunlearn.lm.metrics import extraction
 from jaxunlearn.training import loop, stacked

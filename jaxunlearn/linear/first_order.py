@@ -7,9 +7,9 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.curvature.convex.objective import in_float64
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel, with_theta
-from jaxunlearn.linear.objective import in_float64
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,11 +11,13 @@ from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import stamped
 from jaxunlearn.core.models.model import aligned_rows
 from jaxunlearn.core.unlearn import training_rows
-from jaxunlearn.linear import losses
+from jaxunlearn.curvature.convex import losses
+from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
+from jaxunlearn.curvature.convex.labels import Classes
+from jaxunlearn.curvature.convex.objective import Objective, in_float64
+from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, minimise
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
-from jaxunlearn.linear.costs import Costs
-from jaxunlearn.linear.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
-from jaxunlearn.linear.labels import Classes
 from jaxunlearn.linear.model import (
     LinearModel,
     design_of,
@@ -25,8 +27,6 @@ from jaxunlearn.linear.model import (
     theta_of,
     with_theta,
 )
-from jaxunlearn.linear.objective import Objective, in_float64
-from jaxunlearn.linear.solver import PROMISED, Minimum, minimise
 
 
 @in_float64

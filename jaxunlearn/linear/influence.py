@@ -15,11 +15,11 @@ import scipy.sparse
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, SolverError, listed
-from jaxunlearn.linear.conjugate import ConjugateGradient
-from jaxunlearn.linear.inverse import Inverse
+from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
+from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.objective import Objective, in_float64
+from jaxunlearn.curvature.convex.solver import PROMISED, minimise
 from jaxunlearn.linear.model import LinearModel, design_of, fresh_inverse, objective_of, theta_of
-from jaxunlearn.linear.objective import Objective, in_float64
-from jaxunlearn.linear.solver import PROMISED, minimise
 
 # Of rows times the Hessian's entries. A Newton step for each row takes a few times that many operations.
 MOST_WORK = 2e11

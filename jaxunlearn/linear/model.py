@@ -21,13 +21,13 @@ from jaxunlearn.core.history import History, inherited_guarantee, is_edited, sta
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
-from jaxunlearn.linear.design import Design, Part
+from jaxunlearn.curvature.convex.design import Design, Part
+from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.kernels import Form
+from jaxunlearn.curvature.convex.labels import Labels, indices
+from jaxunlearn.curvature.convex.losses import RowLoss, terms_for
+from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.linear.estimators import Origin, unfitted
-from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.kernels import Form
-from jaxunlearn.linear.labels import Labels, indices
-from jaxunlearn.linear.losses import RowLoss, terms_for
-from jaxunlearn.linear.objective import Objective
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator

@@ -10,11 +10,11 @@ from jaxunlearn.core.errors import require_choice, require_count, require_number
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.curvature.convex.bounds import norm
+from jaxunlearn.curvature.convex.objective import in_float64
+from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED, minimise
 from jaxunlearn.linear import update
-from jaxunlearn.linear.bounds import norm
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
-from jaxunlearn.linear.objective import in_float64
-from jaxunlearn.linear.solver import MAX_STEPS, PROMISED, minimise
 
 # The share of the rows up to which a request is small, and of the weights up to which its first step is trusted.
 _FEW, _SHORT = 0.01, 0.1

@@ -9,15 +9,15 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, listed, require_choice
-from jaxunlearn.linear.bounds import norm
-from jaxunlearn.linear.costs import Costs
+from jaxunlearn.curvature.convex.bounds import norm
+from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.lbfgs import Lbfgs
+from jaxunlearn.curvature.convex.objective import Objective, in_float64
+from jaxunlearn.curvature.convex.walk import Point
 from jaxunlearn.linear.estimators import Origin, minimised_by
 from jaxunlearn.linear.fitting import untrained, with_cache
-from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.lbfgs import Lbfgs
 from jaxunlearn.linear.model import LinearModel, design_of, objective_of, theta_of
-from jaxunlearn.linear.objective import Objective, in_float64
-from jaxunlearn.linear.walk import Point
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator

@@ -13,12 +13,12 @@ from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import Status
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.curvature.convex.design import Design
+from jaxunlearn.curvature.convex.inverse import one_blas_thread
+from jaxunlearn.curvature.convex.labels import Classes
+from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.linear.certify import spend
-from jaxunlearn.linear.design import Design
-from jaxunlearn.linear.inverse import one_blas_thread
-from jaxunlearn.linear.labels import Classes
 from jaxunlearn.linear.model import LinearModel, design_of, objective_of, objective_on, theta_of, with_theta
-from jaxunlearn.linear.objective import Objective
 
 _HOST_ROWS = 256
 

@@ -9,9 +9,9 @@ from jaxunlearn.checkpoint import storage
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.guarantee import Guarantee
+from jaxunlearn.curvature.convex.solver import PROMISED
 from jaxunlearn.linear.fitting import fit_from
 from jaxunlearn.linear.model import LinearModel, theta_of
-from jaxunlearn.linear.solver import PROMISED
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxunlearn.cli import main
-from jaxunlearn.linear.solver import Minimum
+from jaxunlearn.curvature.convex.solver import Minimum
 from tests.store.tables import customers, files, write
 
 ROWS = customers(120)

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 
 import jaxunlearn as ju
-from jaxunlearn.linear import costs, design, lbfgs, truncated
+from jaxunlearn.curvature.convex import costs, design, lbfgs, truncated
 from jaxunlearn.linear.model import design_of
 from tests.linear.oracles import error, problem, refit
 

@@ -6,10 +6,11 @@ import scipy.sparse
 import scipy.special
 
 import jaxunlearn as ju
-from jaxunlearn.linear import costs, fitting
-from jaxunlearn.linear.class_blocks import class_blocks
+from jaxunlearn.curvature.convex import costs
+from jaxunlearn.curvature.convex.class_blocks import class_blocks
+from jaxunlearn.curvature.convex.objective import in_float64
+from jaxunlearn.linear import fitting
 from jaxunlearn.linear.model import design_of, objective_of, theta_of
-from jaxunlearn.linear.objective import in_float64
 from tests.linear.oracles import error, refit
 
 CLASSES, COLUMNS, L2 = 24, 30, 0.03

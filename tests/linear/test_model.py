@@ -5,7 +5,7 @@ import scipy.sparse
 from sklearn.linear_model import LogisticRegression
 
 import jaxunlearn as ju
-from jaxunlearn.linear import losses
+from jaxunlearn.curvature.convex import losses
 from tests.linear.oracles import error, problem, refit
 
 STORED = ju.linear.SecondOrder("stored")

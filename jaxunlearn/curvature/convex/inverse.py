@@ -17,8 +17,8 @@ from jax import Array
 from scipy.linalg import get_blas_funcs
 from threadpoolctl import ThreadpoolController
 
-from jaxunlearn.linear.class_blocks import class_blocks
-from jaxunlearn.linear.objective import Objective
+from jaxunlearn.curvature.convex.class_blocks import class_blocks
+from jaxunlearn.curvature.convex.objective import Objective
 
 # Inverting needs about four times this at its peak.
 MAX_BYTES = 1 << 30

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxunlearn.linear.blocks import Block, Dense
-from jaxunlearn.linear.losses import LossTerms, Terms, signs_of, softmax, squared_hinge
+from jaxunlearn.curvature.convex.blocks import Block, Dense
+from jaxunlearn.curvature.convex.losses import LossTerms, Terms, signs_of, softmax, squared_hinge
 
 # While no output moves by more than this, a smooth loss keeps its curvature to within a few thousandths.
 REACH = 1e-3

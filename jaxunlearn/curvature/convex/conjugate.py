@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxunlearn.linear.objective import Objective
+from jaxunlearn.curvature.convex.objective import Objective
 
 
 @dataclasses.dataclass

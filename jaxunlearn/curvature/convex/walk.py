@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunlearn.linear.bounds import norm, rounding_error
-from jaxunlearn.linear.kernels import Survey
-from jaxunlearn.linear.objective import Objective
+from jaxunlearn.curvature.convex.bounds import norm, rounding_error
+from jaxunlearn.curvature.convex.kernels import Survey
+from jaxunlearn.curvature.convex.objective import Objective
 
 Preconditioner = Callable[[np.ndarray], np.ndarray]
 

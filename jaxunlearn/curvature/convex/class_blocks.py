@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxunlearn.core.data import batches
-from jaxunlearn.linear.objective import Objective
+from jaxunlearn.curvature.convex.objective import Objective
 
 
 def class_blocks(objective: Objective, theta: np.ndarray) -> np.ndarray:

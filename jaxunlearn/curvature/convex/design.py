@@ -13,7 +13,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, sample_of, with_view
 from jaxunlearn.core.data.inputs import Inputs
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.linear.blocks import Block, DenseColumns, dense_block, snug, sparse_block
+from jaxunlearn.curvature.convex.blocks import Block, DenseColumns, dense_block, snug, sparse_block
 
 Encode = Callable[[np.ndarray], np.ndarray]
 

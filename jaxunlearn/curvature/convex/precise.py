@@ -10,11 +10,11 @@ import numpy as np
 import scipy.linalg
 
 from jaxunlearn.core.data.batches import spans
-from jaxunlearn.linear import bounds, losses
-from jaxunlearn.linear.bounds import EPSILON
-from jaxunlearn.linear.compensated import Wide, product
-from jaxunlearn.linear.conjugate import ConjugateGradient
-from jaxunlearn.linear.kernels import Survey
+from jaxunlearn.curvature.convex import bounds, losses
+from jaxunlearn.curvature.convex.bounds import EPSILON
+from jaxunlearn.curvature.convex.compensated import Wide, product
+from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
+from jaxunlearn.curvature.convex.kernels import Survey
 
 Solve = Callable[[np.ndarray], np.ndarray]
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxunlearn.linear.bounds import norm
-from jaxunlearn.linear.inverse import one_blas_thread
-from jaxunlearn.linear.losses import squared
-from jaxunlearn.linear.objective import Objective
-from jaxunlearn.linear.walk import NEAR, Preconditioner, Walk
+from jaxunlearn.curvature.convex.bounds import norm
+from jaxunlearn.curvature.convex.inverse import one_blas_thread
+from jaxunlearn.curvature.convex.losses import squared
+from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.walk import NEAR, Preconditioner, Walk
 
 # The share of the gradient that a solve may leave: at most, and at least if its products are in float32.
 _LOOSEST, _FLOAT32_FINEST = 0.05, 1e-4

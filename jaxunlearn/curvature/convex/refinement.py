@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jaxunlearn.linear import losses
-from jaxunlearn.linear.bounds import EPSILON, norm
-from jaxunlearn.linear.compensated import Wide
-from jaxunlearn.linear.conjugate import ConjugateGradient
-from jaxunlearn.linear.inverse import MAX_BYTES
-from jaxunlearn.linear.kernels import REACH
-from jaxunlearn.linear.objective import Objective
-from jaxunlearn.linear.precise import Problem
-from jaxunlearn.linear.walk import Work
+from jaxunlearn.curvature.convex import losses
+from jaxunlearn.curvature.convex.bounds import EPSILON, norm
+from jaxunlearn.curvature.convex.compensated import Wide
+from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
+from jaxunlearn.curvature.convex.inverse import MAX_BYTES
+from jaxunlearn.curvature.convex.kernels import REACH
+from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.precise import Problem
+from jaxunlearn.curvature.convex.walk import Work
 
 # The effect of rounding is the largest of this many random trials, times the margin.
 _TRIALS, _MARGIN = 4, 10.0

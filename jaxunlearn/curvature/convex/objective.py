@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxunlearn.linear import kernels
-from jaxunlearn.linear.design import Part
-from jaxunlearn.linear.kernels import Form, Survey
+from jaxunlearn.curvature.convex import kernels
+from jaxunlearn.curvature.convex.design import Part
+from jaxunlearn.curvature.convex.kernels import Form, Survey
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunlearn.linear.inverse import MAX_BYTES, hessian_bytes
-from jaxunlearn.linear.objective import Objective
+from jaxunlearn.curvature.convex.inverse import MAX_BYTES, hessian_bytes
+from jaxunlearn.curvature.convex.objective import Objective
 
 # A solve's steps are limited, so no more than `_MOST` are spent on waiting. Products inside a step are not.
 _LEAST, _MOST, _MOST_PRODUCTS = 6, 500, 3000

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.kernels import Survey
-from jaxunlearn.linear.objective import Objective
+from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.kernels import Survey
+from jaxunlearn.curvature.convex.objective import Objective
 
 EPSILON = float(np.finfo(np.float64).eps)
 

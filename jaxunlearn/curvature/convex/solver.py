@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.linear.bounds import distances, norm
-from jaxunlearn.linear.costs import Costs
-from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.lbfgs import Lbfgs
-from jaxunlearn.linear.objective import Objective
-from jaxunlearn.linear.refinement import refine
-from jaxunlearn.linear.walk import Work
+from jaxunlearn.curvature.convex.bounds import distances, norm
+from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.lbfgs import Lbfgs
+from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.refinement import refine
+from jaxunlearn.curvature.convex.walk import Work
 
 # The loosest bound on the relative distance that "exact" may stand for by default.
 PROMISED = 1e-6

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunlearn.core.errors import SolverError
-from jaxunlearn.linear.bounds import EPSILON, norm
-from jaxunlearn.linear.conjugate import ConjugateGradient
-from jaxunlearn.linear.costs import Costs
-from jaxunlearn.linear.inverse import Inverse
-from jaxunlearn.linear.truncated import close_in, last_step
-from jaxunlearn.linear.walk import NEAR, Point, Preconditioner, Walk, dot
+from jaxunlearn.curvature.convex.bounds import EPSILON, norm
+from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
+from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.truncated import close_in, last_step
+from jaxunlearn.curvature.convex.walk import NEAR, Point, Preconditioner, Walk, dot
 
 _MEMORY = 20
 # How often the exact curvature may fail to lower the objective before float64 is taken to have no more to give.

@@ -1,0 +1,1 @@
+"""Convex objectives of linear models, minimised to rounding error in float64."""
