@@ -29,7 +29,7 @@ docs:
 
 install: $(INSTALLED)
 
-# PyTorch and transformers, for the tests and benchmarks that compare with them.
+# PyTorch and the libraries built on it, for the tests and benchmarks that compare with them.
 peers: install
 	$(BIN)/python -m pip install --quiet --group peers
 

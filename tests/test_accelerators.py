@@ -18,7 +18,7 @@ from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.curvature import cg, lissa
 from jaxunlearn.curvature.convex.objective import in_float64
 from jaxunlearn.lm.inference.generation import most_rows
-from jaxunlearn.lm.transformer import attention
+from jaxunlearn.nets import attention
 from jaxunlearn.sisa import verification
 from tests.backends import pretending
 from tests.lm.conftest import write_model

@@ -13,8 +13,8 @@ from jaxunlearn import lm
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.cli import cache, lm_report
 from jaxunlearn.core.errors import InputError, require_count
+from jaxunlearn.hub.writing import require_new
 from jaxunlearn.lm.data.passages import Passage, is_table, places, read_passages
-from jaxunlearn.lm.files import require_new
 from jaxunlearn.lm.unlearning.methods import TextMethod
 from jaxunlearn.training.placement import local_mesh
 

@@ -9,7 +9,7 @@ import pytest
 
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.files import load, save
-from jaxunlearn.lm.transformer.attention import causal
+from jaxunlearn.nets.attention import causal
 
 SHARED = {"vocab_size": 272, "max_position_embeddings": 320, "hidden_size": 32, "num_attention_heads": 4}
 SHARED |= {"num_hidden_layers": 2, "bos_token_id": 271, "eos_token_id": 271}

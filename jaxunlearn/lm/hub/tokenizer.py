@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.lm.hub.tokenizer_files import content, resolved
+from jaxunlearn.hub.tokenizer_files import content, resolved
 
 FILES = (
     "tokenizer.json",

@@ -13,10 +13,10 @@ from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.limits import require_memory
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.sampling import Sampler, seeded
-from jaxunlearn.lm.transformer.attention import Past
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import Transformer, filled
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
+from jaxunlearn.nets.attention import Past
 
 _CPU_CACHE_BYTES = 2**31
 _MOST_ROWS = 64

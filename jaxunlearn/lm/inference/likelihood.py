@@ -12,8 +12,9 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.transformer.config import Config
-from jaxunlearn.lm.transformer.decoder import Decoder, filled, projected_columns
+from jaxunlearn.lm.transformer.decoder import Decoder, filled
 from jaxunlearn.lm.transformer.tokens import likeliest
+from jaxunlearn.nets.linear import projected_columns
 
 # Logits in one chunk.
 _CHUNK_VALUES = 2**24

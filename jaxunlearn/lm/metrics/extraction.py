@@ -20,10 +20,10 @@ from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.generation import most_rows
 from jaxunlearn.lm.inference.sampling import Decoding, Sampler, seeded
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.transformer.attention import Cache, Past
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import filled
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
+from jaxunlearn.nets.attention import Cache, Past
 
 # Rollouts that advance together. Each size is a program to compile, and a CPU multiplies in tiles of 8 or 16 of them.
 _SLOTS = (1, 4, 8, 16, 32, 64, 96)
@@ -157,7 +157,7 @@ def _advanced(
     lefts, most = [rollout.left for rollout in waiting], most_rows(model, length)
     size = min((size for size in _SLOTS if size <= most), key=partial(_cost, lefts))
     slots: list[_Rollout | None] = [None] * size
-    own = [Cache.empty(config, len(slots), length, shared[0].keys.dtype) for _ in shared]
+    own = [Cache.empty(len(slots), config.groups, length, config.head_size, shared[0].keys.dtype) for _ in shared]
     step = 0
     while True:
         slots = [slot if slot and slot.matters() else waiting.pop() if waiting else None for slot in slots]

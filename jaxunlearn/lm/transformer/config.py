@@ -2,41 +2,28 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import jax
-
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.limits import MOST_WIDTH
+from jaxunlearn.nets.transformer import MOST_LAYERS, BlockConfig, even_heads
 
 Settings: TypeAlias = Mapping[str, Any]
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_fast": jax.nn.gelu,
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-}
-_MOST_LAYERS, _MOST_HEAD_SIZE = 1000, 2**16
+_MOST_HEAD_SIZE = 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(BlockConfig):
     """Everything in which the architectures differ.
 
     Attributes:
         family: The `model_type` of the checkpoint.
         context: The most tokens that the model reads at once.
         embedding: The width of the token embeddings, which are projected if it is not `width`.
-        groups: The number of key and value heads.
         windows: For each layer, how many tokens it attends to, the current one included; None is all.
         scales: For each layer, the factor on its attention scores.
-        frequencies: Those of the rotary positions; empty if positions are learned.
         position_offset: The row of the learned table that holds position 0.
         tied: Whether the output layer is the embedding table.
     """
@@ -44,40 +31,19 @@ class Config:
     family: str
     vocabulary: int
     context: int
-    width: int
     embedding: int
-    inner: int
-    heads: int
-    groups: int
-    head_size: int
     windows: tuple[int | None, ...]
     scales: tuple[float, ...]
-    activation: str
-    epsilon: float
     tied: bool
-    frequencies: tuple[float, ...] = ()
     position_offset: int = 0
-    gated: bool = False
-    rms_norm: bool = False
-    norm_first: bool = True
     final_norm: bool = True
-    affine_norm: bool = True
-    query_bias: bool = True
-    output_bias: bool = True
-    mlp_bias: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("vocabulary", "context", "width", "embedding", "inner", "heads", "groups", "head_size", "layers"):
+        super().__post_init__()
+        for name in ("vocabulary", "context", "embedding", "layers"):
             require_count(name, getattr(self, name), most=MOST_WIDTH)
         for window in self.windows:
             require_count("window_size", 1 if window is None else window, most=MOST_WIDTH)
-        require_number("epsilon", self.epsilon, zero=True)
-        if self.heads % self.groups:
-            raise InputError(f"{self.heads} heads cannot share {self.groups} key heads evenly.")
-        if self.activation not in ACTIVATIONS:
-            raise UnsupportedError(
-                f"The activation {self.activation!r} is not implemented. Use a model with {listed(ACTIVATIONS, 9)}."
-            )
 
     @property
     def layers(self) -> int:
@@ -94,7 +60,7 @@ def read(settings: Settings) -> Config:
         raise UnsupportedError("The model is quantised, so it cannot be trained. Use its floating-point original.")
     try:
         for name in settings.keys() & {"n_layer", "num_layers", "num_hidden_layers"}:
-            require_count(name, settings[name], most=_MOST_LAYERS)
+            require_count(name, settings[name], most=MOST_LAYERS)
         config = _READERS[family](settings)
         _require_served(settings, config)
         return config
@@ -123,15 +89,10 @@ def _require_served(settings: Settings, config: Config) -> None:
 
 def _plain(family: str, settings: Settings, width: int, heads: int) -> dict[str, Any]:
     """What the families with learned positions and a key for each head have in common."""
-    if width % heads:
-        raise InputError(f"A width of {width} cannot be split over {heads} heads.")
     return {
+        **even_heads(width, heads),
         "family": family,
         "vocabulary": settings["vocab_size"],
-        "width": width,
-        "heads": heads,
-        "groups": heads,
-        "head_size": width // heads,
         "epsilon": 1e-5 if family == "opt" else settings.get("layer_norm_epsilon", 1e-5),
         "tied": settings.get("tie_word_embeddings", True),
     }
@@ -155,7 +116,7 @@ def _gpt2(settings: Settings) -> Config:
 def _gpt_neo(settings: Settings) -> Config:
     width, layers = settings["hidden_size"], settings["num_layers"]
     lengths = (len(pattern) * max(repeats, 0) for pattern, repeats in settings["attention_types"])
-    require_count("The number of layers in attention_types", sum(lengths), most=_MOST_LAYERS)
+    require_count("The number of layers in attention_types", sum(lengths), most=MOST_LAYERS)
     kinds = [kind for pattern, repeats in settings["attention_types"] for kind in pattern * repeats]
     if len(kinds) != layers or set(kinds) - {"global", "local"}:
         raise InputError(f"attention_types must give 'global' or 'local' for {layers} layers, not {listed(kinds)}.")

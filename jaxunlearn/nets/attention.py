@@ -1,4 +1,4 @@
-"""Causal attention, over whole sequences or for one new token against a key-value cache.
+"""Attention: causal, for one new token against a key-value cache, or in both directions.
 
 Queries are [rows, tokens, groups, heads in a group, size]; keys and values are [rows, tokens, groups, size].
 """
@@ -8,22 +8,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.nets.linear import product
 
 # A cache is stored in pages of this many tokens, so that a step on a CPU reads only those that are in use.
 PAGE = 16
 # Finite, so that a row with nothing to attend to yet gives no NaN.
 _MASKED = -1e30
-
-
-def product(pattern: str, a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
-    """An einsum in the type of `b`. Unless the user chose a precision, float32 is not cut to TF32 on a GPU."""
-    precision = "highest" if b.dtype == jnp.float32 and jax.default_matmul_precision.value is None else None
-    a = a.astype(b.dtype)
-    if b.dtype != dtype and jax.default_backend() == "cpu":
-        # XLA's CPU runtime has no bfloat16 product with a float32 result for some shapes, and fails when it meets one.
-        a, b = a.astype(dtype), b.astype(dtype)
-    return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=dtype)
 
 
 class Cache(NamedTuple):
@@ -33,9 +23,9 @@ class Cache(NamedTuple):
     values: jax.Array
 
     @classmethod
-    def empty(cls, config: Config, rows: int, length: int, dtype: Any) -> Self:
+    def empty(cls, rows: int, groups: int, length: int, size: int, dtype: Any) -> Self:
         """Paged: [pages, rows, groups, PAGE, size]."""
-        shape = (-(-length // PAGE), rows, config.groups, PAGE, config.head_size)
+        shape = (-(-length // PAGE), rows, groups, PAGE, size)
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def paged(self, length: int) -> "Cache":
@@ -63,16 +53,27 @@ class Past(NamedTuple):
 
 def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> tuple[jax.Array, Cache]:
     """The attended values, and the keys and values as [rows, groups, tokens, size]."""
-    rows, tokens, groups, heads, size = queries.shape
+    rows, tokens, _, heads, size = queries.shape
     if _fuses(values, window):
         flat = queries.reshape(rows, tokens, -1, size).astype(values.dtype)
         mixed = jax.nn.dot_product_attention(flat, keys, values, scale=1.0, is_causal=True, implementation="cudnn")
         return mixed.reshape(queries.shape), Cache(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+    at = jnp.arange(tokens)
+    return _attended(queries, keys, values, _visible(jnp.tile(at, heads)[:, None] - at, window))
+
+
+def bidirectional(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None
+) -> tuple[jax.Array, Cache]:
+    """As `causal`, but each token sees those of its row for which `mask`, [rows, tokens], is true."""
+    return _attended(queries, keys, values, jnp.ones((), bool) if mask is None else mask[:, None, None])
+
+
+def _attended(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> tuple[jax.Array, Cache]:
     # On a CPU, jax.nn.dot_product_attention took 1.4 to 1.9 times as long, and 1.3 times with the gradient.
-    keys, values, at = keys.swapaxes(1, 2), values.swapaxes(1, 2), jnp.arange(tokens)
+    (rows, tokens, groups, heads, size), keys, values = queries.shape, keys.swapaxes(1, 2), values.swapaxes(1, 2)
     # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.
     queries = jnp.moveaxis(queries, 1, 3).reshape(rows, groups, heads * tokens, size)
-    visible = _visible(jnp.tile(at, heads)[:, None] - at, window)
     weights = _softmax(product("bgqd,bgkd->bgqk", queries, keys), visible)
     mixed = product("bgqk,bgkd->bgqd", weights, values, values.dtype)
     return jnp.moveaxis(mixed.reshape(rows, groups, heads, tokens, size), 3, 1), Cache(keys, values)

@@ -1,37 +1,33 @@
 """Reading the files in a model's folder. Nothing is ever unpickled."""
 
 import contextlib
+import dataclasses
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import StorageError, UnsupportedError
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.limits import parsed
-from jaxunlearn.core.models.model import PyTree
-from jaxunlearn.lm.hub import weights
-from jaxunlearn.lm.transformer import config as configs
 
 ADAPTER = "adapter_config.json"
 CONFIG = "config.json"
-GENERATION = "generation_config.json"
-GUARANTEE = "jaxunlearn.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _MOST_BYTES = 2**27  # of any file but the weights
 
 
-def read_config(folder: Path) -> configs.Config:
+def read_config(folder: Path) -> dict[str, Any]:
     if (folder / ADAPTER).exists():
         raise UnsupportedError(
             f"{folder} has {ADAPTER}, and adapters are not read. Merge it with PEFT's merge_and_unload, and save "
             "that model to a new folder."
         )
-    return configs.read(read_json(folder / CONFIG))
+    return read_json(folder / CONFIG)
 
 
 def contents(folder: Path, *names: str) -> dict[str, bytes]:
@@ -52,12 +48,17 @@ def contents(folder: Path, *names: str) -> dict[str, bytes]:
 def read_json(path: Path) -> dict[str, Any]:
     if not (found := contents(path.parent, path.name)):
         raise StorageError(f"{path} is missing. Pass a model in Hugging Face's format.")
+    return decoded(path, found[path.name])
+
+
+def decoded(name: Path | str, content: bytes, kind: type = dict) -> Any:
+    """The JSON object, or list, that the file of this name holds."""
     try:
-        if isinstance(value := parsed(found[path.name]), dict):
+        if isinstance(value := parsed(content), kind):
             return value
-        raise ValueError("it is not a JSON object")
+        raise ValueError(f"it is not a JSON {'object' if kind is dict else kind.__name__}")
     except ValueError as error:
-        raise StorageError(f"{path} is damaged: {error}. Restore it, or download the model again.") from error
+        raise StorageError(f"{name} is damaged: {error}. Restore it, or download the model again.") from error
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -70,8 +71,21 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_weights(folder: Path, config: configs.Config, dtype: np.dtype, mesh: Mesh | None) -> PyTree:
-    safetensors, names = require_extra("safetensors", "lm"), weight_files(folder)
+@dataclasses.dataclass(frozen=True)
+class Unread:
+    """An array in an open file, which `np.asarray` reads."""
+
+    file: Any
+    name: str
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.file.get_tensor(self.name), dtype)
+
+
+@contextlib.contextmanager
+def opened_weights(folder: Path) -> Iterator[dict[str, Unread]]:
+    """The checkpoint's arrays by name."""
+    safetensors, names = require_extra("safetensors", "pretrained"), weight_files(folder)
     if names == [WEIGHTS] and not os.path.lexists(folder / WEIGHTS):
         raise StorageError(
             f"{folder} has no {WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, so they are "
@@ -87,7 +101,7 @@ def read_weights(folder: Path, config: configs.Config, dtype: np.dtype, mesh: Me
                         f"{key} is stored as float{kind[1]} ({kind}), so the model is quantised and cannot be trained. "
                         "Use its original, in 16 or 32 bits."
                     )
-            return weights.from_checkpoint(config, holders, lambda key: holders[key].get_tensor(key), dtype, mesh)
+            yield {key: Unread(shard, key) for key, shard in holders.items()}
     except (OSError, safetensors.SafetensorError) as error:
         raise StorageError(
             f"The weights in {folder} cannot be read: {error}. Restore them, or download the model again."

@@ -1,19 +1,26 @@
 """From a model's name on the Hugging Face Hub to a folder that holds all of it."""
 
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.lm.hub import tokenizer as tokenizers
-from jaxunlearn.lm.hub.folder import ADAPTER, CONFIG, GENERATION, GUARANTEE, INDEX, contents, read_config, weight_files
+from jaxunlearn.hub.folder import ADAPTER, CONFIG, INDEX, weight_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def located(name_or_folder: Any, revision: Any) -> Path:
+def located(name_or_folder: Any, revision: Any, small: Sequence[str], needed: Callable[[Path], Sequence[str]]) -> Path:
+    """The folder itself, or that in the cache to which the named model is downloaded.
+
+    Args:
+        small: The files to fetch first, with `config.json`. They need not exist.
+        needed: Given a folder with those, it refuses a model that it cannot serve. It returns the files besides the
+            weights that must be there if the model has them.
+    """
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InputError(f"revision must be the name of a branch, a tag or a commit, not {revision!r}.")
     folder = folder_at(name_or_folder)
@@ -23,22 +30,21 @@ def located(name_or_folder: Any, revision: Any) -> Path:
         return folder
     if folder.exists() or not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name_or_folder):
         raise StorageError(
-            f"{folder} is not a folder. Pass the one that holds {CONFIG}, or a name such as 'EleutherAI/gpt-neo-125m'."
+            f"{folder} is not a folder. Pass the one that holds {CONFIG}, or a name on the Hub such as 'owner/model'."
         )
     # The settings come first, so that an unsupported model is refused before its gigabytes are fetched.
-    small = [CONFIG, GENERATION, GUARANTEE, INDEX, ADAPTER, *tokenizers.FILES]
+    small = [CONFIG, INDEX, ADAPTER, *small]
     folder = _downloaded(name_or_folder, revision, small)
     if not (folder / ADAPTER).exists():
         _require_cached(name_or_folder, revision, folder, [CONFIG])
-    read_config(folder)
-    folder = _downloaded(name_or_folder, revision, [*small, *weight_files(folder)])
-    vocabulary = [] if tokenizers.is_whole(contents(folder, *tokenizers.FILES)) else ["tokenizer.json"]
-    _require_cached(name_or_folder, revision, folder, [*weight_files(folder), *vocabulary, "tokenizer_config.json"])
+    rest = [*weight_files(folder), *needed(folder)]
+    folder = _downloaded(name_or_folder, revision, list(dict.fromkeys([*small, *rest])))
+    _require_cached(name_or_folder, revision, folder, rest)
     return folder
 
 
 def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
-    hub = require_extra("huggingface_hub", "lm")
+    hub = require_extra("huggingface_hub", "pretrained")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=files, **({"revision": revision} if revision else {})))
     except Exception as error:  # the classes differ between releases of the client and of its HTTP library
@@ -53,7 +59,7 @@ def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
 
 def _require_cached(name: str, revision: str | None, folder: Path, files: list[str]) -> None:
     """Out of the Hub's reach, its client may return whatever is cached. So a file is absent only if the Hub said so."""
-    hub, errors = require_extra("huggingface_hub", "lm"), require_extra("huggingface_hub.errors", "lm")
+    hub, errors = require_extra("huggingface_hub", "pretrained"), require_extra("huggingface_hub.errors", "pretrained")
     for file in files:
         if (folder / file).exists() or hub.try_to_load_from_cache(name, file, revision=revision) is not None:
             continue
