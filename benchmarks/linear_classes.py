@@ -11,6 +11,7 @@ import numpy as np
 import jaxunlearn as ju
 from benchmarks import needs
 from benchmarks.generated import random_rows
+from benchmarks.peers import mend_torchvision
 from benchmarks.record import against, alone, arguments, record
 from benchmarks.refits import race
 
@@ -20,6 +21,7 @@ L2 = 0.1
 
 def embedded(path: Path) -> tuple[np.ndarray, list[str]]:
     """Mean-pooled embeddings of unit length, and their labels."""
+    mend_torchvision()
     import torch
     from transformers import AutoModel, AutoTokenizer
 

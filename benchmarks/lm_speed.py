@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks import flops, needs
 from benchmarks.kernels import SIZES, product_rate
+from benchmarks.peers import mend_torchvision
 from benchmarks.record import against, arguments, positive, record
 from jaxunlearn.core.data import batches
 from jaxunlearn.experiment.timing import measure, timed
@@ -22,6 +23,7 @@ TEXT = "A model that has forgotten a text should read it as it would any other t
 
 
 def peer(name: str) -> Any:
+    mend_torchvision()
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxunlearn as ju
 from benchmarks import flops, needs
+from benchmarks.peers import mend_torchvision
 from benchmarks.record import against, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.lm.data.rows import texts_of
@@ -57,6 +58,7 @@ def ascent(model: Any, data: ju.Dataset) -> Callable[[int], None]:
 
 
 def speed(model: Any, tokens: np.ndarray, repeats: int) -> dict[str, Any]:
+    mend_torchvision()
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -13,8 +13,7 @@ from jaxunlearn.experiment.results.environment import environment
 Need = Callable[[], str | None]
 
 _REMEDIES = {
-    "torch": "make peers",
-    "transformers": "make peers",
+    **dict.fromkeys(("peft", "sentence_transformers", "timm", "torch", "torchvision", "transformers"), "make peers"),
     # It asks for torchvision, which it never imports and which would bring another PyTorch.
     "kronfluence": "pip install --no-deps kronfluence accelerate einops einconv",
 }

@@ -1,9 +1,13 @@
 import os
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
+
+from benchmarks.peers import mend_torchvision
 
 # Most of the suite's time is compilation. Subprocesses inherit the cache through the environment.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).resolve().parents[1] / ".jax_cache"))
@@ -26,3 +30,22 @@ def data_folder():
     if not folder.is_dir():
         pytest.fail(f"JAXUNLEARN_DATA is {name!r}, which is not a folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def peer():
+    """Imports a library to compare with. Where peers are required, its absence is a failure and not a skip."""
+
+    def imported(name):
+        if not (find_spec("torch") and find_spec(name)):
+            stop = pytest.fail if os.environ.get("JAXUNLEARN_REQUIRE_PEERS") or os.environ.get("CI") else pytest.skip
+            stop(f"needs PyTorch and {name}: run `make peers`")
+        mend_torchvision()
+        return import_module(name)
+
+    return imported
+
+
+@pytest.fixture(scope="session")
+def transformers(peer):
+    return peer("transformers")

@@ -1,7 +1,4 @@
 import json
-import os
-from importlib import import_module
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -99,12 +96,3 @@ def shallow_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shallow(shallow_folder):
     return load(shallow_folder)
-
-
-@pytest.fixture(scope="session")
-def transformers():
-    """The peer that the decoder is compared with. Where it is required, its absence is a failure and not a skip."""
-    if not (find_spec("torch") and find_spec("transformers")):
-        stop = pytest.fail if os.environ.get("JAXUNLEARN_REQUIRE_PEERS") or os.environ.get("CI") else pytest.skip
-        stop("needs PyTorch and transformers: run `make peers`")
-    return import_module("transformers")
