@@ -8,7 +8,7 @@ from jaxunlearn.audit.assembly import assemble
 from jaxunlearn.audit.reference_models.references import References, reference_scores
 from jaxunlearn.audit.reference_models.shadows import Shadows
 from jaxunlearn.audit.reporting.report import Report
-from jaxunlearn.audit.scoring.rows import Roles, identity, scored_rows
+from jaxunlearn.audit.scoring.rows import Roles, identity, require_auditable, scored_rows
 from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.distances import weight_distance
@@ -181,7 +181,7 @@ class Auditor:
 
 def _change(original: Model, data: Dataset, request: Request) -> Change:
     try:
-        return resolve_for(original, data, request)
+        return require_auditable(resolve_for(original, data, request))
     except (RequestError, SourceError):
         raise
     except InputError as error:

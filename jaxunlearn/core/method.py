@@ -66,7 +66,10 @@ class Outcome:
 
 @runtime_checkable
 class Method(Protocol):
-    """An unlearning method. Any object with these three members can be passed to `unlearn`."""
+    """An unlearning method. Any object with these three members can be passed to `unlearn`.
+
+    A request that adds rows is refused, unless the method also has `serves_additions = True`.
+    """
 
     @property
     def needs(self) -> frozenset[str]:

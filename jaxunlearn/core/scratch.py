@@ -76,11 +76,18 @@ class Watch:
                 f"The trainer's model was trained on {rows.rows:,} rows that are not the {after.rows:,} left by the "
                 f"request. {_USE_GIVEN_ROWS}"
             )
+        if len(self._change.added) and rows != after and rows in self._without_additions:
+            raise InputError(f"The trainer's model was trained without the added rows. {_USE_GIVEN_ROWS}")
         if not borrowed and new.guarantee is not None and new.guarantee.kind != "exact":
             raise InputError(f"The trainer returned a model that unlearned ({new.guarantee}). Train a new one.")
         # Frozen weights are shared by every model of a recipe. Those that training moves had been trained before too.
         if self._inherited and self._inherited - _arrays(new):
             raise InputError(_WARM_START)
+
+    @property
+    def _without_additions(self) -> tuple[Fingerprint, ...]:
+        after = self._change.after
+        return self._change.before.fingerprint, after[: len(after) - len(self._change.added)].fingerprint
 
     def require_no_old_constants(self, found: set[bytes]) -> None:
         if found and found & _arrays(self.old):

@@ -19,7 +19,7 @@ from jaxunlearn.core.data.dataset import (
     sample_of,
 )
 from jaxunlearn.core.data.linked import recognised
-from jaxunlearn.core.data.request import Change, Request, counts_columns, require_request
+from jaxunlearn.core.data.request import Change, Request, counts_columns, require_placeable, require_request
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import (
     ForgettingError,
@@ -96,7 +96,7 @@ def unlearn(
     Args:
         model: A model trained on `data`, or the `model` of an earlier result.
         data: Its training rows, or the `data` of that result. Some methods accept a partial Dataset.
-        request: What to forget.
+        request: What to forget, correct or add.
         method: How; by default `model.default_method(change)`.
         seed: The source of the method's randomness.
         validation: Unseen rows that the method may use to stop or tune.
@@ -181,6 +181,8 @@ def explained(outcome: Outcome, method: Method, alternatives: str) -> str:
 
 def resolve_for(model: Model, data: Dataset, request: Request, *, scan: bool = True) -> Change:
     require_request(request)
+    require_dataset("data", data)
+    require_placeable(request, data.view.table.names, model.history.schema)
     return _resolved(training_rows(model, data), data, request, scan)
 
 
@@ -212,12 +214,14 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
             "correction was committed and its result.data was lost, send that correction again first."
         )
 
+    kept = np.append(before.ids, change.added)
+
     def own(part: Dataset) -> Dataset:
-        return part[np.isin(part.ids, before.ids)]
+        return part[np.isin(part.ids, kept)]
 
     parts: dict[str, Any] = {name: own(getattr(change, name)) for name in ("forget", "replacement", "retain", "after")}
-    copies = change.copies[np.isin(change.copies, before.ids)]
-    erased = np.setdiff1d(change.after.ids, before.ids).tolist()
+    copies = change.copies[np.isin(change.copies, kept)]
+    erased = np.setdiff1d(change.after.ids, kept).tolist()
     return dataclasses.replace(change, before=before, copies=copies, **parts), erased
 
 
@@ -269,11 +273,20 @@ def _checked_validation(validation: Dataset, model: Model, change: Change) -> Da
     validation = in_column_order(validation_rows(model, validation), change.before.schema)
     if len(shared := overlap(change.before, revoking(validation, change.before.revoked))):
         raise InputError(f"validation must be unseen, but it holds the training rows with ids {listed(shared)}.")
-    return revoking(validation, change.after.revoked)
+    validation = revoking(validation, change.after.revoked)
+    if len(change.added) and len(shared := overlap(change.replacement, validation)):
+        raise InputError(f"validation must be unseen, but it holds the added rows with ids {listed(shared)}.")
+    return validation
 
 
 def _check_method(method: Method, model: Model, change: Change, validation: Dataset | None) -> None:
     require_method(method)
+    # A method that knows only of forgetting would find nothing to do, and might well call that "ok".
+    if len(change.added) and getattr(method, "serves_additions", False) is not True:
+        raise UnsupportedError(
+            f"{type(method).__name__} cannot add rows. Use ju.Retrain(trainer), or ju.federated.Retrain() for a "
+            "federation. The default methods of linear models and of pretrained heads add them without a retrain."
+        )
     unmet = {
         "all_rows": change.before.partial and "all the training rows, but the data is partial",
         "retain": not len(change.retain) and "retain rows, but the request touches every row of the data",

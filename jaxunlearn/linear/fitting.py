@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking, sample_of
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, require_choice, require_number
 from jaxunlearn.core.guarantee import Guarantee
@@ -130,6 +130,7 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
 def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -> LinearModel:
     """A model of zeros, shaped for `data` and recorded as trained on it."""
     _require_complete(data)
+    raw.require_numbers(sample_of(data))
     shape = batches.row_shape(sample_of(data))
     if batches.is_several(sample_of(data)) or len(shape) != 1 or not shape[0]:
         raise InputError(f"A linear model needs x of shape (rows, features), but a row has shape {shape}.")

@@ -138,6 +138,7 @@ class LinearModel(Model):
         return self.classes
 
     def check_inputs(self, batch: Batch) -> None:
+        super().check_inputs(batch)
         if (shape := batches.row_shape(batch)) != self.params["coef"].shape[-1:]:
             raise InputError(f"The model takes rows of {self.coef.shape[-1]} features, not rows of shape {shape}.")
 

@@ -37,6 +37,7 @@ class Newton:
     max_steps: int = MAX_STEPS
     matrix_free: bool = False
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+    serves_additions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_number("tolerance", self.tolerance, below=1)

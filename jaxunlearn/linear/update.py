@@ -71,7 +71,9 @@ class Update:
     def refits(self) -> bool:
         """Whether so few rows are left as they were that their layout and curvature are better made anew."""
         # A revoked column is masked where it lies, so it changes no row's layout.
-        return 2 * len(self.change.after if self.change.columns else self.change.retain) < len(self.change.before)
+        change = self.change
+        unmoved = len(change.after) - len(change.added) if change.columns else len(change.retain)
+        return 2 * unmoved < max(len(change.before), len(change.after))
 
     def gradient_change(self) -> tuple[np.ndarray, np.ndarray, Objective]:
         """θ with revoked columns settled, G = Σ∇loss(replacement) − Σ∇loss(forget), and an objective with no rows."""

@@ -53,7 +53,7 @@ class Layout:
 
     def place(self, data: Dataset) -> "Placed":
         table, known = data.view.table, data.view.prepared.get("sisa")
-        if known is None or known[0] != self.seed:
+        if known is None or known[0] != self.seed or len(known[1]) != table.count:
             by_id = self.hashed(table.ids)
             owners = by_id if table.subjects is None else self.hashed(table.subjects)
             known = data.view.prepared["sisa"] = self.seed, by_id, owners

@@ -42,7 +42,7 @@ class Route:
         """The same for a Dataset. Later views of it read only the rows whose values have changed."""
         table, selection, _, prepared = data.view
         route, hashes, shards = prepared.get(__name__, (None, None, None))
-        if route != self:
+        if route != self or len(shards) != table.count:
             hashes, shards = np.zeros(table.count, np.uint64), np.full(table.count, -1)
         if (stale := (shards[selection.rows] < 0) | (hashes[selection.rows] != data.row_hashes)).any():
             rows, at, hashes, shards = data[stale], selection.positions[stale], hashes.copy(), shards.copy()

@@ -37,6 +37,7 @@ class Retrain:
     commit: bool = True
 
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+    serves_additions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not (callable(self.trainer) or isinstance(self.trainer, Recipe)):

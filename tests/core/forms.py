@@ -55,3 +55,8 @@ def matrix(data):
     if not isinstance(x, Mapping | np.ndarray):
         x = x[np.arange(len(x))]
     return np.stack([x[name] for name in sorted(x)], axis=1) if isinstance(x, Mapping) else np.asarray(x)
+
+
+def plain(rows):
+    """Raw rows as values that compare with ==."""
+    return [row.tolist() if isinstance(row, np.ndarray) else row for row in rows]

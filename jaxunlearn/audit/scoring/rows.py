@@ -10,7 +10,7 @@ import numpy as np
 from jaxunlearn.audit.reporting.figures import Part
 from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking
 from jaxunlearn.core.data.request import Change, Request, named_rows, require_request
-from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 
 # Below this, a side of an attack says nothing.
 FEWEST_ROWS = 10
@@ -52,7 +52,16 @@ class Subset(NamedTuple):
 
 def resolved(data: Dataset, request: Request) -> Change:
     require_request(request)
-    return request.resolve(data)
+    return require_auditable(request.resolve(data))
+
+
+def require_auditable(change: Change) -> Change:
+    if len(change.added):
+        raise UnsupportedError(
+            "An audit tests whether rows were forgotten, so it cannot judge a request that adds rows. Send the "
+            "additions as a request of their own, and audit the rest."
+        )
+    return change
 
 
 def scored_rows(change: Change, request: Request, holdout: Dataset) -> Groups[Dataset]:

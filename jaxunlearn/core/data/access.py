@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import InputError
 
@@ -28,7 +28,7 @@ def access_of(name: str, by_array: Reader, by_record: Reader, pair: np.ndarray) 
         return "records"
     if _same(records, together):
         return "either"
-    if _same(records, jax.tree.map(lambda part: batches.dense(part)[:, None], together)):
+    if not raw.is_raw(together) and _same(records, jax.tree.map(lambda part: batches.dense(part)[:, None], together)):
         return "batches"  # it takes a lone position for an array of one
     raise InputError(
         f"{name} answers both source[i] and source[array], but differently: its rows are either one or the other, of "
@@ -46,6 +46,8 @@ def _tried(read: Reader, positions: np.ndarray) -> Batch:
 
 def _same(first: Batch, second: Batch) -> bool:
     def equal(a: Any, b: Any) -> bool:
+        if raw.is_raw(a) or raw.is_raw(b):
+            return a.dtype == b.dtype and a.shape == b.shape and np.array_equal(raw.hashes(a), raw.hashes(b))
         a, b = batches.dense(a), batches.dense(b)
         return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
 

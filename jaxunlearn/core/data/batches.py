@@ -1,4 +1,4 @@
-"""Rows held in memory, as an array, a CSR matrix, or a dict or tuple of arrays, and how to cut them up."""
+"""Rows held in memory, as an array, a CSR matrix, several arrays or raw objects, and how to cut them up."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core.data import raw
 from jaxunlearn.core.errors import InputError, listed
 
 Batch: TypeAlias = Any
@@ -47,15 +48,19 @@ def as_several(x: Any, convert: Callable[[Any], Any], name: str) -> Batch:
     named = isinstance(x, tuple) or all(isinstance(key, str) for key in parts)
     if not (named and all(isinstance(part, np.ndarray) for part in parts.values())):
         raise InputError(f"Several arrays in {name} must be dense, and in a tuple or a dict that maps names to them.")
+    if any(map(raw.is_raw, parts.values())):
+        raise InputError(f"Several arrays in {name} must all hold numbers. Pass texts or images alone, as one list.")
     if len(set((lengths := {key: len(part) for key, part in parts.items()}).values())) != 1:
         raise InputError(f"The arrays in {name} must have one common length, but have {lengths}.")
     return like_parts(x, parts)
 
 
-def as_batch(x: Any) -> Batch:
-    """Numeric rows in one of those forms, copied only if they have to be converted."""
+def as_batch(x: Any, *, open_files: bool = True) -> Batch:
+    """Rows in one of those forms. Numbers are copied only if they have to be converted."""
     if is_several(x):
-        return as_several(x, as_batch, "x")
+        return as_several(x, lambda part: as_batch(part, open_files=False), "x")
+    if (rows := raw.as_raw(x)) is not None:
+        return raw.opened(rows) if open_files else rows
     if is_sparse(x):
         if x.ndim != 2:
             raise InputError(f"A sparse x must be a matrix, not of shape {x.shape}. Reshape it to rows by columns.")
@@ -68,7 +73,9 @@ def as_batch(x: Any) -> Batch:
             x = np.asarray(x)
             x = x.astype(np.float64) if x.dtype == object else x
         except (TypeError, ValueError) as error:
-            raise InputError(f"x must be a rectangular array of numbers: {error}") from error
+            raise InputError(
+                f"x must be a rectangular array of numbers, or one list of texts or images: {error}"
+            ) from error
     if x.ndim == 0 or not is_real(x.dtype):
         raise InputError(f"x must hold rows of real numbers, not {x.dtype} of shape {x.shape}. Encode it first.")
     return x
@@ -97,6 +104,8 @@ def take_columns(batch: Batch, columns: Columns) -> Batch:
 
 
 def dense(batch: Batch) -> Batch:
+    """As arrays of numbers, for a network."""
+    raw.require_numbers(batch)
     return batch.toarray() if is_sparse(batch) else batch
 
 
@@ -105,6 +114,12 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         return sys.modules["scipy.sparse"].vstack(batches, format="csr")
     traced = is_traced(batches[0])
     return jax.tree.map(lambda *parts: (jnp if traced else np).concatenate(parts), *batches)
+
+
+def interleaved(parts: Sequence[Batch], groups: np.ndarray) -> Batch:
+    """Rows back in their order, after they were split by the sorted values of `groups`."""
+    joined = concatenate(parts)
+    return joined if (groups[:-1] <= groups[1:]).all() else take(joined, groups.argsort(kind="stable").argsort())
 
 
 def zero_columns(batch: Batch, columns: Columns) -> Batch:

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, packing, raw
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.fields import columns_in_records, fields_named
 from jaxunlearn.core.data.fingerprint import Fingerprint, RowHashes
 from jaxunlearn.core.data.inputs import Inputs, is_source
-from jaxunlearn.core.data.keys import Index, is_text, require_all_digits
+from jaxunlearn.core.data.keys import Index, require_all_digits
 from jaxunlearn.core.data.schema import Schema, column_names, column_order, has_own_ids, require_same_order
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.core.data.table import COLUMNS, Table, require_finite
+from jaxunlearn.core.data.table import Table
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.limits import require_memory
 
 
 class View(NamedTuple):
@@ -39,9 +38,11 @@ class Dataset:
     """Training rows with stable ids. Immutable; `data[rows]` and the results of requests are views.
 
     Args:
-        x: An array, memory map, SciPy sparse matrix, dict or tuple of arrays, or a source with `__len__` and a
-            `__getitem__` of one record or of an integer array. An array is copied, unless it is read-only. The rows
-            of a memory map or a source must not change, and are refused if they do. A DataFrame's columns go by name.
+        x: An array, memory map, SciPy sparse matrix, dict or tuple of arrays, list of texts or of images, or a source
+            with `__len__` and a `__getitem__` of one record or of an integer array. An image is a PIL image, a uint8
+            array, a file's bytes, or a `pathlib.Path`, which is read on demand. An array is copied, unless it is
+            read-only. Files and the rows of a memory map or a source must not change, and are refused if they do. A
+            DataFrame's columns go by name.
         y: Labels (numbers or text), regression targets, or a dict or tuple of several. For a source, this and the next
             four may be the key under which each record holds the value.
         ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests. If a DataFrame or
@@ -111,12 +112,16 @@ class Dataset:
     def x(self) -> Any:
         """The inputs. A view gathers them on first use; a view of streamed rows is itself a source."""
         inputs, stream = self.view.table.inputs, self.view.table.inputs.stream
-        untouched = self.view.selection.is_everything and not len(inputs.replaced) and not inputs.revoked
+        untouched = self.view.selection.is_everything and not inputs.edits and not inputs.revoked
         if stream is None:
             return jax.tree.map(_alias, inputs.source) if untouched else self.read()
         # Rows that nobody has compared with their hashes yet must not reach a trainer unchecked.
         as_given = untouched and not stream.fields and not self.view.table.hashes.inherited
-        return inputs.source if as_given and stream.access != "records" else _Source(self)
+        return (
+            inputs.source
+            if as_given and stream.access != "records" and not raw.is_raw(inputs.sample)
+            else _Source(self)
+        )
 
     @cached_property
     def y(self) -> Any:
@@ -180,7 +185,7 @@ class Dataset:
         return jax.tree.map(own, column)
 
     def read(self, rows: np.ndarray | slice = slice(None)) -> Batch:
-        """The inputs at those positions, in memory."""
+        """The inputs at those positions, in memory. Texts, and images of any size, come as a vector of objects."""
         table, selection, *_ = self.view
         as_is = selection.is_everything and (isinstance(rows, slice) or table.inputs.stream is None)
         return table.read(rows if as_is else selection.positions[rows])
@@ -261,78 +266,28 @@ def in_column_order(data: Dataset, schema: Schema) -> Dataset:
 
 def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The JSON settings and the arrays that `restore_rows` takes. They hold nothing of other rows."""
-    if is_streamed(data) and not batches.is_sparse(sample := sample_of(data)):
-        size = len(data) * sum(part.nbytes for part in jax.tree.leaves(sample))
-        require_memory("These streamed rows", size, "Keep them in their source: ju.save(data, path, inputs=False).")
-    x = data.read()
-    if is_streamed(data):
-        require_finite(x, data.ids, "x")  # or the save would succeed and the load refuse
-    return export_with(data, x)
-
-
-def export_with(data: Dataset, x: Batch) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The same, with `x` in place of its inputs."""
-    table = data.view.table
-    settings: dict[str, Any] = {"partial": data.partial, "revoked": list(data.revoked)}
-    settings |= {"names": list(table.names), "positional_ids": table.positional_ids}
-    if batches.is_sparse(x):
-        from scipy import sparse
-
-        settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
-        arrays = {"x.data": x.data[: x.nnz], "x.indices": x.indices[: x.nnz], "x.indptr": x.indptr}
-    else:
-        settings["x"], arrays = _flattened("x", x)
-    settings["y"], targets = _flattened("y", data.y)
-    columns = targets | {name: getattr(data, name) for name in COLUMNS[1:]}
-    return settings, arrays | {name: _narrowed(column) for name, column in columns.items() if column is not None}
+    table, selection, partial, _ = data.view
+    x = packing.read_whole(table, selection, "Keep them in their source: ju.save(data, path, inputs=False).")
+    return packing.packed(table, selection, x, partial=partial)
 
 
 def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Dataset:
-    return revoking(restore_with(settings, arrays, Inputs.of(stored_x(settings, arrays))), tuple(settings["revoked"]))
+    table = packing.unpacked(settings, arrays, Inputs.of(packing.stored_x(settings, arrays)))
+    return revoking(all_of(table, partial=settings["partial"]), tuple(settings["revoked"]))
 
 
-def stored_x(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Batch:
-    x = _unflattened("x", settings["x"], arrays)
-    if settings["x"].startswith("csr"):
-        from scipy import sparse
-
-        form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
-        x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
-    return x
-
-
-def restore_with(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], inputs: Inputs) -> Dataset:
-    columns = {**arrays, "y": _unflattened("y", settings.get("y", "array"), arrays)}
-    names = Schema.from_json(settings.get("names", []))
-    table = Table(inputs, columns, names, settings.get("positional_ids", False))
-    return _showing(View(table, Selection(table.count), settings["partial"], {}))
-
-
-def _flattened(name: str, batch: Batch) -> tuple[str, dict[str, np.ndarray]]:
-    if not batches.is_several(batch):
-        return "array", {name: batch}
-    return type(batch).__name__, {f"{name}.{key}": part for key, part in batches.parts_of(batch).items()}
-
-
-def _unflattened(name: str, form: str, arrays: Mapping[str, np.ndarray]) -> Batch:
-    parts = {key.removeprefix(f"{name}."): part for key, part in arrays.items() if key.startswith(f"{name}.")}
-    return arrays.get(name) if form == "array" else tuple(parts.values()) if form == "tuple" else parts
+def all_of(table: Table, *, partial: bool = False) -> Dataset:
+    return _showing(View(table, Selection(table.count), partial, {}))
 
 
 def borrowed(x: Any) -> Dataset:
     """Inputs that are read once, and so need no copy."""
-    table = Table(Inputs.of(x, borrowed=True), {}, Schema(column_names(x)))
-    return _showing(View(table, Selection(table.count), False, {}))
+    return all_of(Table(Inputs.of(x, borrowed=True), {}, Schema(column_names(x))))
 
 
 def _alias(part: Any) -> Any:
     """SciPy changes a sparse matrix by rebinding its arrays, which being read-only does not prevent."""
     return copy.copy(part) if batches.is_sparse(part) else part
-
-
-def _narrowed(column: np.ndarray) -> np.ndarray:
-    """Text at the width of its longest value. The view's own width may be that of a forgotten one."""
-    return column.astype(f"U{np.strings.str_len(column).max(initial=1)}") if is_text(column) else column
 
 
 class _Source:
@@ -353,7 +308,8 @@ class _Source:
         return batch if np.ndim(positions) else batches.take(batch, 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(batches.dense(self[:]), dtype, copy=copy)
+        rows = self[:]
+        return np.array(rows if raw.is_raw(rows) else batches.dense(rows), dtype, copy=copy)
 
 
 def require_dataset(name: str, value: Any) -> None:

@@ -1,6 +1,6 @@
 """Hashes of rows and of weights. Those of rows have 64 bits, and catch mistakes and copies but not attacks.
 
-A row's hash is a sum over its non-zero values. So dense and sparse forms agree, dtypes do not matter, and
+A numeric row's hash is a sum over its non-zero values. So dense and sparse forms agree, dtypes do not matter, and
 revoking a column subtracts that column's share. Fingerprints are saved with models: the constants are fixed.
 """
 
@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core import shards
+from jaxunlearn.core.data import raw
 from jaxunlearn.core.data.batches import Batch, Columns, is_several, is_sparse, parts_of, spans
 
 _CACHE_SIZED = 1 << 15
@@ -36,6 +37,8 @@ def hash_rows(batch: Batch, field: str = "x", columns: Columns | None = None) ->
     """One hash a row. With `columns`, the batch holds just those columns, and the result is their share."""
     if is_several(batch):
         return np.sum([hash_rows(part, f"{field}.{key}") for key, part in parts_of(batch).items()], axis=0)
+    if raw.is_raw(batch):
+        return raw.hashes(batch)
     if batch.dtype.kind == "U":
         # Characters outermost, so that the dtype's width only adds zeros at the end.
         batch = np.moveaxis(np.ascontiguousarray(batch)[..., None].view(np.uint32), -1, 1)

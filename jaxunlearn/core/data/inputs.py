@@ -1,4 +1,4 @@
-"""The user's `x`, never changed, seen through the corrections and revocations made since."""
+"""The user's `x`, never changed, seen through the corrections, additions and revocations made since."""
 
 import dataclasses
 import math
@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.keys import among
+from jaxunlearn.core.data.edits import Edits
 from jaxunlearn.core.data.stream import Stream
 from jaxunlearn.core.errors import InputError, RequestError
 
 # On a CPU, JAX reads memory that starts at a multiple of this in place, and copies any other.
 _ALIGNMENT = 64
 _SCAN_VALUES, _SCAN_RECORDS = 1 << 22, 1 << 14
+_SCAN_RAW = {"texts": 1024, "images": 32, None: 1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,8 +26,8 @@ class Inputs:
     source: Any
     count: int
     stream: Stream | None = None
-    replaced: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.intp))
-    replacements: Batch = None
+    # The rows after the source's last are all in here.
+    edits: Edits = dataclasses.field(default_factory=Edits)
     revoked: Columns = ()
     # Shared by every edited copy: a sparse source by columns, built at the first revocation.
     _transposed: list[Any] = dataclasses.field(default_factory=list)
@@ -41,6 +42,10 @@ class Inputs:
         if is_source(x):
             return cls.streaming(Stream(x, **reading))
         x = as_rows(x)
+        if raw.has_files(x):
+            stream = Stream(_frozen(x))
+            stream.first = raw.blank("images"), {}  # the first file may be erased like any other
+            return cls.streaming(stream)
         x = x if borrowed else jax.tree.map(_frozen, x)
         if any(isinstance(part, np.memmap) for part in jax.tree.leaves(x)):
             return cls.streaming(Stream(x))
@@ -60,6 +65,8 @@ class Inputs:
         """As many rows as take a bounded amount of memory."""
         if batches.is_sparse(self.source):
             return max(self.count, 1)
+        if raw.is_raw(self.sample):
+            return max(self.count, 1) if self.stream is None else _SCAN_RAW[raw.kind_of(self.sample)]
         width = sum(math.prod(part.shape[1:]) for part in jax.tree.leaves(self.sample))
         return int(np.clip(_SCAN_VALUES // max(width, 1), 1, _SCAN_VALUES if self.stream is None else _SCAN_RECORDS))
 
@@ -67,17 +74,17 @@ class Inputs:
         if self.stream is not None:
             (batch,) = self.read_each([self.positions(rows)])
             return batch
-        if not len(self.replaced):
+        if not self.edits:
             return batches.zero_columns(self._held(rows), self.revoked)
         positions = self.positions(rows)
-        return self._edited(positions, self._held(positions[~among(positions, self.replaced)]))
+        return self._edited(positions, self._held(positions[~self.edits.holds(positions)]))
 
     def read_each(self, parts: Sequence[np.ndarray]) -> Iterator[Batch]:
         """`map(read, parts)`. A corrected row is not read from its source, which need no longer hold it."""
         if self.stream is None:
             yield from map(self.read, parts)
             return
-        wanted = [rows[~among(rows, self.replaced)] for rows in parts] if len(self.replaced) else parts
+        wanted = [rows[~self.edits.holds(rows)] for rows in parts] if self.edits else parts
         for number, (stored, _) in enumerate(self.stream.read(wanted)):
             yield self._edited(parts[number], stored)
 
@@ -88,20 +95,22 @@ class Inputs:
         """Every row in order, a bounded amount at a time."""
         return (self.read(span) for span in batches.spans(self.count, self.scan_rows))
 
-    def conform(self, rows: Batch) -> Batch:
-        """Corrected rows in this data's own form and dtype. Widening the dtype would alter every other row."""
+    def conform(self, rows: Batch, what: str) -> Batch:
+        """Corrected or added rows in this data's own form and dtype. Widening the dtype would alter every other row."""
+        if raw.is_raw(self.sample) or raw.is_raw(rows):
+            rows = _in_raw_form(rows, self.sample, what)
         expected, given = batches.row_shape(self.sample), batches.row_shape(rows)
         if expected != given:
-            raise RequestError(f"Each corrected row must have shape {expected}, as in the data, not {given}.")
+            raise RequestError(f"Each {what} row must have shape {expected}, as in the data, not {given}.")
+        if raw.is_raw(rows):
+            return rows
         rows = type(self.sample)(rows) if batches.is_sparse(self.sample) else batches.dense(rows)
-        return jax.tree.map(_in_dtype, rows, self.sample)
+        return jax.tree.map(lambda part, like: _in_dtype(part, like, what), rows, self.sample)
 
-    def replace_rows(self, positions: np.ndarray, rows: Batch) -> "Inputs":
-        if len(self.replaced):
-            positions = np.concatenate([positions, self.replaced])
-            rows = batches.concatenate([rows, self.replacements])
-        replaced, newest = np.unique(positions, return_index=True)
-        return dataclasses.replace(self, replaced=replaced, replacements=batches.take(rows, newest))
+    def with_rows(self, positions: np.ndarray, rows: Batch) -> "Inputs":
+        """With those rows replaced, or added if they follow the last."""
+        count = max(self.count, int(positions.max(initial=-1)) + 1)
+        return dataclasses.replace(self, count=count, edits=self.edits.with_rows(positions, rows))
 
     def scan_columns(self, columns: Columns) -> Iterator[Batch]:
         """As `scan`, for just these columns, none of which is revoked yet."""
@@ -112,19 +121,16 @@ class Inputs:
         if not self._transposed:
             self._transposed.append(self.source.tocsc())
         source = self._transposed[0][:, list(columns)].tocsr()
-        replacements = self.replacements[:, list(columns)] if len(self.replaced) else None
-        yield from Inputs(source, self.count, None, self.replaced, replacements).scan()
+        yield from Inputs(source, self.count, None, self.edits.map(lambda run: run[:, list(columns)])).scan()
 
     def _held(self, rows: np.ndarray | slice) -> Batch:
         whole = isinstance(rows, slice) and rows.indices(self.count) == (0, self.count, 1)
         return self.source if whole else batches.take(self.source, rows)
 
     def _edited(self, positions: np.ndarray, batch: Batch) -> Batch:
-        """The rows at those positions, from a batch of the ones that were never corrected."""
-        if (corrected := among(positions, self.replaced)).any():
-            newer = batches.take(self.replacements, self.replaced.searchsorted(positions[corrected]))
-            order = corrected.argsort(kind="stable").argsort()
-            batch = batches.take(batches.concatenate([batch, newer]), order)
+        """The rows at those positions, from a batch of the ones that were never edited."""
+        if (edited := self.edits.holds(positions)).any():
+            batch = batches.interleaved([batch, self.edits.read(positions[edited])], edited)
         return batches.zero_columns(batch, self.revoked)
 
 
@@ -139,14 +145,17 @@ def as_rows(x: Any) -> Batch:
     """Anything but a source."""
     if not (hasattr(x, "__array__") or isinstance(x, Mapping | list | tuple) or batches.is_sparse(x)):
         raise InputError(
-            "x must be an array, a SciPy sparse matrix, a dict or tuple of arrays, or a source with __len__ and "
-            f"__getitem__, not {type(x).__name__}."
+            "x must be an array, a SciPy sparse matrix, a dict or tuple of arrays, a list of texts or images, or a "
+            f"source with __len__ and __getitem__, not {type(x).__name__}."
         )
-    return batches.as_batch(x)
+    return batches.as_batch(x, open_files=False)
 
 
 def _frozen(part: Any) -> Any:
     if isinstance(part, np.memmap):
+        return part
+    if raw.is_raw(part):  # a private copy already
+        part.flags.writeable = False
         return part
     if batches.is_sparse(part):
         arrays = [own if _is_fixed(own) else own.copy() for own in (part.data, part.indices, part.indptr)]
@@ -168,13 +177,34 @@ def _is_fixed(owner: Any) -> bool:
     return owner is None or isinstance(owner, bytes)
 
 
-def _in_dtype(rows: Any, like: Any) -> Any:
+def _in_raw_form(rows: Batch, like: Batch, what: str) -> Batch:
+    """Images of one size may be raw or one array. All else must be of the data's kind already."""
+
+    def holds_pixels(batch: Batch) -> bool:
+        return isinstance(batch, np.ndarray) and len(batch) > 0 and all(map(raw.is_pixels, batch))
+
+    wanted, given = (raw.kind_of(each) or "numbers" for each in (like, rows))
+    if wanted == given or not batches.row_count(rows):
+        return rows if wanted == given else batches.take(like, slice(0, 0))
+    if wanted == "images" and holds_pixels(rows):
+        return raw.batch_of(rows)
+    if given == "images" and holds_pixels(like):
+        if holds_pixels(rows) and {row.shape for row in rows} == {like.shape[1:]}:
+            return np.stack(rows.tolist())
+        raise RequestError(
+            f"The data is one array of images of shape {like.shape[1:]}, so each {what} row must be an array or a PIL "
+            "image of that shape. For images of any size, make the Dataset from PIL images or files."
+        )
+    raise RequestError(f"The data holds {wanted}, but the {what} rows are {given}. Pass {wanted}.")
+
+
+def _in_dtype(rows: Any, like: Any, what: str) -> Any:
     cast = cast_like(rows, like)
     # Integer pixels run to 255, and floats are on a scale that only their owner knows.
     other_scale = like.ndim > 2 and rows.dtype == np.uint8 and like.dtype.kind not in "biu"
     if cast.dtype != like.dtype or other_scale:
         raise RequestError(
-            f"The corrected rows are {rows.dtype}, and are not on the scale or within the range of the data's "
+            f"The {what} rows are {rows.dtype}, and are not on the scale or within the range of the data's "
             f"{like.dtype}. Convert them to {like.dtype}, or make the whole Dataset of a dtype that holds them."
         )
     return cast

@@ -128,6 +128,17 @@ class Index:
     def repeated(self) -> np.ndarray:
         return np.unique(self._sorted[1:][self._sorted[1:] == self._sorted[:-1]])
 
+    def extended(self, keys: np.ndarray) -> "Index":
+        """With more keys at the end. Merging them in is much quicker than sorting and spelling all again."""
+        index, held = Index(keys), self._sorted.astype(np.result_type(self._sorted, keys), copy=False)
+        if "spellings" in vars(self):
+            merged = {form: [*self.spellings.get(form, ()), *found] for form, found in index.spellings.items()}
+            index.spellings = self.spellings | merged
+        places = held.searchsorted(index._sorted)
+        index._order = np.insert(self._order, places, index._order + len(held))
+        index._sorted = np.insert(held, places, index._sorted)
+        return index
+
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every position that holds one of `keys`, and for each position which of the keys it holds."""
         if is_text(keys) != is_text(self._sorted):

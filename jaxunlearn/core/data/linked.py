@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, packing, raw
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.dataset import Dataset, export_with, restore_with, sample_of, stored_x, with_view
+from jaxunlearn.core.data.dataset import Dataset, all_of, sample_of, with_view
 from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.data.inputs import Inputs, as_rows, is_source
-from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.stream import Stream
 from jaxunlearn.core.data.table import Hashes
 from jaxunlearn.core.errors import InputError, StorageError
+
+# The position of a row that a request added, which the source does not hold.
+_ADDED = -1
 
 
 def recognised(data: Dataset, trained_on: Fingerprint | None, revoked: Columns) -> Dataset:
@@ -55,37 +57,33 @@ def stays_in_source(data: Dataset) -> bool:
 
 
 def export_linked(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """As `export_rows`, with a position and a hash for each row, and inputs only for those that were corrected."""
+    """As `export_rows`, with a position and a hash for each row, and inputs only for those corrected or added."""
     table, selection, *_ = data.view
     if (stream := table.inputs.stream) is None:
         raise InputError("inputs=False is for a Dataset over a source or a memory map, but these rows are in memory.")
-    hashes, corrected = (
-        table.x_hashes(selection.rows),
-        np.flatnonzero(among(selection.positions, table.inputs.replaced)),
-    )
-    settings, arrays = export_with(data, data.read(corrected))
+    hashes, corrected = table.x_hashes(selection.rows), np.flatnonzero(table.inputs.edits.holds(selection.positions))
+    settings, arrays = packing.packed(table, selection, data.read(corrected), partial=data.partial)
     settings["source"] = {"length": stream.length, "access": stream.access, "fields": list(stream.fields)}
-    return settings, arrays | {
-        "positions": stream.located(selection.positions),
-        "hashes": hashes,
-        "corrected": corrected,
-    }
+    positions, streamed = np.full(len(data), _ADDED), selection.positions < len(stream)
+    positions[streamed] = stream.located(selection.positions[streamed])
+    return settings, arrays | {"positions": positions, "hashes": hashes, "corrected": corrected}
 
 
 def restore_linked(
     settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: Any, threads: int | None
 ) -> Dataset:
-    saved, corrections = settings["source"], stored_x(settings, arrays)
+    saved, corrections = settings["source"], packing.stored_x(settings, arrays)
     stream = Stream(source if is_source(source) else _as_arrays(source), threads=threads, fields=tuple(saved["fields"]))
     stream.positions = _positions(arrays["positions"], saved["length"], stream.length)
     # Any record that could show these may have been erased since.
-    stream.access, stream.first = "batches" if stream.is_array else saved["access"], (_blank_row(corrections), {})
+    blank = raw.blank(settings["x"]) if raw.is_raw(corrections) else _blank_row(corrections)
+    stream.access, stream.first = "batches" if stream.is_array else saved["access"], (blank, {})
     inputs = dataclasses.replace(Inputs.streaming(stream), revoked=tuple(settings["revoked"]))
     if len(arrays["corrected"]):
-        inputs = inputs.replace_rows(arrays["corrected"], corrections)
-    data = restore_with(settings, arrays, inputs)
-    hashes = Hashes(arrays["hashes"], np.ones(len(data), bool), inherited=True)
-    return with_view(data, data.view.table.with_inputs(inputs, hashes), data.view.selection)
+        inputs = inputs.with_rows(arrays["corrected"], batches.as_batch(corrections))
+    table = packing.unpacked(settings, arrays, inputs)
+    hashes = Hashes(arrays["hashes"], np.ones(table.count, bool), inherited=True)
+    return all_of(table.with_inputs(inputs, hashes), partial=settings["partial"])
 
 
 def _as_arrays(source: Any) -> Batch:
@@ -97,8 +95,9 @@ def _as_arrays(source: Any) -> Batch:
 def _positions(saved: np.ndarray, then: int, now: int) -> np.ndarray:
     if now >= then:
         return saved
-    if now == len(saved):  # it was written again, with only these rows
-        return saved.argsort().argsort()
+    added = saved == _ADDED
+    if now in (len(saved), (~added).sum()):  # it was written again, with only these rows
+        return np.where(added, _ADDED, saved.argsort().argsort() - added.sum())
     raise StorageError(
         f"The source has {now:,} records, but had {then:,} when these {len(saved):,} rows were saved. Pass one that "
         "has each record in its old place, or one that has just these rows, in their old order."

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import listed
 
@@ -27,15 +27,27 @@ def stacked(record_at: Callable[[int], Any], positions: Sequence[int], fields: F
     leaves: list[np.ndarray] = []
     values: dict[str | int, list[Any]] = {key: [] for key in (fields if like is None else like[1])}
     plain = None
+    items: list[Any] = []
     for row, position in enumerate(positions):
         record = record_at(position)
         # The usual record, an array like the one before, is spared checks that cost more than a small row's reading.
         if plain and type(record) is np.ndarray and (record.shape, record.dtype) == plain:
             leaves[0][row] = record
             continue
-        x, named = _arrays(record, fields)
+        x, named = _arrays(record, fields, None if like is None else like[0])
         named = {key: as_field(named[key], key) for key in values}
-        like = like or (jax.tree.map(lambda part: part[None], x), {key: value[None] for key, value in named.items()})
+        like = like or (
+            x if raw.is_raw(x) else jax.tree.map(lambda part: part[None], x),
+            {key: value[None] for key, value in named.items()},
+        )
+        for key, value in named.items():
+            usual = like[1][key]
+            if value.shape != usual.shape[1:] or (value.dtype.kind == "U") != (usual.dtype.kind == "U"):
+                raise _other_form({key: value}, {key: usual})
+            values[key].append(value)
+        if raw.is_raw(x):
+            items.append(x)
+            continue
         if not leaves:
             expected, structure = jax.tree.flatten(like[0])
             leaves = [np.empty((len(positions), *part.shape[1:]), part.dtype) for part in expected]
@@ -47,13 +59,18 @@ def stacked(record_at: Callable[[int], Any], positions: Sequence[int], fields: F
             if part.shape != whole.shape[1:] or part.dtype != whole.dtype:
                 raise _other_form(x, like[0])
             whole[row] = part
-        for key, value in named.items():
-            usual = like[1][key]
-            if value.shape != usual.shape[1:] or (value.dtype.kind == "U") != (usual.dtype.kind == "U"):
-                raise _other_form({key: value}, {key: usual})
-            values[key].append(value)
         plain = (x.shape, x.dtype) if type(record) is np.ndarray else None
-    return jax.tree.unflatten(structure, leaves), {key: np.array(column) for key, column in values.items()}
+    batch = np.concatenate(items) if items else jax.tree.unflatten(structure, leaves)
+    return batch, {key: np.array(column) for key, column in values.items()}
+
+
+def as_like(x: Batch, like: Batch) -> Batch:
+    """A source's batch, whose raw rows must be valid and, with `like`, of that kind."""
+    if raw.is_raw(like) and isinstance(x, np.ndarray) and not raw.is_raw(x):
+        x = raw.batch_of(x)  # images that happen to be of one size
+    if raw.is_raw(x) and (faults := raw.faults(x, raw.kind_of(like))):
+        raise RecordError(f"{next(iter(faults.values()))}.")
+    return x
 
 
 def separated(answer: Any, fields: Fields) -> tuple[Any, dict[str | int, Any]]:
@@ -82,9 +99,15 @@ def as_field(value: Any, key: str | int) -> np.ndarray:
     return array
 
 
-def _arrays(record: Any, fields: Fields) -> Read:
-    _require_decoded(record, "is")
+def _arrays(record: Any, fields: Fields, like: Batch) -> Read:
+    """A text or an image comes as a batch of one."""
+    if fields or record is None:
+        _require_decoded(record, "is")
     x, named = separated(record, fields)
+    # Record files hold anything as bytes, so only those that begin like an image's file are taken for one.
+    opaque = isinstance(x, bytes | bytearray | memoryview) and like is None and not raw.is_image_file(bytes(x[:8]))
+    if raw.is_raw(like) or (like is None and raw.is_row(x) and not opaque):
+        return as_like(raw.opened(raw.batch_of([x])), like), named
     if not batches.is_several(x):
         x = _numbers(x, "has inputs that are" if fields else "is")
     elif x and (isinstance(x, tuple) or all(isinstance(key, str) for key in x)):
@@ -126,5 +149,5 @@ def _other_form(record: Any, batch: Batch) -> RecordError:
 
     return RecordError(
         f"is {form(record, 0)}, but the other rows are {form(batch, 1)}. Restore it, or give all records one shape "
-        f"and dtype with {_DECODE}."
+        f"and dtype with {_DECODE}. Images may differ in size if they come as PIL images or as files."
     )

@@ -1,4 +1,4 @@
-"""What must be forgotten, and what that means for a given Dataset."""
+"""What must be forgotten, corrected or added, and what that means for a given Dataset."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,14 +7,24 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
+from jaxunlearn.core.data.additions import with_additions
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.dataset import Dataset, is_unread, itemised, require_dataset, with_view
+from jaxunlearn.core.data.dataset import Dataset, is_unread, itemised, require_dataset, sample_of, with_view
 from jaxunlearn.core.data.hashing import hash_rows
-from jaxunlearn.core.data.keys import among, as_keys, as_values, is_text, mistyped, require_all_digits, sorted_set
-from jaxunlearn.core.data.schema import Names, column_names, column_order, require_index_follows
+from jaxunlearn.core.data.keys import (
+    among,
+    as_keys,
+    as_values,
+    is_text,
+    key_form,
+    mistyped,
+    require_all_digits,
+    sorted_set,
+)
+from jaxunlearn.core.data.schema import Names, Schema, column_names, column_order, require_index_follows
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.core.data.table import Table, as_targets, require_finite
+from jaxunlearn.core.data.table import Table, as_targets, form_of, require_finite
 from jaxunlearn.core.errors import RequestError, listed, require_choice
 
 _NOWHERE = np.zeros(0, np.intp)
@@ -27,12 +37,13 @@ class Change:
     Attributes:
         before: The data as it was.
         forget: The affected rows, as they were in training.
-        replacement: The corrected versions of those that stay; empty for a deletion.
+        replacement: The corrected versions of those that stay, and then the added rows; empty for a deletion.
         retain: The rows that the request does not touch.
-        after: `retain` and `replacement` together, in the order of `before`.
+        after: `retain` and `replacement` together, in the order of `before`, with the added rows last.
         classes: The labels that the request names.
         columns: The columns that the request revokes.
-        copies: The ids of retained rows whose x and y equal those of a deleted or corrected row.
+        copies: The ids of retained or added rows whose x and y equal those of a deleted or corrected row.
+        added: The ids of the added rows.
     """
 
     before: Dataset
@@ -43,6 +54,7 @@ class Change:
     classes: tuple[Any, ...]
     columns: Columns
     copies: np.ndarray
+    added: np.ndarray = dataclasses.field(default_factory=lambda: _NOWHERE)
 
 
 class Term(NamedTuple):
@@ -50,10 +62,11 @@ class Term(NamedTuple):
 
     Attributes:
         kind: "x" and "y" are corrections, whose `keys` are ids, with the new `values` and the `names` of their columns.
+            The `values` of "additions" are a Dataset.
         lenient: The user has waived the check for other spellings: `leave_similar` or `allow_new`.
     """
 
-    kind: Literal["ids", "subjects", "classes", "columns", "x", "y"]
+    kind: Literal["ids", "subjects", "classes", "columns", "x", "y", "additions"]
     keys: np.ndarray
     lenient: bool = False
     values: Batch = None
@@ -62,7 +75,7 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Request:
-    """What must be forgotten. Build one with `rows`, `subjects`, `classes`, `features` or `corrections`."""
+    """What must change. Build one with `rows`, `subjects`, `classes`, `features`, `corrections` or `additions`."""
 
     terms: tuple[Term, ...] = ()
 
@@ -116,6 +129,16 @@ class Request:
         return cls(new_x + (() if y is None else checked("y", as_targets(y))))
 
     @classmethod
+    def additions(cls, rows: Dataset, *, allow_new: bool = False) -> "Request":
+        """Add these rows, which have new ids, and the same kinds of inputs, labels, subjects and clients as the data.
+
+        A DataFrame's columns go by name, and rows without weights have weight 1. `allow_new` is as in `corrections`.
+        """
+        require_dataset("rows", rows)
+        require_choice("allow_new", allow_new, (True, False))
+        return cls((Term("additions", rows.ids, allow_new, rows),) if len(rows) else ())
+
+    @classmethod
     def combine(cls, requests: Iterable["Request"]) -> "Request":
         """All of these at once. Deletion wins over a correction; corrections that disagree are an error."""
         parts = list(requests) if isinstance(requests, Iterable) else None
@@ -125,7 +148,8 @@ class Request:
 
     def __repr__(self) -> str:
         kinds = {"rows": ["ids"], "subjects": ["subjects"], "classes": ["classes"], "features": ["columns"]}
-        counts = {name: len(self._keys(*kind)) for name, kind in {**kinds, "corrections": ["x", "y"]}.items()}
+        kinds |= {"corrections": ["x", "y"], "additions": ["additions"]}
+        counts = {name: len(self._keys(*kind)) for name, kind in kinds.items()}
         return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
 
     def resolve(self, data: Dataset, *, scan: bool = True) -> Change:
@@ -142,6 +166,8 @@ class Request:
                 "an id column that numbers them otherwise. Make the Dataset with ids=frame.index, ids= that column, or "
                 "ids=range(len(frame)) for positions. The model stays valid."
             )
+        if self._of("x", "additions"):
+            _ = data.fingerprint  # before the hashes are copied, or a source would be read once for each copy
         corrected, edited = self._corrected(data)
         deleted = self._deleted(data, edited)
         named = np.union1d(deleted, corrected) if len(corrected) else deleted
@@ -153,19 +179,26 @@ class Request:
             touched = np.zeros(table.count, bool)
             touched[altered[selection.holds(altered)]] = touched[named] = True
             affected = np.flatnonzero(touched)
-        if not len(affected):
+        grown = self._grown(data, edited)
+        added = np.arange(table.count, grown.count)
+        if not len(affected) and not len(added):
             reason = f"columns {listed(columns)} are already zero in every row" if columns else "it is empty"
             raise RequestError(f"The request matches nothing: {reason}.")
 
         forget = with_view(data, table, Selection.of(table.count, affected))
-        replacement = with_view(data, edited, Selection.of(table.count, affected[~among(affected, deleted)]))
+        replaced = np.concatenate([affected[~among(affected, deleted)], added])
+        replacement = with_view(data, grown, Selection.of(grown.count, replaced))
         retain = with_view(data, edited, selection.without(affected))
-        after = with_view(data, edited, selection.without(deleted))
+        after = with_view(data, grown, selection.without(deleted).extended(grown.count))
         copies = table.ids[:0]
         if scan or not is_unread(data):
             after.fingerprint = itemised(data.fingerprint.after(forget.fingerprint, replacement.fingerprint), after)
             copies = _copies(data, named)
-        return Change(data, forget, replacement, retain, after, self._keys("classes"), columns, copies)
+            if len(added) and len(named):
+                copies = np.append(copies, grown.ids[added[np.isin(grown.content(added), table.content(named))]])
+        return Change(
+            data, forget, replacement, retain, after, self._keys("classes"), columns, copies, grown.ids[added]
+        )
 
     def _of(self, *kinds: str) -> list[Term]:
         return [term for kind in kinds for term in self.terms if term.kind == kind]
@@ -196,18 +229,36 @@ class Request:
     def _corrected(self, data: Dataset) -> tuple[np.ndarray, Table]:
         table, positions = data.view.table, _NOWHERE
         if new_x := self._of("x"):
-            positions, x = _merged(data, new_x, [table.inputs.conform(_by_name(term, table)) for term in new_x])
-            _ = data.fingerprint  # before the hashes are copied, or a source would be read once for each copy
+            rows = [table.inputs.conform(_by_name(term, table), "corrected") for term in new_x]
+            positions, x = _merged(data, new_x, rows)
             table = table.with_x(positions, x)
         if new_y := self._of("y"):
             labels = [_by_name(term, table) for term in new_y]
             for y in labels:
-                if _form(y) != _form(table.y):
+                if form_of(y) != form_of(table.y):
                     raise RequestError(f"The corrected labels ({listed(y)}) are not of the kind that the data holds.")
-            _require_no_slips(data, [term.values for term in new_y if not term.lenient])
+            _require_no_slips(data, [term.values for term in new_y if not term.lenient], "corrected")
             relabelled, y = _merged(data, new_y, labels)
             positions, table = np.union1d(positions, relabelled), table.with_y(relabelled, y)
         return positions, table
+
+    def _grown(self, data: Dataset, edited: Table) -> Table:
+        if not (additions := self._of("additions")):
+            return edited
+        table = with_additions(data, edited, [term.values for term in additions])
+        _require_no_slips(data, [term.values.y for term in additions if not term.lenient], "added")
+        for kind, keys, lenient, *_ in self._of("subjects", "classes"):
+            new = np.unique((table.subjects if kind == "subjects" else table.y)[edited.count :])
+            if is_text(new) and kind == "subjects" and not lenient:
+                both = np.isin([*map(key_form, new.tolist())], [*map(key_form, keys.tolist())])
+            else:
+                both = among(new, keys)
+            if both.any():
+                raise RequestError(
+                    f"The request deletes the {kind} {listed(new[both])}, and also adds rows of them. Leave those rows "
+                    "out or, if they are meant to stay, add them in the next request."
+                )
+        return table
 
 
 def _named(keys: Any, name: Literal["ids", "subjects"], leave_similar: bool) -> tuple[Term]:
@@ -220,24 +271,20 @@ def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(value for part in parts for value in part.tolist()))
 
 
-def _form(y: Batch) -> Any:
-    return jax.tree.map(lambda part: (part.shape[1:], is_text(part)), y)
-
-
 def _by_name(correction: Term, table: Table) -> Batch:
     order = column_order(correction.names, getattr(table.names, correction.kind), f"The corrected {correction.kind}")
     return correction.values if order is None else correction.values[:, order]
 
 
-def _require_no_slips(data: Dataset, corrected: list[np.ndarray]) -> None:
+def _require_no_slips(data: Dataset, given: list[np.ndarray], what: str) -> None:
     """Partial data does not show which labels are new."""
-    if data.partial or not corrected or batches.is_several(data.y) or not is_text(corrected[0]):
+    if data.partial or not given or not isinstance(data.y, np.ndarray) or not is_text(data.y):
         return
     known = set(np.unique(data.y).tolist())
-    for label in _distinct(map(np.unique, corrected)):
+    for label in _distinct(map(np.unique, given)):
         if label not in known and (near := mistyped(label, sorted(known))):
             raise RequestError(
-                f"The corrected label {label!r} is new, but is like {listed(near)}. Spell it as the data does or, if "
+                f"The {what} label {label!r} is new, but is like {listed(near)}. Spell it as the data does or, if "
                 "it is meant to be a new class, pass allow_new=True."
             )
 
@@ -286,6 +333,11 @@ def _merged(data: Dataset, corrections: list[Term], parts: list[Batch]) -> tuple
 def _checked_columns(columns: Columns, table: Table) -> Columns:
     if not columns:
         return ()
+    if raw.is_raw(table.inputs.sample):
+        raise RequestError(
+            "The rows are raw texts or images, which have no columns to revoke. To take something out of them, pass "
+            "the new rows to ju.Request.corrections."
+        )
     shape, several = batches.row_shape(table.inputs.sample), batches.is_several(table.inputs.sample)
     if not several and len(shape) != 1:
         raise RequestError(f"Revoking features needs a matrix or several arrays, but a row has shape {shape}.")
@@ -328,7 +380,25 @@ def counts_columns(term: Term) -> bool:
     """Whether it leans on the order of the data's columns."""
     if term.kind == "columns":
         return not is_text(term.keys)
+    if term.kind == "additions":
+        x, y, _ = term.values.schema
+        return (x is None and getattr(sample_of(term.values), "ndim", 1) == 2) or (
+            y is None and getattr(term.values.y, "ndim", 1) == 2
+        )
     return term.kind in ("x", "y") and term.names is None and getattr(term.values, "ndim", 1) != 1
+
+
+def require_placeable(request: Request, data: Schema, model: Schema) -> None:
+    """Data without names goes by position, so new values must have their columns in the order that the model knows."""
+    for term in request.terms:
+        given = term.values.schema._asdict() if term.kind == "additions" else {term.kind: term.names}
+        for name in ("x", "y"):
+            names = getattr(model, name)
+            if getattr(data, name) is None and names is not None and given.get(name) not in (None, names):
+                raise RequestError(
+                    f"The request's {name} has the columns {listed(given[name], 20)}, but the model's are "
+                    f"{listed(names, 20)}, and the data has no names. Put them in the model's order."
+                )
 
 
 def require_request(request: Any) -> None:

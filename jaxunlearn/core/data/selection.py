@@ -43,6 +43,15 @@ class Selection:
         held = ~among(positions, self.dropped)
         return held if self._members is None else held & among(positions, self._members)
 
+    def extended(self, total: int) -> "Selection":
+        """With the rows that the table has gained, at the end."""
+        if total == self.total:
+            return self
+        if self.chosen is None or self._members is None:
+            return dataclasses.replace(self, total=total)
+        chosen, members = (np.append(own, np.arange(self.total, total)) for own in (self.chosen, self._members))
+        return Selection(total, chosen, self.dropped, members)
+
     def without(self, positions: np.ndarray) -> "Selection":
         """Drop rows, which must be distinct and held."""
         if not len(positions):

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches, records
+from jaxunlearn.core.data import batches, raw, records
 from jaxunlearn.core.data.access import Access, access_of
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.records import Fields, Read, RecordError
@@ -20,6 +20,8 @@ from jaxunlearn.core.errors import InputError, SourceError, listed, require_choi
 
 _GRAIN_THREADS, _MOST_THREADS = 4, 256
 _MOST_ROWS = 2**40
+# The images of a source that are looked at to see whether their sizes differ.
+_SIZES_COMPARED = 8
 # By the source's identity, since several Datasets may share one.
 _turns: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 
@@ -76,7 +78,8 @@ class Stream:
         """The first row, which shows the form of them all. A loaded Dataset sets this, and need not read it."""
         rows = np.arange(min(len(self), 1))
         with self._turn:
-            return self._named_batch(rows, None) if self.access == "batches" else self._records(rows, None)
+            x, named = self._alone(rows)
+            return (raw.batch_of(x) if self._sizes_differ(x) else x), named
 
     def read(self, parts: Sequence[np.ndarray]) -> Generator[Read, None, None]:
         """The rows at each of those sets of positions in turn. Records are read while the caller works."""
@@ -98,6 +101,21 @@ class Stream:
                     yield pieces[0] if len(pieces) == 1 else batches.concatenate(pieces)
             finally:
                 stopped.set()
+
+    def _alone(self, rows: np.ndarray) -> Read:
+        return self._named_batch(rows, None) if self.access == "batches" else self._records(rows, None)
+
+    def _sizes_differ(self, first: Batch) -> bool:
+        """If none of these few images differs, the source is an array, and a later one that does is refused."""
+        if self.is_array or raw.is_raw(first) or not (isinstance(first, np.ndarray) and len(first)):
+            return False
+        others = np.unique(np.linspace(0, len(self) - 1, _SIZES_COMPARED).astype(np.intp))[1:]
+        for row in others if raw.is_pixels(first[0]) else ():
+            with contextlib.suppress(SourceError):  # it may have been erased, and is refused if it is needed
+                other, _ = self._alone(np.array([row]))
+                if isinstance(other, np.ndarray) and other.dtype == first.dtype and other.shape != first.shape:
+                    return True
+        return False
 
     def located(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.positions is None else self.positions[rows]
@@ -160,11 +178,13 @@ class Stream:
             raise RecordError(self._failure(error)) from error
         x, named = records.separated(answer, self.fields)
         try:
-            x = batches.as_batch(x)
+            x = records.as_like(batches.as_batch(x), like)
         except InputError as error:
             raise RecordError(f"is not valid: {error}") from error
         if (count := batches.row_count(x)) != len(rows):
             raise RecordError(f"came as {count:,} rows, not {len(rows):,}. Return one row for each position.")
+        if like is not None and raw.is_raw(x) and not raw.is_raw(like):
+            raise RecordError("holds texts or images of several sizes, unlike the other rows. Make all alike.")
         if like is not None and (shape := batches.row_shape(x)) != (usual := batches.row_shape(like)):
             raise RecordError(f"has shape {shape}, but the other rows have {usual}. Restore it, or make all alike.")
         return x, {key: records.as_field(values, key) for key, values in named.items()}

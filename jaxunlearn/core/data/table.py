@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.data.inputs import Inputs, cast_like
-from jaxunlearn.core.data.keys import Index, as_keys, as_values
+from jaxunlearn.core.data.keys import Index, as_keys, as_values, is_text
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, SourceError, listed
 
@@ -45,6 +45,10 @@ class Hashes:
 
     def copy(self) -> "Hashes":
         return Hashes(self.values.copy(), self.known.copy(), self.inherited)
+
+    def extended(self, values: np.ndarray) -> "Hashes":
+        known = np.concatenate([self.known, np.ones(len(values), bool)])
+        return Hashes(np.concatenate([self.values, values]), known, self.inherited, version=1)
 
 
 class Table:
@@ -80,9 +84,11 @@ class Table:
             raise InputError(f"weights are negative in the rows with ids {listed(self.ids[self.weights < 0])}.")
         self.weightless = 0 if self.weights is None else int((self.weights == 0).sum())
         self.hashes = Hashes.unknown(self.count)
-        if inputs.stream is None:
+        if raw.is_raw(inputs.source):
+            raw.require_valid(inputs.source, self.ids, "x")
+        elif inputs.stream is None:
             _refuse_rows(np.concatenate([not_finite(batch) for batch in inputs.scan()]), self.ids, "x")
-        else:
+        if inputs.stream is not None:
             # Its rows are checked when they are first read.
             inputs.stream.ids = self.ids
 
@@ -133,7 +139,7 @@ class Table:
 
     def with_x(self, positions: np.ndarray, x: Batch) -> "Table":
         self.x_hashes(positions)
-        inputs, hashes = self.inputs.replace_rows(positions, x), self.hashes.copy()
+        inputs, hashes = self.inputs.with_rows(positions, x), self.hashes.copy()
         hashes.learn(positions, hash_rows(inputs.read(positions)))
         return self.with_inputs(inputs, hashes)
 
@@ -147,6 +153,32 @@ class Table:
         y, hashes = jax.tree.map(cast_like, y, self.y), self._y_hashes.copy()
         hashes[positions] = hash_rows(y, "y")
         return self._edited(y=jax.tree.map(placed, self.y, y), _y_hashes=hashes)
+
+    def with_added(self, x: Batch, columns: Mapping[str, Any]) -> "Table":
+        """With more rows at the end, which have the same columns and perhaps weights. The old inputs are not copied.
+
+        An id may be here twice afterwards, since rows that have left keep their places.
+        """
+        positions, columns = self.count + np.arange(batches.row_count(x)), dict(columns)
+        self.x_hashes(positions[:0])  # rows in memory are hashed all at once or not at all
+        inputs, old = self.inputs.with_rows(positions, x), {name: getattr(self, name) for name in COLUMNS}
+        if self.weights is None and columns["weights"] is not None:
+            old["weights"] = np.ones(self.count)
+        y = columns["y"] = jax.tree.map(cast_like, columns["y"], self.y)
+        x_hashes = hash_rows(inputs.read(positions))
+        y_hashes = np.zeros_like(x_hashes) if y is None else hash_rows(y, "y")
+        table = self._edited(
+            inputs=inputs,
+            count=inputs.count,
+            hashes=self.hashes.extended(x_hashes),
+            _y_hashes=np.concatenate([self._y_hashes, y_hashes]),
+            indexes={name: index.extended(columns[name]) for name, index in self.indexes.items()},
+            weightless=self.weightless + (0 if columns["weights"] is None else int((columns["weights"] == 0).sum())),
+            **{name: jax.tree.map(_joined, old[name], columns[name]) for name in COLUMNS},
+        )
+        if vars(self).get("_indexed_at") == self.hashes.version:
+            vars(table).update(_by_content=self.by_content.extended(x_hashes + y_hashes), _indexed_at=1)
+        return table
 
     def with_clients(self, positions: np.ndarray, clients: np.ndarray) -> "Table":
         column = np.zeros(self.count, clients.dtype)
@@ -209,19 +241,33 @@ class Table:
         return table
 
 
+def _joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    column = np.concatenate([old, new])
+    column.flags.writeable = False
+    return column
+
+
 def as_targets(y: Any) -> Batch:
     if batches.is_several(y):
         return batches.as_several(y, lambda part: as_values(part, "labels"), "y")
     return as_values(y, "labels")
 
 
+def form_of(column: Batch) -> Any:
+    """What two columns must share to be joined."""
+    return jax.tree.map(lambda part: (part.shape[1:], is_text(part)), column)
+
+
 def require_finite(batch: Batch, ids: np.ndarray, name: str) -> None:
+    """Or, of raw rows, that each is a text or each an image."""
+    if raw.is_raw(batch):
+        raw.require_valid(batch, ids, name)
     _refuse_rows(not_finite(batch), ids, name)
 
 
 def not_finite(batch: Batch) -> np.ndarray:
     return batches.rows_where(
-        lambda values: np.zeros(values.shape, bool) if values.dtype.kind in "biuU" else ~np.isfinite(values), batch
+        lambda values: np.zeros(values.shape, bool) if values.dtype.kind in "biuUO" else ~np.isfinite(values), batch
     )
 
 

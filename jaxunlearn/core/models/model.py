@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core import shards
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, sample_of
 from jaxunlearn.core.data.keys import is_text
@@ -238,6 +238,7 @@ class Model:
 
     def check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""
+        raw.require_numbers(batch)
 
     def chunk_outputs(self, batch: Batch, size: int) -> Any:
         """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""

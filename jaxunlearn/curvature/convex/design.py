@@ -21,6 +21,8 @@ Encode = Callable[[np.ndarray], np.ndarray]
 _DENSE_BLOCK_VALUES, _GPU_BLOCK_VALUES = 1 << 21, 1 << 23
 _SPARSE_BLOCK_VALUES = 1 << 25
 _LEAST_ROWS = 256
+# Corrected and added rows go to the device at every request, until they are this share of the rows.
+_PASSING_SHARE = 1 / 8
 # The most values, 128 MiB of them, that are worth a second copy for quicker passes.
 _TRANSPOSED_VALUES = 1 << 24
 
@@ -63,7 +65,8 @@ class Design:
         design = data.view.prepared.get(__name__)
         if design is not None:
             same = design.inputs is data.view.table.inputs and design.selection is data.view.selection
-            if same or (inherit and 2 * len(data) > len(design.selection)):
+            few = len(design.edited_in(data)) <= max(_LEAST_ROWS, _PASSING_SHARE * len(data))
+            if same or (inherit and few and 2 * len(data) > len(design.selection)):
                 return design
         pieces, extent = [], np.zeros(sample_of(data).shape[1])
         for x, piece in _pieces(data, outputs, resident=True):
@@ -81,16 +84,20 @@ class Design:
         weights = np.zeros(table.count)
         weights[data.view.selection.rows] = 1.0 if data.weights is None else data.weights
         corrected, extent = [], self.extent
-        if table.inputs.replacements is not self.inputs.replacements:
-            positions = table.inputs.replaced[data.view.selection.holds(table.inputs.replaced)]
+        if len(positions := self.edited_in(data)):
             weights[positions] = 0
             corrected = _passing_parts(with_view(data, table, Selection.of(table.count, positions)), encode, outputs)
-            extent = np.maximum(extent, _extent(table.inputs.replacements))
+            extent = np.maximum(extent, _extent(table.inputs.edits.read(positions)))
         assert table.y is not None
         resident = [_part(piece, encode(table.y[piece.positions]), weights[piece.positions]) for piece in self.pieces]
         placed = jax.device_put([(part.targets, part.weights) for part in resident])
         resident = [part._replace(targets=y, weights=w) for part, (y, w) in zip(resident, placed, strict=True)]
         return resident + corrected, extent
+
+    def edited_in(self, data: Dataset) -> np.ndarray:
+        """The positions of its rows that were corrected or added after these were laid out."""
+        positions = data.view.table.inputs.edits.since(self.inputs.edits)
+        return positions[data.view.selection.holds(positions)]
 
 
 def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:

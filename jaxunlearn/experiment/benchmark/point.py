@@ -156,9 +156,9 @@ class Contest:
             announce("scoring")
             auditor = self._auditor(point, model, data)
 
-        records = []
+        records, touched = [], len(change.forget) + len(change.added)
         for label, timing in timings.items():
-            record = point.place | {"request_rows": len(change.forget), "method": label, "baseline": label == baseline}
+            record = point.place | {"request_rows": touched, "method": label, "baseline": label == baseline}
             if (error := refusals.get(label)) is not None:
                 status = "unsupported" if isinstance(error, UnsupportedError) else "error"
                 records.append(record | {"status": status, **dict.fromkeys(_MEASURED), "note": str(error)})

@@ -42,6 +42,7 @@ class Retrain:
     optimizer: optax.GradientTransformation | None = None
 
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+    serves_additions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.recipe is not None:
