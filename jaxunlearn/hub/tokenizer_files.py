@@ -7,13 +7,24 @@ from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.limits import parsed
 
 _GPT2, _LLAMA = "GPT2Tokenizer", "LlamaTokenizer"
-# These classes take tokenizer.json as it is. The other two take only its vocabulary and its post-processor.
+_BERT, _ROBERTA, _XLM_R = "BertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer"
+# These classes take tokenizer.json as it is. The others take only its vocabulary, and the first two its post-processor.
 _GENERIC = ("TokenizersBackend", "PreTrainedTokenizer")
+_FOR_DECODERS, _FOR_ENCODERS = (_GPT2, _LLAMA), (_BERT, _ROBERTA, _XLM_R)
+_USUAL = {"llama": _GENERIC[0], "bert": _BERT, "distilbert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _XLM_R}
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _DEFAULTS = {
     _GPT2: dict.fromkeys(_ROLES[:3], "<|endoftext|>"),
     _LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    _BERT: dict(zip(_ROLES[2:], ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=True)),
+    **dict.fromkeys(
+        (_ROBERTA, _XLM_R), dict(zip(_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
+    ),
 }
+# The tokens that a class puts around a text, whatever tokenizer.json says.
+_AROUND = {_BERT: ("cls_token", "sep_token"), _ROBERTA: ("cls_token", "sep_token"), _XLM_R: ("bos_token", "eos_token")}
+# What a class reads if there is no tokenizer.json.
+_OLDER = {_GPT2: {"vocab.json", "merges.txt"}, _ROBERTA: {"vocab.json", "merges.txt"}, _BERT: {"vocab.txt"}}
 _REFUSED = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "split_special_tokens")
 
 
@@ -34,14 +45,18 @@ def resolved(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[dic
             )
     kind = _class(settings, config, files)
     settings = _DEFAULTS.get(kind, {}) | settings
-    build = {_GPT2: _gpt2, _LLAMA: _llama}.get(kind)
-    spec: Any = build(_pieces(stored, files), settings) if build else stored
+    build = {_GPT2: _gpt2, _LLAMA: _llama, _BERT: _bert, _ROBERTA: _gpt2, _XLM_R: _xlm_r}.get(kind)
+    spec: Any = build(stored, files, settings) if build else stored
     if spec["model"].get("dropout"):
         raise UnsupportedError("tokenizer.json sets dropout, so a text has no fixed ids. Set it to null there.")
     added = _added(spec, _listed(stored, files, settings), settings)
     # A stored limit would cut or pad texts in silence, and transformers applies it only when asked to.
     rest = {"added_tokens": added, "truncation": None, "padding": None}
-    return spec | rest | {"post_processor": (stored or {}).get("post_processor")}, settings
+    if kind not in _AROUND:
+        return spec | rest | {"post_processor": (stored or {}).get("post_processor")}, settings
+    ids = {token["content"]: token["id"] for token in added}
+    first, last = ([text, ids[text]] for text in (content(settings[role]) for role in _AROUND[kind]))
+    return spec | rest | {"post_processor": {"type": "BertProcessing", "cls": first, "sep": last}}, settings
 
 
 def content(token: Any) -> str | None:
@@ -53,14 +68,15 @@ def _special(token: Any) -> Any:
 
 
 def _class(settings: Mapping[str, Any], config: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
-    usual = _GENERIC[0] if config["model_type"] == "llama" else _GPT2
+    usual = _USUAL.get(config["model_type"], _GPT2)
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or usual
-    if (kind := named.removesuffix("Fast")) not in (_GPT2, _LLAMA, *_GENERIC):
+    kind = named.removesuffix("Fast").replace("DistilBert", "Bert")
+    if kind not in (*(_FOR_ENCODERS if usual in _FOR_ENCODERS else _FOR_DECODERS), *_GENERIC):
         raise UnsupportedError(
             f"The tokenizer_class {named!r} is not implemented. If tokenizer.json alone gives the right ids, set it "
             "to 'PreTrainedTokenizerFast' in tokenizer_config.json, in a copy of the model's folder."
         )
-    if "tokenizer.json" not in files and kind != _GPT2:
+    if "tokenizer.json" not in files and not _OLDER.get(kind, {"tokenizer.json"}) <= files.keys():
         raise UnsupportedError(
             f"The tokenizer_class {named!r} needs tokenizer.json. Add it to the folder, as "
             "AutoTokenizer.from_pretrained(name).save_pretrained(folder) in transformers does."
@@ -80,13 +96,14 @@ def _pieces(stored: Any, files: Mapping[str, bytes]) -> dict[str, Any]:
     return {"type": "BPE", "vocab": stored["model"]["vocab"], "merges": stored["model"]["merges"]}
 
 
-def _gpt2(pieces: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+def _gpt2(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
     level = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
     level["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    pieces = _pieces(stored, files)
     return {"version": "1.0", "normalizer": None, "pre_tokenizer": level, "decoder": level, "model": pieces}
 
 
-def _llama(pieces: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+def _llama(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
     spaced = settings.get("add_prefix_space") is not False
     scheme = "never" if not spaced else "always" if settings.get("legacy") else "first"
     decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
@@ -97,7 +114,40 @@ def _llama(pieces: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any
         "normalizer": None,
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
         "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": pieces | {"fuse_unk": True, "byte_fallback": True},
+        "model": _pieces(stored, files) | {"fuse_unk": True, "byte_fallback": True},
+    }
+
+
+def _bert(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    if stored is None:
+        lines = files["vocab.txt"].decode().removesuffix("\n").split("\n")
+        vocabulary = {line.rstrip(): number for number, line in enumerate(lines)}
+    else:
+        vocabulary = stored["model"]["vocab"]
+    normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+        "strip_accents": settings.get("strip_accents"),
+        "lowercase": settings.get("do_lower_case", True),
+    }
+    model = {"type": "WordPiece", "vocab": vocabulary, "unk_token": content(settings["unk_token"])}
+    model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    if model["unk_token"] not in vocabulary:
+        raise ValueError(f"the vocabulary lacks {model['unk_token']!r}")
+    return {"version": "1.0", "normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}, "model": model}
+
+
+def _xlm_r(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    normalizer = stored.get("normalizer") or {}
+    compiled = [each for each in normalizer.get("normalizers", [normalizer]) if each.get("type") == "Precompiled"]
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    steps = [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}]
+    return {
+        "version": "1.0",
+        "normalizer": next(iter(compiled), None),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": {"type": "Unigram", "vocab": stored["model"]["vocab"], "unk_id": 3, "byte_fallback": False},
     }
 
 

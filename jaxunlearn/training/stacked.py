@@ -30,7 +30,7 @@ _Call: TypeAlias = Callable[[Carry], tuple[Carry, jax.Array]]
 
 _ALIGNMENT = 64
 # A GPU otherwise adds in any order, and picks its kernels by timing them. Other backends ignore these.
-_REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 class StackedRun(NamedTuple):
@@ -176,7 +176,7 @@ def _advance_stack(
 
 
 _advance_freely = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4)
-_advance_repeatably = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_REPEATABLE)
+_advance_repeatably = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=REPEATABLE)
 
 
 def _block(runs: Sequence[StackedRun], sample: Rows, length: int) -> tuple[Rows, np.ndarray, np.ndarray]:

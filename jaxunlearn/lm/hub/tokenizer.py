@@ -1,24 +1,14 @@
 """Text to token ids and back, with either generation of the `tokenizers` package."""
 
 import dataclasses
-import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
+from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.hub.tokenizer_files import content, resolved
+from jaxunlearn.hub.tokenizer import SETTINGS, opened, special_ids
 
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "chat_template.jinja",
-)
+FILES = ("tokenizer.json", *SETTINGS, "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja")
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
@@ -80,39 +70,19 @@ class Tokenizer:
 
 def read(files: Mapping[str, bytes], config: Mapping[str, Any], ends: tuple[int, ...]) -> Tokenizer:
     """From the contents of those of `FILES` that exist. `config` is the model's, and `ends` stop its generation."""
-    library = require_extra("tokenizers", "lm")
+    require_extra("tokenizers", "lm")
     if not is_whole(files):
         raise StorageError(
             "The model has neither tokenizer.json nor vocab.json with merges.txt. Add its tokenizer to the folder, "
             "as AutoTokenizer.from_pretrained(name).save_pretrained(folder) in transformers does."
         )
-    try:
-        spec, settings = resolved(files, config)
-        codec = library.Tokenizer.from_str(json.dumps(spec))
-        codec = codec.compile() if hasattr(codec, "compile") else codec
-        bare, marked = (list(codec.encode("a", add_special_tokens=flag).ids) for flag in (False, True))
-    except UnsupportedError:
-        raise
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise StorageError(f"The tokenizer's files cannot be read: {error}. Restore them.") from error
-
-    def special(role: str) -> list[int]:
-        return [token["id"] for token in spec["added_tokens"] if token["content"] == content(settings.get(role))]
-
-    if spec["post_processor"] is None:
-        prefix, suffix = (special(role) if settings.get(f"add_{role}") else [] for role in ("bos_token", "eos_token"))
-    else:
-        # The last place, since "a" may be the unknown token, and that may also be the one that begins a text.
-        at = max(at for at in range(len(marked) + 1) if marked[at : at + len(bare)] == bare)
-        prefix, suffix = marked[:at], marked[at + len(bare) :]
-    own = [token for token in special("eos_token") if token in ends]
+    codec, prefix, suffix, spec, settings = opened(files, config)
+    own = [token for token in special_ids(spec, settings, "eos_token") if token in ends]
     cleans = settings.get("clean_up_tokenization_spaces") and (
         "merges" not in spec["model"]
         or settings.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
     )
-    return Tokenizer(
-        tuple(prefix), (*own, *ends, None)[0], tuple(sorted(files.items())), codec, tuple(suffix), bool(cleans)
-    )
+    return Tokenizer(prefix, (*own, *ends, None)[0], tuple(sorted(files.items())), codec, suffix, bool(cleans))
 
 
 def is_whole(names: Collection[str]) -> bool:
