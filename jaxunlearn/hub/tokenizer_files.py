@@ -13,13 +13,13 @@ _GENERIC = ("TokenizersBackend", "PreTrainedTokenizer")
 _FOR_DECODERS, _FOR_ENCODERS = (_GPT2, _LLAMA), (_BERT, _ROBERTA, _XLM_R)
 _USUAL = {"llama": _GENERIC[0], "bert": _BERT, "distilbert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _XLM_R}
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_ANGLED = dict(zip(_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
 _DEFAULTS = {
     _GPT2: dict.fromkeys(_ROLES[:3], "<|endoftext|>"),
     _LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     _BERT: dict(zip(_ROLES[2:], ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=True)),
-    **dict.fromkeys(
-        (_ROBERTA, _XLM_R), dict(zip(_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
-    ),
+    _ROBERTA: _ANGLED,
+    _XLM_R: _ANGLED,
 }
 # The tokens that a class puts around a text, whatever tokenizer.json says.
 _AROUND = {_BERT: ("cls_token", "sep_token"), _ROBERTA: ("cls_token", "sep_token"), _XLM_R: ("bos_token", "eos_token")}

@@ -1,1 +1,1 @@
-from jaxunlearn.pretrained.encoder import Encoder as Encoder, load as load
+from .encoder import Encoder as Encoder, load as load

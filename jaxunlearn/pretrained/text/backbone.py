@@ -84,10 +84,7 @@ class TextBackbone(Backbone):
     def tokens(self, text: Any) -> list[int]:
         """At most `max_tokens` ids, special tokens included. Of a long text, only the start is read."""
         if not isinstance(text, str):
-            raise InputError(
-                f"is {'missing' if text is None else f'of type {type(text).__name__}'}, but this encoder takes texts. "
-                "Pass a str for each row, or drop the row."
-            )
+            raise InputError(f"is of type {type(text).__name__}, but this encoder takes texts. Pass a str a row.")
         room = self.max_tokens - len(self._prefix) - len(self._suffix)
         length = 6 * (room + _SPARE_TOKENS)
         while len(ids := self._encoded(text[:length])) < room + _SPARE_TOKENS and length < len(text):
@@ -101,10 +98,6 @@ class TextBackbone(Backbone):
         return ids
 
     def _encoded(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"has a lone surrogate at character {error.start:,}. Decode it as UTF-8.") from None
         return self._codec.encode(self.sentence.prompt + text, add_special_tokens=False).ids
 
     def _own_limit(self, settings: Mapping[str, Any]) -> int:

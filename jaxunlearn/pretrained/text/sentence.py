@@ -80,7 +80,9 @@ def _modules(files: Mapping[str, bytes]) -> list[tuple[str, str]]:
 
 
 def _pooling(settings: Mapping[str, Any]) -> str:
-    old = [name.removeprefix("pooling_mode_") for name in settings if name.startswith("pooling_mode_") and settings[name]]
+    old = [
+        name.removeprefix("pooling_mode_") for name in settings if name.startswith("pooling_mode_") and settings[name]
+    ]
     modes = settings.get("pooling_mode") or [_OLD_MODES.get(name, name) for name in old] or "mean"
     modes = modes if isinstance(modes, list) else [modes]
     if modes not in (["mean"], ["cls"]):
