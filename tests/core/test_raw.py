@@ -3,6 +3,7 @@
 import io
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -130,6 +131,13 @@ def test_what_is_saved_holds_nothing_of_rows_that_left(rows, tmp_path):
     assert loaded.fingerprint == after.fingerprint == ju.Dataset([rows[1], new]).fingerprint
     assert b"words" not in pickle.dumps(after)
     assert len(pickle.loads(pickle.dumps(after[:0]))) == 0
+
+
+@pytest.mark.parametrize(("name", "rows"), [("texts", TEXTS), ("images", [b"file", np.eye(2, 3, dtype=np.uint8)])])
+def test_stored_raw_rows_keep_opening(name, rows):
+    loaded = ju.load(Path(__file__).parent / "format_2" / name)
+    assert plain(loaded.read()) == plain(rows)
+    assert loaded.fingerprint.digest == {"texts": 0x0231D7BC2C0C0CFB, "images": 0x9704FC1FBDAC654E}[name]
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def size(batch: np.ndarray) -> int:
 def packed(batch: np.ndarray) -> dict[str, np.ndarray]:
     """As arrays of numbers: the rows' bytes end to end, where each row ends, and the shapes of images."""
     contents = list(map(_content, batch))
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "bytes": np.frombuffer(b"".join(contents), np.uint8),
         "ends": np.cumsum(list(map(len, contents)), dtype=np.int64),
     }

@@ -248,7 +248,7 @@ class Request:
         table = with_additions(data, edited, [term.values for term in additions])
         _require_no_slips(data, [term.values.y for term in additions if not term.lenient], "added")
         for kind, keys, lenient, *_ in self._of("subjects", "classes"):
-            new = np.unique((table.subjects if kind == "subjects" else table.y)[edited.count :])
+            new = np.unique(getattr(table, "subjects" if kind == "subjects" else "y")[edited.count :])
             if is_text(new) and kind == "subjects" and not lenient:
                 both = np.isin([*map(key_form, new.tolist())], [*map(key_form, keys.tolist())])
             else:
@@ -396,7 +396,7 @@ def require_placeable(request: Request, data: Schema, model: Schema) -> None:
             names = getattr(model, name)
             if getattr(data, name) is None and names is not None and given.get(name) not in (None, names):
                 raise RequestError(
-                    f"The request's {name} has the columns {listed(given[name], 20)}, but the model's are "
+                    f"The request's {name} has the columns {listed(given[name] or (), 20)}, but the model's are "
                     f"{listed(names, 20)}, and the data has no names. Put them in the model's order."
                 )
 
