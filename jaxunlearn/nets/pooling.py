@@ -1,4 +1,4 @@
-"""Max pooling from comparisons. On a CPU, the gradient of XLA's own takes a sixth of a ResNet-18 step."""
+"""Pooling from reshapes. On a CPU, the gradient of XLA's own max pooling takes a sixth of a ResNet-18 step."""
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,12 @@ def max_pool(x: jax.Array, size: int) -> jax.Array:
     As in PyTorch, the first of equal values gets the whole gradient.
     """
     return _halved(_halved(x, 2, size), 1, size)
+
+
+def average_pool(x: jax.Array) -> jax.Array:
+    """The mean of each window of 2×2. Odd maps round up, and their last windows hold fewer values."""
+    x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, x.shape[2] % 2), (0, 0)), "edge")
+    return x.reshape(len(x), x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).mean((2, 4))
 
 
 def _halved(x: jax.Array, axis: int, size: int) -> jax.Array:

@@ -1,5 +1,6 @@
 """Residual networks (He et al., 2016)."""
 
+from functools import partial
 from itertools import pairwise
 
 import jax
@@ -12,24 +13,43 @@ from jaxunlearn.core.errors import require_choice
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build, require_size
 from jaxunlearn.nets.layers import ConvNorm, dense, pixels
-from jaxunlearn.nets.pooling import max_pool
+from jaxunlearn.nets.pooling import average_pool, max_pool
 
 
 class Block(nnx.Module):
-    """Two convolutions and a shortcut. A block that widens also halves the map."""
+    """Two convolutions and a shortcut, or three if it is a bottleneck.
 
-    def __init__(self, inputs: int, outputs: int, project: bool, dtype: np.dtype, rngs: nnx.Rngs) -> None:
-        self.added = outputs - inputs
-        self.first = ConvNorm(inputs, outputs, 3, 2 if self.added else 1, dtype, rngs)
-        self.second = ConvNorm(outputs, outputs, 3, 1, dtype, rngs)
-        self.shortcut = ConvNorm(inputs, outputs, 1, 2, dtype, rngs) if self.added and project else None
+    Args:
+        narrow: The width inside a bottleneck, whose stride is in its 3×3 convolution, as in torchvision.
+        shortcut: What changes the shortcut's shape: "pad" (the paper's option A, which has no weights), "project",
+            or "average" and then project (He et al., 2019).
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        dtype: np.dtype,
+        rngs: nnx.Rngs,
+        *,
+        narrow: int | None = None,
+        shortcut: str = "project",
+    ) -> None:
+        self.added, self.averages = outputs - inputs, shortcut == "average" and stride > 1
+        self.first = ConvNorm(inputs, *((narrow, 1, 1) if narrow else (outputs, 3, stride)), dtype, rngs)
+        self.second = ConvNorm(narrow or outputs, narrow or outputs, 3, stride if narrow else 1, dtype, rngs)
+        self.third = ConvNorm(narrow, outputs, 1, 1, dtype, rngs) if narrow else None
+        projects = (self.added or stride > 1) and shortcut != "pad"
+        self.shortcut = ConvNorm(inputs, outputs, 1, 1 if self.averages else stride, dtype, rngs) if projects else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         residual = self.second(nnx.relu(self.first(x)))
+        if self.third is not None:
+            residual = self.third(nnx.relu(residual))
         if self.shortcut is not None:
-            x = self.shortcut(x)
+            x = self.shortcut(average_pool(x) if self.averages else x)
         elif self.added:
-            # The paper's option A, which has no weights.
             x = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, 2, 2, 1))
             x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, self.added)))
         return nnx.relu(x + residual)
@@ -44,7 +64,9 @@ class ResNet(nnx.Module):
         self.imagenet = imagenet
         self.stem = ConvNorm(channels, width, *((7, 2) if imagenet else (3, 1)), dtype, rngs)
         widths = [width] + [width * 2**stage for stage in range(4 if imagenet else 3) for _ in range(blocks)]
-        self.blocks = nnx.List([Block(*pair, imagenet, dtype, rngs) for pair in pairwise(widths)])
+        block = partial(Block, dtype=dtype, rngs=rngs, shortcut="project" if imagenet else "pad")
+        # A block that widens also halves the map.
+        self.blocks = nnx.List([block(inputs, outputs, outputs // inputs) for inputs, outputs in pairwise(widths)])
         self.output = dense(widths[-1], classes, dtype, rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:

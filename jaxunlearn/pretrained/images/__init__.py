@@ -1,0 +1,1 @@
+"""Image encoders: decoding, the checkpoint's own preprocessing, and the networks."""

@@ -1,0 +1,95 @@
+"""timm's ResNets: their `config.json`, the network and the names of its weights."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.hub.weights import WeightMap
+from jaxunlearn.nets.building import counts, require_size
+from jaxunlearn.nets.layers import ConvNorm
+from jaxunlearn.nets.pooling import max_pool
+from jaxunlearn.nets.residual import Block
+from jaxunlearn.pretrained.images.preprocessing import Preprocessing, from_timm
+
+_NAME = re.compile(r"resnet(?P<depth>\d+)(?P<variant>[cdst]?)|wide_resnet(?P<wide>50|101)_2")
+# The blocks in each stage, and whether they are bottlenecks.
+_DEPTHS = {
+    "10": ((1, 1, 1, 1), False),
+    "14": ((1, 1, 1, 1), True),
+    "18": ((2, 2, 2, 2), False),
+    "26": ((2, 2, 2, 2), True),
+    "34": ((3, 4, 6, 3), False),
+    "50": ((3, 4, 6, 3), True),
+    "101": ((3, 4, 23, 3), True),
+    "152": ((3, 8, 36, 3), True),
+    "200": ((3, 24, 36, 3), True),
+}
+_STEMS = {"": (64,), "c": (32, 32, 64), "d": (32, 32, 64), "s": (64, 64, 128), "t": (24, 32, 64)}
+# Of timm's `model_args`, those that we read, and those that leave the features as they are.
+_ARGUMENTS = {"layers", "channels", "num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
+_DEFAULTS = {"in_chans": 3, "global_pool": "avg", "output_stride": 32}
+_FLOAT = np.dtype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNetConfig:
+    """
+    Attributes:
+        stem: The width after each of the first convolutions: one of 7×7, or three of 3×3.
+        layers, outputs, narrow: For each stage, its blocks, their width, and that inside them if they are bottlenecks.
+    """
+
+    preprocessing: Preprocessing
+    stem: tuple[int, ...]
+    layers: tuple[int, ...]
+    outputs: tuple[int, ...]
+    narrow: tuple[int | None, ...]
+    shortcut: str
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any]) -> "ResNetConfig":
+        name = settings.get("architecture")
+        found = _NAME.fullmatch(str(name))
+        if not found or (depth := found["depth"] or found["wide"]) not in _DEPTHS:
+            raise UnsupportedError(
+                f"timm's architecture {name!r} is not implemented. Use one of its ResNets, such as resnet18, "
+                "resnet50, resnet50d or wide_resnet50_2, or pass a function that runs it as the encoder."
+            )
+        # Early files have no section for the preprocessing.
+        arguments, pretrained = settings.get("model_args") or {}, settings.get("pretrained_cfg", settings)
+        if not isinstance(arguments, dict) or not isinstance(pretrained, dict):
+            raise InputError("model_args and pretrained_cfg in config.json must be JSON objects. Restore the file.")
+        changed = {"global_pool": settings.get("global_pool") or "avg", **arguments}.items()
+        if unknown := [f"{k}={v}" for k, v in changed if k not in _ARGUMENTS and (k, v) not in _DEFAULTS.items()]:
+            raise UnsupportedError(
+                f"config.json sets {listed(unknown)}, which is not implemented. Use a ResNet with timm's defaults."
+            )
+        (layers, bottleneck), variant = _DEPTHS[depth], found["variant"] or ""
+        layers = counts("layers", arguments.get("layers", layers), fewest=4)
+        widths = counts("channels", arguments.get("channels", (64, 128, 256, 512)), fewest=4)
+        if len(layers) + len(widths) > 8:
+            raise InputError(f"A ResNet has four stages, but config.json has layers {layers} and channels {widths}.")
+        require_size("The last stage's width", 4 * max(widths))
+        outputs = tuple(width * (4 if bottleneck else 1) for width in widths)
+        narrow = tuple(width * (2 if found["wide"] else 1) if bottleneck else None for width in widths)
+        shortcut = "average" if variant in ("d", "t") else "project"
+        return cls(from_timm(pretrained), _STEMS[variant], layers, outputs, narrow, shortcut)
+
+    @property
+    def width(self) -> int:
+        return self.outputs[-1]
+
+    @property
+    def weight_map(self) -> WeightMap:
+        shift = int(self.shortcut == "average")
+        block = {"first": ("conv1", "bn1"), "second": ("conv2", "bn2"), "third": ("conv3", "bn3")}
+        block["shortcut"] = f"downsample.{shift}", f"downsample.{shift + 1}"
+        pairs = {f"stages/*/*/{ours}": [f"layer*.*.{name}" for name in theirs] for ours, theirs in block.items()}
+        return WeightMap({})
