@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
-from jaxunlearn.hub.weights import WeightMap
+from jaxunlearn.hub.weights import WeightMap, within
 from jaxunlearn.nets.building import counts, require_size
 from jaxunlearn.nets.layers import ConvNorm
 from jaxunlearn.nets.pooling import max_pool
@@ -35,6 +36,8 @@ _STEMS = {"": (64,), "c": (32, 32, 64), "d": (32, 32, 64), "s": (64, 64, 128), "
 # Of timm's `model_args`, those that we read, and those that leave the features as they are.
 _ARGUMENTS = {"layers", "channels", "num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
 _DEFAULTS = {"in_chans": 3, "global_pool": "avg", "output_stride": 32}
+_ORDINALS = ("first", "second", "third")
+_STAGES = ("layer1", "layer2", "layer3", "layer4")
 _FLOAT = np.dtype(np.float32)
 
 
@@ -88,8 +91,49 @@ class ResNetConfig:
 
     @property
     def weight_map(self) -> WeightMap:
-        shift = int(self.shortcut == "average")
-        block = {"first": ("conv1", "bn1"), "second": ("conv2", "bn2"), "third": ("conv3", "bn3")}
+        deep = {"first": ("conv1.0", "conv1.1"), "second": ("conv1.3", "conv1.4"), "third": ("conv1.6", "bn1")}
+        stem = deep if len(self.stem) > 1 else {"first": ("conv1", "bn1")}
+        block = {ours: (f"conv{number}", f"bn{number}") for number, ours in enumerate(_ORDINALS, 1)}
+        shift = int(self.shortcut == "average")  # timm counts the pooling as a layer
         block["shortcut"] = f"downsample.{shift}", f"downsample.{shift + 1}"
-        pairs = {f"stages/*/*/{ours}": [f"layer*.*.{name}" for name in theirs] for ours, theirs in block.items()}
-        return WeightMap({})
+        names = within("stem/", "", _parts(stem))
+        for stage in _STAGES:
+            names |= within(f"stages/{stage}/*/", f"{stage}.*.", _parts(block))
+        return WeightMap(names)
+
+
+class ResNet(nnx.Module):
+    """From preprocessed uint8 images to the mean of the last map."""
+
+    def __init__(self, config: ResNetConfig) -> None:
+        self.config, rngs = config, nnx.Rngs(0)
+        size, pairs = 7 if len(config.stem) == 1 else 3, zip(_ORDINALS, pairwise((3, *config.stem)), strict=False)
+        self.stem = nnx.Dict(
+            {name: ConvNorm(*pair, size, 2 if name == "first" else 1, _FLOAT, rngs) for name, pair in pairs}
+        )
+        self.stages, inputs = nnx.Dict(), config.stem[-1]
+        for name, count, outputs, narrow in zip(_STAGES, config.layers, config.outputs, config.narrow, strict=True):
+            block = partial(Block, dtype=_FLOAT, rngs=rngs, narrow=narrow, shortcut=config.shortcut)
+            first = block(inputs, outputs, 1 if name == _STAGES[0] else 2)
+            self.stages[name], inputs = nnx.List([first, *(block(outputs, outputs, 1) for _ in range(1, count))]), outputs
+
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        # Unless the user chose a precision, float32 is not cut to TF32 on a GPU.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            x = self.stem["first"](self.config.preprocessing.normalised(pixels))
+            for name in _ORDINALS[1 : len(self.config.stem)]:
+                x = self.stem[name](nnx.relu(x))
+            x = nnx.relu(max_pool(x, 3))
+            for name in _STAGES:
+                for block in self.stages[name]:
+                    x = block(x)
+        return x.mean((1, 2))
+
+
+def _parts(pairs: Mapping[str, tuple[str, str]]) -> dict[str, str]:
+    """Their names for the two halves of each `ConvNorm`."""
+    return {
+        f"{ours}/{part}": name
+        for ours, theirs in pairs.items()
+        for part, name in zip(("conv", "norm"), theirs, strict=True)
+    }
