@@ -95,4 +95,9 @@ def _wrapped(pixels: np.ndarray) -> Image.Image:
         raise InputError(
             f"has shape {pixels.shape}, but an image is (height, width) or (height, width, 1 to 4 channels). {remedy}"
         )
+    if pixels.shape[1:] in ((3,), (4,)):
+        raise InputError(
+            f"has shape {pixels.shape}, like one line of a colour image. Put a single image in a list, or give grey "
+            "images a last axis of length 1."
+        )
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

@@ -3,22 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import joblib
 import numpy as np
-from PIL import Image
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.pretrained.images.decoding import decoded, too_large
 from jaxunlearn.pretrained.images.resampling import resized
 
 _MOST_SIDE = 2**13
-# Each holds one image at its full size.
-_MOST_THREADS = 8
 # In the order of Pillow's numbers for them.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _VIT = {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5}
@@ -67,35 +62,9 @@ class Preprocessing:
                 "implemented. Use a checkpoint whose crop lies inside the resized image."
             )
 
-    def __call__(self, images: np.ndarray, ids: Any = None) -> np.ndarray:
-        """[rows, height, width, 3] from raw rows. `ids` name them in errors; by default their positions do."""
-        if images.dtype != object and images.ndim == 3 and images.shape[2] in (3, 4):
-            raise InputError(
-                f"An array of shape {images.shape} looks like one colour image, and not like grey ones. Put one "
-                "image in a list, or give grey images a last axis of length 1."
-            )
-        pixels = np.empty((len(images), *self.crop, 3), np.uint8)
-
-        def fill(row: int) -> None:
-            try:
-                pixels[row] = self._cropped(decoded(images[row], on_white=self.on_white))
-            except InputError as error:
-                raise InputError(f"The row with id {listed([row if ids is None else ids[row]])} {error}") from error
-
-        with ThreadPoolExecutor(min(joblib.cpu_count(), _MOST_THREADS)) as pool:
-            list(pool.map(fill, range(len(images))))
-        return pixels
-
-    def normalised(self, pixels: jax.Array) -> jax.Array:
-        if pixels.dtype != jnp.uint8 or pixels.shape[1:] != (*self.crop, 3):
-            raise InputError(
-                f"This network takes preprocessed images, uint8 of shape {(*self.crop, 3)}, but a row is "
-                f"{pixels.dtype} of shape {pixels.shape[1:]}. Pass the images as they are, in a ju.Dataset."
-            )
-        mean, std = (np.array(values, np.float32).reshape(1, 1, 1, 3) for values in (self.mean, self.std))
-        return (pixels.astype(jnp.float32) - mean) / std
-
-    def _cropped(self, image: Image.Image) -> np.ndarray:
+    def __call__(self, row: Any) -> np.ndarray:
+        """[height, width, 3] from one raw image. An error's message goes on from the name of the row."""
+        image = decoded(row, on_white=self.on_white)
         sides = image.height, image.width
         height, width = self.resize if self.resize[1:] else (int(self.resize[0] * side / min(sides)) for side in sides)
         if size := too_large(width, height):
@@ -107,6 +76,15 @@ class Preprocessing:
             image = image.resize((width, height), _FILTERS.index(self.filter))
             return np.asarray(image.crop((left, top, columns.stop, rows.stop)))
         return resized(np.asarray(image), (height, width), (rows, columns), self.filter == "bicubic")
+
+    def normalised(self, pixels: jax.Array) -> jax.Array:
+        if pixels.dtype != jnp.uint8 or pixels.shape[1:] != (*self.crop, 3):
+            raise InputError(
+                f"This network takes preprocessed images, uint8 of shape {(*self.crop, 3)}, but a row is "
+                f"{pixels.dtype} of shape {pixels.shape[1:]}. Pass the images as they are, in a ju.Dataset."
+            )
+        mean, std = (np.array(values, np.float32).reshape(1, 1, 1, 3) for values in (self.mean, self.std))
+        return (pixels.astype(jnp.float32) - mean) / std
 
 
 def from_transformers(settings: Mapping[str, Any], default: str) -> Preprocessing:

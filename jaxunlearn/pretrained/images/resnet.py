@@ -86,10 +86,6 @@ class ResNetConfig:
         return cls(from_timm(pretrained), _STEMS[variant], layers, outputs, narrow, shortcut)
 
     @property
-    def width(self) -> int:
-        return self.outputs[-1]
-
-    @property
     def weight_map(self) -> WeightMap:
         deep = {"first": ("conv1.0", "conv1.1"), "second": ("conv1.3", "conv1.4"), "third": ("conv1.6", "bn1")}
         stem = deep if len(self.stem) > 1 else {"first": ("conv1", "bn1")}
@@ -115,18 +111,17 @@ class ResNet(nnx.Module):
         for name, count, outputs, narrow in zip(_STAGES, config.layers, config.outputs, config.narrow, strict=True):
             block = partial(Block, dtype=_FLOAT, rngs=rngs, narrow=narrow, shortcut=config.shortcut)
             first = block(inputs, outputs, 1 if name == _STAGES[0] else 2)
-            self.stages[name], inputs = nnx.List([first, *(block(outputs, outputs, 1) for _ in range(1, count))]), outputs
+            self.stages[name] = nnx.List([first, *(block(outputs, outputs, 1) for _ in range(1, count))])
+            inputs = outputs
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
-        # Unless the user chose a precision, float32 is not cut to TF32 on a GPU.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            x = self.stem["first"](self.config.preprocessing.normalised(pixels))
-            for name in _ORDINALS[1 : len(self.config.stem)]:
-                x = self.stem[name](nnx.relu(x))
-            x = nnx.relu(max_pool(x, 3))
-            for name in _STAGES:
-                for block in self.stages[name]:
-                    x = block(x)
+        x = self.stem["first"](self.config.preprocessing.normalised(pixels))
+        for name in _ORDINALS[1 : len(self.config.stem)]:
+            x = self.stem[name](nnx.relu(x))
+        x = nnx.relu(max_pool(x, 3))
+        for name in _STAGES:
+            for block in self.stages[name]:
+                x = block(x)
         return x.mean((1, 2))
 
 

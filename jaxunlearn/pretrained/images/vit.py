@@ -22,6 +22,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "vit": {"patch_size": 16, "layer_norm_eps": 1e-12, "intermediate_size": 3072},
     "dinov2": {"patch_size": 14, "layer_norm_eps": 1e-6, "mlp_ratio": 4, "use_mask_token": True},
 }
+_UNSET = ("pruned_heads", "auto_map", "is_causal", "transformers_weights")
 _OUTER = {
     "first_token": "embeddings.cls_token",
     "mask_token": "embeddings.mask_token",
@@ -74,7 +75,7 @@ class VitConfig(BlockConfig):
         for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"):
             require_count(name, given[name], most=MOST_LAYERS if name == "num_hidden_layers" else MOST_WIDTH)
         heads = even_heads(given["hidden_size"], given["num_attention_heads"])
-        for name, usual in {"num_channels": 3, "head_dim": heads["head_size"], "pruned_heads": None}.items():
+        for name, usual in {"num_channels": 3, "head_dim": heads["head_size"], **dict.fromkeys(_UNSET)}.items():
             if (given.get(name) or usual) != usual:
                 raise UnsupportedError(f"{name} is {given[name]!r}, which is not implemented. Use another checkpoint.")
         preprocessing = from_transformers(processor, "Bit" if dino else "ViT")
@@ -125,10 +126,10 @@ class Patches(nnx.Module):
 
 
 class Vit(nnx.Module):
-    """From preprocessed uint8 images to [rows, tokens, width]: the class token, and then the patches."""
+    """From preprocessed uint8 images to the class token's features, or to the mean of the patches'."""
 
-    def __init__(self, config: VitConfig) -> None:
-        self.config = config
+    def __init__(self, config: VitConfig, pooling: str) -> None:
+        self.config, self.pooling = config, pooling
         self.patches = Patches(config)
         self.first_token = zeros(1, 1, config.width)
         self.mask_token = zeros(1, config.width) if config.mask_token else None
@@ -137,6 +138,11 @@ class Vit(nnx.Module):
         self.norm = Norm(config)
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
+        hidden = self.hidden(pixels)
+        return hidden[:, 0] if self.pooling == "cls" else hidden[:, 1:].mean(1)
+
+    def hidden(self, pixels: jax.Array) -> jax.Array:
+        """The last layer's features, [rows, tokens, width]. The class token comes first."""
         config, positions = self.config, self.positions[...]
         patches, grid = self.patches(config.preprocessing.normalised(pixels)), positions[0, 1:]
         grid = grid.reshape(*config.grid, -1)
@@ -144,7 +150,8 @@ class Vit(nnx.Module):
             down, across = (jnp.asarray(bicubic(*sides)) for sides in zip(config.grid, patches.shape[1:3], strict=True))
             grid = product("xw,ywc->yxc", across, product("yh,hwc->ywc", down, grid))
         first = jnp.repeat(self.first_token[...] + positions[:, :1], len(pixels), 0)
-        x = encoded(self.blocks, jnp.concatenate([first, (patches + grid[None]).reshape(len(pixels), -1, config.width)], 1))
+        rest = (patches + grid[None]).reshape(len(pixels), -1, config.width)
+        x = encoded(self.blocks, jnp.concatenate([first, rest], 1))
         return self.norm(x.reshape(-1, config.width)).reshape(x.shape)
 
 
