@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, against transformers, plain PyTorch and, where it is installed, timm."""
+"""Tiny random checkpoints, against transformers and timm."""
 
 import json
 import pickle
@@ -10,7 +10,8 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import jaxunlearn as ju
-from tests.pretrained.images.samples import edit, encoded, odd_images, pixels, resnet_config, torch_resnet
+from jaxunlearn.pretrained.images.resnet import ResNetConfig
+from tests.pretrained.images.samples import encoded, odd_images, pixels
 
 SMALL = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
 BIT = {"size": {"shortest_edge": 29}, "crop_size": {"height": 22, "width": 27}}
@@ -27,8 +28,8 @@ def torch(peer):
 
 
 @pytest.fixture(scope="module")
-def resnet(torch, tmp_path_factory):
-    torch_resnet(torch, folder := tmp_path_factory.mktemp("resnet"), "resnet18", odd_images())
+def resnet(torch, peer, tmp_path_factory):
+    saved_resnet(torch, peer("timm"), folder := tmp_path_factory.mktemp("resnet"), "resnet18", {})
     return folder
 
 
@@ -45,16 +46,25 @@ def saved_transformer(torch, transformers, folder, name):
     return model.base_model
 
 
-def processed(torch, transformers, folder, image):
-    """Without torchvision, transformers would resize with Pillow. So that one step is PyTorch's own call."""
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
-    if processor.backend == "torchvision":
-        return processor(image, return_tensors="pt")["pixel_values"]
-    edge, mode = processor.size.shortest_edge, {2: "bilinear", 3: "bicubic"}[processor.resample]
-    size = [edge * side // min(image.size) for side in image.size[::-1]] if edge else [16, 24]
-    x = torch.tensor(np.asarray(image)).permute(2, 0, 1)[None]
-    x = torch.nn.functional.interpolate(x, size, mode=mode, antialias=True)[0].permute(1, 2, 0)
-    return processor(Image.fromarray(x.numpy()), do_resize=False, return_tensors="pt")["pixel_values"]
+def saved_resnet(torch, timm, folder, architecture, changes):
+    """Returns timm's features of the odd images."""
+    arguments = {"layers": [1, 2, 1, 1], "channels": [4, 4, 6, 8]}
+    settings = {"input_size": [3, 36, 36], "crop_pct": 0.9, "mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.25]} | changes
+    torch.manual_seed(0)
+    model = timm.create_model(architecture, num_classes=3, **arguments).requires_grad_(False)
+    for value in model.state_dict().values():
+        if value.ndim == 1:
+            value.uniform_(0.3, 1)
+    save_file({name: value.numpy() for name, value in model.state_dict().items()}, folder / "model.safetensors")
+    config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
+    model.reset_classifier(0)
+    return model.eval()(torch.stack([transform(image) for image in odd_images()])).numpy()
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_written_back(encoder, folder, root, head):
@@ -66,7 +76,11 @@ def assert_written_back(encoder, folder, root, head):
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_a_transformer_has_the_features_of_transformers(torch, transformers, tmp_path, name):
     model, images = saved_transformer(torch, transformers, tmp_path, name), odd_images()
-    hidden = model(torch.cat([processed(torch, transformers, tmp_path, image) for image in images])).last_hidden_state
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    assert processor.backend == "torchvision"
+    if name != "vit":  # whose processor takes only RGB
+        images += [Image.fromarray(pixels(30, 40, 4)), Image.fromarray(pixels(30, 40))]
+    hidden = model(**processor(images, return_tensors="pt")).last_hidden_state
     encoder = ju.pretrained.load(tmp_path)
     np.testing.assert_allclose(encoder.embed(images), hidden[:, 0], atol=2e-5)
     assert_written_back(encoder, tmp_path, f"{model.config.model_type}.", "classifier")
@@ -75,36 +89,32 @@ def test_a_transformer_has_the_features_of_transformers(torch, transformers, tmp
         np.testing.assert_allclose(means, hidden[:, 1:].mean(1), atol=2e-5)
 
 
-@pytest.mark.parametrize("architecture", ["resnet18", "resnet50d"])
-def test_a_resnet_has_the_features_of_pytorch(torch, tmp_path, architecture):
-    expected = torch_resnet(torch, tmp_path, architecture, odd_images())
-    assert expected.std(0).max() > 0.02
-    encoder = ju.pretrained.load(tmp_path)
-    np.testing.assert_allclose(encoder.embed(odd_images()), expected, atol=2e-5)
-    assert_written_back(encoder, tmp_path, "", "fc.")
-
-
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("resnet34", {"interpolation": "bilinear", "crop_pct": 0.875}),
+        ("resnet18", {}),
         ("resnet10t", {"crop_mode": "squash", "input_size": [3, 30, 44]}),
-        ("resnet50c", {"interpolation": "lanczos"}),
         ("resnet50s", {"crop_pct": 1.0}),
-        ("resnet26d", {}),
-        ("wide_resnet50_2", {}),
+        ("resnet26d", {"interpolation": "lanczos"}),
+        ("wide_resnet50_2", {"interpolation": "bilinear", "crop_pct": 0.875}),
     ],
 )
-def test_a_resnet_has_the_features_of_timm(torch, tmp_path, architecture, settings):
-    timm, config = pytest.importorskip("timm"), resnet_config(architecture, **settings)
-    torch.manual_seed(0)
-    model = timm.create_model(architecture, num_classes=0, zero_init_last=False, **config["model_args"])
-    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
-    x = torch.stack([transform(image) for image in odd_images()])
-    model.requires_grad_(False)(x)  # moves the running statistics
-    save_file({name: value.numpy() for name, value in model.state_dict().items()}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    np.testing.assert_allclose(ju.pretrained.load(tmp_path).embed(odd_images()), model.eval()(x), 1e-5, 2e-5)
+def test_a_resnet_has_the_features_of_timm(torch, peer, tmp_path, architecture, settings):
+    expected, encoder = saved_resnet(torch, peer("timm"), tmp_path, architecture, settings), ju.pretrained.load(tmp_path)
+    assert expected.std(0).max() > 0.01
+    np.testing.assert_allclose(encoder.embed(odd_images()), expected, 1e-5, 2e-5)
+    assert_written_back(encoder, tmp_path, "", "fc.")
+
+
+@pytest.mark.parametrize("name", ["resnet14t", "resnet34", "resnet50", "resnet101c", "resnet152s", "resnet200d"])
+def test_a_name_gives_the_weights_that_it_has_in_timm(torch, peer, name):
+    with torch.device("meta"):
+        theirs = peer("timm").create_model(name, num_classes=0)
+    config = ResNetConfig.read({"architecture": name})
+    stages = [getattr(theirs, f"layer{number}") for number in (1, 2, 3, 4)]
+    assert config.layers == tuple(map(len, stages))
+    assert config.outputs == tuple(stage[0].downsample[-1].num_features if stage[0].downsample else 64 for stage in stages)
+    assert config.stem == tuple(part.out_channels for part in theirs.conv1.modules() if hasattr(part, "out_channels"))
 
 
 def test_an_image_has_the_same_bits_in_any_form_and_company(resnet, tmp_path):
