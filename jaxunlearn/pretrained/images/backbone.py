@@ -14,8 +14,7 @@ from jaxunlearn.pretrained.images.preprocessing import Preprocessing
 from jaxunlearn.pretrained.images.resnet import ResNet, ResNetConfig
 
 PROCESSOR = "preprocessor_config.json"
-# The pixels in a batch. On a CPU, one image of the usual size fills the matrix products and stays in the cache.
-_CPU_PIXELS, _ACCELERATOR_PIXELS = 224**2, 32 * 224**2
+_ACCELERATOR_BATCH = 32
 
 
 class ImageBackbone(Backbone):
@@ -37,7 +36,8 @@ class ImageBackbone(Backbone):
         return self.preprocessing(row)
 
     def batch_size(self, shape: tuple[int, ...], platform: str) -> int:
-        return min(max((_CPU_PIXELS if platform == "cpu" else _ACCELERATOR_PIXELS) // (shape[0] * shape[1]), 1), 256)
+        # A CPU rounds the rows at the edge of a product's tile differently. One image fills its products anyway.
+        return 1 if platform == "cpu" else _ACCELERATOR_BATCH
 
 
 class VitBackbone(ImageBackbone):
