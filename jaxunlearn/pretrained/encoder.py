@@ -18,9 +18,10 @@ from jaxunlearn.hub.download import located
 from jaxunlearn.hub.folder import CONFIG, contents, decoded, opened_weights, read_config
 from jaxunlearn.pretrained.backbone import Backbone
 from jaxunlearn.pretrained.embedding import embedded
+from jaxunlearn.pretrained.images.backbone import ResNetBackbone, VitBackbone
 from jaxunlearn.pretrained.text.backbone import TextBackbone
 
-_KINDS: tuple[type[Backbone], ...] = (TextBackbone,)
+_KINDS: tuple[type[Backbone], ...] = (TextBackbone, VitBackbone, ResNetBackbone)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

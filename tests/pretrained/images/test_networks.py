@@ -100,7 +100,10 @@ def test_a_transformer_has_the_features_of_transformers(torch, transformers, tmp
     ],
 )
 def test_a_resnet_has_the_features_of_timm(torch, peer, tmp_path, architecture, settings):
-    expected, encoder = saved_resnet(torch, peer("timm"), tmp_path, architecture, settings), ju.pretrained.load(tmp_path)
+    expected, encoder = (
+        saved_resnet(torch, peer("timm"), tmp_path, architecture, settings),
+        ju.pretrained.load(tmp_path),
+    )
     assert expected.std(0).max() > 0.01
     np.testing.assert_allclose(encoder.embed(odd_images()), expected, 1e-5, 2e-5)
     assert_written_back(encoder, tmp_path, "", "fc.")
@@ -113,7 +116,9 @@ def test_a_name_gives_the_weights_that_it_has_in_timm(torch, peer, name):
     config = ResNetConfig.read({"architecture": name})
     stages = [getattr(theirs, f"layer{number}") for number in (1, 2, 3, 4)]
     assert config.layers == tuple(map(len, stages))
-    assert config.outputs == tuple(stage[0].downsample[-1].num_features if stage[0].downsample else 64 for stage in stages)
+    assert config.outputs == tuple(
+        stage[0].downsample[-1].num_features if stage[0].downsample else 64 for stage in stages
+    )
     assert config.stem == tuple(part.out_channels for part in theirs.conv1.modules() if hasattr(part, "out_channels"))
 
 
