@@ -18,6 +18,12 @@ def _linear() -> Family:
     return Family(LinearModel, lambda change: Newton(), influence)
 
 
+def _pretrained() -> Family:
+    from jaxunlearn.pretrained import HeadModel, Refit
+
+    return Family(HeadModel, lambda change: Refit())
+
+
 def _sisa() -> Family:
     from jaxunlearn.sisa import Ensemble, Replay
 
@@ -36,4 +42,4 @@ def _language_models() -> Family:
     return Family(LanguageModel, lambda change: GradDiff())
 
 
-FAMILIES.update(model=_networks, linear=_linear, sisa=_sisa, federated=_federated, lm=_language_models)
+FAMILIES.update(model=_networks, linear=_linear, pretrained=_pretrained, sisa=_sisa, federated=_federated, lm=_language_models)

@@ -74,6 +74,7 @@ def load(
     recipe: Any = None,
     source: Any = None,
     threads: int | None = None,
+    encoder: Any = None,
 ) -> Any:
     """Read what `save` wrote, after checking every file against its hash.
 
@@ -85,18 +86,21 @@ def load(
         recipe: A `Recipe` that builds such a model, in place of `like`. For a SISA ensemble that a trainer
             function fitted, that function. It is called on made-up rows for its model's code, unless `like` gives that.
         source: The source or memory map of a Dataset that was saved without its inputs. Nothing is read from it now;
-            a row that has changed is refused when it is read.
+            a row that has changed is refused when it is read. With `encoder`, a Dataset of some training rows to
+            check it on, in place of made-up ones.
         threads: For that source, as in `Dataset`.
+        encoder: The function that `ju.pretrained.fit` was given as its encoder. A different one is refused.
     """
     folder = atomic.folder_at(path)
     is_trainer = callable(recipe) and glance(folder).get("kind") in ("sisa", None)
     if recipe is not None and not is_trainer and (like is not None or not hasattr(recipe, "build")):
         raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
     _require_no_store(folder)
+    given = Source(folder, like, recipe, encoder, source)
 
     def restore(subfolder: Path, manifest: Manifest) -> tuple[Manifest, Arrays, Model | None]:
-        _check_kind(manifest["kind"], Source(folder, like, recipe))
-        _check_source(manifest, folder, source, threads)
+        _check_kind(manifest["kind"], given)
+        _check_source(manifest, folder, None if manifest["kind"] == "pretrained" else source, threads)
         own = initial_model(recipe, jax.random.key(0)) if manifest["kind"] == "model" and like is None else like
         onto = destinations(own) if manifest["kind"] == "model" else None
         return manifest, arrays.read(subfolder, manifest["arrays"], onto), own
@@ -107,7 +111,7 @@ def load(
         return restore_rows(settings, values) if source is None else restore_linked(settings, values, source, threads)
     family: Any = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
     history = restore_history(manifest["history"])
-    return stamped(family.restore(settings, values, history, Source(folder, like, recipe)))
+    return stamped(family.restore(settings, values, history, given))
 
 
 def _require_no_store(folder: Path) -> None:
@@ -127,14 +131,16 @@ def _kind(value: Any) -> str | None:
 
 
 def _check_kind(kind: str, source: Source) -> None:
-    folder, like, recipe = source
+    folder, like, recipe, encoder, _ = source
     if kind not in ("dataset", *FAMILIES, _kind(like)) or kind == "lm":
         raise StorageError(
             f"{folder} holds a {kind!r}, which this release does not know. Upgrade jaxunlearn or, if it is your own "
             "kind of model, pass like= one built the same way."
         )
-    if recipe is not None and kind in ("dataset", "linear"):
+    if recipe is not None and kind in ("dataset", "linear", "pretrained"):
         raise StorageError(f"{folder} is of kind {kind!r}, which needs no recipe. Leave it out.")
+    if encoder is not None and kind != "pretrained":
+        raise StorageError(f"{folder} is of kind {kind!r}, which has no encoder. Leave it out.")
     # A federation's network can be built without the federation, and an ensemble's without the ensemble.
     fits = (kind, "model") if kind in ("federated", "sisa") else (kind,)
     if kind in ("model", "federated") and recipe is None and _kind(like) not in fits:

@@ -298,6 +298,8 @@ class Source(NamedTuple):
     folder: Path
     like: Model | None
     recipe: Any
+    encoder: Any = None
+    rows: Any = None
 
 
 def aligned_rows(model: Model, data: Dataset) -> Dataset:

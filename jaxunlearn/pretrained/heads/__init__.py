@@ -1,0 +1,1 @@
+"""Heads on a frozen encoder, which every request leaves as a fresh fit would."""

@@ -1,0 +1,102 @@
+"""The default head: ridge regression on one-hot labels, over random features of the embeddings."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import require_count, require_number
+from jaxunlearn.core.limits import MOST_WIDTH, require_memory
+from jaxunlearn.curvature import ridge
+from jaxunlearn.curvature.convex.labels import Labels, indices
+from jaxunlearn.curvature.random_features import RandomFeatures
+from jaxunlearn.curvature.ridge import LARGEST, Ridge, Rows
+from jaxunlearn.pretrained.heads.head import Fitted
+from jaxunlearn.pretrained.heads.rows import spread
+
+_CHUNK_ROWS = 1024
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RidgeHead:
+    l2: float = 0.1
+    features: int = 4096
+    bandwidth: float = 1.0
+    sharpness: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_number("l2", self.l2)
+        require_count("features", self.features, most=MOST_WIDTH)
+        require_number("bandwidth", self.bandwidth)
+        require_number("sharpness", 1 if self.sharpness is None else self.sharpness)
+        require_count("seed", self.seed, least=0)
+
+    def require_size(self, rows: int, width: int, classes: int) -> None:
+        ridge.require_size(rows, self.features, classes, "Pass fewer features=.")
+        what = f"Mapping embeddings of width {width:,} to {self.features:,} random features"
+        require_memory(what, 16 * width * self.features, 'Use a narrower encoder, or head="logistic".')
+
+    def fit(self, rows: Dataset, labels: Labels) -> Fitted:
+        drawn = RandomFeatures.draw(rows.read(slice(0, 1)).shape[1], self.features, self.seed)
+        state = {**drawn._asdict(), "spread": np.array(spread(rows))}
+        terms = self._rows(state, rows, labels, _unit(rows), 1)
+        return self._fitted(Ridge.fit(terms, self.features, len(labels), self._penalty(rows)), state, labels)
+
+    def update(self, old: Fitted, change: Change, labels: Labels) -> Fitted:
+        after, count = change.after, len(change.forget) + len(change.replacement)
+        unit = _unit(after)
+        # The sums serve only while the rows that remain would choose the same scales.
+        if old.solver is None or count >= len(after) or (spread(after), unit) != (old.state["spread"], _unit(change.before)):
+            return self.fit(after, labels)
+        solver = old.solver if labels == old.labels else old.solver.with_outputs(indices(old.labels, np.array(labels)))
+        terms = itertools.chain(
+            self._rows(old.state, change.forget, labels, unit, -1),
+            self._rows(old.state, change.replacement, labels, unit, 1),
+        )
+        return self._fitted(solver.changed(terms, count), old.state, labels)
+
+    def logits(self, params: Any, state: Any, embeddings: np.ndarray) -> np.ndarray:
+        kernel = np.asarray(params["kernel"], np.float64) / LARGEST
+        chunks = (embeddings[span] for span in batches.spans(len(embeddings), _CHUNK_ROWS))
+        return np.concatenate([ridge.product(self._features(state, chunk), kernel) for chunk in chunks])
+
+    def export(self, solver: Ridge) -> dict[str, np.ndarray]:
+        return solver.export()
+
+    def restore(self, arrays: Mapping[str, np.ndarray], rows: Dataset) -> Ridge | None:
+        return Ridge.restore(arrays, self._penalty(rows)) if "gram" in arrays else None
+
+    def _features(self, state: Any, embeddings: np.ndarray) -> np.ndarray:
+        return RandomFeatures(state["directions"], state["phases"])(embeddings, self.bandwidth * float(state["spread"]))
+
+    def _rows(self, state: Any, rows: Dataset, labels: Labels, unit: float, sign: int) -> Iterator[Rows]:
+        if not len(rows):
+            return
+        classes, scales = indices(labels, rows.y)[:, None], np.sqrt(rows.weights / unit)[:, None]
+        for span, embeddings in rows.chunks(_CHUNK_ROWS):
+            features = self._features(state, embeddings)
+            if (scales[span] != 1).any():
+                features = np.rint(features * scales[span])
+            yield Rows(features, np.rint(LARGEST * scales[span]) * (classes[span] == np.arange(len(labels))), sign)
+
+    def _penalty(self, rows: Dataset) -> float:
+        """`l2` is for features whose squares sum to 1, and weights as they were given."""
+        return self.l2 * self.features / 2 * LARGEST**2 / _unit(rows)
+
+    def _fitted(self, solver: Ridge, state: dict[str, np.ndarray], labels: Labels) -> Fitted:
+        # Ridge's scores run from 0 to 1, and more classes need a wider gap for the same confidence.
+        sharpness = 5 + 2 * math.log(len(labels)) if self.sharpness is None else self.sharpness
+        return Fitted({"kernel": solver.weights(sharpness)}, state, labels, solver, ridge.EXACT)
+
+
+def _unit(rows: Dataset) -> float:
+    """The least power of two that no row's weight exceeds."""
+    fraction, exponent = math.frexp(rows.weights.max())
+    return math.ldexp(1.0, exponent - (fraction == 0.5))
