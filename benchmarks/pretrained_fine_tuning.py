@@ -5,10 +5,11 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
+
+
 
 from benchmarks.banking77 import MINI_LM, read
+from benchmarks.peers import mend_torchvision
 from benchmarks.record import arguments, positive, record
 
 BATCH, RATE = 32, 3e-4
@@ -18,6 +19,10 @@ def main() -> None:
     parser = arguments(__doc__, "pretrained_fine_tuning", data="banking77/")
     parser.add_argument("--epochs", type=positive, default=5)
     options = parser.parse_args()
+    mend_torchvision()
+    import torch
+    import transformers
+
     (texts, labels), (test_texts, test_labels) = read(options.data, "train"), read(options.data, "test")
     classes, y = np.unique(labels, return_inverse=True)
     torch.manual_seed(0)

@@ -83,7 +83,7 @@ class Refit:
     """
 
     needs: ClassVar[frozenset[str]] = frozenset()
-    adds_rows: ClassVar[bool] = True
+    serves_additions: ClassVar[bool] = True
 
     def check(self, model: Model, change: Change) -> None:
         if not isinstance(model, HeadModel):
