@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import blas, lapack, solve
+from scipy.linalg import blas, lapack
 
 from jaxunlearn.core.errors import InputError, SolverError
 from jaxunlearn.core.guarantee import Guarantee
@@ -32,6 +32,14 @@ class Rows(NamedTuple):
     sign: int = 1
 
 
+class _Pending(NamedTuple):
+    """One row of each for a changed row: its features, its sign, and the factor's solution for its features."""
+
+    features: np.ndarray
+    signs: np.ndarray
+    solved: np.ndarray
+
+
 def require_size(rows: int, width: int, outputs: int, remedy: str) -> None:
     if rows > MOST_ROWS:
         raise InputError(f"An exact ridge head takes at most {MOST_ROWS:,} rows, not {rows:,}.")
@@ -48,8 +56,7 @@ class Ridge:
         diagonal: That of the same FᵀF.
         moments: FᵀT, of all the present rows.
         solution: W, in float64; None if there is no factor yet.
-        pending, signs: The features of the rows that have come or gone since the factor was made.
-        solved: The factor's solution for each of them, as columns.
+        pending: The rows that have come or gone since the factor was made.
     """
 
     penalty: float
@@ -57,9 +64,7 @@ class Ridge:
     diagonal: np.ndarray
     moments: np.ndarray
     solution: np.ndarray | None = None
-    pending: tuple[np.ndarray, ...] = ()
-    signs: tuple[int, ...] = ()
-    solved: tuple[np.ndarray, ...] = ()
+    pending: _Pending | None = None
 
     @classmethod
     def fit(cls, rows: Iterable[Rows], width: int, outputs: int, penalty: float) -> "Ridge":
@@ -72,7 +77,7 @@ class Ridge:
 
     def changed(self, rows: Iterable[Rows], count: int) -> "Ridge":
         """After `count` rows have come or gone. Those that go must be rows that it holds, and come first."""
-        if self.solution is None or len(self.signs) + count > _MOST_PENDING:
+        if self.solution is None or count + (len(self.pending.signs) if self.pending else 0) > _MOST_PENDING:
             return _factored(self.penalty, self._gram(), self.moments.copy(), rows)
         updated = self._updated(list(rows))
         return updated._refined() or _factored(self.penalty, updated._gram(), updated.moments, ())
@@ -100,10 +105,8 @@ class Ridge:
         gram = self.matrix.copy(order="F")
         np.fill_diagonal(gram, self.diagonal)
         if self.pending:
-            pending, signs = np.concatenate(self.pending), np.array(self.signs)
-            # Rounding cannot enter on the way either: a row that came and went adds less than a factor of two.
-            for sign in set(self.signs):
-                gram = _add(gram, pending[signs == sign], sign)
+            for sign in np.unique(self.pending.signs):
+                gram = _add(gram, self.pending.features[self.pending.signs[:, 0] == sign], sign)
         return gram
 
     def _updated(self, rows: Sequence[Rows]) -> "Ridge":
@@ -112,13 +115,10 @@ class Ridge:
         features, targets = (np.concatenate([each[part] for each in rows]) for part in (0, 1))
         signs = np.concatenate([np.full((len(each.features), 1), each.sign) for each in rows])
         solved = lapack.dpotrs(self.matrix, features.T, lower=True)[0]
-        new = dataclasses.replace(
-            self,
-            moments=self.moments + product(features.T, signs * targets),
-            pending=(np.concatenate([*self.pending, features]),),
-            signs=(*self.signs, *signs.ravel().tolist()),
-            solved=(np.concatenate([*self.solved, solved], axis=1),),
-        )
+        pending = _Pending(features, signs, solved.T)
+        if self.pending:
+            pending = _Pending(*map(np.concatenate, zip(self.pending, pending, strict=True)))
+        new = dataclasses.replace(self, moments=self.moments + product(features.T, signs * targets), pending=pending)
         step = product(new._corrected(solved), signs * (targets - product(features, self.solution)))
         return dataclasses.replace(new, solution=self.solution + step)
 
@@ -126,9 +126,10 @@ class Ridge:
         """The factor's solution made that of the present matrix, by the Woodbury identity."""
         if not self.pending:
             return solved
-        (pending,), (columns,) = self.pending, self.solved
-        capacitance = np.diag(self.signs) + product(pending, columns)
-        return solved - product(columns, solve(capacitance, product(pending, solved), check_finite=False))
+        features, signs, rows = self.pending
+        capacitance = np.diagflat(signs) + product(features, rows.T)
+        # A singular one gives NaN or nonsense here, which the residual then shows.
+        return solved - product(rows.T, lapack.dgesv(capacitance, product(features, solved))[2])
 
     def _refined(self) -> "Ridge | None":
         """With its residual on the exact sums no more than a fresh solve leaves; None if that is out of reach."""
@@ -145,8 +146,9 @@ class Ridge:
     def _residual(self, solution: np.ndarray) -> np.ndarray:
         on_diagonal = (self.diagonal - self.matrix.diagonal() + self.penalty)[:, None] * solution
         residual = self.moments - on_diagonal - blas.dsymm(1.0, self.matrix, solution)
-        for pending in self.pending:
-            residual -= product(pending.T, np.array(self.signs)[:, None] * product(pending, solution))
+        if self.pending:
+            features, signs, _ = self.pending
+            residual -= product(features.T, signs * product(features, solution))
         return residual
 
 

@@ -32,7 +32,9 @@ class Classes(NamedTuple):
     def _from(cls, counts: Counter[Any]) -> "Classes":
         labels = tuple(sorted(+counts))
         if fractions := [label for label in labels if isinstance(label, float) and not label.is_integer()]:
-            raise InputError(f'Labels such as {listed(fractions, 3)} are not classes. Regression is ju.linear's loss="squared".')
+            raise InputError(
+                f'Labels such as {listed(fractions, 3)} are not classes. Regression is ju.linear.fit(loss="squared").'
+            )
         if len(labels) > MAX_CLASSES:
             raise InputError(f"y has {len(labels):,} distinct labels; the limit is {MAX_CLASSES:,}. Is it an id?")
         return cls(labels, tuple(counts[label] for label in labels))
