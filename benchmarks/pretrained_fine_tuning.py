@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-
-
 from benchmarks.banking77 import MINI_LM, read
 from benchmarks.peers import mend_torchvision
 from benchmarks.record import arguments, positive, record

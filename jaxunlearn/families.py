@@ -42,4 +42,6 @@ def _language_models() -> Family:
     return Family(LanguageModel, lambda change: GradDiff())
 
 
-FAMILIES.update(model=_networks, linear=_linear, pretrained=_pretrained, sisa=_sisa, federated=_federated, lm=_language_models)
+FAMILIES.update(
+    model=_networks, linear=_linear, pretrained=_pretrained, sisa=_sisa, federated=_federated, lm=_language_models
+)

@@ -78,9 +78,9 @@ class Ridge:
     def changed(self, rows: Iterable[Rows], count: int) -> "Ridge":
         """After `count` rows have come or gone. Those that go must be rows that it holds, and come first."""
         if self.solution is None or count + (len(self.pending.signs) if self.pending else 0) > _MOST_PENDING:
-            return _factored(self.penalty, self._gram(), self.moments.copy(), rows)
+            return _factored(self.penalty, self.gram(), self.moments.copy(), rows)
         updated = self._updated(list(rows))
-        return updated._refined() or _factored(self.penalty, updated._gram(), updated.moments, ())
+        return updated.refined() or _factored(self.penalty, updated.gram(), updated.moments, ())
 
     def with_outputs(self, columns: np.ndarray) -> "Ridge":
         """With these of its outputs, and at each −1 a new one whose targets so far are zero."""
@@ -93,14 +93,14 @@ class Ridge:
 
     def export(self) -> dict[str, np.ndarray]:
         """The sums over the present rows, and nothing else. Adding zero turns any −0.0 that a row left into 0.0."""
-        return {"gram": lapack.dtrttp(self._gram())[0] + 0.0, "moments": np.ascontiguousarray(self.moments) + 0.0}
+        return {"gram": lapack.dtrttp(self.gram())[0] + 0.0, "moments": np.ascontiguousarray(self.moments) + 0.0}
 
     @classmethod
     def restore(cls, arrays: Mapping[str, np.ndarray], penalty: float) -> "Ridge":
         gram = lapack.dtpttr(len(arrays["moments"]), arrays["gram"])[0]
         return cls(penalty, gram, gram.diagonal().copy(), arrays["moments"])
 
-    def _gram(self) -> np.ndarray:
+    def gram(self) -> np.ndarray:
         """A new array, whose upper triangle is FᵀF of the present rows."""
         gram = self.matrix.copy(order="F")
         np.fill_diagonal(gram, self.diagonal)
@@ -119,10 +119,10 @@ class Ridge:
         if self.pending:
             pending = _Pending(*map(np.concatenate, zip(self.pending, pending, strict=True)))
         new = dataclasses.replace(self, moments=self.moments + product(features.T, signs * targets), pending=pending)
-        step = product(new._corrected(solved), signs * (targets - product(features, self.solution)))
+        step = product(new.corrected(solved), signs * (targets - product(features, self.solution)))
         return dataclasses.replace(new, solution=self.solution + step)
 
-    def _corrected(self, solved: np.ndarray) -> np.ndarray:
+    def corrected(self, solved: np.ndarray) -> np.ndarray:
         """The factor's solution made that of the present matrix, by the Woodbury identity."""
         if not self.pending:
             return solved
@@ -131,7 +131,7 @@ class Ridge:
         # A singular one gives NaN or nonsense here, which the residual then shows.
         return solved - product(rows.T, lapack.dgesv(capacitance, product(features, solved))[2])
 
-    def _refined(self) -> "Ridge | None":
+    def refined(self) -> "Ridge | None":
         """With its residual on the exact sums no more than a fresh solve leaves; None if that is out of reach."""
         assert self.solution is not None
         solution, rounding = self.solution, np.finfo(float).eps * (self.diagonal.sum() + self.penalty)
@@ -140,7 +140,7 @@ class Ridge:
             # No eigenvalue is under the penalty, so the second bounds the distance by a tenth of float32's rounding.
             if _norm(residual) <= min(rounding, 1e-8 * self.penalty) * size:
                 return dataclasses.replace(self, solution=solution)
-            solution = solution + self._corrected(lapack.dpotrs(self.matrix, residual, lower=True)[0])
+            solution = solution + self.corrected(lapack.dpotrs(self.matrix, residual, lower=True)[0])
         return None
 
     def _residual(self, solution: np.ndarray) -> np.ndarray:
@@ -162,8 +162,8 @@ def _factored(penalty: float, gram: np.ndarray, moments: np.ndarray, rows: Itera
     np.fill_diagonal(gram, diagonal + penalty)
     matrix, failed = lapack.dpotrf(gram, lower=True, clean=False, overwrite_a=True)
     solution = lapack.dpotrs(matrix, moments, lower=True)[0]
-    if failed or (ridge := Ridge(penalty, matrix, diagonal, moments, solution)._refined()) is None:
-        raise SolverError("The ridge head cannot be solved to rounding error: l2 is too small for these rows. Raise it.")
+    if failed or (ridge := Ridge(penalty, matrix, diagonal, moments, solution).refined()) is None:
+        raise SolverError("The ridge head cannot be solved to rounding error: l2 is too small. Raise it.")
     return ridge
 
 

@@ -1,1 +1,3 @@
 from .encoder import Encoder as Encoder, load as load
+from .heads.fitting import Refit as Refit, fit as fit
+from .heads.model import HeadModel as HeadModel

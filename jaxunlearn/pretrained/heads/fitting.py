@@ -87,7 +87,9 @@ class Refit:
 
     def check(self, model: Model, change: Change) -> None:
         if not isinstance(model, HeadModel):
-            raise UnsupportedError(f"Refit serves only models from ju.pretrained.fit. Use {model.alternatives(change)}.")
+            raise UnsupportedError(
+                f"Refit serves only heads from pretrained.fit. Use {model.alternatives(change)}."
+            )
         if change.before.partial and (model.cache is None or change.columns):
             cause = "Revoking features changes every row" if change.columns else "A mapped model has no embeddings"
             raise UnsupportedError(f"{cause}, so Refit needs all the training rows, but the data is partial.")
@@ -97,7 +99,8 @@ class Refit:
         head.require_size(sum(classes.counts or ()), model.encoder.width, len(classes.labels))
         embed = partial(model.encoder.embed, mesh=context.mesh, progress=context.progress)
         if model.cache is None or not embedded.stand_for(model.cache.rows, change.before):
-            rows, count, classes = embedded.embedded(change.after, embed(change.after)), len(change.after), Classes.of(change.after)
+            classes, count = Classes.of(change.after), len(change.after)
+            rows = embedded.embedded(change.after, embed(change.after))
             fitted = head.fit(rows, classes.labels)
         else:
             following, count = embedded.following(model.cache.rows, change, embed)

@@ -10,8 +10,10 @@ from tqdm import tqdm
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
-from jaxunlearn.core.data.dataset import Dataset, borrowed, sample_of
+from jaxunlearn.core.data.dataset import Dataset, export_rows, restore_rows, sample_of
+from jaxunlearn.core.data.raw import is_raw
 from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.limits import require_memory
 
 # Relative gaps between features: what float32 rounding explains, and what a service's own noise may.
@@ -43,11 +45,11 @@ class Function:
     @classmethod
     def tried(cls, function: Callable[[Any], Any], data: Dataset, batch_size: int) -> "Function":
         """Refuse one whose features for a row depend on the others, for a forgotten row would live on in them."""
-        batch = data[:batch_size]
+        batch = data[np.linspace(0, len(data) - 1, min(batch_size, len(data)), dtype=int)]
         together = _called(function, batch.read(), batch.ids, None)
         plain = cls(function, 1, together.shape[1])
         # Padding, the usual cause, shows most in the shortest text.
-        lengths = [len(row) for row in batch.read()] if _is_raw(batch.read()) else [0]
+        lengths = [len(row) for row in batch.read()] if is_raw(batch.read()) else [0]
         chosen = np.unique([0, np.argmin(lengths), len(batch) - 1])
         alone = plain.embed(batch[chosen])
         if (noise := _gap(alone, plain.embed(batch[chosen]))) > _MOST_NOISE:
@@ -62,7 +64,7 @@ class Function:
                 "would keep a trace of a forgotten row. Mask the padding and put the encoder in evaluation mode, or "
                 "pass batch_size=1."
             )
-        return dataclasses.replace(plain, batch_size=batch_size, noise=noise)._probed(_made_up(sample_of(data)))
+        return dataclasses.replace(plain, batch_size=batch_size, noise=noise).probed(_made_up(sample_of(data)))
 
     def embed(self, rows: Dataset, *, mesh: Any = None, progress: bool = False) -> np.ndarray:
         what = f"The {self.width:,} features of {len(rows):,} rows"
@@ -85,21 +87,25 @@ class Function:
     def restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], function: Any) -> "Function":
         own = {name: array for name, array in arrays.items() if name != "answers"}
         probes = settings["probes"] and restore_rows(settings["probes"], own)
-        return cls(function, settings["batch_size"], settings["width"], settings["noise"], probes, arrays.get("answers"))
+        return cls(
+            function, settings["batch_size"], settings["width"], settings["noise"], probes, arrays.get("answers")
+        )
 
     def require_same(self, rows: Dataset, expected: np.ndarray) -> None:
         """Raise unless the function gives those features for these rows."""
         try:
             gap = _gap(expected, self.embed(rows))
         except Exception as error:
-            raise StorageError(f"This is not the function that the model was fitted with: it fails ({error}).") from error
+            raise StorageError(
+                f"This is not the function that the model was fitted with: it fails ({error})."
+            ) from error
         if gap > 4 * self.noise:
             raise StorageError(
                 f"This is not the function that the model was fitted with: its features differ by {gap:.2g} of their "
                 "size. Pass that one, with the same weights and precision, or fit a new model."
             )
 
-    def _probed(self, probes: Dataset | None) -> "Function":
+    def probed(self, probes: Dataset | None) -> "Function":
         try:
             answers = None if probes is None else self.embed(probes)
         except Exception:  # a table of features, say, knows only real rows; `ju.load` then asks for some
@@ -129,25 +135,28 @@ def _called(function: Callable[[Any], Any], batch: Batch, ids: np.ndarray, width
     return features
 
 
-def _is_raw(batch: Batch) -> bool:
-    return getattr(batch, "dtype", None) == object
-
-
 def _as_given(batch: Batch, ids: np.ndarray) -> Any:
     """A list of texts or of PIL images, or arrays that the function is free to change."""
-    if not _is_raw(batch):
+    if not is_raw(batch):
         return jax.tree.map(lambda part: part.copy(), batch)
     if isinstance(batch[0], str):
         return batch.tolist()
+    require_extra("PIL", "pretrained")
     from jaxunlearn.pretrained.images.decoding import decoded
 
-    return [decoded(image, name) for image, name in zip(batch, ids.tolist(), strict=True)]
+    images = []
+    for row, name in zip(batch, ids.tolist(), strict=True):
+        try:
+            images.append(decoded(row, on_white=False))
+        except InputError as error:
+            raise InputError(f"The image with id {name!r} {error}") from error
+    return images
 
 
 def _made_up(sample: Batch) -> Dataset | None:
     """Rows of that form, which owe nothing to the data."""
     random = np.random.default_rng(0)
-    if _is_raw(sample):
+    if is_raw(sample):
         images = [random.integers(256, size=(side, 48, 3), dtype=np.uint8) for side in (32, 40, 64)]
         return Dataset(list(_TEXTS) if isinstance(sample[0], str) else images)
 

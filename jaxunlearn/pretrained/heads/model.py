@@ -88,6 +88,9 @@ class HeadModel(Model):
     def class_labels(self, data: Dataset) -> np.ndarray:
         return self.classes
 
+    def check_inputs(self, batch: Batch) -> None:
+        """The encoder is the judge of them."""
+
     def chunk_outputs(self, batch: Batch, size: int) -> np.ndarray:
         return batches.pad(self.logits(batch), size)
 

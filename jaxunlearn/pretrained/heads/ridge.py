@@ -53,7 +53,8 @@ class RidgeHead:
         after, count = change.after, len(change.forget) + len(change.replacement)
         unit = _unit(after)
         # The sums serve only while the rows that remain would choose the same scales.
-        if old.solver is None or count >= len(after) or (spread(after), unit) != (old.state["spread"], _unit(change.before)):
+        same_scales = spread(after) == old.state["spread"] and unit == _unit(change.before)
+        if old.solver is None or count >= len(after) or not same_scales:
             return self.fit(after, labels)
         solver = old.solver if labels == old.labels else old.solver.with_outputs(indices(old.labels, np.array(labels)))
         terms = itertools.chain(
