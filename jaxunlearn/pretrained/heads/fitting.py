@@ -50,8 +50,8 @@ def fit(
         head: "ridge", in closed form on random features; or "logistic", on the embeddings themselves.
         l2: The penalty, for embeddings at unit spread. By default 0.1 for "ridge", and 0.05 for "logistic".
         features: For "ridge", the number of random features; by default 4,096.
-        bandwidth: For "ridge", the Gaussian kernel's length, in units of the embeddings' spread; by default 1.
-        sharpness: For "ridge", the factor from its scores to logits; by default 5 + 2 ln(classes).
+        bandwidth: For "ridge", the Gaussian kernel's length, in units of the embeddings' spread; by default 1.4.
+        sharpness: For "ridge", the factor from its scores to logits; by default 2 + 3.3 ln(classes).
         seed: For "ridge", that of the random features; by default 0.
         batch_size: For a function, the rows in each call; by default 64.
         mesh: For an encoder from `load`, the devices to embed on.

@@ -27,7 +27,7 @@ _CHUNK_ROWS = 1024
 class RidgeHead:
     l2: float = 0.1
     features: int = 4096
-    bandwidth: float = 1.0
+    bandwidth: float = 1.4
     sharpness: float | None = None
     seed: int = 0
 
@@ -93,7 +93,7 @@ class RidgeHead:
 
     def _fitted(self, solver: Ridge, state: dict[str, np.ndarray], labels: Labels) -> Fitted:
         # Ridge's scores run from 0 to 1, and more classes need a wider gap for the same confidence.
-        sharpness = 5 + 2 * math.log(len(labels)) if self.sharpness is None else self.sharpness
+        sharpness = 2 + 3.3 * math.log(len(labels)) if self.sharpness is None else self.sharpness
         return Fitted({"kernel": solver.weights(sharpness)}, state, labels, solver, ridge.EXACT)
 
 
