@@ -22,7 +22,7 @@ from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History, is_edited, stamped
 from jaxunlearn.core.method import Method
-from jaxunlearn.core.models import confident, leaves, losses, pytree
+from jaxunlearn.core.models import confident, leaves, losses, pytree, reading
 from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
 from jaxunlearn.core.models.on_mesh import placed, traced_outputs
@@ -41,12 +41,14 @@ class Model:
         params: The trainable weights.
         state: Other arrays, such as BatchNorm statistics.
         loss: `loss(outputs, y)`, one value a row.
+        reader: For a pretrained network, what turns raw rows into its `inputs`, and names its classes.
     """
 
     params: PyTree
     state: PyTree
     loss: Loss
     forward: Forward
+    reader: reading.Reader | None = None
     history: History = dataclasses.field(default=History(), metadata=pytree.PROVENANCE)
 
     # The name under which `save` records a model that can be rebuilt without the user's code.
@@ -162,6 +164,10 @@ class Model:
         data.view.table.prepare()
         return stamped(self.replace(history=history))
 
+    def inputs(self, rows: Batch, ids: Any = None) -> Batch:
+        """Rows as `Dataset.read` gives them, made into the dense arrays that `apply` takes. Errors name `ids`."""
+        return batches.dense(rows) if self.reader is None else self.reader(rows, ids)
+
     def apply(
         self, params: PyTree, state: PyTree, x: Batch, *, key: jax.Array | None = None, train: bool = False
     ) -> tuple[Any, PyTree]:
@@ -174,10 +180,12 @@ class Model:
             return traced_outputs(self, x)
         data = aligned_rows(self, x if isinstance(x, Dataset) else borrowed(x))
         if batches.is_traced((self.params, self.state)):
-            return traced_outputs(self, batches.dense(data.read()))
+            return traced_outputs(self, self.inputs(data.read()))
         size = min(CHUNK_ROWS, batches.bucket(len(data)))
-        with precision_scope(self):
-            outputs = [self.chunk_outputs(batch, size) for _, batch in data.chunks(size)]
+        outputs = []
+        for span, batch in data.chunks(size):
+            with precision_scope(self), reading.naming_rows(self.reader, batch, data, span):
+                outputs.append(self.chunk_outputs(batch, size))
         return batches.take(batches.concatenate(outputs), slice(0, len(data)))
 
     def probabilities(self, x: Any) -> Any:
@@ -196,7 +204,8 @@ class Model:
         """
         outputs = self.logits(x)
         if (logits := self.class_logits(outputs)) is not None:
-            return logits.argmax(axis=-1)
+            columns, names = logits.argmax(axis=-1), self.reader and self.reader.labels
+            return np.array(names)[columns] if names and not batches.is_traced(columns) else columns
         if (task := losses.task_of(self.loss, outputs)) is None:
             raise UnsupportedError(
                 "The model's loss treats its outputs neither as logits for labels from 0 nor as estimates of the "
@@ -234,6 +243,8 @@ class Model:
         if losses.task_of(self.loss, outputs) != ("signs" if is_single(shape[1:]) else "classes"):
             return None
         labels = np.arange(2 if is_single(shape[1:]) else shape[1])
+        if self.reader is not None and self.reader.labels and is_text(data.y):
+            return np.array(self.reader.labels)
         return labels if np.isin(targets, labels).all() else None
 
     def check_inputs(self, batch: Batch) -> None:
@@ -242,6 +253,8 @@ class Model:
 
     def chunk_outputs(self, batch: Batch, size: int) -> Any:
         """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""
+        if self.reader is not None and size > reading.PIECE_ROWS:
+            return reading.in_pieces(partial(self.chunk_outputs, size=reading.PIECE_ROWS), size, batch)
         with placed(self) as model:
             return shards.readable(
                 _evaluate(model.forward, model.params, model.state, padded_inputs(self, batch, size))
@@ -249,6 +262,8 @@ class Model:
 
     def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
         """The same with each row's loss, which for a classifier is in float64 and does not round to zero."""
+        if self.reader is not None and size > reading.PIECE_ROWS:
+            return reading.in_pieces(partial(self.chunk_scores, size=reading.PIECE_ROWS), size, batch, targets)
         x, targets = padded_inputs(self, batch, size), batches.pad(targets, size)
         with placed(self) as model:
             scored = _score(model.forward, model.loss, model.params, model.state, x, targets)
@@ -263,11 +278,14 @@ class Model:
         """The labels as `loss` takes them: an array, a tuple or dict of arrays, or None."""
         if data.y is None and (self.loss is cross_entropy or not _scores_without_targets(self, data)):
             raise InputError("The data has no labels. Pass y to ju.Dataset, or give the model a loss that needs none.")
+        y = data.y
+        if self.reader is not None and self.reader.labels and isinstance(y, np.ndarray) and is_text(y):
+            y = reading.columns_of(self.reader.labels, y)
         if self.loss is not cross_entropy:
-            return data.y
-        if not isinstance(data.y, np.ndarray):
+            return y
+        if not isinstance(y, np.ndarray):
             raise InputError("The data has several targets, which cross-entropy cannot take. Give the model a loss=.")
-        return losses.checked_labels(data.y, output_shape(self, data))
+        return losses.checked_labels(y, output_shape(self, data))
 
     @property
     def claims_guarantee(self) -> bool:
@@ -316,7 +334,12 @@ def precision_scope(model: Model) -> contextlib.AbstractContextManager[Any]:
 
 
 def padded_inputs(model: Model, batch: Batch, size: int) -> Batch:
-    return batches.pad(batches.dense(batches.zero_columns(batch, model.revoked)), size)
+    return batches.pad(model.inputs(batches.zero_columns(batch, model.revoked)), size)
+
+
+def sample_inputs(model: Model, data: Dataset) -> Batch:
+    """One row of inputs, for tracing. Its shape depends on no row's length."""
+    return model.inputs(sample_of(data) if model.reader is None else model.reader.example)
 
 
 def output_shape(model: Model, data: Dataset) -> tuple[int, ...]:
@@ -331,7 +354,7 @@ def require_model(model: Any, name: str = "model", advice: str = "Of a Result, p
 
 def _abstract_outputs(model: Model, data: Dataset) -> Any:
     with precision_scope(model), placed(model) as own:
-        outputs = _evaluate.eval_shape(own.forward, own.params, own.state, batches.dense(sample_of(data)))
+        outputs = _evaluate.eval_shape(own.forward, own.params, own.state, sample_inputs(model, data))
     # Without their shardings, which belong to another mesh than the caller's.
     return jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), outputs)
 
