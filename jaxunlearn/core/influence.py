@@ -48,7 +48,8 @@ def influence(
     if estimator is None or (model.kind == Model.kind and not model.is_network):
         raise UnsupportedError(f"ju.influence serves linear models and single networks, not a {type(model).__name__}.")
     data, validation = training_rows(model, data), validation_rows(model, validation)
-    if (shapes := [batches.row_shape(sample_of(each)) for each in (data, validation)])[0] != shapes[1]:
+    shapes = [batches.row_shape(sample_of(each)) for each in (data, validation)]
+    if model.reader is None and shapes[0] != shapes[1]:
         raise InputError(f"A row of data has shape {shapes[0]}, but one of validation has {shapes[1]}.")
     if data.partial:
         raise InputError("A row's influence depends on all the other training rows, but the data is partial.")

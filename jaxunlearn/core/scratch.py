@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core import shards
-from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.core.models import jaxprs
-from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.models import frozen, jaxprs
+from jaxunlearn.core.models.model import Model, precision_scope, sample_inputs
 from jaxunlearn.core.models.on_mesh import placed
 
 _WARM_START = (
@@ -99,6 +98,10 @@ class Watch:
     def see_start(self, start: Model) -> None:
         if hash_weights(start.params) in self._old_weights:
             raise InputError(_WARM_START)
+        # The old weights as a frozen base would pass for ones that no training moves.
+        base = set(map(hash_weights, _varied(frozen.parts(start.state))))
+        if base and base <= {hash_weights(array) for each in _networks(self.old) for array in _varied(each.params)}:
+            raise InputError(_WARM_START)
         if self._old_arrays is None:
             self._old_arrays = _arrays(self.old)
         self._inherited |= _arrays(start) & self._old_arrays
@@ -174,7 +177,7 @@ def being_retrained() -> Model | None:
 def constants(model: Model, data: Dataset) -> set[bytes]:
     """Hashes of the arrays that its forward pass closes over, which could be weights from anywhere."""
     with precision_scope(model), placed(model) as own:
-        program = jaxprs.forward(own, batches.dense(data.read(slice(0, 1))))
+        program = jaxprs.forward(own, sample_inputs(model, data))
     arrays = [array for each in program.programs() for array in each.constants.values()]
     floats = [a if shards.is_split(a) else np.asarray(a) for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
     return set(map(hash_weights, _varied(floats)))
@@ -182,6 +185,8 @@ def constants(model: Model, data: Dataset) -> set[bytes]:
 
 def related(first: Model, second: Model) -> bool:
     """Whether two initial models, built from different keys, have weights in common: these came from elsewhere."""
+    if frozen.parts(first.state):
+        return True
     for a, b in zip(_varied(first.params), _varied(second.params), strict=False):
         if a.shape == b.shape:
             if hash_weights(a) == hash_weights(b):
@@ -200,7 +205,9 @@ def _networks(model: Model) -> list[Model]:
 
 
 def _arrays(model: Model) -> set[bytes]:
-    return {hash_weights(array) for each in _networks(model) for array in _varied((each.params, each.state))}
+    # By identity first, since the networks of an ensemble may share a large base.
+    leaves = {id(leaf): leaf for each in _networks(model) for leaf in jax.tree.leaves((each.params, each.state))}
+    return set(map(hash_weights, _varied(list(leaves.values()))))
 
 
 def _varied(tree: Any) -> Iterator[Any]:

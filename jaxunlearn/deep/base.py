@@ -9,14 +9,12 @@ import numpy as np
 import optax
 
 from jaxunlearn.core import shards
-from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import sample_of
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.layout import chosen_mesh
-from jaxunlearn.core.models.model import Model, precision_scope
+from jaxunlearn.core.models.model import Model, precision_scope, sample_inputs
 from jaxunlearn.core.models.on_mesh import placed, require_same_call, returned
 from jaxunlearn.core.models.paths import Layers, selected
 from jaxunlearn.core.models.scoring import is_classifier
@@ -93,7 +91,7 @@ class DeepMethod:
 
     def check(self, model: Model, change: Change) -> None:
         name, others = f"ju.deep.{type(self).__name__}", model.alternatives(change)
-        if type(model).kind != "model":
+        if type(model).kind not in ("model", "classifier"):
             raise UnsupportedError(f"{name} does not serve a {type(model).__name__}. Use {others}.")
         require_floats(model)
         if self._works_on_host:
@@ -103,7 +101,7 @@ class DeepMethod:
             raise UnsupportedError(f"{name} deletes rows; it cannot correct them or revoke features. Use {others}.")
         if not len(change.after) and self._needs_remaining_rows:
             raise UnsupportedError(f"{name} needs retain rows, but the data holds only forget rows. Use {others}.")
-        if not len(change.after) and has_statistics(model, batches.dense(sample_of(change.before))):
+        if not len(change.after) and has_statistics(model, sample_inputs(model, change.before)):
             raise UnsupportedError(
                 "The model's BatchNorm statistics hold the forget rows, and only retain rows can replace them. "
                 "Add some to the partial data."

@@ -13,8 +13,8 @@ import optax
 
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset, sample_of
-from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.model import Model, PyTree, sample_inputs
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.loop import widened
 from jaxunlearn.training.programs import loops_well
@@ -56,7 +56,7 @@ def loss_at(leaves: Leaves, model: Model, rows: Rows) -> jax.Array:
 def chunks(model: Model, data: Dataset, size: int = _CHUNK_ROWS, scale: float | np.ndarray = 1.0) -> Iterator[Rows]:
     """The rows in batches of one shape, weighted by the data's weights times `scale`."""
     weights = (np.ones(len(data)) if data.weights is None else data.weights) * scale
-    return _chunks(data, np.arange(len(data)), model.targets(data), weights, size) if len(data) else iter(())
+    return _chunks(model, data, np.arange(len(data)), model.targets(data), weights, size) if len(data) else iter(())
 
 
 def summed_gradient(model: Model, data: Dataset) -> Leaves:
@@ -68,8 +68,8 @@ def squared_gradient(
 ) -> Leaves:
     """Σ weight · (one row's gradient)², for the rows at `positions`, at most `size` at a time."""
     size = int(np.clip(_PER_ROW_VALUES // sum(map(np.size, jax.tree.leaves(model.params))), 1, size))
-    size = size if loops_well(model, batches.dense(sample_of(data))) else 1
-    return _summed(_add_squares, model, _chunks(data, positions, targets, weights, size))
+    size = size if loops_well(model, sample_inputs(model, data)) else 1
+    return _summed(_add_squares, model, _chunks(model, data, positions, targets, weights, size))
 
 
 def _summed(add: Callable[..., Leaves], model: Model, parts: Iterator[Rows]) -> Leaves:
@@ -80,11 +80,13 @@ def _summed(add: Callable[..., Leaves], model: Model, parts: Iterator[Rows]) -> 
     return shards.fetched(total)
 
 
-def _chunks(data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int) -> Iterator[Rows]:
+def _chunks(
+    model: Model, data: Dataset, positions: np.ndarray, targets: PyTree, weights: np.ndarray, size: int
+) -> Iterator[Rows]:
     for span in batches.spans(len(positions), size):
         # Filled up with real rows of no weight: a row of zeros could make a NaN, which no weight masks.
         slots = np.resize(np.arange(span.start, span.stop), size)
-        x = batches.dense(data.read(positions[slots]))
+        x = model.inputs(data.read(positions[slots]), data.ids[positions[slots]])
         yield Rows(x, batches.take(targets, slots), batches.pad(weights[span], size).astype(np.float32))
 
 

@@ -11,11 +11,12 @@ import optax
 
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset, sample_of
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.models.layout import chosen_mesh
-from jaxunlearn.core.models.model import CHUNK_ROWS, Model, precision_scope
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, precision_scope, sample_inputs
 from jaxunlearn.core.models.on_mesh import placed, require_same_call
+from jaxunlearn.core.models.reading import PIECE_ROWS
 from jaxunlearn.core.models.scoring import numeric_targets
 from jaxunlearn.curvature import trees
 from jaxunlearn.curvature.solvers import cg, largest_curvature
@@ -36,7 +37,7 @@ def influence(
     require_floats(model)
     for rows in (data, validation):
         numeric_targets(model, rows)
-    size = min(CHUNK_ROWS, batches.bucket(len(data)))
+    size = min(CHUNK_ROWS if model.reader is None else PIECE_ROWS, batches.bucket(len(data)))
     with precision_scope(model), placed(model, chosen_mesh(None)) as own:
         require_same_call(own, 0, data, validation)
         direction, slopes = _direction(own, data, validation, size), np.empty(len(data))
@@ -49,7 +50,7 @@ def influence(
 
 def _direction(model: Model, data: Dataset, validation: Dataset, size: int) -> Leaves:
     weighed = np.arange(len(data)) if data.weights is None else np.flatnonzero(data.weights)
-    row_bytes = sum(part.nbytes for part in jax.tree.leaves(batches.dense(sample_of(data))))
+    row_bytes = sum(part.nbytes for part in jax.tree.leaves(sample_inputs(model, data)))
     count = int(np.clip(_CURVATURE_BYTES // row_bytes, size, _CURVATURE_ROWS))
     sample = data[np.sort(np.random.default_rng(0).permutation(weighed)[:count])]
     gradient = summed_gradient(model, validation)

@@ -90,6 +90,8 @@ class FreshEntries:
 
 def private_tables(model: Model, change: Change) -> list[Table]:
     """The tables that have private values. It reads the remaining rows only for as long as some may be."""
+    if model.reader is not None:
+        return []  # a pretrained network's entries were not drawn at random, and a retrain would keep what they know
     by_forget = _reached(model, change.forget)
     by_remaining = _reached(model, change.after, until=by_forget)
     tables = []

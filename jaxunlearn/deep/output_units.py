@@ -81,7 +81,7 @@ def only_the_head_moved(problem: Problem, model: Model) -> bool:
 
 def _remaining_classes(problem: Problem) -> np.ndarray:
     after = problem.change.after
-    present = np.arange(problem.class_count) if after.partial else after.y
+    present = np.arange(problem.class_count) if after.partial else problem.outputs_of(after.y)
     return np.setdiff1d(present, problem.removed_classes).astype(int)
 
 

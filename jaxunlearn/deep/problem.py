@@ -16,8 +16,11 @@ from tqdm import tqdm
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.method import Context
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.models.paths import selected
 from jaxunlearn.deep.eval_sets import QUICK_ROWS, THOROUGH_ROWS, EvalSets, in_classes
@@ -77,7 +80,7 @@ class Problem:
         settings: The method's fields, with the paper's or the search's values for those that were not given.
         searching: False for a fixed recipe.
         deleted: The forget rows that have no replacement.
-        removed_classes: The classes whose last rows this request deletes.
+        removed_classes: The outputs of the classes whose last rows this request deletes.
         rebuilt: Training won back a great deal of utility.
         trainable: A flag for each leaf of the weights.
         mask: A factor on the updates of each leaf, in repairs too; None for all ones.
@@ -97,14 +100,19 @@ class Problem:
         self._confirmed: deque[Candidate] = deque(maxlen=2)
         labels = model.class_labels(change.before)
         self.classifies, self.class_count = labels is not None, 0 if labels is None else len(labels)
-        self.removed_classes = np.array(change.classes, int)
+        self._labels, self._removed = np.zeros(0) if labels is None else labels, np.array(change.classes)
         if self.classifies and not change.after.partial:
-            self.removed_classes = np.setdiff1d(self.deleted.y, change.after.y).astype(int)
-        self._in_class = in_classes(self.deleted, self.removed_classes)
+            self._removed = np.setdiff1d(self.deleted.y, change.after.y)
+        self.removed_classes = self.outputs_of(self._removed)
+        self._in_class = in_classes(self.deleted, self._removed)
         self._entries = FreshEntries(model, change, self.trainable, self.next_generator)
         self.model = self._entries.model
         self.diagnostics: dict[str, Any] = {"edits_output_layer": False}
         self.diagnostics |= {"redrawn": self._entries.counts} if self._entries.counts else {}
+
+    def outputs_of(self, labels: np.ndarray) -> np.ndarray:
+        """The distinct outputs that stand for those labels, which may be names."""
+        return np.flatnonzero(np.isin(self._labels, labels))
 
     def next_key(self) -> jax.Array:
         return jax.random.key(self._rng.integers(2**31))
@@ -255,19 +263,23 @@ class Problem:
     @cached_property
     def _sets(self) -> EvalSets:
         rows = self.deleted[:0] if self._context.validation is None else self._context.validation
-        usable = ~(in_class := in_classes(rows, self.removed_classes))
+        if self.classifies and len(rows) and is_text(rows.y) != is_text(self._labels):
+            raise InputError(
+                "One of data and validation names its classes, and the other numbers them. Do the same in both."
+            )
+        usable = ~(in_class := in_classes(rows, self._removed))
         if self.classifies and not self.change.after.partial:
             usable = np.isin(rows.y, self.change.after.y)  # leaves out classes forgotten earlier too
         if self._context.validation is not None and self._entries.counts:
             # A retrain would not know the erased user's unseen rows either.
             usable &= ~dataclasses.replace(self._singles, rows=rows).own_entry
-        return EvalSets.of(self.change, self.deleted, self.removed_classes, rows[usable], rows[in_class], self.sample)
+        return EvalSets.of(self.change, self.deleted, self._removed, rows[usable], rows[in_class], self.sample)
 
     @cached_property
     def _estimator(self) -> Estimator | None:
-        if not (jax.tree.leaves(self.model.state) and len(self.change.after)):
+        if not (jax.tree.leaves(frozen.hollow(self.model.state)) and len(self.change.after)):
             return None
         rows = self.sample(self.change.after, _STATISTICS_ROWS)
         # The last batch overlaps the one before, so that all have one shape and none is padded.
         spans = [slice(max(span.stop - CHUNK_ROWS, 0), span.stop) for span in batches.spans(len(rows), CHUNK_ROWS)]
-        return Estimator(self.model, [batches.dense(rows.read(span)) for span in spans], self.next_key())
+        return Estimator(self.model, [self.model.inputs(rows.read(span)) for span in spans], self.next_key())

@@ -63,5 +63,6 @@ class SalUn(TrainingMethod):
         given = np.ones(len(classes), bool), len(problem.deleted) / len(problem.change.before)
         if problem.searching:
             # A label from a class that an earlier request removed would bring that class back.
-            given = ~np.isin(classes, problem.removed_classes) if after.partial else np.isin(classes, after.y), 0.2
+            kept = np.setdiff1d(classes, problem.removed_classes) if after.partial else problem.outputs_of(after.y)
+            given = np.isin(classes, kept), 0.2
         return Training(random_label_loss, feeds, given, weight_decay=problem.settings.weight_decay)

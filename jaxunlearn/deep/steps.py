@@ -6,12 +6,13 @@ import jax
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.reading import joined
 from jaxunlearn.training.feed import Rows
 
 
 def joint_outputs(model: Model, first: Rows, second: Rows, key: jax.Array) -> tuple[Any, Any, PyTree]:
     """Two batches run as one, in training mode. On a batch of one class alone, BatchNorm would subtract that class."""
-    x = batches.concatenate([first.x, second.x])
+    x = joined(first.x, second.x)
     outputs, state = model.apply(model.params, model.state, x, key=key, train=True)
     cut = len(first.weights)
     return batches.take(outputs, slice(0, cut)), batches.take(outputs, slice(cut, None)), state

@@ -10,6 +10,7 @@ from pathlib import Path
 from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.checkpoint.manifest import MANIFEST, glance
 from jaxunlearn.core.errors import StorageError
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Checkpoints:
     """In the folder each is a checkpoint of its own, as `ju.save` writes. Only a commit erases any.
+
+    None has a copy of a frozen base or of a reader, which come from the recipe.
 
     Attributes:
         memory: Those that are held here: all if there is no folder, and a trial's own. None if they go to the folder.
@@ -33,7 +36,10 @@ class Checkpoints:
 
     def read(self, name: str, like: Model) -> Model:
         """Raise `StorageError`, naming the cause, if it is lost or damaged."""
-        return self.memory[name] if self.memory and name in self.memory else storage.load(self._path(name), like=like)
+        if self.memory and name in self.memory:
+            return self.memory[name]
+        own = storage.load(self._path(name), like=_bare(like))
+        return like.replace(params=own.params, state=frozen.filled(own.state, frozen.parts(like.state)))
 
     def sound(self, name: str, like: Model) -> Model | None:
         """The checkpoint, unless it is lost or damaged."""
@@ -50,7 +56,7 @@ class Checkpoints:
         with atomic.locked(path.parents[1]):
             # Whatever is there was found wanting, and may be too damaged to be recognised as ours.
             shutil.rmtree(path, ignore_errors=True)
-            storage.save(member, path)
+            storage.save(_bare(member), path)
 
     def copy_to(self, folder: Path, names: Iterable[str], like: Model) -> None:
         """Copy those that can be read. The ensemble is whole without the rest, and a replay rebuilds what it needs."""
@@ -89,3 +95,7 @@ class Checkpoints:
         if self.folder is None:
             raise StorageError(f"The checkpoint {name} is not in memory.")
         return self.folder / atomic.PARTS / name
+
+
+def _bare(member: Model) -> Model:
+    return Model(params=member.params, state=frozen.hollow(member.state), loss=member.loss, forward=member.forward)

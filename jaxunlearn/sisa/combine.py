@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Forward, Model, PyTree
 from jaxunlearn.sisa.routing import Route
 from jaxunlearn.training.placement import host_stack, retyped
@@ -41,7 +42,7 @@ class Combined:
             raise UnsupportedError("Training an ensemble as one would mix its shards. Use ju.sisa.fit or ju.unlearn.")
 
         def outputs_of(shard: Any) -> Any:
-            own_params, own_state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[shard], (params, state["members"]))
+            own_params, own_state = frozen.map_others(lambda leaf: jnp.asarray(leaf)[shard], (params, state["members"]))
             outputs = self.member(own_params, own_state, x, None, False)[0]
             return jax.tree.map(lambda part: part.astype(jnp.promote_types(part.dtype, jnp.float32)), outputs)
 
@@ -84,8 +85,8 @@ class Combined:
 
 
 def stack_of(members: Sequence[Model]) -> Model:
-    """Their leaves, with a leading shard axis."""
-    params, state = jax.tree.map(_stack, *((member.params, member.state) for member in members))
+    """Their leaves, with a leading shard axis. A frozen base gets none."""
+    params, state = frozen.map_others(_stack, *((member.params, member.state) for member in members))
     return Model(params=params, state=state, loss=members[0].loss, forward=members[0].forward)
 
 

@@ -18,6 +18,7 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.method import Outcome
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.leaves import export_leaves
 from jaxunlearn.core.models.model import Model, Source, aligned_rows
 from jaxunlearn.core.models.pytree import PROVENANCE
@@ -27,6 +28,7 @@ from jaxunlearn.sisa.combine import Aggregate, Combined, is_active
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.loading import restored
+from jaxunlearn.training.digests import fixed_digest
 from jaxunlearn.training.placement import untyped
 
 _ROSTER = "roster"
@@ -37,7 +39,8 @@ class Ensemble(Model):
     """One model for each shard, made by `fit`. Every leaf of `params` and `state` has a leading shard axis.
 
     For a classifier, `logits` gives the logarithm of the mean probability, or of the share of the votes.
-    `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows.
+    `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows. The
+    frozen base of LoRA adapters is there just once, without that axis.
     """
 
     forward: Combined
@@ -74,7 +77,7 @@ class Ensemble(Model):
         require_count("shard", shard, least=0)
         if shard >= self.shards:
             raise InputError(f"shard must be below {self.shards}, not {shard}.")
-        leaves = [leaf[shard] for leaf in jax.tree.leaves((self.params, self.state["members"]))]
+        leaves = jax.tree.leaves(frozen.map_others(lambda leaf: leaf[shard], (self.params, self.state["members"])))
         history = History(revoked=self.revoked).reading(self.history.schema)
         return jax.tree.unflatten(self._member_structure, leaves).replace(history=history)
 
@@ -124,7 +127,9 @@ class Ensemble(Model):
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         require_unedited(self)
-        (settings, arrays), known = export_leaves(self.replace(state=self.state["members"])), lineage_of(self)
+        known, own = lineage_of(self), self.replace(state=frozen.hollow(self.state["members"]))
+        settings, arrays = export_leaves(own)
+        settings |= {"fixed": fixed} if (fixed := fixed_digest(self)) else {}
         settings |= dataclasses.asdict(known.layout) | {
             "late": [f"{value:016x}" for value in known.layout.late],
             # A release that knows no routes must fail to open it, and not take the mean.
@@ -180,6 +185,7 @@ def ensemble_of(lineage: Lineage, aggregate: Aggregate, active: Any, stack: Mode
         state=state,
         loss=template.loss,
         forward=Combined(template.forward, aggregate, lineage.layout.router),
+        reader=template.reader,
         _member_structure=jax.tree.structure(template),
         lineage=dataclasses.replace(lineage, weights=tuple(jax.tree.leaves((stack.params, state)))),
     )

@@ -18,6 +18,7 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import as_keys
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.limits import require_memory
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
@@ -181,7 +182,7 @@ def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mes
 
 
 def _require_room(member: Model, copies: int) -> None:
-    size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(member))
+    size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(frozen.hollow(member)))
     require_memory(f"{copies:,} copies of the model", copies * size, "Use fewer shards, or pass checkpoints=.")
 
 

@@ -7,12 +7,14 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.history import History
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.leaves import restore_leaves
 from jaxunlearn.core.models.model import Model, Source
 from jaxunlearn.sisa.combine import stack_of
 from jaxunlearn.sisa.loops import Loop, called
 from jaxunlearn.sisa.made_up import made_up
 from jaxunlearn.sisa.stages import Members
+from jaxunlearn.training.digests import fixed_digest
 from jaxunlearn.training.recipe import Recipe
 
 # Enough for a batch of any usual size, and few enough to be trained on quickly.
@@ -29,8 +31,14 @@ def restored(
     """How the shards' models are made, and their stack. `like` is one such model, or how another ensemble's are."""
 
     def with_stack(members: Members | Loop) -> tuple[Members | Loop, Model]:
+        if settings.get("fixed", "") != fixed_digest(members.template):
+            raise StorageError(
+                f"The ensemble in {source.folder} was fitted with another pretrained base, preprocessing or list of "
+                "classes than this recipe builds. Pass the recipe of the fit, with the checkpoint as it was then."
+            )
         stack = stack_of([members.template] * settings["shards"])
-        return members, restore_leaves(settings, arrays, stack, source.folder)
+        own = restore_leaves(settings, arrays, frozen.hollow(stack), source.folder)
+        return members, frozen.filled(own, frozen.parts(stack))
 
     code, form = source.recipe, settings["made_with"].get("form")
     if isinstance(like, Members):

@@ -4,12 +4,11 @@ import dataclasses
 from itertools import chain
 from typing import Any, ClassVar
 
-import jax
-
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
 from jaxunlearn.core.guarantee import BITWISE, OTHER_ROUNDING
 from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.core.scratch import is_trial
@@ -86,7 +85,7 @@ class Replay:
         lineage = dataclasses.replace(
             known, layout=placed.layout, names=names, checkpoints=checkpoints, roster=placed.digests, mesh=mesh
         ).after(known, len(change.before), known.saved_in)
-        before = jax.tree.map(on_host, model)
+        before = frozen.map_others(on_host, model)
         stack = stack_of([last.get(shard) or before.member(shard) for shard in range(model.shards)])
         ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack)
         mixed = known.made_with.get("mixed")
@@ -112,7 +111,7 @@ def _retrained(
         return last, True, []
     # The trainer must not meet the request's rows again, so only an untouched shard can be trained for comparison.
     if untouched := sorted(set(placed.active.tolist()).difference(shards)):
-        before = jax.tree.map(on_host, ensemble)
+        before = frozen.map_others(on_host, ensemble)
         stored = {shard: before.member(shard) for shard in before.active}
         return last, repeats(loop, placed, typical(placed, untouched), stored), []
     # Nothing is left of the old fit, so this is a new one.

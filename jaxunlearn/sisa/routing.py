@@ -84,7 +84,7 @@ def columns_of(x: Batch) -> list[Any]:
     """The columns of a matrix, or the arrays of several, that have one value a row. A vector is its own column 0."""
     if batches.is_several(x):
         return [key for key, part in batches.parts_of(x).items() if is_single(part.shape[1:])]
-    return list(range(x.shape[1] if x.ndim == 2 else x.ndim == 1))
+    return list(range(x.shape[1] if x.ndim == 2 else x.ndim == 1 and x.dtype != object))
 
 
 def column_of(x: Batch, column: Any) -> Any:

@@ -15,6 +15,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.history import History
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.processes import failing_together, from_all, is_first
 from jaxunlearn.core.scratch import constants, initial_model, related
@@ -73,7 +74,10 @@ class Members:
 
     def initial(self, shard: int) -> Model:
         built = initial_model(self.recipe, _key(self.seed, Stage(shard, 0)))
-        return to_host(self.template.replace(params=built.params, state=built.state))
+        if built.reader != self.template.reader or not frozen.are_equal(built.state, self.template.state):
+            raise InputError("The shards share one base and one list of classes, so build(key) must not vary those.")
+        state = frozen.filled(built.state, frozen.parts(self.template.state))
+        return to_host(self.template.replace(params=built.params, state=state))
 
     def feed(self, rows: Dataset, stage: Stage) -> Feed:
         feed = Feed.of(self.template, rows, self.recipe.batch_size, (self.seed, *stage))
@@ -92,7 +96,7 @@ class Members:
     def probe(self, data: Dataset) -> Probe:
         """Only the shapes and dtypes of the rows are used. A step that calls back into Python may not repeat itself."""
         with precision_scope(self.template):
-            like = batches.take(self.feed(data[:1], Stage(0, 0)).read(range(1)), 0)
+            like = batches.take(self.feed(data[:1], Stage(0, 0)).sample(), 0)
         descent = Descent(self.objective, made(self.recipe.optimizer, PROBES[0]))
         return probe(descent, self.template, like, network=bool(self.pin))
 
@@ -196,7 +200,7 @@ class Trainer:
         work = {shard: sum(map(self.steps, stages)) for shard, stages in pending.items()}
         threads = 1
         if sum(map(bool, work.values())) > self.mesh.size:
-            sample = self.members.feed(self.placed.data[:1], Stage(0, 0)).read(range(1))
+            sample = self.members.feed(self.placed.data[:1], Stage(0, 0)).sample()
             threads = threads_for(self.members.template, batches.take(sample.x, 0), self.mesh)
         queues, loads = [list[Stage]() for _ in range(threads * self.mesh.size)], np.zeros(threads * self.mesh.size)
         for shard in sorted(work, key=lambda shard: -work[shard]):
@@ -208,7 +212,7 @@ class Trainer:
         members, steps, params = self.members, self.steps(stage), widened(member.params)
         optimizer, init = for_steps(members.recipe.optimizer, steps, params)
         run = StackedRun(members.feed(self.placed.rows(stage), stage), range(steps), _key(members.seed, stage))
-        start = Carry(params, member.state, init(params), np.zeros((), np.float32))
+        start = Carry(params, frozen.hollow(member.state), init(params), np.zeros((), np.float32))
         return Descent(members.objective, optimizer), start, run
 
     def _round(self, heads: dict[int, _ReadyStage], bar: Any) -> list[tuple[int, Model]]:
@@ -229,7 +233,7 @@ def _key(seed: int, stage: Stage) -> jax.Array:
 
 def to_host(member: Model) -> Model:
     # A Python number takes JAX's dtype, as in `ju.train`, and not NumPy's wider one.
-    return jax.tree.map(lambda leaf: on_host(leaf if hasattr(leaf, "dtype") else jax.numpy.asarray(leaf)), member)
+    return frozen.map_others(lambda leaf: on_host(leaf if hasattr(leaf, "dtype") else jax.numpy.asarray(leaf)), member)
 
 
 def _blank(leaf: Any) -> Any:

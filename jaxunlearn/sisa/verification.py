@@ -25,6 +25,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxunlearn.core.errors import InputError, SolverError
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.processes import from_all
 from jaxunlearn.sisa.ensemble import Ensemble, lineage_of
@@ -178,7 +179,8 @@ def _nudged(model: Model, share: float) -> Model:
 
 
 def _vector(tree: Any) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(np.asarray(leaf, np.float64).ravel() for leaf in float_leaves(tree))])
+    leaves = float_leaves(frozen.hollow(tree))
+    return np.concatenate([np.zeros(0), *(np.asarray(leaf, np.float64).ravel() for leaf in leaves)])
 
 
 def _refusal(reason: str) -> InputError:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core import shards
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.jaxprs import Shapes, lowered
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.models.on_mesh import placed
@@ -34,15 +35,22 @@ class StepDigests:
     def __call__(self, descent: Descent, model: Model, feed: Feed) -> str | None:
         """Equal for steps that compute the same. None if a step calls back into Python, which is opaque."""
         with precision_scope(model), placed(model) as own:
-            shapes = Shapes.of((descent.start(own), feed.read(range(1)), jax.random.key(0)))
-            return self._lowered(descent, Signature.of(own), shapes)
+            shapes = Shapes.of((descent.start(own), feed.sample(), jax.random.key(0), frozen.parts(own.state)))
+            step = self._lowered(descent, Signature.of(own), shapes)
+        return step and step + fixed_digest(model)
+
+
+def fixed_digest(model: Model) -> str:
+    """Of what it has besides its code and the arrays that training moves: a frozen base and a reader. Often empty."""
+    base = frozen.parts(model.state)
+    return digest_of(base, model.reader.digest if model.reader else "") if base or model.reader else ""
 
 
 def _lowered(descent: Descent, signature: Signature, shapes: Shapes) -> str | None:
     # Flat arguments and results, which the text would otherwise name.
     def step(number: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
-        carry, rows, key = jax.tree.unflatten(shapes.structure, leaves)
-        return jax.tree.leaves(take_steps(descent, signature, carry, (rows,), jax.numpy.ones(1), number, 1, key))
+        carry, rows, key, base = jax.tree.unflatten(shapes.structure, leaves)
+        return jax.tree.leaves(take_steps(descent, signature, carry, (rows,), jax.numpy.ones(1), number, 1, key, base))
 
     return program_digest(step, np.int32(0), *shapes.leaves)
 

@@ -11,6 +11,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.reading import Reader
 from jaxunlearn.core.models.scoring import numeric_targets
 
 
@@ -47,13 +48,15 @@ class Feed:
     extra: np.ndarray | None = None
     # Batches have `batch_size` rows however few the data has, so that all feeds share one shape.
     full: bool = False
+    # With one, each batch is as long as its own rows need, so steps are read one at a time.
+    reader: Reader | None = None
     _epoch: tuple[int, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def of(
         cls, model: Model, data: Dataset, batch_size: int, seed: tuple[int, ...], extra: np.ndarray | None = None
     ) -> "Feed":
-        return cls(data, numeric_targets(model, data), batch_size, seed, extra)
+        return cls(data, numeric_targets(model, data), batch_size, seed, extra, reader=model.reader)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -62,10 +65,18 @@ class Feed:
     def read(self, steps: range) -> Rows:
         """The batches of those steps, stacked."""
         positions, weights = (np.concatenate(part) for part in zip(*self._by_epoch(steps), strict=True))
-        x = batches.dense(self.data.read(positions.ravel()))
+        x = self.data.read(positions.ravel())
+        x = batches.dense(x) if self.reader is None else self.reader(x, self.data.ids[positions.ravel()])
         x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
         y, extra = batches.take((self.targets, self.extra), positions)
         return Rows(x, y, weights, extra)
+
+    def sample(self) -> Rows:
+        """One step's batch, for its shapes and dtypes. They depend on no row's length."""
+        rows = self.read(range(1))
+        if self.reader is None:
+            return rows
+        return rows._replace(x=batches.take(self.reader(self.reader.example), np.zeros(rows.weights.shape, int)))
 
     def _by_epoch(self, steps: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The positions and weights of those steps' batches, an epoch's share at a time."""

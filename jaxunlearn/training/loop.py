@@ -15,6 +15,8 @@ from tqdm import tqdm
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.models import frozen
+from jaxunlearn.core.models.frozen import Frozen
 from jaxunlearn.core.models.layout import Layout, require_mesh
 from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.core.models.on_mesh import layout_of
@@ -32,6 +34,7 @@ _CHUNK_BYTES = 1 << 22
 class Carry(NamedTuple):
     # In at least float32, since bfloat16 would round small updates away.
     params: PyTree
+    # Without its frozen parts.
     state: PyTree
     optimizer_state: PyTree
     loss: Any
@@ -75,7 +78,7 @@ class Descent:
         """
         if not steps:
             return carry
-        signature = Signature.of(model)
+        signature, base = Signature.of(model), frozen.parts(model.state)
         one = tuple(feed.read(steps[:1]) for feed in feeds)
         # With no feed, a step's data is in `given`.
         length = chunk_length(model, one) if feeds else 1
@@ -85,7 +88,8 @@ class Descent:
             rows = batches.pad(tuple(feed.read(chunk) for feed in feeds), length)
             scales = np.ones(len(chunk)) if rates is None else rates[span]
             scales = batches.pad(scales.astype(np.float32), length)
-            carry, done = _advance(self, signature, carry, rows, scales, chunk.start, len(chunk), key, given, mask)
+            work = rows, scales, chunk.start, len(chunk), key, base, given, mask
+            carry, done = _advance(self, signature, carry, *work)
             # Staying one chunk ahead overlaps reading with computing, and keeps memory from growing with the steps.
             jax.block_until_ready(previous)
             previous = done
@@ -96,7 +100,8 @@ class Descent:
 
 def finished(model: Model, carry: Carry) -> Model:
     """`model` with the carry's weights, in its own dtypes."""
-    return model.replace(params=jax.tree.map(_cast, carry.params, model.params), state=carry.state)
+    state = frozen.filled(carry.state, frozen.parts(model.state))
+    return model.replace(params=jax.tree.map(_cast, carry.params, model.params), state=state)
 
 
 def require_floats(model: Model) -> None:
@@ -144,15 +149,15 @@ class Signature(NamedTuple):
 @partial(jax.jit, static_argnums=(0, 1))
 def _start(optimizer: optax.GradientTransformation, layout: Layout | None, params: PyTree, state: PyTree) -> Carry:
     # Copies, because the loop donates its carry.
-    params, state = jax.tree.map(jnp.copy, (widened(params), state))
-    return _held(Carry(params, state, optimizer.init(params), jnp.zeros((), jnp.float32)), layout)
+    params, own = jax.tree.map(jnp.copy, (widened(params), frozen.hollow(state)))
+    return _held(Carry(params, own, optimizer.init(params), jnp.zeros((), jnp.float32)), layout, frozen.parts(state))
 
 
-def _held(carry: Carry, layout: Layout | None) -> Carry:
+def _held(carry: Carry, layout: Layout | None, base: Sequence[Frozen]) -> Carry:
     if layout is None:
         return carry
-    params, state = layout.held((carry.params, carry.state))
-    return Carry(params, state, layout.held_optimizer_state(carry.optimizer_state, params), carry.loss)
+    params, state = layout.held((carry.params, frozen.filled(carry.state, base)))
+    return Carry(params, frozen.hollow(state), layout.held_optimizer_state(carry.optimizer_state, params), carry.loss)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -170,6 +175,7 @@ def take_steps(
     first: int | jax.Array,
     count: int | jax.Array,
     key: jax.Array,
+    base: Sequence[Frozen] = (),
     given: Any = None,
     mask: PyTree = None,
 ) -> Carry:
@@ -180,7 +186,8 @@ def take_steps(
         def loss(params: PyTree) -> tuple[jax.Array, PyTree]:
             pairs = zip(jax.tree.leaves(params), trainable, strict=True)
             model = signature.model(
-                [leaf if free else jax.lax.stop_gradient(leaf) for leaf, free in pairs], carry.state
+                [leaf if free else jax.lax.stop_gradient(leaf) for leaf, free in pairs],
+                frozen.filled(carry.state, base),
             )
             return descent.objective(model, batches.take(rows, turn), jax.random.fold_in(key, first + turn), given)
 
@@ -195,9 +202,10 @@ def take_steps(
             _moved(leaf, scales[turn] * update, factor) if free else leaf
             for leaf, update, factor, free in zip(old, jax.tree.leaves(updates), factors, trainable, strict=True)
         ]
+        state = frozen.hollow(state)
         state = jax.tree.map(lambda new, old: new if new.dtype == old.dtype else _cast(new, old), state, carry.state)
         moved = Carry(jax.tree.unflatten(structure, params), state, optimizer_state, value.astype(jnp.float32))
-        return _held(moved, signature.layout)
+        return _held(moved, signature.layout, base)
 
     return step(0, carry) if len(scales) == 1 else jax.lax.fori_loop(0, count, step, carry)
 
@@ -229,7 +237,7 @@ def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> Any:
 
 def chunk_length(model: Model, rows: tuple[Rows, ...], models: int = 1) -> int:
     """Steps in one compiled loop, which spares a small model the cost of dispatching each."""
-    if not loops_well(model, batches.take(rows[0].x, 0)):
+    if model.reader is not None or not loops_well(model, batches.take(rows[0].x, 0)):
         return 1
     # Wider programs get larger chunks, or each would hold too few steps to pay for its dispatch.
     step_bytes = min(models, 4) * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))

@@ -14,6 +14,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_count
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.training.digests import StepDigests
@@ -99,7 +100,7 @@ def require_many(recipe: Recipe, datasets: Sequence[Dataset], seeds: Sequence[in
 def _alike(leader: Run, run: Run, digests: StepDigests) -> bool:
     """Whether the leader's program can train `run`."""
     if Signature.of(leader.model) == Signature.of(run.model):
-        return True
+        return frozen.are_equal(leader.model.state, run.model.state)
     # A build that defines its own functions returns new ones each time, and they may hold values drawn from its key.
     trees = {jax.tree.structure((each.model.params, each.model.state)) for each in (leader, run)}
     step = digests(leader.descent, leader.model, leader.feed)
@@ -112,7 +113,7 @@ def layout(model: Model, feed: Feed, mesh: Mesh, count: int, together: int | Non
     if together is not None:
         return min(together, share), 1
     with precision_scope(model):
-        x = batches.take(feed.read(range(1)).x, 0)
+        x = batches.take(feed.sample().x, 0)
         values, loops, threads = working_values(model, x), loops_well(model, x), threads_for(model, x, mesh)
     if mesh.devices[0].platform != "cpu":
         most = int(np.clip(_ACCELERATOR_VALUES // values, 1, _MOST_TOGETHER))

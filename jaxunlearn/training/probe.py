@@ -15,6 +15,7 @@ import numpy as np
 import optax
 
 from jaxunlearn.core.data.hashing import mix, scrambled
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.training.feed import Rows
 from jaxunlearn.training.loop import Descent, Signature, optimizer_step, widened
@@ -65,7 +66,7 @@ def _gradient(descent: Descent, signature: Signature, params: PyTree, state: PyT
         return descent.objective(signature.model(jax.tree.leaves(params), state), (rows,), jax.random.key(0), None)
 
     (value, after), gradient = jax.value_and_grad(loss, has_aux=True)(params)
-    pairs = zip(float_leaves(after), float_leaves(state), strict=True)
+    pairs = zip(*(float_leaves(frozen.hollow(each)) for each in (after, state)), strict=True)
     moved = [new.astype(jnp.float32) - old.astype(jnp.float32) for new, old in pairs]
     return jnp.stack([_sketch(value), _sketch(gradient), _sketch(moved)])
 

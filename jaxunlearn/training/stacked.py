@@ -1,10 +1,11 @@
 """Independent descents in one program: spread over devices, and under `vmap` on each.
 
-Every array has a leading model axis and is sharded along it. Nothing is replicated and nothing is exchanged, so a
-model's weights can depend only on its own rows.
+Every array has a leading model axis and is sharded along it. Only a frozen base is replicated, and nothing is
+exchanged, so a model's weights can depend only on its own rows.
 """
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,11 +16,14 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
+from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.models import frozen
+from jaxunlearn.core.models.jaxprs import Shapes
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Carry, Descent, Signature, chunk_length, take_steps
@@ -27,6 +31,9 @@ from jaxunlearn.training.placement import BY_MODEL, assembled, gathered, local_s
 
 # call(carries) -> (carries, an array that is ready when they are, and outlives their donation)
 _Call: TypeAlias = Callable[[Carry], tuple[Carry, jax.Array]]
+
+# The runs with just the steps of one call, a batch of their form, and the most steps that the call can take.
+_Chunk: TypeAlias = tuple[list["StackedRun"], Rows, int]
 
 _ALIGNMENT = 64
 # A GPU otherwise adds in any order, and picks its kernels by timing them. Other backends ignore these.
@@ -59,7 +66,7 @@ def run_stacked(
     do. Models that share a device round differently, and take equally many steps or none.
 
     Args:
-        model: Gives the function, the loss and the dtypes of them all.
+        model: Gives the function, the loss, the dtypes and the frozen base of them all.
         stretches: Taken in turn, each with a run for each start. A process reads only the feeds of its own devices.
         mesh: From `stack_mesh`.
         size: The models in one call of the program. Idle ones fill the last, so that all calls share the program.
@@ -77,6 +84,9 @@ def run_stacked(
         count = len(starts := list(starts))
         carries = [stacked(own, mesh) for own in in_stacks(starts, starts[0])]
         del starts
+        everywhere = partial(shards.put, sharding=NamedSharding(mesh, PartitionSpec()))
+        base = jax.tree.map(everywhere, frozen.parts(model.state))
+        model = model.replace(state=frozen.filled(model.state, base))
         for runs in stretches:
             stacks = in_stacks(runs, runs[0]._replace(steps=range(0)))
             calls = [_calls(advance, descent, model, *pair, mesh, bar) for pair in zip(carries, stacks, strict=True)]
@@ -135,32 +145,58 @@ def _calls(
                 f"Models on one device must take equally many steps, not {listed(sorted(counts))}. "
                 "Give each a device of its own."
             )
-    if not (longest := max(len(run.steps) for run in runs)):
+    if not any(run.steps for run in runs):
         return
-    local = [run for span in own for run in runs[span]]
-    # A process whose models are all idle needs the shapes too, to compile the same program.
-    sample = next((run for run in local if run.steps), local[0]).feed.read(range(1))
-    length = chunk_length(model, (sample,), models=width)
-    keys, program = stacked([run.key for run in runs], mesh), None
-    for steps in batches.spans(longest, length):
-        chunk = [run._replace(steps=run.steps[steps]) for run in runs]
+    keys, base, programs = stacked([run.key for run in runs], mesh), frozen.parts(model.state), dict[Shapes, Any]()
+    for chunk, sample, length in _chunks(model, runs, own, width) if model.reader is None else _single_steps(runs):
         work = (*assembled(mesh, [_block(chunk[span], sample, length) for span in own]), keys)
-        program = program or advance.lower(descent, Signature.of(model), mesh, work, carries).compile()
-        yield partial(program, work)
+        if (shapes := Shapes.of(sample)) not in programs:
+            programs[shapes] = advance.lower(descent, Signature.of(model), mesh, base, work, carries).compile()
+        yield partial(programs[shapes], base, work)
         if bar is not None:
             bar.update(sum(len(run.steps) for run in chunk))
 
 
+def _chunks(model: Model, runs: list[StackedRun], own: list[slice], width: int) -> Iterator[_Chunk]:
+    local = [run for span in own for run in runs[span]]
+    # A process whose models are all idle needs the shapes too, to compile the same program.
+    sample = next((run for run in local if run.steps), local[0]).feed.read(range(1))
+    length = chunk_length(model, (sample,), models=width)
+    for steps in batches.spans(max(len(run.steps) for run in runs), length):
+        yield [run._replace(steps=run.steps[steps]) for run in runs], sample, length
+
+
+def _single_steps(runs: list[StackedRun]) -> Iterator[_Chunk]:
+    """For batches that differ in length. Padding one to another's would let other rows change its rounding.
+
+    So the models whose next batches have the commonest shape take their step, and the others wait.
+    """
+    left = {at: run.steps for at, run in enumerate(runs) if run.steps}
+    coming = {at: runs[at].feed.read(steps[:1]) for at, steps in left.items()}
+    while coming:
+        shapes = {at: Shapes.of(rows) for at, rows in coming.items()}
+        going = [at for at in shapes if shapes[at] == statistics.mode(shapes.values())]
+        steps = [left[at][:1] if at in going else range(0) for at in range(len(runs))]
+        yield [run._replace(steps=own) for run, own in zip(runs, steps, strict=True)], coming[going[0]], 1
+        for at in going:
+            left[at] = left[at][1:]
+            del coming[at]
+            if left[at]:
+                coming[at] = runs[at].feed.read(left[at][:1])
+
+
 def _advance_stack(
-    descent: Descent, signature: Signature, mesh: Mesh, work: tuple[Any, ...], carries: Carry
+    descent: Descent, signature: Signature, mesh: Mesh, base: Any, work: tuple[Any, ...], carries: Carry
 ) -> tuple[Carry, jax.Array]:
-    def on_device(carries: Carry, rows: Rows, firsts: jax.Array, counts: jax.Array, keys: jax.Array) -> Carry:
+    def on_device(base: Any, carries: Carry, work: tuple[Any, ...]) -> Carry:
+        rows, firsts, counts, keys = work
         width, length = rows.weights.shape[:2]
         # One count for the device: under vmap, a count for each model would select the whole carry at every step.
         most = counts.max()
 
         def advance(carry: Carry, rows: Rows, first: jax.Array, count: jax.Array, key: jax.Array) -> Carry:
-            moved = take_steps(descent, signature, carry, (rows,), jnp.ones(length, jnp.float32), first, most, key)
+            scales = jnp.ones(length, jnp.float32)
+            moved = take_steps(descent, signature, carry, (rows,), scales, first, most, key, base)
             return jax.tree.map(lambda new, old: jnp.where(count > 0, new, old), moved, carry)
 
         stack = carries, rows, firsts, counts, keys
@@ -168,15 +204,16 @@ def _advance_stack(
             return jax.vmap(advance)(*stack)
         return jax.tree.map(lambda leaf: leaf[None], advance(*batches.take(stack, 0)))
 
-    # Nothing is replicated, so there is nothing to check; and the check would ask more of a user's own loops.
-    carries = jax.shard_map(on_device, mesh=mesh, in_specs=BY_MODEL, out_specs=BY_MODEL, check_vma=False)(
-        carries, *work
+    # No result is replicated, so there is nothing to check; and the check would ask more of a user's own loops.
+    specs = PartitionSpec(), BY_MODEL, BY_MODEL
+    carries = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=BY_MODEL, check_vma=False)(
+        base, carries, work
     )
     return carries, carries.loss + 0
 
 
-_advance_freely = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4)
-_advance_repeatably = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=REPEATABLE)
+_advance_freely = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=5)
+_advance_repeatably = jax.jit(_advance_stack, static_argnums=(0, 1, 2), donate_argnums=5, compiler_options=REPEATABLE)
 
 
 def _block(runs: Sequence[StackedRun], sample: Rows, length: int) -> tuple[Rows, np.ndarray, np.ndarray]:

@@ -74,6 +74,8 @@ def invert(model: Model, data: Dataset, label: Any, *, steps: int = 100, seed: i
             f"label must be one of the data's labels ({listed(np.unique(labels))}), not {label!r}. Pass the data from "
             "before the request."
         )
+    if model.reader is not None:
+        raise UnsupportedError("Inversion needs a model that takes arrays, not raw texts or images. Use linear_probe.")
     sample = batches.dense(sample_of(data))
     data = aligned_rows(model, data)
     if batches.is_several(sample) or not output_shape(model, data):

@@ -38,7 +38,7 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
     chunks = []
     with precision_scope(model), placed(model) as own:
         for span, batch in data.chunks(chunk_size):
-            chunk = shards.readable(_features(own, batches.pad(batches.dense(batch), chunk_size)))
+            chunk = shards.readable(_features(own, batches.pad(model.inputs(batch, data.ids[span]), chunk_size)))
             chunks.append(np.asarray(chunk)[: span.stop - span.start])
     return np.concatenate(chunks)
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
-from jaxunlearn.core.data.dataset import Dataset, sample_of
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.jaxprs import Equation, Program
-from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.models.model import Model, sample_inputs
 
 # These change an array's type or its place, and not its values.
 _CASTS = ("convert_element_type", *jaxprs.PLACEMENTS)
@@ -132,4 +132,4 @@ def _kernel_axes(product: Equation, side: int) -> tuple[int, ...] | None:
 
 def network_of(model: Model, data: Dataset, rows: int = 1) -> Network:
     """Traced for batches of `rows` rows like those of `data`."""
-    return Network.of(model, batches.pad(batches.dense(sample_of(data)), rows))
+    return Network.of(model, batches.pad(sample_inputs(model, data), rows))

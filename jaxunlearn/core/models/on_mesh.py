@@ -136,7 +136,8 @@ def require_same_call(model: Any, seed: int, *sets: Dataset | None) -> None:
         return
     copied = [leaf for leaf in jax.tree.leaves(model.params) if not shards.is_split(leaf)]
     # The first row stands for the inputs, since a request need not read them all.
-    rows = [(data.ids, data.y, batches.dense(sample_of(data))) for data in sets if data is not None and len(data)]
+    first = (lambda data: batches.dense(sample_of(data))) if model.reader is None else lambda data: data[:1].row_hashes
+    rows = [(data.ids, data.y, first(data)) for data in sets if data is not None and len(data)]
     if len(set(from_all(layout.mesh, f"{seed} {hash_weights((copied, rows)).hex()}"))) > 1:
         raise InputError(
             "The processes of the mesh differ in their rows, request, seed or weights. Make the same call in each, "

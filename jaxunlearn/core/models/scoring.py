@@ -12,6 +12,7 @@ from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.models.losses import correct_rows
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, output_shape, precision_scope
+from jaxunlearn.core.models.reading import naming_rows
 
 
 def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterator[tuple[Any, np.ndarray]]:
@@ -19,7 +20,7 @@ def scored_chunks(model: Model, data: Dataset, size: int = CHUNK_ROWS) -> Iterat
     data = aligned_rows(model, data)
     targets = numeric_targets(model, data)
     for span, batch in data.chunks(size):
-        with precision_scope(model):
+        with precision_scope(model), naming_rows(model.reader, batch, data, span):
             scores = model.chunk_scores(batch, batches.take(targets, span), size)
         # Fetching each chunk now stops asynchronous dispatch from queueing all the inputs on the device.
         yield batches.take(jax.device_get(scores), slice(0, span.stop - span.start))
