@@ -56,7 +56,7 @@ def columns_of(labels: tuple[str, ...], names: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def naming_rows(reader: Reader | None, rows: Batch, data: Dataset, span: slice) -> Iterator[None]:
-    """Around code that reads those rows of `data` without their ids, so that a damaged one is still named by its own."""
+    """Around code that reads those rows of `data` without their ids, so that an error still names the right one."""
     try:
         yield
     except InputError:
