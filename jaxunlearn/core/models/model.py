@@ -249,7 +249,8 @@ class Model:
 
     def check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""
-        raw.require_numbers(batch)
+        if self.reader is None:
+            raw.require_numbers(batch)
 
     def chunk_outputs(self, batch: Batch, size: int) -> Any:
         """Outputs for the batch padded to `size` rows, which is the only shape that gets compiled."""
