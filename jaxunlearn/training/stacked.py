@@ -151,8 +151,8 @@ def _calls(
     for chunk, sample, length in _chunks(model, runs, own, width) if model.reader is None else _single_steps(runs):
         work = (*assembled(mesh, [_block(chunk[span], sample, length) for span in own]), keys)
         if (shapes := Shapes.of(sample)) not in programs:
-            programs[shapes] = advance.lower(descent, Signature.of(model), mesh, base, work, carries).compile()
-        yield partial(programs[shapes], base, work)
+            programs[shapes] = advance.lower(descent, Signature.of(model), mesh, work, base, carries).compile()
+        yield partial(programs[shapes], work, base)
         if bar is not None:
             bar.update(sum(len(run.steps) for run in chunk))
 
@@ -186,7 +186,7 @@ def _single_steps(runs: list[StackedRun]) -> Iterator[_Chunk]:
 
 
 def _advance_stack(
-    descent: Descent, signature: Signature, mesh: Mesh, base: Any, work: tuple[Any, ...], carries: Carry
+    descent: Descent, signature: Signature, mesh: Mesh, work: tuple[Any, ...], base: Any, carries: Carry
 ) -> tuple[Carry, jax.Array]:
     def on_device(base: Any, carries: Carry, work: tuple[Any, ...]) -> Carry:
         rows, firsts, counts, keys = work
