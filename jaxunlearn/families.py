@@ -11,6 +11,12 @@ def _networks() -> Family:
     return Family(Model, default_method, influence)
 
 
+def _classifiers() -> Family:
+    from jaxunlearn.pretrained.tuned.model import Classifier
+
+    return _networks()._replace(model=Classifier)
+
+
 def _linear() -> Family:
     from jaxunlearn.linear import LinearModel, Newton
     from jaxunlearn.linear.influence import influence
@@ -45,3 +51,4 @@ def _language_models() -> Family:
 FAMILIES.update(
     model=_networks, linear=_linear, pretrained=_pretrained, sisa=_sisa, federated=_federated, lm=_language_models
 )
+FAMILIES.update(classifier=_classifiers)

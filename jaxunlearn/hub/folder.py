@@ -83,9 +83,9 @@ class Unread:
 
 
 @contextlib.contextmanager
-def opened_weights(folder: Path) -> Iterator[dict[str, Unread]]:
-    """The checkpoint's arrays by name."""
-    safetensors, names = require_extra("safetensors", "pretrained"), weight_files(folder)
+def opened_weights(folder: Path, file: str | None = None) -> Iterator[dict[str, Unread]]:
+    """The checkpoint's arrays by name, or those of one other file."""
+    safetensors, names = require_extra("safetensors", "pretrained"), [file] if file else weight_files(folder)
     if names == [WEIGHTS] and not os.path.lexists(folder / WEIGHTS):
         raise StorageError(
             f"{folder} has no {WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, so they are "

@@ -68,7 +68,7 @@ class Encoder:
         """The inverse of `export`."""
         try:
             files = {name: arrays[f"file.{at}"].tobytes() for at, name in enumerate(settings["files"])}
-            backbone = _kind(decoded(CONFIG, files[CONFIG]))(files, settings["pooling"], settings["max_tokens"])
+            backbone = backbone_of(files, settings["pooling"], settings["max_tokens"])
         except KeyError as error:
             raise StorageError(f"The saved encoder lacks {error}. Restore it from a backup.") from error
         weights = {name.removeprefix("weight."): arrays[name] for name in arrays if name.startswith("weight.")}
@@ -119,6 +119,10 @@ def checkpoint_folder(name_or_folder: Any, revision: str | None, also: Sequence[
 def backbone_in(folder: Path, pooling: str | None = None, max_tokens: int | None = None) -> Backbone:
     kind = _kind(read_config(folder))
     return kind(contents(folder, CONFIG, *kind.FILES), pooling, max_tokens)
+
+
+def backbone_of(files: Mapping[str, bytes], pooling: str | None, max_tokens: int | None = None) -> Backbone:
+    return _kind(decoded(CONFIG, files[CONFIG]))(files, pooling, max_tokens)
 
 
 def _kind(config: Mapping[str, Any]) -> type[Backbone]:

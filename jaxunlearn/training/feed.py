@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches
-from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.data import batches, raw
+from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.models.reading import Reader
 from jaxunlearn.core.models.scoring import numeric_targets
+
+# Texts are sorted by length among this many batches. In random ones, most of the tokens would be padding.
+_POOLED_BATCHES = 32
 
 
 class Rows(NamedTuple):
@@ -90,9 +94,12 @@ class Feed:
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         count, steps = len(self.data), self.steps_per_epoch
-        order = np.random.default_rng([*self.seed, epoch]).permutation(count)
+        order = (rng := np.random.default_rng([*self.seed, epoch])).permutation(count)
         # Sharing the shortfall among all batches avoids a last one of a few rows, whose gradient would be noise.
         edges = np.arange(steps + 1) * count // steps
+        if self._lengths is not None:
+            pools = np.repeat(np.arange(steps) // _POOLED_BATCHES, np.diff(edges))
+            order = order[np.lexsort((self._lengths[order], pools))]
         slots = edges[:-1, None] + np.arange(
             self.batch_size if self.full else min(self.batch_size, batches.bucket(count, 1))
         )
@@ -100,4 +107,12 @@ class Feed:
         weights = (slots < edges[1:, None]) / np.diff(edges)[:, None]
         if self.data.weights is not None:
             weights *= self.data.weights[positions] / (self.data.weights.mean() or 1.0)
-        return positions, weights.astype(jax.dtypes.canonicalize_dtype(np.float64))
+        turns = slice(None) if self._lengths is None else rng.permutation(steps)
+        return positions[turns], weights[turns].astype(jax.dtypes.canonicalize_dtype(np.float64))
+
+    @cached_property
+    def _lengths(self) -> np.ndarray | None:
+        """Of each row, if they are texts."""
+        if self.reader is None or raw.kind_of(sample_of(self.data)) != "texts":
+            return None
+        return np.array([len(text) for _, texts in self.data.chunks(CHUNK_ROWS) for text in texts])

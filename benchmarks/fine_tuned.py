@@ -1,0 +1,153 @@
+"""Fine-tuned classifiers: DistilBERT forgets rows and goes back to transformers; shards of LoRA adapters on BANKING77.
+
+The settings were fixed beforehand. With no --data, both parts run on a tiny random BERT and generated sentences.
+
+Run: python -m benchmarks.fine_tuned --data FOLDER
+"""
+
+import csv
+import itertools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import jaxunlearn as ju
+from benchmarks.record import arguments, positive, record
+from jaxunlearn.core.data.hashing import hash_weights
+from tests.pretrained.tiny_text import write_text_encoder
+
+SST2, MINILM = "distilbert-base-uncased-finetuned-sst-2-english", "sentence-transformers/all-MiniLM-L6-v2"
+RANK, RATE, BATCH_SIZE, MOST_STEPS = 8, 2e-3, 16, 60
+_THINGS = ("film", "plot", "cast", "score", "ending", "script", "pace", "dialogue")
+_OPINIONS = (
+    "moving",
+    "dull",
+    "a delight",
+    "a mess",
+    "sharp",
+    "tiresome",
+    "fine",
+    "odd",
+    "slow",
+    "warm",
+    "thin",
+    "bold",
+)
+_FRAMES = ("The {} is {}.", "I found the {} {}.")
+
+
+def sentences() -> list[str]:
+    made = [frame.format(*words) for frame in _FRAMES for words in itertools.product(_THINGS, _OPINIONS)]
+    return np.random.default_rng(0).permutation(made).tolist()
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = perf_counter()
+    return jax.block_until_ready(work()), perf_counter() - start
+
+
+def accuracy(model: ju.Model, rows: ju.Dataset) -> float:
+    return float(np.mean(model.predict(rows) == rows.y))
+
+
+def round_trip(name: str | Path, scratch: Path, steps: int) -> dict[str, Any]:
+    """The rows are generated, and their labels are the model's own."""
+    model, texts = ju.pretrained.classifier(name), sentences()
+    rows = ju.Dataset(texts, model.predict(texts))
+    data, validation, test = rows[:64], rows[64:128], rows[128:]
+    method = ju.deep.NegGradPlus(batch_size=BATCH_SIZE, max_steps=steps)
+    result = ju.unlearn(model, data, ju.Request.rows(range(8)), method, validation=validation, throw=False)
+    ju.pretrained.save(result.model, scratch / "forgotten")
+    figures = {"rows": len(data), "forgotten": 8, "status": result.status, "guarantee": str(result.guarantee)}
+    figures |= {"seconds": result.seconds, "diagnostics": dict(result.diagnostics), "test_rows": len(test)}
+    for when, each, folder in (("before", model, name), ("after", result.model, scratch / "forgotten")):
+        figures[when] = {
+            "forget_loss": float(ju.audit.per_sample_loss(each, data[:8]).mean()),
+            "test_loss": float(ju.audit.per_sample_loss(each, test).mean()),
+            "test_agreement": accuracy(each, test),
+            "logit_gap": gap_to_transformers(each, folder, texts) if name == SST2 else None,
+        }
+    return figures | {"logit_change": float(np.abs(result.model.logits(texts) - model.logits(texts)).max())}
+
+
+def gap_to_transformers(model: ju.Model, folder: str | Path, texts: list[str]) -> float:
+    import transformers
+
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval().requires_grad_(False)
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    return float(np.abs(theirs(**inputs).logits.numpy() - model.logits(texts)).max())
+
+
+def sharded(name: str | Path, data: ju.Dataset, test: ju.Dataset, scratch: Path, shards: int, epochs: int) -> Any:
+    classes = sorted(set(data.y))
+
+    def build(key: jax.Array) -> ju.Model:
+        return ju.pretrained.classifier(name, classes=classes, lora_rank=RANK, key=key)
+
+    recipe = ju.Recipe(build, _optimizer, epochs=epochs, batch_size=BATCH_SIZE)
+    folder, figures = scratch / "ensemble", dict[str, Any]()
+    ensemble, figures["fit_seconds"] = timed(lambda: ju.sisa.fit(recipe, data, shards=shards, checkpoints=folder))
+    result = ju.unlearn(ensemble, data, ju.Request.rows(data.ids[:1]))
+    left = result.data
+    reordered = ju.Dataset(left.x[::-1], left.y[::-1], ids=left.ids[::-1])
+    fresh, figures["refit_seconds"] = timed(lambda: ju.sisa.fit(recipe, reordered, shards=shards))
+    single, seconds = timed(lambda: ju.train(recipe, left))
+    return figures | {
+        "classes": len(classes),
+        "rows": len(data),
+        "test_rows": len(test),
+        "settings": {"shards": shards, "epochs": epochs, "rank": RANK, "rate": RATE, "batch_size": BATCH_SIZE},
+        "accuracy": accuracy(result.model, test),
+        "request_seconds": result.seconds,
+        "guarantee": str(result.guarantee),
+        "equals_a_fresh_fit": hash_weights(result.model) == hash_weights(fresh) != hash_weights(ensemble),
+        "folder_bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+        "base_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(single.state)),
+        "one_adapter": {"accuracy": accuracy(single, test), "seconds": seconds},
+    }
+
+
+def _optimizer(steps: int) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.linear_schedule(RATE, 0.0, steps)))
+
+
+def banking77(folder: Path, every: int) -> list[ju.Dataset]:
+    """The training rows and the test rows of every so many intents, in alphabetical order."""
+    tables = [
+        list(csv.reader((folder / f"{part}.csv").read_text("utf-8").splitlines(True)))[1:] for part in ("train", "test")
+    ]
+    intents = sorted({intent for _, intent in tables[0]})[::every]
+    return [ju.Dataset(*map(list, zip(*(row for row in table if row[1] in intents), strict=True))) for table in tables]
+
+
+def main() -> None:
+    parser = arguments(__doc__, "fine_tuned")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="the folder that holds banking77/")
+    parser.add_argument("--every", type=positive, default=4, help="take every so many of BANKING77's intents")
+    parser.add_argument("--shards", type=positive, default=4)
+    parser.add_argument("--epochs", type=positive, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        if args.data is None:
+            tuned, encoder, steps = scratch / "tuned", write_text_encoder(scratch / "encoder"), 2
+            ju.pretrained.save(ju.pretrained.classifier(encoder, classes=2, max_tokens=16), tuned)
+            rows = ju.Dataset(texts := sentences(), [text.split()[0] for text in texts])
+            cases: Any = tuned, tuned, rows[:64], rows[64:]
+        else:
+            steps, cases = MOST_STEPS, (SST2, MINILM, *banking77(args.data / "banking77", args.every))
+        figures = {"round_trip": round_trip(cases[0], scratch, steps)}
+        print(figures, flush=True)
+        figures["sharded"] = sharded(cases[1], cases[2], cases[3], scratch, args.shards, args.epochs)
+        print(figures["sharded"])
+    record(args.out, figures, *(["transformers"] if args.data else []))
+
+
+if __name__ == "__main__":
+    main()

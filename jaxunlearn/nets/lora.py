@@ -1,0 +1,79 @@
+"""Low-rank adapters (Hu et al., 2022): a linear layer's weight W acts as W + (alpha / rank) · B A.
+
+The names, shapes, scaling and initial values are PEFT's. The sum is never formed, so W gets no gradient and no copy.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxunlearn.core.models.flax_models import Nnx
+from jaxunlearn.core.models.frozen import Frozen
+from jaxunlearn.nets.linear import Linear, product
+
+FACTORS = ("lora_A", "lora_B")
+
+
+class LoraLinear(nnx.Module):
+    """A `Linear` with an adapter, which starts at zero."""
+
+    def __init__(self, base: Linear, rank: int, alpha: float, key: jax.Array) -> None:
+        outputs, inputs = base.weight.shape
+        self.base, self.scale, bound = base, alpha / rank, inputs**-0.5
+        self.lora_A = nnx.Param(jax.random.uniform(key, (rank, inputs), jnp.float32, -bound, bound))
+        self.lora_B = nnx.Param(jnp.zeros((outputs, rank), jnp.float32))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y, low = self.base(x), self.scale * product("ni,ri->nr", x, self.lora_A[...])
+        return y + product("nr,or->no", low, self.lora_B[...]).astype(y.dtype)
+
+
+def adapt(module: nnx.Module, names: Collection[str], rank: int, alpha: float, key: jax.Array) -> None:
+    """Give an adapter to each `Linear` in the module that is an attribute of one of those names."""
+    for number, (_, parent, name) in enumerate(_places(module, Linear)):
+        if name in names:
+            setattr(parent, name, LoraLinear(getattr(parent, name), rank, alpha, jax.random.fold_in(key, number)))
+
+
+def adapters(module: nnx.Module) -> dict[str, LoraLinear]:
+    """By path, as in "blocks/0/query"."""
+    return {path: getattr(parent, name) for path, parent, name in _places(module, LoraLinear)}
+
+
+def merge(module: nnx.Module) -> None:
+    """Put the plain layers back, with their adapters added to their weights."""
+    for _, parent, name in _places(module, LoraLinear):
+        layer = getattr(parent, name)
+        change = layer.scale * product("or,ri->oi", layer.lora_B[...], layer.lora_A[...])
+        layer.base.weight = nnx.Param(layer.base.weight[...] + change)
+        setattr(parent, name, layer.base)
+
+
+class Adapted(Nnx):
+    """The forward pass of a module whose base is frozen in the model's state. It has no training mode."""
+
+    @classmethod
+    def of(cls, module: nnx.Module, also: Collection[str] = ()) -> tuple["Adapted", Any, Any]:
+        """With the weights and the state. The weights are the adapters, and the module's attributes named in `also`."""
+        graph, params, base = nnx.split(module, lambda path, _: path[-1] in FACTORS or path[0] in also, ...)
+        return cls(graph, graph, (), ()), nnx.to_pure_dict(params), {"base": Frozen(nnx.to_pure_dict(base))}
+
+    def module(self, params: Any, state: Any, *, train: bool = False) -> Any:
+        return nnx.merge(self.evaluating, params, state["base"].value, copy=True)
+
+    def __call__(self, params: Any, state: Any, x: Any, key: Any, train: bool) -> tuple[Any, Any]:
+        return super().__call__(params, state, x, None, False)
+
+
+def _places(module: nnx.Module, kind: type) -> list[tuple[str, nnx.Module, str]]:
+    """The path, the parent and the attribute of each module of that kind."""
+    return [
+        ("/".join(map(str, (*path, name))), parent, name)
+        for path, parent in nnx.iter_graph(module)
+        if isinstance(parent, nnx.Module)
+        for name, child in sorted(vars(parent).items())
+        if isinstance(child, kind)
+    ]

@@ -1,0 +1,1 @@
+"""Pretrained networks with a classification head, for training, unlearning and saving."""
