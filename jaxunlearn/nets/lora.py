@@ -31,11 +31,10 @@ class LoraLinear(nnx.Module):
         return y + product("nr,or->no", low, self.lora_B[...]).astype(y.dtype)
 
 
-def adapt(module: nnx.Module, names: Collection[str], rank: int, alpha: float, key: jax.Array) -> None:
-    """Give an adapter to each `Linear` in the module that is an attribute of one of those names."""
+def adapt(module: nnx.Module, rank: int, alpha: float, key: jax.Array) -> None:
+    """Give an adapter to each `Linear` in the module."""
     for number, (_, parent, name) in enumerate(_places(module, Linear)):
-        if name in names:
-            setattr(parent, name, LoraLinear(getattr(parent, name), rank, alpha, jax.random.fold_in(key, number)))
+        setattr(parent, name, LoraLinear(getattr(parent, name), rank, alpha, jax.random.fold_in(key, number)))
 
 
 def adapters(module: nnx.Module) -> dict[str, LoraLinear]:

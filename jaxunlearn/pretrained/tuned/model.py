@@ -26,8 +26,6 @@ from jaxunlearn.pretrained.text.network import PADDING
 from jaxunlearn.pretrained.tuned.heads import Head, classes_of, kind_of
 from jaxunlearn.pretrained.tuned.reader import Reader
 
-_ATTENTION, _MLP = ("query", "key", "value", "output"), ("up", "down")
-
 
 class Adapter(NamedTuple):
     """
@@ -62,9 +60,7 @@ class Network(nnx.Module):
             raise UnsupportedError(
                 "LoRA adapts a transformer's linear layers, and a ResNet has none. Leave lora_rank out."
             )
-        # A gated layer shares its array in a checkpoint with another, so an adapter for it would have no name there.
-        names = _ATTENTION + (() if self.encoder.config.gated else _MLP)
-        lora.adapt(self.encoder, names, adapter.rank, adapter.alpha, key)
+        lora.adapt(self.encoder, adapter.rank, adapter.alpha, key)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

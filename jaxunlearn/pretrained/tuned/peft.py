@@ -1,4 +1,4 @@
-"""A classifier's adapter and head in PEFT's files."""
+"""A text classifier's adapter and head in PEFT's files."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from jaxunlearn.hub.folder import ADAPTER, opened_weights, read_json
 from jaxunlearn.hub.weights import WeightMap
 from jaxunlearn.nets import lora
 from jaxunlearn.pretrained.backbone import Backbone
-from jaxunlearn.pretrained.text.backbone import TextBackbone
 from jaxunlearn.pretrained.tuned.heads import kind_of
 from jaxunlearn.pretrained.tuned.model import Adapter, Classifier, Network
 from jaxunlearn.training.digests import digest_of
@@ -33,7 +32,7 @@ def written(model: Classifier, adapter: Adapter) -> tuple[dict[str, Any], dict[s
     ]
     settings = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if isinstance(backbone, TextBackbone) else None,
+        "task_type": "SEQ_CLS",
         "base_model_name_or_path": adapter.base,
         "revision": adapter.revision,
         "r": adapter.rank,

@@ -11,6 +11,7 @@ from jaxunlearn.hub.folder import ADAPTER
 from jaxunlearn.hub.history import history_documents
 from jaxunlearn.hub.writing import require_new, write_folder
 from jaxunlearn.nets import lora
+from jaxunlearn.pretrained.text.backbone import TextBackbone
 from jaxunlearn.pretrained.tuned import peft
 from jaxunlearn.pretrained.tuned.heads import kind_of
 from jaxunlearn.pretrained.tuned.model import Classifier
@@ -22,9 +23,9 @@ def save(model: Model, folder: str | os.PathLike[str], *, merge: bool | None = N
     The folder has the tokenizer or the preprocessing, the names of the classes and the guarantee.
 
     Args:
-        merge: Whether LoRA adapters are added into the weights, or written alone for PEFT. By default they are written
-            alone, unless the base is itself a classifier. Taking them off such a base would undo a request, so after
-            one they must be merged.
+        merge: Whether LoRA adapters are added into the weights, or written alone for PEFT. By default a text model's
+            are written alone, unless its base is itself a classifier. Taking them off such a base would undo a
+            request, so after one they must be merged. An image model's always are.
     """
     if not isinstance(model, Classifier):
         raise InputError(
@@ -42,7 +43,13 @@ def save(model: Model, folder: str | os.PathLike[str], *, merge: bool | None = N
             f"This adapter may only hide what {adapter.base} still knows of the forgotten rows, so whoever loads that "
             "base without it would have them back. Leave merge out, and delete the base."
         )
-    if adapter is not None and not (adapter.tuned if merge is None else merge):
+    takes_images = not isinstance(backbone, TextBackbone)
+    if merge is False and takes_images:
+        raise UnsupportedError(
+            "PEFT finds an adapter's layers by their names, which for image models differ between releases of "
+            "transformers. Leave merge out, and the adapter is added into the weights."
+        )
+    if adapter is not None and not (adapter.tuned or takes_images if merge is None else merge):
         own, arrays = peft.written(model, adapter)
         write_folder(folder, documents | own, arrays, config=ADAPTER, weights=peft.WEIGHTS)
         return

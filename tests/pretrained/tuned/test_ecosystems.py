@@ -67,8 +67,8 @@ def test_an_image_transformer_goes_in_and_out(name, transformers, peer, tmp_path
     ju.pretrained.save(model, tmp_path / "merged")
     assert_close(ours, logits(auto.from_pretrained(tmp_path / "merged")))
     assert (tmp_path / "merged/preprocessor_config.json").read_text() == (base / "preprocessor_config.json").read_text()
-    ju.pretrained.save(model, tmp_path / "adapter", merge=False)
-    assert_close(ours, logits(peer("peft").PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path / "adapter")))
+    with pytest.raises(ju.UnsupportedError, match="image models"):
+        ju.pretrained.save(model, tmp_path / "adapter", merge=False)
 
 
 def test_a_resnet_trains_and_goes_back_to_timm(peer, tmp_path):
