@@ -122,7 +122,8 @@ class ResNet(nnx.Module):
         for name in _STAGES:
             for block in self.stages[name]:
                 x = block(x)
-        return x.mean((1, 2))
+        # Without the barrier, XLA's CPU backend fuses the last stage into the mean, and takes five times as long on it.
+        return jax.lax.optimization_barrier(x).mean((1, 2))
 
 
 def _parts(pairs: Mapping[str, tuple[str, str]]) -> dict[str, str]:
