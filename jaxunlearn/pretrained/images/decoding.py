@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from jaxunlearn.core.errors import InputError
 
@@ -71,8 +71,9 @@ def _opened(content: bytes) -> Image.Image:
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips at 255, which would turn nearly all of such an image white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
-        values = np.asarray(image)
-        grey = ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
+        # A TIFF of 12 bits has this mode too.
+        values, bits = np.asarray(image), getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+        grey = np.rint(values * np.float32(255 / (2**bits - 1))).astype(np.uint8)
         if (clear := image.info.get("transparency")) is not None:
             grey = np.dstack([grey, np.uint8(255) * (values != clear)])
         return Image.fromarray(grey)

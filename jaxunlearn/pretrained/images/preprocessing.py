@@ -93,6 +93,9 @@ def from_transformers(settings: Mapping[str, Any], default: str) -> Preprocessin
     kind = str(name).partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
     _require("The image processor", name, kind in _PROCESSORS, "ViTImageProcessor or BitImageProcessor")
     given = {"do_resize": True, "do_rescale": True, "do_normalize": True, **_PROCESSORS[kind], **settings}
+    for flag, value in given.items():
+        if flag.startswith("do_") and not isinstance(value, bool | None):
+            raise InputError(f"{flag} in preprocessor_config.json must be true or false, not {value!r}.")
     _require("do_resize", given["do_resize"], given["do_resize"], "images resized")
     _require("do_pad", given.get("do_pad"), not given.get("do_pad"), "no padding")
     _require("resample", given["resample"], given["resample"] in (2, 3), "2 (bilinear) or 3 (bicubic)")
