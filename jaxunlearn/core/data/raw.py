@@ -211,8 +211,11 @@ def _as_pixels(array: np.ndarray) -> np.ndarray | _Fault:
 
 def _decoded(image: Any) -> np.ndarray | _Fault:
     if image.mode.startswith(("I", "F")):
-        return _Fault(f"is an image of mode {image.mode!r}, with more than 8 bits a pixel. Scale it to 8 bits")
+        return _Fault(f"is an image of mode {image.mode!r}, with more than 8 bits a pixel. Scale it, or pass its file")
+    from PIL import ImageOps
+
     try:
+        image = ImageOps.exif_transpose(image)  # as its file would be read
         mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
         return _as_pixels(np.array(image.convert(mode)))
     except Exception as error:  # Pillow decodes only now, and its plug-ins report damage under many types

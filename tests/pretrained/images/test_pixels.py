@@ -1,5 +1,6 @@
 """Decoding and resizing."""
 
+import io
 import struct
 import zlib
 
@@ -56,6 +57,7 @@ def test_a_photograph_is_turned_upright(kind):
     exif[0x0112] = 6  # a quarter turn clockwise
     content = encoded(Image.fromarray(COLOUR), kind, exif=exif, lossless=True)
     np.testing.assert_array_equal(rgb(content), np.rot90(COLOUR, -1))
+    np.testing.assert_array_equal(rgb(ju.Dataset([Image.open(io.BytesIO(content))]).read()[0]), np.rot90(COLOUR, -1))
 
 
 @given(kind=st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM"]), share=st.floats(0, 0.95))
