@@ -5,7 +5,6 @@ Matrix products take the type of the weights. The residual stream, norms and sof
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +17,8 @@ from jaxunlearn.nets.attention import Cache, Past, bidirectional, cached, causal
 from jaxunlearn.nets.linear import Linear, zeros
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    # jax.nn.gelu goes through erfc, which takes nearly three times as long on a CPU.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_fast": jax.nn.gelu,
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -114,18 +114,22 @@ class Block(nnx.Module):
         self.mlp_scale = zeros(width) if config.layer_scale else None
 
     def __call__(
-        self, x: jax.Array, positions: jax.Array, past: Past | None, mask: jax.Array | None = None
+        self, x: jax.Array, positions: jax.Array, past: Past | None, mask: jax.Array | None = None, lone: bool = False
     ) -> tuple[jax.Array, Cache]:
-        """`x` has a row for each token, as plain matrices give the quickest products. `positions` is [rows, tokens]."""
+        """`x` has a row for each token, as plain matrices give the quickest products. `positions` is [rows, tokens].
+
+        With `lone`, a block that is not causal gives only each row's first token.
+        """
         first = self.config.norm_first
-        attended, kept = self._attend(self.attention_norm(x) if first else x, positions, past, mask)
+        attended, kept = self._attend(self.attention_norm(x) if first else x, positions, past, mask, lone)
+        x = x[:: positions.shape[1]] if lone else x
         x = x + _scaled(attended, self.attention_scale).astype(x.dtype)
         x = x if first else self.attention_norm(x)
         x = x + _scaled(self._mlp(self.mlp_norm(x) if first else x), self.mlp_scale).astype(x.dtype)
         return (x if first else self.mlp_norm(x)), kept
 
     def _attend(
-        self, x: jax.Array, positions: jax.Array, past: Past | None, mask: jax.Array | None
+        self, x: jax.Array, positions: jax.Array, past: Past | None, mask: jax.Array | None, lone: bool
     ) -> tuple[jax.Array, Cache]:
         config, window = self.config, self.window
         queries, keys, values = (
@@ -135,12 +139,12 @@ class Block(nnx.Module):
             queries, keys = (_rotated(part, positions, config.frequencies) for part in (queries, keys))
         queries = queries.reshape(*positions.shape, config.groups, -1, config.head_size) * self.score_scale
         if not config.causal:
-            mixed, kept = bidirectional(queries, keys, values, mask)
+            mixed, kept = bidirectional(queries[:, :1] if lone else queries, keys, values, mask)
         elif past is None:
             mixed, kept = causal(queries, keys, values, window)
         else:
             mixed, kept = cached(queries, keys, values, window, positions[:, 0], past)
-        return self.output(mixed.reshape(len(x), -1)), kept
+        return self.output(mixed.reshape(-1, config.heads * config.head_size)), kept
 
     def _mlp(self, x: jax.Array) -> jax.Array:
         # Computing it again in the backward pass is quicker than keeping its several wide intermediates.

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -15,6 +16,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.hub.weights import WeightMap, within
 from jaxunlearn.nets.building import counts, require_size
 from jaxunlearn.nets.layers import ConvNorm
+from jaxunlearn.nets.linear import product
 from jaxunlearn.nets.pooling import max_pool
 from jaxunlearn.nets.residual import Block
 from jaxunlearn.pretrained.images.preprocessing import Preprocessing, from_timm
@@ -122,8 +124,8 @@ class ResNet(nnx.Module):
         for name in _STAGES:
             for block in self.stages[name]:
                 x = block(x)
-        # Without the barrier, XLA's CPU backend fuses the last stage into the mean, and takes five times as long on it.
-        return jax.lax.optimization_barrier(x).mean((1, 2))
+        # As a product, because XLA's CPU backend would fuse the last stage into a `mean` and run it five times slower.
+        return product("nhwc,hw->nc", x, jnp.full(x.shape[1:3], 1 / (x.shape[1] * x.shape[2]), jnp.float32))
 
 
 def _parts(pairs: Mapping[str, tuple[str, str]]) -> dict[str, str]:

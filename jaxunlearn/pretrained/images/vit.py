@@ -138,11 +138,20 @@ class Vit(nnx.Module):
         self.norm = Norm(config)
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
-        hidden = self.hidden(pixels)
-        return hidden[:, 0] if self.pooling == "cls" else hidden[:, 1:].mean(1)
+        if self.pooling != "cls":
+            return self.hidden(pixels)[:, 1:].mean(1)
+        *earlier, last = self.blocks
+        x = encoded(earlier, self._tokens(pixels))
+        # Nothing reads the last block's patches, which are most of its work.
+        first, _ = last(x.reshape(-1, x.shape[2]), jnp.zeros(x.shape[:2], int), None, lone=True)
+        return self.norm(first)
 
     def hidden(self, pixels: jax.Array) -> jax.Array:
         """The last layer's features, [rows, tokens, width]. The class token comes first."""
+        x = encoded(self.blocks, self._tokens(pixels))
+        return self.norm(x.reshape(-1, x.shape[2])).reshape(x.shape)
+
+    def _tokens(self, pixels: jax.Array) -> jax.Array:
         config, positions = self.config, self.positions[...]
         patches, grid = self.patches(config.preprocessing.normalised(pixels)), positions[0, 1:]
         grid = grid.reshape(*config.grid, -1)
@@ -150,9 +159,7 @@ class Vit(nnx.Module):
             down, across = (jnp.asarray(bicubic(*sides)) for sides in zip(config.grid, patches.shape[1:3], strict=True))
             grid = product("xw,ywc->yxc", across, product("yh,hwc->ywc", down, grid))
         first = jnp.repeat(self.first_token[...] + positions[:, :1], len(pixels), 0)
-        rest = (patches + grid[None]).reshape(len(pixels), -1, config.width)
-        x = encoded(self.blocks, jnp.concatenate([first, rest], 1))
-        return self.norm(x.reshape(-1, config.width)).reshape(x.shape)
+        return jnp.concatenate([first, (patches + grid[None]).reshape(len(pixels), -1, config.width)], 1)
 
 
 def _pair(name: str, settings: Mapping[str, Any]) -> tuple[int, ...]:
