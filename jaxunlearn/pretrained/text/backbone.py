@@ -19,7 +19,7 @@ _VOCABULARIES = ({"tokenizer.json"}, {"vocab.txt"}, {"vocab.json", "merges.txt"}
 # A cut may change the tokens of the word that it falls in. WordPiece gives a word at most 100.
 _SPARE_TOKENS = 128
 # The tokens in a batch. On a CPU they are few, since a single text pays for all of them.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 192, 8192
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 128, 8192
 
 
 class TextBackbone(Backbone):
@@ -74,7 +74,7 @@ class TextBackbone(Backbone):
     def prepared(self, row: Any) -> np.ndarray:
         """The text's tokens, with `PADDING` up to the next of a few lengths."""
         ids = self.tokens(row)
-        padded = np.full(min(batches.finer_bucket(len(ids), 8), self.max_tokens), PADDING, np.int32)
+        padded = np.full(min(_padded_length(len(ids)), self.max_tokens), PADDING, np.int32)
         padded[: len(ids)] = ids
         return padded
 
@@ -105,6 +105,12 @@ class TextBackbone(Backbone):
         if not isinstance(stated, int | float | None):
             raise StorageError(f"The model's length limit is {stated!r}, which is not a number. Pass max_tokens.")
         return int(min(self.shape.context, stated or self.shape.context))
+
+
+def _padded_length(tokens: int) -> int:
+    """8, 12, 16, 24, 32, 48, 64, and then finer steps, since a long text's padding soon costs more than a program."""
+    step = max(32, batches.bucket(tokens) // 8)
+    return min(batches.finer_bucket(tokens, 8), tokens + -tokens % step or step)
 
 
 def _has_vocabulary(files: Mapping[str, bytes]) -> bool:
