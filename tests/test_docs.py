@@ -17,9 +17,15 @@ from jaxunlearn.cli import main
 from jaxunlearn.experiment.config.file import read_config
 from tests.lm.conftest import tiny_folder  # noqa: F401
 from tests.pages import FENCE, PAGES, ROOT, blocks, run_examples
+from tests.pretrained.conftest import distilbert_folder, text_folder  # noqa: F401
 from tests.test_package import SURFACE
 
-PRETRAINED = "EleutherAI/gpt-neo-125m"
+# The fixture whose tiny random model stands in for each pretrained one.
+PRETRAINED = {
+    "EleutherAI/gpt-neo-125m": "tiny_folder",
+    "sentence-transformers/all-MiniLM-L6-v2": "text_folder",
+    "distilbert/distilbert-base-uncased": "distilbert_folder",
+}
 
 
 def over(pages):
@@ -52,9 +58,10 @@ def anchors(page):
 @over([page for page in PAGES if blocks(page, "python", "py")])
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    if any(PRETRAINED in source for source in blocks(page, "python", "py")):
-        # A folder of that name comes before the hub.
-        shutil.copytree(request.getfixturevalue("tiny_folder"), PRETRAINED)
+    for name, fixture in PRETRAINED.items():
+        if any(name in source for source in blocks(page, "python", "py")):
+            # A folder of that name comes before the hub.
+            shutil.copytree(request.getfixturevalue(fixture), name)
     run_examples(page)
 
 
