@@ -8,7 +8,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import qr
 
+from jaxunlearn.core.data.batches import spans
 from jaxunlearn.curvature.ridge import LARGEST, product
 
 # The steps in a whole turn, in one standard deviation of a direction, and the bits kept of an input.
@@ -27,8 +29,11 @@ class RandomFeatures(NamedTuple):
 
     @classmethod
     def draw(cls, inputs: int, features: int, seed: int) -> "RandomFeatures":
+        """Normal directions, made orthogonal in blocks (Yu et al., 2016), which makes the kernel less noisy."""
         random = np.random.default_rng(seed)
-        directions = np.rint(_DEVIATION * random.standard_normal((inputs, features), np.float32))
+        normal = random.standard_normal((features, inputs)).T
+        blocks = [qr(normal[:, span], mode="economic", check_finite=False)[0] for span in spans(features, inputs)]
+        directions = np.rint(np.hstack(blocks) * (_DEVIATION * np.linalg.norm(normal, axis=0)))
         return cls(directions.clip(-127, 127).astype(np.int8), random.integers(_TURN, size=features, dtype=np.int32))
 
     def __call__(self, x: np.ndarray, length: float) -> np.ndarray:

@@ -5,6 +5,7 @@ matrix is the same in any order, on any machine and after any history of rows th
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ EXACT = Guarantee("exact", tolerance=1e-6)
 
 # Past this many changed rows, carrying them beside the old factor costs more than a new one.
 _MOST_PENDING = 256
-_REFINEMENTS = 3
+_REFINEMENTS, _SUMS = 3, 4
 
 
 class Rows(NamedTuple):
@@ -68,17 +69,17 @@ class Ridge:
 
     @classmethod
     def fit(cls, rows: Iterable[Rows], width: int, outputs: int, penalty: float) -> "Ridge":
-        return _factored(penalty, np.zeros((width, width), order="F"), np.zeros((width, outputs)), rows)
+        return _factored(penalty, np.zeros((width, width), order="F"), np.zeros((width, outputs), order="F"), rows)
 
     def weights(self, scale: float = 1.0) -> np.ndarray:
         """`scale` · W in float32, which rounds away the last digits, the only ones that know how W was reached."""
         assert self.solution is not None
-        return np.ascontiguousarray(self.solution * scale, np.float32)
+        return np.ascontiguousarray((self.solution * scale).astype(np.float32))
 
     def changed(self, rows: Iterable[Rows], count: int) -> "Ridge":
         """After `count` rows have come or gone. Those that go must be rows that it holds, and come first."""
         if self.solution is None or count + (len(self.pending.signs) if self.pending else 0) > _MOST_PENDING:
-            return _factored(self.penalty, self.gram(), self.moments.copy(), rows)
+            return _factored(self.penalty, self.gram(), self.moments.copy(order="F"), rows)
         updated = self._updated(list(rows))
         return updated.refined() or _factored(self.penalty, updated.gram(), updated.moments, ())
 
@@ -118,9 +119,10 @@ class Ridge:
         pending = _Pending(features, signs, solved.T)
         if self.pending:
             pending = _Pending(*map(np.concatenate, zip(self.pending, pending, strict=True)))
-        new = dataclasses.replace(self, moments=self.moments + product(features.T, signs * targets), pending=pending)
-        step = product(new.corrected(solved), signs * (targets - product(features, self.solution)))
-        return dataclasses.replace(new, solution=self.solution + step)
+        moments = blas.dgemm(1.0, features.T, signs * targets, beta=1.0, c=self.moments)
+        new = dataclasses.replace(self, moments=moments, pending=pending)
+        errors = signs * (targets - product(features, self.solution))
+        return dataclasses.replace(new, solution=blas.dgemm(1.0, new.corrected(solved), errors, 1.0, self.solution))
 
     def corrected(self, solved: np.ndarray) -> np.ndarray:
         """The factor's solution made that of the present matrix, by the Woodbury identity."""
@@ -135,17 +137,25 @@ class Ridge:
         """With its residual on the exact sums no more than a fresh solve leaves; None if that is out of reach."""
         assert self.solution is not None
         solution, rounding = self.solution, np.finfo(float).eps * (self.diagonal.sum() + self.penalty)
+        # No eigenvalue is under the penalty, so the second keeps the distance to a hundredth of what `EXACT` allows.
+        allowed = min(rounding, 1e-8 * self.penalty)
+        # A few random sums of the outputs show the residual's size. They understate it 100-fold once in 10⁷ times.
+        mixing = np.random.default_rng(0).standard_normal((solution.shape[1], _SUMS)) / math.sqrt(_SUMS)
         for _ in range(_REFINEMENTS):
-            residual, size = self._residual(solution), _norm(solution)
-            # No eigenvalue is under the penalty, so the second bounds the distance by a tenth of float32's rounding.
-            if _norm(residual) <= min(rounding, 1e-8 * self.penalty) * size:
+            mixed = self._residual(product(solution, mixing), product(self.moments, mixing))
+            if _norm(mixed) <= allowed * _norm(solution):
                 return dataclasses.replace(self, solution=solution)
+            residual = self._residual(solution, self.moments)
             solution = solution + self.corrected(lapack.dpotrs(self.matrix, residual, lower=True)[0])
         return None
 
-    def _residual(self, solution: np.ndarray) -> np.ndarray:
+    def _residual(self, solution: np.ndarray, moments: np.ndarray) -> np.ndarray:
         on_diagonal = (self.diagonal - self.matrix.diagonal() + self.penalty)[:, None] * solution
-        residual = self.moments - on_diagonal - blas.dsymm(1.0, self.matrix, solution)
+        if solution.shape[1] <= _SUMS:  # a matrix product would first copy the matrix into panels
+            upper = np.column_stack([blas.dsymv(1.0, self.matrix, column) for column in solution.T])
+        else:
+            upper = blas.dsymm(1.0, self.matrix, solution)
+        residual = moments - on_diagonal - upper
         if self.pending:
             features, signs, _ = self.pending
             residual -= product(features.T, signs * product(features, solution))

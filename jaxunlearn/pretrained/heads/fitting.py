@@ -48,7 +48,7 @@ def fit(
             texts, a list of PIL images, or arrays if that is what the data holds.
         data: Raw rows with one label each, numbers or text.
         head: "ridge", in closed form on random features; or "logistic", on the embeddings themselves.
-        l2: The penalty, for embeddings at unit spread. By default 0.1 for "ridge", and 0.05 for "logistic".
+        l2: The penalty, for embeddings at unit spread. By default 0.07 for "ridge", and 0.05 for "logistic".
         features: For "ridge", the number of random features; by default 4,096.
         bandwidth: For "ridge", the Gaussian kernel's length, in units of the embeddings' spread; by default 1.4.
         sharpness: For "ridge", the factor from its scores to logits; by default 2 + 3.3 ln(classes).

@@ -25,7 +25,7 @@ _CHUNK_ROWS = 1024
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RidgeHead:
-    l2: float = 0.1
+    l2: float = 0.07
     features: int = 4096
     bandwidth: float = 1.4
     sharpness: float | None = None
@@ -41,7 +41,7 @@ class RidgeHead:
     def require_size(self, rows: int, width: int, classes: int) -> None:
         ridge.require_size(rows, self.features, classes, "Pass fewer features=.")
         what = f"Mapping embeddings of width {width:,} to {self.features:,} random features"
-        require_memory(what, 16 * width * self.features, 'Use a narrower encoder, or head="logistic".')
+        require_memory(what, 32 * width * self.features, 'Use a narrower encoder, or head="logistic".')
 
     def fit(self, rows: Dataset, labels: Labels) -> Fitted:
         drawn = RandomFeatures.draw(rows.read(slice(0, 1)).shape[1], self.features, self.seed)
