@@ -10,7 +10,6 @@ from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
 import jaxunlearn as ju
 from benchmarks import banking77
 from benchmarks.record import arguments, positive, record
-from jaxunlearn.experiment.timing import timed
 
 TEXT_ENCODERS = (banking77.MINI_LM, "intfloat/e5-small-v2", "distilbert/distilbert-base-uncased")
 IMAGE_ENCODER = "timm/resnet18.a1_in1k"
@@ -37,14 +36,11 @@ def _cifar(folder: Path, part: str, count: int) -> tuple[list[bytes], np.ndarray
 def _case(name: str, data: str, train: tuple[Any, np.ndarray], test: tuple[Any, np.ndarray]) -> dict[str, Any]:
     """Every head gets the same embeddings, which are computed once."""
     encoder, y, test_y = ju.pretrained.load(name), train[1], test[1]
-    (seconds, x), test_x = timed(lambda: encoder.embed(train[0])), encoder.embed(test[0])
-    case = {"encoder": name, "data": data, "rows": len(y), "test_rows": len(test_y), "embedding_seconds": seconds}
+    x, test_x = encoder.embed(train[0]), encoder.embed(test[0])
+    case = {"encoder": name, "data": data, "rows": len(y), "test_rows": len(test_y)}
     for head in ("ridge", "logistic"):
-        rows = ju.Dataset(x, y)
-        seconds, model = timed(lambda: ju.pretrained.fit(np.asarray, rows, head=head))  # noqa: B023
-        person = [ju.Request.rows(range(at, len(y), len(y) // 6)) for at in range(4)]
-        request = float(np.median([ju.unlearn(model, rows, each).seconds for each in person]))
-        case[head] = _scores(model.probabilities(test_x), model.classes, test_y) | {"fit": seconds, "request": request}
+        model = ju.pretrained.fit(np.asarray, ju.Dataset(x, y), head=head)
+        case[head] = _scores(model.probabilities(test_x), model.classes, test_y)
     centre, scale = x.mean(axis=0), np.sqrt(x.var(axis=0).sum())
     split = StratifiedShuffleSplit(1, test_size=0.2, random_state=0)
     probe = GridSearchCV(LogisticRegression(max_iter=1000), {"C": STRENGTHS}, cv=split).fit((x - centre) / scale, y)

@@ -50,6 +50,8 @@ def main() -> None:
         seconds, last = _mixed(model, data, x, y, options.requests)
         figures["mixed"] = {"requests": len(seconds), "mean_seconds": np.mean(seconds), "slowest": max(seconds)}
         figures["mixed"] |= {"rows": len(last.data), "gap": gap(last), "guarantee": str(last.guarantee)}
+    if options.data is not None:
+        figures["logistic"] = _logistic(ju.Dataset(model.cache.rows.x, y, subjects=people))
     print(figures)
     record(options.out, figures, "scipy")
 
@@ -81,6 +83,12 @@ def _refit(model: Any, repeats: int) -> Any:
         return cho_solve(cho_factor(gram, overwrite_a=True, check_finite=False), moments, check_finite=False)
 
     return measure({"": solve}, repeats=repeats)[""]
+
+
+def _logistic(embeddings: ju.Dataset) -> dict[str, Any]:
+    seconds, model = timed(lambda: ju.pretrained.fit(np.asarray, embeddings, head="logistic"))
+    requests = measure({"": lambda at: ju.unlearn(model, embeddings, ju.Request.subjects([at]))}, repeats=3)[""]
+    return {"fit_seconds": seconds, "request": requests.as_json()}
 
 
 def _mixed(model: Any, data: ju.Dataset, x: np.ndarray, y: np.ndarray, count: int) -> tuple[list[float], ju.Result]:
