@@ -155,6 +155,8 @@ class Contents:
     method: str | None
     status: str | None
     guarantee: Guarantee | None
+    verified: bool | None = None
+    verification: str = "No exact guarantee was checked."
     unlearn_seconds: float | None
     retrain_seconds: float | None
     checks: list[Check]

@@ -28,6 +28,8 @@ class Report(Contents):
         request: "deleted_rows", "changed_rows", "classes", "columns" and "remaining_copies".
         counts: How many "forget", "holdout" and "retain" rows were scored, and how many "references" and "shadows".
         method, status, guarantee: From the `Result` or the model, where they are known.
+        verified: True or False once an exact guarantee was checked directly; otherwise None.
+        verification: What that check compared and found, or why there was none, in a sentence.
         unlearn_seconds, retrain_seconds: The time of the unlearning call, and that of one retraining.
         checks: The tests that decide the verdict.
         utility: "forget_accuracy", "retain_accuracy", "holdout_accuracy" (on the classes that remain) and
