@@ -78,6 +78,7 @@ def assemble(
     if exposed and not settings.name_rows:
         exposed, absent["exposed"] = [], "They would put erased ids in the report. Ask for them with name_rows."
     checks = judged(evidence, settings.alpha) + rules
+    absent["signal_left"] = "No check measures it."
     near, tied = near_miss(evidence, settings.alpha), _is_tied(models[UNLEARNED], roles)
     accuracies = {} if roles.labels is None else utility.class_accuracies(models, roles.labels.holdout)
     counts = {name: len(group.losses) for name, group in models[UNLEARNED].groups._asdict().items()}
@@ -89,6 +90,7 @@ def assemble(
         notes=[*notes, *_notes(models, roles, attacked)],
         request=roles.request,
         counts=counts | {"references": references, "shadows": 0 if shadows is None else len(shadows.members)},
+        signal_left=None,
         checks=checks,
         utility=utility.utility_figures(models, roles),
         class_accuracy={label: Figure.of(values) for label, values in accuracies.items()},

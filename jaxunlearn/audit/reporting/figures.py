@@ -47,6 +47,25 @@ class Estimate:
 
 
 @dataclasses.dataclass(frozen=True)
+class Share:
+    """How much of the original's signal is left: (unlearned − references) / (original − references).
+
+    It is 0 for a model that is like a retrain and 1 for one that is like the original, and noise can take it past both.
+
+    Attributes:
+        low, high: Its interval, for the noise over rows and that between retrains. Each end is a 95 % bound.
+        attack: The name of the attack, or of the other check, that measured it.
+        title: What that check compares, in words.
+    """
+
+    value: float
+    low: float
+    high: float
+    attack: str
+    title: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Separation:
     """How well scores tell forget rows from holdout rows.
 
@@ -159,6 +178,7 @@ class Contents:
     verification: str = "No exact guarantee was checked."
     unlearn_seconds: float | None
     retrain_seconds: float | None
+    signal_left: Share | None
     checks: list[Check]
     utility: dict[str, Figure]
     class_accuracy: dict[Any, Figure]
