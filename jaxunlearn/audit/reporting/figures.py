@@ -178,7 +178,7 @@ class Contents:
     verification: str = "No exact guarantee was checked."
     unlearn_seconds: float | None
     retrain_seconds: float | None
-    signal_left: Share | None
+    signal_left: Share | None = None
     checks: list[Check]
     utility: dict[str, Figure]
     class_accuracy: dict[Any, Figure]
