@@ -12,6 +12,7 @@ from jaxunlearn.core.guarantee import Guarantee
 Verdict: TypeAlias = Literal["leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected"]
 # The part of a request that a check speaks for.
 Part: TypeAlias = Literal["rows", "classes", "changes", "utility"]
+Standing: TypeAlias = Literal["still_exposed", "no_longer_exposed", "never_exposed", "undecided"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +134,79 @@ class Exposed:
 
 
 @dataclasses.dataclass(frozen=True)
+class Person:
+    """The test of one subject, or of one row.
+
+    Attributes:
+        id: The subject, or the row's id.
+        p_value: The chance that an honest retrain is so far from the references on these rows.
+        power: The chance that the test catches a model that was trained on them.
+        signal_left: The share of the original's signal that remains; None if the test does not catch the original.
+    """
+
+    id: int | str
+    rows: int
+    standing: Standing
+    p_value: float
+    power: float
+    signal_left: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class People:
+    """How many people, or rows, the model still gives away, each being tested on its own.
+
+    Attributes:
+        unit: "subject", or "row" where each row is tested alone.
+        still_exposed: The model is surely unlike a retrain on their rows.
+        no_longer_exposed: The test catches the original, and rules out that half of its signal is left.
+        never_exposed: Training on their rows moves the scores too little to be seen, even in the original.
+        undecided: All the others.
+        false_alarm_rate: The chance that the test calls one given person "still exposed" in an honest retrain.
+        power: The chance that it catches a model that was trained on them, as a mean over the people.
+        named: Each of them, worst first; only with `name_rows`.
+    """
+
+    unit: Literal["subject", "row"]
+    still_exposed: int
+    no_longer_exposed: int
+    never_exposed: int
+    undecided: int
+    false_alarm_rate: float
+    power: float
+    named: list[Person]
+
+
+@dataclasses.dataclass(frozen=True)
+class Epsilon:
+    """What an attack proves about ε. A bound of 0 proves nothing, and no bound shows that ε is small.
+
+    Attributes:
+        lower_bound: For the method; None unless the shadows were unlearned with it.
+        original: The same for models that did not unlearn.
+        certified, delta: The certificate's ε and δ; None and 0 if there is no certificate.
+        ceiling: The most that this number of shadows and references could prove.
+    """
+
+    lower_bound: float | None
+    original: float
+    certified: float | None
+    delta: float
+    confidence: float
+    ceiling: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Comeback:
+    """A figure of the forgotten rows, before and after each model takes `steps` more steps on retain rows only."""
+
+    title: str
+    steps: int
+    before: Figure
+    after: Figure
+
+
+@dataclasses.dataclass(frozen=True)
 class Histogram:
     """Row counts by loss. The first and last bins also take what lies beyond them.
 
@@ -185,6 +259,10 @@ class Contents:
     attacks: dict[str, Attack]
     loss_attack_accuracy: Figure | None
     exposed: list[Exposed]
+    people: People | None = None
+    each_row: People | None = None
+    epsilon: Epsilon | None = None
+    relearning: dict[str, Comeback] | None = None
     distances: dict[str, Figure]
     internals: dict[str, Figure]
     forgetting: dict[str, float | None] | None

@@ -42,6 +42,11 @@ class Report(Contents):
             "u_lira", those that could be run.
         loss_attack_accuracy: The starting kit's figure, with the first reference alone; see `loss_attack`.
         exposed: The most exposed forget rows, worst first; from `evaluate` only with `name_rows`.
+        people, each_row: With shadows, how many subjects, and how many rows, are `still_exposed`, `no_longer_exposed`,
+            `never_exposed` or `undecided`, with the test's `false_alarm_rate` and `power`. `named` lists them, but only
+            with `name_rows`. In data without subjects, each row counts as a person.
+        epsilon: With shadows, a `lower_bound` on the method's ε, the `original`'s, and any `certified` ε.
+        relearning: For "rows" and for "classes", whether they come back when a network trains on retain rows only.
         distances: To the references: "kl_forget", "kl_holdout", "wasserstein_forget", "wasserstein_holdout",
             "agreement_forget", "agreement_holdout", "largest_class_gap" and "weights". In each, `references` is the
             same distance between honest retrains.
