@@ -47,7 +47,7 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     settings = read_config(config).seeded(seed)
     if settings.benchmark is not None and out is not None:
         return _sweep(settings, data, folder_at(out))
-    experiment = Experiment.load(settings, data)
+    experiment = Experiment.load(settings, data, progress=sys.stderr.isatty())
     if out is not None:
         output.clear(folder := folder_at(out))
     comparison = experiment.run(progress=sys.stderr.isatty())

@@ -18,7 +18,6 @@ from jaxunlearn.experiment.benchmark.timings import Timings
 from jaxunlearn.experiment.config import requests
 from jaxunlearn.experiment.config.benchmark import BenchmarkSettings
 from jaxunlearn.experiment.config.file import Config
-from jaxunlearn.experiment.config.methods import RETRAIN
 from jaxunlearn.experiment.config.split import Split, stream
 
 PLOT = "timings.png"
@@ -31,7 +30,7 @@ def sweep(config: Config, asked: BenchmarkSettings, folder: Path, out: Path, *, 
             f"{out} holds {PLOT!r} but no {NAME!r}, and it would be lost. Choose another --out, or move it."
         )
     named = requests.named(config.requests, folder)
-    split = config.model.prepared(config.data.load(folder, named, config.seed), config.seed)
+    split = config.split(folder, progress=progress)
     if asked.rows:
         # Files are often sorted by label, and every point must hold the rows that a request lists.
         order = stream(config.seed, "sweep").permutation(len(split.training))
@@ -50,7 +49,7 @@ def sweep(config: Config, asked: BenchmarkSettings, folder: Path, out: Path, *, 
         validation=split.validation,
         holdout=split.holdout,
         out=out / NAME,
-        retrain={RETRAIN: retrainer},
+        retrain={config.retrain_title: retrainer},
         references=config.audit.references if "audit" in config.model_fields_set else 0,
         repeats=config.repeats,
         seed=config.seed,

@@ -27,7 +27,7 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, unlearn
 from jaxunlearn.experiment.config import requests
 from jaxunlearn.experiment.config.file import Config
-from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, NoUpdate, blamed_on, name_of
+from jaxunlearn.experiment.config.methods import NO_UPDATE, NoUpdate, blamed_on, name_of
 from jaxunlearn.experiment.config.split import Split
 from jaxunlearn.experiment.results import records, scores
 from jaxunlearn.experiment.results.environment import environment
@@ -51,15 +51,14 @@ class Experiment:
     cache: Path | None
 
     @classmethod
-    def load(cls, config: Config, folder: Path, *, seed: int | None = None) -> Self:
+    def load(cls, config: Config, folder: Path, *, seed: int | None = None, progress: bool = False) -> Self:
         """Read the data and resolve the request, so that a mistake in either shows before any training.
 
         Args:
             seed: In place of the config's.
         """
         config = config.seeded(seed)
-        split = config.data.load(folder, requests.named(config.requests, folder), config.seed)
-        split = config.model.prepared(split, config.seed)
+        split = config.split(folder, progress=progress)
         request = requests.combined(config.requests, split, folder, config.seed)
         change = request.resolve(split.training)
         if config.model.classifies:
@@ -69,8 +68,9 @@ class Experiment:
 
     def run(self, *, progress: bool = False) -> Comparison:
         config, training, holdout = self.config, self.split.training, self.split.holdout
+        retrain = config.retrain_title
         trainer, retrainer = config.model.trainers(self.split, progress=progress)
-        methods = {entry.title: entry.build() for entry in config.methods} | {RETRAIN: Retrain(retrainer)}
+        methods = {entry.title: entry.build() for entry in config.methods} | {retrain: Retrain(retrainer)}
 
         def attempt(title: str, seed: int) -> Result:
             options: dict[str, Any] = {"seed": seed, "validation": self.split.validation, "progress": progress}
@@ -90,14 +90,14 @@ class Experiment:
         figures, losses = {}, {}
         for title, result in outcomes.items():
             predicted, losses[title] = config.model.predictions_and_losses(result.model, holdout)
-            figures[title] = scores.closeness(config.model, self.change, result.model, outcomes[RETRAIN].model)
+            figures[title] = scores.closeness(config.model, self.change, result.model, outcomes[retrain].model)
             figures[title] |= scores.utility(config.model, self.change, holdout.y, predicted, reports[title])
             figures[title]["attack"] = scores.attack(reports[title], losses[title])
         repairs = any(isinstance(entry, requests.RestoreLabels) for entry in config.requests)
         rows = []
         for title, own in figures.items():
-            compared = scores.relative(own, figures[NO_UPDATE], figures[RETRAIN], repairs=repairs)
-            speed = records.speed(timings.get(title), timings[RETRAIN])
+            compared = scores.relative(own, figures[NO_UPDATE], figures[retrain], repairs=repairs)
+            speed = records.speed(timings.get(title), timings[retrain])
             rows.append(records.method_record(title, outcomes[title], reports[title], speed | own | compared))
         results = {
             "format_version": FORMAT_VERSION,
@@ -105,8 +105,9 @@ class Experiment:
             **environment(),
             "data": records.data_record(self.split),
             "request": request_record(self.change),
-            "scored_rows": {group: reports[RETRAIN].counts[group] for group in ("retain", "forget")},
+            "scored_rows": {group: reports[retrain].counts[group] for group in ("retain", "forget")},
             "training_seconds": training_seconds,
+            **({} if self.split.embedding_seconds is None else {"embedding_seconds": self.split.embedding_seconds}),
             "speedup_from": "median" if config.repeats else "first",
             "programs_from_disk_cache": len(hits),
             "methods": rows,
@@ -125,6 +126,7 @@ class Experiment:
     ) -> dict[str, Report]:
         """An audit of each outcome, whose `seconds` are the ones to show. `rerun` takes a title and another seed."""
         asked, split, seed = self.config.audit, self.split, self.config.seed
+        retrain = self.config.retrain_title
         options: dict[str, Any] = {"seed": seed, "cache": self.cache, "mesh": local_mesh(), "progress": progress}
 
         def shadows(method: Method | None) -> Any:
@@ -149,14 +151,14 @@ class Experiment:
             plain, seeds, reports = shadows(None), member_seeds(seed, asked.reruns, "reruns"), {}
             for title, result in outcomes.items():
                 log.info("Auditing %s", title)
-                control = title in (NO_UPDATE, RETRAIN)
+                control = title in (NO_UPDATE, retrain)
                 with blamed_on(title):
                     report = auditor.report(
                         # Doing nothing has no time, status or speed-up to show.
                         result.model if title == NO_UPDATE else result,
                         shadows=plain if control else shadows(result.method),
                         reruns=[] if control else [rerun(title, each).model for each in seeds],
-                        retrain_seconds=outcomes[RETRAIN].seconds,
+                        retrain_seconds=outcomes[retrain].seconds,
                     )
                 reports[title] = dataclasses.replace(report, method=report.method and name_of(result.method))
         return reports

@@ -124,6 +124,16 @@ class Cells:
         column = self._columns[self.find(name)]
         return column.text.take(from_numpy(column.codes))
 
+    def prose(self, name: str) -> list[str]:
+        """Texts exactly as they are written. A table cannot tell an empty one from a missing one, so it is refused."""
+        name, column = self._column(name)
+        self._require_present(name, column.empty)
+        # Among texts, a row of hashes is a rule or a heading's mark.
+        if (errors := column.error & ~matches(column.text, "#+")).any():
+            raise self._fault(name, errors, "is a spreadsheet's error, not a text. Mend the cell, or remove the row.")
+        distinct = column.written.to_pylist()
+        return [distinct[code] for code in column.codes.tolist()]
+
     def keys(self, name: str, *, optional: bool = False) -> Any:
         """Text as written, so "007" is not "7". Null where missing, if they are `optional`."""
         name, column = self._column(name)

@@ -15,10 +15,11 @@ from jaxunlearn.core.text import read_text, suggestion
 from jaxunlearn.experiment.config.audit import AuditSettings
 from jaxunlearn.experiment.config.benchmark import BenchmarkSettings
 from jaxunlearn.experiment.config.data import DataKind
-from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN, MethodEntry
+from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN, RETRAIN_HEAD, MethodEntry
 from jaxunlearn.experiment.config.models import ModelKind
-from jaxunlearn.experiment.config.requests import RequestKind
+from jaxunlearn.experiment.config.requests import RequestKind, combined, named
 from jaxunlearn.experiment.config.section import Section
+from jaxunlearn.experiment.config.split import Split
 
 MOST_BYTES = 2**22
 SEEDS = 2**31
@@ -36,6 +37,19 @@ class Config(Section):
     methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=50)]
     audit: AuditSettings = AuditSettings()
     benchmark: BenchmarkSettings | None = None
+
+    @property
+    def retrain_title(self) -> str:
+        return RETRAIN_HEAD if self.model.kind == "pretrained" else RETRAIN
+
+    def split(self, folder: Path, *, progress: bool) -> Split:
+        """The rows as the model takes them. `folder` is where the paths start."""
+        split = self.data.load(folder, named(self.requests, folder), self.seed)
+        if self.model.kind != "pretrained":
+            return self.model.prepared(split, self.seed)
+        # Embedding is slow, so a mistake in the request should show first.
+        combined(self.requests, split, folder, self.seed).resolve(split.training)
+        return self.model.embedded(split, folder, progress=progress)
 
     def seeded(self, seed: int | None) -> Self:
         """With that seed, if one is given."""
@@ -57,9 +71,17 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _require_distinct_titles(self) -> Self:
-        titles = [NO_UPDATE, RETRAIN, *(entry.title for entry in self.methods)]
+        titles = [NO_UPDATE, self.retrain_title, *(entry.title for entry in self.methods)]
         if repeated := sorted({title for title in titles if titles.count(title) > 1}):
             raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _require_rows_that_the_model_takes(self) -> Self:
+        if self.model.kind == "pretrained" and self.data.kind not in ("texts", "images"):
+            raise ValueError(f'A pretrained model takes data of the kind "texts" or "images", not {self.data.kind!r}.')
+        if self.data.kind == "texts" and self.model.kind != "pretrained":
+            raise ValueError(f'Texts need a model of the kind "pretrained", not {self.model.kind!r}.')
         return self
 
     @pydantic.model_validator(mode="after")

@@ -18,12 +18,14 @@ from jaxunlearn.core.text import suggestion
 from jaxunlearn.experiment.config.optimizers import ConstantOptimizerKind
 from jaxunlearn.experiment.config.section import Section, imported, require_settings
 
-FAMILIES = ("linear", "deep", "sisa", "federated")
+FAMILIES = ("linear", "deep", "sisa", "federated", "pretrained")
 DEFAULT = "default"
 
 # Every run has these two.
 NO_UPDATE = "no update"
 RETRAIN = "retrain"
+# In its place for a pretrained encoder, since it leaves out the time to embed the rows.
+RETRAIN_HEAD = "retrain head"
 
 
 class MethodEntry(Section):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN
+from jaxunlearn.experiment.config.methods import NO_UPDATE
 
 
 def loss_change_figure(losses: Mapping[str, np.ndarray]) -> Figure:
-    """A panel a method, a point a row. Made without pyplot, so it needs no display and sets no backend."""
-    titles = [title for title in losses if title != RETRAIN]
+    """A panel a method, a point a row. The retrain comes last. Without pyplot it needs no display and no backend."""
+    *titles, retrain = losses
     down = math.ceil(len(titles) / 3)
     across = math.ceil(len(titles) / down)
     figure = Figure(figsize=(max(3.6 * across, 7.2), 3.3 * down + 0.8), layout="constrained")
@@ -19,8 +19,8 @@ def loss_change_figure(losses: Mapping[str, np.ndarray]) -> Figure:
         changes = {title: values - losses[NO_UPDATE] for title, values in losses.items()}
     for number, title in enumerate(titles, 1):
         axes = figure.add_subplot(down, across, number)
-        finite = np.isfinite(changes[RETRAIN]) & np.isfinite(changes[title])
-        x, y = changes[RETRAIN][finite], changes[title][finite]
+        finite = np.isfinite(changes[retrain]) & np.isfinite(changes[title])
+        x, y = changes[retrain][finite], changes[title][finite]
         axes.scatter(x, y, s=9, alpha=0.6, linewidths=0)
         # The same range on both axes keeps the diagonal at 45 degrees, and clips no point.
         axes.update_datalim(np.column_stack([y, x]))

@@ -41,7 +41,7 @@ def utility(kind: ModelKind, change: Change, y: np.ndarray, predicted: np.ndarra
 def closeness(kind: ModelKind, change: Change, model: Any, retrained: Any) -> dict[str, Any]:
     """To the retrain, not to the references: there may be none, and a certified model's have other noise."""
     both = ("distance", "residual")
-    if kind.family != "linear":
+    if kind.family not in ("linear", "pretrained"):
         return dict.fromkeys(both, NotComputed("the model is a network, which has no one optimum"))
     if not np.array_equal(getattr(model, "classes", ()), getattr(retrained, "classes", ())):
         return dict.fromkeys(both, NotComputed("the model's classes are not the retrained model's"))
@@ -49,6 +49,8 @@ def closeness(kind: ModelKind, change: Change, model: Any, retrained: Any) -> di
     distance: Any = NotComputed("the retrained weights are all zero")
     if theirs.any():
         distance = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    if kind.family == "pretrained":
+        return {"distance": distance, "residual": NotComputed("it is measured only for linear models")}
     return {"distance": distance, "residual": linear.gradient_residual(model, change.after)}
 
 

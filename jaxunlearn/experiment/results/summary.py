@@ -7,7 +7,7 @@ from typing import Any
 from jaxunlearn.audit.reporting.wording import counted, duration, request_text
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.printing import table
-from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN
+from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE
 
 # heading: the figure's key, and how to show it
 _Columns = dict[str, tuple[str, Callable[[Any], str]]]
@@ -45,7 +45,8 @@ def summary(results: dict[str, Any]) -> str:
     rows, config = results["methods"], results["config"]
     linear = _CLOSENESS | (_REGRESSION if rows[-1]["accuracy"] is None else _CLASSIFIER)
     by_request = {heading: column for heading, column in _BY_REQUEST.items() if column[0] in rows[-1]}
-    quality = (linear if config["model"]["kind"] == "linear" else _NETWORK) | by_request | _ATTACK | _VERDICT
+    by_kind = {"linear": linear, "pretrained": {"distance": _CLOSENESS["distance"]} | _CLASSIFIER}
+    quality = by_kind.get(config["model"]["kind"], _NETWORK) | by_request | _ATTACK | _VERDICT
     opening = f"{_training(results)} {request_text(results['request'])} {config.get('note', '')}"
     absent = dict.fromkeys(
         f"{heading}: not computed, because {row['not_computed'][key]}."
@@ -67,11 +68,11 @@ def summary(results: dict[str, Any]) -> str:
 def introduction(results: dict[str, Any]) -> str:
     """What the report's page says of the run as a whole."""
     config = results["config"]
-    repeats = config["repeats"]
+    repeats, retrain = config["repeats"], results["methods"][-1]["label"]
     times = f"medians of {counted(repeats, 'call')} after the first" if repeats else "of one call, compilation included"
     remedy = "" if config["audit"]["references"] else " To train references, raise audit.references in the config."
     return (
-        f"{_training(results)} The controls are “{NO_UPDATE}”, the original weights, and “{RETRAIN}”, which is not one "
+        f"{_training(results)} The controls are “{NO_UPDATE}”, the original weights, and “{retrain}”, which is not one "
         f"of the references. Times are {times}.{remedy} {config.get('note', '')}"
     ).strip()
 
@@ -80,6 +81,13 @@ def _training(results: dict[str, Any]) -> str:
     data, shape = results["data"], results["data"]["row_shape"]
     what = f"images of {' x '.join(map(str, shape))}" if shape[1:] else f"rows of {data['columns']:,} columns"
     poison = f", {data['poisoned_rows']:,} of them mislabelled," if data["poisoned_rows"] else ""
+    if "embedding_seconds" in results:
+        return (
+            f"Embedded {data['training_rows']:,} {results['config']['data']['kind']}{poison} in "
+            f"{duration(results['embedding_seconds'])}, and fitted a head on their {data['columns']:,} features in "
+            f"{duration(results['training_seconds'])}. The retrain and the references reuse those features, so "
+            "speed-ups leave out the embedding. No guarantee covers what the encoder learnt in pretraining."
+        )
     return (
         f"Trained on {data['training_rows']:,} {what}{poison} in {duration(results['training_seconds'])}, with "
         "compilation and caches."
@@ -105,6 +113,8 @@ def _legend(results: dict[str, Any]) -> list[str]:
             "distance: from the retrained weights, relative to their size. residual: the norm of the training "
             "gradient after the request. Both are near 0 for the retrained model."
         )
+    elif config["model"]["kind"] == "pretrained":
+        notes.append("distance: from the retrained head's weights, relative to their size.")
     else:
         notes.append(
             f"retain, forget, holdout: the accuracy on {scored['retain']:,}, {scored['forget']:,} and "

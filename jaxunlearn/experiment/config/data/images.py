@@ -14,7 +14,7 @@ from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.datasets.images import local_path
 from jaxunlearn.experiment.config.section import Section, Share
-from jaxunlearn.experiment.config.split import Named, Split, stream
+from jaxunlearn.experiment.config.split import Named, Split, stream, subset
 
 
 class Tfds(Section):
@@ -81,23 +81,11 @@ class Images(Section):
             raise InputError("data.test has one image. Validation and holdout each need some.")
         held = stream(seed, "holdout").permutation(len(test)) >= len(test) // 2
         labels = np.union1d(training.y, test.y)
-        if self.rows is not None:
-            training = training[_subset(training, self.rows, named, seed)]
+        training = subset(training, self.rows, named, seed, "images")
         poisoned = None
         if self.poison is not None:
             training, poisoned = _poisoned(training, labels, self.poison, seed)
         return dataclasses.replace(Split.of(training, test[held], test[~held]), poisoned=poisoned)
-
-
-def _subset(data: Dataset, rows: int, named: Named, seed: int) -> np.ndarray:
-    chosen = named.rows(data.ids, data.subjects)
-    if not chosen.sum() <= rows <= len(data):
-        raise InputError(
-            f"data.rows is {rows:,}, but there are {len(data):,} training images and the requests name "
-            f"{chosen.sum():,}. Choose a number between those."
-        )
-    chosen[stream(seed, "rows").choice(np.flatnonzero(~chosen), rows - chosen.sum(), replace=False)] = True
-    return chosen
 
 
 def _poisoned(data: Dataset, labels: np.ndarray, share: float, seed: int) -> tuple[Dataset, Dataset]:
