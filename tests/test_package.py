@@ -78,7 +78,7 @@ MEMBERS = {
         export from_equinox from_fn from_linen from_nnx guarantee logits predict probabilities replace restore revoked
         targets to_equinox to_nnx trained_on write_parts
     """,
-    "Request": "classes combine corrections features resolve rows subjects",
+    "Request": "additions classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
     "Ensemble": "active member own_rows placement replaced_by route shards slices",

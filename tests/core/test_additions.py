@@ -282,6 +282,16 @@ def test_an_ensemble_is_retrained_with_added_rows_but_not_replayed():
     )
 
 
+def test_rows_are_added_to_data_from_before_a_committed_request(tmp_path):
+    def fit(rows, seed):
+        return ju.sisa.fit(RECIPE, rows, shards=2, seed=seed)
+
+    ju.save(ensemble := fit(ROWS[:20], 0), tmp_path)
+    ju.unlearn(ensemble, ROWS[:20], ju.Request.rows([0]))
+    result = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), ROWS[:20], add(ROWS[20:]), ju.Retrain(fit))
+    assert (result.data.ids.tolist(), result.diagnostics["erased_earlier"]) == ([*range(1, 24)], [0])
+
+
 def test_a_federation_is_retrained_with_a_new_client():
     rows = ju.Dataset(ROWS.x, ROWS.y, clients=np.arange(24) // 8)
     model, whole = (ju.federated.train(RECIPE, each, rounds=1) for each in (rows[:16], rows))
