@@ -1,5 +1,6 @@
 """From a model's name on the Hugging Face Hub to a folder that holds all of it."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -60,13 +61,19 @@ def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
 def _require_cached(name: str, revision: str | None, folder: Path, files: list[str]) -> None:
     """Out of the Hub's reach, its client may return whatever is cached. So a file is absent only if the Hub said so."""
     hub, errors = require_extra("huggingface_hub", "pretrained"), require_extra("huggingface_hub.errors", "pretrained")
+    # Newer clients keep the list of the model's files.
+    with contextlib.suppress(AttributeError, getattr(errors, "CachedRepoTreeNotFoundError", AttributeError)):
+        held = {entry.path for entry in hub.get_cached_repo_tree(name, revision=revision)}
+        files = [file for file in files if file in held]
     for file in files:
         if (folder / file).exists() or hub.try_to_load_from_cache(name, file, revision=revision) is not None:
             continue
         try:
             hub.hf_hub_download(name, file, revision=revision)
         except Exception as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+            # A mirror may answer with a bare 404, which the client reports as if it had no connection.
+            answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if all(getattr(answer, "status_code", None) != 404 for answer in answers):
                 raise _partly_cached(name, file) from error
 
 

@@ -86,7 +86,8 @@ def _class(settings: Mapping[str, Any], config: Mapping[str, Any], files: Mappin
 
 def _pieces(stored: Any, files: Mapping[str, bytes]) -> dict[str, Any]:
     if stored is None:  # OPT is published with only GPT-2's two older files
-        lines = [line for line in files["merges.txt"].decode().splitlines() if line and not line.startswith("#version")]
+        text = files["merges.txt"].decode("utf-8-sig")
+        lines = [line for line in text.splitlines() if line and not line.startswith("#version")]
         return {"type": "BPE", "vocab": parsed(files["vocab.json"]), "merges": [line.split(" ") for line in lines]}
     if "merges" not in stored["model"]:
         raise UnsupportedError(
@@ -120,7 +121,7 @@ def _llama(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any])
 
 def _bert(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
     if stored is None:
-        lines = files["vocab.txt"].decode().removesuffix("\n").split("\n")
+        lines = files["vocab.txt"].decode("utf-8-sig").removesuffix("\n").split("\n")
         vocabulary = {line.rstrip(): number for number, line in enumerate(lines)}
     else:
         vocabulary = stored["model"]["vocab"]

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxunlearn.core.data.dataset import Dataset, borrowed
-from jaxunlearn.core.errors import StorageError, UnsupportedError, listed, require_choice, require_count
+from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed, require_choice, require_count
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.hub.download import located
 from jaxunlearn.hub.folder import CONFIG, contents, decoded, opened_weights, read_config
@@ -47,6 +47,8 @@ class Encoder:
             mesh: Share the batches among these devices.
             progress: Show a progress bar.
         """
+        if isinstance(rows, str | bytes | Path):
+            raise InputError(f"embed takes several rows, not one {type(rows).__name__}. Put it in a list.")
         if isinstance(rows, list | tuple) and not rows:
             return np.zeros((0, self.width), np.float32)
         data = rows if isinstance(rows, Dataset) else borrowed(rows)

@@ -173,12 +173,6 @@ def bucket(count: int, least: int = 16) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
-def finer_bucket(length: int, least: int = 16) -> int:
-    """The next of 16, 24, 32, 48, 64, 96 and so on, so that few programs compile and at most a third is padding."""
-    power = bucket(length, least)
-    return power * 3 // 4 if least < power and length <= power * 3 // 4 else power
-
-
 def pad(batch: Batch, size: int) -> Batch:
     """Dense rows, extended with zeros to `size` rows."""
 

@@ -15,7 +15,7 @@ from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.sampling import Sampler, seeded
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import Transformer, filled
-from jaxunlearn.lm.transformer.tokens import checked, packed, require_finite
+from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
 from jaxunlearn.nets.attention import Past
 
 _CPU_CACHE_BYTES = 2**31
@@ -52,11 +52,11 @@ def continued(
     room = batches.bucket(int(count))
     require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
     new, stop = np.zeros((len(prompts), count), np.int32), (np.int32(count), np.array(ends or [-1], np.int32))
-    most = min(_MOST_ROWS, most_rows(model, batches.finer_bucket(longest) + room))
+    most = min(_MOST_ROWS, most_rows(model, cache_length(longest) + room))
     size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
     for number, span in enumerate(batches.spans(len(prompts), size)):
         rows = order[span]
-        width = min(batches.finer_bucket(int(lengths[rows].max())), config.context)
+        width = min(cache_length(int(lengths[rows].max())), config.context)
         batch = batches.pad((packed([prompts[row] for row in rows], width), lengths[rows]), size)
         chosen = _generate(config, room, model.params, batch, stop, sampler, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]

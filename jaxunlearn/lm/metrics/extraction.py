@@ -22,7 +22,7 @@ from jaxunlearn.lm.inference.sampling import Decoding, Sampler, seeded
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import filled
-from jaxunlearn.lm.transformer.tokens import checked, require_finite
+from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
 from jaxunlearn.nets.attention import Cache, Past
 
 # Rollouts that advance together. Each size is a program to compile, and a CPU multiplies in tiles of 8 or 16 of them.
@@ -66,7 +66,7 @@ def overlaps(
             f"EL_{n} after a prefix of {start} needs one text of at least {start + n} tokens, not shape "
             f"{tokens.shape}. Lower n, or use memorization accuracy."
         )
-    padded = batches.pad(tokens, min(batches.finer_bucket(len(tokens), least=32), model.config.context))
+    padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), model.config.context))
     choices, shared = _prefill(model.config, model.params, padded, sampler, key)
     # The token that the model puts after a prefix of each length.
     firsts = [-1, *require_finite(model.config, np.asarray(choices)[: len(tokens) - 1]).tolist()]

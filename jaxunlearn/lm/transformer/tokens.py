@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.transformer.config import Config
 
@@ -61,3 +62,9 @@ def require_finite(config: Config, chosen: np.ndarray) -> np.ndarray:
     if (chosen >= config.vocabulary).any():
         raise InputError("The model's logits are not finite. If an update diverged, repeat it at a lower rate.")
     return chosen
+
+
+def cache_length(length: int, least: int = 16) -> int:
+    """The next of 16, 24, 32, 48, 64, 96 and so on, so that few programs compile and at most a third is padding."""
+    power = batches.bucket(length, least)
+    return power * 3 // 4 if least < power and length <= power * 3 // 4 else power

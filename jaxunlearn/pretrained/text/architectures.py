@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed
 from jaxunlearn.hub.weights import WeightMap, within
 from jaxunlearn.nets.transformer import even_heads
 from jaxunlearn.pretrained.text.network import Config
@@ -59,7 +59,9 @@ class Architecture(NamedTuple):
         for name, array in arrays.items():
             module, _, leaf = name.removeprefix(self.root).rpartition(".")
             if _OWN.match(bare := f"{module}.{_OLD_LEAVES.get(leaf, leaf)}"):
-                found[name if bare in found else bare] = array  # a second copy is then an unexpected weight
+                if bare in found:
+                    raise StorageError(f"The checkpoint holds {bare!r} twice, once as {name!r}. Save it again.")
+                found[bare] = array
         return found
 
 

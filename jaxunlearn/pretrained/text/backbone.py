@@ -108,9 +108,8 @@ class TextBackbone(Backbone):
 
 
 def _padded_length(tokens: int) -> int:
-    """8, 12, 16, 24, 32, 48, 64, and then finer steps, since a long text's padding soon costs more than a program."""
-    step = max(32, batches.bucket(tokens) // 8)
-    return min(batches.finer_bucket(tokens, 8), tokens + -tokens % step or step)
+    """8, 10, 12, 14, 16, 20, 24 and so on. Coarser steps compile less, but their padding costs more."""
+    return max(8, tokens + -tokens % (batches.bucket(tokens) // 8))
 
 
 def _has_vocabulary(files: Mapping[str, bytes]) -> bool:
