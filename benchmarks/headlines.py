@@ -246,3 +246,12 @@ def lm_canary(result: Any) -> Lines:
 def lm_canary_full(result: Any) -> Lines:
     judged = f"untrained weights; the solve's residual is {result['diagnostics']['residual']:.2f}"
     yield Line(f"SecondOrder on {result['weights']:,} weights", duration(result["seconds"]), "", judged)
+
+
+def text_encoders(result: Any) -> Lines:
+    for each in result["agreement"]:
+        yield Line(each["model"], "", "", f"features within {each['largest_difference']:.1e} of {each['library']}")
+    for each in result["speed"]:
+        job = f"{each['model']}, {each['rows']:,} {each['job']}"
+        against = f"{each['peer_name']}, {spread(each['peer'])}: {times(each['speed_up'])}"
+        yield Line(job, spread(each["ours"]), against, f"features within {each['largest_difference']:.1e}")

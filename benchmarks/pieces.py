@@ -61,6 +61,11 @@ def _deep(folder: str, name: str, seeds: str, files: tuple[str, ...]) -> Piece:
     return _on_data(name, "deep", headlines.deep, f"{folder}/{name}.toml --seeds {seeds}", files, module="deep")
 
 
+def _text_encoders(part: str, *by_size: str | None, **rest: Any) -> Piece:
+    name, needed = f"text_encoders_{part}", (needs.package("sentence_transformers"), needs.cpu)
+    return _piece(name, "pretrained", headlines.text_encoders, *by_size, module="text_encoders", needs=needed, **rest)
+
+
 def _federated(folder: str, name: str, words: str, files: tuple[str, ...]) -> Piece:
     return _on_data(name, "federated", headlines.federated, f"{folder}/{name}.toml {words}", files, module="federated")
 
@@ -160,6 +165,9 @@ PIECES = (
     _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),
     _piece("influence_refits", "linear", headlines.influence_refits, None, "", ""),
     _on_data("influence_labels", "deep", headlines.influence_labels, "", _FASHION, needs=_KRONFLUENCE),
+    _text_encoders("random", "random --repeats 1"),
+    _text_encoders("agreement", None, "agreement"),
+    _text_encoders("speed", None, "speed --repeats 2", files=("banking77/train.csv", "text/wikitext.csv")),
     _on_data("sisa_drebin", "sisa", headlines.sisa_drebin, "", _DREBIN),
     _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
