@@ -84,5 +84,5 @@ class Pretrained(Section):
         return HEADS[self.head](**self.settings)
 
     def _fit(self, data: Dataset, seed: int) -> Model:
-        seeded = {"seed": seed} if self.head == "ridge" else {}
-        return pretrained.fit(np.asarray, data, head=self.head, batch_size=4096, **self.settings, **seeded)
+        own_seed = seed if self.head == "ridge" else None
+        return pretrained.fit(np.asarray, data, head=self.head, seed=own_seed, batch_size=4096, **self.settings)
