@@ -1,4 +1,4 @@
-"""The manual's pages and their examples. As a script it runs the README's, where there is a wheel and no pytest."""
+"""The manual's pages and their examples. As a script it runs the README's first, where there is a wheel and no pytest."""
 
 import contextlib
 import re
@@ -20,9 +20,9 @@ def blocks(page, *languages):
     return ["\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2]) for block in found]
 
 
-def run_examples(page):
+def run_examples(page, most=None):
     """In order and in one namespace, as a reader would paste them."""
-    sources = blocks(page, "python", "py")
+    sources = blocks(page, "python", "py")[:most]
     assert sources, f"{page.name} has no Python example"
     # A real module, because dataclasses look theirs up.
     module = sys.modules["page"] = types.ModuleType("page")
@@ -35,5 +35,5 @@ def run_examples(page):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        run_examples(ROOT / "README.md")
-    print("The README's examples ran.")
+        run_examples(ROOT / "README.md", most=1)  # the others need an extra
+    print("The README's first example ran.")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -20,8 +19,6 @@ from jaxunlearn.experiment.benchmark.identity import identity_of
 from jaxunlearn.experiment.benchmark.point import Contest, Point, Record
 from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.training.digests import digest_of
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 NAME = "timings.json"
@@ -76,6 +73,10 @@ class Journal:
             self._finished[point] = entry | {"records": records}
         if not self._trainer.whole or earlier["trainer"] != self._trainer.digest:
             self._require_same_weights(rows_of)
+        if earlier["trainer"] != self._trainer.digest:
+            # The same weights may now come at another speed.
+            for point, entry in self._finished.items():
+                entry["records"] = self._contest.retimed(point, rows_of(point.rows), entry["records"])
         return {point: entry["records"] for point, entry in self._finished.items()}
 
     def add(self, point: Point, records: list[Record], witnesses: dict[str, str]) -> None:
@@ -116,12 +117,6 @@ class Journal:
             or {label: contest.witness(point, rows_of(point.rows), label) for label in contest.retrains} != then
         ):
             self._refuse("with another trainer, or with one that cannot be shown to be the same")
-        log.warning(
-            "The trainer may have changed, but it gives the same weights at %s, so the points in %s are kept. If its "
-            "speed has changed, delete that file.",
-            point,
-            self.path,
-        )
 
     def _refuse(self, how: str) -> NoReturn:
         raise InputError(

@@ -172,6 +172,22 @@ class Contest:
             records.append(record | {"note": None})
         return records, {label: _hashed(timings[label].value.model) for label in self.retrains}
 
+    def retimed(self, point: Point, data: Dataset, records: list[Record]) -> list[Record]:
+        """The records of an earlier run, with the retrains timed again."""
+        after = point.request.resolve(data).after
+
+        def call(label: str, index: int) -> None:
+            dataclasses.replace(self, trainer=self.retrains[label]).original(after, point.mesh)
+
+        timings = measure({label: partial(call, label) for label in self.retrains}, repeats=self.repeats)
+        baseline = min(timings, key=lambda label: timings[label].typical)
+        records = [each | (_times(timings[each["method"]]) if each["method"] in timings else {}) for each in records]
+        for each in records:
+            each["baseline"] = each["method"] == baseline
+            if each["speedup"] is not None or each["baseline"]:
+                each["speedup"] = timings[baseline].typical / each["seconds"]
+        return records
+
     def _labelled(self, model: Model, change: Change) -> dict[str, Method]:
         found: dict[str, Method] = {}
         for label, method in self.methods.items():
