@@ -7,6 +7,7 @@ import numpy as np
 
 FILES = ("banking77/train.csv", "banking77/test.csv")
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODERS = (MINI_LM, "intfloat/e5-small-v2", "distilbert/distilbert-base-uncased")
 
 
 def read(folder: Path, part: str) -> tuple[list[str], np.ndarray]:

@@ -39,6 +39,22 @@ def own_loop(result: Any) -> Lines:
         yield Line(f"Your own loop, {ours['rows']:,} rows", duration(ours["seconds"]), against, judged)
 
 
+def pretrained_heads(result: Any) -> Lines:
+    against = f"refit on cached features {spread(result['refit'])}: {times(result['speed_up'])}"
+    judged = f"logits within {result['gap']:.0e} of a fresh fit's; accuracy {percent(result['accuracy'])}"
+    yield Line(f"One person of {result['rows']:,} rows", spread(result["request"]), against, judged)
+
+
+def pretrained_accuracy(result: Any) -> Lines:
+    for case in result["cases"]:
+        against = f"tuned probe {percent(case['probe']['accuracy'])}"
+        yield Line(f"{case['encoder']} on {case['data']}", "", against, f"ridge {percent(case['ridge']['accuracy'])}")
+
+
+def pretrained_fine_tuning(result: Any) -> Lines:
+    yield Line("Fine-tuning in PyTorch", duration(result["seconds"]), "", f"accuracy {percent(result['accuracy'])}")
+
+
 def kernels(result: Any) -> Lines:
     for each in result["kernels"]:
         share = f"{percent(each['share'])} of the {each['dtype']} product rate"

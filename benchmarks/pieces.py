@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks import headlines, needs
+from benchmarks import banking77, headlines, needs
 from benchmarks.needs import Need
 
 SIZES = ("smoke", "two-core", "accelerator")
@@ -84,6 +84,7 @@ _OTHER_MODELS = (needs.pretrained("distilbert/distilgpt2"), needs.pretrained("Hu
 _TORCH = (needs.package("torch"), needs.cpu)
 _KRONFLUENCE = (*_TORCH, needs.package("kronfluence"))
 _MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-transformers/all-MiniLM-L6-v2"))
+_HEADS = tuple(map(needs.pretrained, (*banking77.ENCODERS, "timm/resnet18.a1_in1k")))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
 
 # The quick ones come first, so that an interrupted run has something for every family.
@@ -163,6 +164,18 @@ PIECES = (
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
     _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),
+    _piece(
+        "pretrained_generated",
+        "pretrained",
+        headlines.pretrained_heads,
+        "--rows 500 --features 128 --requests 10 --repeats 1",
+        "--repeats 0",
+        "--repeats 1",
+        module="pretrained_heads",
+    ),
+    _on_data("pretrained_heads", "pretrained", headlines.pretrained_heads, "--requests 1000", banking77.FILES, needs=_HEADS[:1]),
+    _on_data("pretrained_accuracy", "pretrained", headlines.pretrained_accuracy, "", banking77.FILES + _CIFAR, needs=_HEADS),
+    _on_data("pretrained_fine_tuning", "pretrained", headlines.pretrained_fine_tuning, "", banking77.FILES, needs=_MINILM),
     _piece("influence_refits", "linear", headlines.influence_refits, None, "", ""),
     _on_data("influence_labels", "deep", headlines.influence_labels, "", _FASHION, needs=_KRONFLUENCE),
     _text_encoders("random", "random --repeats 1"),

@@ -175,7 +175,11 @@ def test_finished_points_outlast_a_trainer_that_raises_and_a_mended_one_goes_on(
     assert [each["rows"] for each in kept] == [30, 30]
     assert kept == caught.value.timings.records
     timings = benchmark(fit, DATA, REQUEST, Claims(), rows=[30, 60], out=tmp_path)
-    assert (timings.records[:2], column(timings, "rows")[2:]) == (kept, [60, 60])
+    method, retrain = timings.records[:2]
+    # The mended trainer may have another speed, so only its own times are taken again.
+    assert method == kept[0] | {"speedup": retrain["seconds"] / method["seconds"]}
+    assert retrain["first_seconds"] != kept[1]["first_seconds"]
+    assert column(timings, "rows") == [30, 30, 60, 60]
     assert "1 point came from" in str(timings)
 
 
