@@ -14,7 +14,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = [
     "jaxunlearn",
-    *(f"jaxunlearn.{name}" for name in ("linear", "deep", "sisa", "federated", "federated.flower", "lm", "audit")),
+    *(f"jaxunlearn.{name}" for name in ("linear", "pretrained", "deep", "sisa", "federated", "federated.flower")),
+    *(f"jaxunlearn.{name}" for name in ("lm", "audit")),
     *(f"jaxunlearn.{name}" for name in ("store", "objectives", "curvature", "training", "nets", "datasets")),
 ]
 # Fields that the package's own files share. What the manual shows is promised, so it leaves them out.

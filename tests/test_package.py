@@ -34,7 +34,8 @@ SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset ForgettingError Guarantee InputError Method Model Outcome Recipe Request
         RequestError Result Retrain SolverError StorageError UnlearningError UnsupportedError audit benchmark curvature
-        datasets deep federated influence linear lm load nets objectives save sisa store train training unlearn
+        datasets deep federated influence linear lm load nets objectives pretrained save sisa store train training
+        unlearn
     """,
     "jaxunlearn.audit": """
         AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
@@ -62,6 +63,7 @@ SURFACE = {
     "jaxunlearn.objectives": """
         distillation grad_diff gradient_ascent neg_grad_plus npo random_labels rmu scrub simnpo
     """,
+    "jaxunlearn.pretrained": "Encoder HeadModel Refit classifier fit load save",
     "jaxunlearn.sisa": "Ensemble Plan Replay commit fit plan",
     "jaxunlearn.store": "Predictions Preview Receipt Store fit",
     "jaxunlearn.training": "CropAndFlip",
@@ -75,12 +77,14 @@ MEMBERS = {
     "Dataset": "chunks clients fingerprint ids partial read revoked row_hashes schema subjects weights x y",
     "Model": """
         alternatives check_inputs chunk_outputs chunk_scores claims_guarantee class_labels class_logits default_method
-        export from_equinox from_fn from_linen from_nnx guarantee logits predict probabilities replace restore revoked
-        targets to_equinox to_nnx trained_on write_parts
+        export from_equinox from_fn from_linen from_nnx guarantee inputs logits predict probabilities replace restore
+        revoked targets to_equinox to_nnx trained_on write_parts
     """,
     "Request": "additions classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
+    "Encoder": "embed export filled network restore width",
+    "HeadModel": "classes",
     "Ensemble": "active member own_rows placement replaced_by route shards slices",
     "FederatedModel": "pruned",
     "Client": "join",
