@@ -16,6 +16,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require
 from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, precision_scope, require_model
 from jaxunlearn.core.models.on_mesh import placed
+from jaxunlearn.core.models.reading import PIECE_ROWS
 from jaxunlearn.core.ranks import by_turns
 
 
@@ -33,7 +34,7 @@ def features(model: Model, data: Dataset, *, chunk_size: int = CHUNK_ROWS) -> np
     """
     require_model(model)
     require_dataset("data", data)
-    chunk_size = chunk_rows(chunk_size, data)
+    chunk_size = min(chunk_rows(chunk_size, data), chunk_size if model.reader is None else PIECE_ROWS)
     data = aligned_rows(model, data)
     chunks = []
     with precision_scope(model), placed(model) as own:

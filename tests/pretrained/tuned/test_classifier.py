@@ -15,6 +15,7 @@ from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.training.recipe import Run
 from tests.pretrained.tiny_text import edit
 from tests.pretrained.tuned.rows import CLASSES, shaken, texts
+from tests.sisa.test_devices import finish, started
 
 DATA, UNSEEN, ADAM = texts(), texts(24, seed=1), optax.adam(0.02)
 
@@ -181,3 +182,7 @@ def test_shards_share_one_base_and_equal_a_fresh_fit(text_folder, tmp_path):
         assert not [name for name in json.loads(manifest.read_text())["settings"]["leaves"] if "embedding" in name]
     with pytest.raises(ju.StorageError, match="list of classes"):
         ju.load(tmp_path, recipe=recipe_of(text_folder, classes=sorted(CLASSES)))
+
+
+def test_shards_on_two_devices_are_not_padded_to_one_length(text_folder):
+    finish(started(2, "-m", "tests.pretrained.tuned.two_devices", str(text_folder)))
