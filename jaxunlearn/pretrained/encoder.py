@@ -108,19 +108,24 @@ def load(
         return Encoder.filled(backbone, arrays)
 
 
-def checkpoint_folder(name_or_folder: Any, revision: str | None, also: Sequence[str] = ()) -> Path:
-    """The folder of an encoder's checkpoint, downloaded if need be, with any of the files `also` that it has."""
+def checkpoint_folder(name_or_folder: Any, revision: str | None, without: Sequence[str] = ()) -> Path:
+    """The folder of an encoder's checkpoint, downloaded if need be, apart from the files `without`."""
 
     def needed(folder: Path) -> Sequence[str]:
         kind = _kind(read_config(folder))
-        return kind.needed(contents(folder, CONFIG, *kind.FILES))
+        files = contents(folder, CONFIG, *(name for name in kind.FILES if name not in without))
+        return [name for name in kind.needed(files) if name not in without]
 
-    return located(name_or_folder, revision, [*(name for kind in _KINDS for name in kind.FILES), *also], needed)
+    return located(
+        name_or_folder, revision, [name for kind in _KINDS for name in kind.FILES if name not in without], needed
+    )
 
 
-def backbone_in(folder: Path, pooling: str | None = None, max_tokens: int | None = None) -> Backbone:
+def backbone_in(
+    folder: Path, pooling: str | None = None, max_tokens: int | None = None, without: Sequence[str] = ()
+) -> Backbone:
     kind = _kind(read_config(folder))
-    return kind(contents(folder, CONFIG, *kind.FILES), pooling, max_tokens)
+    return kind(contents(folder, CONFIG, *(name for name in kind.FILES if name not in without)), pooling, max_tokens)
 
 
 def backbone_of(files: Mapping[str, bytes], pooling: str | None, max_tokens: int | None = None) -> Backbone:

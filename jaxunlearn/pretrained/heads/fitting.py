@@ -87,9 +87,7 @@ class Refit:
 
     def check(self, model: Model, change: Change) -> None:
         if not isinstance(model, HeadModel):
-            raise UnsupportedError(
-                f"Refit serves only heads from pretrained.fit. Use {model.alternatives(change)}."
-            )
+            raise UnsupportedError(f"Refit serves only heads from pretrained.fit. Use {model.alternatives(change)}.")
         if change.before.partial and (model.cache is None or change.columns):
             cause = "Revoking features changes every row" if change.columns else "A mapped model has no embeddings"
             raise UnsupportedError(f"{cause}, so Refit needs all the training rows, but the data is partial.")

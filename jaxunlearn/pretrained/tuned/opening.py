@@ -25,6 +25,8 @@ from jaxunlearn.pretrained.tuned.model import Adapter, Classifier, Network, clas
 from jaxunlearn.training.digests import digest_of
 
 _TOKENIZER = "tokenizer_config.json"
+# As by a head in transformers.
+_IGNORED = sentence.FILES
 # The frozen weights that are in use, by their hashes. A recipe opens its checkpoint anew for each model.
 _in_use = weakref.WeakValueDictionary[str, jax.Array]()
 
@@ -55,8 +57,8 @@ def classifier(
                 "revision out, or first merge it with ju.pretrained.save(model, folder, merge=True)."
             )
         return _saved_adapter(folder)
-    is_local, folder = folder.is_dir(), checkpoint_folder(name_or_folder, revision)
-    found, (head_key, lora_key) = backbone_in(folder, None, None), _keys(key)
+    is_local, folder = folder.is_dir(), checkpoint_folder(name_or_folder, revision, _IGNORED)
+    found, (head_key, lora_key) = backbone_in(folder, without=_IGNORED), _keys(key)
     tuned, adapter = heads.is_classifier(found.config), None
     if classes is None and not tuned:
         raise InputError(
@@ -79,8 +81,8 @@ def classifier(
 
 def _saved_adapter(folder: Path) -> Classifier:
     adapter, digest = peft.read_settings(folder)
-    base = checkpoint_folder(adapter.base, adapter.revision)
-    backbone = classifier_backbone(contents(folder, CONFIG, *backbone_in(base).FILES))
+    base = checkpoint_folder(adapter.base, adapter.revision, _IGNORED)
+    backbone = classifier_backbone(contents(folder, CONFIG, *backbone_in(base, without=_IGNORED).files))
     with opened_weights(base) as arrays, jax.set_mesh(None):
         network = Network(backbone, _encoder(backbone, arrays, frozen=True))
         network.adapt(adapter, jax.random.key(0))
@@ -99,8 +101,8 @@ def _keys(key: Any) -> jax.Array:
 
 
 def _files(found: Backbone, classes: Any, max_tokens: int | None) -> dict[str, bytes]:
-    """Those of the classifier, which say all that was chosen. A head in transformers ignores sentence-transformers'."""
-    files = {name: content for name, content in found.files.items() if name not in sentence.FILES}
+    """Those of the classifier, which say all that was chosen."""
+    files = found.files
     config = dict(found.config) if classes is None else heads.with_classes(found.config, classes)
     # transformers would round the saved weights to the type that is named here.
     changed = {CONFIG: config | dict.fromkeys(sorted(config.keys() & {"dtype", "torch_dtype"}), "float32")}
