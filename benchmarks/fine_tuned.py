@@ -5,7 +5,6 @@ The settings were fixed beforehand. With no --data, both parts run on a tiny ran
 Run: python -m benchmarks.fine_tuned --data FOLDER
 """
 
-import csv
 import itertools
 import tempfile
 from collections.abc import Callable
@@ -18,11 +17,13 @@ import numpy as np
 import optax
 
 import jaxunlearn as ju
+from benchmarks import banking77
+from benchmarks.peers import mend_torchvision
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.core.data.hashing import hash_weights
 from tests.pretrained.tiny_text import write_text_encoder
 
-SST2, MINILM = "distilbert-base-uncased-finetuned-sst-2-english", "sentence-transformers/all-MiniLM-L6-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RANK, RATE, BATCH_SIZE, MOST_STEPS = 8, 2e-3, 16, 60
 _THINGS = ("film", "plot", "cast", "score", "ending", "script", "pace", "dialogue")
 _OPINIONS = (
@@ -77,6 +78,7 @@ def round_trip(name: str | Path, scratch: Path, steps: int) -> dict[str, Any]:
 
 
 def gap_to_transformers(model: ju.Model, folder: str | Path, texts: list[str]) -> float:
+    mend_torchvision()
     import transformers
 
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval().requires_grad_(False)
@@ -117,13 +119,10 @@ def _optimizer(steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.linear_schedule(RATE, 0.0, steps)))
 
 
-def banking77(folder: Path, every: int) -> list[ju.Dataset]:
+def intents(folder: Path, every: int) -> list[ju.Dataset]:
     """The training rows and the test rows of every so many intents, in alphabetical order."""
-    tables = [
-        list(csv.reader((folder / f"{part}.csv").read_text("utf-8").splitlines(True)))[1:] for part in ("train", "test")
-    ]
-    intents = sorted({intent for _, intent in tables[0]})[::every]
-    return [ju.Dataset(*map(list, zip(*(row for row in table if row[1] in intents), strict=True))) for table in tables]
+    parts = [ju.Dataset(*banking77.read(folder, part)) for part in ("train", "test")]
+    return [part[np.isin(part.y, np.unique(parts[0].y)[::every])] for part in parts]
 
 
 def main() -> None:
@@ -141,7 +140,7 @@ def main() -> None:
             rows = ju.Dataset(texts := sentences(), [text.split()[0] for text in texts])
             cases: Any = tuned, tuned, rows[:64], rows[64:]
         else:
-            steps, cases = MOST_STEPS, (SST2, MINILM, *banking77(args.data / "banking77", args.every))
+            steps, cases = MOST_STEPS, (SST2, banking77.MINI_LM, *intents(args.data, args.every))
         figures = {"round_trip": round_trip(cases[0], scratch, steps)}
         print(figures, flush=True)
         figures["sharded"] = sharded(cases[1], cases[2], cases[3], scratch, args.shards, args.epochs)

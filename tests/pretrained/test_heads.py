@@ -278,4 +278,7 @@ def test_the_audit_and_a_retrain_take_a_head_on_raw_rows():
     assert_fresh(ju.unlearn(model, data, request, ju.Retrain(trainer)), features=96)
     references = ju.audit.references(trainer, data, request, count=2)
     result = ju.unlearn(model, data, request)
-    assert ju.audit.evaluate(model, result, data, request, holdout=holdout, references=references).verdict == "no_leak_detected"
+    assert (
+        ju.audit.evaluate(model, result, data, request, holdout=holdout, references=references).verdict
+        == "no_leak_detected"
+    )
