@@ -12,7 +12,7 @@ import optax
 from jaxunlearn.core import shards
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import UnsupportedError
-from jaxunlearn.core.models.layers import network_of
+from jaxunlearn.core.models.layers import Network, network_of
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.base import EditingMethod, setting
 from jaxunlearn.deep.eval_sets import balanced
@@ -66,7 +66,8 @@ def _projecting(problem: Problem, model: Model) -> Callable[[tuple[float, float]
 
     @jax.jit
     def grams(model: Model, rows: Rows, key: jax.Array) -> list[jax.Array]:
-        inputs, results = network.inputs(model, rows.x), []
+        # Traced again, since batches of texts differ in length.
+        inputs, results = Network.of(model, rows.x).inputs(model, rows.x), []
         for number in chosen:
             samples = network.layers[number].rows(inputs[number].astype(jnp.float32))
             weights = jnp.repeat(rows.weights, len(samples) // _CHUNK_ROWS, total_repeat_length=len(samples))

@@ -82,7 +82,7 @@ def classifier(
 def _saved_adapter(folder: Path) -> Classifier:
     adapter, digest = peft.read_settings(folder)
     base = checkpoint_folder(adapter.base, adapter.revision, _IGNORED)
-    backbone = classifier_backbone(contents(folder, CONFIG, *backbone_in(base, without=_IGNORED).files))
+    backbone = classifier_backbone(contents(folder, CONFIG, *backbone_in(base, without=_IGNORED).FILES))
     with opened_weights(base) as arrays, jax.set_mesh(None):
         network = Network(backbone, _encoder(backbone, arrays, frozen=True))
         network.adapt(adapter, jax.random.key(0))
