@@ -19,7 +19,7 @@ import optax
 import jaxunlearn as ju
 from benchmarks import banking77
 from benchmarks.peers import mend_torchvision
-from benchmarks.record import arguments, positive, record
+from benchmarks.record import RESULTS, arguments, positive, record
 from jaxunlearn.core.data.hashing import hash_weights
 from tests.pretrained.tiny_text import write_text_encoder
 
@@ -126,7 +126,7 @@ def intents(folder: Path, every: int) -> list[ju.Dataset]:
 
 
 def main() -> None:
-    parser = arguments(__doc__, "fine_tuned")
+    parser = arguments(__doc__)
     parser.add_argument("--data", type=Path, metavar="FOLDER", help="the folder that holds banking77/")
     parser.add_argument("--every", type=positive, default=4, help="take every so many of BANKING77's intents")
     parser.add_argument("--shards", type=positive, default=4)
@@ -145,7 +145,8 @@ def main() -> None:
         print(figures, flush=True)
         figures["sharded"] = sharded(cases[1], cases[2], cases[3], scratch, args.shards, args.epochs)
         print(figures["sharded"])
-    record(args.out, figures, *(["transformers"] if args.data else []))
+    out = args.out or RESULTS / f"fine_tuned{'' if args.data else '_generated'}.json"
+    record(out, figures, *(["transformers"] if args.data else []))
 
 
 if __name__ == "__main__":
