@@ -208,6 +208,19 @@ def sisa_routing(result: Any) -> Lines:
         yield Line(job, "", f"{case['ratio']:.2f}× one model's error", judged)
 
 
+def fine_tuned(result: Any) -> Lines:
+    trip, own = result["round_trip"], result["sharded"]
+    judged = f"{trip['status']}; {percent(trip['after']['test_agreement'])} of test answers stay"
+    yield Line(f"A fine-tuned checkpoint forgets {trip['forgotten']} rows", duration(trip["seconds"]), "", judged)
+    against = f"refit {duration(own['refit_seconds'])}: {times(own['refit_seconds'] / own['request_seconds'])}"
+    judged = (
+        f"accuracy {percent(own['accuracy'])}; {'the' if own['equals_a_fresh_fit'] else 'not the'} bits of a fresh fit"
+    )
+    yield Line(
+        f"{own['settings']['shards']} shards of LoRA forget a row", duration(own["request_seconds"]), against, judged
+    )
+
+
 def deep(result: Any) -> Lines:
     for run in result["runs"]:
         for row in run["methods"]:

@@ -83,6 +83,7 @@ _NEO = needs.pretrained("EleutherAI/gpt-neo-125m")
 _OTHER_MODELS = (needs.pretrained("distilbert/distilgpt2"), needs.pretrained("HuggingFaceTB/SmolLM2-135M"))
 _TORCH = (needs.package("torch"), needs.cpu)
 _KRONFLUENCE = (*_TORCH, needs.package("kronfluence"))
+_SST2 = needs.pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 _MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-transformers/all-MiniLM-L6-v2"))
 _HEADS = tuple(map(needs.pretrained, (*banking77.ENCODERS, "timm/resnet18.a1_in1k")))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
@@ -184,6 +185,10 @@ PIECES = (
     _on_data("sisa_drebin", "sisa", headlines.sisa_drebin, "", _DREBIN),
     _on_data("sisa_fashion", "sisa", headlines.sisa_fashion, "", _FASHION),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
+    _on_data("fine_tuned", "pretrained", headlines.fine_tuned, "", banking77.FILES, needs=(*_MINILM, _SST2)),
+    _piece(
+        "fine_tuned_generated", "pretrained", headlines.fine_tuned, "--shards 2 --epochs 1", "", "", module="fine_tuned"
+    ),
     _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
     _on_data("lm_step", "lm", headlines.lm_step, "", _PASSAGES, needs=_TRANSFORMERS),
     *(

@@ -132,7 +132,7 @@ def test_the_budget_stops_a_piece_with_its_children_and_it_then_goes_last(run, t
 def test_every_family_has_a_piece_that_needs_no_data_and_no_peer(size):
     own = [each for each in PIECES if size in each.arguments]
     offline = {each.family for each in own if not each.files and (not each.needs or each.family == "store")}
-    assert offline == {"linear", "deep", "sisa", "federated", "lm", "audit", "store", "training"}
+    assert offline == {"linear", "pretrained", "deep", "sisa", "federated", "lm", "audit", "store", "training"}
     assert size == "two-core" or not any(each.files for each in own)
 
 
