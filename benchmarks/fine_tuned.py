@@ -65,7 +65,12 @@ def round_trip(name: str | Path, scratch: Path, steps: int) -> dict[str, Any]:
     method = ju.deep.NegGradPlus(batch_size=BATCH_SIZE, max_steps=steps)
     result = ju.unlearn(model, data, ju.Request.rows(range(8)), method, validation=validation, throw=False)
     ju.pretrained.save(result.model, scratch / "forgotten")
-    figures = {"rows": len(data), "forgotten": 8, "status": result.status, "guarantee": str(result.guarantee)}
+    figures: dict[str, Any] = {
+        "rows": len(data),
+        "forgotten": 8,
+        "status": result.status,
+        "guarantee": str(result.guarantee),
+    }
     figures |= {"seconds": result.seconds, "diagnostics": dict(result.diagnostics), "test_rows": len(test)}
     for when, each, folder in (("before", model, name), ("after", result.model, scratch / "forgotten")):
         figures[when] = {

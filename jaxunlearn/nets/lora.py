@@ -4,7 +4,7 @@ The names, shapes, scaling and initial values are PEFT's. The sum is never forme
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +57,9 @@ class Adapted(Nnx):
     @classmethod
     def of(cls, module: nnx.Module, also: Collection[str] = ()) -> tuple["Adapted", Any, Any]:
         """With the weights and the state. The weights are the adapters, and the module's attributes named in `also`."""
-        graph, params, base = nnx.split(module, lambda path, _: path[-1] in FACTORS or path[0] in also, ...)
-        return cls(graph, graph, (), ()), nnx.to_pure_dict(params), {"base": Frozen(nnx.to_pure_dict(base))}
+        graph, *groups = nnx.split(module, lambda path, _: path[-1] in FACTORS or path[0] in also, ...)
+        params, base = map(nnx.to_pure_dict, cast(Any, groups))
+        return cls(graph, graph, (), ()), params, {"base": Frozen(base)}
 
     def module(self, params: Any, state: Any, *, train: bool = False) -> Any:
         return nnx.merge(self.evaluating, params, state["base"].value, copy=True)

@@ -104,7 +104,7 @@ class Classifier(Model):
         )
         adapter = settings["adapter"] and Adapter(*settings["adapter"])
 
-        def blank() -> Self:
+        def blank() -> Model:
             network = Network(backbone, backbone.network())
             if adapter:
                 network.adapt(adapter, jax.random.key(0))
