@@ -38,8 +38,8 @@ SURFACE = {
         unlearn
     """,
     "jaxunlearn.audit": """
-        AttackResult Exposure Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
-        linear_probe lira logit_confidence loss_attack per_sample_loss references relearn_target relearn_time
+        AttackResult Exposure Record Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
+        linear_probe lira logit_confidence loss_attack model_hash per_sample_loss references relearn_target relearn_time
         rmia save_comparison separation shadows
     """,
     "jaxunlearn.curvature": "Solution cg dense_hessian gauss_newton_product hvp influence_step inverse_hessian lissa",
@@ -94,10 +94,11 @@ MEMBERS = {
     "LanguageModel": "generate",
     "LogitMixing": "logits",
     "Exposure": "above_ceiling",
-    "Report": "save to_dict",
+    "Record": "save to_dict",
+    "Report": "record save to_dict",
     "Predictions": "write_csv",
     "Receipt": "to_json",
-    "Store": "correct erased forget log predict preview verify",
+    "Store": "correct erased forget log predict preview record verify",
 }
 
 

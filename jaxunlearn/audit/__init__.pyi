@@ -14,5 +14,7 @@ from .evaluation import evaluate as evaluate
 from .from_scores import evaluate_scores as evaluate_scores
 from .reference_models.references import references as references
 from .reference_models.shadows import shadows as shadows
+from .reporting.provenance import model_hash as model_hash
+from .reporting.record import Record as Record
 from .reporting.report import Report as Report, save_comparison as save_comparison
 from .scoring.scores import logit_confidence as logit_confidence, per_sample_loss as per_sample_loss

@@ -70,6 +70,13 @@ def register(commands: Any) -> None:
     add = command("verify", "check a store's files and its chain of receipts")
     add("--replay", action="store_true", help="also fit again from the remaining rows, and compare")
 
+    add = command("record", "check a store, and write one sheet in plain words on one of its requests")
+    add("receipt", metavar="RECEIPT", help="its request id, number or hash, as log shows them")
+    add("--out", type=Path, metavar="FILE", help="an .html or .json file (default: print the sheet)")
+    add("--subject", metavar="NAME", help="name this person on the sheet, if the receipt erased them")
+    add("--id", metavar="ID", help="name this row on the sheet, likewise")
+    add("--requested-at", metavar="WHEN", help="when the request reached you, as 2026-03-14 or 2026-03-14T09:30+01:00")
+
 
 def _run(name: str, arguments: argparse.Namespace) -> int:
     from jaxunlearn.cli import store_commands

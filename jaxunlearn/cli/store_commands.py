@@ -1,4 +1,4 @@
-"""`jaxunlearn fit`, `forget`, `correct`, `predict`, `log` and `verify`."""
+"""`jaxunlearn fit`, `forget`, `correct`, `predict`, `log`, `verify` and `record`."""
 
 import io
 import json
@@ -7,10 +7,11 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from jaxunlearn.checkpoint import atomic
 from jaxunlearn.cli import streams
 from jaxunlearn.core.errors import InputError, RequestError, listed
 from jaxunlearn.store import store as stores
-from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.ledger import SHORT_HASH, Receipt
 from jaxunlearn.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,22 @@ def verify(arguments: Namespace) -> int:
     return 0
 
 
+def record(arguments: Namespace) -> int:
+    store, out = Store(arguments.store), arguments.out
+    if out is not None:
+        from jaxunlearn.audit.reporting.files import format_of
+
+        format_of(out)
+        if atomic.folder_at(out).is_relative_to(store.folder):
+            raise InputError(f"{out} is inside the store, which must hold nothing else. Choose another --out.")
+    _use_compilation_cache()
+    found = store.record(**_options(arguments))
+    if out is not None:
+        found.save(out)
+    print(found if out is None else f"{found.question} {found.headline}")
+    return 1 if found.answer in ("no", "cannot_tell") else 0
+
+
 def _use_compilation_cache() -> None:
     from jaxunlearn.cli.cache import use_compilation_cache
 
@@ -89,7 +106,7 @@ def _use_compilation_cache() -> None:
 
 def _options(arguments: Namespace) -> dict[str, Any]:
     """The flags, which have the names of the Python keywords."""
-    apart = ("command", "table", "store", "request_id", "dry_run")
+    apart = ("command", "table", "store", "request_id", "dry_run", "out")
     return {name: value for name, value in vars(arguments).items() if name not in apart}
 
 
@@ -126,5 +143,5 @@ def _line(receipt: Receipt) -> str:
     features = f", columns {listed(receipt.features, 20)}" if receipt.features else ""
     return (
         f"{receipt.number}  {receipt.time}  {receipt.request_id}  {receipt.action}: rows {receipt.rows:,}{features}, "
-        f"left {receipt.rows_left:,}; {receipt.method}, {receipt.guarantee}; hash {receipt.hash[:16]}"
+        f"left {receipt.rows_left:,}; {receipt.method}, {receipt.guarantee}; hash {receipt.hash[:SHORT_HASH]}"
     )

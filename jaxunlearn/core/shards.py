@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxunlearn.core.errors import UnsupportedError
@@ -124,19 +125,30 @@ def sum_of_squares(leaf: Any) -> float:
 
 def blocks(leaf: Any) -> Iterator[np.ndarray]:
     """Its values in order, a block at a time if it is split. If it spans processes, this one's shards in turn."""
+    if not spans_processes(leaf):
+        yield from whole_blocks(leaf)
+        return
+    for shard in leaf.addressable_shards:
+        yield from (cut(shard.data, box) for box in _boxes(shard.data.shape, BLOCK_VALUES))
+
+
+def whole_blocks(leaf: Any) -> Iterator[np.ndarray]:
+    """As `blocks`, but every process gets all the values. All must call."""
     if not is_split(leaf):
         yield np.asarray(leaf)
-    elif spans_processes(leaf):
+        return
+    for box in _boxes(leaf.shape, _block_size(leaf)):
+        block = np.zeros(_shape(box), leaf.dtype)
         for shard in leaf.addressable_shards:
-            yield from (cut(shard.data, box) for box in _boxes(shard.data.shape, BLOCK_VALUES))
-    else:
-        for box in _boxes(leaf.shape, _block_size(leaf)):
-            block = np.empty(_shape(box), leaf.dtype)
-            for shard in leaf.addressable_shards:
-                place = _bounded(shard.index, leaf.shape)
-                if not shard.replica_id and (common := _common(box, place)) is not None:
-                    block[_within(common, box)] = cut(shard.data, _within(common, place))
-            yield block
+            place = _bounded(shard.index, leaf.shape)
+            if not shard.replica_id and (common := _common(box, place)) is not None:
+                block[_within(common, box)] = cut(shard.data, _within(common, place))
+        if spans_processes(leaf):
+            # Each byte is filled in by one process, and is zero in the others.
+            with jax.set_mesh(None):
+                parts = multihost_utils.process_allgather(block.reshape(-1).view(np.uint8))
+            block = np.bitwise_or.reduce(parts).view(leaf.dtype).reshape(block.shape)
+        yield block
 
 
 def cut(shard: jax.Array, box: Box = ()) -> np.ndarray:

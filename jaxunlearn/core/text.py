@@ -1,10 +1,13 @@
-"""Text files, and hints for the names that people mistype in them."""
+"""Text that people write: files, request ids, and hints for the names that they mistype."""
 
 import difflib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from jaxunlearn.core.errors import InputError, listed
+
+MOST_REQUEST_ID = 200
 
 
 def read_text(path: Path, *, most_bytes: int, encoding: str | None = None) -> str:
@@ -38,3 +41,12 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     if near := difflib.get_close_matches(name.casefold(), by_fold, n=1, cutoff=0.5):
         return f"Did you mean {by_fold[near[0]]!r}?"
     return f"The choices are {listed(by_fold.values(), 15)}." if by_fold else "There are none to choose from."
+
+
+def require_request_id(request_id: Any) -> None:
+    valid = isinstance(request_id, str) and request_id.strip() and request_id.isprintable()
+    if request_id is not None and not (valid and len(request_id) <= MOST_REQUEST_ID):
+        raise InputError(
+            f"A request id is one line of 1 to {MOST_REQUEST_ID} characters, not {request_id!r:.60}. "
+            "Shorten it, or leave it out."
+        )

@@ -34,6 +34,7 @@ from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.history import FAILURES, History, Status, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model, aligned_rows, require_model
+from jaxunlearn.core.printing import timestamp
 from jaxunlearn.core.scratch import Stored, is_trial
 
 _FAILED_EARLIER = (
@@ -53,6 +54,7 @@ class Result:
         status: "ok", "unchecked", "target_not_reached" or "utility_lost". More may be added. Once a request has
             failed, later ones repeat its status until the model is retrained.
         seconds: The time of the whole call, with the device's work finished.
+        finished_at: When the call ended, in UTC, as in ISO 8601.
         method: The method that ran.
         diagnostics: The method's own figures. If exact copies of a forgotten row remain, "duplicates" holds
             their ids; "duplicates_sought" is false if a source was not read to find them. A "note" is
@@ -64,6 +66,7 @@ class Result:
     guarantee: Guarantee
     status: Status
     seconds: float
+    finished_at: str | None = None
     method: Method
     diagnostics: Mapping[str, Any]
 
@@ -145,6 +148,7 @@ def unlearn(
         guarantee=outcome.guarantee,
         status=outcome.status,
         seconds=time.perf_counter() - start,
+        finished_at=timestamp(),
         method=method,
         diagnostics={**found, **outcome.diagnostics} if failed else {**outcome.diagnostics, **found},
     )

@@ -6,7 +6,7 @@ from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import MANIFEST, damage, serialised
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
-from jaxunlearn.store.version import Version, digests, learner_for
+from jaxunlearn.store.version import Difference, Version, digests, learner_for
 
 
 def problems(version: Version, *, replay: bool) -> list[str]:
@@ -20,7 +20,18 @@ def problems(version: Version, *, replay: bool) -> list[str]:
         last = version.receipts[-1]
         pairs = zip(("data", "model"), digests(version.folder), (last.data_after, last.model_after), strict=True)
         found += [f"The {part} is not the one that receipt {last.number} names." for part, a, b in pairs if a != b]
-    return found + (list(_of_replay(version)) if replay and whole else [])
+    return found + ([difference.reason] if replay and whole and (difference := replayed(version)) else [])
+
+
+def replayed(version: Version) -> Difference | None:
+    """How the preprocessing or the model differs from that of a new fit, if it does."""
+    from jaxunlearn.store.coding import Coding
+
+    settings, rows, learner = version.settings, version.rows, learner_for(version.settings)
+    if (coding := Coding.fit(rows, settings)) != version.coding:
+        return Difference("The stored preprocessing is not that of the remaining rows.")
+    found = learner.difference(version.model, learner.train(settings, rows, coding, None, None))
+    return found and found._replace(reason=f"The model is not that of the remaining rows: {found.reason}.")
 
 
 def _of_files(version: Version) -> Iterator[str]:
@@ -38,13 +49,3 @@ def _of_files(version: Version) -> Iterator[str]:
     for path in sorted(version.folder.rglob("*")):
         if path.is_file() and path.relative_to(version.folder).as_posix() not in files:
             yield f"{path} is not one of the store's files. Move it out."
-
-
-def _of_replay(version: Version) -> Iterator[str]:
-    from jaxunlearn.store.coding import Coding
-
-    settings, rows, learner = version.settings, version.rows, learner_for(version.settings)
-    if (coding := Coding.fit(rows, settings)) != version.coding:
-        yield "The stored preprocessing is not that of the remaining rows."
-    elif reason := learner.difference(version.model, learner.train(settings, rows, coding, None, None)):
-        yield f"The model is not that of the remaining rows: {reason}."

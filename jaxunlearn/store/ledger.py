@@ -9,10 +9,14 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from jaxunlearn.core.errors import StorageError
 
+Kind: TypeAlias = Literal["id", "subject"]
+
+# How much of a receipt's hash a log shows.
+SHORT_HASH = 16
 # SQLite has room for 512 bytes, with the ending of a journal's name.
 _LONGEST_PATH = 500
 _LISTS = ("features", "erased")
@@ -73,7 +77,7 @@ def sealed(receipt: Receipt) -> Receipt:
     return dataclasses.replace(receipt, hash=hashlib.sha256(text.encode()).hexdigest())
 
 
-def keyed_hashes(key: bytes, kind: Literal["id", "subject"], names: Iterable[str]) -> list[str]:
+def keyed_hashes(key: bytes, kind: Kind, names: Iterable[str]) -> list[str]:
     return [hmac.digest(key, f"{kind}:{name}".encode(errors="surrogatepass"), "sha256")[:16].hex() for name in names]
 
 

@@ -15,6 +15,7 @@ from jaxunlearn.linear.model import LinearModel, theta_of
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.store.version import Difference
 
 METHOD = "newton"
 GUARANTEE = Guarantee("exact", tolerance=PROMISED)
@@ -57,9 +58,11 @@ def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tupl
     """None, as nothing is trained from scratch."""
 
 
-def difference(stored: LinearModel, refitted: LinearModel) -> str | None:
+def difference(stored: LinearModel, refitted: LinearModel) -> Difference | None:
     distance, size = np.linalg.norm(theta_of(stored) - theta_of(refitted)), float(np.linalg.norm(theta_of(refitted)))
-    return None if distance <= PROMISED * max(size, 1.0) else f"its weights are {distance:.2g} from those of a refit"
+    if distance <= PROMISED * max(size, 1.0):
+        return None
+    return Difference(f"its weights are {distance:.2g} from those of a refit")
 
 
 def _inputs(coding: Coding, features: Any) -> Any:

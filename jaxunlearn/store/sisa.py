@@ -23,6 +23,7 @@ from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.network import TableNetwork, compact
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.store.version import Difference
 from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.training.recipe import Recipe
 
@@ -61,12 +62,12 @@ def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tupl
     return float(work[changed].sum() / work.sum())
 
 
-def difference(stored: sisa.Ensemble, refitted: sisa.Ensemble) -> str | None:
+def difference(stored: sisa.Ensemble, refitted: sisa.Ensemble) -> Difference | None:
     if all(map(np.array_equal, jax.tree.leaves(stored), jax.tree.leaves(refitted))):
         return None
     then, now = (lineage_of(each).made_with["setup"] for each in (stored, refitted))
     advice = "" if then == now else f". It was trained with {then}, and bits need not repeat with {now}"
-    return f"its weights are not those of a refit{advice}"
+    return Difference(f"its weights are not those of a refit{advice}", conclusive=then == now)
 
 
 def _recipe_for(settings: Settings, coding: Coding) -> Recipe:

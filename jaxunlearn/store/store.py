@@ -1,22 +1,26 @@
 """The store's public face. Arrow and JAX are imported on use, so that reading the ledger answers at once."""
 
 import logging
+import numbers
 import os
 import time
 from collections.abc import Callable, Sequence
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import MANIFEST
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
+from jaxunlearn.core.text import require_request_id
 from jaxunlearn.store import checks, retries, version
-from jaxunlearn.store.arguments import names_in, require_request_id
+from jaxunlearn.store.arguments import names_in
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.settings import ModelName, Settings, model_options
 from jaxunlearn.store.version import KEY, LEDGER, ROWS, Version
 
 if TYPE_CHECKING:
+    from jaxunlearn.audit.reporting.record import Record
     from jaxunlearn.store.predictions import Predictions
     from jaxunlearn.store.requests import Preview
 
@@ -182,10 +186,8 @@ class Store:
 
     def erased(self, *, subject: Any = None, id: Any = None) -> Receipt | None:
         """The receipt of the request that erased this subject's last row, or this id; None if there is none."""
-        kind, given = ("id", id) if subject is None else ("subject", subject)
-        if (subject is None) == (id is None) or len(names := names_in(kind, given)) != 1:
-            raise InputError("Ask about one subject or one id.")
-        found = version.read(self.folder, lambda now: now.erasures(kind, names)[0], checked=(LEDGER, KEY).__contains__)
+        kind, name = _one_name(subject, id)
+        found = version.read(self.folder, lambda now: now.erasures(kind, [name])[0], checked=(LEDGER, KEY).__contains__)
         # If the files of a killed request cannot be erased, the rows are still there, and no receipt may say otherwise.
         atomic.tidy(self.folder)
         return found
@@ -202,6 +204,33 @@ class Store:
                 atomic.tidy(self.folder)
         except StorageError as error:
             return [str(error)]
+        return found
+
+    def record(
+        self,
+        receipt: Receipt | int | str,
+        *,
+        subject: Any = None,
+        id: Any = None,
+        requested_at: date | str | None = None,
+    ) -> "Record":
+        """One sheet in plain words on a request. It makes the checks of `verify(replay=True)`, so it takes a fit's time.
+
+        Args:
+            receipt: A `Receipt`; or its number, its request id, or at least 16 characters of its hash.
+            subject, id: Name this person or this row on the sheet. It is refused unless the receipt erased them.
+            requested_at: When the request reached you: a day, or a time with its zone. The ledger does not know.
+        """
+        from jaxunlearn.audit.reporting.record import request_time
+        from jaxunlearn.store.records import record
+
+        if isinstance(receipt, bool) or not isinstance(receipt, Receipt | numbers.Integral | str):
+            raise InputError(f"receipt must be a Receipt, its number, its request id or its hash, not {receipt!r:.60}.")
+        named = {} if subject is None and id is None else dict([_one_name(subject, id)])
+        received = request_time(requested_at)
+        found = version.read(self.folder, lambda now: record(now, receipt, named, received), checked=lambda _: False)
+        if found.answer != "no":
+            atomic.tidy(self.folder)  # as in `erased`
         return found
 
     def _read(self, use: Callable[[Version], Any], checked: Callable[[str], bool] = lambda name: True) -> Any:
@@ -241,6 +270,13 @@ def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bo
     from jaxunlearn.store.corrections import Correction
 
     return lambda now: Correction(now, table, spelling, blanks, allow_new, row_numbers)
+
+
+def _one_name(subject: Any, id: Any) -> tuple[str, str]:
+    kind, given = ("id", id) if subject is None else ("subject", subject)
+    if (subject is None) == (id is None) or len(names := names_in(kind, given)) != 1:
+        raise InputError("Ask about one subject or one id.")
+    return kind, names[0]
 
 
 def _require_unused(folder: Any) -> None:

@@ -7,7 +7,6 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import MANIFEST, Manifest, sha256
 from jaxunlearn.core.errors import StorageError
+from jaxunlearn.core.printing import timestamp
 from jaxunlearn.store import ledger
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.settings import Settings
@@ -102,6 +102,13 @@ class Step(NamedTuple):
     retries: dict[str, dict[str, str]] | None = None
 
 
+class Difference(NamedTuple):
+    """Between a store's model and a new fit. It is not `conclusive` if other versions or hardware may be the cause."""
+
+    reason: str
+    conclusive: bool = True
+
+
 def learner_for(settings: Settings) -> Any:
     """The module that trains this kind of model. It imports JAX, which reading the ledger should not wait for."""
     if settings.model == "sisa":
@@ -169,7 +176,7 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
         receipt = Receipt(
             number=last.number + 1 if last else 0,
             request_id=request_id or f"{step.action}-{secrets.token_hex(6)}",
-            time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            time=timestamp(),
             action=step.action,
             method=learner.METHOD if last else step.settings.model,
             guarantee=str(learner.GUARANTEE),

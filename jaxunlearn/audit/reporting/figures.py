@@ -233,6 +233,31 @@ class Picture:
     pixels: list[list[list[int]]] = dataclasses.field(repr=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """Which request and which models a report is of. None stands for what is not known.
+
+    Attributes:
+        people, only_people: How many subjects the request names, and whether it names nothing else.
+        corrected_rows: How many rows it corrects.
+        copies_sought: Whether all the remaining rows were searched for exact copies of the forgotten ones.
+        names: The subjects, classes and ids that it names, if the report was asked to hold them.
+    """
+
+    request_id: str | None = None
+    requested_at: str | None = None
+    carried_out_at: str | None = None
+    audited_at: str | None = None
+    model_before: str | None = None
+    model_after: str | None = None
+    people: int = 0
+    only_people: bool = False
+    corrected_rows: int = 0
+    copies_sought: bool = False
+    names: list[Any] = dataclasses.field(default_factory=list)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Contents:
     """The fields of a `Report`, which describes them. They are all that the page and the terminal read."""
@@ -269,6 +294,7 @@ class Contents:
     histogram: Histogram
     pictures: list[Picture]
     not_computed: dict[str, str]
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
 
 def finite(value: Any) -> float | None:

@@ -11,7 +11,10 @@ from jaxunlearn.checkpoint.staging import replace_file
 from jaxunlearn.core.errors import InputError
 
 _PAGE = re.compile(rb"Made by jaxunlearn\.</p>\s*</footer>\s*</main>\s*</body>\s*</html>\s*$")
-_JSON = re.compile(rb'\{\s*"format_version": \d+,\s*("verdict": "\w+",\s*"summary": |"note": [^\n]*\s*"reports": )')
+_JSON = re.compile(
+    rb'\{\s*"format_version": \d+,\s*'
+    rb'("verdict": "\w+",\s*"summary": |"note": [^\n]*\s*"reports": |"answer": "\w+",\s*"question": )'
+)
 _MOST_BYTES = 2**28
 
 
@@ -25,17 +28,17 @@ def is_report(content: bytes) -> bool:
     return bool(_JSON.match(content) or _PAGE.search(content))
 
 
-def write(path: str | os.PathLike[str], *, page: Callable[[], str], contents: Callable[[], Any]) -> None:
-    """Write `page()` or `contents()`, as the path's suffix says. Only a report or an empty file is replaced."""
+def format_of(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f'path must be a file name, such as "report.html", not {type(path).__name__}.')
-    match Path(path).suffix.lower():
-        case ".html":
-            text = page()
-        case ".json":
-            text = json.dumps(contents(), allow_nan=False)
-        case _:
-            raise InputError(f'Cannot tell the format of {os.fspath(path)!r}. End the name with ".html" or ".json".')
+    if (suffix := Path(path).suffix.lower()) not in (".html", ".json"):
+        raise InputError(f'Cannot tell the format of {os.fspath(path)!r}. End the name with ".html" or ".json".')
+    return suffix
+
+
+def write(path: str | os.PathLike[str], *, page: Callable[[], str], contents: Callable[[], Any]) -> None:
+    """Write `page()` or `contents()`, as the path's suffix says. Only a report or an empty file is replaced."""
+    text = page() if format_of(path) == ".html" else json.dumps(contents(), allow_nan=False)
     try:
         target = Path(os.path.realpath(Path(path).expanduser()))
         if target.is_file() and (earlier := earlier_contents(target)) and not is_report(earlier):

@@ -18,8 +18,12 @@ MOST_PICTURED = 6
 MOST_COMPARED_CURVES = 3
 
 
-def single(report: Contents) -> str:
-    return _environment().get_template("single.html").render(report=report)
+def single(report: Contents, record: Any) -> str:
+    return _environment().get_template("single.html").render(report=report, record=record)
+
+
+def sheet(record: Any) -> str:
+    return _environment().get_template("record.html").render(record=record)
 
 
 def comparison(reports: Mapping[str, Contents], note: str | None) -> str:
@@ -29,10 +33,10 @@ def comparison(reports: Mapping[str, Contents], note: str | None) -> str:
     return template.render(reports=reports, note=note, columns=columns, requests=requests, curves=MOST_COMPARED_CURVES)
 
 
-def framed(report: Contents) -> str:
+def framed(source: str) -> str:
     """The page in a frame, which keeps its styles and a notebook's apart."""
     return (
-        f'<iframe sandbox title="Unlearning audit" srcdoc="{html.escape(single(report))}" '
+        f'<iframe sandbox title="Unlearning audit" srcdoc="{html.escape(source)}" '
         'style="width: 100%; height: 44rem; border: 1px solid #d9dde3; resize: vertical"></iframe>'
     )
 

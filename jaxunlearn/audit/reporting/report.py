@@ -8,6 +8,8 @@ from typing import Any
 
 from jaxunlearn.audit.reporting import files, page, terminal
 from jaxunlearn.audit.reporting.figures import Contents
+from jaxunlearn.audit.reporting.plain import record_of
+from jaxunlearn.audit.reporting.record import Record
 from jaxunlearn.core.errors import InputError
 
 FORMAT_VERSION = 1
@@ -56,21 +58,28 @@ class Report(Contents):
         histogram: The counts of rows by loss.
         pictures: What inversion recovers of forgotten classes, if it was asked for.
         not_computed: For each attribute or entry that is absent, the reason.
+        provenance: The request's id, the times, the models' hashes and the versions, which `record` shows.
     """
+
+    @property
+    def record(self) -> Record:
+        """The sheet in plain words with which the page opens. Save it to file it without the rest."""
+        return record_of(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of the JSON file."""
-        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, allow_nan=False))
+        contents = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "record": self.record.to_dict()}
+        return json.loads(json.dumps(contents, allow_nan=False))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained ".html" file, or the same as ".json". If that fails, an earlier file stays whole."""
-        files.write(path, page=lambda: page.single(self), contents=self.to_dict)
+        files.write(path, page=lambda: page.single(self, self.record), contents=self.to_dict)
 
     def __repr__(self) -> str:
         return terminal.account(self)
 
     def _repr_html_(self) -> str:
-        return page.framed(self)
+        return page.framed(page.single(self, self.record))
 
 
 def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str], *, note: str | None = None) -> None:

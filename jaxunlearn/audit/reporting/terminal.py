@@ -1,6 +1,7 @@
 """A report as plain ASCII text, which any terminal or log can hold."""
 
 import textwrap
+from typing import Any
 
 from jaxunlearn.audit.reporting import wording
 from jaxunlearn.audit.reporting.figures import Contents, Figure
@@ -8,6 +9,7 @@ from jaxunlearn.audit.reporting.wording import duration, number, title
 from jaxunlearn.core.printing import in_ascii, table
 
 WIDTH = 100
+_TYPED = str.maketrans({"’": "'", "“": '"', "”": '"', "…": "..."})
 
 
 def account(report: Contents) -> str:
@@ -21,6 +23,14 @@ def account(report: Contents) -> str:
         *([heading, *_items(items)] for heading, items in lists.items() if items),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if any(block))
+
+
+def sheet(record: Any) -> str:
+    lines = [f"{record.question} {record.headline}", " ".join(record.explanation), ""]
+    for heading, value in wording.sheet_lines(record).items():
+        text = " ".join(value) if isinstance(value, list) else value
+        lines.append(f"{heading}: {text or wording.UNRECORDED}")
+    return "\n".join(paragraph(line.translate(_TYPED)) for line in lines)
 
 
 def paragraph(text: str, start: str = "") -> str:

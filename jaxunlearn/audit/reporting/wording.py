@@ -7,6 +7,7 @@ from jaxunlearn.audit.reporting.figures import Contents
 from jaxunlearn.core.errors import listed
 
 ABSENT = "not computed"
+UNRECORDED = "not recorded"
 
 _TITLES = {
     "forget_accuracy": "Accuracy on forget rows",
@@ -91,6 +92,23 @@ def request_text(request: Mapping[str, Any]) -> str:
     text = f"Request: {', '.join(part for part, present in parts.items() if present)}."
     copies = request["remaining_copies"]
     return f"{text} Exact copies of forgotten rows that stay in the data: {copies:,}." if copies else text
+
+
+def sheet_lines(record: Any) -> dict[str, str | list[str] | None]:
+    """What a `Record` shows under its answer, by heading."""
+    times = {"Received": record.requested_at, "Carried out": record.carried_out_at, "Checked": record.checked_at}
+    return {
+        "Request id": record.request_id,
+        "What was asked": record.asked,
+        **{name: time and time.replace("T", " at ").replace("Z", " UTC") for name, time in times.items()},
+        "What was done": record.done,
+        "What was checked": record.checked,
+        "What is guaranteed": record.guaranteed,
+        "What is not covered": record.not_covered,
+        **{f"Model {name}": value for name, value in record.models.items()},
+        "These fingerprints": record.hashes,
+        "Checked with": ", ".join(f"{name} {version}" for name, version in record.versions.items()) or None,
+    }
 
 
 def strongest_first(report: Contents) -> list[str]:

@@ -1,0 +1,185 @@
+"""From a report to its record: the evidence in words that need no statistics, and that never go beyond it."""
+
+import math
+from collections.abc import Iterator
+
+from jaxunlearn.audit.reporting.figures import Contents
+from jaxunlearn.audit.reporting.record import (
+    COPIES_NOT_SOUGHT,
+    EARLIER_MODELS,
+    EXACT,
+    LAW,
+    TREAT_AS_KEPT,
+    Answer,
+    Record,
+    quoted,
+)
+from jaxunlearn.audit.reporting.wording import counted
+
+_STATUSES = {
+    "ok": "It reported success.",
+    "unchecked": "It could not tell whether it had succeeded.",
+    "target_not_reached": "It reported that this request, or an earlier one, missed its target.",
+    "utility_lost": "It reported that this request, or an earlier one, damaged the model.",
+}
+_AIMS = {
+    "exact": "It is meant to rebuild the model from the remaining data alone.",
+    "certified": "It is meant to adjust the model, with random noise to mask what is left.",
+}
+_TRAINER = "the operator’s own training code, and the model it starts from, hold nothing of this data"
+
+
+def record_of(report: Contents) -> Record:
+    known, (answer, headline, meaning) = report.provenance, _answer(report)
+    hashed = "ju.audit.model_hash gives the same fingerprint (SHA-256) from a saved model."
+    return Record(
+        answer=answer,
+        question=_question(report),
+        headline=headline,
+        explanation=[meaning, *_reservations(report, answer)],
+        request_id=known.request_id,
+        asked=_asked(report),
+        requested_at=known.requested_at,
+        carried_out_at=known.carried_out_at,
+        checked_at=known.audited_at,
+        models={"before": known.model_before, "after": known.model_after},
+        hashes=hashed if known.model_after else "The audit saw only the models’ outputs, so it cannot identify them.",
+        done=_done(report),
+        guaranteed=_guaranteed(report),
+        not_covered=list(_not_covered(report)),
+        checked=list(_checked(report)),
+        versions=known.versions,
+    )
+
+
+def _question(report: Contents) -> str:
+    if report.provenance.only_people:
+        who = "Was the person" if report.provenance.people == 1 else f"Were the {report.provenance.people:,} people"
+        return f"{who} erased from the model?"
+    return f"{'Was the data' if report.request['deleted_rows'] else 'Were the old values'} erased from the model?"
+
+
+def _answer(report: Contents) -> tuple[Answer, str, str]:
+    """Bad news comes first, so that no good sign can outweigh it."""
+    if report.verified is False:
+        meaning = "It is said to be the model that training without this data gives, and it is not."
+        return "no", "No. The model failed a direct check.", f"{meaning} {TREAT_AS_KEPT}"
+    if report.verdict == "leak":
+        meaning = "They tell the new model from models that never saw the data."
+        return "no", "No. Tests still find traces of the data.", f"{meaning} {TREAT_AS_KEPT}"
+    if report.verdict == "over_forgotten":
+        meaning = "The model now does so oddly on this data that one can tell that it was once there."
+        return "no", "No. The change itself gives the data away.", f"{meaning} {TREAT_AS_KEPT}"
+    if report.verified:
+        but = ", but copies of the data remain" if report.request["remaining_copies"] else ""
+        return "yes", f"Yes, checked directly{but}.", f"The check confirmed that {EXACT}."
+    if report.verdict == "no_leak_detected":
+        meaning = "The tests find this data in the old model, and not in the new one. A stronger test might."
+        return "no_trace_found", "No trace was found, but that is not proof.", meaning
+    return "cannot_tell", "Cannot tell.", f"{_why_unknown(report)} Do not report the data as erased."
+
+
+def _why_unknown(report: Contents) -> str:
+    if report.verdict == "utility_lost":
+        return "The new model works worse than it should, and such damage can hide what it still knows."
+    if not report.counts["references"]:
+        return "There was no direct check, and no model trained without this data to compare with."
+    if not any(check.detects_original for check in report.checks):
+        return "The tests cannot find this data even in the old model, so finding none in the new one shows nothing."
+    return "The tests found no clear trace, but they were too weak to rule one out."
+
+
+def _reservations(report: Contents, answer: Answer) -> Iterator[str]:
+    """What a reader who stops at the answer must still learn."""
+    if copies := report.request["remaining_copies"]:
+        yield f"The model still learns from {_copies(copies)} of the data, which the request did not name."
+    if answer == "yes" and report.guarantee and report.guarantee.rests_on:
+        yield f"This holds only if {_TRAINER}."
+    if answer == "no_trace_found" and report.status in ("target_not_reached", "utility_lost"):
+        yield "The method itself reported a failure."
+
+
+def _asked(report: Contents) -> str:
+    request, known = report.request, report.provenance
+    classes, parts = len(request["classes"]), []
+    if request["deleted_rows"]:
+        whose = [_people(known.people)] * bool(known.people)
+        whose += [f"{classes:,} {'category' if classes == 1 else 'categories'}"] * bool(classes)
+        among = f"{': all' if known.only_people else ', with all'} those of {' and '.join(whose)}" if whose else ""
+        parts.append(f"Erase {counted(request['deleted_rows'], 'row')} of training data{among}.")
+    if request["columns"]:
+        parts.append(f"Erase {counted(len(request['columns']), 'column')} from every row.")
+    if known.corrected_rows:
+        parts.append(f"Replace values in {counted(known.corrected_rows, 'row')}.")
+    return " ".join([*parts, f"It names {quoted(known.names)}."] if known.names else parts)
+
+
+def _done(report: Contents) -> str:
+    known = report.provenance
+    same = "The model did not change." if known.model_after and known.model_after == known.model_before else None
+    if report.method is None:
+        return same or "Not recorded: the audit was not told how the new model was made."
+    aim = _AIMS.get(report.guarantee.kind if report.guarantee else "")
+    parts = f"The method {quoted([report.method])} was applied to the model.", aim, _STATUSES.get(report.status or "")
+    return " ".join(filter(None, (*parts, same)))
+
+
+def _guaranteed(report: Contents) -> str:
+    guarantee = report.guarantee
+    if guarantee is None or guarantee.kind == "empirical":
+        return "Nothing. There is no proof that the data is gone from this model, so tests are the only evidence."
+    if guarantee.kind == "exact":
+        promise = EXACT + (", apart from rounding" if guarantee.tolerance else "")
+    else:
+        promise = "the new model is hard to tell from one trained without this data, within a stated limit"
+    promise += f", provided that {_TRAINER}" if guarantee.rests_on else ""
+    if report.verified:
+        return f"Confirmed: {promise}."
+    outcome = "The direct check refuted that claim" if report.verified is False else "That claim was not confirmed"
+    return f"Nothing that this record can vouch for. The method claims that {promise}. {outcome}."
+
+
+def _not_covered(report: Contents) -> Iterator[str]:
+    yield EARLIER_MODELS
+    yield "What a ready-made (pretrained) model had learned before it was built into this one."
+    yield "Your source data, and anything worked out from it outside the model, such as averages or word lists."
+    if copies := report.request["remaining_copies"]:
+        yield f"{_copies(copies)} of the data in the remaining rows, and any near copies."
+    elif report.provenance.copies_sought:
+        yield "Similar data under other names. The remaining rows hold no exact copy."
+    else:
+        yield COPIES_NOT_SOUGHT
+    yield LAW
+
+
+def _checked(report: Contents) -> Iterator[str]:
+    if report.verified is None:
+        yield "No direct check was made."
+    else:
+        outcome = "passed" if report.verified else "failed"
+        yield f"The new model was checked directly against the remaining data, and {outcome}."
+    references = report.counts["references"]
+    tests = [check for check in report.checks if check.part != "utility"]
+    if references and tests:
+        failed = sum(check.failure is not None for check in tests)
+        found = f"{failed:,} found a clear difference" if failed else "none found a clear difference"
+        alarm = " Now and then, a test raises a false alarm." if failed else ""
+        models = f"{counted(references, 'model')} trained without the data"
+        yield f"It was compared with {models} in {counted(len(tests), 'test')}, and {found}.{alarm}"
+    elif not report.verified:
+        yield "No test could look for traces of the data."
+    if (share := report.signal_left) and not report.verified:
+        low, high = max(math.floor(100 * share.low), 0), max(math.ceil(100 * share.high), 1)
+        span = f"between {low}% and {high}%" if high < 100 else f"{low}% or more, and perhaps all,"
+        span = "all" if low >= 100 else span if low else f"at most {high}%" if high < 100 else "anything up to all"
+        yield f"Of the trace that the tests see in the old model, they estimate that {span} is left."
+    if report.verdict == "utility_lost":
+        yield "On data that it has never seen, the new model works worse than it should."
+
+
+def _people(count: int) -> str:
+    return "1 person" if count == 1 else f"{count:,} people"
+
+
+def _copies(count: int) -> str:
+    return f"{count:,} exact {'copy' if count == 1 else 'copies'}"
