@@ -214,7 +214,7 @@ class Store:
         id: Any = None,
         requested_at: date | str | None = None,
     ) -> "Record":
-        """One sheet in plain words on a request. It makes the checks of `verify(replay=True)`, so it takes a fit's time.
+        """One sheet in plain words on a request. It runs `verify(replay=True)`, so it takes as long as a fit.
 
         Args:
             receipt: A `Receipt`; or its number, its request id, or at least 16 characters of its hash.

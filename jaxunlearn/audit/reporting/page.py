@@ -15,6 +15,7 @@ from jaxunlearn.audit.reporting.figures import Contents, Figure
 # A page shows this many and says so; the JSON holds them all.
 MOST_CLASSES = 20
 MOST_PICTURED = 6
+MOST_NAMED = 50
 MOST_COMPARED_CURVES = 3
 
 
@@ -72,5 +73,6 @@ def _environment() -> jinja2.Environment:
         wording=wording,
         shown_classes=_shown_classes,
         most_pictured=MOST_PICTURED,
+        most_named=MOST_NAMED,
     )
     return environment

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from jaxunlearn.audit.reporting.figures import Contents
+from jaxunlearn.audit.reporting.figures import Contents, People
 from jaxunlearn.audit.reporting.record import (
     COPIES_NOT_SOUGHT,
     EARLIER_MODELS,
@@ -74,8 +74,8 @@ def _answer(report: Contents) -> tuple[Answer, str, str]:
         but = ", but copies of the data remain" if report.request["remaining_copies"] else ""
         return "yes", f"Yes, checked directly{but}.", f"The check confirmed that {EXACT}."
     if report.verdict == "no_leak_detected":
-        meaning = "The tests find this data in the old model, and not in the new one. A stronger test might."
-        return "no_trace_found", "No trace was found, but that is not proof.", meaning
+        meaning = "The tests find this data in the old model, but not clearly in the new one. A stronger test might."
+        return "no_trace_found", "No clear trace was found, but that is not proof.", meaning
     return "cannot_tell", "Cannot tell.", f"{_why_unknown(report)} Do not report the data as erased."
 
 
@@ -97,6 +97,10 @@ def _reservations(report: Contents, answer: Answer) -> Iterator[str]:
         yield f"This holds only if {_TRAINER}."
     if answer == "no_trace_found" and report.status in ("target_not_reached", "utility_lost"):
         yield "The method itself reported a failure."
+    if answer == "no_trace_found" and report.signal_left and report.signal_left.low >= 0.01:
+        yield "One test suggests that a small part of the trace remains."
+    if answer == "no_trace_found" and (people := report.people) and (left := people.still_exposed + people.undecided):
+        yield f"That is for the data as a whole: tested one by one, {_units(left, people)} could not be cleared."
 
 
 def _asked(report: Contents) -> str:
@@ -173,8 +177,30 @@ def _checked(report: Contents) -> Iterator[str]:
         span = f"between {low}% and {high}%" if high < 100 else f"{low}% or more, and perhaps all,"
         span = "all" if low >= 100 else span if low else f"at most {high}%" if high < 100 else "anything up to all"
         yield f"Of the trace that the tests see in the old model, they estimate that {span} is left."
+    if report.people and not report.verified:
+        yield _one_by_one(report.people)
+    if (bound := report.epsilon) and bound.certified is not None and (bound.lower_bound or 0) > bound.certified:
+        yield "A test shows that the limit which the method claims does not hold."
     if report.verdict == "utility_lost":
         yield "On data that it has never seen, the new model works worse than it should."
+
+
+def _one_by_one(people: People) -> str:
+    counts = {
+        "still detectable": people.still_exposed,
+        "no longer detectable": people.no_longer_exposed,
+        "not detectable even before": people.never_exposed,
+        "undecided": people.undecided,
+    }
+    found = ", ".join(f"{count:,} {standing}" for standing, count in counts.items() if count)
+    alarms = f" This test flags up to {100 * people.false_alarm_rate:.2g} in 100 by mistake." * bool(
+        people.still_exposed
+    )
+    return f"Of {_units(sum(counts.values()), people)} tested one by one: {found}.{alarms}"
+
+
+def _units(count: int, people: People) -> str:
+    return _people(count) if people.unit == "subject" else counted(count, "row")
 
 
 def _people(count: int) -> str:

@@ -24,7 +24,7 @@ def model_hash(model: Model) -> str:
     labels, or the frozen encoder under a pretrained head. If the weights span processes, all of them must call.
     """
     require_model(model)
-    digest = hashlib.sha256(repr([_plain(column) for column in model.revoked]).encode())
+    digest = hashlib.sha256(repr(list(map(str, model.revoked))).encode())
     for leaf in jax.tree.leaves((model.params, model.state)):
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
@@ -58,10 +58,6 @@ def traced(
         copies_sought=not change.before.partial,
         names=[key for kind in ("subjects", "classes", "ids", "x", "y") for key in keys.get(kind, ())] if named else [],
     )
-
-
-def _plain(value: object) -> object:
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _portable(values: np.ndarray) -> bytes:

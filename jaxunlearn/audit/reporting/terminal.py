@@ -1,6 +1,7 @@
 """A report as plain ASCII text, which any terminal or log can hold."""
 
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from jaxunlearn.audit.reporting import wording
@@ -19,6 +20,7 @@ def account(report: Contents) -> str:
         [paragraph(f"Verdict: {report.verdict}. {report.summary}"), *_items(report.findings)],
         [paragraph(line) for line in (wording.request_text(report.request), _outcome(report)) if line],
         [_figures(report)],
+        list(map(paragraph, _measures(report))),
         [paragraph(f"Covers: {report.covers}")],
         *([heading, *_items(items)] for heading, items in lists.items() if items),
     ]
@@ -42,16 +44,37 @@ def _items(sentences: list[str]) -> list[str]:
 
 
 def _outcome(report: Contents) -> str:
-    ratio = wording.speedup(report)
+    ratio, standing = wording.speedup(report), wording.guarantee_standing(report)
     facts = {
         "Method": report.method,
         "Status": report.status,
-        "Guarantee": report.guarantee,
+        "Guarantee": f"{report.guarantee}, {standing}" if standing else report.guarantee,
         "Time": report.unlearn_seconds and duration(report.unlearn_seconds),
         "Retraining": report.retrain_seconds and duration(report.retrain_seconds),
         "Speed-up": ratio and f"{ratio:,.1f}x",
     }
     return " ".join(f"{name}: {value}." for name, value in facts.items() if value)
+
+
+def _measures(report: Contents) -> Iterator[str]:
+    if report.verified is not None:
+        yield f"Direct check: {'passed' if report.verified else 'failed'}. {report.verification}"
+    if share := report.signal_left:
+        yield f"Signal left: {share.value:z.0%} of the original's ({wording.share_range(share)}), by {share.title}."
+    for heading, people in wording.tested_alone(report).items():
+        counts = ", ".join(f"{count:,} {name.lower()}" for name, count in wording.standings(people).items())
+        yield f"{heading}: {counts}. False-alarm rate {people.false_alarm_rate:.1%}, power {people.power:.0%}."
+    if bound := report.epsilon:
+        bounds = {"the method": bound.lower_bound, "the original": bound.original}
+        shown = " and ".join(f"{value:.2f} for {name}" for name, value in bounds.items() if value is not None)
+        certified = "" if bound.certified is None else f" The certificate claims {bound.certified:g}."
+        yield f"Epsilon: at least {shown}, with {bound.confidence:.0%} confidence.{certified}"
+    for each in (report.relearning or {}).values():
+        ours, theirs = (
+            f"from {number(getattr(each.before, model))} to {number(getattr(each.after, model))}"
+            for model in ("unlearned", "references")
+        )
+        yield f"Relearning: in {each.steps:,} steps on retain rows, {each.title} goes {ours}; the references' {theirs}."
 
 
 def _figures(report: Contents) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxunlearn.audit.reporting.figures import Contents
+from jaxunlearn.audit.reporting.figures import Contents, People, Share
 from jaxunlearn.core.errors import listed
 
 ABSENT = "not computed"
@@ -28,6 +28,12 @@ _TITLES = {
     "rmia": "RMIA",
     "loss_attack_accuracy": "Accuracy of the starting kit's loss attack",
     "exposed": "Most exposed rows",
+    "verified": "Direct check",
+    "signal_left": "Signal left",
+    "people": "Each person",
+    "each_row": "Each row",
+    "epsilon": "Lower bound on epsilon",
+    "relearning": "Relearning on retain rows",
     "distances": "Distances from the references",
     "kl_forget": "KL divergence on forget rows",
     "kl_holdout": "KL divergence on holdout rows",
@@ -92,6 +98,28 @@ def request_text(request: Mapping[str, Any]) -> str:
     text = f"Request: {', '.join(part for part, present in parts.items() if present)}."
     copies = request["remaining_copies"]
     return f"{text} Exact copies of forgotten rows that stay in the data: {copies:,}." if copies else text
+
+
+def guarantee_standing(report: Contents) -> str | None:
+    """Whether a proof is more than the method's word."""
+    if report.guarantee is None or report.guarantee.kind == "empirical":
+        return None
+    return {True: "verified", False: "refuted", None: "claimed"}[report.verified]
+
+
+def share_range(share: Share) -> str:
+    return f"{share.low:z.0%} to {share.high:z.0%}"
+
+
+def tested_alone(report: Contents) -> dict[str, People]:
+    """By heading. Without subjects, the people are the rows."""
+    found = [each for each in (report.people, report.each_row) if each is not None]
+    return {f"{each.unit.capitalize()}s": each for each in found}
+
+
+def standings(people: People) -> dict[str, int]:
+    keys = ("still_exposed", "no_longer_exposed", "never_exposed", "undecided")
+    return {title(key): getattr(people, key) for key in keys}
 
 
 def sheet_lines(record: Any) -> dict[str, str | list[str] | None]:
