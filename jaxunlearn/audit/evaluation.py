@@ -1,12 +1,16 @@
 """The audit of a model."""
 
 from collections.abc import Iterable, Sequence
+from datetime import date
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from jaxunlearn.audit.assembly import assemble
 from jaxunlearn.audit.reference_models.references import References, reference_scores
 from jaxunlearn.audit.reference_models.shadows import Shadows
+from jaxunlearn.audit.reporting import provenance
+from jaxunlearn.audit.reporting.figures import Provenance
 from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import Roles, identity, require_auditable, scored_rows
 from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
@@ -38,6 +42,8 @@ def evaluate(
     name_rows: bool = False,
     pictures: bool = False,
     seed: int = 0,
+    request_id: str | None = None,
+    requested_at: date | str | None = None,
 ) -> Report:
     """Did the model forget? Compare it with honest retrains, and check that the same tests catch the original.
 
@@ -59,10 +65,13 @@ def evaluate(
         name_rows: List the most exposed forget rows. The report then holds their ids.
         pictures: Keep what inversion recovers of forgotten classes. The report then shows what the original knew.
         seed: For the internals and the starting kit's attack.
+        request_id: Your own reference, for the report's record. Put no name in it.
+        requested_at: When the request reached you, likewise: a day, or a time with its zone.
     """
+    asked = provenance.begun(request_id, requested_at)
     settings = Settings(max_drop, max_loss_increase, alpha, internals, name_rows, pictures, seed)
     auditor = Auditor(original, data, request, holdout, references, settings)
-    return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds)
+    return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds, asked=asked)
 
 
 class Auditor:
@@ -76,6 +85,7 @@ class Auditor:
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()
         self._change = _change(original, data, request)
+        self._traced = partial(provenance.traced, original, request, self._change, named=settings.name_rows)
         self._rows = scored_rows(self._change, request, holdout)
         self._retrain_seconds = references.seconds if isinstance(references, References) else None
         self._references = self._checked(references)
@@ -94,6 +104,7 @@ class Auditor:
         shadows: Shadows | None = None,
         reruns: Iterable[Result | Model] = (),
         retrain_seconds: float | None = None,
+        asked: Provenance | None = None,
     ) -> Report:
         model = self._model("unlearned", unlearned)
         if retrain_seconds is not None:
@@ -125,6 +136,7 @@ class Auditor:
             reruns=others,
             notes=notes,
             kit_accuracies=self._kit_accuracies,
+            provenance=self._traced(unlearned, asked or provenance.begun()),
             retrain_seconds=retrain_seconds or self._retrain_seconds,
             **about,
         )

@@ -1,11 +1,13 @@
 """The audit of plain arrays, for models that live in another framework."""
 
 from collections.abc import Iterable, Sequence
+from datetime import date
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.audit.assembly import assemble
+from jaxunlearn.audit.reporting import provenance
 from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import Groups, Roles
 from jaxunlearn.audit.scoring.scores import LEAST_PROBABILITY, RowScores, Scores, as_numbers, without_copy
@@ -27,6 +29,8 @@ def evaluate_scores(
     max_loss_increase: float = 0.1,
     alpha: float = 0.05,
     seed: int = 0,
+    request_id: str | None = None,
+    requested_at: date | str | None = None,
 ) -> Report:
     """`evaluate` for a deletion, from arrays alone.
 
@@ -37,8 +41,9 @@ def evaluate_scores(
         labels: A pair too: the class index of each forget row, and of each holdout row.
         classes: The classes that were forgotten whole.
         ids: Puts the ids of the most exposed forget rows in the report, in place of their positions.
-        max_drop, max_loss_increase, alpha, seed: As in `evaluate`.
+        max_drop, max_loss_increase, alpha, seed, request_id, requested_at: As in `evaluate`.
     """
+    asked = provenance.begun(request_id, requested_at)
     settings = Settings(max_drop, max_loss_increase, alpha, name_rows=True, seed=seed)
     references = [] if references is None else list(references)
     if any(each is other for at, each in enumerate(references) for other in (unlearned, original, *references[:at])):
@@ -61,7 +66,9 @@ def evaluate_scores(
     roles = _roles(shapes[0][0], shapes[1][0], y, as_keys(classes, "classes"), ids)
     reason = "They need the models, not only their scores."
     inside = Inside.empty(reason)
-    return assemble(models, roles, settings, inside=inside, weights=reason, kit_accuracies={}, notes=notes)
+    return assemble(
+        models, roles, settings, inside=inside, weights=reason, kit_accuracies={}, notes=notes, provenance=asked
+    )
 
 
 def _pair(name: str, value: Any) -> Sequence[Any]:

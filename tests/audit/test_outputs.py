@@ -135,7 +135,9 @@ def test_columns_go_by_name(asked):
 
     def report(data, holdout):
         options = {"holdout": framed(unseen, holdout), "references": references}
-        return ju.audit.evaluate(original, result, framed(own, data), asked, **options).to_dict()
+        found = ju.audit.evaluate(original, result, framed(own, data), asked, **options).to_dict()
+        del found["provenance"]["audited_at"], found["record"]["checked_at"]
+        return found
 
     expected = report(NAMES, NAMES)
     assert report(NAMES, NAMES[::-1]) == report(NAMES[::-1], NAMES) == expected

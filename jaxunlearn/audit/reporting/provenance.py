@@ -42,7 +42,7 @@ def begun(request_id: str | None = None, requested_at: date | str | None = None)
 
 
 def traced(
-    known: Provenance, original: Model, unlearned: Result | Model, request: Request, change: Change, *, named: bool
+    original: Model, request: Request, change: Change, unlearned: Result | Model, known: Provenance, *, named: bool
 ) -> Provenance:
     keys: dict[str, dict[object, None]] = {}
     for term in request.terms:
