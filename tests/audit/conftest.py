@@ -7,6 +7,7 @@ import pytest
 import jaxunlearn as ju
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.audit.settings import Settings
+from tests.audit.browser import browser, visit  # noqa: F401
 from tests.audit.shortcuts import quick_reports, verdict_only  # noqa: F401
 from tests.networks import images, plain_mlp
 

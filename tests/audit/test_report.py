@@ -1,13 +1,9 @@
 import base64
 import dataclasses
-import functools
-import http.server
 import io
 import json
 import os
 import re
-import shutil
-import threading
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -18,7 +14,21 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.audit.reporting import charts, wording
-from jaxunlearn.audit.reporting.figures import Attack, Check, Estimate, Exposed, Figure, Histogram, Picture, Separation
+from jaxunlearn.audit.reporting.figures import (
+    Attack,
+    Check,
+    Comeback,
+    Epsilon,
+    Estimate,
+    Exposed,
+    Figure,
+    Histogram,
+    People,
+    Person,
+    Picture,
+    Separation,
+    Share,
+)
 from jaxunlearn.audit.reporting.report import Report, save_comparison
 
 MARKUP = "<script>document.title='ran'</script>"
@@ -55,6 +65,11 @@ FULL = Report(
     attacks={"loss": attack(0.7), "lira_offline": attack(0.2)},
     loss_attack_accuracy=Figure(0.55, 0.56, 0.57, 0.018),
     exposed=[Exposed(PICTURE, 4.2, 0.005, 0.001, None)],
+    signal_left=Share(0.47, 0.36, 0.58, "loss", "the loss attack"),
+    people=People("subject", 1, 2, 3, 4, 0.011, 0.87, [Person(MARKUP, 3, "still_exposed", 0.002, 0.96, 0.77)]),
+    each_row=People("row", 5, 6, 7, 22, 0.012, 0.65, []),
+    epsilon=Epsilon(0.26, 1.75, 0.5, 0.01, 0.95, 3.25),
+    relearning={"rows": Comeback("the fit", 30, Figure(0.11, 0.12, 0.13), Figure(0.14, 0.15, 0.16))},
     distances={"kl_forget": Figure(0.31, 0.32, 0.033, 0.004)},
     internals={"relearn_steps": Figure(3, 0, 45, 2.5)},
     forgetting={"quality": 0.21, "score": 0.19, "ceiling": 0.43, "models": 4},
@@ -110,13 +125,28 @@ def test_each_figure_is_under_its_model_and_the_verdict_comes_first(page):
         ["The loss attack", "Leak", "0.610", "0.620", "0.630 ± 0.064", "0.004", "not detected"],
         ["original", "0.900", "0.870 to 0.940", "too few rows", "12.5%", "10.0% to 15.0%", "40.0%", "30.0% to 50.0%"],
         [PICTURE, "4.20", "0.50%", "0.00100", "not computed"],
+        [
+            "Tested",
+            "Still exposed",
+            "No longer exposed",
+            "Never exposed",
+            "Undecided",
+            "False-alarm rate",
+            "Mean power",
+        ],
+        ["Subjects", "1", "2", "3", "4", "1.1%", "87%"],
+        ["Rows", "5", "6", "7", "22", "1.2%", "65%"],
+        [MARKUP, "still exposed", "3", "0.002", "96%", "77%"],
+        ["The fit, before", "0.110", "0.120", "0.130"],
+        ["The fit, after 30 steps", "0.140", "0.150", "0.160"],
         ["KL divergence on forget rows", "0.310", "0.320", "0.0330 ± 0.0040"],
         [f"{MARKUP} forgotten", "71.0%", "72.0%", "0.0% ± 0.0%"],
         ["3", "not computed", "74.0%", "75.0%"],
         ["Steps to relearn the classes", "3", "0", "45 ± 2.5"],
     ):
         assert row in shown.rows
-    order = [FULL.summary, FULL.findings[0], FULL.covers, "Retrain.", "Speed-up 40.0×", "epsilon 0.5", "Ceiling 0.430"]
+    order = [FULL.summary, FULL.findings[0], FULL.covers, "Retrain.", "Speed-up 40.0×", "epsilon 0.5"]
+    order += ["signal 47% Interval 36% to 58%", "ε is at least 0.260 The original’s is at least 1.75", "Ceiling 0.430"]
     places = [shown.text.index(part) for part in (*order, "U-LiRA It needs shadow models")]
     assert places == sorted(places)
 
@@ -131,17 +161,25 @@ def test_the_terminal_account_is_ascii_with_the_attack_furthest_from_chance():
     assert lines[:2] == ["Verdict: leak. The model still knows the rows.", r"- Zo\xeb\x1b[2J\nVerdict: none"]
     # The references' mean, as in the findings, and not the first one's 0.51.
     assert "AUC of the strongest attack (Offline LiRA) 0.200 0.900 0.480" in lines
+    words = " ".join(lines)
+    assert "Signal left: 47% of the original's (36% to 58%)" in words
+    assert "Subjects: 1 still exposed, 2 no longer exposed, 3 never exposed, 4 undecided." in words
+    assert "at least 0.26 for the method and 1.75 for the original" in words
+    assert "goes from 0.110 to 0.140; the references' from 0.130 to 0.160" in words
     assert "- U-LiRA: it needs shadow models" in lines
 
 
 def test_a_comparison_has_a_row_and_a_section_for_each_method(tmp_path):
     bare = dataclasses.replace(FULL, verdict="a_later_one", attacks={}, utility={}, unlearn_seconds=None, status=None)
+    bare = dataclasses.replace(bare, guarantee=ju.Guarantee("exact", tolerance=0), verified=True, signal_left=None)
     reports = {"first": FULL, MARKUP: bare}
     save_comparison(reports, tmp_path / "c.html", note="On <b>made-up</b> data.")
     shown = Page((tmp_path / "c.html").read_text(encoding="utf-8"))
-    assert shown.rows[1:3] == [
-        ["first", "Leak", "certified status: unchecked", "250.0 ms", "40.0×", "91.0% ref. 83.0%", "0.200 Offline LiRA"],
-        [MARKUP, "A later one", "certified", "not timed", "not timed", "not computed", "not computed"],
+    assert [" | ".join(row) for row in shown.rows[1:3]] == [
+        "first | Leak | certified, claimed status: unchecked | 47% 36% to 58% | 250.0 ms | 40.0× | 91.0% ref. 83.0% | "
+        "0.200 Offline LiRA",
+        f"{MARKUP} | A later one | exact, verified | not computed | not timed | not timed | not computed | "
+        "not computed",
     ]
     assert (shown.text.count(FULL.summary), "On <b>made-up</b> data." in shown.text) == (2, True)
     links = {each["href"][1:] for tag, each in shown.tags if tag == "a"}
@@ -202,7 +240,10 @@ def test_a_bad_path_is_refused_and_nothing_is_left(tmp_path, name, message):
 
 @pytest.mark.parametrize("name", ["r.html", "r.json"])
 def test_a_save_replaces_only_a_report_or_an_empty_file(tmp_path, name):
-    path, saves = tmp_path / name, (FULL.save, lambda path: save_comparison({"a": FULL}, path, note="A\nnote"))
+    path, saves = (
+        tmp_path / name,
+        (FULL.save, FULL.record.save, lambda path: save_comparison({"a": FULL}, path, note="A\nnote")),
+    )
     for mine in ("<html>mine</html>", '{"format_version": 1, "library": "jaxunlearn"}'):
         path.write_text(mine)
         for save in saves:
@@ -232,50 +273,6 @@ def test_a_save_replaces_the_file_whole_or_not_at_all(tmp_path, monkeypatch):
     FULL.save(str(path))
     assert json.loads(path.read_text())["exposed"][0]["id"] == PICTURE
     assert path.stat().st_mode & 0o777 == 0o600
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    binary, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
-    if not (binary and driver):
-        stop = pytest.fail if os.environ.get("JAXUNLEARN_REQUIRE_BROWSER") else pytest.skip
-        stop("needs chromium and chromedriver on PATH")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    quiet = ("gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage")
-    flags = ["headless", "no-first-run", "no-proxy-server", *(f"disable-{name}" for name in quiet)]
-    flags.append(f"user-data-dir={tmp_path_factory.mktemp('profile')}")
-    flags.append("host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")  # or it looks up its maker's hosts
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags.append("no-sandbox")  # Chromium does not start as root with it
-    for flag in flags:
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    # Given the driver's path, Selenium never starts its manager, which downloads and reports usage.
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        yield chromium
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a file of `tmp_path` from a local server, and gives every address that the page asked for."""
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        root = f"http://127.0.0.1:{server.server_port}"
-
-        def visit(name):
-            browser.get("about:blank")
-            browser.get_log("performance"), browser.get_log("browser")
-            browser.get(f"{root}/{name}")
-            events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
-            urls = [each["params"]["request"]["url"] for each in events if each["method"].endswith("requestWillBeSent")]
-            return [url.removeprefix(root) for url in urls if not url.startswith("data:")]
-
-        yield visit
-        server.shutdown()
 
 
 @pytest.mark.parametrize(("name", "images"), [("one.html", 4), ("both.html", 8)])

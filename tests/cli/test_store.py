@@ -195,3 +195,19 @@ def test_a_request_that_cannot_be_proved_exact_changes_nothing(run, store, monke
     assert "Nothing was changed" in output.err
     assert (output.out, files(store)) == ("", before)
     assert "forget: rows 2" in run(*forget).out
+
+
+def test_a_record_is_printed_or_saved_and_its_answer_is_the_exit_status(run, store, tmp_path):
+    run("forget", store, "--subjects", "C-3", "--request-id", "Zoë <b>")
+    printed = run("record", store, "1", "--subject", "C-3").out
+    assert printed.startswith("Was the person erased from the store and its model? Yes, checked directly.\n")
+    assert printed.isascii()
+    run("record", store, "Zoë <b>", "--out", out := tmp_path / "record.json", "--requested-at", "2026-03-14")
+    twin = json.loads(out.read_text())
+    assert (twin["answer"], twin["request_id"], twin["requested_at"]) == ("yes", "Zoë <b>", "2026-03-14")
+    assert "has no receipt '7'" in run("record", store, "7", status=2).err
+    assert "inside the store" in run("record", store, "1", "--out", store / "record.html", status=2).err
+    assert "End the name" in run("record", store, "1", "--out", tmp_path / "record.pdf", status=2).err
+    (store / "copy.csv").touch()
+    assert "No. The store fails" in run("record", store, "1", "--out", out, status=1).out
+    assert json.loads(out.read_text())["answer"] == "no"

@@ -250,6 +250,15 @@ def test_an_audit_matches_one_device():
             assert figures[name].unlearned == pytest.approx(figure.unlearned, rel=1e-2, abs=1e-4), name
 
 
+def test_a_models_hash_does_not_depend_on_its_sharding():
+    model = ju.Model.from_fn(network, drawn(jax.random.key(0)))
+    expected = ju.audit.model_hash(model)
+    for mesh in (AUTO, EXPLICIT):
+        split = model.replace(params=sharded(model.params, mesh))
+        with never_whole(*MATRICES):
+            assert ju.audit.model_hash(split) == expected
+
+
 @together
 def test_the_audit_looks_inside_weights_that_no_process_has():
     def figures(model):
