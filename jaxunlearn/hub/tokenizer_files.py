@@ -132,7 +132,7 @@ def _bert(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) 
         "strip_accents": settings.get("strip_accents"),
         "lowercase": settings.get("do_lower_case", True),
     }
-    model = {"type": "WordPiece", "vocab": vocabulary, "unk_token": content(settings["unk_token"])}
+    model: dict[str, Any] = {"type": "WordPiece", "vocab": vocabulary, "unk_token": content(settings["unk_token"])}
     model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     if model["unk_token"] not in vocabulary:
         raise ValueError(f"the vocabulary lacks {model['unk_token']!r}")

@@ -48,7 +48,7 @@ def read(files: Mapping[str, bytes], pooling: str | None) -> Sentence:
     if _POOLING not in files:
         raise StorageError(f"{MODULES} calls for {_POOLING}, which is missing. Restore it from the original model.")
     model, pool, normalize = (decoded(name, files.get(name, b"{}")) for name in (_MODEL, _POOLING, _NORMALIZE))
-    own = next((decoded(name, files[name]) for name in _TRANSFORMER if name in files), {})
+    own: dict[str, Any] = next((decoded(name, files[name]) for name in _TRANSFORMER if name in files), {})
     prompt = _prompt(model)
     found = [name for name, value in own.items() if value and value != _NEUTRAL.get(name)]
     found = [name for name in found if name not in _READ_OR_HARMLESS]
