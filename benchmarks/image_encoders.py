@@ -6,9 +6,8 @@ Both sides start from JPEG files in memory, so the times include decoding and pr
 import io
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,12 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-import jaxunlearn as ju
+from benchmarks.encoders import Embed, agreement, speed
 from benchmarks.peers import mend_torchvision
 from benchmarks.record import arguments, positive, record
-from jaxunlearn.experiment.timing import measure
 
 MODELS = ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "facebook/dinov2-small", "google/vit-base-patch16-224")
 _SIZES = ((500, 375), (333, 517), (32, 32), (640, 427), (97, 301), (225, 223), (1001, 333), (224, 224))
-_BATCH = 8
 
 
 def photographs(count: int) -> list[bytes]:
@@ -36,60 +33,42 @@ def photographs(count: int) -> list[bytes]:
     return files
 
 
-def own_library(name: str, backend: str = "torchvision") -> tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]:
-    """Its model, its preprocessing of one image, and its features of a batch."""
+def own_library(name: str, batch: int, *, channels_last: bool = False, backend: str = "torchvision") -> Embed:
+    """With its own preprocessing, on as many threads as it has."""
     import timm
+    import torch
     import transformers
 
-    if name.startswith("timm/"):
-        model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
-        return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model)), model
-    network = transformers.AutoModel.from_pretrained(name).eval()
-    processor = transformers.AutoImageProcessor.from_pretrained(name, backend=backend)
-    return (
-        network,
-        lambda image: processor(image, return_tensors="pt")["pixel_values"][0],
-        lambda batch: network(batch).last_hidden_state[:, 0],
-    )
+    layout, in_timm = torch.channels_last if channels_last else torch.contiguous_format, name.startswith("timm/")
+    if in_timm:
+        model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).to(memory_format=layout).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    else:
+        model = transformers.AutoModel.from_pretrained(name).eval()
+        transform = transformers.AutoImageProcessor.from_pretrained(name, backend=backend)
 
+    def prepared(file: bytes) -> Any:
+        image = Image.open(io.BytesIO(file)).convert("RGB")
+        return transform(image) if in_timm else transform(image, return_tensors="pt")["pixel_values"][0]
 
-def torch_features(peer: Any, files: list[bytes], batch: int, *, channels_last: bool = False) -> np.ndarray:
-    import torch
+    def embed(files: Sequence[bytes]) -> np.ndarray:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool, torch.inference_mode():
+            pixels = torch.stack(list(pool.map(prepared, files))).contiguous(memory_format=layout)
+            outputs = map(model, pixels.split(batch))
+            return torch.cat([each if in_timm else each.last_hidden_state[:, 0] for each in outputs]).numpy()
 
-    _, prepared, features = peer
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        pixels = torch.stack(list(pool.map(lambda file: prepared(Image.open(io.BytesIO(file)).convert("RGB")), files)))
-    with torch.inference_mode():
-        return torch.cat([features(part.contiguous(memory_format=layout)) for part in pixels.split(batch)]).numpy()
+    return embed
 
 
 def compared(name: str, files: list[bytes], repeats: int) -> dict[str, Any]:
-    import torch
-
-    encoder, peer, is_resnet = ju.pretrained.load(name), own_library(name), name.startswith("timm/")
-    calls: dict[str, Callable[[], np.ndarray]] = {
-        "ours": partial(encoder.embed, files),
-        "batches": partial(torch_features, peer, files, _BATCH),
-        "one at a time": partial(torch_features, peer, files, 1),
-    }
-    if is_resnet:
-        (last := own_library(name))[0].to(memory_format=torch.channels_last)
-        calls["channels last"] = partial(torch_features, last, files, _BATCH, channels_last=True)
-    timings = measure({label: partial(lambda call, _: call(), call) for label, call in calls.items()}, repeats=repeats)
-    ours, quickest = timings.pop("ours"), min(timings, key=lambda label: timings[label].median)
-    figures = {
-        "model": name,
-        "largest_difference": float(np.abs(ours.value - timings["batches"].value).max()),
-        "ours": ours.as_json(),
-        "torch": {label: timing.as_json() for label, timing in timings.items()},
-        "quickest": quickest,
-        "speed_up": timings[quickest].median / ours.median,
-    }
-    if not is_resnet:
-        pillow = torch_features(own_library(name, "pil"), files, _BATCH)
-        figures["difference_from_pillow"] = float(np.abs(ours.value - pillow).max())
-    print(json.dumps(figures), flush=True)
+    in_timm = name.startswith("timm/")
+    peers = {f"batches of {size}": own_library(name, size) for size in ((8,) if in_timm else (4, 16))}
+    if in_timm:
+        peers |= {f"channels last, batches of {size}": own_library(name, size, channels_last=True) for size in (2, 8)}
+    figures = speed(name, "photographs", peers, files, repeats)
+    if not in_timm:
+        pillow = agreement(name, "transformers", own_library(name, 1, backend="pil"), files[: len(_SIZES)])
+        figures["difference_from_pillow"] = pillow["largest_difference"]
     return figures
 
 
@@ -115,8 +94,7 @@ def main() -> None:
             models = [compared(saved_tiny(folder), files, options.repeats) | {"model": "a small random DINOv2"}]
         else:
             models = [compared(name, files, options.repeats) for name in MODELS]
-    figures = {"images": len(files), "batch": _BATCH, "models": models}
-    record(options.out, figures, "torch", "torchvision", "transformers", "timm", "pillow")
+    record(options.out, {"models": models}, "torch", "torchvision", "transformers", "timm", "pillow")
 
 
 if __name__ == "__main__":
