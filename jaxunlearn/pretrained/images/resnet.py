@@ -19,6 +19,7 @@ from jaxunlearn.nets.layers import ConvNorm
 from jaxunlearn.nets.linear import product
 from jaxunlearn.nets.pooling import max_pool
 from jaxunlearn.nets.residual import Block
+from jaxunlearn.nets.winograd import winograd
 from jaxunlearn.pretrained.images.preprocessing import Preprocessing, from_timm
 
 _NAME = re.compile(r"resnet(?P<depth>\d+)(?P<variant>[cdst]?)|wide_resnet(?P<wide>50|101)_2")
@@ -115,6 +116,9 @@ class ResNet(nnx.Module):
             first = block(inputs, outputs, 1 if name == _STAGES[0] else 2)
             self.stages[name] = nnx.List([first, *(block(outputs, outputs, 1) for _ in range(1, count))])
             inputs = outputs
+        for _, layer in nnx.iter_graph(self):
+            if isinstance(layer, nnx.Conv) and (layer.kernel_size, layer.strides) == ((3, 3), 1):
+                layer.conv_general_dilated = winograd
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
         x = self.stem["first"](self.config.preprocessing.normalised(pixels))
