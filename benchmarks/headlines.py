@@ -280,7 +280,15 @@ def lm_canary_full(result: Any) -> Lines:
 def text_encoders(result: Any) -> Lines:
     for each in result["agreement"]:
         yield Line(each["model"], "", "", f"features within {each['largest_difference']:.1e} of {each['library']}")
-    for each in result["speed"]:
+    yield from _embedding(result["speed"])
+
+
+def image_encoders(result: Any) -> Lines:
+    yield from _embedding(result["models"])
+
+
+def _embedding(jobs: Any) -> Lines:
+    for each in jobs:
         job = f"{each['model']}, {each['rows']:,} {each['job']}"
         against = f"{each['peer_name']}, {spread(each['peer'])}: {times(each['speed_up'])}"
         yield Line(job, spread(each["ours"]), against, f"features within {each['largest_difference']:.1e}")

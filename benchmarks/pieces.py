@@ -86,6 +86,7 @@ _KRONFLUENCE = (*_TORCH, needs.package("kronfluence"))
 _SST2 = needs.pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 _MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-transformers/all-MiniLM-L6-v2"))
 _HEADS = tuple(map(needs.pretrained, (*banking77.ENCODERS, "timm/resnet18.a1_in1k")))
+_VISION = (*_TORCH, needs.package("transformers"), needs.package("timm"))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
 
 # The quick ones come first, so that an interrupted run has something for every family.
@@ -179,6 +180,7 @@ PIECES = (
     _on_data("pretrained_fine_tuning", "pretrained", headlines.pretrained_fine_tuning, "", banking77.FILES, needs=_MINILM),
     _piece("influence_refits", "linear", headlines.influence_refits, None, "", ""),
     _on_data("influence_labels", "deep", headlines.influence_labels, "", _FASHION, needs=_KRONFLUENCE),
+    _piece("image_encoders", "pretrained", headlines.image_encoders, "--tiny --repeats 1", "", needs=_VISION),
     _text_encoders("random", "random --repeats 1"),
     _text_encoders("agreement", None, "agreement"),
     _text_encoders("speed", None, "speed --repeats 2", files=("banking77/train.csv", "text/wikitext.csv")),

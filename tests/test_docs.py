@@ -18,6 +18,7 @@ from jaxunlearn.experiment.config.file import read_config
 from tests.lm.conftest import tiny_folder  # noqa: F401
 from tests.pages import FENCE, PAGES, ROOT, blocks, run_examples
 from tests.pretrained.conftest import distilbert_folder, text_folder  # noqa: F401
+from tests.pretrained.images.conftest import resnet_folder  # noqa: F401
 from tests.test_package import SURFACE
 
 # The fixture whose tiny random model stands in for each pretrained one.
@@ -25,6 +26,7 @@ PRETRAINED = {
     "EleutherAI/gpt-neo-125m": "tiny_folder",
     "sentence-transformers/all-MiniLM-L6-v2": "text_folder",
     "distilbert/distilbert-base-uncased": "distilbert_folder",
+    "timm/resnet18.a1_in1k": "resnet_folder",
 }
 
 

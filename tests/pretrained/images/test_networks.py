@@ -27,12 +27,6 @@ def torch(peer):
     return peer("torch")
 
 
-@pytest.fixture(scope="module")
-def resnet(torch, peer, tmp_path_factory):
-    saved_resnet(torch, peer("timm"), folder := tmp_path_factory.mktemp("resnet"), "resnet18", {})
-    return folder
-
-
 def saved_transformer(torch, transformers, folder, name):
     kind, settings = getattr(transformers, TRANSFORMERS[name][0]), TRANSFORMERS[name][1]
     torch.manual_seed(0)
@@ -122,8 +116,8 @@ def test_a_name_gives_the_weights_that_it_has_in_timm(torch, peer, name):
     assert config.stem == tuple(part.out_channels for part in theirs.conv1.modules() if hasattr(part, "out_channels"))
 
 
-def test_an_image_has_the_same_bits_in_any_form_and_company(resnet, tmp_path):
-    encoder, rows = ju.pretrained.load(resnet), pixels(45, 20, 30, 3)
+def test_an_image_has_the_same_bits_in_any_form_and_company(resnet_folder, tmp_path):
+    encoder, rows = ju.pretrained.load(resnet_folder), pixels(45, 20, 30, 3)
     features = encoder.embed(rows)
     (tmp_path / "one.png").write_bytes(content := encoded(Image.fromarray(rows[41])))
     forms = [rows[41], content, tmp_path / "one.png", Image.fromarray(rows[41])]
@@ -132,8 +126,8 @@ def test_an_image_has_the_same_bits_in_any_form_and_company(resnet, tmp_path):
         np.testing.assert_array_equal(copy.embed(rows[::-1]), features[::-1])
 
 
-def test_a_bad_image_is_named_by_its_id(resnet):
-    encoder, whole = ju.pretrained.load(resnet), encoded(odd_images()[0], "JPEG")
+def test_a_bad_image_is_named_by_its_id(resnet_folder):
+    encoder, whole = ju.pretrained.load(resnet_folder), encoded(odd_images()[0], "JPEG")
     with pytest.raises(ju.InputError, match=r"'cut'.* is a damaged image"):
         encoder.embed(ju.Dataset([whole, whole[:-300]], ids=["whole", "cut"]))
     for rows, remedy in [
@@ -160,16 +154,16 @@ def test_a_bad_image_is_named_by_its_id(resnet):
         ({"pretrained_cfg": {"input_size": [1, 36, 36]}}, "input_size"),
     ],
 )
-def test_other_resnets_are_refused_by_name(resnet, tmp_path, changes, named):
-    edit(shutil.copytree(resnet, tmp_path / "copy") / "config.json", **changes)
+def test_other_resnets_are_refused_by_name(resnet_folder, tmp_path, changes, named):
+    edit(shutil.copytree(resnet_folder, tmp_path / "copy") / "config.json", **changes)
     with pytest.raises(ju.UnsupportedError, match=named):
         ju.pretrained.load(tmp_path / "copy")
 
 
-def test_options_for_other_kinds_are_refused(resnet):
+def test_options_for_other_kinds_are_refused(resnet_folder):
     for option in ({"pooling": "cls"}, {"max_tokens": 8}):
         with pytest.raises(ju.InputError, match=next(iter(option))):
-            ju.pretrained.load(resnet, **option)
+            ju.pretrained.load(resnet_folder, **option)
 
 
 def test_a_transformer_needs_a_preprocessing_that_fits(torch, transformers, tmp_path):
