@@ -77,8 +77,8 @@ class ResNetConfig:
             raise UnsupportedError(
                 f"config.json sets {listed(unknown)}, which is not implemented. Use a ResNet with timm's defaults."
             )
-        (layers, bottleneck), variant = _DEPTHS[depth], found["variant"] or ""
-        layers = counts("layers", arguments.get("layers", layers), fewest=4)
+        (usual, bottleneck), variant = _DEPTHS[depth], found["variant"] or ""
+        layers = counts("layers", arguments.get("layers", usual), fewest=4)
         widths = counts("channels", arguments.get("channels", (64, 128, 256, 512)), fewest=4)
         if len(layers) + len(widths) > 8:
             raise InputError(f"A ResNet has four stages, but config.json has layers {layers} and channels {widths}.")
@@ -110,7 +110,8 @@ class ResNet(nnx.Module):
         self.stem = nnx.Dict(
             {name: ConvNorm(*pair, size, 2 if name == "first" else 1, _FLOAT, rngs) for name, pair in pairs}
         )
-        self.stages, inputs = nnx.Dict(), config.stem[-1]
+        self.stages: nnx.Dict = nnx.Dict()
+        inputs = config.stem[-1]
         for name, count, outputs, narrow in zip(_STAGES, config.layers, config.outputs, config.narrow, strict=True):
             block = partial(Block, dtype=_FLOAT, rngs=rngs, narrow=narrow, shortcut=config.shortcut)
             first = block(inputs, outputs, 1 if name == _STAGES[0] else 2)
