@@ -175,9 +175,20 @@ PIECES = (
         "--repeats 1",
         module="pretrained_heads",
     ),
-    _on_data("pretrained_heads", "pretrained", headlines.pretrained_heads, "--requests 1000", banking77.FILES, needs=_HEADS[:1]),
-    _on_data("pretrained_accuracy", "pretrained", headlines.pretrained_accuracy, "", banking77.FILES + _CIFAR, needs=_HEADS),
-    _on_data("pretrained_fine_tuning", "pretrained", headlines.pretrained_fine_tuning, "", banking77.FILES, needs=_MINILM),
+    _on_data(
+        "pretrained_heads",
+        "pretrained",
+        headlines.pretrained_heads,
+        "--requests 1000",
+        banking77.FILES,
+        needs=_HEADS[:1],
+    ),
+    _on_data(
+        "pretrained_accuracy", "pretrained", headlines.pretrained_accuracy, "", banking77.FILES + _CIFAR, needs=_HEADS
+    ),
+    _on_data(
+        "pretrained_fine_tuning", "pretrained", headlines.pretrained_fine_tuning, "", banking77.FILES, needs=_MINILM
+    ),
     _piece("influence_refits", "linear", headlines.influence_refits, None, "", ""),
     _on_data("influence_labels", "deep", headlines.influence_labels, "", _FASHION, needs=_KRONFLUENCE),
     _piece("image_encoders", "pretrained", headlines.image_encoders, "--tiny --repeats 1", "", needs=_VISION),

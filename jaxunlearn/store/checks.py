@@ -6,7 +6,8 @@ from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import MANIFEST, damage, serialised
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.store import ledger
-from jaxunlearn.store.version import Difference, Version, digests, learner_for
+from jaxunlearn.store.difference import Difference
+from jaxunlearn.store.version import Version, digests, learner_for
 
 
 def problems(version: Version, *, replay: bool) -> list[str]:

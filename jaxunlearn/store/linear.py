@@ -13,9 +13,9 @@ from jaxunlearn.curvature.convex.solver import PROMISED
 from jaxunlearn.linear.fitting import fit_from
 from jaxunlearn.linear.model import LinearModel, theta_of
 from jaxunlearn.store.coding import Coding
+from jaxunlearn.store.difference import Difference
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.store.version import Difference
 
 METHOD = "newton"
 GUARANTEE = Guarantee("exact", tolerance=PROMISED)

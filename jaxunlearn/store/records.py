@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxunlearn.audit.reporting import record as sheet
-from jaxunlearn.audit.reporting.record import TREAT_AS_KEPT, Answer, Record, quoted
+from jaxunlearn.audit.reporting.record import EXACT, THIS_MODEL_ONLY, TREAT_AS_KEPT, Answer, Record, quoted
 from jaxunlearn.audit.reporting.wording import counted
 from jaxunlearn.core.errors import RequestError, SolverError, StorageError
 from jaxunlearn.core.printing import timestamp
@@ -127,7 +127,7 @@ def _examined(version: Version, receipt: Receipt) -> _Found:
     if difference is not None:
         checked.append(f"{trained} differs from it.")
         if difference.conclusive:
-            meaning = f"It is not the model that the remaining rows give. {TREAT_AS_KEPT}"
+            meaning = f"It should be {EXACT}, and it is not. {TREAT_AS_KEPT}"
             return _Found("no", "No. The model failed a direct check.", meaning, checked)
         meaning = (
             "The model differs from a newly trained one, but it was trained with other software or hardware, which "
@@ -142,7 +142,7 @@ def _examined(version: Version, receipt: Receipt) -> _Found:
         meaning = "The store held nothing under the names given. It may hold the same people under other names."
         return _Found("nothing_to_erase", "Nothing was erased: the request matched no data.", meaning, checked)
     gone = "The data is gone from the store, and its" if receipt.action == "forget" else "The store’s"
-    meaning = f"{gone} model is the one that training on its present rows alone gives."
+    meaning = f"{gone} model is {EXACT}. {THIS_MODEL_ONLY}"
     return _Found("yes", "Yes, checked directly.", meaning, checked)
 
 
@@ -176,7 +176,7 @@ def _asked(receipt: Receipt) -> str:
         also = ", and some whole rows" if receipt.erased else ""
         return f"Erase {counted(len(receipt.features), 'column')} ({quoted(receipt.features)}){also}."
     asked = {"fit": f"Train a model on {rows}.", "correct": f"Replace values in {rows}."}
-    return asked.get(receipt.action, f"Erase the data under some names or ids. They matched {rows}.")
+    return asked.get(receipt.action, f"Erase the data of certain people or ids. That came to {rows}.")
 
 
 def _done(receipt: Receipt) -> str:
@@ -188,8 +188,7 @@ def _done(receipt: Receipt) -> str:
 
 
 def _guaranteed(receipt: Receipt, answer: Answer) -> str:
-    rounding = "" if "bitwise" in receipt.guarantee else ", apart from rounding"
-    promise = f"is the one that training on the store’s rows alone gives{rounding}"
+    promise = f"is {EXACT}{'' if 'bitwise' in receipt.guarantee else ', apart from rounding'}"
     if answer in ("yes", "nothing_to_erase"):
         return f"Confirmed: the present model {promise}."
     return (

@@ -20,10 +20,10 @@ from jaxunlearn.nets.building import build
 from jaxunlearn.sisa.ensemble import lineage_of
 from jaxunlearn.sisa.layout import Layout, stage_epochs
 from jaxunlearn.store.coding import Coding
+from jaxunlearn.store.difference import Difference
 from jaxunlearn.store.network import TableNetwork, compact
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.store.version import Difference
 from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.training.recipe import Recipe
 

@@ -102,13 +102,6 @@ class Step(NamedTuple):
     retries: dict[str, dict[str, str]] | None = None
 
 
-class Difference(NamedTuple):
-    """Between a store's model and a new fit. It is not `conclusive` if other versions or hardware may be the cause."""
-
-    reason: str
-    conclusive: bool = True
-
-
 def learner_for(settings: Settings) -> Any:
     """The module that trains this kind of model. It imports JAX, which reading the ledger should not wait for."""
     if settings.model == "sisa":

@@ -40,7 +40,7 @@ def every_record():
     """Each combination of the evidence, with the longest texts and the largest counts."""
     many, time = 10**9, "2026-03-14T09:30:00Z"
     known = Provenance(WIDE, time, time, time, "f" * 64, "f" * 64, many, False, many, True, [WIDE] * 9, versions())
-    request = {"deleted_rows": many, "changed_rows": many, "classes": [1, 2], "columns": [1, 2]}
+    request = {"deleted_rows": many, "changed_rows": many, "added_rows": many, "classes": [1, 2], "columns": [1, 2]}
     control = dataclasses.replace(FULL.checks[0], detects_original=True)
     options = {
         "verdict": ["leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected", "a_later_one"],
@@ -69,7 +69,7 @@ def test_no_record_says_more_than_its_evidence_or_needs_statistics():
         assert (found.answer == "no_trace_found") == (
             fields["verified"] is None and fields["verdict"] == "no_leak_detected"
         )
-        assert found.guaranteed.startswith("Confirmed" if fields["verified"] and fields["guarantee"] else "Nothing")
+        assert found.guaranteed.startswith("Confirmed" if fields["verified"] else "Nothing")
         top = " ".join([found.headline, *found.explanation])
         assert ("exact copies" in top) == bool(fields["request"]["remaining_copies"])
         assert ("own training code" in top) == (found.answer == "yes" and fields["guarantee"] is not None)
@@ -86,7 +86,15 @@ def test_no_record_says_more_than_its_evidence_or_needs_statistics():
     ],
 )
 def test_the_share_that_is_left_is_rounded_outwards(low, high, text):
-    assert f"estimate that {text} is left" in words(record(signal_left=Share((low + high) / 2, low, high, "", "")))
+    assert f"estimate that {text} of that trace is left" in words(
+        record(signal_left=Share((low + high) / 2, low, high, "", ""))
+    )
+
+
+def test_a_request_that_only_adds_rows_erased_nothing():
+    request = FULL.request | {"deleted_rows": 0, "classes": [], "added_rows": 2}
+    found = record(verdict="no_leak_detected", verified=True, request=request)
+    assert (found.answer, found.asked) == ("nothing_to_erase", "Add 2 rows.")
 
 
 def test_what_is_not_known_is_not_made_up():

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from jaxunlearn.audit.reporting.figures import Contents, People
 from jaxunlearn.audit.reporting.record import (
-    COPIES_NOT_SOUGHT,
     EARLIER_MODELS,
     EXACT,
     LAW,
+    THIS_MODEL_ONLY,
     TREAT_AS_KEPT,
     Answer,
     Record,
@@ -25,6 +25,11 @@ _STATUSES = {
 _AIMS = {
     "exact": "It is meant to rebuild the model from the remaining data alone.",
     "certified": "It is meant to adjust the model, with random noise to mask what is left.",
+    "empirical": "It is meant to remove the data’s influence on the model.",
+}
+_PROMISES: dict[str | None, str] = {
+    "exact": f"{EXACT}, apart from rounding",
+    "certified": "hard to tell from one trained without this data, within a stated limit",
 }
 _TRAINER = "the operator’s own training code, and the model it starts from, hold nothing of this data"
 
@@ -53,6 +58,8 @@ def record_of(report: Contents) -> Record:
 
 
 def _question(report: Contents) -> str:
+    if _only_adds(report):
+        return "Was anything erased from the model?"
     if report.provenance.only_people:
         who = "Was the person" if report.provenance.people == 1 else f"Were the {report.provenance.people:,} people"
         return f"{who} erased from the model?"
@@ -62,21 +69,29 @@ def _question(report: Contents) -> str:
 def _answer(report: Contents) -> tuple[Answer, str, str]:
     """Bad news comes first, so that no good sign can outweigh it."""
     if report.verified is False:
-        meaning = "It is said to be the model that training without this data gives, and it is not."
+        meaning = f"It is claimed to be {EXACT}, and it is not."
         return "no", "No. The model failed a direct check.", f"{meaning} {TREAT_AS_KEPT}"
     if report.verdict == "leak":
-        meaning = "They tell the new model from models that never saw the data."
+        meaning = "They can tell the new model apart from models that never saw the data."
         return "no", "No. Tests still find traces of the data.", f"{meaning} {TREAT_AS_KEPT}"
     if report.verdict == "over_forgotten":
         meaning = "The model now does so oddly on this data that one can tell that it was once there."
         return "no", "No. The change itself gives the data away.", f"{meaning} {TREAT_AS_KEPT}"
+    if _only_adds(report):
+        return "nothing_to_erase", "Nothing was to be erased.", "The request only added data."
     if report.verified:
         but = ", but copies of the data remain" if report.request["remaining_copies"] else ""
-        return "yes", f"Yes, checked directly{but}.", f"The check confirmed that {EXACT}."
+        return "yes", f"Yes, checked directly{but}.", f"The new model is {EXACT}. {THIS_MODEL_ONLY}"
     if report.verdict == "no_leak_detected":
         meaning = "The tests find this data in the old model, but not clearly in the new one. A stronger test might."
         return "no_trace_found", "No clear trace was found, but that is not proof.", meaning
     return "cannot_tell", "Cannot tell.", f"{_why_unknown(report)} Do not report the data as erased."
+
+
+def _only_adds(report: Contents) -> bool:
+    return "added_rows" in report.request and not any(
+        map(report.request.get, ("deleted_rows", "changed_rows", "columns"))
+    )
 
 
 def _why_unknown(report: Contents) -> str:
@@ -84,6 +99,8 @@ def _why_unknown(report: Contents) -> str:
         return "The new model works worse than it should, and such damage can hide what it still knows."
     if not report.counts["references"]:
         return "There was no direct check, and no model trained without this data to compare with."
+    if all(check.part == "utility" for check in report.checks):
+        return "There was no direct check, and there was too little data for the tests."
     if not any(check.detects_original for check in report.checks):
         return "The tests cannot find this data even in the old model, so finding none in the new one shows nothing."
     return "The tests found no clear trace, but they were too weak to rule one out."
@@ -115,6 +132,8 @@ def _asked(report: Contents) -> str:
         parts.append(f"Erase {counted(len(request['columns']), 'column')} from every row.")
     if known.corrected_rows:
         parts.append(f"Replace values in {counted(known.corrected_rows, 'row')}.")
+    if added := request.get("added_rows"):
+        parts.append(f"Add {counted(added, 'row')}.")
     return " ".join([*parts, f"It names {quoted(known.names)}."] if known.names else parts)
 
 
@@ -129,14 +148,12 @@ def _done(report: Contents) -> str:
 
 
 def _guaranteed(report: Contents) -> str:
-    guarantee = report.guarantee
-    if guarantee is None or guarantee.kind == "empirical":
+    # A result may claim more than its model does, and only a claim to be exact is checked.
+    kind = "exact" if report.verified is not None else report.guarantee.kind if report.guarantee else None
+    if kind not in _PROMISES:
         return "Nothing. There is no proof that the data is gone from this model, so tests are the only evidence."
-    if guarantee.kind == "exact":
-        promise = EXACT + (", apart from rounding" if guarantee.tolerance else "")
-    else:
-        promise = "the new model is hard to tell from one trained without this data, within a stated limit"
-    promise += f", provided that {_TRAINER}" if guarantee.rests_on else ""
+    condition = f", provided that {_TRAINER}" if report.guarantee and report.guarantee.rests_on else ""
+    promise = f"the new model is {_PROMISES[kind]}{condition}"
     if report.verified:
         return f"Confirmed: {promise}."
     outcome = "The direct check refuted that claim" if report.verified is False else "That claim was not confirmed"
@@ -152,13 +169,13 @@ def _not_covered(report: Contents) -> Iterator[str]:
     elif report.provenance.copies_sought:
         yield "Similar data under other names. The remaining rows hold no exact copy."
     else:
-        yield COPIES_NOT_SOUGHT
+        yield "Copies of the data under other names. They could not be looked for."
     yield LAW
 
 
 def _checked(report: Contents) -> Iterator[str]:
     if report.verified is None:
-        yield "No direct check was made."
+        yield "There was no direct check, which alone could prove that the data is gone."
     else:
         outcome = "passed" if report.verified else "failed"
         yield f"The new model was checked directly against the remaining data, and {outcome}."
@@ -169,14 +186,14 @@ def _checked(report: Contents) -> Iterator[str]:
         found = f"{failed:,} found a clear difference" if failed else "none found a clear difference"
         alarm = " Now and then, a test raises a false alarm." if failed else ""
         models = f"{counted(references, 'model')} trained without the data"
-        yield f"It was compared with {models} in {counted(len(tests), 'test')}, and {found}.{alarm}"
+        yield f"{counted(len(tests), 'test')} compared the new model with {models}, and {found}.{alarm}"
     elif not report.verified:
         yield "No test could look for traces of the data."
     if (share := report.signal_left) and not report.verified:
         low, high = max(math.floor(100 * share.low), 0), max(math.ceil(100 * share.high), 1)
         span = f"between {low}% and {high}%" if high < 100 else f"{low}% or more, and perhaps all,"
         span = "all" if low >= 100 else span if low else f"at most {high}%" if high < 100 else "anything up to all"
-        yield f"Of the trace that the tests see in the old model, they estimate that {span} is left."
+        yield f"The old model shows a trace of the data. The tests estimate that {span} of that trace is left."
     if report.people and not report.verified:
         yield _one_by_one(report.people)
     if (bound := report.epsilon) and bound.certified is not None and (bound.lower_bound or 0) > bound.certified:
@@ -196,6 +213,8 @@ def _one_by_one(people: People) -> str:
     alarms = f" This test flags up to {100 * people.false_alarm_rate:.2g} in 100 by mistake." * bool(
         people.still_exposed
     )
+    if sum(counts.values()) == 1:
+        return f"Tested alone, the {'person' if people.unit == 'subject' else 'row'} is {found[2:]}.{alarms}"
     return f"Of {_units(sum(counts.values()), people)} tested one by one: {found}.{alarms}"
 
 

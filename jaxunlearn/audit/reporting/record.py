@@ -18,9 +18,9 @@ FORMAT_VERSION = 1
 # Users' text is cut, so that the sheet stays on one page.
 _MOST_NAMES, _LONGEST_NAME = 3, 40
 
-EXACT = "the new model is the one that training without this data gives"
+EXACT = "the same as one trained from scratch on the remaining data alone"
 TREAT_AS_KEPT = "Treat the data as not erased."
-COPIES_NOT_SOUGHT = "Copies of the data under other names. They could not be looked for."
+THIS_MODEL_ONLY = "That is true of this model only: see “What is not covered”."
 EARLIER_MODELS = "Earlier models, backups, logs and exports. Whoever holds one may still learn the data from it."
 LAW = "Whether this meets a legal duty to erase."
 
@@ -30,8 +30,8 @@ class Record:
     """What became of one request, in plain words. It comes from `Report.record` or `Store.record`.
 
     Attributes:
-        answer: "yes", checked directly; "no_trace_found" by tests, which is no proof; "cannot_tell"; "no"; or, from a
-            store, "nothing_to_erase".
+        answer: "yes", checked directly; "no_trace_found" by tests, which is no proof; "cannot_tell"; "no"; or
+            "nothing_to_erase".
         question, headline, explanation: What that answers, the answer in words, and how to read it.
         asked: What the request was. It names nobody unless you ask.
         requested_at, carried_out_at, checked_at: In UTC, as in ISO 8601; None where unknown.
