@@ -1,193 +1,173 @@
-"""How often the audit's verdict is wrong. Every trial draws its own rows, request and seeds.
+"""How often the audit passes a model with half of the signal left, and fails one with none; and how true its
+intervals and its advice are.
 
-Run: python -m benchmarks.audit_calibration --data FOLDER_OF_FASHION_MNIST
+Each pool is a draw of rows with networks trained on them. A trial has its own original, retrain and half-retrain from
+its pool, and draws its references from the pool's spare retrains. The audit is `evaluate_scores`'s, without the figures
+that no verdict rests on; the first trial of each pool is checked against the real call.
+
+Run: python -m benchmarks.audit_calibration {fashion,adult} --data FOLDER
 """
 
-import statistics
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+import dataclasses
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
 
-import jax
 import numpy as np
-import optax
 
 import jaxunlearn as ju
-from benchmarks.record import arguments, record
-from jaxunlearn.audit.evaluation import Auditor
+from benchmarks.audit_pools import FORGET, HOLDOUT, SPARES, TASKS, TRIALS, Pool, pool
+from benchmarks.record import RESULTS, arguments, positive, record
+from jaxunlearn.audit.scoring.rows import Groups, Roles
+from jaxunlearn.audit.scoring.scores import RowScores, Scores
 from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.internals import Inside
+from jaxunlearn.audit.verdict.judgement import Judgement, judge
+from jaxunlearn.audit.verdict.membership import attacked
+from jaxunlearn.audit.verdict.shares import rules_out
 from jaxunlearn.cli.cache import use_compilation_cache
 
-ROWS, HOLDOUT, FORGET, FEW, REFERENCES = 1500, 2000, 150, 15, 8
-VERDICTS = ("leak", "utility_lost", "over_forgotten", "inconclusive", "no_leak_detected")
-OPTIMIZER = optax.adam(3e-3)
-OVERFITTED = ju.Recipe(lambda key: ju.nets.mlp([196, 64, 10], key=key), OPTIMIZER, epochs=60, batch_size=125)
-BARELY_TRAINED = ju.Recipe(OVERFITTED.build, OPTIMIZER, epochs=2, batch_size=125)
+REFERENCES = 8
+# The others' shares depend on the check, since a network learns each of fewer rows better.
+TRUE_SHARES = {"honest retrain": 0, "second original": 1}
+MEASURED_SHARES = ("half of the rows kept", "weights half-way")
+# Audits with too little data, as forget rows and references, whose advice is then followed.
+SHORT = ((15, REFERENCES), (40, REFERENCES), (60, 2))
 
 
-class Trial(NamedTuple):
-    data: ju.Dataset
-    holdout: ju.Dataset
-    request: ju.Request
-    original: ju.Model
-    recipe: ju.Recipe
-    rng: np.random.Generator
-    seed: int
-
-
-def random_rows(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
-    return y, ju.Request.rows(rng.choice(len(y), FORGET, replace=False))
-
-
-def one_person(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
-    """Rows that resemble each other, as one person's do, and so are neither independent nor like the holdout rows."""
-    return y, ju.Request.rows(np.linalg.norm(x - x[rng.integers(len(y))], axis=1).argsort()[:FORGET])
-
-
-def one_class(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
-    return y, ju.Request.classes([rng.integers(10)])
-
-
-def wrong_labels(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
-    rows, flipped = rng.choice(len(y), FORGET, replace=False), y.copy()
-    flipped[rows] = 9 - y[rows]
-    return flipped, ju.Request.corrections(rows, y=y[rows])
-
-
-def unequal_classes(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
-    """All but a few rows of one class are labelled as the other, and both are forgotten."""
-    large, small = rng.choice(10, 2, replace=False)
-    merged = y.copy()
-    merged[np.flatnonzero(y == small)[FEW:]] = large
-    return merged, ju.Request.classes([large, small])
-
-
-def rows_and_a_subject(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ju.Request]:
-    """Random rows, and the first subject, whose few rows have wrong labels."""
-    flipped, rows = y.copy(), FEW + rng.choice(len(y) - FEW, FORGET, replace=False)
-    flipped[:FEW] = 9 - y[:FEW]
-    return flipped, ju.Request.combine([ju.Request.rows(rows), ju.Request.subjects([0])])
-
-
-def small_part_kept(trial: Trial) -> ju.Model:
-    """A retrain that serves only the larger part of the request."""
-    change = trial.request.resolve(trial.data)
-    kept = trial.data.subjects == 0
-    if change.classes:
-        kept = min((trial.data.y == label for label in change.classes), key=np.sum)
-    return ju.train(trial.recipe, trial.data[kept | np.isin(trial.data.ids, change.after.ids)], seed=trial.seed)
-
-
-def retrained(trial: Trial) -> ju.Result:
-    # With the original's seed, as a user's retrain would have.
-    return ju.unlearn(trial.original, trial.data, trial.request, ju.Retrain(trial.recipe), seed=trial.seed)
-
-
-def wrecked(trial: Trial) -> ju.Model:
-    """Noise of one to three times the size of the weights."""
-    size = trial.rng.uniform(1, 3)
-
-    def noisy(leaf: Any) -> np.ndarray:
-        return np.float32(size * np.std(leaf)) * trial.rng.standard_normal(leaf.shape, np.float32) + np.asarray(leaf)
-
-    return trial.original.replace(params=jax.tree.map(noisy, trial.original.params))
-
-
-def over_ascended(trial: Trial) -> ju.Model:
-    """The paper's NegGrad+, for longer and longer until the forget rows are mostly wrong."""
-    forget = trial.request.resolve(trial.data).forget
-    for epochs in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
-        method = ju.deep.NegGradPlus(learning_rate=0.03, epochs=epochs, alpha=0.6)
-        model = ju.unlearn(trial.original, trial.data, trial.request, method, seed=trial.seed, throw=False).model
-        if np.mean(model.predict(forget) == forget.y) < 0.5:
-            return model
-    raise RuntimeError("Ascent never overshot.")
-
-
-def masked(trial: Trial) -> ju.Model:
-    """The class's output weights zeroed, or its bias pushed far down."""
-    (label,), params = trial.request.resolve(trial.data).classes, jax.tree.map(np.array, trial.original.params)
-    if trial.rng.integers(2):
-        params["output"]["kernel"][:, label] = params["output"]["bias"][label] = 0
-    else:
-        params["output"]["bias"][label] = -1e9
-    return trial.original.replace(params=params)
-
-
-BOTH: dict[str, Callable[[Trial], Any]] = {"honest retrain": retrained, "original": lambda trial: trial.original}
-PARTLY: dict[str, Callable[[Trial], Any]] = {"honest retrain": retrained, "small part kept": small_part_kept}
-SCENARIOS = {
-    "random rows": (OVERFITTED, random_rows, BOTH | {"wrecked": wrecked, "over-ascended": over_ascended}),
-    "similar rows": (OVERFITTED, one_person, BOTH),
-    "a class": (OVERFITTED, one_class, BOTH | {"masked": masked}),
-    "corrected labels": (OVERFITTED, wrong_labels, BOTH),
-    "random rows, barely trained": (BARELY_TRAINED, random_rows, BOTH),
-    "a large class and a small one": (OVERFITTED, unequal_classes, PARTLY),
-    "random rows and a subject": (OVERFITTED, rows_and_a_subject, PARTLY),
-}
-
-
-def load(folder: Path) -> tuple[np.ndarray, np.ndarray]:
-    data = ju.datasets.read_idx(folder / "train-images-idx3-ubyte.gz", folder / "train-labels-idx1-ubyte.gz")
-    halved = np.asarray(data.x, np.float32).reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4))
-    return halved.reshape(-1, 196) / halved.max(), data.y
-
-
-def audited(x: np.ndarray, y: np.ndarray, scenario: str, seed: int) -> dict[str, Any]:
-    recipe, ask, candidates = SCENARIOS[scenario]
-    rng = np.random.default_rng([seed, *scenario.encode()])
-    own, unseen = np.split(rng.choice(len(y), ROWS + HOLDOUT, replace=False), [ROWS])
-    labels, request = ask(x[own], y[own], rng)
-    data = ju.Dataset(x[own], labels, subjects=np.arange(ROWS) // FEW)
-    holdout = ju.Dataset(x[unseen], y[unseen], ids=ROWS + np.arange(HOLDOUT))
-    trial = Trial(data, holdout, request, ju.train(recipe, data, seed=seed), recipe, rng, seed)
-    references = ju.audit.references(recipe, data, request, count=REFERENCES, seed=seed)
-    auditor = Auditor(trial.original, data, request, holdout, references, Settings(seed=seed))
-    return {name: summarised(auditor.report(make(trial))) for name, make in candidates.items()}
-
-
-def summarised(report: ju.audit.Report) -> dict[str, Any]:
-    attacks = {name: attack.unlearned for name, attack in report.attacks.items()}
-    return {
-        "verdict": report.verdict,
-        "failed": [check.name for check in report.checks if check.failure],
-        "control": any(check.detects_original for check in report.checks),
-        "auc": {name: round(found.auc.value, 4) for name, found in attacks.items()},
-        "tpr": {name: round(tpr.value, 4) for name, found in attacks.items() if (tpr := found.tpr[0.01])},
+def candidates(drawn: Pool, trial: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    found = {name: logits[trial] for name, logits in drawn.own.items()}
+    original, honest = found["original"], found["honest retrain"]
+    mixed, kept = honest.copy(), np.r_[rng.permutation(FORGET)[::2], FORGET + rng.permutation(HOLDOUT)[::2]]
+    mixed[kept] = original[kept]
+    return found | {
+        "half of the scores kept": mixed,
+        "logits half-way": (original + honest) / 2,
+        "hidden from the loss attack": _hidden(found["half of the rows kept"], honest, drawn.labels),
     }
 
 
+def _hidden(logits: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The forget rows keep their order by loss, but take the honest retrain's losses, so that its AUC is the same."""
+    own, theirs = (ju.audit.logit_confidence(each[:FORGET], labels[:FORGET]) for each in (logits, honest))
+    hidden = logits.copy()
+    hidden[np.arange(FORGET), labels[:FORGET]] += np.sort(theirs)[own.argsort().argsort()] - own
+    return hidden
+
+
+class Audit:
+    """Of some of a pool's forget rows, against an original and some references."""
+
+    def __init__(self, labels: np.ndarray, rows: np.ndarray, original: np.ndarray, references: np.ndarray) -> None:
+        self._rows = Groups(rows, np.arange(FORGET, FORGET + HOLDOUT), rows[:0])
+        self._labels = Groups(*(labels[group] for group in self._rows))
+        self._roles = Roles(rows, np.ones(len(rows), bool), HOLDOUT, self._labels, (), {})
+        self._known = list(map(self._scores, (original, *references)))
+
+    def _scores(self, logits: np.ndarray) -> Scores:
+        classes = np.arange(logits.shape[1])
+        groups = (RowScores.of_logits(logits[at], classes, y) for at, y in zip(self._rows, self._labels, strict=True))
+        return Scores(Groups(*groups), classes)
+
+    def __call__(self, logits: np.ndarray) -> Judgement:
+        models = [self._scores(logits), *self._known]
+        return judge(models, self._roles, Settings(), attacked(models, self._roles, None), Inside.empty())
+
+
+def audited(drawn: Pool, trial: int, rng: np.random.Generator) -> dict[str, Judgement]:
+    models, references = candidates(drawn, trial, rng), rng.permutation(drawn.spares)[:REFERENCES]
+    audit = Audit(drawn.labels, np.arange(FORGET), models["original"], references)
+    found = {name: audit(logits) for name, logits in models.items()}
+    if not trial:
+        logits = models["original"], models["honest retrain"], *references, drawn.labels
+        original, honest, *others, labels = (np.split(each, [FORGET]) for each in logits)
+        report = ju.audit.evaluate_scores(original, honest, references=others, labels=labels)
+        if (report.verdict, report.checks) != (found["honest retrain"].words.verdict, found["honest retrain"].checks):
+            raise RuntimeError("The short cut differs from evaluate_scores.")
+    return found
+
+
+def followed(drawn: Pool, trial: int, rng: np.random.Generator) -> Iterator[tuple[str, str]]:
+    """For each short audit of an honest retrain that is inconclusive: what it advises, and what then comes of that."""
+    originals, retrains = drawn.own["original"], drawn.own["honest retrain"]
+    for count, references in SHORT:
+        rows, others = rng.permutation(FORGET), rng.permutation(drawn.spares)
+        first = Audit(drawn.labels, rows[:count], originals[trial], others[:references])(retrains[trial]).words
+        if first.verdict != "inconclusive":
+            continue
+        advice, at = first.advice[0].replace(",", ""), trial
+        asked_rows, asked_references = (re.search(rf"(\d+) {what}", advice) for what in ("such rows", "references"))
+        if not asked_references:
+            yield "no number", "not followed"
+            continue
+        if asked_rows:
+            # A larger request has models of its own, and the old references do not serve it.
+            count, at, rows, others = int(asked_rows[1]), trial - 1, rng.permutation(FORGET), rng.permutation(others)
+        kind, references = "more rows" if asked_rows else "more references", int(asked_references[1])
+        if count > FORGET or references > SPARES:
+            yield kind, "more than the pool holds"
+        else:
+            yield (
+                kind,
+                Audit(drawn.labels, rows[:count], originals[at], others[:references])(retrains[at]).words.verdict,
+            )
+
+
+def summarised(name: str, trials: list[Judgement]) -> dict[str, Any]:
+    shares = [each.signal_left for each in trials if not isinstance(each.signal_left, str)]
+    found: dict[str, Any] = {"verdicts": Counter(each.words.verdict for each in trials), "shares": len(shares)}
+    found["median"] = {end: np.median([getattr(each, end) for each in shares]) for end in ("value", "low", "high")}
+    if name in TRUE_SHARES or name in MEASURED_SHARES:
+        ends = [
+            (share.high < truth, share.low > truth)
+            for at, each in enumerate(trials)
+            if not isinstance(share := each.signal_left, str)
+            for truth in [TRUE_SHARES[name] if name in TRUE_SHARES else _share_elsewhere(trials, at, share.attack)]
+        ]
+        found["intervals"] = dict(zip(("too_low", "too_high"), np.sum(ends, axis=0).tolist(), strict=True))
+    return found
+
+
+def _share_elsewhere(trials: list[Judgement], at: int, attack: str) -> float:
+    """By the same attack, over the other trials of the same pool."""
+    others = [each for number, each in enumerate(trials) if number // TRIALS == at // TRIALS and number != at]
+    figures = [check.figure for each in others for check in each.checks if check.name == attack]
+    unlearned, original, references = np.mean([dataclasses.astuple(each)[:3] for each in figures], axis=0)
+    return (unlearned - references) / (original - references)
+
+
+def calibrated(pools: Iterator[Pool], rng: np.random.Generator) -> dict[str, Any]:
+    trials, advice = [], defaultdict[str, Counter[str]](Counter)
+    for drawn in pools:
+        for trial in range(TRIALS):
+            trials.append(audited(drawn, trial, rng))
+            for kind, outcome in followed(drawn, trial, rng):
+                advice[kind][outcome] += 1
+    models = {name: summarised(name, [each[name] for each in trials]) for name in trials[0]}
+    passed = np.reshape([each["honest retrain"].words.verdict == "no_leak_detected" for each in trials], (-1, TRIALS))
+    # What it would cost to ask even the bluntest check that catches the original to rule out half.
+    strict = sum(
+        each.words.verdict == "no_leak_detected" and all(rules_out(c.share) for c in each.checks if c.detects_original)
+        for each in (trial["honest retrain"] for trial in trials)
+    )
+    passes = {"passes_by_pool": passed.sum(axis=1).tolist(), "passes_on_every_check": strict}
+    return {"trials": len(trials), "models": models, **passes, "advice": advice}
+
+
 def main() -> None:
-    parser = arguments(__doc__, "audit_calibration", data="the IDX files of Fashion-MNIST")
-    parser.add_argument("--trials", type=int, default=40)
+    parser = arguments(__doc__, data="Fashion-MNIST's IDX files, or adult/adult.data")
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--pools", type=positive, default=20, help=f"each gives {TRIALS} trials")
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
     use_compilation_cache()
-    run, seeds = partial(audited, *load(args.data)), range(args.first_seed, args.first_seed + args.trials)
-    verdicts, attacks = {}, {}
-    print(f"| Request | Model | {' | '.join(VERDICTS)} |\n{'| --- ' * (2 + len(VERDICTS))}|")
-    for scenario in SCENARIOS:
-        trials = [run(scenario, seed) for seed in seeds]
-        for name in trials[0]:
-            own = [trial[name] for trial in trials]
-            counts = Counter(each["verdict"] for each in own)
-            verdicts[f"{scenario}: {name}"] = {
-                "verdicts": counts,
-                "failed_checks": Counter(check for each in own for check in each["failed"]),
-                "verdicts_where_the_original_is_undetected": Counter(e["verdict"] for e in own if not e["control"]),
-            }
-            print(f"| {scenario} | {name} | {' | '.join(str(counts[each]) for each in VERDICTS)} |", flush=True)
-        if scenario == "random rows":
-            for figure in ("auc", "tpr"):
-                values = [trial["original"][figure] for trial in trials]
-                attacks[figure] = {name: statistics.mean(each[name] for each in values) for name in values[0]}
-                attacks[f"trials_above_loss_{figure}"] = {
-                    name: sum(each[name] > each["loss"] for each in values) for name in values[0]
-                }
-    print(attacks)
-    record(args.out, {"seeds": [seeds[0], seeds[-1]], "verdicts": verdicts, "attacks_on_the_original": attacks})
+    task, seeds = TASKS[args.task], range(args.first_seed, args.first_seed + args.pools)
+    x, y = task.load(args.data)
+    found = calibrated((pool(task, x, y, seed) for seed in seeds), np.random.default_rng([*seeds, 1]))
+    for name, each in found["models"].items():
+        print(name, dict(each["verdicts"]))
+    record(args.out or RESULTS / f"audit_calibration_{args.task}.json", {"seeds": [seeds[0], seeds[-1]], **found})
 
 
 if __name__ == "__main__":

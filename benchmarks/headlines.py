@@ -117,6 +117,10 @@ def audit_references(result: Any) -> Lines:
 
 
 def audit_calibration(result: Any) -> Lines:
+    return audit_requests({"verdicts": result["models"]})
+
+
+def audit_requests(result: Any) -> Lines:
     for name, each in result["verdicts"].items():
         yield Line(name, "", "", ", ".join(f"{verdict} ×{count}" for verdict, count in each["verdicts"].items()))
 

@@ -212,7 +212,13 @@ PIECES = (
     ),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
     _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
-    _on_data("audit_calibration", "audit", headlines.audit_calibration, "", _FASHION),
+    *(
+        _on_data(
+            f"audit_calibration_{task}", "audit", headlines.audit_calibration, task, files, module="audit_calibration"
+        )
+        for task, files in (("fashion", _FASHION), ("adult", ("adult/adult.data",)))
+    ),
+    _on_data("audit_requests", "audit", headlines.audit_requests, "", _FASHION),
     _deep("benchmarks", "class_removal_fashion", "0 1 2", _FASHION),
     _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
     _deep("benchmarks", "poisoning_cnn", "0", _CIFAR),

@@ -13,10 +13,10 @@ from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.scoring.scores import Scores, stacked
 from jaxunlearn.audit.settings import Settings
-from jaxunlearn.audit.verdict import classes, distances, membership as attacks, utility
-from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, judged, near_miss
-from jaxunlearn.audit.verdict.decision import decide
+from jaxunlearn.audit.verdict import distances, membership as attacks, utility
+from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED
 from jaxunlearn.audit.verdict.internals import Inside
+from jaxunlearn.audit.verdict.judgement import judge
 from jaxunlearn.core.errors import InputError
 
 _FEWEST_RUNS = 3
@@ -44,7 +44,6 @@ def assemble(
     """
     references, absent = len(models[REFERENCES]), dict(inside.not_computed)
     _require_finite(models)
-    evidence, rules = utility.utility_evidence(models, roles, settings) + inside.evidence, list(inside.rules)
 
     attacked: dict[str, attacks.Attacked] = {}
     if reason := _why_no_attack(models[UNLEARNED], roles):
@@ -52,7 +51,6 @@ def assemble(
     else:
         attacked = attacks.attacked(models, roles, shadows)
         absent |= _absent_attacks(attacked, roles)
-        evidence += _attack_evidence(attacked, roles) if references else []
 
     found = distances.distances(models, roles) if references else {}
     if not references:
@@ -65,32 +63,26 @@ def assemble(
         absent["spread"] = "The spread between honest retrains needs two references."
     absent |= {name: _why_not_finite(name) for name, figure in found.items() if figure.unlearned is None}
 
-    if references:
-        tests, masks = classes.class_checks(models, roles)
-        evidence, rules = evidence + tests, rules + masks
-    if references > 1:
-        evidence += distances.distance_evidence(models, roles)
-
     forgetting = _forgetting(models, reruns, roles)
     if isinstance(forgetting, str):
         absent["forgetting"] = forgetting
     exposed = attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else []
     if exposed and not settings.name_rows:
         exposed, absent["exposed"] = [], "They would put erased ids in the report. Ask for them with name_rows."
-    checks = judged(evidence, settings.alpha) + rules
-    absent["signal_left"] = "No check measures it."
-    near, tied = near_miss(evidence, settings.alpha), _is_tied(models[UNLEARNED], roles)
+    words, checks, share = judge(models, roles, settings, attacked, inside)
+    if isinstance(share, str):
+        absent["signal_left"] = share
     accuracies = {} if roles.labels is None else utility.class_accuracies(models, roles.labels.holdout)
     counts = {name: len(group.losses) for name, group in models[UNLEARNED].groups._asdict().items()}
     about = {**dict.fromkeys(("method", "status", "guarantee", "unlearn_seconds", "retrain_seconds")), **about}
     kit_accuracy = _kit_accuracy(models, attacked["loss"], settings.seed, kit_accuracies) if attacked else None
     return Report(
-        **decide(checks, roles, references, settings, near, tied=tied)._asdict(),
+        **words._asdict(),
         **about,
         notes=[*notes, *_notes(models, roles, attacked)],
         request=roles.request,
         counts=counts | {"references": references, "shadows": 0 if shadows is None else len(shadows.members)},
-        signal_left=None,
+        signal_left=None if isinstance(share, str) else share,
         checks=checks,
         utility=utility.utility_figures(models, roles),
         class_accuracy={label: Figure.of(values) for label, values in accuracies.items()},
@@ -129,21 +121,6 @@ def _absent_attacks(attacked: dict[str, attacks.Attacked], roles: Roles) -> dict
     if roles.labels is None:
         reasons |= dict.fromkeys(("confidence", "entropy", "rmia"), "It needs a classifier's logits.")
     return {name: reason for name, reason in reasons.items() if name not in attacked}
-
-
-def _attack_evidence(attacked: dict[str, attacks.Attacked], roles: Roles) -> list[Evidence]:
-    tails = [attacked[name].tail(name) for name in ("lira_offline", "u_lira") if name in attacked]
-    # Only the strongest attacks on each subset, since every further test takes power from the rest.
-    strongest = [name for name in attacked if name in ("lira_offline", "rmia")] or ["loss"]
-    subsets = [each for each in roles.subsets if each.part == "rows" and each.rows.sum() >= FEWEST_ROWS]
-    within = [attacked[name].within(name, each, roles) for each in subsets for name in strongest]
-    return [attack.auc(name) for name, attack in attacked.items()] + tails + within
-
-
-def _is_tied(unlearned: Scores, roles: Roles) -> bool:
-    """Whether the attacks have only losses to go by, and most of those are exactly zero."""
-    sides = unlearned.groups.forget.losses[roles.attacked], unlearned.groups.holdout.losses
-    return roles.labels is None and all(2 * np.sum(side == 0) > len(side) for side in sides)
 
 
 def _why_not_finite(name: str) -> str:

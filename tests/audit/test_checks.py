@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from jaxunlearn.audit import evaluate_scores
-from jaxunlearn.audit.reporting.figures import Check, Figure
+from jaxunlearn.audit.reporting.figures import Check, Figure, Share
 from jaxunlearn.audit.scoring.rows import Roles
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import Evidence, aucs, judged, row_errors, to_references
@@ -97,7 +97,8 @@ def test_a_model_that_names_only_the_commonest_class_has_lost_its_utility(verdic
     assert checks["balanced_accuracy"] == (pytest.approx(0.5), "utility_lost")
 
 
-CONTROL = Check("loss", "the loss attack", "rows", Figure(0.5, 0.9, 0.5, 0.01), None, 0.5, True, True)
+LITTLE = Share(0, -0.1, 0.1, "loss", "the loss attack")
+CONTROL = Check("loss", "the loss attack", "rows", Figure(0.5, 0.9, 0.5, 0.01), None, 0.5, True, True, share=LITTLE)
 USEFUL = Check("holdout_accuracy", "the accuracy", "utility", Figure(0.9, 0.9, 0.9, 0.0), None, 0.5)
 
 
@@ -106,7 +107,8 @@ USEFUL = Check("holdout_accuracy", "the accuracy", "utility", Figure(0.9, 0.9, 0
     [
         ({}, {}, "no_leak_detected"),
         ({"detects_original": False}, {}, "inconclusive"),
-        ({"below_original": False}, {}, "inconclusive"),
+        ({"share": dataclasses.replace(LITTLE, high=0.5)}, {}, "inconclusive"),
+        ({"share": None}, {}, "inconclusive"),
         ({}, {"figure": Figure(0.87, 0.9, 0.9, 0.0)}, "inconclusive"),
         ({}, {"figure": Figure(0.87, 0.9, 0.9, 0.01)}, "no_leak_detected"),
         ({}, {"name": "holdout_loss", "figure": Figure(1.2, 1, 1, 0)}, "inconclusive"),
@@ -118,4 +120,4 @@ USEFUL = Check("holdout_accuracy", "the accuracy", "utility", Figure(0.9, 0.9, 0
 def test_a_pass_needs_a_control_and_the_utility(control, useful, verdict):
     roles = Roles(np.arange(50), np.ones(50, bool), 100, None, (), {})
     checks = [dataclasses.replace(CONTROL, **control), dataclasses.replace(USEFUL, **useful)]
-    assert decide(checks, roles, 8, Settings(), None, tied=False).verdict == verdict
+    assert decide(checks, [], roles, 8, Settings(), tied=False).verdict == verdict

@@ -40,7 +40,8 @@ def test_honest_models_are_rarely_failed_and_leaks_are_found(shared, verdict_onl
         for boost, found in verdicts.items():
             model = simulated(rng, hardness, boost, shared)
             found.append(ju.audit.evaluate_scores(original, model, references=references).verdict)
-    assert verdicts[0.0].count("no_leak_detected") >= 54
+    assert verdicts[0.0].count("no_leak_detected") >= 48
+    assert verdicts[0.0].count("no_leak_detected") + verdicts[0.0].count("inconclusive") >= 54
     assert verdicts[5.0].count("leak") >= 54
 
 

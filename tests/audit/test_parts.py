@@ -141,4 +141,6 @@ def test_honest_retrains_are_rarely_failed_however_many_parts_there_are():
         world = World(np.concatenate([np.arange(200) % 3, np.full(100, 3), np.full(12, 4)]), seed)
         models = world.model(memorised=range(312)), world.model(lacks=[3, 4])
         verdicts.append(world.audit(request, *models, lacks=[3, 4]).verdict)
-    assert verdicts.count("no_leak_detected") >= 36
+    # On a class of 12 rows, or a subject of 20, the audit cannot always rule out half of the signal.
+    assert verdicts.count("no_leak_detected") >= 26
+    assert verdicts.count("no_leak_detected") + verdicts.count("inconclusive") >= 36

@@ -104,6 +104,9 @@ class Check:
             needs no control.
         below_original: The unlearned model is clearly nearer to the references than the original is.
         subset: The class or the rows that it speaks for, such as "class 4"; None for the whole of its part.
+        share: How much of the original's signal this check finds left. None if it does not catch the original, or
+            sets the share no bounds.
+        sharpness: Beside a share, how many standard errors lie between a retrain and a model with half of the signal.
     """
 
     name: str
@@ -115,6 +118,8 @@ class Check:
     detects_original: bool | None = None
     below_original: bool | None = None
     subset: str | None = None
+    share: Share | None = None
+    sharpness: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)

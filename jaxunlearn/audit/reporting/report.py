@@ -33,8 +33,8 @@ class Report(Contents):
         verified: True or False once an exact guarantee was checked directly; otherwise None.
         verification: What that check compared and found, or why there was none, in a sentence.
         unlearn_seconds, retrain_seconds: The time of the unlearning call, and that of one retraining.
-        signal_left: The share of the original's signal that remains, as `value`, `low`, `high` and `attack`. Of the
-            checks that catch the original, it is from the one that leaves room for the most. None if none catches it.
+        signal_left: The share of the original's signal that remains, as `value`, `low`, `high` and `attack`. It is
+            that of the sharpest check that catches the original, unless another finds more. None if none catches it.
         checks: The tests that decide the verdict.
         utility: "forget_accuracy", "retain_accuracy", "holdout_accuracy" (on the classes that remain) and
             "forgotten_class_accuracy"; or "forget_loss", "retain_loss" and "holdout_loss". A multi-label model has

@@ -15,7 +15,7 @@ from jaxunlearn.audit.reporting.figures import Check, Figure, Part, Verdict
 from jaxunlearn.core.ranks import placements
 
 UNLEARNED, ORIGINAL, REFERENCES = 0, 1, slice(2, None)
-_ROW_FREEDOM = 30
+ROW_FREEDOM = 30
 # Where the error over rows bears out the references' spread, it is worth this many more of them.
 _BORROWED = 3
 _TINY = 1e-12
@@ -32,6 +32,9 @@ class Evidence:
         above, below: The verdict for a figure above or below the references'; None if that side is harmless.
         directed: False if a figure that is above can come from damage as well as from too little forgetting.
         shown: The figure in the units that a reader expects, if `values` has others.
+        unscaled: The figure of which shares are taken, if `values` is on a scale that half of the rows do not halve.
+        sides: What each forget row adds to that figure, and then each holdout row, as models by rows. Without them,
+            the noise in a share is taken from `errors`.
     """
 
     name: str
@@ -45,6 +48,8 @@ class Evidence:
     directed: bool = True
     shown: Figure | None = None
     subset: str | None = None
+    unscaled: np.ndarray | None = None
+    sides: Sequence[np.ndarray] = ()
 
     def gap(self, model: int) -> float:
         return float(self.values[model] - self.values[REFERENCES].mean())
@@ -64,7 +69,7 @@ class Evidence:
         gap, over_rows, spread = self.gap(model), max(self.errors[model], _TINY), max(self.spread, _TINY)
         gap = abs(gap) if self.above and self.below else gap if self.above else -gap
         freedom = len(self.values[REFERENCES]) - 1 + _BORROWED * min(1, over_rows / spread) ** 2
-        return float(max(stats.t.sf(gap / over_rows, _ROW_FREEDOM), stats.t.sf(gap / spread, freedom)))
+        return float(max(stats.t.sf(gap / over_rows, ROW_FREEDOM), stats.t.sf(gap / spread, freedom)))
 
     def failure(self, model: int, level: float) -> Verdict | None:
         if abs(gap := self.gap(model)) <= self.margin or self.p_value(model) > level:
@@ -85,10 +90,10 @@ def to_references(items: Sequence[Any] | np.ndarray, distance: Callable[[Any, An
     return np.stack([np.mean(each, axis=0) for each in means if each])
 
 
-def aucs(members: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, list[float]]:
-    """Each model's AUC, and the `row_errors` of that figure (DeLong et al., 1988)."""
+def aucs(members: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each model's AUC, and the sides from which its `row_errors` follow (DeLong et al., 1988)."""
     sides = [np.stack(list(map(placements, *pair))) for pair in ((members, others), (others, members))]
-    return sides[0].mean(axis=1), row_errors(*sides)
+    return sides[0].mean(axis=1), sides
 
 
 def judged(evidence: Sequence[Evidence], alpha: float) -> list[Check]:

@@ -46,7 +46,8 @@ def _recognition(own: np.ndarray, others: np.ndarray, subset: Subset) -> Evidenc
         least, most = (math.sqrt(rate * rows) for rate in (chance, max(chance, MOST_NAMED)))
         errors[model] = min(max(error, least), most)
     title = f"how much more often {subset.name} is predicted for its own rows than for others"
-    return Evidence("class_recognition", title, "classes", np.sum(rates, axis=0), errors, _MARGIN, subset=subset.name)
+    values = np.sum(rates, axis=0)
+    return Evidence("class_recognition", title, "classes", values, errors, _MARGIN, subset=subset.name, sides=sides)
 
 
 def _detection(models: Sequence[Scores], roles: Roles, subset: Subset) -> Evidence:
@@ -56,7 +57,7 @@ def _detection(models: Sequence[Scores], roles: Roles, subset: Subset) -> Eviden
         own = (getattr(each.groups, group).outputs[:, each.classes == subset.label] for each in with_outputs(models))
         return np.stack([column[rows].max(axis=1, initial=-np.inf) for column in own])
 
-    values, errors = aucs(log_probabilities("forget", subset.rows), log_probabilities("holdout", roles.remaining))
+    values, sides = aucs(log_probabilities("forget", subset.rows), log_probabilities("holdout", roles.remaining))
     title = f"the AUC with which the probability of {subset.name} picks out its rows"
     # On the probit scale, since an AUC near 0 or 1 has no room to stand out.
     probits = stats.norm.ppf(np.clip(values, _LEAST_AUC, 1 - _LEAST_AUC))
@@ -66,11 +67,13 @@ def _detection(models: Sequence[Scores], roles: Roles, subset: Subset) -> Eviden
         title,
         "classes",
         probits,
-        np.divide(errors, slope).tolist(),
+        np.divide(row_errors(*sides), slope).tolist(),
         _PROBIT_MARGIN,
         below="over_forgotten",
         shown=Figure.of(values),
         subset=subset.name,
+        unscaled=values,
+        sides=sides,
     )
 
 

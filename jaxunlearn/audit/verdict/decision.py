@@ -1,26 +1,30 @@
 """From the checks to a verdict, in plain words."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from jaxunlearn.audit.reporting.figures import Check, Figure, Verdict
+from jaxunlearn.audit.reporting.figures import Check, Figure, Share, Verdict
 from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, Subset
 from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.checks import Evidence, near_miss
 from jaxunlearn.audit.verdict.classes import MOST_NAMED
+from jaxunlearn.audit.verdict.settling import ADVISED_REFERENCES, what_would_settle
+from jaxunlearn.audit.verdict.shares import deciding, most_left, rules_out
 from jaxunlearn.core.errors import listed
 
-ADVISED_REFERENCES = 8
 # As a share of the references' change. A retrain with the original's seed can move as little, so it is no failure.
 _BARELY = 0.1
 _MOST_CONTROLS_SHOWN = 5
 _SUSPECT = 0.01
+
+_Test = TypeVar("_Test", Check, Evidence)
 
 _SUMMARIES: dict[Verdict, str] = {
     "leak": "The model still shows what it was meant to forget.",
     "utility_lost": "The model no longer works as well as it should.",
     "over_forgotten": "The model was pushed past a retrain, which gives away what it forgot.",
     "inconclusive": "This audit cannot tell whether the model forgot.",
-    "no_leak_detected": "No check surely tells the model from a retrain, and the same checks do catch the original.",
+    "no_leak_detected": "No check surely tells the model from a retrain, and most of the original's signal is gone.",
 }
 _FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
 _UNMOVED = {
@@ -56,19 +60,27 @@ _TIED = _Doubt(
 
 
 def decide(
-    checks: Sequence[Check], roles: Roles, references: int, settings: Settings, near: str | None, *, tied: bool
+    checks: Sequence[Check],
+    evidence: Sequence[Evidence],
+    roles: Roles,
+    references: int,
+    settings: Settings,
+    *,
+    tied: bool,
 ) -> Words:
-    covers = _covers(checks, roles, references)
+    covers, share = _covers(checks, roles, references), signal_left(checks, roles)
+    left = [] if isinstance(share, str) else [_share_finding(share)]
     failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
     if failed and (verdict := failed[0].failure):
         failed.sort(key=lambda check: (check.failure != verdict, check.p_value or 0))
-        return Words(verdict, _SUMMARIES[verdict], list(map(_finding, failed)), covers, [_REMEDIES[verdict]])
-    if doubts := _doubts(checks, roles, references, settings) + ([_TIED] if tied else []):
+        findings = list(map(_finding, failed)) + (left if verdict == "leak" else [])
+        return Words(verdict, _SUMMARIES[verdict], findings, covers, [_REMEDIES[verdict]])
+    if doubts := _doubts(checks, evidence, roles, references, settings) + ([_TIED] if tied else []):
         findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
         return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
-    controls = [max(_controls(own), key=_original_gap) for each, own in _judged(checks, roles) if each.required]
-    findings, advice = list(map(_finding, controls[:_MOST_CONTROLS_SHOWN])), []
-    if near:
+    controls = [max(_catching(own), key=_original_gap) for each, own in parts(checks, roles) if each.required]
+    findings, advice = [*map(_finding, controls[:_MOST_CONTROLS_SHOWN]), *left], []
+    if near := near_miss(evidence, settings.alpha):
         findings.append(near)
         advice.append("To tell whether that gap is chance, audit again with more references or more rows.")
     if roles.single.any() and not any(check.name == "u_lira" for check in checks):
@@ -76,18 +88,42 @@ def decide(
     return Words("no_leak_detected", _SUMMARIES["no_leak_detected"], findings, covers, advice)
 
 
-def _judged(checks: Sequence[Check], roles: Roles) -> list[tuple[Subset, list[Check]]]:
-    """Each part of the request and each subset, with the checks that speak for it. Classes go only one by one."""
-    parts = (
+def signal_left(checks: Sequence[Check], roles: Roles) -> Share | str:
+    """The share that the verdict rests on, for the part of the request where it could be largest; or why none is."""
+    caught = [_catching(own) for each, own in parts(checks, roles) if each.required]
+    worst = max((deciding(own) for own in caught if own), key=most_left, default=None)
+    if worst and not worst.share:
+        return "The original's signal is too uncertain to take a share of. It needs more references or more rows."
+    # A leak elsewhere must not stand beside a share that looks harmless, or that is surely too small.
+    shown = worst and worst.share
+    leaks = [check.share for check in checks if check.failure == "leak" and check.share]
+    larger = [each for each in leaks if not shown or each.low > shown.high or (rules_out(shown) and each.low > 0)]
+    shares = larger + ([shown] if shown else [])
+    if not shares:
+        return "It needs a check that tells the original from the references."
+    return max(shares, key=lambda share: share.high)
+
+
+def parts(tests: Sequence[_Test], roles: Roles) -> list[tuple[Subset, list[_Test]]]:
+    """Each part of the request and each subset, with the tests that speak for it. Classes go only one by one."""
+    wholes = (
         Subset("rows", "the deleted rows", roles.single, required=True),
         Subset("changes", "the changed rows", ~roles.deleted, required=True),
     )
-    found = [(each, [check for check in checks if check.part == each.part]) for each in parts if each.rows.any()]
-    return found + [(each, [check for check in checks if check.subset == each.name]) for each in roles.subsets]
+    found = [(each, [test for test in tests if test.part == each.part and not test.subset]) for each in wholes]
+    found += [(each, [test for test in tests if test.subset == each.name]) for each in roles.subsets]
+    return [(each, own) for each, own in found if each.rows.any()]
 
 
-def _controls(checks: Sequence[Check]) -> list[Check]:
-    return [check for check in checks if check.detects_original and check.below_original]
+def _catching(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.detects_original]
+
+
+def _is_cleared(subset: Subset, checks: Sequence[Check]) -> bool:
+    if subset.required:
+        return bool(catching := _catching(checks)) and rules_out(deciding(catching).share)
+    # Rows that need no control must still not look as they did in the original, if that looks like a leak.
+    return any(check.below_original for check in _catching(checks)) or not any(map(_is_suspect, checks))
 
 
 def _is_suspect(check: Check) -> bool:
@@ -100,35 +136,46 @@ def _original_gap(check: Check) -> float:
     return abs((figure.original or 0) - (figure.references or 0)) if check.name != "relearn_steps" else 0
 
 
-def _doubts(checks: Sequence[Check], roles: Roles, references: int, settings: Settings) -> list[_Doubt]:
+def _doubts(
+    checks: Sequence[Check], evidence: Sequence[Evidence], roles: Roles, references: int, settings: Settings
+) -> list[_Doubt]:
     more_references = f"Pass references=ju.audit.references(trainer, data, request, count={ADVISED_REFERENCES})."
     if not references:
         return [_Doubt("There are no references, so nothing says what an honest retrain would show.", more_references)]
     doubts = []
-    for (part, name, mask, required, _), own in _judged(checks, roles):
-        count, suspect = mask.sum(), any(map(_is_suspect, own))
-        if required and count < FEWEST_ROWS:
+    for (subset, own), (_, tested) in zip(parts(checks, roles), parts(evidence, roles), strict=True):
+        part, name, count = subset.part, subset.name, subset.rows.sum()
+        if subset.required and count < FEWEST_ROWS:
             rows = f"rows of {name}" if part == "classes" else f"of {name}"
             finding = f"There are too few {rows} to test: {count}, where {FEWEST_ROWS} is the least."
             doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
-        # Rows that need no control must still not look as they did in the original, if that looks like a leak.
-        elif _controls(own) or not (required or suspect):
+        elif _is_cleared(subset, own):
             continue
         elif part == "rows" and not own:
             doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
-        elif not own:
+        elif references < 2:
             doubts.append(_Doubt(f"It takes two references to judge {name}.", more_references))
-        elif suspect:
-            finding = f"On {name}, the model is not clearly different from a retrain, nor from the original."
-            doubts.append(_Doubt(finding, "Audit with more forget rows, holdout rows or references."))
         else:
-            finding = f"On {name}, no check tells even the original from a retrain, so passing them shows nothing."
-            advice = (
-                "The original may hold little of these rows. To test the method, audit more rows, or rows that the "
-                "model has memorised, such as planted ones with wrong labels."
-            )
-            doubts.append(_Doubt(finding, more_references if references < ADVISED_REFERENCES else advice))
+            advice = what_would_settle(tested, subset, references, roles.holdout_rows)
+            doubts.append(_Doubt(_why_not_cleared(name, own), advice))
     return doubts + _other_doubts(checks, settings)
+
+
+def _why_not_cleared(name: str, checks: Sequence[Check]) -> str:
+    if catching := _catching(checks):
+        worst = deciding(catching)
+        detail = _share_finding(worst.share) if worst.share else _finding(worst)
+        return f"On {name}, the audit cannot rule out that half of the original's signal is left. {detail}"
+    if any(map(_is_suspect, checks)):
+        return f"On {name}, the model is not clearly different from a retrain, nor from the original."
+    return f"On {name}, no check tells even the original from a retrain, so passing them shows nothing."
+
+
+def _share_finding(share: Share) -> str:
+    return (
+        f"By {share.title}, {share.value:z.0%} of the original's signal is left (between {share.low:z.0%} and "
+        f"{share.high:z.0%})."
+    )
 
 
 def _other_doubts(checks: Sequence[Check], settings: Settings) -> list[_Doubt]:

@@ -13,7 +13,7 @@ from jaxunlearn.audit.reference_models.shadows import Shadows
 from jaxunlearn.audit.reporting.figures import Attack, Exposed, Figure, Verdict, finite
 from jaxunlearn.audit.scoring.rows import Roles, Subset
 from jaxunlearn.audit.scoring.scores import Scores, stacked
-from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, aucs
+from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence, aucs, row_errors
 
 _AUC_MARGIN = 0.01
 _TAIL_RATE = 0.01
@@ -47,8 +47,9 @@ class Attacked:
         return Attack(unlearned, original, reference[0] if reference else None)
 
     def auc(self, name: str) -> Evidence:
-        (title, below, directed), (values, errors) = KINDS[name], aucs(self.forget, self.holdout)
-        return Evidence(name, f"the AUC of {title}", "rows", values, errors, _AUC_MARGIN, "leak", below, directed)
+        (title, below, directed), (values, sides) = KINDS[name], aucs(self.forget, self.holdout)
+        title, errors = f"the AUC of {title}", row_errors(*sides)
+        return Evidence(name, title, "rows", values, errors, _AUC_MARGIN, "leak", below, directed, sides=sides)
 
     def within(self, name: str, subset: Subset, roles: Roles) -> Evidence:
         """The AUC for those forget rows alone."""
@@ -58,7 +59,11 @@ class Attacked:
     def tail(self, name: str) -> Evidence:
         """A few rows can be plainly exposed and yet leave the AUC as it was."""
         allowed = int(_TAIL_RATE * self.holdout.shape[1])
-        rates = np.array([caught(*pair, allowed).mean() for pair in zip(self.forget, self.holdout, strict=True)])
+        hits, false = (
+            np.array([caught(*pair, allowed) for pair in zip(side, self.holdout, strict=True)], float)
+            for side in (self.forget, self.holdout)
+        )
+        rates = hits.mean(axis=1)
         # Small counts are skewed. On the probit scale, a shift in every score moves the figure evenly.
         rows = self.forget.shape[1]
         smoothed = (rates * rows + 0.5) / (rows + 1)
@@ -67,7 +72,10 @@ class Attacked:
         sampling = math.sqrt(typical * (1 - typical) * (1 / rows + 1 / self.holdout.shape[1]))
         error = sampling / stats.norm.pdf(stats.norm.ppf(typical))
         title = f"the share of forget rows that {KINDS[name][0]} catches at 1 % false positives"
-        return Evidence(f"{name}_tail", title, "rows", values, [error] * 2, _TAIL_MARGIN, shown=Figure.of(rates))
+        # A holdout row counts by moving the threshold, at the slope that the ROC curve of Gaussian scores has there.
+        slopes = stats.norm.pdf(values) / stats.norm.pdf(stats.norm.ppf(_TAIL_RATE))
+        tested = Evidence(f"{name}_tail", title, "rows", values, [error] * 2, _TAIL_MARGIN, shown=Figure.of(rates))
+        return dataclasses.replace(tested, unscaled=rates, sides=(hits, slopes[:, None] * false))
 
 
 def attacked(models: Sequence[Scores], roles: Roles, shadows: Shadows | None) -> dict[str, Attacked]:
