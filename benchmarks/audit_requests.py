@@ -155,7 +155,7 @@ def summarised(report: ju.audit.Report) -> dict[str, Any]:
 
 def main() -> None:
     parser = arguments(__doc__, "audit_requests", data="the IDX files of Fashion-MNIST")
-    parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
     use_compilation_cache()
