@@ -38,9 +38,9 @@ SURFACE = {
         unlearn
     """,
     "jaxunlearn.audit": """
-        AttackResult Exposure Record Report anamnesis_index evaluate evaluate_scores exposure forgetting_score invert
-        linear_probe lira logit_confidence loss_attack model_hash per_sample_loss references relearn_target relearn_time
-        rmia save_comparison separation shadows
+        AttackResult Exposure Record Report anamnesis_index epsilon_bound evaluate evaluate_scores exposure
+        forgetting_score invert linear_probe lira logit_confidence loss_attack model_hash per_sample_loss references
+        relearn_target relearn_time rmia save_comparison separation shadows
     """,
     "jaxunlearn.curvature": "Solution cg dense_hessian gauss_newton_product hvp influence_step inverse_hessian lissa",
     "jaxunlearn.datasets": "load read_idx read_npz read_parquet",

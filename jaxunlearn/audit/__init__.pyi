@@ -1,4 +1,5 @@
 from .attacks.canary import Exposure as Exposure, exposure as exposure
+from .attacks.epsilon import epsilon_bound as epsilon_bound
 from .attacks.forgetting import forgetting_score as forgetting_score
 from .attacks.inversion import invert as invert
 from .attacks.membership import lira as lira, rmia as rmia

@@ -14,9 +14,12 @@ from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles
 from jaxunlearn.audit.scoring.scores import Scores, stacked
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict import distances, membership as attacks, utility
+from jaxunlearn.audit.verdict.certificate import certificate_rules, epsilon
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED
+from jaxunlearn.audit.verdict.comeback import Relearned
 from jaxunlearn.audit.verdict.internals import Inside
 from jaxunlearn.audit.verdict.judgement import judge
+from jaxunlearn.audit.verdict.people import tested
 from jaxunlearn.core.errors import InputError
 
 _FEWEST_RUNS = 3
@@ -31,6 +34,7 @@ def assemble(
     weights: Figure | str,
     kit_accuracies: MutableMapping[Scores, float],
     shadows: Shadows | None = None,
+    relearned: Relearned | str = "It needs the models themselves.",
     reruns: Sequence[Scores] = (),
     notes: Sequence[str] = (),
     **about: Any,
@@ -69,7 +73,18 @@ def assemble(
     exposed = attacks.most_exposed(models, roles) if references > 1 and roles.attacked.any() else []
     if exposed and not settings.name_rows:
         exposed, absent["exposed"] = [], "They would put erased ids in the report. Ask for them with name_rows."
-    words, checks, share = judge(models, roles, settings, attacked, inside)
+    people, bound = None, None
+    if shadows is not None and references > 1:
+        people = tested(models, roles, shadows, settings)
+        bound = epsilon(models, shadows, about.get("guarantee"), settings)
+        inside = inside._replace(rules=inside.rules + certificate_rules(bound))
+    else:
+        absent |= dict.fromkeys(("people", "epsilon"), "It needs shadow models and two or more references.")
+    if isinstance(relearned, str):
+        absent["relearning"] = relearned
+    else:
+        inside = inside._replace(evidence=inside.evidence + relearned.evidence)
+    words, checks, share = judge(models, roles, settings, attacked, inside, people)
     if isinstance(share, str):
         absent["signal_left"] = share
     accuracies = {} if roles.labels is None else utility.class_accuracies(models, roles.labels.holdout)
@@ -89,6 +104,10 @@ def assemble(
         attacks={name: attack.record() for name, attack in attacked.items()},
         loss_attack_accuracy=kit_accuracy,
         exposed=exposed,
+        people=people.people if people else None,
+        each_row=people.each_row if people else None,
+        epsilon=bound,
+        relearning=None if isinstance(relearned, str) else relearned.figures,
         distances=found,
         internals=inside.figures,
         forgetting=None if isinstance(forgetting, str) else forgetting,

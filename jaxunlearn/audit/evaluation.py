@@ -15,6 +15,7 @@ from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.scoring.rows import Roles, identity, require_auditable, scored_rows
 from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
 from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.comeback import Relearner
 from jaxunlearn.audit.verdict.distances import weight_distance
 from jaxunlearn.audit.verdict.internals import Inspector
 from jaxunlearn.core.data.dataset import Dataset
@@ -54,15 +55,16 @@ def evaluate(
         holdout: Rows that no model was trained or tuned on.
         references: Models retrained on the data after the request, as from `references`. Eight are advised. With
             none, the verdict is at best "inconclusive".
-        shadows: From `shadows`, for online LiRA and U-LiRA.
+        shadows: From `shadows`, for the test of each person, online LiRA, U-LiRA and the bound on ε.
         reruns: The same method's results for other seeds, for the NeurIPS 2023 score.
         retrain_seconds: The time of a retrain, for the report; by default what `references` measured.
         max_drop: The holdout accuracy, as a fraction, that a classifier may have below the references'.
         max_loss_increase: For any other model, the share by which its holdout loss may exceed theirs.
         alpha: The chance, over all checks together, of failing an honest retrain.
-        internals: For forgotten classes, also relearn, probe and invert. This trains up to six models briefly, for
-            each of up to four groups of classes.
-        name_rows: List the most exposed forget rows. The report then holds their ids.
+        internals: For a network, see whether the rows come back when it trains on retain rows; and for forgotten
+            classes, also relearn, probe and invert. This trains up to six models briefly, once and then for each of up
+            to four groups of classes.
+        name_rows: List the most exposed forget rows, and each person tested. The report then holds ids and subjects.
         pictures: Keep what inversion recovers of forgotten classes. The report then shows what the original knew.
         seed: For the internals and the starting kit's attack.
         request_id: Your own reference, for the report's record. Put no name in it.
@@ -96,6 +98,7 @@ class Auditor:
         self._roles = Roles.of(self._change, request, self._rows, classifies=self._known[0].classes is not None)
         models, before = [each for each in self._references if isinstance(each, Model)], self._change.before
         self._inspect = Inspector(original, models, before, self._rows.holdout, self._roles.classes, settings)
+        self._relearn = Relearner(original, models, self._change.retain, self._rows, self._roles, settings)
 
     def report(
         self,
@@ -133,6 +136,7 @@ class Auditor:
             inside=self._inspect(model),
             weights=weight_distance([model, self._original, *models]) if models else "Only scores were kept.",
             shadows=shadows,
+            relearned=self._relearn(model),
             reruns=others,
             notes=notes,
             kit_accuracies=self._kit_accuracies,

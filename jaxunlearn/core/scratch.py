@@ -157,7 +157,7 @@ def is_trial() -> bool:
 
 @contextlib.contextmanager
 def afresh() -> Iterator[None]:
-    """Training in here is being timed, so it does not resume from a folder of checkpoints, nor write to one."""
+    """Training in here is timed, or is a shadow's, so it neither resumes from nor writes to a folder of checkpoints."""
     token = _afresh.set(True)
     try:
         yield

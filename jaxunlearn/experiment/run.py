@@ -1,9 +1,7 @@
 """Train, unlearn with each method, retrain and audit."""
 
-import contextlib
 import dataclasses
 import logging
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -22,7 +20,6 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, unlearn
 from jaxunlearn.experiment.config import requests
@@ -34,7 +31,7 @@ from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.experiment.results.records import Comparison
 from jaxunlearn.experiment.timing import cache_hits, measure, timed
 from jaxunlearn.training.placement import local_mesh
-from jaxunlearn.training.recipe import Recipe, train
+from jaxunlearn.training.recipe import train
 from jaxunlearn.training.retrain import Retrain, Trainer
 
 log = logging.getLogger(__name__)
@@ -129,13 +126,6 @@ class Experiment:
         retrain = self.config.retrain_title
         options: dict[str, Any] = {"seed": seed, "cache": self.cache, "mesh": local_mesh(), "progress": progress}
 
-        def shadows(method: Method | None) -> Any:
-            if not (count := asked.shadows):
-                return None
-            log.info("Training %s" if method is None else "  unlearning from %s", counted(count, "shadow model"))
-            rest = {"holdout": split.holdout, "method": method, "validation": split.validation, **options}
-            return audit.shadows(trainer, split.training, self.request, count=count, **rest)
-
         references = None
         if asked.references:
             log.info("Training %s", counted(asked.references, "reference"))
@@ -144,23 +134,25 @@ class Experiment:
             internals=asked.internals, name_rows=bool(asked.name_rows), pictures=bool(asked.pictures), seed=seed
         )
         auditor = Auditor(original, split.training, self.request, split.holdout, references, settings)
-        with contextlib.ExitStack() as stack:
-            if self.cache is None and asked.shadows and isinstance(trainer, Recipe):
-                # Every method unlearns from the same shadow networks, so they are kept for the run at least.
-                options["cache"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxunlearn-shadows-"))
-            plain, seeds, reports = shadows(None), member_seeds(seed, asked.reruns, "reruns"), {}
-            for title, result in outcomes.items():
-                log.info("Auditing %s", title)
-                control = title in (NO_UPDATE, retrain)
-                with blamed_on(title):
-                    report = auditor.report(
-                        # Doing nothing has no time, status or speed-up to show.
-                        result.model if title == NO_UPDATE else result,
-                        shadows=plain if control else shadows(result.method),
-                        reruns=[] if control else [rerun(title, each).model for each in seeds],
-                        retrain_seconds=outcomes[retrain].seconds,
-                    )
-                reports[title] = dataclasses.replace(report, method=report.method and name_of(result.method))
+        methods = {title: None if title in (NO_UPDATE, retrain) else each.method for title, each in outcomes.items()}
+        shadows = {}
+        if asked.shadows:
+            log.info("Training %s, and unlearning from each", counted(asked.shadows, "shadow model"))
+            options |= {"holdout": split.holdout, "validation": split.validation, "method": list(methods.values())}
+            found = audit.shadows(trainer, split.training, self.request, count=asked.shadows, **options)
+            shadows = dict(zip(methods, found, strict=True))
+        seeds, reports = member_seeds(seed, asked.reruns, "reruns"), {}
+        for title, result in outcomes.items():
+            log.info("Auditing %s", title)
+            with blamed_on(title):
+                report = auditor.report(
+                    # Doing nothing has no time, status or speed-up to show.
+                    result.model if title == NO_UPDATE else result,
+                    shadows=shadows.get(title),
+                    reruns=[] if methods[title] is None else [rerun(title, each).model for each in seeds],
+                    retrain_seconds=outcomes[retrain].seconds,
+                )
+            reports[title] = dataclasses.replace(report, method=report.method and name_of(result.method))
         return reports
 
 

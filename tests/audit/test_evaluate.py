@@ -189,7 +189,7 @@ def test_scores_stand_in_for_models(rows_case):
     case = rows_case
     scores = ju.audit.references(case.recipe, case.data, case.request, count=8, scores_on=case.holdout)
     assert not any(isinstance(each, ju.Model) for each in scores)
-    light, full = case.audit(case.honest, references=scores), case.audit(case.honest)
+    light, full = case.audit(case.honest, references=scores), case.audit(case.honest, internals=False)
     assert (light.checks, light.distances["kl_forget"]) == (full.checks, full.distances["kl_forget"])
     assert "weights" in light.not_computed
     with pytest.raises(ju.InputError, match="scored on other rows"):

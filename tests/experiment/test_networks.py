@@ -137,6 +137,7 @@ def test_shadows_are_trained_once_and_each_method_unlearns_from_them_and_reruns(
     monkeypatch.setattr(
         retraining, "train_groups", lambda *given, **rest: seeds.extend(given[2]) or train(*given, **rest)
     )
+    monkeypatch.setattr(retraining.storage, "save", lambda *_: pytest.fail("A shadow was saved with no cache."))
     audit = {"references": 6, "shadows": 4, "reruns": 2}
     results, _, reports = load({"kind": "rows", "count": 30}, audit=audit).run()
     assert len(seeds) == len(set(seeds) - {0}) == 6 + 4
@@ -144,6 +145,7 @@ def test_shadows_are_trained_once_and_each_method_unlearns_from_them_and_reruns(
     assert all(context.validation is not None for _, context in calls)
     for title, report in reports.items():
         assert "lira_online" in report.attacks
+        assert report.people.unit == "row"
         assert ("u_lira" in report.attacks) == (report.forgetting is not None) == (title == "deep.Finetune")
     assert results["methods"][1]["audit"]["forgetting"]["models"] == 3
 

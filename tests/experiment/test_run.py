@@ -97,7 +97,7 @@ def test_only_models_that_are_unlearned_from_pay_for_the_inverse_hessian(load, m
     fit, cached = ju.linear.fit, []
     monkeypatch.setattr(ju.linear, "fit", lambda data, **rest: cached.append(rest["cache"]) or fit(data, **rest))
     load(ARRAYS, {"kind": "rows", "count": 3}, audit={"references": 2, "shadows": 4}).run()
-    assert cached == [True] + [False] * (2 + 2) + [True] * (4 + 4)
+    assert cached == [True] + [False] * (2 + 2) + [True] * 4
 
 
 def test_a_certified_model_shares_its_noise_with_the_retrain_and_not_with_the_references(load):

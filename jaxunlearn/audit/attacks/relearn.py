@@ -1,7 +1,8 @@
-"""How soon a model learns a class again (Golatkar et al., 2020; Chundawat et al., 2023)."""
+"""Training a model again: how soon it relearns a class (Golatkar et al., 2020; Chundawat et al., 2023)."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -69,20 +70,34 @@ def relearn_time(
     require_number("learning_rate", learning_rate)
     require_count("batch_size", batch_size)
     rows = _sample(model, rows, seed)
-    data = aligned_rows(model, data)
-    curve, done = [], 0
-    with precision_scope(model), placed(model) as own:
-        feed, carry, key = Feed.of(own, data, batch_size, (seed,)), _ADAM.start(own), jax.random.key(seed)
+    curve = []
+    with trained_on(model, data, learning_rate, batch_size, seed) as after:
         for step in _schedule(max_steps):
-            rates = np.full(step - done, learning_rate)
-            carry, done = _ADAM.run(own, carry, [feed], range(done, step), key=key, rates=rates), step
-            accuracy = _accuracy(finished(own, carry), rows)
+            accuracy = _accuracy(after(step), rows)
             curve.append((step, accuracy or 0.0))
             if accuracy is None:
                 break
             if accuracy >= target:
                 return Relearning(step, True, curve)
     return Relearning(int(max_steps), False, curve)
+
+
+@contextlib.contextmanager
+def trained_on(
+    model: Model, data: Dataset, learning_rate: float, batch_size: int, seed: int
+) -> Iterator[Callable[[int], Model]]:
+    """A function that trains a copy of the model on, with Adam, until it has taken so many steps in all."""
+    data, done = aligned_rows(model, data), 0
+    with precision_scope(model), placed(model) as own:
+        feed, carry, key = Feed.of(own, data, batch_size, (seed,)), _ADAM.start(own), jax.random.key(seed)
+
+        def after(steps: int) -> Model:
+            nonlocal carry, done
+            rates = np.full(steps - done, learning_rate)
+            carry, done = _ADAM.run(own, carry, [feed], range(done, steps), key=key, rates=rates), steps
+            return finished(own, carry)
+
+        yield after
 
 
 def relearn_target(original: Model, rows: Dataset, *, margin: float = 0.05, seed: int = 0) -> float:

@@ -8,6 +8,7 @@ from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, Subset
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import Evidence, near_miss
 from jaxunlearn.audit.verdict.classes import MOST_NAMED
+from jaxunlearn.audit.verdict.people import Tested
 from jaxunlearn.audit.verdict.settling import ADVISED_REFERENCES, what_would_settle
 from jaxunlearn.audit.verdict.shares import deciding, most_left, rules_out
 from jaxunlearn.core.errors import listed
@@ -32,6 +33,7 @@ _UNMOVED = {
     "original's.",
     "feature_change": "Nothing under the output layer has changed: the features of {} are the original's.",
 }
+_ALONE = " To test each person alone, pass references and shadows=ju.audit.shadows(..., count=16)."
 _REMEDIES: dict[Verdict, str] = {
     "leak": "Use an exact method: ju.Retrain now, or ju.sisa to make later requests cheap. No approximate method has "
     "passed this audit reliably on rows that a network memorised.",
@@ -65,20 +67,23 @@ def decide(
     roles: Roles,
     references: int,
     settings: Settings,
+    people: Tested | None,
     *,
     tied: bool,
 ) -> Words:
     covers, share = _covers(checks, roles, references), signal_left(checks, roles)
     left = [] if isinstance(share, str) else [_share_finding(share)]
+    left += [people.finding()] if people else []
     failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
     if failed and (verdict := failed[0].failure):
         failed.sort(key=lambda check: (check.failure != verdict, check.p_value or 0))
         findings = list(map(_finding, failed)) + (left if verdict == "leak" else [])
         return Words(verdict, _SUMMARIES[verdict], findings, covers, [_REMEDIES[verdict]])
-    if doubts := _doubts(checks, evidence, roles, references, settings) + ([_TIED] if tied else []):
+    if doubts := _doubts(checks, evidence, roles, references, settings, people) + ([_TIED] if tied else []):
         findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
         return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
-    controls = [max(_catching(own), key=_original_gap) for each, own in parts(checks, roles) if each.required]
+    caught = [_catching(own) for each, own in parts(checks, roles) if each.required]
+    controls = [max(own, key=_original_gap) for own in caught if own]
     findings, advice = [*map(_finding, controls[:_MOST_CONTROLS_SHOWN]), *left], []
     if near := near_miss(evidence, settings.alpha):
         findings.append(near)
@@ -137,7 +142,12 @@ def _original_gap(check: Check) -> float:
 
 
 def _doubts(
-    checks: Sequence[Check], evidence: Sequence[Evidence], roles: Roles, references: int, settings: Settings
+    checks: Sequence[Check],
+    evidence: Sequence[Evidence],
+    roles: Roles,
+    references: int,
+    settings: Settings,
+    people: Tested | None,
 ) -> list[_Doubt]:
     more_references = f"Pass references=ju.audit.references(trainer, data, request, count={ADVISED_REFERENCES})."
     if not references:
@@ -145,10 +155,16 @@ def _doubts(
     doubts = []
     for (subset, own), (_, tested) in zip(parts(checks, roles), parts(evidence, roles), strict=True):
         part, name, count = subset.part, subset.name, subset.rows.sum()
-        if subset.required and count < FEWEST_ROWS:
+        few = subset.required and count < FEWEST_ROWS
+        if people and part == "rows" and people.clears(subset.rows) and not any(map(_is_suspect, own)):
+            continue
+        if people and part == "rows" and few:
+            doubts.append(_Doubt(people.finding(), people.advice))
+        elif few:
             rows = f"rows of {name}" if part == "classes" else f"of {name}"
             finding = f"There are too few {rows} to test: {count}, where {FEWEST_ROWS} is the least."
-            doubts.append(_Doubt(finding, "Audit several requests together; a few hundred rows give good power."))
+            advice = "Audit several requests together; a few hundred rows give good power."
+            doubts.append(_Doubt(finding, advice + _ALONE * (part == "rows")))
         elif _is_cleared(subset, own):
             continue
         elif part == "rows" and not own:
@@ -218,10 +234,8 @@ def _finding(check: Check) -> str:
     figure = check.figure
     unlearned, references, original = map(_number, (figure.unlearned, figure.references, figure.original))
     spread = "" if figure.spread is None else f" (give or take {figure.spread:.2g})"
-    return (
-        f"{check.title[0].upper()}{check.title[1:]} is {unlearned}, against {references}{spread} for the references "
-        f"and {original} for the original."
-    )
+    honest = "" if check.name in ("people", "epsilon") else f"{references}{spread} for the references and "
+    return f"{check.title[0].upper()}{check.title[1:]} is {unlearned}, against {honest}{original} for the original."
 
 
 def _number(value: float | None) -> str:
@@ -237,10 +251,11 @@ def _covers(checks: Sequence[Check], roles: Roles, references: int) -> str:
     }
     tested = [text for part, (rows, text) in parts.items() if rows.any() and any(each.part == part for each in checks)]
     opening = f"{len(checks)} checks against {references} references: {'; '.join(tested)}." if checks else "No checks."
+    alone = any(check.name == "people" for check in checks)
+    whom = f"each class and each kind of request as a group, {'for each person' if alone else 'not for each row'}"
     limits = [
         "An audit can find a leak but cannot prove that there is none.",
-        "It speaks for each class and each kind of request as a group, not for each row, and not against someone who "
-        "also holds the original.",
+        f"It speaks for {whom}, and not against someone who also holds the original.",
     ]
     if roles.in_class.any() and not any(check.name == "relearn_steps" for check in checks):
         limits.append("It did not test how quickly the classes can be relearnt.")

@@ -1,5 +1,6 @@
 """From every model's scores to a verdict, without the figures that only a reader needs."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from jaxunlearn.audit.verdict.decision import Words, decide, signal_left
 from jaxunlearn.audit.verdict.distances import distance_evidence
 from jaxunlearn.audit.verdict.internals import Inside
 from jaxunlearn.audit.verdict.membership import Attacked
+from jaxunlearn.audit.verdict.people import ALPHA_SHARE, Tested
 from jaxunlearn.audit.verdict.shares import judged_with_shares
 from jaxunlearn.audit.verdict.utility import utility_evidence
 
@@ -26,7 +28,12 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    models: Sequence[Scores], roles: Roles, settings: Settings, attacked: dict[str, Attacked], inside: Inside
+    models: Sequence[Scores],
+    roles: Roles,
+    settings: Settings,
+    attacked: dict[str, Attacked],
+    inside: Inside,
+    people: Tested | None = None,
 ) -> Judgement:
     references = len(models[REFERENCES])
     evidence, rules = utility_evidence(models, roles, settings) + inside.evidence, list(inside.rules)
@@ -35,8 +42,10 @@ def judge(
         evidence, rules = evidence + (_attack_evidence(attacked, roles) if attacked else []) + tests, rules + masks
     if references > 1:
         evidence += distance_evidence(models, roles)
+    if people:
+        rules, settings = rules + people.rules, dataclasses.replace(settings, alpha=(1 - ALPHA_SHARE) * settings.alpha)
     checks = judged_with_shares(evidence, settings.alpha) + rules
-    words = decide(checks, evidence, roles, references, settings, tied=_is_tied(models[UNLEARNED], roles))
+    words = decide(checks, evidence, roles, references, settings, people, tied=_is_tied(models[UNLEARNED], roles))
     return Judgement(words, checks, signal_left(checks, roles))
 
 
