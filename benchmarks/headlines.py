@@ -116,6 +116,13 @@ def audit_references(result: Any) -> Lines:
     yield Line(f"{own['models']} references", spread(calls["jaxunlearn"]), f"PyTorch {spread(calls['torch'])}", judged)
 
 
+def audit_people(result: Any) -> Lines:
+    for name, each in result["requests"].items():
+        honest, memorised = each["standings"]["honest retrain"]["all"], each["standings"]["original"]["memorised"]
+        alarms, caught = (f"{own.get('still_exposed', 0)} of {sum(own.values())}" for own in (honest, memorised))
+        yield Line(f"Requests of {name}", "", "", f"false alarms {alarms}; memorised people caught {caught}")
+
+
 def audit_calibration(result: Any) -> Lines:
     return audit_requests({"verdicts": result["models"]})
 

@@ -219,6 +219,12 @@ PIECES = (
         for task, files in (("fashion", _FASHION), ("adult", ("adult/adult.data",)))
     ),
     _on_data("audit_requests", "audit", headlines.audit_requests, "", _FASHION),
+    *(
+        _on_data(
+            f"audit_people_{task}", "audit", headlines.audit_people, f"--task {task}", files, module="audit_people"
+        )
+        for task, files in (("fashion", _FASHION), ("adult", ("adult/adult.data",)))
+    ),
     _deep("benchmarks", "class_removal_fashion", "0 1 2", _FASHION),
     _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
     _deep("benchmarks", "poisoning_cnn", "0", _CIFAR),
