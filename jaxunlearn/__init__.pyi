@@ -31,6 +31,7 @@ from .core.influence import influence as influence
 from .core.method import Context as Context, Method as Method, Outcome as Outcome
 from .core.models.model import Model as Model
 from .core.unlearn import Result as Result, unlearn as unlearn
+from .core.verification import Verification as Verification
 from .experiment.benchmark.sweep import benchmark as benchmark
 from .training.recipe import Recipe as Recipe, train as train
 from .training.retrain import Retrain as Retrain

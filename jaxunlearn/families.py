@@ -20,26 +20,30 @@ def _classifiers() -> Family:
 def _linear() -> Family:
     from jaxunlearn.linear import LinearModel, Newton
     from jaxunlearn.linear.influence import influence
+    from jaxunlearn.linear.verification import verify
 
-    return Family(LinearModel, lambda change: Newton(), influence)
+    return Family(LinearModel, lambda change: Newton(), influence, verify)
 
 
 def _pretrained() -> Family:
     from jaxunlearn.pretrained import HeadModel, Refit
+    from jaxunlearn.pretrained.heads.verification import verify
 
-    return Family(HeadModel, lambda change: Refit())
+    return Family(HeadModel, lambda change: Refit(), verify=verify)
 
 
 def _sisa() -> Family:
     from jaxunlearn.sisa import Ensemble, Replay
+    from jaxunlearn.sisa.proof import verify
 
-    return Family(Ensemble, lambda change: Replay())
+    return Family(Ensemble, lambda change: Replay(), verify=verify)
 
 
 def _federated() -> Family:
     from jaxunlearn.federated import ClassPruning, FederatedModel
+    from jaxunlearn.federated.verification import verify
 
-    return Family(FederatedModel, lambda change: ClassPruning())
+    return Family(FederatedModel, lambda change: ClassPruning(), verify=verify)
 
 
 def _language_models() -> Family:

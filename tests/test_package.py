@@ -33,9 +33,9 @@ assert dict(os.environ) == environment
 SURFACE = {
     "jaxunlearn": """
         BudgetError Change Context Dataset ForgettingError Guarantee InputError Method Model Outcome Recipe Request
-        RequestError Result Retrain SolverError StorageError UnlearningError UnsupportedError audit benchmark curvature
-        datasets deep federated influence linear lm load nets objectives pretrained save sisa store train training
-        unlearn
+        RequestError Result Retrain SolverError StorageError UnlearningError UnsupportedError Verification audit
+        benchmark curvature datasets deep federated influence linear lm load nets objectives pretrained save sisa store
+        train training unlearn
     """,
     "jaxunlearn.audit": """
         AttackResult Exposure Record Report anamnesis_index epsilon_bound evaluate evaluate_scores exposure
@@ -78,7 +78,7 @@ MEMBERS = {
     "Model": """
         alternatives check_inputs chunk_outputs chunk_scores claims_guarantee class_labels class_logits default_method
         export from_equinox from_fn from_linen from_nnx guarantee inputs logits predict probabilities replace restore
-        revoked targets to_equinox to_nnx trained_on write_parts
+        revoked targets to_equinox to_nnx trained_on verify write_parts
     """,
     "Request": "additions classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
@@ -121,7 +121,7 @@ def test_the_members_of_public_classes(package):
         if inspect.isclass(kind := getattr(module, name)):
             members = {each for each, value in vars(kind).items() if each[0] != "_" and hasattr(value, "__get__")}
             fields = {*getattr(kind, "__dataclass_fields__", ()), *getattr(kind, "_fields", ())}
-            added = members.difference(fields, *map(dir, kind.__bases__), ("needs", "check", "apply"))
+            added = members.difference(fields, *map(dir, kind.__bases__), ("needs", "check", "apply", "training"))
             assert added == set(MEMBERS.get(name, "").split()), name
 
 

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 
 class Family(NamedTuple):
-    """A subclass of `Model`, the method for a `Change` when the user names none, and what serves `ju.influence`."""
+    """A subclass of `Model`, the method for a `Change` when the user names none, and what serves `ju.influence`
+    and `Model.verify`.
+    """
 
     model: Any
     default_method: Callable[[Any], Any]
     influence: Callable[..., Any] | None = None
+    verify: Callable[..., Any] | None = None
 
 
 # By `Model.kind`. Each entry imports its family when it is called. A file only chooses among these: it names no code.

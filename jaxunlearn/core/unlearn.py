@@ -59,6 +59,7 @@ class Result:
         diagnostics: The method's own figures. If exact copies of a forgotten row remain, "duplicates" holds
             their ids; "duplicates_sought" is false if a source was not read to find them. A "note" is
             something that the user should know, and is shown with the result.
+        context: The seed and the mesh that the method ran with, for an audit to repeat it. None once pickled.
     """
 
     model: Any
@@ -69,6 +70,11 @@ class Result:
     finished_at: str | None = None
     method: Method
     diagnostics: Mapping[str, Any]
+    context: Context | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A mesh cannot be pickled, and on another machine the seed would not give the same bits.
+        return vars(self) | {"context": None}
 
     def __repr__(self) -> str:
         summary = f"{type(self.method).__name__}: {self.status}, {self.guarantee}, {self.seconds:.3g} s"
@@ -150,6 +156,7 @@ def unlearn(
         seconds=time.perf_counter() - start,
         finished_at=timestamp(),
         method=method,
+        context=dataclasses.replace(context, validation=None, progress=False),
         diagnostics={**found, **outcome.diagnostics} if failed else {**outcome.diagnostics, **found},
     )
     if throw and failed:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
 
@@ -18,6 +18,13 @@ from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_
 from jaxunlearn.training.recipe import Recipe, train
 
 Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
+
+
+class Training(NamedTuple):
+    """How a method trains from scratch, so that an audit can do it again. `recipe` is None for a user's function."""
+
+    run: Callable[[Dataset, Context], Model]
+    recipe: Recipe | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,15 +64,23 @@ class Retrain:
             return model.replaced_by(retrain, change, commit=commit, by_recipe=not callable(self.trainer))
         return retrain()
 
+    def training(self, model: Model) -> Training:
+        """How it trains a model to take the place of this one."""
+        if callable(trainer := self.trainer):
+            return Training(lambda data, context: trainer(data, context.seed), None)
+        recipe = _sharding_like(trainer, model)
+
+        def run(data: Dataset, context: Context) -> Model:
+            options = {name: getattr(context, name) for name in ("seed", "mesh", "batch_axis", "progress")}
+            return train(recipe, data, **options)
+
+        return Training(run, recipe)
+
     def _retrained(self, model: Model, change: Change, context: Context) -> Outcome:
         _ = change.after.fingerprint  # A trainer may read a source directly, so its rows are checked first.
         watch = Watch(model, change)
         with watch.active(), trial(active=not self.commit):
-            if callable(self.trainer):
-                retrained = self.trainer(change.after, context.seed)
-            else:
-                options = {name: getattr(context, name) for name in ("seed", "mesh", "batch_axis", "progress")}
-                retrained = train(_sharding_like(self.trainer, model), change.after, **options)
+            retrained = self.training(model).run(change.after, context)
         if not isinstance(retrained, Model):
             raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
         watch.require_retrained(retrained)

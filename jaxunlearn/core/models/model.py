@@ -21,11 +21,12 @@ from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History, is_edited, stamped
-from jaxunlearn.core.method import Method
+from jaxunlearn.core.method import Context, Method
 from jaxunlearn.core.models import confident, leaves, losses, pytree, reading
 from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
 from jaxunlearn.core.models.on_mesh import placed, traced_outputs
+from jaxunlearn.core.verification import Verification
 
 PyTree: TypeAlias = Any
 Forward: TypeAlias = Callable[[PyTree, PyTree, Batch, jax.Array | None, bool], tuple[Any, PyTree]]
@@ -218,6 +219,15 @@ class Model:
         if self.kind not in FAMILIES:
             raise UnsupportedError(f"A {type(self).__name__} has no default method. Pass one to ju.unlearn.")
         return FAMILIES[self.kind]().default_method(change)
+
+    def verify(self, unlearned: "Model", change: Change, context: Context | None) -> Verification | None:
+        """For the audit: whether `unlearned` is what this model's own settings give on `change.after`.
+
+        Nothing that `unlearned` says of itself may count. `context` is that of its request, if that is known. None
+        means that this kind of model has no such check, so the audit repeats the training if it can.
+        """
+        check = FAMILIES[self.kind]().verify if self.kind in FAMILIES else None
+        return None if check is None else check(self, unlearned, change, context)
 
     def alternatives(self, change: Change | None) -> str:
         """The methods that can serve this model, for error messages."""

@@ -62,8 +62,7 @@ def minimise(
     optimum = lbfgs.run(theta, max_steps - max_steps // 10)
     point, error = lbfgs.point, math.inf
     if optimum is not None:
-        # Rounding error grows with the rows and the weights. A bound beyond that shows bad conditioning.
-        aim = min(tolerance, _FINEST_CLAIM * (theta.size + sum(len(part.weights) for part in objective.parts)))
+        aim = aimed_at(objective, theta, tolerance)
         bounds = distances(objective, point.theta, point.gradient, lbfgs.survey, matrix_free=costs.hessian is None)
         for distance in bounds:
             error = min(error, _relative(distance + norm(optimum - point.theta), optimum))
@@ -75,6 +74,11 @@ def minimise(
     refined, distance = refine(objective, found.theta, work, max_steps, matrix_free=matrix_free)
     error = _relative(distance, refined)
     return found._replace(theta=refined, error=error) if error < found.error else found
+
+
+def aimed_at(objective: Objective, theta: np.ndarray, tolerance: float = PROMISED) -> float:
+    """Rounding error grows with the rows and the weights. A bound beyond this shows bad conditioning."""
+    return min(tolerance, _FINEST_CLAIM * (theta.size + sum(len(part.weights) for part in objective.parts)))
 
 
 def _relative(distance: float, theta: np.ndarray) -> float:

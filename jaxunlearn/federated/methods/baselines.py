@@ -25,6 +25,7 @@ from jaxunlearn.federated.model import (
 from jaxunlearn.federated.simulation import Simulation, require_clients
 from jaxunlearn.federated.weights import masks_of, weights_of, with_weights
 from jaxunlearn.training.recipe import Recipe, require_recipe
+from jaxunlearn.training.retrain import Retrain as PooledRetrain, Training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,15 @@ class Retrain:
         retrained = simulation.trained(None, progress=context.progress)
         diagnostics = {**simulation.server.traffic, "refused": simulation.server.refused}
         return Outcome(retrained, guarantee=BITWISE, status="ok", diagnostics=diagnostics, retrained=True)
+
+    def training(self, model: Model) -> Training:
+        """How it trains a model to take the place of this one."""
+        recipe, federation = recipe_for(model, self.recipe, self.optimizer), self._federation(model)
+
+        def run(data: Dataset, context: Context) -> Model:
+            return Simulation(recipe, data, federation, context.seed, context.mesh).trained(None, progress=False)
+
+        return Training(run, recipe)
 
     def _federation(self, model: Model) -> Federation:
         trained = record_of(model).federation
@@ -103,6 +113,13 @@ class Pooled:
                 raise UnsupportedError(f"{type(self.method).__name__} needs all the rows. Leave clients= out.")
         record_of(model)
         self.method.check(as_plain(model), change)
+
+    def training(self, model: FederatedModel) -> Training | None:
+        """How it trains a model to take the place of this one, if its method is `ju.Retrain`."""
+        if type(self.method) is not PooledRetrain:
+            return None
+        pooled = self.method.training(as_plain(model))
+        return pooled._replace(run=lambda data, context: as_federated(pooled.run(data, context)))
 
     def apply(self, model: FederatedModel, change: Change, context: Context) -> Outcome:
         if self.clients is not None:

@@ -17,7 +17,7 @@ from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.limits import require_memory
 
 # Relative gaps between features: what float32 rounding explains, and what a service's own noise may.
-_ROUNDING, _MOST_NOISE = 3e-5, 2e-2
+ROUNDING, MOST_NOISE = 3e-5, 2e-2
 _TEXTS = (
     "I would like to know why my card was declined when I tried to pay for it on Monday.",
     "The film is not as good as the book, but we had a great time and will see it again!",
@@ -38,7 +38,7 @@ class Function:
     function: Callable[[Any], Any]
     batch_size: int
     width: int
-    noise: float = _ROUNDING
+    noise: float = ROUNDING
     probes: Dataset | None = None
     answers: np.ndarray | None = None
 
@@ -52,13 +52,13 @@ class Function:
         lengths = [len(row) for row in batch.read()] if is_raw(batch.read()) else [0]
         chosen = np.unique([0, np.argmin(lengths), len(batch) - 1])
         alone = plain.embed(batch[chosen])
-        if (noise := _gap(alone, plain.embed(batch[chosen]))) > _MOST_NOISE:
+        if (noise := gap_between(alone, plain.embed(batch[chosen]))) > MOST_NOISE:
             raise InputError(
                 f"The encoder gave features {noise:.0%} apart for the same row, so no fit could be repeated. Turn "
                 "its dropout or other randomness off."
             )
-        noise = max(_ROUNDING, 4 * noise)
-        if (gap := _gap(alone, together[chosen])) > noise:
+        noise = max(ROUNDING, 4 * noise)
+        if (gap := gap_between(alone, together[chosen])) > noise:
             raise InputError(
                 f"A row's features change with the other rows in its batch (by {gap:.2g} of their size), so they "
                 "would keep a trace of a forgotten row. Mask the padding and put the encoder in evaluation mode, or "
@@ -94,7 +94,7 @@ class Function:
     def require_same(self, rows: Dataset, expected: np.ndarray) -> None:
         """Raise unless the function gives those features for these rows."""
         try:
-            gap = _gap(expected, self.embed(rows))
+            gap = gap_between(expected, self.embed(rows))
         except Exception as error:
             raise StorageError(
                 f"This is not the function that the model was fitted with: it fails ({error})."
@@ -168,7 +168,7 @@ def _made_up(sample: Batch) -> Dataset | None:
     return Dataset(jax.tree.map(like, sample))
 
 
-def _gap(first: np.ndarray, second: np.ndarray) -> float:
+def gap_between(first: np.ndarray, second: np.ndarray) -> float:
     """The largest distance between two rows, relative to the longer."""
     first, second = first.astype(np.float64), second.astype(np.float64)
     sizes = np.maximum(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))

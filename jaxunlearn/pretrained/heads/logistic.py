@@ -53,19 +53,21 @@ class LogisticHead:
     def restore(self, arrays: Mapping[str, np.ndarray], rows: Dataset) -> None:
         return None
 
-    @in_float64
-    def _solved(self, rows: Dataset, labels: Labels, start: np.ndarray, inverse: Inverse | None) -> Fitted:
-        outputs, width = start.shape
-        parts, extent = Design.of(rows, outputs, inherit=start.any()).parts(rows, partial(indices, labels), outputs)
+    def objective(self, rows: Dataset, labels: Labels, *, inherit: bool) -> Objective:
+        outputs, width = 1 if len(labels) == 2 else len(labels), rows.read(slice(0, 1)).shape[1] + 1
+        parts, extent = Design.of(rows, outputs, inherit=inherit).parts(rows, partial(indices, labels), outputs)
         penalty = np.append(np.full(width - 1, self.l2 * spread(rows) ** 2), 0.0)
         form = Form(terms_for("logistic", outputs), True)
-        objective = Objective(form, parts, penalty, np.ones(width, bool), extent=np.append(extent, 1.0))
-        minimum = minimise(objective, start, inverse=inverse)
+        return Objective(form, parts, penalty, np.ones(width, bool), extent=np.append(extent, 1.0))
+
+    @in_float64
+    def _solved(self, rows: Dataset, labels: Labels, start: np.ndarray, inverse: Inverse | None) -> Fitted:
+        minimum = minimise(self.objective(rows, labels, inherit=start.any()), start, inverse=inverse)
         if (guarantee := minimum.guarantee(PROMISED)) is None:
             raise SolverError(
                 f"After {minimum.work.steps} steps the logistic head cannot be shown to be within {PROMISED:g} of its "
                 'optimum. Raise l2, or use head="ridge".'
             )
-        theta = np.vstack([-minimum.theta, minimum.theta]) / 2 if outputs == 1 else minimum.theta
+        theta = np.vstack([-minimum.theta, minimum.theta]) / 2 if len(start) == 1 else minimum.theta
         params = {"kernel": np.ascontiguousarray(theta[:, :-1].T), "bias": theta[:, -1].copy()}
         return Fitted(params, {}, labels, minimum.inverse or inverse, guarantee)

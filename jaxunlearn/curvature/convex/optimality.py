@@ -1,0 +1,80 @@
+"""Whether some weights are an objective's optimum to rounding error, whoever computed them.
+
+It takes two tests. A row that is well fitted moves the weights by less than any distance that can be proved, but it
+shows in the gradient. In a badly conditioned problem, weights that are far off have a gradient that passes for rounding.
+"""
+
+import math
+
+import numpy as np
+import scipy.sparse
+
+from jaxunlearn.core.verification import NO_EFFECT, Verification
+from jaxunlearn.curvature.convex.bounds import norm, rounding_error
+from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.solver import PROMISED, aimed_at, minimise
+
+# The solver stops at one rounding error, in a sum whose order is not ours, and takes a last step from there.
+_GRADIENT_MARGIN, _DISTANCE_MARGIN = 4, 10
+
+
+@np.errstate(all="ignore")  # whatever overflows fails
+def verify_optimum(
+    objective: Objective, theta: np.ndarray, original: np.ndarray | None, forgotten: Objective | None
+) -> Verification:
+    """
+    Args:
+        original: The weights from before the request, unless they are for other classes.
+        forgotten: The loss of the rows that left, if the weights have outputs for them.
+    """
+    if not (excess := _excess(objective, theta)) <= _GRADIENT_MARGIN:
+        size = f"{excess:.2g} times its rounding error" if math.isfinite(excess) else "far from zero"
+        return Verification(
+            False, f"The weights are not the optimum of the data after the request: the gradient there is {size}."
+        )
+    optimum = minimise(objective, theta)
+    if not optimum.error <= PROMISED:
+        return Verification(None, "The problem is too badly conditioned to place its optimum. Standardise the features.")
+    allowed = max(2 * aimed_at(objective, theta), _DISTANCE_MARGIN * optimum.error)
+
+    def distance(weights: np.ndarray) -> float:
+        gap = norm(weights - optimum.theta)
+        return gap and gap / max(norm(optimum.theta), norm(weights))
+
+    if not (gap := distance(theta)) <= allowed:
+        return Verification(
+            False,
+            f"The weights are {gap:.2g} of their size from the optimum of the data after the request, where rounding "
+            f"explains {allowed:.2g}.",
+        )
+    account = (
+        "The weights are the optimum of the original's objective on the data after the request: the gradient is zero "
+        f"to rounding error, and the relative distance is at most {gap + optimum.error:.1g}."
+    )
+    if original is not None and distance(original) <= allowed and _excess(objective, original) <= _GRADIENT_MARGIN:
+        account += NO_EFFECT
+    elif forgotten is not None and (faint := _faint_rows(forgotten, theta, _rounding(objective, theta))):
+        account += f" At this precision, {faint:,} of the forgotten rows may make no difference to the weights at all."
+    return Verification(True, account)
+
+
+def _rounding(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    return rounding_error(objective, theta, objective.survey(theta))
+
+
+def _excess(objective: Objective, theta: np.ndarray) -> float:
+    """The largest entry of the gradient, in units of its rounding error."""
+    gradient, rounding = np.abs(objective.unshifted(objective(theta)[1])), _rounding(objective, theta)
+    return float(np.where(gradient == 0, 0, gradient / rounding).max()) if np.isfinite(rounding).all() else math.inf
+
+
+def _faint_rows(forgotten: Objective, theta: np.ndarray, rounding: np.ndarray) -> int:
+    """How many of these rows have a gradient so small that it could be kept and pass for rounding error."""
+    count, limit = 0, 2 * _GRADIENT_MARGIN * rounding
+    for part in forgotten.parts:
+        rows = np.flatnonzero(weights := np.asarray(part.weights))
+        x = scipy.sparse.csr_array(part.rows(rows, forgotten.form.intercept))
+        slopes = np.abs(forgotten.form.terms(x @ theta.T, np.asarray(part.targets)[rows]).slope) * weights[rows, None]
+        sizes = [(abs(x) * (forgotten.live / np.maximum(own, 1e-300))).max(axis=1).toarray().ravel() for own in limit]
+        count += int(np.sum(~(slopes * np.column_stack(sizes) > 1).any(axis=1)))
+    return count
