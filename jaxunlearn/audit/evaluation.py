@@ -17,12 +17,14 @@ from jaxunlearn.audit.scoring.scores import Scores, require_alike, without_copy
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.comeback import Relearner
 from jaxunlearn.audit.verdict.distances import weight_distance
+from jaxunlearn.audit.verdict.exact import Verifier, settled
 from jaxunlearn.audit.verdict.internals import Inspector
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, RequestError, SourceError, require_number
 from jaxunlearn.core.models.model import Model, require_model
 from jaxunlearn.core.unlearn import Result, resolve_for
+from jaxunlearn.training.retrain import Trainer
 
 
 def evaluate(
@@ -43,10 +45,15 @@ def evaluate(
     name_rows: bool = False,
     pictures: bool = False,
     seed: int = 0,
+    verify: bool = True,
+    trainer: Trainer | None = None,
+    trainer_seed: int | None = None,
     request_id: str | None = None,
     requested_at: date | str | None = None,
 ) -> Report:
     """Did the model forget? Compare it with honest retrains, and check that the same tests catch the original.
+
+    An exact guarantee is checked directly, which settles the verdict for any number of rows and needs no references.
 
     Args:
         original: The model before the request.
@@ -54,7 +61,7 @@ def evaluate(
         data: The training rows before the request.
         holdout: Rows that no model was trained or tuned on.
         references: Models retrained on the data after the request, as from `references`. Eight are advised. With
-            none, the verdict is at best "inconclusive".
+            none, the verdict of a model that is not verified is at best "inconclusive".
         shadows: From `shadows`, for the test of each person, online LiRA, U-LiRA and the bound on ε.
         reruns: The same method's results for other seeds, for the NeurIPS 2023 score.
         retrain_seconds: The time of a retrain, for the report; by default what `references` measured.
@@ -67,12 +74,16 @@ def evaluate(
         name_rows: List the most exposed forget rows, and each person tested. The report then holds ids and subjects.
         pictures: Keep what inversion recovers of forgotten classes. The report then shows what the original knew.
         seed: For the internals and the starting kit's attack.
+        verify: Check an exact guarantee directly. That may take as long as the request did, or a few retrains.
+        trainer: The `Recipe`, or function `(data, seed) -> Model`, that trained the original. A model that claims the
+            bits of a retrain is checked against it. The result of `ju.Retrain` brings its own.
+        trainer_seed: The seed of that retrain; by default the one that `unlearn` was given.
         request_id: Your own reference, for the report's record. Put no name in it.
         requested_at: When the request reached you, likewise: a day, or a time with its zone.
     """
     asked = provenance.begun(request_id, requested_at)
     settings = Settings(max_drop, max_loss_increase, alpha, internals, name_rows, pictures, seed)
-    auditor = Auditor(original, data, request, holdout, references, settings)
+    auditor = Auditor(original, data, request, holdout, references, settings, Verifier(verify, trainer, trainer_seed))
     return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds, asked=asked)
 
 
@@ -80,10 +91,17 @@ class Auditor:
     """`evaluate` for several methods, which scores the original and the references only once."""
 
     def __init__(
-        self, original: Model, data: Dataset, request: Request, holdout: Dataset, references: Any, settings: Settings
+        self,
+        original: Model,
+        data: Dataset,
+        request: Request,
+        holdout: Dataset,
+        references: Any,
+        settings: Settings,
+        verifier: Verifier | None = None,
     ) -> None:
         require_model(original, "original", "See ju.Model.from_nnx.")
-        self._settings, self._original = settings, original
+        self._settings, self._original, self._verifier = settings, original, verifier or Verifier()
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()
         self._change = _change(original, data, request)
@@ -129,7 +147,7 @@ class Auditor:
                 notes.append(
                     "The method edited the output layer directly, which hides a class more than it removes it."
                 )
-        return assemble(
+        report = assemble(
             [scores, self._known[0], *(self._known[1 + at] for at in kept)],
             self._roles,
             self._settings,
@@ -144,6 +162,11 @@ class Auditor:
             retrain_seconds=retrain_seconds or self._retrain_seconds,
             **about,
         )
+        damaged = any(check.failure == "utility_lost" for check in report.checks)
+        found = self._verifier(self._original, unlearned, self._change, damaged=damaged)
+        if found.holds is None:
+            require_auditable(self._change, found.account)
+        return settled(report, found)
 
     def _model(self, name: str, unlearned: Result | Model) -> Model:
         model = unlearned.model if isinstance(unlearned, Result) else unlearned
@@ -197,7 +220,7 @@ class Auditor:
 
 def _change(original: Model, data: Dataset, request: Request) -> Change:
     try:
-        return require_auditable(resolve_for(original, data, request))
+        return resolve_for(original, data, request)
     except (RequestError, SourceError):
         raise
     except InputError as error:

@@ -85,7 +85,9 @@ def _replayed(
     )
     account += " The request touches no other shard, and those are the original's." if trusted else ""
     account += NO_EFFECT if len(kept) == old.shards else ""
-    return Verification(True, account + (beyond_sight(isinstance(known.members, Loop)) if known.members.borrows else ""))
+    return Verification(
+        True, account + (beyond_sight(isinstance(known.members, Loop)) if known.members.borrows else "")
+    )
 
 
 def _stages(known: Lineage, placed: Placed, shard: int) -> Iterator[Model]:

@@ -17,7 +17,9 @@ _COMPARED_ROWS = 32
 
 def same_form(first: Any, second: Any) -> bool:
     """Whether two trees have arrays of the same shapes under the same names."""
-    ours, theirs = ([(path, np.shape(leaf)) for path, leaf in jax.tree.leaves_with_path(each)] for each in (first, second))
+    ours, theirs = (
+        [(path, np.shape(leaf)) for path, leaf in jax.tree.leaves_with_path(each)] for each in (first, second)
+    )
     return ours == theirs
 
 

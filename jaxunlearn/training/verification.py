@@ -94,7 +94,8 @@ def _repeated(
         return Verification(False, OTHER_FUNCTION)
     if with_rows is not None and same_weights(with_rows, fresh):
         return Verification(
-            None, "The trainer gives the same weights with the rows as without them, so it may read them from elsewhere."
+            None,
+            "The trainer gives the same weights with the rows as without them, so it may read them from elsewhere.",
         )
     if not (trusted or is_originals):
         return Verification(

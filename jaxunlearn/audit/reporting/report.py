@@ -27,7 +27,7 @@ class Report(Contents):
         covers: What was tested, and what was not.
         advice: What would make an inconclusive verdict conclusive, or a conclusive one stronger.
         notes: Anything else that a reader should know.
-        request: "deleted_rows", "changed_rows", "classes", "columns" and "remaining_copies".
+        request: "deleted_rows", "changed_rows", "classes", "columns", "remaining_copies" and any "added_rows".
         counts: How many "forget", "holdout" and "retain" rows were scored, and how many "references" and "shadows".
         method, status, guarantee: From the `Result` or the model, where they are known.
         verified: True or False once an exact guarantee was checked directly; otherwise None.

@@ -94,6 +94,7 @@ def request_text(request: Mapping[str, Any]) -> str:
         f"drop the class{'es' if request['classes'][1:] else ''} {listed(request['classes'])}": request["classes"],
         f"revoke {counted(len(request['columns']), 'column')}": request["columns"],
         f"change {counted(request['changed_rows'], 'row')}": request["changed_rows"],
+        f"add {counted(request.get('added_rows', 0), 'row')}": request.get("added_rows"),
     }
     text = f"Request: {', '.join(part for part, present in parts.items() if present)}."
     copies = request["remaining_copies"]

@@ -55,11 +55,11 @@ def resolved(data: Dataset, request: Request) -> Change:
     return require_auditable(request.resolve(data))
 
 
-def require_auditable(change: Change) -> Change:
+def require_auditable(change: Change, why_unverified: str = "") -> Change:
     if len(change.added):
         raise UnsupportedError(
-            "An audit tests whether rows were forgotten, so it cannot judge a request that adds rows. Send the "
-            "additions as a request of their own, and audit the rest."
+            "An audit tests whether rows were forgotten, so it cannot judge a request that adds rows, except by "
+            f"verifying an exact result. Send the additions on their own, and audit the rest. {why_unverified}".strip()
         )
     return change
 
@@ -106,8 +106,9 @@ def class_name(label: Any) -> str:
 
 def request_record(change: Change) -> dict[str, Any]:
     return {
-        "deleted_rows": len(change.forget) - len(change.replacement),
-        "changed_rows": len(change.replacement),
+        "deleted_rows": len(change.before) + len(change.added) - len(change.after),
+        "changed_rows": len(change.replacement) - len(change.added),
+        **({"added_rows": len(change.added)} if len(change.added) else {}),
         "classes": list(change.classes),
         "columns": list(change.columns),
         "remaining_copies": len(change.copies),

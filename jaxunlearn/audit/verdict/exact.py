@@ -44,7 +44,9 @@ class Verifier:
         if not self.verify:
             return Verification(None, "The exact guarantee was not checked, since the audit ran with verify=False.")
         if change.after.partial:
-            return Verification(None, "Checking an exact guarantee takes all the training rows, but the data is partial.")
+            return Verification(
+                None, "Checking an exact guarantee takes all the training rows, but the data is partial."
+            )
         with trial(), afresh():
             found = _by_family(original, model, change, unlearned.context if isinstance(unlearned, Result) else None)
             if found is not None and (found.holds or not _may_be_retrain(original, unlearned, found)):
@@ -69,7 +71,11 @@ class Verifier:
         if self.trainer is not None:
             given = Retrain(self.trainer).training(original)
             found = by_retraining(original, model, change, given, context, vouched=True, **options)
-            if found.holds or own is None or getattr(getattr(unlearned, "method", None), "trainer", None) is self.trainer:
+            if (
+                found.holds
+                or own is None
+                or getattr(getattr(unlearned, "method", None), "trainer", None) is self.trainer
+            ):
                 return found
         assert own is not None
         return by_retraining(original, model, change, own, context, vouched=False, **options)

@@ -34,7 +34,9 @@ def verify_optimum(
         )
     optimum = minimise(objective, theta)
     if not optimum.error <= PROMISED:
-        return Verification(None, "The problem is too badly conditioned to place its optimum. Standardise the features.")
+        return Verification(
+            None, "The problem is too badly conditioned to place its optimum. Standardise the features."
+        )
     allowed = max(2 * aimed_at(objective, theta), _DISTANCE_MARGIN * optimum.error)
 
     def distance(weights: np.ndarray) -> float:

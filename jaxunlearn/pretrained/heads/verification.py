@@ -39,7 +39,9 @@ def verify(original: HeadModel, unlearned: Model, change: Change, context: Conte
 
     # Once they are seen to be the remaining rows' own, the model's embeddings serve: rounding would swamp one row.
     held = fresh | {"embeddings": earlier} if unlearned.cache is None else embedded.export(unlearned.cache.rows)
-    if not (same_form(held, fresh) and all(np.array_equal(held[name], fresh[name]) for name in ("keys", "y", "weights"))):
+    if not (
+        same_form(held, fresh) and all(np.array_equal(held[name], fresh[name]) for name in ("keys", "y", "weights"))
+    ):
         return Verification(False, "The rows whose embeddings the model would save are not just the remaining ones.")
     if not (gap := gap_between(held["embeddings"], fresh["embeddings"])) <= allowed:
         return Verification(False, f"An embedding that the model would save is {gap:.2g} of its size from its row's.")
@@ -48,7 +50,11 @@ def verify(original: HeadModel, unlearned: Model, change: Change, context: Conte
         found = _logistic(original.head, original, unlearned, rows, classes.labels)
     else:
         found = _ridge(original, unlearned, rows, classes.labels)
-    if found.holds is False and unlearned.cache is None and (original.cache is None or (drift and len(change.replacement))):
+    if (
+        found.holds is False
+        and unlearned.cache is None
+        and (original.cache is None or (drift and len(change.replacement)))
+    ):
         return Verification(None, "A mapped model has no embeddings, and new ones may round differently from its own.")
     if not found.holds:
         return found
@@ -106,9 +112,13 @@ def _ridge(original: HeadModel, unlearned: HeadModel, rows: Dataset, labels: Lab
 
 
 @in_float64
-def _logistic(head: LogisticHead, original: HeadModel, unlearned: HeadModel, rows: Dataset, labels: Labels) -> Verification:
+def _logistic(
+    head: LogisticHead, original: HeadModel, unlearned: HeadModel, rows: Dataset, labels: Labels
+) -> Verification:
     width, count = original.encoder.width, len(labels)
-    if unlearned.state or not same_form(unlearned.params, {"kernel": np.zeros((width, count)), "bias": np.zeros(count)}):
+    if unlearned.state or not same_form(
+        unlearned.params, {"kernel": np.zeros((width, count)), "bias": np.zeros(count)}
+    ):
         return Verification(False, "The head's weights do not have the shape of a fresh fit's.")
 
     def by_class(model: HeadModel) -> np.ndarray:
