@@ -33,6 +33,12 @@ class NearestMean(ju.Model):
     def alternatives(self, change: ju.Change | None) -> str:
         return "Recount()"
 
+    def verify(self, unlearned: ju.Model, change: ju.Change, context: ju.Context | None) -> ju.Verification:
+        fresh = fit(change.after)
+        alike = type(unlearned) is NearestMean and unlearned.forward is closeness
+        same = alike and jax.tree.all(jax.tree.map(np.array_equal, unlearned.params, fresh.params))
+        return ju.Verification(same, f"The class means {'are' if same else 'are not'} those of the remaining rows.")
+
 
 def fit(data: ju.Dataset, seed: int = 0) -> NearestMean:
     loss = optax.softmax_cross_entropy_with_integer_labels
@@ -60,7 +66,7 @@ class Recount:
 if __name__ == "__main__":
     data = ju.Dataset(*load_digits(return_X_y=True))
     result = ju.unlearn(fit(data), data, ju.Request.rows([0, 1, 2]))
-    assert np.array_equal(result.model.params["means"], fit(result.data).params["means"])
+    assert fit(data).verify(result.model, ju.Request.rows([0, 1, 2]).resolve(data), None).holds
     with tempfile.TemporaryDirectory() as folder:
         ju.save(result.model, folder)
         print(result, ju.load(folder, like=result.model), sep="\n")

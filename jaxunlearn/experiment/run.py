@@ -16,6 +16,7 @@ from jaxunlearn.audit.reporting.report import Report
 from jaxunlearn.audit.reporting.wording import counted
 from jaxunlearn.audit.scoring.rows import request_record
 from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.exact import Verifier
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change, Request
@@ -133,7 +134,8 @@ class Experiment:
         settings = Settings(
             internals=asked.internals, name_rows=bool(asked.name_rows), pictures=bool(asked.pictures), seed=seed
         )
-        auditor = Auditor(original, split.training, self.request, split.holdout, references, settings)
+        verifier = Verifier(trainer=retrainer)
+        auditor = Auditor(original, split.training, self.request, split.holdout, references, settings, verifier)
         methods = {title: None if title in (NO_UPDATE, retrain) else each.method for title, each in outcomes.items()}
         shadows = {}
         if asked.shadows:

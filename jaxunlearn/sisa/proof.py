@@ -1,4 +1,4 @@
-"""The audit's check of an ensemble that claims to be exact: replay the shards from fresh weights. Nothing is written."""
+"""The audit's check of an ensemble that claims to be exact: replay shards from fresh weights, writing nothing."""
 
 import dataclasses
 from collections.abc import Iterator

@@ -90,6 +90,8 @@ def _repeated(
         else:
             return Verification(False, "Training again on the data after the request gives other weights than these.")
         return Verification(None, reason, other_settings=True)
+    # As `unlearn` does, since a user's loop does not know which columns are revoked.
+    fresh = fresh.replace(history=fresh.history._replace(revoked=change.after.revoked))
     if not same_function(fresh, unlearned, change):
         return Verification(False, OTHER_FUNCTION)
     if with_rows is not None and same_weights(with_rows, fresh):

@@ -1,4 +1,4 @@
-"""Exact guarantees are checked directly: honest results are verified for one person, and each kind of cheat is caught."""
+"""Exact guarantees are checked directly: honest results are verified for one person, and cheats are caught."""
 
 import dataclasses
 import itertools
@@ -166,15 +166,15 @@ def test_every_kind_of_request_is_verified_and_doing_nothing_is_not(name, tmp_pa
     if "shards" not in name:
         assert "delete 3 rows, add 2 rows" in str(report)
         case.audit(case.honest(requests[-2]), requests[-2]).save(tmp_path / "added.html")
-        with pytest.raises(ju.UnsupportedError, match="cannot judge a request that adds rows.*verify=False"):
+        with pytest.raises(ju.UnsupportedError, match=r"cannot judge a request that adds rows.*verify=False"):
             case.audit(case.honest(request), request, verify=False)
 
 
 def test_a_failed_attack_does_not_overrule_the_direct_check():
-    case = Case("linear")
-    request = ju.Request.rows(range(30))
-    # These know the rows, so beside them an honest result is far off.
-    references = [ju.linear.fit(DATA[30:], l2=l2) for l2 in (1000, 1001, 1002)]
+    holdout = ju.Dataset(X[:100] + 0.01, (Y[:100] + 1) % 4, ids=np.arange(500, 600))
+    case, request = Case("linear", holdout=holdout), ju.Request.rows(range(30))
+    # These have seen the holdout rows, so beside them an honest result fails.
+    references = [ju.linear.fit(holdout, l2=l2).trained_on(DATA[30:]) for l2 in (1.0, 1.1, 1.2)]
     result = case.honest(request)
     unverified = case.audit(result, request, references=references, verify=False)
     assert unverified.verified is None

@@ -1,7 +1,7 @@
 """Whether some weights are an objective's optimum to rounding error, whoever computed them.
 
 It takes two tests. A row that is well fitted moves the weights by less than any distance that can be proved, but it
-shows in the gradient. In a badly conditioned problem, weights that are far off have a gradient that passes for rounding.
+shows in the gradient. In a badly conditioned problem, weights that are far off can have as small a gradient.
 """
 
 import math

@@ -37,8 +37,11 @@ _BY_REQUEST: _Columns = {
     "recovered": ("recovered", "{:.1%}".format),
 }
 _ATTACK: _Columns = {"attack (AUC)": ("attack", "{0[accuracy]:.3f} ({0[auc]:.3f})".format)}
-_VERDICT: _Columns = {"verdict": ("audit", lambda report: report["verdict"])}
-_LEFT_ALIGNED = ("method", "status", "guarantee", "verdict")
+_VERDICT: _Columns = {
+    "verified": ("audit", lambda report: {True: "yes", False: "no", None: "-"}[report["verified"]]),
+    "verdict": ("audit", lambda report: report["verdict"]),
+}
+_LEFT_ALIGNED = ("method", "status", "guarantee", "verified", "verdict")
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -131,13 +134,14 @@ def _legend(results: dict[str, Any]) -> list[str]:
             "attack: how well the loss tells forgotten rows from holdout rows; 0.5 is chance. It shows forgetting "
             f"only if {NO_UPDATE!r}, the original model, scores clearly above the retrain."
         )
+    notes.append("verified: whether an exact guarantee held when it was checked directly, which settles the verdict.")
     if references := config["audit"]["references"]:
         notes.append(
-            f"verdict: the audit's, against {counted(references, 'reference')}. It can be no_leak_detected only if "
-            f"the same checks catch {NO_UPDATE!r}."
+            f"verdict: the audit's, against {counted(references, 'reference')}. Unless it is verified, a model gets "
+            f"no_leak_detected only if the same checks catch {NO_UPDATE!r}."
         )
     else:
-        notes.append("verdict: with audit.references = 0, no model can be shown to leak or to have forgotten.")
+        notes.append("verdict: with audit.references = 0, only an exact model can be shown to have forgotten.")
     return notes
 
 

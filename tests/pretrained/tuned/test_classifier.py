@@ -175,6 +175,10 @@ def test_shards_share_one_base_and_equal_a_fresh_fit(text_folder, tmp_path):
     left = result.data
     fresh = ju.sisa.fit(recipe, ju.Dataset(left.x[::-1], left.y[::-1], ids=left.ids[::-1]), **options)
     assert hash_weights(result.model) == hash_weights(fresh) != hash_weights(ensemble)
+    assert [ensemble.verify(each, request.resolve(DATA), None).holds for each in (result.model, ensemble)] == [
+        True,
+        False,
+    ]
 
     kept = [*fresh.lineage.checkpoints.memory.values(), *map(result.model.member, range(3))]
     assert all(shares_base(each, fresh.member(0)) for each in kept)
