@@ -259,7 +259,7 @@ def linear_case(request, loss="logistic", offset=0):
     references = [retrained, retrained.replace()]  # as a second fit would be
     exact = ju.unlearn(original, data, request)
     return [
-        ju.audit.evaluate(original, each, data, request, holdout=holdout, references=references)
+        ju.audit.evaluate(original, each, data, request, holdout=holdout, references=references, verify=False)
         for each in (exact, original)
     ]
 

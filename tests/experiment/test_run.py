@@ -90,7 +90,7 @@ def test_every_kind_of_request_runs_and_meaningless_figures_are_left_out(load, t
     json.dumps(results, allow_nan=False)
     assert (newton["audit"]["verdict"], "distances" in newton["audit"]["not_computed"]) == ("no_leak_detected", True)
     assert [row["audit"]["verified"] for row in results["methods"]] == [None, True, True]
-    assert summary(results).count("yes       no_leak_detected") == 2
+    assert [line.split()[-2:] for line in summary(results).splitlines()].count(["yes", "no_leak_detected"]) == 2
     ju.audit.save_comparison(comparison.reports, tmp_path / "report.html", note=introduction(results))
     assert "There are no references." in (tmp_path / "report.html").read_text(encoding="utf-8")
 

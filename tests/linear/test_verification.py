@@ -71,6 +71,13 @@ def test_weights_that_the_gradient_cannot_see_are_checked_too():
     assert verified(original, shifted, data, [0]).holds is False
 
 
+def test_a_long_sum_of_equal_terms_is_no_false_alarm():
+    data = ju.Dataset(np.full((300_000, 12), 0.1), np.arange(300_000) >= 150_000)
+    original, ids = ju.linear.fit(data), [0, 1]
+    results = (ju.unlearn(original, data, ju.Request.rows(gone)).model for gone in (ids, ids[:1]))
+    assert [verified(original, each, data, ids).holds for each in results] == [True, False]
+
+
 def test_sparse_weighted_rows():
     random = np.random.default_rng(0)
     x = scipy.sparse.random_array((120, 40), density=0.2, rng=random, format="csr")

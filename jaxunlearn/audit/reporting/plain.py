@@ -63,8 +63,6 @@ def _question(report: Contents) -> str:
     if report.provenance.only_people:
         who = "Was the person" if report.provenance.people == 1 else f"Were the {report.provenance.people:,} people"
         return f"{who} erased from the model?"
-    if not (report.request["deleted_rows"] or report.request["changed_rows"]):
-        return "Were the rows added to the model?"
     return f"{'Was the data' if report.request['deleted_rows'] else 'Were the old values'} erased from the model?"
 
 

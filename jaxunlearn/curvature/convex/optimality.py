@@ -5,12 +5,15 @@ shows in the gradient. In a badly conditioned problem, weights that are far off 
 """
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from jaxunlearn.core.verification import NO_EFFECT, Verification
 from jaxunlearn.curvature.convex.bounds import norm, rounding_error
+from jaxunlearn.curvature.convex.compensated import Wide, product
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.solver import PROMISED, aimed_at, minimise
 
@@ -66,17 +69,42 @@ def _rounding(objective: Objective, theta: np.ndarray) -> np.ndarray:
 
 def _excess(objective: Objective, theta: np.ndarray) -> float:
     """The largest entry of the gradient, in units of its rounding error."""
-    gradient, rounding = np.abs(objective.unshifted(objective(theta)[1])), _rounding(objective, theta)
-    return float(np.where(gradient == 0, 0, gradient / rounding).max()) if np.isfinite(rounding).all() else math.inf
+    gradient, rounding = objective.unshifted(objective(theta)[1]), _rounding(objective, theta)
+    if not np.isfinite(rounding).all():
+        return math.inf
+
+    def largest(values: np.ndarray) -> float:
+        return float(np.where(values == 0, 0, np.abs(values) / rounding).max())
+
+    # A long sum of equal terms rounds the same way each time, by up to one error a row. So it is measured if in doubt.
+    if _GRADIENT_MARGIN < largest(gradient) < sum(len(part.weights) for part in objective.parts):
+        precise = objective.unshifted(_precise_gradient(objective, theta))
+        return largest(precise) / max(1.0, largest(gradient - precise))
+    return largest(gradient)
+
+
+def _precise_gradient(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    """With the sum over the rows at twice the precision."""
+    total = Wide.of(np.zeros(theta.T.shape))
+    for x, slopes in _slopes(objective, theta):
+        high, low = product(x.tocoo().T, Wide.of(slopes))
+        total = total.plus(high).plus(low)
+    return total.high.T * objective.live + objective.pull(theta)
+
+
+def _slopes(objective: Objective, theta: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """For each block, its rows on the host, and their weighted losses' slopes in the outputs."""
+    for part in objective.parts:
+        if len(rows := np.flatnonzero(weights := np.asarray(part.weights))):
+            x = scipy.sparse.csr_array(part.rows(rows, objective.form.intercept))
+            terms = objective.form.terms(x @ (theta * objective.live).T, np.asarray(part.targets)[rows])
+            yield x, weights[rows, None] * terms.slope
 
 
 def _faint_rows(forgotten: Objective, theta: np.ndarray, rounding: np.ndarray) -> int:
     """How many of these rows have a gradient so small that it could be kept and pass for rounding error."""
     count, limit = 0, 2 * _GRADIENT_MARGIN * rounding
-    for part in forgotten.parts:
-        rows = np.flatnonzero(weights := np.asarray(part.weights))
-        x = scipy.sparse.csr_array(part.rows(rows, forgotten.form.intercept))
-        slopes = np.abs(forgotten.form.terms(x @ theta.T, np.asarray(part.targets)[rows]).slope) * weights[rows, None]
+    for x, slopes in _slopes(forgotten, theta):
         sizes = [(abs(x) * (forgotten.live / np.maximum(own, 1e-300))).max(axis=1).toarray().ravel() for own in limit]
-        count += int(np.sum(~(slopes * np.column_stack(sizes) > 1).any(axis=1)))
+        count += int(np.sum(~(np.abs(slopes) * np.column_stack(sizes) > 1).any(axis=1)))
     return count

@@ -62,7 +62,7 @@ class LogisticHead:
 
     @in_float64
     def _solved(self, rows: Dataset, labels: Labels, start: np.ndarray, inverse: Inverse | None) -> Fitted:
-        minimum = minimise(self.objective(rows, labels, inherit=start.any()), start, inverse=inverse)
+        minimum = minimise(self.objective(rows, labels, inherit=bool(start.any())), start, inverse=inverse)
         if (guarantee := minimum.guarantee(PROMISED)) is None:
             raise SolverError(
                 f"After {minimum.work.steps} steps the logistic head cannot be shown to be within {PROMISED:g} of its "
