@@ -11,7 +11,6 @@ import jaxunlearn as ju
 from benchmarks import banking77
 from benchmarks.record import arguments, positive, record
 
-TEXT_ENCODERS = (banking77.MINI_LM, "intfloat/e5-small-v2", "distilbert/distilbert-base-uncased")
 IMAGE_ENCODER = "timm/resnet18.a1_in1k"
 STRENGTHS = (1, 3, 10, 30, 100, 300)
 
@@ -22,14 +21,16 @@ def main() -> None:
     options = parser.parse_args()
     texts = [banking77.read(options.data, part) for part in ("train", "test")]
     images = [_cifar(options.data, "train", options.images), _cifar(options.data, "test", options.images // 2)]
-    cases = [_case(name, "BANKING77", *texts) for name in TEXT_ENCODERS] + [_case(IMAGE_ENCODER, "CIFAR-10", *images)]
+    cases = [_case(name, "BANKING77", *texts) for name in banking77.ENCODERS]
+    cases.append(_case(IMAGE_ENCODER, "CIFAR-10", *images))
     record(options.out, {"cases": cases}, "scikit-learn")
 
 
 def _cifar(folder: Path, part: str, count: int) -> tuple[list[bytes], np.ndarray]:
     from pyarrow import parquet
 
-    rows = parquet.read_table(folder / "cifar10" / f"{part}.parquet").slice(0, count).to_pylist()
+    table = parquet.read_table(folder / "cifar10" / f"{part}.parquet")
+    rows = (table[:count] if part == "train" else table[-count:]).to_pylist()
     return [row["img"]["bytes"] for row in rows], np.array([row["label"] for row in rows])
 
 

@@ -76,7 +76,7 @@ def _refit(model: Any, repeats: int) -> Any:
     targets, width = (rows.y[:, None] == model.classes).astype(float), kept[0].shape[1]
 
     def solve(_: int) -> np.ndarray:
-        gram, moments = np.asfortranarray(np.eye(width) * model.head.l2 * width / 2), 0
+        gram, moments = np.asfortranarray(np.eye(width) * model.cache.solver.penalty / LARGEST**2), 0
         for span, chunk in zip(batches.spans(len(rows), 2048), kept, strict=True):
             gram = blas.dsyrk(1.0, chunk.T, beta=1.0, c=gram, overwrite_c=True)
             moments += product(chunk.T, targets[span])

@@ -1,4 +1,4 @@
-"""The manual's pages and their examples. As a script it runs the README's first, where there is a wheel and no pytest."""
+"""The manual's pages and their examples. As a script it runs the README's first, with a wheel and no pytest."""
 
 import contextlib
 import re

@@ -53,7 +53,7 @@ class Guarantee:
         elif self.tolerance:
             terms = ["a retrain may round differently" if self.tolerance >= _ANY_DISTANCE else f"to {self.tolerance:g}"]
         if self.rests_on:
-            terms.append("if your trainer function starts afresh and uses only the remaining rows")
+            terms.append("if neither your trainer nor its starting weights bring in the forgotten rows")
         return self.kind if self.kind == "empirical" else f"{self.kind} ({', '.join(terms) or 'bitwise'})"
 
 

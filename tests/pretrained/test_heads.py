@@ -65,6 +65,13 @@ def test_the_logistic_head_is_scikit_learns_on_the_rows_that_remain(forgotten):
     assert result.model.predict(TEST).tolist() == peer.predict(counted(TEST)).tolist()
 
 
+def test_the_logistic_head_takes_embeddings_far_from_the_origin_as_it_does_others():
+    data = messages(60)
+    x = np.round(64 * counted(data.x))
+    near, far = (ju.pretrained.fit(np.asarray, ju.Dataset(each, data.y), head="logistic") for each in (x, x + 2**22))
+    np.testing.assert_allclose(far.logits(x + 2**22), near.logits(x), atol=1e-8)
+
+
 def request_of(kind, data, random, number):
     ids = random.choice(data.ids, 2, replace=False)
     new = messages(3, number + 1, 1000 + 3 * number, weights=None if data.weights is None else [0.5, 1, 9])
@@ -108,11 +115,14 @@ def test_a_request_embeds_only_new_inputs_and_leaves_the_model_that_it_was_given
     seen.clear()
     parts = [ju.Request.subjects(["p0"]), ju.Request.corrections([7], y=["app"]), ju.Request.corrections([9], x=["hi"])]
     result = ju.unlearn(model, data, ju.Request.combine([*parts, ju.Request.additions(new)]))
-    assert sorted(seen) == sorted(["hi", *new.x])
+    assert sorted(seen) == sorted(["hi", *new.x, *model.encoder.probes.x])
     assert result.diagnostics["embedded"] == 3
     assert_fresh(result, features=96)
     assert np.array_equal(model.logits(TEST), before)
-    assert_fresh(ju.unlearn(model, data, ju.Request.rows([50])), features=96)
+    seen.clear()
+    result = ju.unlearn(model, data, ju.Request.rows([50]))
+    assert not seen
+    assert_fresh(result, features=96)
 
 
 def test_the_scale_is_chosen_again_when_the_rows_that_set_it_leave():
@@ -125,6 +135,11 @@ def test_the_scale_is_chosen_again_when_the_rows_that_set_it_leave():
     result = ju.unlearn(model, data, ju.Request.rows(far.ids))
     assert result.model.state["spread"] < model.state["spread"] / 2
     assert_fresh(result, encoder, features=96)
+
+
+def test_the_default_penalty_follows_the_number_of_classes():
+    data = ju.Dataset(messages(96).x, np.arange(96) % 32)
+    assert_fresh(ju.unlearn(ju.pretrained.fit(counted, data, features=96), data, ju.Request.classes([5])), features=96)
 
 
 def test_partial_data_serves_and_a_row_that_was_not_trained_on_is_refused():
@@ -224,6 +239,7 @@ def test_a_function_gets_images_of_any_size_as_pillow_images(tmp_path):
     images = [np.full((5 + at, 9, 3), [200 * (at % 2), at, 9], np.uint8) for at in range(8)]
     ju.save(ju.pretrained.fit(colour, ju.Dataset(images, ["dark", "red"] * 4), features=96), tmp_path)
     assert ju.load(tmp_path, encoder=colour).predict(images[1:3]).tolist() == ["red", "dark"]
+    assert ju.load(tmp_path, encoder=colour).predict(images[1:2]).tolist() == ["red"]
 
 
 @pytest.mark.parametrize(
@@ -243,6 +259,34 @@ def test_a_function_gets_images_of_any_size_as_pillow_images(tmp_path):
 def test_a_faulty_encoder_is_refused(encoder, message):
     with pytest.raises(ju.InputError, match=message):
         ju.pretrained.fit(encoder, messages(80), features=96)
+
+
+def test_one_long_text_that_changes_its_neighbours_is_found_in_any_batch():
+    def padded(texts):
+        return counted(texts) / (1 + max(map(len, texts)) // 64)
+
+    data = ju.Request.corrections([133], x=["card " * 20]).resolve(messages(300)).after
+    with pytest.raises(ju.InputError, match="other rows in its batch"):
+        ju.pretrained.fit(padded, data, features=96)
+
+
+@pytest.mark.parametrize("words", [["card", "loan", "app", "pin"], ["card", "was", "to", "loan", "app"]])
+def test_a_function_that_has_changed_cannot_add_rows_or_be_pickled(words, tmp_path):
+    words = list(words)
+
+    def vocabulary(texts):
+        return [[text.split().count(word) for word in words] for text in texts]
+
+    data = messages(30)
+    model = ju.pretrained.fit(vocabulary, data, features=96)
+    with pytest.raises(ju.UnsupportedError, match="forgotten rows included"):
+        pickle.dumps(model)
+    ju.save(model, tmp_path)
+    words[-2:] = words[:-3:-1]
+    with pytest.raises(ju.InputError, match="has changed since"):
+        ju.unlearn(model, data, ju.Request.additions(messages(2, 1, 100)))
+    with pytest.raises(ju.StorageError, match="source="):
+        ju.load(tmp_path, encoder=vocabulary)
 
 
 def test_one_row_at_a_time_serves_a_function_that_depends_on_its_batch():

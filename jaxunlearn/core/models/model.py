@@ -290,7 +290,7 @@ class Model:
         if data.y is None and (self.loss is cross_entropy or not _scores_without_targets(self, data)):
             raise InputError("The data has no labels. Pass y to ju.Dataset, or give the model a loss that needs none.")
         y = data.y
-        if self.reader is not None and self.reader.labels and isinstance(y, np.ndarray) and is_text(y):
+        if self.reader is not None and self.reader.labels and isinstance(y, np.ndarray):
             y = reading.columns_of(self.reader.labels, y)
         if self.loss is not cross_entropy:
             return y

@@ -40,7 +40,14 @@ class Reader(Protocol):
 
 
 def columns_of(labels: tuple[str, ...], names: np.ndarray) -> np.ndarray:
-    """The output that each of the names stands for."""
+    """The output that each of the names stands for. Numbers are outputs already."""
+    if names.dtype.kind != "U":
+        if doubtful := [name for at, name in enumerate(labels) if name.isdecimal() and int(name) != at]:
+            raise InputError(
+                f"The model has classes named {listed(doubtful)}, so a number could be a class's name or its column. "
+                "Give the labels as text, as y.astype(str) does."
+            )
+        return names
     distinct, which = np.unique(names, return_inverse=True)
     counts = Counter(labels)
     if unknown := [name for name in distinct.tolist() if name not in counts]:

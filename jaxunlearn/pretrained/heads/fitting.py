@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -48,7 +47,8 @@ def fit(
             texts, a list of PIL images, or arrays if that is what the data holds.
         data: Raw rows with one label each, numbers or text.
         head: "ridge", in closed form on random features; or "logistic", on the embeddings themselves.
-        l2: The penalty, for embeddings at unit spread. By default 0.07 for "ridge", and 0.05 for "logistic".
+        l2: The penalty, for embeddings at unit spread. For "ridge" it is by default 0.25, or 0.07 from 32 classes
+            on; for "logistic", 0.05.
         features: For "ridge", the number of random features; by default 4,096.
         bandwidth: For "ridge", the Gaussian kernel's length, in units of the embeddings' spread; by default 1.4.
         sharpness: For "ridge", the factor from its scores to logits; by default 2 + 3.3 ln(classes).
@@ -70,7 +70,7 @@ def fit(
     classes = Classes.of(data)
     own = _checked_encoder(encoder, data, batch_size, mesh)
     chosen.require_size(len(data), own.width, len(classes.labels))
-    rows = embedded.embedded(data, own.embed(data, mesh=mesh, progress=progress))
+    rows = embedded.embedded(data, _embeddings(own, data, mesh, progress))
     rows.view.table.prepare()
     return head_model(own, chosen, classes, chosen.fit(rows, classes.labels), rows).trained_on(data)
 
@@ -95,8 +95,14 @@ class Refit:
     def apply(self, model: HeadModel, change: Change, context: Context) -> Outcome:
         head, classes = model.head, Classes(model.labels, model.counts).after(change)
         head.require_size(sum(classes.counts or ()), model.encoder.width, len(classes.labels))
-        embed = partial(model.encoder.embed, mesh=context.mesh, progress=context.progress)
-        if model.cache is None or not embedded.stand_for(model.cache.rows, change.before):
+        cached = model.cache is not None and embedded.stand_for(model.cache.rows, change.before)
+
+        def embed(data: Dataset) -> np.ndarray:
+            if isinstance(model.encoder, Function):
+                model.encoder.require_same(_known_rows(model, change) if cached else None, InputError)
+            return _embeddings(model.encoder, data, context.mesh, context.progress)
+
+        if model.cache is None or not cached:
             classes, count = Classes.of(change.after), len(change.after)
             rows = embedded.embedded(change.after, embed(change.after))
             fitted = head.fit(rows, classes.labels)
@@ -112,6 +118,23 @@ class Refit:
             diagnostics={"embedded": count},
             retrained=True,
         )
+
+
+def _embeddings(encoder: Encoder | Function, data: Dataset, mesh: Mesh | None, progress: bool) -> np.ndarray:
+    if isinstance(encoder, Function):
+        return encoder.embed(data, progress=progress, kept=True)
+    return encoder.embed(data, mesh=mesh, progress=progress)
+
+
+def _known_rows(model: HeadModel, change: Change) -> tuple[Dataset, np.ndarray] | None:
+    """Real rows to check a function on, if made-up ones leave any of its features untried."""
+    assert model.cache is not None
+    assert isinstance(model.encoder, Function)
+    if not model.encoder.untried(None) or not len(change.before):
+        return None
+    return embedded.known(
+        model.cache.rows, change.retain if len(change.retain) and not change.columns else change.before
+    )
 
 
 def _checked_encoder(encoder: Any, data: Dataset, batch_size: int | None, mesh: Mesh | None) -> Encoder | Function:

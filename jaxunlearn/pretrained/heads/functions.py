@@ -1,6 +1,8 @@
-"""A user's function as the encoder. Its code cannot be saved, so it is known again by its answers to made-up rows."""
+"""A user's function as the encoder, and the checks that it gives each row the same features every time."""
 
 import dataclasses
+import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,76 +10,100 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxunlearn.core.data import batches
+from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, export_rows, restore_rows, sample_of
-from jaxunlearn.core.data.raw import is_raw
-from jaxunlearn.core.errors import InputError, StorageError, listed
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.limits import require_memory
+from jaxunlearn.pretrained.heads.probes import made_up
 
 # Relative gaps between features: what float32 rounding explains, and what a service's own noise may.
 ROUNDING, MOST_NOISE = 3e-5, 2e-2
-_TEXTS = (
-    "I would like to know why my card was declined when I tried to pay for it on Monday.",
-    "The film is not as good as the book, but we had a great time and will see it again!",
-    "Order 1234567890: 2 items, $45.60, sent to 7 Main Street",
-    "Zoë überweist 20 €. Привет, 世界",
-    " ".join(["A long text shows where a function stops reading."] * 100) + " This is its end.",
-)
+_TRIED_ROWS = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Function:
     """
     Attributes:
+        kind: That of the raw rows that it takes, or None for arrays.
         noise: The relative gap by which its features may differ from one call to the next.
-        probes, answers: Made-up rows and their features; None if it has no telling answer to such rows.
+        probes, answers: Made-up rows and their features, by which it is known again; None if it fails on such rows.
     """
 
     function: Callable[[Any], Any]
-    batch_size: int
-    width: int
+    kind: raw.Kind | None
+    batch_size: int = 1
+    width: int = 0
     noise: float = ROUNDING
     probes: Dataset | None = None
     answers: np.ndarray | None = None
 
     @classmethod
     def tried(cls, function: Callable[[Any], Any], data: Dataset, batch_size: int) -> "Function":
-        """Refuse one whose features for a row depend on the others, for a forgotten row would live on in them."""
-        batch = data[np.linspace(0, len(data) - 1, min(batch_size, len(data)), dtype=int)]
-        together = _called(function, batch.read(), batch.ids, None)
-        plain = cls(function, 1, together.shape[1])
-        # Padding, the usual cause, shows most in the shortest text.
-        lengths = [len(row) for row in batch.read()] if is_raw(batch.read()) else [0]
-        chosen = np.unique([0, np.argmin(lengths), len(batch) - 1])
-        alone = plain.embed(batch[chosen])
-        if (noise := gap_between(alone, plain.embed(batch[chosen]))) > MOST_NOISE:
+        plain, some = cls(function, raw.kind_of(sample_of(data))), data[:_TRIED_ROWS]
+        plain = dataclasses.replace(plain, width=plain.called(some.read(slice(0, 1)), some.ids[:1]).shape[1])
+        if (noise := gap_between(plain.embed(some), plain.embed(some))) > MOST_NOISE:
             raise InputError(
                 f"The encoder gave features {noise:.0%} apart for the same row, so no fit could be repeated. Turn "
                 "its dropout or other randomness off."
             )
-        noise = max(ROUNDING, 4 * noise)
-        if (gap := gap_between(alone, together[chosen])) > noise:
-            raise InputError(
-                f"A row's features change with the other rows in its batch (by {gap:.2g} of their size), so they "
-                "would keep a trace of a forgotten row. Mask the padding and put the encoder in evaluation mode, or "
-                "pass batch_size=1."
-            )
-        return dataclasses.replace(plain, batch_size=batch_size, noise=noise).probed(_made_up(sample_of(data)))
+        # A power of ten, whose digits say nothing of those rows.
+        noise = ROUNDING if 4 * noise <= ROUNDING else 10.0 ** math.ceil(math.log10(4 * noise))
+        try:
+            probes, answers = (rows := made_up(sample_of(data))), plain.embed(rows)
+        except Exception:  # a table of features, say, knows only real rows, on which it is then checked
+            probes, answers = None, None
+        return dataclasses.replace(plain, batch_size=batch_size, noise=noise, probes=probes, answers=answers)
 
-    def embed(self, rows: Dataset, *, mesh: Any = None, progress: bool = False) -> np.ndarray:
+    def __deepcopy__(self, memo: Any) -> "Function":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        module, name = (getattr(self.function, each, None) or "" for each in ("__module__", "__name__"))
+        if getattr(sys.modules.get(module), name, None) is not self.function:
+            raise UnsupportedError(
+                "The model's encoder is not a function at the top of a module, so a pickle would take whatever it "
+                "holds, forgotten rows included. Use ju.save, or fit with such a function."
+            )
+        return vars(self)
+
+    def embed(self, rows: Dataset, *, mesh: Any = None, progress: bool = False, kept: bool = False) -> np.ndarray:
+        """Features that are `kept` must not depend on the batch, or a forgotten row would live on in its neighbours."""
         what = f"The {self.width:,} features of {len(rows):,} rows"
         require_memory(what, 4 * len(rows) * self.width, "Use an encoder that gives fewer.")
         embeddings = np.empty((len(rows), self.width), np.float32)
-        with tqdm(total=len(rows), desc="Embedding", unit="row", disable=not progress) as bar:
-            for span, batch in rows.chunks(self.batch_size) if len(rows) else ():
-                embeddings[span] = _called(self.function, batch, rows.ids[span], self.width)
+        size = 1 if kept and len(rows) <= self.batch_size else self.batch_size
+        with tqdm(total=len(rows), desc="Embedding", unit="row", disable=not progress, leave=False) as bar:
+            for span, batch in rows.chunks(size):
+                embeddings[span] = self.called(batch, rows.ids[span])
+                if kept and span.stop - span.start > 1:
+                    self._require_independent(batch, rows.ids[span], embeddings[span])
                 bar.update(span.stop - span.start)
         return embeddings
 
+    def called(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
+        given = self.function(self._as_given(batch, ids))
+        try:
+            with np.errstate(over="ignore"):
+                features = np.asarray(batches.dense(given)).astype(np.float32, casting="same_kind")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"The encoder must return an array of numbers, but returned a {type(given).__name__} that is none "
+                f"({error}). Of a PyTorch tensor, return .detach().float().cpu().numpy()."
+            ) from error
+        if features.ndim != 2 or features.shape != (len(ids), self.width or features.shape[1] or 1):
+            raise InputError(
+                f"The encoder must return one vector a row, of shape ({len(ids)}, {self.width or 'features'}) for this "
+                f"batch, but returned shape {features.shape}. Pool over any tokens or pixels, and keep one width."
+            )
+        if (broken := ~np.isfinite(features).all(axis=1)).any():
+            raise InputError(f"The encoder returned NaN or infinity for the rows with ids {listed(ids[broken])}.")
+        return features
+
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        settings: dict[str, Any] = {"batch_size": self.batch_size, "width": self.width, "noise": self.noise}
+        settings = {name: getattr(self, name) for name in ("kind", "batch_size", "width", "noise")}
         if self.probes is None or self.answers is None:
             return settings | {"probes": None}, {}
         settings["probes"], arrays = export_rows(self.probes)
@@ -87,88 +113,62 @@ class Function:
     def restore(cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], function: Any) -> "Function":
         own = {name: array for name, array in arrays.items() if name != "answers"}
         probes = settings["probes"] and restore_rows(settings["probes"], own)
-        return cls(
-            function, settings["batch_size"], settings["width"], settings["noise"], probes, arrays.get("answers")
-        )
+        return cls(function, **{**settings, "probes": probes, "answers": arrays.get("answers")})
 
-    def require_same(self, rows: Dataset, expected: np.ndarray) -> None:
-        """Raise unless the function gives those features for these rows."""
-        try:
-            gap = gap_between(expected, self.embed(rows))
-        except Exception as error:
-            raise StorageError(
-                f"This is not the function that the model was fitted with: it fails ({error})."
-            ) from error
-        if gap > 4 * self.noise:
-            raise StorageError(
-                f"This is not the function that the model was fitted with: its features differ by {gap:.2g} of their "
-                "size. Pass that one, with the same weights and precision, or fit a new model."
+    def untried(self, embeddings: np.ndarray | None) -> float:
+        """The share of the features that vary over these embeddings, or of all, on which the probes are silent."""
+        if self.answers is None:
+            return 1.0
+        used = np.ones(self.width, bool) if embeddings is None else np.ptp(embeddings, axis=0) > 0
+        return float((used & (np.ptp(self.answers, axis=0) == 0)).sum() / max(used.sum(), 1))
+
+    def require_same(self, known: tuple[Dataset, np.ndarray] | None, error: type[Exception]) -> None:
+        """Raise unless it gives the features that it first gave, for the probes and for any `known` rows."""
+        opening = "This is not the function that the model was fitted with, or it has changed since"
+        for rows, expected in filter(None, [self.probes and (self.probes, self.answers), known]):
+            try:
+                gap = gap_between(expected, dataclasses.replace(self, batch_size=1).embed(rows))
+            except Exception as cause:
+                raise error(f"{opening}: it fails ({cause}).") from cause
+            if gap > 4 * self.noise:
+                raise error(
+                    f"{opening}: its features differ by {gap:.2g} of their size. Give it the same weights, mode and "
+                    "precision, or fit a new model."
+                )
+
+    def _require_independent(self, batch: Batch, ids: np.ndarray, features: np.ndarray) -> None:
+        # Padding, the usual cause, shows most in the shortest row.
+        at = int(np.argmin([len(row) for row in batch])) if raw.is_raw(batch) else len(ids) - 1
+        one = slice(at, at + 1)
+        if (gap := gap_between(self.called(batches.take(batch, one), ids[one]), features[one])) > self.noise:
+            raise InputError(
+                f"The features of the row with id {listed(ids[one])} change with the other rows in its batch (by "
+                f"{gap:.2g} of their size), so they would keep a trace of a forgotten row. Mask the padding and put "
+                "the encoder in evaluation mode, or fit with batch_size=1."
             )
 
-    def probed(self, probes: Dataset | None) -> "Function":
-        try:
-            answers = None if probes is None else self.embed(probes)
-        except Exception:  # a table of features, say, knows only real rows; `ju.load` then asks for some
-            return self
-        if answers is None or (answers == answers[0]).all():
-            return self
-        return dataclasses.replace(self, probes=probes, answers=answers)
+    def _as_given(self, batch: Batch, ids: np.ndarray) -> Any:
+        """A list of texts or of PIL images, or arrays that the function is free to change."""
+        # Images that happen to have one size come as one array.
+        pixels = self.kind == "images" and getattr(batch, "dtype", None) == np.uint8 and batch.ndim > 2
+        if (kind := raw.kind_of(batch)) != self.kind and not pixels:
+            was, now = (each or "arrays of one shape" for each in (self.kind, kind))
+            raise InputError(f"The model's function was given {was} in training, but these rows are {now}.")
+        if self.kind != "images":
+            return jax.tree.map(lambda part: part.copy(), batch) if self.kind is None else batch.tolist()
+        require_extra("PIL", "pretrained")
+        from jaxunlearn.pretrained.images.decoding import decoded
+
+        images = []
+        for row, name in zip(batch, ids.tolist(), strict=True):
+            try:
+                images.append(decoded(row, on_white=False))
+            except InputError as error:
+                raise InputError(f"The image with id {name!r} {error}") from error
+        return images
 
 
-def _called(function: Callable[[Any], Any], batch: Batch, ids: np.ndarray, width: int | None) -> np.ndarray:
-    given = function(_as_given(batch, ids))
-    try:
-        with np.errstate(over="ignore"):
-            features = np.asarray(batches.dense(given)).astype(np.float32, casting="same_kind")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"The encoder must return an array of numbers, but returned a {type(given).__name__} that is none "
-            f"({error}). Of a PyTorch tensor, return .detach().float().cpu().numpy()."
-        ) from error
-    if features.ndim != 2 or len(features) != len(ids) or features.shape[1] != (width or features.shape[1] or 1):
-        raise InputError(
-            f"The encoder must return one vector a row, of shape ({len(ids)}, {width or 'features'}) for this batch, "
-            f"but returned shape {features.shape}. Pool over any tokens or pixels, and keep one width."
-        )
-    if (broken := ~np.isfinite(features).all(axis=1)).any():
-        raise InputError(f"The encoder returned NaN or infinity for the rows with ids {listed(ids[broken])}.")
-    return features
-
-
-def _as_given(batch: Batch, ids: np.ndarray) -> Any:
-    """A list of texts or of PIL images, or arrays that the function is free to change."""
-    if not is_raw(batch):
-        return jax.tree.map(lambda part: part.copy(), batch)
-    if isinstance(batch[0], str):
-        return batch.tolist()
-    require_extra("PIL", "pretrained")
-    from jaxunlearn.pretrained.images.decoding import decoded
-
-    images = []
-    for row, name in zip(batch, ids.tolist(), strict=True):
-        try:
-            images.append(decoded(row, on_white=False))
-        except InputError as error:
-            raise InputError(f"The image with id {name!r} {error}") from error
-    return images
-
-
-def _made_up(sample: Batch) -> Dataset | None:
-    """Rows of that form, which owe nothing to the data."""
-    random = np.random.default_rng(0)
-    if is_raw(sample):
-        images = [random.integers(256, size=(side, 48, 3), dtype=np.uint8) for side in (32, 40, 64)]
-        return Dataset(list(_TEXTS) if isinstance(sample[0], str) else images)
-
-    def like(part: Any) -> Any:
-        most = 256 if part.dtype == np.uint8 else 4
-        values = random.integers(most, size=(4, *part.shape[1:])).astype(part.dtype)
-        return type(part)(values) if batches.is_sparse(part) else values
-
-    return Dataset(jax.tree.map(like, sample))
-
-
-def gap_between(first: np.ndarray, second: np.ndarray) -> float:
+def gap_between(first: Any, second: np.ndarray) -> float:
     """The largest distance between two rows, relative to the longer."""
     first, second = first.astype(np.float64), second.astype(np.float64)
     sizes = np.maximum(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))

@@ -31,7 +31,7 @@ class LogisticHead:
 
     def require_size(self, rows: int, width: int, classes: int) -> None:
         # The solver keeps some dozens of vectors of the weights' size.
-        require_memory(f"A logistic head on {width:,} features", 8 * width * (rows + 64 * classes), "Use fewer.")
+        require_memory(f"A logistic head on {width:,} features", 8 * width * (2 * rows + 64 * classes), "Use fewer.")
 
     def fit(self, rows: Dataset, labels: Labels) -> Fitted:
         outputs = 1 if len(labels) == 2 else len(labels)
@@ -53,21 +53,27 @@ class LogisticHead:
     def restore(self, arrays: Mapping[str, np.ndarray], rows: Dataset) -> None:
         return None
 
-    def objective(self, rows: Dataset, labels: Labels, *, inherit: bool) -> Objective:
-        outputs, width = 1 if len(labels) == 2 else len(labels), rows.read(slice(0, 1)).shape[1] + 1
-        parts, extent = Design.of(rows, outputs, inherit=inherit).parts(rows, partial(indices, labels), outputs)
-        penalty = np.append(np.full(width - 1, self.l2 * spread(rows) ** 2), 0.0)
-        form = Form(terms_for("logistic", outputs), True)
-        return Objective(form, parts, penalty, np.ones(width, bool), extent=np.append(extent, 1.0))
-
     @in_float64
     def _solved(self, rows: Dataset, labels: Labels, start: np.ndarray, inverse: Inverse | None) -> Fitted:
-        minimum = minimise(self.objective(rows, labels, inherit=bool(start.any())), start, inverse=inverse)
+        outputs, width = start.shape
+        # Many encoders put every row far from the origin. The intercept is free, so centring keeps the optimum.
+        x, scale = rows.read().astype(np.float64), spread(rows)
+        x -= (centre := x.mean(axis=0))
+        x /= scale
+        x.flags.writeable = False
+        standard = Dataset(x, rows.y, weights=rows.weights)
+        start = np.column_stack([start[:, :-1] * scale, start[:, -1] + start[:, :-1] @ centre])
+        parts, extent = Design.of(standard, outputs, inherit=False).parts(standard, partial(indices, labels), outputs)
+        penalty = np.append(np.full(width - 1, self.l2), 0.0)
+        form = Form(terms_for("logistic", outputs), True)
+        objective = Objective(form, parts, penalty, np.ones(width, bool), extent=np.append(extent, 1.0))
+        minimum = minimise(objective, start, inverse=inverse)
         if (guarantee := minimum.guarantee(PROMISED)) is None:
             raise SolverError(
                 f"After {minimum.work.steps} steps the logistic head cannot be shown to be within {PROMISED:g} of its "
                 'optimum. Raise l2, or use head="ridge".'
             )
-        theta = np.vstack([-minimum.theta, minimum.theta]) / 2 if len(start) == 1 else minimum.theta
-        params = {"kernel": np.ascontiguousarray(theta[:, :-1].T), "bias": theta[:, -1].copy()}
+        theta = np.vstack([-minimum.theta, minimum.theta]) / 2 if outputs == 1 else minimum.theta
+        kernel = np.ascontiguousarray(theta[:, :-1].T) / scale
+        params = {"kernel": kernel, "bias": theta[:, -1] - centre @ kernel}
         return Fitted(params, {}, labels, minimum.inverse or inverse, guarantee)

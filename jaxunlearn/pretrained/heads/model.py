@@ -25,7 +25,7 @@ from jaxunlearn.pretrained.heads.logistic import LogisticHead
 from jaxunlearn.pretrained.heads.ridge import RidgeHead
 
 HEADS = {"ridge": RidgeHead, "logistic": LogisticHead}
-_CHECKED_ROWS = 8
+_SAMPLE, _MOST_UNTRIED = 1024, 0.5
 
 
 def _untraceable(params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> Any:
@@ -64,6 +64,8 @@ class HeadModel(Model):
 
     def logits(self, x: Any) -> np.ndarray:
         """One column for each of `classes`."""
+        if isinstance(x, str):
+            raise InputError("x must be a list of rows, not one text. Pass [text].")
         if batches.is_traced((x, self.params)):
             return _untraceable(self.params, self.state, x, None, False)
         data = revoking(aligned_rows(self, x if isinstance(x, Dataset) else borrowed(x)), self.revoked)
@@ -126,7 +128,7 @@ class HeadModel(Model):
                 "as ju.load(folder, encoder=function)."
             )
         model = _restored(settings, arrays, encoder := Function.restore(settings["function"], own, function), history)
-        encoder.require_same(*_known_answers(model, encoder, source))
+        encoder.require_same(_known_rows(model, encoder, source), StorageError)
         return model
 
     def _export_head(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -176,17 +178,17 @@ def _unpickled(*parts: Any) -> HeadModel:
     return stamped(_restored(*parts))
 
 
-def _known_answers(model: HeadModel, encoder: Function, source: Source) -> tuple[Dataset, np.ndarray]:
-    """Some rows, with the features that the model's own function gave for them."""
-    if source.rows is None and encoder.probes is not None and encoder.answers is not None:
-        return encoder.probes, encoder.answers
+def _known_rows(model: HeadModel, encoder: Function, source: Source) -> tuple[Dataset, np.ndarray] | None:
+    """Real rows to check the function on, with the features that the model's own gave for them."""
+    held = None if model.cache is None else model.cache.rows.read(slice(0, _SAMPLE))
+    if source.rows is None and encoder.untried(held) <= _MOST_UNTRIED:
+        return None
     if not isinstance(source.rows, Dataset) or not len(source.rows) or model.cache is None:
         raise StorageError(
-            f"The function of the model in {source.folder} has no telling answer to made-up rows, so only real ones "
-            "can show that yours is the same. Pass source= a Dataset of some of its present training rows."
+            f"Made-up rows say too little of the function of the model in {source.folder}, so only real ones can show "
+            "that yours is the same. Pass source= a Dataset of some of its present training rows."
         )
-    rows = revoking(aligned_rows(model, source.rows[:_CHECKED_ROWS]), model.revoked)
-    return rows, embedded.embeddings_of(model.cache.rows, rows)
+    return embedded.known(model.cache.rows, revoking(aligned_rows(model, source.rows), model.revoked))
 
 
 def _under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -20,19 +20,19 @@ from jaxunlearn.curvature.ridge import LARGEST, Ridge, Rows
 from jaxunlearn.pretrained.heads.head import Fitted
 from jaxunlearn.pretrained.heads.rows import spread
 
-_CHUNK_ROWS = 1024
+_CHUNK_ROWS, _MANY_CLASSES = 1024, 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RidgeHead:
-    l2: float = 0.07
+    l2: float | None = None
     features: int = 4096
     bandwidth: float = 1.4
     sharpness: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_number("l2", self.l2)
+        require_number("l2", 1 if self.l2 is None else self.l2)
         require_count("features", self.features, most=MOST_WIDTH)
         require_number("bandwidth", self.bandwidth)
         require_number("sharpness", 1 if self.sharpness is None else self.sharpness)
@@ -47,14 +47,15 @@ class RidgeHead:
         drawn = RandomFeatures.draw(rows.read(slice(0, 1)).shape[1], self.features, self.seed)
         state = {**drawn._asdict(), "spread": np.array(spread(rows))}
         terms = self._rows(state, rows, labels, _unit(rows), 1)
-        return self._fitted(Ridge.fit(terms, self.features, len(labels), self._penalty(rows)), state, labels)
+        return self._fitted(Ridge.fit(terms, self.features, len(labels), self._penalty(rows, len(labels))), state, labels)
 
     def update(self, old: Fitted, change: Change, labels: Labels) -> Fitted:
         after, count = change.after, len(change.forget) + len(change.replacement)
         unit = _unit(after)
         # The sums serve only while the rows that remain would choose the same scales.
         same_scales = spread(after) == old.state["spread"] and unit == _unit(change.before)
-        if old.solver is None or count >= len(after) or not same_scales:
+        same_penalty = old.solver is not None and old.solver.penalty == self._penalty(after, len(labels))
+        if count >= len(after) or not (same_scales and same_penalty):
             return self.fit(after, labels)
         solver = old.solver if labels == old.labels else old.solver.with_outputs(indices(old.labels, np.array(labels)))
         terms = itertools.chain(
@@ -72,7 +73,7 @@ class RidgeHead:
         return solver.export()
 
     def restore(self, arrays: Mapping[str, np.ndarray], rows: Dataset) -> Ridge | None:
-        return Ridge.restore(arrays, self._penalty(rows)) if "gram" in arrays else None
+        return Ridge.restore(arrays, self._penalty(rows, arrays["moments"].shape[1])) if "gram" in arrays else None
 
     def _features(self, state: Any, embeddings: np.ndarray) -> np.ndarray:
         return RandomFeatures(state["directions"], state["phases"])(embeddings, self.bandwidth * float(state["spread"]))
@@ -87,9 +88,11 @@ class RidgeHead:
                 features = np.rint(features * scales[span])
             yield Rows(features, np.rint(LARGEST * scales[span]) * (classes[span] == np.arange(len(labels))), sign)
 
-    def _penalty(self, rows: Dataset) -> float:
+    def _penalty(self, rows: Dataset, classes: int) -> float:
         """`l2` is for features whose squares sum to 1, and weights as they were given."""
-        return self.l2 * self.features / 2 * LARGEST**2 / _unit(rows)
+        # Few classes lie along few directions, and the others only add noise.
+        l2 = self.l2 or (0.25 if classes < _MANY_CLASSES else 0.07)
+        return l2 * self.features / 2 * LARGEST**2 / _unit(rows)
 
     def _fitted(self, solver: Ridge, state: dict[str, np.ndarray], labels: Labels) -> Fitted:
         # Ridge's scores run from 0 to 1, and more classes need a wider gap for the same confidence.

@@ -14,7 +14,7 @@ from jaxunlearn.core.data.keys import Index
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import RequestError, listed
 
-_SAMPLE = 1024
+_SAMPLE, _FEW = 1024, 8
 
 
 def embedded(data: Dataset, embeddings: np.ndarray, first_id: int = 0) -> Dataset:
@@ -45,8 +45,10 @@ def following(rows: Dataset, change: Change, embed: Callable[[Dataset], np.ndarr
     return Request.combine(requests).resolve(rows), count
 
 
-def embeddings_of(rows: Dataset, data: Dataset) -> np.ndarray:
-    return rows.view.table.read(_positions(rows, data))
+def known(rows: Dataset, data: Dataset) -> tuple[Dataset, np.ndarray]:
+    """A few rows from all over the data, with their embeddings."""
+    some = data[np.random.default_rng(0).choice(len(data), min(len(data), _FEW), replace=False)]
+    return some, rows.view.table.read(_positions(rows, some))
 
 
 def spread(rows: Dataset) -> float:

@@ -11,7 +11,8 @@ from flax import nnx
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import StorageError, UnsupportedError
-from jaxunlearn.core.history import History
+from jaxunlearn.core.history import History, inherited_guarantee, stamped
+from jaxunlearn.core.models import pytree
 from jaxunlearn.core.models.flax_models import from_nnx
 from jaxunlearn.core.models.leaves import export_leaves, restore_leaves
 from jaxunlearn.core.models.losses import cross_entropy
@@ -84,10 +85,14 @@ class Classifier(Model):
         count, names = classes_of(self.reader.backbone.config)
         return np.array(names or range(count))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pytree.reduced(_fit_to_keep(self))
+
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        (settings, arrays), files = export_leaves(self), self.reader.backbone.files
+        kept = _fit_to_keep(self)
+        (settings, arrays), files = export_leaves(kept), self.reader.backbone.files
         arrays |= {f"file.{at}": np.frombuffer(content, np.uint8) for at, content in enumerate(files.values())}
-        own = {"files": list(files), "adapter": self.adapter, "own_loss": self.loss is not cross_entropy}
+        own = {"files": list(files), "adapter": kept.adapter, "own_loss": self.loss is not cross_entropy}
         return settings | own, arrays
 
     @classmethod
@@ -112,6 +117,16 @@ class Classifier(Model):
 
         model = restore_leaves(settings, arrays, jax.eval_shape(blank), source.folder).replace(history=history)
         return cast(Self, model if like is None else sharded_like(model.replace(loss=like.loss), like))
+
+
+def _fit_to_keep(model: Classifier) -> Classifier:
+    """Merged, if its adapter only hides rows: the base alone would be the whole model from before the request."""
+    guarantee = inherited_guarantee(model)
+    if not (model.adapter and model.adapter.tuned) or guarantee is None or guarantee.kind == "exact":
+        return model
+    lora.merge(network := model.to_nnx())
+    merged = Classifier.of(model.reader.backbone, network, None)
+    return stamped(merged.replace(loss=model.loss, history=model.history._replace(guarantee=guarantee)))
 
 
 def classifier_backbone(files: Mapping[str, bytes]) -> Backbone:

@@ -105,6 +105,14 @@ def test_an_adapter_that_only_hides_rows_is_saved_merged(tuned, tmp_path):
     np.testing.assert_allclose(merged, result.model.logits(DATA), atol=1e-4)
     assert np.abs(merged - model.logits(DATA)).max() > 0.01
 
+    base = max(jax.tree.leaves(model.state["base"].value["encoder"]["blocks"]), key=np.size).tobytes()
+    assert base in pickle.dumps(model)
+    ju.save(result.model, tmp_path / "checkpoint")
+    for kept in (ju.load(tmp_path / "checkpoint", like=model), pickle.loads(pickle.dumps(result.model))):
+        assert base not in pickle.dumps(kept)
+        assert (kept.adapter, kept.guarantee) == (None, result.guarantee)
+        np.testing.assert_allclose(kept.logits(DATA), merged, atol=1e-5)
+
 
 def test_a_retrain_cannot_hide_the_old_weights_in_a_frozen_base(tuned, trained, text_folder):
     request = ju.Request.rows([1001])
@@ -160,6 +168,13 @@ def test_bad_rows_are_refused(trained, text_folder):
         ju.train(recipe_of(text_folder), ju.Dataset(["a", "b"], ["bad", "Good"]))
     with pytest.raises(ju.InputError, match=r"id 7 .* takes texts"):
         trained.predict(ju.Dataset(np.zeros((1, 4)), ids=[7]))
+
+
+def test_numbers_are_refused_as_labels_where_they_could_be_names(text_folder):
+    model = ju.pretrained.classifier(text_folder, classes=["1", "2", "3"])
+    assert model.targets(ju.Dataset(["a", "b"], ["1", "2"])).tolist() == [0, 1]
+    with pytest.raises(ju.InputError, match="name or its column"):
+        model.targets(ju.Dataset(["a", "b"], [1, 2]))
 
 
 def test_shards_share_one_base_and_equal_a_fresh_fit(text_folder, tmp_path):
