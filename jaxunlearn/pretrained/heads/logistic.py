@@ -19,7 +19,7 @@ from jaxunlearn.curvature.convex.losses import terms_for
 from jaxunlearn.curvature.convex.objective import Objective, in_float64
 from jaxunlearn.curvature.convex.solver import PROMISED, minimise
 from jaxunlearn.pretrained.heads.head import Fitted
-from jaxunlearn.pretrained.heads.rows import spread
+from jaxunlearn.pretrained.heads.rows import scales
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,18 +34,20 @@ class LogisticHead:
         require_memory(f"A logistic head on {width:,} features", 8 * width * (2 * rows + 64 * classes), "Use fewer.")
 
     def fit(self, rows: Dataset, labels: Labels) -> Fitted:
-        outputs = 1 if len(labels) == 2 else len(labels)
-        return self._solved(rows, labels, np.zeros((outputs, rows.read(slice(0, 1)).shape[1] + 1)), None)
+        state = scales(rows)
+        start = np.zeros((1 if len(labels) == 2 else len(labels), len(state["centre"]) + 1))
+        return self._solved(rows, labels, state, start, None)
 
     def update(self, old: Fitted, change: Change, labels: Labels) -> Fitted:
         if 2 * len(change.retain) < len(change.before) or not set(labels) <= set(old.labels):
             return self.fit(change.after, labels)
-        theta = np.vstack([old.params["kernel"], old.params["bias"]]).T[indices(old.labels, np.array(labels))]
+        state = scales(change.after)
+        theta = by_class(old.params, old.state, state)[indices(old.labels, np.array(labels))]
         theta = theta[1:] - theta[:1] if len(labels) == 2 else theta - theta.mean(axis=0)
-        return self._solved(change.after, labels, theta, old.solver if labels == old.labels else None)
+        return self._solved(change.after, labels, state, theta, old.solver if labels == old.labels else None)
 
     def logits(self, params: Any, state: Any, embeddings: np.ndarray) -> np.ndarray:
-        return embeddings @ np.asarray(params["kernel"], np.float64) + np.asarray(params["bias"])
+        return _standardised(embeddings, state) @ np.asarray(params["kernel"]) + np.asarray(params["bias"])
 
     def export(self, solver: Inverse) -> dict[str, np.ndarray]:
         return {}
@@ -53,27 +55,33 @@ class LogisticHead:
     def restore(self, arrays: Mapping[str, np.ndarray], rows: Dataset) -> None:
         return None
 
-    @in_float64
-    def _solved(self, rows: Dataset, labels: Labels, start: np.ndarray, inverse: Inverse | None) -> Fitted:
-        outputs, width = start.shape
-        # Many encoders put every row far from the origin. The intercept is free, so centring keeps the optimum.
-        x, scale = rows.read().astype(np.float64), spread(rows)
-        x -= (centre := x.mean(axis=0))
-        x /= scale
-        x.flags.writeable = False
-        standard = Dataset(x, rows.y, weights=rows.weights)
-        start = np.column_stack([start[:, :-1] * scale, start[:, -1] + start[:, :-1] @ centre])
+    def objective(self, rows: Dataset, labels: Labels, state: Any) -> Objective:
+        (x := _standardised(rows.read(), state)).flags.writeable = False  # or the Dataset would copy them
+        standard, outputs = Dataset(x, rows.y, weights=rows.weights), 1 if len(labels) == 2 else len(labels)
         parts, extent = Design.of(standard, outputs, inherit=False).parts(standard, partial(indices, labels), outputs)
-        penalty = np.append(np.full(width - 1, self.l2), 0.0)
-        form = Form(terms_for("logistic", outputs), True)
-        objective = Objective(form, parts, penalty, np.ones(width, bool), extent=np.append(extent, 1.0))
-        minimum = minimise(objective, start, inverse=inverse)
+        penalty, form = np.append(np.full(x.shape[1], self.l2), 0.0), Form(terms_for("logistic", outputs), True)
+        return Objective(form, parts, penalty, np.ones(len(penalty), bool), extent=np.append(extent, 1.0))
+
+    @in_float64
+    def _solved(self, rows: Dataset, labels: Labels, state: Any, start: np.ndarray, inverse: Inverse | None) -> Fitted:
+        minimum = minimise(self.objective(rows, labels, state), start, inverse=inverse)
         if (guarantee := minimum.guarantee(PROMISED)) is None:
             raise SolverError(
                 f"After {minimum.work.steps} steps the logistic head cannot be shown to be within {PROMISED:g} of its "
                 'optimum. Raise l2, or use head="ridge".'
             )
-        theta = np.vstack([-minimum.theta, minimum.theta]) / 2 if outputs == 1 else minimum.theta
-        kernel = np.ascontiguousarray(theta[:, :-1].T) / scale
-        params = {"kernel": kernel, "bias": theta[:, -1] - centre @ kernel}
-        return Fitted(params, {}, labels, minimum.inverse or inverse, guarantee)
+        theta = np.vstack([-minimum.theta, minimum.theta]) / 2 if len(labels) == 2 else minimum.theta
+        params = {"kernel": np.ascontiguousarray(theta[:, :-1].T), "bias": theta[:, -1].copy()}
+        return Fitted(params, state, labels, minimum.inverse or inverse, guarantee)
+
+
+def by_class(params: Any, state: Any, wanted: Any) -> np.ndarray:
+    """A row for each class, of weights and then the intercept, for embeddings standardised as `wanted` says."""
+    kernel = np.asarray(params["kernel"], np.float64)
+    bias = np.asarray(params["bias"]) + _standardised(np.asarray(wanted["centre"]), state) @ kernel
+    return np.vstack([kernel * (float(wanted["spread"]) / float(state["spread"])), bias]).T
+
+
+def _standardised(embeddings: np.ndarray, state: Any) -> np.ndarray:
+    """Many encoders put every row far from the origin, which would make the problem badly conditioned."""
+    return (embeddings.astype(np.float64) - np.asarray(state["centre"])) / float(state["spread"])

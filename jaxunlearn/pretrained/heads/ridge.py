@@ -18,7 +18,7 @@ from jaxunlearn.curvature.convex.labels import Labels, indices
 from jaxunlearn.curvature.random_features import RandomFeatures
 from jaxunlearn.curvature.ridge import LARGEST, Ridge, Rows
 from jaxunlearn.pretrained.heads.head import Fitted
-from jaxunlearn.pretrained.heads.rows import spread
+from jaxunlearn.pretrained.heads.rows import scales
 
 _CHUNK_ROWS, _MANY_CLASSES = 1024, 32
 
@@ -45,15 +45,17 @@ class RidgeHead:
 
     def fit(self, rows: Dataset, labels: Labels) -> Fitted:
         drawn = RandomFeatures.draw(rows.read(slice(0, 1)).shape[1], self.features, self.seed)
-        state = {**drawn._asdict(), "spread": np.array(spread(rows))}
+        state = {**drawn._asdict(), "spread": scales(rows)["spread"]}
         terms = self._rows(state, rows, labels, _unit(rows), 1)
-        return self._fitted(Ridge.fit(terms, self.features, len(labels), self._penalty(rows, len(labels))), state, labels)
+        return self._fitted(
+            Ridge.fit(terms, self.features, len(labels), self._penalty(rows, len(labels))), state, labels
+        )
 
     def update(self, old: Fitted, change: Change, labels: Labels) -> Fitted:
         after, count = change.after, len(change.forget) + len(change.replacement)
         unit = _unit(after)
         # The sums serve only while the rows that remain would choose the same scales.
-        same_scales = spread(after) == old.state["spread"] and unit == _unit(change.before)
+        same_scales = scales(after)["spread"] == old.state["spread"] and unit == _unit(change.before)
         same_penalty = old.solver is not None and old.solver.penalty == self._penalty(after, len(labels))
         if count >= len(after) or not (same_scales and same_penalty):
             return self.fit(after, labels)
@@ -81,12 +83,12 @@ class RidgeHead:
     def _rows(self, state: Any, rows: Dataset, labels: Labels, unit: float, sign: int) -> Iterator[Rows]:
         if not len(rows):
             return
-        classes, scales = indices(labels, rows.y)[:, None], np.sqrt(rows.weights / unit)[:, None]
+        classes, factors = indices(labels, rows.y)[:, None], np.sqrt(rows.weights / unit)[:, None]
         for span, embeddings in rows.chunks(_CHUNK_ROWS):
             features = self._features(state, embeddings)
-            if (scales[span] != 1).any():
-                features = np.rint(features * scales[span])
-            yield Rows(features, np.rint(LARGEST * scales[span]) * (classes[span] == np.arange(len(labels))), sign)
+            if (factors[span] != 1).any():
+                features = np.rint(features * factors[span])
+            yield Rows(features, np.rint(LARGEST * factors[span]) * (classes[span] == np.arange(len(labels))), sign)
 
     def _penalty(self, rows: Dataset, classes: int) -> float:
         """`l2` is for features whose squares sum to 1, and weights as they were given."""

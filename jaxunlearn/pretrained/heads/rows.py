@@ -51,10 +51,10 @@ def known(rows: Dataset, data: Dataset) -> tuple[Dataset, np.ndarray]:
     return some, rows.view.table.read(_positions(rows, some))
 
 
-def spread(rows: Dataset) -> float:
-    """How far a typical embedding lies from their centre. It sets the heads' scale, anew at each request.
+def scales(rows: Dataset) -> dict[str, np.ndarray]:
+    """The embeddings' "centre", and the "spread" of a typical one from it. Each request reads them anew.
 
-    It is read from the rows with the lowest hashes, so their order and their past have no say. It has three
+    They come from the rows with the lowest hashes, so the rows' order and past have no say. The spread has three
     significant bits, so that it seldom moves.
     """
     positions = np.flatnonzero(rows.weights)
@@ -62,10 +62,10 @@ def spread(rows: Dataset) -> float:
         keys = rows.subjects[positions]
         positions = positions[keys <= np.partition(keys, _SAMPLE - 1)[_SAMPLE - 1]]
     x = rows.read(positions[np.argsort(rows.subjects[positions], kind="stable")]).astype(np.float64)
-    x -= x.mean(axis=0)
+    x -= (centre := x.mean(axis=0))
     distances = np.sqrt(np.einsum("ij,ij->i", x, x))
     fraction, exponent = math.frexp(float(np.median(distances) or distances.max() or 1.0))
-    return math.ldexp(round(8 * fraction) / 8, exponent)
+    return {"centre": centre, "spread": np.array(math.ldexp(round(8 * fraction) / 8, exponent))}
 
 
 def export(rows: Dataset) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from jaxunlearn.curvature.convex.objective import in_float64
 from jaxunlearn.curvature.convex.optimality import verify_optimum
 from jaxunlearn.pretrained.heads import rows as embedded
 from jaxunlearn.pretrained.heads.functions import MOST_NOISE, ROUNDING, gap_between
-from jaxunlearn.pretrained.heads.logistic import LogisticHead
+from jaxunlearn.pretrained.heads.logistic import LogisticHead, by_class
 from jaxunlearn.pretrained.heads.model import HeadModel
 from jaxunlearn.training.comparison import OTHER_FUNCTION, same_bits, same_form, same_function
 
@@ -116,19 +116,17 @@ def _logistic(
     head: LogisticHead, original: HeadModel, unlearned: HeadModel, rows: Dataset, labels: Labels
 ) -> Verification:
     width, count = original.encoder.width, len(labels)
-    if unlearned.state or not same_form(
-        unlearned.params, {"kernel": np.zeros((width, count)), "bias": np.zeros(count)}
-    ):
+    state = embedded.scales(rows)
+    if not same_bits(unlearned.state, state):
+        return Verification(False, "The head's centre and spread are not those of the remaining rows.")
+    if not same_form(unlearned.params, {"kernel": np.zeros((width, count)), "bias": np.zeros(count)}):
         return Verification(False, "The head's weights do not have the shape of a fresh fit's.")
 
-    def by_class(model: HeadModel) -> np.ndarray:
-        return np.vstack([model.params["kernel"], model.params["bias"]], dtype=np.float64).T
-
-    def solved_for(theta: np.ndarray) -> np.ndarray:
+    def solved_for(model: HeadModel) -> np.ndarray:
+        theta = by_class(model.params, model.state, state)
         return theta[1:] - theta[:1] if count == 2 else theta
 
-    if count == 2 and by_class(unlearned).sum(axis=0).any():
+    if count == 2 and by_class(unlearned.params, state, state).sum(axis=0).any():
         return Verification(False, "The head's two columns are not each other's opposites, as a fresh fit's are.")
-    theta = solved_for(by_class(unlearned))
-    earlier = solved_for(by_class(original)) if original.labels == labels else None
-    return verify_optimum(head.objective(rows, labels, inherit=False), theta, earlier, None)
+    earlier = solved_for(original) if original.labels == labels else None
+    return verify_optimum(head.objective(rows, labels, state), solved_for(unlearned), earlier, None)
