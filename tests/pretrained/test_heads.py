@@ -224,12 +224,12 @@ def test_a_function_that_knows_only_real_rows_is_checked_on_some(tmp_path):
     def looked_up(texts):
         return np.array([table[text] for text in texts])
 
-    ju.save(ju.pretrained.fit(looked_up, data, features=96), tmp_path)
+    ju.save(model := ju.pretrained.fit(looked_up, data, features=96), tmp_path)
     with pytest.raises(ju.StorageError, match="source="):
         ju.load(tmp_path, encoder=looked_up)
     with pytest.raises(ju.StorageError, match="not the function"):
         ju.load(tmp_path, encoder=lambda texts: -looked_up(texts), source=data)
-    assert ju.load(tmp_path, encoder=looked_up, source=data).predict(data.x).tolist() == data.y.tolist()
+    assert np.array_equal(ju.load(tmp_path, encoder=looked_up, source=data).logits(data), model.logits(data))
 
 
 def test_a_function_gets_images_of_any_size_as_pillow_images(tmp_path):
