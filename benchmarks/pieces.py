@@ -171,7 +171,7 @@ PIECES = (
         "pretrained",
         headlines.pretrained_heads,
         "--rows 500 --features 128 --requests 10 --repeats 1",
-        "--repeats 0",
+        "--repeats 1",
         "--repeats 1",
         module="pretrained_heads",
     ),
