@@ -80,6 +80,7 @@ MEMBERS = {
         export from_equinox from_fn from_linen from_nnx guarantee inputs logits predict probabilities replace restore
         revoked targets to_equinox to_nnx trained_on verify write_parts
     """,
+    "Recipe": "is_shortened shortened",
     "Request": "additions classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",

@@ -9,6 +9,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.models.model import CHUNK_ROWS
 from jaxunlearn.core.ranks import by_turns
+from jaxunlearn.training.utility import covers
 
 # Rows in each set while searching, and for the verdict.
 QUICK_ROWS, THOROUGH_ROWS = 1024, 5120
@@ -66,9 +67,7 @@ class EvalSets(NamedTuple):
             return False
         if not classifies or not len(change.after):
             return True
-        # A fair sample misses about as large a share of the rows' labels as it holds labels just once.
-        labels, counts = np.unique(self.utility.y, return_counts=True)
-        return bool(np.isin(change.after.y, labels, invert=True).mean() <= (counts == 1).sum() / counts.sum() + 0.05)
+        return covers(self.utility.y, change.after.y)
 
 
 def balanced(data: Dataset, count: int, sample: Sample) -> Dataset:

@@ -7,18 +7,14 @@ from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.deep.eval_sets import EvalSets
-from jaxunlearn.deep.scores import Scores, score
-from jaxunlearn.deep.targets import Baseline, Target, class_targets, correction_targets, row_targets, standard_error
+from jaxunlearn.deep.targets import Baseline, Target, class_targets, correction_targets, row_targets
 from jaxunlearn.training.judge import Check
+from jaxunlearn.training.scores import Scores, score
+from jaxunlearn.training.utility import CLASS_HARMED, harms_a_class, utility_lost
 
-# The accuracy that one remaining class may surely lose, however little the mean shows it.
-_CLASS_DROP = 0.25
-_CLASS_HARMED = "One of the remaining classes has lost far more accuracy than the mean shows."
 _NEVER_KNOWN = "The original model did not predict one of the classes either, so passing shows nothing."
 
 
@@ -78,11 +74,13 @@ class Evaluator:
             targets += class_targets(name, scored(rows), self.settings.max_class_accuracy)
         if len(sets.corrected) and len(sets.retained):
             targets += correction_targets(scored(sets.corrected), scored(sets.retained))
-        utility, harmed = self._utility(scored(sets.utility)), self._harms_a_class(scored(sets.utility))
+        pair, limits = (self._utility_before, scored(sets.utility)), self.settings
+        utility = utility_lost(*pair, limits.max_drop, limits.max_loss_increase, classifies=self.classifies)
+        harmed = harms_a_class(*pair, limits.max_drop)
         return Evaluation(
             targets=[overshoot, *(target.check for target in targets)],
             utility=utility,
-            doubt=_NEVER_KNOWN if not self._original_knew_each_class else _CLASS_HARMED if harmed else None,
+            doubt=_NEVER_KNOWN if not self._original_knew_each_class else CLASS_HARMED if harmed else None,
             forgotten=all(check.value <= aim for check, aim in targets),
             overshot=overshoot.excess > 0,
             surely_kept=utility.surely_met and not harmed,
@@ -101,24 +99,3 @@ class Evaluator:
     def _original_knew_each_class(self) -> bool:
         before = score(self.original, self.sets.few_of_each_class, classifies=self.classifies)
         return all(target.check.excess for target in class_targets("", before, self.settings.max_class_accuracy))
-
-    def _utility(self, now: Scores) -> Check:
-        if not len(now.losses):
-            return Check("", 0.0, 1.0)
-        before = self._utility_before
-        if self.classifies:
-            name, budget, changes = "accuracy_drop", self.settings.max_drop, before.correct.astype(float) - now.correct
-        else:
-            name, budget = "loss_increase", self.settings.max_loss_increase
-            changes = (now.losses - before.losses) / max(abs(before.losses.mean()), 1e-12)
-        if not (np.isfinite(now.losses).all() and np.isfinite(changes).all()):
-            return Check(name, math.inf, budget)
-        # A few rows that all stay the same do not make the figure certain.
-        return Check(name, float(changes.mean()), budget, max(standard_error(changes), 1 / len(changes)))
-
-    def _harms_a_class(self, now: Scores) -> bool:
-        if not (self.classifies and len(now.losses)):
-            return False
-        _, label, counts = np.unique(now.labels, return_inverse=True, return_counts=True)
-        drops = np.bincount(label, self._utility_before.correct.astype(float) - now.correct) / counts
-        return bool((drops - 1 / np.sqrt(counts) > max(_CLASS_DROP, self.settings.max_drop)).any())

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.scores import Scores, at_ranks, ranks_among, score
 from jaxunlearn.deep.targets import HARDEST, Baseline, are_hard
 from jaxunlearn.training.feed import Feed
+from jaxunlearn.training.scores import Scores, at_ranks, ranks_among, score
 
 _FEWEST_RETAINED = 64
 

@@ -15,8 +15,8 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.models.model import CHUNK_ROWS
 from jaxunlearn.deep.forget_rows import SingleRows
-from jaxunlearn.deep.scores import Scores, ranks_among, score
 from jaxunlearn.deep.targets import ALIKE, rank_noise
+from jaxunlearn.training.scores import Scores, ranks_among, score
 
 # With more, the rows would lose what they could be remembered by.
 _MOST_KEY_COLUMNS = 2

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxunlearn.deep.scores import Scores, at_ranks, ranks_among
 from jaxunlearn.training.judge import Check
+from jaxunlearn.training.scores import Scores, at_ranks, ranks_among
+from jaxunlearn.training.utility import standard_error
 
 # How far two sets of rows may differ, in rank or accuracy, and still count as alike.
 ALIKE = 0.02
@@ -81,10 +82,6 @@ def correction_targets(rows: Scores, retained: Scores) -> list[Target]:
 def are_hard(ranks: np.ndarray) -> bool:
     """Whether the original fitted these rows worse than a random sample of its training rows."""
     return bool(ranks.mean() - 0.5 > max(ALIKE, 3 / math.sqrt(12 * len(ranks))))
-
-
-def standard_error(values: np.ndarray) -> float:
-    return float(values.std() / math.sqrt(len(values)))
 
 
 def _part_targets(name: str, values: np.ndarray, groupings: Iterable[np.ndarray], others: Scores) -> Iterator[Target]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import os
 import secrets
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import optax
 
 from jaxunlearn.core.data.batches import bucket
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import InputError, SolverError, require_count
+from jaxunlearn.core.errors import InputError, SolverError, require_count, require_number
 from jaxunlearn.core.history import stamped
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.layout import chosen_mesh
@@ -26,6 +27,7 @@ from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, finished, progress_bar
 from jaxunlearn.training.resume import Checkpoints
 from jaxunlearn.training.schedule import made
+from jaxunlearn.training.short import Shortened
 
 _ALWAYS_FILLABLE = 8192
 
@@ -58,6 +60,22 @@ class Recipe:
             raise InputError(f"augment must be a function (key, x) -> x, not {self.augment!r}.")
         require_count("epochs", self.epochs, most=MOST_REPEATS)
         require_count("batch_size", self.batch_size)
+
+    def shortened(self, share: float = 1 / 8) -> "Recipe":
+        """This recipe for that share of its epochs, rounded up, at a higher rate that warms up and falls to nothing.
+
+        `ju.Retrain(recipe.shortened())` is the short retrain. It suits a recipe that trains for longer than it must.
+        """
+        require_number("share", share, below=1)
+        if self.is_shortened:
+            raise InputError("This recipe is shortened already. Shorten the full one, by a smaller share.")
+        epochs = math.ceil(round(share * self.epochs, 6)) or 1
+        return dataclasses.replace(self, optimizer=Shortened(self.optimizer, epochs / self.epochs), epochs=epochs)
+
+    @property
+    def is_shortened(self) -> bool:
+        """Whether it came from `shortened`, so that its models may be worse than the full recipe's."""
+        return isinstance(self.optimizer, Shortened)
 
 
 @dataclasses.dataclass(frozen=True)

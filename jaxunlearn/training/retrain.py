@@ -6,18 +6,27 @@ from functools import partial
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_number
 from jaxunlearn.core.guarantee import BITWISE, weakest
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.on_mesh import sharded_like
 from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_trial, related, trial
+from jaxunlearn.training.judge import Check, Verdict, judge
 from jaxunlearn.training.recipe import Recipe, train
+from jaxunlearn.training.scores import score
+from jaxunlearn.training.utility import CLASS_HARMED, MAX_DROP, MAX_LOSS_INCREASE, covers, harms_a_class, utility_lost
 
 Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
+
+_UNMEASURED = (
+    "The rows are gone, but a short retrain may cost accuracy. It takes validation rows, of all the classes that "
+    "remain, to show that it did not."
+)
 
 
 class Training(NamedTuple):
@@ -37,11 +46,15 @@ class Retrain:
         trainer: A `Recipe`, or a function `(data, seed) -> Model`. Not all that a function does can be seen, nor where
             a recipe got weights that it does not draw from its key. For those, the guarantee `rests_on` the trainer.
         commit: The new SISA ensemble replaces the old one in its folder. False is a trial, as in `ju.sisa.Replay`.
+        max_drop, max_loss_increase: The utility budget, as in `ju.deep`, for a recipe from `Recipe.shortened`. That
+            is exact too, but it may cost accuracy, so it is "ok" only if validation rows show that it does not.
     """
 
     trainer: Trainer
     _: dataclasses.KW_ONLY
     commit: bool = True
+    max_drop: float = MAX_DROP
+    max_loss_increase: float = MAX_LOSS_INCREASE
 
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
     serves_additions: ClassVar[bool] = True
@@ -52,6 +65,8 @@ class Retrain:
                 f"trainer must be a Recipe or a function (data, seed) -> Model, not {type(self.trainer).__name__}."
             )
         require_choice("commit", self.commit, (True, False))
+        require_number("max_drop", self.max_drop, zero=True, below=1)
+        require_number("max_loss_increase", self.max_loss_increase, zero=True)
 
     def check(self, model: Model, change: Change) -> None:
         if not (model.may_pool or callable(self.trainer)):
@@ -94,7 +109,22 @@ class Retrain:
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
         if retrained.history is not model.history:
             guarantee = weakest(retrained.guarantee, guarantee)
-        return Outcome(sharded_like(retrained, model), guarantee=guarantee, status="ok", retrained=True)
+        outcome = Outcome(sharded_like(retrained, model), guarantee=guarantee, status="ok", retrained=True)
+        if callable(self.trainer) or not self.trainer.is_shortened:
+            return outcome
+        verdict = self._utility(model, outcome.model, change, context.validation)
+        return dataclasses.replace(outcome, status=verdict.status, diagnostics=verdict.figures | verdict.note)
+
+    def _utility(self, old: Model, new: Model, change: Change, validation: Dataset | None) -> Verdict:
+        """The old model decides only the status. Nothing of it reaches the weights."""
+        classifies = new.class_labels(change.after) is not None
+        rows = change.after[:0] if validation is None else validation
+        rows = rows[np.isin(rows.y, change.after.y)] if classifies and len(rows) else rows
+        before, now = (score(each, rows, classifies=classifies) for each in (old, new))
+        lost = utility_lost(before, now, self.max_drop, self.max_loss_increase, classifies=classifies)
+        covered = len(rows) and (not classifies or covers(rows.y, change.after.y))
+        doubts = [None if covered else _UNMEASURED, CLASS_HARMED if harms_a_class(before, now, self.max_drop) else None]
+        return judge([Check.that(True)], [lost], doubts)
 
 
 def _sharding_like(recipe: Recipe, old: Model) -> Recipe:

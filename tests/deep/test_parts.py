@@ -7,8 +7,8 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
 import jaxunlearn as ju
-from jaxunlearn.deep.scores import Scores
 from jaxunlearn.deep.targets import Baseline, row_targets
+from jaxunlearn.training.scores import Scores
 from tests.deep.conftest import ADAM, fitted
 from tests.networks import plain_mlp
 
