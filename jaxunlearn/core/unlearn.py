@@ -296,7 +296,7 @@ def _check_method(method: Method, model: Model, change: Change, validation: Data
     if len(change.added) and getattr(method, "serves_additions", False) is not True:
         raise UnsupportedError(
             f"{type(method).__name__} cannot add rows. Use ju.Retrain(trainer), or ju.federated.Retrain() for a "
-            "federation. The default methods of linear models and of pretrained heads add them without a retrain."
+            "federation. The default methods of linear models, pretrained heads and SISA add them without a retrain."
         )
     unmet = {
         "all_rows": change.before.partial and "all the training rows, but the data is partial",

@@ -63,6 +63,11 @@ class Layout:
         shards = self.router.place(data) if self.router else ((owners >> 32) % self.shards).astype(np.intp)
         return Placed(self, data, by_id, owners, shards, slices)
 
+    def with_newcomers(self, before: "Placed", after: Dataset) -> Self:
+        """With the subjects, or else the ids, that only `after` has in the last slice. No other row moves."""
+        new = np.setdiff1d(self.place(after).owners, before.owners)
+        return dataclasses.replace(self, late=tuple(sorted({*self.late, *new.tolist()})))
+
 
 class Stage(NamedTuple):
     """Stage r of a shard trains on its first r slices."""

@@ -71,6 +71,11 @@ def require_read(unread: Sequence[str], change: Change) -> None:
     """The trainer may take those arrays from outside, where the old values still are."""
     if not unread or not len(new := change.replacement):
         return
+    if len(change.added):
+        raise UnsupportedError(
+            f"The trainer does not read {listed(unread)} from the Dataset that it is given, so it would not learn the "
+            "added rows as they are. Fit a new ensemble with a trainer that reads them, or on data without them."
+        )
     old = change.forget[np.isin(change.forget.ids, new.ids)]
     for (span, before), (_, after) in zip(old.chunks(_MOST_ALTERED), new.chunks(_MOST_ALTERED), strict=True):
         then, now = _arrays(before, batches.take(old.y, span)), _arrays(after, batches.take(new.y, span))

@@ -30,6 +30,10 @@ def verify(original: Ensemble, unlearned: Model, change: Change, context: Contex
     roots = [own[0] for own in known.names]
     if before.names(roots) != known.names:
         return Verification(None, "The data's ids or subjects are not those of the fit, so its shards are not known.")
+    theirs = unlearned.lineage if isinstance(unlearned, Ensemble) else None
+    if theirs is not None and len(change.added):
+        late = known.layout.with_newcomers(before, change.after).place(change.after).pruned()
+        after = late if late.layout == theirs.layout else after
     if isinstance(known.members, Loop):
         require_read(known.made_with.get("unread", ()), change)
     else:
@@ -38,7 +42,6 @@ def verify(original: Ensemble, unlearned: Model, change: Change, context: Contex
         known = dataclasses.replace(known, members=members)
     touched = [shard for shard, names in enumerate(after.names(roots)) if names != known.names[shard]]
     found = _replayed(original, unlearned, change, known, (before, after), touched)
-    theirs = unlearned.lineage if isinstance(unlearned, Ensemble) else None
     # A replay keeps the names of the initial weights, which are hashes of the recipe and the layout.
     return found._replace(other_settings=theirs is None or [own[0] for own in theirs.names] != roots)
 

@@ -34,14 +34,19 @@ class Replay:
     Attributes:
         commit: The result replaces the ensemble in its folder, and every checkpoint that saw the rows is erased. False
             is a trial, which leaves the folder as it is until `ju.sisa.commit(result.model)`.
+        late: Added rows of new subjects (or, without subjects, all added rows) go in the last slice, so that only
+            one stage is trained. The fresh `fit` with the same bits is then the one that has them in its `late`.
     """
 
     commit: bool = True
+    late: bool = False
 
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
+    serves_additions: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_choice("commit", self.commit, (True, False))
+        require_choice("late", self.late, (True, False))
 
     def check(self, model: Model, change: Change) -> None:
         if not isinstance(model, Ensemble):
@@ -57,7 +62,8 @@ class Replay:
                 f"The ensemble was not trained on these rows with these ids and subjects: shards {listed(others)} "
                 "differ. Pass the data of the fit, or of the last result."
             )
-        placed = known.layout.place(change.after).pruned()
+        layout = known.layout.with_newcomers(seen, change.after) if self.late and model.slices > 1 else known.layout
+        placed = layout.place(change.after).pruned()
         names, commits = placed.names(roots), self.commit and not is_trial() and model.history.failure is None
         now = setup(mesh)
         with failing_together(mesh):

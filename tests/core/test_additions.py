@@ -269,17 +269,14 @@ def test_a_retrain_takes_the_added_rows():
         ju.unlearn(model, data, request, ju.Retrain(lambda rows, seed: ju.train(RECIPE, data, seed=seed + 1)))
 
 
-def test_an_ensemble_is_retrained_with_added_rows_but_not_replayed():
+def test_an_ensemble_is_retrained_or_replayed_with_added_rows():
     def fit(rows, seed):
         return ju.sisa.fit(RECIPE, rows, shards=2, seed=seed)
 
     data, request = ju.Dataset(ROWS.x[:20], ROWS.y[:20]), add(ROWS[20:])
     ensemble = fit(data, 0)
-    with pytest.raises(ju.UnsupportedError, match="Replay cannot add rows"):
-        ju.unlearn(ensemble, data, request)
-    assert_array_equal(
-        ju.unlearn(ensemble, data, request, ju.Retrain(fit)).model.logits(ROWS), fit(ROWS, 0).logits(ROWS)
-    )
+    for method in (ju.Retrain(fit), None):
+        assert_array_equal(ju.unlearn(ensemble, data, request, method).model.logits(ROWS), fit(ROWS, 0).logits(ROWS))
 
 
 def test_rows_are_added_to_data_from_before_a_committed_request(tmp_path):
