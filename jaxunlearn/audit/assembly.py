@@ -114,6 +114,7 @@ def assemble(
         histogram=utility.histogram(models, roles),
         pictures=inside.pictures,
         not_computed=absent,
+        stand_ins=roles.stand_ins,
     )
 
 
@@ -180,6 +181,8 @@ def _notes(models: Sequence[Scores], roles: Roles, attacked: dict[str, attacks.A
         notes.append(f"The model's outputs are not finite on {broken:,} rows, which count as wrong.")
     if copies := roles.request["remaining_copies"]:
         notes.append(f"{copies:,} exact copies of forgotten rows stay in the data, so the references know them too.")
+    if roles.stand_ins and (roles.request["classes"] or roles.classes or roles.rare):
+        notes.append("A class goes by its place among the original's outputs, from #0. For labels, pass name_rows.")
     if attacked and not models[REFERENCES]:
         auc = attacked["loss"].record().unlearned.auc
         if not auc.low <= 0.5 <= auc.high:

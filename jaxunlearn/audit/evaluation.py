@@ -71,7 +71,8 @@ def evaluate(
         internals: For a network, see whether the rows come back when it trains on retain rows; and for forgotten
             classes, also relearn, probe and invert. This trains up to six models briefly, once and then for each of up
             to four groups of classes.
-        name_rows: List the most exposed forget rows, and each person tested. The report then holds ids and subjects.
+        name_rows: List the most exposed forget rows and each person tested, and call classes by their labels. The
+            report then holds ids, subjects and labels.
         pictures: Keep what inversion recovers of forgotten classes. The report then shows what the original knew.
         seed: For the internals and the starting kit's attack.
         verify: Check an exact guarantee directly. That may take as long as the request did, or a few retrains.
@@ -113,9 +114,11 @@ class Auditor:
             each if isinstance(each, Scores) else reference_scores(each, self._rows, self._change.after, number)
             for number, each in enumerate(self._references)
         ]
-        self._roles = Roles.of(self._change, request, self._rows, classifies=self._known[0].classes is not None)
+        classes = self._known[0].classes
+        self._roles = Roles.of(self._change, request, self._rows, classifies=classes is not None)
+        self._roles = self._roles if settings.name_rows else self._roles.unlabelled(classes)
         models, before = [each for each in self._references if isinstance(each, Model)], self._change.before
-        self._inspect = Inspector(original, models, before, self._rows.holdout, self._roles.classes, settings)
+        self._inspect = Inspector(original, models, before, self._rows.holdout, self._roles, settings)
         self._relearn = Relearner(original, models, self._change.retain, self._rows, self._roles, settings)
 
     def report(
@@ -134,6 +137,8 @@ class Auditor:
             raise InputError(
                 f"shadows must come from ju.audit.shadows with this same data, request and holdout{self._order}."
             )
+        if not isinstance(reruns, Iterable):
+            raise InputError(f"reruns must be a list of Results or Models, not {type(reruns).__name__}.")
         scores = Scores.of(model, self._rows)
         others = [Scores.of(self._model("Each of reruns", each), self._rows).without_outputs() for each in reruns]
         require_alike([scores, *self._known, *others])
@@ -178,10 +183,7 @@ class Auditor:
             raise InputError(
                 f"{name} is itself one of the references, and would be compared with itself. Train another."
             )
-        after = self._change.after
-        if not isinstance(unlearned, Result) or after.partial or unlearned.data.partial:
-            return model
-        if (model.history.trained_on or unlearned.data.fingerprint) != after.fingerprint:
+        if _is_of_other_rows(unlearned, self._change.after):
             raise InputError(
                 f"{name} is the result of another request, or of other data. To audit several requests at once, pass "
                 "the data before the first and ju.Request.combine of them all."
@@ -216,6 +218,17 @@ class Auditor:
                     "See ju.audit.references."
                 )
         return items
+
+
+def _is_of_other_rows(unlearned: Result | Model, after: Dataset) -> bool:
+    """If so, it would fail for a reason that is no leak. A model that admits to more rows than its data may be one."""
+    if after.partial:
+        return False
+    if isinstance(unlearned, Result):
+        agrees = unlearned.data.partial or unlearned.model.history.trained_on == after.fingerprint
+        return not agrees and unlearned.data.fingerprint != after.fingerprint
+    claim, rows = unlearned.guarantee, unlearned.history.trained_on
+    return claim is not None and claim.kind == "exact" and rows is not None and rows.rows < len(after)
 
 
 def _change(original: Model, data: Dataset, request: Request) -> Change:

@@ -45,6 +45,8 @@ def evaluate_scores(
     """
     asked = provenance.begun(request_id, requested_at)
     settings = Settings(max_drop, max_loss_increase, alpha, name_rows=True, seed=seed)
+    if references is not None and not isinstance(references, Iterable):
+        raise InputError(f"references must be a list with a pair of arrays for each, not {type(references).__name__}.")
     references = [] if references is None else list(references)
     if any(each is other for at, each in enumerate(references) for other in (unlearned, original, *references[:at])):
         raise InputError(

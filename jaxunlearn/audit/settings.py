@@ -19,6 +19,7 @@ class Settings:
         require_number("max_drop", self.max_drop, zero=True, below=1)
         require_number("max_loss_increase", self.max_loss_increase, zero=True)
         require_number("alpha", self.alpha, below=1)
+        require_choice("internals", self.internals, (True, False))
         require_choice("name_rows", self.name_rows, (True, False))
         require_choice("pictures", self.pictures, (True, False))
         require_count("seed", self.seed, least=0)

@@ -24,6 +24,8 @@ def verify(original: LinearModel, unlearned: Model, change: Change, context: Con
     blank = untrained(change.after, *_settings(original))
     if unlearned.labels != blank.labels or not same_form(unlearned.params, blank.params):
         return Verification(False, "The model's classes or outputs are not those of the data after the request.")
+    if unlearned.counts not in (None, blank.counts):
+        return Verification(False, "The counts of classes that the model would save are not of the remaining rows.")
     model = blank.replace(params=unlearned.params)
     if not same_function(model, unlearned, change) or (model.intercept_l2 is None and np.any(model.intercept)):
         return Verification(False, OTHER_FUNCTION)

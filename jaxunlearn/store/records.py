@@ -19,7 +19,7 @@ _DONE = {
 _NOT_COVERED = [
     sheet.EARLIER_MODELS,
     "Your source table, anything worked out from it before it entered the store, and what the disk itself retains.",
-    "Rows that the request did not match, such as copies under other names. They could not be looked for.",
+    "Rows that the request did not match: copies under other names, or a person whose name it misspelt.",
     "Someone who rewrote the whole store, or set its clock wrong.",
     sheet.LAW,
 ]
@@ -188,7 +188,7 @@ def _done(receipt: Receipt) -> str:
 
 
 def _guaranteed(receipt: Receipt, answer: Answer) -> str:
-    promise = f"is {EXACT}{'' if 'bitwise' in receipt.guarantee else ', apart from rounding'}"
+    promise = f"is {EXACT}{'' if 'bitwise' in receipt.guarantee else ', to about one part in a million'}"
     if answer in ("yes", "nothing_to_erase"):
         return f"Confirmed: the present model {promise}."
     return (

@@ -239,6 +239,9 @@ def test_mistakes_are_refused(rows_case, class_case):
         "result of another request": lambda: case.audit(class_case.honest),
         "must be unseen": lambda: case.audit(case.honest, holdout=case.data[200:]),
         "holdout has no rows": lambda: case.audit(case.honest, holdout=case.holdout[:0]),
+        "reruns must": lambda: case.audit(case.honest, reruns=case.honest),
+        "internals must": lambda: case.audit(case.honest, internals="no"),
+        "references must be a list": lambda: ju.audit.evaluate_scores(([1], [1]), ([2], [2]), references=8),
         "alpha must": lambda: case.audit(case.honest, alpha=5),
         "from before the request": lambda: ju.audit.evaluate(
             case.original, case.honest, case.honest.data, case.request, holdout=case.holdout

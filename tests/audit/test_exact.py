@@ -253,6 +253,44 @@ def test_a_recipe_that_wrecks_the_model_must_be_the_originals():
     assert [each.holds for each in verdicts] == [None, True]
 
 
+def test_a_recipe_that_holds_old_weights_or_rows_is_not_verified():
+    case, bank = Case("recipe"), jax.numpy.asarray(X[:103], np.float32)
+    old = case.original.params
+    towards_old = optax.stateless(lambda _, params: jax.tree.map(lambda a, b: (a - b) / 2, old, params))
+    report = case.audit(case.honest(method=ju.Retrain(dataclasses.replace(RECIPE, optimizer=towards_old))))
+    assert report.verified is None
+    assert "not the original's" in report.verification
+
+    def mixing(rows):
+        def augment(key, x):
+            return x + 0.1 * jax.random.choice(key, rows, (len(x),))
+
+        case = Case("recipe", lambda data: ju.train(dataclasses.replace(RECIPE, augment=augment), data))
+        return case.audit(case.honest(method=ju.Retrain(dataclasses.replace(RECIPE, augment=augment))))
+
+    # This is the original's own recipe, and it repeats, but every retrain sees the person again.
+    assert "holds inputs of the forgotten rows" in (report := mixing(bank)).verification
+    assert report.record.answer == "cannot_tell"
+    # Scaled, they cannot be told from any other array, so the answer has its condition beside it.
+    assert "own training code" in " ".join(mixing(bank / 3).record.explanation)
+    assert "own training code" not in " ".join(case.audit(case.honest()).record.explanation)
+
+
+def test_a_result_cannot_deny_that_it_rests_on_a_function():
+    case = Case("loop")
+    assert case.forged(case.honest().model).guarantee.rests_on == "trainer"
+
+
+def test_a_model_of_other_requests_is_refused_unless_it_may_have_kept_rows():
+    case = Case("linear")
+    first = case.honest()
+    with pytest.raises(ju.InputError, match="another request"):
+        case.audit(ju.unlearn(first.model, first.data, ju.Request.rows([50])).model)
+    keeping = case.honest(ju.Request.rows(PERSON.resolve(DATA).forget.ids[1:])).model
+    assert case.audit(keeping).verified is case.audit(dataclasses.replace(first, model=keeping)).verified is False
+    assert case.audit(first.model.replace(counts=case.original.counts)).verified is False
+
+
 def test_a_model_alone_needs_its_trainer_and_seed():
     case = Case("loop")
     result = case.honest(seed=3)

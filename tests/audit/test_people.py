@@ -203,7 +203,12 @@ def test_shadows_reach_the_disk_only_through_the_cache(rows_case, tmp_path, monk
     given = {"data": case.data, "request": case.request, "holdout": case.holdout, "count": 4}
     written = tmp_path.stat().st_mtime_ns
     ju.audit.shadows(recipe, **given, method=[Claims(False)] * 2)
-    ju.audit.shadows(lambda data, seed: ju.train(recipe, data, seed=seed, checkpoints="own"), **given)
+
+    def own(data, seed):
+        return ju.train(recipe, data, seed=seed, checkpoints="own")
+
+    ju.audit.shadows(own, **given)
+    ju.audit.references(own, case.data, case.request, count=2)
     assert tmp_path.stat().st_mtime_ns == written
     ju.audit.shadows(recipe, **given, cache="named")
     assert [path.parent.name for path in tmp_path.glob("*/*")] == ["named"] * 4

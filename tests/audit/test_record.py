@@ -108,7 +108,10 @@ def test_what_is_not_known_is_not_made_up():
 
 @pytest.mark.parametrize(
     "options",
-    [{"requested_at": "14/03/2026"}, {"requested_at": "2026-03-14T09:30"}, {"requested_at": 5}, {"request_id": "a\nb"}],
+    [
+        *({"requested_at": time} for time in ("14/03/2026", "2026-03-14T09:30", 5, "0001-01-01T00:00+05:00")),
+        {"request_id": "a\nb"},
+    ],
 )
 def test_a_doubtful_time_or_id_is_refused_before_any_work(options):
     with pytest.raises(ju.InputError, match=r"requested_at must|request id is"):
@@ -156,6 +159,31 @@ def test_an_audits_record_has_its_facts_and_names_nobody_unless_asked(table, tmp
     named = audited(mixed, name_rows=True, requested_at=date(2026, 3, 14))[1].record
     assert named.asked.endswith("with all those of 1 person and 1 category. It names “Person-7”, “Label-a”, “Row-3”.")
     assert (named.question, named.requested_at) == ("Was the data erased from the model?", "2026-03-14")
+
+
+@pytest.mark.usefixtures("quick_reports")
+@pytest.mark.parametrize("labels", [["Ann Lee", "Bo Ray", "Cy Dee", MARKUP], [7700123, 7700456, 7700789, 7700999]])
+def test_a_class_may_be_a_person_so_nothing_written_has_its_label_unless_asked(table, labels, tmp_path):
+    y = np.array(labels)[np.unique(table.y, return_inverse=True)[1]]
+    data, holdout, request = ju.Dataset(table.x, y), ju.Dataset(table.x + 1, y), ju.Request.classes(labels[:1])
+    model = ju.linear.fit(data)
+    references = ju.audit.references(lambda data, seed: ju.linear.fit(data), data, request, count=2)
+
+    def written(**options):
+        report = ju.audit.evaluate(model, model, data, request, holdout=holdout, references=references, **options)
+        for suffix in ("html", "json"):
+            report.save(tmp_path / f"one.{suffix}")
+            ju.audit.save_comparison({"idle": report}, tmp_path / f"all.{suffix}")
+        texts = [repr(report), report._repr_html_(), *(path.read_text("utf-8") for path in tmp_path.iterdir())]
+        return report, [{label for label in labels[:3] if re.search(rf"(?<![\d.]){label}", text)} for text in texts]
+
+    report, found = written()
+    assert found == [set()] * 6
+    place = f"#{model.labels.index(labels[0])}"
+    assert f"class {place} is predicted" in " ".join(report.findings)
+    assert report.to_dict()["request"]["classes"] == [report.stand_ins[labels[0]]] == [place]
+    assert report.to_dict()["class_accuracy"][place]["unlearned"] == report.class_accuracy[labels[0]].unlearned
+    assert all(labels[0] in each for each in written(name_rows=True)[1])
 
 
 def test_a_models_hash_is_that_of_its_shapes_and_values():

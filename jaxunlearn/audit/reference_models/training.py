@@ -18,7 +18,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.models.layout import require_mesh
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.scratch import trial
+from jaxunlearn.core.scratch import afresh, trial
 from jaxunlearn.training.fingerprint import Fingerprints
 from jaxunlearn.training.many import require_many, train_groups
 from jaxunlearn.training.recipe import Recipe, Run, with_history
@@ -104,7 +104,7 @@ def _one_by_one(
     trainer: Callable[[Dataset, int], Model], datasets: Sequence[Dataset], seeds: Iterable[int]
 ) -> Iterator[list[Model]]:
     for data, seed in zip(datasets, seeds, strict=True):
-        with trial():
+        with trial(), afresh():
             model = trainer(data, seed)
         if not isinstance(model, Model):
             raise InputError(f"The trainer returned {type(model).__name__}, not a Model. See ju.Model.from_nnx.")

@@ -300,6 +300,7 @@ class Contents:
     pictures: list[Picture]
     not_computed: dict[str, str]
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
+    stand_ins: dict[Any, str] = dataclasses.field(default_factory=dict)
 
 
 def finite(value: Any) -> float | None:

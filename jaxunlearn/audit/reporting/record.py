@@ -4,7 +4,7 @@ import dataclasses
 import os
 import platform
 from collections.abc import Sequence
-from datetime import date, datetime
+from datetime import MAXYEAR, MINYEAR, date, datetime
 from importlib import metadata
 from typing import Any, Literal, TypeAlias
 
@@ -89,7 +89,9 @@ def request_time(given: date | str | None) -> str | None:
                 value = kind.fromisoformat(given)
             except ValueError:
                 continue
-    if not isinstance(value, date) or (isinstance(value, datetime) and value.tzinfo is None):
+    is_zoned = not isinstance(value, datetime) or value.tzinfo is not None
+    # Another zone could take a time in the first or the last year out of the calendar.
+    if not (isinstance(value, date) and is_zoned and MINYEAR < value.year < MAXYEAR):
         raise InputError(
             f"requested_at must be a day, or a time with its zone, not {given!r:.60}. Write it as 2026-03-14 or as "
             "2026-03-14T09:30+01:00."

@@ -59,6 +59,8 @@ class Report(Contents):
         pictures: What inversion recovers of forgotten classes, if it was asked for.
         not_computed: For each attribute or entry that is absent, the reason.
         provenance: The request's id, the times, the models' hashes and the versions, which `record` shows.
+        stand_ins: For each class label, what the sentences, the page and the JSON call it, such as "#2". It is not
+            saved, and is empty with `name_rows` or if the labels only count the classes.
     """
 
     @property
@@ -68,18 +70,33 @@ class Report(Contents):
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of the JSON file."""
-        contents = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "record": self.record.to_dict()}
+        contents = {"format_version": FORMAT_VERSION, **dataclasses.asdict(_shown(self))}
+        contents["record"] = self.record.to_dict()
+        del contents["stand_ins"]
         return json.loads(json.dumps(contents, allow_nan=False))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained ".html" file, or the same as ".json". If that fails, an earlier file stays whole."""
-        files.write(path, page=lambda: page.single(self, self.record), contents=self.to_dict)
+        files.write(path, page=lambda: page.single(_shown(self), self.record), contents=self.to_dict)
 
     def __repr__(self) -> str:
-        return terminal.account(self)
+        return terminal.account(_shown(self))
 
     def _repr_html_(self) -> str:
-        return page.framed(page.single(self, self.record))
+        return page.framed(page.single(_shown(self), self.record))
+
+
+def _shown(report: Report) -> Report:
+    """As it may be written. Its sentences have the stand-ins already, but programs look its figures up by label."""
+    if not (names := report.stand_ins):
+        return report
+    return dataclasses.replace(
+        report,
+        request=report.request | {"classes": [names[label] for label in report.request["classes"]]},
+        class_accuracy={names[label]: figure for label, figure in report.class_accuracy.items()},
+        pictures=[dataclasses.replace(each, label=names[each.label]) for each in report.pictures],
+        stand_ins={name: name for name in names.values()},
+    )
 
 
 def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str], *, note: str | None = None) -> None:
@@ -99,8 +116,10 @@ def save_comparison(reports: Mapping[str, Report], path: str | os.PathLike[str],
                 "Use text for each name, and ju.audit.evaluate for each report."
             )
 
+    without_labels = {name: _shown(report) for name, report in reports.items()}
+
     def contents() -> dict[str, Any]:
         each = {name: report.to_dict() for name, report in reports.items()}
         return {"format_version": FORMAT_VERSION, "note": note, "reports": each}
 
-    files.write(path, page=lambda: page.comparison(reports, note), contents=contents)
+    files.write(path, page=lambda: page.comparison(without_labels, note), contents=contents)

@@ -1,6 +1,7 @@
 """The rows that an audit scores, and the part that each plays."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from jaxunlearn.audit.reporting.figures import Part
+from jaxunlearn.audit.scoring.stand_ins import class_name, stand_ins_for
 from jaxunlearn.core.data.dataset import Dataset, in_column_order, overlap, require_dataset, revoking
 from jaxunlearn.core.data.request import Change, Request, named_rows, require_request
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
@@ -100,10 +102,6 @@ def flat_labels(y: np.ndarray) -> np.ndarray:
     return y if y.ndim == 1 else y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
 
 
-def class_name(label: Any) -> str:
-    return f"class {listed([label])}"
-
-
 def request_record(change: Change) -> dict[str, Any]:
     return {
         "deleted_rows": len(change.before) + len(change.added) - len(change.after),
@@ -124,6 +122,7 @@ class Roles:
         classes: The labels that are forgotten whole.
         rare: Other labels that lose their last few rows.
         named: The `named_rows` of the request, where that is known.
+        stand_ins: What the report calls each label; empty if it may show them.
     """
 
     ids: np.ndarray
@@ -134,6 +133,7 @@ class Roles:
     request: dict[str, Any]
     rare: tuple[Any, ...] = ()
     named: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
+    stand_ins: dict[Any, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, change: Change, request: Request, rows: Groups[Dataset], *, classifies: bool) -> Self:
@@ -148,6 +148,12 @@ class Roles:
         known = tuple(sorted(classes)), request_record(change), tuple(sorted(gone - classes))
         return cls(rows.forget.ids, deleted, len(rows.holdout), groups, *known, named_rows(request, rows.forget))
 
+    def unlabelled(self, outputs: np.ndarray | None) -> Self:
+        """With stand-ins: for the labels of the original's `outputs` first, and then for any others."""
+        seen = [np.unique(group).tolist() for group in self.labels or ()]
+        labels = itertools.chain(() if outputs is None else outputs.tolist(), *seen, self.request["classes"])
+        return dataclasses.replace(self, stand_ins=stand_ins_for(labels))
+
     @cached_property
     def subsets(self) -> list[Subset]:
         """Each class, and each part of the request that is not all of the single rows or all of the changed ones."""
@@ -155,7 +161,7 @@ class Roles:
         if self.labels is not None:
             for label in (*self.classes, *self.rare):
                 rows = self.deleted & (self.labels.forget == label)
-                found.append(Subset("classes", class_name(label), rows, label in self.classes, label))
+                found.append(Subset("classes", class_name(label, self.stand_ins), rows, label in self.classes, label))
         return [each for each in found if each.rows.any()]
 
     def _split(self, part: Part, pool: np.ndarray) -> Iterator[Subset]:
@@ -166,7 +172,7 @@ class Roles:
         if part == "rows" and self.labels is not None:
             labels, counts = np.unique(self.labels.forget[pool], return_counts=True)
             for label in labels[(counts >= FEWEST_ROWS) & (counts < _OUTNUMBERED * counts.max(initial=0))].tolist():
-                others[f"the deleted rows of {class_name(label)}"] = self.labels.forget == label
+                others[f"the deleted rows of {class_name(label, self.stand_ins)}"] = self.labels.forget == label
         seen = {pool.tobytes()}
         for name, named in (required | others).items():
             if (rows := pool & named).tobytes() not in seen and (name in required or rows.sum() >= FEWEST_ROWS):

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from jaxunlearn.audit.reporting.figures import Check, Figure, Share, Verdict
 from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, Subset
+from jaxunlearn.audit.scoring.stand_ins import shown
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import Evidence, near_miss
 from jaxunlearn.audit.verdict.classes import MOST_NAMED
@@ -95,15 +96,15 @@ def decide(
 
 def signal_left(checks: Sequence[Check], roles: Roles) -> Share | str:
     """The share that the verdict rests on, for the part of the request where it could be largest; or why none is."""
-    caught = [_catching(own) for each, own in parts(checks, roles) if each.required]
-    worst = max((deciding(own) for own in caught if own), key=most_left, default=None)
+    caught = [_catching(tests) for each, tests in parts(checks, roles) if each.required]
+    worst = max((deciding(tests) for tests in caught if tests), key=most_left, default=None)
     if worst and not worst.share:
         return "The original's signal is too uncertain to take a share of. It needs more references or more rows."
     # A leak elsewhere must not stand beside a share that looks harmless, or that is surely too small.
-    shown = worst and worst.share
+    own = worst and worst.share
     leaks = [check.share for check in checks if check.failure == "leak" and check.share]
-    larger = [each for each in leaks if not shown or each.low > shown.high or (rules_out(shown) and each.low > 0)]
-    shares = larger + ([shown] if shown else [])
+    larger = [each for each in leaks if not own or each.low > own.high or (rules_out(own) and each.low > 0)]
+    shares = larger + ([own] if own else [])
     if not shares:
         return "It needs a check that tells the original from the references."
     return max(shares, key=lambda share: share.high)
@@ -245,7 +246,7 @@ def _number(value: float | None) -> str:
 def _covers(checks: Sequence[Check], roles: Roles, references: int) -> str:
     parts = {
         "rows": (roles.single, f"membership of {roles.single.sum():,} deleted rows"),
-        "classes": (roles.in_class, f"what is left of the classes {listed(roles.classes)}"),
+        "classes": (roles.in_class, f"what is left of the classes {listed(shown(roles.classes, roles.stand_ins))}"),
         "changes": (~roles.deleted, f"the outputs on {(~roles.deleted).sum():,} changed rows"),
         "utility": (roles.remaining, f"utility on {roles.remaining.sum():,} holdout rows"),
     }

@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any
 
 from jaxunlearn.audit.reporting.report import Report
+from jaxunlearn.audit.verdict.closures import held_by
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, SourceError, UnlearningError, require_choice, require_count
+from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.scratch import afresh, trial
@@ -18,6 +20,11 @@ _COVERS = (
     "The exact guarantee was checked directly, for every row of the request. That does not cover pretrained weights, "
     "outside preprocessing, earlier models, or someone who also holds the original."
 )
+_HOLDS_ROWS = (
+    "A retrain gives the model's weights, but the recipe's own code holds inputs of the forgotten rows, as an "
+    "augmentation that mixes in rows of the old data does. Build the recipe from the remaining rows, and retrain."
+)
+_HOLDS_ARRAYS = " It cannot show where the arrays that the recipe's own code holds came from."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Verifier:
         self, original: Model, unlearned: Result | Model, model: Model, change: Change, damaged: bool
     ) -> Verification:
         own, context = _training_of(unlearned, original), getattr(unlearned, "context", None)
-        options: dict[str, Any] = {"made_here": context is not None, "only_originals": damaged}
+        made_here = context is not None
         if self.trainer_seed is not None:
             context = dataclasses.replace(context or Context(), seed=self.trainer_seed)
         if context is None or (own is None and self.trainer is None):
@@ -68,9 +75,20 @@ class Verifier:
             lacking = " and ".join(name for name, value in keywords.items() if value is None)
             reason = f"A retrain is checked by training again. For that, pass {lacking} to the audit."
             return unchanged(original, model, change) or Verification(None, reason, other_settings=True)
+
+        def again(training: Training, *, vouched: bool) -> Verification:
+            held = held_by(training.recipe, change)
+            options = {"vouched": vouched, "made_here": made_here, "only_originals": damaged or held.anything}
+            found = by_retraining(original, model, change, training, context, **options)
+            if found.holds and held.deleted_rows:
+                return Verification(None, _HOLDS_ROWS)
+            if found.holds and held.anything and training.recipe is not None:
+                found = found._replace(account=found.account + _HOLDS_ARRAYS)
+            return found._replace(rests_on_trainer=held.anything)
+
         if self.trainer is not None:
             given = Retrain(self.trainer).training(original)
-            found = by_retraining(original, model, change, given, context, vouched=True, **options)
+            found = again(given, vouched=True)
             if (
                 found.holds
                 or own is None
@@ -78,7 +96,7 @@ class Verifier:
             ):
                 return found
         assert own is not None
-        return by_retraining(original, model, change, own, context, vouched=False, **options)
+        return again(own, vouched=False)
 
 
 def _by_family(original: Model, model: Model, change: Change, context: Context | None) -> Verification | None:
@@ -121,7 +139,10 @@ def settled(report: Report, found: Verification) -> Report:
             "summary": "The model claims to be exact, but a direct check shows that it is not.",
             "findings": [found.account, *(report.findings if report.verdict == "leak" else ())],
             "covers": _COVERS,
-            "advice": ["Go back to the original, and unlearn again with its default exact method or with ju.Retrain."],
+            "advice": [
+                "Go back to the original, and unlearn again with its default exact method or with ju.Retrain.",
+                "If the model has served other requests too, audit it with ju.Request.combine of them all.",
+            ],
         }
     return dataclasses.replace(report, **fields)
 
@@ -138,4 +159,7 @@ def _verified(report: Report, found: Verification) -> dict[str, Any]:
             "references are trained in another way. The direct check overrules them."
         )
     words = {"summary": summary, "findings": [found.account], "covers": _COVERS, "advice": advice, "notes": notes}
-    return {"verdict": "no_leak_detected", **words}
+    guarantee = report.guarantee
+    if found.rests_on_trainer:  # whether or not the result admits it
+        guarantee = dataclasses.replace(guarantee or BITWISE, rests_on="trainer")
+    return {"verdict": "no_leak_detected", "guarantee": guarantee, **words}

@@ -12,7 +12,8 @@ from jaxunlearn.audit.attacks.inversion import invert
 from jaxunlearn.audit.attacks.probe import features, linear_probe
 from jaxunlearn.audit.attacks.relearn import anamnesis_index, relearn_target, relearn_time
 from jaxunlearn.audit.reporting.figures import Check, Figure, Picture, finite
-from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, class_name, evenly
+from jaxunlearn.audit.scoring.rows import FEWEST_ROWS, Roles, evenly
+from jaxunlearn.audit.scoring.stand_ins import class_name, without_labels
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.audit.verdict.checks import REFERENCES, UNLEARNED, Evidence
 from jaxunlearn.audit.verdict.classes import unmoved
@@ -63,12 +64,12 @@ class Inspector:
     references: Sequence[Model]
     data: Dataset
     holdout: Dataset
-    classes: tuple[Any, ...]
+    roles: Roles
     settings: Settings
     _known: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, unlearned: Model) -> Inside:
-        if not self.classes:
+        if not self.roles.classes:
             return Inside.empty("They apply to forgotten classes.")
         if not self.original.is_network:
             return Inside.empty(f"They apply to a single network, not to a {type(self.original).__name__}.")
@@ -87,16 +88,16 @@ class Inspector:
             except SourceError:
                 raise  # the check applies, so a verdict without it could be a false pass
             except (UnsupportedError, InputError) as error:
-                inside.not_computed[name] = str(error)
+                inside.not_computed[name] = without_labels(str(error), self.roles.stand_ins)
         return inside
 
     def _groups(self) -> list[_Group]:
         """The smallest classes apart, since the others would hide them, and then the rest together."""
-        sizes = {label: int(np.sum(self.data.y == label)) for label in self.classes}
+        sizes = {label: int(np.sum(self.data.y == label)) for label in self.roles.classes}
         labels = sorted((label for label in sizes if sizes[label] >= FEWEST_ROWS), key=sizes.__getitem__)
         apart = _MOST_APART if len(labels) > _MOST_APART + 1 else len(labels)
         rest = [_Group("the larger forgotten classes", tuple(labels[apart:]))] if labels[apart:] else []
-        return [_Group(class_name(label), (label,)) for label in labels[:apart]] + rest
+        return [_Group(class_name(label, self.roles.stand_ins), (label,)) for label in labels[:apart]] + rest
 
     def _each(self, name: Any, measure: Callable[[Model], Any], unlearned: Model) -> list[Any]:
         if name not in self._known:
@@ -169,7 +170,7 @@ class Inspector:
         )
 
     def _invert(self, unlearned: Model, inside: Inside) -> None:
-        labels, seed = self.classes[:_MOST_INVERTED], self.settings.seed
+        labels, seed = self.roles.classes[:_MOST_INVERTED], self.settings.seed
         found = self._each("invert", lambda m: [invert(m, self.data, at, seed=seed) for at in labels], unlearned)
         means = [np.mean([inversion.similarity for inversion in each]) for each in found]
         inside.figures["inversion_similarity"] = Figure.of(means)
