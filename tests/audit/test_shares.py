@@ -67,7 +67,7 @@ def test_the_sharpest_check_decides_unless_another_shows_signal_that_could_be_ha
     assert deciding(checks).name == decides
 
 
-def audit(seed, *, rows, boost, kept=0.0, references=8, shared=0.0, holdout=400, hidden=False):
+def audit(seed, *, rows, boost, kept=0.0, references=8, shared=0.0, holdout=400, hidden=False, pushed=0.0):
     """The original fits every forget row better by `boost`, and the audited model a share `kept` of them."""
     rng = np.random.default_rng(seed)
     hardness = rng.normal(2, 3, rows + holdout)
@@ -79,6 +79,7 @@ def audit(seed, *, rows, boost, kept=0.0, references=8, shared=0.0, holdout=400,
         return signal
 
     original, unlearned, *others = map(signals, [1, kept] + [0] * references)
+    unlearned[:rows] -= pushed * boost
     if hidden:
         # The losses of an honest retrain, handed out in the order of the model's own.
         unlearned[:rows] = np.sort(signals(0)[:rows])[unlearned[:rows].argsort().argsort()]
@@ -108,6 +109,13 @@ def test_hiding_from_the_loss_attack_does_not_pass():
         report = audit(seed, rows=300, boost=5, kept=0.5, hidden=True)
         assert next(check.share.value for check in report.checks if check.name == "loss") < 0.1
         assert report.verdict != "no_leak_detected"
+
+
+def test_a_model_that_may_be_far_past_a_retrain_is_in_doubt_though_no_check_fails():
+    reports = [audit(seed, rows=60, boost=1, pushed=0.5) for seed in range(40)]
+    doubted = [report for report in reports if "pushed past a retrain, which can mask" in report.findings[0]]
+    assert len(doubted) >= 5
+    assert all(report.verdict == "inconclusive" and report.signal_left.high < 0.5 for report in doubted)
 
 
 def test_the_rows_that_the_advice_asks_for_settle_it():

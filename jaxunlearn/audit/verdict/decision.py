@@ -11,7 +11,7 @@ from jaxunlearn.audit.verdict.checks import Evidence, near_miss
 from jaxunlearn.audit.verdict.classes import MOST_NAMED
 from jaxunlearn.audit.verdict.people import Tested
 from jaxunlearn.audit.verdict.settling import ADVISED_REFERENCES, what_would_settle
-from jaxunlearn.audit.verdict.shares import deciding, most_left, rules_out
+from jaxunlearn.audit.verdict.shares import deciding, most_left, overshoots, rules_out
 from jaxunlearn.core.errors import listed
 
 # As a share of the references' change. A retrain with the original's seed can move as little, so it is no failure.
@@ -167,7 +167,10 @@ def _doubts(
             advice = "Audit several requests together; a few hundred rows give good power."
             doubts.append(_Doubt(finding, advice + _ALONE * (part == "rows")))
         elif _is_cleared(subset, own):
-            continue
+            if subset.required and (past := _overshot(own, tested)):
+                finding = f"On {name}, the model may have been pushed past a retrain, which can mask what it kept."
+                advice = what_would_settle(tested, subset, references, roles.holdout_rows)
+                doubts.append(_Doubt(f"{finding} {_share_finding(past)}", advice))
         elif part == "rows" and not own:
             doubts.append(_Doubt("There are too few holdout rows to attack with.", "Pass a thousand or more."))
         elif references < 2:
@@ -176,6 +179,11 @@ def _doubts(
             advice = what_would_settle(tested, subset, references, roles.holdout_rows)
             doubts.append(_Doubt(_why_not_cleared(name, own), advice))
     return doubts + _other_doubts(checks, settings)
+
+
+def _overshot(checks: Sequence[Check], evidence: Sequence[Evidence]) -> Share | None:
+    shares = {check.name: check.share for check in checks}
+    return next((shares[each.name] for each in evidence if overshoots(each, shares[each.name])), None)
 
 
 def _why_not_cleared(name: str, checks: Sequence[Check]) -> str:

@@ -9,7 +9,7 @@ from scipy import stats
 
 from jaxunlearn.audit.scoring.rows import Subset
 from jaxunlearn.audit.verdict.checks import ORIGINAL, Evidence
-from jaxunlearn.audit.verdict.shares import LARGE, RISK, Gaps, objects, rules_out, share_left
+from jaxunlearn.audit.verdict.shares import LARGE, RISK, Gaps, objects, overshoots, rules_out, share_left
 
 ADVISED_REFERENCES = 8
 _REFERENCE_COUNTS = (ADVISED_REFERENCES, 16, 32, 64)
@@ -33,10 +33,13 @@ def what_would_settle(evidence: Sequence[Evidence], subset: Subset, references: 
     # If it has done its part, other checks are in the way.
     others = [each for each in telling if objects(share_left(each))] if rules_out(share_left(sharpest)) else []
     gaps, rows = list(map(Gaps.of, [sharpest, *others])), int(subset.rows.sum())
+    past = [Gaps.of(each) for each in telling if overshoots(each, share_left(each))]
+    # More references leave the model as it is, so it must then also rule out the large share on the far side.
+    standing = gaps + [dataclasses.replace(each, unlearned=-each.unlearned) for each in past]
     for count in (each for each in _REFERENCE_COUNTS if each > references):
         # Some checks use only the first few references.
-        counts = [count if each.references == references else each.references for each in gaps]
-        if all(map(_references_settle, gaps, counts)):
+        counts = [count if each.references == references else each.references for each in standing]
+        if all(map(_references_settle, standing, counts)):
             return f"{count} references should settle it for {subset.name}."
     if subset.part == "classes":
         return f"No number of references is likely to settle it for {subset.name}. {_EXACT}"

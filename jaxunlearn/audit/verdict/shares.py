@@ -124,6 +124,15 @@ def objects(share: Share | None) -> bool:
     return share is None or not (rules_out(share) or (share.low <= 0 and share.value < LARGE))
 
 
+def overshoots(evidence: Evidence, share: Share | None) -> bool:
+    """Whether an attack finds the rows fitted worse than by a retrain, perhaps by the large share.
+
+    Rows that were pushed too far cancel rows that were kept, so the other checks may then miss a signal.
+    """
+    is_two_sided = evidence.part == "rows" and evidence.below is not None
+    return is_two_sided and share is not None and share.high < 0 and share.low <= -LARGE
+
+
 def deciding(catching: Sequence[Check]) -> Check:
     """Of the checks that catch the original on some rows, the one that must rule out the large share for a pass."""
     sharpest = max(catching, key=lambda check: check.sharpness)
