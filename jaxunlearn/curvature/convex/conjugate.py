@@ -14,12 +14,17 @@ from jaxunlearn.curvature.convex.objective import Objective
 
 @dataclasses.dataclass
 class ConjugateGradient:
-    """H⁻¹ at one point, from products with H and from its diagonal."""
+    """H⁻¹ at one point, from products with H and from its diagonal.
+
+    Attributes:
+        blocks: For a softmax, the inverse of each class's own block of H, scaled to a unit diagonal.
+    """
 
     times: Callable[[np.ndarray], np.ndarray]
     diagonal: np.ndarray
     coupled: bool
     rtol: float
+    blocks: np.ndarray | None = None
     converged: bool = False
     products: int = 0
 
@@ -38,7 +43,19 @@ class ConjugateGradient:
             vector = scale * vector.reshape(scale.shape)
             return (scale * (self.times(vector) + stiffness * vector.mean(axis=0))).ravel()
 
-        operator = LinearOperator((size, size), scaled, dtype=np.float64)
-        solution, unfinished = cg(operator, (scale * gradient).ravel(), rtol=self.rtol, maxiter=min(50 * size, 20_000))
+        def by_blocks(vector: np.ndarray) -> np.ndarray:
+            assert self.blocks is not None
+            vector = vector.reshape(scale.shape) / scale
+            shift = vector.mean(axis=0)
+            step = scale * (self.blocks @ (scale * (vector - shift))[..., None])[..., 0]
+            return ((step - step.mean(axis=0) + shift / stiffness) / scale).ravel()
+
+        solution, unfinished = cg(
+            LinearOperator((size, size), scaled, dtype=np.float64),
+            (scale * gradient).ravel(),
+            rtol=self.rtol,
+            maxiter=min(50 * size, 20_000),
+            M=None if self.blocks is None else LinearOperator((size, size), by_blocks, dtype=np.float64),
+        )
         self.converged = not unfinished
         return scale * solution.reshape(scale.shape)

@@ -19,6 +19,8 @@ from jaxunlearn.curvature.convex.kernels import Survey
 Solve = Callable[[np.ndarray], np.ndarray]
 
 _BLOCK_VALUES = 1 << 22
+# Keeps a preconditioner's inverse positive definite in spite of rounding.
+_JITTER = 1e-9
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,14 +99,19 @@ class Problem:
 
         return solve, math.inf if failed else bounds.norm(inverse)
 
-    def iterative(self, curvature: np.ndarray) -> ConjugateGradient:
+    def iterative(self, curvature: np.ndarray, *, with_blocks: bool) -> ConjugateGradient:
+        dense = 2 * self.x.nnz > math.prod(self.x.shape)
+        x = self.x.toarray() if dense else self.x
+
         def times(vector: np.ndarray) -> np.ndarray:
-            change = curvature * (self.x @ vector.T)
+            change = curvature * (x @ vector.T)
             if self.coupled:
                 change -= curvature * change.sum(axis=1, keepdims=True)
-            return (self.x.T @ (self.weights[:, None] * change)).T + self.penalty * vector
+            return (x.T @ (self.weights[:, None] * change)).T + self.penalty * vector
 
-        return ConjugateGradient(times, self._diagonal(curvature) + self._floor(curvature), self.coupled, 1e-12)
+        diagonal = self._diagonal(curvature) + self._floor(curvature)
+        blocks = self._inverse_blocks(x, curvature, diagonal) if with_blocks and dense and self.coupled else None
+        return ConjugateGradient(times, diagonal, self.coupled, 1e-12, blocks)
 
     def by_penalty(self, gradient: np.ndarray, curvature: np.ndarray) -> tuple[float, float]:
         weighted = self.weights[:, None] * curvature
@@ -128,6 +135,16 @@ class Problem:
     def _diagonal(self, curvature: np.ndarray) -> np.ndarray:
         own = curvature * (1 - curvature) if self.coupled else curvature
         return (self.x.power(2).T @ (self.weights[:, None] * own)).T
+
+    def _inverse_blocks(self, x: np.ndarray, curvature: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+        """A diagonal cannot see that rows far from the origin all point the same way."""
+        blocks = np.empty((*diagonal.shape, x.shape[1]))
+        for block, chances, own in zip(blocks, curvature.T, diagonal, strict=True):
+            root = np.sqrt(self.weights * chances * (1 - chances))[:, None] * x / np.sqrt(own)
+            scaled = root.T @ root
+            np.fill_diagonal(scaled, 1 + _JITTER)
+            block[:] = np.linalg.inv(scaled)
+        return blocks
 
     def _floor(self, curvature: np.ndarray) -> np.ndarray:
         # With every row past the hinge, a free intercept has no curvature, and no slope either.

@@ -49,8 +49,7 @@ def refine(
         if len(groups) > 1:
             own = targets[:, outputs] if terms is losses.squared else (targets == outputs).astype(np.int32)
         problem = Problem(terms, x, own, weights, penalty, noise[block])
-        iterative = matrix_free or 8 * problem.noise.size**2 > MAX_BYTES
-        found, errors, spill = _newton(problem, start[block], work, max_steps, iterative=iterative)
+        found, errors, spill = _newton(problem, start[block], work, max_steps, 0 if matrix_free else MAX_BYTES)
         optimum[block] = uncentred(found)
         rounding = EPSILON * (norm(found) + norm(np.abs(found) @ np.abs(centre)) * math.sqrt(len(used)))
         unseen = spill[0] * (1 + norm(centre)) + spill[1]
@@ -59,10 +58,11 @@ def refine(
 
 
 def _newton(
-    problem: Problem, start: np.ndarray, work: Work, max_steps: int, *, iterative: bool
+    problem: Problem, start: np.ndarray, work: Work, max_steps: int, max_bytes: int
 ) -> tuple[np.ndarray, list[np.ndarray], tuple[float, float]]:
     """The optimum; errors as large as it may have; and bounds on the rest, in the coefficients and the intercepts."""
     zero = np.zeros(start.shape)
+    iterative, with_blocks = 8 * start.size**2 > max_bytes, 8 * start.size * start.shape[1] <= max_bytes
     if not problem.gradient(problem.at(problem.outputs(Wide.of(zero))).slope, problem.noise).any():
         return zero, [zero], (0.0, 0.0)
     theta = Wide.of(start if problem.value(start) < problem.value(zero) else zero)
@@ -75,7 +75,10 @@ def _newton(
         pull = problem.penalty * theta.high + problem.noise
         gradient = problem.gradient(slope, pull)
         if built_for is None or not _alike(curvature, built_for):
-            solve, condition = (problem.iterative(curvature), 1.0) if iterative else problem.factored(curvature)
+            if iterative:
+                solve, condition = problem.iterative(curvature, with_blocks=with_blocks), 1.0
+            else:
+                solve, condition = problem.factored(curvature)
             built_for, work.hessians = curvature, work.hessians + (not iterative)
         step = -solve(gradient)
         if not np.isfinite(step).all():
