@@ -42,7 +42,8 @@ def quality(figures: Mapping[str, float]) -> str:
 
 def machine(result: Mapping[str, Any]) -> str:
     hardware, versions = result["hardware"], result["versions"]
-    parts = [f"{hardware['processor']}, {hardware['cores']} cores, {hardware['memory_gib']:g} GiB"]
+    cores = "one core" if hardware["cores"] == 1 else f"{hardware['cores']} cores"
+    parts = [f"{hardware['processor']}, {cores}, {hardware['memory_gib']:g} GiB"]
     if hardware["backend"] != "cpu":
         parts.append(f"{len(hardware['devices'])} × {hardware['devices'][0]}")
     names = {"python": "Python", "jax": "JAX", "torch": "PyTorch", "transformers": "transformers"}
