@@ -22,34 +22,34 @@ def _linear() -> Family:
     from jaxunlearn.linear.influence import influence
     from jaxunlearn.linear.verification import verify
 
-    return Family(LinearModel, lambda change: Newton(), influence, verify)
+    return Family(LinearModel, lambda model, change: Newton(), influence, verify)
 
 
 def _pretrained() -> Family:
     from jaxunlearn.pretrained import HeadModel, Refit
     from jaxunlearn.pretrained.heads.verification import verify
 
-    return Family(HeadModel, lambda change: Refit(), verify=verify)
+    return Family(HeadModel, lambda model, change: Refit(), verify=verify)
 
 
 def _sisa() -> Family:
     from jaxunlearn.sisa import Ensemble, Replay
     from jaxunlearn.sisa.proof import verify
 
-    return Family(Ensemble, lambda change: Replay(), verify=verify)
+    return Family(Ensemble, lambda model, change: Replay(), verify=verify)
 
 
 def _federated() -> Family:
     from jaxunlearn.federated import ClassPruning, FederatedModel
     from jaxunlearn.federated.verification import verify
 
-    return Family(FederatedModel, lambda change: ClassPruning(), verify=verify)
+    return Family(FederatedModel, lambda model, change: ClassPruning(), verify=verify)
 
 
 def _language_models() -> Family:
     from jaxunlearn.lm import GradDiff, LanguageModel
 
-    return Family(LanguageModel, lambda change: GradDiff())
+    return Family(LanguageModel, lambda model, change: GradDiff())
 
 
 FAMILIES.update(

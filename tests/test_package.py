@@ -45,8 +45,8 @@ SURFACE = {
     "jaxunlearn.curvature": "Solution cg dense_hessian gauss_newton_product hvp influence_step inverse_hessian lissa",
     "jaxunlearn.datasets": "load read_idx read_npz read_parquet",
     "jaxunlearn.deep": """
-        Dampening Finetune FirstOrder FisherNoise GradientAscent NegGradPlus PerturbRepair SalUn Scrub SecondOrder
-        SvdProjection
+        Dampening Finetune FirstOrder FisherNoise GradientAscent NegGradPlus PerturbRepair Restart SalUn Scrub
+        SecondOrder SvdProjection
     """,
     "jaxunlearn.federated": """
         ClassPruning FederatedModel Pooled Retrain Statistics Update aggregate client_statistics client_update partition
@@ -80,6 +80,7 @@ MEMBERS = {
         export from_equinox from_fn from_linen from_nnx guarantee inputs logits predict probabilities replace restore
         revoked targets to_equinox to_nnx trained_on verify write_parts
     """,
+    "Restart": "without_validation",
     "Recipe": "is_shortened shortened",
     "Request": "additions classes combine corrections features resolve rows subjects",
     "Certify": "sigma",

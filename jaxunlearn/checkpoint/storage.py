@@ -111,7 +111,8 @@ def load(
         return restore_rows(settings, values) if source is None else restore_linked(settings, values, source, threads)
     family: Any = FAMILIES[kind]().model if kind in FAMILIES and kind != "model" else type(like)
     history = restore_history(manifest["history"])
-    return stamped(family.restore(settings, values, history, given._replace(like=like)))
+    model = family.restore(settings, values, history, given._replace(like=like))
+    return stamped(model.replace(trained_by=recipe) if kind in ("model", "classifier") else model)
 
 
 def _require_no_store(folder: Path) -> None:

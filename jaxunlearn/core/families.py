@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 
 class Family(NamedTuple):
-    """A subclass of `Model`, the method for a `Change` when the user names none, and what serves `ju.influence`
-    and `Model.verify`.
+    """A subclass of `Model`, the method for a model and a `Change` when the user names none, and what serves
+    `ju.influence` and `Model.verify`.
     """
 
     model: Any
-    default_method: Callable[[Any], Any]
+    default_method: Callable[[Any, Any], Any]
     influence: Callable[..., Any] | None = None
     verify: Callable[..., Any] | None = None
 

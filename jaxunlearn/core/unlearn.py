@@ -127,7 +127,7 @@ def unlearn(
     if validation is not None:
         validation = _checked_validation(validation, model, change)
 
-    method = model.default_method(change) if method is None else method
+    method = default_for(model, change, validation) if method is None else method
     _check_method(method, model, change, validation)
     context = Context(seed=seed, validation=validation, mesh=mesh, batch_axis=batch_axis, progress=progress)
     outcome = method.apply(model, change, context)
@@ -162,6 +162,12 @@ def unlearn(
     if throw and failed:
         raise ForgettingError(explained(outcome, method, model.alternatives(change)), result)
     return result
+
+
+def default_for(model: Model, change: Change, validation: Dataset | None) -> Method:
+    method: Any = model.default_method(change)
+    has_stand_in = validation is None and hasattr(method, "without_validation")
+    return method.without_validation(model, change) if has_stand_in else method
 
 
 def concluded(model: Model, outcome: Outcome, history: History) -> Outcome:

@@ -5,6 +5,7 @@ from .fisher_noise import FisherNoise as FisherNoise
 from .gradient_ascent import GradientAscent as GradientAscent
 from .neg_grad_plus import NegGradPlus as NegGradPlus
 from .perturb_repair import PerturbRepair as PerturbRepair
+from .restart import Restart as Restart
 from .salun import SalUn as SalUn
 from .scrub import Scrub as Scrub
 from .second_order import SecondOrder as SecondOrder

@@ -117,27 +117,28 @@ class DeepMethod:
         with precision_scope(model), placed(model, chosen_mesh(context.mesh), context.batch_axis) as own:
             sets = change.before, change.forget, change.replacement, context.validation
             require_same_call(own, context.seed, *sets)
-            outcome = self._outcome(own, change, context)
+            defaults = self._published if self._given else {"batch_size": 128} | self._recipe("search")
+            unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+            with progress_bar(None, "Unlearning", context.progress) as bar:
+                settings = SimpleNamespace(**vars(self) | unset)
+                problem = Problem(own, change, context, settings, bar, searching=not self._given)
+                outcome = self._solved(problem, model, context)
             return dataclasses.replace(outcome, model=returned(outcome.model, model))
 
-    def _outcome(self, model: Model, change: Change, context: Context) -> Outcome:
-        defaults = self._published if self._given else {"batch_size": 128} | self._recipe("search")
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        settings = SimpleNamespace(**vars(self) | unset)
-        with progress_bar(None, "Unlearning", context.progress) as bar:
-            problem = Problem(model, change, context, settings, bar, searching=not self._given)
-            if not problem.searching:
-                candidate = problem.candidate(self._run_recipe(problem), thorough=True)
-            elif problem.needs_only_fresh_entries:
-                candidate = problem.candidate(problem.model, thorough=True)
-            elif not len(problem.evaluator.sets.utility):
-                raise UnsupportedError(
-                    f"ju.deep.{type(self).__name__} needs retain or validation rows to find its own strength. "
-                    f"Pass some, or set {next(iter(self._published))}."
-                )
-            else:
-                candidate = self._search(problem)
-            return outcome_of(problem, candidate)
+    def _solved(self, problem: Problem, given: Model, context: Context) -> Outcome:
+        """`given` is the model as the user has it, and the problem's may be on a mesh."""
+        if not problem.searching:
+            candidate = problem.candidate(self._run_recipe(problem), thorough=True)
+        elif problem.needs_only_fresh_entries:
+            candidate = problem.candidate(problem.model, thorough=True)
+        elif not len(problem.evaluator.sets.utility):
+            raise UnsupportedError(
+                f"ju.deep.{type(self).__name__} needs retain or validation rows to find its own strength. "
+                f"Pass some, or set {next(iter(self._published))}."
+            )
+        else:
+            candidate = self._search(problem)
+        return outcome_of(problem, candidate)
 
     def _recipe(self, column: str) -> dict[str, Any]:
         """That part of each `setting`, by name."""

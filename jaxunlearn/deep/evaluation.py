@@ -13,7 +13,7 @@ from jaxunlearn.deep.eval_sets import EvalSets
 from jaxunlearn.deep.targets import Baseline, Target, class_targets, correction_targets, row_targets
 from jaxunlearn.training.judge import Check
 from jaxunlearn.training.scores import Scores, score
-from jaxunlearn.training.utility import CLASS_HARMED, harms_a_class, utility_lost
+from jaxunlearn.training.utility import CLASS_HARMED, UNMEASURED, harms_a_class, utility_lost
 
 _NEVER_KNOWN = "The original model did not predict one of the classes either, so passing shows nothing."
 
@@ -50,6 +50,24 @@ class Evaluation(NamedTuple):
         return self.cost <= 1
 
 
+class Utility(NamedTuple):
+    """What a model has lost, with no regard to the request's targets.
+
+    Attributes:
+        doubt: Why that figure, even if it passes, does not show that the model is as good as the old one.
+        suffices: More training is not called for.
+    """
+
+    check: Check
+    doubt: str | None
+    suffices: bool
+
+    @property
+    def cost(self) -> float:
+        """In budgets."""
+        return self.check.value / max(self.check.limit, 1e-9)
+
+
 @dataclasses.dataclass
 class Evaluator:
     original: Model
@@ -74,9 +92,7 @@ class Evaluator:
             targets += class_targets(name, scored(rows), self.settings.max_class_accuracy)
         if len(sets.corrected) and len(sets.retained):
             targets += correction_targets(scored(sets.corrected), scored(sets.retained))
-        pair, limits = (self._utility_before, scored(sets.utility)), self.settings
-        utility = utility_lost(*pair, limits.max_drop, limits.max_loss_increase, classifies=self.classifies)
-        harmed = harms_a_class(*pair, limits.max_drop)
+        utility, harmed = self._utility(scored(sets.utility))
         return Evaluation(
             targets=[overshoot, *(target.check for target in targets)],
             utility=utility,
@@ -86,6 +102,20 @@ class Evaluator:
             surely_kept=utility.surely_met and not harmed,
             loss=sum(float(scored(rows).losses.mean()) for rows in (sets.utility, sets.corrected) if len(rows)),
         )
+
+    def utility(self, model: Model, *, covered: bool) -> Utility:
+        """`covered` says that there are validation rows, of all the classes that remain."""
+        lost, harmed = self._utility(score(model, self.sets.utility, classifies=self.classifies))
+        aim = lost.limit / 4
+        # Within the aim, or not surely beyond it and surely within the budget. Retain rows get the whole budget.
+        near = lost.value <= aim or (lost.surely_met and lost._replace(limit=aim, error=-lost.error).surely_met)
+        suffices = (near if len(self.sets.unseen) else not lost.excess) and not harmed
+        return Utility(lost, UNMEASURED if not covered else CLASS_HARMED if harmed else None, suffices)
+
+    def _utility(self, now: Scores) -> tuple[Check, bool]:
+        before, limits = self._utility_before, self.settings
+        lost = utility_lost(before, now, limits.max_drop, limits.max_loss_increase, classifies=self.classifies)
+        return lost, harms_a_class(before, now, limits.max_drop)
 
     @cached_property
     def _utility_before(self) -> Scores:

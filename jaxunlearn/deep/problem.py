@@ -24,7 +24,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
 from jaxunlearn.core.models.paths import selected
 from jaxunlearn.deep.eval_sets import QUICK_ROWS, THOROUGH_ROWS, EvalSets, in_classes
-from jaxunlearn.deep.evaluation import Evaluation, Evaluator
+from jaxunlearn.deep.evaluation import Evaluation, Evaluator, Utility
 from jaxunlearn.deep.forget_rows import BalancedFeed, SingleRows
 from jaxunlearn.deep.gradients import Leaves, leaves_of, with_leaves
 from jaxunlearn.deep.key_swap import Finding, entries_held_the_rows
@@ -90,7 +90,7 @@ class Problem:
         self, model: Model, change: Change, context: Context, settings: SimpleNamespace, bar: tqdm, *, searching: bool
     ) -> None:
         self.change, self.settings, self.searching = change, settings, searching
-        self._original, self._context, self._bar = model, context, bar
+        self._original, self._context, self.bar = model, context, bar
         self.budget = Budget(settings.max_steps or sys.maxsize)
         self.trainable = selected(model.params, settings.layers)
         self.mask: Leaves | None = None
@@ -157,7 +157,7 @@ class Problem:
             rates=None if self.settings.optimizer else rates,
             given=training.given,
             mask=self._entries.frozen(self.mask),
-            bar=self._bar,
+            bar=self.bar,
         )
         training.optimizer_state = carry.optimizer_state if self.settings.optimizer else None
         return finished(model, carry)
@@ -174,12 +174,18 @@ class Problem:
 
     def candidate(self, model: Model, *, thorough: bool = False) -> Candidate:
         """`model` with its statistics estimated again on remaining rows, and how it then does."""
-        model = self._entries.restored(model)
-        if self._estimator:
-            model = self._estimator(model)
+        model = self.renewed(self._entries.restored(model))
         _, evaluation = candidate = self.confirmed(model) if thorough else Candidate(model, self.evaluator(model))
-        self._bar.set_postfix(judge(evaluation.targets, [evaluation.utility]).figures)
+        self.bar.set_postfix(judge(evaluation.targets, [evaluation.utility]).figures)
         return candidate
+
+    def renewed(self, model: Model) -> Model:
+        """With its running statistics estimated again on remaining rows."""
+        return self._estimator(model) if self._estimator else model
+
+    def utility(self, model: Model) -> Utility:
+        seen_all = not self.classifies or self._sets.cover(self.change, classifies=True)
+        return self._thorough_evaluator.utility(model, covered=bool(len(self._sets.unseen)) and seen_all)
 
     def confirmed(self, model: Model) -> Candidate:
         """Evaluated on the larger sets. The last few are remembered, as a search comes back to its best."""
@@ -232,8 +238,8 @@ class Problem:
     @property
     def doubt(self) -> str | None:
         """Why no evaluation could confirm this request."""
-        if self.stale_statistics:
-            return "Some running statistics could not be estimated again."
+        if self.statistics_doubt:
+            return self.statistics_doubt
         if self._entries.some_are_left:
             return "Entries of a lookup table may be the forget rows' alone, but partial data or layers= kept them."
         if self._key_swap.doubt:
@@ -245,6 +251,10 @@ class Problem:
         if is_relearnt or not self._sets.cover(self.change, classifies=self.classifies):
             return "It takes validation rows, of all the classes that remain, to confirm this request."
         return None
+
+    @property
+    def statistics_doubt(self) -> str | None:
+        return "Some running statistics could not be estimated again." if self.stale_statistics else None
 
     @property
     def stale_statistics(self) -> list[str]:

@@ -21,7 +21,7 @@ from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.core.models.on_mesh import placed, require_same_call, returned
-from jaxunlearn.core.scratch import check_rows, initial_model, unless_afresh
+from jaxunlearn.core.scratch import check_rows, initial_model, related, unless_afresh
 from jaxunlearn.training.augment import Augment, Pinned
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, finished, progress_bar
@@ -30,6 +30,7 @@ from jaxunlearn.training.schedule import made
 from jaxunlearn.training.short import Shortened
 
 _ALWAYS_FILLABLE = 8192
+_SMALL_BATCH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,21 +62,31 @@ class Recipe:
         require_count("epochs", self.epochs, most=MOST_REPEATS)
         require_count("batch_size", self.batch_size)
 
-    def shortened(self, share: float = 1 / 8) -> "Recipe":
-        """This recipe for that share of its epochs, rounded up, at a higher rate that warms up and falls to nothing.
+    def shortened(self, share: float = 0.1) -> "Recipe":
+        """This recipe for that share of its epochs, rounded up, and tuned for so short a run.
 
-        `ju.Retrain(recipe.shortened())` is the short retrain. It suits a recipe that trains for longer than it must.
+        `ju.Retrain(recipe.shortened())` is the short retrain. Weights that `build` draws get half the batch size and an
+        optimiser of ours. If some are pretrained, the recipe's own stays, at a higher rate that warms up and falls.
         """
         require_number("share", share, below=1)
         if self.is_shortened:
             raise InputError("This recipe is shortened already. Shorten the full one, by a smaller share.")
         epochs = math.ceil(round(share * self.epochs, 6)) or 1
-        return dataclasses.replace(self, optimizer=Shortened(self.optimizer, epochs / self.epochs), epochs=epochs)
+        with jax.set_mesh(None):
+            quick = not related(*(initial_model(self, jax.random.key(seed)) for seed in range(2)))
+        size = max(self.batch_size // 2, min(self.batch_size, _SMALL_BATCH)) if quick else self.batch_size
+        optimizer = Shortened(self.optimizer, epochs / self.epochs, quick, self)
+        return dataclasses.replace(self, optimizer=optimizer, epochs=epochs, batch_size=size)
 
     @property
     def is_shortened(self) -> bool:
         """Whether it came from `shortened`, so that its models may be worse than the full recipe's."""
         return isinstance(self.optimizer, Shortened)
+
+
+def in_full(recipe: Recipe) -> Recipe:
+    """The recipe that this one was shortened from, or else itself."""
+    return recipe.optimizer.full if isinstance(recipe.optimizer, Shortened) else recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +117,7 @@ class Run:
         require_trainable(recipe, data, seed)
         with jax.set_mesh(None):
             build_key, step_key = jax.random.split(jax.random.key(seed))
-        model = with_history(initial_model(recipe, build_key), data)
+        model = with_history(initial_model(recipe, build_key), data).replace(trained_by=recipe)
         with precision_scope(model):
             feed = Feed.of(model, data, recipe.batch_size, (seed,))
             steps = recipe.epochs * feed.steps_per_epoch
@@ -142,7 +153,7 @@ def train(
     checkpoints = unless_afresh(checkpoints)
     run = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed)
     store = None if checkpoints is None else Checkpoints(checkpoints, run.model, run.feed, run.steps, run.descent)
-    return stamped(completed(run, chosen_mesh(mesh), batch_axis, store, progress=progress))
+    return stamped(completed(run, chosen_mesh(mesh), batch_axis, store, progress=progress).replace(trained_by=recipe))
 
 
 def completed(

@@ -19,14 +19,17 @@ from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_
 from jaxunlearn.training.judge import Check, Verdict, judge
 from jaxunlearn.training.recipe import Recipe, train
 from jaxunlearn.training.scores import score
-from jaxunlearn.training.utility import CLASS_HARMED, MAX_DROP, MAX_LOSS_INCREASE, covers, harms_a_class, utility_lost
+from jaxunlearn.training.utility import (
+    CLASS_HARMED,
+    MAX_DROP,
+    MAX_LOSS_INCREASE,
+    UNMEASURED,
+    covers,
+    harms_a_class,
+    utility_lost,
+)
 
 Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
-
-_UNMEASURED = (
-    "The rows are gone, but a short retrain may cost accuracy. It takes validation rows, of all the classes that "
-    "remain, to show that it did not."
-)
 
 
 class Training(NamedTuple):
@@ -109,6 +112,8 @@ class Retrain:
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
         if retrained.history is not model.history:
             guarantee = weakest(retrained.guarantee, guarantee)
+        if not callable(self.trainer):
+            retrained = retrained.replace(trained_by=self.trainer)  # the one that ran holds the old model
         outcome = Outcome(sharded_like(retrained, model), guarantee=guarantee, status="ok", retrained=True)
         if callable(self.trainer) or not self.trainer.is_shortened:
             return outcome
@@ -123,7 +128,7 @@ class Retrain:
         before, now = (score(each, rows, classifies=classifies) for each in (old, new))
         lost = utility_lost(before, now, self.max_drop, self.max_loss_increase, classifies=classifies)
         covered = len(rows) and (not classifies or covers(rows.y, change.after.y))
-        doubts = [None if covered else _UNMEASURED, CLASS_HARMED if harms_a_class(before, now, self.max_drop) else None]
+        doubts = [None if covered else UNMEASURED, CLASS_HARMED if harms_a_class(before, now, self.max_drop) else None]
         return judge([Check.that(True)], [lost], doubts)
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ import optax
 
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.training.loop import optimizer_step
+from jaxunlearn.training.quick import QUICK, QuickState
 from jaxunlearn.training.schedule import made
 
-_WARM_UP = 0.15
+_WARM_UP, _TUNED_STEPS = 0.15, 300
 # A schedule of an eighth of the length runs at four times the rate. Beyond that, SGD tends to diverge.
 _EXPONENT, _MOST_BOOST = 2 / 3, 4.0
 # Where in a recipe's schedule to look for its peak. Warm-ups are short, so the points are denser at the start.
@@ -22,14 +24,19 @@ _PLACES = np.linspace(0, 1, 24, endpoint=False) ** 2
 _SCHEDULES = ("ScaleByScheduleState", "WrappedScheduleState")
 
 
-def envelope(step: Any, steps: int) -> jax.Array:
+def envelope(step: Any, steps: int) -> Any:
     """The share of the peak rate at that step: a short rise, which fresh weights need, then a fall to nothing.
 
     >>> envelope(np.array([0, 1, 9]), 10).round(2).tolist()  # doctest: +ELLIPSIS
     [0.3..., 1.0, 0.0...]
     """
-    progress = (step + 0.5) / steps
-    return jnp.clip(jnp.minimum(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)), 0)
+    progress, module = (step + 0.5) / steps, jnp if isinstance(step, jax.Array) else np
+    return module.maximum(module.minimum(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)), 0)
+
+
+def quick_rate(step: Any, steps: int) -> Any:
+    """The factor on the updates of `quick.QUICK` at that step. A longer run takes smaller steps."""
+    return envelope(step, steps) * min(1.0, (_TUNED_STEPS / steps) ** 0.4)
 
 
 def shrunk(params: PyTree, fresh: PyTree, keep: float) -> PyTree:
@@ -48,44 +55,64 @@ class ShortState(NamedTuple):
 class Shortened:
     """A recipe's optimiser, as a function of the step count, for a run of `share` of the recipe's length.
 
-    An optax optimiser does not tell its rate, and may freeze layers, clip or decay. So it stays, with its own schedule
-    held at the peak, and its updates are scaled. Nothing here depends on the rows or on a trained model.
+    Nothing here depends on the rows or on a trained model.
+
+    Attributes:
+        quick: Use the quick optimiser on the arrays that the recipe's moves. Otherwise the recipe's own stays, with its
+            schedule held at the peak and its updates scaled, since only its author knows what pretrained weights bear.
+        full: The recipe that was shortened.
     """
 
     optimizer: optax.GradientTransformation | Callable[[int], optax.GradientTransformation]
     share: float
+    quick: bool
+    full: Any = dataclasses.field(default=None, compare=False, repr=False)
 
-    def __call__(self, steps: int) -> optax.GradientTransformationExtraArgs:
-        total, boost = round(steps / self.share), min(self.share**-_EXPONENT, _MOST_BOOST)
-        inner = made(self.optimizer, total)
+    def __call__(self, steps: int) -> optax.GradientTransformation:
+        return _optimizer(dataclasses.replace(self, full=None), steps)
 
-        def init(params: PyTree) -> ShortState:
-            state = inner.init(params)
-            return ShortState(state, jnp.zeros((), jnp.int32), _peak(inner, state, params, total))
 
-        def update(gradient: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, ShortState]:
-            held, value, loss = _at(state.inner, state.peak), extra.get("value"), extra.get("value_fn")
-            updates, held = optimizer_step(inner, gradient, held, params, value, loss)  # type: ignore[arg-type]
-            factor = boost * envelope(state.count, steps)
-            updates = jax.tree.map(lambda each: (factor * each).astype(each.dtype), updates)
-            return updates, ShortState(held, state.count + 1, state.peak)
+@lru_cache(maxsize=32)
+def _optimizer(short: Shortened, steps: int) -> optax.GradientTransformation:
+    total, boost = max(round(steps / short.share), 1), min(short.share**-_EXPONENT, _MOST_BOOST)
+    own = made(short.optimizer, total)
 
-        return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    def init(params: PyTree) -> ShortState:
+        state, zero = own.init(params), jnp.zeros((), jnp.int32)
+        if not short.quick:
+            return ShortState(state, zero, _peak(own, state, params, total))
+        moves = jax.tree.map(jnp.any, _probed(own, _at(state, zero + total // 10 + 1), params))
+        # One that accumulates gradients moves nothing at first.
+        idle, quick = ~jnp.array(jax.tree.leaves(moves)).any(), cast(QuickState, QUICK.init(params))
+        rates = jax.tree.map(lambda rate, moved: rate * (moved | idle), quick.rates, moves)
+        return ShortState(quick._replace(rates=rates), zero, zero)
+
+    def update(gradient: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, ShortState]:
+        inner, held, loss = QUICK if short.quick else own, _at(state.inner, state.peak), extra.get("value_fn")
+        updates, held = optimizer_step(inner, gradient, held, params, extra.get("value"), loss)  # type: ignore[arg-type]
+        factor = quick_rate(state.count, steps) if short.quick else boost * envelope(state.count, steps)
+        updates = jax.tree.map(lambda each: (factor * each).astype(each.dtype), updates)
+        return updates, ShortState(held, state.count + 1, state.peak)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def _probed(optimizer: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:
+    """Its updates where all weights and gradients are 1."""
+    ones = optax.tree.ones_like(params)
+    return optimizer_step(optimizer, ones, state, ones, _squares(ones), _squares)[0]
+
+
+def _squares(tree: PyTree) -> jax.Array:
+    return optax.tree.norm(tree, squared=True)
 
 
 def _peak(optimizer: optax.GradientTransformation, state: PyTree, params: PyTree, total: int) -> jax.Array:
     if not any(map(_is_schedule, jax.tree.leaves(state, is_leaf=_is_schedule))):
         return jnp.zeros((), jnp.int32)
 
-    def squares(tree: PyTree) -> jax.Array:
-        return optax.tree.norm(tree, squared=True)
-
-    def size(count: jax.Array) -> jax.Array:
-        ones = optax.tree.ones_like(params)
-        return squares(optimizer_step(optimizer, ones, _at(state, count), ones, squares(ones), squares)[0])
-
     counts = jnp.asarray(_PLACES * total, jnp.int32)
-    sizes = jax.lax.map(size, counts)
+    sizes = jax.lax.map(lambda count: _squares(_probed(optimizer, _at(state, count), params)), counts)
     # One that accumulates gradients takes no step at first. A tenth of the way is past most warm-ups.
     return jnp.where(sizes.max() > 0, counts[sizes.argmax()], total // 10).astype(jnp.int32)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxunlearn.core import shards
 from jaxunlearn.core.data.batches import Batch
-from jaxunlearn.core.models import jaxprs
+from jaxunlearn.core.models import frozen, jaxprs
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.paths import paths
 
@@ -24,6 +24,11 @@ _NORMS = "batch_stats/"
 def has_statistics(model: Model, x: Batch) -> bool:
     """Whether its state holds anything of the training rows."""
     return bool(_statistics(model, x))
+
+
+def constant_state(model: Model, x: Batch) -> bool:
+    """Whether its state holds floats other than statistics, such as frozen weights."""
+    return bool(frozen.parts(model.state) or set(_floats(model, x)) - set(_statistics(model, x)))
 
 
 class Estimator:

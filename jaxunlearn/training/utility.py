@@ -11,6 +11,10 @@ MAX_DROP, MAX_LOSS_INCREASE = 0.02, 0.1
 # The accuracy that one remaining class may surely lose, however little the mean shows it.
 _CLASS_DROP = 0.25
 CLASS_HARMED = "One of the remaining classes has lost far more accuracy than the mean shows."
+UNMEASURED = (
+    "The rows are gone, but a short training may cost accuracy. It takes validation rows, of all the classes that "
+    "remain, to show that it did not."
+)
 
 
 def standard_error(values: np.ndarray) -> float:

@@ -13,7 +13,7 @@ from jaxunlearn.core.scratch import Watch, constants, initial_model, related
 from jaxunlearn.core.verification import Verification
 from jaxunlearn.training.comparison import OTHER_FUNCTION, same_function, same_weights
 from jaxunlearn.training.recipe import Recipe
-from jaxunlearn.training.retrain import Training
+from jaxunlearn.training.retrain import Retrain, Training
 
 _UNCHANGED = Verification(False, "The weights are still the original's, bit for bit.")
 
@@ -80,6 +80,11 @@ def _repeated(
         return Verification(None, "The trainer does not train new weights on just the rows that it is given.")
 
     if not same_weights(fresh, unlearned):
+        # The default method's exact result is the short retrain of the original's recipe.
+        if training.recipe is not None and not training.recipe.is_shortened and original.may_pool:
+            short = Retrain(training.recipe.shortened()).training(original)
+            if same_weights(short.run(change.after, context), unlearned):
+                return _repeated(original, unlearned, change, short, context, vouched, made_here, only_originals)
         if not same_weights(fresh, training.run(change.after, context)):
             reason = "The trainer gives other weights at each call, even with one seed, so no retrain can be repeated."
         elif not (made_here or is_originals):

@@ -22,12 +22,15 @@ FIXED = [
     ju.deep.GradientAscent(epochs=1, optimizer=DECAY),
     ju.deep.NegGradPlus(epochs=1, optimizer=DECAY),
     ju.deep.PerturbRepair(epochs=1, optimizer=DECAY),
+    ju.deep.Restart(epochs=1, optimizer=DECAY),
     ju.deep.SalUn(epochs=1, optimizer=DECAY),
     ju.deep.Scrub(epochs=1, optimizer=DECAY),
     ju.deep.SecondOrder(damping=1.0, steps=5),
     ju.deep.SvdProjection(alpha_forget=3.0),
 ]
-CORRECTING = (ju.deep.Finetune, ju.deep.FirstOrder, ju.deep.PerturbRepair, ju.deep.SecondOrder)
+CORRECTING = (ju.deep.Finetune, ju.deep.FirstOrder, ju.deep.PerturbRepair, ju.deep.Restart, ju.deep.SecondOrder)
+# These work on the old weights. test_restart.py has the same questions for the one that does not.
+IN_PLACE = [method for method in METHODS if not isinstance(method, ju.deep.Restart)]
 # These only call the model, and the MLP's programs serve other tests too. test_losses.py has the modes that they use.
 BLIND_TO_LAYERS = (ju.deep.FirstOrder, ju.deep.GradientAscent, ju.deep.SalUn, ju.deep.Scrub, ju.deep.SecondOrder)
 CLASS = ju.Request.classes([0])
@@ -50,7 +53,7 @@ def test_the_fixed_recipes_cover_every_method():
     assert list(map(type, FIXED)) == list(map(type, METHODS))
 
 
-@pytest.mark.parametrize("method", METHODS + VARIANTS, ids=name)
+@pytest.mark.parametrize("method", IN_PLACE + VARIANTS, ids=name)
 def test_a_class_is_forgotten_at_the_defaults(method, network, mlp, data, validation, holdout):
     network = mlp if isinstance(method, BLIND_TO_LAYERS) else network
     before = bits(network)
@@ -69,7 +72,7 @@ def memorising():
     return ju.train(ju.Recipe(plain_mlp, ADAM, epochs=40, batch_size=32), data), data, validation, holdout
 
 
-@pytest.mark.parametrize("method", METHODS, ids=name)
+@pytest.mark.parametrize("method", IN_PLACE, ids=name)
 def test_rows_pass_only_if_they_look_unseen_and_are_never_ok(method, memorising):
     model, data, validation, holdout = memorising
     method = dataclasses.replace(method, max_steps=300)
@@ -133,7 +136,7 @@ def linear(data):
     return ju.linear.fit(data, cache=False)
 
 
-@pytest.mark.parametrize("method", METHODS, ids=name)
+@pytest.mark.parametrize("method", IN_PLACE, ids=name)
 def test_what_cannot_be_served_is_named(method, linear, network, data):
     with pytest.raises(ju.UnsupportedError, match=r"ju\.linear\.Newton"):
         attempt(linear, data, CLASS, method)

@@ -4,6 +4,7 @@ import optax
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.training.quick import QUICK
 
 STEPS = 320
 
@@ -42,8 +43,9 @@ def warm(steps):
         optax.partition({"on": optax.sgd(warm(STEPS)), "off": optax.set_to_zero()}, {"a": "on", "b": "off"}),
     ],
 )
-def test_any_schedule_becomes_a_rise_to_four_times_its_peak_and_a_fall(optimizer):
-    short = ju.Recipe(build, optimizer, epochs=40, batch_size=32).shortened()
+def test_for_pretrained_weights_any_schedule_becomes_a_rise_to_four_times_its_peak_and_a_fall(optimizer):
+    pretrained = build(jax.random.key(0))
+    short = ju.Recipe(lambda key: pretrained, optimizer, epochs=40, batch_size=32).shortened(1 / 8)
     made, ones = short.optimizer(STEPS // 8), {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)}
     updates = jax.lax.scan(lambda state, _: made.update(ones, state, ones)[::-1], made.init(ones), length=40)[1]
     assert short.epochs == 5
@@ -61,11 +63,33 @@ def test_a_short_retrain_is_exact_and_the_audit_verifies_it():
         assert ju.audit.evaluate(model, result, DATA, REQUEST, holdout=blobs(200, 2), trainer=trainer).verified
 
 
+def test_it_leaves_alone_what_the_recipe_freezes():
+    optimizer = optax.partition(
+        {"on": optax.sgd(warm(STEPS)), "off": optax.set_to_zero()}, {"head": "on", "body": "off"}
+    )
+    recipe = ju.Recipe(build, optimizer, epochs=40, batch_size=32)
+    full, short = (ju.train(each, DATA) for each in (recipe, recipe.shortened()))
+    np.testing.assert_array_equal(short.params["body"], full.params["body"])
+    assert (short.predict(VALIDATION) == VALIDATION.y).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("shape", "matrix"), [((3, 3, 2, 8), (18, 8)), ((8, 2, 3, 3), (8, 18))], ids=["flax", "equinox"]
+)
+def test_the_step_of_a_convolution_has_the_gradients_singular_vectors_and_even_singular_values(shape, matrix):
+    gradient, kernel = np.random.default_rng(0).normal(size=shape).astype(np.float32), np.zeros(shape, np.float32)
+    step = -np.reshape(jax.jit(lambda: QUICK.update(gradient, QUICK.init(kernel), kernel)[0])(), matrix)
+    left, _, right = np.linalg.svd(gradient.reshape(matrix), full_matrices=False)
+    values = left.T @ step @ right.T
+    np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-5)
+    assert np.diag(values).min() > 0.55 * np.diag(values).max() > 0
+
+
 def test_it_is_ok_only_where_validation_rows_show_that_it_costs_little():
     model = ju.train(RECIPE, DATA)
     for validation in (None, VALIDATION[VALIDATION.y == 0]):
         assert ju.unlearn(model, DATA, REQUEST, ju.Retrain(RECIPE.shortened()), validation=validation).status != "ok"
-    slow = ju.Recipe(build, optax.adam(1e-5), epochs=40, batch_size=32).shortened()
+    slow = ju.Recipe(lambda key: build(jax.random.key(7)), optax.adam(1e-5), epochs=40, batch_size=32).shortened()
     with pytest.raises(ju.ForgettingError, match="accuracy_drop"):
         ju.unlearn(model, DATA, REQUEST, ju.Retrain(slow), validation=VALIDATION)
     gone = ju.unlearn(model, DATA, ju.Request.classes([1]), ju.Retrain(RECIPE.shortened()), validation=VALIDATION)

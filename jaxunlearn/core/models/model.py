@@ -43,6 +43,7 @@ class Model:
         state: Other arrays, such as BatchNorm statistics.
         loss: `loss(outputs, y)`, one value a row.
         reader: For a pretrained network, what turns raw rows into its `inputs`, and names its classes.
+        trained_by: The recipe that `ju.train` or `ju.load` was given, for the default method. It is never saved.
     """
 
     params: PyTree
@@ -51,6 +52,7 @@ class Model:
     forward: Forward
     reader: reading.Reader | None = None
     history: History = dataclasses.field(default=History(), metadata=pytree.PROVENANCE)
+    trained_by: Any = dataclasses.field(default=None, metadata=pytree.CODE)
 
     # The name under which `save` records a model that can be rebuilt without the user's code.
     kind: ClassVar[str] = "model"
@@ -157,13 +159,13 @@ class Model:
 
     def replace(self, **fields: Any) -> Self:
         """A copy with other `params`, `state` or `loss`. Other weights carry no guarantee."""
-        return dataclasses.replace(self, **fields)
+        return dataclasses.replace(self, **({"trained_by": None} if "loss" in fields else {}) | fields)
 
     def trained_on(self, data: Dataset) -> Self:
         """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
         history = History(data.fingerprint, data.revoked).reading(data.schema)
         data.view.table.prepare()
-        return stamped(self.replace(history=history))
+        return stamped(self.replace(history=history, trained_by=None))
 
     def inputs(self, rows: Batch, ids: Any = None) -> Batch:
         """Rows as `Dataset.read` gives them, made into the dense arrays that `apply` takes. Errors name `ids`."""
@@ -218,7 +220,7 @@ class Model:
         """The method that `unlearn` uses for this change when it is given none."""
         if self.kind not in FAMILIES:
             raise UnsupportedError(f"A {type(self).__name__} has no default method. Pass one to ju.unlearn.")
-        return FAMILIES[self.kind]().default_method(change)
+        return FAMILIES[self.kind]().default_method(self, change)
 
     def verify(self, unlearned: "Model", change: Change, context: Context | None) -> Verification | None:
         """For the audit: whether `unlearned` is what this model's own settings give on `change.after`.

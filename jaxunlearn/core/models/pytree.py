@@ -12,6 +12,8 @@ from jaxunlearn.core.data.batches import is_traced
 # A field's metadata. Provenance stays with the model through `jax.tree.map`, but is no part of the tree's structure,
 # and has its default inside a transformation. A cache may hold forgotten rows, so it is never copied.
 PROVENANCE, CACHE = {"provenance": True}, {"cache": True}
+# Provenance that is the user's code, which may close over rows, and so is not pickled.
+CODE = PROVENANCE | {"code": True}
 _LEAVES = "params", "state"
 
 
@@ -44,4 +46,6 @@ def register(cls: type) -> None:
 
 def reduced(model: Any) -> tuple[Any, ...]:
     """For `copy` and `pickle`."""
-    return _unflatten, (type(model), _flatten(model)[1], (model.params, model.state))
+    structure, code = _flatten(model)[1], {field.name for field in dataclasses.fields(model) if field.metadata == CODE}
+    kept = {name: value for name, value in structure.provenance.items() if name not in code}
+    return _unflatten, (type(model), _Structure(structure.settings, kept), (model.params, model.state))

@@ -26,7 +26,7 @@ from jaxunlearn.core.errors import BudgetError, InputError, SolverError, Unlearn
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.unlearn import Result, resolve_for, unlearn
+from jaxunlearn.core.unlearn import Result, default_for, resolve_for, unlearn
 from jaxunlearn.experiment.benchmark.memory import peak_memory
 from jaxunlearn.experiment.timing import Timing, cache_hits, measure
 from jaxunlearn.training.recipe import Recipe, train
@@ -191,7 +191,7 @@ class Contest:
     def _labelled(self, model: Model, change: Change) -> dict[str, Method]:
         found: dict[str, Method] = {}
         for label, method in self.methods.items():
-            method = model.default_method(change) if method is None else method
+            method = default_for(model, change, self.validation) if method is None else method
             found[label or free_label(method, {*self.methods, *self.retrains})] = method
         return found
 

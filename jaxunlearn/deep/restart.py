@@ -1,0 +1,276 @@
+"""Start again from fresh weights, and train only until the old accuracy is back."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from jaxunlearn.core import shards
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, require_number
+from jaxunlearn.core.method import Context, Method, Outcome
+from jaxunlearn.core.models import frozen
+from jaxunlearn.core.models.layers import network_of
+from jaxunlearn.core.models.model import Model, sample_inputs
+from jaxunlearn.core.models.on_mesh import layout_of
+from jaxunlearn.core.scratch import Watch, constants, initial_model
+from jaxunlearn.deep.base import DeepMethod, setting
+from jaxunlearn.deep.evaluation import Utility
+from jaxunlearn.deep.finetune import Finetune
+from jaxunlearn.deep.fresh import fresh_weights
+from jaxunlearn.deep.gradients import leaves_of
+from jaxunlearn.deep.neg_grad_plus import NegGradPlus
+from jaxunlearn.deep.outcome import outcome_of
+from jaxunlearn.deep.problem import Problem
+from jaxunlearn.training import retrain
+from jaxunlearn.training.comparison import same_form
+from jaxunlearn.training.feed import Feed
+from jaxunlearn.training.judge import Check, judge
+from jaxunlearn.training.loop import Descent, finished
+from jaxunlearn.training.quick import QUICK
+from jaxunlearn.training.recipe import MeanLoss, Recipe, in_full, require_recipe
+from jaxunlearn.training.short import Shortened, quick_rate, shrunk
+from jaxunlearn.training.statistics import constant_state
+
+# A recipe with fewer epochs has none to spare, so it runs in full.
+_FEWEST_EPOCHS = 8
+# An epoch of the short retrain, in the recipe's own, since its batches are smaller.
+_EPOCH_COST = 1.3
+# In utility budgets: what a second short run can be expected to win back.
+_NEAR = 3
+# Without a recipe: the first run's steps, unless that is under one epoch or over so many; and the most runs.
+_FIRST_STEPS, _FIRST_EPOCHS, _MOST_RUNS = 320, 16, 6
+_KEPT = "Some of the old weights stay, and the rows' losses cannot show that they are gone. See ju.audit."
+
+
+class Stage(NamedTuple):
+    """One run of training, which goes on from the best weights so far.
+
+    Attributes:
+        rate: A factor on the quick optimiser's schedule; None for an optimiser that has its own.
+    """
+
+    feed: Feed
+    steps: int
+    optimizer: optax.GradientTransformation = QUICK
+    rate: float | None = 1.0
+
+
+class Trial(NamedTuple):
+    model: Model
+    utility: Utility
+
+
+@dataclasses.dataclass(frozen=True)
+class Restart(DeepMethod):
+    """Train briefly from fresh weights on the data after the request, and go on only if accuracy is not back.
+
+    No old weight is used, so the rows are gone by construction, however few they are. With a recipe, the first run is
+    the short retrain, which is exact, and all runs together are shorter than the recipe's own training.
+
+    Attributes:
+        recipe: By default the one that `ju.train` or `ju.load` was given. Without one, it takes validation rows.
+        keep: Start from this share of the old weights, and the rest of fresh ones. Above 0 it is never "ok".
+        epochs: Train for just so long.
+    """
+
+    recipe: Recipe | None = None
+    _: dataclasses.KW_ONLY
+    keep: float = 0.0
+    epochs: int | None = setting(8)
+
+    _corrects: ClassVar = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("keep", self.keep, zero=True, below=1)
+        if self.recipe is not None:
+            require_recipe(self.recipe)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"all_rows"})
+
+    def check(self, model: Model, change: Change) -> None:
+        super().check(model, change)
+        if is_tuned_whole(model) and not (self._recipe_of(model) or self.layers):
+            raise UnsupportedError(
+                "ju.deep.Restart would throw away what this network learnt in pretraining. Give it the recipe, whose "
+                "build() has those weights, or use ju.deep.NegGradPlus()."
+            )
+
+    def without_validation(self, model: Model, change: Change) -> Method:
+        """The default in its place when there are no validation rows, which only a recipe can make up for."""
+        return self if self._recipe_of(model) else in_place(change)
+
+    def training(self, model: Model) -> retrain.Training | None:
+        """How it trains when its result is exact, so that an audit can do it again."""
+        recipe = self._recipe_of(model)
+        return recipe and retrain.Retrain(_first_run(recipe)).training(model)
+
+    def _recipe_of(self, model: Model) -> Recipe | None:
+        recipe = self.recipe or model.trained_by
+        return recipe and in_full(recipe)
+
+    def _solved(self, problem: Problem, given: Model, context: Context) -> Outcome:
+        if problem.searching and problem.needs_only_fresh_entries:
+            return super()._solved(problem, given, context)
+        if (recipe := self._recipe_of(given)) is None and context.validation is None and problem.searching:
+            raise UnsupportedError(
+                "Without a recipe, ju.deep.Restart needs unseen rows to tell when it is as good as the old model. "
+                "Pass validation= to ju.unlearn, or give it a recipe or epochs=."
+            )
+        built = recipe and _built(recipe, given, problem.change, context)
+        kept = self._keeps_old_weights(problem, given, built)
+        plain = self == Restart(self.recipe, max_drop=self.max_drop, max_loss_increase=self.max_loss_increase)
+        best = None
+        if recipe and built and plain and not kept and _dtypes(built) == _dtypes(given):
+            first = _first_run(recipe)
+            exact = retrain.Retrain(first).apply(given, problem.change, dataclasses.replace(context, validation=None))
+            problem.budget.take(first.epochs * math.ceil(len(problem.change.after) / first.batch_size))
+            model = _holding(problem, exact.model).replace(trained_by=recipe)
+            if first is recipe:
+                return dataclasses.replace(exact, model=model, diagnostics={"steps": problem.budget.spent, "runs": 1})
+            best, problem.diagnostics["runs"] = Trial(model, problem.utility(model)), 1
+            if best.utility.suffices:
+                return dataclasses.replace(_outcome(problem, best), guarantee=exact.guarantee)
+        best = self._trained(problem, recipe, best.model if best else self._start(problem, built), best)
+        if kept:
+            outcome = outcome_of(problem, problem.candidate(best.model, thorough=True))
+            unsure = {"status": "unchecked", "diagnostics": {**outcome.diagnostics, "note": _KEPT}}
+            return dataclasses.replace(outcome, **unsure) if outcome.status == "ok" else outcome  # type: ignore[arg-type]
+        return _outcome(problem, best, problem.statistics_doubt)
+
+    def _keeps_old_weights(self, problem: Problem, given: Model, built: Model | None) -> bool:
+        """Those that a recipe starts from are its owner's word, unless they are known to have been trained here."""
+        if self.keep or not all(problem.trainable):
+            return True
+        if built is not None:
+            return built.history.trained_on is not None
+        rows = problem.change.after
+        return bool(constant_state(problem.model, sample_inputs(given, rows)) or constants(given, rows))
+
+    def _start(self, problem: Problem, built: Model | None) -> Model:
+        old = problem.model
+        if built is None:
+            new = fresh_weights(old, network_of(old, problem.change.after), problem.next_generator())
+        else:
+            new = leaves_of(fresh := _holding(problem, built))
+            old = old.replace(state=fresh.state) if all(problem.trainable) else old
+        if self.keep:
+            new = shrunk(shards.fetched(leaves_of(old)), shards.fetched(new), self.keep)
+        return problem.edited(old, new)
+
+    def _trained(self, problem: Problem, recipe: Recipe | None, start: Model, best: Trial | None) -> Trial:
+        objective = MeanLoss(recipe and recipe.augment)
+        # Each stage is planned from the trials before it.
+        trials = [best] if best else []
+        for stage in self._stages(problem, recipe, trials):
+            if not (steps := problem.budget.take(stage.steps)):
+                break
+            own = self.optimizer is not None or stage.rate is None
+            rates = None if own else (stage.rate or 1) * quick_rate(np.arange(steps), steps)
+            descent, model = Descent(objective, self.optimizer or stage.optimizer, problem.trainable), start
+            # Not `problem.train`, whose mask would mark the entries that only the forget rows used.
+            options: dict[str, Any] = {"key": problem.next_key(), "rates": rates, "bar": problem.bar}
+            carry = descent.run(model, descent.start(model), [stage.feed], range(steps), **options)
+            model = problem.renewed(finished(model, carry))
+            trials.append(Trial(model, problem.utility(model)))
+            problem.diagnostics["runs"] = len(trials)
+            best = min(trials, key=lambda trial: trial.utility.check.value)
+            start = best.model if math.isfinite(best.utility.check.value) else start
+            if trials[-1].utility.suffices:
+                return trials[-1]
+        assert best is not None
+        if not shards.all_finite(jax.tree.leaves(best.model.params)):
+            raise SolverError("Training from fresh weights diverged. Pass an optimizer= that suits this network.")
+        return best
+
+    def _stages(self, problem: Problem, recipe: Recipe | None, trials: list[Trial]) -> Iterator[Stage]:
+        def feed(size: int) -> Feed:
+            seed = int(problem.next_generator().integers(2**31))
+            return Feed.of(problem.model, problem.change.after, self.batch_size or size, (seed,))
+
+        def stage(recipe: Recipe, epochs: int) -> Stage:
+            rows, made = feed(recipe.batch_size), recipe.optimizer
+            steps = min(epochs * rows.steps_per_epoch, problem.budget.left)
+            return Stage(rows, steps, made(max(steps, 1)), None)  # type: ignore[operator]
+
+        if recipe is not None:
+            short = recipe.shortened()
+            if self.epochs or not trials:
+                yield stage(short, self.epochs or _first_run(recipe).epochs)
+            if self.epochs or recipe.epochs < _FEWEST_EPOCHS:
+                return
+            spent = short.epochs
+            if trials[-1].utility.cost <= _NEAR:
+                yield stage(short, 2 * short.epochs)
+                spent *= 3
+            # The last run is by the optimiser that is known to suit the network. One epoch pays for the measurements.
+            if (left := recipe.epochs - math.ceil(_EPOCH_COST * spent) - 1) > 0:
+                own = Shortened(recipe.optimizer, left / recipe.epochs, quick=False)
+                yield stage(dataclasses.replace(recipe, optimizer=own), left)
+            return
+
+        size = int(np.clip(2 ** math.floor(math.log2(len(problem.change.after) / 256)), 32, 128))
+        epoch, rate = feed(size).steps_per_epoch, 0.25 if frozen.parts(problem.model.state) else 1.0
+        if self.epochs:
+            yield Stage(feed(size), self.epochs * epoch, rate=rate)
+            return
+        steps, stalls = int(np.clip(_FIRST_STEPS, epoch, _FIRST_EPOCHS * epoch)), 0
+        while len(trials) < _MOST_RUNS and stalls < 2:
+            yield Stage(feed(size), steps, rate=rate)
+            *earlier, latest = (trial.utility.check for trial in trials)
+            if latest.value < min((each.value for each in earlier), default=math.inf) - latest.error:
+                steps *= 2
+            else:
+                rate, stalls = rate / 4, stalls + 1
+
+
+def in_place(change: Change) -> Method:
+    """The default that works on the old weights."""
+    return NegGradPlus() if len(change.forget) > len(change.replacement) else Finetune()
+
+
+def is_tuned_whole(model: Model) -> bool:
+    """Whether its trainable weights came from pretraining."""
+    return model.reader is not None and not frozen.parts(model.state)
+
+
+def _first_run(recipe: Recipe) -> Recipe:
+    return recipe if recipe.epochs < _FEWEST_EPOCHS else recipe.shortened()
+
+
+def _built(recipe: Recipe, old: Model, change: Change, context: Context) -> Model:
+    with Watch(old, change).active(), jax.set_mesh(None):
+        # With a key of its own, since the old weights still resemble those that they began as.
+        built = initial_model(recipe, jax.random.fold_in(context.key, 1))
+    if not same_form((built.params, built.state), (old.params, old.state)):
+        raise InputError(
+            "The recipe builds a network with other weights than this model has. Give ju.deep.Restart the model's own "
+            "recipe, or use ju.Retrain(recipe) to replace the model."
+        )
+    return built
+
+
+def _dtypes(model: Model) -> list[Any]:
+    return [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(model)]
+
+
+def _holding(problem: Problem, other: Model) -> Model:
+    """The problem's model with the other's arrays, on its mesh if it has one."""
+    layout, arrays = layout_of(problem.model), (other.params, other.state)
+    params, state = arrays if layout is None else layout.put(arrays)
+    return problem.model.replace(params=params, state=state)
+
+
+def _outcome(problem: Problem, trial: Trial, doubt: str | None = None) -> Outcome:
+    """Of weights that hold nothing of the old ones, so that only their utility is in question."""
+    verdict = judge([Check.that(True)], [trial.utility.check], [doubt, trial.utility.doubt])
+    diagnostics = verdict.figures | {"steps": problem.budget.spent, "runs": problem.diagnostics["runs"]}
+    diagnostics |= {"stale_statistics": problem.stale_statistics} if doubt else {}
+    return Outcome(trial.model, status=verdict.status, diagnostics=diagnostics | verdict.note, retrained=not doubt)
