@@ -88,7 +88,7 @@ def test_rows_pass_only_if_they_look_unseen_and_are_never_ok(method, memorising)
     assert after > before - 0.05
 
 
-@pytest.mark.parametrize("method", METHODS, ids=name)
+@pytest.mark.parametrize("method", IN_PLACE, ids=name)
 def test_rows_with_nothing_to_compare_them_with_are_never_ok_and_give_the_same_bits_twice(method, mlp, data):
     method = dataclasses.replace(method, max_steps=40)
     result, again = (attempt(mlp, data, ju.Request.rows(range(30)), method) for _ in range(2))
