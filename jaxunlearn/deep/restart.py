@@ -42,8 +42,8 @@ _FEWEST_EPOCHS = 8
 _EPOCH_COST = 1.3
 # In utility budgets: what a second short run can be expected to win back.
 _NEAR = 3
-# Without a recipe: the first run's steps, unless that is under one epoch or over so many; and the most runs.
-_FIRST_STEPS, _FIRST_EPOCHS, _MOST_RUNS = 320, 16, 6
+# Without a recipe, the first run takes so many epochs if that is within these steps, and never under one epoch.
+_FIRST_EPOCHS, _FIRST_STEPS, _MOST_RUNS = 8, (128, 1024), 6
 _KEPT = "Some of the old weights stay, and the rows' losses cannot show that they are gone. See ju.audit."
 
 
@@ -221,7 +221,7 @@ class Restart(DeepMethod):
         if self.epochs:
             yield Stage(feed(size), self.epochs * epoch, rate=rate)
             return
-        steps, stalls = int(np.clip(_FIRST_STEPS, epoch, _FIRST_EPOCHS * epoch)), 0
+        steps, stalls = max(int(np.clip(_FIRST_EPOCHS * epoch, *_FIRST_STEPS)), epoch), 0
         while len(trials) < _MOST_RUNS and stalls < 2:
             yield Stage(feed(size), steps, rate=rate)
             *earlier, latest = (trial.utility.check for trial in trials)
