@@ -66,7 +66,7 @@ def cold(side: str, network: str, kind: str, pickled: bytes) -> dict[str, Any]:
     if side == "retrain":
         model = jax.block_until_ready(ju.train(RECIPES[network], after))
     else:
-        result = ju.unlearn(model, data, request, validation=validation, throw=False)
+        result = ju.unlearn(model, data, request, ju.deep.NegGradPlus(), validation=validation, throw=False)
         model, figures = result.model, {"status": result.status, "steps": result.diagnostics["steps"]}
     figures |= {"seconds": perf_counter() - start, "compilations": events.count(_COMPILATION)}
     return figures | {"accuracy": accuracy(model, holdout[np.isin(holdout.y, after.y)])}

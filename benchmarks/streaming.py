@@ -59,7 +59,8 @@ def train(folder: Path, data: ju.Dataset) -> dict[str, Any]:
 
 
 def request(folder: Path, data: ju.Dataset) -> dict[str, Any]:
-    result = ju.unlearn(ju.load(folder / "model", recipe=RECIPE), data, REQUEST, validation=unseen(2), throw=False)
+    model, method = ju.load(folder / "model", recipe=RECIPE), ju.deep.NegGradPlus()  # the default reads every row
+    result = ju.unlearn(model, data, REQUEST, method, validation=unseen(2), throw=False)
     ju.save(result.model, folder / "unlearned")
     ju.save(result.data, folder / "data")
     saved = sum(path.stat().st_size for path in (folder / "data").rglob("*") if path.is_file())

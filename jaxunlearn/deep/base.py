@@ -27,7 +27,7 @@ from jaxunlearn.training.statistics import has_statistics
 # A recipe holds a rate for each step of all its epochs.
 _MOST = {"epochs": 10_000, "forget_epochs": 10_000, "steps": MOST_REPEATS}
 _KEEP_SHARDING = (
-    "ju.deep.NegGradPlus(), Finetune(), GradientAscent(), Scrub(), FirstOrder(), SecondOrder() or ju.Retrain"
+    "ju.deep.Restart(), NegGradPlus(), Finetune(), GradientAscent(), Scrub(), FirstOrder(), SecondOrder() or ju.Retrain"
 )
 
 

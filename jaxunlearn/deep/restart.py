@@ -117,7 +117,7 @@ class Restart(DeepMethod):
         return recipe and in_full(recipe)
 
     def _solved(self, problem: Problem, given: Model, context: Context) -> Outcome:
-        if problem.searching and problem.needs_only_fresh_entries:
+        if problem.searching and problem.needs_only_fresh_entries and not problem.doubt:
             return super()._solved(problem, given, context)
         if (recipe := self._recipe_of(given)) is None and context.validation is None and problem.searching:
             raise UnsupportedError(
@@ -127,13 +127,12 @@ class Restart(DeepMethod):
         built = recipe and _built(recipe, given, problem.change, context)
         kept = self._keeps_old_weights(problem, given, built)
         plain = self == Restart(self.recipe, max_drop=self.max_drop, max_loss_increase=self.max_loss_increase)
-        best = None
+        best = exact = None
         if recipe and built and plain and not kept and _dtypes(built) == _dtypes(given):
-            first = _first_run(recipe)
-            exact = retrain.Retrain(first).apply(given, problem.change, dataclasses.replace(context, validation=None))
-            problem.budget.take(first.epochs * math.ceil(len(problem.change.after) / first.batch_size))
+            exact = _retrained(problem, recipe, given, context)
+        if recipe and exact:
             model = _holding(problem, exact.model).replace(trained_by=recipe)
-            if first is recipe:
+            if recipe.epochs < _FEWEST_EPOCHS:
                 return dataclasses.replace(exact, model=model, diagnostics={"steps": problem.budget.spent, "runs": 1})
             best, problem.diagnostics["runs"] = Trial(model, problem.utility(model)), 1
             if best.utility.suffices:
@@ -203,7 +202,7 @@ class Restart(DeepMethod):
         if recipe is not None:
             short = recipe.shortened()
             if self.epochs or not trials:
-                yield stage(short, self.epochs or _first_run(recipe).epochs)
+                yield stage(short, self.epochs or (recipe if recipe.epochs < _FEWEST_EPOCHS else short).epochs)
             if self.epochs or recipe.epochs < _FEWEST_EPOCHS:
                 return
             spent = short.epochs
@@ -243,6 +242,18 @@ def is_tuned_whole(model: Model) -> bool:
 
 def _first_run(recipe: Recipe) -> Recipe:
     return recipe if recipe.epochs < _FEWEST_EPOCHS else recipe.shortened()
+
+
+def _retrained(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome | None:
+    """None if the short retrain diverges, where the recipe's own optimiser may not."""
+    first, rows = _first_run(recipe), len(problem.change.after)
+    problem.budget.take(first.epochs * math.ceil(rows / first.batch_size))
+    try:
+        return retrain.Retrain(first).apply(given, problem.change, dataclasses.replace(context, validation=None))
+    except SolverError:
+        if first is recipe:
+            raise
+        return None
 
 
 def _built(recipe: Recipe, old: Model, change: Change, context: Context) -> Model:

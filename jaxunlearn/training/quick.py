@@ -42,13 +42,15 @@ def _init(params: PyTree) -> QuickState:
 def _update(gradient: PyTree, state: QuickState, params: PyTree) -> tuple[PyTree, QuickState]:
     directions, adam = _ADAM.update(gradient, state.adam)
 
-    def step(leaf: jax.Array, rate: jax.Array, direction: jax.Array, latest: jax.Array, mean: jax.Array) -> jax.Array:
+    def step(leaf: Any, rate: Any, direction: Any, latest: Any, mean: Any, squares: Any) -> jax.Array:
         if (shape := _matrix_shape(leaf.shape)) and min(shape) <= _MOST_ORTHOGONAL:
             ahead = _MOMENTUM * mean + (1 - _MOMENTUM) * latest
             direction = _orthogonal(ahead.reshape(shape)).reshape(leaf.shape)
-        return -rate * direction - (_DECAY * (rate > 0) * leaf if _is_matrix(leaf) else 0)
+        # A weight that no row reaches stays as it was drawn.
+        return -rate * direction - (_DECAY * ((rate > 0) & (squares > 0)) * leaf if _is_matrix(leaf) else 0)
 
-    return jax.tree.map(step, params, state.rates, directions, gradient, adam.mu), QuickState(adam, state.rates)
+    updates = jax.tree.map(step, params, state.rates, directions, gradient, adam.mu, adam.nu)
+    return updates, QuickState(adam, state.rates)
 
 
 _ADAM: Any = optax.scale_by_adam(_MOMENTUM, _SQUARES)

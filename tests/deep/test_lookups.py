@@ -14,7 +14,7 @@ from tests.deep.conftest import DECAY, images
 from tests.networks import attempt, plain_mlp
 
 USERS, ITEMS = 40, 60
-USER = ju.Request.subjects([7])
+USER, IN_PLACE = ju.Request.subjects([7]), ju.deep.NegGradPlus()
 
 
 class Recommender(nnx.Module):
@@ -59,7 +59,7 @@ def test_a_users_embedding_is_drawn_afresh_at_no_cost(ratings):
 
 def test_with_no_validation_rows_the_entry_goes_and_nothing_is_confirmed(ratings):
     model, data, _ = ratings
-    result = ju.unlearn(model, data, USER)
+    result = ju.unlearn(model, data, USER, IN_PLACE)
     assert result.status == "unchecked"
     assert np.flatnonzero((embeddings(result.model) != embeddings(model)).any(axis=1)).tolist() == [7]
 
@@ -69,7 +69,7 @@ def test_a_user_who_was_one_of_two_to_rate_an_item_is_not_confirmed(ratings):
     item = data.x[data.subjects == 7][0, 1]
     raters = np.flatnonzero((data.x[:, 1] == item) & (data.subjects != 7))
     data = data[np.delete(np.arange(len(data)), raters[1:])]
-    result = ju.unlearn(ju.train(RECIPE, data), data, USER, validation=validation[validation.x[:, 1] != item])
+    result = ju.unlearn(ju.train(RECIPE, data), data, USER, IN_PLACE, validation=validation[validation.x[:, 1] != item])
     assert (result.status, result.diagnostics["redrawn"]) == ("unchecked", {"users/embedding": 16})
     assert "Few other rows" in result.diagnostics["note"]
 
@@ -86,9 +86,12 @@ def test_an_annotator_whose_labels_the_shared_weights_learnt_is_not_ok():
         return ju.Model.from_fn(lambda w, x: x["image"] @ w["dense"] + 0.1 * w["own"][x["annotator"]], params)
 
     model = ju.train(ju.Recipe(build, optax.adam(1e-2), epochs=10, batch_size=32), rows[:1300])
-    result = attempt(model, rows[:1300], USER, validation=rows[1300:][digits[1300:] != 7])
+    validation = rows[1300:][digits[1300:] != 7]
+    result = attempt(model, rows[:1300], USER, IN_PLACE, validation=validation)
     assert (result.model.predict(rows[theirs]) == 1).mean() > 0.5
     assert result.status != "ok"
+    default = attempt(model, rows[:1300], USER, validation=validation)
+    assert (default.model.predict(rows[theirs]) == 1).mean() < 0.3
 
 
 def test_a_fresh_entry_is_not_enough_if_other_weights_remember_the_rows():
@@ -102,7 +105,7 @@ def test_a_fresh_entry_is_not_enough_if_other_weights_remember_the_rows():
         return ju.Model.from_fn(lambda w, x: deep.apply(w["deep"], {}, x["image"])[0] + w["users"][x["user"]], params)
 
     model = ju.train(ju.Recipe(build, optax.adam(1e-2), epochs=40, batch_size=32), rows[:600])
-    result = attempt(model, rows[:600], USER, validation=rows[600:])
+    result = attempt(model, rows[:600], USER, IN_PLACE, validation=rows[600:])
     assert result.status != "ok"
     assert (result.diagnostics["redrawn"], result.diagnostics["steps"] > 0) == ({"users": 4}, True)
 

@@ -141,6 +141,17 @@ def test_a_request_matches_one_device(method, atol, least_change):
     np.testing.assert_allclose(result.model.logits(UNSEEN), expected.model.logits(UNSEEN), atol=100 * atol)
 
 
+@pytest.mark.parametrize("known", [True, False], ids=["recipe", "none"])
+def test_a_restart_stays_sharded_and_is_accurate(known):
+    method, rows = ju.deep.Restart(recipe(EXPLICIT, epochs=20) if known else None), ju.Request.rows([1, 2, 3])
+    model = on(EXPLICIT).replace(trained_by=None)
+    with never_whole(*MATRICES), jax.set_mesh(EXPLICIT):
+        result = ju.unlearn(model, DATA, rows, method, validation=UNSEEN)
+    assert (result.status, result.guarantee.kind) == ("ok", "exact" if known else "empirical")
+    assert [leaf.sharding for leaf in jax.tree.leaves(result.model)] == [w.sharding for w in jax.tree.leaves(model)]
+    assert (result.model.predict(UNSEEN) == UNSEEN.y).mean() > 0.98
+
+
 @alone
 def test_no_more_copies_are_kept_than_the_manual_counts():
     """Without the gradient and the other values inside a compiled program, which the manual adds."""
