@@ -242,6 +242,18 @@ def deep(result: Any) -> Lines:
                 yield Line(job, duration(row["seconds"]["first"]), f"{times(row['speedup'])} a retrain", judged)
 
 
+def rows(result: Any) -> Lines:
+    by_method = defaultdict(list)
+    for row in result["requests"]:
+        by_method[row["method"]].append(row)
+    for name, own in by_method.items():
+        seconds, accuracy = (statistics.mean(row[key] for row in own) for key in ("seconds", "accuracy"))
+        passed = sum(row["verdict"] == "no_leak_detected" for row in own)
+        yield Line(
+            name, duration(seconds), "", f"{passed} of {len(own)} audits passed; {quality({'accuracy': accuracy})}"
+        )
+
+
 def federated(result: Any) -> Lines:
     for part, rows in result["parts"].items():
         for name, row in rows.items():

@@ -225,6 +225,11 @@ PIECES = (
         )
         for task, files in (("fashion", _FASHION), ("adult", ("adult/adult.data",)))
     ),
+    *(
+        _on_data(f"rows_{network}{end}", "deep", headlines.rows, network + words, files, module="rows")
+        for network, files in (("mlp", _FASHION), ("cnn", _CIFAR))
+        for end, words in (("", ""), ("_keep", " --keep 0 0.15 0.3 0.5 --first-seed 100 --seeds 3"))
+    ),
     _deep("benchmarks", "class_removal_fashion", "0 1 2", _FASHION),
     _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
     _deep("benchmarks", "poisoning_cnn", "0", _CIFAR),

@@ -67,6 +67,11 @@ class Utility(NamedTuple):
         """In budgets."""
         return self.check.value / max(self.check.limit, 1e-9)
 
+    @property
+    def is_far_short(self) -> bool:
+        """By more than two trainings of one recipe differ."""
+        return self.check.value - 3 * self.check.error > 2 * self.check.limit
+
 
 @dataclasses.dataclass
 class Evaluator:

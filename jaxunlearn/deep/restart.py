@@ -132,10 +132,13 @@ class Restart(DeepMethod):
             exact = _retrained(problem, recipe, given, context)
         if recipe and exact:
             model = _holding(problem, exact.model).replace(trained_by=recipe)
-            if recipe.epochs < _FEWEST_EPOCHS:
+            # A whole retrain is the yardstick itself, unless the old weights got more training than the recipe tells.
+            if recipe.epochs < _FEWEST_EPOCHS and not (
+                context.validation is not None and problem.utility(model).is_far_short
+            ):
                 return dataclasses.replace(exact, model=model, diagnostics={"steps": problem.budget.spent, "runs": 1})
             best, problem.diagnostics["runs"] = Trial(model, problem.utility(model)), 1
-            if best.utility.suffices:
+            if best.utility.suffices or recipe.epochs < _FEWEST_EPOCHS:
                 return dataclasses.replace(_outcome(problem, best), guarantee=exact.guarantee)
         best = self._trained(problem, recipe, best.model if best else self._start(problem, built), best)
         if kept:
@@ -263,7 +266,7 @@ def _built(recipe: Recipe, old: Model, change: Change, context: Context) -> Mode
     if not same_form((built.params, built.state), (old.params, old.state)):
         raise InputError(
             "The recipe builds a network with other weights than this model has. Give ju.deep.Restart the model's own "
-            "recipe, or use ju.Retrain(recipe) to replace the model."
+            "recipe, or go without one by model.replace(trained_by=None)."
         )
     return built
 

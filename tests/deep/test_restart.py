@@ -59,11 +59,13 @@ def test_it_trains_on_while_accuracy_is_short_but_never_as_long_as_the_recipe(da
     assert attempt(known, data, TENTH, validation=validation).status == "utility_lost"
 
 
-def test_a_recipe_of_few_epochs_runs_in_full(data):
+def test_a_recipe_of_few_epochs_runs_in_full(mlp, data, validation):
     recipe = dataclasses.replace(RECIPE, epochs=3)
     result = ju.unlearn(ju.train(recipe, data), data, THREE, seed=1)
     assert (result.status, result.guarantee.kind) == ("ok", "exact")
     assert bits(result.model) == bits(ju.train(recipe, result.data, seed=1))
+    trained_further = ju.train(dataclasses.replace(recipe, epochs=1), data).replace(params=mlp.params)
+    assert attempt(trained_further, data, THREE, validation=validation).status == "utility_lost"
 
 
 @pytest.mark.parametrize("method", [ju.deep.Restart(keep=0.1), ju.deep.Restart(layers="last")], ids=["keep", "layers"])
