@@ -45,6 +45,10 @@ _NEAR = 3
 # Without a recipe, the first run takes so many epochs if that is within these steps, and never under one epoch.
 _FIRST_EPOCHS, _FIRST_STEPS, _MOST_RUNS = 8, (128, 1024), 6
 _KEPT = "Some of the old weights stay, and the rows' losses cannot show that they are gone. See ju.audit."
+_FIXED = (
+    "The trainable weights are new, but the network also holds fixed arrays, which may have seen the rows. If they did "
+    "not, give ju.deep.Restart the recipe."
+)
 
 
 class Stage(NamedTuple):
@@ -125,36 +129,23 @@ class Restart(DeepMethod):
                 "Pass validation= to ju.unlearn, or give it a recipe or epochs=."
             )
         built = recipe and _built(recipe, given, problem.change, context)
-        kept = self._keeps_old_weights(problem, given, built)
+        # The weights that a recipe starts from are its owner's word, unless they are known to have been trained here.
+        kept = self.keep or not all(problem.trainable) or (built and built.history.trained_on is not None)
+        # Any other setting asks for another training than the one that an audit would repeat.
         plain = self == Restart(self.recipe, max_drop=self.max_drop, max_loss_increase=self.max_loss_increase)
-        best = exact = None
-        if recipe and built and plain and not kept and _dtypes(built) == _dtypes(given):
-            exact = _retrained(problem, recipe, given, context)
-        if recipe and exact:
-            model = _holding(problem, exact.model).replace(trained_by=recipe)
-            # A whole retrain is the yardstick itself, unless the old weights got more training than the recipe tells.
-            if recipe.epochs < _FEWEST_EPOCHS and not (
-                context.validation is not None and problem.utility(model).is_far_short
-            ):
-                return dataclasses.replace(exact, model=model, diagnostics={"steps": problem.budget.spent, "runs": 1})
-            best, problem.diagnostics["runs"] = Trial(model, problem.utility(model)), 1
-            if best.utility.suffices or recipe.epochs < _FEWEST_EPOCHS:
-                return dataclasses.replace(_outcome(problem, best), guarantee=exact.guarantee)
-        best = self._trained(problem, recipe, best.model if best else self._start(problem, built), best)
+        first = None
+        repeatable = plain and not kept and built is not None and _dtypes(built) == _dtypes(given)
+        if repeatable and recipe and (exact := _retrained(problem, recipe, given, context)):
+            model, problem.diagnostics["runs"] = _holding(problem, exact.model).replace(trained_by=recipe), 1
+            if recipe.epochs < _FEWEST_EPOCHS:
+                return _of_whole_retrain(problem, dataclasses.replace(exact, model=model), context)
+            if (first := Trial(model, problem.utility(model))).utility.suffices:
+                return dataclasses.replace(_outcome(problem, first), guarantee=exact.guarantee)
+        best = self._trained(problem, recipe, first.model if first else self._start(problem, built), first)
         if kept:
-            outcome = outcome_of(problem, problem.candidate(best.model, thorough=True))
-            unsure = {"status": "unchecked", "diagnostics": {**outcome.diagnostics, "note": _KEPT}}
-            return dataclasses.replace(outcome, **unsure) if outcome.status == "ok" else outcome  # type: ignore[arg-type]
-        return _outcome(problem, best, problem.statistics_doubt)
-
-    def _keeps_old_weights(self, problem: Problem, given: Model, built: Model | None) -> bool:
-        """Those that a recipe starts from are its owner's word, unless they are known to have been trained here."""
-        if self.keep or not all(problem.trainable):
-            return True
-        if built is not None:
-            return built.history.trained_on is not None
-        rows = problem.change.after
-        return bool(constant_state(problem.model, sample_inputs(given, rows)) or constants(given, rows))
+            return _of_kept_weights(problem, best.model)
+        fixed = built is None and _has_fixed_arrays(problem, given)
+        return _outcome(problem, best, problem.statistics_doubt or (_FIXED if fixed else None))
 
     def _start(self, problem: Problem, built: Model | None) -> Model:
         old = problem.model
@@ -165,7 +156,8 @@ class Restart(DeepMethod):
             old = old.replace(state=fresh.state) if all(problem.trainable) else old
         if self.keep:
             new = shrunk(shards.fetched(leaves_of(old)), shards.fetched(new), self.keep)
-        return problem.edited(old, new)
+        # A layer may read its running statistics in training too.
+        return problem.renewed(problem.edited(old, new))
 
     def _trained(self, problem: Problem, recipe: Recipe | None, start: Model, best: Trial | None) -> Trial:
         objective = MeanLoss(recipe and recipe.augment)
@@ -271,6 +263,11 @@ def _built(recipe: Recipe, old: Model, change: Change, context: Context) -> Mode
     return built
 
 
+def _has_fixed_arrays(problem: Problem, given: Model) -> bool:
+    rows = problem.change.after
+    return bool(constant_state(problem.model, sample_inputs(given, rows)) or constants(given, rows))
+
+
 def _dtypes(model: Model) -> list[Any]:
     return [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(model)]
 
@@ -286,5 +283,19 @@ def _outcome(problem: Problem, trial: Trial, doubt: str | None = None) -> Outcom
     """Of weights that hold nothing of the old ones, so that only their utility is in question."""
     verdict = judge([Check.that(True)], [trial.utility.check], [doubt, trial.utility.doubt])
     diagnostics = verdict.figures | {"steps": problem.budget.spent, "runs": problem.diagnostics["runs"]}
-    diagnostics |= {"stale_statistics": problem.stale_statistics} if doubt else {}
+    diagnostics |= {"stale_statistics": problem.stale_statistics} if doubt and problem.stale_statistics else {}
     return Outcome(trial.model, status=verdict.status, diagnostics=diagnostics | verdict.note, retrained=not doubt)
+
+
+def _of_whole_retrain(problem: Problem, exact: Outcome, context: Context) -> Outcome:
+    """It is the yardstick itself, unless the old weights had more training than the recipe tells of."""
+    if context.validation is not None and (utility := problem.utility(exact.model)).is_far_short:
+        return dataclasses.replace(_outcome(problem, Trial(exact.model, utility)), guarantee=exact.guarantee)
+    return dataclasses.replace(exact, diagnostics={"steps": problem.budget.spent, "runs": 1})
+
+
+def _of_kept_weights(problem: Problem, model: Model) -> Outcome:
+    outcome = outcome_of(problem, problem.candidate(model, thorough=True))
+    if outcome.status != "ok":
+        return outcome
+    return dataclasses.replace(outcome, status="unchecked", diagnostics={**outcome.diagnostics, "note": _KEPT})

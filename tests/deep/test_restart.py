@@ -10,7 +10,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.core.models.frozen import Frozen
-from tests.deep.conftest import ADAM, images
+from tests.deep.conftest import ADAM, DECAY, images
 from tests.networks import attempt, bits, plain_mlp
 
 RECIPE = ju.Recipe(plain_mlp, ADAM, epochs=40, batch_size=32)
@@ -64,7 +64,7 @@ def test_a_recipe_of_few_epochs_runs_in_full(mlp, data, validation):
     result = ju.unlearn(ju.train(recipe, data), data, THREE, seed=1)
     assert (result.status, result.guarantee.kind) == ("ok", "exact")
     assert bits(result.model) == bits(ju.train(recipe, result.data, seed=1))
-    trained_further = ju.train(dataclasses.replace(recipe, epochs=1), data).replace(params=mlp.params)
+    trained_further = ju.train(dataclasses.replace(recipe, optimizer=DECAY), data).replace(params=mlp.params)
     assert attempt(trained_further, data, THREE, validation=validation).status == "utility_lost"
 
 

@@ -63,6 +63,13 @@ def test_the_base_is_neither_copied_nor_carried(trained, text_folder):
     assert {run.feed.read(range(at, at + 1)).x["input_ids"].shape[2] for at in range(12)} == {16, 24}
 
 
+def test_rows_go_by_tuning_the_adapters_again_on_the_same_base(trained):
+    result = ju.unlearn(trained, DATA, ju.Request.rows(DATA.ids[:2]), validation=UNSEEN)
+    assert type(result.method) is ju.deep.Restart
+    assert hash_weights(base_of(result.model)) == hash_weights(base_of(trained))
+    assert (result.model.predict(UNSEEN) == UNSEEN.y).mean() > 0.9
+
+
 def test_a_fine_tuned_checkpoint_forgets_a_named_class(tuned, tmp_path):
     model, request = ju.pretrained.classifier(tuned), ju.Request.classes(["good"])
     result = ju.unlearn(model, DATA, request, validation=UNSEEN)
