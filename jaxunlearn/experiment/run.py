@@ -21,18 +21,20 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, unlearn
 from jaxunlearn.experiment.config import requests
 from jaxunlearn.experiment.config.file import Config
 from jaxunlearn.experiment.config.methods import NO_UPDATE, NoUpdate, blamed_on, name_of
 from jaxunlearn.experiment.config.split import Split
+from jaxunlearn.experiment.equal_time import EqualTime
 from jaxunlearn.experiment.results import records, scores
 from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.experiment.results.records import Comparison
 from jaxunlearn.experiment.timing import cache_hits, measure, timed
 from jaxunlearn.training.placement import local_mesh
-from jaxunlearn.training.recipe import train
+from jaxunlearn.training.recipe import Recipe, train
 from jaxunlearn.training.retrain import Retrain, Trainer
 
 log = logging.getLogger(__name__)
@@ -70,9 +72,12 @@ class Experiment:
         trainer, retrainer = config.model.trainers(self.split, progress=progress)
         methods = {entry.title: entry.build() for entry in config.methods} | {retrain: Retrain(retrainer)}
 
-        def attempt(title: str, seed: int) -> Result:
+        def serve(method: Method | None, seed: int = config.seed) -> Result:
             options: dict[str, Any] = {"seed": seed, "validation": self.split.validation, "progress": progress}
-            return unlearn(original, training, self.request, methods[title], throw=False, **options)
+            return unlearn(original, training, self.request, method, throw=False, **options)
+
+        def attempt(title: str, seed: int) -> Result:
+            return serve(methods[title], seed)
 
         with cache_hits() as hits:
             log.info("Training on %s rows", f"{len(training):,}")
@@ -80,6 +85,12 @@ class Experiment:
             log.info("Trained in %.2f s", training_seconds)
             calls = {title: partial(_announced, title, partial(attempt, title, config.seed)) for title in methods}
             timings = measure(calls, repeats=config.repeats)
+
+        shorts = {}
+        if isinstance(retrainer, Recipe):
+            log.info("Retraining for the time that each method took")
+            equal_time = EqualTime(retrainer, serve, timings[retrain], holdout, self.change.classes)
+            shorts = {title: equal_time.against(timing) for title, timing in timings.items()}
 
         outcomes = {NO_UPDATE: unlearn(original, training, self.request, NoUpdate())}
         # With the typical time, so that a report's speed-up is the one in the results.
@@ -91,11 +102,12 @@ class Experiment:
             figures[title] = scores.closeness(config.model, self.change, result.model, outcomes[retrain].model)
             figures[title] |= scores.utility(config.model, self.change, holdout.y, predicted, reports[title])
             figures[title]["attack"] = scores.attack(reports[title], losses[title])
-        repairs = any(isinstance(entry, requests.RestoreLabels) for entry in config.requests)
+        repairs = any(isinstance(entry, requests.RestoreLabels | requests.DeletePoisoned) for entry in config.requests)
         rows = []
         for title, own in figures.items():
             compared = scores.relative(own, figures[NO_UPDATE], figures[retrain], repairs=repairs)
             speed = records.speed(timings.get(title), timings[retrain])
+            compared |= {"short_retrain": shorts[title]} if shorts.get(title) else {}
             rows.append(records.method_record(title, outcomes[title], reports[title], speed | own | compared))
         results = {
             "format_version": FORMAT_VERSION,

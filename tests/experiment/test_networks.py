@@ -112,6 +112,8 @@ def test_poison_flips_a_share_to_the_opposite_class_and_the_request_undoes_it(lo
     np.testing.assert_array_equal(training.y[flipped], 2 - true[flipped])
     np.testing.assert_array_equal(experiment.change.after.y, true)
     np.testing.assert_array_equal(experiment.change.forget.ids, training.ids[flipped])
+    deletion = load({"kind": "delete_poisoned"}, data={"poison": 0.2, "rows": 200}).change
+    np.testing.assert_array_equal(deletion.after.ids, training.ids[~flipped])
 
 
 def test_the_default_repairs_poisoning_and_is_named(load):

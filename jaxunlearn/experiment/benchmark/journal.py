@@ -20,7 +20,7 @@ from jaxunlearn.experiment.benchmark.point import Contest, Point, Record
 from jaxunlearn.experiment.results.environment import environment
 from jaxunlearn.training.digests import digest_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "timings.json"
 _MOST_BYTES = 2**28
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_jit", "jax_disable_most_optimizations")

@@ -28,6 +28,7 @@ from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import Result, default_for, resolve_for, unlearn
 from jaxunlearn.experiment.benchmark.memory import peak_memory
+from jaxunlearn.experiment.equal_time import EqualTime
 from jaxunlearn.experiment.timing import Timing, cache_hits, measure
 from jaxunlearn.training.recipe import Recipe, train
 from jaxunlearn.training.retrain import Retrain, Trainer
@@ -40,6 +41,7 @@ _FAILED_AUDITS = ("leak", "utility_lost", "over_forgotten")
 _MEASURED = (
     *("guarantee", "first_seconds", "seconds", "spread", "samples", "speedup", "peak_host_bytes", "peak_device_bytes"),
     *("programs_from_disk_cache", "accuracy", "forgotten_class_accuracy", "loss", "metrics", "verdict"),
+    "short_retrain",
 )
 
 
@@ -153,6 +155,10 @@ class Contest:
         with scratch.trial(), scratch.afresh():
             timings = measure({label: partial(call, label) for label in methods}, repeats=self.repeats, around=around)
             baseline = min(self.retrains, key=lambda label: timings[label].typical)
+            announce("short retrains")
+            serve = partial(unlearn, model, data, point.request, **options)
+            served = {label: timing for label, timing in timings.items() if label not in refusals}
+            shorts = self._short_retrains(served, serve, change)
             announce("scoring")
             auditor = self._auditor(point, model, data)
 
@@ -166,6 +172,7 @@ class Contest:
             record["status"] = next((each for each in statuses[label] if each in FAILURES), timing.value.status)
             record |= dict.fromkeys(_MEASURED) | _times(timing) | firsts[label]
             record |= self._quality(timing.value, timings[baseline].value.model, change)
+            record["short_retrain"] = shorts.get(label)
             record["verdict"] = auditor and auditor.report(timing.value).verdict
             if label == baseline or not (record["status"] in FAILURES or record["verdict"] in _FAILED_AUDITS):
                 record["speedup"] = timings[baseline].typical / timing.typical
@@ -187,6 +194,15 @@ class Contest:
             if each["speedup"] is not None or each["baseline"]:
                 each["speedup"] = timings[baseline].typical / each["seconds"]
         return records
+
+    def _short_retrains(self, timings: Mapping[str, Timing], serve: Callable[..., Result], change: Change) -> Record:
+        """For each method, by its label. Only a recipe can be shortened."""
+        recipes = {label: each for label, each in self.retrains.items() if isinstance(each, Recipe)}
+        if not recipes or self.holdout is None:
+            return {}
+        quickest = min(recipes, key=lambda label: timings[label].typical)
+        equal_time = EqualTime(recipes[quickest], serve, timings[quickest], self.holdout, change.classes)
+        return {label: equal_time.against(timing) for label, timing in timings.items() if label not in self.retrains}
 
     def _labelled(self, model: Model, change: Change) -> dict[str, Method]:
         found: dict[str, Method] = {}

@@ -53,6 +53,8 @@ def benchmark(
     method that fails or cannot serve the request is recorded as such, with no speed-up. If the sweep is stopped, by an
     error or by Ctrl-C, the exception's `timings` has the finished points.
 
+    Given a recipe and holdout rows, each method that is not exact is also set against a short retrain of equal time.
+
     Args:
         trainer: A `Recipe`, or a function `(data, seed) -> Model`. One that also takes `mesh` is given each mesh.
         data: All the training rows.

@@ -6,8 +6,9 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxunlearn.audit.reporting.wording import duration
+from jaxunlearn.audit.reporting.wording import counted, duration
 from jaxunlearn.core.printing import table
+from jaxunlearn.experiment import equal_time
 from jaxunlearn.experiment.benchmark.point import Record
 
 if TYPE_CHECKING:
@@ -16,6 +17,16 @@ if TYPE_CHECKING:
 
 def _megabytes(count: int) -> str:
     return f"{count / 1e6:,.0f} MB"
+
+
+def _epochs(short: equal_time.Baseline) -> str:
+    return counted(short["epochs"], "epoch") + (f", {duration(short['seconds'])}" if short["seconds"] else "")
+
+
+def _named(record: Record) -> str:
+    mesh = f", mesh {record['mesh']}" if record["mesh"] else ""
+    request = f", request {record['request']}" if record["request"] else ""
+    return f"{record['method']} at {record['rows']:,} rows{mesh}{request}"
 
 
 # heading: the record's key, and how to show it. A column that no record has a value for is left out.
@@ -33,6 +44,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accuracy": ("accuracy", "{:.4f}".format),
     "on the class": ("forgotten_class_accuracy", "{:.4f}".format),
     "loss": ("loss", "{:.4g}".format),
+    "short retrain": ("short_retrain", lambda short: f"{equal_time.quality(short)} in {_epochs(short)}"),
     "memory": ("peak_host_bytes", _megabytes),
     "on a device": ("peak_device_bytes", _megabytes),
 }
@@ -69,6 +81,9 @@ class Timings:
             values = [(each["metrics"] or {}).get(name) for each in records]
             cells[f"{name} (metric)" if name in cells else name] = ["-" if v is None else f"{v:.4g}" for v in values]
         notes = [*self.notes, *dict.fromkeys(f"{each['method']}: {each['note']}" for each in records if each["note"])]
+        if "short retrain" in cells:
+            notes.append("short retrain: the holdout accuracy, or else loss, of the recipe cut to the method's time.")
+            notes += filter(None, [equal_time.wins({_named(each): each["short_retrain"] for each in records})])
         if "spread" not in cells:
             del cells["steady"]
             notes.append("Each method ran once, so the speed-ups include compilation.")

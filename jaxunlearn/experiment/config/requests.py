@@ -8,6 +8,7 @@ import numpy as np
 import pydantic
 from pydantic import Field, PositiveInt
 
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Request
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.datasets.arrays import read_array
@@ -114,13 +115,29 @@ class RestoreLabels(Section):
     kind: Literal["restore_labels"]
 
     def build(self, split: Split, folder: Path, rng: np.random.Generator) -> Request:
-        if split.poisoned is None:
-            raise InputError("No label is poisoned, so none can be restored. Set data.poison, which images take.")
-        return Request.corrections(split.poisoned.ids, y=split.poisoned.y)
+        poisoned = _poisoned(split)
+        return Request.corrections(poisoned.ids, y=poisoned.y)
+
+
+class DeletePoisoned(Section):
+    """Delete every row whose label `data.poison` flipped, as when the true labels are not known."""
+
+    kind: Literal["delete_poisoned"]
+
+    def build(self, split: Split, folder: Path, rng: np.random.Generator) -> Request:
+        return Request.rows(_poisoned(split).ids)
+
+
+def _poisoned(split: Split) -> Dataset:
+    if split.poisoned is None:
+        raise InputError(
+            "No label is poisoned, so none can be restored or deleted. Set data.poison, which images take."
+        )
+    return split.poisoned
 
 
 RequestKind: TypeAlias = Annotated[
-    Rows | Subjects | Classes | Features | Corrections | RestoreLabels, Field(discriminator="kind")
+    Rows | Subjects | Classes | Features | Corrections | RestoreLabels | DeletePoisoned, Field(discriminator="kind")
 ]
 
 

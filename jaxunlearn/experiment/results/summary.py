@@ -7,6 +7,7 @@ from typing import Any
 from jaxunlearn.audit.reporting.wording import counted, duration, request_text
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.printing import table
+from jaxunlearn.experiment import equal_time
 from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE
 
 # heading: the figure's key, and how to show it
@@ -41,6 +42,12 @@ _VERDICT: _Columns = {
     "verified": ("audit", lambda report: {True: "yes", False: "no", None: "-"}[report["verified"]]),
     "verdict": ("audit", lambda report: report["verdict"]),
 }
+_SHORT_RETRAIN: _Columns = {
+    "short retrain: epochs": ("short_retrain", lambda short: f"{short['epochs']:,}"),
+    "time": ("short_retrain", lambda short: duration(short["seconds"]) if short["seconds"] else "-"),
+    "holdout": ("short_retrain", equal_time.quality),
+    "wins": ("short_retrain", lambda short: "yes" if short["wins"] else "no"),
+}
 _LEFT_ALIGNED = ("method", "status", "guarantee", "verified", "verdict")
 
 
@@ -57,15 +64,18 @@ def summary(results: dict[str, Any]) -> str:
         for row in rows
         if key in row["not_computed"]
     )
+    opposed = [row for row in rows if "short_retrain" in row]
     blocks = [
         textwrap.fill(opening, 100),
         _table(
             [row for row in rows if row["label"] != NO_UPDATE], (_REPEATED if config["repeats"] else _ONCE) | _OUTCOME
         ),
         _table(rows, quality),
+        _table(opposed, _SHORT_RETRAIN) if opposed else "",
+        textwrap.fill(_short_retrain_wins(results), 100),
         "\n".join(textwrap.fill(note, 100, subsequent_indent="  ") for note in (*_legend(results), *absent)),
     ]
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))
 
 
 def introduction(results: dict[str, Any]) -> str:
@@ -74,10 +84,15 @@ def introduction(results: dict[str, Any]) -> str:
     repeats, retrain = config["repeats"], results["methods"][-1]["label"]
     times = f"medians of {counted(repeats, 'call')} after the first" if repeats else "of one call, compilation included"
     remedy = "" if config["audit"]["references"] else " To train references, raise audit.references in the config."
-    return (
+    controls = (
         f"{_training(results)} The controls are “{NO_UPDATE}”, the original weights, and “{retrain}”, which is not one "
-        f"of the references. Times are {times}.{remedy} {config.get('note', '')}"
-    ).strip()
+        f"of the references. Times are {times}.{remedy}"
+    )
+    return " ".join(filter(None, (_short_retrain_wins(results), controls, config.get("note"))))
+
+
+def _short_retrain_wins(results: dict[str, Any]) -> str:
+    return equal_time.wins({repr(row["label"]): row.get("short_retrain") for row in results["methods"]})
 
 
 def _training(results: dict[str, Any]) -> str:
@@ -129,6 +144,12 @@ def _legend(results: dict[str, Any]) -> list[str]:
         )
     if "recovered" in rows[-1]:
         notes.append(f"recovered: the gain in holdout accuracy over {NO_UPDATE!r}, as a share of the retrain's gain.")
+    if any("short_retrain" in row for row in rows):
+        notes.append(
+            f"short retrain: the recipe's {counted(config['model']['epochs'], 'epoch')} cut to the time that the "
+            "method took. It is exact, so it wins if it is as accurate, to within a standard error. Its holdout rows "
+            "leave out any forgotten classes."
+        )
     if any(row["attack"] for row in results["methods"]):
         notes.append(
             "attack: how well the loss tells forgotten rows from holdout rows; 0.5 is chance. It shows forgetting "
