@@ -21,6 +21,8 @@ Baseline: TypeAlias = dict[str, Any]
 
 # Epochs are whole and clocks are noisy, so this much more still counts as the same time.
 _LEEWAY = 1.2
+# The first guess at a short epoch, in the recipe's own. Its batches are smaller.
+_EPOCH_COST = 1.25
 _FIGURES = ("seconds", "accuracy", "loss", "lead", "lead_error")
 
 
@@ -46,14 +48,18 @@ class EqualTime:
         rows = self.holdout[~np.isin(flat_labels(self.holdout.y), self.classes)] if self.classes else self.holdout
         if method.value.guarantee.kind == "exact" or self.recipe.is_shortened or not len(rows):
             return None
-        epoch, allowed = self.full.typical / self.recipe.epochs, _LEEWAY * method.typical
-        if not (epochs := min(round(method.typical / epoch), math.floor(allowed / epoch), self.recipe.epochs)):
+        allowed = _LEEWAY * method.typical
+
+        def fitting(epoch: float) -> int:
+            return min(round(method.typical / epoch), math.floor(allowed / epoch), self.recipe.epochs - 1)
+
+        if self.full.typical <= method.typical:
+            epochs = self.recipe.epochs
+        elif not (epochs := fitting(_EPOCH_COST * self.full.typical / self.recipe.epochs)):
             return None
-        short = self._run(epochs)
-        if short is not None and short.typical > allowed and epochs > 1:
-            # What a call costs besides its steps shows only now.
-            epochs = max(epochs - math.ceil((short.typical - method.typical) / epoch), 1)
-            short = self._run(epochs)
+        # What a short epoch really costs, with its share of the call's overhead, shows only once it has run.
+        while (short := self._run(epochs)) is not None and short.typical > allowed and epochs > 1:
+            epochs = max(fitting(short.typical / epochs), 1)
         if short is None:
             return {"epochs": epochs, **dict.fromkeys(_FIGURES), "wins": False}
         figures = {"seconds": short.typical} | _compared(short.value.model, method.value.model, rows)

@@ -1,4 +1,4 @@
-"""The short retrain as the baseline of equal time, on a clock that ticks once for each epoch."""
+"""The short retrain as the baseline of equal time, on a clock that only epochs and methods move."""
 
 import dataclasses
 import json
@@ -34,8 +34,9 @@ def net(classes=3, *, key):
 
 
 RECIPE = ju.Recipe(lambda key: net(key=key), optax.sgd(0.2), epochs=20, batch_size=32)
-# No short run of it gets anywhere.
-CRAWLING = dataclasses.replace(RECIPE, optimizer=optax.sgd(1e-5))
+# It starts from the worst weights, and no run of it gets anywhere.
+WORST = (RNG.normal(0, 0.1, (3, 3)) - np.eye(3)).astype(np.float32)
+CRAWLING = ju.Recipe(lambda key: ju.Model.from_fn(scores, WORST), optax.sgd(1e-5), epochs=20, batch_size=32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ def clock(monkeypatch):
     CLOCK.now, CLOCK.overhead, CLOCK.trained = 0.0, 0.0, []
 
     def train(recipe, data, **options):
-        CLOCK.now += recipe.epochs + CLOCK.overhead * recipe.is_shortened
+        CLOCK.now += 1.25 * recipe.epochs + CLOCK.overhead if recipe.is_shortened else recipe.epochs
         CLOCK.trained.append(recipe.epochs)
         return ju.train(recipe, data, **options)
 
@@ -75,10 +76,10 @@ def shorts(recipe, methods, request=REQUEST):
 def test_each_method_meets_a_retrain_of_its_own_time_and_the_table_says_who_lost():
     methods = {"bad": Takes(5, -1), "twin": Takes(5.2, -1), "quick": Takes(0.7), "slow": Takes(50, -1)}
     (bad, twin, quick, slow, full), text = shorts(RECIPE, methods)
-    assert CLOCK.trained == [20, 5]
-    assert (bad["epochs"], bad["seconds"], bad["wins"], slow["epochs"]) == (5, 5, True, 20)
+    assert CLOCK.trained == [20, 4]
+    assert (bad["epochs"], bad["seconds"], bad["wins"], slow["epochs"]) == (4, 5, True, 20)
     assert (twin["accuracy"], quick, full) == (bad["accuracy"], None, None)
-    right = ju.train(RECIPE.shortened(0.25), DATA[2:]).predict(HOLDOUT) == Y[120:]
+    right = ju.train(RECIPE.shortened(0.2), DATA[2:]).predict(HOLDOUT) == Y[120:]
     leads = 1.0 * right - (X[120:].argmin(axis=1) == Y[120:])
     expected = right.mean(), leads.mean(), leads.std() / np.sqrt(120)
     assert (bad["accuracy"], bad["lead"], bad["lead_error"]) == pytest.approx(expected)
@@ -96,12 +97,13 @@ def test_it_does_not_win_against_a_better_model_and_is_not_run_against_an_exact_
 def test_it_wins_only_within_the_time_that_was_measured(overhead, epochs, wins):
     CLOCK.overhead = overhead
     (short, _), _ = shorts(RECIPE, Takes(5, -1))
-    assert (short["epochs"], short["seconds"], short["wins"]) == (epochs, epochs + overhead, wins)
+    assert (short["epochs"], short["seconds"], short["wins"]) == (epochs, 1.25 * epochs + overhead, wins)
 
 
 def test_forgotten_classes_do_not_count_against_it():
     (short, _), _ = shorts(RECIPE, Takes(5), ju.Request.classes([0]))
-    assert short["accuracy"] > 0.8
+    model, others = ju.train(RECIPE.shortened(0.2), DATA[DATA.y != 0]), HOLDOUT[HOLDOUT.y != 0]
+    assert short["accuracy"] == np.mean(model.predict(others) == others.y)
 
 
 def test_one_that_diverges_is_shown_and_stops_nothing(monkeypatch):
@@ -113,7 +115,7 @@ def test_one_that_diverges_is_shown_and_stops_nothing(monkeypatch):
     whole = retrain.train
     monkeypatch.setattr(retrain, "train", train)
     (short, _), text = shorts(RECIPE, Takes(5, -1))
-    assert (short["accuracy"], short["wins"], "diverged in 5 epochs" in text) == (None, False, True)
+    assert (short["accuracy"], short["wins"], "diverged in 4 epochs" in text) == (None, False, True)
 
 
 @pytest.mark.usefixtures("quick_reports")
@@ -131,7 +133,7 @@ def test_a_run_says_where_it_wins_in_the_results_the_summary_and_the_page(tmp_pa
     results = json.loads(json.dumps(Experiment.load(config, tmp_path).run().results, allow_nan=False))
     assert ["short_retrain" in row for row in results["methods"]] == [False, True, False]
     bad = results["methods"][1]
-    assert bad["short_retrain"]["epochs"] == 5
+    assert bad["short_retrain"]["epochs"] == 4
     assert bad["short_retrain"]["accuracy"] == pytest.approx(bad["accuracy"] + bad["short_retrain"]["lead"])
     for text in (" ".join(summary(results).split()), introduction(results)):
         assert "The short retrain wins. In the same time it is exact, and as good on holdout rows as 'bad' (+" in text
