@@ -6,12 +6,21 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, PyTree
+from jaxunlearn.deep import mislabelled
 from jaxunlearn.deep.base import TrainingMethod, setting
-from jaxunlearn.deep.problem import Problem, Training
+from jaxunlearn.deep.problem import Candidate, Problem, Training
+from jaxunlearn.deep.search import by_rounds
 from jaxunlearn.deep.steps import joint_outputs
 from jaxunlearn.training.feed import Rows
+from jaxunlearn.training.quick import QUICK
 from jaxunlearn.training.recipe import MeanLoss
+from jaxunlearn.training.short import quick_rate
+
+_RELEARNING_EPOCHS, _FEWEST_STEPS = 2, 200
+# Factors on the rate, for as long as the old labels still show.
+_STRENGTHS = (1, 2, 2)
 
 
 def corrected_loss(model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
@@ -30,6 +39,20 @@ def finetuning(problem: Problem, **options: Any) -> Training:
     return Training(MeanLoss(), [feed], **options)
 
 
+def _relearnt(problem: Problem, training: Training) -> Candidate | None:
+    """None unless it gains accuracy: a network that took far longer to train may not recover from such a rate."""
+    steps = max(_RELEARNING_EPOCHS * training.feeds[0].steps_per_epoch, _FEWEST_STEPS)
+    rates, model = mislabelled.RELEARNING_RATE * quick_rate(np.arange(steps), steps), problem.model
+    for strength in _STRENGTHS:
+        model = problem.train(model, dataclasses.replace(training, optimizer=QUICK), strength * rates)
+        model, evaluation = candidate = problem.candidate(model, thorough=True)
+        if not evaluation.lost < 0:
+            return None
+        if evaluation.forgotten:
+            return candidate
+    return None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finetune(TrainingMethod):
     """Train on the data after the request. It serves every kind of request.
@@ -45,6 +68,12 @@ class Finetune(TrainingMethod):
 
     def _training(self, problem: Problem) -> Training:
         return finetuning(problem, weight_decay=problem.settings.weight_decay)
+
+    def _search(self, problem: Problem) -> Candidate:
+        training, model = self._training(problem), problem.model
+        is_pretrained = model.reader is not None or frozen.parts(model.state)
+        relearns = not (self.optimizer or self.max_steps or is_pretrained) and mislabelled.are_corrected(problem)
+        return (relearns and _relearnt(problem, training)) or by_rounds(problem, training)
 
     def _schedule(self, epochs: int, steps_per_epoch: int) -> np.ndarray:
         return np.repeat((1 + np.cos(np.pi * np.arange(epochs) / epochs)) / 2, steps_per_epoch)

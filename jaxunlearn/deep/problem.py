@@ -57,6 +57,7 @@ class Training:
         given: Arrays for the objective.
         start: Where to begin, if not at the problem's model.
         weight_decay: For the SGD of a fixed recipe.
+        optimizer: In place of our usual one, but not of the user's.
         optimizer_state: Of the user's optimiser, whose schedule goes on from one round to the next. Ours start afresh.
     """
 
@@ -65,6 +66,7 @@ class Training:
     given: Any = None
     start: Model | None = None
     weight_decay: float = 5e-4
+    optimizer: optax.GradientTransformation | None = None
     optimizer_state: PyTree = None
 
 
@@ -145,8 +147,8 @@ class Problem:
         # Numbering on from earlier rounds lets the feeds go on to rows that those have not seen.
         first = self.budget.spent if self.searching else 0
         steps = range(first, first + self.budget.take(len(rates)))
-        optimizer = self.settings.optimizer or _default_optimizer(None if self.searching else training.weight_decay)
-        descent = Descent(training.objective, optimizer, self.trainable)
+        ours = training.optimizer or _default_optimizer(None if self.searching else training.weight_decay)
+        descent = Descent(training.objective, self.settings.optimizer or ours, self.trainable)
         carry = descent.start(model)
         carry = descent.run(
             model,
@@ -230,6 +232,11 @@ class Problem:
     def ordinary_rows(self) -> Dataset:
         """A few rows of the classes that remain."""
         return self.sample(self.change.after if len(self.change.after) else self._sets.unseen, CHUNK_ROWS)
+
+    @property
+    def unseen(self) -> Dataset:
+        """Validation rows of the classes that remain."""
+        return self._sets.unseen
 
     @property
     def class_rows(self) -> Dataset:

@@ -18,6 +18,7 @@ from jaxunlearn.core.models.layers import network_of
 from jaxunlearn.core.models.model import Model, sample_inputs
 from jaxunlearn.core.models.on_mesh import layout_of
 from jaxunlearn.core.scratch import Watch, constants, initial_model
+from jaxunlearn.deep import mislabelled
 from jaxunlearn.deep.base import DeepMethod, setting
 from jaxunlearn.deep.evaluation import Utility
 from jaxunlearn.deep.finetune import Finetune
@@ -42,6 +43,8 @@ _FEWEST_EPOCHS = 8
 _EPOCH_COST = 1.3
 # In utility budgets: what a second short run can be expected to win back.
 _NEAR = 3
+# The least for the run that follows the deletion of mislabelled rows.
+_RELEARNING_EPOCHS = 3
 # Without a recipe, the first run takes so many epochs if that is within these steps, and never under one epoch.
 _FIRST_EPOCHS, _FIRST_STEPS, _MOST_RUNS = 8, (128, 1024), 6
 _KEPT = "Some of the old weights stay, and the rows' losses cannot show that they are gone. See ju.audit."
@@ -56,17 +59,25 @@ class Stage(NamedTuple):
 
     Attributes:
         rate: A factor on the quick optimiser's schedule; None for an optimiser that has its own.
+        damping: A factor on the updates of one that has.
     """
 
     feed: Feed
     steps: int
     optimizer: optax.GradientTransformation = QUICK
     rate: float | None = 1.0
+    damping: float = 1.0
 
 
 class Trial(NamedTuple):
     model: Model
     utility: Utility
+    # The deleted rows were mislabelled, so the old model is no yardstick, and one more run follows in any case.
+    can_gain: bool = False
+
+    @property
+    def suffices(self) -> bool:
+        return self.utility.suffices and not self.can_gain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,19 +144,25 @@ class Restart(DeepMethod):
         kept = self.keep or not all(problem.trainable) or (built and built.history.trained_on is not None)
         # Any other setting asks for another training than the one that an audit would repeat.
         plain = self == Restart(self.recipe, max_drop=self.max_drop, max_loss_increase=self.max_loss_increase)
-        first = None
         repeatable = plain and not kept and built is not None and _dtypes(built) == _dtypes(given)
         if repeatable and recipe and (exact := _retrained(problem, recipe, given, context)):
             model, problem.diagnostics["runs"] = _holding(problem, exact.model).replace(trained_by=recipe), 1
             if recipe.epochs < _FEWEST_EPOCHS:
                 return _of_whole_retrain(problem, dataclasses.replace(exact, model=model), context)
-            if (first := Trial(model, problem.utility(model))).utility.suffices:
+            first = self._trial(problem, model, is_first=True)
+            best = first if first.suffices else self._trained(problem, recipe, model, first)
+            if best is first and first.utility.suffices:
                 return dataclasses.replace(_outcome(problem, first), guarantee=exact.guarantee)
-        best = self._trained(problem, recipe, first.model if first else self._start(problem, built), first)
+        else:
+            best = self._trained(problem, recipe, self._start(problem, built), None)
         if kept:
             return _of_kept_weights(problem, best.model)
         fixed = built is None and _has_fixed_arrays(problem, given)
         return _outcome(problem, best, problem.statistics_doubt or (_FIXED if fixed else None))
+
+    def _trial(self, problem: Problem, model: Model, *, is_first: bool) -> Trial:
+        can_gain = is_first and problem.searching and mislabelled.are_deleted(problem, model)
+        return Trial(model, problem.utility(model), can_gain)
 
     def _start(self, problem: Problem, built: Model | None) -> Model:
         old = problem.model
@@ -166,19 +183,19 @@ class Restart(DeepMethod):
         for stage in self._stages(problem, recipe, trials):
             if not (steps := problem.budget.take(stage.steps)):
                 break
-            own = self.optimizer is not None or stage.rate is None
-            rates = None if own else (stage.rate or 1) * quick_rate(np.arange(steps), steps)
+            ours = stage.rate * quick_rate(np.arange(steps), steps) if stage.rate else np.full(steps, stage.damping)
+            rates = None if self.optimizer else ours
             descent, model = Descent(objective, self.optimizer or stage.optimizer, problem.trainable), start
             # Not `problem.train`, whose mask would mark the entries that only the forget rows used.
             options: dict[str, Any] = {"key": problem.next_key(), "rates": rates, "bar": problem.bar}
             carry = descent.run(model, descent.start(model), [stage.feed], range(steps), **options)
             model = problem.renewed(finished(model, carry))
-            trials.append(Trial(model, problem.utility(model)))
+            trials.append(self._trial(problem, model, is_first=not trials))
             problem.diagnostics["runs"] = len(trials)
             best = min(trials, key=lambda trial: trial.utility.check.value)
             start = best.model if math.isfinite(best.utility.check.value) else start
-            if trials[-1].utility.suffices:
-                return trials[-1]
+            if sufficient := [trial for trial in trials if trial.utility.suffices and not trials[-1].can_gain]:
+                return min(sufficient, key=lambda trial: trial.utility.check.value)
         assert best is not None
         if not shards.all_finite(jax.tree.leaves(best.model.params)):
             raise SolverError("Training from fresh weights diverged. Pass an optimizer= that suits this network.")
@@ -201,7 +218,12 @@ class Restart(DeepMethod):
             if self.epochs or recipe.epochs < _FEWEST_EPOCHS:
                 return
             spent = short.epochs
-            if trials[-1].utility.cost <= _NEAR:
+            if trials[-1].can_gain:
+                epochs = max(2 * short.epochs, _RELEARNING_EPOCHS)
+                calmer = stage(dataclasses.replace(short, batch_size=recipe.batch_size), epochs)
+                yield calmer._replace(damping=mislabelled.RELEARNING_RATE)
+                spent += epochs
+            elif trials[-1].utility.cost <= _NEAR:
                 yield stage(short, 2 * short.epochs)
                 spent *= 3
             # The last run is by the optimiser that is known to suit the network. One epoch pays for the measurements.
