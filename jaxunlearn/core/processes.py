@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,6 +27,15 @@ def from_all(mesh: Mesh | None, text: str) -> list[str]:
     with jax.set_mesh(None):
         texts = multihost_utils.process_allgather(own)
     return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in texts]
+
+
+def from_first(mesh: Mesh | None, arrays: Any) -> Any:
+    """The first process's tree of arrays. All must call, with arrays of the same shapes."""
+    if mesh is None or not mesh.is_multi_process:
+        return arrays
+    with jax.set_mesh(None):
+        everyone = multihost_utils.process_allgather(arrays)
+    return jax.tree.map(lambda each: np.array(each[mesh.devices.flat[0].process_index]), everyone)
 
 
 @contextmanager

@@ -48,6 +48,11 @@ def require_size(rows: int, width: int, outputs: int, remedy: str) -> None:
     require_memory(f"A ridge head on {width:,} features", 8 * width * (3 * width + 8 * outputs), remedy)
 
 
+def sharpness(classes: int) -> float:
+    """Makes logits of the scores for one-hot labels, which run from 0 to 1. More classes need a wider gap."""
+    return 2 + 3.3 * math.log(classes)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Ridge:
     """The minimiser of ‖F W − T‖² + penalty ‖W‖², with what makes the next one quick. It may hold rows that left.
@@ -70,6 +75,11 @@ class Ridge:
     @classmethod
     def fit(cls, rows: Iterable[Rows], width: int, outputs: int, penalty: float) -> "Ridge":
         return _factored(penalty, np.zeros((width, width), order="F"), np.zeros((width, outputs), order="F"), rows)
+
+    @classmethod
+    def of_sums(cls, gram: np.ndarray, moments: np.ndarray, penalty: float) -> "Ridge":
+        """From the upper triangle of FᵀF, in Fortran order, which is overwritten; and from FᵀT."""
+        return _factored(penalty, gram, moments, ())
 
     def weights(self, scale: float = 1.0) -> np.ndarray:
         """`scale` · W in float32, which rounds away the last digits, the only ones that know how W was reached."""
@@ -107,7 +117,7 @@ class Ridge:
         np.fill_diagonal(gram, self.diagonal)
         if self.pending:
             for sign in np.unique(self.pending.signs):
-                gram = _add(gram, self.pending.features[self.pending.signs[:, 0] == sign], sign)
+                gram = added(gram, self.pending.features[self.pending.signs[:, 0] == sign], sign)
         return gram
 
     def _updated(self, rows: Sequence[Rows]) -> "Ridge":
@@ -165,7 +175,7 @@ class Ridge:
 def _factored(penalty: float, gram: np.ndarray, moments: np.ndarray, rows: Iterable[Rows]) -> Ridge:
     """`gram` and `moments` are overwritten."""
     for features, targets, sign in rows:
-        gram = _add(gram, features, sign)
+        gram = added(gram, features, sign)
         moments += sign * product(features.T, targets)
     diagonal = gram.diagonal().copy()
     _mirror(gram)
@@ -177,7 +187,8 @@ def _factored(penalty: float, gram: np.ndarray, moments: np.ndarray, rows: Itera
     return ridge
 
 
-def _add(gram: np.ndarray, features: np.ndarray, sign: int) -> np.ndarray:
+def added(gram: np.ndarray, features: np.ndarray, sign: int) -> np.ndarray:
+    """The upper triangle of `gram` with those rows put in or taken out, in its own memory."""
     return blas.dsyrk(float(sign), features.T, beta=1.0, c=gram, overwrite_c=True)
 
 

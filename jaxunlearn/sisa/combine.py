@@ -11,10 +11,12 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Forward, Model, PyTree
+from jaxunlearn.sisa.joint.features import features
 from jaxunlearn.sisa.routing import Route
 from jaxunlearn.training.placement import host_stack, retyped
 
 Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
+Combination: TypeAlias = Aggregate | Literal["joint"]
 
 # The log-odds of a unanimous vote. An infinity would make the probabilities NaN.
 _CERTAIN = 100.0
@@ -30,20 +32,22 @@ class Combined:
     """A classifier's outputs are log-probabilities, so that they serve wherever logits do.
 
     If each member gives one logit, so does the ensemble: the log-odds. With a route, a row is answered by its own shard
-    alone, unless that is empty.
+    alone, unless that is empty. "joint" goes through the head in the state.
     """
 
     member: Forward
-    aggregate: Aggregate
+    aggregate: Combination
     route: Route | None = None
 
     def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
         if train:
             raise UnsupportedError("Training an ensemble as one would mix its shards. Use ju.sisa.fit or ju.unlearn.")
 
+        def weights_of(shard: Any) -> tuple[PyTree, PyTree]:
+            return frozen.map_others(lambda leaf: jnp.asarray(leaf)[shard], (params, state["members"]))
+
         def outputs_of(shard: Any) -> Any:
-            own_params, own_state = frozen.map_others(lambda leaf: jnp.asarray(leaf)[shard], (params, state["members"]))
-            outputs = self.member(own_params, own_state, x, None, False)[0]
+            outputs = self.member(*weights_of(shard), x, None, False)[0]
             return jax.tree.map(lambda part: part.astype(jnp.promote_types(part.dtype, jnp.float32)), outputs)
 
         like = jax.eval_shape(outputs_of, 0)
@@ -53,6 +57,8 @@ class Combined:
             return jnp.stack([jnp.zeros_like(outputs.ravel()), outputs.ravel()], axis=1) if one_logit else outputs
 
         def add(total: Any, shard: Any) -> Any:
+            if self.aggregate == "joint":
+                return total + state["head"].share(shard, features(self.member, *weights_of(shard), x))
             outputs = by_class(outputs_of(shard))
             if self.aggregate == "probability":
                 return jnp.logaddexp(total, jax.nn.log_softmax(outputs))
@@ -76,8 +82,11 @@ class Combined:
         count = active.sum() if own is None else jnp.where(active[own], 1, active.sum())
         if self.aggregate == "mean":
             return jax.tree.map(lambda part: part / _by_row(count, part).astype(part.dtype), total), state
-        logs = jnp.log(total) if self.aggregate == "vote" else total
-        logs = logs - jnp.log(_by_row(count, total).astype(total.dtype))
+        if self.aggregate == "joint":
+            logs = jax.nn.log_softmax(total + state["head"].bias)
+        else:
+            logs = jnp.log(total) if self.aggregate == "vote" else total
+            logs = logs - jnp.log(_by_row(count, total).astype(total.dtype))
         if not one_logit:
             return logs, state
         odds = (logs[:, 1] - logs[:, 0]).reshape(like.shape)

@@ -24,7 +24,9 @@ from jaxunlearn.core.models.model import Model, Source, aligned_rows
 from jaxunlearn.core.models.pytree import PROVENANCE
 from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.sisa.checkpoints import Checkpoints
-from jaxunlearn.sisa.combine import Aggregate, Combined, is_active
+from jaxunlearn.sisa.combine import Combination, Combined, is_active
+from jaxunlearn.sisa.joint.cache import Cache
+from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.loading import restored
@@ -40,7 +42,8 @@ class Ensemble(Model):
 
     For a classifier, `logits` gives the logarithm of the mean probability, or of the share of the votes.
     `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows. The
-    frozen base of LoRA adapters is there just once, without that axis.
+    frozen base of LoRA adapters is there just once, without that axis. A joint head is under "head", and its bias has
+    no such axis either.
     """
 
     forward: Combined
@@ -132,8 +135,8 @@ class Ensemble(Model):
         settings |= {"fixed": fixed} if (fixed := fixed_digest(self)) else {}
         settings |= dataclasses.asdict(known.layout) | {
             "late": [f"{value:016x}" for value in known.layout.late],
-            # A release that knows no routes must fail to open it, and not take the mean.
-            "routed" if known.layout.router else "aggregate": self.forward.aggregate,
+            # A release that knows no routes, or no joint head, must fail to open it, and not take the mean.
+            _combination_key(known.layout, "head" in self.state): self.forward.aggregate,
             "active": list(self.active),
             "names": known.names,
             "identity": known.identity,
@@ -141,6 +144,9 @@ class Ensemble(Model):
             "token": known.token,
             "earlier_sizes": sorted(known.earlier_sizes),
         }
+        if "head" in self.state:
+            settings["cache"] = known.cache and dataclasses.asdict(known.cache)
+            arrays |= {f"head.{name}": np.asarray(array) for name, array in self.state["head"]._asdict().items()}
         return settings, arrays | ({_ROSTER: np.sort(known.roster)} if known.earlier_sizes else {})
 
     def write_parts(self, folder: Path) -> list[str]:
@@ -149,7 +155,8 @@ class Ensemble(Model):
             known.require_current()
         elif not folders:
             known.saved_in[:] = [folder]
-        known.checkpoints.copy_to(folder, known.all_names, known.members.template)
+        known.checkpoints.copy_to(folder, known.stage_names, known.members.template)
+        known.checkpoints.copy_bytes_to(folder, known.cache_names)
         return known.all_names
 
     @classmethod
@@ -170,16 +177,19 @@ class Ensemble(Model):
             roster=arrays.get(_ROSTER, np.zeros(0, np.uint64)),
             earlier_sizes=frozenset(settings.get("earlier_sizes", ())),
             loaded=True,
+            cache=Cache.from_json(settings["cache"]) if settings.get("cache") else None,
         )
-        ensemble = ensemble_of(lineage, settings["routed" if layout.router else "aggregate"], settings["active"], whole)
+        head = Head(*(arrays[f"head.{name}"] for name in Head._fields)) if "joint" in settings else None
+        combination = settings[_combination_key(layout, head is not None)]
+        ensemble = ensemble_of(lineage, combination, settings["active"], whole, head)
         return cast(Self, ensemble.replace(history=history))
 
 
-def ensemble_of(lineage: Lineage, aggregate: Aggregate, active: Any, stack: Model) -> Ensemble:
+def ensemble_of(lineage: Lineage, aggregate: Combination, active: Any, stack: Model, head: Head | None) -> Ensemble:
     template = lineage.members.template
     # A leaf, so that a request that empties a shard keeps the tree's structure; a float, to allow arithmetic on trees.
     empty = jnp.asarray(np.isin(np.arange(lineage.layout.shards), active, invert=True).astype(np.float32))
-    state = {"members": stack.state, "empty": empty}
+    state = {"members": stack.state, "empty": empty} | ({"head": jax.tree.map(jnp.asarray, head)} if head else {})
     return Ensemble(
         params=stack.params,
         state=state,
@@ -221,6 +231,10 @@ def write(ensemble: Ensemble) -> None:
             known.require_current()  # before a folder that has gone is made again
         for folder in folders:
             storage.save(ensemble, folder)
+
+
+def _combination_key(layout: Layout, joint: bool) -> str:
+    return "joint" if joint else "routed" if layout.router else "aggregate"
 
 
 def _require_no_folder(lineage: Lineage) -> None:

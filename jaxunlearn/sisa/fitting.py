@@ -4,8 +4,9 @@ import dataclasses
 import logging
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -24,8 +25,9 @@ from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.core.processes import failing_together
 from jaxunlearn.sisa.checkpoints import Checkpoints
-from jaxunlearn.sisa.combine import Aggregate, stack_of
+from jaxunlearn.sisa.combine import Aggregate, Combination, stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, write
+from jaxunlearn.sisa.joint.fitting import Joint, require_joinable
 from jaxunlearn.sisa.layout import Layout, Placed, name_of, require_stages
 from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.loop_checks import require_sound, typical
@@ -40,7 +42,9 @@ from jaxunlearn.training.recipe import Recipe, require_fillable
 
 log = logging.getLogger(__name__)
 
-_Fitted: TypeAlias = tuple[Lineage, Aggregate, dict[int, Model]]
+_Fitted: TypeAlias = tuple[Lineage, Combination, dict[int, Model]]
+# How shards like this model are combined. It raises if they cannot be, so it is asked before they are trained.
+_Vet: TypeAlias = Callable[[Model], Combination]
 
 
 def fit(
@@ -54,6 +58,7 @@ def fit(
     checkpoints: str | os.PathLike[str] | None = None,
     late: Any = None,
     aggregate: Aggregate | None = None,
+    head: Literal["joint"] | None = None,
     route: int | str | None = None,
     progress: bool = False,
 ) -> Ensemble:
@@ -72,6 +77,8 @@ def fit(
             was interrupted resumes from it. Reopen it with `ju.load(folder, recipe=recipe)`.
         late: The subjects or, if the data has none, the ids that are likely to ask. They go in the last slice.
         aggregate: "probability" (the default for a classifier) or "vote"; or "mean" of the outputs.
+        head: "joint" fits one closed-form head for a classifier, on all rows over every shard's last hidden layer, in
+            place of `aggregate`. It is far more accurate, and keeps a byte for each row and feature.
         route: For a model with weights for each person, the column or array of x that has the person's number, by
             position or name. That number then decides the shard, and that shard alone predicts for the person.
             Unless `aggregate` is set, the default is the column that names the subject in every row, if the model
@@ -80,6 +87,7 @@ def fit(
     """
     _require_settings(recipe, data, slices, mesh, late)
     require_stages(shards, slices)
+    require_choice("head", head, (None, "joint"))
     layout = _with_late(Layout(shards, slices, seed), data, late)
     store = _checkpoints(scratch.unless_afresh(checkpoints))
     commits = not _is_spared(store.folder)
@@ -90,13 +98,26 @@ def fit(
         route = checked_column(route, data)
     elif aggregate is None and layout.shards > 1:
         route = personal_column(data, lambda: _some_member(recipe, layout.place(data)))
+    if head is not None:
+        require_joinable(layout.shards, aggregate, route)
     placed = dataclasses.replace(layout, route=route).place(data).pruned()
+
+    def combination_for(member: Model) -> Combination:
+        if head is None:
+            return _aggregate(aggregate, member, data)
+        Joint.of(member, placed, in_memory=store.memory is not None)
+        return head
+
     if isinstance(recipe, Recipe):
-        lineage, aggregate, last = _by_recipe(recipe, placed, store, aggregate, mesh, progress)
+        lineage, combination, last = _by_recipe(recipe, placed, store, combination_for, mesh, progress)
     else:
-        lineage, aggregate, last = _by_trainer(recipe, placed, store, aggregate, progress)
-    stack = stack_of([last[shard] for shard in range(layout.shards)])
-    ensemble = ensemble_of(lineage, aggregate, placed.active, stack).trained_on(data)
+        lineage, combination, last = _by_trainer(recipe, placed, store, combination_for, progress)
+    members, weights = [last[shard] for shard in range(layout.shards)], None
+    if head is not None:
+        joint = Joint.of(lineage.members.template, placed, in_memory=store.memory is not None)
+        weights, cache, _ = joint.fit(members, store.write_bytes, mesh, None, progress=progress)
+        lineage = dataclasses.replace(lineage, cache=cache)
+    ensemble = ensemble_of(lineage, combination, placed.active, stack_of(members), weights).trained_on(data)
     if commits:
         write(ensemble)
     return ensemble.replace(lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
@@ -117,12 +138,12 @@ def commit(ensemble: Ensemble) -> None:
 
 
 def _by_recipe(
-    recipe: Recipe, placed: Placed, store: Checkpoints, aggregate: Aggregate | None, mesh: Mesh | None, progress: bool
+    recipe: Recipe, placed: Placed, store: Checkpoints, combination_for: _Vet, mesh: Mesh | None, progress: bool
 ) -> _Fitted:
     data, layout = placed.data, placed.layout
     members = Members.of(recipe, layout.seed)
     _require_room(members.template, layout.shards * (layout.slices + 2 if store.memory is not None else 2))
-    aggregate = _aggregate(aggregate, members.template, data)
+    aggregate = combination_for(members.template)
     members = dataclasses.replace(members.vetted(data), pin=members.fingerprint(data))
     made_with: dict[str, Any] = {"fingerprint": members.pin, "setup": setup(mesh), **lengths(recipe)}
     if not members.pin and mesh is not None and mesh.is_multi_process:
@@ -138,13 +159,13 @@ def _by_recipe(
 
 
 def _by_trainer(
-    trainer: Function, placed: Placed, store: Checkpoints, aggregate: Aggregate | None, progress: bool
+    trainer: Function, placed: Placed, store: Checkpoints, combination_for: _Vet, progress: bool
 ) -> _Fitted:
     # One shard comes first, so that what is wrong shows before the others are paid for.
     shards, shard = range(placed.layout.shards), typical(placed, placed.active.tolist())
     loop, first = Loop.begun(trainer, placed, shard)
     _require_room(first, 2 * len(shards))
-    aggregate = _aggregate(aggregate, first, placed.data)
+    aggregate = combination_for(first)
     unread = require_sound(loop, placed, shard, first)
     last = loop.members(placed, [other for other in shards if other != shard], progress=progress) | {shard: first}
     names = placed.names([secrets.token_hex(16) for _ in shards])

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxunlearn.checkpoint.manifest import Manifest, glance
 from jaxunlearn.core.errors import StorageError
 from jaxunlearn.sisa.checkpoints import Checkpoints
+from jaxunlearn.sisa.joint.cache import Cache
 from jaxunlearn.sisa.layout import Layout, Names, name_of
 from jaxunlearn.sisa.loops import Loop
 from jaxunlearn.sisa.stages import Members
@@ -31,6 +32,7 @@ class Lineage:
         earlier_sizes: The numbers of rows that it had before its requests.
         loaded: It came through `ju.load`, so neither its recipe nor its data has been checked.
         weights: The ensemble's leaves as training left them.
+        cache: The names, among its checkpoints, of what a joint head keeps.
         saved_in: Its folder, if its checkpoints are elsewhere. `ju.save` fills this in.
         token: Tells it from other ensembles. It is random, as a later one keeps it and `identity` is a hash of rows.
     """
@@ -46,6 +48,7 @@ class Lineage:
     loaded: bool = False
     mesh: Mesh | None = None
     weights: tuple[Any, ...] = ()
+    cache: Cache | None = None
     saved_in: list[Path] = dataclasses.field(default_factory=list)
     token: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
 
@@ -55,6 +58,14 @@ class Lineage:
 
     @property
     def all_names(self) -> list[str]:
+        return self.stage_names + self.cache_names
+
+    @property
+    def cache_names(self) -> list[str]:
+        return self.cache.names if self.cache else []
+
+    @property
+    def stage_names(self) -> list[str]:
         """Of its checkpoints. A trainer leaves none, and its names only tell which rows each shard has seen."""
         return [] if isinstance(self.members, Loop) else list(chain.from_iterable(self.names))
 

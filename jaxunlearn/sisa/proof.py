@@ -12,6 +12,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import NO_EFFECT, Verification
 from jaxunlearn.sisa.ensemble import Ensemble, require_unedited
+from jaxunlearn.sisa.joint_proof import joint_fault
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.sisa.loop_checks import require_read, typical
@@ -82,11 +83,17 @@ def _replayed(
             return Verification(False, "A shard's weights are not those of a replay on the data after the request.")
         if stale_checkpoint:
             return Verification(False, "The model keeps a checkpoint that a replay without the rows does not give.")
+    if "head" in new.state and (fault := joint_fault(new, unlearned.lineage, after, known.mesh)):
+        if reason := _why_unrepeatable(known, unlearned.lineage, old, before, touched):
+            return Verification(None, f"A fit of the head here gives other bits, which shows nothing, since {reason}.")
+        return Verification(False, fault)
     account = (
         f"{len(replayed):,} of the {old.shards:,} shards were trained again from fresh weights on the data after the "
         "request, and gave the model's weights, bit for bit."
     )
     account += " The request touches no other shard, and those are the original's." if trusted else ""
+    if "head" in new.state:
+        account += " The joint head and its cache are those of a fresh fit on the features of the remaining rows."
     account += NO_EFFECT if len(kept) == old.shards else ""
     return Verification(
         True, account + (beyond_sight(isinstance(known.members, Loop)) if known.members.borrows else "")

@@ -1,8 +1,11 @@
 """Exact unlearning from an ensemble."""
 
 import dataclasses
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, ClassVar
+
+import numpy as np
 
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice
@@ -12,10 +15,13 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.core.scratch import is_trial
+from jaxunlearn.curvature import ridge
 from jaxunlearn.sisa.combine import stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, write
+from jaxunlearn.sisa.joint.features import Head
+from jaxunlearn.sisa.joint.fitting import Earlier, Joint
 from jaxunlearn.sisa.layout import Names, Placed
-from jaxunlearn.sisa.lineage import identity_of
+from jaxunlearn.sisa.lineage import Lineage, identity_of
 from jaxunlearn.sisa.loop_checks import repeats, require_read, require_sound, typical
 from jaxunlearn.sisa.loops import Loop
 from jaxunlearn.sisa.stages import Trainer
@@ -30,6 +36,9 @@ class Replay:
     With the versions and devices of the fit, the result has the bits of a fresh `fit` on the data after the request.
     It uses the seed of the fit, and its mesh unless `ju.unlearn` is given one. `diagnostics` has the "shards", and the
     "stages" and "steps" that were trained. A trainer function does a shard in one stage, and its steps are not known.
+
+    A joint head is solved again, to rounding error, after the features of those shards are renewed. "blocks" is the
+    number of shards whose features that took.
 
     Attributes:
         commit: The result replaces the ensemble in its folder, and every checkpoint that saw the rows is erased. False
@@ -71,7 +80,11 @@ class Replay:
                 known.require_current(identity_of(names))  # the same request again does no harm
 
         shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
-        members, checkpoints = known.members, known.checkpoints.branch(all_names, trial=not commits)
+        members, checkpoints = known.members, known.checkpoints.branch(all_names + known.cache_names, trial=not commits)
+        joint = None
+        if "head" in model.state:
+            with failing_together(mesh):
+                joint = Joint.of(members.template, placed, in_memory=checkpoints.memory is not None and commits)
         if isinstance(members, Loop):
             require_read(known.made_with.get("unread", ()), change)
             last, same_bits, unread = _retrained(model, members, placed, shards, context)
@@ -91,12 +104,16 @@ class Replay:
         lineage = dataclasses.replace(
             known, layout=placed.layout, names=names, checkpoints=checkpoints, roster=placed.digests, mesh=mesh
         ).after(known, len(change.before), known.saved_in)
-        before = frozen.map_others(on_host, model)
-        stack = stack_of([last.get(shard) or before.member(shard) for shard in range(model.shards)])
-        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack)
+        before, head = frozen.map_others(on_host, model), None
+        models = [last.get(shard) or before.member(shard) for shard in range(model.shards)]
+        if joint is not None:
+            earlier = known.cache and Earlier(before.state["head"], known.cache, known.checkpoints, seen, shards)
+            lineage, head, found = _with_head(lineage, joint, models, earlier, progress=context.progress)
+            diagnostics |= found
+        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(models), head)
         mixed = known.made_with.get("mixed")
         diagnostics |= {"other_setup": mixed} if mixed else {}
-        guarantee = OTHER_ROUNDING if mixed else BITWISE
+        guarantee = OTHER_ROUNDING if mixed else BITWISE if joint is None else ridge.EXACT
         return Outcome(
             ensemble,
             guarantee=dataclasses.replace(guarantee, rests_on="trainer") if known.members.borrows else guarantee,
@@ -104,6 +121,22 @@ class Replay:
             diagnostics=diagnostics,
             commit=write if commits else None,
         )
+
+
+def _with_head(
+    lineage: Lineage, joint: Joint, members: list[Model], earlier: Earlier | None, *, progress: bool
+) -> tuple[Lineage, Head, dict[str, Any]]:
+    """The new head with its diagnostics, and the lineage with that head's cache in place of the earlier one."""
+    store, written = lineage.checkpoints, lineage.stage_names if is_first(lineage.mesh) else []
+
+    def keep(arrays: Sequence[np.ndarray]) -> list[str]:
+        written.extend(names := store.write_bytes(arrays))
+        return names
+
+    with store.undone_on_failure(written):
+        head, cache, diagnostics = joint.fit(members, keep, lineage.mesh, earlier, progress=progress)
+    lineage = dataclasses.replace(lineage, cache=cache)
+    return dataclasses.replace(lineage, checkpoints=store.branch(lineage.all_names, trial=False)), head, diagnostics
 
 
 def _retrained(

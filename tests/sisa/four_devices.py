@@ -10,7 +10,7 @@ import numpy as np
 import jaxunlearn as ju
 from jaxunlearn.training import stacked
 from jaxunlearn.training.many import train_groups
-from tests.sisa.recipes import afresh, centred, fit, same, table
+from tests.sisa.recipes import JOINT, afresh, centred, fit, same, table
 from tests.training.test_many import SGD, assert_as_trained_alone
 
 DATA, RECIPE = table(), ju.Recipe(centred, SGD, epochs=1, batch_size=16)
@@ -41,6 +41,13 @@ def shards_have_the_bits_of_one_device():
     return result
 
 
+def a_joint_head_is_that_of_one_device(square):
+    with jax.set_mesh(square):
+        ensemble = ju.sisa.fit(JOINT, DATA, shards=5, head="joint", mesh=square)
+        result = ju.unlearn(ensemble, DATA, ju.Request.rows([0, 1]))
+    assert same(result.model, ju.sisa.fit(JOINT, result.data, shards=5, head="joint"))
+
+
 def watched(advance, descent, model, carries, runs, mesh, bar, calls=stacked._calls):
     """Each device gets the rows of its own models and of no others, and the program exchanges nothing."""
     for call in calls(advance, descent, model, carries, runs, mesh, bar):
@@ -60,6 +67,7 @@ def watched(advance, descent, model, carries, runs, mesh, bar, calls=stacked._ca
 if __name__ == "__main__":
     square = jax.make_mesh((2, 2), ("a", "b"))
     batches_are_split_as_if_they_were_not(square)
+    a_joint_head_is_that_of_one_device(square)
     with mock.patch.object(stacked, "_calls", watched):
         models_that_share_devices_are_those_of_train(square)
         last = shards_have_the_bits_of_one_device()

@@ -26,6 +26,23 @@ def centred(key):
 
 
 RECIPE = ju.Recipe(centred, scheduled, epochs=4, batch_size=8)
+
+
+def hidden(first, x):
+    return jax.numpy.tanh(x @ first)
+
+
+def two_layers(weights, x):
+    return hidden(weights[0], x) @ weights[1]
+
+
+def _two_layers(key):
+    first, second = jax.random.split(key)
+    return ju.Model.from_fn(two_layers, (jax.random.normal(first, (36, 6)) / 6, jax.random.normal(second, (6, 4))))
+
+
+# With a hidden layer, for a joint head.
+JOINT = ju.Recipe(_two_layers, scheduled, epochs=2, batch_size=8)
 PEOPLE = np.array([f"p{row % 40}" for row in range(103)])
 
 

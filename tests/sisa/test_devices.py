@@ -40,6 +40,13 @@ for failing in ("sisa", "model"):  # the commit, and a stage's checkpoint
     assert is_stored(ensemble)
 storage.save = save
 assert is_stored(ju.unlearn(ensemble, data, ju.Request.rows([0])).model)
+
+# Only the first process fits a joint head, and all end with it.
+ensemble = ju.sisa.fit(RECIPE, data, shards=2, head="joint", mesh=jax.make_mesh((4,), ("a",)), checkpoints=folder + "2")
+result = ju.unlearn(ensemble, data, request := ju.Request.rows([0]))
+assert ensemble.verify(result.model, request.resolve(data), None).holds
+for other in (ju.load(folder + "2", recipe=RECIPE), ju.sisa.fit(RECIPE, result.data, shards=2, head="joint")):
+    np.testing.assert_allclose(result.model.logits(data), other.logits(data), atol=1e-5)
 """
 
 

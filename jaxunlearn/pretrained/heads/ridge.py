@@ -97,8 +97,7 @@ class RidgeHead:
         return l2 * self.features / 2 * LARGEST**2 / _unit(rows)
 
     def _fitted(self, solver: Ridge, state: dict[str, np.ndarray], labels: Labels) -> Fitted:
-        # Ridge's scores run from 0 to 1, and more classes need a wider gap for the same confidence.
-        sharpness = 2 + 3.3 * math.log(len(labels)) if self.sharpness is None else self.sharpness
+        sharpness = ridge.sharpness(len(labels)) if self.sharpness is None else self.sharpness
         return Fitted({"kernel": solver.weights(sharpness)}, state, labels, solver, ridge.EXACT)
 
 
