@@ -117,7 +117,12 @@ class Checkpoints:
     def copy_bytes_to(self, folder: Path, names: Iterable[str]) -> None:
         """As `copy_to`. A request makes the cache again if any of it is missing."""
         target = Checkpoints(folder)
-        wanted = [name for name in names if name in (self.memory or ()) or self.folder != folder]
+        if self.folder == folder:
+            wanted = [name for name in names if name in (self.memory or ())]
+        else:
+            # What a kill left may be cut short, so only those that the folder's ensemble uses count as there.
+            used = set(glance(folder).get("parts", ()))
+            wanted = [name for name in names if name not in used or not (folder / atomic.PARTS / name).exists()]
         for span in spans(len(wanted), _WRITTEN_TOGETHER):
             found = map(self.stored_bytes, wanted[span])
             target.write_bytes([content for content in found if content is not None])

@@ -83,8 +83,10 @@ class Replay:
         members, checkpoints = known.members, known.checkpoints.branch(all_names + known.cache_names, trial=not commits)
         joint = None
         if "head" in model.state:
+            # A trial holds its new features in memory, and with half the shards that is most of them.
+            held = checkpoints.memory is not None and (checkpoints.folder is None or 2 * len(shards) >= model.shards)
             with failing_together(mesh):
-                joint = Joint.of(members.template, placed, in_memory=checkpoints.memory is not None and commits)
+                joint = Joint.of(members.template, placed, in_memory=held)
         if isinstance(members, Loop):
             require_read(known.made_with.get("unread", ()), change)
             last, same_bits, unread = _retrained(model, members, placed, shards, context)
@@ -107,7 +109,8 @@ class Replay:
         before, head = frozen.map_others(on_host, model), None
         models = [last.get(shard) or before.member(shard) for shard in range(model.shards)]
         if joint is not None:
-            earlier = known.cache and Earlier(before.state["head"], known.cache, known.checkpoints, seen, shards)
+            cache, store = known.cache, known.checkpoints
+            earlier = None if cache is None else Earlier(before.state["head"], cache, store, seen, shards)
             lineage, head, found = _with_head(lineage, joint, models, earlier, progress=context.progress)
             diagnostics |= found
         ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(models), head)

@@ -40,10 +40,11 @@ def test_a_method_from_outside_runs_through_a_config_and_the_audit(tmp_path):
     assert own["audit"]["attacks"]["loss"]["unlearned"] != original["audit"]["attacks"]["loss"]["unlearned"]
 
 
-def test_an_ensemble_replays_to_its_retrain(tmp_path):
-    model = {"kind": "sisa", "name": "mlp", "settings": {"sizes": [36, 4]}, "epochs": 2, "shards": 2}
+@pytest.mark.parametrize(("head", "tolerance"), [({}, 0.0), ({"head": "joint"}, 1e-6)])
+def test_an_ensemble_replays_to_its_retrain(head, tolerance, tmp_path):
+    model = {"kind": "sisa", "name": "mlp", "settings": {"sizes": [36, 4]}, "epochs": 2, "shards": 2} | head
     rows = run(config(model, {"kind": "rows", "count": 20}, {"name": "sisa.Replay"}), tmp_path)
-    assert rows["sisa.Replay"]["guarantee"] == {"kind": "exact", "tolerance": 0.0}
+    assert rows["sisa.Replay"]["guarantee"] == {"kind": "exact", "tolerance": tolerance}
     assert rows["sisa.Replay"]["attack"] == rows["retrain"]["attack"] != rows["no update"]["attack"]
 
 

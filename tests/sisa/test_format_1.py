@@ -85,3 +85,21 @@ def test_a_routed_ensemble_of_a_trainer_serves_a_request(tmp_path):
     assert ensemble.predict(np.arange(6)).tolist() == [46, 66, 71, 30, 66, 111]
     result = ju.unlearn(ensemble, PURCHASES, ju.Request.rows([0]))
     np.testing.assert_array_equal(result.model.params, ju.sisa.fit(summed, result.data, shards=3, route=0).params)
+
+
+def _rectified(weights, x):
+    return jax.nn.relu(x @ weights[0]) @ weights[1]
+
+
+def centroids(data, seed):
+    """Whole numbers again, in a hidden layer."""
+    return ju.Model.from_fn(_rectified, (data.x.T @ np.eye(2, dtype=np.float32)[data.y], np.eye(2, dtype=np.float32)))
+
+
+def test_an_ensemble_with_a_joint_head_serves_a_request_from_its_cache(tmp_path):
+    ensemble = ju.load(shutil.copytree(FOLDER.with_name("format_1_joint"), tmp_path / "copy"), recipe=centroids)
+    np.testing.assert_allclose(ensemble.probabilities(X[:3])[:, 0], [0.9928951, 0.0911064, 0.9822549], atol=1e-5)
+    result = ju.unlearn(ensemble, DATA, ju.Request.rows([0]))
+    assert (result.diagnostics["blocks"], "damaged_features" in result.diagnostics) == (1, False)
+    fresh = ju.sisa.fit(centroids, result.data, shards=2, head="joint")
+    np.testing.assert_allclose(result.model.logits(X), fresh.logits(X), atol=1e-5)

@@ -15,6 +15,7 @@ import pytest
 from flax import nnx
 from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.special import log_softmax
 from sklearn.datasets import load_digits
 from sklearn.linear_model import Ridge
@@ -23,10 +24,10 @@ import jaxunlearn as ju
 from jaxunlearn.checkpoint import storage
 from jaxunlearn.core import limits
 from jaxunlearn.sisa.ensemble import ensemble_of
-from jaxunlearn.sisa.joint import fitting, sums
+from jaxunlearn.sisa.joint import sums, tiles
 from jaxunlearn.sisa.joint.features import features
 from tests.sisa.recipes import JOINT, PEOPLE, drawn_request, hidden, same, shuffled, table, two_layers
-from tests.sisa.test_additions import drawn_addition
+from tests.sisa.test_additions import drawn_addition, new_rows
 
 DATA, ONE, TRIAL = table(), ju.Request.rows([0]), ju.sisa.Replay(commit=False)
 
@@ -108,10 +109,10 @@ def test_any_mix_of_requests_equals_a_fresh_fit(code, on_disk, draws, people, we
 
 
 def test_a_request_computes_only_its_shards_row_and_column_of_tiles(monkeypatch):
-    ensemble, calls, compute = fit(DATA, shards=5), [], fitting._features
+    ensemble, calls, compute = fit(DATA, shards=5), [], tiles._features
     spy = lambda *arguments: calls.append(1) or compute(*arguments)  # noqa: E731
     spy.eval_shape = compute.eval_shape
-    monkeypatch.setattr(fitting, "_features", spy)
+    monkeypatch.setattr(tiles, "_features", spy)
     result = ju.unlearn(ensemble, DATA, ONE)
     assert (result.diagnostics["blocks"], len(calls)) == (1, 9 + 1)  # and once for its scales
     assert len(kept(result.model) - kept(ensemble)) == 9 + 1  # and the sums
@@ -119,7 +120,7 @@ def test_a_request_computes_only_its_shards_row_and_column_of_tiles(monkeypatch)
 
 @pytest.mark.parametrize("row", range(4))
 def test_features_that_depend_on_their_neighbours_still_equal_a_fresh_fit(row, monkeypatch):
-    monkeypatch.setattr(fitting, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(tiles, "CHUNK_ROWS", 4)
 
     def own(data, seed):
         return ju.Model.from_fn(centred, trainer(data, seed).params)
@@ -309,3 +310,25 @@ def test_what_it_cannot_serve_is_refused_before_training(tmp_path, monkeypatch):
     with pytest.raises(ju.InputError, match="labels 0 to 3"):
         ju.unlearn(ensemble, many, ju.Request.additions(ju.Dataset(DATA.x[:1], [4], ids=[-1])))
     assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("form", ["sparse", "dict", "float64"])
+def test_other_forms_of_rows_and_weights_are_served(form):
+    def network(weights, x):
+        return two_layers(weights, x["a"] if form == "dict" else x)
+
+    def own(data, seed):
+        weights = trainer(ju.Dataset(data.x["a"] if form == "dict" else data.x @ np.eye(36), data.y), seed).params
+        return ju.Model.from_fn(network, jax.tree.map(np.float64, weights) if form == "float64" else weights)
+
+    data = ju.Dataset({"sparse": sparse.csr_matrix(DATA.x), "dict": {"a": DATA.x}}.get(form, DATA.x), DATA.y)
+    result = ju.unlearn(fit(data, own), data, ONE)
+    assert same(result.model, fit(result.data, own))
+    assert_allclose(result.model.logits(data), fit(DATA[1:]).logits(DATA), atol=0.05)
+
+
+def test_the_audit_verifies_it():
+    original, request = fit(DATA), ju.Request.rows(range(0, 100, 10))
+    references = ju.audit.references(lambda rows, seed: fit(rows, seed=seed), DATA, request, count=2)
+    holdout, result = new_rows(range(200, 240)), ju.unlearn(original, DATA, request)
+    assert ju.audit.evaluate(original, result, DATA, request, holdout=holdout, references=references).verified is True

@@ -184,6 +184,13 @@ def test_numbers_are_refused_as_labels_where_they_could_be_names(text_folder):
         model.targets(ju.Dataset(["a", "b"], [1, 2]))
 
 
+def test_shards_of_adapters_take_a_joint_head(text_folder):
+    recipe, options = recipe_of(text_folder), {"shards": 2, "head": "joint"}
+    result = ju.unlearn(ju.sisa.fit(recipe, DATA, **options), DATA, ju.Request.rows(DATA.ids[:1]))
+    assert hash_weights(result.model) == hash_weights(ju.sisa.fit(recipe, result.data, **options))
+    assert (result.model.predict(UNSEEN) == UNSEEN.y).mean() > 0.8
+
+
 def test_shards_share_one_base_and_equal_a_fresh_fit(text_folder, tmp_path):
     recipe, options = recipe_of(text_folder), {"shards": 3, "slices": 2}
     ensemble = ju.sisa.fit(recipe, DATA, checkpoints=tmp_path, **options)

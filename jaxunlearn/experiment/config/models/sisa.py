@@ -22,6 +22,7 @@ class Sisa(Network):
     kind: Literal["sisa"]  # type: ignore[assignment]
     shards: PositiveInt
     slices: PositiveInt = 1
+    head: Literal["joint"] | None = None
 
     family: ClassVar[str] = "sisa"
 
@@ -36,7 +37,14 @@ class Sisa(Network):
         def fit(data: Dataset, seed: int, mesh: Mesh | None = None) -> Model:
             mesh = local_mesh() if mesh is None else mesh
             return jaxunlearn.sisa.fit(
-                recipe, data, shards=self.shards, slices=self.slices, seed=seed, mesh=mesh, progress=progress
+                recipe,
+                data,
+                shards=self.shards,
+                slices=self.slices,
+                head=self.head,
+                seed=seed,
+                mesh=mesh,
+                progress=progress,
             )
 
         return fit, fit
