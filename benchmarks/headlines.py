@@ -212,6 +212,21 @@ def sisa_fashion(result: Any) -> Lines:
         )
 
 
+def sisa_joint(result: Any) -> Lines:
+    if "penalties" in result:
+        for penalty, figures in result["penalties"].items():
+            yield Line(f"A joint head with a penalty of {penalty}", "", "", quality(figures))
+        return
+    judged = quality({f"{name} accuracy": each["accuracy"] for name, each in result["quality"].items()})
+    yield Line("A joint head forgets a row", spread(result["request"]), f"retrain {spread(result['retrain'])}", judged)
+
+
+def sisa_large_requests(result: Any) -> Lines:
+    for case in result["cases"]:
+        job = f"Every shard is hit, {case['head'] or 'no'} head, {'on disk' if case['on_disk'] else 'in memory'}"
+        yield Line(job, spread(case["all"]), f"a new fit {spread(case['fit'])}", "exact")
+
+
 def sisa_routing(result: Any) -> Lines:
     for case in result["cases"]:
         judged = quality({f"{name} error": each["error"] for name, each in case["models"].items()})
