@@ -1,7 +1,7 @@
 """Whether a retrain really was from scratch, as far as that can be seen."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol, runtime_checkable
 
@@ -88,11 +88,13 @@ class Watch:
         after = self._change.after
         return self._change.before.fingerprint, after[: len(after) - len(self._change.added)].fingerprint
 
-    def require_no_old_constants(self, found: set[bytes]) -> None:
+    def require_no_old_constants(self, found: set[bytes], arrays: Sequence[np.ndarray]) -> None:
+        """`found` are the forward pass's `constants`, and `arrays` are those of the whole training step."""
+        found = found | set(map(hash_weights, _varied(list(arrays))))
         if found and found & _arrays(self.old):
             raise InputError(
-                "The recipe's forward pass closes over weights of the model that saw the rows, so it does not retrain. "
-                "Make build(key) return a model that uses none of them."
+                "The recipe closes over weights of the model that saw the rows, so it does not retrain. Make "
+                "build(key) return a model that uses none of them, and keep them out of the loss and the optimizer."
             )
 
     def see_start(self, start: Model) -> None:

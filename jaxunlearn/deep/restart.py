@@ -28,6 +28,7 @@ from jaxunlearn.deep.neg_grad_plus import NegGradPlus
 from jaxunlearn.deep.outcome import outcome_of
 from jaxunlearn.deep.problem import Problem
 from jaxunlearn.training import retrain
+from jaxunlearn.training.closures import Held
 from jaxunlearn.training.comparison import same_form
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.judge import Check, judge
@@ -140,6 +141,8 @@ class Restart(DeepMethod):
                 "Pass validation= to ju.unlearn, or give it a recipe or epochs=."
             )
         built = recipe and _built(recipe, given, problem.change, context)
+        if recipe and built:
+            Held.by(_first_run(recipe), built, problem.change.after).require_no_deleted_rows(problem.change)
         # The weights that a recipe starts from are its owner's word, unless they are known to have been trained here.
         kept = self.keep or not all(problem.trainable) or (built and built.history.trained_on is not None)
         # Any other setting asks for another training than the one that an audit would repeat.

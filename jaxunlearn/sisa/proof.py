@@ -39,6 +39,7 @@ def verify(original: Ensemble, unlearned: Model, change: Change, context: Contex
         require_read(known.made_with.get("unread", ()), change)
     else:
         members = known.members.vetted(change.before)
+        members.held.require_no_deleted_rows(change)
         members = dataclasses.replace(members, pin=members.fingerprint(change.before)) if known.loaded else members
         known = dataclasses.replace(known, members=members)
     touched = [shard for shard, names in enumerate(after.names(roots)) if names != known.names[shard]]

@@ -18,10 +18,11 @@ from jaxunlearn.core.history import History
 from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.processes import failing_together, from_all, is_first
-from jaxunlearn.core.scratch import constants, initial_model, related
+from jaxunlearn.core.scratch import initial_model, related
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.augment import Pinned
+from jaxunlearn.training.closures import Held
 from jaxunlearn.training.digests import StepDigests, digest_of
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.loop import Carry, Descent, finished, progress_bar, require_floats, widened
@@ -44,7 +45,8 @@ class Members:
     Attributes:
         template: Shard 0's initial model. Its function and loss serve every shard.
         pin: The recipe's fingerprint, which keeps a program that was compiled for another from being used.
-        borrows: Whether the recipe has weights that it does not draw from its key; None until `vetted`.
+        borrows: Whether the recipe has arrays that it does not draw from its key; None until `vetted`.
+        held: What the recipe's training step closes over, once it is `vetted`.
     """
 
     recipe: Recipe
@@ -52,6 +54,7 @@ class Members:
     template: Model
     pin: str | None = None
     borrows: bool | None = None
+    held: Held = dataclasses.field(default_factory=Held)
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> "Members":
@@ -70,7 +73,8 @@ class Members:
                 "The recipe starts from a model that was trained on these rows, so no request could remove them. "
                 "Make its build(key) return fresh weights."
             )
-        return dataclasses.replace(self, borrows=related(self.template, other) or bool(constants(self.template, data)))
+        held = Held.by(self.recipe, self.template, data)
+        return dataclasses.replace(self, borrows=related(self.template, other) or held.anything, held=held)
 
     def initial(self, shard: int) -> Model:
         built = initial_model(self.recipe, _key(self.seed, Stage(shard, 0)))

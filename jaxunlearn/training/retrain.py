@@ -16,6 +16,7 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.on_mesh import sharded_like
 from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_trial, related, trial
+from jaxunlearn.training.closures import Held
 from jaxunlearn.training.judge import Check, Verdict, judge
 from jaxunlearn.training.recipe import Recipe, train
 from jaxunlearn.training.scores import score
@@ -47,7 +48,7 @@ class Retrain:
 
     Attributes:
         trainer: A `Recipe`, or a function `(data, seed) -> Model`. Not all that a function does can be seen, nor where
-            a recipe got weights that it does not draw from its key. For those, the guarantee `rests_on` the trainer.
+            a recipe got arrays that it does not draw from its key. For those, the guarantee `rests_on` the trainer.
         commit: The new SISA ensemble replaces the old one in its folder. False is a trial, as in `ju.sisa.Replay`.
         max_drop, max_loss_increase: The utility budget, as in `ju.deep`, for a recipe from `Recipe.shortened`. That
             is exact too, but it may cost accuracy, so it is "ok" only if validation rows show that it does not.
@@ -104,9 +105,11 @@ class Retrain:
         watch.require_retrained(retrained)
         trusted = True
         if not callable(self.trainer) and watch.start is not None:
-            watch.require_no_old_constants(closed_over := constants(watch.start, change.after))
+            held = Held.by(self.trainer, watch.start, change.after)
+            held.require_no_deleted_rows(change)
+            watch.require_no_old_constants(closed_over := constants(watch.start, change.after), held.arrays)
             # Training builds from a key that is split from this one, so the two differ.
-            trusted = bool(closed_over) or related(
+            trusted = bool(closed_over or held.anything) or related(
                 watch.start, initial_model(_sharding_like(self.trainer, model), context.key)
             )
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE

@@ -255,8 +255,8 @@ def test_a_recipe_that_wrecks_the_model_must_be_the_originals():
 
 def test_a_recipe_that_holds_old_weights_or_rows_is_not_verified():
     case, bank = Case("recipe"), jax.numpy.asarray(X[:103], np.float32)
-    old = case.original.params
-    towards_old = optax.stateless(lambda _, params: jax.tree.map(lambda a, b: (a - b) / 2, old, params))
+    half = jax.tree.map(lambda leaf: leaf / 2, case.original.params)
+    towards_old = optax.stateless(lambda _, params: jax.tree.map(lambda a, b: a - b / 2, half, params))
     report = case.audit(case.honest(method=ju.Retrain(dataclasses.replace(RECIPE, optimizer=towards_old))))
     assert report.verified is None
     assert "not the original's" in report.verification
@@ -265,8 +265,9 @@ def test_a_recipe_that_holds_old_weights_or_rows_is_not_verified():
         def augment(key, x):
             return x + 0.1 * jax.random.choice(key, rows, (len(x),))
 
-        case = Case("recipe", lambda data: ju.train(dataclasses.replace(RECIPE, augment=augment), data))
-        return case.audit(case.honest(method=ju.Retrain(dataclasses.replace(RECIPE, augment=augment))))
+        recipe = dataclasses.replace(RECIPE, augment=augment)
+        case = Case("recipe", lambda data: ju.train(recipe, data))
+        return case.forged(case.fit(PERSON.resolve(DATA).after), trainer=recipe)
 
     # This is the original's own recipe, and it repeats, but every retrain sees the person again.
     assert "holds inputs of the forgotten rows" in (report := mixing(bank)).verification

@@ -38,7 +38,19 @@ def around(body):
     return starting(build)
 
 
+def pulling_to(old):
+    pull = optax.stateless(lambda _, params: jax.tree.map(lambda a, b: (a - b) / 2, old.params, params))
+    return dataclasses.replace(RECIPE, optimizer=pull)
+
+
+def mixing_in(rows):
+    bank = jax.numpy.asarray(rows, "float32")
+    return dataclasses.replace(RECIPE, augment=lambda key, x: x + 0.1 * jax.random.choice(key, bank, (len(x),)))
+
+
 CHEATS = {
+    "old weights in the optimiser": (pulling_to, "closes over"),
+    "old rows in the augmentation": (lambda old: mixing_in(DATA.x), "holds inputs"),
     "old weights in a closure": (around, "closes over"),
     "old weights": (lambda old: starting(lambda key: old), "starts from"),
     "old layer": (lambda old: starting(lambda key: with_new_head(old, key)), "starts from"),
@@ -67,6 +79,16 @@ def test_what_can_be_seen_is_refused(name, old):
     trainer, message = CHEATS[name]
     with pytest.raises(ju.InputError, match=message):
         ju.unlearn(old, DATA, REQUEST, ju.Retrain(trainer(old)))
+
+
+@pytest.mark.parametrize("fit", [ju.train, lambda recipe, rows: ju.sisa.fit(recipe, rows, shards=2)])
+def test_no_default_trains_again_on_rows_that_the_recipe_holds(fit):
+    model = fit(mixing_in(DATA.x[4:9]), DATA)
+    with pytest.raises(ju.InputError, match="holds inputs"):
+        ju.unlearn(model, DATA, REQUEST)
+    # It may hold rows that are not recognised, such as scaled ones.
+    guarantee = ju.unlearn(model, DATA, ju.Request.rows([20])).guarantee
+    assert (guarantee.kind, guarantee.rests_on) == ("exact", "trainer")
 
 
 def test_a_member_of_the_old_ensemble_is_no_fresh_start():

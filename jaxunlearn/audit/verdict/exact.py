@@ -3,16 +3,18 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from jaxunlearn.audit.reporting.report import Report
-from jaxunlearn.audit.verdict.closures import held_by
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, SourceError, UnlearningError, require_choice, require_count
 from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.scratch import afresh, trial
+from jaxunlearn.core.scratch import afresh, initial_model, trial
 from jaxunlearn.core.unlearn import Result
 from jaxunlearn.core.verification import Verification
+from jaxunlearn.training.closures import Held
 from jaxunlearn.training.retrain import Retrain, Trainer, Training
 from jaxunlearn.training.verification import by_retraining, unchanged
 
@@ -77,10 +79,10 @@ class Verifier:
             return unchanged(original, model, change) or Verification(None, reason, other_settings=True)
 
         def again(training: Training, *, vouched: bool) -> Verification:
-            held = held_by(training.recipe, change)
+            held = _held_by(training, change)
             options = {"vouched": vouched, "made_here": made_here, "only_originals": damaged or held.anything}
             found = by_retraining(original, model, change, training, context, **options)
-            if found.holds and held.deleted_rows:
+            if found.holds and held.has_deleted_rows(change):
                 return Verification(None, _HOLDS_ROWS)
             if found.holds and held.anything and training.recipe is not None:
                 found = found._replace(account=found.account + _HOLDS_ARRAYS)
@@ -97,6 +99,17 @@ class Verifier:
                 return found
         assert own is not None
         return again(own, vouched=False)
+
+
+def _held_by(training: Training, change: Change) -> Held:
+    if (recipe := training.recipe) is None:
+        return Held(opaque=True)
+    try:
+        return Held.by(recipe, initial_model(recipe, jax.random.key(0)), change.after)
+    except SourceError:
+        raise
+    except Exception:  # from the user's code. The repeat will meet it too, and report it.
+        return Held(opaque=True)
 
 
 def _by_family(original: Model, model: Model, change: Change, context: Context | None) -> Verification | None:
