@@ -202,12 +202,13 @@ PIECES = (
         _on_data(f"sisa_joint_{name}", "sisa", headlines.sisa_joint, words, files, module="sisa_joint")
         for task, options, files in (
             ("mlp", "--repeats 7", _FASHION),
-            ("tuned", "--repeats 2 --seeds 1", _FASHION),
-            ("cnn", "--rows 30000 --repeats 2 --seeds 1", _FASHION),
+            ("cnn", "--rows 20000 --repeats 2 --seeds 1", _FASHION),
             ("adult", "--repeats 7", ("adult/adult.data",)),
         )
         for name, words in ((task, f"{task} {options}"), (f"{task}_validation", f"{task} --validation"))
-        if name != "tuned_validation"
+    ),
+    _on_data(
+        "sisa_joint_mlp_equal_time", "sisa", headlines.sisa_joint, "mlp --seconds 1.3", _FASHION, module="sisa_joint"
     ),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
     _on_data("fine_tuned", "pretrained", headlines.fine_tuned, "", banking77.FILES, needs=(*_MINILM, _SST2)),

@@ -2,7 +2,7 @@
 
 With --validation it scores on the last sixth of the training rows, and tries several penalties for the head.
 
-Run: python -m benchmarks.sisa_joint {mlp,tuned,cnn,adult} --data FOLDER
+Run: python -m benchmarks.sisa_joint {mlp,cnn,adult} --data FOLDER
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ from benchmarks.audit_references import adult
 from benchmarks.record import RESULTS, against, arguments, positive, record
 from jaxunlearn.experiment.timing import Timing, measure, timed
 from jaxunlearn.sisa.joint import sums
+from jaxunlearn.training.comparison import same_weights
 
 SHARDS = 20
 PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -39,7 +40,6 @@ def _mlp(*sizes: int) -> Callable[[jax.Array], ju.Model]:
 
 RECIPES = {
     "mlp": ju.Recipe(_mlp(784, 128, 10), optax.adam(1e-3), epochs=10, batch_size=128),
-    "tuned": ju.Recipe(_mlp(784, 128, 10), _cosine, epochs=30, batch_size=128),
     "cnn": ju.Recipe(lambda key: fashion_cnn.build(10, key=key), _cosine, epochs=6, batch_size=128),
     "adult": ju.Recipe(_mlp(108, 64, 32, 2), _cosine, epochs=10, batch_size=64),
 }
@@ -109,6 +109,14 @@ def in_equal_time(recipe_for: Callable[[int], ju.Recipe], data: ju.Dataset, seco
     return run(epochs) if (epochs := round(seconds / one[1].median)) > 1 else one
 
 
+def rivals(recipe: ju.Recipe, data: ju.Dataset, seconds: float) -> dict[str, tuple[int, Timing]]:
+    recipes: dict[str, Callable[[int], ju.Recipe]] = {
+        "short retrain": lambda epochs: recipe.shortened(min(epochs / recipe.epochs, 0.99)),
+        "short Adam": lambda epochs: dataclasses.replace(recipe, optimizer=_cosine, epochs=epochs),
+    }
+    return {name: in_equal_time(each, data, seconds) for name, each in recipes.items()}
+
+
 def compared(recipe: ju.Recipe, data: ju.Dataset, test: ju.Dataset, seed: int, repeats: int) -> dict[str, Any]:
     fit = partial(ju.sisa.fit, recipe, shards=SHARDS, seed=seed, head="joint")
     joint, ids = fit(data), np.random.default_rng(seed).choice(data.ids, repeats + 4, replace=False)
@@ -119,12 +127,7 @@ def compared(recipe: ju.Recipe, data: ju.Dataset, test: ju.Dataset, seed: int, r
     timings = measure(calls, repeats=repeats)
     result, share = timings["request"].value, timings["request"].median / timings["retrain"].median
     refit, fresh = timed(partial(fit, result.data))
-    pairs = list(zip(jax.tree.leaves(result.model), jax.tree.leaves(fresh), strict=True))
-    rivals: dict[str, Callable[[int], ju.Recipe]] = {
-        "short retrain": lambda epochs: recipe.shortened(min(epochs / recipe.epochs, 0.99)),
-        "short Adam": lambda epochs: dataclasses.replace(recipe, optimizer=_cosine, epochs=epochs),
-    }
-    short = {name: in_equal_time(rival, data, timings["request"].median) for name, rival in rivals.items()}
+    short = rivals(recipe, data, timings["request"].median)
     models = {"one model": timings["retrain"].value, "joint head": joint}
     models |= {name: timing.value for name, (_, timing) in short.items()}
     quality = {name: scores(model, test) for name, model in models.items()} | controls(recipe, joint, data, test, seed)
@@ -138,7 +141,7 @@ def compared(recipe: ju.Recipe, data: ju.Dataset, test: ju.Dataset, seed: int, r
         **{name: timing.as_json() for name, timing in timings.items()},
         "equal_time": {name: {"epochs": epochs, "seconds": timing.median} for name, (epochs, timing) in short.items()},
         "fit": refit,
-        "same_bits": all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs),
+        "same_bits": same_weights(result.model, fresh),
         "logits_distance": float(np.abs(result.model.logits(test[:1000]) - fresh.logits(test[:1000])).max()),
         "cache_bytes": sum(known.checkpoints.read_bytes(name).nbytes for name in known.cache_names),
         "on_disk": on_disk(joint, recipe, data, ids[-3:]),
@@ -152,11 +155,20 @@ def main() -> None:
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--seeds", type=positive, default=3, help="for the accuracy of one model and of the head")
     parser.add_argument("--rows", type=positive, help="train on only the first so many")
+    parser.add_argument("--seconds", type=float, help="run only the short retrains, for about this long each")
     args = parser.parse_args()
     recipe, (data, test) = RECIPES[args.task], rows_of(args.task, args.data)
     data = data[: args.rows]
+    suffix = "_validation" if args.validation else "_equal_time" if args.seconds else ""
+    figures: dict[str, Any]
     if args.validation:
         figures = penalties(recipe, data)
+    elif args.seconds:
+        short = rivals(recipe, data, args.seconds).items()
+        figures = {
+            "quality": {name: scores(timing.value, test) for name, (_, timing) in short},
+            "equal_time": {name: {"epochs": epochs, "seconds": timing.median} for name, (epochs, timing) in short},
+        }
     else:
         figures = compared(recipe, data, test, 0, args.repeats)
         trainers: dict[str, Any] = {
@@ -170,7 +182,7 @@ def main() -> None:
         }
         print({name: statistics.mean(each) for name, each in figures["by_seed"].items()})
     print(figures)
-    record(args.out or RESULTS / f"sisa_joint_{args.task}{'_validation' * args.validation}.json", figures)
+    record(args.out or RESULTS / f"sisa_joint_{args.task}{suffix}.json", figures)
 
 
 if __name__ == "__main__":
