@@ -96,11 +96,12 @@ class Bench:
 
     def shadows(self, name: str, method: Any, count: int) -> Shadows:
         if not (file := self.folder / f"{name} {count} shadows.json").exists():
-            options = {"holdout": self.holdout, "validation": self.validation, "cache": self.folder / "shadows"}
+            options: dict[str, Any] = {"holdout": self.holdout, "validation": self.validation}
+            options["cache"] = self.folder / "shadows"
             made = ju.audit.shadows(self.recipe, self.data, self.request, count=count, method=method, **options)
             write(file, json.dumps(vars(made), default=np.ndarray.tolist))
-        fields = json.loads(file.read_text()).items()
-        return Shadows(**{key: np.array(value) if isinstance(value, list) else value for key, value in fields})
+        fields = json.loads(file.read_text())
+        return Shadows(**fields | {key: np.array(value) for key, value in fields.items() if isinstance(value, list)})
 
     def audited(self, name: str, seed: int, references: list[ju.Model], shadows: Shadows) -> dict[str, Any]:
         """By the attacks alone, since a direct check of an exact result would overrule them."""

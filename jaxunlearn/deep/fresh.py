@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ def fresh_weights(model: Model, network: Network, rng: np.random.Generator) -> L
     leaves, layers = jax.tree.leaves(model.params), {layer.leaf: layer for layer in network.layers}
     gains = network.gains(len(leaves))
 
-    def draw(place: int, name: str) -> Callable[[tuple[int, ...]], np.ndarray]:
+    def draw(place: int, name: str) -> Callable[..., Any]:
         leaf = leaves[place]
         if name == "lora_b":
             return np.zeros

@@ -126,7 +126,7 @@ class Restart(DeepMethod):
     def training(self, model: Model) -> retrain.Training | None:
         """How it trains when its result is exact, so that an audit can do it again."""
         recipe = self._recipe_of(model)
-        return recipe and retrain.Retrain(_first_run(recipe)).training(model)
+        return retrain.Retrain(_first_run(recipe)).training(model) if recipe else None
 
     def _recipe_of(self, model: Model) -> Recipe | None:
         recipe = self.recipe or model.trained_by
@@ -140,7 +140,7 @@ class Restart(DeepMethod):
                 "Without a recipe, ju.deep.Restart needs unseen rows to tell when it is as good as the old model. "
                 "Pass validation= to ju.unlearn, or give it a recipe or epochs=."
             )
-        built = recipe and _built(recipe, given, problem.change, context)
+        built = _built(recipe, given, problem.change, context) if recipe else None
         if recipe and built:
             Held.by(_first_run(recipe), built, problem.change.after).require_no_deleted_rows(problem.change)
         # The weights that a recipe starts from are its owner's word, unless they are known to have been trained here.
@@ -180,7 +180,7 @@ class Restart(DeepMethod):
         return problem.renewed(problem.edited(old, new))
 
     def _trained(self, problem: Problem, recipe: Recipe | None, start: Model, best: Trial | None) -> Trial:
-        objective = MeanLoss(recipe and recipe.augment)
+        objective = MeanLoss(recipe.augment if recipe else None)
         # Each stage is planned from the trials before it.
         trials = [best] if best else []
         for stage in self._stages(problem, recipe, trials):
@@ -212,7 +212,7 @@ class Restart(DeepMethod):
         def stage(recipe: Recipe, epochs: int) -> Stage:
             rows, made = feed(recipe.batch_size), recipe.optimizer
             steps = min(epochs * rows.steps_per_epoch, problem.budget.left)
-            return Stage(rows, steps, made(max(steps, 1)), None)  # type: ignore[operator]
+            return Stage(rows, steps, made(max(steps, 1)), None)
 
         if recipe is not None:
             short = recipe.shortened()

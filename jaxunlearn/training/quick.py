@@ -55,7 +55,7 @@ def _update(gradient: PyTree, state: QuickState, params: PyTree) -> tuple[PyTree
 
 _ADAM: Any = optax.scale_by_adam(_MOMENTUM, _SQUARES)
 # AdamW, with Muon's update (Jordan et al., 2024) for convolutions. Scale its updates by `short.quick_rate`.
-QUICK = optax.GradientTransformation(_init, _update)  # type: ignore[arg-type]
+QUICK = optax.GradientTransformation(_init, _update)
 
 
 def _is_matrix(leaf: jax.Array) -> bool:

@@ -46,7 +46,7 @@ def shrunk(params: PyTree, fresh: PyTree, keep: float) -> PyTree:
 
 class ShortState(NamedTuple):
     inner: PyTree
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     # The step at which the inner optimiser's own schedule is highest.
     peak: jax.Array
 
@@ -94,7 +94,7 @@ def _optimizer(short: Shortened, steps: int) -> optax.GradientTransformation:
         updates = jax.tree.map(lambda each: (factor * each).astype(each.dtype), updates)
         return updates, ShortState(held, state.count + 1, state.peak)
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _probed(optimizer: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:

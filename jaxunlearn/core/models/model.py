@@ -159,7 +159,9 @@ class Model:
 
     def replace(self, **fields: Any) -> Self:
         """A copy with other `params`, `state` or `loss`. Other weights carry no guarantee."""
-        return dataclasses.replace(self, **({"trained_by": None} if "loss" in fields else {}) | fields)
+        if "loss" in fields:
+            fields.setdefault("trained_by", None)
+        return dataclasses.replace(self, **fields)
 
     def trained_on(self, data: Dataset) -> Self:
         """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
