@@ -21,6 +21,9 @@ from jaxunlearn.audit.reference_models.shadows import Shadows
 
 REFERENCES, UNSEEN = 8, 3000
 HONEST, SHORT = "full retrain", "short retrain"
+# Added to the original's seed for a request, whose retrain would otherwise resemble the original.
+_LATER = 1000
+_ATTACKS = ("u_lira", "lira_online")
 
 
 def _sgd(steps: int) -> optax.GradientTransformation:
@@ -85,8 +88,7 @@ class Bench:
     def unlearned(self, name: str, method: Any, seed: int) -> tuple[ju.Model, dict[str, Any]]:
         def run() -> tuple[ju.Model, dict[str, Any]]:
             original, start = self.original(seed), process_time()
-            # Another seed than the original's, which a retrain would otherwise resemble.
-            options: dict[str, Any] = {"validation": self.validation, "seed": 1000 + seed, "throw": False}
+            options: dict[str, Any] = {"validation": self.validation, "seed": _LATER + seed, "throw": False}
             result = ju.unlearn(original, self.data, self.request, method, **options)
             found = {"seconds": process_time() - start, "first_call": name not in self._warm, "status": result.status}
             self._warm.add(name)
@@ -104,17 +106,22 @@ class Bench:
         return Shadows(**fields | {key: np.array(value) for key, value in fields.items() if isinstance(value, list)})
 
     def audited(self, name: str, seed: int, references: list[ju.Model], shadows: Shadows) -> dict[str, Any]:
-        """By the attacks alone, since a direct check of an exact result would overrule them."""
+        """The verdict is that of the attacks alone, since a direct check of an exact result would overrule them."""
         model, found = self.unlearned(name, None, seed)
         if "verdict" not in found:
             options: dict[str, Any] = {"holdout": self.holdout, "references": references, "shadows": shadows}
             report = ju.audit.evaluate(self.original(seed), model, self.data, self.request, verify=False, **options)
             attacks = report.attacks
             found |= {"verdict": report.verdict, "failed": [check.name for check in report.checks if check.failure]}
-            found |= {f"{each}_auc": attacks[each].unlearned.auc.value for each in ("u_lira", "lira_online")}
+            found |= {f"{each}_auc": attacks[each].unlearned.auc.value for each in _ATTACKS if each in attacks}
             found |= {"original_auc": attacks["lira_online"].original.auc.value}
             found["accuracy"] = float(np.mean(model.predict(self.holdout) == self.holdout.y))
-            write(self.folder / f"{name} {seed}.json", json.dumps(found))
+        if name == "default" and "verified" not in found:
+            options = {"holdout": self.holdout, "trainer": self.recipe.shortened(), "trainer_seed": _LATER + seed}
+            found["verified"] = ju.audit.evaluate(
+                self.original(seed), model, self.data, self.request, **options
+            ).verified
+        write(self.folder / f"{name} {seed}.json", json.dumps(found))
         print(name, seed, found, flush=True)
         return {"method": name, "seed": seed} | found
 
@@ -136,7 +143,12 @@ def measured(bench: Bench, methods: dict[str, Any], seeds: range, shadows: int) 
     for seed in seeds:
         for name, method in (({HONEST: ju.Retrain(bench.recipe)} if SHORT in methods else {}) | methods).items():
             bench.unlearned(name, method, seed)
-    fitted = {name: bench.shadows(name, method, shadows) for name, method in methods.items()}
+    fitted = {}
+    for name, method in methods.items():
+        # A search that never meets its target takes longer than training the shadows did, and U-LiRA has little to add.
+        hopeless = all(bench.unlearned(name, method, seed)[1]["status"] == "target_not_reached" for seed in seeds)
+        skipped = hopeless and isinstance(method, ju.deep.NegGradPlus)
+        fitted[name] = bench.shadows("none", None, shadows) if skipped else bench.shadows(name, method, shadows)
     # What an exact method leaves in a shadow is noise, whichever it is, so the short retrain's serve the full one too.
     fitted = ({HONEST: fitted[SHORT]} if SHORT in fitted else {}) | fitted
     # Each seed's references are the other seeds' honest retrains.
