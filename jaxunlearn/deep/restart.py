@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxunlearn.core import shards
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, require_number
 from jaxunlearn.core.method import Context, Method, Outcome
@@ -38,8 +39,8 @@ from jaxunlearn.training.recipe import MeanLoss, Recipe, in_full, require_recipe
 from jaxunlearn.training.short import Shortened, quick_rate, shrunk
 from jaxunlearn.training.statistics import constant_state
 
-# A recipe with fewer epochs has none to spare, so it runs in full.
-_FEWEST_EPOCHS = 8
+# A recipe with fewer epochs or steps has none to spare, so it runs in full.
+_FEWEST_EPOCHS, _FEWEST_STEPS = 8, 640
 # An epoch of the short retrain, in the recipe's own, since its batches are smaller.
 _EPOCH_COST = 1.3
 # In utility budgets: what a second short run can be expected to win back.
@@ -125,8 +126,13 @@ class Restart(DeepMethod):
 
     def training(self, model: Model) -> retrain.Training | None:
         """How it trains when its result is exact, so that an audit can do it again."""
-        recipe = self._recipe_of(model)
-        return retrain.Retrain(_first_run(recipe)).training(model) if recipe else None
+        if (recipe := self._recipe_of(model)) is None:
+            return None
+
+        def run(data: Dataset, context: Context) -> Model:
+            return retrain.Retrain(_first_run(recipe, data)).training(model).run(data, context)
+
+        return retrain.Retrain(recipe).training(model)._replace(run=run)
 
     def _recipe_of(self, model: Model) -> Recipe | None:
         recipe = self.recipe or model.trained_by
@@ -142,7 +148,8 @@ class Restart(DeepMethod):
             )
         built = _built(recipe, given, problem.change, context) if recipe else None
         if recipe and built:
-            Held.by(_first_run(recipe), built, problem.change.after).require_no_deleted_rows(problem.change)
+            rows = problem.change.after
+            Held.by(_first_run(recipe, rows), built, rows).require_no_deleted_rows(problem.change)
         # The weights that a recipe starts from are its owner's word, unless they are known to have been trained here.
         kept = self.keep or not all(problem.trainable) or (built and built.history.trained_on is not None)
         # Any other setting asks for another training than the one that an audit would repeat.
@@ -150,7 +157,7 @@ class Restart(DeepMethod):
         repeatable = plain and not kept and built is not None and _dtypes(built) == _dtypes(given)
         if repeatable and recipe and (exact := _retrained(problem, recipe, given, context)):
             model, problem.diagnostics["runs"] = _holding(problem, exact.model).replace(trained_by=recipe), 1
-            if recipe.epochs < _FEWEST_EPOCHS:
+            if _is_brief(recipe, problem.change.after):
                 return _of_whole_retrain(problem, dataclasses.replace(exact, model=model), context)
             first = self._trial(problem, model, is_first=True)
             best = first if first.suffices else self._trained(problem, recipe, model, first)
@@ -215,10 +222,10 @@ class Restart(DeepMethod):
             return Stage(rows, steps, made(max(steps, 1)), None)
 
         if recipe is not None:
-            short = recipe.shortened()
+            short, is_brief = recipe.shortened(), _is_brief(recipe, problem.change.after)
             if self.epochs or not trials:
-                yield stage(short, self.epochs or (recipe if recipe.epochs < _FEWEST_EPOCHS else short).epochs)
-            if self.epochs or recipe.epochs < _FEWEST_EPOCHS:
+                yield stage(short, self.epochs or (recipe if is_brief else short).epochs)
+            if self.epochs or is_brief:
                 return
             spent = short.epochs
             if trials[-1].can_gain:
@@ -260,13 +267,17 @@ def is_tuned_whole(model: Model) -> bool:
     return model.reader is not None and not frozen.parts(model.state)
 
 
-def _first_run(recipe: Recipe) -> Recipe:
-    return recipe if recipe.epochs < _FEWEST_EPOCHS else recipe.shortened()
+def _is_brief(recipe: Recipe, data: Dataset) -> bool:
+    return recipe.epochs < _FEWEST_EPOCHS or recipe.epochs * math.ceil(len(data) / recipe.batch_size) < _FEWEST_STEPS
+
+
+def _first_run(recipe: Recipe, data: Dataset) -> Recipe:
+    return recipe if _is_brief(recipe, data) else recipe.shortened()
 
 
 def _retrained(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome | None:
     """None if the short retrain diverges, where the recipe's own optimiser may not."""
-    first, rows = _first_run(recipe), len(problem.change.after)
+    first, rows = _first_run(recipe, problem.change.after), len(problem.change.after)
     problem.budget.take(first.epochs * math.ceil(rows / first.batch_size))
     try:
         return retrain.Retrain(first).apply(given, problem.change, dataclasses.replace(context, validation=None))

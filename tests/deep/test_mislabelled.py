@@ -8,7 +8,7 @@ from jaxunlearn.deep import finetune
 from tests.deep.conftest import ADAM
 from tests.networks import attempt, bits, plain_mlp
 
-RECIPE = ju.Recipe(plain_mlp, ADAM, epochs=40, batch_size=32)
+RECIPE = ju.Recipe(plain_mlp, ADAM, epochs=48, batch_size=32)
 
 
 @pytest.fixture(scope="module")

@@ -124,6 +124,8 @@ def test_the_recipe_is_known_only_while_it_describes_the_model(mlp, data, tmp_pa
 
 def test_corrections_and_classes_are_gone_too(mlp, data, validation):
     y = images(600, noise=2.0)[1]
-    for request in (ju.Request.classes([0]), ju.Request.corrections([0], y=[(y[0] + 1) % 4])):
+    correction = ju.Request.corrections([0], y=[(y[0] + 1) % 4])
+    # Without the class, the recipe has too few steps to be shortened.
+    for request, recipe in ((ju.Request.classes([0]), RECIPE), (correction, RECIPE.shortened())):
         result = ju.unlearn(mlp, data, request, ju.deep.Restart(), validation=validation)
-        assert bits(result.model) == bits(ju.train(RECIPE.shortened(), result.data))
+        assert bits(result.model) == bits(ju.train(recipe, result.data))

@@ -143,7 +143,7 @@ def test_a_request_matches_one_device(method, atol, least_change):
 
 @pytest.mark.parametrize("known", [True, False], ids=["recipe", "none"])
 def test_a_restart_stays_sharded_and_is_accurate(known):
-    method, rows = ju.deep.Restart(recipe(EXPLICIT, epochs=20) if known else None), ju.Request.rows([1, 2, 3])
+    method, rows = ju.deep.Restart(recipe(EXPLICIT, epochs=80) if known else None), ju.Request.rows([1, 2, 3])
     model = on(EXPLICIT).replace(trained_by=None)
     with never_whole(*MATRICES), jax.set_mesh(EXPLICIT):
         result = ju.unlearn(model, DATA, rows, method, validation=UNSEEN)
