@@ -18,6 +18,7 @@ from benchmarks.audit_pools import fashion
 from benchmarks.record import arguments, record
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.exact import Verifier
 from jaxunlearn.cli.cache import use_compilation_cache
 
 ROWS, HOLDOUT, FORGET, FEW, REFERENCES = 1500, 2000, 150, 15, 8
@@ -138,7 +139,8 @@ def audited(x: np.ndarray, y: np.ndarray, scenario: str, seed: int) -> dict[str,
     holdout = ju.Dataset(x[unseen], y[unseen], ids=ROWS + np.arange(HOLDOUT))
     trial = Trial(data, holdout, request, ju.train(recipe, data, seed=seed), recipe, rng, seed)
     references = ju.audit.references(recipe, data, request, count=REFERENCES, seed=seed)
-    auditor = Auditor(trial.original, data, request, holdout, references, Settings(seed=seed))
+    # The direct check of an honest retrain would overrule the attacks, which are what is measured here.
+    auditor = Auditor(trial.original, data, request, holdout, references, Settings(seed=seed), verifier=Verifier(False))
     return {name: summarised(auditor.report(make(trial))) for name, make in candidates.items()}
 
 

@@ -36,8 +36,8 @@ _UNMOVED = {
 }
 _ALONE = " To test each person alone, pass references and shadows=ju.audit.shadows(..., count=16)."
 _REMEDIES: dict[Verdict, str] = {
-    "leak": "Use an exact method: ju.Retrain now, or ju.sisa to make later requests cheap. No approximate method has "
-    "passed this audit reliably on rows that a network memorised.",
+    "leak": "Train from fresh weights: ju.deep.Restart or ju.Retrain now, or ju.sisa to make later requests cheap. No "
+    "edit of the old weights has passed this audit reliably on rows that a network memorised.",
     "utility_lost": "Use gentler settings, repair on the retain rows, or retrain, and audit again.",
     "over_forgotten": "Stop the method earlier, for instance by giving it validation rows, and audit again.",
 }

@@ -125,7 +125,8 @@ class Function:
     def require_same(self, known: tuple[Dataset, np.ndarray] | None, error: type[Exception]) -> None:
         """Raise unless it gives the features that it first gave, for the probes and for any `known` rows."""
         opening = "This is not the function that the model was fitted with, or it has changed since"
-        for rows, expected in filter(None, [self.probes and (self.probes, self.answers), known]):
+        probed = None if self.probes is None or self.answers is None else (self.probes, self.answers)
+        for rows, expected in filter(None, [probed, known]):
             try:
                 gap = gap_between(expected, dataclasses.replace(self, batch_size=1).embed(rows))
             except Exception as cause:
