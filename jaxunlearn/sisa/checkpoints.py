@@ -107,7 +107,7 @@ class Checkpoints:
             self.memory.update(zip(names, flat, strict=True))
             return names
         assert self.folder is not None
-        with atomic.locked(self.folder):
+        with atomic.locked(self.folder), self.undone_on_failure(names):
             for name, content in zip(names, flat, strict=True):
                 if (stored := self.stored_bytes(name)) is None or not np.array_equal(stored, content):
                     self._path(name).mkdir(parents=True, exist_ok=True)

@@ -28,6 +28,7 @@ from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate, Combination, stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, write
 from jaxunlearn.sisa.joint.fitting import Joint, require_joinable
+from jaxunlearn.sisa.joint.tiles import features_digest
 from jaxunlearn.sisa.layout import Layout, Placed, name_of, require_stages
 from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.loop_checks import require_sound, typical
@@ -116,7 +117,8 @@ def fit(
     if head is not None:
         joint = Joint.of(lineage.members.template, placed, in_memory=store.memory is not None)
         weights, cache, _ = joint.fit(members, store.write_bytes, mesh, None, progress=progress)
-        lineage = dataclasses.replace(lineage, cache=cache)
+        made_with = {**lineage.made_with, "features": features_digest(lineage.members.template, data)}
+        lineage = dataclasses.replace(lineage, cache=cache, made_with=made_with)
     ensemble = ensemble_of(lineage, combination, placed.active, stack_of(members), weights).trained_on(data)
     if commits:
         write(ensemble)

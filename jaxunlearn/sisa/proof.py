@@ -12,7 +12,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import NO_EFFECT, Verification
 from jaxunlearn.sisa.ensemble import Ensemble, require_unedited
-from jaxunlearn.sisa.joint_proof import joint_fault
+from jaxunlearn.sisa.joint.proof import Kept, joint_fault
 from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.sisa.loop_checks import require_read, typical
@@ -84,7 +84,7 @@ def _replayed(
             return Verification(False, "A shard's weights are not those of a replay on the data after the request.")
         if stale_checkpoint:
             return Verification(False, "The model keeps a checkpoint that a replay without the rows does not give.")
-    if "head" in new.state and (fault := joint_fault(new, unlearned.lineage, after, known.mesh)):
+    if "head" in new.state and (fault := _head_fault(new, unlearned.lineage, after, known)):
         if reason := _why_unrepeatable(known, unlearned.lineage, old, before, touched):
             return Verification(None, f"A fit of the head here gives other bits, which shows nothing, since {reason}.")
         return Verification(False, fault)
@@ -99,6 +99,12 @@ def _replayed(
     return Verification(
         True, account + (beyond_sight(isinstance(known.members, Loop)) if known.members.borrows else "")
     )
+
+
+def _head_fault(ensemble: Ensemble, theirs: Lineage | None, placed: Placed, known: Lineage) -> str | None:
+    members = [ensemble.member(shard) for shard in range(ensemble.shards)]
+    kept = None if theirs is None else Kept(theirs.cache, theirs.checkpoints, theirs.all_names)
+    return joint_fault(members, ensemble.state["head"], kept, placed, known.mesh)
 
 
 def _stages(known: Lineage, placed: Placed, shard: int) -> Iterator[Model]:

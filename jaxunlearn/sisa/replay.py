@@ -20,6 +20,7 @@ from jaxunlearn.sisa.combine import stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, write
 from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.joint.fitting import Earlier, Joint
+from jaxunlearn.sisa.joint.tiles import features_digest
 from jaxunlearn.sisa.layout import Names, Placed
 from jaxunlearn.sisa.lineage import Lineage, identity_of
 from jaxunlearn.sisa.loop_checks import repeats, require_read, require_sound, typical
@@ -103,6 +104,12 @@ class Replay:
             with checkpoints.undone_on_failure(all_names if is_first(mesh) else ()):
                 last, diagnostics = trainer.catch_up(shards, names, checkpoints, known.names, progress=context.progress)
 
+        cache = known.cache
+        if joint is not None and known.loaded:
+            # The checks of a loaded recipe see how it trains, and not how it predicts.
+            digest = features_digest(members.template, change.after)
+            if made_with.setdefault("features", digest) != digest:
+                made_with["features"], cache = digest, None
         known = dataclasses.replace(known, members=members, made_with=made_with)
         lineage = dataclasses.replace(
             known, layout=placed.layout, names=names, checkpoints=checkpoints, roster=placed.digests, mesh=mesh
@@ -110,8 +117,7 @@ class Replay:
         before, head = frozen.map_others(on_host, model), None
         models = [last.get(shard) or before.member(shard) for shard in range(model.shards)]
         if joint is not None:
-            cache, store = known.cache, known.checkpoints
-            earlier = None if cache is None else Earlier(before.state["head"], cache, store, seen, shards)
+            earlier = None if cache is None else Earlier(before.state["head"], cache, known.checkpoints, seen, shards)
             lineage, head, found = _with_head(lineage, joint, models, earlier, progress=context.progress)
             diagnostics |= found
         ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(models), head)

@@ -9,6 +9,8 @@ A fit records, in `made_with`:
 
 With a trainer function, it records the setup and the "form" of the rows, and `loop_checks` does the checking.
 
+With a joint head, it also records a digest of the program that gives the "features" in its cache.
+
 A request may add "mixed", which says why the bits are no longer those of one fit, and a "verified" fingerprint.
 """
 

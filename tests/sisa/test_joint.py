@@ -226,6 +226,32 @@ def test_a_lost_or_damaged_cache_is_made_again(harm, tmp_path):
     assert is_fresh(ju.load(tmp_path, recipe=trainer), result.data)
 
 
+def test_a_disk_that_fills_among_the_tiles_is_left_as_it_was(tmp_path, monkeypatch):
+    ensemble = fit(DATA, checkpoints=tmp_path)
+    before, write = files(tmp_path), pathlib.Path.write_bytes
+
+    def cut_short(path, content):
+        write(path, content[:8])
+        raise OSError("No space left")
+
+    monkeypatch.setattr(pathlib.Path, "write_bytes", cut_short)
+    with pytest.raises(ju.StorageError, match="No space left"):
+        ju.unlearn(ensemble, DATA, ONE)
+    assert files(tmp_path) == before
+
+
+def test_loaded_code_that_trains_alike_but_predicts_otherwise_does_not_meet_the_old_features(tmp_path):
+    def clipped(data, seed):
+        return ju.Model.from_fn(lambda weights, x: two_layers(weights, x.clip(-1, 1)), trainer(data, seed).params)
+
+    fit(data := DATA, checkpoints=tmp_path)
+    for code, blocks in ((trainer, 1), (clipped, 3), (clipped, 1)):
+        result = ju.unlearn(ju.load(tmp_path, recipe=code), data, ju.Request.rows(data.ids[:1]))
+        data = result.data
+        assert is_fresh(result.model, data, code)
+        assert result.diagnostics["blocks"] == blocks
+
+
 def test_the_direct_check_catches_a_stale_head_or_cache():
     old = fit(DATA, JOINT)
     new, change = ju.unlearn(old, DATA, ONE).model, ONE.resolve(DATA)
@@ -263,6 +289,9 @@ def test_the_features_are_the_last_hidden_layer_and_the_outputs_only_where_that_
     def wide_and_deep(weights, x):
         return x @ weights[2] + two_layers(weights, x)
 
+    def wide_last(weights, x):
+        return two_layers(weights, x) + x @ weights[2]
+
     def by_position(weights, x):
         return (jnp.stack([hidden(weights[0], x)] * 2, axis=1) @ weights[1]).mean(axis=1)
 
@@ -270,8 +299,33 @@ def test_the_features_are_the_last_hidden_layer_and_the_outputs_only_where_that_
     assert_allclose(of(lambda w, x: (two_layers(w, x), x @ w[2])[0]), hidden(first, x), atol=1e-5)
     assert_allclose(of(jax.vmap(lambda w, row: w[1].T @ hidden(w[0], row), (None, 0))), hidden(first, x), atol=1e-5)
     assert_allclose(of(wide_and_deep), np.hstack([hidden(first, x), wide_and_deep(params, x)]), atol=1e-5)
+    assert_allclose(of(wide_last), of(wide_and_deep), atol=1e-5)
     assert_allclose(of(by_position), two_layers(params, x), atol=1e-5)
     assert_allclose(of(lambda w, x: x @ w[2]), x @ params[2], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda kernel, last: last @ (kernel / jnp.linalg.norm(kernel, axis=0)),
+        lambda kernel, last: last @ kernel[:, 0],
+        lambda kernel, last: last @ np.eye(6, 4),
+        lambda kernel, last: jnp.einsum("bij,ijc->bc", last.reshape(-1, 2, 3), kernel.reshape(2, 3, 4)),
+        lambda kernel, last: (kernel.T @ last.T).T,
+        None,
+    ],
+    ids=["normalised", "vector", "fixed", "two axes", "transposed", "distances"],
+)
+def test_no_kind_of_output_layer_hides_the_last_hidden_layer_from_the_head(output):
+    def network(weights, x):
+        last = hidden(weights[2], hidden(weights[0], x))
+        return output(weights[1], last) if output else -jnp.square(last[:, :, None] - weights[1]).sum(axis=1)
+
+    x, params = DATA.x[:5], (*trainer(DATA, 0).params, np.float32(DATA.x[:6, :6]))
+    first, forward = hidden(params[0], x), ju.Model.from_fn(network, params).forward
+    expected = hidden(params[2], first) if output else np.hstack([first, network(params, x)])
+    assert_allclose(features(forward, params, {}, x), expected, atol=1e-5)
+    assert jax.eval_shape(lambda x: features(forward, params, {}, x), x[:0]).shape == (0, expected.shape[1])
 
 
 def test_a_flax_network_with_one_logit_keeps_one_logit():

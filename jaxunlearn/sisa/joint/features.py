@@ -1,13 +1,14 @@
 """What a shard tells the joint head of a row, and the forward pass through that head."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.models import jaxprs
 from jaxunlearn.core.models.jaxprs import Equation, Program
-from jaxunlearn.core.models.layers import Layer, Network
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import Forward, Model, PyTree
 
@@ -40,31 +41,42 @@ def scaled(values: Any, centre: Any, gain: Any) -> Any:
 
 
 def features(forward: Forward, params: PyTree, state: PyTree, x: Batch) -> jax.Array:
-    """(rows, features): what enters the output layer, and the outputs if they depend on more than that.
+    """(rows, features): what enters the last dense layer, and the outputs unless that layer alone gives them.
 
-    A model with no hidden layer under a dense output layer has only its outputs.
+    A model with no hidden layer under a dense one has only its outputs.
     """
-    member, rows = Model(params=params, state=state, loss=cross_entropy, forward=forward), len(jax.tree.leaves(x)[0])
-    network = Network.of(member, x)
-    program, layer = network.forward, _output_layer(network, rows)
-    if layer is None:
+    if not (rows := len(jax.tree.leaves(x)[0])):  # an empty array does not show its width
+        one = jax.tree.map(lambda part: jnp.zeros((1, *part.shape[1:]), part.dtype), x)
+        return features(forward, params, state, one)[:0]
+    program = jaxprs.forward(Model(params=params, state=state, loss=cross_entropy, forward=forward), x)
+    if (layer := _last_dense(program, rows)) is None:
         return forward(params, state, x, None, False)[0].reshape(rows, -1).astype(jnp.float32)
-    outputs = program.outputs if _is_bypassed(program, layer.product) else []
-    hidden, *others = program.tap([layer.product.operands[layer.side], *outputs], params, state, x)
-    parts = [layer.rows(hidden), *others]
+    product, side = layer
+    is_output = product.results[0].size == program.outputs[0].size and not _is_bypassed(program, product)
+    hidden, *outputs = program.tap([product.operands[side], *([] if is_output else program.outputs)], params, state, x)
+    summed = product.settings["dimension_numbers"][0][side]
+    parts = [jnp.moveaxis(hidden, summed, range(-len(summed), 0)), *outputs]
     return jnp.concatenate([part.reshape(rows, -1).astype(jnp.float32) for part in parts], axis=1)
 
 
-def _output_layer(network: Network, rows: int) -> Layer | None:
-    program = network.forward
-    needed, (weights, _, inputs) = set(program.needed()), program.arguments
-    layers = [layer for layer in network.layers if layer.product in needed]
-    if not layers or (last := layers[-1]).convolves:
-        return None
-    hidden = last.product.operands[last.side]
-    (axis,) = last.product.settings["dimension_numbers"][0][last.side]
-    is_learnt = hidden in program.reached(weights) and hidden in program.reached(inputs)
-    return last if is_learnt and hidden.size == rows * hidden.shape[axis] else None
+def _last_dense(program: Program, rows: int) -> tuple[Equation, int] | None:
+    """The last product of a hidden layer and a kernel, and the hidden layer's side, if that has one vector a row.
+
+    A kernel is whatever does not depend on the inputs, so it may be scaled, normalised, tied or fixed.
+    """
+    weights, _, inputs = program.arguments
+    needed, learnt, from_inputs = set(program.needed()), program.reached(weights), program.reached(inputs)
+    for product in reversed(program.equations):
+        sides = [side for side, operand in enumerate(product.operands) if operand in from_inputs]
+        if product.name not in jaxprs.PRODUCTS or product not in needed or len(sides) != 1:
+            continue
+        if (hidden := product.operands[side := sides[0]]) not in learnt:
+            continue
+        if product.name != "dot_general":
+            return None
+        width = math.prod(hidden.shape[axis] for axis in product.settings["dimension_numbers"][0][side])
+        return (product, side) if hidden.size == rows * width else None
+    return None
 
 
 def _is_bypassed(program: Program, product: Equation) -> bool:

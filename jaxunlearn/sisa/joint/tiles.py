@@ -5,6 +5,7 @@ bits of a fresh fit's, even if a row's features round differently beside other r
 """
 
 import dataclasses
+import secrets
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Self
@@ -14,10 +15,11 @@ import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import SolverError, listed
-from jaxunlearn.core.models.model import CHUNK_ROWS, Model, padded_inputs, sample_inputs
+from jaxunlearn.core.models.model import CHUNK_ROWS, Model, padded_inputs, precision_scope, sample_inputs
 from jaxunlearn.core.models.reading import PIECE_ROWS, naming_rows
 from jaxunlearn.sisa.joint.features import LARGEST, Head, features, scaled
 from jaxunlearn.sisa.layout import Placed, Stage
+from jaxunlearn.training.digests import program_digest
 from jaxunlearn.training.stacked import REPEATABLE
 
 # The fewest chunks, on average, between two fixed starts. Each start wastes half a chunk.
@@ -29,6 +31,17 @@ _features = jax.jit(features, static_argnums=0, compiler_options=REPEATABLE)
 def width_of(member: Model, data: Dataset) -> int:
     """How many features it gives."""
     return int(_features.eval_shape(member.forward, member.params, member.state, sample_inputs(member, data)).shape[1])
+
+
+def features_digest(member: Model, data: Dataset) -> str:
+    """Equal for models whose code gives the same features. One that calls back into Python equals no other."""
+    leaves, structure = jax.tree.flatten((member.params, member.state, sample_inputs(member, data)))
+
+    def flat(leaves: list[Any]) -> jax.Array:
+        return features(member.forward, *jax.tree.unflatten(structure, leaves))
+
+    with precision_scope(member), jax.set_mesh(None):
+        return program_digest(flat, leaves) or secrets.token_hex(16)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,30 +1,41 @@
 """The audit's check of a joint head: compute every feature again, and fit afresh, keeping nothing."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.processes import from_all
-from jaxunlearn.sisa.checkpoints import name_of_bytes
-from jaxunlearn.sisa.ensemble import Ensemble
+from jaxunlearn.sisa.checkpoints import Checkpoints, name_of_bytes
 from jaxunlearn.sisa.joint.cache import Cache
 from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.joint.fitting import Joint
 from jaxunlearn.sisa.layout import Placed
-from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.training.comparison import same_bits
 
 # Two solves, each within 1e-8 of the optimum, before they are rounded to float32.
 _SOLVER_ERROR = 2e-8
 
 
-def joint_fault(ensemble: Ensemble, theirs: Lineage | None, placed: Placed, mesh: Mesh | None) -> str | None:
-    """What is wrong with the head of an ensemble whose shards are right for these rows, or with what it keeps."""
-    members = [ensemble.member(shard) for shard in range(ensemble.shards)]
+class Kept(NamedTuple):
+    """What an ensemble keeps for later requests. `names` are all those that it uses, of stages and of the cache."""
+
+    cache: Cache | None
+    checkpoints: Checkpoints
+    names: Sequence[str]
+
+
+def joint_fault(
+    members: Sequence[Model], claimed: Head, kept: Kept | None, placed: Placed, mesh: Mesh | None
+) -> str | None:
+    """What is wrong with the head over members that are right for these rows, or with what it keeps."""
     joint = Joint.of(members[0], placed, in_memory=False)
     head, cache, _ = joint.fit(members, lambda arrays: list(map(name_of_bytes, arrays)), mesh, None, progress=False)
-    if not _same_head(ensemble.state["head"], head):
+    if not _same_head(claimed, head):
         return "The joint head is not that of a fresh fit on the remaining rows."
-    stale = theirs is not None and cache is not None and _keeps_other(theirs, cache)
+    stale = kept is not None and cache is not None and _keeps_other(kept, cache)
     if any(from_all(mesh, "stale" * stale)):
         return "The features or sums that the joint head keeps are not just those of the remaining rows."
     return None
@@ -38,9 +49,9 @@ def _same_head(claimed: Head, fresh: Head) -> bool:
     return bool(close) and same_bits(claimed[:2], fresh[:2])
 
 
-def _keeps_other(theirs: Lineage, fresh: Cache) -> bool:
+def _keeps_other(kept: Kept, fresh: Cache) -> bool:
     """What is lost does no harm, since a request makes it again."""
-    if theirs.cache not in (None, fresh) or set(theirs.checkpoints.memory or ()).difference(theirs.all_names):
+    if kept.cache not in (None, fresh) or set(kept.checkpoints.memory or ()).difference(kept.names):
         return True
-    stored = zip(theirs.cache_names, map(theirs.checkpoints.stored_bytes, theirs.cache_names), strict=True)
+    stored = ((name, kept.checkpoints.stored_bytes(name)) for name in fresh.names)
     return any(content is not None and name_of_bytes(content) != name for name, content in stored)
