@@ -51,13 +51,15 @@ def line(rows: list[dict[str, Any]]) -> dict[str, str]:
         cells["Steps"] = " / ".join(str(row["diagnostics"].get("steps", "")) for row in rows).strip(" /")
         cells["Seconds"] = " / ".join(f"{row['seconds']['first']:.0f}" for row in rows)
         cells["Speed-up"] = " / ".join(f"{row['speedup']:.1f}" for row in rows)
+    if all(shorts := [row.get("short_retrain") for row in rows]) and all(each["accuracy"] for each in shorts):
+        accuracy, wins = statistics.mean(each["accuracy"] for each in shorts), sum(each["wins"] for each in shorts)
+        cells["Short retrain"] = f"{100 * accuracy:.1f}" + f", wins ×{wins}" * bool(wins)
     return cells
 
 
 def audited(rows: list[dict[str, Any]]) -> dict[str, str]:
     """The same for a run with references: each attack's mean AUC, and the verdicts."""
     cells, audits = line(rows), [row["audit"] for row in rows]
-    del cells["Attack"]
     for name, heading in ATTACKS.items():
         aucs = [audit["attacks"][name]["unlearned"]["auc"]["value"] for audit in audits if name in audit["attacks"]]
         cells[heading] = f"{statistics.mean(aucs):.2f}" if aucs else ""

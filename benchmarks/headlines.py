@@ -272,6 +272,17 @@ def rows(result: Any) -> Lines:
         )
 
 
+def poisoning(result: Any) -> Lines:
+    for run in result["runs"]:
+        original, *methods, retrain = run["methods"]
+        against = f"retrain {duration(retrain['seconds'])}, to {percent(retrain['accuracy'])}"
+        for row in methods:
+            judged = f"{row['status']}; accuracy from {percent(original['accuracy'])} to {percent(row['accuracy'])}"
+            yield Line(
+                f"seed {run['seed']}, {run['request']}: {row['label']}", duration(row["seconds"]), against, judged
+            )
+
+
 def federated(result: Any) -> Lines:
     for part, rows in result["parts"].items():
         for name, row in rows.items():

@@ -61,6 +61,10 @@ def _deep(folder: str, name: str, seeds: str, files: tuple[str, ...]) -> Piece:
     return _on_data(name, "deep", headlines.deep, f"{folder}/{name}.toml --seeds {seeds}", files, module="deep")
 
 
+def _poisoning(folder: str, name: str, words: str) -> Piece:
+    return _on_data(name, "deep", headlines.poisoning, f"{folder}/{name}.toml {words}", _CIFAR, module="poisoning")
+
+
 def _text_encoders(part: str, *by_size: str | None, **rest: Any) -> Piece:
     name, needed = f"text_encoders_{part}", (needs.package("sentence_transformers"), needs.cpu)
     return _piece(name, "pretrained", headlines.text_encoders, *by_size, module="text_encoders", needs=needed, **rest)
@@ -245,9 +249,9 @@ PIECES = (
     ),
     _deep("benchmarks", "class_removal_fashion", "0 1 2", _FASHION),
     _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
-    _deep("benchmarks", "poisoning_cnn", "0", _CIFAR),
+    _poisoning("benchmarks", "poisoning_cnn", "--seeds 0"),
     _deep("configs", "class_removal", "0 1 2", _CIFAR),
-    _deep("configs", "poisoning", "0", _CIFAR),
+    _poisoning("configs", "poisoning", "--seeds 0 --only-default"),
     _deep("configs", "starting_kit", "0", _CIFAR),
     _federated("benchmarks", "federated_fashion", "", _FASHION),
     _federated("configs", "federated_cifar10_resnet", "", _CIFAR),
