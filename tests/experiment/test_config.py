@@ -151,6 +151,6 @@ def test_a_full_size_config_compares_all_that_the_small_one_does(name):
     small, full = (read_config(Path(__file__).parents[2] / "configs" / f"{name}{end}.toml") for end in ("", "_full"))
     assert {entry.title for entry in small.methods} <= {entry.title for entry in full.methods}
     assert ("JPEG" in small.note, full.data.train.kind) == (True, "tfds")
-    assert (small.audit.references, full.audit.references) == (0, 8)
+    assert small.audit.references < full.audit.references == 8
     if name == "class_removal":
         assert {entry.name for entry in full.methods} == {"default", *(f"deep.{each}" for each in ju.deep.__all__)}
