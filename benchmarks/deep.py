@@ -51,7 +51,8 @@ def line(rows: list[dict[str, Any]]) -> dict[str, str]:
         cells["Steps"] = " / ".join(str(row["diagnostics"].get("steps", "")) for row in rows).strip(" /")
         cells["Seconds"] = " / ".join(f"{row['seconds']['first']:.0f}" for row in rows)
         cells["Speed-up"] = " / ".join(f"{row['speedup']:.1f}" for row in rows)
-    if all(shorts := [row.get("short_retrain") for row in rows]) and all(each["accuracy"] for each in shorts):
+    shorts = [row.get("short_retrain", {}) for row in rows]
+    if all(each.get("accuracy") is not None for each in shorts):
         accuracy, wins = statistics.mean(each["accuracy"] for each in shorts), sum(each["wins"] for each in shorts)
         cells["Short retrain"] = f"{100 * accuracy:.1f}" + f", wins ×{wins}" * bool(wins)
     return cells

@@ -113,8 +113,8 @@ def table(runs: list[dict[str, Any]]) -> str:
                 ", ".join(f"{status} ×{n}" if len(statuses) > 1 else status for status, n in statuses.items()),
             ]
         )
-        shorts = [row.get("short_retrain") for row in rows]
-        if all(short and short["accuracy"] is not None for short in shorts):
+        shorts = [row.get("short_retrain") or {} for row in rows]
+        if all(short.get("accuracy") is not None for short in shorts):
             gain, full = np.mean([row["gains"] for row in rows], axis=0)
             gain += statistics.mean(short["lead"] for short in shorts)
             cells = mean(shorts, "accuracy"), f"{100 * (gain - full):+z.1f}", f"{100 * gain / full:z.0f}"
@@ -135,7 +135,7 @@ def main() -> None:
     if args.only_default:
         config = config.model_copy(update={"methods": [entry for entry in config.methods if entry.name == DEFAULT]})
     settings = config.model_dump(mode="json", exclude_none=True)
-    earlier = json.loads(out.read_text()) if out.exists() else {"config": settings, "runs": []}
+    earlier: dict[str, Any] = json.loads(out.read_text()) if out.exists() else {"config": settings, "runs": []}
     if earlier.get("config") != settings:
         parser.error(f"{out} holds runs of another config. Delete it, or pass --out.")
     runs = earlier["runs"]
