@@ -77,5 +77,5 @@ def require_count(name: str, value: Any, *, least: int = 1, most: float = math.i
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in tuple(choices):
+    if getattr(value, "shape", ()) or value not in tuple(choices):
         raise InputError(f"{name} must be one of {listed(choices, len(choices))}, not {value!r}.")

@@ -108,7 +108,7 @@ class Replay:
         if joint is not None and known.loaded:
             # The checks of a loaded recipe see how it trains, and not how it predicts.
             digest = features_digest(members.template, change.after)
-            if made_with.setdefault("features", digest) != digest:
+            if made_with.get("features") != digest:
                 made_with["features"], cache = digest, None
         known = dataclasses.replace(known, members=members, made_with=made_with)
         lineage = dataclasses.replace(

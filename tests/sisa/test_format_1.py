@@ -96,10 +96,10 @@ def centroids(data, seed):
     return ju.Model.from_fn(_rectified, (data.x.T @ np.eye(2, dtype=np.float32)[data.y], np.eye(2, dtype=np.float32)))
 
 
-def test_an_ensemble_with_a_joint_head_serves_a_request_from_its_cache(tmp_path):
+def test_an_ensemble_with_a_joint_head_renews_the_features_that_it_cannot_vouch_for(tmp_path):
     ensemble = ju.load(shutil.copytree(FOLDER.with_name("format_1_joint"), tmp_path / "copy"), recipe=centroids)
     np.testing.assert_allclose(ensemble.probabilities(X[:3])[:, 0], [0.9928951, 0.0911064, 0.9822549], atol=1e-5)
     result = ju.unlearn(ensemble, DATA, ju.Request.rows([0]))
-    assert (result.diagnostics["blocks"], "damaged_features" in result.diagnostics) == (1, False)
+    assert (result.diagnostics["blocks"], "damaged_features" in result.diagnostics) == (2, False)
     fresh = ju.sisa.fit(centroids, result.data, shards=2, head="joint")
     np.testing.assert_allclose(result.model.logits(X), fresh.logits(X), atol=1e-5)
