@@ -22,7 +22,10 @@ EXACT = Guarantee("exact", tolerance=1e-6)
 
 # Past this many changed rows, carrying them beside the old factor costs more than a new one.
 _MOST_PENDING = 256
-_REFINEMENTS, _SUMS = 3, 4
+_SUMS = 4
+# On the rounding error, at each look. After two refinements only the residual's own rounding is left, which with few
+# rows is above the trace's.
+_SLACKS = (1, 1, 64)
 
 
 class Rows(NamedTuple):
@@ -147,13 +150,12 @@ class Ridge:
         """With its residual on the exact sums no more than a fresh solve leaves; None if that is out of reach."""
         assert self.solution is not None
         solution, rounding = self.solution, np.finfo(float).eps * (self.diagonal.sum() + self.penalty)
-        # No eigenvalue is under the penalty, so the second keeps the distance to a hundredth of what `EXACT` allows.
-        allowed = min(rounding, 1e-8 * self.penalty)
         # A few random sums of the outputs show the residual's size. They understate it 100-fold once in 10⁷ times.
         mixing = np.random.default_rng(0).standard_normal((solution.shape[1], _SUMS)) / math.sqrt(_SUMS)
-        for _ in range(_REFINEMENTS):
+        for slack in _SLACKS:
             mixed = self._residual(product(solution, mixing), product(self.moments, mixing))
-            if _norm(mixed) <= allowed * _norm(solution):
+            # No eigenvalue is under the penalty, so the second keeps the distance to a hundredth of `EXACT`'s.
+            if _norm(mixed) <= min(slack * rounding, 1e-8 * self.penalty) * _norm(solution):
                 return dataclasses.replace(self, solution=solution)
             residual = self._residual(solution, self.moments)
             solution = solution + self.corrected(lapack.dpotrs(self.matrix, residual, lower=True)[0])

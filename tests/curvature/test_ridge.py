@@ -71,3 +71,14 @@ def test_no_cosine_is_near_enough_to_a_tie_to_round_otherwise_on_another_machine
     turn = len(cosines())
     exact = LARGEST * np.cos(2 * np.pi * (np.arange(turn) + 0.5) / turn)
     assert np.abs(exact - cosines()).max() < 0.5 - 1e-8
+
+
+@pytest.mark.parametrize("l2", [0.01, 1, 100])
+def test_a_handful_of_rows_is_solved_like_any_number(l2):
+    for seed in range(12):
+        random, rows, width = np.random.default_rng(seed), 1 + seed % 4, 512
+        x = np.rint(LARGEST * np.cos(random.uniform(0, 7, width) + 0.01 * random.normal(size=(rows, width))))
+        t, penalty = LARGEST * np.eye(2)[np.arange(rows) % 2], l2 * width / 2 * LARGEST**2
+        by_rows = x.T @ np.linalg.solve(x @ x.T + penalty * np.eye(rows), t)
+        solution = Ridge.fit([Rows(x, t)], width, 2, penalty).solution
+        assert np.linalg.norm(solution - by_rows) < 1e-11 * np.linalg.norm(by_rows)
