@@ -120,4 +120,4 @@ USEFUL = Check("holdout_accuracy", "the accuracy", "utility", Figure(0.9, 0.9, 0
 def test_a_pass_needs_a_control_and_the_utility(control, useful, verdict):
     roles = Roles(np.arange(50), np.ones(50, bool), 100, None, (), {})
     checks = [dataclasses.replace(CONTROL, **control), dataclasses.replace(USEFUL, **useful)]
-    assert decide(checks, [], roles, 8, Settings(), tied=False).verdict == verdict
+    assert decide(checks, [], roles, 8, Settings(), None, tied=False).verdict == verdict

@@ -28,7 +28,7 @@ def test_an_honest_retrain_passes_and_the_original_leaks(rows_case):
     honest, original = rows_case.audit(rows_case.honest), rows_case.audit(rows_case.original)
     assert (honest.verdict, original.verdict) == ("no_leak_detected", "leak")
     assert {"loss", "lira_offline", "rmia"} <= failed(original)
-    assert [("ju.Retrain" in each, "ju.deep" in each) for each in original.advice] == [(True, False)]
+    assert [each.startswith("Train from fresh weights") for each in original.advice] == [True]
     assert (honest.method, honest.guarantee.kind, honest.status) == ("Retrain", "exact", "ok")
     assert honest.unlearn_seconds == rows_case.honest.seconds
     assert honest.retrain_seconds == rows_case.references.seconds
