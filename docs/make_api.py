@@ -21,6 +21,7 @@ PACKAGES = [
 # Fields that the package's own files share. What the manual shows is promised, so it leaves them out.
 INTERNAL = {
     "Request": {"terms"},
+    "Model": {"credit"},
     "Ensemble": {"lineage"},
     "FederatedModel": {"record", "unrounded"},
     "LanguageModel": {"documents", "generation"},

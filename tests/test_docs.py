@@ -120,7 +120,7 @@ def test_the_api_page_has_the_public_surface(package):
         real = getattr(module, title.rpartition(".")[2])
         if dataclasses.is_dataclass(real):
             shown = [text.partition(":")[0] for text in make_api.constructor(definition) if text != "*"]
-            hidden = make_api.INTERNAL.get(real.__name__, ())
+            hidden = {name for kind in real.__mro__ for name in make_api.INTERNAL.get(kind.__name__, ())}
             assert shown == [
                 name for name in inspect.signature(real).parameters if name[0] != "_" and name not in hidden
             ]

@@ -45,15 +45,15 @@ class History(NamedTuple):
 
 def stamped(model: Any) -> Any:
     """With what it promises tied to its present weights."""
-    stamp = _stamp(model) if model.claims_guarantee else None
+    stamp = stamp_of(model) if model.claims_guarantee else None
     return model.replace(history=model.history._replace(stamp=stamp))
 
 
 def is_edited(model: Any) -> bool:
-    return model.claims_guarantee and model.history.stamp != _stamp(model)
+    return model.claims_guarantee and model.history.stamp != stamp_of(model)
 
 
-def _stamp(model: Any) -> bytes:
+def stamp_of(model: Any) -> bytes:
     return hash_weights(weights := (model.params, model.state)) + shards.identities(weights)
 
 

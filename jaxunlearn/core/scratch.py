@@ -100,6 +100,10 @@ class Watch:
     def see_start(self, start: Model) -> None:
         if hash_weights(start.params) in self._old_weights:
             raise InputError(_WARM_START)
+        # An earlier stage of the old model's training, on the same rows.
+        before, after = self._change.before, self._change.after
+        if start.trained_by is not None and start.history.trained_on == before.fingerprint != after.fingerprint:
+            raise InputError(_WARM_START)
         # The old weights as a frozen base would pass for ones that no training moves.
         base = set(map(hash_weights, _varied(frozen.parts(start.state))))
         if base and base <= {hash_weights(array) for each in _networks(self.old) for array in _varied(each.params)}:

@@ -33,6 +33,7 @@ from jaxunlearn.core.errors import (
 from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.history import FAILURES, History, Status, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
+from jaxunlearn.core.models.credit import handed_on
 from jaxunlearn.core.models.model import Model, aligned_rows, require_model
 from jaxunlearn.core.printing import timestamp
 from jaxunlearn.core.scratch import Stored, is_trial
@@ -178,7 +179,8 @@ def concluded(model: Model, outcome: Outcome, history: History) -> Outcome:
         outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
     failure = outcome.status if outcome.status in FAILURES else None
     history = history._replace(guarantee=guarantee, failure=failure, tracked=True)
-    return dataclasses.replace(outcome, model=stamped(outcome.model.replace(history=history)), guarantee=guarantee)
+    new = outcome.model if outcome.retrained else handed_on(model, outcome.model)
+    return dataclasses.replace(outcome, model=stamped(new.replace(history=history)), guarantee=guarantee)
 
 
 def explained(outcome: Outcome, method: Method, alternatives: str) -> str:

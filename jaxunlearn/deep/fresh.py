@@ -6,22 +6,29 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core import shards
-from jaxunlearn.core.models.layers import Layer, Network
-from jaxunlearn.core.models.model import Model
+from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.core.models.layers import Layer, Network, network_of
+from jaxunlearn.core.models.model import Model, sample_inputs
 from jaxunlearn.core.models.paths import paths
+from jaxunlearn.core.scratch import constants
 from jaxunlearn.deep.gradients import Leaves, is_vector
+from jaxunlearn.training.statistics import constant_state
 
 # By name too, since the program does not show a gain that is used inside a loop.
 _GAINS = ("scale", "gamma")
 
 
 def fresh_weights(model: Model, network: Network, rng: np.random.Generator) -> Leaves:
-    """Biases and adapters start at 0, gains at 1, and the rest at random. Each is sharded as the model's is."""
+    """Biases and adapters start at 0, gains at 1, and the rest at random. Each is sharded as the model's is.
+
+    Buffers stay, since no training could bring them back.
+    """
     leaves, layers = jax.tree.leaves(model.params), {layer.leaf: layer for layer in network.layers}
-    gains = network.gains(len(leaves))
+    gains, buffers = network.gains(len(leaves)), network.buffers()
 
     def draw(place: int, name: str) -> Callable[..., Any]:
         leaf = leaves[place]
@@ -33,7 +40,26 @@ def fresh_weights(model: Model, network: Network, rng: np.random.Generator) -> L
         return partial(rng.uniform, -bound, bound)
 
     names = [path.rpartition("/")[2].lower() for path in paths(model.params)]
-    return [shards.filled(leaves[place], draw(place, name)) for place, name in enumerate(names)]
+    return [
+        leaf if place in buffers else shards.filled(leaf, draw(place, name))
+        for place, (leaf, name) in enumerate(zip(leaves, names, strict=True))
+    ]
+
+
+def has_fixed_arrays(model: Model, rows: Dataset) -> bool:
+    """Whether anything that could hold rows or old weights outlasts `fresh_weights` and new statistics."""
+    network = network_of(model, rows)
+    closed_over = (array for program in network.forward.programs() for array in program.constants.values())
+    in_code = constants(model, rows) or any(map(_may_be_quantised, closed_over))
+    return bool(in_code or network.buffers() or constant_state(model, sample_inputs(model, rows)))
+
+
+def _may_be_quantised(array: Any) -> bool:
+    """As weights or pixels may be. Indices are wider, and a mask has two values."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize < 4
+    if array.ndim < 2 or not (is_narrow or jnp.issubdtype(array.dtype, jnp.floating)):
+        return False
+    return shards.is_split(array) or len(np.unique(array)) > 2
 
 
 def _variance(shape: tuple[int, ...], layer: Layer | None) -> float:

@@ -15,29 +15,29 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, require_number
 from jaxunlearn.core.method import Context, Method, Outcome
 from jaxunlearn.core.models import frozen
+from jaxunlearn.core.models.credit import credited, is_witnessed
 from jaxunlearn.core.models.layers import network_of
-from jaxunlearn.core.models.model import Model, sample_inputs
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.on_mesh import layout_of
-from jaxunlearn.core.scratch import Watch, constants, initial_model
+from jaxunlearn.core.scratch import Watch, initial_model
 from jaxunlearn.deep import mislabelled
 from jaxunlearn.deep.base import DeepMethod, setting
 from jaxunlearn.deep.evaluation import Utility
 from jaxunlearn.deep.finetune import Finetune
-from jaxunlearn.deep.fresh import fresh_weights
+from jaxunlearn.deep.fresh import fresh_weights, has_fixed_arrays
 from jaxunlearn.deep.gradients import leaves_of
 from jaxunlearn.deep.neg_grad_plus import NegGradPlus
 from jaxunlearn.deep.outcome import outcome_of
 from jaxunlearn.deep.problem import Problem
 from jaxunlearn.training import retrain
 from jaxunlearn.training.closures import Held
-from jaxunlearn.training.comparison import same_form
+from jaxunlearn.training.comparison import same_form, same_function
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.judge import Check, judge
 from jaxunlearn.training.loop import Descent, finished
 from jaxunlearn.training.quick import QUICK
-from jaxunlearn.training.recipe import MeanLoss, Recipe, in_full, require_recipe
+from jaxunlearn.training.recipe import MeanLoss, Recipe, in_full, require_recipe, starts_trained
 from jaxunlearn.training.short import Shortened, quick_rate, shrunk
-from jaxunlearn.training.statistics import constant_state
 
 # A recipe with fewer epochs or steps has none to spare, so it runs in full.
 _FEWEST_EPOCHS, _FEWEST_STEPS = 8, 640
@@ -54,6 +54,11 @@ _FIXED = (
     "The trainable weights are new, but the network also holds fixed arrays, which may have seen the rows. If they did "
     "not, give ju.deep.Restart the recipe."
 )
+_BEHIND = (
+    "This is the whole recipe's retrain, but it is behind the old model by more than the budget. Two trainings can "
+    "differ by so much, and so can another recipe."
+)
+_ON_TRUST = "The rows are gone, but it takes validation rows to show that this recipe is as good as the old training."
 
 
 class Stage(NamedTuple):
@@ -87,7 +92,7 @@ class Restart(DeepMethod):
     """Train briefly from fresh weights on the data after the request, and go on only if accuracy is not back.
 
     No old weight is used, so the rows are gone by construction, however few they are. With a recipe, the first run is
-    the short retrain, which is exact, and all runs together are shorter than the recipe's own training.
+    the short retrain, which is exact. With validation rows, all runs together are shorter than the recipe's own.
 
     Attributes:
         recipe: By default the one that `ju.train` or `ju.load` was given. Without one, it takes validation rows.
@@ -114,11 +119,25 @@ class Restart(DeepMethod):
 
     def check(self, model: Model, change: Change) -> None:
         super().check(model, change)
-        if is_tuned_whole(model) and not (self._recipe_of(model) or self.layers):
+        recipe = self._recipe_of(model)
+        if recipe and model.history.guarantee is not None and starts_trained(recipe):
+            raise UnsupportedError(
+                "The recipe starts from a trained model, so ju.deep.Restart could bring back what earlier requests "
+                "removed. Use ju.deep.NegGradPlus(), or ju.Retrain(recipe) if that model never saw those rows."
+            )
+        if is_tuned_whole(model) and not (recipe or self.layers):
             raise UnsupportedError(
                 "ju.deep.Restart would throw away what this network learnt in pretraining. Give it the recipe, whose "
                 "build() has those weights, or use ju.deep.NegGradPlus()."
             )
+
+    def apply(self, model: Model, change: Change, context: Context) -> Outcome:
+        outcome, recipe = super().apply(model, change, context), self._recipe_of(model)
+        if recipe is None and not outcome.retrained:
+            return outcome
+        return dataclasses.replace(
+            outcome, model=credited(outcome.model, recipe, witnessed=is_witnessed(model, recipe))
+        )
 
     def without_validation(self, model: Model, change: Change) -> Method:
         """The default in its place when there are no validation rows, which only a recipe can make up for."""
@@ -151,23 +170,27 @@ class Restart(DeepMethod):
             rows = problem.change.after
             Held.by(_first_run(recipe, rows), built, rows).require_no_deleted_rows(problem.change)
         # The weights that a recipe starts from are its owner's word, unless they are known to have been trained here.
-        kept = self.keep or not all(problem.trainable) or (built and built.history.trained_on is not None)
+        kept = self.keep or not all(problem.trainable) or (recipe and starts_trained(recipe))
         # Any other setting asks for another training than the one that an audit would repeat.
         plain = self == Restart(self.recipe, max_drop=self.max_drop, max_loss_increase=self.max_loss_increase)
-        repeatable = plain and not kept and built is not None and _dtypes(built) == _dtypes(given)
-        if repeatable and recipe and (exact := _retrained(problem, recipe, given, context)):
-            model, problem.diagnostics["runs"] = _holding(problem, exact.model).replace(trained_by=recipe), 1
-            if _is_brief(recipe, problem.change.after):
-                return _of_whole_retrain(problem, dataclasses.replace(exact, model=model), context)
-            first = self._trial(problem, model, is_first=True)
-            best = first if first.suffices else self._trained(problem, recipe, model, first)
+        # Weights that were trained for another function are no retrain of this one.
+        is_own = built is not None and same_function(given.replace(forward=built.forward), given, problem.change)
+        repeatable = plain and not kept and is_own and built is not None and _dtypes(built) == _dtypes(given)
+        if repeatable and recipe and _is_brief(recipe, problem.change.after):
+            return _by_whole_retrain(problem, recipe, given, context)
+        if repeatable and recipe and (exact := _short_retrain(problem, recipe, given, context)):
+            first = self._trial(problem, exact.model, is_first=True)
+            if context.validation is None and not first.suffices:
+                # To fit the retain rows as before can take every epoch, and says nothing of accuracy on new ones.
+                return _by_whole_retrain(problem, recipe, given, context)
+            best = first if first.suffices else self._trained(problem, recipe, exact.model, first)
             if best is first and first.utility.suffices:
                 return dataclasses.replace(_outcome(problem, first), guarantee=exact.guarantee)
         else:
             best = self._trained(problem, recipe, self._start(problem, built), None)
         if kept:
             return _of_kept_weights(problem, best.model)
-        fixed = built is None and _has_fixed_arrays(problem, given)
+        fixed = not is_own and has_fixed_arrays(problem.model, problem.change.after)
         return _outcome(problem, best, problem.statistics_doubt or (_FIXED if fixed else None))
 
     def _trial(self, problem: Problem, model: Model, *, is_first: bool) -> Trial:
@@ -275,15 +298,18 @@ def _first_run(recipe: Recipe, data: Dataset) -> Recipe:
     return recipe if _is_brief(recipe, data) else recipe.shortened()
 
 
-def _retrained(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome | None:
-    """None if the short retrain diverges, where the recipe's own optimiser may not."""
-    first, rows = _first_run(recipe, problem.change.after), len(problem.change.after)
-    problem.budget.take(first.epochs * math.ceil(rows / first.batch_size))
+def _retrained(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome:
+    problem.budget.take(recipe.epochs * math.ceil(len(problem.change.after) / recipe.batch_size))
+    exact = retrain.Retrain(recipe).apply(given, problem.change, dataclasses.replace(context, validation=None))
+    problem.diagnostics["runs"] = problem.diagnostics.get("runs", 0) + 1
+    return dataclasses.replace(exact, model=_holding(problem, exact.model))
+
+
+def _short_retrain(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome | None:
+    """None if it diverges, where the recipe's own optimiser may not."""
     try:
-        return retrain.Retrain(first).apply(given, problem.change, dataclasses.replace(context, validation=None))
+        return _retrained(problem, recipe.shortened(), given, context)
     except SolverError:
-        if first is recipe:
-            raise
         return None
 
 
@@ -297,11 +323,6 @@ def _built(recipe: Recipe, old: Model, change: Change, context: Context) -> Mode
             "recipe, or go without one by model.replace(trained_by=None)."
         )
     return built
-
-
-def _has_fixed_arrays(problem: Problem, given: Model) -> bool:
-    rows = problem.change.after
-    return bool(constant_state(problem.model, sample_inputs(given, rows)) or constants(given, rows))
 
 
 def _dtypes(model: Model) -> list[Any]:
@@ -323,11 +344,21 @@ def _outcome(problem: Problem, trial: Trial, doubt: str | None = None) -> Outcom
     return Outcome(trial.model, status=verdict.status, diagnostics=diagnostics | verdict.note, retrained=not doubt)
 
 
-def _of_whole_retrain(problem: Problem, exact: Outcome, context: Context) -> Outcome:
+def _by_whole_retrain(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome:
     """It is the yardstick itself, unless the old weights had more training than the recipe tells of."""
-    if context.validation is not None and (utility := problem.utility(exact.model)).is_far_short:
+    exact = _retrained(problem, recipe, given, context)
+    counts = {"steps": problem.budget.spent, "runs": problem.diagnostics["runs"]}
+    if context.validation is None and is_witnessed(given, recipe):
+        return dataclasses.replace(exact, diagnostics=counts)
+    utility = problem.utility(exact.model)
+    check = utility.check
+    # A loss on training rows can be near zero, so it takes a doubling to show more than another seed.
+    if utility.is_far_short and (problem.classifies or context.validation is not None or check.value > 1):
         return dataclasses.replace(_outcome(problem, Trial(exact.model, utility)), guarantee=exact.guarantee)
-    return dataclasses.replace(exact, diagnostics={"steps": problem.budget.spent, "runs": 1})
+    diagnostics: dict[str, Any] = counts | ({check.name: check.value} if check.name else {})
+    if note := _BEHIND if check.excess else _ON_TRUST if context.validation is None else None:
+        return dataclasses.replace(exact, status="unchecked", diagnostics=diagnostics | {"note": note})
+    return dataclasses.replace(exact, diagnostics=diagnostics)
 
 
 def _of_kept_weights(problem: Problem, model: Model) -> Outcome:

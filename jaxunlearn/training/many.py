@@ -149,4 +149,4 @@ def _trained(leader: Run, runs: list[Run], size: int, mesh: Mesh, bar: tqdm) -> 
         bar=bar,
     )
     with precision_scope(leader.model), jax.set_mesh(None):
-        return [finished(run.model, end) for run, end in zip(runs, ends, strict=True)]
+        return [run.credited(finished(run.model, end)) for run, end in zip(runs, ends, strict=True)]

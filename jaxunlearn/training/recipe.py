@@ -18,6 +18,7 @@ from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, SolverError, require_count, require_number
 from jaxunlearn.core.history import stamped
 from jaxunlearn.core.limits import MOST_REPEATS
+from jaxunlearn.core.models.credit import credited
 from jaxunlearn.core.models.layout import chosen_mesh
 from jaxunlearn.core.models.model import Model, PyTree, precision_scope
 from jaxunlearn.core.models.on_mesh import placed, require_same_call, returned
@@ -89,6 +90,15 @@ def in_full(recipe: Recipe) -> Recipe:
     return recipe.optimizer.full if isinstance(recipe.optimizer, Shortened) else recipe
 
 
+def starts_trained(recipe: Recipe) -> bool:
+    """Whether it builds on a model that was trained here, on rows that may include those of a request."""
+    with jax.set_mesh(None):
+        first = initial_model(recipe, jax.random.key(0))
+        # A model with fresh weights has the record of any that lent it its function.
+        is_recorded = first.history.trained_on is not None or first.history.guarantee is not None
+        return is_recorded and related(first, initial_model(recipe, jax.random.key(1)))
+
+
 @dataclasses.dataclass(frozen=True)
 class MeanLoss:
     """The training objective."""
@@ -111,18 +121,23 @@ class Run:
     descent: Descent
     steps: int
     key: jax.Array
+    recipe: Recipe
 
     @classmethod
     def of(cls, recipe: Recipe, data: Dataset, seed: int) -> "Run":
         require_trainable(recipe, data, seed)
         with jax.set_mesh(None):
             build_key, step_key = jax.random.split(jax.random.key(seed))
-        model = with_history(initial_model(recipe, build_key), data).replace(trained_by=recipe)
+        model = with_history(initial_model(recipe, build_key), data)
         with precision_scope(model):
             feed = Feed.of(model, data, recipe.batch_size, (seed,))
             steps = recipe.epochs * feed.steps_per_epoch
             optimizer = made(recipe.optimizer, steps)
-        return cls(model, feed, Descent(MeanLoss(recipe.augment), optimizer), steps, step_key)
+        return cls(model, feed, Descent(MeanLoss(recipe.augment), optimizer), steps, step_key, recipe)
+
+    def credited(self, trained: Model) -> Model:
+        """What this run gave, made to know its recipe."""
+        return credited(trained, self.recipe, witnessed=True)
 
     def stretches(self, done: int = 0, *, epochwise: bool = False) -> list[range]:
         """The steps from `done` on, cut where the loss is looked at."""
@@ -153,7 +168,8 @@ def train(
     checkpoints = unless_afresh(checkpoints)
     run = Run.of(recipe if checkpoints is None else _as_it_is_now(recipe), data, seed)
     store = None if checkpoints is None else Checkpoints(checkpoints, run.model, run.feed, run.steps, run.descent)
-    return stamped(completed(run, chosen_mesh(mesh), batch_axis, store, progress=progress).replace(trained_by=recipe))
+    run = dataclasses.replace(run, recipe=recipe)
+    return stamped(completed(run, chosen_mesh(mesh), batch_axis, store, progress=progress))
 
 
 def completed(
@@ -176,7 +192,7 @@ def completed(
                 bar.set_postfix(loss=loss)
                 if store is not None:
                     store.save(carry, steps.stop)
-        return returned(finished(model, carry), run.model)
+        return run.credited(returned(finished(model, carry), run.model))
 
 
 def _as_it_is_now(recipe: Recipe) -> Recipe:

@@ -13,6 +13,7 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_number
 from jaxunlearn.core.guarantee import BITWISE, weakest
 from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.core.models.credit import credited
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.on_mesh import sharded_like
 from jaxunlearn.core.scratch import Stored, Watch, constants, initial_model, is_trial, related, trial
@@ -115,9 +116,10 @@ class Retrain:
         guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
         if retrained.history is not model.history:
             guarantee = weakest(retrained.guarantee, guarantee)
+        retrained = sharded_like(retrained, model)
         if not callable(self.trainer):
-            retrained = retrained.replace(trained_by=self.trainer)  # the one that ran holds the old model
-        outcome = Outcome(sharded_like(retrained, model), guarantee=guarantee, status="ok", retrained=True)
+            retrained = credited(retrained, self.trainer, witnessed=True)  # the one that ran holds the old model
+        outcome = Outcome(retrained, guarantee=guarantee, status="ok", retrained=True)
         if callable(self.trainer) or not self.trainer.is_shortened:
             return outcome
         verdict = self._utility(model, outcome.model, change, context.validation)

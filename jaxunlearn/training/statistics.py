@@ -27,8 +27,10 @@ def has_statistics(model: Model, x: Batch) -> bool:
 
 
 def constant_state(model: Model, x: Batch) -> bool:
-    """Whether its state holds floats other than statistics, such as frozen weights."""
-    return bool(frozen.parts(model.state) or set(_floats(model, x)) - set(_statistics(model, x)))
+    """Whether its state holds arrays other than statistics and keys, such as frozen or quantised weights."""
+    leaves = enumerate(jax.tree.leaves(model.state))
+    whole = {place for place, leaf in leaves if np.size(leaf) > 1 and _is_whole(jnp.result_type(leaf))}
+    return bool(frozen.parts(model.state) or {*whole, *_floats(model, x)} - set(_statistics(model, x)))
 
 
 class Estimator:
@@ -79,6 +81,11 @@ class Estimator:
 
     def _step(self, model: Model, turn: int) -> list[jax.Array]:
         return shards.readable(_updated(model, self._batches[turn], self._key, turn))
+
+
+def _is_whole(dtype: Any) -> bool:
+    """Of integers and masks, but not of the words of a raw key."""
+    return dtype == jnp.bool_ or (jnp.issubdtype(dtype, jnp.integer) and dtype != jnp.uint32)
 
 
 def _can_blank(model: Model) -> bool:

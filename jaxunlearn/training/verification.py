@@ -80,11 +80,12 @@ def _repeated(
         return Verification(None, "The trainer does not train new weights on just the rows that it is given.")
 
     if not same_weights(fresh, unlearned):
-        # The default method's exact result is the short retrain of the original's recipe.
+        # The default method's exact result is the short retrain of the original's recipe, or else the whole one.
         if training.recipe is not None and not training.recipe.is_shortened and original.may_pool:
-            short = Retrain(training.recipe.shortened()).training(original)
-            if same_weights(short.run(change.after, context), unlearned):
-                return _repeated(original, unlearned, change, short, context, vouched, made_here, only_originals)
+            for recipe in (training.recipe.shortened(), training.recipe):
+                other = Retrain(recipe).training(original)
+                if same_weights(other.run(change.after, context), unlearned):
+                    return _repeated(original, unlearned, change, other, context, vouched, made_here, only_originals)
         if not same_weights(fresh, training.run(change.after, context)):
             reason = "The trainer gives other weights at each call, even with one seed, so no retrain can be repeated."
         elif not (made_here or is_originals):

@@ -212,3 +212,10 @@ def test_shadows_reach_the_disk_only_through_the_cache(rows_case, tmp_path, monk
     assert tmp_path.stat().st_mtime_ns == written
     ju.audit.shadows(recipe, **given, cache="named")
     assert [path.parent.name for path in tmp_path.glob("*/*")] == ["named"] * 4
+
+
+def test_a_cached_model_knows_its_recipe_as_a_new_one_does(rows_case, tmp_path):
+    case, recipe = rows_case, dataclasses.replace(OVERFITS, epochs=1)
+    for _ in range(2):
+        references = ju.audit.references(recipe, case.data, case.request, count=2, cache=tmp_path)
+        assert all(model.trained_by.build is recipe.build for model in references)

@@ -10,7 +10,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.core.models.frozen import Frozen
-from tests.deep.conftest import ADAM, DECAY, images
+from tests.deep.conftest import ADAM, DECAY, fitted, images
 from tests.networks import attempt, bits, plain_mlp
 
 RECIPE = ju.Recipe(plain_mlp, ADAM, epochs=40, batch_size=32)
@@ -64,8 +64,56 @@ def test_a_recipe_of_few_epochs_runs_in_full(mlp, data, validation):
     result = ju.unlearn(ju.train(recipe, data), data, THREE, seed=1)
     assert (result.status, result.guarantee.kind) == ("ok", "exact")
     assert bits(result.model) == bits(ju.train(recipe, result.data, seed=1))
-    trained_further = ju.train(dataclasses.replace(recipe, optimizer=DECAY), data).replace(params=mlp.params)
-    assert attempt(trained_further, data, THREE, validation=validation).status == "utility_lost"
+
+
+def test_a_recipe_that_is_only_named_is_measured(mlp, data, validation, tmp_path):
+    ju.save(mlp, tmp_path / "model")
+    wrong, right = (dataclasses.replace(RECIPE, epochs=3, optimizer=each) for each in (DECAY, ADAM))
+    for rows in (validation, None):
+        assert attempt(ju.load(tmp_path / "model", recipe=wrong), data, THREE, validation=rows).status == "utility_lost"
+    assert attempt(ju.train(right, data).replace(trained_by=right), data, THREE).status == "unchecked"
+
+
+def test_a_whole_retrain_beyond_the_budget_is_not_ok(data, validation):
+    model = ju.train(dataclasses.replace(RECIPE, epochs=3), data)
+    strict = ju.deep.Restart(max_drop=0)
+    results = [attempt(model, data, THREE, strict, validation=validation, seed=seed) for seed in range(6)]
+    behind = [result.status for result in results if result.diagnostics["accuracy_drop"] > 0]
+    assert "unchecked" in behind
+    assert "ok" not in behind
+
+
+def test_without_validation_rows_memorised_noise_takes_the_whole_recipe(data, holdout):
+    noisy = ju.Dataset(data.x, np.random.default_rng(7).integers(0, 4, len(data)))
+    model = ju.train(RECIPE, noisy)
+    result = ju.unlearn(model, noisy, THREE, seed=2)
+    assert (result.status, str(result.guarantee), result.diagnostics["runs"]) == ("ok", "exact (bitwise)", 2)
+    assert bits(result.model) == bits(ju.train(RECIPE, result.data, seed=2))
+    assert ju.audit.evaluate(model, result, noisy, THREE, holdout=ju.Dataset(*holdout)[:300]).verified
+
+
+def test_work_that_came_after_the_recipe_is_not_thrown_away(mlp, data, validation):
+    halved = jax.tree.map(lambda leaf: leaf / 2, mlp)
+    for edited in (halved, mlp.replace(params=halved.params)):
+        assert edited.trained_by is None
+        result = attempt(edited, data, THREE, validation=validation)
+        assert (type(result.method), result.model.trained_by) == (ju.deep.NegGradPlus, None)
+    assert jax.device_get(mlp).trained_by == RECIPE
+
+
+def test_the_recipe_outlasts_a_request_that_edits_the_weights(mlp, data, validation):
+    first = attempt(mlp, data, ju.Request.rows([9]), ju.deep.Finetune(epochs=1), validation=validation)
+    second = ju.unlearn(first.model, first.data, THREE, validation=validation, seed=3)
+    assert (first.guarantee.kind, second.guarantee.kind) == ("empirical", "exact")
+    assert bits(second.model) == bits(ju.train(RECIPE.shortened(), second.data, seed=3))
+
+
+def test_a_recipe_of_another_function_is_not_exact(mlp, data, validation):
+    def build(key):
+        return ju.Model.from_fn(lambda params, x: 2 * mlp.apply(params, {}, x)[0], plain_mlp(key).params)
+
+    other = ju.deep.Restart(dataclasses.replace(RECIPE, build=build, epochs=3))
+    assert attempt(mlp, data, THREE, other, validation=validation).guarantee.kind == "empirical"
 
 
 @pytest.mark.parametrize("method", [ju.deep.Restart(keep=0.1), ju.deep.Restart(layers="last")], ids=["keep", "layers"])
@@ -75,10 +123,45 @@ def test_with_any_old_weight_left_it_is_never_ok(method, mlp, data, validation):
     assert result.guarantee.kind == "empirical"
 
 
-def test_a_recipe_that_starts_from_a_model_that_saw_the_rows_is_never_ok(mlp, data, validation):
-    tuned = ju.train(dataclasses.replace(RECIPE, build=lambda key: mlp), data)
-    result = attempt(tuned, data, THREE, validation=validation)
+def test_it_never_goes_back_to_a_model_that_saw_the_rows(mlp, data, validation):
+    recipe = dataclasses.replace(RECIPE, build=lambda key: mlp)
+    tuned = ju.train(recipe, data)
+    for method in (ju.deep.Restart(), ju.Retrain(recipe)):
+        with pytest.raises(ju.InputError, match="saw the rows"):
+            attempt(tuned, data, THREE, method, validation=validation)
+    first = ju.unlearn(tuned, data, ju.Request.classes([3]), validation=validation)
+    rows = ju.Request.rows(first.data.ids[:3])
+    second = attempt(first.model, first.data, rows, validation=validation)
+    assert type(second.method) is ju.deep.NegGradPlus
+    assert (second.model.predict(data.x[data.y == 3]) == 3).mean() < 0.02
+    with pytest.raises(ju.UnsupportedError, match="earlier requests"):
+        attempt(first.model, first.data, rows, ju.deep.Restart(), validation=validation)
+
+
+def test_a_start_that_was_trained_on_other_rows_is_never_ok(mlp, data, validation):
+    tuned = ju.train(dataclasses.replace(RECIPE, build=lambda key: mlp), data[:590])
+    result = attempt(tuned, data[:590], THREE, ju.deep.Restart(), validation=validation)
     assert (result.status != "ok", result.guarantee.kind) == (True, "empirical")
+
+
+def test_fresh_weights_in_a_trained_model_are_a_fresh_start(mlp, data, validation):
+    recipe = dataclasses.replace(RECIPE, build=lambda key: mlp.replace(params=plain_mlp(key).params))
+    assert ju.unlearn(ju.train(recipe, data), data, THREE, validation=validation, seed=3).guarantee.kind == "exact"
+
+
+@pytest.mark.parametrize("where", ["state", "closure", "buffer"])
+def test_without_a_recipe_any_fixed_array_stays_and_leaves_doubt(where, mlp, data, validation):
+    learnt = (fitted(data.x, np.eye(4)[data.y]) * 100).astype(np.int8)
+
+    def forward(params, state, x, *, key, train):
+        fixed = {"state": state.get("w"), "closure": learnt, "buffer": jax.lax.stop_gradient(params.get("w"))}[where]
+        return mlp.apply(params, {}, x)[0] + x @ fixed / 1000, state
+
+    params = mlp.params | ({"w": learnt.astype(np.float32)} if where == "buffer" else {})
+    model = ju.Model.from_fn(forward, params, state={"w": learnt} if where == "state" else {})
+    result = ju.unlearn(model, data, THREE, validation=validation)
+    assert (result.status, "fixed arrays" in result.diagnostics["note"]) == ("unchecked", True)
+    assert np.array_equal(result.model.params.get("w", learnt), learnt)
 
 
 def adapted(params, state, x, *, key, train):

@@ -136,7 +136,8 @@ def _through_cache(
         else:
             try:
                 # Built with its own seed, since the model's function may hold values drawn from it.
-                member = Trained(storage.load(entry, like=Run.of(recipe, data, seed).model), None)
+                run = Run.of(recipe, data, seed)
+                member = Trained(run.credited(storage.load(entry, like=run.model)), None)
             except StorageError as error:
                 log.warning("The cached model %s is damaged, and is trained again. %s", entry, error)
                 (member,) = _timed(train(recipe, [data], [seed]))

@@ -114,6 +114,16 @@ class Network(NamedTuple):
                     first_uses.setdefault(leaf, equation.name)
         return {leaf for leaf, use in first_uses.items() if use in ("mul", "div")}
 
+    def buffers(self) -> set[int]:
+        """The leaves that reach the outputs only through `stop_gradient`, which is how Equinox holds an array fixed."""
+        used, trained = set(self.forward.outputs), set(self.forward.outputs)
+        for equation in reversed(self.forward.equations):
+            if not used.isdisjoint(equation.results):
+                used.update(equation.operands)
+            if equation.name != "stop_gradient" and not trained.isdisjoint(equation.results):
+                trained.update(equation.operands)
+        return {leaf for leaf, value in enumerate(self.forward.arguments[0]) if value in used and value not in trained}
+
     def from_layer(self, layer: Layer) -> list[int]:
         """The leaves of that layer and of all that come after it."""
         return [leaf for leaf, position in self.last_uses.items() if position >= layer.position]

@@ -23,6 +23,7 @@ from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import History, is_edited, stamped
 from jaxunlearn.core.method import Context, Method
 from jaxunlearn.core.models import confident, leaves, losses, pytree, reading
+from jaxunlearn.core.models.credit import Credit, credited, current_credit
 from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
 from jaxunlearn.core.models.on_mesh import placed, traced_outputs
@@ -43,7 +44,6 @@ class Model:
         state: Other arrays, such as BatchNorm statistics.
         loss: `loss(outputs, y)`, one value a row.
         reader: For a pretrained network, what turns raw rows into its `inputs`, and names its classes.
-        trained_by: The recipe that `ju.train` or `ju.load` was given, for the default method. It is never saved.
     """
 
     params: PyTree
@@ -52,7 +52,7 @@ class Model:
     forward: Forward
     reader: reading.Reader | None = None
     history: History = dataclasses.field(default=History(), metadata=pytree.PROVENANCE)
-    trained_by: Any = dataclasses.field(default=None, metadata=pytree.CODE)
+    credit: Credit | None = dataclasses.field(default=None, metadata=pytree.CODE)
 
     # The name under which `save` records a model that can be rebuilt without the user's code.
     kind: ClassVar[str] = "model"
@@ -153,21 +153,29 @@ class Model:
         return None if is_edited(self) else self.history.guarantee
 
     @property
+    def trained_by(self) -> Any:
+        """The recipe that `ju.train` or `ju.load` was given; None if the weights changed. It is never saved."""
+        return None if (credit := current_credit(self)) is None else credit.recipe
+
+    @property
     def revoked(self) -> Columns:
         """The input columns that the model treats as zero."""
         return self.history.revoked
 
     def replace(self, **fields: Any) -> Self:
         """A copy with other `params`, `state` or `loss`. Other weights carry no guarantee."""
+        if "trained_by" in fields:
+            recipe = fields.pop("trained_by")
+            return credited(self.replace(**fields), recipe)
         if "loss" in fields:
-            fields.setdefault("trained_by", None)
+            fields.setdefault("credit", None)
         return dataclasses.replace(self, **fields)
 
     def trained_on(self, data: Dataset) -> Self:
         """A copy that is recorded as trained from scratch on `data`, so that a request with other rows is refused."""
         history = History(data.fingerprint, data.revoked).reading(data.schema)
         data.view.table.prepare()
-        return stamped(self.replace(history=history, trained_by=None))
+        return stamped(self.replace(history=history, credit=None))
 
     def inputs(self, rows: Batch, ids: Any = None) -> Batch:
         """Rows as `Dataset.read` gives them, made into the dense arrays that `apply` takes. Errors name `ids`."""
