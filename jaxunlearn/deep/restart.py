@@ -2,12 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
-import optax
 
 from jaxunlearn.core import shards
 from jaxunlearn.core.data.dataset import Dataset
@@ -22,33 +20,21 @@ from jaxunlearn.core.models.on_mesh import layout_of
 from jaxunlearn.core.scratch import Watch, initial_model
 from jaxunlearn.deep import mislabelled
 from jaxunlearn.deep.base import DeepMethod, setting
-from jaxunlearn.deep.evaluation import Utility
 from jaxunlearn.deep.finetune import Finetune
 from jaxunlearn.deep.fresh import fresh_weights, has_fixed_arrays
 from jaxunlearn.deep.gradients import leaves_of
 from jaxunlearn.deep.neg_grad_plus import NegGradPlus
 from jaxunlearn.deep.outcome import outcome_of
 from jaxunlearn.deep.problem import Problem
+from jaxunlearn.deep.restart_plan import Plan, Trial, is_brief
 from jaxunlearn.training import retrain
 from jaxunlearn.training.closures import Held
 from jaxunlearn.training.comparison import same_form, same_function
-from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.judge import Check, judge
 from jaxunlearn.training.loop import Descent, finished
-from jaxunlearn.training.quick import QUICK
 from jaxunlearn.training.recipe import MeanLoss, Recipe, in_full, require_recipe, starts_trained
-from jaxunlearn.training.short import Shortened, quick_rate, shrunk
+from jaxunlearn.training.short import quick_rate, shrunk
 
-# A recipe with fewer epochs or steps has none to spare, so it runs in full.
-_FEWEST_EPOCHS, _FEWEST_STEPS = 8, 640
-# An epoch of the short retrain, in the recipe's own, since its batches are smaller.
-_EPOCH_COST = 1.3
-# In utility budgets: what a second short run can be expected to win back.
-_NEAR = 3
-# The least for the run that follows the deletion of mislabelled rows.
-_RELEARNING_EPOCHS = 3
-# Without a recipe, the first run takes so many epochs if that is within these steps, and never under one epoch.
-_FIRST_EPOCHS, _FIRST_STEPS, _MOST_RUNS = 8, (128, 1024), 6
 _KEPT = "Some of the old weights stay, and the rows' losses cannot show that they are gone. See ju.audit."
 _FIXED = (
     "The trainable weights are new, but the network also holds fixed arrays, which may have seen the rows. If they did "
@@ -59,32 +45,6 @@ _BEHIND = (
     "differ by so much, and so can another recipe."
 )
 _ON_TRUST = "The rows are gone, but it takes validation rows to show that this recipe is as good as the old training."
-
-
-class Stage(NamedTuple):
-    """One run of training, which goes on from the best weights so far.
-
-    Attributes:
-        rate: A factor on the quick optimiser's schedule; None for an optimiser that has its own.
-        damping: A factor on the updates of one that has.
-    """
-
-    feed: Feed
-    steps: int
-    optimizer: optax.GradientTransformation = QUICK
-    rate: float | None = 1.0
-    damping: float = 1.0
-
-
-class Trial(NamedTuple):
-    model: Model
-    utility: Utility
-    # The deleted rows were mislabelled, so the old model is no yardstick, and one more run follows in any case.
-    can_gain: bool = False
-
-    @property
-    def suffices(self) -> bool:
-        return self.utility.suffices and not self.can_gain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,7 +136,7 @@ class Restart(DeepMethod):
         # Weights that were trained for another function are no retrain of this one.
         is_own = built is not None and same_function(given.replace(forward=built.forward), given, problem.change)
         repeatable = plain and not kept and is_own and built is not None and _dtypes(built) == _dtypes(given)
-        if repeatable and recipe and _is_brief(recipe, problem.change.after):
+        if repeatable and recipe and is_brief(recipe, problem.change.after):
             return _by_whole_retrain(problem, recipe, given, context)
         if repeatable and recipe and (exact := _short_retrain(problem, recipe, given, context)):
             first = self._trial(problem, exact.model, is_first=True)
@@ -213,7 +173,7 @@ class Restart(DeepMethod):
         objective = MeanLoss(recipe.augment if recipe else None)
         # Each stage is planned from the trials before it.
         trials = [best] if best else []
-        for stage in self._stages(problem, recipe, trials):
+        for stage in Plan(problem, trials, self.epochs, self.batch_size).stages(recipe):
             if not (steps := problem.budget.take(stage.steps)):
                 break
             ours = stage.rate * quick_rate(np.arange(steps), steps) if stage.rate else np.full(steps, stage.damping)
@@ -234,51 +194,6 @@ class Restart(DeepMethod):
             raise SolverError("Training from fresh weights diverged. Pass an optimizer= that suits this network.")
         return best
 
-    def _stages(self, problem: Problem, recipe: Recipe | None, trials: list[Trial]) -> Iterator[Stage]:
-        def feed(size: int) -> Feed:
-            seed = int(problem.next_generator().integers(2**31))
-            return Feed.of(problem.model, problem.change.after, self.batch_size or size, (seed,))
-
-        def stage(recipe: Recipe, epochs: int) -> Stage:
-            rows, made = feed(recipe.batch_size), recipe.optimizer
-            steps = min(epochs * rows.steps_per_epoch, problem.budget.left)
-            return Stage(rows, steps, made(max(steps, 1)), None)
-
-        if recipe is not None:
-            short, is_brief = recipe.shortened(), _is_brief(recipe, problem.change.after)
-            if self.epochs or not trials:
-                yield stage(short, self.epochs or (recipe if is_brief else short).epochs)
-            if self.epochs or is_brief:
-                return
-            spent = short.epochs
-            if trials[-1].can_gain:
-                epochs = max(2 * short.epochs, _RELEARNING_EPOCHS)
-                calmer = stage(dataclasses.replace(short, batch_size=recipe.batch_size), epochs)
-                yield calmer._replace(damping=mislabelled.RELEARNING_RATE)
-                spent += epochs
-            elif trials[-1].utility.cost <= _NEAR:
-                yield stage(short, 2 * short.epochs)
-                spent *= 3
-            # The last run is by the optimiser that is known to suit the network. One epoch pays for the measurements.
-            if (left := recipe.epochs - math.ceil(_EPOCH_COST * spent) - 1) > 0:
-                own = Shortened(recipe.optimizer, left / recipe.epochs, quick=False)
-                yield stage(dataclasses.replace(recipe, optimizer=own), left)
-            return
-
-        size = int(np.clip(2 ** math.floor(math.log2(len(problem.change.after) / 256)), 32, 128))
-        epoch, rate = feed(size).steps_per_epoch, 0.25 if frozen.parts(problem.model.state) else 1.0
-        if self.epochs:
-            yield Stage(feed(size), self.epochs * epoch, rate=rate)
-            return
-        steps, stalls = max(int(np.clip(_FIRST_EPOCHS * epoch, *_FIRST_STEPS)), epoch), 0
-        while len(trials) < _MOST_RUNS and stalls < 2:
-            yield Stage(feed(size), steps, rate=rate)
-            *earlier, latest = (trial.utility.check for trial in trials)
-            if latest.value < min((each.value for each in earlier), default=math.inf) - latest.error:
-                steps *= 2
-            else:
-                rate, stalls = rate / 4, stalls + 1
-
 
 def in_place(change: Change) -> Method:
     """The default that works on the old weights."""
@@ -290,12 +205,8 @@ def is_tuned_whole(model: Model) -> bool:
     return model.reader is not None and not frozen.parts(model.state)
 
 
-def _is_brief(recipe: Recipe, data: Dataset) -> bool:
-    return recipe.epochs < _FEWEST_EPOCHS or recipe.epochs * math.ceil(len(data) / recipe.batch_size) < _FEWEST_STEPS
-
-
 def _first_run(recipe: Recipe, data: Dataset) -> Recipe:
-    return recipe if _is_brief(recipe, data) else recipe.shortened()
+    return recipe if is_brief(recipe, data) else recipe.shortened()
 
 
 def _retrained(problem: Problem, recipe: Recipe, given: Model, context: Context) -> Outcome:

@@ -90,9 +90,13 @@ def test_rows_that_were_hard_from_the_start_are_not_exempt():
         return result.status, (result.model.predict(data[:200]) == wrong[:200]).mean()
 
     assert (model.predict(data[:200]) == wrong[:200]).mean() > 0.6
-    for method in (None, ju.deep.Finetune(epochs=20)):
+    for method, best in (
+        (None, "ok"),
+        (ju.deep.NegGradPlus(), "unchecked"),
+        (ju.deep.Finetune(epochs=20), "unchecked"),
+    ):
         status, left = outcome(method)
-        assert (status, left < 0.15) == ("unchecked", True)
+        assert (status, left < 0.15) == (best, True)
     status, left = outcome(ju.deep.FirstOrder(1e-7))
     assert (status, left > 0.6) == ("target_not_reached", True)
 
