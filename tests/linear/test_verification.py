@@ -52,7 +52,7 @@ def test_a_well_fitted_row_is_told_apart_until_it_has_no_effect(margin, holds):
     coef = ju.linear.fit(ju.Dataset(x[1:], y[1:])).coef[0]
     x[0], y[0] = margin * coef / (coef @ coef), True
     original = ju.linear.fit(data := ju.Dataset(x, y))
-    found = verified(original, original, data, [0])
+    found = verified(original, original.replace(counts=None), data, [0])
     assert (found.holds, "original would pass too" in found.account) == (holds, holds)
     assert verified(original, ju.unlearn(original, data, ju.Request.rows([0])).model, data, [0]).holds
 

@@ -3,9 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import joblib
 import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
@@ -16,6 +19,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.processes import failing_together, from_first, is_first
 from jaxunlearn.curvature import ridge
+from jaxunlearn.curvature.convex.inverse import one_blas_thread
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.joint.cache import Cache
 from jaxunlearn.sisa.joint.features import LARGEST, Head
@@ -111,21 +115,23 @@ class Joint:
         head, names = self._scaled(members, touched, earlier), []
         packed = None if earlier is None else _read(earlier, earlier.cache.sums, np.float64)
         sums = Sums(packed, np.isin(shards, touched), self.width, self.labels, _unit(self.placed))
-        for shard in tqdm(shards, "Fitting the head", unit="shard", disable=not progress, leave=False):
-            block, named = Block.of(self.placed, shard, members[0]), {}
-            block.compute(touched, members, head)
-            if earlier is not None and shard in touched:
-                old = Block.of(earlier.placed, shard, members[0])
-                old.tiles.update(self._stored(earlier, shard, kept))
-                block.compute(kept, members, head, old)
-                sums.exchange(old, block)
-            elif earlier is not None:
-                block.tiles.update(self._stored(earlier, shard, kept))
-                named = {each: earlier.cache.tiles[shard][each] for each in kept}
-            sums.add(block)
-            new = [each for each in shards if each not in named]
-            named |= zip(new, keep([block.tiles[each] for each in new]), strict=True)
-            names.append(tuple(named[each] for each in shards))
+        # BLAS's own threads would spin between the products, and take cores from the features. A fit's are long enough.
+        with one_blas_thread() if kept else nullcontext(), ThreadPoolExecutor(joblib.cpu_count()) as pool:
+            for shard in tqdm(shards, "Fitting the head", unit="shard", disable=not progress, leave=False):
+                block, named = Block.of(self.placed, shard, members[0]), {}
+                block.compute(touched, members, head)
+                if earlier is not None and shard in touched:
+                    old = Block.of(earlier.placed, shard, members[0])
+                    old.tiles.update(self._stored(earlier, shard, kept))
+                    block.compute(kept, members, head, old)
+                    sums.exchange(old, block)
+                elif earlier is not None:
+                    block.tiles.update(self._stored(earlier, shard, kept))
+                    named = {each: earlier.cache.tiles[shard][each] for each in kept}
+                sums.add(block, pool)
+                new = [each for each in shards if each not in named]
+                named |= zip(new, keep([block.tiles[each] for each in new]), strict=True)
+                names.append(tuple(named[each] for each in shards))
         weights, packed = sums.solved(int(self.placed.sizes.sum()))
         head = head._replace(kernel=weights[:-1].reshape(*head.gain.shape, -1), bias=weights[-1] * LARGEST)
         return Fitted(head, Cache(tuple(names), *keep([packed])), {"blocks": len(touched)})

@@ -1,6 +1,8 @@
 """The joint head's normal equations. Its features are bytes, so every sum is exact, in any order."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -51,17 +53,18 @@ class Sums:
             for span in _spans(len(changed)):
                 self._gram = ridge.added(self._gram, _weighted(tiles, factors, changed[span]).astype(np.float64), sign)
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Block, pool: Executor) -> None:
         """Add a shard's rows to the sums of the new columns, which need every row."""
         tiles, factors = self._terms(block)
         kept, new = (list(compress(tiles, mask)) for mask in (~self._renewed, self._renewed))
         across = np.split(self._across, np.cumsum([tile.shape[1] for tile in kept], dtype=int))
         for span in _spans(len(factors)) if new else ():
             rows = _weighted(new, factors, span)
-            self._within += rows.T @ rows
             # A tile at a time, which stays in the processor's cache.
-            for total, tile in zip(across, kept, strict=False):
-                total += _weighted([tile], factors, span).T @ rows
+            products = pool.map(partial(_product, rows, factors, span), kept)
+            self._within += rows.T @ rows
+            for total, product in zip(across, products, strict=False):
+                total += product
 
     def solved(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """The weights, whose last row is the constant's, and the upper triangle of the sums. It is the last call."""
@@ -87,6 +90,10 @@ class Sums:
         tiles.append(np.column_stack([np.ones(len(rows), bool), rows.y[:, None] == self._labels]) * np.int8(LARGEST))
         weights = np.ones(len(rows)) if rows.weights is None else rows.weights.astype(np.float64)
         return tiles, np.sqrt(weights / self._unit)
+
+
+def _product(rows: np.ndarray, factors: np.ndarray, span: slice, tile: np.ndarray) -> np.ndarray:
+    return _weighted([tile], factors, span).T @ rows
 
 
 def _spans(count: int) -> Iterable[slice]:
