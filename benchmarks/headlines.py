@@ -218,9 +218,6 @@ def sisa_joint(result: Any) -> Lines:
             yield Line(f"A joint head with a penalty of {penalty}", "", "", quality(figures))
         return
     judged = quality({f"{name} accuracy": each["accuracy"] for name, each in result["quality"].items()})
-    if "request" not in result:
-        yield Line("Retrains in the time of a joint head's request", "", "", judged)
-        return
     yield Line("A joint head forgets a row", spread(result["request"]), f"retrain {spread(result['retrain'])}", judged)
 
 

@@ -211,9 +211,6 @@ PIECES = (
         )
         for name, words in ((task, f"{task} {options}"), (f"{task}_validation", f"{task} --validation"))
     ),
-    _on_data(
-        "sisa_joint_mlp_equal_time", "sisa", headlines.sisa_joint, "mlp --seconds 1.3", _FASHION, module="sisa_joint"
-    ),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
     _on_data("fine_tuned", "pretrained", headlines.fine_tuned, "", banking77.FILES, needs=(*_MINILM, _SST2)),
     _piece(
@@ -251,7 +248,7 @@ PIECES = (
     _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
     _poisoning("benchmarks", "poisoning_cnn", "--seeds 0"),
     _deep("configs", "class_removal", "0 1 2", _CIFAR),
-    _poisoning("configs", "poisoning", "--seeds 0 --only-default"),
+    _poisoning("configs", "poisoning", "--seeds 0 1 2 --only-default"),
     _deep("configs", "starting_kit", "0", _CIFAR),
     _federated("benchmarks", "federated_fashion", "", _FASHION),
     _federated("configs", "federated_cifar10_resnet", "", _CIFAR),

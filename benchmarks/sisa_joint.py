@@ -155,20 +155,13 @@ def main() -> None:
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--seeds", type=positive, default=3, help="for the accuracy of one model and of the head")
     parser.add_argument("--rows", type=positive, help="train on only the first so many")
-    parser.add_argument("--seconds", type=float, help="run only the short retrains, for about this long each")
     args = parser.parse_args()
     recipe, (data, test) = RECIPES[args.task], rows_of(args.task, args.data)
     data = data[: args.rows]
-    suffix = "_validation" if args.validation else "_equal_time" if args.seconds else ""
+    suffix = "_validation" if args.validation else ""
     figures: dict[str, Any]
     if args.validation:
         figures = penalties(recipe, data)
-    elif args.seconds:
-        short = rivals(recipe, data, args.seconds).items()
-        figures = {
-            "quality": {name: scores(timing.value, test) for name, (_, timing) in short},
-            "equal_time": {name: {"epochs": epochs, "seconds": timing.median} for name, (epochs, timing) in short},
-        }
     else:
         figures = compared(recipe, data, test, 0, args.repeats)
         trainers: dict[str, Any] = {
