@@ -97,10 +97,11 @@ class _Watch:
             # A handler waits for compiled code to return, but this socket gets the signal's number at once.
             listener, speaker = map(undo.enter_context, socket.socketpair())
             speaker.setblocking(False)
-            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(speaker.fileno(), warn_on_full_buffer=False))
             (thread := threading.Thread(target=self._insist, args=(listener,), daemon=True)).start()
             undo.callback(thread.join)
             undo.callback(speaker.shutdown, socket.SHUT_WR)
+            # Undone before the socket is shut, or the thread's last interrupt would fail to write to it.
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(speaker.fileno(), warn_on_full_buffer=False))
             undo.callback(self._over.set)
             yield
 
