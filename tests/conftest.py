@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,15 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.register_profile("thorough", max_examples=1000, deadline=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program holds memory mappings, and past Linux's 65,530 the compiler crashes the process."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
