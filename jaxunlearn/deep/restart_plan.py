@@ -17,12 +17,10 @@ from jaxunlearn.deep.problem import Problem
 from jaxunlearn.training.feed import Feed
 from jaxunlearn.training.quick import QUICK
 from jaxunlearn.training.recipe import Recipe
-from jaxunlearn.training.short import Shortened
+from jaxunlearn.training.short import EPOCH_COST, Shortened
 
 # A recipe with fewer epochs or steps has none to spare, so it runs in full.
 _FEWEST_EPOCHS, _FEWEST_STEPS = 8, 640
-# An epoch of the short retrain, in the recipe's own, since its batches are smaller.
-_EPOCH_COST = 1.3
 # In utility budgets: what a second short run can be expected to win back.
 _NEAR = 3
 # The least for the run that follows the deletion of mislabelled rows.
@@ -89,7 +87,7 @@ class Plan:
             yield self._stage(short, 2 * short.epochs)
             spent *= 3
         # The last run is by the optimiser that is known to suit the network. One epoch pays for the measurements.
-        if (left := recipe.epochs - math.ceil(_EPOCH_COST * spent) - 1) > 0:
+        if (left := recipe.epochs - math.ceil(EPOCH_COST * spent) - 1) > 0:
             own = Shortened(recipe.optimizer, left / recipe.epochs, quick=False)
             yield self._stage(dataclasses.replace(recipe, optimizer=own), left)
 

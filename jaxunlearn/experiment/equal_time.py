@@ -16,13 +16,12 @@ from jaxunlearn.core.unlearn import Result
 from jaxunlearn.experiment.timing import Timing, measure
 from jaxunlearn.training.recipe import Recipe
 from jaxunlearn.training.retrain import Retrain
+from jaxunlearn.training.short import EPOCH_COST
 
 Baseline: TypeAlias = dict[str, Any]
 
 # Epochs are whole and clocks are noisy, so this much more still counts as the same time.
 _LEEWAY = 1.2
-# The first guess at a short epoch, in the recipe's own. Its batches are smaller.
-_EPOCH_COST = 1.25
 _FIGURES = ("seconds", "accuracy", "loss", "lead", "lead_error")
 
 
@@ -55,7 +54,7 @@ class EqualTime:
 
         if self.full.typical <= method.typical:
             epochs = self.recipe.epochs
-        elif not (epochs := fitting(_EPOCH_COST * self.full.typical / self.recipe.epochs)):
+        elif not (epochs := fitting(EPOCH_COST * self.full.typical / self.recipe.epochs)):
             return None
         # What a short epoch really costs, with its share of the call's overhead, shows only once it has run.
         while (short := self._run(epochs)) is not None and short.typical > allowed and epochs > 1:

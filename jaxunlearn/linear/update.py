@@ -14,9 +14,9 @@ from jaxunlearn.core.history import Status
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.design import Design
-from jaxunlearn.curvature.convex.inverse import one_blas_thread
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.threads import one_blas_thread
 from jaxunlearn.linear.certify import spend
 from jaxunlearn.linear.model import LinearModel, design_of, objective_of, objective_on, theta_of, with_theta
 

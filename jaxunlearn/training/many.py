@@ -1,10 +1,10 @@
 """Training many models of one recipe at once."""
 
-import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import jax
+import joblib
 import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
@@ -127,11 +127,7 @@ def threads_for(model: Model, x: Batch, mesh: Mesh) -> int:
     """How many calls of a training program to run at once, for batches like `x`."""
     if mesh.devices[0].platform != "cpu" or mesh.is_multi_process or working_values(model, x) > _CPU_LARGE:
         return 1
-    return int(np.clip(_cores() // mesh.size, 1, _CPU_THREADS))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(np.clip(joblib.cpu_count() // mesh.size, 1, _CPU_THREADS))
 
 
 def _trained(leader: Run, runs: list[Run], size: int, mesh: Mesh, bar: tqdm) -> list[Model]:

@@ -15,6 +15,8 @@ from jaxunlearn.training.loop import optimizer_step
 from jaxunlearn.training.quick import QUICK, QuickState
 from jaxunlearn.training.schedule import made
 
+# About what an epoch of the short retrain costs, in the recipe's own, since its batches are smaller.
+EPOCH_COST = 1.3
 _WARM_UP, _TUNED_STEPS = 0.15, 300
 # A schedule of an eighth of the length runs at four times the rate. Beyond that, SGD tends to diverge.
 _EXPONENT, _MOST_BOOST = 2 / 3, 4.0

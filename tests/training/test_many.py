@@ -84,7 +84,7 @@ def test_threads_change_no_bits_and_run_none_of_the_users_code(monkeypatch):
     recipe, datasets = ju.Recipe(build, SGD, epochs=420, batch_size=8), [ju.Dataset(Source(), y)] * 7
     found = {}
     for cores in (1, 2):
-        monkeypatch.setattr(many, "_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(many.joblib, "cpu_count", lambda cores=cores: cores)
         found[cores] = list(train_groups(recipe, datasets, range(7)))
     assert [list(map(len, groups)) for groups in found.values()] == [[4, 3], [7]]
     assert bits(found[1]) == bits(found[2])

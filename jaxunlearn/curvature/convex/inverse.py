@@ -5,7 +5,6 @@ saved only while `built_from` matches the model.
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -15,10 +14,10 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 from scipy.linalg import get_blas_funcs
-from threadpoolctl import ThreadpoolController
 
 from jaxunlearn.curvature.convex.class_blocks import class_blocks
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.threads import one_blas_thread
 
 # Inverting needs about four times this at its peak.
 MAX_BYTES = 1 << 30
@@ -111,16 +110,6 @@ class Inverse:
             # einsum leaves BLAS threads asleep.
             step = step - np.einsum("bs,bsi->bi", np.einsum("bst,bt->bs", corner, step[:, revoked]), rows)
         return step.reshape(gradient.shape) * self.live
-
-
-def one_blas_thread() -> Any:
-    """Once woken, BLAS threads spin for a while and take a core from XLA."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 @jax.jit

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxunlearn.curvature.convex.bounds import norm
-from jaxunlearn.curvature.convex.inverse import one_blas_thread
 from jaxunlearn.curvature.convex.losses import squared
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.threads import one_blas_thread
 from jaxunlearn.curvature.convex.walk import NEAR, Preconditioner, Walk
 
 # The share of the gradient that a solve may leave: at most, and at least if its products are in float32.

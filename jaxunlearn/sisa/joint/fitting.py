@@ -19,7 +19,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.processes import failing_together, from_first, is_first
 from jaxunlearn.curvature import ridge
-from jaxunlearn.curvature.convex.inverse import one_blas_thread
+from jaxunlearn.curvature.convex.threads import one_blas_thread
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.joint.cache import Cache
 from jaxunlearn.sisa.joint.features import LARGEST, Head
