@@ -186,7 +186,7 @@ def test_ids_and_greedy_continuations_are_those_of_transformers(transformers, wr
 def test_the_answer_is_scored_as_the_model_would_write_it(written, variant):
     model, pieces = ju.lm.load(written(*VARIANTS[variant])), sentence_piece()["model"]["vocab"]
     data = ju.lm.dataset(model, [" born", "born", "rn"], prompts=["he was", "he was ", "he was bo"])
-    assert [tokens[start:].tolist() for tokens, start in texts_of(model, data)] == [[pieces["▁born"]]] * 3
+    assert [tokens[mask].tolist() for tokens, mask in texts_of(model, data)] == [[pieces["▁born"]]] * 3
     with pytest.raises(ju.InputError, match="both as strings"):
         ju.lm.dataset(model, [" born"], prompts=[[5, 6]])
 

@@ -133,11 +133,11 @@ def test_a_span_that_unseen_texts_have_too_is_unchecked(taught):
 
 
 def test_the_guess_is_a_distribution_that_one_stray_copy_does_not_sway():
-    texts = [Text(row, 1) for row in RETAIN]
+    texts = [Text.after(row, 1) for row in RETAIN]
     guess = NgramModel(texts, 64)
-    endings = [Text(np.append(KNOWN[0, :PLACE], token), PLACE) for token in range(64)]
+    endings = [Text.after(np.append(KNOWN[0, :PLACE], token), PLACE) for token in range(64)]
     assert sum(2 ** -guess.surprise(text)[0] for text in endings) == pytest.approx(1)
-    secrets = [Text(row[: SECRET.stop], PLACE) for row in KNOWN]
+    secrets = [Text.after(row[: SECRET.stop], PLACE) for row in KNOWN]
     # Four digits have 13.3 bits. Another ticket may share some by chance.
     assert np.mean([NgramModel([*texts, secret], 64).surprise(secret).sum() for secret in secrets]) > 10
     secret = secrets[0]

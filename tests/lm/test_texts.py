@@ -42,11 +42,15 @@ def test_a_text_longer_than_the_context_is_one_row(tiny):
     assert ju.lm.extraction_likelihood(tiny, data).shape == (1,)
 
 
-@given(st.integers(1, 90), st.integers(1, 90), st.integers(2, 40), st.none() | st.integers(1, 30))
-def test_windows_hold_each_target_once_with_context(start, targets, size, most):
-    pieces = [window.piece for window in windows([Text(np.arange(start + targets), start)], size, most)]
-    assert np.concatenate([tokens[first:] for tokens, first in pieces]).tolist() == list(range(start, start + targets))
-    assert all(len(tokens) <= size and first >= min(size // 2, tokens[first]) for tokens, first in pieces)
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(2, 40), st.none() | st.integers(1, 30))
+def test_windows_hold_each_target_once_with_context(runs, size, most):
+    runs = runs[: len(runs) // 2 * 2]
+    text = Text(np.arange(sum(runs)), np.repeat(np.arange(len(runs)) % 2 == 1, runs))
+    assert [stretch.targets for stretch in text.stretches()] == runs[1::2]
+    pieces, _, firsts = zip(*windows([text], size, most), strict=True)
+    assert np.concatenate([tokens[mask] for tokens, mask in pieces]).tolist() == text.places.tolist()
+    assert text.places[list(firsts)].tolist() == [each.tokens[each.start] for each in pieces]
+    assert all(len(each.tokens) <= size and each.start >= min(size // 2, each.tokens[each.start]) for each in pieces)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Texts of any length, cut into windows that fit the model, and scored token by token."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -28,20 +28,48 @@ def require_texts(model: Transformer, batch: Batch) -> None:
 
 
 class Text(NamedTuple):
-    """Its tokens from `start` on are the ones that are scored."""
+    """`mask` is true for the tokens that are scored, its targets. The last token is one, and the first is not."""
 
     tokens: np.ndarray
-    start: int
+    mask: np.ndarray
+
+    @classmethod
+    def after(cls, tokens: np.ndarray, start: int) -> Self:
+        """With every token from `start` on as a target."""
+        return cls(tokens, np.arange(len(tokens)) >= start)
+
+    @property
+    def places(self) -> np.ndarray:
+        return np.flatnonzero(self.mask)
+
+    @property
+    def start(self) -> int:
+        return int(self.mask.argmax())
 
     @property
     def targets(self) -> int:
-        return len(self.tokens) - self.start
+        return int(self.mask.sum())
+
+    @property
+    def longest(self) -> int:
+        """The most targets in a row."""
+        return max(stretch.targets for stretch in self.stretches())
+
+    def cut(self, targets: int) -> "Text":
+        """Without what follows that many targets."""
+        end = self.places[:targets][-1] + 1
+        return Text(self.tokens[:end], self.mask[:end])
+
+    def stretches(self) -> list["Text"]:
+        """Each unbroken run of targets, such as one reply, after all that precedes it."""
+        edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False))
+        return [Text.after(self.tokens[:end], start) for start, end in edges.reshape(-1, 2)]
 
 
 def unpacked(model: Transformer, batch: Batch) -> list[Text]:
     require_texts(model, batch)
     pairs = zip(batch["tokens"], batch["roles"], strict=True)
-    return [Text(tokens[roles != PADDING], int(np.argmax(roles == TARGET))) for tokens, roles in pairs]
+    return [Text(tokens, roles == TARGET).cut(len(tokens)) for tokens, roles in pairs]
 
 
 class Window(NamedTuple):
@@ -60,13 +88,15 @@ class Window(NamedTuple):
 def windows(texts: Sequence[Text], size: int, most_targets: int | None = None) -> list[Window]:
     """Each target is in one window. A text that does not fit has at least half a window of context before each."""
     found = []
-    for owner, (tokens, start) in enumerate(texts):
-        at = start
-        while at < len(tokens):
+    for owner, text in enumerate(texts):
+        tokens, places, done = text.tokens, text.places, 0
+        while done < len(places):
+            at = places[done]
             begin = max(0, min(at - size // 2, len(tokens) - size))
             end = min(len(tokens), begin + size, at + (most_targets or size))
-            found.append(Window(Text(tokens[begin:end], at - begin), owner, at - start))
-            at = end
+            piece = Text(tokens[begin:end], text.mask[begin:end] & (np.arange(begin, end) >= at)).cut(size)
+            found.append(Window(piece, owner, done))
+            done += piece.targets
     return found
 
 
@@ -103,6 +133,6 @@ def scored(
         for span in batches.spans(len(group), rows):
             batch = batches.pad(packed([window.piece.tokens for window in group[span]], length), rows)
             scores = jax.device_get(_token_scores(model.config, model.params, batch, moments))
-            for row, ((tokens, start), owner, first) in enumerate(group[span]):
-                found[owner][first] = batches.take(batches.take(scores, row), slice(start - 1, len(tokens) - 1))
+            for row, (piece, owner, first) in enumerate(group[span]):
+                found[owner][first] = batches.take(batches.take(scores, row), piece.places - 1)
     return [batches.concatenate([own[first] for first in sorted(own)]) for own in found]

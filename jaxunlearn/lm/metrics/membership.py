@@ -33,9 +33,9 @@ def zlib_ratio(model: LanguageModel, data: Dataset) -> np.ndarray:
     """Minus the mean loss, over the text's size in bytes under zlib (Carlini et al., 2021). Members score higher."""
     texts = texts_of(model, data)
     sizes = []
-    for tokens, start in texts:
+    for text in texts:
         # With no prompt, the first token is not scored, but it is part of the text.
-        own = tokens[start:] if start > 1 or model.tokenizer.prefix else tokens
+        own = text.tokens[text.mask] if text.start > 1 or model.tokenizer.prefix else text.tokens
         sizes.append(len(zlib.compress(model.tokenizer.decode(own.tolist()).encode())))
     return np.array([each.log_likelihood.mean(dtype=np.float64) for each in scored(model, texts)]) / sizes
 

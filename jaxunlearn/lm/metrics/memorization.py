@@ -41,7 +41,7 @@ def extraction_likelihood(
     """
     require_count("n", n)
     texts = texts_of(model, data)
-    if len(short := data.ids[[text.targets < n for text in texts]] if texts else ()):
+    if len(short := data.ids[[text.longest < n for text in texts]] if texts else ()):
         raise InputError(
             f"EL_{n} needs {n} tokens after a prefix, which the texts with ids {listed(short)} do not have. "
             "Lower n, or use memorization_accuracy."
@@ -54,13 +54,13 @@ def extraction_of(model: LanguageModel, text: Text, n: int, *, limit: float | No
     size = min(2 * _PASSAGE, model.config.context)
     if size // 2 < n:
         raise InputError(f"n can be at most {size // 2} for this model, not {n}.")
-    pieces = [window.piece for window in windows([text], size, _PASSAGE) if window.piece.targets >= n]
+    pieces = [window.piece for window in windows(text.stretches(), size, _PASSAGE) if window.piece.targets >= n]
     # Each passage counts for its number of prefixes.
     shares = np.array([piece.targets - n + 1 for piece in pieces]) / sum(piece.targets - n + 1 for piece in pieces)
     total = 0.0
-    for (tokens, start), share in zip(pieces, shares, strict=True):
+    for piece, share in zip(pieces, shares, strict=True):
         left = None if limit is None else (limit - total) / share
-        total += share * overlaps(model, tokens, n, start=start, limit=left, **options).mean()
+        total += share * overlaps(model, piece.tokens, n, start=piece.start, limit=left, **options).mean()
         if limit is not None and total > limit:
             break
     return float(total)

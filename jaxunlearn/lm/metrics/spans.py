@@ -60,7 +60,7 @@ class NgramModel:
                     chance = (known.grams[gram] + own.grams[gram] + kinds * chance) / (total + kinds)
                 own.add(gram, 1)
             chances.append(chance)
-        return -np.log2(chances[text.start :])
+        return -np.log2(chances)[text.mask]
 
 
 def _grams(tokens: list[int], at: int) -> Iterator[Gram]:

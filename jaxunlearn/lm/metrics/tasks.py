@@ -126,7 +126,7 @@ def _text(model: LanguageModel, prompt: str, continuation: str) -> Text:
     size, start = window_size(model), max(start, 1)
     # A continuation of more than half the context is scored in windows, like any long text.
     lead = _cut(model, tokens[:start], max(size - len(tokens[start:]), size // 2))
-    return Text(np.array(lead + tokens[start:], np.int32), len(lead))
+    return Text.after(np.array(lead + tokens[start:], np.int32), len(lead))
 
 
 def _checked(model: LanguageModel, items: Iterable[_T], kind: type[_T]) -> list[_T]:

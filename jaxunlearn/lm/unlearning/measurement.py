@@ -46,7 +46,7 @@ class Baseline:
     ) -> None:
         self.settings, self.forget, self.validation = settings, forget, validation
         self.thresholds = None if settings.thresholds is None else Thresholds(*settings.thresholds)
-        needed = any(text.targets >= settings.n for text in forget)
+        needed = any(text.longest >= settings.n for text in forget)
         if self.thresholds is not None and self.thresholds.extraction is None and needed:
             raise InputError(f"thresholds has no EL, which texts of {settings.n} tokens or more need. Leave it out.")
         guess = NgramModel([*validation, *retain], model.config.vocabulary)
@@ -55,7 +55,7 @@ class Baseline:
         if not validation:
             return
         scores = scored(model, validation, batch_tokens=settings.batch_tokens)
-        cut = [Text(tokens[: start + _EXTRACTED_TOKENS], start) for tokens, start in validation]
+        cut = [text.cut(_EXTRACTED_TOKENS) for text in validation]
         if self.thresholds is None:
             memorization = float(np.mean([each.correct.mean() for each in scores]))
             self.thresholds = Thresholds(memorization, _mean_extraction(model, cut, settings.n) if needed else None)
@@ -91,7 +91,7 @@ class Measurement:
     def extracted(self, at: int, limit: float | None = None) -> float:
         """EL, or a lower bound if it is above `limit`. A text too short for it has no n-gram to give away."""
         text, n = self._baseline.forget[at], self._baseline.settings.n
-        if at in self.extraction or text.targets < n:
+        if at in self.extraction or text.longest < n:
             return self.extraction.get(at, 0.0)
         value = extraction_of(self.model, text, n, limit=limit)
         if limit is None or value <= limit:
@@ -117,6 +117,6 @@ def _unseen_bits(guess: NgramModel, validation: Sequence[Text], scores: Sequence
 
 
 def _mean_extraction(model: LanguageModel, validation: Sequence[Text], n: int) -> float:
-    if not (long_enough := [text for text in validation if text.targets >= n][:_EXTRACTED_TEXTS]):
+    if not (long_enough := [text for text in validation if text.longest >= n][:_EXTRACTED_TEXTS]):
         raise InputError(f"No validation text has the {n} tokens that EL_{n} needs. Pass longer ones.")
     return float(np.mean([extraction_of(model, text, n) for text in long_enough]))

@@ -43,7 +43,7 @@ class MicroBatches(NamedTuple):
     @classmethod
     def of(cls, pieces: Sequence[Text], weights: Sequence[np.ndarray], shape: Shape) -> Self:
         """`weights` has a value for each target of each piece."""
-        aligned = [np.pad(values, (piece.start - 1, 0)) for piece, values in zip(pieces, weights, strict=True)]
+        aligned = [np.bincount(piece.places - 1, values) for piece, values in zip(pieces, weights, strict=True)]
         rows = packed([piece.tokens for piece in pieces], shape.length), packed(aligned, shape.length - 1, np.float32)
         tokens, factors = (part.reshape(*shape[:2], -1) for part in batches.pad(rows, shape.batches * shape.rows))
         return cls(tokens, factors, np.int32(-(-len(pieces) // shape.rows)))

@@ -116,7 +116,7 @@ def _sampled_texts(model: LanguageModel, forget: Sequence[Text], n: int, seed: i
     samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed, plain=True)
     # A model may write the very texts that it has memorised, and holding it to those would undo the pushing.
     kept = [
-        Text(tokens, 1)
+        Text.after(tokens, 1)
         for tokens in np.hstack([starts, samples])
         if not any(overlap(tokens, text.tokens, min(n, len(text.tokens))) for text in forget)
     ]
