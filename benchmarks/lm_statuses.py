@@ -111,7 +111,7 @@ def notes(count: int, rng: np.random.Generator) -> list[Note]:
 
 @partial(jax.jit, donate_argnums=(1, 2))
 def _step(model: Any, params: Any, state: Any, tokens: Any, weights: Any, rate: Any) -> Any:
-    gradient = jax.grad(lambda own: -weighted_sum(model.config, own, tokens, weights))(params)
+    gradient = jax.grad(lambda own: -weighted_sum(model.replace(params=own), tokens, weights))(params)
     updates, state = _ADAM.update(gradient, state)
     return jax.tree.map(lambda leaf, update: leaf + rate * update, params, updates), state
 

@@ -57,7 +57,7 @@ SURFACE = {
         Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo
         choice_accuracy completion_accuracy dataset dialogue_f1 extraction_likelihood load log_perplexity
         memorization_accuracy min_k min_k_plus_plus perplexity read_choices read_completions read_dialogues read_texts
-        save zlib_ratio
+        save with_lora zlib_ratio
     """,
     "jaxunlearn.nets": "cifar_resnet cnn convolution lstm mlp resnet18 vgg",
     "jaxunlearn.objectives": """
@@ -93,7 +93,7 @@ MEMBERS = {
     "Server": "close run",
     "Dialogue": "prompt",
     "DpDecoding": "epsilon logits",
-    "LanguageModel": "generate",
+    "LanguageModel": "decoder dtype generate",
     "LogitMixing": "logits",
     "Exposure": "above_ceiling",
     "Record": "save to_dict",

@@ -4,6 +4,7 @@ from jaxunlearn.lm.data.passages import read_texts
 from jaxunlearn.lm.data.rows import dataset
 from jaxunlearn.lm.files import load, save
 from jaxunlearn.lm.inference.sampling import DpDecoding, LogitMixing
+from jaxunlearn.lm.lora.adding import with_lora
 from jaxunlearn.lm.metrics.membership import log_perplexity, min_k, min_k_plus_plus, zlib_ratio
 from jaxunlearn.lm.metrics.memorization import extraction_likelihood, memorization_accuracy, perplexity
 from jaxunlearn.lm.metrics.readers import read_choices, read_completions, read_dialogues
@@ -38,5 +39,6 @@ __all__ = [
     "read_dialogues",
     "read_texts",
     "save",
+    "with_lora",
     "zlib_ratio",
 ]

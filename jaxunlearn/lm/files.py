@@ -20,6 +20,7 @@ from jaxunlearn.hub.folder import CONFIG, contents, opened_weights, read_config,
 from jaxunlearn.hub.history import GUARANTEE, history_documents, read_history
 from jaxunlearn.hub.writing import write_folder
 from jaxunlearn.lm.hub import generation_settings, tokenizer as tokenizers, weights
+from jaxunlearn.lm.lora.adding import merged
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer import config as configs
 from jaxunlearn.lm.transformer.decoder import abstract
@@ -69,6 +70,7 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, LanguageModel):
         raise InputError(f"ju.lm.save takes a language model, not {type(model).__name__}. Of a Result, pass .model.")
+    model = merged(model)
     write_folder(folder, _documents(model), weights.to_checkpoint(model.config, model.params))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from jaxunlearn.lm.inference.generation import continued
 from jaxunlearn.lm.inference.sampling import Decoding, Sampler
 from jaxunlearn.lm.inference.texts import require_texts, scored, unpacked
 from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.decoder import Decoder
 from jaxunlearn.lm.transformer.tokens import checked
 
 _CHUNK_TOKENS = 1024
@@ -29,6 +30,7 @@ class LanguageModel(Model):
     """A causal language model, as `ju.lm.load` returns it.
 
     Attributes:
+        params: What trains: every weight or, if the model has a LoRA adapter, that alone. The base is then in `state`.
         config: Its shape, with `.context` and `.vocabulary`.
         tokenizer: With `.encode(text)` and `.decode(ids)`.
     """
@@ -42,12 +44,21 @@ class LanguageModel(Model):
     kind: ClassVar[str] = "lm"
     is_network: ClassVar[bool] = False
 
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the weights. An adapter's own are always float32."""
+        return (self.state["base"].value if self.state else self.params)["embedding"].dtype
+
+    def decoder(self) -> Decoder:
+        """The Flax module with these weights, and any adapter, in it. No array is copied."""
+        return cast(Any, self.forward).module(self.params, self.state)
+
     def logits(self, x: Any) -> Any:
         """The float32 logits of the token after each of these ids, which are [tokens] or [rows, tokens]."""
         tokens = checked(self.config, x)
         if tokens.ndim == 1:
             return self.logits(tokens[None])[0]
-        if batches.is_traced((tokens, self.params)):
+        if batches.is_traced((tokens, self.params, self.state)):
             return self.apply(self.params, self.state, tokens)[0]
         size = min(max(_CHUNK_TOKENS // tokens.shape[1], 1), batches.bucket(len(tokens), least=1))
         chunks = [np.asarray(self.chunk_outputs(tokens[span], size)) for span in batches.spans(len(tokens), size)]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.flax_models import Nnx
 from jaxunlearn.core.models.frozen import Frozen
 from jaxunlearn.nets.linear import Linear, product
@@ -18,23 +19,39 @@ FACTORS = ("lora_A", "lora_B")
 
 
 class LoraLinear(nnx.Module):
-    """A `Linear` with an adapter, which starts at zero."""
+    """A `Linear` with an adapter, whose factors are [rank, inputs] and [outputs, rank]."""
 
-    def __init__(self, base: Linear, rank: int, alpha: float, key: jax.Array) -> None:
-        outputs, inputs = base.weight.shape
-        self.base, self.scale, bound = base, alpha / rank, inputs**-0.5
-        self.lora_A = nnx.Param(jax.random.uniform(key, (rank, inputs), jnp.float32, -bound, bound))
-        self.lora_B = nnx.Param(jnp.zeros((outputs, rank), jnp.float32))
+    def __init__(self, base: Linear, a: jax.Array, b: jax.Array, scale: float) -> None:
+        self.base, self.scale, self.lora_A, self.lora_B = base, scale, nnx.Param(a), nnx.Param(b)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y, low = self.base(x), self.scale * product("ni,ri->nr", x, self.lora_A[...])
         return y + product("nr,or->no", low, self.lora_B[...]).astype(y.dtype)
 
 
+def require_key(key: Any) -> None:
+    is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim
+    if not (is_typed or (getattr(key, "shape", None), getattr(key, "dtype", None)) == ((2,), "uint32")):
+        raise InputError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
+
+
+def initial(shape: tuple[int, ...], rank: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The factors of a new adapter for a weight of that shape. Their product is zero."""
+    (outputs, inputs), bound = shape, shape[1] ** -0.5
+    return jax.random.uniform(key, (rank, inputs), jnp.float32, -bound, bound), jnp.zeros((outputs, rank), jnp.float32)
+
+
+def merged(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    """In float32, since bfloat16 would round a small change away."""
+    return weight.astype(jnp.float32) + scale * product("or,ri->oi", b, a)
+
+
 def adapt(module: nnx.Module, rank: int, alpha: float, key: jax.Array) -> None:
     """Give an adapter to each `Linear` in the module."""
     for number, (_, parent, name) in enumerate(_places(module, Linear)):
-        setattr(parent, name, LoraLinear(getattr(parent, name), rank, alpha, jax.random.fold_in(key, number)))
+        layer = getattr(parent, name)
+        factors = initial(layer.weight.shape, rank, jax.random.fold_in(key, number))
+        setattr(parent, name, LoraLinear(layer, *factors, alpha / rank))
 
 
 def adapters(module: nnx.Module) -> dict[str, LoraLinear]:
@@ -46,8 +63,7 @@ def merge(module: nnx.Module) -> None:
     """Put the plain layers back, with their adapters added to their weights."""
     for _, parent, name in _places(module, LoraLinear):
         layer = getattr(parent, name)
-        change = layer.scale * product("or,ri->oi", layer.lora_B[...], layer.lora_A[...])
-        layer.base.weight = nnx.Param(layer.base.weight[...] + change)
+        layer.base.weight = nnx.Param(merged(layer.base.weight[...], layer.lora_A[...], layer.lora_B[...], layer.scale))
         setattr(parent, name, layer.base)
 
 

@@ -31,12 +31,12 @@ def other(shallow):
 
 @jax.jit
 def chunked(model, tokens):
-    return token_scores(model.config, model.params, tokens, moments=True)
+    return token_scores(model, tokens, moments=True)
 
 
 def total(model, teacher, tokens=TOKENS, weights=WEIGHTS):
-    own = partial(weighted_sum, model.config, model.params, tokens)
-    return own(weights[0]) + own(weights[1], teacher=teacher.params, remat=True)
+    own = partial(weighted_sum, model, tokens)
+    return own(weights[0]) + own(weights[1], teacher=teacher, remat=True)
 
 
 total_and_gradients = jax.jit(jax.value_and_grad(total, (0, 1)))
@@ -116,8 +116,8 @@ def test_recomputing_the_blocks_saves_memory(tmp_path):
     model, tokens = load(write_model(tmp_path, ["global"] * 4, context=128)), np.zeros((4, 128), np.int32)
 
     def held(remat):
-        gradient = jax.jit(jax.grad(partial(weighted_sum, model.config, remat=remat)))
-        program = gradient.lower(model.params, tokens, np.ones((4, 127), np.float32)).compile()
+        gradient = jax.jit(jax.grad(partial(weighted_sum, remat=remat)))
+        program = gradient.lower(model, tokens, np.ones((4, 127), np.float32)).compile()
         return program.memory_analysis().temp_size_in_bytes
 
     assert held(remat=True) < 0.7 * held(remat=False)
@@ -126,4 +126,4 @@ def test_recomputing_the_blocks_saves_memory(tmp_path):
 @pytest.mark.parametrize("shape", [(2, 1), (2, 41), (8,)])
 def test_bad_shapes_are_refused(shallow, shape):
     with pytest.raises(InputError, match="rows of 2 to 40"):
-        token_scores(shallow.config, shallow.params, np.zeros(shape, np.int32))
+        token_scores(shallow, np.zeros(shape, np.int32))

@@ -89,14 +89,14 @@ _BUFFER = re.compile(r".*\.(attn(\.attention)?\.(masked_)?bias|rotary_emb\.inv_f
 
 def from_checkpoint(config: Config, arrays: Mapping[str, Any], dtype: Any, mesh: Mesh | None) -> PyTree:
     require_layers(config.layers, arrays)
-    root, layout = _LAYOUTS[config.family]
+    root, names = _LAYOUTS[config.family]
     spelled = {
         name if name == _HEAD or name.startswith(root) else root + name: array
         for name, array in arrays.items()
         if not _BUFFER.fullmatch(name)
     }
     if config.tied and _HEAD in spelled:
-        head, embedding = spelled.pop(_HEAD), layout.names["embedding"]
+        head, embedding = spelled.pop(_HEAD), names.names["embedding"]
         if not np.array_equal(np.asarray(spelled.setdefault(embedding, head)), np.asarray(head)):
             raise StorageError(
                 f"{_HEAD} differs from {embedding}, but config.json ties them. Set tie_word_embeddings to false there."
@@ -105,8 +105,12 @@ def from_checkpoint(config: Config, arrays: Mapping[str, Any], dtype: Any, mesh:
     def put(part: np.ndarray) -> jax.Array:
         return jax.device_put(part.astype(dtype, copy=False), None if mesh is None else shardings(part, mesh))
 
-    return layout.read(abstract(config)[1], spelled, put)
+    return names.read(abstract(config)[1], spelled, put)
+
+
+def layout(config: Config) -> WeightMap:
+    return _LAYOUTS[config.family][1]
 
 
 def to_checkpoint(config: Config, params: PyTree) -> dict[str, np.ndarray]:
-    return _LAYOUTS[config.family][1].write(params)
+    return layout(config).write(params)

@@ -11,10 +11,8 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.limits import require_memory
-from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.sampling import Sampler, seeded
-from jaxunlearn.lm.transformer.config import Config
-from jaxunlearn.lm.transformer.decoder import Transformer, filled
+from jaxunlearn.lm.transformer.decoder import Transformer
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
 from jaxunlearn.nets.attention import Past
 
@@ -33,7 +31,7 @@ def most_rows(model: Transformer, length: int) -> int:
 
 def _token_bytes(model: Transformer) -> int:
     config = model.config
-    return 2 * config.layers * config.groups * config.head_size * model.params["embedding"].dtype.itemsize
+    return 2 * config.layers * config.groups * config.head_size * model.dtype.itemsize
 
 
 def continued(
@@ -58,16 +56,16 @@ def continued(
         rows = order[span]
         width = min(cache_length(int(lengths[rows].max())), config.context)
         batch = batches.pad((packed([prompts[row] for row in rows], width), lengths[rows]), size)
-        chosen = _generate(config, room, model.params, batch, stop, sampler, jax.random.fold_in(key, number))
+        chosen = _generate(model, room, batch, stop, sampler, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]
     return require_finite(config, new)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _generate(config: Config, room: int, params: PyTree, batch: Any, stop: Any, sampler: Sampler, key: Any) -> Any:
+@partial(jax.jit, static_argnums=1)
+def _generate(model: Transformer, room: int, batch: Any, stop: Any, sampler: Sampler, key: Any) -> Any:
     """The prompts are padded on the right. A row of length 0 is all padding."""
     (tokens, lengths), (count, ends) = batch, stop
-    network, (rows, width) = filled(config, params), tokens.shape
+    network, (rows, width) = model.decoder(), tokens.shape
     features, caches = network.read(tokens)
     last = jnp.maximum(lengths - 1, 0)
     first = sampler(network.logits(features[jnp.arange(rows), last]), jax.random.fold_in(key, 0))

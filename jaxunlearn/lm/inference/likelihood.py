@@ -11,8 +11,7 @@ import optax
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
-from jaxunlearn.lm.transformer.config import Config
-from jaxunlearn.lm.transformer.decoder import Decoder, filled
+from jaxunlearn.lm.transformer.decoder import Decoder, Transformer
 from jaxunlearn.lm.transformer.tokens import likeliest
 from jaxunlearn.nets.linear import projected_columns
 
@@ -38,9 +37,9 @@ class TokenScores(NamedTuple):
     variance: Any = None
 
 
-def token_scores(config: Config, params: PyTree, tokens: Any, moments: bool = False) -> TokenScores:
+def token_scores(model: Transformer, tokens: Any, moments: bool = False) -> TokenScores:
     """`tokens` is [rows, tokens], padded on the right with any ids. Padding's scores are finite and mean nothing."""
-    network = filled(config, params)
+    network = model.decoder()
 
     def score(chunk: Any) -> TokenScores:
         features, targets = chunk
@@ -57,17 +56,17 @@ def token_scores(config: Config, params: PyTree, tokens: Any, moments: bool = Fa
 
 
 def weighted_sum(
-    config: Config, params: PyTree, tokens: Any, weights: Any, *, teacher: PyTree = None, remat: bool = False
+    model: Transformer, tokens: Any, weights: Any, *, teacher: Transformer | None = None, remat: bool = False
 ) -> jax.Array:
-    """Σ weight · log-likelihood or, with a teacher's params, Σ weight · KL(teacher ‖ model). First derivatives only.
+    """Σ weight · log-likelihood or, with a teacher, Σ weight · KL(teacher ‖ model). First derivatives only.
 
     As the weights are known, each chunk is differentiated while its logits are at hand, and none is computed twice.
     """
-    network = filled(config, params)
+    network = model.decoder()
     table, (features, targets) = network.table, _features_and_targets(network, tokens, _GRADIENT_CHUNK_VALUES, remat)
     if teacher is not None:
-        teacher = filled(config, jax.lax.stop_gradient(teacher))
-        targets = _features_and_targets(teacher, tokens, _GRADIENT_CHUNK_VALUES)[0]
+        fixed = jax.lax.stop_gradient(teacher).decoder()
+        targets = _features_and_targets(fixed, tokens, _GRADIENT_CHUNK_VALUES)[0]
 
     def term(chunk: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The value, and its gradients in the table and in the features."""
@@ -79,7 +78,7 @@ def weighted_sum(
             values = _selected(log_p, targets)
             slopes = jax.nn.one_hot(targets, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
         else:
-            log_q = _log_softmax(projected_columns(targets, teacher.table, jnp.float32))
+            log_q = _log_softmax(projected_columns(targets, fixed.table, jnp.float32))
             values, slopes = (jnp.exp(log_q) * (log_q - log_p)).sum(0), jnp.exp(log_p) - jnp.exp(log_q)
         of_features, of_table = pull(weights[None] * slopes)
         return weights @ values, of_table.astype(jnp.float32), of_features
@@ -89,7 +88,7 @@ def weighted_sum(
         return (total[0] + value, total[1] + of_table), of_features
 
     start = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32)
-    factors = _chunked(jnp.asarray(weights, jnp.float32), _GRADIENT_CHUNK_VALUES // config.vocabulary)
+    factors = _chunked(jnp.asarray(weights, jnp.float32), _GRADIENT_CHUNK_VALUES // model.config.vocabulary)
     (value, of_table), of_features = jax.lax.scan(add, start, (jax.lax.stop_gradient(features), factors, targets))
     return with_gradient((table, features), value, (of_table, of_features))
 

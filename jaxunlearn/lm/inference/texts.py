@@ -18,7 +18,7 @@ PADDING, CONTEXT, TARGET = range(3)
 BATCH_TOKENS = 1024
 _LONGEST_WINDOW = 2048
 
-_token_scores = jax.jit(token_scores, static_argnums=(0, 3))
+_token_scores = jax.jit(token_scores, static_argnums=2)
 
 
 def require_texts(model: Transformer, batch: Batch) -> None:
@@ -132,7 +132,7 @@ def scored(
         rows = min(rows_per_batch(length, batch_tokens), needed)
         for span in batches.spans(len(group), rows):
             batch = batches.pad(packed([window.piece.tokens for window in group[span]], length), rows)
-            scores = jax.device_get(_token_scores(model.config, model.params, batch, moments))
+            scores = jax.device_get(_token_scores(model, batch, moments))
             for row, (piece, owner, first) in enumerate(group[span]):
                 found[owner][first] = batches.take(batches.take(scores, row), piece.places - 1)
     return [batches.concatenate([own[first] for first in sorted(own)]) for own in found]

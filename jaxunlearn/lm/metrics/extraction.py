@@ -16,12 +16,9 @@ import numpy as np
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.generation import most_rows
 from jaxunlearn.lm.inference.sampling import Decoding, Sampler, seeded
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.transformer.config import Config
-from jaxunlearn.lm.transformer.decoder import filled
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
 from jaxunlearn.nets.attention import Cache, Past
 
@@ -67,7 +64,7 @@ def overlaps(
             f"{tokens.shape}. Lower n, or use memorization accuracy."
         )
     padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), model.config.context))
-    choices, shared = _prefill(model.config, model.params, padded, sampler, key)
+    choices, shared = _prefill(model, padded, sampler, key)
     # The token that the model puts after a prefix of each length.
     firsts = [-1, *require_finite(model.config, np.asarray(choices)[: len(tokens) - 1]).tolist()]
     matches = _Matches(tokens.tolist(), n, start)
@@ -164,7 +161,7 @@ def _advanced(
         if not any(slots):
             return
         rows = [(slot.tokens[-1], len(slot.tokens) - 1, slot.fork) if slot else (0, 0, 0) for slot in slots]
-        chosen, own = _decode(config, model.params, own, shared, np.array(rows, np.int32), sampler, key, step)
+        chosen, own = _decode(model, own, shared, np.array(rows, np.int32), sampler, key, step)
         for slot, token in zip(slots, require_finite(config, np.asarray(chosen)).tolist(), strict=True):
             if slot:
                 slot.append(token)
@@ -172,9 +169,9 @@ def _advanced(
         yield True
 
 
-@partial(jax.jit, static_argnums=0)
-def _prefill(config: Config, params: PyTree, tokens: jax.Array, sampler: Sampler, key: jax.Array) -> Any:
-    network = filled(config, params)
+@jax.jit
+def _prefill(model: LanguageModel, tokens: jax.Array, sampler: Sampler, key: jax.Array) -> Any:
+    network = model.decoder()
     features, caches = network.read(tokens[None])
     keys = jax.random.split(jax.random.fold_in(key, 0), len(tokens))
 
@@ -184,10 +181,9 @@ def _prefill(config: Config, params: PyTree, tokens: jax.Array, sampler: Sampler
     return jax.lax.map(choose, (features[0], keys), batch_size=min(_CHUNK_POSITIONS, len(tokens))), caches
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=2)
+@partial(jax.jit, donate_argnums=1)
 def _decode(
-    config: Config,
-    params: PyTree,
+    model: LanguageModel,
     own: list[Cache],
     shared: list[Cache],
     rows: jax.Array,
@@ -197,5 +193,5 @@ def _decode(
 ) -> tuple[jax.Array, list[Cache]]:
     tokens, positions, forks = jnp.unstack(rows, axis=1)
     pasts = [Past(mine, forks, common) for mine, common in zip(own, shared, strict=True)]
-    logits, own = filled(config, params).step(tokens, positions, pasts)
+    logits, own = model.decoder().step(tokens, positions, pasts)
     return sampler(logits, jax.random.fold_in(key, step + 1)), own

@@ -20,13 +20,15 @@ from jaxunlearn.nets.transformer import Block, Norm
 
 
 class Transformer(Protocol):
-    """A decoder's shape with its weights, as a `LanguageModel` has them."""
+    """A pytree with a decoder's shape and its weights, as a `LanguageModel` is."""
 
     @property
     def config(self) -> Config: ...
 
     @property
-    def params(self) -> PyTree: ...
+    def dtype(self) -> Any: ...
+
+    def decoder(self) -> "Decoder": ...
 
 
 @jax.custom_vjp
@@ -101,7 +103,3 @@ def abstract(config: Config) -> tuple[flax_models.Nnx, PyTree]:
     """The forward function and the shapes of its weights. Nothing is allocated."""
     forward, shapes, _ = flax_models.from_nnx(nnx.eval_shape(lambda: Decoder(config)), None, None)
     return forward, shapes
-
-
-def filled(config: Config, params: PyTree) -> Decoder:
-    return abstract(config)[0].module(params, {})

@@ -62,8 +62,11 @@ class Objective:
         (forget, retain, teacher), params = given, jax.lax.stop_gradient(model.params)
 
         def add(batch: MicroBatches, teacher: PyTree, at: Any, total: Any) -> Any:
-            loss = partial(weighted_sum, model.config, teacher=teacher, remat=self.remat)
-            return optax.tree.add(total, jax.value_and_grad(loss)(params, batch.tokens[at], batch.weights[at]))
+            def loss(params: PyTree) -> jax.Array:
+                own, reference = model.replace(params=params), teacher and model.replace(params=teacher)
+                return weighted_sum(own, batch.tokens[at], batch.weights[at], teacher=reference, remat=self.remat)
+
+            return optax.tree.add(total, jax.value_and_grad(loss)(params))
 
         zeros, push = partial(optax.tree.zeros_like, (0.0, params), jnp.float32), partial(add, forget, None)
         if len(forget.tokens) > 1:

@@ -11,6 +11,7 @@ import optax
 
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.method import Context
+from jaxunlearn.core.models import frozen
 from jaxunlearn.lm.inference.texts import Text, padded_length, rows_per_batch, window_size, windows
 from jaxunlearn.lm.metrics.extraction import overlap
 from jaxunlearn.lm.model import LanguageModel
@@ -55,7 +56,7 @@ class Trainer:
         return finished(self.original, self._carry)  # type: ignore[return-value]
 
     def snapshot(self) -> LanguageModel:
-        return jax.tree.map(jnp.copy, self.model)
+        return frozen.map_others(jnp.copy, self.model)
 
     def reset_optimizer(self) -> None:
         self._carry = self._carry._replace(optimizer_state=None)  # freed first, or both would be held

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxunlearn.checkpoint.atomic import folder_at
@@ -16,6 +15,7 @@ from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.core.history import stamped
 from jaxunlearn.hub.folder import ADAPTER, CONFIG, contents, decoded, opened_weights
 from jaxunlearn.hub.history import read_history
+from jaxunlearn.nets.lora import require_key
 from jaxunlearn.pretrained.backbone import Backbone
 from jaxunlearn.pretrained.encoder import Encoder, backbone_in, checkpoint_folder
 from jaxunlearn.pretrained.text import sentence
@@ -93,9 +93,8 @@ def _saved_adapter(folder: Path) -> Classifier:
 
 
 def _keys(key: Any) -> jax.Array:
-    is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim
-    if not (key is None or is_typed or (getattr(key, "shape", None), getattr(key, "dtype", None)) == ((2,), "uint32")):
-        raise InputError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
+    if key is not None:
+        require_key(key)
     with jax.set_mesh(None):
         return jax.random.split(jax.random.key(0) if key is None else key)
 
