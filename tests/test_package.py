@@ -61,7 +61,8 @@ SURFACE = {
     """,
     "jaxunlearn.nets": "cifar_resnet cnn convolution lstm mlp resnet18 vgg",
     "jaxunlearn.objectives": """
-        distillation grad_diff gradient_ascent neg_grad_plus npo random_labels rmu scrub simnpo
+        ceu distillation dpo grad_diff gradient_ascent jensen_shannon jensun neg_grad_plus npo pdu random_labels rmu
+        satimp scrub simnpo undial wga
     """,
     "jaxunlearn.pretrained": "Encoder HeadModel Refit classifier fit load save",
     "jaxunlearn.sisa": "Ensemble Plan Replay commit fit plan",

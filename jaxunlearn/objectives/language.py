@@ -76,6 +76,34 @@ def simnpo(
     return 2 / beta * weighted_mean(jax.nn.softplus(beta * (per_token + margin)), weights)
 
 
+def dpo(
+    log_likelihood: ArrayLike,
+    original: ArrayLike,
+    refusal: ArrayLike,
+    original_refusal: ArrayLike,
+    *,
+    beta: float = 0.1,
+    weights: jax.Array | None = None,
+) -> jax.Array:
+    """DPO that prefers a refusal to the answer (Maini et al., 2024): (2/β) · mean softplus(β (ℓ − ℓ₀ − r + r₀)).
+
+    The factor 2/β, which DPO itself lacks, makes it `npo` for a refusal whose likelihood does not change.
+
+    >>> from jaxunlearn.objectives import dpo
+    >>> round(float(dpo([-3.0], [-1.0], [-9.0], [-7.0], beta=2.0)), 4)  # ln 2
+    0.6931
+
+    Args:
+        log_likelihood, original: ℓ for each forget answer, and ℓ₀, the original model's. No gradient reaches ℓ₀.
+        refusal, original_refusal: r and r₀, the same for a refusal in that answer's place.
+        weights: A factor on each text's loss.
+    """
+    log_likelihood, original, refusal, original_refusal = alike(
+        log_likelihood=log_likelihood, original=original, refusal=refusal, original_refusal=original_refusal
+    )
+    return npo(log_likelihood - refusal, original - original_refusal, beta=beta, weights=weights)
+
+
 def rmu(
     hidden: ArrayLike, target: ArrayLike, *, mask: ArrayLike | None = None, weights: jax.Array | None = None
 ) -> jax.Array:

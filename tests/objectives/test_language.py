@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, log_expit
 
-from jaxunlearn.objectives import grad_diff, npo, rmu, simnpo
+from jaxunlearn.objectives import dpo, grad_diff, npo, rmu, simnpo
 
 LIKELIHOOD, ORIGINAL, TOKENS = np.array([-2.0, -30, -9]), np.array([-1.0, -4, -12]), np.array([1, 10, 4])
 HIDDEN = np.random.default_rng(0).normal(size=(3, 4, 5))
@@ -37,6 +37,15 @@ def test_npo_stays_finite_far_from_the_original():
     assert_allclose([value, *slope], [4e6 / 3, 0, 2 / 3, 2 / 3], rtol=1e-6)
 
 
+def test_dpo_prefers_the_refusal():
+    refusal, before = np.array([-20.0, -3, -8]), np.array([-25.0, -2, -8])
+    loss = jax.value_and_grad(partial(dpo, beta=0.25), (0, 1, 2, 3))
+    value, slopes = jax.jit(loss)(LIKELIHOOD, ORIGINAL, refusal, before)
+    reward = 0.25 * (refusal - before) - 0.25 * (LIKELIHOOD - ORIGINAL)
+    assert_allclose(value, -8 * log_expit(reward).mean(), rtol=1e-6)
+    assert_allclose(slopes, np.outer([1, 0, -1, 0], 2 * expit(-reward) / 3), rtol=1e-5)
+
+
 def test_simnpo_is_the_log_sigmoid_of_the_loss_per_token():
     value, slope = value_and_slope(simnpo, LIKELIHOOD, TOKENS, beta=0.5, margin=2.5)
     reward = 0.5 * (-LIKELIHOOD / TOKENS - 2.5)
@@ -58,6 +67,7 @@ def test_rmu_averages_within_each_text_first_and_never_reads_padding(target):
     [
         (grad_diff, (LIKELIHOOD, TOKENS)),
         (npo, (LIKELIHOOD, ORIGINAL)),
+        (dpo, (LIKELIHOOD, ORIGINAL, ORIGINAL[::-1], LIKELIHOOD[::-1])),
         (simnpo, (LIKELIHOOD * [1, 0, 1], TOKENS * [1, 0, 1])),
         (rmu, (HIDDEN, HIDDEN[::-1])),
     ],
