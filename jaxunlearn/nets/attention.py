@@ -62,6 +62,17 @@ def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int |
     return _attended(queries, keys, values, _visible(jnp.tile(at, heads)[:, None] - at, window))
 
 
+def packed(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, positions: jax.Array, ends: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """As `causal`, for rows that hold several texts: token i sees token j only if j ≤ i < `ends[:, j]`."""
+    at = jnp.tile(jnp.arange(ends.shape[1]), queries.shape[3])
+    visible = (at[None, :, None] >= jnp.arange(ends.shape[1])[None, None]) & (at[None, :, None] < ends[:, None])
+    if window is not None:
+        visible &= positions[:, at, None] - positions[:, None] < window
+    return _attended(queries, keys, values, visible[:, None])
+
+
 def bidirectional(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None
 ) -> tuple[jax.Array, Cache]:

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.limits import MOST_WIDTH
-from jaxunlearn.nets.attention import Cache, Past, bidirectional, cached, causal
+from jaxunlearn.nets.attention import Cache, Past, bidirectional, cached, causal, packed
 from jaxunlearn.nets.linear import Linear, zeros
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -118,7 +118,8 @@ class Block(nnx.Module):
     ) -> tuple[jax.Array, Cache]:
         """`x` has a row for each token, as plain matrices give the quickest products. `positions` is [rows, tokens].
 
-        With `lone`, a block that is not causal gives only each row's first token.
+        With `lone`, a block that is not causal gives only each row's first token. In one that is, `mask` holds the
+        `ends` of packed texts.
         """
         first = self.config.norm_first
         attended, kept = self._attend(self.attention_norm(x) if first else x, positions, past, mask, lone)
@@ -140,6 +141,8 @@ class Block(nnx.Module):
         queries = queries.reshape(*positions.shape, config.groups, -1, config.head_size) * self.score_scale
         if not config.causal:
             mixed, kept = bidirectional(queries[:, :1] if lone else queries, keys, values, mask)
+        elif mask is not None:
+            mixed, kept = packed(queries, keys, values, window, positions, mask)
         elif past is None:
             mixed, kept = causal(queries, keys, values, window)
         else:

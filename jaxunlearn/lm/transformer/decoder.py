@@ -32,9 +32,11 @@ class Transformer(Protocol):
 
 
 @jax.custom_vjp
-def _recomputed(block: Block, x: jax.Array, positions: jax.Array, past: Past | None) -> tuple[jax.Array, Cache]:
+def _recomputed(
+    block: Block, x: jax.Array, positions: jax.Array, past: Past | None, ends: Any
+) -> tuple[jax.Array, Cache]:
     """A block that keeps only its input for the backward pass."""
-    return block(x, positions, past)
+    return block(x, positions, past, ends)
 
 
 def _recomputed_pullback(inputs: Any, slopes: Any) -> Any:
@@ -61,10 +63,17 @@ class Decoder(nnx.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         return self.logits(self.read(tokens)[0])
 
-    def read(self, tokens: jax.Array, *, remat: bool = False) -> tuple[jax.Array, list[Cache]]:
-        """The features of whole sequences [rows, tokens], and each layer's keys and values."""
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        return self._features(tokens, positions, [None] * self.config.layers, remat)
+    def read(
+        self, tokens: jax.Array, *, positions: Any = None, ends: Any = None, remat: bool = False
+    ) -> tuple[jax.Array, list[Cache]]:
+        """The features of whole sequences [rows, tokens], and each layer's keys and values.
+
+        Args:
+            positions, ends: For rows that hold several texts: each token's place in its own, and the first column
+                that does not see it.
+        """
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape) if positions is None else positions
+        return self._features(tokens, positions, [None] * self.config.layers, remat, ends)
 
     def step(self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past]) -> tuple[jax.Array, list[Cache]]:
         """The logits after one more token a row, and each layer's cache with that token in it."""
@@ -81,7 +90,7 @@ class Decoder(nnx.Module):
         return projected(features.reshape(-1, table.shape[1]), table, jnp.float32).reshape(*features.shape[:-1], -1)
 
     def _features(
-        self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past | None], remat: bool
+        self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past | None], remat: bool, ends: Any = None
     ) -> tuple[jax.Array, list[Cache]]:
         # Padding may be any number, and a NaN in its place would spread through its zero weights.
         x = jnp.take(self.embedding[...], tokens.ravel(), axis=0, mode="clip")
@@ -91,7 +100,7 @@ class Decoder(nnx.Module):
             x = x + jnp.take(self.positions[...], rows, axis=0, mode="clip").astype(x.dtype)
         caches = []
         for block, past in zip(self.blocks, pasts, strict=True):
-            x, kept = (_recomputed if remat else Block.__call__)(block, x, positions, past)
+            x, kept = (_recomputed if remat else Block.__call__)(block, x, positions, past, ends)
             caches.append(kept)
         x = x if self.norm is None else self.norm(x)
         x = x if self.project_out is None else self.project_out(x)
