@@ -22,6 +22,7 @@ class History(NamedTuple):
         failure: The status of the first request since training that failed.
         trained_names: The names of the columns of x and y at training. `schema` may learn them later, from a request.
         tracked: False if the model came out of a JAX transformation, which does not know its earlier requests.
+        earlier: For a language model, the rows of the fine-tunings before its last.
     """
 
     trained_on: Fingerprint | None = None
@@ -33,6 +34,7 @@ class History(NamedTuple):
     trained_names: tuple[Names, Names] = (None, None)
     tracked: bool = True
     outline: Fingerprint | None = None
+    earlier: tuple[Fingerprint, ...] = ()
 
     def reading(self, schema: Schema) -> "History":
         """Of a model that was trained on rows of this schema."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxunlearn.core.data.dataset import (
     Dataset,
+    as_whole,
     in_column_order,
     is_unread,
     outline,
@@ -249,6 +250,8 @@ def training_rows(model: Model, data: Dataset) -> Dataset:
     require_dataset("data", data)
     data, history = _as_in_training(model, data), model.history
     _require_same_pixels(model, data, "data")
+    if model.is_language and data.partial and history.trained_on == data.fingerprint:
+        return as_whole(data)
     if (expected := history.trained_on or history.outline) is None or data.partial:
         return data
     if expected == (data.fingerprint if history.trained_on else outline(data)):

@@ -1,7 +1,8 @@
 """A decoder with its tokenizer."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -12,15 +13,18 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.limits import MOST_WIDTH
+from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.lm.hub.chat import are_conversations, is_conversation
 from jaxunlearn.lm.hub.generation_settings import GenerationSettings
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
 from jaxunlearn.lm.inference.generation import continued
 from jaxunlearn.lm.inference.sampling import Decoding, Sampler
-from jaxunlearn.lm.inference.texts import require_texts, scored, unpacked
+from jaxunlearn.lm.inference.texts import require_texts, scored, unpacked, window_size
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.transformer.decoder import Decoder
 from jaxunlearn.lm.transformer.tokens import checked
+from jaxunlearn.lm.tuning import Packer, packed_loss
 
 _CHUNK_TOKENS = 1024
 
@@ -43,6 +47,7 @@ class LanguageModel(Model):
 
     kind: ClassVar[str] = "lm"
     is_network: ClassVar[bool] = False
+    is_language: ClassVar[bool] = True
 
     @property
     def dtype(self) -> np.dtype:
@@ -73,14 +78,17 @@ class LanguageModel(Model):
         seed: int = 0,
         decoding: Decoding | None = None,
         plain: bool = False,
+        chat_options: Mapping[str, Any] | None = None,
     ) -> Any:
         """The continuation alone, in the form of the prompt. Text stops at an end-of-text token; ids do not.
 
         Args:
-            prompt: A string or a list of strings; or token ids, as [tokens], [rows, tokens] or lists of any lengths.
+            prompt: A string or a list of strings; token ids, as [tokens], [rows, tokens] or lists of any lengths; or a
+                conversation or a list of them, for each of which it gives the assistant's next reply as a string.
             temperature: 0 takes the likeliest token each time.
             decoding: Sample with this `DpDecoding` or `LogitMixing`, at temperature 1 unless another is given.
             plain: Ignore the checkpoint's generation settings, such as `top_p`. Otherwise each is applied or refused.
+            chat_options: As in `ju.lm.dataset`.
         """
         sampler, settings = Sampler.of(temperature, decoding), self.generation
         require_count("max_new_tokens", max_new_tokens, most=MOST_WIDTH)
@@ -91,6 +99,10 @@ class LanguageModel(Model):
                     "apply and which are not implemented. Pass plain=True to generate from the weights alone."
                 )
             sampler = dataclasses.replace(sampler, top_k=settings.top_k, top_p=settings.top_p)
+        if is_conversation(prompt):
+            return self._replies([prompt], max_new_tokens, sampler, seed, chat_options)[0]
+        if are_conversations(prompt, chat_options):
+            return self._replies(list(prompt), max_new_tokens, sampler, seed, chat_options)
         if isinstance(prompt, str):
             return self._continue_texts([prompt], max_new_tokens, sampler, seed)[0]
         if isinstance(prompt, np.ndarray) and prompt.dtype.kind in "OU":
@@ -111,12 +123,33 @@ class LanguageModel(Model):
         rows = continued(self, prompts, count, sampler, seed, _ends(self)).tolist()
         return [self.tokenizer.decode_after(ids, before_end(self, new)) for ids, new in zip(prompts, rows, strict=True)]
 
+    def _replies(self, conversations: list[Any], count: int, sampler: Sampler, seed: int, options: Any) -> list[str]:
+        opened = self.tokenizer.chat.rendered(conversations, range(len(conversations)), options, opened=True)
+        prompts = [self.tokenizer.encode(each.text) for each in opened]
+        ends = sorted(
+            {each.replies[0].end_id for each in opened if each.replies[0].end_id is not None} | {*_ends(self)}
+        )
+        rows = continued(self, prompts, count, sampler, seed, ends).tolist()
+        return [self.tokenizer.decode(takewhile(lambda token: token not in ends, new)) for new in rows]
+
     def alternatives(self, change: Change | None) -> str:
         return "ju.lm.GradDiff(), ju.lm.Npo(), ju.lm.SimNpo() or ju.lm.GradientAscent()"
 
     def targets(self, data: Dataset) -> np.ndarray:
         """A text is its own target, so these only stand in for labels."""
         return np.zeros(len(data), np.int32)
+
+    def inputs(self, rows: Batch, ids: Any = None) -> Batch:
+        """Of texts, the first tokens that fit the model."""
+        return rows["tokens"][:, : window_size(self)] if batches.is_several(rows) else super().inputs(rows, ids)
+
+    def packer(self, data: Dataset, batch_size: int) -> Packer:
+        if self.loss is not cross_entropy:
+            raise UnsupportedError("A language model trains on its tokens' cross-entropy only. Keep its own loss.")
+        return Packer.of(unpacked(self, data.read()), batch_size, window_size(self))
+
+    def packed_loss(self, batch: Batch) -> Any:
+        return packed_loss(self, batch)
 
     def class_labels(self, data: Dataset) -> None:
         return None

@@ -12,6 +12,7 @@ from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, PyTree
+from jaxunlearn.core.models.packing import Packer, balanced
 from jaxunlearn.core.models.reading import Reader
 from jaxunlearn.core.models.scoring import numeric_targets
 
@@ -54,13 +55,16 @@ class Feed:
     full: bool = False
     # With one, each batch is as long as its own rows need, so steps are read one at a time.
     reader: Reader | None = None
+    # With one, `x` is a step's rows packed together with their weights, and has no row axis.
+    packer: Packer | None = None
     _epoch: tuple[int, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def of(
         cls, model: Model, data: Dataset, batch_size: int, seed: tuple[int, ...], extra: np.ndarray | None = None
     ) -> "Feed":
-        return cls(data, numeric_targets(model, data), batch_size, seed, extra, reader=model.reader)
+        targets, packer = numeric_targets(model, data), model.packer(data, batch_size)
+        return cls(data, targets, batch_size, seed, extra, reader=model.reader, packer=packer)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -69,10 +73,13 @@ class Feed:
     def read(self, steps: range) -> Rows:
         """The batches of those steps, stacked."""
         positions, weights = (np.concatenate(part) for part in zip(*self._by_epoch(steps), strict=True))
+        y, extra = batches.take((self.targets, self.extra), positions)
+        if self.packer is not None:
+            x = jax.tree.map(lambda *parts: np.stack(parts), *map(self.packer, positions, weights))
+            return Rows(x, y, weights, extra)
         x = self.data.read(positions.ravel())
         x = batches.dense(x) if self.reader is None else self.reader(x, self.data.ids[positions.ravel()])
         x = jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), x)
-        y, extra = batches.take((self.targets, self.extra), positions)
         return Rows(x, y, weights, extra)
 
     def sample(self) -> Rows:
@@ -97,7 +104,9 @@ class Feed:
         order = (rng := np.random.default_rng([*self.seed, epoch])).permutation(count)
         # Sharing the shortfall among all batches avoids a last one of a few rows, whose gradient would be noise.
         edges = np.arange(steps + 1) * count // steps
-        if self._lengths is not None:
+        if self.packer is not None:
+            order = balanced(order, edges, self.packer.sizes)
+        elif self._lengths is not None:
             pools = np.repeat(np.arange(steps) // _POOLED_BATCHES, np.diff(edges))
             order = order[np.lexsort((self._lengths[order], pools))]
         slots = edges[:-1, None] + np.arange(

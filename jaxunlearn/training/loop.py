@@ -237,7 +237,7 @@ def _moved(leaf: jax.Array, update: jax.Array, factor: jax.Array | None) -> Any:
 
 def chunk_length(model: Model, rows: tuple[Rows, ...], models: int = 1) -> int:
     """Steps in one compiled loop, which spares a small model the cost of dispatching each."""
-    if model.reader is not None or not loops_well(model, batches.take(rows[0].x, 0)):
+    if model.reader is not None or model.is_language or not loops_well(model, batches.take(rows[0].x, 0)):
         return 1
     # Wider programs get larger chunks, or each would hold too few steps to pay for its dispatch.
     step_bytes = min(models, 4) * sum(leaf.nbytes for leaf in jax.tree.leaves(rows))

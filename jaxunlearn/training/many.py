@@ -62,7 +62,7 @@ def train_groups(
         return
     runs = (Run.of(recipe, data, seed) for data, seed in zip(datasets, seeds, strict=True))
     leader, digests = next(runs), StepDigests()
-    if shards.any_split(leader.model):
+    if shards.any_split(leader.model) or leader.model.is_language:
         yield from ([completed(run, chosen_mesh(given), progress=progress)] for run in chain([leader], runs))
         return
     width, threads = layout(leader.model, leader.feed, mesh, len(seeds), together)

@@ -225,6 +225,10 @@ def sample_of(data: Dataset) -> Batch:
     return data.view.table.inputs.sample
 
 
+def as_whole(data: Dataset) -> Dataset:
+    return _showing(data.view._replace(partial=False))
+
+
 def as_partial(data: Dataset) -> Dataset:
     return _showing(data.view._replace(partial=True))
 

@@ -27,6 +27,7 @@ from jaxunlearn.core.models.credit import Credit, credited, current_credit
 from jaxunlearn.core.models.functions import Function
 from jaxunlearn.core.models.losses import Loss, cross_entropy, is_single, paired, row_losses, softmax
 from jaxunlearn.core.models.on_mesh import placed, traced_outputs
+from jaxunlearn.core.models.packing import Packer
 from jaxunlearn.core.verification import Verification
 
 PyTree: TypeAlias = Any
@@ -60,6 +61,8 @@ class Model:
     is_network: ClassVar[bool] = True
     # Whether its training rows may be brought together in one place.
     may_pool: ClassVar[bool] = True
+    # Whether it is a language model. Its rows are packed for training, and are only ever those of a fine-tuning.
+    is_language: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         pytree.register(cls)
@@ -296,6 +299,14 @@ class Model:
         loss = None if self.loss is cross_entropy else partial(row_losses, self.loss)
         signs = losses.task_of(self.loss, outputs) == "signs"
         return outputs, confident.refined(scores, outputs, targets, loss, signs=signs)
+
+    def packer(self, data: Dataset, batch_size: int) -> Packer | None:
+        """For a language model, what packs these rows for training."""
+        return None
+
+    def packed_loss(self, batch: Batch) -> jax.Array:
+        """The mean loss of what its `packer` gave."""
+        raise NotImplementedError
 
     def targets(self, data: Dataset) -> Any:
         """The labels as `loss` takes them: an array, a tuple or dict of arrays, or None."""

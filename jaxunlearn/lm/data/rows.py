@@ -1,12 +1,14 @@
 """Texts as rows of a Dataset. One row is one text, however long."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.lm.data.conversations import conversation_texts
+from jaxunlearn.lm.hub.chat import are_conversations, is_conversation
 from jaxunlearn.lm.inference.texts import CONTEXT, TARGET, Text, unpacked
 from jaxunlearn.lm.model import LanguageModel, require_language_model
 from jaxunlearn.lm.transformer.tokens import packed, require_vocabulary
@@ -14,18 +16,43 @@ from jaxunlearn.lm.transformer.tokens import packed, require_vocabulary
 _MOST_CELLS = 2**28
 
 
-def dataset(model: LanguageModel, texts: Any, *, prompts: Any = None, ids: Any = None, subjects: Any = None) -> Dataset:
+def dataset(
+    model: LanguageModel,
+    texts: Any,
+    *,
+    prompts: Any = None,
+    ids: Any = None,
+    subjects: Any = None,
+    chat_options: Mapping[str, Any] | None = None,
+) -> Dataset:
     """Tokenise texts for this model. The result is partial: it need not hold the model's other training text.
 
-    Every token of a text is scored, apart from a first one that nothing precedes.
+    Every token of a text is scored, apart from a first one that nothing precedes. Of a conversation, each of the
+    assistant's turns is, with the token that ends it.
 
     Args:
-        texts: Strings; or token ids, as an array or as lists of any lengths.
+        texts: Strings; token ids, as an array or as lists of any lengths; or conversations, each a list of
+            `{"role": ..., "content": ...}`, which the model's chat template renders.
         prompts: What comes before each text, in the same form. It is read, but neither scored nor unlearned. A prompt
             and its text are tokenised as one string, with nothing put between them.
         ids, subjects: As in `ju.Dataset`.
+        chat_options: Variables for the chat template, such as `enable_thinking`. Under "chat_template", the name or
+            the source of another one.
     """
     require_language_model(model)
+    if is_conversation(texts):
+        raise InputError("texts is one list of messages. For one conversation, pass [messages].")
+    if not are_conversations(texts, chat_options):
+        return as_dataset(plain_texts(model, texts, prompts), ids, subjects)
+    if prompts is not None:
+        raise InputError("A conversation holds its own prompts, as the user's turns. Leave prompts out.")
+    names = Dataset(np.zeros((len(texts), 1)), ids=ids).ids
+    rows = conversation_texts(model.tokenizer, list(texts), list(names), chat_options)
+    require_vocabulary(model.config, np.concatenate([row.tokens for row in rows]))
+    return as_dataset(rows, ids, subjects)
+
+
+def plain_texts(model: LanguageModel, texts: Any, prompts: Any) -> list[Text]:
     bodies = _checked(model, "texts", texts)
     are_strings = isinstance(bodies[0], str)
     empty_prompt: Any = "" if are_strings else []
@@ -36,16 +63,21 @@ def dataset(model: LanguageModel, texts: Any, *, prompts: Any = None, ids: Any =
         raise InputError("A prompt is tokenised with its text, so pass both as strings, or both as token ids.")
     pairs, encode = zip(leads, bodies, strict=True), model.tokenizer.encode_joined
     rows = [encode(lead, body) if are_strings else (lead + body, len(lead)) for lead, body in pairs]
-    width = max(len(own) for own, _ in rows)
-    if width * len(bodies) > _MOST_CELLS:
+    return [
+        Text.after(np.array(own, np.int32), max(start, 1) if body else len(own))
+        for (own, start), body in zip(rows, bodies, strict=True)
+    ]
+
+
+def as_dataset(texts: Sequence[Text], ids: Any = None, subjects: Any = None) -> Dataset:
+    width = max(len(text.tokens) for text in texts)
+    if width * len(texts) > _MOST_CELLS:
         raise InputError(
-            f"{len(bodies):,} texts of up to {width:,} tokens are over the limit of {_MOST_CELLS:,} in all, as each "
+            f"{len(texts):,} texts of up to {width:,} tokens are over the limit of {_MOST_CELLS:,} in all, as each "
             "takes the room of the longest. Split the long ones, or pass fewer at once."
         )
-    tokens, roles = packed([own for own, _ in rows], width), np.zeros((len(rows), width), np.int8)
-    for row, (own, start), body in zip(roles, rows, bodies, strict=True):
-        row[: len(own)] = CONTEXT
-        row[max(start, 1) : len(own)] = TARGET if body else CONTEXT
+    tokens = packed([text.tokens for text in texts], width)
+    roles = packed([np.where(text.mask, TARGET, CONTEXT) for text in texts], width, np.int8)
     data = Dataset({"tokens": tokens, "roles": roles}, ids=ids, subjects=subjects, partial=True)
     if len(empty := data.ids[~(roles == TARGET).any(axis=1)]):
         raise InputError(f"The texts with ids {listed(empty)} are empty, or one token with no prompt. Leave them out.")

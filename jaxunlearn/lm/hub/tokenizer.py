@@ -7,6 +7,7 @@ from typing import Any
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.hub.tokenizer import SETTINGS, opened, special_ids
+from jaxunlearn.lm.hub.chat import Chat
 
 FILES = ("tokenizer.json", *SETTINGS, "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja")
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -24,6 +25,7 @@ class Tokenizer:
     prefix: tuple[int, ...]
     eos_id: int | None
     files: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
+    chat: Chat = dataclasses.field(repr=False, compare=False)
     _codec: Any = dataclasses.field(repr=False, compare=False)
     _suffix: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     _cleans_spaces: bool = dataclasses.field(default=False, repr=False)
@@ -82,7 +84,8 @@ def read(files: Mapping[str, bytes], config: Mapping[str, Any], ends: tuple[int,
         "merges" not in spec["model"]
         or settings.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
     )
-    return Tokenizer(prefix, (*own, *ends, None)[0], tuple(sorted(files.items())), codec, suffix, bool(cleans))
+    chat = Chat.of(files, spec, settings)
+    return Tokenizer(prefix, (*own, *ends, None)[0], tuple(sorted(files.items())), chat, codec, suffix, bool(cleans))
 
 
 def is_whole(names: Collection[str]) -> bool:

@@ -11,6 +11,7 @@ import optax
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.transformer.decoder import Decoder, Transformer
 from jaxunlearn.lm.transformer.tokens import likeliest
 from jaxunlearn.nets.linear import projected_columns
@@ -19,6 +20,8 @@ from jaxunlearn.nets.linear import projected_columns
 _CHUNK_VALUES = 2**24
 # Each chunk adds a whole table to the gradient, so a micro-batch of the default size should need only one.
 _GRADIENT_CHUNK_VALUES = 2**26
+# Scored tokens at a time. On a CPU, these are enough to pay for reading the table.
+_CPU_CHUNK = 64
 
 
 class TokenScores(NamedTuple):
@@ -91,6 +94,36 @@ def weighted_sum(
     factors = _chunked(jnp.asarray(weights, jnp.float32), _GRADIENT_CHUNK_VALUES // model.config.vocabulary)
     (value, of_table), of_features = jax.lax.scan(add, start, (jax.lax.stop_gradient(features), factors, targets))
     return with_gradient((table, features), value, (of_table, of_features))
+
+
+def packed_sum(model: Transformer, batch: Packed, *, remat: bool = False) -> jax.Array:
+    """Σ weight · log-likelihood, with logits only for the tokens that have a weight. First derivatives only."""
+    network = model.decoder()
+    features = network.read(batch.tokens, positions=batch.positions, ends=batch.ends, remat=remat)[0]
+    most = _CPU_CHUNK if jax.default_backend() == "cpu" else _GRADIENT_CHUNK_VALUES // model.config.vocabulary
+    size = min(max(most, 1), batch.weights.size)
+    order = jnp.argsort(batch.weights.ravel() == 0)
+    features, weights, targets = (
+        batches.pad(part.reshape(len(order), *part.shape[2:])[order], -(-len(order) // size) * size)
+        for part in (features, batch.weights, batch.targets)
+    )
+    table, fixed = jax.lax.stop_gradient((network.table, features))
+
+    def logits_of(features: jax.Array, table: jax.Array) -> jax.Array:
+        return projected_columns(features, table, jnp.float32)
+
+    def add(at: jax.Array, total: Any) -> Any:
+        own, factors, wanted = (jax.lax.dynamic_slice_in_dim(a, at * size, size) for a in (fixed, weights, targets))
+        logits, pull = jax.vjp(logits_of, own, table)
+        log_p = _log_softmax(logits)
+        slopes = jax.nn.one_hot(wanted, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
+        of_own, of_table = pull(factors[None] * slopes)
+        of_features = jax.lax.dynamic_update_slice_in_dim(total[2], of_own, at * size, 0)
+        return total[0] + (factors * _selected(log_p, wanted)).sum(), total[1] + of_table, of_features
+
+    start = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32), jnp.zeros_like(fixed)
+    value, *gradient = jax.lax.fori_loop(0, -(-jnp.count_nonzero(weights) // size), add, start)
+    return with_gradient([network.table, features], value, gradient)
 
 
 def _log_softmax(logits: jax.Array) -> jax.Array:

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxunlearn.lm.inference.texts import Text
-
 
 def first_fit(lengths: Sequence[int], room: int) -> list[tuple[int, int]]:
     """The row and the column of each piece. The longest are placed first, each in the first row that has room."""
@@ -35,15 +33,17 @@ class Packed(NamedTuple):
     count: Any
 
     @classmethod
-    def of(cls, pieces: Sequence[Text], weights: Sequence[Any], rows: int, length: int) -> Self:
-        """`weights` has a value for each piece, or one for each of its targets."""
+    def of(
+        cls, pieces: Sequence[tuple[np.ndarray, np.ndarray]], weights: Sequence[Any], rows: int, length: int
+    ) -> Self:
+        """Each piece is a `Text`. `weights` has a value for each piece, or one for each of its targets."""
         tokens, positions, ends, targets = np.zeros((4, rows, length), np.int32)
         ends[:] = np.arange(1, length + 1)
         factors = np.zeros((rows, length), np.float32)
-        places = first_fit([len(piece.tokens) - 1 for piece in pieces], length)
-        for piece, weight, (row, column) in zip(pieces, weights, places, strict=True):
-            own = row, slice(column, end := column + len(piece.tokens) - 1)
-            tokens[own], targets[own] = piece.tokens[:-1], piece.tokens[1:]
+        places = first_fit([len(own) - 1 for own, _ in pieces], length)
+        for (ids, mask), weight, (row, column) in zip(pieces, weights, places, strict=True):
+            own = row, slice(column, end := column + len(ids) - 1)
+            tokens[own], targets[own] = ids[:-1], ids[1:]
             positions[own], ends[own] = np.arange(end - column), end
-            factors[row, column + piece.places - 1] = weight
+            factors[row, column + np.flatnonzero(mask) - 1] = weight
         return cls(tokens, positions, ends, targets, factors, np.int32(len({row for row, _ in places})))
