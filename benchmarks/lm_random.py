@@ -7,8 +7,8 @@ import numpy as np
 
 import jaxunlearn as ju
 from jaxunlearn.core.models.losses import cross_entropy
+from jaxunlearn.lm.hub import config as configs
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
-from jaxunlearn.lm.transformer import config as configs
 from jaxunlearn.lm.transformer.decoder import abstract
 
 _HEAD_SIZE = 32

@@ -7,16 +7,23 @@ from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.core.limits import parsed
 
 _GPT2, _LLAMA = "GPT2Tokenizer", "LlamaTokenizer"
+_GEMMA, _NEOX, _QWEN = "GemmaTokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"
 _BERT, _ROBERTA, _XLM_R = "BertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer"
-# These classes take tokenizer.json as it is. The others take only its vocabulary, and the first two its post-processor.
+# These classes take tokenizer.json as it is. The others take only its vocabulary, and some its post-processor.
 _GENERIC = ("TokenizersBackend", "PreTrainedTokenizer")
-_FOR_DECODERS, _FOR_ENCODERS = (_GPT2, _LLAMA), (_BERT, _ROBERTA, _XLM_R)
+_FOR_DECODERS, _FOR_ENCODERS = (_GPT2, _LLAMA, _GEMMA, _NEOX, _QWEN), (_BERT, _ROBERTA, _XLM_R)
 _USUAL = {"llama": _GENERIC[0], "bert": _BERT, "distilbert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _XLM_R}
+_USUAL |= {"gemma2": _GEMMA, "gemma3_text": _GEMMA, "gpt_neox": _NEOX, "qwen3": _QWEN}
+# For these families, transformers overrules the class that the files name.
+_IMPOSED = {"qwen2": _QWEN, **dict.fromkeys(("ministral", "mistral", "phi3"), _GENERIC[0])}
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _ANGLED = dict(zip(_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
 _DEFAULTS = {
     _GPT2: dict.fromkeys(_ROLES[:3], "<|endoftext|>"),
     _LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    _GEMMA: {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    _NEOX: dict.fromkeys(_ROLES[:3], "<|endoftext|>") | {"pad_token": "<|padding|>"},
+    _QWEN: dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     _BERT: dict(zip(_ROLES[2:], ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=True)),
     _ROBERTA: _ANGLED,
     _XLM_R: _ANGLED,
@@ -24,7 +31,11 @@ _DEFAULTS = {
 # The tokens that a class puts around a text, whatever tokenizer.json says.
 _AROUND = {_BERT: ("cls_token", "sep_token"), _ROBERTA: ("cls_token", "sep_token"), _XLM_R: ("bos_token", "eos_token")}
 # What a class reads if there is no tokenizer.json.
-_OLDER = {_GPT2: {"vocab.json", "merges.txt"}, _ROBERTA: {"vocab.json", "merges.txt"}, _BERT: {"vocab.txt"}}
+_OLDER = {kind: {"vocab.json", "merges.txt"} for kind in (_GPT2, _NEOX, _QWEN, _ROBERTA)} | {_BERT: {"vocab.txt"}}
+# Qwen's rule for cutting a text into words, before any merge.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _REFUSED = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "split_special_tokens")
 
 
@@ -45,15 +56,17 @@ def resolved(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[dic
             )
     kind = _class(settings, config, files)
     settings = _DEFAULTS.get(kind, {}) | settings
-    build = {_GPT2: _gpt2, _LLAMA: _llama, _BERT: _bert, _ROBERTA: _gpt2, _XLM_R: _xlm_r}.get(kind)
-    spec: Any = build(stored, files, settings) if build else stored
+    spec: Any = _BUILDERS[kind](stored, files, settings) if kind in _BUILDERS else stored
     if spec["model"].get("dropout"):
         raise UnsupportedError("tokenizer.json sets dropout, so a text has no fixed ids. Set it to null there.")
-    added = _added(spec, _listed(stored, files, settings), settings)
+    # Qwen's class adds its special tokens once more, which resets their flags.
+    again = [{"content": content(token), "special": True} for token in _named(settings) if kind == _QWEN]
+    added = _added(spec, _listed(stored, files, settings), settings, again)
     # A stored limit would cut or pad texts in silence, and transformers applies it only when asked to.
     rest = {"added_tokens": added, "truncation": None, "padding": None}
     if kind not in _AROUND:
-        return spec | rest | {"post_processor": (stored or {}).get("post_processor")}, settings
+        after = None if stored is None or kind == _NEOX else stored.get("post_processor")
+        return spec | rest | {"post_processor": after}, settings
     ids = {token["content"]: token["id"] for token in added}
     first, last = ([text, ids[text]] for text in (content(settings[role]) for role in _AROUND[kind]))
     return spec | rest | {"post_processor": {"type": "BertProcessing", "cls": first, "sep": last}}, settings
@@ -70,7 +83,7 @@ def _special(token: Any) -> Any:
 def _class(settings: Mapping[str, Any], config: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
     usual = _USUAL.get(config["model_type"], _GPT2)
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or usual
-    kind = named.removesuffix("Fast").replace("DistilBert", "Bert")
+    kind = _IMPOSED.get(config["model_type"]) or named.removesuffix("Fast").replace("DistilBert", "Bert")
     if kind not in (*(_FOR_ENCODERS if usual in _FOR_ENCODERS else _FOR_DECODERS), *_GENERIC):
         raise UnsupportedError(
             f"The tokenizer_class {named!r} is not implemented. If tokenizer.json alone gives the right ids, set it "
@@ -102,6 +115,23 @@ def _gpt2(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) 
     level["add_prefix_space"] = bool(settings.get("add_prefix_space"))
     pieces = _pieces(stored, files)
     return {"version": "1.0", "normalizer": None, "pre_tokenizer": level, "decoder": level, "model": pieces}
+
+
+def _neox(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return _gpt2(stored, files, settings) | {"normalizer": {"type": "NFC"}}
+
+
+def _qwen(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    spec = _neox(stored, files, settings)
+    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    steps = [words, spec["pre_tokenizer"] | {"use_regex": False}]
+    return spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
+def _gemma(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    spec = _llama(stored, files, {"add_prefix_space": False})
+    spec["model"]["unk_token"] = content(settings["unk_token"])
+    return spec | {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}, "pre_tokenizer": None}
 
 
 def _llama(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,6 +182,10 @@ def _xlm_r(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any])
     }
 
 
+_BUILDERS = {_GPT2: _gpt2, _NEOX: _neox, _QWEN: _qwen, _GEMMA: _gemma, _LLAMA: _llama}
+_BUILDERS |= {_BERT: _bert, _ROBERTA: _gpt2, _XLM_R: _xlm_r}
+
+
 def _named(settings: Mapping[str, Any]) -> list[Any]:
     """The tokens that the settings call special."""
     extra = settings.get("extra_special_tokens") or []
@@ -173,11 +207,14 @@ def _listed(stored: Any, files: Mapping[str, bytes], settings: Mapping[str, Any]
     return [found[number] for number in sorted(found)]
 
 
-def _added(spec: Mapping[str, Any], listed: list[Any], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _added(
+    spec: Mapping[str, Any], listed: list[Any], settings: Mapping[str, Any], again: list[Any]
+) -> list[dict[str, Any]]:
     """A token that is not in the vocabulary takes the next free id, whichever the files gave it."""
     tokens = {token["content"]: token for token in (*spec.get("added_tokens", ()), *listed)}
     for token in _named(settings):
         tokens.setdefault(content(token), token if isinstance(token, Mapping) else {"special": True})
+    tokens |= {token["content"]: token for token in again}
     ids = spec["model"]["vocab"]
     ids = dict(ids) if isinstance(ids, Mapping) else {piece: number for number, (piece, _) in enumerate(ids)}
     found = []

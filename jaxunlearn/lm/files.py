@@ -19,10 +19,9 @@ from jaxunlearn.hub.download import located
 from jaxunlearn.hub.folder import CONFIG, contents, opened_weights, read_config, read_json
 from jaxunlearn.hub.history import GUARANTEE, history_documents, read_history
 from jaxunlearn.hub.writing import write_folder
-from jaxunlearn.lm.hub import generation_settings, tokenizer as tokenizers, weights
+from jaxunlearn.lm.hub import config as configs, generation_settings, tokenizer as tokenizers, weights
 from jaxunlearn.lm.lora.adding import merged
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.transformer import config as configs
 from jaxunlearn.lm.transformer.decoder import abstract
 
 GENERATION = "generation_config.json"
@@ -31,7 +30,7 @@ GENERATION = "generation_config.json"
 def load(
     name_or_folder: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None, mesh: Mesh | None = None
 ) -> LanguageModel:
-    """A GPT-2, GPT-Neo, OPT or Llama model with its tokenizer, from a folder or by its name on the Hugging Face Hub.
+    """A causal language model with its tokenizer, from a folder or by its name on the Hugging Face Hub.
 
     Args:
         dtype: Of the weights, however they are stored: float32 by default, or bfloat16.

@@ -98,7 +98,9 @@ class LanguageModel(Model):
                     f"The model's generation settings hold {listed(refused, len(refused))}, which transformers would "
                     "apply and which are not implemented. Pass plain=True to generate from the weights alone."
                 )
-            sampler = dataclasses.replace(sampler, top_k=settings.top_k, top_p=settings.top_p)
+            sampler = dataclasses.replace(
+                sampler, top_k=settings.top_k, top_p=settings.top_p, repetition_penalty=settings.repetition_penalty
+            )
         if is_conversation(prompt):
             return self._replies([prompt], max_new_tokens, sampler, seed, chat_options)[0]
         if are_conversations(prompt, chat_options):

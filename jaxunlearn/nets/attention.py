@@ -51,26 +51,38 @@ class Past(NamedTuple):
     shared: Cache | None = None
 
 
-def causal(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> tuple[jax.Array, Cache]:
+def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def causal(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, cap: float | None = None
+) -> tuple[jax.Array, Cache]:
     """The attended values, and the keys and values as [rows, groups, tokens, size]."""
     rows, tokens, _, heads, size = queries.shape
-    if _fuses(values, window):
+    if cap is None and _fuses(values, window):
         flat = queries.reshape(rows, tokens, -1, size).astype(values.dtype)
         mixed = jax.nn.dot_product_attention(flat, keys, values, scale=1.0, is_causal=True, implementation="cudnn")
         return mixed.reshape(queries.shape), Cache(keys.swapaxes(1, 2), values.swapaxes(1, 2))
     at = jnp.arange(tokens)
-    return _attended(queries, keys, values, _visible(jnp.tile(at, heads)[:, None] - at, window))
+    return _attended(queries, keys, values, _visible(jnp.tile(at, heads)[:, None] - at, window), cap)
 
 
 def packed(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, positions: jax.Array, ends: jax.Array
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    window: int | None,
+    positions: jax.Array,
+    ends: jax.Array,
+    cap: float | None = None,
 ) -> tuple[jax.Array, Cache]:
     """As `causal`, for rows that hold several texts: token i sees token j only if j ≤ i < `ends[:, j]`."""
     at = jnp.tile(jnp.arange(ends.shape[1]), queries.shape[3])
     visible = (at[None, :, None] >= jnp.arange(ends.shape[1])[None, None]) & (at[None, :, None] < ends[:, None])
     if window is not None:
         visible &= positions[:, at, None] - positions[:, None] < window
-    return _attended(queries, keys, values, visible[:, None])
+    return _attended(queries, keys, values, visible[:, None], cap)
 
 
 def bidirectional(
@@ -80,12 +92,14 @@ def bidirectional(
     return _attended(queries, keys, values, jnp.ones((), bool) if mask is None else mask[:, None, None])
 
 
-def _attended(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> tuple[jax.Array, Cache]:
+def _attended(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, cap: float | None = None
+) -> tuple[jax.Array, Cache]:
     # On a CPU, jax.nn.dot_product_attention took 1.4 to 1.9 times as long, and 1.3 times with the gradient.
     (rows, tokens, groups, heads, size), keys, values = queries.shape, keys.swapaxes(1, 2), values.swapaxes(1, 2)
     # A group's heads go end to end: with an axis of their own, XLA would copy the scores between layouts many times.
     queries = jnp.moveaxis(queries, 1, 3).reshape(rows, groups, heads * tokens, size)
-    weights = _softmax(product("bgqd,bgkd->bgqk", queries, keys), visible)
+    weights = _softmax(soft_capped(product("bgqd,bgkd->bgqk", queries, keys), cap), visible)
     mixed = product("bgqk,bgkd->bgqd", weights, values, values.dtype)
     return jnp.moveaxis(mixed.reshape(rows, groups, heads, tokens, size), 3, 1), Cache(keys, values)
 
@@ -113,7 +127,13 @@ def _fuses(values: jax.Array, window: int | None) -> bool:
 
 
 def cached(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, positions: jax.Array, past: Past
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    window: int | None,
+    positions: jax.Array,
+    past: Past,
+    cap: float | None = None,
 ) -> tuple[jax.Array, Cache]:
     """The attended values for one token a row, and the rows' own cache with that token in it."""
     query, columns, rows = queries[:, 0], positions - past.starts, jnp.arange(len(queries))
@@ -123,7 +143,8 @@ def cached(
     def absorb(total: Any, part: Cache, axes: str, visible: jax.Array) -> Any:
         """A softmax taken in parts, which keeps the largest score, the sum of weights and the weighted values."""
         peak, mass, mixed = total
-        scores = jnp.where(visible[:, None, None], product(f"bghd,{axes}->bghk", query, part.keys), _MASKED)
+        scores = soft_capped(product(f"bghd,{axes}->bghk", query, part.keys), cap)
+        scores = jnp.where(visible[:, None, None], scores, _MASKED)
         higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
         added = product(f"bghk,{axes}->bghd", weights, part.values)

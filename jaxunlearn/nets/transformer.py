@@ -15,6 +15,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require
 from jaxunlearn.core.limits import MOST_WIDTH
 from jaxunlearn.nets.attention import Cache, Past, bidirectional, cached, causal, packed
 from jaxunlearn.nets.linear import Linear, zeros
+from jaxunlearn.nets.rotary import Rotary
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     # jax.nn.gelu goes through erfc, which takes nearly three times as long on a CPU.
@@ -35,7 +36,15 @@ class BlockConfig:
 
     Attributes:
         groups: The number of key and value heads.
-        frequencies: Those of the rotary positions; empty if positions are learned.
+        norm_from_one: Whether a norm multiplies by 1 plus its weight.
+        head_norms: Whether each head's query and key have a norm.
+        output_norms: Whether each branch ends in a norm of its own.
+        parallel: Whether both branches read the block's input.
+        fused_attention: Whether one layer gives the queries, the keys and the values, in that order. A layer that a
+            checkpoint fuses stays so, since an adapter for it has one pair of factors.
+        fused_by_head: Whether that order holds within each head instead.
+        fused_gate: Whether one layer gives the gate, and then what it multiplies.
+        score_cap: The c in c · tanh(scores / c), if a causal block caps its attention scores.
         layer_scale: Whether each branch is multiplied by a learned vector before it joins the residual stream.
     """
 
@@ -47,11 +56,18 @@ class BlockConfig:
     activation: str
     epsilon: float
     causal: bool = True
-    frequencies: tuple[float, ...] = ()
     gated: bool = False
     rms_norm: bool = False
     norm_first: bool = True
     affine_norm: bool = True
+    norm_from_one: bool = False
+    head_norms: bool = False
+    output_norms: bool = False
+    parallel: bool = False
+    fused_attention: bool = False
+    fused_by_head: bool = False
+    fused_gate: bool = False
+    score_cap: float | None = None
     query_bias: bool = True
     output_bias: bool = True
     mlp_bias: bool = True
@@ -61,6 +77,8 @@ class BlockConfig:
         for name in ("width", "inner", "heads", "groups", "head_size"):
             require_count(name, getattr(self, name), most=MOST_WIDTH)
         require_number("epsilon", self.epsilon, zero=True)
+        if self.score_cap is not None:
+            require_number("The cap on attention scores", self.score_cap)
         if self.heads % self.groups:
             raise InputError(f"{self.heads} heads cannot share {self.groups} key heads evenly.")
         if self.activation not in ACTIVATIONS:
@@ -79,15 +97,17 @@ def even_heads(width: int, heads: int) -> dict[str, Any]:
 class Norm(nnx.Module):
     """Of [rows, width]."""
 
-    def __init__(self, config: BlockConfig) -> None:
-        self.config = config
-        self.scale = zeros(config.width) if config.affine_norm else None
-        self.bias = zeros(config.width) if config.affine_norm and not config.rms_norm else None
+    def __init__(self, config: BlockConfig, width: int | None = None) -> None:
+        self.config, width = config, width or config.width
+        self.scale = zeros(width) if config.affine_norm else None
+        self.bias = zeros(width) if config.affine_norm and not config.rms_norm else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x if self.config.rms_norm else x - x.mean(-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.config.epsilon)
-        x = x if self.scale is None else x * self.scale[...].astype(x.dtype)[None]
+        if self.scale is not None:
+            scale = self.scale[...].astype(x.dtype)[None]
+            x = x * (1 + scale if self.config.norm_from_one else scale)
         return x if self.bias is None else x + self.bias[...].astype(x.dtype)[None]
 
 
@@ -96,62 +116,97 @@ class Block(nnx.Module):
     Args:
         scale: The factor on the attention scores; by default 1/√(head size).
         window: How many tokens a causal block attends to, the current one included; None is all.
+        rotary: None if positions are learned.
     """
 
-    def __init__(self, config: BlockConfig, scale: float | None = None, window: int | None = None) -> None:
-        self.config, self.window = config, window
+    def __init__(
+        self, config: BlockConfig, scale: float | None = None, window: int | None = None, rotary: Rotary | None = None
+    ) -> None:
+        self.config, self.window, self.rotary = config, window, rotary
         self.score_scale = config.head_size**-0.5 if scale is None else scale
         width, attended, shared = config.width, config.heads * config.head_size, config.groups * config.head_size
         self.attention_norm, self.mlp_norm = Norm(config), Norm(config)
-        self.query = Linear(width, attended, config.query_bias)
-        self.key = Linear(width, shared, config.query_bias)
-        self.value = Linear(width, shared, config.query_bias)
+        fused = config.fused_attention
+        self.query_key_value = Linear(width, attended + 2 * shared, config.query_bias) if fused else None
+        self.query, self.key, self.value = (
+            None if fused else Linear(width, size, config.query_bias) for size in (attended, shared, shared)
+        )
+        self.query_norm = Norm(config, config.head_size) if config.head_norms else None
+        self.key_norm = Norm(config, config.head_size) if config.head_norms else None
         self.output = Linear(attended, width, config.output_bias)
-        self.gate = Linear(width, config.inner, config.mlp_bias) if config.gated else None
-        self.up = Linear(width, config.inner, config.mlp_bias)
+        self.gate_up = Linear(width, 2 * config.inner, config.mlp_bias) if config.fused_gate else None
+        self.gate = Linear(width, config.inner, config.mlp_bias) if config.gated and not config.fused_gate else None
+        self.up = None if config.fused_gate else Linear(width, config.inner, config.mlp_bias)
         self.down = Linear(config.inner, width, config.mlp_bias)
+        self.attention_output_norm = Norm(config) if config.output_norms else None
+        self.mlp_output_norm = Norm(config) if config.output_norms else None
         self.attention_scale = zeros(width) if config.layer_scale else None
         self.mlp_scale = zeros(width) if config.layer_scale else None
 
     def __call__(
-        self, x: jax.Array, positions: jax.Array, past: Past | None, mask: jax.Array | None = None, lone: bool = False
+        self,
+        x: jax.Array,
+        positions: jax.Array,
+        past: Past | None,
+        mask: jax.Array | None = None,
+        lone: bool = False,
+        lengths: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache]:
         """`x` has a row for each token, as plain matrices give the quickest products. `positions` is [rows, tokens].
 
         With `lone`, a block that is not causal gives only each row's first token. In one that is, `mask` holds the
-        `ends` of packed texts.
+        `ends` of packed texts. `lengths` are for `Rotary`.
         """
         first = self.config.norm_first
-        attended, kept = self._attend(self.attention_norm(x) if first else x, positions, past, mask, lone)
-        x = x[:: positions.shape[1]] if lone else x
-        x = x + _scaled(attended, self.attention_scale).astype(x.dtype)
+        attended, kept = self._attend(self.attention_norm(x) if first else x, positions, past, mask, lone, lengths)
+        given = x[:: positions.shape[1]] if lone else x
+        x = given + _ended(attended, self.attention_output_norm, self.attention_scale, x.dtype)
         x = x if first else self.attention_norm(x)
-        x = x + _scaled(self._mlp(self.mlp_norm(x) if first else x), self.mlp_scale).astype(x.dtype)
+        read = given if self.config.parallel else x
+        x = x + _ended(self._mlp(self.mlp_norm(read) if first else read), self.mlp_output_norm, self.mlp_scale, x.dtype)
         return (x if first else self.mlp_norm(x)), kept
 
     def _attend(
-        self, x: jax.Array, positions: jax.Array, past: Past | None, mask: jax.Array | None, lone: bool
+        self,
+        x: jax.Array,
+        positions: jax.Array,
+        past: Past | None,
+        mask: jax.Array | None,
+        lone: bool,
+        lengths: jax.Array | None,
     ) -> tuple[jax.Array, Cache]:
         config, window = self.config, self.window
-        queries, keys, values = (
-            layer(x).reshape(*positions.shape, -1, config.head_size) for layer in (self.query, self.key, self.value)
-        )
-        if config.frequencies:
-            queries, keys = (_rotated(part, positions, config.frequencies) for part in (queries, keys))
+        queries, keys, values = (part.reshape(*positions.shape, -1, config.head_size) for part in self._projections(x))
+        queries, keys = _by_head(self.query_norm, queries), _by_head(self.key_norm, keys)
+        if self.rotary is not None:
+            queries, keys = (self.rotary(part, positions, lengths) for part in (queries, keys))
         queries = queries.reshape(*positions.shape, config.groups, -1, config.head_size) * self.score_scale
         if not config.causal:
             mixed, kept = bidirectional(queries[:, :1] if lone else queries, keys, values, mask)
         elif mask is not None:
-            mixed, kept = packed(queries, keys, values, window, positions, mask)
+            mixed, kept = packed(queries, keys, values, window, positions, mask, config.score_cap)
         elif past is None:
-            mixed, kept = causal(queries, keys, values, window)
+            mixed, kept = causal(queries, keys, values, window, config.score_cap)
         else:
-            mixed, kept = cached(queries, keys, values, window, positions[:, 0], past)
+            mixed, kept = cached(queries, keys, values, window, positions[:, 0], past, config.score_cap)
         return self.output(mixed.reshape(-1, config.heads * config.head_size)), kept
+
+    def _projections(self, x: jax.Array) -> Iterable[jax.Array]:
+        """The queries, the keys and the values."""
+        if self.query_key_value is None:
+            return (layer(x) for layer in (self.query, self.key, self.value) if layer is not None)
+        config, fused = self.config, self.query_key_value(x)
+        if config.fused_by_head:
+            return jnp.split(fused.reshape(len(x), config.heads, -1), 3, -1)
+        return jnp.split(fused.reshape(len(x), -1, config.head_size), [config.heads, config.heads + config.groups], 1)
 
     def _mlp(self, x: jax.Array) -> jax.Array:
         # Computing it again in the backward pass is quicker than keeping its several wide intermediates.
         activation = jax.checkpoint(ACTIVATIONS[self.config.activation])
+        if self.gate_up is not None:
+            gate, up = jnp.split(self.gate_up(x), 2, -1)
+            return self.down(activation(gate) * up)
+        assert self.up is not None
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
 
@@ -163,11 +218,11 @@ def encoded(blocks: Iterable[Block], x: jax.Array, mask: jax.Array | None = None
     return flat.reshape(x.shape)
 
 
-def _scaled(x: jax.Array, scale: Any) -> jax.Array:
-    return x if scale is None else x * scale[...][None]
+def _ended(x: jax.Array, norm: Norm | None, scale: Any, dtype: Any) -> jax.Array:
+    """A branch's output, as it joins the residual stream."""
+    x = x if norm is None else norm(x.astype(dtype))
+    return (x if scale is None else x * scale[...][None]).astype(dtype)
 
 
-def _rotated(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
-    angles = positions.astype(jnp.float32)[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
-    (first, second), cos, sin = jnp.split(x.astype(jnp.float32), 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+def _by_head(norm: Norm | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x.reshape(-1, x.shape[-1]).astype(jnp.float32)).reshape(x.shape).astype(x.dtype)

@@ -1,5 +1,4 @@
 import json
-import shutil
 from functools import partial
 
 import jax
@@ -10,49 +9,7 @@ import pytest
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.files import load, save
 from jaxunlearn.nets.attention import causal
-
-SHARED = {"vocab_size": 272, "max_position_embeddings": 320, "hidden_size": 32, "num_attention_heads": 4}
-SHARED |= {"num_hidden_layers": 2, "bos_token_id": 271, "eos_token_id": 271}
-LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
-VARIANTS = {
-    "gpt2": ("gpt2", {}),
-    "gpt2 scaled by depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
-    "gpt-neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 256}),
-    "opt": ("opt", {"ffn_dim": 48}),
-    "opt projected, norm last": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False}),
-    "smollm2": ("llama", {**LLAMA, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e5}}),
-    "llama linear": ("llama", {**LLAMA, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "llama3": (
-        "llama",
-        {**LLAMA, "head_dim": 16, "rope_parameters": {**LLAMA3, "original_max_position_embeddings": 64}},
-    ),
-}
-TOKENS = np.random.default_rng(0).integers(2, 272, (2, 300))
-
-
-def their_logits(peer):
-    import torch
-
-    with torch.no_grad():
-        return peer.eval()(torch.tensor(TOKENS)).logits.numpy()
-
-
-def written(transformers, variant, folder, tiny_folder):
-    import torch
-
-    family, settings = VARIANTS[variant]
-    torch.manual_seed(0)
-    peer = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **SHARED, **settings)
-    )
-    # The initial biases are zero and the scores flat, which would hide most mistakes.
-    for weight in peer.parameters():
-        weight.data += 0.2 * torch.randn_like(weight)
-    peer.save_pretrained(folder, max_shard_size="40KB")
-    for path in tiny_folder.glob("tokenizer*"):
-        shutil.copy(path, folder)
-    return peer
+from tests.lm.peers import TOKENS, VARIANTS, their_logits, written
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

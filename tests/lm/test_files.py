@@ -92,8 +92,8 @@ def test_wrong_weights_are_named(folder, change, message):
         ({"quantization_config": {"bits": 4}}, "quantised"),
         (
             {"model_type": "llama", "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 8}
-            | {"rope_scaling": {"type": "yarn"}},
-            "'yarn'",
+            | {"rope_scaling": {"type": "proportional"}},
+            "'proportional'",
         ),
     ],
 )

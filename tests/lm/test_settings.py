@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.hub.folder import contents
 from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.hub import tokenizer
+from jaxunlearn.lm.hub.families import FAMILIES
 from tests.lm.conftest import END, VOCABULARY
 
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -19,6 +22,7 @@ PAIRS = [
     ("Ada was bo", "rn"),
     ("", "the naïve cat 🙂\n sat"),
     ("", "  two spaces"),
+    ("IT'S (there", "\r\n\n in cafe\u0301 .the"),
     ("Q: when?\n", "Born <x> in [y]then"),
     ("the </s> end", f" is {END} near <pad>"),
 ]
@@ -60,6 +64,7 @@ def sentence_piece():
 
 SPEC, SETTINGS, MAP, ADDED = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 GENERATION, GENERIC = "generation_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"}
+QWEN, NEOX = {"tokenizer_class": "Qwen2Tokenizer"}, {"tokenizer_class": "GPTNeoXTokenizerFast"}
 LOWER = {"normalizer": {"type": "Lowercase"}}
 UNIGRAM = {"type": "Unigram", "unk_id": 0, "byte_fallback": True}
 UNIGRAM["vocab"] = [[piece, -1.0] for piece in sentence_piece()["model"]["vocab"]]
@@ -110,6 +115,22 @@ VARIANTS = {
         {SETTINGS: GENERIC | {"added_tokens_decoder": {"2": token("</s>", rstrip=True, lstrip=True)}}},
     ),
     "pieces, no cleaning for BPE": ("pieces", {SETTINGS: {"clean_up_tokenization_spaces": True}}),
+    "qwen": ("bytes", {SPEC: LOWER, SETTINGS: QWEN}),
+    "qwen, a space first": ("bytes", {SETTINGS: QWEN | {"add_prefix_space": True}}),
+    "qwen, flags of its special tokens": (
+        "bytes",
+        {
+            SETTINGS: QWEN
+            | {
+                "pad_token": "<pad>",
+                "added_tokens_decoder": {"272": token("<pad>", lstrip=True), "273": token("<x>", rstrip=True)},
+            }
+        },
+    ),
+    "qwen, older": ("older", {SETTINGS: QWEN}),
+    "neox drops a template": ("bytes", {SPEC: LOWER | {"post_processor": template([END])}, SETTINGS: NEOX}),
+    "neox, older, with a beginning": ("older", {SETTINGS: NEOX | {"add_bos_token": True}}),
+    "gemma": ("pieces", {SETTINGS: {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True}}),
     "unigram": ("pieces", {SPEC: {"model": UNIGRAM}, SETTINGS: GENERIC | {"clean_up_tokenization_spaces": True}}),
 }
 
@@ -180,6 +201,27 @@ def test_ids_and_greedy_continuations_are_those_of_transformers(transformers, wr
         before, after = theirs.decode(ids), theirs.decode(ids + new)
         # Bytes that are not UTF-8 can spoil those that end the prompt.
         assert ours == (after.removeprefix(before) if after.startswith(before) else theirs.decode(new))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_takes_the_tokenizer_class_that_transformers_takes(transformers, written, family):
+    folder, text = written("bytes", {SPEC: LOWER}), "The cafe\u0301 .the <pad> on 1984 <|padding|>"
+    for named in (None, "LlamaTokenizerFast", "GPT2Tokenizer", "PreTrainedTokenizerFast"):
+        (folder / "config.json").write_text(json.dumps(config := {"model_type": family}))
+        edit(folder, {SETTINGS: {"tokenizer_class": named}})
+        ours = tokenizer.read(contents(folder, *tokenizer.FILES), config, ())
+        assert ours.encode_joined(text)[0] == transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids, named
+
+
+@pytest.mark.parametrize("penalty", [1.3, 0.7])
+def test_a_repetition_penalty_is_that_of_transformers(transformers, written, continuation, penalty):
+    folder = written("bytes", {GENERATION: {"repetition_penalty": penalty, "eos_token_id": None}})
+    model, peer = ju.lm.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    prompts = [[7], list(range(1, 300, 2)), list(range(2, 300, 2))]
+    expected = [their_continuation(peer, ids) for ids in prompts]
+    assert model.generate(prompts, max_new_tokens=12).tolist() == expected
+    plain = model.generate(prompts, max_new_tokens=12, plain=True).tolist()
+    assert expected[1] != plain[1] == continuation(tuple(prompts[1]))
 
 
 @pytest.mark.parametrize("variant", ["pieces", "pieces, as stored"])
@@ -277,7 +319,7 @@ def test_a_tokenizer_that_draws_its_ids_is_refused(folder):
 
 @pytest.mark.parametrize("name", [GENERATION, "config.json"])
 @pytest.mark.parametrize(
-    "entry", [{"repetition_penalty": 1.2}, {"num_beams": 4}, {"suppress_tokens": [5]}, {"forced_bos_token_id": 0}]
+    "entry", [{"min_new_tokens": 2}, {"num_beams": 4}, {"suppress_tokens": [5]}, {"forced_bos_token_id": 0}]
 )
 def test_other_generation_settings_are_refused_by_name(tiny, folder, tmp_path, name, entry):
     edit(folder, {name: {"no_repeat_ngram_size": 0, "min_p": 0.1} | entry})

@@ -8,7 +8,7 @@ from jaxunlearn.core.errors import InputError, require_count, require_number
 # Each setting that changes what transformers writes and is not implemented, with the value at which it does nothing.
 _ALWAYS: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1),
+    "encoder_repetition_penalty": 1,
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("penalty_alpha", "token_healing", "force_bos_token_to_be_generated"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
@@ -18,7 +18,8 @@ _ALWAYS: dict[str, Any] = {
 _SAMPLING: dict[str, Any] = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 # The arguments of `generate` take the place of these.
 _GIVEN = ("do_sample", "temperature", "max_length", "max_new_tokens")
-NAMES = ("bos_token_id", "eos_token_id", "pad_token_id", "top_k", "top_p", *_ALWAYS, *_SAMPLING, *_GIVEN)
+_APPLIED = ("bos_token_id", "eos_token_id", "top_k", "top_p", "repetition_penalty")
+NAMES = (*_APPLIED, "pad_token_id", *_ALWAYS, *_SAMPLING, *_GIVEN)
 
 
 class GenerationSettings(NamedTuple):
@@ -33,12 +34,13 @@ class GenerationSettings(NamedTuple):
     ends: tuple[int, ...] = ()
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float | None = None
     refused: tuple[str, ...] = ()
     refused_in_sampling: tuple[str, ...] = ()
 
 
 def read(settings: Mapping[str, Any]) -> GenerationSettings:
-    first, last, top_k, top_p = map(settings.get, ("bos_token_id", "eos_token_id", "top_k", "top_p"))
+    first, last, top_k, top_p, penalty = map(settings.get, _APPLIED)
     ends = tuple(last) if isinstance(last, list) else () if last is None else (last,)
     try:
         # Some checkpoints write -1 for a token that they do not have.
@@ -46,6 +48,7 @@ def read(settings: Mapping[str, Any]) -> GenerationSettings:
             require_count(name, -1 if value is None and name == "bos_token_id" else value, least=-1)
         require_count("top_k", top_k or 0, least=0)
         require_number("top_p", top_p or 0, zero=True)
+        require_number("repetition_penalty", 1 if penalty is None else penalty)
     except InputError as error:
         raise InputError(f"The model's generation settings are not valid: {error} Restore its files.") from error
 
@@ -57,6 +60,7 @@ def read(settings: Mapping[str, Any]) -> GenerationSettings:
         tuple(end for end in ends if end >= 0),
         top_k or None,
         top_p if top_p is not None and top_p < 1 else None,
+        None if penalty == 1 else penalty,
         in_force(_ALWAYS),
         in_force(_SAMPLING),
     )

@@ -47,10 +47,29 @@ def continued(
             f"A prompt of {longest:,} tokens and {count:,} new ones do not fit this model's context of "
             f"{config.context:,}. Shorten the prompt or lower max_new_tokens."
         )
+    # Once a sequence passes LongRoPE's switch, its cached keys have the wrong frequencies, so it is read again.
+    switch = config.steady_context
+    before = np.where(lengths <= switch, np.minimum(switch + 1 - lengths, count), count)
+    new = np.zeros((len(prompts), count), np.int32)
+    new[:, : before.max()] = _batched(model, prompts, int(before.max()), sampler, key, ends)
+    if again := [row for row in np.flatnonzero(before < count) if not np.isin(new[row, : before[row]], ends).any()]:
+        longer = [np.append(prompts[row], new[row, : before[row]]) for row in again]
+        rest = _batched(
+            model, longer, count - int(before[again].min()), sampler, jax.random.fold_in(key, len(prompts)), ends
+        )
+        for row, tokens in zip(again, rest, strict=True):
+            new[row, before[row] :] = tokens[: count - before[row]]
+    return new
+
+
+def _batched(
+    model: Transformer, prompts: Sequence[Any], count: int, sampler: Sampler, key: jax.Array, ends: Sequence[int]
+) -> np.ndarray:
+    config, lengths = model.config, np.array([len(each) for each in prompts], np.int32)
     room = batches.bucket(int(count))
     require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
     new, stop = np.zeros((len(prompts), count), np.int32), (np.int32(count), np.array(ends or [-1], np.int32))
-    most = min(_MOST_ROWS, most_rows(model, cache_length(longest) + room))
+    most = min(_MOST_ROWS, most_rows(model, cache_length(int(lengths.max())) + room))
     size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
     for number, span in enumerate(batches.spans(len(prompts), size)):
         rows = order[span]
@@ -66,18 +85,23 @@ def _generate(model: Transformer, room: int, batch: Any, stop: Any, sampler: Sam
     """The prompts are padded on the right. A row of length 0 is all padding."""
     (tokens, lengths), (count, ends) = batch, stop
     network, (rows, width) = model.decoder(), tokens.shape
-    features, caches = network.read(tokens)
-    last = jnp.maximum(lengths - 1, 0)
-    first = sampler(network.logits(features[jnp.arange(rows), last]), jax.random.fold_in(key, 0))
+    features, caches = network.read(tokens, lengths=lengths)
+    last, each, seen = jnp.maximum(lengths - 1, 0), jnp.arange(rows), None
+    if sampler.repetition_penalty is not None:
+        real = jnp.arange(width)[None] < lengths[:, None]
+        seen = jnp.zeros((rows, model.config.vocabulary), bool).at[each[:, None], tokens].max(real)
+    first = sampler(network.logits(features[each, last]), jax.random.fold_in(key, 0), seen)
 
     def unfinished(state: Any) -> jax.Array:
-        at, new, _ = state
+        at, new, *_ = state
         return (at < count) & ~(jnp.isin(new, ends).any(1) | (lengths == 0)).all()
 
     def advance(state: Any) -> Any:
-        at, new, caches = state
-        logits, caches = network.step(new[:, at - 1], last + at, [Past(own, jnp.zeros_like(last)) for own in caches])
-        return at + 1, new.at[:, at].set(sampler(logits, jax.random.fold_in(key, at))), caches
+        at, new, caches, seen = state
+        seen = None if seen is None else seen.at[each, new[:, at - 1]].set(True)
+        pasts = [Past(own, jnp.zeros_like(last)) for own in caches]
+        logits, caches = network.step(new[:, at - 1], last + at, pasts, lengths)
+        return at + 1, new.at[:, at].set(sampler(logits, jax.random.fold_in(key, at), seen)), caches, seen
 
     def stride(state: Any) -> Any:
         """Tokens past `count` are never read, and those past `room` are not even written."""
@@ -85,4 +109,5 @@ def _generate(model: Transformer, room: int, batch: Any, stop: Any, sampler: Sam
 
     on_cpu = jax.default_backend() == "cpu"
     new = jnp.full((rows, room), -2, jnp.int32).at[:, 0].set(first)  # no id, and not the -1 of "never stop"
-    return jax.lax.while_loop(unfinished, stride, (jnp.int32(1), new, [own.paged(width + room) for own in caches]))[1]
+    start = jnp.int32(1), new, [own.paged(width + room) for own in caches], seen
+    return jax.lax.while_loop(unfinished, stride, start)[1]

@@ -46,7 +46,7 @@ def token_scores(model: Transformer, tokens: Any, moments: bool = False) -> Toke
 
     def score(chunk: Any) -> TokenScores:
         features, targets = chunk
-        log_p = _log_softmax(logits := projected_columns(features, network.table, jnp.float32))
+        log_p = _log_softmax(logits := _logits(network, features, network.table))
         rank = 1 + (logits > _selected(logits, targets)[None]).sum(0)
         scores = TokenScores(_selected(log_p, targets), likeliest(logits.T) == targets, rank)
         if not moments:
@@ -74,14 +74,14 @@ def weighted_sum(
     def term(chunk: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The value, and its gradients in the table and in the features."""
         features, weights, targets = chunk
-        logits, pull = jax.vjp(partial(projected_columns, dtype=jnp.float32), features, jax.lax.stop_gradient(table))
+        logits, pull = jax.vjp(partial(_logits, network), features, jax.lax.stop_gradient(table))
         log_p = _log_softmax(logits)
         # The slopes in the logits are written out, since autodiff would fill several more arrays of their size.
         if teacher is None:
             values = _selected(log_p, targets)
             slopes = jax.nn.one_hot(targets, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
         else:
-            log_q = _log_softmax(projected_columns(targets, fixed.table, jnp.float32))
+            log_q = _log_softmax(_logits(fixed, targets, fixed.table))
             values, slopes = (jnp.exp(log_q) * (log_q - log_p)).sum(0), jnp.exp(log_p) - jnp.exp(log_q)
         of_features, of_table = pull(weights[None] * slopes)
         return weights @ values, of_table.astype(jnp.float32), of_features
@@ -109,12 +109,9 @@ def packed_sum(model: Transformer, batch: Packed, *, remat: bool = False) -> jax
     )
     table, fixed = jax.lax.stop_gradient((network.table, features))
 
-    def logits_of(features: jax.Array, table: jax.Array) -> jax.Array:
-        return projected_columns(features, table, jnp.float32)
-
     def add(at: jax.Array, total: Any) -> Any:
         own, factors, wanted = (jax.lax.dynamic_slice_in_dim(a, at * size, size) for a in (fixed, weights, targets))
-        logits, pull = jax.vjp(logits_of, own, table)
+        logits, pull = jax.vjp(partial(_logits, network), own, table)
         log_p = _log_softmax(logits)
         slopes = jax.nn.one_hot(wanted, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
         of_own, of_table = pull(factors[None] * slopes)
@@ -124,6 +121,11 @@ def packed_sum(model: Transformer, batch: Packed, *, remat: bool = False) -> jax
     start = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32), jnp.zeros_like(fixed)
     value, *gradient = jax.lax.fori_loop(0, -(-jnp.count_nonzero(weights) // size), add, start)
     return with_gradient([network.table, features], value, gradient)
+
+
+def _logits(network: Decoder, features: jax.Array, table: jax.Array) -> jax.Array:
+    """A column for each position."""
+    return network.capped(projected_columns(features, table, jnp.float32))
 
 
 def _log_softmax(logits: jax.Array) -> jax.Array:
@@ -152,7 +154,7 @@ def _selected(columns: jax.Array, targets: jax.Array) -> jax.Array:
 
 def _features_and_targets(network: Decoder, tokens: Any, values: int, remat: bool = False) -> tuple[Any, Any]:
     """In chunks of positions that have at most this many logits."""
-    tokens, context, vocabulary = jnp.asarray(tokens), network.config.context, network.config.vocabulary
+    tokens, context, vocabulary = jnp.asarray(tokens), network.config.steady_context, network.config.vocabulary
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not len(tokens) or not 2 <= tokens.shape[1] <= context:
         raise InputError(
             f"tokens must be one or more rows of 2 to {context:,} integers, not {tokens.dtype} of shape {tokens.shape}."

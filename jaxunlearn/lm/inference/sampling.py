@@ -63,7 +63,11 @@ class LogitMixing(Mixture):
 Decoding: TypeAlias = DpDecoding | LogitMixing
 
 
-@partial(jax.tree_util.register_dataclass, data_fields=["temperature"], meta_fields=["decoding", "top_k", "top_p"])
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["temperature"],
+    meta_fields=["decoding", "top_k", "top_p", "repetition_penalty"],
+)
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     """Chooses the next token; greedily if `temperature` is None."""
@@ -72,6 +76,7 @@ class Sampler:
     decoding: Decoding | None
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float | None = None
 
     @classmethod
     def of(cls, temperature: float, decoding: Decoding | None) -> Self:
@@ -81,7 +86,10 @@ class Sampler:
         # Neither mixture moves the argmax, so they must be sampled.
         return cls(np.float32(temperature or 1) if temperature or decoding else None, decoding)
 
-    def __call__(self, logits: jax.Array, key: jax.Array) -> jax.Array:
+    def __call__(self, logits: jax.Array, key: jax.Array, seen: Any = None) -> jax.Array:
+        """`seen` marks the tokens that have occurred. Only a repetition penalty (Keskar et al., 2019) needs it."""
+        if (penalty := self.repetition_penalty) is not None:
+            logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
         if self.temperature is None:
             return likeliest(logits)
         # The mixture comes last, or its floor on every probability would not hold.

@@ -101,7 +101,7 @@ def windows(texts: Sequence[Text], size: int, most_targets: int | None = None) -
 
 
 def window_size(model: Transformer) -> int:
-    return min(model.config.context, _LONGEST_WINDOW)
+    return min(model.config.steady_context, _LONGEST_WINDOW)
 
 
 def padded_length(pieces: Sequence[Text], size: int) -> int:

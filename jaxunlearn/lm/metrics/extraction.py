@@ -63,7 +63,12 @@ def overlaps(
             f"EL_{n} after a prefix of {start} needs one text of at least {start + n} tokens, not shape "
             f"{tokens.shape}. Lower n, or use memorization accuracy."
         )
-    padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), model.config.context))
+    if len(tokens) > (most := model.config.steady_context):
+        raise InputError(
+            f"The text has {len(tokens):,} tokens, and past {most:,} this model reads prefixes with other positions. "
+            "Pass fewer at once, or use ju.lm.extraction_likelihood, which takes a text in passages."
+        )
+    padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), most))
     choices, shared = _prefill(model, padded, sampler, key)
     # The token that the model puts after a prefix of each length.
     firsts = [-1, *require_finite(model.config, np.asarray(choices)[: len(tokens) - 1]).tolist()]

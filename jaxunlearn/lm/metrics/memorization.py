@@ -51,7 +51,7 @@ def extraction_likelihood(
 
 def extraction_of(model: LanguageModel, text: Text, n: int, *, limit: float | None = None, **options: Any) -> float:
     """With `limit`, a value above it may be only a lower bound."""
-    size = min(2 * _PASSAGE, model.config.context)
+    size = min(2 * _PASSAGE, model.config.steady_context)
     if size // 2 < n:
         raise InputError(f"n can be at most {size // 2} for this model, not {n}.")
     pieces = [window.piece for window in windows(text.stretches(), size, _PASSAGE) if window.piece.targets >= n]
