@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from jaxunlearn.core.extras import require_extra
 from jaxunlearn.core.limits import parsed
 
 ADAPTER = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -24,8 +26,8 @@ _MOST_BYTES = 2**27  # of any file but the weights
 def read_config(folder: Path) -> dict[str, Any]:
     if (folder / ADAPTER).exists():
         raise UnsupportedError(
-            f"{folder} has {ADAPTER}, and adapters are not read. Merge it with PEFT's merge_and_unload, and save "
-            "that model to a new folder."
+            f"{folder} has {ADAPTER}, so it holds an adapter where a whole model is needed. Merge it with PEFT's "
+            "merge_and_unload, and save that model to a new folder."
         )
     return read_json(folder / CONFIG)
 
@@ -62,6 +64,8 @@ def decoded(name: Path | str, content: bytes, kind: type = dict) -> Any:
 
 
 def weight_files(folder: Path) -> list[str]:
+    if (folder / ADAPTER).exists():
+        return [ADAPTER_WEIGHTS]
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
     shards = read_json(folder / INDEX).get("weight_map")
@@ -83,17 +87,24 @@ class Unread:
 
 
 @contextlib.contextmanager
-def opened_weights(folder: Path, file: str | None = None) -> Iterator[dict[str, Unread]]:
-    """The checkpoint's arrays by name, or those of one other file."""
-    safetensors, names = require_extra("safetensors", "pretrained"), [file] if file else weight_files(folder)
+def opened_weights(folder: Path) -> Iterator[dict[str, Unread]]:
+    """The checkpoint's arrays by name, or the adapter's."""
+    safetensors, names = require_extra("safetensors", "pretrained"), weight_files(folder)
     if names == [WEIGHTS] and not os.path.lexists(folder / WEIGHTS):
         raise StorageError(
             f"{folder} has no {WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, so they are "
             "never read. If you trust them, convert them in transformers: from_pretrained, then save_pretrained."
         )
+    if names == [ADAPTER_WEIGHTS] and not os.path.lexists(folder / ADAPTER_WEIGHTS):
+        raise StorageError(
+            f"{folder} has no {ADAPTER_WEIGHTS}. Weights in adapter_model.bin are a pickle, which can run code, so "
+            "they are never read. If you trust them, convert them in PEFT: from_pretrained, then save_pretrained."
+        )
+    # A mapped file would stay in memory beside the arrays that were read from it.
+    options = {"backend": "pread"} if "backend" in inspect.signature(safetensors.safe_open).parameters else {}
     try:
         with contextlib.ExitStack() as stack:
-            shards = [stack.enter_context(safetensors.safe_open(folder / name, "numpy")) for name in names]
+            shards = [stack.enter_context(safetensors.safe_open(folder / name, "numpy", **options)) for name in names]
             holders = {key: shard for shard in shards for key in shard.keys()}  # noqa: SIM118 (not a dict)
             for key, shard in holders.items():
                 if re.fullmatch(r"F[468](_.*)?", kind := shard.get_slice(key).get_dtype()):

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,22 @@ class Stored(NamedTuple):
 
     leaves: list[int]
     axes: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """An array that `np.asarray` computes each time, so that no more than one need exist."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    compute: Callable[[], Any]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.compute(), dtype)
 
 
 def _float32(part: np.ndarray) -> jax.Array:
@@ -81,17 +98,27 @@ class WeightMap:
         return jax.tree.unflatten(structure, leaves)
 
     def write(self, tree: PyTree) -> dict[str, np.ndarray]:
+        return {name: np.asarray(value) for name, value in self.deferred(tree).items()}
+
+    def deferred(self, tree: PyTree) -> dict[str, Deferred]:
+        """The checkpoint's arrays, not yet made. The tree's leaves may be deferred too."""
         leaves, values = jax.tree.leaves(tree), {}
         for name, (numbers, axes) in self.stored(tree).items():
-            parts = [np.asarray(leaves[number]) for number in numbers]
-            value = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            values[name] = np.ascontiguousarray(value.transpose(axes))
+            parts = [leaves[number] for number in numbers]
+            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            dtype = np.result_type(*(part.dtype for part in parts))
+            values[name] = Deferred(tuple(shape[axis] for axis in axes), dtype, partial(_joined, parts, axes))
         return values
 
     def _pattern(self, path: str) -> str:
         """The entry for a leaf, or else for its module."""
         pattern = "/".join("*" if part.isdigit() else part for part in path.split("/"))
         return pattern if pattern in self.names else pattern.rpartition("/")[0]
+
+
+def _joined(parts: list[Any], axes: tuple[int, ...]) -> np.ndarray:
+    value = np.asarray(parts[0]) if len(parts) == 1 else np.concatenate([np.asarray(part) for part in parts])
+    return np.ascontiguousarray(value.transpose(axes))
 
 
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:

@@ -1,8 +1,8 @@
 """Writing a model's folder: all of it, or nothing."""
 
 import json
+import math
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,37 +13,45 @@ from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.checkpoint.staging import is_staging, publish_folder
 from jaxunlearn.core.errors import StorageError, listed
 from jaxunlearn.core.extras import require_extra
-from jaxunlearn.hub.folder import CONFIG, WEIGHTS
+from jaxunlearn.hub.folder import ADAPTER, ADAPTER_WEIGHTS, CONFIG, WEIGHTS
+
+_TYPES = {"float64": "F64", "float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
-def write_folder(
-    folder: str | os.PathLike[str],
-    documents: Mapping[str, Any],
-    arrays: Mapping[str, np.ndarray],
-    *,
-    config: str = CONFIG,
-    weights: str = WEIGHTS,
-) -> None:
-    """Write to a new or empty folder.
+def write_folder(folder: str | os.PathLike[str], documents: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    """Write a model, or an adapter, to a new or empty folder.
 
     Args:
         documents: Each file's bytes, or the value that it holds as JSON.
-        config: The document without which the folder is no model, and which therefore goes last.
-        weights: The file for the arrays.
+        arrays: They may be `Deferred`.
     """
-    target, safetensors = require_new(folder), require_extra("safetensors", "pretrained")
-    save_file = require_extra("safetensors.numpy", "pretrained").save_file
+    target = require_new(folder)
+    # Without its settings the folder is no model, so those go last.
+    config, weights = (ADAPTER, ADAPTER_WEIGHTS) if ADAPTER in documents else (CONFIG, WEIGHTS)
     try:
         with publish_folder(target, last=[config]) as draft:
             for name, value in documents.items():
                 content = value if isinstance(value, bytes) else json.dumps(value, indent=2).encode() + b"\n"
                 (draft / name).write_bytes(content)
-            # safetensors would write a transposed view's memory as it lies.
-            contiguous = {name: np.asarray(value, order="C") for name, value in arrays.items()}
-            save_file(contiguous, draft / weights, metadata={"format": "pt"})
-            shutil.copymode(draft / config, draft / weights)  # safetensors ignores the umask
-    except (OSError, safetensors.SafetensorError) as error:
+            _write_arrays(draft / weights, arrays)
+    except OSError as error:
         raise StorageError(f"Cannot save to {target}: {error}. Check its permissions and free space.") from error
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """As safetensors, one array at a time. That library's writer needs them all in memory at once."""
+    names, end = sorted(arrays, key=lambda name: (-arrays[name].dtype.itemsize, name)), 0  # keeps each aligned
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for name in names:
+        shape, dtype = arrays[name].shape, arrays[name].dtype
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _TYPES[dtype.name], "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            file.write(np.asarray(arrays[name], arrays[name].dtype).reshape(-1).view(np.uint8).data)
 
 
 def require_new(folder: str | os.PathLike[str]) -> Path:

@@ -13,10 +13,12 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.limits import MOST_WIDTH
+from jaxunlearn.core.models import pytree
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm.hub.chat import are_conversations, is_conversation
 from jaxunlearn.lm.hub.generation_settings import GenerationSettings
+from jaxunlearn.lm.hub.origin import Origin
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
 from jaxunlearn.lm.inference.generation import continued
 from jaxunlearn.lm.inference.sampling import Decoding, Sampler
@@ -44,6 +46,7 @@ class LanguageModel(Model):
     # Its settings files as they were read, so that `save` keeps the entries that are not used here.
     documents: tuple[tuple[str, bytes], ...]
     generation: GenerationSettings = dataclasses.field(default_factory=GenerationSettings)
+    origin: Origin | None = dataclasses.field(default=None, metadata=pytree.PROVENANCE)
 
     kind: ClassVar[str] = "lm"
     is_network: ClassVar[bool] = False

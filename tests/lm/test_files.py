@@ -7,13 +7,13 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 from safetensors.numpy import load_file, save_file
 
 import jaxunlearn as ju
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.history import History, stamped
+from jaxunlearn.hub.weights import Deferred
 from jaxunlearn.lm.files import load, save
 
 EMBEDDING = "transformer.wte.weight"
@@ -202,7 +202,7 @@ def test_a_failed_save_leaves_nothing(tiny, tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.numpy, "save_file", full)
+        patch.setattr(Deferred, "__array__", full)
         with pytest.raises(StorageError, match="No space"):
             save(tiny, tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -54,3 +54,24 @@ def test_a_request_moves_the_adapter_alone(shallow, adapted, unlearned):
     forget = ju.lm.dataset(adapted, TOKENS[:1])
     assert ju.lm.perplexity(unlearned, forget) > 1.1 * ju.lm.perplexity(adapted, forget)
     assert shares_base(unlearned, shallow)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rank": 0}, "rank"),
+        ({"rank": 10**9}, "rank"),
+        ({"alpha": float("nan")}, "alpha"),
+        ({"key": 0}, "jax.random.key"),
+        ({"targets": "q_proj"}, "list of names"),
+        ({"targets": ["q_proj", "lm_head"]}, "called 'lm_head'. Use .*'c_fc'"),
+    ],
+)
+def test_bad_settings_are_refused(shallow, settings, message):
+    with pytest.raises(ju.InputError, match=message):
+        ju.lm.with_lora(shallow, **{"rank": 2, "key": KEY} | settings)
+
+
+def test_a_second_adapter_is_refused(adapted):
+    with pytest.raises(ju.UnsupportedError, match="already has an adapter"):
+        ju.lm.with_lora(adapted, rank=2, key=KEY)

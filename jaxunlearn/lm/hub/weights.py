@@ -48,7 +48,3 @@ def from_checkpoint(config: Config, arrays: Mapping[str, Any], dtype: Any, mesh:
         return jax.device_put(part.astype(dtype, copy=False), None if mesh is None else shardings(part, mesh))
 
     return names.read(abstract(config)[1], spelled, put)
-
-
-def to_checkpoint(config: Config, params: PyTree) -> dict[str, np.ndarray]:
-    return layout(config).write(params)

@@ -1,14 +1,18 @@
 """Giving a language model an adapter, and adding an adapter into its base."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import jax
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.history import is_edited, stamped
 from jaxunlearn.core.models.frozen import Frozen
+from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.hub.weights import Deferred
 from jaxunlearn.lm.lora.forward import AdaptedDecoder, Path, projections
 from jaxunlearn.lm.model import LanguageModel, require_language_model
 from jaxunlearn.lm.transformer.config import Config
@@ -63,15 +67,30 @@ def has_adapter(model: LanguageModel) -> bool:
     return bool(model.state)
 
 
+def base_weights(model: LanguageModel) -> PyTree:
+    return model.state["base"].value if has_adapter(model) else model.params
+
+
+def factors_of(model: LanguageModel) -> dict[Path, tuple[Any, Any, float]]:
+    """What `attached` takes; empty if the model has no adapter."""
+    return cast(AdaptedDecoder, model.forward).factors(model.params) if has_adapter(model) else {}
+
+
+def merged_weights(model: LanguageModel) -> PyTree:
+    """Those of a plain model that computes the same. The ones with an adapter are float32, and `Deferred`."""
+    weights = flatten_dict(base_weights(model))
+    for path, factors in factors_of(model).items():
+        weight = weights[*path, "weight"]
+        weights[*path, "weight"] = Deferred(weight.shape, np.dtype("float32"), partial(_merged, weight, *factors))
+    return unflatten_dict(weights)
+
+
 def merged(model: LanguageModel) -> LanguageModel:
-    """A plain model that computes the same. The weights that had an adapter are float32."""
-    if not isinstance(model.forward, AdaptedDecoder):
+    """That plain model."""
+    if not has_adapter(model):
         return model
-    weights = flatten_dict(model.state["base"].value)
-    for path, factors in model.forward.factors(model.params).items():
-        weights[*path, "weight"] = _merged(weights[*path, "weight"], *factors)
-    plain = model.replace(params=unflatten_dict(weights), state={}, forward=abstract(model.config)[0], credit=None)
-    return _succeeding(model, plain)
+    params = jax.tree.map(lambda leaf: leaf.compute() if isinstance(leaf, Deferred) else leaf, merged_weights(model))
+    return _succeeding(model, model.replace(params=params, state={}, forward=abstract(model.config)[0], credit=None))
 
 
 def _succeeding(old: LanguageModel, new: LanguageModel) -> LanguageModel:

@@ -12,9 +12,8 @@ from flax import nnx
 
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.core.errors import InputError, require_count
-from jaxunlearn.core.history import stamped
 from jaxunlearn.hub.folder import ADAPTER, CONFIG, contents, decoded, opened_weights
-from jaxunlearn.hub.history import read_history
+from jaxunlearn.hub.history import with_saved_history
 from jaxunlearn.nets.lora import require_key
 from jaxunlearn.pretrained.backbone import Backbone
 from jaxunlearn.pretrained.encoder import Encoder, backbone_in, checkpoint_folder
@@ -76,11 +75,11 @@ def classifier(
         if adapter is not None:
             network.adapt(adapter, lora_key)
     model = Classifier.of(backbone, network, adapter)
-    return stamped(model.replace(history=read_history(folder))) if classes is None else model
+    return _with_history(model, folder) if classes is None else model
 
 
 def _saved_adapter(folder: Path) -> Classifier:
-    adapter, digest = peft.read_settings(folder)
+    adapter = peft.read_adapter(folder)
     base = checkpoint_folder(adapter.base, adapter.revision, _IGNORED)
     backbone = classifier_backbone(contents(folder, CONFIG, *backbone_in(base, without=_IGNORED).FILES))
     with opened_weights(base) as arrays, jax.set_mesh(None):
@@ -88,8 +87,13 @@ def _saved_adapter(folder: Path) -> Classifier:
         network.adapt(adapter, jax.random.key(0))
         peft.fill(network, backbone, folder)
     model = Classifier.of(backbone, network, adapter)
-    peft.require_base(model, digest, folder)
-    return stamped(model.replace(history=read_history(folder)))
+    peft.require_own_base(model, folder)
+    return _with_history(model, folder)
+
+
+def _with_history(model: Classifier, folder: Path) -> Classifier:
+    with opened_weights(folder) as arrays:
+        return with_saved_history(model, folder, arrays)
 
 
 def _keys(key: Any) -> jax.Array:

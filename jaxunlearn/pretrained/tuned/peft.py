@@ -9,6 +9,7 @@ from flax import nnx
 from jaxunlearn.core.errors import StorageError, UnsupportedError, listed, require_count, require_number
 from jaxunlearn.core.limits import MOST_WIDTH
 from jaxunlearn.core.models import frozen
+from jaxunlearn.hub.adapter import BASE, MERGE_IT, ROOT, AdapterSettings, factor_name, read_settings, require_base
 from jaxunlearn.hub.folder import ADAPTER, opened_weights, read_json
 from jaxunlearn.hub.weights import WeightMap
 from jaxunlearn.nets import lora
@@ -17,70 +18,50 @@ from jaxunlearn.pretrained.tuned.heads import kind_of
 from jaxunlearn.pretrained.tuned.model import Adapter, Classifier, Network
 from jaxunlearn.training.digests import digest_of
 
-WEIGHTS = "adapter_model.safetensors"
-# What PEFT does not record of the base.
-_BASE = "jaxunlearn_base.json"
-_ROOT = "base_model.model."
+_TASK = "SEQ_CLS"
 
 
 def written(model: Classifier, adapter: Adapter) -> tuple[dict[str, Any], dict[str, Any]]:
     """The documents and the arrays of its folder."""
     backbone, network = model.reader.backbone, model.to_nnx()
     kind = kind_of(backbone.config)
-    layers = [
-        backbone.weight_map.name(f"{path}/weight").removesuffix(".weight") for path in lora.adapters(network.encoder)
-    ]
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS",
-        "base_model_name_or_path": adapter.base,
-        "revision": adapter.revision,
-        "r": adapter.rank,
-        "lora_alpha": adapter.alpha,
-        "target_modules": layers,
-        # PEFT wraps RoBERTa's two layers as the one module that holds them.
-        "modules_to_save": sorted(
-            {name.removeprefix(kind.root).partition(".")[0] for name in kind.weight_map.names.values()}
-        ),
-    }
+    # PEFT wraps RoBERTa's two layers as the one module that holds them.
+    whole = {name.removeprefix(kind.root).partition(".")[0] for name in kind.weight_map.names.values()}
+    layers = dict.fromkeys(_layers(network, backbone), (adapter.rank, adapter.alpha / adapter.rank))
+    settings = AdapterSettings(adapter.base, adapter.revision, layers, whole).document(_TASK)
     base = {"sha256": _digest(model), "tuned": adapter.tuned}
-    return {ADAPTER: settings, _BASE: base}, _weight_map(network, backbone).write(model.params)
+    return {ADAPTER: settings, BASE: base}, _weight_map(network, backbone).write(model.params)
 
 
-def read_settings(folder: Path) -> tuple[Adapter, str]:
-    """With the hash of the base."""
-    if not (folder / _BASE).exists():
-        raise UnsupportedError(
-            f"{folder} holds an adapter that ju.pretrained.save did not write. Merge it with PEFT's merge_and_unload, "
-            "and save that model to a new folder."
-        )
-    settings, base = read_json(folder / ADAPTER), read_json(folder / _BASE)
-    if changed := [name for name in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern") if settings.get(name)]:
-        raise UnsupportedError(
-            f"{ADAPTER} sets {listed(changed)}, which is not implemented. Merge the adapter in PEFT."
-        )
+def read_adapter(folder: Path) -> Adapter:
+    if not (folder / BASE).exists():
+        raise UnsupportedError(f"{folder} holds an adapter that ju.pretrained.save did not write. {MERGE_IT}")
+    settings = read_settings(folder, _TASK, also=["modules_to_save"])
+    if changed := [name for name in ("use_rslora", "rank_pattern", "alpha_pattern") if settings.get(name)]:
+        raise UnsupportedError(f"{ADAPTER} sets {listed(changed)}, which is not implemented. {MERGE_IT}")
     try:
         values = (settings[name] for name in ("r", "lora_alpha", "base_model_name_or_path", "revision"))
-        adapter, digest = Adapter._make((*values, bool(base["tuned"]))), base["sha256"]
+        adapter = Adapter._make((*values, bool(read_json(folder / BASE)["tuned"])))
     except KeyError as error:
         raise StorageError(f"The adapter's settings in {folder} lack {error}. Restore them.") from error
     require_count("The adapter's r", adapter.rank, most=MOST_WIDTH)
     require_number("The adapter's lora_alpha", adapter.alpha)
-    return adapter, digest
+    return adapter
 
 
 def fill(network: Network, backbone: Backbone, folder: Path) -> None:
     params = lora.Adapted.of(network, ["head"])[1]
-    with opened_weights(folder, WEIGHTS) as arrays:
+    with opened_weights(folder) as arrays:
         nnx.update(network, _weight_map(network, backbone).read(params, arrays))
 
 
-def require_base(model: Classifier, digest: str, folder: Path) -> None:
-    if _digest(model) != digest:
-        raise StorageError(
-            f"The base that {folder / ADAPTER} names has other weights than the adapter was trained on. Set "
-            "base_model_name_or_path and revision there to the checkpoint as it was."
-        )
+def require_own_base(model: Classifier, folder: Path) -> None:
+    remedy = f"Set base_model_name_or_path and revision in {ADAPTER} to the checkpoint as it was."
+    require_base(folder, _digest(model), remedy)
+
+
+def _layers(network: Network, backbone: Backbone) -> list[str]:
+    return [backbone.weight_map.name(path) for path in lora.adapters(network.encoder)]
 
 
 def _digest(model: Classifier) -> str:
@@ -89,8 +70,8 @@ def _digest(model: Classifier) -> str:
 
 def _weight_map(network: Network, backbone: Backbone) -> WeightMap:
     kind = kind_of(backbone.config)
-    names = {f"head/{ours}": _ROOT + theirs for ours, theirs in kind.weight_map.names.items()}
+    names = {f"head/{ours}": ROOT + theirs for ours, theirs in kind.weight_map.names.items()}
     for layer in {path.rpartition("/")[2] for path in lora.adapters(network.encoder)}:
-        theirs = _ROOT + kind.root + backbone.weight_map.names[f"blocks/*/{layer}"]
-        names |= {f"encoder/blocks/*/{layer}/{factor}": f"{theirs}.{factor}.weight" for factor in lora.FACTORS}
+        theirs = kind.root + backbone.weight_map.names[f"blocks/*/{layer}"]
+        names |= {f"encoder/blocks/*/{layer}/{factor}": factor_name(theirs, factor) for factor in lora.FACTORS}
     return WeightMap(names)

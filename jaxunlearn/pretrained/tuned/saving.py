@@ -7,7 +7,6 @@ from flax import nnx
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
 from jaxunlearn.core.history import inherited_guarantee
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.hub.folder import ADAPTER
 from jaxunlearn.hub.history import history_documents
 from jaxunlearn.hub.writing import require_new, write_folder
 from jaxunlearn.nets import lora
@@ -35,7 +34,6 @@ def save(model: Model, folder: str | os.PathLike[str], *, merge: bool | None = N
     require_choice("merge", merge, (None, True, False))
     require_new(folder)
     backbone, adapter = model.reader.backbone, model.adapter
-    documents = backbone.files | history_documents(model)
     if merge is False and adapter is None:
         raise InputError("merge=False writes an adapter alone, but this model has none. Leave merge out.")
     if merge is False and adapter and adapter.tuned and inherited_guarantee(model) is not None:
@@ -51,10 +49,11 @@ def save(model: Model, folder: str | os.PathLike[str], *, merge: bool | None = N
         )
     if adapter is not None and not (adapter.tuned or takes_images if merge is None else merge):
         own, arrays = peft.written(model, adapter)
-        write_folder(folder, documents | own, arrays, config=ADAPTER, weights=peft.WEIGHTS)
+        write_folder(folder, backbone.files | own | history_documents(model, arrays), arrays)
         return
     network, kind = model.to_nnx(), kind_of(backbone.config)
     lora.merge(network)
     encoder, head = (nnx.to_pure_dict(nnx.state(part)) for part in (network.encoder, network.head))
     arrays = {kind.root + name: value for name, value in backbone.weight_map.write(encoder).items()}
-    write_folder(folder, documents, arrays | kind.weight_map.write(head))
+    arrays |= kind.weight_map.write(head)
+    write_folder(folder, backbone.files | history_documents(model, arrays), arrays)
