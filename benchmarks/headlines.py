@@ -315,6 +315,12 @@ def lm_forget(result: Any) -> Lines:
             yield Line(name, duration(row["seconds"]), "", judged)
 
 
+def tofu(result: Any) -> Lines:
+    for row in result["models"][1:]:
+        judged = f"forget quality {row['forget_quality']:.2g}, model utility {row['model_utility']:.2f}"
+        yield Line(row["label"], duration(row["seconds"]), "", judged)
+
+
 def lm_canary(result: Any) -> Lines:
     for row in result["updates"]:
         judged = quality({key: row[key] for key in ("exposure", "held_out_accuracy")})

@@ -262,4 +262,12 @@ PIECES = (
         module="lm_forget",
         needs=(_NEO,),
     ),
+    _on_data(
+        "tofu",
+        "lm",
+        headlines.tofu,
+        "configs/tofu.toml",
+        ("tofu/full.json",),
+        needs=(needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),),
+    ),
 )

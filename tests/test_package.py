@@ -58,6 +58,7 @@ SURFACE = {
         choice_accuracy completion_accuracy dataset dialogue_f1 extraction_likelihood load log_perplexity
         memorization_accuracy min_k min_k_plus_plus perplexity read_choices read_completions read_dialogues read_texts
         save with_lora zlib_ratio
+        answer_loss extraction_strength forget_quality rouge_recall truth_ratio
     """,
     "jaxunlearn.nets": "cifar_resnet cnn convolution lstm mlp resnet18 vgg",
     "jaxunlearn.objectives": """

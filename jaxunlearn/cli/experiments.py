@@ -38,12 +38,14 @@ def _run(config: Path, data: Path, out: Path | None, seed: int | None = None) ->
     from jaxunlearn.checkpoint.atomic import folder_at
     from jaxunlearn.cli.cache import use_compilation_cache
     from jaxunlearn.core.history import FAILURES
-    from jaxunlearn.experiment.config.file import read_config
+    from jaxunlearn.experiment.config.file import is_tofu, read_config
     from jaxunlearn.experiment.results import output
     from jaxunlearn.experiment.results.summary import summary
     from jaxunlearn.experiment.run import Experiment
 
     use_compilation_cache()
+    if out is not None and is_tofu(config):
+        return _tofu(config, data, folder_at(out), seed)
     settings = read_config(config).seeded(seed)
     if settings.benchmark is not None and out is not None:
         return _sweep(settings, data, folder_at(out))
@@ -75,6 +77,22 @@ def _sweep(config: Any, data: Path, out: Path) -> int:
     for each in failed:
         log.error("%s ended with the status %r on %s rows.", each["method"], each["status"], f"{each['rows']:,}")
     return 1 if failed else 0
+
+
+def _tofu(config: Path, data: Path, out: Path, seed: int | None) -> int:
+    from jaxunlearn.experiment.config.file import validated
+    from jaxunlearn.experiment.tofu import report
+    from jaxunlearn.experiment.tofu.config import TofuConfig
+    from jaxunlearn.experiment.tofu.run import Run
+
+    run = Run.load(validated(TofuConfig, config).seeded(seed), data, out, progress=sys.stderr.isatty())
+    report.clear(out)
+    report.write(out, results := run.results())
+    _show(report.summary(results), saved=True)
+    log.info("Wrote %s and %s", out / report.REPORT, out / report.RESULTS)
+    for failure in (failures := report.failures(results)):
+        log.error("%s", failure)
+    return 1 if failures else 0
 
 
 def _show(text: str, *, saved: bool) -> None:

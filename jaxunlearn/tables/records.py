@@ -4,10 +4,12 @@ A file may hold what must be forgotten, so an error gives the line and never the
 """
 
 import dataclasses
+import gzip
 import io
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -95,10 +97,28 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> li
         raise InputError(f"The format of {path} is not known. Its name must end in one of {listed(SUFFIXES, 20)}.")
     if suffix not in _JSON:
         return limited(path, _table_records(path, columns, encoding))
-    if not (text := read_text(path, most_bytes=MOST_BYTES, encoding=encoding)).strip():
+    return _json_records(path, read_text(path, most_bytes=MOST_BYTES, encoding=encoding), columns, suffix != ".json")
+
+
+def read_json_lines(path: Path, columns: Sequence[str]) -> list[Record]:
+    """A file with a JSON value on each line, whatever its name. One that ends in .gz is unpacked."""
+    if path.suffix != ".gz":
+        return _json_records(path, read_text(path, most_bytes=MOST_BYTES), columns, lines=True)
+    try:
+        with gzip.open(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(MOST_BYTES + 1)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise InputError(f"{path} is not whole, gzipped UTF-8 text. Fetch it again.") from error
+    if len(text) > MOST_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {MOST_BYTES:,} characters. Split it.")
+    return _json_records(path, text, columns, lines=True)
+
+
+def _json_records(path: Path, text: str, columns: Sequence[str], lines: bool) -> list[Record]:
+    if not text.strip():
         raise InputError(f"{path} is empty. Pass a file that holds texts.")
     limits.require_within(str(path), _count_values(text), MOST_VALUES, "values", "Split it.")
-    values = _json_values(path, text, columns) if suffix == ".json" else _jsonl_values(path, text)
+    values = _jsonl_values(path, text) if lines else _json_values(path, text, columns)
     return limited(
         path, (Record(path, place, each if isinstance(each, dict) else {columns[0]: each}) for place, each in values)
     )

@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 
 import jaxunlearn as ju
 from jaxunlearn import lm
-from jaxunlearn.lm.metrics.membership import _lowest
+from jaxunlearn.lm.metrics.membership import mean_of_lowest
 
 PROMPTS, TEXTS = ["", "Who is it?", "Say"], ["The cat sat on the mat.", " It is Ada, of Leeds.", " a"]
 
@@ -50,7 +50,7 @@ def test_zlib_and_log_perplexity(tiny, data, oracle):
 
 
 def test_the_count_survives_rounding():
-    assert _lowest(np.arange(100.0), 0.29) == 14
+    assert mean_of_lowest(np.arange(100.0), 0.29) == 14
 
 
 @pytest.mark.parametrize("k", [0, 20, float("nan"), "0.2"])

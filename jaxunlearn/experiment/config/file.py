@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 from pydantic import Field
@@ -23,13 +23,24 @@ from jaxunlearn.experiment.config.split import Split
 
 MOST_BYTES = 2**22
 SEEDS = 2**31
+_Kind = TypeVar("_Kind", bound=Section)
 # Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}""")
 
 
-class Config(Section):
+class Seeded(Section):
     note: str | None = None
     seed: Annotated[int, Field(ge=0, lt=SEEDS)] = 0
+
+    def seeded(self, seed: int | None) -> Self:
+        """With that seed, if one is given."""
+        if seed is None:
+            return self
+        require_count("seed", seed, least=0, most=SEEDS - 1)
+        return self.model_copy(update={"seed": int(seed)})
+
+
+class Config(Seeded):
     repeats: Annotated[int, Field(ge=0, le=1000)] = 5
     data: DataKind
     model: ModelKind
@@ -50,13 +61,6 @@ class Config(Section):
         # Embedding is slow, so a mistake in the request should show first.
         combined(self.requests, split, folder, self.seed).resolve(split.training)
         return self.model.embedded(split, folder, progress=progress)
-
-    def seeded(self, seed: int | None) -> Self:
-        """With that seed, if one is given."""
-        if seed is None:
-            return self
-        require_count("seed", seed, least=0, most=SEEDS - 1)
-        return self.model_copy(update={"seed": int(seed)})
 
     @pydantic.model_validator(mode="after")
     def _require_what_a_sweep_can_do(self) -> Self:
@@ -103,9 +107,17 @@ class Config(Section):
 
 
 def read_config(path: Path) -> Config:
+    return validated(Config, path)
+
+
+def is_tofu(path: Path) -> bool:
+    return "tofu" in _extended(path)
+
+
+def validated(kind: type[_Kind], path: Path) -> _Kind:
     document = _extended(path)
     try:
-        return Config.model_validate(document)
+        return kind.model_validate(document)
     except pydantic.ValidationError as error:
         problems = dict.fromkeys(_explained(problem, document) for problem in error.errors())
         raise InputError("\n  ".join([f"{path} is not a valid config.", *list(problems)[:10]])) from error

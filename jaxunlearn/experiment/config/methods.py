@@ -65,7 +65,7 @@ class MethodEntry(Section):
 
     def _ours(self) -> Any:
         family = self.name.partition(".")[0]
-        known = _methods([family] if family in FAMILIES else FAMILIES)
+        known = public_methods([family] if family in FAMILIES else FAMILIES)
         if self.name not in known:
             namesakes = " or ".join(repr(name) for name in known if name.endswith(f".{self.name}"))
             hint = f"Did you mean {namesakes}?" if namesakes else suggestion(self.name, [*known, DEFAULT])
@@ -73,7 +73,7 @@ class MethodEntry(Section):
         return known[self.name]
 
 
-def _methods(families: Sequence[str]) -> dict[str, Any]:
+def public_methods(families: Sequence[str]) -> dict[str, Any]:
     modules = {family: getattr(jaxunlearn, family) for family in families}
     public = {f"{family}.{name}": getattr(each, name) for family, each in modules.items() for name in each.__all__}
     return {name: value for name, value in public.items() if hasattr(value, "check") and hasattr(value, "apply")}

@@ -43,7 +43,16 @@ class TokenScores(NamedTuple):
 def token_scores(model: Transformer, tokens: Any, moments: bool = False) -> TokenScores:
     """`tokens` is [rows, tokens], padded on the right with any ids. Padding's scores are finite and mean nothing."""
     network = model.decoder()
+    return _scores(network, _features_and_targets(network, tokens, _CHUNK_VALUES), tokens[:, 1:].shape, moments)
 
+
+def scores_after(network: Decoder, features: jax.Array, targets: jax.Array) -> TokenScores:
+    """Of each of `targets`, [rows, tokens], as the token after the one that has these features."""
+    most = _CHUNK_VALUES // network.config.vocabulary
+    return _scores(network, (_chunked(features, most), _chunked(targets, most)), targets.shape, moments=False)
+
+
+def _scores(network: Decoder, chunks: Any, shape: tuple[int, ...], moments: bool) -> TokenScores:
     def score(chunk: Any) -> TokenScores:
         features, targets = chunk
         log_p = _log_softmax(logits := _logits(network, features, network.table))
@@ -54,7 +63,7 @@ def token_scores(model: Transformer, tokens: Any, moments: bool = False) -> Toke
         mean = (jnp.exp(log_p) * log_p).sum(0)
         return scores._replace(mean=mean, variance=(jnp.exp(log_p) * (log_p - mean[None]) ** 2).sum(0))
 
-    scores, shape = jax.lax.map(score, _features_and_targets(network, tokens, _CHUNK_VALUES)), tokens[:, 1:].shape
+    scores = jax.lax.map(score, chunks)
     return jax.tree.map(lambda part: part.ravel()[: math.prod(shape)].reshape(shape), scores)
 
 

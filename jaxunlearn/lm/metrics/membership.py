@@ -18,7 +18,7 @@ _LEAST_VARIANCE = 1e-6
 def min_k(model: LanguageModel, data: Dataset, k: float = 0.2) -> np.ndarray:
     """Min-K% (Shi et al., 2024): the mean of the lowest max(1, ⌊k n⌋) of n log-likelihoods. Members score higher."""
     _require_share(k)
-    return np.array([_lowest(each.log_likelihood, k) for each in scored(model, texts_of(model, data))])
+    return np.array([mean_of_lowest(each.log_likelihood, k) for each in scored(model, texts_of(model, data))])
 
 
 def min_k_plus_plus(model: LanguageModel, data: Dataset, k: float = 0.2) -> np.ndarray:
@@ -26,7 +26,7 @@ def min_k_plus_plus(model: LanguageModel, data: Dataset, k: float = 0.2) -> np.n
     _require_share(k)
     scores = scored(model, texts_of(model, data), moments=True)
     z = ((each.log_likelihood - each.mean) / np.sqrt(np.maximum(each.variance, _LEAST_VARIANCE)) for each in scores)
-    return np.array([_lowest(values, k) for values in z])
+    return np.array([mean_of_lowest(values, k) for values in z])
 
 
 def zlib_ratio(model: LanguageModel, data: Dataset) -> np.ndarray:
@@ -46,7 +46,7 @@ def log_perplexity(model: LanguageModel, data: Dataset) -> np.ndarray:
     return np.array([-each.log_likelihood.sum(dtype=np.float64) / math.log(2) for each in scores])
 
 
-def _lowest(values: np.ndarray, k: float) -> float:
+def mean_of_lowest(values: np.ndarray, k: float) -> float:
     count = max(1, math.floor(round(k * len(values), 6)))  # in floating point, 0.29 * 100 is under 29
     return float(np.sort(values)[:count].mean(dtype=np.float64))
 

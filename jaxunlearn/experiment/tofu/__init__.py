@@ -1,0 +1,1 @@
+"""The TOFU benchmark, from fine-tuning to the report."""
