@@ -23,8 +23,10 @@ from jaxunlearn.experiment.tofu.config import EXACT, Entry, TofuConfig, Tuning
 from jaxunlearn.experiment.tofu.report import Outcome, Sharded, results
 from jaxunlearn.experiment.tofu.rows import Rows, Selection
 from jaxunlearn.experiment.tofu.stages import STAGES, Stage, stage
+from jaxunlearn.hub.folder import ADAPTER
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.metrics.answers import measured, rouge_scorer
 from jaxunlearn.lm.metrics.tofu import FORGET, RETAIN
 from jaxunlearn.lm.model import LanguageModel
@@ -112,7 +114,7 @@ class Run:
         def work(folder: Path) -> dict[str, Any]:
             recipe = self.recipe(self.config.tuning)
             model, cost = _cost(lambda: train(recipe, data, seed=self.config.seed, progress=self.progress))
-            lm.save(model, folder)
+            _save(model, folder)
             return cost
 
         return self._stage(kind, work, **self._fit_settings(data, self.config.tuning))
@@ -140,7 +142,7 @@ class Run:
         def work(folder: Path) -> dict[str, Any]:
             with blamed_on(entry.title):
                 model, facts = self._forgotten(self._single(tuned.model), method := entry.build())
-            lm.save(model, folder)
+            _save(model, folder)
             return facts | {"method": repr(method)}
 
         settings = entry.model_dump(exclude={"label"})
@@ -169,6 +171,8 @@ class Run:
         return Outcome(title, made, found)
 
     def _single(self, folder: Path) -> LanguageModel:
+        if (folder / ADAPTER).exists():
+            return lm.load(folder, base=self.base)
         return lm.load(folder, dtype=self.config.model.dtype)
 
     def _ensemble(self, folder: Path) -> Any:
@@ -182,6 +186,10 @@ class Run:
                 f"the authors to forget and {retain:.2f} on the others, and tofu.least_rouge is {least:g}. "
                 "Raise the epochs or the learning rate in [tuning]."
             )
+
+
+def _save(model: LanguageModel, folder: Path) -> None:
+    lm.save(model, folder, merge=False if has_adapter(model) else None)
 
 
 def _rouges(evaluation: Stage) -> list[float]:
