@@ -1,6 +1,6 @@
 """Tells the core of the families, without importing any before it is used."""
 
-from jaxunlearn.core.families import FAMILIES, Family
+from jaxunlearn.core.families import FAMILIES, Family, Routing
 
 
 def _networks() -> Family:
@@ -48,8 +48,9 @@ def _federated() -> Family:
 
 def _language_models() -> Family:
     from jaxunlearn.lm import GradDiff, LanguageModel
+    from jaxunlearn.lm.ensemble import Routed, profile
 
-    return Family(LanguageModel, lambda model, change: GradDiff())
+    return Family(LanguageModel, lambda model, change: GradDiff(), routing=Routing(profile, Routed.of))
 
 
 FAMILIES.update(

@@ -16,7 +16,7 @@ from jaxunlearn.sisa.routing import Route
 from jaxunlearn.training.placement import host_stack, retyped
 
 Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
-Combination: TypeAlias = Aggregate | Literal["joint"]
+Combination: TypeAlias = Aggregate | Literal["joint", "profiles"]
 
 # The log-odds of a unanimous vote. An infinity would make the probabilities NaN.
 _CERTAIN = 100.0
@@ -32,7 +32,7 @@ class Combined:
     """A classifier's outputs are log-probabilities, so that they serve wherever logits do.
 
     If each member gives one logit, so does the ensemble: the log-odds. With a route, a row is answered by its own shard
-    alone, unless that is empty. "joint" goes through the head in the state.
+    alone, unless that is empty. "joint" goes through the head in the state. "profiles" routes on the host.
     """
 
     member: Forward
@@ -42,6 +42,8 @@ class Combined:
     def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
         if train:
             raise UnsupportedError("Training an ensemble as one would mix its shards. Use ju.sisa.fit or ju.unlearn.")
+        if self.aggregate == "profiles":
+            raise UnsupportedError("These shards are chosen outside any compiled program. Use ensemble.member(shard).")
 
         def weights_of(shard: Any) -> tuple[PyTree, PyTree]:
             return frozen.map_others(lambda leaf: jnp.asarray(leaf)[shard], (params, state["members"]))

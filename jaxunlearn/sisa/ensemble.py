@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.checkpoint import storage
-from jaxunlearn.core.data.batches import is_traced
+from jaxunlearn.core.data.batches import Batch, is_traced
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.keys import among
 from jaxunlearn.core.data.request import Change
@@ -30,10 +31,11 @@ from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.sisa.lineage import KIND, Lineage
 from jaxunlearn.sisa.loading import restored
+from jaxunlearn.sisa.profiles import routing_of
 from jaxunlearn.training.digests import fixed_digest
 from jaxunlearn.training.placement import untyped
 
-_ROSTER = "roster"
+_ROSTER, _PROFILES = "roster", "profiles"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,6 +46,9 @@ class Ensemble(Model):
     `state` has the shards' own under "members", and under "empty" a 1 for each shard without rows. The
     frozen base of LoRA adapters is there just once, without that axis. A joint head is under "head", and its bias has
     no such axis either.
+
+    An ensemble of a language model's adapters is a language model too, with `generate` and `tokenizer`. Each prompt
+    goes to the one shard whose rows, as counted under "profiles", it is most like.
     """
 
     forward: Combined
@@ -147,6 +152,8 @@ class Ensemble(Model):
         if "head" in self.state:
             settings["cache"] = known.cache and dataclasses.asdict(known.cache)
             arrays |= {f"head.{name}": np.asarray(array) for name, array in self.state["head"]._asdict().items()}
+        if _PROFILES in self.state:
+            arrays[_PROFILES] = np.asarray(self.state[_PROFILES])
         return settings, arrays | ({_ROSTER: np.sort(known.roster)} if known.earlier_sizes else {})
 
     def write_parts(self, folder: Path) -> list[str]:
@@ -181,16 +188,53 @@ class Ensemble(Model):
         )
         head = Head(*(arrays[f"head.{name}"] for name in Head._fields)) if "joint" in settings else None
         combination = settings[_combination_key(layout, head is not None)]
-        ensemble = ensemble_of(lineage, combination, settings["active"], whole, head)
+        ensemble = ensemble_of(lineage, combination, settings["active"], whole, head, arrays.get(_PROFILES))
         return cast(Self, ensemble.replace(history=history))
 
 
-def ensemble_of(lineage: Lineage, aggregate: Combination, active: Any, stack: Model, head: Head | None) -> Ensemble:
+class RoutedEnsemble(Ensemble):
+    """Its shards' family makes one model of them, which answers in its place and lends it its other members."""
+
+    @cached_property
+    def joined(self) -> Any:
+        members, profiles = {shard: self.member(shard) for shard in self.active}, np.asarray(self.state[_PROFILES])
+        routing = routing_of(members[self.active[0]])
+        assert routing is not None
+        return routing.joined(members, {shard: profiles[shard] for shard in members})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "joined":
+            raise AttributeError(name)
+        return getattr(self.joined, name)
+
+    def logits(self, x: Any) -> Any:
+        return self.joined.logits(x)
+
+    def predict(self, x: Any) -> Any:
+        return self.joined.predict(x)
+
+    def targets(self, data: Dataset) -> Any:
+        return self.joined.targets(data)
+
+    def class_labels(self, data: Dataset) -> np.ndarray | None:
+        return self.joined.class_labels(data)
+
+    def check_inputs(self, batch: Batch) -> None:
+        self.joined.check_inputs(batch)
+
+    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+        return self.joined.chunk_scores(batch, targets, size)
+
+
+def ensemble_of(
+    lineage: Lineage, aggregate: Combination, active: Any, stack: Model, head: Head | None, profiles: np.ndarray | None
+) -> Ensemble:
     template = lineage.members.template
     # A leaf, so that a request that empties a shard keeps the tree's structure; a float, to allow arithmetic on trees.
     empty = jnp.asarray(np.isin(np.arange(lineage.layout.shards), active, invert=True).astype(np.float32))
     state = {"members": stack.state, "empty": empty} | ({"head": jax.tree.map(jnp.asarray, head)} if head else {})
-    return Ensemble(
+    state |= {} if profiles is None else {_PROFILES: jnp.asarray(profiles)}
+    return (Ensemble if profiles is None else RoutedEnsemble)(
         params=stack.params,
         state=state,
         loss=template.loss,

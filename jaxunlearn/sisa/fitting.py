@@ -34,6 +34,7 @@ from jaxunlearn.sisa.lineage import Lineage, require_present
 from jaxunlearn.sisa.loop_checks import require_sound, typical
 from jaxunlearn.sisa.loops import Function, Loop
 from jaxunlearn.sisa.personal import personal_column
+from jaxunlearn.sisa.profiles import profiles_of, routing_of
 from jaxunlearn.sisa.routing import checked_column
 from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import lengths, setup
@@ -104,6 +105,9 @@ def fit(
     placed = dataclasses.replace(layout, route=route).place(data).pruned()
 
     def combination_for(member: Model) -> Combination:
+        if routing_of(member) is not None:
+            _require_routable(member, placed, aggregate=aggregate, head=head, route=route)
+            return "profiles"
         if head is None:
             return _aggregate(aggregate, member, data)
         Joint.of(member, placed, in_memory=store.memory is not None)
@@ -119,7 +123,8 @@ def fit(
         weights, cache, _ = joint.fit(members, store.write_bytes, mesh, None, progress=progress)
         made_with = {**lineage.made_with, "features": features_digest(lineage.members.template, data)}
         lineage = dataclasses.replace(lineage, cache=cache, made_with=made_with)
-    ensemble = ensemble_of(lineage, combination, placed.active, stack_of(members), weights).trained_on(data)
+    profiles = profiles_of(lineage.members.template, placed)
+    ensemble = ensemble_of(lineage, combination, placed.active, stack_of(members), weights, profiles).trained_on(data)
     if commits:
         write(ensemble)
     return ensemble.replace(lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
@@ -207,6 +212,18 @@ def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mes
 def _require_room(member: Model, copies: int) -> None:
     size = sum(untyped(leaf).nbytes for leaf in jax.tree.leaves(frozen.hollow(member)))
     require_memory(f"{copies:,} copies of the model", copies * size, "Use fewer shards, or pass checkpoints=.")
+
+
+def _require_routable(member: Model, placed: Placed, **choices: Any) -> None:
+    if given := [f"{name}={value!r}" for name, value in choices.items() if value is not None]:
+        raise InputError(
+            f"One shard of a {type(member).__name__} answers each prompt, chosen by its words, so there is no use for "
+            f"{' or '.join(given)}. Leave it out."
+        )
+    routing, shards = routing_of(member), placed.layout.shards
+    assert routing is not None
+    size = routing.profile(member, placed.data[:1]).nbytes
+    require_memory(f"The router of {shards:,} shards", 3 * shards * size, "Use fewer shards.")
 
 
 def _is_spared(folder: Path | None) -> bool:

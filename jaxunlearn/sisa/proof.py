@@ -17,6 +17,7 @@ from jaxunlearn.sisa.layout import Placed, Stage
 from jaxunlearn.sisa.lineage import Lineage
 from jaxunlearn.sisa.loop_checks import require_read, typical
 from jaxunlearn.sisa.loops import Loop
+from jaxunlearn.sisa.profiles import profiles_of
 from jaxunlearn.sisa.stages import Members, Trainer
 from jaxunlearn.sisa.verification import setup
 from jaxunlearn.training.comparison import OTHER_FUNCTION, same_bits, same_form, same_function, same_weights
@@ -63,6 +64,8 @@ def _replayed(
         return Verification(False, "The frozen base of the shards is not the original's.")
     if unlearned.active != tuple(after.active.tolist()):
         return Verification(False, "The shards that answer are not those that have rows after the request.")
+    if not same_bits(profiles := profiles_of(known.members.template, after), unlearned.state.get("profiles")):
+        return Verification(False, "The router's counts are not those of the rows after the request.")
     history = original.history._replace(revoked=change.after.revoked)
     claimed = original.replace(params=unlearned.params, state=unlearned.state, history=history)
     if not same_function(claimed, unlearned, change):
@@ -95,6 +98,7 @@ def _replayed(
     account += " The request touches no other shard, and those are the original's." if trusted else ""
     if "head" in new.state:
         account += " The joint head and its cache are those of a fresh fit on the features of the remaining rows."
+    account += "" if profiles is None else " The router's counts are those of the remaining rows."
     account += NO_EFFECT if len(kept) == old.shards else ""
     return Verification(
         True, account + (beyond_sight(isinstance(known.members, Loop)) if known.members.borrows else "")

@@ -25,6 +25,7 @@ from jaxunlearn.sisa.layout import Names, Placed
 from jaxunlearn.sisa.lineage import Lineage, identity_of
 from jaxunlearn.sisa.loop_checks import repeats, require_read, require_sound, typical
 from jaxunlearn.sisa.loops import Loop
+from jaxunlearn.sisa.profiles import profiles_of
 from jaxunlearn.sisa.stages import Trainer
 from jaxunlearn.sisa.verification import replayed_with, setup, verified
 from jaxunlearn.training.placement import on_host
@@ -120,7 +121,8 @@ class Replay:
             earlier = None if cache is None else Earlier(before.state["head"], cache, known.checkpoints, seen, shards)
             lineage, head, found = _with_head(lineage, joint, models, earlier, progress=context.progress)
             diagnostics |= found
-        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(models), head)
+        profiles = profiles_of(members.template, placed)
+        ensemble = ensemble_of(lineage, model.forward.aggregate, placed.active, stack_of(models), head, profiles)
         mixed = known.made_with.get("mixed")
         diagnostics |= {"other_setup": mixed} if mixed else {}
         guarantee = OTHER_ROUNDING if mixed else BITWISE if joint is None else ridge.EXACT
