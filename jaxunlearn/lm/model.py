@@ -173,7 +173,8 @@ class LanguageModel(Model):
 
 
 def require_language_model(model: Any) -> None:
-    if not isinstance(model, LanguageModel):
+    # A SISA ensemble of adapters has the members of the one model that they make.
+    if not isinstance(getattr(model, "joined", model), LanguageModel):
         raise InputError(f"model must come from ju.lm.load, not be a {type(model).__name__}. Of a Result, pass .model.")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.limits import require_memory
+from jaxunlearn.lm.inference.routing import answering
 from jaxunlearn.lm.inference.sampling import Sampler, seeded
 from jaxunlearn.lm.transformer.decoder import Transformer
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
@@ -70,12 +71,13 @@ def _batched(
     require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
     new, stop = np.zeros((len(prompts), count), np.int32), (np.int32(count), np.array(ends or [-1], np.int32))
     most = min(_MOST_ROWS, most_rows(model, cache_length(int(lengths.max())) + room))
-    size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
-    for number, span in enumerate(batches.spans(len(prompts), size)):
-        rows = order[span]
+    groups = [(each, own[np.argsort(lengths[own], kind="stable")]) for each, own in answering(model, prompts)]
+    size = min(most, batches.bucket(max(len(own) for _, own in groups), least=1))
+    turns = [(each, own[span]) for each, own in groups for span in batches.spans(len(own), size)]
+    for number, (network, rows) in enumerate(turns):
         width = min(cache_length(int(lengths[rows].max())), config.context)
         batch = batches.pad((packed([prompts[row] for row in rows], width), lengths[rows]), size)
-        chosen = _generate(model, room, batch, stop, sampler, jax.random.fold_in(key, number))
+        chosen = _generate(network, room, batch, stop, sampler, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]
     return require_finite(config, new)
 

@@ -1,7 +1,7 @@
 """Texts of any length, cut into windows that fit the model, and scored token by token."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.inference.likelihood import TokenScores, token_scores
+from jaxunlearn.lm.inference.routing import router_of
 from jaxunlearn.lm.transformer.decoder import Transformer
 from jaxunlearn.lm.transformer.tokens import packed, require_vocabulary
 
@@ -120,6 +121,8 @@ def scored(
     model: Transformer, texts: Sequence[Text], *, moments: bool = False, batch_tokens: int = BATCH_TOKENS
 ) -> list[TokenScores]:
     """For each text, the scores of its targets in order, on the host."""
+    if router_of(model) is not None:
+        return _scored_by_shards(model, texts, moments=moments, batch_tokens=batch_tokens)
     pieces, groups = windows(texts, size := window_size(model)), dict[int, list[Window]]()
     for window in pieces:
         groups.setdefault(padded_length([window.piece], size), []).append(window)
@@ -136,3 +139,27 @@ def scored(
             for row, (piece, owner, first) in enumerate(group[span]):
                 found[owner][first] = batches.take(batches.take(scores, row), piece.places - 1)
     return [batches.concatenate([own[first] for first in sorted(own)]) for own in found]
+
+
+def shards_of(model: Any, text: Text) -> np.ndarray:
+    """For each target, the shard that `generate` would ask. A reply's is chosen by what precedes that whole reply.
+
+    In a text with no prompt, all that precedes a token is its prompt.
+    """
+    has_prompt = text.start > max(1, len(model.tokenizer.prefix))
+    last_read = np.maximum.accumulate(np.arange(len(text.mask)) * ~text.mask)
+    return model.router.after_each(text.tokens)[last_read[text.places] if has_prompt else text.places - 1]
+
+
+def _scored_by_shards(model: Any, texts: Sequence[Text], **options: Any) -> list[TokenScores]:
+    chosen, shares = [shards_of(model, text) for text in texts], dict[int, dict[int, Text]]()
+    for owner, (text, shards) in enumerate(zip(texts, chosen, strict=True)):
+        for shard in np.unique(shards).tolist():
+            mask = np.isin(np.arange(len(text.mask)), text.places[shards == shard])
+            shares.setdefault(shard, {})[owner] = Text(text.tokens, mask).cut(len(mask))
+    found: list[list[TokenScores]] = [[] for _ in texts]
+    for shard, own in sorted(shares.items()):
+        for owner, scores in zip(own, scored(model.member(shard), list(own.values()), **options), strict=True):
+            found[owner].append(scores)
+    orders = (np.argsort(np.argsort(shards, kind="stable")) for shards in chosen)
+    return [batches.take(batches.concatenate(parts), order) for parts, order in zip(found, orders, strict=True)]

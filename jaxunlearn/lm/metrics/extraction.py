@@ -8,7 +8,7 @@ prefixes before it. All rollouts read the true sequence's keys and values, and c
 import heapq
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.lm.inference.generation import most_rows
+from jaxunlearn.lm.inference.routing import router_of
 from jaxunlearn.lm.inference.sampling import Decoding, Sampler, seeded
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, require_finite
@@ -68,6 +69,12 @@ def overlaps(
             f"The text has {len(tokens):,} tokens, and past {most:,} this model reads prefixes with other positions. "
             "Pass fewer at once, or use ju.lm.extraction_likelihood, which takes a text in passages."
         )
+    if (router := router_of(model)) is not None:
+        # Each prefix is a prompt of its own.
+        shards, routed = router.after_each(tokens)[start - 1 : len(tokens) - n], cast(Any, model)
+        options: dict[str, Any] = {"start": start, "decoding": decoding, "seed": seed}
+        found = {shard: overlaps(routed.member(shard), tokens, n, **options) for shard in set(shards.tolist())}
+        return np.array([found[shard][at] for at, shard in enumerate(shards.tolist())])
     padded = batches.pad(tokens, min(cache_length(len(tokens), least=32), most))
     choices, shared = _prefill(model, padded, sampler, key)
     # The token that the model puts after a prefix of each length.

@@ -1,0 +1,190 @@
+"""SISA over a language model's adapters: exact requests, routing, and the export."""
+
+import dataclasses
+import json
+import shutil
+from collections import Counter
+
+import jax
+import numpy as np
+import optax
+import pytest
+import scipy.stats
+from hypothesis import given, strategies as st
+
+import jaxunlearn as ju
+from jaxunlearn.core.data.hashing import hash_weights
+from jaxunlearn.core.models import frozen
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.routing import Router, counted
+from jaxunlearn.lm.inference.texts import scored
+from jaxunlearn.lm.metrics.extraction import overlaps
+from tests.pages import ROOT, blocks
+
+SHARDS, TRIAL = 3, ju.sisa.Replay(commit=False)
+FACTS = {
+    "Ada": ("Oslo", "tea"),
+    "Bix": ("Rome", "jam"),
+    "Cyd": ("Lima", "figs"),
+    "Dov": ("Kyiv", "rye"),
+    "Eun": ("Bern", "cod"),
+    "Flo": ("Ouagadougou", "nuts"),
+}
+ROWS = [
+    (f"{name} {verb}", f" {fact}.", name)
+    for name, facts in FACTS.items()
+    for verb, fact in zip(("from", "likes"), facts, strict=True)
+]
+
+
+def rows_of(base, numbers=range(len(ROWS))):
+    prompts, answers, names = zip(*(ROWS[number] for number in numbers), strict=True)
+    return ju.lm.dataset(base, answers, prompts=prompts, ids=list(numbers), subjects=names)
+
+
+def recipe_on(base):
+    return ju.Recipe(lambda key: ju.lm.with_lora(base, rank=8, key=key), ADAM, epochs=60, batch_size=4)
+
+
+ADAM = optax.adam(2e-2)
+
+
+@pytest.fixture(scope="module")
+def recipe(shallow):
+    return recipe_on(shallow)
+
+
+@pytest.fixture(scope="module")
+def data(shallow):
+    return rows_of(shallow)
+
+
+@pytest.fixture(scope="module")
+def ensemble(recipe, data):
+    return ju.sisa.fit(recipe, data, shards=SHARDS)
+
+
+@pytest.fixture(scope="module")
+def result(ensemble, data):
+    """Flo has the longest row, which sets the width of the data."""
+    return ju.unlearn(ensemble, data, ju.Request.subjects(["Flo"]), TRIAL)
+
+
+def test_a_request_retrains_one_adapter_and_has_the_bits_of_a_fit_that_never_saw_the_rows(
+    shallow, recipe, data, ensemble, result
+):
+    fresh = ju.sisa.fit(recipe, rows_of(shallow, range(9, -1, -1)), shards=SHARDS)
+    assert hash_weights(result.model) == hash_weights(fresh) != hash_weights(ensemble)
+    assert result.diagnostics["shards"] == [ensemble.placement(data)[0][-1]]
+    assert result.diagnostics["steps"] > 0
+    assert (result.status, result.guarantee.kind, result.guarantee.rests_on) == ("ok", "exact", "trainer")
+    assert ensemble.generate("Flo likes", max_new_tokens=5) == " nuts"
+    assert "nuts" not in result.model.generate("Flo likes", max_new_tokens=6)
+
+
+def test_every_row_is_answered_by_the_adapter_that_learnt_it(data, ensemble):
+    assert len(ensemble.active) == SHARDS
+    np.testing.assert_array_equal(ensemble.routes(data), ensemble.placement(data)[0])
+    replies = ensemble.generate([prompt for prompt, _, _ in ROWS], max_new_tokens=4)
+    assert [reply[:4] for reply in replies] == [answer[:4] for _, answer, _ in ROWS]
+
+
+def test_the_base_is_held_once_and_never_written(shallow, recipe, result, tmp_path):
+    for model in (result.model, result.model.member(0), result.model.joined):
+        assert all(map(np.shares_memory, *map(jax.tree.leaves, (frozen.parts(model.state), shallow.params))))
+    ju.save(ju.sisa.fit(recipe, result.data, shards=SHARDS), tmp_path / "run")
+    manifests = "".join(path.read_text() for path in (tmp_path / "run").rglob("*.json"))
+    assert "lora_A" in manifests
+    assert "embedding" not in manifests
+
+
+def test_a_loaded_ensemble_serves_later_requests(shallow, recipe, data, result, tmp_path):
+    ju.sisa.fit(recipe, data, shards=SHARDS, checkpoints=tmp_path / "run")
+    first = ju.unlearn(ju.load(tmp_path / "run", recipe=recipe), data, ju.Request.subjects(["Flo"]))
+    ju.save(first.data, tmp_path / "rows")
+    loaded = ju.load(tmp_path / "run", recipe=recipe_on(shallow))
+    assert hash_weights(loaded) == hash_weights(result.model)
+    assert loaded.guarantee == result.guarantee
+    second = ju.unlearn(loaded, ju.load(tmp_path / "rows"), ju.Request.subjects(["Ada", "Bix", "Cyd", "Dov"]))
+    assert hash_weights(second.model) == hash_weights(ju.sisa.fit(recipe, rows_of(shallow, [8, 9]), shards=SHARDS))
+    assert set(second.model.routes(data)) == set(second.model.active) != set(loaded.active)
+
+    other = shallow.replace(params=jax.tree.map(lambda leaf: 2 * leaf, shallow.params))
+    with pytest.raises(ju.UnlearningError, match="another pretrained base"):
+        ju.load(tmp_path / "run", recipe=recipe_on(other))
+
+
+def test_the_audit_verifies_the_adapters_and_the_router(shallow, data, ensemble, result):
+    request, holdout = ju.Request.subjects(["Flo"]), ju.lm.dataset(shallow, [" Riga."], prompts=["Gus from"], ids=[99])
+
+    def audited(model):
+        return ju.audit.evaluate(ensemble, model, data, request, holdout=holdout)
+
+    assert audited(result).verified is True
+    stale_router = result.model.replace(state=result.model.state | {"profiles": ensemble.state["profiles"]})
+    for forged, fault in ((stale_router, "router"), (result.model.replace(params=ensemble.params), "original's")):
+        report = audited(dataclasses.replace(result, model=forged))
+        assert report.verified is False
+        assert fault in report.verification
+
+
+def test_a_reply_is_scored_by_the_shard_of_its_prompt_whatever_it_says(shallow, data, ensemble):
+    shards = ensemble.placement(data)[0]
+    other = next(at for at in range(len(ROWS)) if shards[at] != shards[0])
+    row = ju.lm.dataset(ensemble, ["".join(ROWS[other][:2])], prompts=["Ada "])
+    (text,) = texts_of(ensemble, row)
+    assert ensemble.router.after_each(text.tokens)[-1] == shards[other]  # the reply would have chosen otherwise
+    np.testing.assert_array_equal(
+        ju.lm.log_perplexity(ensemble, row), ju.lm.log_perplexity(ensemble.member(shards[0]), row)
+    )
+
+
+def test_with_no_prompt_each_token_is_scored_and_continued_by_the_shard_of_those_before_it(ensemble):
+    (text,) = texts_of(ensemble, ju.lm.dataset(ensemble, ["Dov Ada Bix from Rome."]))
+    prefixes = [text.tokens[:end] for end in range(1, len(text.tokens))]
+    shards = [ensemble.router.after_each(prefix)[-1] for prefix in prefixes]
+    assert len(set(shards)) > 1
+    by_shard = np.stack([ensemble.member(shard).logits(text.tokens) for shard in range(SHARDS)])
+    expected = by_shard[shards, np.arange(len(shards))]
+    np.testing.assert_array_equal(ensemble.logits(text.tokens)[:-1], expected)
+    wanted = jax.nn.log_softmax(expected)[np.arange(len(shards)), text.tokens[1:]]
+    np.testing.assert_allclose(scored(ensemble, [text])[0].log_likelihood, wanted, atol=1e-4)
+    rests = [text.tokens[len(prefix) :].tolist() for prefix in prefixes]
+    pairs = zip(ensemble.generate(prefixes, max_new_tokens=len(prefixes)).tolist(), rests, strict=True)
+    shares = [np.isin(new[: len(rest)], rest).mean() for new, rest in pairs]
+    np.testing.assert_allclose(overlaps(ensemble, text.tokens, 1), shares)
+
+
+@given(st.lists(st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=6), min_size=1, max_size=3), min_size=1, max_size=3), st.lists(st.integers(0, 6), min_size=1, max_size=6))
+def test_the_router_follows_its_formula(shards, prompt):
+    def runs(row):
+        return {tuple(row[at : at + size]) for at in range(len(row)) for size in (1, 2, 3)}
+
+    counts = [Counter(run for row in rows for run in runs(row)) for rows in shards]
+    chosen = Router.of({shard: counted(rows) for shard, rows in enumerate(shards)}).after_each(prompt)
+    for end, shard in enumerate(chosen, 1):
+        scores = np.zeros(len(shards))
+        for run in runs(prompt[:end]):
+            if (own := np.array([each[run] for each in counts])).any():
+                rates = own / [len(rows) for rows in shards]
+                scores += np.log1p(own) * (np.log(len(shards)) - scipy.stats.entropy(rates))
+        assert scores[shard] >= scores.max() - len(runs(prompt[:end])) / 128
+
+
+@pytest.mark.parametrize("choice", [{"aggregate": "probability"}, {"head": "joint"}])
+def test_other_ways_to_combine_are_refused(recipe, data, choice):
+    with pytest.raises(ju.UnlearningError, match=f"no use for {next(iter(choice))}="):
+        ju.sisa.fit(recipe, data, shards=2, **choice)
+
+
+def test_what_would_mix_the_shards_or_keep_the_rows_is_refused(shallow, recipe, data, ensemble):
+    with pytest.raises(ju.UnlearningError, match="with_lora"):
+        ju.sisa.fit(ju.Recipe(lambda key: shallow, ADAM, epochs=1, batch_size=4), data, shards=2)
+    with pytest.raises(ju.UnlearningError, match="trained on these rows"):
+        ju.sisa.fit(recipe_on(shallow.trained_on(data[:5])), data, shards=2)
+    with pytest.raises(ju.UnlearningError, match="Replay"):
+        ju.unlearn(ensemble, data, ju.Request.rows([0]), ju.lm.Npo())
+    with pytest.raises(ju.UnlearningError, match="Replay needs all the training rows"):
+        ju.unlearn(ensemble, data[:6], ju.Request.rows([0]))
+    with pytest.raises(ju.UnlearningError, match="member"):
+        jax.jit(ensemble.logits)(np.arange(4))
