@@ -220,9 +220,11 @@ def _caught_up(model: Model, data: Dataset, request: Request) -> tuple[Change, l
 
     A process that is killed after a commit, before it saves `result.data`, is left with such a pair.
     """
-    if not (isinstance(model, Stored) and isinstance(data, Dataset) and isinstance(request, Request)) or data.partial:
+    if not (isinstance(model, Stored) and isinstance(data, Dataset) and isinstance(request, Request)):
         return None
-    rows, expected = _as_in_training(model, data), model.history.trained_on
+    if data.partial and not model.is_language:
+        return None
+    rows, expected = _as_in_training(model, as_whole(data) if data.partial else data), model.history.trained_on
     if rows.fingerprint == expected or (before := model.own_rows(rows, len(rows))) is None:
         return None
     _require_same_pixels(model, rows, "data")

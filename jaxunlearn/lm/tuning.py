@@ -51,6 +51,10 @@ class Packer:
         unit = max(batches.bucket(length) // 8, 16)
         return cls(pieces, sizes, math.ceil(length / unit) * unit, max(map(len, pieces)))
 
+    @property
+    def blank(self) -> Packed:
+        return Packed.of([], [], 1, 16)
+
     def __call__(self, positions: np.ndarray, weights: np.ndarray) -> Packed:
         """With weights that make the step's loss the mean over its scored tokens, as transformers' Trainer has it."""
         live = weights > 0

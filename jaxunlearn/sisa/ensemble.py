@@ -195,6 +195,8 @@ class Ensemble(Model):
 class RoutedEnsemble(Ensemble):
     """Its shards' family makes one model of them, which answers in its place and lends it its other members."""
 
+    is_language: ClassVar[bool] = True
+
     @cached_property
     def joined(self) -> Any:
         members, profiles = {shard: self.member(shard) for shard in self.active}, np.asarray(self.state[_PROFILES])

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.checkpoint.manifest import glance
 from jaxunlearn.core import scratch
-from jaxunlearn.core.data.dataset import Dataset, require_dataset
+from jaxunlearn.core.data.dataset import Dataset, as_whole, require_dataset
 from jaxunlearn.core.data.keys import as_keys
 from jaxunlearn.core.errors import InputError, StorageError, listed, require_choice
 from jaxunlearn.core.limits import require_memory
@@ -89,6 +89,7 @@ def fit(
     """
     _require_settings(recipe, data, slices, mesh, late)
     require_stages(shards, slices)
+    data = _all_rows(recipe, data)
     require_choice("head", head, (None, "joint"))
     layout = _with_late(Layout(shards, slices, seed), data, late)
     store = _checkpoints(scratch.unless_afresh(checkpoints))
@@ -194,8 +195,6 @@ def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mes
     require_dataset("data", data)
     if not len(data) or (data.weights is not None and not data.weights.any()):
         raise InputError("The data has no rows to train on.")
-    if data.partial:
-        raise InputError("An ensemble is fitted on all its rows, but the data is partial.")
     scratch.check_rows(data)
     if isinstance(recipe, Recipe):
         require_fillable(recipe, data)
@@ -207,6 +206,16 @@ def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mes
         )
     elif mesh is not None:
         raise InputError("mesh needs a ju.Recipe: a trainer function places its own work. Use the mesh inside it.")
+
+
+def _all_rows(recipe: Recipe | Function, data: Dataset) -> Dataset:
+    """Texts are always partial, for want of those of pretraining. But these are all the rows of the fine-tuning."""
+    if data.partial and not (isinstance(recipe, Recipe) and Members.of(recipe, 0).template.is_language):
+        raise InputError(
+            "An ensemble is fitted on all its rows, but the data is partial. For the rows of ju.lm.dataset, pass a "
+            "ju.Recipe that builds ju.lm.with_lora(base, ...)."
+        )
+    return as_whole(data) if data.partial else data
 
 
 def _require_room(member: Model, copies: int) -> None:

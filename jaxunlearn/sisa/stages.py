@@ -102,7 +102,7 @@ class Members:
         with precision_scope(self.template):
             like = batches.take(self.feed(data[:1], Stage(0, 0)).sample(), 0)
         descent = Descent(self.objective, made(self.recipe.optimizer, PROBES[0]))
-        return probe(descent, self.template, like, network=bool(self.pin))
+        return probe(descent, self.template, like, network=bool(self.pin) and not self.template.is_language)
 
     @property
     def objective(self) -> MeanLoss:
@@ -203,7 +203,7 @@ class Trainer:
         """The stages for each device or thread, in turn. A shard stays in one queue, and the longest go first."""
         work = {shard: sum(map(self.steps, stages)) for shard, stages in pending.items()}
         threads = 1
-        if sum(map(bool, work.values())) > self.mesh.size:
+        if sum(map(bool, work.values())) > self.mesh.size and not self.members.template.is_language:
             sample = self.members.feed(self.placed.data[:1], Stage(0, 0)).sample()
             threads = threads_for(self.members.template, batches.take(sample.x, 0), self.mesh)
         queues, loads = [list[Stage]() for _ in range(threads * self.mesh.size)], np.zeros(threads * self.mesh.size)

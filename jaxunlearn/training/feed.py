@@ -85,6 +85,8 @@ class Feed:
     def sample(self) -> Rows:
         """One step's batch, for its shapes and dtypes. They depend on no row's length."""
         rows = self.read(range(1))
+        if self.packer is not None:
+            return rows._replace(x=jax.tree.map(lambda part: np.asarray(part)[None], self.packer.blank))
         if self.reader is None:
             return rows
         return rows._replace(x=batches.take(self.reader(self.reader.example), np.zeros(rows.weights.shape, int)))

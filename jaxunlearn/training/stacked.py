@@ -148,7 +148,8 @@ def _calls(
     if not any(run.steps for run in runs):
         return
     keys, base, programs = stacked([run.key for run in runs], mesh), frozen.parts(model.state), dict[Shapes, Any]()
-    for chunk, sample, length in _chunks(model, runs, own, width) if model.reader is None else _single_steps(runs):
+    varying = model.reader is not None or model.is_language
+    for chunk, sample, length in _single_steps(runs) if varying else _chunks(model, runs, own, width):
         work = (*assembled(mesh, [_block(chunk[span], sample, length) for span in own]), keys)
         if (shapes := Shapes.of(sample)) not in programs:
             programs[shapes] = advance.lower(descent, Signature.of(model), mesh, work, base, carries).compile()

@@ -16,6 +16,10 @@ class Packer(Protocol):
     def sizes(self) -> np.ndarray:
         """The room that each row takes."""
 
+    @property
+    def blank(self) -> Batch:
+        """A step with no rows, in shapes that depend on none."""
+
     def __call__(self, positions: np.ndarray, weights: np.ndarray) -> Batch:
         """One step's rows as `Model.packed_loss` takes them, always in the same shapes."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.limits import require_memory
-from jaxunlearn.lm.inference.routing import answering
+from jaxunlearn.lm.inference.routing import router_of
 from jaxunlearn.lm.inference.sampling import Sampler, seeded
 from jaxunlearn.lm.transformer.decoder import Transformer
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
@@ -48,8 +48,20 @@ def continued(
             f"A prompt of {longest:,} tokens and {count:,} new ones do not fit this model's context of "
             f"{config.context:,}. Shorten the prompt or lower max_new_tokens."
         )
+    if (router := router_of(model)) is None:
+        return _by_network(model, prompts, count, sampler, key, ends)
+    shards, new = np.array([router.after_each(each)[-1] for each in prompts]), np.zeros((len(prompts), count), np.int32)
+    for shard in np.unique(shards).tolist():
+        member, own = cast(Any, model).member(shard), [prompts[row] for row in np.flatnonzero(shards == shard)]
+        new[shards == shard] = _by_network(member, own, count, sampler, jax.random.fold_in(key, shard), ends)
+    return new
+
+
+def _by_network(
+    model: Transformer, prompts: Sequence[Any], count: int, sampler: Sampler, key: jax.Array, ends: Sequence[int]
+) -> np.ndarray:
     # Once a sequence passes LongRoPE's switch, its cached keys have the wrong frequencies, so it is read again.
-    switch = config.steady_context
+    switch, lengths = model.config.steady_context, np.array([len(each) for each in prompts], np.int32)
     before = np.where(lengths <= switch, np.minimum(switch + 1 - lengths, count), count)
     new = np.zeros((len(prompts), count), np.int32)
     new[:, : before.max()] = _batched(model, prompts, int(before.max()), sampler, key, ends)
@@ -71,13 +83,12 @@ def _batched(
     require_memory(f"The cache for {count:,} new tokens", _token_bytes(model) * room, "Lower max_new_tokens.")
     new, stop = np.zeros((len(prompts), count), np.int32), (np.int32(count), np.array(ends or [-1], np.int32))
     most = min(_MOST_ROWS, most_rows(model, cache_length(int(lengths.max())) + room))
-    groups = [(each, own[np.argsort(lengths[own], kind="stable")]) for each, own in answering(model, prompts)]
-    size = min(most, batches.bucket(max(len(own) for _, own in groups), least=1))
-    turns = [(each, own[span]) for each, own in groups for span in batches.spans(len(own), size)]
-    for number, (network, rows) in enumerate(turns):
+    size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
+    for number, span in enumerate(batches.spans(len(prompts), size)):
+        rows = order[span]
         width = min(cache_length(int(lengths[rows].max())), config.context)
         batch = batches.pad((packed([prompts[row] for row in rows], width), lengths[rows]), size)
-        chosen = _generate(network, room, batch, stop, sampler, jax.random.fold_in(key, number))
+        chosen = _generate(model, room, batch, stop, sampler, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]
     return require_finite(config, new)
 

@@ -3,7 +3,7 @@
 Stored ensembles and exported routers depend on the hash, so the constants are fixed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,11 +68,3 @@ def _buckets(tokens: Any) -> np.ndarray:
 def router_of(model: Any) -> Router | None:
     """None for one network. A model with a router also has `member(shard)`."""
     return getattr(model, "router", None)
-
-
-def answering(model: Any, prompts: Sequence[Any]) -> list[tuple[Any, np.ndarray]]:
-    """Each network that answers any of the prompts, with their positions."""
-    if (router := router_of(model)) is None:
-        return [(model, np.arange(len(prompts)))]
-    shards = np.array([router.after_each(prompt)[-1] for prompt in prompts])
-    return [(model.member(shard), np.flatnonzero(shards == shard)) for shard in np.unique(shards).tolist()]
