@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.lm.inference.likelihood import TokenScores, scores_after
-from jaxunlearn.lm.inference.texts import BATCH_TOKENS, Text, rows_per_batch, scored, window_size
+from jaxunlearn.lm.inference.routing import router_of
+from jaxunlearn.lm.inference.texts import BATCH_TOKENS, Text, rows_per_batch, scored, scored_by_shards, window_size
 from jaxunlearn.lm.transformer.decoder import Transformer
 from jaxunlearn.lm.transformer.tokens import cache_length
 
@@ -33,6 +34,8 @@ class _Tree(NamedTuple):
 
 def scored_together(model: Transformer, texts: Sequence[Text]) -> list[TokenScores]:
     """What `scored` gives, to rounding error."""
+    if router_of(model) is not None:
+        return scored_by_shards(model, texts, scored_together)
     longest = max((len(text.tokens) for text in texts), default=0)
     if not 0 < longest <= min(_LONGEST_TEXT, window_size(model)):
         return scored(model, texts)

@@ -1,6 +1,7 @@
 """Texts of any length, cut into windows that fit the model, and scored token by token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -122,7 +123,7 @@ def scored(
 ) -> list[TokenScores]:
     """For each text, the scores of its targets in order, on the host."""
     if router_of(model) is not None:
-        return _scored_by_shards(model, texts, moments=moments, batch_tokens=batch_tokens)
+        return scored_by_shards(model, texts, partial(scored, moments=moments, batch_tokens=batch_tokens))
     pieces, groups = windows(texts, size := window_size(model)), dict[int, list[Window]]()
     for window in pieces:
         groups.setdefault(padded_length([window.piece], size), []).append(window)
@@ -151,7 +152,8 @@ def shards_of(model: Any, text: Text) -> np.ndarray:
     return model.router.after_each(text.tokens)[last_read[text.places] if has_prompt else text.places - 1]
 
 
-def _scored_by_shards(model: Any, texts: Sequence[Text], **options: Any) -> list[TokenScores]:
+def scored_by_shards(model: Any, texts: Sequence[Text], score: Callable[..., list[TokenScores]]) -> list[TokenScores]:
+    """`score(network, texts)` is called for each shard of a routed ensemble, with the targets that it answers for."""
     chosen, shares = [shards_of(model, text) for text in texts], dict[int, dict[int, Text]]()
     for owner, (text, shards) in enumerate(zip(texts, chosen, strict=True)):
         for shard in np.unique(shards).tolist():
@@ -159,7 +161,7 @@ def _scored_by_shards(model: Any, texts: Sequence[Text], **options: Any) -> list
             shares.setdefault(shard, {})[owner] = Text(text.tokens, mask).cut(len(mask))
     found: list[list[TokenScores]] = [[] for _ in texts]
     for shard, own in sorted(shares.items()):
-        for owner, scores in zip(own, scored(model.member(shard), list(own.values()), **options), strict=True):
+        for owner, scores in zip(own, score(model.member(shard), list(own.values())), strict=True):
             found[owner].append(scores)
     orders = (np.argsort(np.argsort(shards, kind="stable")) for shards in chosen)
     return [batches.take(batches.concatenate(parts), order) for parts, order in zip(found, orders, strict=True)]
