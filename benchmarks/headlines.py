@@ -294,6 +294,11 @@ def federated_memory(result: Any) -> Lines:
         yield Line(job, duration(run["seconds"]), "", f"peak {size(run['peak'])}; the labels are random")
 
 
+def lm_agreement(result: Any) -> Lines:
+    for each in result["agreement"]:
+        yield Line(each["model"], "", "", f"logits within {each['largest_difference']:.1e} of transformers")
+
+
 def lm_speed(result: Any) -> Lines:
     own = result["extraction"]
     against = f"batched generate {duration(own['peer_seconds'])}: {times(own['speed_up'])}"

@@ -1,4 +1,4 @@
-"""The decoder against transformers on real models: the largest logit difference, and the time for EL_10."""
+"""The decoder against transformers on a real model: the time for EL_10."""
 
 from functools import partial
 from typing import Any
@@ -7,42 +7,15 @@ import numpy as np
 
 from benchmarks import flops, needs
 from benchmarks.kernels import SIZES, product_rate
-from benchmarks.peers import mend_torchvision
+from benchmarks.lm_agreement import peer
 from benchmarks.record import against, arguments, positive, record
 from jaxunlearn.core.data import batches
 from jaxunlearn.experiment.timing import measure, timed
 from jaxunlearn.lm.files import load
 from jaxunlearn.lm.metrics.extraction import overlap, overlaps
 
-MODELS = ("EleutherAI/gpt-neo-125m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
-# Past the window of GPT-Neo's local layers.
-LENGTH = 320
-TOLERANCE = 1e-3
+MODEL = "EleutherAI/gpt-neo-125m"
 N = 10
-TEXT = "A model that has forgotten a text should read it as it would any other that it never saw. Entry {}. "
-
-
-def peer(name: str) -> Any:
-    mend_torchvision()
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    torch.set_grad_enabled(False)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True).eval()
-
-
-def parity(name: str) -> dict[str, Any]:
-    import torch
-    from transformers import AutoTokenizer
-
-    model, text = load(name), "".join(TEXT.format(number**3) for number in range(20))
-    tokens = [*model.tokenizer.prefix, *model.tokenizer.encode(text)]
-    if tokens != AutoTokenizer.from_pretrained(name)(text).input_ids:
-        raise SystemExit(f"The tokens of {name} differ from those of transformers.")
-    theirs = peer(name)(torch.tensor([tokens[:LENGTH]])).logits[0].numpy()
-    difference = float(np.abs(model.logits(tokens[:LENGTH]) - theirs).max())
-    print(f"{name}: logits differ by at most {difference:.1e}{'' if difference <= TOLERANCE else ': TOO FAR'}")
-    return {"model": name, "tokens": len(theirs), "largest_difference": difference, "tolerance": TOLERANCE}
 
 
 def generated(theirs: Any, text: np.ndarray, batch: int) -> list[float]:
@@ -85,7 +58,7 @@ def compared(model: Any, theirs: Any, text: np.ndarray, sizes: list[int], repeat
 
 
 def extraction(texts: np.ndarray, sizes: list[int], repeats: int) -> dict[str, Any]:
-    model, theirs = load(MODELS[0]), peer(MODELS[0])
+    model, theirs = load(MODEL), peer(MODEL)
     # EL generates as many tokens as the text has left, even past an end-of-text token.
     theirs.generation_config.update(eos_token_id=None, pad_token_id=0)
     generated(theirs, texts[0, : N + 2], 2)  # its first call is slower
@@ -96,7 +69,7 @@ def extraction(texts: np.ndarray, sizes: list[int], repeats: int) -> dict[str, A
     rate = product_rate("float32", SIZES["two-core"].product_sides, 9)["flops_per_second"]
     return {
         **against(f"EL_{N}", peer_seconds / seconds, must=15, aim=25),
-        "model": MODELS[0],
+        "model": MODEL,
         "tokens": texts.shape[1],
         "seconds": seconds,
         "peer_seconds": peer_seconds,
@@ -117,8 +90,7 @@ def main() -> None:
     count, length = (texts := np.load(path)).shape
     if args.texts > count or not N < args.tokens <= length:
         parser.error(f"--texts must be at most {count}, and --tokens from {N + 1} to {length}.")
-    logits, texts = [parity(name) for name in MODELS], texts[: args.texts, : args.tokens]
-    figures = {"logits": logits, "extraction": extraction(texts, args.batches, args.repeats)}
+    figures = {"extraction": extraction(texts[: args.texts, : args.tokens], args.batches, args.repeats)}
     record(args.out, figures, "torch", "transformers")
 
 

@@ -84,7 +84,6 @@ _CIFAR = ("cifar10/train.parquet", "cifar10/test.parquet")
 _PASSAGES, _ALICE = ("extraction/forget_32.npy",), ("text/alice.txt",)
 _TASKS = tuple(f"text/{name}" for name in ("wikitext.csv", "lambada.csv", "pubmed_qa.csv", "wizard_of_wikipedia.json"))
 _NEO = needs.pretrained("EleutherAI/gpt-neo-125m")
-_OTHER_MODELS = (needs.pretrained("distilbert/distilgpt2"), needs.pretrained("HuggingFaceTB/SmolLM2-135M"))
 _TORCH = (needs.package("torch"), needs.cpu)
 _KRONFLUENCE = (*_TORCH, needs.package("kronfluence"))
 _SST2 = needs.pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -217,11 +216,10 @@ PIECES = (
         "fine_tuned_generated", "pretrained", headlines.fine_tuned, "--shards 2 --epochs 1", "", "", module="fine_tuned"
     ),
     _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
+    _piece("lm_agreement", "lm", headlines.lm_agreement, None, "", needs=(*_TORCH, needs.package("transformers"))),
     _on_data("lm_step", "lm", headlines.lm_step, "", _PASSAGES, needs=_TRANSFORMERS),
     *(
-        _on_data(
-            name, "lm", headlines.lm_speed, words, _PASSAGES, module="lm_speed", needs=_TRANSFORMERS + _OTHER_MODELS
-        )
+        _on_data(name, "lm", headlines.lm_speed, words, _PASSAGES, module="lm_speed", needs=_TRANSFORMERS)
         for name, words in (("lm_speed", ""), ("lm_speed_passage", "--tokens 200 --texts 1 --batches 32 --repeats 1"))
     ),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),

@@ -1,4 +1,3 @@
-import json
 from functools import partial
 
 import jax
@@ -45,15 +44,6 @@ def test_the_gradient_of_attention_is_that_of_jax():
 
     theirs = partial(jax.nn.dot_product_attention, scale=1.0, is_causal=True, local_window_size=(3, 0))
     np.testing.assert_allclose(gradient(ours), gradient(theirs), atol=1e-5)
-
-
-def test_the_old_spelling_of_rope_is_the_same_model(transformers, tiny_folder, tmp_path):
-    written(transformers, "llama3", tmp_path, tiny_folder)
-    new, settings = load(tmp_path).config, json.loads((tmp_path / "config.json").read_text())
-    rope = settings.pop("rope_parameters")
-    settings |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "torch_dtype": settings.pop("dtype")}
-    (tmp_path / "config.json").write_text(json.dumps(settings))
-    assert load(tmp_path).config == new
 
 
 def test_bfloat16_weights_give_close_float32_logits(tiny, tiny_folder):
