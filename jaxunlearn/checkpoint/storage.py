@@ -178,12 +178,11 @@ def _export_history(model: Model) -> Settings:
 
 
 def _export_fingerprint(rows: Fingerprint | None) -> Settings | None:
-    # As text, because many JSON readers round a 64-bit integer.
-    return None if rows is None else {"rows": rows.rows, "digest": f"{rows.digest:016x}"}
+    return None if rows is None else rows.to_json()
 
 
 def _restore_fingerprint(entry: Settings | None) -> Fingerprint | None:
-    return None if entry is None else Fingerprint(entry["rows"], int(entry["digest"], 16))
+    return None if entry is None else Fingerprint.from_json(entry)
 
 
 def restore_history(entry: Settings) -> History:

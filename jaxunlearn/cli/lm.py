@@ -9,11 +9,11 @@ from jaxunlearn.core.text import typed
 METHODS = {"grad-diff": "GradDiff", "gradient-ascent": "GradientAscent", "npo": "Npo", "sim-npo": "SimNpo"}
 
 _FILES = """A table (.csv, .tsv, .parquet, .xlsx and the like) or a JSON or JSONL file has a text in each row, in the
-column "text", and may have the columns "id" and "prompt". Any other file is plain text, in which one text is a
-paragraph: the lines between blank ones. A file has at most 64 MiB and 200,000 texts, each of at most 1,000,000
-characters. The exit status is 0 for success and 2 for bad input. It is 1, and only the report is written, if a text is
-not forgotten or the perplexity rose too far. It is 3 if the model is written, but the measures cannot confirm it. See
-docs/lm_command.md."""
+column "text", or a conversation in the column "messages", of which the assistant's turns count. It may have the columns
+"id" and "prompt". Any other file is plain text, in which one text is a paragraph: the lines between blank ones. A file
+has at most 64 MiB and 200,000 texts, each of at most 1,000,000 characters. The exit status is 0 for success and 2 for
+bad input. It is 1, and only the report is written, if a text is not forgotten or the perplexity rose too far. It is 3
+if the model is written, but the measures cannot confirm it. See docs/lm_command.md."""
 
 
 def register(commands: Any) -> None:
@@ -23,8 +23,10 @@ def register(commands: Any) -> None:
     about = "make a Hugging Face model forget the texts of a file"
     forget = inner.add_parser("forget", help=about, description=about, epilog=_FILES, allow_abbrev=False)
     forget.set_defaults(command=_forget)
-    forget.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder; it is never changed")
+    about = "a Hugging Face name or folder, of a model or a LoRA adapter; it is never changed"
+    forget.add_argument("model", metavar="MODEL", help=about)
     forget.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
+    forget.add_argument("--base", metavar="MODEL", help="for an adapter, in place of the base that it names")
 
     add = forget.add_argument_group("files").add_argument
     add("--forget", type=Path, metavar="F", required=True, action=_Once, help="the texts to forget")
@@ -33,10 +35,17 @@ def register(commands: Any) -> None:
     about = "texts to hold the model on (default: samples from the model)"
     add("--retain", type=Path, metavar="F", action=_Once, help=about)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, for the model and the report")
-    add("--column", type=typed, metavar="NAME", help="the column of the texts in every table (default: text)")
+    add(
+        "--column",
+        type=typed,
+        metavar="NAME",
+        help="the column of the texts in every table (default: text, or else messages)",
+    )
     about = "what one text is in a plain text file (default: paragraphs)"
     add("--split", choices=("paragraphs", "lines", "file"), default="paragraphs", help=about)
     add("--encoding", metavar="NAME", help="of every text file (default: UTF-8)")
+    about = "write an adapter alone; by default it is merged, since its base may still know the texts"
+    add("--no-merge", action="store_true", help=about)
     add("--quote", action="store_true", help="put the forgotten texts in the report")
 
     add = forget.add_argument_group("method").add_argument

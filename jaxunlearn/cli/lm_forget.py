@@ -14,7 +14,10 @@ from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.cli import cache, lm_report
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.hub.writing import require_new
+from jaxunlearn.lm.data.conversations import conversation_texts
 from jaxunlearn.lm.data.passages import Passage, is_table, places, read_passages
+from jaxunlearn.lm.data.rows import as_dataset, plain_texts
+from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.unlearning.methods import TextMethod
 from jaxunlearn.training.placement import local_mesh
 
@@ -39,14 +42,16 @@ class _File(NamedTuple):
 
 def forget(arguments: argparse.Namespace, method_name: str) -> int:
     method = _method(getattr(lm, method_name), arguments)
-    out = _destination(arguments.out, arguments.model)
+    out = _destination(arguments.out, [each for each in (arguments.model, arguments.base) if each])
     files = _read(arguments, method)
     target = files["forget"]
 
     cache.use_compilation_cache()
     log.info("Loading %s", arguments.model)
     mesh = local_mesh()
-    model = lm.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision, mesh=mesh)
+    model = lm.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision, mesh=mesh, base=arguments.base)
+    if arguments.no_merge and not has_adapter(model):
+        raise InputError(f"--no-merge writes an adapter alone, but {arguments.model} is a whole model. Leave it out.")
     data = _dataset(model, [file for role, file in files.items() if role != "validation"])
     _announce_waits(method, has_retain="retain" in files)
     result = ju.unlearn(
@@ -64,7 +69,7 @@ def forget(arguments: argparse.Namespace, method_name: str) -> int:
     passages = dict(zip(target.ids, target.passages, strict=True))
     report = lm_report.report(result, passages, model=arguments.model, seed=arguments.seed, quote=arguments.quote)
     if saves := result.status in ("ok", "unchecked") and result.diagnostics["steps"] > 0:
-        lm.save(result.model, out)
+        lm.save(result.model, out, merge=False if arguments.no_merge else None)
     lm_report.write(report, out if saves else require_new(out))
     print(lm_report.summary(report), flush=True)
     log.info("Wrote %s, %s and %s to %s", lm_report.JSON, lm_report.CSV, "the model" if saves else "no model", out)
@@ -95,10 +100,10 @@ def _method(kind: type[TextMethod], arguments: argparse.Namespace) -> TextMethod
         raise InputError(message) from error
 
 
-def _destination(out: Path, model: str) -> Path:
+def _destination(out: Path, models: list[str]) -> Path:
     """A fault is found now, and not after an hour of work. The check leaves nothing behind."""
     try:
-        if (source := folder_at(model)).is_dir() and folder_at(out).is_relative_to(source):
+        if any(source.is_dir() and folder_at(out).is_relative_to(source) for source in map(folder_at, models)):
             raise InputError(f"--out {out} is in the model's own folder, which is never changed. Choose a new folder.")
         folder = require_new(out)
         tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())).close()
@@ -113,11 +118,8 @@ def _read(arguments: argparse.Namespace, method: TextMethod) -> dict[str, _File]
         raise InputError(f"--method {arguments.method} uses no retain texts. Leave out --retain, or use grad-diff.")
     if arguments.column is not None and not any(map(is_table, paths.values())):
         raise InputError("--column is given, but every file is plain text. End a table's name in .csv or .jsonl.")
-    column = "text" if arguments.column is None else arguments.column
-    files = {
-        role: _File(path, read_passages(path, column=column, split=arguments.split, encoding=arguments.encoding))
-        for role, path in paths.items()
-    }
+    options = {name: getattr(arguments, name) for name in ("column", "split", "encoding")}
+    files = {role: _File(path, read_passages(path, **options)) for role, path in paths.items()}
     _require_distinct_ids(files["forget"])
     for role, other in (("retain", "forget"), ("validation", "forget"), ("validation", "retain")):
         if role in files and other in files:
@@ -158,6 +160,11 @@ def _plain(text: str) -> str:
 
 
 def _dataset(model: lm.LanguageModel, files: list[_File]) -> ju.Dataset:
-    passages = [each for file in files for each in file.passages]
-    texts, prompts = [each.text for each in passages], [each.prompt for each in passages]
-    return lm.dataset(model, texts, prompts=prompts, ids=[each for file in files for each in file.ids])
+    texts = []
+    for file in files:
+        own = file.passages
+        if own[0].messages:
+            texts += conversation_texts(model, [each.messages for each in own], file.ids)
+        else:
+            texts += plain_texts(model, [each.text for each in own], [each.prompt for each in own])
+    return as_dataset(texts, [each for file in files for each in file.ids])

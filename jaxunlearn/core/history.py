@@ -40,6 +40,11 @@ class History(NamedTuple):
         """Of a model that was trained on rows of this schema."""
         return self._replace(schema=schema, trained_names=(schema.x, schema.y))
 
+    @property
+    def tunings(self) -> tuple[Fingerprint, ...]:
+        """The rows of each of a language model's fine-tunings that are known, in order."""
+        return self.earlier if self.trained_on is None else (*self.earlier, self.trained_on)
+
     def untracked(self) -> "History":
         """Only what decides how the model reads its inputs."""
         return History(revoked=self.revoked, tracked=False).reading(Schema(*self.trained_names))

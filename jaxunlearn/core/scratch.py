@@ -104,6 +104,7 @@ class Watch:
         before, after = self._change.before, self._change.after
         if start.trained_by is not None and start.history.trained_on == before.fingerprint != after.fingerprint:
             raise InputError(_WARM_START)
+        require_untuned(start, self._change.forget)
         # The old weights as a frozen base would pass for ones that no training moves.
         base = set(map(hash_weights, _varied(frozen.parts(start.state))))
         if base and base <= {hash_weights(array) for each in _networks(self.old) for array in _varied(each.params)}:
@@ -136,6 +137,28 @@ def initial_model(recipe: Any, key: jax.Array) -> Model:
     if (watch := _watch.get()) is not None:
         watch.see_start(start)
     return start
+
+
+def require_untuned(start: Model, rows: Dataset) -> None:
+    """Refuse a language model that was fine-tuned here, unless that was provably on none of these rows."""
+    if not (start.is_language and start.history.tunings and len(rows)):
+        return
+    known = [tuning.each for tuning in start.history.tunings]
+    # After an approximate request, the weights have seen more rows than the record holds.
+    inexact = start.history.guarantee is not None and start.history.guarantee.kind != "exact"
+    if inexact or any(each is None for each in known):
+        raise InputError(
+            "The recipe starts from a model that was fine-tuned on rows that cannot be told from these, so training "
+            "again may leave them in it. Start from the pretrained model. Or, if `old` is all that it was tuned on, "
+            "start from base.trained_on(old)."
+        )
+    seen = np.concatenate([each.values[each.selection.rows] for each in known if each])
+    own = rows.fingerprint.each
+    if own is None or np.isin(own.values[own.selection.rows], seen).any():
+        raise InputError(
+            "The recipe starts from a model that was itself fine-tuned on some of these rows, so training again would "
+            "leave them in it. Start from the pretrained model."
+        )
 
 
 def check_rows(data: Dataset) -> None:

@@ -66,7 +66,11 @@ def _require_cached(name: str, revision: str | None, folder: Path, files: list[s
         held = {entry.path for entry in hub.get_cached_repo_tree(name, revision=revision)}
         files = [file for file in files if file in held]
     for file in files:
-        if (folder / file).exists() or hub.try_to_load_from_cache(name, file, revision=revision) is not None:
+        if (
+            "*" in file
+            or (folder / file).exists()
+            or hub.try_to_load_from_cache(name, file, revision=revision) is not None
+        ):
             continue
         try:
             hub.hf_hub_download(name, file, revision=revision)

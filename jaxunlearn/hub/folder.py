@@ -33,7 +33,9 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def contents(folder: Path, *names: str) -> dict[str, bytes]:
+    """Of those that exist. A name with `*` stands for all that match it."""
     try:
+        names = tuple(each for name in names for each in _matching(folder, name))
         # A broken link, as in a partly copied cache, is a lost file and not one that the model never had.
         found = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
         sizes = {name: (folder / name).stat().st_size for name in found}
@@ -45,6 +47,10 @@ def contents(folder: Path, *names: str) -> dict[str, bytes]:
         return {name: (folder / name).read_bytes() for name in sizes}
     except OSError as error:
         raise StorageError(f"Cannot read the model in {folder}: {error}. Check its links and permissions.") from error
+
+
+def _matching(folder: Path, name: str) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.glob(name)) if "*" in name else [name]
 
 
 def read_json(path: Path) -> dict[str, Any]:

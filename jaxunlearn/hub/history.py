@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import FAILURES, History, stamped
@@ -32,10 +33,12 @@ def with_saved_history(model: _Model, folder: Path, weights: Mapping[str, Any]) 
         entry = read_json(path)
         if (failure := entry.get("failure")) is not None:
             require_choice("failure", failure, FAILURES)
-        guarantee = None if failure and entry["guarantee"] is None else Guarantee(**entry["guarantee"])
-    except (KeyError, TypeError, InputError) as error:
+        tunings = tuple(map(Fingerprint.from_json, entry.get("tuned_on", ())))
+        guarantee = None if (failure or tunings) and entry["guarantee"] is None else Guarantee(**entry["guarantee"])
+    except (KeyError, TypeError, ValueError, InputError) as error:
         raise StorageError(f"{path} holds no valid guarantee ({error}). Restore it, or upgrade jaxunlearn.") from error
-    model = model.replace(history=History(guarantee=guarantee, failure=failure))
+    last, earlier = (tunings[-1], tunings[:-1]) if tunings else (None, model.history.earlier)
+    model = model.replace(history=History(last, guarantee=guarantee, failure=failure, earlier=earlier))
     # The first release recorded no hash.
     return model if "sha256" in entry and entry["sha256"] != values_digest(weights) else stamped(model)
 
@@ -43,10 +46,11 @@ def with_saved_history(model: _Model, folder: Path, weights: Mapping[str, Any]) 
 def history_documents(model: Model, weights: Mapping[str, Any]) -> dict[str, Any]:
     """The file by name, unless there is nothing to keep."""
     guarantee, failure = model.guarantee, model.history.failure
-    if guarantee is None and failure is None:
+    tunings = [rows.to_json() for rows in model.history.tunings] if model.is_language else []
+    if guarantee is None and failure is None and not tunings:
         return {}
     entry = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
-    return {GUARANTEE: entry | {"sha256": values_digest(weights)}}
+    return {GUARANTEE: entry | ({"tuned_on": tunings} if tunings else {}) | {"sha256": values_digest(weights)}}
 
 
 def values_digest(arrays: Mapping[str, Any], dtype: Any = np.float32) -> str:

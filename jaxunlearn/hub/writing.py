@@ -32,6 +32,7 @@ def write_folder(folder: str | os.PathLike[str], documents: Mapping[str, Any], a
         with publish_folder(target, last=[config]) as draft:
             for name, value in documents.items():
                 content = value if isinstance(value, bytes) else json.dumps(value, indent=2).encode() + b"\n"
+                (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_bytes(content)
             _write_arrays(draft / weights, arrays)
     except OSError as error:

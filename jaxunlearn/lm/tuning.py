@@ -20,6 +20,7 @@ from jaxunlearn.lm.inference.texts import Text, windows
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 2048
 # Room for a batch that is fuller than the mean.
 _SLACK = 1.02
+_LONG_EPOCH = 16
 # Above this many values in the residual streams of a micro-batch, each block is computed again in the backward pass.
 _MOST_KEPT = 2**26
 
@@ -47,8 +48,8 @@ class Packer:
         fullest = _SLACK * sizes.mean() * math.ceil(len(texts) / steps)
         most = max(longest, _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS)
         length = max(longest, math.ceil(fullest / math.ceil(fullest / most)))
-        # Four lengths to each doubling, so that like data shares a program.
-        unit = max(batches.bucket(length) // 8, 16)
+        # Short runs share four lengths to each doubling. In a long one, padding costs more than compiling.
+        unit = max(batches.bucket(length) // (8 if steps < _LONG_EPOCH else 32), 16)
         return cls(pieces, sizes, math.ceil(length / unit) * unit, max(map(len, pieces)))
 
     @property

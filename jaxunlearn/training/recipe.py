@@ -108,6 +108,8 @@ class MeanLoss:
     def __call__(self, model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
         (batch,), (augment_key, model_key) = rows, jax.random.split(key)
         if model.is_language:
+            if getattr(self.augment, "augment", self.augment) is not None:
+                raise InputError("A language model's rows are tokens, and take no augment. Add variants as rows.")
             return model.packed_loss(batch.x), model.state
         x = batch.x if self.augment is None else self.augment(augment_key, batch.x)
         outputs, state = model.apply(model.params, model.state, x, key=model_key, train=True)
@@ -238,6 +240,5 @@ def with_history(model: Model, data: Dataset) -> Model:
     past, model = model.history, model.trained_on(data)
     if model.is_language:
         # Texts are always partial, for want of those of pretraining. But these are all the rows of this fine-tuning.
-        earlier = (*past.earlier, past.trained_on) if past.trained_on else past.earlier
-        return model.replace(history=model.history._replace(earlier=earlier))
+        return model.replace(history=model.history._replace(earlier=past.tunings))
     return model.replace(history=model.history._replace(trained_on=None)) if data.partial else model

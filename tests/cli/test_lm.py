@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -119,6 +120,21 @@ def test_a_model_on_which_a_request_failed_is_not_written_again(capsys):
     assert main([*COMMAND[:2], "failed", *COMMAND[3:], "--retain", "retain.jsonl", "--steps", "1"]) == 1
     assert "An earlier request on this model failed" in capsys.readouterr().err
     assert not Path("out/model.safetensors").exists()
+
+
+def test_an_adapter_forgets_the_replies_of_a_conversation(capsys):
+    Path("model/chat_template.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    lm.save(lm.with_lora(lm.load("model"), rank=2, key=jax.random.key(0)), "adapter")
+    shutil.move("model", "moved")
+    turns = [
+        {"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(["Q", "Quill", "R", "x"])
+    ]
+    Path("chat.jsonl").write_text(json.dumps({"messages": turns}))
+    command = [*COMMAND[:2], "adapter", "--forget", "chat.jsonl", *COMMAND[5:], "--retain", "retain.jsonl"]
+    assert (main(command), "pass base=" in capsys.readouterr().err) == (2, True)
+    assert main([*command[:2], "moved", *command[3:], "--no-merge"]) == 2
+    assert main([*command, "--base", "moved", "--steps", "1", "--thresholds", "0.5", "0.3"]) != 2
+    assert [row["tokens"] for row in table()] == [str(len("Quill" + "x") + 2)]
 
 
 def test_the_revision_is_passed_on(capsys):

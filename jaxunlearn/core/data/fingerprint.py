@@ -37,5 +37,13 @@ class Fingerprint:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fingerprint, (self.rows, self.digest)
 
+    def to_json(self) -> dict[str, Any]:
+        # As text, because many JSON readers round a 64-bit integer.
+        return {"rows": self.rows, "digest": f"{self.digest:016x}"}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Fingerprint":
+        return cls(entry["rows"], int(entry["digest"], 16))
+
     def after(self, removed: "Fingerprint", added: "Fingerprint") -> "Fingerprint":
         return Fingerprint(self.rows - removed.rows + added.rows, (self.digest - removed.digest + added.digest) % 2**64)

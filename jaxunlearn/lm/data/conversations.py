@@ -9,15 +9,17 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.hub.chat import Rendered
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
 from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.transformer.tokens import require_vocabulary
 
 # A conversation is tokenised up to each edge of each reply, so its cost is its characters times its replies.
 _MOST_WORK = 50_000_000
 
 
 def conversation_texts(
-    tokenizer: Tokenizer, conversations: Sequence[Any], names: Sequence[Any], options: Any = None
+    model: LanguageModel, conversations: Sequence[Any], names: Sequence[Any], options: Any = None
 ) -> list[Text]:
-    named = list(zip(names, tokenizer.chat.rendered(conversations, names, options), strict=True))
+    named = list(zip(names, model.tokenizer.chat.rendered(conversations, names, options), strict=True))
     if silent := [name for name, each in named if not each.replies]:
         raise InputError(
             f"The conversations with ids {listed(silent)} have no assistant turn, and only those turns are scored. "
@@ -28,7 +30,9 @@ def conversation_texts(
             f"The conversations with ids {listed(long)} are over the limit of {_MOST_WORK:,} characters times "
             "assistant turns. Split them."
         )
-    return [_text(tokenizer, each) for _, each in named]
+    texts = [_text(model.tokenizer, each) for _, each in named]
+    require_vocabulary(model.config, np.concatenate([text.tokens for text in texts]))
+    return texts
 
 
 def _text(tokenizer: Tokenizer, rendered: Rendered) -> Text:

@@ -1,49 +1,61 @@
-"""Files of texts: plain text, or a column of a table. No error quotes a text."""
+"""Files of texts or conversations: plain text, or a column of a table. No error quotes a text."""
 
+import contextlib
 import io
 import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from jaxunlearn.core.errors import InputError, require_choice
+from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.text import read_text
+from jaxunlearn.lm.hub.chat import MOST_CHARACTERS, Messages, checked_messages, is_conversation
 from jaxunlearn.tables.headers import plain_name
 from jaxunlearn.tables.records import MOST_BYTES, SUFFIXES, Record, limited, read_records
 
 Split: TypeAlias = Literal["paragraphs", "lines", "file"]
-MOST_CHARACTERS = 1_000_000
+_TEXT, _MESSAGES = "text", "messages"
 
 
 class Passage(NamedTuple):
-    """A text, and where its file has it. `prompt` and `id` are empty if the file gives none."""
+    """A text, and where its file has it. `prompt` and `id` are empty if the file gives none.
+
+    Of a conversation, `text` is what the assistant says and `prompt` the rest, a message to a line.
+    """
 
     place: str
     text: str
     prompt: str = ""
     id: str = ""
+    messages: Messages | None = None
 
 
 def read_texts(
-    path: str | os.PathLike[str], *, column: str = "text", split: Split = "paragraphs", encoding: str | None = None
-) -> list[str]:
-    """The texts of a file, as they are written, for `ju.lm.dataset`.
+    path: str | os.PathLike[str], *, column: str | None = None, split: Split = "paragraphs", encoding: str | None = None
+) -> list[Any]:
+    """The texts or the conversations of a file, as they are written, for `ju.lm.dataset`.
 
     Args:
-        column: Where a table or a JSON file has them, in any case. Its other columns are not returned.
+        column: Where a table or a JSON file has them, in any case: by default "text", or else "messages". Its other
+            columns are not returned. A list of messages is a conversation; in a table, that list is written as JSON.
         split: What one text is in any other file: the lines between blank ones, one line, or the whole "file".
         encoding: Of a text file, if it is not UTF-8.
     """
-    return [passage.text for passage in read_passages(Path(path), column=column, split=split, encoding=encoding)]
+    passages = read_passages(Path(path), column=column, split=split, encoding=encoding)
+    return [passage.messages or passage.text for passage in passages]
 
 
 def read_passages(
-    path: Path, *, column: str = "text", split: Split = "paragraphs", encoding: str | None = None
+    path: Path, *, column: str | None = None, split: Split = "paragraphs", encoding: str | None = None
 ) -> list[Passage]:
     require_choice("split", split, get_args(Split))
     if is_table(path):
-        passages = [_passage(record, column) for record in read_records(path, [column], encoding)]
+        records, column = _records(path, column, encoding)
+        passages = [_passage(record, column) for record in records]
+        if odd := [each.place for each in passages if bool(each.messages) != bool(passages[0].messages)]:
+            raise InputError(f"{path} mixes conversations with plain texts, at {places(odd)}. Keep to one kind.")
     else:
         passages = limited(path, _pieces(read_text(path, most_bytes=MOST_BYTES, encoding=encoding), split))
     if empty := [each.place for each in passages if not each.text.strip()]:
@@ -63,12 +75,56 @@ def places(found: Sequence[str], most: int = 5) -> str:
     return ", ".join(found[:most]) + (f" and {len(found) - most:,} more" if len(found) > most else "")
 
 
+def _records(path: Path, column: str | None, encoding: str | None) -> tuple[list[Record], str]:
+    """With the column to read. A file that has neither of the usual ones is faulted for lacking the first."""
+    if column is not None:
+        return read_records(path, [column], encoding), column
+    try:
+        records = read_records(path, [_TEXT], encoding)
+    except InputError:
+        with contextlib.suppress(InputError):
+            records = read_records(path, [_MESSAGES], encoding)
+            if any(record.has(_MESSAGES) for record in records):
+                return records, _MESSAGES
+        raise
+    if found := [name for name in (_TEXT, _MESSAGES) if any(record.has(name) for record in records)]:
+        return records, found[0]
+    if path.suffix.lower() == ".json" and all(record.has("role") and record.has("content") for record in records):
+        return [Record(path, "record 1", {_MESSAGES: [record.fields for record in records]})], _MESSAGES
+    return records, _TEXT
+
+
+def _conversation(record: Record, column: str) -> Messages | None:
+    value, is_meant = record.value(column), plain_name(column) == _MESSAGES
+    if is_meant and isinstance(value, str) and value.lstrip().startswith(("[{", "[ ", "[\n", "[\r")):
+        try:
+            value = parsed(value)
+        except ValueError:
+            raise record.error(f"{column!r} is not valid JSON. Write each conversation with json.dumps.") from None
+    if is_meant and isinstance(value, dict):
+        raise record.error(f"{column!r} is no list of messages that can be read. Write the file as JSON Lines.")
+    if not is_conversation(value):
+        return None
+    messages = checked_messages(value, f"{record.path}, {record.place}")
+    if not any(message["role"] == "assistant" for message in messages):
+        raise record.error("the conversation has no assistant turn, and only those are scored. Add the reply.")
+    return messages
+
+
 def _passage(record: Record, column: str) -> Passage:
     # The texts' own column is never also the id, which a report would quote.
     prompt, name = (
         record.text(each) if record.has(each) and each != plain_name(column) else "" for each in ("prompt", "id")
     )
-    return Passage(record.place, record.text(column), prompt, name.strip())
+    if (messages := _conversation(record, column)) is None:
+        return Passage(record.place, record.text(column), prompt, name.strip())
+    if prompt and not any(message["content"].strip() == prompt.strip() for message in messages):
+        raise record.error("its 'prompt' is none of its messages, and would not be read. Make it one, or remove it.")
+    said, asked = (
+        "\n".join(record.as_text(each["content"], column) for each in messages if (each["role"] == "assistant") == own)
+        for own in (True, False)
+    )
+    return Passage(record.place, said, asked, name.strip(), messages)
 
 
 def _pieces(text: str, split: Split) -> Iterator[Passage]:

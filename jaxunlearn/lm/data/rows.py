@@ -47,9 +47,7 @@ def dataset(
     if prompts is not None:
         raise InputError("A conversation holds its own prompts, as the user's turns. Leave prompts out.")
     names = Dataset(np.zeros((len(texts), 1)), ids=ids).ids
-    rows = conversation_texts(model.tokenizer, list(texts), list(names), chat_options)
-    require_vocabulary(model.config, np.concatenate([row.tokens for row in rows]))
-    return as_dataset(rows, ids, subjects)
+    return as_dataset(conversation_texts(model, list(texts), list(names), chat_options), ids, subjects)
 
 
 def plain_texts(model: LanguageModel, texts: Any, prompts: Any) -> list[Text]:

@@ -65,7 +65,10 @@ class Chat(NamedTuple):
         job = {
             "source": self._chosen(options.get("chat_template")),
             "variables": self.variables | dict(options),
-            "conversations": list(map(checked_messages, conversations, names)),
+            "conversations": [
+                checked_messages(each, f"the conversation {listed([name])}")
+                for each, name in zip(conversations, names, strict=True)
+            ],
             "opened": opened,
             "seconds": MOST_SECONDS,
             "characters": 2 * MOST_CHARACTERS,
@@ -125,9 +128,8 @@ def are_conversations(values: Any, options: Any) -> bool:
     return found
 
 
-def checked_messages(conversation: Any, name: Any) -> Messages:
-    """No error quotes a message."""
-    subject = f"the conversation {listed([name])}"
+def checked_messages(conversation: Any, subject: str) -> Messages:
+    """Errors call it `subject`, and never quote a message."""
     if not is_conversation(conversation):
         raise InputError(f"There is no message in {subject}. Pass a list of {{'role': ..., 'content': ...}} for each.")
     if len(conversation) > MOST_MESSAGES:

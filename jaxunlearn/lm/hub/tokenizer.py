@@ -7,9 +7,9 @@ from typing import Any
 from jaxunlearn.core.errors import InputError, StorageError
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.hub.tokenizer import SETTINGS, opened, special_ids
-from jaxunlearn.lm.hub.chat import Chat
+from jaxunlearn.lm.hub.chat import NAMED, TEMPLATE, Chat
 
-FILES = ("tokenizer.json", *SETTINGS, "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja")
+FILES = ("tokenizer.json", *SETTINGS, "vocab.json", "merges.txt", "tokenizer.model", TEMPLATE, f"{NAMED}/*.jinja")
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 

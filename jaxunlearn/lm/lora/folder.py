@@ -61,7 +61,7 @@ def opened(base: LanguageModel, folder: Path) -> LanguageModel:
                 shapes = zip(FACTORS, ((rank, inputs), (outputs, rank)), strict=True)
                 a, b = (_factor(arrays, peft.factor_name(name, factor), shape) for factor, shape in shapes)
                 factors[path] = a, b, scale
-    model = attached(base, factors).replace(history=History())
+    model = attached(base, factors).replace(history=History(earlier=base.history.tunings))
     return with_saved_history(model, folder, _all_weights(model))
 
 
