@@ -52,7 +52,7 @@ def test_a_workbook_and_parquet_hold_texts_too(tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_excel(tmp_path / "a.xlsx")
     for name, first in (("a.parquet", 1), ("a.xlsx", 2)):
-        expected = [(f"row {first}", " Zoë", "", "7"), (f"row {first + 1}", TEXTS[1], "", "8")]
+        expected = [Passage(f"row {first}", " Zoë", "", "7"), Passage(f"row {first + 1}", TEXTS[1], "", "8")]
         assert read_passages(tmp_path / name) == expected
 
 
@@ -73,7 +73,7 @@ def test_cells_are_kept_as_they_are_written(file):
     path = file("a.csv", f'ID,Prompt,body\n007,"Who\nis it?", NA\n8,,{long}\n')
     assert read_passages(path, column="Body") == [
         Passage("line 2", " NA", "Who\nis it?", "007"),
-        ("line 4", long, "", "8"),
+        Passage("line 4", long, "", "8"),
     ]
     assert read_passages(path, column="id")[0].id == ""
     assert csv.field_size_limit() == limit

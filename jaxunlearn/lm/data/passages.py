@@ -13,7 +13,7 @@ from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.text import read_text
 from jaxunlearn.lm.hub.chat import MOST_CHARACTERS, Messages, checked_messages, is_conversation
 from jaxunlearn.tables.headers import plain_name
-from jaxunlearn.tables.records import MOST_BYTES, SUFFIXES, Record, limited, read_records
+from jaxunlearn.tables.records import JSON_SUFFIXES, MOST_BYTES, SUFFIXES, Record, limited, read_records
 
 Split: TypeAlias = Literal["paragraphs", "lines", "file"]
 _TEXT, _MESSAGES = "text", "messages"
@@ -82,16 +82,19 @@ def _records(path: Path, column: str | None, encoding: str | None) -> tuple[list
     try:
         records = read_records(path, [_TEXT], encoding)
     except InputError:
-        with contextlib.suppress(InputError):
-            records = read_records(path, [_MESSAGES], encoding)
-            if any(record.has(_MESSAGES) for record in records):
-                return records, _MESSAGES
+        # A table's header is found by the column that is wanted.
+        if path.suffix.lower() not in JSON_SUFFIXES:
+            with contextlib.suppress(InputError):
+                return read_records(path, [_MESSAGES], encoding), _MESSAGES
         raise
-    if found := [name for name in (_TEXT, _MESSAGES) if any(record.has(name) for record in records)]:
-        return records, found[0]
-    if path.suffix.lower() == ".json" and all(record.has("role") and record.has("content") for record in records):
-        return [Record(path, "record 1", {_MESSAGES: [record.fields for record in records]})], _MESSAGES
-    return records, _TEXT
+    if any(record.has(_TEXT) for record in records):
+        return records, _TEXT
+    if not any(record.has(_MESSAGES) for record in records):
+        is_one = path.suffix.lower() == ".json" and all(each.has("role") and each.has("content") for each in records)
+        whole = Record(path, "record 1", {_MESSAGES: [record.fields for record in records]})
+        return ([whole], _MESSAGES) if is_one else (records, _TEXT)
+    by_columns = len(records) == 1 and isinstance(records[0].value(_MESSAGES), dict)
+    return read_records(path, [_MESSAGES], encoding) if by_columns else records, _MESSAGES
 
 
 def _conversation(record: Record, column: str) -> Messages | None:
