@@ -15,7 +15,7 @@ import pytest
 from docs import make_api
 from jaxunlearn.cli import main
 from jaxunlearn.experiment.config.file import read_config
-from tests.lm.conftest import tiny_folder  # noqa: F401
+from tests.lm.conftest import chat_folder, tiny_folder  # noqa: F401
 from tests.pages import FENCE, PAGES, ROOT, blocks, run_examples
 from tests.pretrained.conftest import distilbert_folder, text_folder  # noqa: F401
 from tests.pretrained.images.conftest import resnet_folder  # noqa: F401
@@ -24,6 +24,7 @@ from tests.test_package import SURFACE
 # The fixture whose tiny random model stands in for each pretrained one.
 PRETRAINED = {
     "EleutherAI/gpt-neo-125m": "tiny_folder",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "chat_folder",
     "sentence-transformers/all-MiniLM-L6-v2": "text_folder",
     "distilbert/distilbert-base-uncased": "distilbert_folder",
     "timm/resnet18.a1_in1k": "resnet_folder",

@@ -80,6 +80,13 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("chat"), ["global"], context=64)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny(tiny_folder):
     return load(tiny_folder)
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -13,6 +16,7 @@ from jaxunlearn.lm.data.rows import as_dataset
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.lora.adding import merged
 from jaxunlearn.training.feed import Feed
+from tests.lm.peers import written
 
 RNG = np.random.default_rng(0)
 SGD = optax.sgd(0.5)
@@ -38,21 +42,18 @@ def tuned(shallow):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_steps_equal_those_of_pytorch(peer, shallow, shallow_folder, monkeypatch, lora):
+def test_steps_equal_those_of_pytorch(peer, shallow_folder, tmp_path, monkeypatch, lora):
     torch, transformers, peft = map(peer, ("torch", "transformers", "peft"))
     monkeypatch.setattr(tuning, "_CPU_TOKENS", 32)  # several micro-batches, with several texts in each
     monkeypatch.setattr(tuning, "_MOST_KEPT", 0 if lora else 2**26)
-    start = ju.lm.with_lora(shallow, rank=2, key=jax.random.key(1)) if lora else shallow
+    other = written(transformers, "gemma2", tmp_path / "base", shallow_folder)  # it has a window and capped logits
+    base = ju.lm.load(tmp_path / "base")
+    start = ju.lm.with_lora(base, rank=2, key=jax.random.key(1)) if lora else base
     ours = ju.train(ju.Recipe(lambda key: start, SGD, epochs=3, batch_size=8), as_dataset(TEXTS))
 
-    other = transformers.AutoModelForCausalLM.from_pretrained(shallow_folder).eval()
     if lora:
-        other = peft.get_peft_model(other, peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear")).eval()
-        names = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "output", "c_fc": "up"}
-        for name, weight in other.named_parameters():
-            if "lora_A" in name:
-                layer = start.params["blocks"][0][names.get(name.split(".")[-4], "down")]
-                weight.data = torch.tensor(np.array(layer["lora_A"]))
+        ju.lm.save(start, tmp_path / "adapter")
+        other = peft.PeftModel.from_pretrained(other, tmp_path / "adapter", is_trainable=True).eval()
     tokens, labels = np.zeros((len(TEXTS), 20), int), np.full((len(TEXTS), 20), -100)
     for at, text in enumerate(TEXTS):
         tokens[at, : len(text.tokens)], labels[at, text.places] = text.tokens, text.tokens[text.mask]
@@ -62,7 +63,7 @@ def test_steps_equal_those_of_pytorch(peer, shallow, shallow_folder, monkeypatch
         other(torch.tensor(tokens), labels=torch.tensor(labels)).loss.backward()
         optimizer.step()
     expected = other(torch.tensor(tokens)).logits.detach().numpy()
-    assert np.abs(expected - shallow.logits(tokens)).max() > 0.1
+    assert np.abs(expected - base.logits(tokens)).max() > 0.1
     assert_allclose(ours.logits(tokens), expected, atol=1e-4)
 
 
@@ -132,3 +133,29 @@ def test_little_of_an_epoch_is_padding(shallow):
     feed = Feed.of(shallow, data, 12, (0,))
     batch = feed.read(range(feed.steps_per_epoch)).x
     assert feed.packer.sizes.sum() > 0.85 * batch.count.sum() * batch.tokens.shape[-1]
+
+
+def test_a_run_resumes_from_its_checkpoint(shallow, tuned, tmp_path):
+    for _ in range(2):
+        model = ju.train(adapters(shallow), as_dataset(TEXTS), checkpoints=tmp_path)
+        assert hash_weights(model.params) == hash_weights(tuned.params)
+
+
+ON_A_MESH = """
+import sys, jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+import jaxunlearn as ju
+from jaxunlearn.lm import tuning
+from tests.lm.test_tuning import TEXTS, adapters, as_dataset
+tuning._CPU_TOKENS, mesh = 32, jax.make_mesh((2,), ("devices",))
+def logits(weights, rows):
+    recipe = adapters(ju.lm.load(sys.argv[1], mesh=weights), batch_size=6)
+    return ju.train(recipe, as_dataset(TEXTS), mesh=rows).logits(TEXTS[0].tokens)
+alone = logits(None, None)
+for found in (logits(None, mesh), logits(mesh, None)):
+    np.testing.assert_allclose(found, alone, atol=1e-4)
+"""
+
+
+def test_rows_or_weights_may_be_split_over_devices(shallow_folder):
+    subprocess.run([sys.executable, "-c", ON_A_MESH, shallow_folder], check=True)
