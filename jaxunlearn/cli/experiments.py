@@ -18,7 +18,7 @@ def register(commands: Any) -> None:
     demo.add_argument("--out", type=Path, metavar="DIR", help="also write report.html and results.json here")
     demo.set_defaults(command=_demo)
 
-    about = "train, unlearn with each method of a config, retrain and audit; or time them over its [benchmark]"
+    about = "train, unlearn with each method of a config, retrain and audit; or run its [benchmark] or [tofu]"
     run = commands.add_parser("run", help=about, description=about, allow_abbrev=False)
     run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file; see docs/experiments.md")
     run.add_argument("--out", type=Path, metavar="DIR", required=True, help="for the report and the results")

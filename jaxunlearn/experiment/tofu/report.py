@@ -52,8 +52,8 @@ def results(config: TofuConfig, rows: Rows, outcomes: Sequence[Outcome], sharded
         own, single = models[sharded.replayed.title], models[retrained.title]
         exact = {
             "equals_fresh_fit": own["weights"] == sharded.fresh.facts["weights"],
-            "speedup_over_retrain": single["seconds"] / own["seconds"],
-            "speedup_over_fresh_fit": sharded.fresh.facts["seconds"] / own["seconds"],
+            "speedup_over_retrain": _speedup(single, own),
+            "speedup_over_fresh_fit": _speedup(sharded.fresh.facts, own),
             "retain_rouge_share": own[RETAIN]["rouge"] / rouge if (rouge := single[RETAIN]["rouge"]) else None,
             "fit": sharded.fitted.facts,
             "fresh_fit": sharded.fresh.facts,
@@ -67,6 +67,11 @@ def results(config: TofuConfig, rows: Rows, outcomes: Sequence[Outcome], sharded
         "models": [{"label": title, **figures} for title, figures in models.items()],
         "exact": exact,
     }
+
+
+def _speedup(slower: dict[str, Any], request: dict[str, Any]) -> dict[str, float]:
+    """Stages run hours apart. Where their seconds and CPU seconds disagree, other work was in the way."""
+    return {clock: slower[clock] / request[clock] for clock in ("seconds", "cpu_seconds")}
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -90,10 +95,10 @@ def summary(results: dict[str, Any]) -> str:
     parts = ["\n".join(map(printable, lines)), table(columns, left=["model"])]
     if exact is not None:
         share = exact["retain_rouge_share"]
+        fresh, single = (exact[f"speedup_over_{name}"]["seconds"] for name in ("fresh_fit", "retrain"))
         parts.append(
             f"The exact adapters {'equal' if exact['equals_fresh_fit'] else 'DIFFER FROM'} a fresh fit, bit for bit. "
-            f"That fit took {exact['speedup_over_fresh_fit']:.1f} times as long as the request, and the retrain "
-            f"{exact['speedup_over_retrain']:.1f} times."
+            f"That fit took {fresh:.1f} times as long as the request, and the retrain {single:.1f} times."
             + ("" if share is None else f" They have {100 * share:.0f} % of the retrain's ROUGE on the other authors.")
         )
     return "\n\n".join(parts)
