@@ -21,6 +21,7 @@ from jaxunlearn.cli.cache import use_compilation_cache
 from jaxunlearn.experiment.timing import timed
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.unlearning.measurement import Baseline
+from jaxunlearn.lm.unlearning.micro_batches import Weighted
 from jaxunlearn.lm.unlearning.trainer import Trainer
 
 ORIGINAL, THRESHOLDS = "original", "thresholds"
@@ -88,7 +89,7 @@ class Benchmark:
         texts = texts_of(model, self.forget)[: len(self.forget) // 2]
         trainer, curve = Trainer(ju.lm.GradientAscent(), model, texts, [], ju.Context()), []
         for _ in range(self.config["relearn_steps"]):
-            trainer.step({at: np.full(text.targets, -1 / text.targets) for at, text in enumerate(texts)})
+            trainer.step([Weighted(text, np.full(text.targets, -1 / text.targets)) for text in texts])
             halves = np.split(ju.lm.memorization_accuracy(trainer.model, self.forget), [len(texts)])
             curve.append([float(half.mean()) for half in halves])
         return curve

@@ -14,6 +14,7 @@ from benchmarks.duel import already, duels
 from benchmarks.lm_random import random_model
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.unlearning.micro_batches import Weighted
 from jaxunlearn.lm.unlearning.trainer import Trainer
 
 VOCABULARY, SUCCESSORS = 128, 4
@@ -36,8 +37,8 @@ def trained(start: Any, steps: int, data: ju.Dataset, seed: int) -> ju.Model:
     texts, rng = texts_of(start, data), np.random.default_rng(seed)
     trainer = Trainer(ju.lm.GradientAscent(learning_rate=RATE), start, texts, [], ju.Context())
     for _ in range(steps):
-        batch = rng.permutation(len(texts))[:BATCH].tolist()
-        trainer.step({at: np.full(texts[at].targets, -1 / (BATCH * texts[at].targets)) for at in batch})
+        batch = [texts[at] for at in rng.permutation(len(texts))[:BATCH]]
+        trainer.step([Weighted(text, np.full(text.targets, -1 / (BATCH * text.targets))) for text in batch])
     return trainer.model
 
 

@@ -17,6 +17,7 @@ from benchmarks.record import against, arguments, peak_bytes, record
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.texts import scored
+from jaxunlearn.lm.unlearning.micro_batches import Weighted
 from jaxunlearn.lm.unlearning.trainer import Trainer
 
 NAME = "EleutherAI/gpt-neo-125m"
@@ -51,7 +52,7 @@ def ascent(model: Any, data: ju.Dataset) -> Callable[[int], None]:
     weight = 1 / sum(text.targets for text in texts)
 
     def update(_: int) -> None:
-        trainer.step({at: np.full(text.targets, weight) for at, text in enumerate(texts)})
+        trainer.step([Weighted(text, np.full(text.targets, weight)) for text in texts])
         jax.block_until_ready(trainer.model)
 
     return update

@@ -51,7 +51,9 @@ def register(commands: Any) -> None:
     add = forget.add_argument_group("method").add_argument
     add("--method", choices=METHODS, default="grad-diff", help="default: grad-diff")
     add("--steps", type=int, metavar="N", help="the most updates (default: 200)")
-    add("--learning-rate", type=float, metavar="RATE", help="of Adam (default: 5e-05)")
+    add(
+        "--learning-rate", type=float, metavar="RATE", help="of Adam (default: 5e-05, or ten times that for an adapter)"
+    )
     about = "how far the validation perplexity may rise (default: 0.1, which is 10 %%)"
     add("--max-perplexity-increase", type=float, metavar="SHARE", help=about)
     about = "between 0 and 1, in place of the means over the validation texts"

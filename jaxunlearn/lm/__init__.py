@@ -12,19 +12,40 @@ from jaxunlearn.lm.metrics.readers import read_choices, read_completions, read_d
 from jaxunlearn.lm.metrics.tasks import Choice, Completion, Dialogue, choice_accuracy, completion_accuracy, dialogue_f1
 from jaxunlearn.lm.metrics.tofu import forget_quality, truth_ratio
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.unlearning.methods import GradDiff, GradientAscent, Npo, SimNpo
+from jaxunlearn.lm.unlearning.methods import (
+    CeU,
+    Dpo,
+    GradDiff,
+    GradientAscent,
+    JensUn,
+    Npo,
+    Pdu,
+    Rmu,
+    SatImp,
+    SimNpo,
+    Undial,
+    Wga,
+)
 
 __all__ = [
+    "CeU",
     "Choice",
     "Completion",
     "Dialogue",
     "DpDecoding",
+    "Dpo",
     "GradDiff",
     "GradientAscent",
+    "JensUn",
     "LanguageModel",
     "LogitMixing",
     "Npo",
+    "Pdu",
+    "Rmu",
+    "SatImp",
     "SimNpo",
+    "Undial",
+    "Wga",
     "answer_loss",
     "choice_accuracy",
     "completion_accuracy",

@@ -209,7 +209,7 @@ def test_help_gives_the_defaults_of_every_method(capsys):
     shown = " ".join(capsys.readouterr().out.split())
     for method in (getattr(lm, name)() for name in METHODS.values()):
         assert f"updates (default: {method.steps})" in shown
-        assert f"Adam (default: {method.learning_rate})" in shown
+        assert method.learning_rate is None
         assert f"rise (default: {method.max_perplexity_increase}," in shown
 
 

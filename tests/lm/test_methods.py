@@ -14,7 +14,9 @@ from numpy.testing import assert_allclose
 import jaxunlearn as ju
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.unlearning import measurement
-from jaxunlearn.lm.unlearning.trainer import Trainer, _sampled_texts
+from jaxunlearn.lm.unlearning.micro_batches import Weighted
+from jaxunlearn.lm.unlearning.retain import sampled_texts
+from jaxunlearn.lm.unlearning.trainer import Trainer
 from tests.lm.training import log_likelihoods, log_probabilities, shared_programs, trained  # noqa: F401
 from tests.networks import bits
 
@@ -169,13 +171,14 @@ def test_the_steps_are_the_optimisers_on_the_papers_loss(shallow, method):
 @shared
 def test_focus_pushes_only_what_is_predicted_or_given_away(memorised, monkeypatch):
     pushed = []
-    monkeypatch.setattr(Trainer, "step", lambda _, weights: pushed.append(weights))
+    monkeypatch.setattr(Trainer, "step", lambda _, texts, **__: pushed.append(texts))
     # The first half of the first text is known, and the second text is not known at all.
     texts = np.vstack([np.hstack([SECRETS[0, :16], np.arange(100, 116)]), np.arange(200, 232)])
     method = ju.lm.GradientAscent(focus=True, steps=1, thresholds=(0.3, 0.3), max_perplexity_increase=None)
     ju.unlearn(memorised, ju.lm.dataset(memorised, texts), ju.Request.rows([0, 1]), method, throw=False)
-    assert list(pushed[0]) == [0]
-    assert (pushed[0][0][1:15].all(), pushed[0][0][15:].any(), pushed[0][0].sum()) == (True, False, pytest.approx(1))
+    ((text, weights, _),) = pushed[0]
+    assert (text.tokens == texts[0]).all()
+    assert (weights[1:15].all(), weights[15:].any(), weights.sum()) == (True, False, pytest.approx(1))
 
 
 @pytest.mark.parametrize(("max_steps", "taken"), [(None, 6), (1, 1), (4, 4), (9, 6)])
@@ -191,17 +194,17 @@ def test_max_steps_bounds_the_updates_of_all_chunks(memorised, max_steps, taken)
 def test_a_repair_starts_without_momentum(shallow, settings):
     texts = texts_of(shallow, mixed(shallow))
     trainer = Trainer(ju.lm.Npo(retain_weight=1e-12, **settings), shallow, texts[:1], texts[3:], ju.Context())
-    trainer.step({0: np.ones(31)})
+    trainer.step([Weighted(texts[0], np.ones(31))])
     before = flat(trainer.model.params)
     trainer.reset_momentum()
-    trainer.step({})
+    trainer.step([])
     assert np.abs(flat(trainer.model.params) - before).max() < 1e-3 * np.abs(before - flat(shallow.params)).max()
 
 
 @shared
 def test_over_the_budget_only_the_retain_term_works(memorised, monkeypatch):
     calls, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self, weights: calls.append(bool(weights)) or step(self, weights))
+    monkeypatch.setattr(Trainer, "step", lambda self, own, **_: calls.append(bool(own)) or step(self, own))
     monkeypatch.setattr(Trainer, "reset_momentum", lambda _: calls.append("reset"))
     monkeypatch.setattr(measurement.Measurement, "perplexity_increase", lambda _, full: 0.2)
     result = forget(memorised, ju.lm.GradDiff(steps=4, thresholds=THRESHOLDS))
@@ -223,7 +226,7 @@ def test_a_sampled_retain_text_that_repeats_a_forget_text_is_left_out(shallow, m
     samples = np.tile(GENERAL[:2], (16, 1))
     samples[1::2, 5:15] = SECRETS[0, 8:18]
     monkeypatch.setattr(type(shallow), "generate", lambda *_, **__: samples)
-    kept = _sampled_texts(shallow, texts_of(shallow, ju.lm.dataset(shallow, SECRETS)), n=10, seed=0)
+    kept = sampled_texts(shallow, texts_of(shallow, ju.lm.dataset(shallow, SECRETS)), n=10, seed=0)
     assert [text.tokens[1:].tolist() for text in kept] == [GENERAL[0].tolist()] * 16
 
 
@@ -253,8 +256,8 @@ from jaxunlearn.lm.transformer.sharding import shardings
 from jaxunlearn.lm.unlearning.trainer import Trainer
 model, step, tokens = ju.lm.load(sys.argv[1]), Trainer.step, np.load(sys.argv[2])
 
-def checked(self, weights):
-    step(self, weights)
+def checked(self, texts, **options):
+    step(self, texts, **options)
     for tree in (self._carry.params, self._carry.optimizer_state[0].trace):
         assert tree["embedding"].addressable_data(0).shape == (68, 32)
 

@@ -8,7 +8,7 @@ import pytest
 
 from jaxunlearn.lm.metrics import extraction
 from jaxunlearn.lm.unlearning import trainer
-from jaxunlearn.lm.unlearning.step import Shape
+from jaxunlearn.lm.unlearning.micro_batches import Shape
 
 ROWS, LENGTH = 12, 40
 _ADAM = optax.scale_by_adam()
@@ -16,8 +16,9 @@ _ADAM = optax.scale_by_adam()
 
 @pytest.fixture
 def shared_programs(monkeypatch):
-    """One shape for all updates, with three texts to a micro-batch, and few for rollouts. Neither changes a result."""
-    monkeypatch.setattr(trainer, "_shape", lambda *_: Shape(17, 3, LENGTH))
+    """One shape for all updates, with three rows to a micro-batch, and few for rollouts. Neither changes a result."""
+    monkeypatch.setattr(Shape, "of", lambda *_: Shape(3, LENGTH, 16))
+    monkeypatch.setattr(trainer, "_room", lambda sizes: np.array([20, 140, 140][: len(sizes)]))
     monkeypatch.setattr(extraction, "_SLOTS", (1, 12))
 
 

@@ -55,9 +55,9 @@ def scores_after(network: Decoder, features: jax.Array, targets: jax.Array) -> T
 def _scores(network: Decoder, chunks: Any, shape: tuple[int, ...], moments: bool) -> TokenScores:
     def score(chunk: Any) -> TokenScores:
         features, targets = chunk
-        log_p = _log_softmax(logits := _logits(network, features, network.table))
-        rank = 1 + (logits > _selected(logits, targets)[None]).sum(0)
-        scores = TokenScores(_selected(log_p, targets), likeliest(logits.T) == targets, rank)
+        log_p = log_softmax(logits := logit_columns(network, features, network.table))
+        rank = 1 + (logits > selected(logits, targets)[None]).sum(0)
+        scores = TokenScores(selected(log_p, targets), likeliest(logits.T) == targets, rank)
         if not moments:
             return scores
         mean = (jnp.exp(log_p) * log_p).sum(0)
@@ -83,14 +83,14 @@ def weighted_sum(
     def term(chunk: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The value, and its gradients in the table and in the features."""
         features, weights, targets = chunk
-        logits, pull = jax.vjp(partial(_logits, network), features, jax.lax.stop_gradient(table))
-        log_p = _log_softmax(logits)
+        logits, pull = jax.vjp(partial(logit_columns, network), features, jax.lax.stop_gradient(table))
+        log_p = log_softmax(logits)
         # The slopes in the logits are written out, since autodiff would fill several more arrays of their size.
         if teacher is None:
-            values = _selected(log_p, targets)
+            values = selected(log_p, targets)
             slopes = jax.nn.one_hot(targets, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
         else:
-            log_q = _log_softmax(_logits(fixed, targets, fixed.table))
+            log_q = log_softmax(logit_columns(fixed, targets, fixed.table))
             values, slopes = (jnp.exp(log_q) * (log_q - log_p)).sum(0), jnp.exp(log_p) - jnp.exp(log_q)
         of_features, of_table = pull(weights[None] * slopes)
         return weights @ values, of_table.astype(jnp.float32), of_features
@@ -120,24 +120,24 @@ def packed_sum(model: Transformer, batch: Packed, *, remat: bool = False) -> jax
 
     def add(at: jax.Array, total: Any) -> Any:
         own, factors, wanted = (jax.lax.dynamic_slice_in_dim(a, at * size, size) for a in (fixed, weights, targets))
-        logits, pull = jax.vjp(partial(_logits, network), own, table)
-        log_p = _log_softmax(logits)
+        logits, pull = jax.vjp(partial(logit_columns, network), own, table)
+        log_p = log_softmax(logits)
         slopes = jax.nn.one_hot(wanted, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
         of_own, of_table = pull(factors[None] * slopes)
         of_features = jax.lax.dynamic_update_slice_in_dim(total[2], of_own, at * size, 0)
-        return total[0] + (factors * _selected(log_p, wanted)).sum(), total[1] + of_table, of_features
+        return total[0] + (factors * selected(log_p, wanted)).sum(), total[1] + of_table, of_features
 
     start = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32), jnp.zeros_like(fixed)
     value, *gradient = jax.lax.fori_loop(0, -(-jnp.count_nonzero(weights) // size), add, start)
     return with_gradient([network.table, features], value, gradient)
 
 
-def _logits(network: Decoder, features: jax.Array, table: jax.Array) -> jax.Array:
+def logit_columns(network: Decoder, features: jax.Array, table: jax.Array) -> jax.Array:
     """A column for each position."""
     return network.capped(projected_columns(features, table, jnp.float32))
 
 
-def _log_softmax(logits: jax.Array) -> jax.Array:
+def log_softmax(logits: jax.Array) -> jax.Array:
     """Of each column. A CPU reduces columns several times faster than rows of this length."""
     peak = logits.max(0, keepdims=True)
     total = jnp.exp(logits - peak).sum(0, keepdims=True)
@@ -157,7 +157,7 @@ def _known_slope(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     return value, optax.tree.sum(optax.tree.mul(gradient, tangents[0]))
 
 
-def _selected(columns: jax.Array, targets: jax.Array) -> jax.Array:
+def selected(columns: jax.Array, targets: jax.Array) -> jax.Array:
     return jnp.take_along_axis(columns, targets[None], 0, mode="clip")[0]
 
 

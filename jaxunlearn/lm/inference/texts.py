@@ -119,7 +119,7 @@ def rows_per_batch(length: int, batch_tokens: int) -> int:
 
 
 def scored(
-    model: Transformer, texts: Sequence[Text], *, moments: bool = False, batch_tokens: int = BATCH_TOKENS
+    model: Transformer, texts: Sequence[Text], *, moments: bool = False, batch_tokens: int | None = None
 ) -> list[TokenScores]:
     """For each text, the scores of its targets in order, on the host."""
     if router_of(model) is not None:
@@ -133,7 +133,7 @@ def scored(
     for length, group in groups.items():
         # Padding up to the default size lets programs be shared. Beyond it, a batch is only as large as the texts.
         needed = batches.bucket(len(group), rows_per_batch(length, BATCH_TOKENS))
-        rows = min(rows_per_batch(length, batch_tokens), needed)
+        rows = min(rows_per_batch(length, batch_tokens or BATCH_TOKENS), needed)
         for span in batches.spans(len(group), rows):
             batch = batches.pad(packed([window.piece.tokens for window in group[span]], length), rows)
             scores = jax.device_get(_token_scores(model, batch, moments))

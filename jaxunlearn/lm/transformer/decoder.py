@@ -65,7 +65,14 @@ class Decoder(nnx.Module):
         return self.logits(self.read(tokens)[0])
 
     def read(
-        self, tokens: jax.Array, *, positions: Any = None, ends: Any = None, lengths: Any = None, remat: bool = False
+        self,
+        tokens: jax.Array,
+        *,
+        positions: Any = None,
+        ends: Any = None,
+        lengths: Any = None,
+        remat: bool = False,
+        depth: int | None = None,
     ) -> tuple[jax.Array, list[Cache]]:
         """The features of whole sequences [rows, tokens], and each layer's keys and values.
 
@@ -73,9 +80,10 @@ class Decoder(nnx.Module):
             positions, ends: For rows that hold several texts: each token's place in its own, and the first column
                 that does not see it.
             lengths: Of the rows without their padding, if that may take them past `config.steady_context`.
+            depth: Run only this many blocks, and give the residual stream that leaves the last of them.
         """
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape) if positions is None else positions
-        return self._features(tokens, positions, [None] * self.config.layers, remat, ends, lengths)
+        return self._features(tokens, positions, [None] * self.config.layers, remat, ends, lengths, depth)
 
     def step(
         self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past], lengths: Any = None
@@ -109,6 +117,7 @@ class Decoder(nnx.Module):
         remat: bool,
         ends: Any = None,
         lengths: Any = None,
+        depth: int | None = None,
     ) -> tuple[jax.Array, list[Cache]]:
         # Padding may be any number, and a NaN in its place would spread through its zero weights.
         x = jnp.take(self.embedding[...], tokens.ravel(), axis=0, mode="clip")
@@ -122,6 +131,8 @@ class Decoder(nnx.Module):
         for block, past in zip(self.blocks, pasts, strict=True):
             x, kept = (_recomputed if remat else _through)(block, x, positions, past, ends, lengths)
             caches.append(kept)
+            if len(caches) == depth:
+                return x.reshape(*tokens.shape, -1), caches
         x = x if self.norm is None else self.norm(x)
         x = x if self.project_out is None else self.project_out(x)
         return x.reshape(*tokens.shape, -1), caches

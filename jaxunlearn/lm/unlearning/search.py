@@ -1,10 +1,8 @@
 """One request on a language model: push the texts, watch the perplexity, and stop."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
@@ -15,6 +13,7 @@ from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.metrics.spans import MOST_BITS, Spans
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.measurement import Baseline, Measurement
+from jaxunlearn.lm.unlearning.plan import Planner
 from jaxunlearn.lm.unlearning.settings import Settings
 from jaxunlearn.lm.unlearning.trainer import Trainer
 from jaxunlearn.training.judge import Check, judge
@@ -43,13 +42,11 @@ _FRAGMENT_TOKENS = 16
 
 
 class Search:
-    """`loss(log_likelihood, original, tokens)` is the objective, over the texts that are being pushed."""
-
     def __init__(
-        self, settings: Settings, loss: Callable[..., jax.Array], model: LanguageModel, change: Change, context: Context
+        self, settings: Settings, planner: Planner, model: LanguageModel, change: Change, context: Context
     ) -> None:
         self.settings, self.texts, retain = settings, texts_of(model, change.forget), texts_of(model, change.retain)
-        self._loss, self._change, self._progress = loss, change, context.progress
+        self._change, self._progress = change, context.progress
         validation = [] if context.validation is None else texts_of(model, context.validation)
         for name, texts in (("forget", self.texts), ("retain", retain)):
             seen = {text.tokens.tobytes() for text in texts}
@@ -59,7 +56,7 @@ class Search:
                 )
         log.info("Measuring the validation texts")
         self.baseline = Baseline(model, self.texts, validation, settings, retain)
-        self._trainer = Trainer(settings, model, self.texts, retain, context)
+        self._trainer = Trainer(settings, model, self.texts, retain, context, planner)
         # The last measurement that was within the budget, with a model that no update consumes.
         self._original = self._kept = Measurement(self.baseline, self._trainer.original)
         if not self._original.finite:
@@ -105,12 +102,12 @@ class Search:
             if ready and not repairing and self._unextractable(current, group):
                 break
             # Over the budget, only the retain term works, until the perplexity is back.
-            weights = {} if repairing else self._token_weights(current, group)
-            if not weights and not (repairing and settings.retain):
+            masks = {} if repairing else self._token_masks(current, group)
+            if not masks and not (repairing and settings.retain):
                 break
             if repairing and not was_repairing:
                 self._trainer.reset_momentum()
-            self._trainer.step(weights)
+            self._trainer.push(masks, {at: current.scores[at].log_likelihood for at in masks})
             current = Measurement(self.baseline, self._trainer.model)
             highest, bits = float(current.memorization[group].max()), self._worst_span(current, group)
             level, kind = logging.DEBUG if self._progress else logging.INFO, " (repair)" * repairing
@@ -163,15 +160,8 @@ class Search:
             self._span_limit, self._by_rank = max(MOST_BITS, self.baseline.unseen_bits), False
         return increase > budget or not current.finite
 
-    def _token_weights(self, current: Measurement, group: range) -> dict[int, np.ndarray]:
-        """The slope of the loss in each token's log-likelihood."""
-        masks = {at: self._token_mask(current, at) for at in group}
-        if not (masks := {at: mask for at, mask in masks.items() if mask.any()}):
-            return {}
-        likelihood = np.array([current.scores[at].log_likelihood[mask].sum() for at, mask in masks.items()])
-        original = np.array([self._original.scores[at].log_likelihood[mask].sum() for at, mask in masks.items()])
-        slopes = jax.grad(self._loss)(likelihood, original, np.array([mask.sum() for mask in masks.values()]))
-        return {at: slope * masks[at] for at, slope in zip(masks, np.asarray(slopes), strict=True)}
+    def _token_masks(self, current: Measurement, group: range) -> dict[int, np.ndarray]:
+        return {at: mask for at in group if (mask := self._token_mask(current, at)).any()}
 
     def _token_mask(self, current: Measurement, at: int) -> np.ndarray:
         """Which of a text's tokens the next update pushes."""
@@ -215,6 +205,7 @@ class Search:
             "perplexity_before": self.baseline.perplexities and self.baseline.perplexities[1],
             "perplexity_increase": increase,
             "retain_texts": self.settings.retain and source,
+            **self._trainer.diagnostics,
             "texts": texts,
         }
         return Outcome(current.model, status=verdict.status, diagnostics=diagnostics | verdict.note)

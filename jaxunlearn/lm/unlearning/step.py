@@ -1,80 +1,108 @@
-"""One update of a language model, in micro-batches. Every method shares this program.
+"""One update of a language model, in micro-batches. Every method takes this step.
 
-A method's loss on the forget texts reaches it as a weight for each token: the loss's slope in that token's
-log-likelihood. So a loss over whole texts needs no text to fit in one micro-batch, or in one window.
+A loss is a sum of terms, and a term is a weighted sum over tokens. A loss over whole texts comes as its slope in each
+token's log-likelihood, so it needs no text to fit in one micro-batch, or in one window.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from itertools import compress
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.models.model import PyTree
-from jaxunlearn.lm.inference.likelihood import weighted_sum, with_gradient
-from jaxunlearn.lm.inference.texts import Text
-from jaxunlearn.lm.transformer.tokens import packed
+from jaxunlearn.lm.inference.likelihood import logit_columns, with_gradient
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.transformer.decoder import Decoder
+from jaxunlearn.lm.unlearning.losses import Loss
+from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Targets
 
 
-class Shape(NamedTuple):
-    """Fixed for a request, so that it compiles once however many texts are resting."""
-
-    batches: int
-    rows: int
-    length: int
-
-
-class MicroBatches(NamedTuple):
+class Update(NamedTuple):
     """
     Attributes:
-        weights: For each token after the first.
-        count: How many of the micro-batches hold anything. A loop skips the rest.
+        losses, factors: For each term.
+        original: The original model's `params`, of which only the output layer is read.
     """
 
-    tokens: Any
-    weights: Any
-    count: Any
-
-    @classmethod
-    def of(cls, pieces: Sequence[Text], weights: Sequence[np.ndarray], shape: Shape) -> Self:
-        """`weights` has a value for each target of each piece."""
-        aligned = [np.bincount(piece.places - 1, values) for piece, values in zip(pieces, weights, strict=True)]
-        rows = packed([piece.tokens for piece in pieces], shape.length), packed(aligned, shape.length - 1, np.float32)
-        tokens, factors = (part.reshape(*shape[:2], -1) for part in batches.pad(rows, shape.batches * shape.rows))
-        return cls(tokens, factors, np.int32(-(-len(pieces) // shape.rows)))
+    batches: MicroBatches
+    losses: tuple[Loss, ...]
+    factors: Any
+    original: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Σ weight · log-likelihood over the forget tokens, plus the same or, with a teacher, KL over the retain ones.
+    """Each micro-batch is differentiated at once, so only its activations are ever held.
 
-    Each micro-batch is differentiated at once, so only its activations are ever held.
+    The model comes with a pair as its state: its own, and a place for each term's value before its factor.
+
+    Attributes:
+        depth: The losses read the activations after this many blocks, and the rest never run. None is for logits.
+        trainable: As in `Descent`.
     """
 
     remat: bool
+    depth: int | None = None
+    trainable: tuple[bool, ...] | None = None
 
-    def __call__(self, model: Any, rows: Any, key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
-        (forget, retain, teacher), params = given, jax.lax.stop_gradient(model.params)
+    def __call__(self, model: Any, rows: Any, key: jax.Array, update: Update) -> tuple[jax.Array, PyTree]:
+        leaves, structure = jax.tree.flatten(model.params)
+        flags, model = self.trainable or (True,) * len(leaves), model.replace(state=model.state[0])
+        fixed, tokens = jax.lax.stop_gradient(leaves), update.batches.tokens
 
-        def add(batch: MicroBatches, teacher: PyTree, at: Any, total: Any) -> Any:
-            def loss(params: PyTree) -> jax.Array:
-                own, reference = model.replace(params=params), teacher and model.replace(params=teacher)
-                return weighted_sum(own, batch.tokens[at], batch.weights[at], teacher=reference, remat=self.remat)
+        def read(at: Any, free: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+            each = iter(free)
+            params = structure.unflatten(
+                [next(each) if flag else leaf for leaf, flag in zip(fixed, flags, strict=True)]
+            )
+            own = model.replace(params=params)
+            found = features(own, batches.take(tokens[:-1], at), self.depth, remat=self.remat)
+            return found, own.decoder().table if self.depth is None and {"embedding", "head"} & set(params) else None
 
-            return optax.tree.add(total, jax.value_and_grad(loss)(params))
+        def add(at: Any, total: Any) -> Any:
+            (found, table), pull = jax.vjp(partial(read, at), list(compress(fixed, flags)))
+            slopes, values = optax.tree.zeros_like((found, table), jnp.float32), []
+            for loss, factor, targets in zip(update.losses, update.factors, update.batches.terms, strict=True):
+                term = partial(_add_chunk, networks, found, loss, factor, targets)
+                value, slopes = jax.lax.fori_loop(targets.edges[at], targets.edges[at + 1], term, (0.0, slopes))
+                values.append(value)
+            return optax.tree.add(total, (jnp.stack(values), *pull(optax.tree.cast_like(slopes, (found, table)))))
 
-        zeros, push = partial(optax.tree.zeros_like, (0.0, params), jnp.float32), partial(add, forget, None)
-        if len(forget.tokens) > 1:
-            total = jax.lax.fori_loop(0, forget.count, push, zeros())
+        both = structure.unflatten(fixed), update.original
+        networks = [model.replace(params=params).decoder() for params in both] if self.depth is None else None
+        zeros = partial(optax.tree.zeros_like, (update.factors, list(compress(fixed, flags))), jnp.float32)
+        if len(tokens.ids) > 1:
+            values, gradient = jax.lax.fori_loop(0, tokens.count, add, zeros())
         else:
             # Outside a loop XLA drops the zeros, which are as large as the weights. The branch makes the optimiser wait
             # for the whole gradient, or XLA would copy each weight so that it could be updated while still being read.
-            total = jax.lax.cond(forget.count > 0, lambda: push(0, zeros()), zeros)
-        if retain is not None:
-            total = jax.lax.fori_loop(0, retain.count, partial(add, retain, teacher), total)
-        return with_gradient(model.params, *total), model.state
+            values, gradient = jax.lax.cond(tokens.count > 0, lambda: add(0, zeros()), zeros)
+        return with_gradient(list(compress(leaves, flags)), update.factors @ values, gradient), (model.state, values)
+
+
+def features(model: LanguageModel, tokens: Any, depth: int | None, *, remat: bool = False) -> jax.Array:
+    """Of one micro-batch, as [tokens, width]."""
+    ids, positions, ends = tokens
+    found = model.decoder().read(ids, positions=positions, ends=ends, remat=remat, depth=depth)[0]
+    return found.reshape(ids.size, -1).astype(jnp.float32)
+
+
+def _add_chunk(
+    networks: list[Decoder] | None, found: jax.Array, loss: Loss, factor: Any, targets: Targets, at: Any, total: Any
+) -> Any:
+    """Adds to the term's value, and to the slopes in the features and in the output layer, if that trains."""
+    (value, (of_found, of_table)), (places, labels, weights, original) = total, batches.take(targets[:-1], at)
+    if networks is None:
+        own, slopes = loss(found[places], original, labels, weights)
+        return value + own, (of_found.at[places].add(factor * slopes), None)
+    network, before = networks
+    logits, pull = jax.vjp(partial(logit_columns, network), found[places], network.table)
+    original = None if original is None else logit_columns(before, original, before.table)
+    own, slopes = loss(logits, original, labels, weights)
+    of_chunk, of_own_table = pull(factor * slopes)
+    return value + own, (of_found.at[places].add(of_chunk), None if of_table is None else of_table + of_own_table)

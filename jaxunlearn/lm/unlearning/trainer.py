@@ -1,59 +1,92 @@
 """The weights and their optimiser: what goes into each update, and on which devices."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 
-from jaxunlearn.core.errors import UnsupportedError
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models import frozen
-from jaxunlearn.lm.inference.texts import Text, padded_length, rows_per_batch, window_size, windows
-from jaxunlearn.lm.metrics.extraction import overlap
+from jaxunlearn.lm.inference.texts import Text, window_size, windows
+from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.sharding import shardings
+from jaxunlearn.lm.unlearning.losses import CROSS_ENTROPY, Kl, Loss, OfActivations, OfLogits
+from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Shape, Weighted, micro_batch, pieces_of
+from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.plan import Plan, Planner, Visit
+from jaxunlearn.lm.unlearning.retain import Retained
 from jaxunlearn.lm.unlearning.settings import Settings
-from jaxunlearn.lm.unlearning.step import MicroBatches, Objective, Shape
+from jaxunlearn.lm.unlearning.step import Objective, Update
+from jaxunlearn.objectives.tokens import jensen_shannon
 from jaxunlearn.training.loop import Carry, Descent, finished
 
-log = logging.getLogger(__name__)
-
+_RETAIN_LOSSES: dict[str, Loss] = {
+    "kl": Kl(),
+    "js": OfLogits(Partial(jensen_shannon), ("original",)),
+    "loss": CROSS_ENTROPY,
+    "activations": OfActivations(),
+}
 # The rate is a factor on each step, so that one compiled program serves them all.
 _ADAM = optax.adam(1.0, b1=0.9, b2=0.98)
-_SAMPLED_TEXTS, _SAMPLED_TOKENS = 32, 128
-_SHORTEST_RETAIN_WINDOW = 128
 # The fields in which optax's transformations keep a running mean of the gradients.
 _MOMENTUM = frozenset(map(jax.tree_util.GetAttrKey, ("mu", "trace", "ema")))
+_SAMPLED_UPDATES = 16
 
 
 class Trainer:
+    """Takes a method's updates. Which texts to push, and when to stop, is for its caller to say.
+
+    Attributes:
+        values: Of the forget term and of any retain term, before the last update and before their factors.
+    """
+
     def __init__(
-        self, settings: Settings, model: LanguageModel, forget: Sequence[Text], retain: Sequence[Text], context: Context
+        self,
+        settings: Settings,
+        model: LanguageModel,
+        forget: Sequence[Text],
+        retain: Sequence[Text],
+        context: Context,
+        planner: Planner = lambda *_: Plan(),
     ) -> None:
-        self._mesh, self._key = context.mesh, context.key
+        self._mesh, self._key, self._forget, self._size = context.mesh, context.key, forget, window_size(model)
         self.original = model if self._mesh is None else jax.device_put(model, shardings(model, self._mesh))
-        optimizer, rate = (_ADAM, settings.learning_rate) if settings.optimizer is None else (settings.optimizer, 1.0)
-        self._descent, self._rates = Descent(Objective(settings.remat), optimizer), np.array([rate])
-        self._teacher = self.original.params if settings.retain == "kl" else None
-        self._windows = windows(forget, size := window_size(model))
-        pieces = [window.piece for window in self._windows]
-        self._shape = _shape(pieces, len(pieces), size, settings.batch_tokens)
-        self._retained: Iterator[MicroBatches] | None = None
-        if settings.retain is not None:
-            size = min(size, max(self._shape.length, _SHORTEST_RETAIN_WINDOW))
-            retain = retain or _sampled_texts(model, forget, settings.n, context.seed)
-            pieces = [window.piece for window in windows(retain, size)]
-            self._retained = _retain_batches(pieces, size, settings, np.random.default_rng(context.seed))
+        self._plan = plan = planner(self.original, forget, context.seed)
+        self._retained = settings.retain and Retained(settings, self.original, forget, retain, context.seed)
+        self._losses = (plan.loss, _RETAIN_LOSSES[settings.retain]) if settings.retain else (plan.loss,)
+        self._retain_weight, self._rate = settings.retain_weight, _learning_rate(settings, model)
+        self._batch_size = min(len(forget), settings.batch_size if settings.epochs else len(forget))
+        updates, longest = self._sampled_updates()
+        batch_tokens, remat = micro_batch(settings, self.original, longest)
+        self._shape = Shape.of(updates, longest, model.config, batch_tokens)
+        self._reference, self._sizes = Outputs(self.original, self._shape, plan.depth), np.zeros(1, int)
+        self._steps = 0
+        optimizer = settings.optimizer or (_ADAM if settings.epochs is None else _adamw(settings.weight_decay))
+        if plan.trainable is not None:
+            optimizer = _only(optimizer, plan.trainable)
+        self._descent = Descent(Objective(remat, plan.depth, plan.trainable), optimizer, plan.trainable)
         self._carry = self._started(self.original)
 
     @property
     def model(self) -> LanguageModel:
         """Valid until the next update, which consumes its arrays."""
-        return finished(self.original, self._carry)  # type: ignore[return-value]
+        return finished(self.original, self._carry._replace(state=self._carry.state[0]))  # type: ignore[return-value]
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.array(self._carry.state[1])
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        found = {"learning_rate": self._rate, **self._plan.diagnostics}
+        return found if self._plan.reweigh is None else found | {"retain_weight": self._retain_weight}
 
     def snapshot(self) -> LanguageModel:
         return frozen.map_others(jnp.copy, self.model)
@@ -69,58 +102,97 @@ class Trainer:
         )
         self._carry = self._carry._replace(optimizer_state=state)
 
-    def step(self, weights: dict[int, np.ndarray]) -> None:
-        """One update, with these weights on the tokens of the texts at these positions."""
-        pushed = [
-            (piece, own)
-            for piece, owner, first in self._windows
-            if owner in weights and (own := weights[owner][first : first + piece.targets]).any()
+    def push(self, masks: Mapping[int, np.ndarray], known: Mapping[int, np.ndarray], scale: float = 1.0) -> None:
+        """One update of the method, on these targets of the forget texts at these positions.
+
+        Args:
+            known: The current log-likelihoods of any of those texts that the caller has already scored.
+            scale: A factor on the learning rate.
+        """
+        current, pushed = Outputs(self.model, self._shape), {at: mask for at, mask in masks.items() if mask.any()}
+        for at, likelihoods in known.items():
+            current.remember(self._forget[at], likelihoods)
+        visit = Visit([self._forget[at] for at in pushed], list(pushed.values()), current, self._reference)
+        self.step(self._plan.weigh(visit) if pushed else [], paired=len(masks), scale=scale)
+
+    def step(self, pushed: Sequence[Weighted], *, paired: int = 0, scale: float = 1.0) -> None:
+        """One update with these weights in the forget term, and retain texts for `paired` forget texts."""
+        terms = [pushed, self._held(self._retained.take(paired))] if self._retained else [pushed]
+        terms = [pieces_of(term, self._size) for term in terms]
+        originals = [
+            self._originals(term) if loss.compares else None for loss, term in zip(self._losses, terms, strict=True)
         ]
-        forget = MicroBatches.of([piece for piece, _ in pushed], [own for _, own in pushed], self._shape)
-        batch = forget, None if self._retained is None else next(self._retained), self._teacher
+        given = MicroBatches.of(terms, originals, self._shape)
+        if (given.sizes > self._sizes).any():
+            self._sizes = np.maximum(self._sizes, _room(given.sizes))
+        factors = np.array([1, self._retain_weight][: len(terms)], np.float32)
+        update = Update(given.padded(self._sizes), self._losses, factors, self.original.params)
+        rates = np.array([scale * (self._rate or 1.0)])
         self._carry = self._descent.run(
-            self.original, self._carry, [], range(1), key=self._key, rates=self._rates, given=batch
+            self._with_values(self.original), self._carry, [], range(1), key=self._key, rates=rates, given=update
         )
+        if self._plan.reweigh is not None:
+            epochs = self._steps // -(-len(self._forget) // self._batch_size)
+            self._retain_weight = self._plan.reweigh(self._retain_weight, float(self.values[1]), epochs)
+        self._steps += 1
+
+    def _originals(self, pieces: Sequence[Weighted]) -> np.ndarray:
+        return self._reference.features([piece.text for piece in pieces])
+
+    def _held(self, texts: Sequence[Text]) -> list[Weighted]:
+        """Like the forget term, it is a mean over texts for activations, and over tokens otherwise."""
+        total, by_text = sum(text.targets for text in texts), self._plan.depth is not None
+        return [Weighted(t, np.full(t.targets, 1 / (len(texts) * t.targets if by_text else total))) for t in texts]
+
+    def _sampled_updates(self) -> tuple[list[list[Text]], Text]:
+        """The pieces in some updates like those to come, and the longest piece that any can hold."""
+
+        def pieces(*groups: Sequence[Text]) -> list[Text]:
+            return [window.piece for texts in groups for window in windows(texts, self._size)]
+
+        def longest(texts: Sequence[Text]) -> list[Text]:
+            return sorted(texts, key=lambda text: len(text.tokens))[-1:]
+
+        groups = [[text, *longest(self._plan.companions(text))] for text in self._forget]
+        rng, size, updates = np.random.default_rng(0), self._batch_size, []
+        for _ in range(1 if size == len(groups) else _SAMPLED_UPDATES):
+            retain = self._retained.like(size, rng) if self._retained else []
+            updates.append(pieces(*(groups[at] for at in rng.permutation(len(groups))[:size]), retain))
+        return updates, longest(pieces(*groups, self._retained.texts if self._retained else []))[0]
+
+    def _with_values(self, model: LanguageModel) -> LanguageModel:
+        return model.replace(state=(model.state, np.zeros(len(self._losses), np.float32)))
 
     def _started(self, model: LanguageModel) -> Carry:
-        start = self._descent.start
+        start, model = self._descent.start, self._with_values(model)
         if self._mesh is None:
             return start(model)
         # Placed as it is made, since a whole copy of the optimiser's state may not fit on one device.
         return jax.jit(start, out_shardings=shardings(jax.eval_shape(start, model), self._mesh))(model)
 
 
-def _shape(pieces: Sequence[Text], count: int, size: int, batch_tokens: int) -> Shape:
-    length = padded_length(pieces, size)
-    rows = min(count, rows_per_batch(length, batch_tokens))
-    return Shape(-(-count // rows), rows, length)
+def _room(sizes: np.ndarray) -> np.ndarray:
+    """For an update somewhat larger than this one, which would otherwise compile again. One term has no such luck."""
+    if len(sizes) == 2 and sizes[0] == 1:
+        return np.array([1, batches.bucket(sizes[1], 4)])
+    return np.array([batches.bucket(size + size // 4 + 1, 16) for size in sizes])
 
 
-def _retain_batches(
-    pieces: Sequence[Text], size: int, settings: Settings, rng: np.random.Generator
-) -> Iterator[MicroBatches]:
-    count = int(np.clip(round(settings.retain_tokens / padded_length(pieces, size)), 1, len(pieces)))
-    shape, order = _shape(pieces, count, size, settings.batch_tokens), list[Any]()
-    sign = 1 if settings.retain == "kl" else -1  # the KL is to fall, and the log-likelihood to rise
-    while True:
-        order += rng.permutation(len(pieces)).tolist() if len(order) < count else []
-        chosen, order = [pieces[at] for at in order[:count]], order[count:]
-        weight = sign * settings.retain_weight / sum(piece.targets for piece in chosen)
-        yield MicroBatches.of(chosen, [np.full(piece.targets, weight) for piece in chosen], shape)
+def _learning_rate(settings: Settings, model: LanguageModel) -> float | None:
+    if settings.optimizer is not None or settings.learning_rate is not None:
+        return settings.learning_rate
+    # A step of the same size in an adapter's factors changes the weights far less.
+    return (5e-5 if settings.epochs is None else 1e-5) * (10 if has_adapter(model) else 1)
 
 
-def _sampled_texts(model: LanguageModel, forget: Sequence[Text], n: int, seed: int) -> list[Text]:
-    """Samples from the start of a text, which stand in for the training text that a user seldom has."""
-    log.info("Writing %d retain texts with the model", _SAMPLED_TEXTS)
-    starts = np.full((_SAMPLED_TEXTS, 1), (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0])
-    length = min(_SAMPLED_TOKENS, model.config.context) - 1
-    samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed, plain=True)
-    # A model may write the very texts that it has memorised, and holding it to those would undo the pushing.
-    kept = [
-        Text.after(tokens, 1)
-        for tokens in np.hstack([starts, samples])
-        if not any(overlap(tokens, text.tokens, min(n, len(text.tokens))) for text in forget)
-    ]
-    if not kept:
-        raise UnsupportedError("All that the model writes repeats the forget texts. Add retain texts to the data.")
-    return kept
+@lru_cache
+def _adamw(weight_decay: float) -> optax.GradientTransformation:
+    """As transformers' Trainer has it, with no decay on norms and biases."""
+    adamw = optax.adamw(1.0, weight_decay=weight_decay, mask=lambda own: jax.tree.map(lambda leaf: leaf.ndim > 1, own))
+    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+
+@lru_cache
+def _only(optimizer: optax.GradientTransformation, trainable: tuple[bool, ...]) -> optax.GradientTransformation:
+    """With no state for the other weights."""
+    return optax.masked(optimizer, lambda params: jax.tree.structure(params).unflatten(trainable))

@@ -1,0 +1,73 @@
+"""One request on the papers' fixed schedule: epochs over shuffled batches of the forget texts, with no search."""
+
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import SolverError
+from jaxunlearn.core.method import Context, Outcome
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.texts import scored
+from jaxunlearn.lm.metrics.memorization import perplexity_of
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.unlearning.plan import Planner
+from jaxunlearn.lm.unlearning.settings import Settings
+from jaxunlearn.lm.unlearning.trainer import Trainer
+from jaxunlearn.training.judge import Check, judge
+from jaxunlearn.training.loop import progress_bar
+
+log = logging.getLogger(__name__)
+
+_UNMEASURED = "A fixed number of epochs does not measure whether the texts are forgotten. Leave out epochs for that."
+_DIVERGED = "The loss or the weights are not finite. Lower the learning rate, or check the model's weights."
+
+
+def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change: Change, context: Context) -> Outcome:
+    """The status is never "ok". With validation texts, a perplexity over its budget makes it "utility_lost"."""
+    assert settings.epochs is not None
+    texts = texts_of(model, change.forget)
+    validation = None if context.validation is None else texts_of(model, context.validation)
+    trainer = Trainer(settings, model, texts, texts_of(model, change.retain), context, planner)
+    spans, rng = list(batches.spans(len(texts), settings.batch_size)), np.random.default_rng([context.seed, 1])
+    steps, warmup = settings.epochs * len(spans), settings.warmup_epochs * len(spans)
+    with progress_bar(steps, "Unlearning", context.progress) as bar:
+        for step in range(steps):
+            if not step % len(spans):
+                log.log(logging.DEBUG if context.progress else logging.INFO, "Epoch %d", step // len(spans) + 1)
+                order = rng.permutation(len(texts)).tolist()
+            masks, known = {at: np.ones(texts[at].targets, bool) for at in order[spans[step % len(spans)]]}, {}
+            if settings.focus:
+                scores = scored(trainer.model, [texts[at] for at in masks], batch_tokens=settings.batch_tokens)
+                known = {at: each.log_likelihood for at, each in zip(masks, scores, strict=True)}
+                masks = {at: each.correct for at, each in zip(masks, scores, strict=True)}
+            scale = min((step + 1) / (warmup + 1), (steps - step) / max(steps - warmup, 1))
+            trainer.push(masks, known, scale if settings.optimizer is None else 1.0)
+            if not np.isfinite(trainer.values).all():
+                raise SolverError(_DIVERGED)
+            bar.update()
+    if not _is_finite(trainer.model.params):
+        raise SolverError(_DIVERGED)
+    source = "given" if len(change.retain) else "written by the original model"
+    diagnostics = {"steps": steps, "retain_texts": settings.retain and source, **trainer.diagnostics}
+    budgets = []
+    if validation is not None:
+        before, after = (
+            perplexity_of(scored(each, validation, batch_tokens=settings.batch_tokens))
+            for each in (trainer.original, trainer.model)
+        )
+        increase = np.inf if np.isnan(after) else after / before - 1
+        diagnostics |= {"perplexity_before": before, "perplexity_increase": increase}
+        if settings.max_perplexity_increase is not None:
+            budgets.append(Check("perplexity_increase", increase, settings.max_perplexity_increase))
+    verdict = judge([], budgets, [_UNMEASURED])
+    return Outcome(trainer.model, status=verdict.status, diagnostics=diagnostics | verdict.note)
+
+
+@jax.jit
+def _is_finite(params: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
