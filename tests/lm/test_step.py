@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
-from jaxunlearn.lm.hub.weights import to_checkpoint
+from jaxunlearn.lm.hub.weights import layout
 from jaxunlearn.lm.inference.texts import CONTEXT, PADDING, TARGET
 from jaxunlearn.lm.lora import folder
 from jaxunlearn.lm.unlearning.micro_batches import Shape
@@ -152,7 +152,7 @@ def papers_terms(torch, method, model, original, retain, encode):
 def by_name(model):
     if model.state:
         return {name.replace(".weight", ".default.weight"): each for name, each in folder.written(model)[1].items()}
-    return to_checkpoint(model.config, model.params)
+    return layout(model.config).write(model.params)
 
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: type(method).__name__)

@@ -124,7 +124,7 @@ class Trainer:
         ]
         given = MicroBatches.of(terms, originals, self._shape)
         if (given.sizes > self._sizes).any():
-            self._sizes = np.maximum(self._sizes, _room(given.sizes))
+            self._sizes = np.maximum(self._sizes, _room(given.sizes.tolist()))
         factors = np.array([1, self._retain_weight][: len(terms)], np.float32)
         update = Update(given.padded(self._sizes), self._losses, factors, self.original.params)
         rates = np.array([scale * (self._rate or 1.0)])
@@ -171,7 +171,7 @@ class Trainer:
         return jax.jit(start, out_shardings=shardings(jax.eval_shape(start, model), self._mesh))(model)
 
 
-def _room(sizes: np.ndarray) -> np.ndarray:
+def _room(sizes: list[int]) -> np.ndarray:
     """For an update somewhat larger than this one, which would otherwise compile again. One term has no such luck."""
     if len(sizes) == 2 and sizes[0] == 1:
         return np.array([1, batches.bucket(sizes[1], 4)])
