@@ -23,8 +23,8 @@ SGD = optax.sgd(0.5)
 
 
 def replies(*runs):
-    """A text with these lengths of prompt, reply, prompt and so on."""
-    return Text(RNG.integers(0, 250, sum(runs)), np.repeat(np.arange(len(runs)) % 2 == 1, runs))
+    """With these lengths of prompt, reply, prompt and so on. PyTorch would not train the padding id, 0."""
+    return Text(RNG.integers(1, 250, sum(runs)), np.repeat(np.arange(len(runs)) % 2 == 1, runs))
 
 
 TEXTS = [replies(3, 4, 2, 5), replies(1, 19), replies(6, 3), replies(2, 8, 1, 1), replies(4, 7), replies(2, 9)]
