@@ -6,7 +6,20 @@ from typing import Any
 
 from jaxunlearn.core.text import typed
 
-METHODS = {"grad-diff": "GradDiff", "gradient-ascent": "GradientAscent", "npo": "Npo", "sim-npo": "SimNpo"}
+METHODS = {
+    "grad-diff": "GradDiff",
+    "gradient-ascent": "GradientAscent",
+    "npo": "Npo",
+    "sim-npo": "SimNpo",
+    "dpo": "Dpo",
+    "rmu": "Rmu",
+    "undial": "Undial",
+    "wga": "Wga",
+    "sat-imp": "SatImp",
+    "ce-u": "CeU",
+    "pdu": "Pdu",
+    "jens-un": "JensUn",
+}
 
 _FILES = """A table (.csv, .tsv, .parquet, .xlsx and the like) or a JSON or JSONL file has a text in each row, in the
 column "text", or a conversation in the column "messages", of which the assistant's turns count. It may have the columns
@@ -35,12 +48,8 @@ def register(commands: Any) -> None:
     about = "texts to hold the model on (default: samples from the model)"
     add("--retain", type=Path, metavar="F", action=_Once, help=about)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, for the model and the report")
-    add(
-        "--column",
-        type=typed,
-        metavar="NAME",
-        help="the column of the texts in every table (default: text, or else messages)",
-    )
+    about = "the column of the texts in every table (default: text, or else messages)"
+    add("--column", type=typed, metavar="NAME", help=about)
     about = "what one text is in a plain text file (default: paragraphs)"
     add("--split", choices=("paragraphs", "lines", "file"), default="paragraphs", help=about)
     add("--encoding", metavar="NAME", help="of every text file (default: UTF-8)")

@@ -30,8 +30,8 @@ MOST_BYTES = 2**26
 MOST_RECORDS = 200_000
 # Each cell or JSON value becomes a Python object.
 MOST_VALUES = 5_000_000
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, *parquet.SUFFIXES, *workbooks.SUFFIXES)
+_JSON = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", *_JSON, *parquet.SUFFIXES, *workbooks.SUFFIXES)
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 # JSON can spell half of a character, which no tokenizer accepts.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -95,7 +95,7 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> li
     """`columns` tell a header from a title. A JSON value that is not an object is taken as the first of them."""
     if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise InputError(f"The format of {path} is not known. Its name must end in one of {listed(SUFFIXES, 20)}.")
-    if suffix not in JSON_SUFFIXES:
+    if suffix not in _JSON:
         return limited(path, _table_records(path, columns, encoding))
     return _json_records(path, read_text(path, most_bytes=MOST_BYTES, encoding=encoding), columns, suffix != ".json")
 

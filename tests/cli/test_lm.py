@@ -203,6 +203,11 @@ def test_long_waits_are_announced_before_they_begin(options, flags, capsys, monk
     assert re.findall(r"(\S+) skips that", capsys.readouterr().err) == flags
 
 
+def test_every_method_has_a_name():
+    kinds = {name for name in lm.__all__ if hasattr(getattr(lm, name), "published")}
+    assert {flag.replace("-", ""): name for flag, name in METHODS.items()} == {name.lower(): name for name in kinds}
+
+
 def test_help_gives_the_defaults_of_every_method(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["lm", "forget", "--help"])

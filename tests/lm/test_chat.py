@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pandas as pd
@@ -139,6 +140,12 @@ def test_faults_are_named(tiny, monkeypatch, conversation, template, message):
         ju.lm.dataset(tiny, [talk("q", "a"), conversation], ids=["a", "b"], chat_options={"chat_template": template})
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_template_cannot_take_all_the_memory(tiny):
+    with pytest.raises(ju.InputError, match="MemoryError"):
+        replies(tiny, talk("q", "a"), chat_template="{{ (messages[0].content * 3 * 10**9) | length }}")
+
+
 def test_arguments_that_would_be_ignored_are_refused(tiny):
     with pytest.raises(ju.InputError, match=r"pass \[messages\]"):
         ju.lm.dataset(tiny, talk("q", "a"))
@@ -166,6 +173,17 @@ ROWS = [talk("Who?", 'Ada, "the"\nfirst.', system=""), talk("q", "a", "r", "b")]
 def test_files_hold_conversations(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content)
     assert ju.lm.read_texts(tmp_path / name) == expected
+
+
+def test_a_table_is_never_misread_as_plain_texts(tmp_path):
+    pd.DataFrame({"chat": map(json.dumps, ROWS), "messages": ["[]", "hi"]}).to_csv(path := tmp_path / "a.csv")
+    assert ju.lm.read_texts(path, column="chat") == ROWS
+    assert ju.lm.read_texts(path, column="messages") == ["[]", "hi"]
+    with pytest.raises(ju.InputError, match="are not lists of a role"):
+        ju.lm.read_texts(path)
+    path.write_text("a stray line\nid,messages\n1,x\n")
+    with pytest.raises(ju.InputError, match="line 1 above it"):
+        ju.lm.read_texts(path)
 
 
 @pytest.mark.parametrize(

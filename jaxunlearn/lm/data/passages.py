@@ -1,9 +1,9 @@
 """Files of texts or conversations: plain text, or a column of a table. No error quotes a text."""
 
-import contextlib
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -13,10 +13,12 @@ from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.text import read_text
 from jaxunlearn.lm.hub.chat import MOST_CHARACTERS, Messages, checked_messages, is_conversation
 from jaxunlearn.tables.headers import plain_name
-from jaxunlearn.tables.records import JSON_SUFFIXES, MOST_BYTES, SUFFIXES, Record, limited, read_records
+from jaxunlearn.tables.records import MOST_BYTES, SUFFIXES, Record, limited, read_records
 
 Split: TypeAlias = Literal["paragraphs", "lines", "file"]
 _TEXT, _MESSAGES = "text", "messages"
+_NO_HEADER = "has no header with"
+_JSON_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class Passage(NamedTuple):
@@ -52,10 +54,15 @@ def read_passages(
 ) -> list[Passage]:
     require_choice("split", split, get_args(Split))
     if is_table(path):
-        records, column = _records(path, column, encoding)
-        passages = [_passage(record, column) for record in records]
+        records, found = _records(path, column, encoding)
+        passages = [_passage(record, found) for record in records]
         if odd := [each.place for each in passages if bool(each.messages) != bool(passages[0].messages)]:
             raise InputError(f"{path} mixes conversations with plain texts, at {places(odd)}. Keep to one kind.")
+        if column is None and found == _MESSAGES and not passages[0].messages:
+            raise InputError(
+                f"{path} has no 'text', and its 'messages' are not lists of a role and a content each. Mend them, or "
+                "name the column that holds plain texts."
+            )
     else:
         passages = limited(path, _pieces(read_text(path, most_bytes=MOST_BYTES, encoding=encoding), split))
     if empty := [each.place for each in passages if not each.text.strip()]:
@@ -81,12 +88,14 @@ def _records(path: Path, column: str | None, encoding: str | None) -> tuple[list
         return read_records(path, [column], encoding), column
     try:
         records = read_records(path, [_TEXT], encoding)
-    except InputError:
+    except InputError as error:
         # A table's header is found by the column that is wanted.
-        if path.suffix.lower() not in JSON_SUFFIXES:
-            with contextlib.suppress(InputError):
-                return read_records(path, [_MESSAGES], encoding), _MESSAGES
-        raise
+        if _NO_HEADER not in str(error):
+            raise
+        try:
+            return read_records(path, [_MESSAGES], encoding), _MESSAGES
+        except InputError as other:
+            raise error if _NO_HEADER in str(other) else other from None
     if any(record.has(_TEXT) for record in records):
         return records, _TEXT
     if not any(record.has(_MESSAGES) for record in records):
@@ -99,7 +108,7 @@ def _records(path: Path, column: str | None, encoding: str | None) -> tuple[list
 
 def _conversation(record: Record, column: str) -> Messages | None:
     value, is_meant = record.value(column), plain_name(column) == _MESSAGES
-    if is_meant and isinstance(value, str) and value.lstrip().startswith(("[{", "[ ", "[\n", "[\r")):
+    if isinstance(value, str) and plain_name(column) != _TEXT and _JSON_MESSAGES.match(value):
         try:
             value = parsed(value)
         except ValueError:

@@ -108,7 +108,7 @@ class Chat(NamedTuple):
             )
         raise InputError(
             f"The model has no chat template: neither {TEMPLATE} nor an entry in tokenizer_config.json. Load its "
-            "instruction-tuned variant, pass a template as chat_options={'chat_template': ...}, or pass plain texts."
+            "instruction-tuned variant, add that file, pass chat_options={'chat_template': ...}, or pass plain texts."
         )
 
 
