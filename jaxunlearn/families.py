@@ -48,7 +48,7 @@ def _federated() -> Family:
 
 def _language_models() -> Family:
     from jaxunlearn.lm import GradDiff, LanguageModel
-    from jaxunlearn.lm.ensemble import Routed, profile
+    from jaxunlearn.lm.ensemble.model import Routed, profile
 
     return Family(LanguageModel, lambda model, change: GradDiff(), routing=Routing(profile, Routed.of))
 

@@ -15,7 +15,7 @@ from jaxunlearn.core.errors import StorageError, listed
 from jaxunlearn.core.extras import require_extra
 from jaxunlearn.hub.folder import ADAPTER, ADAPTER_WEIGHTS, CONFIG, WEIGHTS
 
-_TYPES = {"float64": "F64", "float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_TYPES = {"float64": "F64", "float32": "F32", "bfloat16": "BF16", "float16": "F16", "int32": "I32", "int16": "I16"}
 
 
 def write_folder(folder: str | os.PathLike[str], documents: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -25,16 +25,26 @@ def write_folder(folder: str | os.PathLike[str], documents: Mapping[str, Any], a
         documents: Each file's bytes, or the value that it holds as JSON.
         arrays: They may be `Deferred`.
     """
-    target = require_new(folder)
     # Without its settings the folder is no model, so those go last.
     config, weights = (ADAPTER, ADAPTER_WEIGHTS) if ADAPTER in documents else (CONFIG, WEIGHTS)
+    write_files(folder, documents, {weights: arrays}, last=config)
+
+
+def write_files(
+    folder: str | os.PathLike[str], documents: Mapping[str, Any], arrays: Mapping[str, Mapping[str, Any]], *, last: str
+) -> None:
+    """The same with the arrays of each of several files. A name may begin with a subfolder."""
+    target = require_new(folder)
     try:
-        with publish_folder(target, last=[config]) as draft:
+        with publish_folder(target, last=[last]) as draft:
+            for name in (*documents, *arrays):
+                (draft / name).parent.mkdir(exist_ok=True)
             for name, value in documents.items():
                 content = value if isinstance(value, bytes) else json.dumps(value, indent=2).encode() + b"\n"
                 (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_bytes(content)
-            _write_arrays(draft / weights, arrays)
+            for name, own in arrays.items():
+                _write_arrays(draft / name, own)
     except OSError as error:
         raise StorageError(f"Cannot save to {target}: {error}. Check its permissions and free space.") from error
 

@@ -23,6 +23,8 @@ from jaxunlearn.hub.download import located
 from jaxunlearn.hub.folder import ADAPTER, CONFIG, INDEX, WEIGHTS, contents, decoded, opened_weights, read_config
 from jaxunlearn.hub.history import GUARANTEE, history_documents, with_saved_history
 from jaxunlearn.hub.writing import require_new, write_folder
+from jaxunlearn.lm.ensemble import folder as ensembles
+from jaxunlearn.lm.ensemble.model import Routed
 from jaxunlearn.lm.hub import config as configs, generation_settings, tokenizer as tokenizers, weights
 from jaxunlearn.lm.hub.origin import Origin, fingerprint, named_weights
 from jaxunlearn.lm.lora import folder as adapters
@@ -55,6 +57,10 @@ def load(
     dtype = _weight_type(dtype)
     require_extra("safetensors", "lm")
     folder = located(name_or_folder, revision, _SMALL_FILES, _needed)
+    if (folder / ensembles.ROUTER).exists():
+        router = ensembles.read_router(folder)
+        shared = _base(ensembles.subfolders(folder, router)[0], base, dtype, mesh)
+        return ensembles.opened(_as_tuned(shared, folder), folder, router)
     if (folder / ADAPTER).exists():
         return adapters.opened(_as_tuned(_base(folder, base, dtype, mesh), folder), folder)
     if base is not None:
@@ -66,19 +72,27 @@ def save(model: LanguageModel, folder: str | os.PathLike[str], *, merge: bool | 
     """Write the model to a new or empty folder, which `load` and transformers both read. All is written, or nothing.
 
     No weight is rounded, since that could undo a small update: each keeps the type that it has in memory, and one that
-    an adapter is merged into is float32.
+    an adapter is merged into is float32. A SISA ensemble is written as its router and a subfolder for each adapter.
 
     Args:
         merge: Whether an adapter is added into the weights, or written alone for PEFT. By default it is written alone,
             unless it may be hiding what its base still knows, as after any request that was not exact, or its base is
             not a checkpoint that `load` can find again.
     """
-    if not isinstance(model, LanguageModel):
+    if not isinstance(joined := getattr(model, "joined", model), LanguageModel):
         raise InputError(f"ju.lm.save takes a language model, not {type(model).__name__}. Of a Result, pass .model.")
     require_choice("merge", merge, (None, True, False))
     if merge is False and not has_adapter(model):
         raise InputError("merge=False writes an adapter alone, but this model has none. Leave merge out.")
     require_new(folder)
+    if isinstance(joined, Routed):
+        if merge:
+            raise UnsupportedError(
+                "An ensemble's adapters cannot be merged into one model, which would lose most of what each has "
+                "learnt. Leave merge out, and they are written with their router."
+            )
+        ensembles.write(joined, model, folder, _text_documents(joined))
+        return
     if merge is False or (merge is None and _stands_alone(model)):
         documents, arrays = adapters.written(model)
         write_folder(folder, _text_documents(model) | documents, arrays)

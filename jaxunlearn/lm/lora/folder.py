@@ -43,15 +43,19 @@ def written(model: LanguageModel) -> tuple[dict[str, Any], dict[str, Any]]:
         ADAPTER: settings.document(TASK, list(names.values()), layout(model.config).transposed),
         peft.BASE: {"sha256": digest},
     }
-    return documents | history_documents(model, _all_weights(model)), _arrays(model)
+    return documents | history_documents(model, all_weights(model)), named_factors(model)
 
 
-def opened(base: LanguageModel, folder: Path) -> LanguageModel:
-    """The adapter in the folder, on a base that has none. The history is the adapter's own."""
+def opened(base: LanguageModel, folder: Path, digest: str | None = None) -> LanguageModel:
+    """The adapter in the folder, on a base that has none. The history is the adapter's own.
+
+    Args:
+        digest: The base's `fingerprint`, if it is known.
+    """
     names = projections(base.config)
     layers = peft.adapted_layers(peft.read_settings(folder, TASK), list(names.values()))
     if (folder / peft.BASE).exists():
-        peft.require_base(folder, fingerprint(base.config, base.params), _RIGHT_BASE)
+        peft.require_base(folder, digest or fingerprint(base.config, base.params), _RIGHT_BASE)
     sizes, factors = named_weights(base.config, base.params), {}
     with opened_weights(folder) as arrays:
         _require_factors(folder, arrays, layers)
@@ -62,10 +66,10 @@ def opened(base: LanguageModel, folder: Path) -> LanguageModel:
                 a, b = (_factor(arrays, peft.factor_name(name, factor), shape) for factor, shape in shapes)
                 factors[path] = a, b, scale
     model = attached(base, factors).replace(history=History(earlier=base.history.tunings))
-    return with_saved_history(model, folder, _all_weights(model))
+    return with_saved_history(model, folder, all_weights(model))
 
 
-def _arrays(model: LanguageModel) -> dict[str, Any]:
+def named_factors(model: LanguageModel) -> dict[str, Any]:
     names = projections(model.config)
     return {
         peft.factor_name(names[path], factor): value
@@ -74,11 +78,11 @@ def _arrays(model: LanguageModel) -> dict[str, Any]:
     }
 
 
-def _all_weights(model: LanguageModel) -> dict[str, Any]:
+def all_weights(model: LanguageModel) -> dict[str, Any]:
     """Another lora_alpha in the settings makes another model, too."""
     names = projections(model.config)
     scales = {f"{names[path]}.scale": np.float32([scale]) for path, (*_, scale) in factors_of(model).items()}
-    return named_weights(model.config, base_weights(model)) | _arrays(model) | scales
+    return named_weights(model.config, base_weights(model)) | named_factors(model) | scales
 
 
 def _require_factors(folder: Path, arrays: Any, layers: Any) -> None:
