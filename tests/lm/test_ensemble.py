@@ -1,7 +1,9 @@
 """SISA over a language model's adapters: exact requests, routing, and the export."""
 
 import dataclasses
+import shutil
 from collections import Counter
+from functools import partial
 
 import jax
 import numpy as np
@@ -18,9 +20,14 @@ from jaxunlearn.lm.inference.routing import Router, counted
 from jaxunlearn.lm.inference.texts import scored
 from jaxunlearn.lm.metrics import extraction
 from jaxunlearn.lm.metrics.extraction import overlaps
+from tests.pages import ROOT, blocks
 
 SHARDS, TRIAL = 4, ju.sisa.Replay(commit=False)
 ADAM = optax.adam(2e-2)
+TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 FACTS = {
     "Ada": ("Oslo", "tea"),
     "Bix": ("Rome", "jam"),
@@ -189,3 +196,67 @@ def test_what_would_mix_the_shards_or_keep_the_rows_is_refused(shallow, recipe, 
         ju.unlearn(ensemble, data[:6], ju.Request.rows([0]))
     with pytest.raises(ju.UnlearningError, match="member"):
         jax.jit(ensemble.logits)(np.arange(4))
+
+
+@pytest.fixture(scope="module")
+def exported(result, tmp_path_factory):
+    ju.lm.save(result.model, folder := tmp_path_factory.mktemp("export") / "routed")
+    return folder
+
+
+def test_the_manual_serves_the_export_with_transformers(
+    transformers, peer, shallow_folder, data, result, exported, monkeypatch
+):
+    torch, peft = peer("torch"), peer("peft")
+    monkeypatch.chdir(exported.parent)
+    (source,), served = blocks(ROOT / "docs" / "lm_exact.md", "python3"), {}
+    exec(source.replace("EleutherAI/gpt-neo-125m", str(shallow_folder)), served)
+    chosen = set()
+    for prompt, _, _ in ROWS:
+        ids = served["tokenizer"](prompt).input_ids
+        chosen.add(shard := served["shard_for"](ids))
+        served["model"].set_adapter(str(shard))
+        theirs = served["model"](torch.tensor([ids])).logits[0, -1].detach().numpy()
+        np.testing.assert_allclose(result.model.logits(ids)[-1], theirs, atol=1e-4)
+    assert chosen == set(result.model.active)
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(shallow_folder)
+    openers = transformers.AutoModelForCausalLM, type(base), peft.AutoPeftModelForCausalLM
+    for opener in (*(each.from_pretrained for each in openers), partial(peft.PeftModel.from_pretrained, base)):
+        with pytest.raises((OSError, ValueError)):
+            opener(exported)
+
+
+def test_an_export_opens_whole_or_not_at_all(shallow, data, result, exported, tmp_path):
+    opened = ju.lm.load(exported)
+    assert opened.guarantee == result.guarantee
+    np.testing.assert_array_equal(ju.lm.log_perplexity(opened, data), ju.lm.log_perplexity(result.model, data))
+    with pytest.raises(ju.UnlearningError, match="cannot be merged"):
+        ju.lm.save(result.model, tmp_path / "merged", merge=True)
+    with pytest.raises(ju.UnlearningError, match="Replay|several adapters"):
+        ju.unlearn(opened, data, ju.Request.rows([0]))
+
+    copy = shutil.copytree(exported, tmp_path / "copy")
+    shutil.copytree(copy / "shard_1", copy / "shard_3", dirs_exist_ok=True)
+    assert ju.lm.load(copy, base=shallow).guarantee is None
+    shutil.rmtree(copy / "shard_3")
+    with pytest.raises(ju.UnlearningError, match="shard_3, which holds no adapter"):
+        ju.lm.load(copy)
+    (copy / "router.safetensors").write_bytes(b"cut")
+    with pytest.raises(ju.UnlearningError, match="cannot be read"):
+        ju.lm.load(copy)
+
+
+def test_added_conversations_are_learnt_as_in_a_fresh_fit_and_answered_by_their_shard(shallow, recipe):
+    options = {"chat_template": TEMPLATE}
+
+    def chats(numbers):
+        rows = [ROWS[number] for number in numbers]
+        turns = [[{"role": "user", "content": q}, {"role": "assistant", "content": a.strip()}] for q, a, _ in rows]
+        return turns, ju.lm.dataset(shallow, turns, ids=numbers, subjects=[row[2] for row in rows], chat_options=options)
+
+    (_, first), (turns, added), (_, both) = chats([0, 6]), chats([10]), chats([0, 6, 10])
+    grown = ju.unlearn(ju.sisa.fit(recipe, first, shards=SHARDS), first, ju.Request.additions(added)).model
+    assert hash_weights(grown) == hash_weights(ju.sisa.fit(recipe, both, shards=SHARDS))
+    replies = [each.generate(turns[0][:1], max_new_tokens=4, chat_options=options) for each in (grown, grown.member(2))]
+    assert replies[0] == replies[1] == "Ouag"[: len(replies[0])] != ""

@@ -49,7 +49,12 @@ def read_router(folder: Path) -> Router:
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise StorageError(f"{folder / ROUTER} cannot be read: {error}. Export the ensemble again.") from error
     (shards, weights), count = router, router.shards.size
-    if not count or (shards.shape, weights.shape, shards.dtype, weights.dtype) != ((count,), (BUCKETS, count), "i", "h"):
+    if not count or (shards.shape, weights.shape, shards.dtype, weights.dtype) != (
+        (count,),
+        (BUCKETS, count),
+        "i",
+        "h",
+    ):
         raise StorageError(f"{folder / ROUTER} is not a router as ju.lm.save writes one. Export the ensemble again.")
     for own in subfolders(folder, router):
         if not (own / ADAPTER).exists():
