@@ -86,7 +86,9 @@ class Ensemble(Model):
         if shard >= self.shards:
             raise InputError(f"shard must be below {self.shards}, not {shard}.")
         leaves = jax.tree.leaves(frozen.map_others(lambda leaf: leaf[shard], (self.params, self.state["members"])))
-        history = History(revoked=self.revoked).reading(self.history.schema)
+        # A language model's member may become the base of another fit, which must know what it can have seen.
+        seen = self.history.tunings if self.is_language else ()
+        history = History(revoked=self.revoked, earlier=seen).reading(self.history.schema)
         return jax.tree.unflatten(self._member_structure, leaves).replace(history=history)
 
     def placement(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:

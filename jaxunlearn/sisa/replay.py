@@ -101,6 +101,7 @@ class Replay:
                 members, made_with = verified(model, members, seen, mesh, now)
                 members = members.vetted(change.before)
                 members.held.require_no_deleted_rows(change)
+                members.require_unseen(change.replacement)
             trainer = Trainer(members, placed, mesh)
             with checkpoints.undone_on_failure(all_names if is_first(mesh) else ()):
                 last, diagnostics = trainer.catch_up(shards, names, checkpoints, known.names, progress=context.progress)

@@ -18,7 +18,7 @@ from jaxunlearn.core.history import History
 from jaxunlearn.core.models import frozen
 from jaxunlearn.core.models.model import Model, precision_scope
 from jaxunlearn.core.processes import failing_together, from_all, is_first
-from jaxunlearn.core.scratch import initial_model, related
+from jaxunlearn.core.scratch import initial_model, related, require_untuned
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.layout import Names, Placed, Stage, name_of, stage_epochs
 from jaxunlearn.training.augment import Pinned
@@ -44,6 +44,7 @@ class Members:
 
     Attributes:
         template: Shard 0's initial model. Its function and loss serve every shard.
+        past: The history that the recipe gave it.
         pin: The recipe's fingerprint, which keeps a program that was compiled for another from being used.
         borrows: Whether the recipe has arrays that it does not draw from its key; None until `vetted`.
         held: What the recipe's training step closes over, once it is `vetted`.
@@ -52,20 +53,25 @@ class Members:
     recipe: Recipe
     seed: int
     template: Model
+    past: History
     pin: str | None = None
     borrows: bool | None = None
     held: Held = dataclasses.field(default_factory=Held)
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> "Members":
-        template = initial_model(recipe, _key(seed, Stage(0, 0))).replace(history=History())
-        require_floats(template)
-        return cls(recipe, seed, to_host(template))
+        require_floats(built := initial_model(recipe, _key(seed, Stage(0, 0))))
+        return cls(recipe, seed, to_host(built.replace(history=History())), built.history)
+
+    def require_unseen(self, rows: Dataset) -> None:
+        """No request could take these rows out of a base that was tuned on them."""
+        require_untuned(self.template.replace(history=self.past), rows)
 
     def vetted(self, data: Dataset) -> "Members":
         """A replay cannot undo what the initial weights know, so those that were trained on `data` are refused."""
         if self.borrows is not None:
             return self
+        self.require_unseen(data)
         other = initial_model(self.recipe, _key(self.seed, Stage(1, 0)))
         fixed = hash_weights(other.params) == hash_weights(self.template.params)
         if fixed and other.history.trained_on == data.fingerprint:

@@ -18,6 +18,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.routing import Router, counted
 from jaxunlearn.lm.inference.texts import scored
+from jaxunlearn.lm.lora.adding import merged
 from jaxunlearn.lm.metrics import extraction
 from jaxunlearn.lm.metrics.extraction import overlaps
 from tests.pages import ROOT, blocks
@@ -190,6 +191,13 @@ def test_other_ways_to_combine_are_refused(recipe, data, choice):
 def test_what_would_mix_the_shards_or_keep_the_rows_is_refused(shallow, recipe, data, ensemble):
     with pytest.raises(ju.UnlearningError, match="with_lora"):
         ju.sisa.fit(ju.Recipe(lambda key: shallow, ADAM, epochs=1, batch_size=4), data, shards=2)
+    knowing = recipe_on(shallow.trained_on(data[10:]))
+    with pytest.raises(ju.UnlearningError, match="itself fine-tuned on some of these rows"):
+        ju.sisa.fit(knowing, data, shards=2)
+    with pytest.raises(ju.UnlearningError, match="itself fine-tuned on some of these rows"):
+        ju.unlearn(ju.sisa.fit(knowing, data[:2], shards=1), data[:2], ju.Request.additions(data[10:]))
+    with pytest.raises(ju.UnlearningError, match="itself fine-tuned on some of these rows"):
+        ju.sisa.fit(recipe_on(merged(ensemble.member(2))), data, shards=2)
     with pytest.raises(ju.UnlearningError, match="Replay"):
         ju.unlearn(ensemble, data, ju.Request.rows([0]), ju.lm.Npo())
     with pytest.raises(ju.UnlearningError, match="Replay needs all the training rows"):
