@@ -15,7 +15,6 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import jax
@@ -160,10 +159,10 @@ def records(args: argparse.Namespace) -> dict[str, Any]:
     sets, unseen = generated(base, range(args.people)), generated(base, range(args.people, 2 * args.people))
     ensemble = ju.sisa.fit(recipe, sets["original"], shards=args.shards)
     result = ju.unlearn(ensemble, sets["original"], ju.Request.subjects([0]))
-    start = perf_counter()
-    single = jax.block_until_ready(ju.train(recipe, result.data))
-    figures = {"request_seconds": result.seconds, "retrain_seconds": perf_counter() - start}
-    figures |= compared(result.model, single, {name: rows[3:] for name, rows in sets.items()}, 6, unseen["original"])
+    single, left = ju.train(recipe, result.data), {name: rows[3:] for name, rows in sets.items()}
+    figures = compared(result.model, single, left, 6, unseen["original"])
+    # The mean of one adapter is that adapter, which checks the decoding that is written out here.
+    figures["mean_of_one"] = float(rouge_of_mean([single], left["original"], 6).mean())
     return figures | {"model": "random" if args.tiny else GPT2, "people": args.people, "tuning": tuning.model_dump()}
 
 
