@@ -326,6 +326,18 @@ def tofu(result: Any) -> Lines:
         yield Line(row["label"], duration(row["seconds"]), "", judged)
 
 
+def lm_adapters(result: Any) -> Lines:
+    for name, way in result["ways"].items():
+        judged = f"ROUGE {way['original']:.2f}, and {way['paraphrased']:.2f} in other words"
+        yield Line(f"{result['shards']} shards: {name}", "", "", judged)
+
+
+def lm_router(result: Any) -> Lines:
+    for point in result["points"]:
+        judged = f"{percent(point['original'])} of questions, and {percent(point['paraphrased'])} of paraphrases"
+        yield Line(f"Routing TOFU to the author's of {point['shards']} shards", "", "", judged)
+
+
 def lm_canary(result: Any) -> Lines:
     for row in result["updates"]:
         judged = quality({key: row[key] for key in ("exposure", "held_out_accuracy")})

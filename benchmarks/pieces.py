@@ -222,6 +222,24 @@ PIECES = (
         _on_data(name, "lm", headlines.lm_speed, words, _PASSAGES, module="lm_speed", needs=_TRANSFORMERS)
         for name, words in (("lm_speed", ""), ("lm_speed_passage", "--tokens 200 --texts 1 --batches 32 --repeats 1"))
     ),
+    _piece(
+        "lm_adapters_records",
+        "lm",
+        headlines.lm_adapters,
+        "records --tiny --people 2 --shards 2 --epochs 1",
+        "records",
+        module="lm_adapters",
+        needs=(needs.package("rouge_score"),),
+    ),
+    _on_data(
+        "lm_adapters_router",
+        "lm",
+        headlines.lm_router,
+        "router",
+        ("tofu/full.json",),
+        module="lm_adapters",
+        needs=(needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),),
+    ),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
     _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
     *(

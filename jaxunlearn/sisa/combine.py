@@ -18,6 +18,7 @@ from jaxunlearn.training.placement import host_stack, retyped
 Aggregate: TypeAlias = Literal["probability", "vote", "mean"]
 Combination: TypeAlias = Aggregate | Literal["joint", "profiles"]
 
+TRAINED_AS_ONE = "Training an ensemble as one would mix its shards. Use ju.sisa.fit or ju.unlearn."
 # The log-odds of a unanimous vote. An infinity would make the probabilities NaN.
 _CERTAIN = 100.0
 
@@ -41,7 +42,7 @@ class Combined:
 
     def __call__(self, params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
         if train:
-            raise UnsupportedError("Training an ensemble as one would mix its shards. Use ju.sisa.fit or ju.unlearn.")
+            raise UnsupportedError(TRAINED_AS_ONE)
         if self.aggregate == "profiles":
             raise UnsupportedError("These shards are chosen outside any compiled program. Use ensemble.member(shard).")
 

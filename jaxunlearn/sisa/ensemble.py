@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxunlearn.core.models.model import Model, Source, aligned_rows
 from jaxunlearn.core.models.pytree import PROVENANCE
 from jaxunlearn.core.processes import failing_together, is_first
 from jaxunlearn.sisa.checkpoints import Checkpoints
-from jaxunlearn.sisa.combine import Combination, Combined, is_active
+from jaxunlearn.sisa.combine import TRAINED_AS_ONE, Combination, Combined, is_active
 from jaxunlearn.sisa.joint.cache import Cache
 from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.layout import Layout
@@ -216,6 +216,9 @@ class RoutedEnsemble(Ensemble):
 
     def predict(self, x: Any) -> Any:
         return self.joined.predict(x)
+
+    def packer(self, data: Dataset, batch_size: int) -> NoReturn:
+        raise UnsupportedError(TRAINED_AS_ONE)
 
     def targets(self, data: Dataset) -> Any:
         return self.joined.targets(data)

@@ -69,6 +69,9 @@ def fit(
     A row's shard and slice come from a hash of its subject or, if the data has none, of its id. Each stage starts a
     fresh optimiser, and runs 2 · epochs / (slices + 1) epochs, at least one.
 
+    If the recipe builds `ju.lm.with_lora(base, ...)`, the shards are adapters on that one base, and each prompt goes to
+    the one whose rows it is most like. Such a fit takes no `aggregate`, `head` or `route`.
+
     Args:
         recipe: A `Recipe`, or your own loop as a function `(data, seed) -> Model`. That is called with each shard's
             rows, and a few times more to check it. It takes no `slices`, `late` or `mesh`, and its fit does not resume.

@@ -202,6 +202,10 @@ def test_what_would_mix_the_shards_or_keep_the_rows_is_refused(shallow, recipe, 
         ju.unlearn(ensemble, data, ju.Request.rows([0]), ju.lm.Npo())
     with pytest.raises(ju.UnlearningError, match="Replay needs all the training rows"):
         ju.unlearn(ensemble, data[:6], ju.Request.rows([0]))
+    with pytest.raises(ju.UnlearningError, match="mix its shards"):
+        ju.train(ju.Recipe(lambda key: ensemble, ADAM, epochs=1, batch_size=4), data)
+    with pytest.raises(ju.UnlearningError, match="its own base"):
+        ju.lm.with_lora(ensemble, rank=2, key=jax.random.key(0))
     with pytest.raises(ju.UnlearningError, match="member"):
         jax.jit(ensemble.logits)(np.arange(4))
 
@@ -212,6 +216,7 @@ def exported(result, tmp_path_factory):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 def test_the_manual_serves_the_export_with_transformers(
     transformers, peer, shallow_folder, data, result, exported, monkeypatch
 ):
@@ -261,7 +266,9 @@ def test_added_conversations_are_learnt_as_in_a_fresh_fit_and_answered_by_their_
     def chats(numbers):
         rows = [ROWS[number] for number in numbers]
         turns = [[{"role": "user", "content": q}, {"role": "assistant", "content": a.strip()}] for q, a, _ in rows]
-        return turns, ju.lm.dataset(shallow, turns, ids=numbers, subjects=[row[2] for row in rows], chat_options=options)
+        return turns, ju.lm.dataset(
+            shallow, turns, ids=numbers, subjects=[row[2] for row in rows], chat_options=options
+        )
 
     (_, first), (turns, added), (_, both) = chats([0, 6]), chats([10]), chats([0, 6, 10])
     grown = ju.unlearn(ju.sisa.fit(recipe, first, shards=SHARDS), first, ju.Request.additions(added)).model

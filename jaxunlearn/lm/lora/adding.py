@@ -13,6 +13,7 @@ from jaxunlearn.core.history import is_edited, stamped
 from jaxunlearn.core.models.frozen import Frozen
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.hub.weights import Deferred
+from jaxunlearn.lm.inference.routing import router_of
 from jaxunlearn.lm.lora.forward import AdaptedDecoder, Path, projections
 from jaxunlearn.lm.model import LanguageModel, require_language_model
 from jaxunlearn.lm.transformer.config import Config
@@ -40,6 +41,8 @@ def with_lora(
             `["q_proj", "v_proj"]`. By default every linear layer but the output layer does.
     """
     require_language_model(model)
+    if router_of(model) is not None:
+        raise UnsupportedError("An ensemble of adapters cannot be the base of another adapter. Pass its own base.")
     if has_adapter(model):
         raise UnsupportedError(
             "The model already has an adapter, which ju.train and ju.unlearn go on training. For a new one on top of "
