@@ -109,6 +109,7 @@ def test_a_loaded_ensemble_serves_later_requests(shallow, recipe, data, result, 
     ju.sisa.fit(recipe, data, shards=SHARDS, checkpoints=tmp_path / "run")
     first = ju.unlearn(ju.load(tmp_path / "run", recipe=recipe), data, ju.Request.subjects(["Flo"]))
     ju.save(first.data, tmp_path / "rows")
+    assert ju.load(tmp_path / "rows").x["tokens"].shape == rows_of(shallow, range(10)).x["tokens"].shape
     loaded = ju.load(tmp_path / "run", recipe=recipe_on(shallow))
     assert hash_weights(loaded) == hash_weights(result.model)
     assert loaded.guarantee == result.guarantee
@@ -246,7 +247,7 @@ def test_an_export_opens_whole_or_not_at_all(shallow, data, result, exported, tm
     np.testing.assert_array_equal(ju.lm.log_perplexity(opened, data), ju.lm.log_perplexity(result.model, data))
     with pytest.raises(ju.UnlearningError, match="cannot be merged"):
         ju.lm.save(result.model, tmp_path / "merged", merge=True)
-    with pytest.raises(ju.UnlearningError, match="Replay|several adapters"):
+    with pytest.raises(ju.UnlearningError, match="several adapters"):
         ju.unlearn(opened, data, ju.Request.rows([0]))
 
     copy = shutil.copytree(exported, tmp_path / "copy")
@@ -258,6 +259,17 @@ def test_an_export_opens_whole_or_not_at_all(shallow, data, result, exported, tm
     (copy / "router.safetensors").write_bytes(b"cut")
     with pytest.raises(ju.UnlearningError, match="cannot be read"):
         ju.lm.load(copy)
+
+
+@pytest.mark.parametrize("order", [[0, 10, 1, 6], [10, 0, 6, 1]])
+def test_added_and_corrected_rows_may_be_longer_or_shorter_than_the_others(shallow, order):
+    data, whole = rows_of(shallow, order[:1]), rows_of(shallow, order)
+    for number in order[1:]:
+        data = ju.Request.additions(rows_of(shallow, [number])).resolve(data).after
+    np.testing.assert_equal(data.read(), whole.read())
+    assert data.fingerprint == whole.fingerprint
+    first, second = (rows_of(shallow, [number]) for number in order[:2])
+    assert ju.Request.corrections(order[:1], x=second.read()).resolve(first).after.fingerprint == second.fingerprint
 
 
 def test_added_conversations_are_learnt_as_in_a_fresh_fit_and_answered_by_their_shard(shallow, recipe):

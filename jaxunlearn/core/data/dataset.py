@@ -18,6 +18,7 @@ from jaxunlearn.core.data.keys import Index, require_all_digits
 from jaxunlearn.core.data.schema import Schema, column_names, column_order, has_own_ids, require_same_order
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import Table
+from jaxunlearn.core.data.tokens import are_tokens, trimmed
 from jaxunlearn.core.errors import InputError, listed
 
 
@@ -272,7 +273,7 @@ def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The JSON settings and the arrays that `restore_rows` takes. They hold nothing of other rows."""
     table, selection, partial, _ = data.view
     x = packing.read_whole(table, selection, "Keep them in their source: ju.save(data, path, inputs=False).")
-    return packing.packed(table, selection, x, partial=partial)
+    return packing.packed(table, selection, trimmed(x) if are_tokens(x) else x, partial=partial)
 
 
 def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Dataset:

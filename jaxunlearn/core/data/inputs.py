@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches, raw
+from jaxunlearn.core.data import batches, raw, tokens
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.edits import Edits
 from jaxunlearn.core.data.stream import Stream
@@ -99,6 +99,8 @@ class Inputs:
         """Corrected or added rows in this data's own form and dtype. Widening the dtype would alter every other row."""
         if raw.is_raw(self.sample) or raw.is_raw(rows):
             rows = _in_raw_form(rows, self.sample, what)
+        if tokens.are_tokens(self.sample) and tokens.are_tokens(rows):
+            rows = tokens.widened(rows, tokens.width_of(self.sample))
         expected, given = batches.row_shape(self.sample), batches.row_shape(rows)
         if expected != given:
             raise RequestError(f"Each {what} row must have shape {expected}, as in the data, not {given}.")
@@ -106,6 +108,13 @@ class Inputs:
             return rows
         rows = type(self.sample)(rows) if batches.is_sparse(self.sample) else batches.dense(rows)
         return jax.tree.map(lambda part, like: _in_dtype(part, like, what), rows, self.sample)
+
+    def widened(self, width: int) -> "Inputs":
+        """With room for texts of that many tokens, if these are texts in memory."""
+        if self.stream is not None or not 0 < tokens.width_of(self.sample) < width:
+            return self
+        wider = partial(tokens.widened, width=width)
+        return dataclasses.replace(self, source=jax.tree.map(_frozen, wider(self.source)), edits=self.edits.map(wider))
 
     def with_rows(self, positions: np.ndarray, rows: Batch) -> "Inputs":
         """With those rows replaced, or added if they follow the last."""

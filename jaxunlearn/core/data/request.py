@@ -25,6 +25,7 @@ from jaxunlearn.core.data.keys import (
 from jaxunlearn.core.data.schema import Names, Schema, column_names, column_order, require_index_follows
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import Table, as_targets, form_of, require_finite
+from jaxunlearn.core.data.tokens import width_of
 from jaxunlearn.core.errors import RequestError, listed, require_choice
 
 _NOWHERE = np.zeros(0, np.intp)
@@ -159,6 +160,7 @@ class Request:
             scan: Read the rest of a source that has not been read in full. If not, such a source gives no `copies`.
         """
         require_dataset("data", data)
+        data = self._with_room(data)
         table, selection = data.view.table, data.view.selection
         if table.positional_ids and self._of("ids", "x", "y"):
             raise RequestError(
@@ -199,6 +201,14 @@ class Request:
         return Change(
             data, forget, replacement, retain, after, self._keys("classes"), columns, copies, grown.ids[added]
         )
+
+    def _with_room(self, data: Dataset) -> Dataset:
+        """A language model's new rows may be longer than any that it has."""
+        new = [term.values for term in self._of("x")] + [sample_of(term.values) for term in self._of("additions")]
+        table = data.view.table
+        if (inputs := table.inputs.widened(max(map(width_of, new), default=0))) is table.inputs:
+            return data
+        return with_view(data, table.with_inputs(inputs, table.hashes), data.view.selection)
 
     def _of(self, *kinds: str) -> list[Term]:
         return [term for kind in kinds for term in self.terms if term.kind == kind]
