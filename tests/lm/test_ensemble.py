@@ -247,7 +247,7 @@ def test_an_export_opens_whole_or_not_at_all(shallow, data, result, exported, tm
     np.testing.assert_array_equal(ju.lm.log_perplexity(opened, data), ju.lm.log_perplexity(result.model, data))
     with pytest.raises(ju.UnlearningError, match="cannot be merged"):
         ju.lm.save(result.model, tmp_path / "merged", merge=True)
-    with pytest.raises(ju.UnlearningError, match="several adapters"):
+    with pytest.raises(ju.UnlearningError, match="ensemble that was exported"):
         ju.unlearn(opened, data, ju.Request.rows([0]))
 
     copy = shutil.copytree(exported, tmp_path / "copy")
