@@ -8,6 +8,7 @@ import numpy as np
 import jaxunlearn as ju
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.lm.hub import config as configs
+from jaxunlearn.lm.hub.chat import Chat
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
 from jaxunlearn.lm.transformer.decoder import abstract
 
@@ -37,6 +38,6 @@ def random_model(*, width: int, layers: int, vocabulary: int, context: int) -> j
         loss=cross_entropy,
         forward=forward,
         config=config,
-        tokenizer=Tokenizer((), None, (), None),
+        tokenizer=Tokenizer((), None, (), Chat(None, {}, {}), None),
         documents=(),
     )

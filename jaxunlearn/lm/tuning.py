@@ -32,12 +32,13 @@ class Packer:
     Attributes:
         pieces: Of each row, the windows that fit the model.
         sizes: The tokens that each row puts through the model.
+        extra: The most pieces that a batch can have beyond one for each row.
     """
 
     pieces: list[list[Text]]
     sizes: np.ndarray
     length: int
-    most_pieces: int
+    extra: int
 
     @classmethod
     def of(cls, texts: Sequence[Text], batch_size: int, window: int) -> Self:
@@ -50,7 +51,8 @@ class Packer:
         length = max(longest, math.ceil(fullest / math.ceil(fullest / most)))
         # Short runs share four lengths to each doubling. In a long one, padding costs more than compiling.
         unit = max(batches.bucket(length) // (8 if steps < _LONG_EPOCH else 32), 16)
-        return cls(pieces, sizes, math.ceil(length / unit) * unit, max(map(len, pieces)))
+        extra = sum(sorted(len(own) - 1 for own in pieces)[-batch_size:])
+        return cls(pieces, sizes, math.ceil(length / unit) * unit, extra)
 
     @property
     def blank(self) -> Packed:
@@ -63,7 +65,7 @@ class Packer:
         held = [(piece, weight) for at, weight in pairs for piece in self.pieces[at]]
         mean = sum(piece.targets for piece, _ in held) / max(live.sum(), 1)
         pieces, factors = [piece for piece, _ in held], [-weight / mean for _, weight in held]
-        return Packed.of(pieces, factors, len(positions) * self.most_pieces, self.length)
+        return Packed.of(pieces, factors, len(positions) + self.extra, self.length)
 
 
 def packed_loss(model: Any, batch: Packed) -> jax.Array:
@@ -78,7 +80,7 @@ def packed_loss(model: Any, batch: Packed) -> jax.Array:
         own, part = fixed.replace(params=params), [jax.lax.dynamic_slice_in_dim(a, at * rows, rows) for a in arrays]
         if layout:
             own, part = own.replace(params=layout.held((params, own.state))[0]), layout.held_rows(part)
-        return packed_sum(own, Packed(*part, rows), remat=remat)
+        return packed_sum(own, Packed._make([*part, rows]), remat=remat)
 
     def add(at: jax.Array, total: Any) -> Any:
         return optax.tree.add(total, jax.value_and_grad(loss)(fixed.params, at))
