@@ -80,8 +80,8 @@ MEMBERS = {
     "Dataset": "chunks clients fingerprint ids partial read revoked row_hashes schema subjects weights x y",
     "Model": """
         alternatives check_inputs chunk_outputs chunk_scores claims_guarantee class_labels class_logits default_method
-        export from_equinox from_fn from_linen from_nnx guarantee inputs logits predict probabilities replace restore
-        revoked targets to_equinox to_nnx trained_by trained_on verify write_parts
+        export from_equinox from_fn from_linen from_nnx guarantee inputs logits packed_loss packer predict
+        probabilities replace restore revoked targets to_equinox to_nnx trained_by trained_on verify write_parts
     """,
     "Restart": "without_validation",
     "Recipe": "is_shortened shortened",
