@@ -188,7 +188,9 @@ def _weight_type(dtype: Any) -> np.dtype:
 def _config(model: LanguageModel, params: PyTree) -> dict[str, Any]:
     # transformers rounds to the type named here, under the name that its release knows.
     widest = max((leaf.dtype for leaf in jax.tree.leaves(params)), key=lambda dtype: dtype.itemsize)
-    return json.loads(dict(model.documents)[CONFIG]) | {"dtype": widest.name, "torch_dtype": widest.name}
+    settings = json.loads(dict(model.documents)[CONFIG])
+    settings.pop("auto_map", None)  # it names code in the original folder, which is neither run nor copied
+    return settings | {"dtype": widest.name, "torch_dtype": widest.name}
 
 
 def _text_documents(model: LanguageModel) -> dict[str, Any]:

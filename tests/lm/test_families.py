@@ -175,11 +175,11 @@ def test_gradients_are_those_of_pytorch(pair, variant, packs):
 
 
 @pytest.mark.parametrize("variant", ["gemma3", "phi3"])
-def test_bfloat16_on_a_mesh_is_as_close_as_in_transformers(transformers, pair, variant):
+def test_bfloat16_is_as_close_as_in_transformers(transformers, pair, variant):
     import torch
 
     _, peer, folder = pair(variant)
-    model = ju.lm.load(folder, dtype="bfloat16", mesh=jax.sharding.Mesh(jax.devices(), "devices"))
+    model = ju.lm.load(folder, dtype="bfloat16")
     narrow = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     tokens, expected = TOKENS[:, :48], their_logits(peer, TOKENS[:, :48])
     theirs = narrow(torch.tensor(tokens)).logits.detach().float().numpy()

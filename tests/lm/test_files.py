@@ -47,7 +47,7 @@ def assert_same(a, b):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_round_trip_keeps_the_bits_and_the_guarantee(folder, tmp_path, dtype):
-    edit(folder / "config.json", torch_dtype="float16")
+    edit(folder / "config.json", torch_dtype="float16", auto_map={"AutoConfig": "own.Config"})
     rewrite(folder, lambda values: {name: value.astype(np.float16) for name, value in values.items()})
     model = load(folder, dtype=dtype)
     nudged = jax.tree.map(lambda leaf: np.asarray(leaf) + np.array(1e-6, leaf.dtype), model.params)
@@ -58,6 +58,7 @@ def test_a_round_trip_keeps_the_bits_and_the_guarantee(folder, tmp_path, dtype):
     assert (again.guarantee, again.tokenizer) == (EMPIRICAL, model.tokenizer)
     settings = json.loads((tmp_path / "new" / "out" / "config.json").read_text())
     assert settings["dtype"] == settings["torch_dtype"] == dtype
+    assert "auto_map" not in settings
 
 
 def test_bare_names_old_buffers_and_a_stored_tied_head_load(tiny, folder):

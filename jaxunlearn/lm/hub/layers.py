@@ -67,7 +67,7 @@ def gemma2_windows(settings: Settings) -> tuple[int | None, ...]:
 
 
 def gemma3_windows(settings: Settings) -> tuple[int | None, ...]:
-    period = settings.get("sliding_window_pattern", 6)
+    require_count("sliding_window_pattern", period := settings.get("sliding_window_pattern", 6))
     return _windows(settings, settings["sliding_window"], lambda layer: (layer + 1) % period != 0)
 
 
