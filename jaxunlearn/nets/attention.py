@@ -81,7 +81,7 @@ def packed(
     at = jnp.tile(jnp.arange(ends.shape[1]), queries.shape[3])
     visible = (at[None, :, None] >= jnp.arange(ends.shape[1])[None, None]) & (at[None, :, None] < ends[:, None])
     if window is not None:
-        visible &= jnp.asarray(positions)[:, at, None] - positions[:, None] < window
+        visible &= positions[:, at, None] - positions[:, None] < window
     return _attended(queries, keys, values, visible[:, None], cap)
 
 

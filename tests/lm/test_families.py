@@ -158,11 +158,12 @@ def test_gradients_are_those_of_pytorch(pair, variant, packs):
 
     model, peer, _ = pair(variant)
     tokens = TOKENS[:, :30]  # together, longer than the switch
+    packed = jax.device_put(Packed.of([Text.after(row, 1) for row in tokens], [1, 1], 1, 64))
 
     def total(params):
         own = model.replace(params=params)
         if packs:
-            return packed_sum(own, Packed.of([Text.after(row, 1) for row in tokens], [1, 1], 1, 64), remat=True)
+            return packed_sum(own, packed, remat=True)
         return weighted_sum(own, tokens, np.ones((2, 29), np.float32))
 
     value, gradient = jax.jit(jax.value_and_grad(total))(model.params)
@@ -170,7 +171,7 @@ def test_gradients_are_those_of_pytorch(pair, variant, packs):
     with torch.enable_grad():
         (expected := -58 * peer(torch.tensor(tokens), labels=torch.tensor(tokens)).loss).backward()
     assert value == pytest.approx(expected.item(), rel=1e-5)
-    for name, ours in weights.to_checkpoint(model.config, gradient).items():
+    for name, ours in weights.layout(model.config).write(gradient).items():
         assert_allclose(ours, peer.get_parameter(name).grad, atol=1e-3, rtol=1e-3, err_msg=name)
 
 
