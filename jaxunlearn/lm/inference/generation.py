@@ -65,7 +65,8 @@ def _by_network(
     before = np.where(lengths <= switch, np.minimum(switch + 1 - lengths, count), count)
     new = np.zeros((len(prompts), count), np.int32)
     new[:, : before.max()] = _batched(model, prompts, int(before.max()), sampler, key, ends)
-    if again := [row for row in np.flatnonzero(before < count) if not np.isin(new[row, : before[row]], ends).any()]:
+    unfinished = np.flatnonzero(before < count).tolist()
+    if again := [row for row in unfinished if not np.isin(new[row, : before[row]], ends).any()]:
         longer = [np.append(prompts[row], new[row, : before[row]]) for row in again]
         rest = _batched(
             model, longer, count - int(before[again].min()), sampler, jax.random.fold_in(key, len(prompts)), ends
