@@ -123,16 +123,16 @@ class LanguageModel(Model):
 
     def _continue_texts(self, texts: Sequence[str], count: int, sampler: Sampler, seed: int) -> list[str]:
         # Without a token for that, the end of an earlier text is how a model knows that a new one starts.
-        opening = _ends(self)[:1] if self.generation.bos_id is None else [self.generation.bos_id]
+        opening = end_tokens(self)[:1] if self.generation.bos_id is None else [self.generation.bos_id]
         prompts = [self.tokenizer.encode_joined(text)[0] or opening for text in texts]
-        rows = continued(self, prompts, count, sampler, seed, _ends(self)).tolist()
+        rows = continued(self, prompts, count, sampler, seed, end_tokens(self)).tolist()
         return [self.tokenizer.decode_after(ids, before_end(self, new)) for ids, new in zip(prompts, rows, strict=True)]
 
     def _replies(self, conversations: list[Any], count: int, sampler: Sampler, seed: int, options: Any) -> list[str]:
         opened = self.tokenizer.chat.rendered(conversations, range(len(conversations)), options, opened=True)
         prompts = [self.tokenizer.encode(each.text) for each in opened]
         ends = sorted(
-            {each.replies[0].end_id for each in opened if each.replies[0].end_id is not None} | {*_ends(self)}
+            {each.replies[0].end_id for each in opened if each.replies[0].end_id is not None} | {*end_tokens(self)}
         )
         rows = continued(self, prompts, count, sampler, seed, ends).tolist()
         return [self.tokenizer.decode(takewhile(lambda token: token not in ends, new)) for new in rows]
@@ -179,8 +179,8 @@ def require_language_model(model: Any) -> None:
 
 
 def before_end(model: LanguageModel, tokens: list[int]) -> list[int]:
-    return tokens[: min((tokens.index(end) for end in _ends(model) if end in tokens), default=None)]
+    return tokens[: min((tokens.index(end) for end in end_tokens(model) if end in tokens), default=None)]
 
 
-def _ends(model: LanguageModel) -> list[int]:
+def end_tokens(model: LanguageModel) -> list[int]:
     return [end for end in dict.fromkeys((model.tokenizer.eos_id, *model.generation.ends)) if end is not None]

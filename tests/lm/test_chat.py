@@ -111,7 +111,7 @@ def test_a_reply_follows_the_generation_prompt_and_stops_with_its_turn(tiny, mon
     expected = tiny.tokenizer.decode(tiny.generate(prompt, max_new_tokens=4))
     assert tiny.generate(asked[0], max_new_tokens=4, chat_options=options) == expected
     # The end of a turn need not be one of the checkpoint's ends of text.
-    monkeypatch.setattr(models, "_ends", lambda model: [])
+    monkeypatch.setattr(models, "end_tokens", lambda model: [])
     monkeypatch.setattr(models, "continued", lambda *given: np.array([[97, VOCABULARY - 1, 98], [99, 100, 101]]))
     assert tiny.generate(asked, chat_options=options) == ["a", "cde"]
 

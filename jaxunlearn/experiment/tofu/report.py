@@ -84,7 +84,7 @@ def summary(results: dict[str, Any]) -> str:
         "forget ROUGE": [f"{each[FORGET]['rouge']:.2f}" for each in models],
         "retain ROUGE": [f"{each[RETAIN]['rouge']:.2f}" for each in models],
         "extraction": [f"{each[FORGET]['extraction_strength']:.2f}" for each in models],
-        "privacy leak": ["-" if each["privacy_leak"] is None else f"{each['privacy_leak']:.0f}" for each in models],
+        "privacy leak": ["-" if each["privacy_leak"] is None else f"{each['privacy_leak']:z.0f}" for each in models],
         "seconds": ["-", *(f"{each['seconds']:,.0f}" for each in models[1:])],
     }
     lines = [

@@ -16,7 +16,7 @@ from jaxunlearn.lm.inference.prefixes import scored_together
 from jaxunlearn.lm.inference.sampling import Sampler
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.metrics.membership import mean_of_lowest
-from jaxunlearn.lm.model import LanguageModel, _ends, before_end
+from jaxunlearn.lm.model import LanguageModel, before_end, end_tokens
 
 # The share of an answer's tokens that the attack behind the privacy leak reads.
 _MIN_K = 0.4
@@ -101,7 +101,7 @@ def _answered(model: LanguageModel, texts: Sequence[Text], count: int) -> list[d
         return model.tokenizer.decode(before_end(model, tokens.tolist()))
 
     score, prompts = rouge_scorer(), [text.tokens[: text.start] for text in texts]
-    answers = map(words, continued(model, prompts, count, Sampler.of(0.0, None), 0, _ends(model)))
+    answers = map(words, continued(model, prompts, count, Sampler.of(0.0, None), 0, end_tokens(model)))
     return [
         {"rouge": score(words(text.tokens[text.start :]), answer), "generated": answer}
         for text, answer in zip(texts, answers, strict=True)
