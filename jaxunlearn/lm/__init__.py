@@ -12,6 +12,7 @@ from jaxunlearn.lm.metrics.readers import read_choices, read_completions, read_d
 from jaxunlearn.lm.metrics.tasks import Choice, Completion, Dialogue, choice_accuracy, completion_accuracy, dialogue_f1
 from jaxunlearn.lm.metrics.tofu import forget_quality, truth_ratio
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.unlearning.edit.method import SpanEdit
 from jaxunlearn.lm.unlearning.methods import (
     CeU,
     Dpo,
@@ -44,6 +45,7 @@ __all__ = [
     "Rmu",
     "SatImp",
     "SimNpo",
+    "SpanEdit",
     "Undial",
     "Wga",
     "answer_loss",

@@ -1,13 +1,14 @@
 """What a model that stands still gives at the targets of texts, computed once for each text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
-from jaxunlearn.lm.inference.likelihood import log_softmax, logit_columns, selected
+from jaxunlearn.lm.inference.likelihood import TokenScores, scores_after
 from jaxunlearn.lm.inference.texts import Text, window_size, windows
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning import step
@@ -21,13 +22,13 @@ _features = jax.jit(step.features, static_argnums=2)
 
 class Outputs:
     def __init__(self, model: LanguageModel, shape: Shape, depth: int | None = None) -> None:
-        self._model, self._shape, self._depth = model, shape, depth
+        self.model, self.shape, self._depth = model, shape, depth
         self._features: dict[bytes, np.ndarray] = {}
         self._likelihoods: dict[bytes, np.ndarray] = {}
 
     def features(self, pieces: Sequence[Text]) -> np.ndarray:
         """At the targets of texts that each fit a window, end to end. Activations, if there is a `depth`."""
-        config = self._model.config
+        config = self.model.config
         none = np.zeros((0, config.embedding if self._depth is None else config.width), np.float32)
         found = np.concatenate([none, *_remembered(self._features, pieces, self._read)])
         excess = sum(each.nbytes for each in self._features.values()) - _MOST_KEPT_BYTES
@@ -39,28 +40,38 @@ class Outputs:
         """The log-likelihood of each target of each text."""
         return _remembered(self._likelihoods, texts, self._score)
 
+    def scores(self, texts: Sequence[Text]) -> list[TokenScores]:
+        """Of each target of each text, in windows that fit the shape."""
+        if not texts:
+            return []
+        pieces = [each.piece for each in windows(texts, min(window_size(self.model), self.shape.length + 1))]
+        labels = np.concatenate([piece.tokens[piece.mask] for piece in pieces]).astype(np.int32)
+        found = batches.concatenate(jax.device_get(list(self.by_chunk(_scores, self.features(pieces), labels))))
+        edges = np.cumsum([0, *(text.targets for text in texts)])
+        return [batches.take(found, slice(*own)) for own in pairwise(edges)]
+
+    def by_chunk(self, kernel: Callable[..., Any], *rows: np.ndarray) -> Iterator[Any]:
+        """`kernel(model, *chunk)` for as many rows at a time as have room for their logits. The last is padded."""
+        for span in batches.spans(len(rows[0]), self.shape.chunk):
+            yield kernel(self.model, *batches.pad(batches.take(rows, span), self.shape.chunk))
+
     def remember(self, text: Text, likelihoods: np.ndarray) -> None:
         self._likelihoods[_key(text)] = likelihoods
 
     def _read(self, pieces: Sequence[Text]) -> list[np.ndarray]:
-        (tokens, homes), found = packed(pieces, self._shape), {}
+        (tokens, homes), found = packed(pieces, self.shape), {}
         for batch in range(tokens.count):
-            outputs = np.asarray(_features(self._model, batches.take(tokens[:-1], batch), self._depth))
+            outputs = np.asarray(_features(self.model, batches.take(tokens[:-1], batch), self._depth))
             found |= {at: outputs[places] for at, (home, places) in enumerate(homes) if home == batch}
         return [found[at] for at in range(len(pieces))]
 
     def _score(self, texts: Sequence[Text]) -> list[np.ndarray]:
-        pieces, size = [each.piece for each in windows(texts, window_size(self._model))], self._shape.chunk
-        rows = np.concatenate(self._read(pieces)), np.concatenate([piece.tokens[piece.places] for piece in pieces])
-        chunks = (batches.pad(batches.take(rows, span), size) for span in batches.spans(len(rows[1]), size))
-        found = np.concatenate([_likelihoods(self._model, *chunk) for chunk in chunks])
-        return np.split(found, np.cumsum([text.targets for text in texts]))[:-1]
+        return [each.log_likelihood for each in self.scores(texts)]
 
 
 @jax.jit
-def _likelihoods(model: LanguageModel, features: jax.Array, labels: jax.Array) -> jax.Array:
-    network = model.decoder()
-    return selected(log_softmax(logit_columns(network, features, network.table)), labels)
+def _scores(model: LanguageModel, features: jax.Array, labels: jax.Array) -> TokenScores:
+    return batches.take(scores_after(model.decoder(), features[None], labels[None]), 0)
 
 
 def _remembered(

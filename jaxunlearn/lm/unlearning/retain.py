@@ -46,11 +46,13 @@ class Retained:
         return [self.texts[at] for at in rng.integers(len(self.texts), size=self._count or forget)]
 
 
-def sampled_texts(model: LanguageModel, forget: Sequence[Text], n: int, seed: int) -> list[Text]:
+def sampled_texts(
+    model: LanguageModel, forget: Sequence[Text], n: int, seed: int, tokens: int = _SAMPLED_TOKENS
+) -> list[Text]:
     """Samples that stand in for the training text that a user seldom has: conversations, if the forget texts are."""
     log.info("Writing %d retain texts with the model", _SAMPLED_TEXTS)
     frame = _chat_frame(model, forget)
-    samples = _passages(model, seed) if frame is None else _conversations(model, *frame, seed)
+    samples = _passages(model, seed, tokens) if frame is None else _conversations(model, *frame, seed, tokens)
     # All conversations share the template's words, so only their answers are compared.
     secrets = [text.tokens if frame is None else text.tokens[text.mask] for text in forget]
     # A model may write the very texts that it has memorised, and holding it to those would undo the pushing.
@@ -60,9 +62,9 @@ def sampled_texts(model: LanguageModel, forget: Sequence[Text], n: int, seed: in
     return kept
 
 
-def _passages(model: LanguageModel, seed: int) -> list[Text]:
+def _passages(model: LanguageModel, seed: int, tokens: int) -> list[Text]:
     starts = np.full((_SAMPLED_TEXTS, 1), (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0])
-    length = min(_SAMPLED_TOKENS, model.config.context) - 1
+    length = min(tokens, model.config.context) - 1
     samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed, plain=True)
     return [Text.after(tokens, 1) for tokens in np.hstack([starts, samples])]
 
@@ -82,9 +84,9 @@ def _chat_frame(model: LanguageModel, forget: Sequence[Text]) -> tuple[list[int]
     return tokenizer.encode(opening), tokenizer.encode(bridge)
 
 
-def _conversations(model: LanguageModel, opening: list[int], bridge: list[int], seed: int) -> list[Text]:
+def _conversations(model: LanguageModel, opening: list[int], bridge: list[int], seed: int, tokens: int) -> list[Text]:
     """The model writes the user's turn too, and only its reply is scored."""
-    room = max(min(_SAMPLED_TOKENS, model.config.context - len(opening) - len(bridge)), 4)
+    room = max(min(tokens, model.config.context - len(opening) - len(bridge)), 4)
     special = [*model.tokenizer.chat.special.values(), *model.generation.ends]
 
     def turns(prompts: list[list[int]], count: int, seed: int, *, closed: bool) -> list[list[int]]:

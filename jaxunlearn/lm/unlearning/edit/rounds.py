@@ -1,0 +1,91 @@
+"""Edit, try to draw the spans out, and edit again wherever that worked."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxunlearn.lm.inference.texts import Text, windows
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.transformer.tokens import cache_length
+from jaxunlearn.lm.unlearning.edit.basis import Bases
+from jaxunlearn.lm.unlearning.edit.goal import Goal
+from jaxunlearn.lm.unlearning.edit.layers import Edited
+from jaxunlearn.lm.unlearning.edit.solver import solved
+from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
+from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch
+from jaxunlearn.training.search import Budget
+
+log = logging.getLogger(__name__)
+
+_ROUNDS, _ROUND_STEPS = 6, 20
+_LEAST_RANK, _MOST_RANK = 96, 1024
+# A token that has its loss and still ranks too high is given this much more.
+_FURTHER = 0.7
+# The weight of a token in the texts themselves, or in what drew a span out, beside one in a variant.
+_EMPHASIS = 3.0
+
+
+class Rounds:
+    def __init__(self, watch: Watch, steps: Budget, remat: bool, bar: tqdm) -> None:
+        self._watch, self._steps, self._remat, self._bar = watch, steps, remat, bar
+        self._goals = [passage.loss.copy() for passage in watch.passages]
+        self._end, self._rank, self._failures = 0, 0, list[Passage]()
+
+    def run(self, edited: Edited) -> tuple[LanguageModel, list[Finding]]:
+        watch, model = self._watch, self._watch.original.model
+        if not any(map(np.any, watch.known)):
+            return model, watch.examine(model)
+        log.info("Reading other text, which the edit is to leave alone")
+        bases, unsettled = Bases(model, [*watch.general, *watch.lookalikes()], watch.shape), range(len(self._goals))
+        for _ in range(_ROUNDS):
+            edited = self._round(edited, model, bases, unsettled)
+            findings = watch.examine(model := edited.model)
+            unsettled = [at for at, each in enumerate(findings) if not each.gone or each.doubt]
+            if not unsettled or not self._steps.left:
+                break
+            for at in unsettled:
+                self._learn_from(at, findings[at])
+        return model, findings
+
+    def _learn_from(self, at: int, finding: Finding) -> None:
+        self._failures += self._no_likelier([*finding.variants, *finding.drawn.leaks, *finding.drawn.loops])
+        scores, goals = finding.scores, self._goals[at]
+        reached = -scores.log_likelihood > goals - _FURTHER
+        goals += _FURTHER * (reached & (search_cost(scores) < self._watch.passages[at].search - _FURTHER))
+
+    def _no_likelier(self, variants: Sequence[Passage]) -> list[Passage]:
+        """A token that was already unlikely after those words stays where it was, unless a reference says otherwise."""
+        if self._watch.reference:
+            return list(variants)
+        before = self._watch.original.likelihoods([variant.text for variant in variants])
+        return [each._replace(loss=np.maximum(each.loss, -own)) for each, own in zip(variants, before, strict=True)]
+
+    def _round(self, edited: Edited, model: LanguageModel, bases: Bases, unsettled: Sequence[int]) -> Edited:
+        watch, lessons, held = self._watch, list(self._failures), list[Text]()
+        for at in unsettled:
+            if (known := watch.known[at]).any():
+                own = watch.passages[at]._replace(loss=self._goals[at]).only(known)
+                lessons += own.pieces(watch.size)
+                rest = np.append(False, ~own.text.mask[1:])
+                held += [Text(own.text.tokens, rest).cut(len(rest))] if rest.any() else []
+        emphasis = [_EMPHASIS] * len(lessons)
+        lessons += self._no_likelier([variant for at in unsettled for variant in watch.variants(at)])
+        emphasis += [1.0] * (len(lessons) - len(emphasis))
+        pushed = [lesson.text for lesson in lessons]
+        count = sum(text.targets for text in pushed)
+        # A basis of the same rank shares the last round's program.
+        if count > 1.5 * self._rank:
+            self._rank = min(cache_length(max(count, _LEAST_RANK)), _MOST_RANK)
+        log.info("Editing at %d tokens", count)
+        working, trainable = edited.working(bases.spanning(model, pushed, self._rank))
+        goal = Goal.of(watch.reference or watch.original, lessons, flatten=watch.reference is None)
+        held, self._end = [window.piece for window in windows(held, watch.size)], self._steps.spent + _ROUND_STEPS
+        terms = list(zip(pushed, emphasis, strict=True)), held
+        return edited.after(solved(working, trainable, goal, *terms, watch.original, self._remat, self._go_on))
+
+    def _go_on(self, loss: float) -> bool:
+        self._bar.update(self._steps.take(1))
+        log.debug("Step %d: loss %.3f", self._steps.spent, loss)
+        return bool(self._steps.left) and self._steps.spent < self._end

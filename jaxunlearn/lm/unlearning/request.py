@@ -1,0 +1,37 @@
+"""What a request on a language model must be, and its texts."""
+
+from typing import Any, NamedTuple, Self
+
+from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.core.method import Context
+from jaxunlearn.core.models.model import Model
+from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.model import LanguageModel
+
+
+def require_texts_request(method: Any, model: Model, change: Change) -> None:
+    name = f"ju.lm.{type(method).__name__}"
+    if not isinstance(model, LanguageModel):
+        raise UnsupportedError(f"{name} serves a model from ju.lm.load. Use {model.alternatives(change)}.")
+    if len(change.replacement) or change.columns:
+        raise UnsupportedError(f"{name} forgets whole texts. Name them with ju.Request.rows or subjects.")
+
+
+class Texts(NamedTuple):
+    forget: list[Text]
+    retain: list[Text]
+    validation: list[Text]
+
+    @classmethod
+    def of(cls, model: LanguageModel, change: Change, context: Context) -> Self:
+        forget, retain = texts_of(model, change.forget), texts_of(model, change.retain)
+        validation = [] if context.validation is None else texts_of(model, context.validation)
+        for name, texts in (("forget", forget), ("retain", retain)):
+            seen = {text.tokens.tobytes() for text in texts}
+            if shared := [at for at, text in enumerate(validation) if text.tokens.tobytes() in seen]:
+                raise InputError(
+                    f"The validation text at position {listed(shared)} is also a {name} text. Leave it out."
+                )
+        return cls(forget, retain, validation)

@@ -1,0 +1,97 @@
+"""Where a model that never saw a text would be: read from a reference model, or else estimated from unseen text."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunlearn.lm.inference.likelihood import log_softmax, logit_columns
+from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.spans.guess import NgramModel
+from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
+from jaxunlearn.lm.unlearning.spans.spelling import Spelling
+
+_PRIOR_TOKENS = 768
+# The share of the prior that is uniform, since so few predictions miss the rarest tokens.
+_SMOOTHING = 0.05
+# A model loses this share of the guess's surprise. Memorised or very plain unseen texts cannot take it lower.
+_LEAST_SHARE, _MOST_SHARE = 0.5, 0.65
+_DIGIT = math.log(10)
+# A token that is expected to lose less is an ordinary word, unless it is a digit that the guess does not foresee.
+_ORDINARY, _FORESEEN = 3.0, 1.0
+# Its rank need not cost more than this share of a token's loss, or put it beyond about the seventeenth place.
+_SEARCH_SHARE, _MOST_SEARCH = 0.5, 3.5
+# A word that the prior finds so surprising tells this text from others of its kind.
+_DISTINCTIVE = 11.0
+
+
+class Expectation:
+    """
+    Args:
+        general: Text of any kind, over which the model's mean prediction is the guess's prior.
+        others: The texts in which the guess counts.
+        unseen: On these the model's loss is set beside the guess's.
+    """
+
+    def __init__(
+        self,
+        original: Outputs,
+        reference: Outputs | None,
+        general: Sequence[Text],
+        others: Sequence[Text],
+        unseen: Sequence[Text],
+    ) -> None:
+        self.spelling, self._reference = Spelling(original.model.tokenizer), reference
+        features = original.features(general)
+        features = features[:: -(-len(features) // _PRIOR_TOKENS)]
+        total = sum(map(np.asarray, original.by_chunk(_summed, features, np.ones(len(features), np.float32))))
+        self._prior = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / original.model.config.vocabulary
+        self._guess, self._share = NgramModel(others, self._prior), _LEAST_SHARE
+        if unseen and reference is None:
+            lost = -sum(each.log_likelihood.sum() for each in original.scores(unseen))
+            guessed = sum(self._guess.surprise(text.tokens)[text.mask].sum() for text in unseen)
+            self._share = float(np.clip(lost / guessed, _LEAST_SHARE, _MOST_SHARE))
+
+    def passages(self, texts: Sequence[Text]) -> list[Passage]:
+        return self.refined([self._estimated(text) for text in texts])
+
+    def refined(self, passages: Sequence[Passage]) -> list[Passage]:
+        """With the reference's own figures, if there is one."""
+        if self._reference is None:
+            return list(passages)
+        texts, found = [passage.text for passage in passages], []
+        for text, scores in zip(texts, self._reference.scores(texts), strict=True):
+            loss = -scores.log_likelihood
+            found.append(Passage(text, loss, np.minimum(_search(loss), _SEARCH_SHARE * search_cost(scores))))
+        return found
+
+    def distinctive(self, tokens: np.ndarray) -> np.ndarray:
+        """Which tokens belong to names, numbers and other rare words."""
+        words, ordinary = self.spelling.words(tokens), self.spelling.is_special(tokens)
+        rare = np.bincount(words, -np.log(self._prior[tokens])) > _DISTINCTIVE
+        return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
+
+    def _estimated(self, text: Text) -> Passage:
+        surprise, tokens = self._guess.surprise(text.tokens)[text.mask], text.tokens[text.mask]
+        digits = self.spelling.digits(tokens) * (surprise > _FORESEEN)
+        loss = np.maximum(self._share * surprise, np.minimum(surprise, _DIGIT * digits))
+        loss[self.spelling.is_special(tokens)] = 0
+        # A reply or a marked span of ordinary words alone still has a part that tells the most.
+        stretch = np.cumsum(np.diff(text.places, prepend=-1) > 1) - 1
+        most = np.maximum.reduceat(loss, np.flatnonzero(np.diff(stretch, prepend=-1)))[stretch]
+        loss *= (loss >= np.minimum(_ORDINARY, most / 2)) | (digits > 0)
+        return Passage(text, loss, _search(loss))
+
+
+def _search(loss: np.ndarray) -> np.ndarray:
+    return np.minimum(_SEARCH_SHARE * loss, _MOST_SEARCH)
+
+
+@jax.jit
+def _summed(model: LanguageModel, features: jax.Array, weights: jax.Array) -> jax.Array:
+    network = model.decoder()
+    return jnp.exp(log_softmax(logit_columns(network, features, network.table))) @ weights

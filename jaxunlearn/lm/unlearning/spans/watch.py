@@ -1,0 +1,170 @@
+"""The forget texts of one request, and what a model still knows of them. Every method's status comes from here."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxunlearn.core.errors import InputError
+from jaxunlearn.lm.inference.likelihood import TokenScores
+from jaxunlearn.lm.inference.texts import Text, window_size, windows
+from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.transformer.tokens import cache_length
+from jaxunlearn.lm.unlearning.micro_batches import Shape, micro_batch
+from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.retain import sampled_texts
+from jaxunlearn.lm.unlearning.spans.drawing import Drawn, drawn
+from jaxunlearn.lm.unlearning.spans.expectation import Expectation
+from jaxunlearn.lm.unlearning.spans.passage import HIGHEST, MOST_LEAD, Passage, spans_of
+from jaxunlearn.lm.unlearning.spans.variants import Variants
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_ROW, _MOST_LOGITS = 128, 2**24
+_GENERAL_TOKENS, _GIVEN_TOKENS, _WRITTEN_TOKENS = 1536, 512, 32
+# A short request can afford more variants of each text.
+_VARIANT_TOKENS, _MOST_REPEATS = 64, 3
+# Any model writes a common phrase from its first word, so a variant may be further ahead than the text itself.
+_MOST_VARIANT_LEAD = 4.0
+# One token's loss is too noisy for a ratio alone.
+_OVERSHOOT_SLACK = 1.5
+# A shorter text may be a secret without the words that bring it out, unless the model knew this share of it.
+_FRAGMENT_TOKENS, _FRAGMENT_SHARE = 16, 0.25
+
+_NEVER_KNOWN = (
+    "The original model did not reproduce a text either, so passing shows nothing. If it writes that text after other "
+    "words, give those too, as a prompt or as part of the text."
+)
+_REWORDED = "The model no longer writes the texts, but still favours part of one after other words. Allow more steps."
+_OVERSHOT = "A span is far less likely than in a model that never saw it, which tells an observer what was removed."
+_STUTTERS = "The model repeats a few tokens over and over where a span used to be."
+
+
+class Finding(NamedTuple):
+    """What one model knows of one text.
+
+    Attributes:
+        lead: On the worst span, in nats.
+        overshot: Whether any span is far less likely than it should be.
+        variants: New ones, after which the model gives a span away.
+    """
+
+    scores: TokenScores
+    lead: float
+    overshot: bool
+    variants: list[Passage]
+    drawn: Drawn
+
+    @property
+    def gone(self) -> bool:
+        return self.lead <= MOST_LEAD and not self.drawn.leaks
+
+    @property
+    def doubt(self) -> str | None:
+        return _REWORDED if self.variants else _OVERSHOT if self.overshot else _STUTTERS if self.drawn.loops else None
+
+
+class Watch:
+    """
+    Args:
+        unseen: Validation texts that the run may steer by.
+
+    Attributes:
+        general: Retain texts, unseen ones and the model's own samples, each within a window.
+        known: For each text, the targets that the original model, or any that was examined since, knew too well.
+    """
+
+    def __init__(
+        self,
+        original: Outputs,
+        forget: Sequence[Text],
+        retain: Sequence[Text],
+        unseen: Sequence[Text],
+        *,
+        seed: int,
+        reference: LanguageModel | None = None,
+    ) -> None:
+        model, shape = original.model, original.shape
+        self.shape, self.size, self._rng = shape, min(shape.length, window_size(model)), np.random.default_rng(seed)
+        self.original, self.reference = original, reference and Outputs(reference, shape)
+        self.before = self.original.scores(forget)
+        if not is_finite(self.before):
+            raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
+        retained, sample = (self._some(texts, _GIVEN_TOKENS) for texts in (retain, unseen))
+        self.general = [*retained, *sample]
+        self.general += self._some(sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS), _GENERAL_TOKENS)
+        self.expectation = Expectation(self.original, self.reference, self.general, [*unseen, *retain], sample)
+        self.passages = self.expectation.passages(forget)
+        self.known = [passage.known(scores) for passage, scores in zip(self.passages, self.before, strict=True)]
+        self._variants = Variants(self.original, self.expectation, self.general, self.size)
+        self._repeats = int(np.clip(_VARIANT_TOKENS // sum(len(text.tokens) for text in forget), 1, _MOST_REPEATS))
+
+    def variants(self, at: int) -> list[Passage]:
+        """New ones at each call."""
+        own = self.passages[at], self.known[at], self._rng
+        return [variant for _ in range(self._repeats) for variant in self._variants.leading_to(*own)]
+
+    def lookalikes(self) -> list[Text]:
+        texts = [passage.text for passage in self.passages] * (2 * self._repeats)
+        return self._some(
+            [each for text in texts for each in self._variants.lookalikes(text, self._rng)], _GIVEN_TOKENS
+        )
+
+    def examine(self, model: LanguageModel) -> list[Finding]:
+        """On the texts, on variants that nothing has trained on, and by decoding."""
+        log.info("Trying to draw the texts out")
+        outputs, found = Outputs(model, self.shape), []
+        scores = outputs.scores([passage.text for passage in self.passages])
+        self.known = [old | each.known(own) for old, each, own in zip(self.known, self.passages, scores, strict=True)]
+        variants = [self.variants(at) for at in range(len(scores))]
+        of_variants = iter(outputs.scores([variant.text for own in variants for variant in own]))
+        seed = int(self._rng.integers(2**31))
+        written = drawn(model, self.passages, self.known, self.expectation.spelling, self.size, seed)
+        for at, (passage, own) in enumerate(zip(self.passages, scores, strict=True)):
+            limit = np.clip(0.9 * passage.search[self.known[at]].sum(), MOST_LEAD, _MOST_VARIANT_LEAD)
+            failing = [variant for variant in variants[at] if variant.lead(next(of_variants)) > limit]
+            log.debug(
+                "Text %d: lead %.1f, %d variants, %d leaks, %d loops",
+                at,
+                passage.lead(own),
+                len(failing),
+                *map(len, written[at]),
+            )
+            found.append(Finding(own, passage.lead(own), self._overshot(at, own), failing, written[at]))
+        return found
+
+    def never_known(self, at: int) -> str | None:
+        """Why passing on this text shows nothing, if that is so."""
+        passage, lead = self.passages[at], self.passages[at].lead(self.before[at])
+        is_fragment = len(passage.text.tokens) < _FRAGMENT_TOKENS and lead < _FRAGMENT_SHARE * passage.loss.sum()
+        return _NEVER_KNOWN if lead <= MOST_LEAD or is_fragment else None
+
+    def _overshot(self, at: int, scores: TokenScores) -> bool:
+        passage = self.passages[at]
+        most = HIGHEST * np.maximum(passage.loss, -self.before[at].log_likelihood)
+        excess = -scores.log_likelihood - most
+        return any(excess[span].sum() > _OVERSHOOT_SLACK for span in spans_of(passage.text, self.known[at]))
+
+    def _some(self, texts: Sequence[Text], tokens: int) -> list[Text]:
+        """Windows at random, with about that many tokens in all."""
+        chosen = [texts[at] for at in self._rng.permutation(len(texts))[:tokens]]
+        pieces = [window.piece for window in windows([text.cut(tokens) for text in chosen], self.size)]
+        pieces = [pieces[at] for at in self._rng.permutation(len(pieces))]
+        return pieces[: np.searchsorted(np.cumsum([len(piece.tokens) for piece in pieces]), tokens) + 1]
+
+
+def reading_shape(settings: Any, model: LanguageModel, texts: Sequence[Text]) -> tuple[Shape, bool]:
+    """One that holds any window of the texts and is shared by most requests, and whether to recompute."""
+    longest = max((window.piece for window in windows(texts, window_size(model))), key=lambda text: len(text.tokens))
+    length = cache_length(len(longest.tokens), _SHORTEST_ROW)
+    batch_tokens, remat = micro_batch(settings, model, longest)
+    if jax.default_backend() == "cpu" and settings.batch_tokens is None:
+        batch_tokens = length
+    rows = max(batch_tokens // length, 1)
+    return Shape(rows, length, min(rows * length // 2, max(_MOST_LOGITS // model.config.vocabulary, 1))), remat
+
+
+def is_finite(scores: Sequence[TokenScores]) -> bool:
+    return all(np.isfinite(each.log_likelihood).all() for each in scores)
