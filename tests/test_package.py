@@ -55,7 +55,7 @@ SURFACE = {
     "jaxunlearn.federated.flower": "Client Forgetting Server Training",
     "jaxunlearn.lm": """
         CeU Dpo JensUn Pdu Rmu SatImp Undial Wga
-        Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo
+        Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo SpanEdit
         choice_accuracy completion_accuracy dataset dialogue_f1 extraction_likelihood load log_perplexity
         memorization_accuracy min_k min_k_plus_plus perplexity read_choices read_completions read_dialogues read_texts
         save with_lora zlib_ratio
