@@ -14,6 +14,7 @@ from flax import nnx
 from jaxunlearn.core.models import flax_models
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.rolled import can_roll, rolled
 from jaxunlearn.nets.attention import Cache, Past, soft_capped
 from jaxunlearn.nets.linear import Linear, projected, zeros
 from jaxunlearn.nets.transformer import Block, Norm
@@ -127,12 +128,15 @@ class Decoder(nnx.Module):
         if self.positions is not None:
             rows = positions.ravel() + self.config.position_offset
             x = x + jnp.take(self.positions[...], rows, axis=0, mode="clip").astype(x.dtype)
-        caches = []
-        for block, past in zip(self.blocks, pasts, strict=True):
-            x, kept = (_recomputed if remat else _through)(block, x, positions, past, ends, lengths)
-            caches.append(kept)
-            if len(caches) == depth:
-                return x.reshape(*tokens.shape, -1), caches
+        blocks, caches = list(self.blocks)[:depth], list[Cache]()
+        if pasts[0] is None and can_roll(blocks):
+            x, caches = rolled(blocks, x, lambda block, x: _through(block, x, positions, None, ends, lengths), remat)
+        else:
+            for block, past in zip(blocks, pasts, strict=False):
+                x, kept = (_recomputed if remat else _through)(block, x, positions, past, ends, lengths)
+                caches.append(kept)
+        if depth is not None:
+            return x.reshape(*tokens.shape, -1), caches
         x = x if self.norm is None else self.norm(x)
         x = x if self.project_out is None else self.project_out(x)
         return x.reshape(*tokens.shape, -1), caches
