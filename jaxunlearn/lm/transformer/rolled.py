@@ -56,7 +56,7 @@ def _stacked(trees: list[Any]) -> Any:
 
 
 def _unstacked(tree: Any) -> list[Any]:
-    """XLA would compile a kernel for each constant place. Places that come out of a loop let a shape's slices share one."""
+    """XLA would compile a kernel for each constant place. With places from a loop, a shape's slices share one."""
     numbers = np.arange(len(jax.tree.leaves(tree)[0]), dtype=np.uint32)
     places = jax.lax.scan(lambda last, at: ([*last[1:], at], None), list(0 * numbers), numbers)[0]
     return [jax.tree.map(partial(jax.lax.dynamic_index_in_dim, index=at, keepdims=False), tree) for at in places]

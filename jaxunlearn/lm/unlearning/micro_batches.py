@@ -9,6 +9,8 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.lm.inference.packing import Packed, first_fit
 from jaxunlearn.lm.inference.texts import BATCH_TOKENS, Text, windows
+from jaxunlearn.lm.lora.adding import has_adapter
+from jaxunlearn.lm.lora.memory import adapter_batch
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.config import Config
 from jaxunlearn.lm.unlearning.settings import Settings
@@ -47,7 +49,8 @@ def pieces_of(texts: Sequence[Weighted], size: int) -> list[Weighted]:
 
 def micro_batch(settings: Settings, model: LanguageModel, longest: Text) -> tuple[int, bool]:
     """`batch_tokens` and `remat`, where the settings leave them open."""
-    return settings.batch_tokens or BATCH_TOKENS, bool(settings.remat)
+    tokens, remat = adapter_batch(model.config, len(longest.tokens)) if has_adapter(model) else (BATCH_TOKENS, False)
+    return settings.batch_tokens or tokens, remat if settings.remat is None else settings.remat
 
 
 class Shape(NamedTuple):

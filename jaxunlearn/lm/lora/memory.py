@@ -1,0 +1,40 @@
+"""Keeping a request on an adapter small beside its base. On a CPU, the compiler shares the weights' memory."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxunlearn.lm.inference.texts import BATCH_TOKENS
+from jaxunlearn.lm.transformer.config import Config
+
+# With fewer, a CPU's time goes on reading the weights.
+_FEWEST_TOKENS = 128
+
+
+def adapter_batch(config: Config, longest: int) -> tuple[int, bool]:
+    """The tokens in a micro-batch, and whether its blocks are computed again in the backward pass.
+
+    A block has about 12 width² weights and keeps 9 to 18 width values a token, so those stay under half the weights.
+    """
+    tokens = min(max(config.width // 3, _FEWEST_TOKENS), BATCH_TOKENS)
+    return tokens, longest > max(tokens, config.width // 2)
+
+
+@contextlib.contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """After each compilation. glibc would keep what the compiler freed, and map the program's buffers beside it."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+    def listener(event: str, *_: Any, **__: Any) -> None:
+        if trim is not None and event.endswith("backend_compile_duration"):
+            trim(0)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
