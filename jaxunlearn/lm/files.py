@@ -172,7 +172,7 @@ def _needed(folder: Path) -> list[str]:
 
 def _stands_alone(model: LanguageModel) -> bool:
     """Whether it has an adapter that can be loaded again, and without which nothing forgotten would come back."""
-    if not has_adapter(model) or model.history.failure:
+    if not has_adapter(model) or model.history.failure or (model.origin and model.origin.suppressed):
         return False
     guarantee = inherited_guarantee(model)
     return (guarantee is None or guarantee.kind == "exact") and adapters.has_stored_base(model)

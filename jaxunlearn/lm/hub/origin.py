@@ -13,11 +13,16 @@ from jaxunlearn.lm.transformer.config import Config
 
 
 class Origin(NamedTuple):
-    """`name` is a folder's absolute path, or a name on the Hub."""
+    """
+    Attributes:
+        name: A folder's absolute path, or a name on the Hub.
+        suppressed: Whether a request has made the adapter hide what these weights know. It outlasts further tuning.
+    """
 
     name: str
     revision: str | None
     fingerprint: str
+    suppressed: bool = False
 
 
 def fingerprint(config: Config, weights: PyTree) -> str:

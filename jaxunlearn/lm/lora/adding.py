@@ -66,6 +66,11 @@ def attached(base: LanguageModel, factors: Mapping[Path, tuple[Any, Any, float]]
     return base.replace(params=params, state={"base": Frozen(base.params)}, forward=forward, credit=None)
 
 
+def suppressing(model: LanguageModel) -> LanguageModel:
+    """Marked, if it has an adapter, as one that is not to be saved alone by default."""
+    return model.replace(origin=model.origin._replace(suppressed=True)) if has_adapter(model) and model.origin else model
+
+
 def has_adapter(model: LanguageModel) -> bool:
     return bool(model.state)
 

@@ -10,11 +10,11 @@ import numpy as np
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed
 from jaxunlearn.core.history import History
 from jaxunlearn.hub import adapter as peft
-from jaxunlearn.hub.folder import ADAPTER, opened_weights
+from jaxunlearn.hub.folder import ADAPTER, opened_weights, read_json
 from jaxunlearn.hub.history import history_documents, with_saved_history
 from jaxunlearn.lm.hub.origin import fingerprint, named_weights
 from jaxunlearn.lm.hub.weights import layout
-from jaxunlearn.lm.lora.adding import attached, base_weights, factors_of
+from jaxunlearn.lm.lora.adding import attached, base_weights, factors_of, suppressing
 from jaxunlearn.lm.lora.forward import projections
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.nets.lora import FACTORS
@@ -36,12 +36,12 @@ def written(model: LanguageModel) -> tuple[dict[str, Any], dict[str, Any]]:
             "The adapter's base is not a checkpoint as ju.lm.load read it, so no one could load the adapter alone. "
             "Save it merged; or save and load the base before you call with_lora."
         )
-    names, (base, revision, digest) = projections(model.config), model.origin
+    names, (base, revision, digest, suppressed) = projections(model.config), model.origin
     layers = {names[path]: (len(a), scale) for path, (a, _, scale) in factors_of(model).items()}
     settings = peft.AdapterSettings(base, revision, layers)
     documents = {
         ADAPTER: settings.document(TASK, list(names.values()), layout(model.config).transposed),
-        peft.BASE: {"sha256": digest},
+        peft.BASE: {"sha256": digest, "suppressed": suppressed},
     }
     return documents | history_documents(model, all_weights(model)), named_factors(model)
 
@@ -66,6 +66,8 @@ def opened(base: LanguageModel, folder: Path, digest: str | None = None) -> Lang
                 a, b = (_factor(arrays, peft.factor_name(name, factor), shape) for factor, shape in shapes)
                 factors[path] = a, b, scale
     model = attached(base, factors).replace(history=History(earlier=base.history.tunings))
+    if (folder / peft.BASE).exists() and read_json(folder / peft.BASE).get("suppressed"):
+        model = suppressing(model)
     return with_saved_history(model, folder, all_weights(model))
 
 

@@ -13,6 +13,8 @@ from jaxunlearn.lm.transformer.config import Config
 
 # With fewer, a CPU's time goes on reading the weights.
 _FEWEST_TOKENS = 128
+# What attention keeps grows with the square of a text's length.
+_LONGEST_KEPT = 512
 
 
 def adapter_batch(config: Config, longest: int) -> tuple[int, bool]:
@@ -21,7 +23,7 @@ def adapter_batch(config: Config, longest: int) -> tuple[int, bool]:
     A block has about 12 width² weights and keeps 9 to 18 width values a token, so those stay under half the weights.
     """
     tokens = min(max(config.width // 3, _FEWEST_TOKENS), BATCH_TOKENS)
-    return tokens, longest > max(tokens, config.width // 2)
+    return tokens, longest > min(2 * tokens, _LONGEST_KEPT)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, 
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.lora.adding import suppressing
 from jaxunlearn.lm.lora.memory import returning_freed_memory
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning import misdirection
@@ -56,6 +57,7 @@ class TextMethod(Settings):
             raise UnsupportedError(f"{name} forgets whole texts. Name them with ju.Request.rows or subjects.")
 
     def apply(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
+        model = suppressing(model)
         with returning_freed_memory():
             if self.epochs:
                 return scheduled(self, self._plan, model, change, context)
