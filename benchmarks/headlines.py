@@ -313,6 +313,14 @@ def lm_step(result: Any) -> Lines:
     yield Line("An update", spread(result["update"]), f"PyTorch {spread(peer)}", judged)
 
 
+def lm_lora(result: Any) -> Lines:
+    step = result["step"]
+    yield Line("A LoRA update", spread(step["update"]), f"PEFT {spread(step['peft'])}", "the same tokens and rank")
+    for each in result["requests"]:
+        peak = f"peaks at {each['times_the_weights']:.2f} times the weights, over the imports"
+        yield Line(f"A LoRA request, {each['method']}", duration(each["seconds"]), "", peak)
+
+
 def lm_forget(result: Any) -> Lines:
     for name, row in result["rows"].items():
         if "status" in row:

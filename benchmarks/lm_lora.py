@@ -6,7 +6,6 @@ Run: python -m benchmarks.lm_lora --data FOLDER, which needs PyTorch, transforme
 import gzip
 import json
 import tempfile
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from benchmarks import needs
 from benchmarks.lm_step import ascent
 from benchmarks.peers import mend_torchvision
 from benchmarks.record import against, alone, arguments, peak_bytes, positive, record
+from jaxunlearn.core.extras import require_extra
 from jaxunlearn.experiment.timing import measure
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,8 +32,8 @@ _BATCH = (4, 96)
 
 def request(path: Path, method: str, rank: int) -> dict[str, Any]:
     """From loading the base to saving the merged model, in a process that has done nothing else."""
-    for package in ("jaxunlearn.lm", "huggingface_hub", "safetensors", "tokenizers"):
-        import_module(package)
+    for package in ("huggingface_hub", "safetensors", "tokenizers"):
+        require_extra(package, "lm")
     imports = peak_bytes()
     with gzip.open(path, "rt", encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines][: _FORGET + _RETAIN + _VALIDATION]

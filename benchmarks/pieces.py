@@ -91,6 +91,7 @@ _MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-tr
 _HEADS = tuple(map(needs.pretrained, (*banking77.ENCODERS, "timm/resnet18.a1_in1k")))
 _VISION = (*_TORCH, needs.package("transformers"), needs.package("timm"))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
+_PEFT = (*_TORCH, needs.package("peft"), needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 # The quick ones come first, so that an interrupted run has something for every family.
 PIECES = (
@@ -240,6 +241,7 @@ PIECES = (
         module="lm_adapters",
         needs=(needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),),
     ),
+    _on_data("lm_lora", "lm", headlines.lm_lora, "", ("tofu/forget01.jsonl.gz",), needs=_PEFT),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
     _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
     *(

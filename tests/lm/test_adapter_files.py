@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import jax
 import numpy as np
 import optax
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import jaxunlearn as ju
 from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
 from jaxunlearn.core.history import History, inherited_guarantee, stamped
+from jaxunlearn.lm.hub.tokenizer import FILES
 from jaxunlearn.lm.lora.adding import base_weights, factors_of, merged
 from tests.lm import peers
 from tests.lm.test_lora import KEY, TOKENS, shares_base, tuned
@@ -186,6 +188,24 @@ def test_a_base_that_has_moved_is_given(folder, adapted, shallow, shallow_folder
     assert json.loads((tmp_path / "again" / SETTINGS).read_text())["base_model_name_or_path"] == str(shallow_folder)
     with pytest.raises(ju.InputError, match="has no base"):
         ju.lm.load(shallow_folder, base=shallow)
+
+
+def test_an_adapter_and_its_base_are_found_by_name(folder, adapted, shallow_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    edit(folder / SETTINGS, base_model_name_or_path="some/base", revision="first")
+    for name, source, branch in (("adapter", folder, "main"), ("base", shallow_folder, "first")):
+        shutil.copytree(source, (root := tmp_path / "hub" / f"models--some--{name}") / "snapshots" / ("a" * 40))
+        for part in ("refs", f".no_exist/{'a' * 40}"):
+            (root / part).mkdir(parents=True)
+        (root / "refs" / branch).write_text("a" * 40)
+        for absent in {"jaxunlearn.json", *FILES} - {path.name for path in source.iterdir()}:
+            (root / ".no_exist" / ("a" * 40) / absent).touch()
+    model = ju.lm.load("some/adapter")
+    assert_array_equal(model.logits(TOKENS), adapted.logits(TOKENS))
+    ju.lm.save(model, tmp_path / "again")
+    settings = json.loads((tmp_path / "again" / SETTINGS).read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("some/base", "first")
 
 
 def test_the_template_beside_an_adapter_is_used(folder):

@@ -1,10 +1,16 @@
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
 from jaxunlearn.core.models import frozen
+from jaxunlearn.lm.inference.likelihood import packed_sum
+from jaxunlearn.lm.inference.packing import Packed
+from jaxunlearn.lm.lora.adding import merged
+from jaxunlearn.lm.transformer import decoder
+from tests.lm.conftest import write_model
 
 KEY = jax.random.key(0)
 TOKENS = np.random.default_rng(0).integers(0, 272, (3, 12), dtype=np.int32)
@@ -54,6 +60,42 @@ def test_a_request_moves_the_adapter_alone(shallow, adapted, unlearned):
     forget = ju.lm.dataset(adapted, TOKENS[:1])
     assert ju.lm.perplexity(unlearned, forget) > 1.1 * ju.lm.perplexity(adapted, forget)
     assert shares_base(unlearned, shallow)
+
+
+def test_an_adapter_stays_merged_after_a_request_whatever_follows(shallow, adapted, unlearned, tmp_path):
+    ju.lm.save(unlearned, tmp_path / "alone", merge=False)
+    reopened, data = ju.lm.load(tmp_path / "alone", base=shallow), ju.lm.dataset(shallow, TOKENS[1:])
+    for name, start in {"tuned": adapted, "unlearned": unlearned, "reopened": reopened}.items():
+        ju.lm.save(start.trained_on(data), tmp_path / name)  # as ju.train leaves it
+        assert (tmp_path / name / "adapter_config.json").exists() == (name == "tuned")
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """With enough blocks of one kind to run as a loop."""
+    return tuned(ju.lm.load(write_model(tmp_path_factory.mktemp("deep"), ["local"] * 3, context=32)))
+
+
+def test_blocks_in_a_loop_write_what_the_merged_ones_do(deep):
+    assert "scan[" in str(jax.make_jaxpr(type(deep).logits)(deep, TOKENS))
+    np.testing.assert_array_equal(*(each.generate(TOKENS, max_new_tokens=9) for each in (deep, merged(deep))))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_blocks_in_a_loop_have_the_unrolled_gradient_and_keep_no_copy_of_the_base(deep, remat, monkeypatch):
+    batch = jax.device_put(Packed.of([(row, np.arange(12) > 0) for row in TOKENS[:2]], [1.0, -2.0], rows=1, length=24))
+
+    def traced():
+        loss = jax.value_and_grad(lambda own, model: packed_sum(model.replace(params=own), batch, remat=remat))
+        return jax.jit(loss).trace(deep.params, deep)
+
+    looped = traced()
+    assert "f32[3,24,32]" in str(looped.jaxpr)
+    assert "f32[3,128,32]" not in str(looped.jaxpr)
+    monkeypatch.setattr(decoder, "can_roll", lambda blocks: False)
+    found, expected = (each.lower().compile()(deep.params, deep) for each in (looped, traced()))
+    assert optax.tree.norm(optax.tree.sub(found[1], expected[1])) < 1e-5 * optax.tree.norm(expected[1])
+    assert_allclose(found[0], expected[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

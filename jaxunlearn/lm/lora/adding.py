@@ -68,7 +68,9 @@ def attached(base: LanguageModel, factors: Mapping[Path, tuple[Any, Any, float]]
 
 def suppressing(model: LanguageModel) -> LanguageModel:
     """Marked, if it has an adapter, as one that is not to be saved alone by default."""
-    return model.replace(origin=model.origin._replace(suppressed=True)) if has_adapter(model) and model.origin else model
+    return (
+        model.replace(origin=model.origin._replace(suppressed=True)) if has_adapter(model) and model.origin else model
+    )
 
 
 def has_adapter(model: LanguageModel) -> bool:
