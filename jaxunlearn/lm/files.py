@@ -164,7 +164,7 @@ def _as_tuned(base: LanguageModel, folder: Path) -> LanguageModel:
 def _needed(folder: Path) -> list[str]:
     if (folder / ADAPTER).exists():
         read_settings(folder, adapters.TASK)
-        return [BASE, GUARANTEE, *tokenizers.FILES]
+        return [BASE, GUARANTEE, "tokenizer.json", "tokenizer_config.json"]
     configs.read(read_config(folder))
     vocabulary = [] if tokenizers.is_whole(contents(folder, *tokenizers.FILES)) else ["tokenizer.json"]
     return [*vocabulary, "tokenizer_config.json"]

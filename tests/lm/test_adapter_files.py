@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 import jaxunlearn as ju
 from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
 from jaxunlearn.core.history import History, inherited_guarantee, stamped
-from jaxunlearn.lm.hub.tokenizer import FILES
 from jaxunlearn.lm.lora.adding import base_weights, factors_of, merged
 from tests.lm import peers
 from tests.lm.test_lora import KEY, TOKENS, shares_base, tuned
@@ -199,8 +198,7 @@ def test_an_adapter_and_its_base_are_found_by_name(folder, adapted, shallow_fold
         for part in ("refs", f".no_exist/{'a' * 40}"):
             (root / part).mkdir(parents=True)
         (root / "refs" / branch).write_text("a" * 40)
-        for absent in {"jaxunlearn.json", *FILES} - {path.name for path in source.iterdir()}:
-            (root / ".no_exist" / ("a" * 40) / absent).touch()
+        (root / ".no_exist" / ("a" * 40) / "jaxunlearn.json").touch()
     model = ju.lm.load("some/adapter")
     assert_array_equal(model.logits(TOKENS), adapted.logits(TOKENS))
     ju.lm.save(model, tmp_path / "again")
