@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -46,11 +46,13 @@ class Descent:
 
     Attributes:
         trainable: A flag for each leaf of the weights; no gradient is computed for the others.
+        lean: Compile for a CPU in half the memory and twice the time.
     """
 
     objective: Objective
     optimizer: optax.GradientTransformation
     trainable: tuple[bool, ...] | None = None
+    lean: bool = False
 
     def start(self, model: Model) -> Carry:
         require_floats(model)
@@ -89,7 +91,7 @@ class Descent:
             scales = np.ones(len(chunk)) if rates is None else rates[span]
             scales = batches.pad(scales.astype(np.float32), length)
             work = rows, scales, chunk.start, len(chunk), key, base, given, mask
-            carry, done = _advance(self, signature, carry, *work)
+            carry, done = (_lean_advance() if self.lean else _advance)(self, signature, carry, *work)
             # Staying one chunk ahead overlaps reading with computing, and keeps memory from growing with the steps.
             jax.block_until_ready(previous)
             previous = done
@@ -164,6 +166,17 @@ def _held(carry: Carry, layout: Layout | None, base: Sequence[Frozen]) -> Carry:
 def _advance(descent: Descent, signature: Signature, carry: Carry, *arguments: Any) -> tuple[Carry, jax.Array]:
     carry = take_steps(descent, signature, carry, *arguments)
     return carry, carry.loss + 0
+
+
+@cache
+def _lean_advance() -> Any:
+    """XLA's newer emitters hold over a megabyte for each kernel until all are done. A release may have no others."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return _advance
+    return jax.jit(inspect.unwrap(_advance), static_argnums=(0, 1), donate_argnums=2, compiler_options=options)
 
 
 def take_steps(

@@ -71,7 +71,8 @@ class Trainer:
         optimizer = settings.optimizer or (_ADAM if settings.epochs is None else _adamw(settings.weight_decay))
         if plan.trainable is not None:
             optimizer = _only(optimizer, plan.trainable)
-        self._descent = Descent(Objective(remat, plan.depth, plan.trainable), optimizer, plan.trainable)
+        lean = has_adapter(model) and jax.default_backend() == "cpu"
+        self._descent = Descent(Objective(remat, plan.depth, plan.trainable), optimizer, plan.trainable, lean)
         self._carry = self._started(self.original)
 
     @property
