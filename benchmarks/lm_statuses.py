@@ -21,7 +21,8 @@ import jaxunlearn as ju
 from benchmarks.lm_random import random_model
 from benchmarks.record import arguments, positive, record
 from jaxunlearn.cli.cache import use_compilation_cache
-from jaxunlearn.lm.inference.likelihood import weighted_sum
+from jaxunlearn.lm.inference.likelihood import packed_sum
+from jaxunlearn.lm.inference.packing import Packed
 
 CONTEXT, BATCH, CANDIDATES, LEAK_BITS = 48, 16, 511, 4.0
 PEOPLE = ["the customer", "our agent", "the manager", "a driver", "the clerk", "her son"]
@@ -111,7 +112,8 @@ def notes(count: int, rng: np.random.Generator) -> list[Note]:
 
 @partial(jax.jit, donate_argnums=(1, 2))
 def _step(model: Any, params: Any, state: Any, tokens: Any, weights: Any, rate: Any) -> Any:
-    gradient = jax.grad(lambda own: -weighted_sum(model.replace(params=own), tokens, weights))(params)
+    batch = Packed(tokens[:, :-1], None, None, tokens[:, 1:], weights, len(tokens))
+    gradient = jax.grad(lambda own: -packed_sum(model.replace(params=own), batch))(params)
     updates, state = _ADAM.update(gradient, state)
     return jax.tree.map(lambda leaf, update: leaf + rate * update, params, updates), state
 

@@ -13,7 +13,7 @@ import jaxunlearn as ju
 from jaxunlearn.lm.hub import weights
 from jaxunlearn.lm.hub.config import read
 from jaxunlearn.lm.hub.families import FAMILIES
-from jaxunlearn.lm.inference.likelihood import packed_sum, weighted_sum
+from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text, scored
 from jaxunlearn.lm.metrics import extraction
@@ -152,8 +152,8 @@ def test_rollouts_are_not_padded_past_the_switch(pair, monkeypatch):
         extraction.overlaps(model, TOKENS[0, : SWITCH + 1])
 
 
-@pytest.mark.parametrize(("variant", "packs"), [("gemma2", False), ("gemma2", True), ("phi3", True)])
-def test_gradients_are_those_of_pytorch(pair, variant, packs):
+@pytest.mark.parametrize("variant", ["gemma2", "phi3"])
+def test_gradients_are_those_of_pytorch(pair, variant):
     import torch
 
     model, peer, _ = pair(variant)
@@ -162,9 +162,7 @@ def test_gradients_are_those_of_pytorch(pair, variant, packs):
 
     def total(params):
         own = model.replace(params=params)
-        if packs:
-            return packed_sum(own, packed, remat=True)
-        return weighted_sum(own, tokens, np.ones((2, 29), np.float32))
+        return packed_sum(own, packed, remat=True)
 
     value, gradient = jax.jit(jax.value_and_grad(total))(model.params)
     peer.zero_grad()

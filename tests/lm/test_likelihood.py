@@ -1,7 +1,6 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -9,12 +8,14 @@ from scipy.special import log_softmax
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.files import load
 from jaxunlearn.lm.inference import likelihood
-from jaxunlearn.lm.inference.likelihood import token_scores, weighted_sum
+from jaxunlearn.lm.inference.likelihood import packed_sum, token_scores
+from jaxunlearn.lm.inference.packing import Packed
+from jaxunlearn.lm.unlearning.losses import Kl
 from tests.lm.conftest import write_model
-from tests.lm.training import log_likelihoods, log_probabilities
+from tests.lm.training import log_likelihoods
 
 TOKENS = np.random.default_rng(0).integers(0, 272, (3, 12), dtype=np.int32)
-WEIGHTS = np.random.default_rng(1).normal(size=(2, 3, 11)).astype(np.float32)
+WEIGHTS = np.random.default_rng(1).normal(size=(3, 11)).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +23,7 @@ def small_chunks(monkeypatch):
     """Five chunks of seven positions, the last of them padded."""
     monkeypatch.setattr(likelihood, "_GRADIENT_CHUNK_VALUES", 8 * 272)
     monkeypatch.setattr(likelihood, "_CHUNK_VALUES", 8 * 272)
-
-
-@pytest.fixture(scope="module")
-def other(shallow):
-    return shallow.replace(params=jax.tree.map(lambda leaf: np.asarray(leaf) * 1.2, shallow.params))
+    monkeypatch.setattr(likelihood, "_CPU_CHUNK", 7)
 
 
 @jax.jit
@@ -34,12 +31,11 @@ def chunked(model, tokens):
     return token_scores(model, tokens, moments=True)
 
 
-def total(model, teacher, tokens=TOKENS, weights=WEIGHTS):
-    own = partial(weighted_sum, model, tokens)
-    return own(weights[0]) + own(weights[1], teacher=teacher, remat=True)
+def total(model, tokens=TOKENS, weights=WEIGHTS, remat=False):
+    return packed_sum(model, Packed(tokens[:, :-1], None, None, tokens[:, 1:], weights, len(tokens)), remat=remat)
 
 
-total_and_gradients = jax.jit(jax.value_and_grad(total, (0, 1)))
+total_and_gradient = jax.jit(jax.value_and_grad(total))
 
 
 def test_scores_equal_those_from_all_the_logits(shallow):
@@ -58,16 +54,9 @@ def test_scores_equal_those_from_all_the_logits(shallow):
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), chunked(shallow, tokens), expected)
 
 
-def test_the_sum_and_its_gradient_equal_those_from_all_the_logits(shallow, other):
-    def plain(model):
-        log_p, log_q = (log_probabilities(each, TOKENS) for each in (model, other))
-        kl = (jnp.exp(log_q) * (log_q - log_p)).sum(-1)
-        return (WEIGHTS * jnp.stack([log_likelihoods(model, TOKENS), kl])).sum()
-
-    value, (gradient, of_teacher) = total_and_gradients(shallow, other)
-    expected = jax.jit(jax.value_and_grad(plain))(shallow)
-    jax.tree.map(partial(np.testing.assert_allclose, atol=2e-4, rtol=1e-3), (value, gradient), expected)
-    assert not any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(of_teacher))
+def test_the_sum_and_its_gradient_equal_those_from_all_the_logits(shallow):
+    expected = jax.jit(jax.value_and_grad(lambda model: (WEIGHTS * log_likelihoods(model, TOKENS)).sum()))(shallow)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=2e-4, rtol=1e-3), total_and_gradient(shallow), expected)
 
 
 def test_adding_100_to_every_logit_changes_nothing(shallow):
@@ -85,7 +74,8 @@ def test_adding_100_to_every_logit_changes_nothing(shallow):
     # Rounding at 100 may swap two tokens that are nearly tied.
     found, expected = (chunked(each, TOKENS)._replace(rank=None) for each in (high, low))
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-3), found, expected)
-    np.testing.assert_allclose(total_and_gradients(low, high)[0], total_and_gradients(low, low)[0], atol=1e-3)
+    np.testing.assert_allclose(total_and_gradient(high)[0], total_and_gradient(low)[0], atol=1e-3)
+    assert abs(Kl()(low.logits(TOKENS[0]).T, high.logits(TOKENS[0]).T, None, np.ones(12))[0]) < 1e-3
 
 
 @pytest.mark.parametrize("padding", [-100, 10**6])
@@ -97,10 +87,8 @@ def test_padding_reaches_no_earlier_score(shallow, padding):
 
 
 def test_no_array_holds_all_the_logits(shallow):
-    tokens, weights = np.zeros((16, 40), np.int32), np.ones((2, 16, 39), np.float32)
-    program = jax.make_jaxpr(lambda model: (jax.grad(total)(model, model, tokens, weights), chunked(model, tokens)))(
-        shallow
-    )
+    tokens, weights = np.zeros((16, 40), np.int32), np.ones((16, 39), np.float32)
+    program = jax.make_jaxpr(lambda model: (jax.grad(total)(model, tokens, weights), chunked(model, tokens)))(shallow)
 
     def shapes(jaxpr):
         yield from (value.aval.shape for equation in jaxpr.eqns for value in equation.outvars)
@@ -116,7 +104,7 @@ def test_recomputing_the_blocks_saves_memory(tmp_path):
     model, tokens = load(write_model(tmp_path, ["global"] * 4, context=128)), np.zeros((4, 128), np.int32)
 
     def held(remat):
-        gradient = jax.jit(jax.grad(partial(weighted_sum, remat=remat)))
+        gradient = jax.jit(jax.grad(partial(total, remat=remat)))
         program = gradient.lower(model, tokens, np.ones((4, 127), np.float32)).compile()
         return program.memory_analysis().temp_size_in_bytes
 

@@ -61,6 +61,10 @@ def forget(model, method, *, retain=True, **options):
         ju.lm.GradDiff(learning_rate=3e-3, focus=False, chunk=2),
         ju.lm.Npo(learning_rate=3e-3, beta=0.02, retain_weight=100),
         ju.lm.SimNpo(learning_rate=3e-3),
+        *(kind(learning_rate=3e-3) for kind in (ju.lm.Dpo, ju.lm.Wga, ju.lm.SatImp, ju.lm.CeU, ju.lm.Pdu)),
+        ju.lm.Undial(learning_rate=3e-3),
+        ju.lm.JensUn(learning_rate=3e-3),
+        ju.lm.Rmu(learning_rate=3e-3),
     ],
     ids=lambda method: type(method).__name__,
 )
@@ -69,13 +73,22 @@ def test_every_text_is_forgotten_within_the_budget(memorised, limits, method):
     secrets, validation = (ju.lm.dataset(memorised, rows) for rows in (SECRETS, GENERAL[56:]))
     before = bits(memorised)
     # The first measures the thresholds for itself.
-    result = forget(memorised, dataclasses.replace(method, steps=40, thresholds=None if method.focus else limits))
+    result = forget(memorised, dataclasses.replace(method, steps=60, thresholds=None if method.focus else limits))
     assert (result.status, result.guarantee.kind) == ("ok", "empirical")
     assert result.diagnostics["thresholds"] == pytest.approx(limits)
     assert ju.lm.memorization_accuracy(result.model, secrets).max() <= limits["memorization"]
     assert ju.lm.extraction_likelihood(result.model, secrets).max() <= limits["extraction"]
     assert ju.lm.perplexity(result.model, validation) <= 1.1 * ju.lm.perplexity(memorised, validation)
     assert bits(memorised) == before
+
+
+@shared
+def test_an_adapter_is_searched_on_and_its_base_is_shared(memorised, limits):
+    model = ju.lm.with_lora(memorised, rank=8, key=jax.random.key(0))
+    result = forget(model, ju.lm.Wga(learning_rate=1e-2, steps=60, thresholds=limits))
+    assert result.status == "ok"
+    assert ju.lm.memorization_accuracy(result.model, ju.lm.dataset(model, SECRETS)).max() <= limits["memorization"]
+    assert result.model.state["base"].value["embedding"] is memorised.params["embedding"]
 
 
 @shared

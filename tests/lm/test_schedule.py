@@ -1,5 +1,7 @@
 """The papers' fixed schedule, and what the methods choose for themselves."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import optax
@@ -83,11 +85,11 @@ def test_the_originals_features_are_computed_once_and_kept_within_a_limit(shallo
     assert counts == [2, 1, 1]
 
 
-def test_short_texts_are_packed_with_little_padding_and_logits_only_at_weighted_tokens(shallow, monkeypatch):
+def test_short_texts_are_packed_with_little_padding_and_logits_only_at_weighted_tokens(monkeypatch):
     monkeypatch.undo()
     rng = np.random.default_rng(0)
     texts = [Text.after(rng.integers(200, size=size), 25) for size in rng.integers(40, 120, 64)]
-    shape = Shape.of([texts], max(texts, key=lambda text: text.targets), shallow.config, 512)
+    shape = Shape.of([texts], max(texts, key=lambda text: text.targets), SimpleNamespace(width=576, vocabulary=9), 512)
     weighted = [Weighted(text, np.arange(text.targets)[::-1] % 3 != 1) for text in texts]
     tokens, (targets,) = MicroBatches.of([pieces_of(weighted, 2048)], [None], shape)
     assert shape.rows * shape.length <= 512
@@ -103,7 +105,7 @@ def test_an_adapter_gets_a_higher_rate_and_only_what_trains_gets_optimiser_state
 
     lora, size = adapted(tiny), optax.tree.size
     assert started(lora, ju.lm.Npo()) == (5e-4, (3 * size(lora.params) + 4) // 10)
-    assert started(tiny, ju.lm.Rmu.published(coefficient=1)) == (1e-5, (size(tiny.params) + 2 * 32 * 128 + 4) // 10)
+    assert started(tiny, ju.lm.Rmu.published(coefficient=1)) == (5e-5, (size(tiny.params) + 2 * 32 * 128 + 4) // 10)
 
 
 def test_a_refusal_takes_the_place_of_each_answer(shallow):

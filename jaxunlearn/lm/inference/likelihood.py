@@ -67,44 +67,6 @@ def _scores(network: Decoder, chunks: Any, shape: tuple[int, ...], moments: bool
     return jax.tree.map(lambda part: part.ravel()[: math.prod(shape)].reshape(shape), scores)
 
 
-def weighted_sum(
-    model: Transformer, tokens: Any, weights: Any, *, teacher: Transformer | None = None, remat: bool = False
-) -> jax.Array:
-    """Σ weight · log-likelihood or, with a teacher, Σ weight · KL(teacher ‖ model). First derivatives only.
-
-    As the weights are known, each chunk is differentiated while its logits are at hand, and none is computed twice.
-    """
-    network = model.decoder()
-    table, (features, targets) = network.table, _features_and_targets(network, tokens, _GRADIENT_CHUNK_VALUES, remat)
-    if teacher is not None:
-        fixed = jax.lax.stop_gradient(teacher).decoder()
-        targets = _features_and_targets(fixed, tokens, _GRADIENT_CHUNK_VALUES)[0]
-
-    def term(chunk: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The value, and its gradients in the table and in the features."""
-        features, weights, targets = chunk
-        logits, pull = jax.vjp(partial(logit_columns, network), features, jax.lax.stop_gradient(table))
-        log_p = log_softmax(logits)
-        # The slopes in the logits are written out, since autodiff would fill several more arrays of their size.
-        if teacher is None:
-            values = selected(log_p, targets)
-            slopes = jax.nn.one_hot(targets, len(logits), dtype=jnp.float32, axis=0) - jnp.exp(log_p)
-        else:
-            log_q = log_softmax(logit_columns(fixed, targets, fixed.table))
-            values, slopes = (jnp.exp(log_q) * (log_q - log_p)).sum(0), jnp.exp(log_p) - jnp.exp(log_q)
-        of_features, of_table = pull(weights[None] * slopes)
-        return weights @ values, of_table.astype(jnp.float32), of_features
-
-    def add(total: Any, chunk: Any) -> tuple[Any, jax.Array]:
-        value, of_table, of_features = term(chunk)
-        return (total[0] + value, total[1] + of_table), of_features
-
-    start = jnp.zeros((), jnp.float32), jnp.zeros(table.shape, jnp.float32)
-    factors = _chunked(jnp.asarray(weights, jnp.float32), _GRADIENT_CHUNK_VALUES // model.config.vocabulary)
-    (value, of_table), of_features = jax.lax.scan(add, start, (jax.lax.stop_gradient(features), factors, targets))
-    return with_gradient((table, features), value, (of_table, of_features))
-
-
 def packed_sum(model: Transformer, batch: Packed, *, remat: bool = False) -> jax.Array:
     """Σ weight · log-likelihood, with logits only for the tokens that have a weight. First derivatives only."""
     network = model.decoder()
@@ -161,14 +123,14 @@ def selected(columns: jax.Array, targets: jax.Array) -> jax.Array:
     return jnp.take_along_axis(columns, targets[None], 0, mode="clip")[0]
 
 
-def _features_and_targets(network: Decoder, tokens: Any, values: int, remat: bool = False) -> tuple[Any, Any]:
+def _features_and_targets(network: Decoder, tokens: Any, values: int) -> tuple[Any, Any]:
     """In chunks of positions that have at most this many logits."""
     tokens, context, vocabulary = jnp.asarray(tokens), network.config.steady_context, network.config.vocabulary
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not len(tokens) or not 2 <= tokens.shape[1] <= context:
         raise InputError(
             f"tokens must be one or more rows of 2 to {context:,} integers, not {tokens.dtype} of shape {tokens.shape}."
         )
-    features, targets = network.read(tokens[:, :-1], remat=remat)[0], jnp.clip(tokens[:, 1:], 0, vocabulary - 1)
+    features, targets = network.read(tokens[:, :-1])[0], jnp.clip(tokens[:, 1:], 0, vocabulary - 1)
     return _chunked(features, values // vocabulary), _chunked(targets, values // vocabulary)
 
 

@@ -218,12 +218,16 @@ class SatImp(TextMethod):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Undial(TextMethod):
-    """UNDIAL (Dong et al., 2025): distil from the original model, with β taken off the logit of each forget token."""
+    """UNDIAL (Dong et al., 2025): distil from the original model, with β taken off the logit of each forget token.
 
-    beta: float = 10.0
+    Attributes:
+        beta: The published 10 leaves a token first if its logit led by more, as a memorised one often does.
+    """
+
+    beta: float = 30.0
     retain_weight: float = 5.0
 
-    _PUBLISHED: ClassVar = {"retain": None}
+    _PUBLISHED: ClassVar = {"beta": 10.0, "retain": None}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -326,6 +330,7 @@ class Rmu(TextMethod):
     """Representation misdirection (Li et al., 2024): send one layer's activations on the forget texts to c · u.
 
     u is a random unit vector. On retain texts, the activations are held to the original's. Later blocks never run.
+    The default learning rate is the paper's 5e-5, or 1e-3 for an adapter.
 
     Attributes:
         layer: The block whose output is steered, counted from 0. By default the last of the first quarter.
@@ -337,10 +342,11 @@ class Rmu(TextMethod):
     coefficient: float | None = None
     blocks: int = 3
     retain: RetainLoss | None = "activations"
-    retain_weight: float = 10.0
+    # The target is far away, so a weight near 1 lets the retain texts' activations follow it.
+    retain_weight: float = 100.0
 
     _RETAIN: ClassVar = ("activations", None)
-    _PUBLISHED: ClassVar = {"retain": "activations"}
+    _PUBLISHED: ClassVar = {"retain": "activations", "retain_weight": 100.0}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -363,6 +369,7 @@ class Rmu(TextMethod):
             lambda visit: visit.weighted(1 / (len(visit.texts) * visit.counts)),
             depth=layer + 1,
             trainable=misdirection.trainable(model, layer, self.blocks),
+            rates=(5e-5, 1e-3),
             diagnostics={"layer": layer, "coefficient": coefficient},
         )
 

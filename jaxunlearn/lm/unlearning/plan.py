@@ -54,6 +54,7 @@ class Plan:
         companions: For a forget text, the other texts of which `weigh` may add one to an update.
         depth, trainable: As in `Objective`.
         reweigh: The next retain weight, from the last one, the retain term's value and the epochs that were done.
+        rates: The default learning rates for whole weights and for an adapter, if not the usual ones.
         diagnostics: What the method chose for itself.
     """
 
@@ -63,6 +64,7 @@ class Plan:
     depth: int | None = None
     trainable: tuple[bool, ...] | None = None
     reweigh: Callable[[float, float, int], float] | None = None
+    rates: tuple[float, float] | None = None
     diagnostics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 

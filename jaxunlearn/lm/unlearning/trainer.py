@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import jax
@@ -61,7 +62,7 @@ class Trainer:
         self._plan = plan = planner(self.original, forget, context.seed)
         self._retained = settings.retain and Retained(settings, self.original, forget, retain, context.seed)
         self._losses = (plan.loss, _RETAIN_LOSSES[settings.retain]) if settings.retain else (plan.loss,)
-        self._retain_weight, self._rate = settings.retain_weight, _learning_rate(settings, model)
+        self._retain_weight, self._rate = settings.retain_weight, _learning_rate(settings, plan, model)
         self._batch_size = min(len(forget), settings.batch_size if settings.epochs else len(forget))
         updates, longest = self._sampled_updates()
         batch_tokens, remat = micro_batch(settings, self.original, longest)
@@ -152,14 +153,14 @@ class Trainer:
             return [window.piece for texts in groups for window in windows(texts, self._size)]
 
         def longest(texts: Sequence[Text]) -> list[Text]:
-            return sorted(texts, key=lambda text: len(text.tokens))[-1:]
+            return sorted(pieces(texts), key=lambda piece: len(piece.tokens))[-1:]
 
         groups = [[text, *longest(self._plan.companions(text))] for text in self._forget]
         rng, size, updates = np.random.default_rng(0), self._batch_size, []
         for _ in range(1 if size == len(groups) else _SAMPLED_UPDATES):
             retain = self._retained.like(size, rng) if self._retained else []
             updates.append(pieces(*(groups[at] for at in rng.permutation(len(groups))[:size]), retain))
-        return updates, longest(pieces(*groups, self._retained.texts if self._retained else []))[0]
+        return updates, longest([*chain(*groups), *(self._retained.texts if self._retained else [])])[0]
 
     def _with_values(self, model: LanguageModel) -> LanguageModel:
         return model.replace(state=(model.state, np.zeros(len(self._losses), np.float32)))
@@ -173,17 +174,18 @@ class Trainer:
 
 
 def _room(sizes: list[int]) -> np.ndarray:
-    """For an update somewhat larger than this one, which would otherwise compile again. One term has no such luck."""
-    if len(sizes) == 2 and sizes[0] == 1:
+    """For updates somewhat larger than this one, which would otherwise compile again."""
+    if len(sizes) == 2 and sizes[0] == 1:  # with no retain term, one micro-batch spares the sum of gradients
         return np.array([1, batches.bucket(sizes[1], 4)])
     return np.array([batches.bucket(size + size // 4 + 1, 16) for size in sizes])
 
 
-def _learning_rate(settings: Settings, model: LanguageModel) -> float | None:
+def _learning_rate(settings: Settings, plan: Plan, model: LanguageModel) -> float | None:
     if settings.optimizer is not None or settings.learning_rate is not None:
         return settings.learning_rate
     # A step of the same size in an adapter's factors changes the weights far less.
-    return (5e-5 if settings.epochs is None else 1e-5) * (10 if has_adapter(model) else 1)
+    whole, adapter = plan.rates or ((5e-5, 5e-4) if settings.epochs is None else (1e-5, 1e-4))
+    return adapter if has_adapter(model) else whole
 
 
 @lru_cache
