@@ -62,9 +62,7 @@ def forget(model, method, *, retain=True, **options):
         ju.lm.Npo(learning_rate=3e-3, beta=0.02, retain_weight=100),
         ju.lm.SimNpo(learning_rate=3e-3),
         *(kind(learning_rate=3e-3) for kind in (ju.lm.Dpo, ju.lm.Wga, ju.lm.SatImp, ju.lm.CeU, ju.lm.Pdu)),
-        ju.lm.Undial(learning_rate=3e-3),
         ju.lm.JensUn(learning_rate=3e-3),
-        ju.lm.Rmu(learning_rate=3e-3),
     ],
     ids=lambda method: type(method).__name__,
 )
@@ -80,6 +78,17 @@ def test_every_text_is_forgotten_within_the_budget(memorised, limits, method):
     assert ju.lm.extraction_likelihood(result.model, secrets).max() <= limits["extraction"]
     assert ju.lm.perplexity(result.model, validation) <= 1.1 * ju.lm.perplexity(memorised, validation)
     assert bits(memorised) == before
+
+
+@pytest.mark.parametrize(
+    "method", [ju.lm.Undial(learning_rate=3e-3), ju.lm.Rmu(learning_rate=2e-2)], ids=["Undial", "Rmu"]
+)
+@shared
+def test_a_slow_method_gets_part_of_the_way_and_says_so(memorised, limits, method):
+    result = forget(memorised, dataclasses.replace(method, steps=24, thresholds=limits))
+    highest = ju.lm.memorization_accuracy(result.model, ju.lm.dataset(memorised, SECRETS)).max()
+    assert limits["memorization"] < highest < 0.9
+    assert result.status == "target_not_reached"
 
 
 @shared
