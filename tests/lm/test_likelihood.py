@@ -1,6 +1,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -32,6 +33,7 @@ def chunked(model, tokens):
 
 
 def total(model, tokens=TOKENS, weights=WEIGHTS, remat=False):
+    tokens, weights = jnp.asarray(tokens), jnp.asarray(weights)
     return packed_sum(model, Packed(tokens[:, :-1], None, None, tokens[:, 1:], weights, len(tokens)), remat=remat)
 
 
