@@ -87,9 +87,11 @@ def packed(pieces: Sequence[Text], shape: Shape) -> tuple[Tokens, list[tuple[int
     """With each piece's micro-batch, and the places in it whose outputs predict that piece's targets."""
     homes = _homes(pieces, shape.length)
     count = max(homes, default=[-1])[0] // shape.rows + 1
-    rows = Packed.of(pieces, np.ones(len(pieces)), count * shape.rows, shape.length)
-    parts = (part.reshape(count, shape.rows, shape.length) for part in (rows.tokens, rows.positions, rows.ends))
-    return Tokens(*parts, count=np.int32(count)), [
+    rows = Packed.of(pieces, [1] * len(pieces), count * shape.rows, shape.length)
+    ids, positions, ends = (
+        part.reshape(count, shape.rows, shape.length) for part in (rows.tokens, rows.positions, rows.ends)
+    )
+    return Tokens(ids, positions, ends, np.int32(count)), [
         (row // shape.rows, row % shape.rows * shape.length + column + piece.places - 1)
         for piece, (row, column) in zip(pieces, homes, strict=True)
     ]
@@ -149,10 +151,10 @@ class MicroBatches(NamedTuple):
     def padded(self, sizes: np.ndarray) -> "MicroBatches":
         """The loops skip what is added, so updates of any size share a program."""
         terms = [
-            Targets(*batches.pad(term[:-1], size), batches.pad(term.edges, sizes[0] + 1))  # type: ignore[call-arg]
+            Targets._make([*batches.pad(term[:-1], size), batches.pad(term.edges, sizes[0] + 1)])
             for term, size in zip(self.terms, sizes[1:], strict=True)
         ]
-        return MicroBatches(Tokens(*batches.pad(self.tokens[:-1], sizes[0]), count=self.tokens.count), tuple(terms))
+        return MicroBatches(Tokens._make([*batches.pad(self.tokens[:-1], sizes[0]), self.tokens.count]), tuple(terms))
 
 
 def _joined(parts: Sequence[Any], dtype: Any) -> np.ndarray:

@@ -57,8 +57,8 @@ class Objective:
 
         def read(at: Any, free: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
             each = iter(free)
-            params = structure.unflatten(
-                [next(each) if flag else leaf for leaf, flag in zip(fixed, flags, strict=True)]
+            params = jax.tree.unflatten(
+                structure, [next(each) if flag else leaf for leaf, flag in zip(fixed, flags, strict=True)]
             )
             own = model.replace(params=params)
             found = features(own, batches.take(tokens[:-1], at), self.depth, remat=self.remat)
@@ -73,7 +73,7 @@ class Objective:
                 values.append(value)
             return optax.tree.add(total, (jnp.stack(values), *pull(optax.tree.cast_like(slopes, (found, table)))))
 
-        both = structure.unflatten(fixed), update.original
+        both = jax.tree.unflatten(structure, fixed), update.original
         networks = [model.replace(params=params).decoder() for params in both] if self.depth is None else None
         zeros = partial(optax.tree.zeros_like, (update.factors, list(compress(fixed, flags))), jnp.float32)
         if len(tokens.ids) > 1:

@@ -198,4 +198,4 @@ def _adamw(weight_decay: float) -> optax.GradientTransformation:
 @lru_cache
 def _only(optimizer: optax.GradientTransformation, trainable: tuple[bool, ...]) -> optax.GradientTransformation:
     """With no state for the other weights."""
-    return optax.masked(optimizer, lambda params: jax.tree.structure(params).unflatten(trainable))
+    return optax.masked(optimizer, lambda params: jax.tree.unflatten(jax.tree.structure(params), trainable))
