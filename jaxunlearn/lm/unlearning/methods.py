@@ -169,7 +169,8 @@ class Dpo(TextMethod):
         rng, slopes = np.random.default_rng([seed, 2]), jax.grad(partial(dpo, beta=self.beta), (0, 2))
 
         def weigh(answers: Visit) -> list[Weighted]:
-            texts = [refusing(model, text, self.refusals[rng.integers(len(self.refusals))]) for text in answers.texts]
+            drawn = rng.integers(len(self.refusals), size=len(answers.texts)).tolist()
+            texts = [refusing(model, text, self.refusals[at]) for text, at in zip(answers.texts, drawn, strict=True)]
             refusals = answers._replace(texts=texts, masks=[np.ones(text.targets, bool) for text in texts])
             models = answers.current, answers.original
             down, up = slopes(*map(answers.likelihoods, models), *map(refusals.likelihoods, models))

@@ -59,7 +59,7 @@ class Outputs:
         self._likelihoods[_key(text)] = likelihoods
 
     def _read(self, pieces: Sequence[Text]) -> list[np.ndarray]:
-        (tokens, homes), found = packed(pieces, self.shape), {}
+        (tokens, homes), found = packed(pieces, self.shape), dict[int, np.ndarray]()
         for batch in range(tokens.count):
             outputs = np.asarray(_features(self.model, batches.take(tokens[:-1], batch), self._depth))
             found |= {at: outputs[places] for at, (home, places) in enumerate(homes) if home == batch}
