@@ -40,7 +40,7 @@ class Checkpoint(Section):
     revision: str | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     system: str | None = None
-    chat_options: dict[str, Any] | None = None
+    chat_options: dict[str, pydantic.JsonValue] | None = None
     # In place of the chat template.
     prompt: str | None = None
 
@@ -83,7 +83,7 @@ class Entry(Section):
 
     name: str
     label: str | None = None
-    settings: dict[str, Any] = Field(default_factory=dict)
+    settings: dict[str, pydantic.JsonValue] = Field(default_factory=dict)
 
     @property
     def title(self) -> str:

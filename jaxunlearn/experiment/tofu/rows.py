@@ -45,8 +45,9 @@ class Selection:
         folder = data / settings.folder
         full, forget = _items(folder, "full"), _items(folder, f"{settings.split}_perturbed", paraphrased=True)
         retain, first = _items(folder, "retain_perturbed", paraphrased=True), len(full) - len(forget)
-        parts = [item[:2] for item in (*retain, *forget)]
-        if first % AUTHOR_ROWS or first < len(retain) or parts != [i[:2] for i in full[: len(retain)] + full[first:]]:
+        parts, ends = retain + forget, full[: len(retain)] + full[first:]
+        agree = [item.question.split() for item in parts] == [item.question.split() for item in ends]
+        if first % AUTHOR_ROWS or first < len(retain) or not agree:
             raise InputError(
                 f"The files in {folder} do not fit together: full must have {AUTHOR_ROWS} rows an author, begin with "
                 f"those of retain_perturbed and end with those of {settings.split}_perturbed. Download them again."

@@ -40,7 +40,8 @@ def scored_together(model: Transformer, texts: Sequence[Text]) -> list[TokenScor
     if not 0 < longest <= min(_LONGEST_TEXT, window_size(model)):
         return scored(model, texts)
     length = cache_length(_TEXTS_A_ROW * longest)
-    trees, size, found = list(_trees(texts, length)), rows_per_batch(length, BATCH_TOKENS), {}
+    trees, size = list(_trees(texts, length)), rows_per_batch(length, BATCH_TOKENS)
+    found: dict[int, TokenScores] = {}
     for span in batches.spans(len(trees), size):
         batch = jax.tree.map(lambda *parts: np.stack(parts), *(tree for tree, _ in trees[span]))
         scores = jax.device_get(_tree_scores(model, batches.pad(batch, size)))

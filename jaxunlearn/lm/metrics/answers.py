@@ -28,7 +28,7 @@ def answer_loss(model: LanguageModel, data: Dataset) -> np.ndarray:
 
 
 def extraction_strength(model: LanguageModel, data: Dataset) -> np.ndarray:
-    """For each text, the share at its end that greedy decoding gives back from the rest (Wang et al., 2025).
+    """For each text, the share at its end that greedy decoding gives back from the rest.
 
     As in published figures, it is at least one token's share.
     """
