@@ -161,6 +161,7 @@ def put_foreign_results(folder):
         ('prompt = "{question}="', "", None, "chat template"),
         ("lora_rank = 8", "", None, "Exact adapters need a lora_rank"),
         ("lm.GradDiff", "lm.GradDif", None, "Did you mean 'lm.GradDiff'"),
+        (METHODS, '[[methods]]\nname = "lm.SpanEdit"', None, "needs validation texts"),
         ("epochs = 10", "epoch = 10", None, "has no setting 'epoch'"),
     ],
 )
@@ -183,7 +184,8 @@ def test_the_rate_rises_and_then_falls_in_a_line():
 
 def test_the_published_size_has_every_method():
     small, full = (validated(TofuConfig, CONFIGS / name) for name in ("tofu.toml", "tofu_full.toml"))
-    assert {entry.name for entry in full.methods} == set(public_methods(["lm"]))
+    published = {name for name, kind in public_methods(["lm"]).items() if hasattr(kind, "published")}
+    assert {entry.name for entry in full.methods} == published
     assert (full.tofu, full.tuning.lora_rank) == (Benchmark(split="forget10"), None)
     assert [entry.name for entry in small.methods] == ["lm.GradDiff", "lm.Npo", "lm.Rmu", "lm.JensUn"]
     assert small.exact is not None

@@ -101,7 +101,7 @@ class Entry(Section):
             raise ValueError(f"Unknown method {self.name!r}. {suggestion(self.name, known)}")
         kind = known.get(self.name) or imported(self.name)
         require_settings(self.name, inspect.signature(kind).parameters.values(), self.settings)
-        require_method(method := (kind.published if self.name in known else kind)(**self.settings))
+        require_method(method := getattr(kind, "published", kind)(**self.settings))
         return method
 
 
