@@ -111,7 +111,7 @@ def compared(
         "averaged outputs": None,
         "averaged weights": concatenated(members, 1 / len(members)),
         "summed weights": concatenated(members, 1.0),
-        "untuned base": single.replace(params=jax.tree.map(jnp.zeros_like, single.params)),
+        "untuned base": concatenated(members, 0.0),
     }
     ways = {}
     for name, model in models.items():
@@ -178,7 +178,7 @@ def tofu(args: argparse.Namespace) -> dict[str, Any]:
     run = Run.load(config := validated(TofuConfig, args.config), args.data, args.checkpoints)
     recipe, known = run.recipe(config.shard_tuning), _read_tofu(args.data / config.tofu.folder, "retain_perturbed")
     fitted, replayed, fresh = (ju.load(finished(k) / "model", recipe=recipe) for k in ("adapters", "replayed", "fresh"))
-    single = ju.lm.load(finished("retrained") / "model", base=run.base)
+    single = ju.lm.load(finished("retrained") / "model", base=run.base if config.tuning.lora_rank else None)
     ids = run.retained.ids[run.retained.ids < len(known)]
     ids = ids[np.unique(np.arange(args.questions) * len(ids) // args.questions)]
     sets = _both_forms(run.base, config.model, {row: known[row] for row in ids.tolist()})
