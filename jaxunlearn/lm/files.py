@@ -88,8 +88,8 @@ def save(model: LanguageModel, folder: str | os.PathLike[str], *, merge: bool | 
     if isinstance(joined, Routed):
         if merge:
             raise UnsupportedError(
-                "An ensemble's adapters cannot be merged into one model, which would lose most of what each has "
-                "learnt. Leave merge out, and they are written with their router."
+                "An ensemble's adapters cannot be merged into one model, since each prompt is answered by one of "
+                "them alone. Leave merge out, and they are written with their router."
             )
         ensembles.write(joined, model, folder, _text_documents(joined))
         return
