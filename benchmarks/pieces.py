@@ -241,7 +241,7 @@ PIECES = (
         module="lm_adapters",
         needs=(needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),),
     ),
-    _on_data("lm_lora", "lm", headlines.lm_lora, "", ("tofu/forget01.jsonl.gz",), needs=_PEFT),
+    _on_data("lm_lora", "lm", headlines.lm_lora, "--repeats 3", ("tofu/forget01.jsonl.gz",), needs=_PEFT),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
     _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
     *(
