@@ -83,7 +83,7 @@ def named_factors(model: LanguageModel) -> dict[str, Any]:
 def all_weights(model: LanguageModel) -> dict[str, Any]:
     """Another lora_alpha in the settings makes another model, too."""
     names = projections(model.config)
-    scales = {f"{names[path]}.scale": np.float32([scale]) for path, (*_, scale) in factors_of(model).items()}
+    scales = {f"{names[path]}.scale": np.array([scale]) for path, (*_, scale) in factors_of(model).items()}
     return named_weights(model.config, base_weights(model)) | named_factors(model) | scales
 
 

@@ -46,5 +46,6 @@ class AdaptedDecoder(lora.Adapted):
 def projections(config: Config) -> dict[Path, str]:
     """The layers that can take an adapter, with their names in the checkpoint, as "model.layers.0.mlp.up_proj"."""
     forward, shapes = abstract(config)
-    paths = [path for path, module in nnx.iter_graph(forward.module(shapes, {})) if isinstance(module, Linear)]
+    modules = nnx.iter_graph(forward.module(shapes, {}))
+    paths: list[Any] = [path for path, module in modules if isinstance(module, Linear)]
     return {path: layout(config).name("/".join(map(str, path))) for path in paths}

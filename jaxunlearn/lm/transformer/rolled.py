@@ -37,7 +37,7 @@ def rolled(
     """
     flags, structure = _in_adapter(blocks[0]), jax.tree.structure(blocks[0])
     leaves = [jax.tree.leaves(block) for block in blocks]
-    fetches = [partial(list, list(compress(own, (not flag for flag in flags)))) for own in leaves]
+    fetches: list[Any] = [partial(list, list(compress(own, (not flag for flag in flags)))) for own in leaves]
     factors = _stacked([list(compress(own, flags)) for own in leaves])
 
     def turn(x: jax.Array, own: Any) -> tuple[jax.Array, Cache]:
@@ -57,7 +57,7 @@ def _stacked(trees: list[Any]) -> Any:
 
 def _unstacked(tree: Any) -> list[Any]:
     """XLA would compile a kernel for each constant place. With places from a loop, a shape's slices share one."""
-    numbers = np.arange(len(jax.tree.leaves(tree)[0]), dtype=np.uint32)
+    numbers: Any = np.arange(len(jax.tree.leaves(tree)[0]), dtype=np.uint32)
     places = jax.lax.scan(lambda last, at: ([*last[1:], at], None), list(0 * numbers), numbers)[0]
     return [jax.tree.map(partial(jax.lax.dynamic_index_in_dim, index=at, keepdims=False), tree) for at in places]
 
