@@ -34,7 +34,7 @@ from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.routing import Router, counted
 from jaxunlearn.lm.inference.texts import scored
 from jaxunlearn.lm.metrics.answers import rouge_recall, rouge_scorer
-from jaxunlearn.lm.model import LanguageModel, before_end
+from jaxunlearn.lm.model import LanguageModel, before_end, end_tokens
 from jaxunlearn.lm.transformer.tokens import packed
 from jaxunlearn.nets.attention import Past
 from jaxunlearn.sisa.layout import Layout
@@ -135,7 +135,7 @@ def _loss(models: list[Any], data: ju.Dataset) -> float:
 
 def generated(base: LanguageModel, people: range) -> dict[str, ju.Dataset]:
     """Three records for each person, under a number of their own each."""
-    rng, end = np.random.default_rng(0), base.tokenizer.decode([base.tokenizer.eos_id])
+    rng, end = np.random.default_rng(0), base.tokenizer.decode(end_tokens(base)[:1])
     numbers, ids = rng.permutation(np.arange(1000, 10_000)), range(3 * people.start, 3 * people.stop)
     words = (
         [np.random.default_rng([row, at]).choice(own.split()) for at, own in enumerate(_KINDS[row % 3][2])]
@@ -159,7 +159,8 @@ def records(args: argparse.Namespace) -> dict[str, Any]:
     sets, unseen = generated(base, range(args.people)), generated(base, range(args.people, 2 * args.people))
     ensemble = ju.sisa.fit(recipe, sets["original"], shards=args.shards)
     result = ju.unlearn(ensemble, sets["original"], ju.Request.subjects([0]))
-    single, left = ju.train(recipe, result.data), {name: rows[3:] for name, rows in sets.items()}
+    single: Any = ju.train(recipe, result.data)
+    left = {name: rows[3:] for name, rows in sets.items()}
     figures = compared(result.model, single, left, 6, unseen["original"])
     # The mean of one adapter is that adapter, which checks the decoding that is written out here.
     figures["mean_of_one"] = float(rouge_of_mean([single], left["original"], 6).mean())
@@ -197,7 +198,7 @@ def router(args: argparse.Namespace) -> dict[str, Any]:
     data = _in_form(base, form, dict(enumerate(full)), "question")
     others = {row: own for row, own in perturbed.items() if row not in _CHOSEN_ON}
     sets = {"original": data, "paraphrased": _in_form(base, form, others, "paraphrased_question")}
-    points = []
+    points: list[dict[str, float]] = []
     for shards in (4, 10, 20, 100):
         placed = (layout := Layout(shards, 1, 0)).place(data)
         own = {shard: texts_of(base, data[placed.shards == shard]) for shard in placed.active.tolist()}

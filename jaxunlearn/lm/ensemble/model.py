@@ -32,7 +32,7 @@ class Routed(LanguageModel):
     @classmethod
     def with_router(cls, members: Mapping[int, LanguageModel], router: Router) -> "Routed":
         first, params = next(iter(members.values())), {shard: member.params for shard, member in members.items()}
-        return cls(**_fields(first) | {"params": params, "state": first.state | {"router": router}})
+        return cls(**_fields(first, params=params, state=first.state | {"router": router}))
 
     @property
     def router(self) -> Router:
@@ -42,7 +42,7 @@ class Routed(LanguageModel):
         if shard not in self.params:
             raise InputError(f"The shards that have an adapter are {sorted(self.params)}, not {shard!r}.")
         state = {name: part for name, part in self.state.items() if name != "router"}
-        return LanguageModel(**_fields(self) | {"params": self.params[shard], "state": state, "history": History()})
+        return LanguageModel(**_fields(self, params=self.params[shard], state=state, history=History()))
 
     def routes(self, data: Dataset) -> np.ndarray:
         """The shard that answers each row's first prompt."""
@@ -86,5 +86,5 @@ def profile(member: LanguageModel, rows: Dataset) -> np.ndarray:
     return counted(text.tokens for _, batch in chunks for text in unpacked(member, batch))
 
 
-def _fields(model: LanguageModel) -> dict[str, Any]:
-    return {name: getattr(model, name) for name in _FIELDS}
+def _fields(model: LanguageModel, **others: Any) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in _FIELDS} | others
