@@ -25,6 +25,8 @@ _LEAST_RANK, _MOST_RANK = 96, 1024
 _FURTHER = 0.7
 # The weight of a token in the texts themselves, or in what drew a span out, beside one in a variant.
 _EMPHASIS = 3.0
+# Of lookalikes that each step holds in place. The others only shape the basis.
+_HELD_TOKENS = 64
 
 
 class Rounds:
@@ -32,13 +34,16 @@ class Rounds:
         self._watch, self._steps, self._remat, self._bar = watch, steps, remat, bar
         self._goals = [passage.loss.copy() for passage in watch.passages]
         self._end, self._rank, self._failures = 0, 0, list[Passage]()
+        self._lookalikes: list[Text] = []
 
     def run(self, edited: Edited) -> tuple[LanguageModel, list[Finding]]:
         watch, model = self._watch, self._watch.original.model
         if not any(map(np.any, watch.known)):
             return model, watch.examine(model)
         log.info("Reading other text, which the edit is to leave alone")
-        bases, unsettled = Bases(model, [*watch.general, *watch.lookalikes()], watch.shape), range(len(self._goals))
+        lookalikes, unsettled = watch.lookalikes(), list(range(len(self._goals)))
+        bases = Bases(model, [*watch.general, *lookalikes], watch.shape)
+        self._lookalikes = lookalikes[: np.searchsorted(np.cumsum([each.targets for each in lookalikes]), _HELD_TOKENS)]
         for _ in range(_ROUNDS):
             edited = self._round(edited, model, bases, unsettled)
             findings = watch.examine(model := edited.model)
@@ -63,7 +68,7 @@ class Rounds:
         return [each._replace(loss=np.maximum(each.loss, -own)) for each, own in zip(variants, before, strict=True)]
 
     def _round(self, edited: Edited, model: LanguageModel, bases: Bases, unsettled: Sequence[int]) -> Edited:
-        watch, lessons, held = self._watch, list(self._failures), list[Text]()
+        watch, lessons, held = self._watch, list(self._failures), list(self._lookalikes)
         for at in unsettled:
             if (known := watch.known[at]).any():
                 own = watch.passages[at]._replace(loss=self._goals[at]).only(known)

@@ -57,7 +57,9 @@ class Expectation:
             self._share = float(np.clip(lost / guessed, _LEAST_SHARE, _MOST_SHARE))
 
     def passages(self, texts: Sequence[Text]) -> list[Passage]:
-        return self.refined([self._estimated(text) for text in texts])
+        found = self.refined([self._estimated(text) for text in texts])
+        # One token says too little of which text is coming, and models give the first position a role of its own.
+        return [Passage(text, loss * (text.places > 1), search * (text.places > 1)) for text, loss, search in found]
 
     def refined(self, passages: Sequence[Passage]) -> list[Passage]:
         """With the reference's own figures, if there is one."""
