@@ -11,6 +11,8 @@ from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 
 Status: TypeAlias = Literal["ok", "unchecked", "target_not_reached", "utility_lost"]
 FAILURES: tuple[Status, ...] = ("target_not_reached", "utility_lost")
+# A fine-tuning of which only the fact is kept.
+UNKNOWN_ROWS = Fingerprint(0, 0)
 
 
 class History(NamedTuple):
@@ -22,7 +24,7 @@ class History(NamedTuple):
         failure: The status of the first request since training that failed.
         trained_names: The names of the columns of x and y at training. `schema` may learn them later, from a request.
         tracked: False if the model came out of a JAX transformation, which does not know its earlier requests.
-        earlier: For a language model, the rows of the fine-tunings before its last.
+        earlier: For a language model, the rows that it was fine-tuned on besides `trained_on`.
     """
 
     trained_on: Fingerprint | None = None

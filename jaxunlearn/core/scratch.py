@@ -144,9 +144,7 @@ def require_untuned(start: Model, rows: Dataset) -> None:
     if not (start.is_language and start.history.tunings and len(rows)):
         return
     known = [tuning.each for tuning in start.history.tunings]
-    # After an approximate request, the weights have seen more rows than the record holds.
-    inexact = start.history.guarantee is not None and start.history.guarantee.kind != "exact"
-    if inexact or any(each is None for each in known):
+    if any(each is None for each in known):
         raise InputError(
             "The recipe starts from a model that was fine-tuned on rows that cannot be told from these, so training "
             "again may leave them in it. Start from the pretrained model. Or, if `old` is all that it was tuned on, "

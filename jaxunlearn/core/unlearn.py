@@ -32,7 +32,7 @@ from jaxunlearn.core.errors import (
     require_count,
 )
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.history import FAILURES, History, Status, inherited_guarantee, stamped
+from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, History, Status, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.credit import handed_on
 from jaxunlearn.core.models.model import Model, aligned_rows, require_model
@@ -180,6 +180,11 @@ def concluded(model: Model, outcome: Outcome, history: History) -> Outcome:
         outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
     failure = outcome.status if outcome.status in FAILURES else None
     history = history._replace(guarantee=guarantee, failure=failure, tracked=True)
+    if outcome.retrained:
+        history = history._replace(earlier=outcome.model.history.earlier)
+    elif model.is_language and model.history.tunings and guarantee.kind != "exact":
+        # The weights have seen more rows than `trained_on` now holds.
+        history = history._replace(earlier=(UNKNOWN_ROWS,))
     new = outcome.model if outcome.retrained else handed_on(model, outcome.model)
     return dataclasses.replace(outcome, model=stamped(new.replace(history=history)), guarantee=guarantee)
 

@@ -15,7 +15,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.history import FAILURES, History, stamped
+from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, History, stamped
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.hub.folder import read_json
 
@@ -33,11 +33,12 @@ def with_saved_history(model: _Model, folder: Path, weights: Mapping[str, Any]) 
         entry = read_json(path)
         if (failure := entry.get("failure")) is not None:
             require_choice("failure", failure, FAILURES)
-        tunings = tuple(map(Fingerprint.from_json, entry.get("tuned_on", ())))
+        tunings = [None if rows is None else Fingerprint.from_json(rows) for rows in entry.get("tuned_on", ())]
         guarantee = None if (failure or tunings) and entry["guarantee"] is None else Guarantee(**entry["guarantee"])
     except (KeyError, TypeError, ValueError, InputError) as error:
         raise StorageError(f"{path} holds no valid guarantee ({error}). Restore it, or upgrade jaxunlearn.") from error
-    last, earlier = (tunings[-1], tunings[:-1]) if tunings else (None, model.history.earlier)
+    last = tunings.pop() if tunings and tunings[-1] else None
+    earlier = (UNKNOWN_ROWS,) if tunings else model.history.earlier
     model = model.replace(history=History(last, guarantee=guarantee, failure=failure, earlier=earlier))
     # The first release recorded no hash.
     return model if "sha256" in entry and entry["sha256"] != values_digest(weights) else stamped(model)
@@ -46,11 +47,21 @@ def with_saved_history(model: _Model, folder: Path, weights: Mapping[str, Any]) 
 def history_documents(model: Model, weights: Mapping[str, Any]) -> dict[str, Any]:
     """The file by name, unless there is nothing to keep."""
     guarantee, failure = model.guarantee, model.history.failure
-    tunings = [rows.to_json() for rows in model.history.tunings] if model.is_language else []
-    if guarantee is None and failure is None and not tunings:
-        return {}
     entry = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
-    return {GUARANTEE: entry | ({"tuned_on": tunings} if tunings else {}) | {"sha256": values_digest(weights)}}
+    entry |= {"tuned_on": _tunings(model.history)} if model.is_language and model.history.tunings else {}
+    entry |= {"sha256": values_digest(weights)} if guarantee or failure else {}
+    return {GUARANTEE: entry} if any(entry.values()) else {}
+
+
+def _tunings(history: History) -> list[Any]:
+    """None for all but the rows that remain.
+
+    A digest is a sum over rows, so with one that had a forgotten row added or taken away, whoever holds the other rows
+    could test guesses at it. A request on partial data takes its rows away whether or not they were ever in the sum.
+    """
+    rows, is_exact = history.trained_on, history.guarantee is None or history.guarantee.kind == "exact"
+    remaining = [rows.to_json() if is_exact or rows.each else None] if rows else []
+    return [None] * bool(history.earlier) + remaining
 
 
 def values_digest(arrays: Mapping[str, Any], dtype: Any = np.float32) -> str:

@@ -250,6 +250,10 @@ def test_an_export_opens_whole_or_not_at_all(shallow, data, result, exported, tm
     with pytest.raises(ju.UnlearningError, match="ensemble that was exported"):
         ju.unlearn(opened, data, ju.Request.rows([0]))
 
+    for member in (opened.member(1), ju.lm.load(exported / "shard_3")):
+        with pytest.raises(ju.UnlearningError, match="was fine-tuned on"):
+            ju.sisa.fit(recipe_on(merged(member)), data, shards=2)
+
     copy = shutil.copytree(exported, tmp_path / "copy")
     shutil.copytree(copy / "shard_1", copy / "shard_3", dirs_exist_ok=True)
     assert ju.lm.load(copy, base=shallow).guarantee is None

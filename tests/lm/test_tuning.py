@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose
 import jaxunlearn as ju
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.core.models.packing import balanced
+from jaxunlearn.core.scratch import require_untuned
 from jaxunlearn.lm import tuning
 from jaxunlearn.lm.data.rows import as_dataset
 from jaxunlearn.lm.inference.texts import Text
@@ -97,6 +99,42 @@ def test_a_base_that_was_tuned_on_the_rows_is_refused(shallow, tuned, tmp_path):
         with pytest.raises(ju.InputError, match="fine-tuned on"):
             forget(each, 1)
     assert forget(later, 0).guarantee.kind == "exact"
+
+
+class Pretence:
+    """An approximate method that needs no compiling."""
+
+    needs = frozenset()
+
+    def check(self, model, change):
+        pass
+
+    def apply(self, model, change, context):
+        return ju.Outcome(model)
+
+
+def test_no_saved_digest_holds_a_forgotten_row(shallow, tuned, tmp_path):
+    def saved(model, rows, row, method):
+        result = ju.unlearn(model, as_dataset(rows), ju.Request.rows([row]), method)
+        ju.lm.save(result.model, folder := tmp_path / str(len(list(tmp_path.iterdir()))))
+        assert ju.lm.load(folder).history.tunings
+        return [each for each in json.loads((folder / "jaxunlearn.json").read_text())["tuned_on"] if each]
+
+    twice = ju.train(ju.Recipe(lambda key: tuned, SGD, epochs=2, batch_size=2), as_dataset(TEXTS))
+    remaining = [as_dataset(TEXTS[:5]).fingerprint.to_json()]
+    assert saved(twice, TEXTS, 5, ju.Retrain(adapters(shallow))) == remaining
+    assert saved(twice, TEXTS, 5, Pretence()) == remaining
+    assert saved(tuned, [replies(2, 5), TEXTS[0]], 0, Pretence()) == []  # a text that the base knew
+
+
+def test_a_base_is_known_by_the_rows_that_its_weights_have_seen(shallow, tuned):
+    data, other = as_dataset(TEXTS), as_dataset(TEXTS[:5])
+    hiding = ju.unlearn(tuned, data, ju.Request.rows([5]), Pretence()).model
+    further = ju.train(ju.Recipe(lambda key: hiding, SGD, epochs=2, batch_size=2), other)
+    for base in (hiding, further):
+        with pytest.raises(ju.InputError, match="cannot be told from these"):
+            require_untuned(base, data[5:])
+    require_untuned(ju.unlearn(further, other, ju.Request.rows([4]), ju.Retrain(adapters(shallow))).model, data[4:])
 
 
 def test_a_row_of_no_weight_and_the_padding_count_for_nothing(shallow):

@@ -42,7 +42,8 @@ class Routed(LanguageModel):
         if shard not in self.params:
             raise InputError(f"The shards that have an adapter are {sorted(self.params)}, not {shard!r}.")
         state = {name: part for name, part in self.state.items() if name != "router"}
-        return LanguageModel(**_fields(self, params=self.params[shard], state=state, history=History()))
+        history = History(earlier=self.history.tunings)
+        return LanguageModel(**_fields(self, params=self.params[shard], state=state, history=history))
 
     def routes(self, data: Dataset) -> np.ndarray:
         """The shard that answers each row's first prompt."""
