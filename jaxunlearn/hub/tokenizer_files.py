@@ -72,6 +72,16 @@ def resolved(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[dic
     return spec | rest | {"post_processor": {"type": "BertProcessing", "cls": first, "sep": last}}, settings
 
 
+def standing_alone(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The files for a folder with no `config.json`, from which transformers could otherwise take the class."""
+    settings = parsed(files.get("tokenizer_config.json", "{}"))
+    kind, named = _class(settings, config, files), (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    if named == kind or {named, kind} <= set(_GENERIC):
+        return dict(files)
+    name = "PreTrainedTokenizerFast" if kind in _GENERIC else kind
+    return {**files, "tokenizer_config.json": settings | {"tokenizer_class": name}}
+
+
 def content(token: Any) -> str | None:
     return token["content"] if isinstance(token, Mapping) else token
 

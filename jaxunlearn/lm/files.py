@@ -22,6 +22,7 @@ from jaxunlearn.hub.adapter import BASE, read_settings
 from jaxunlearn.hub.download import located
 from jaxunlearn.hub.folder import ADAPTER, CONFIG, INDEX, WEIGHTS, contents, decoded, opened_weights, read_config
 from jaxunlearn.hub.history import GUARANTEE, history_documents, with_saved_history
+from jaxunlearn.hub.tokenizer_files import standing_alone
 from jaxunlearn.hub.writing import require_new, write_folder
 from jaxunlearn.lm.ensemble import folder as ensembles
 from jaxunlearn.lm.ensemble.model import Routed
@@ -32,7 +33,7 @@ from jaxunlearn.lm.lora.adding import has_adapter, merged_weights
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.decoder import abstract
 
-GENERATION = "generation_config.json"
+GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
 _SMALL_FILES = (GENERATION, GUARANTEE, *tokenizers.FILES)
 
 
@@ -91,11 +92,11 @@ def save(model: LanguageModel, folder: str | os.PathLike[str], *, merge: bool | 
                 "An ensemble's adapters cannot be merged into one model, since each prompt is answered by one of "
                 "them alone. Leave merge out, and they are written with their router."
             )
-        ensembles.write(joined, model, folder, _text_documents(joined))
+        ensembles.write(joined, model, folder, _beside_adapters(joined))
         return
     if merge is False or (merge is None and _stands_alone(model)):
         documents, arrays = adapters.written(model)
-        write_folder(folder, _text_documents(model) | documents, arrays)
+        write_folder(folder, _beside_adapters(model) | documents, arrays)
         return
     params = merged_weights(model)
     documents = _text_documents(model) | history_documents(model, named_weights(model.config, params))
@@ -157,17 +158,22 @@ def _base(folder: Path, given: Any, dtype: Any, mesh: Mesh | None) -> LanguageMo
 def _as_tuned(base: LanguageModel, folder: Path) -> LanguageModel:
     """With any tokenizer, chat template and generation settings that were saved beside the adapter."""
     files = contents(folder, *tokenizers.FILES)
-    files = files if tokenizers.is_whole(files) else dict(base.tokenizer.files) | files
+    if not tokenizers.is_whole(files):
+        # A template in a file of the base would come before one in these settings.
+        has_template = decoded(folder / _TOKENIZER, files.get(_TOKENIZER, b"{}")).get("chat_template")
+        files = {
+            name: own for name, own in base.tokenizer.files if not (has_template and name.endswith(".jinja"))
+        } | files
     return base.replace(**_text_settings(dict(base.documents) | contents(folder, GENERATION), files))
 
 
 def _needed(folder: Path) -> list[str]:
     if (folder / ADAPTER).exists():
         read_settings(folder, adapters.TASK)
-        return [BASE, GUARANTEE, "tokenizer.json", "tokenizer_config.json"]
+        return [BASE, GUARANTEE, "tokenizer.json", _TOKENIZER]
     configs.read(read_config(folder))
     vocabulary = [] if tokenizers.is_whole(contents(folder, *tokenizers.FILES)) else ["tokenizer.json"]
-    return [*vocabulary, "tokenizer_config.json"]
+    return [*vocabulary, _TOKENIZER]
 
 
 def _stands_alone(model: LanguageModel) -> bool:
@@ -199,3 +205,8 @@ def _text_documents(model: LanguageModel) -> dict[str, Any]:
     settings = json.loads(documents.pop(CONFIG))
     older = {name: settings[name] for name in generation_settings.NAMES if settings.get(name) is not None}
     return {GENERATION: older} | documents | dict(model.tokenizer.files)
+
+
+def _beside_adapters(model: LanguageModel) -> dict[str, Any]:
+    config = json.loads(dict(model.documents)[CONFIG])
+    return _text_documents(model) | standing_alone(dict(model.tokenizer.files), config)

@@ -18,7 +18,7 @@ from tests.lm.test_lora import KEY, TOKENS, shares_base, tuned
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FAMILIES = ["gpt2", "gpt-neo", "opt projected, norm last", "llama3", "qwen2", "qwen3", "mistral", "gemma2", "gemma3"]
-FAMILIES += ["phi3", "gpt-neox"]
+FAMILIES += ["ministral", "phi3", "gpt-neox"]
 OPTIONS = {
     "patterns": {
         "rank_pattern": {"q_proj": 5, r"layers\.1\..*proj": 1},
@@ -211,6 +211,30 @@ def test_the_template_beside_an_adapter_is_used(folder):
         path.unlink()
     (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     assert {"chat_template.jinja", "tokenizer.json"} <= dict(ju.lm.load(folder).tokenizer.files).keys()
+
+
+def test_a_template_in_the_settings_beside_an_adapter_comes_before_the_file_of_its_base(chat_folder, tmp_path):
+    ju.lm.save(tuned(ju.lm.load(chat_folder)), tmp_path)
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        (tmp_path / name).unlink()
+    edit(tmp_path / "tokenizer_config.json", chat_template="{% for m in messages %}>{{ m.content }}{% endfor %}")
+    model = ju.lm.load(tmp_path)
+    data = ju.lm.dataset(model, [[{"role": "assistant", "content": "a"}]])
+    assert model.tokenizer.decode(data.read()["tokens"][0]) == ">a"
+
+
+@pytest.mark.parametrize(("variant", "named"), [("gpt2", None), ("qwen2", "GPT2Tokenizer"), ("phi3", "LlamaTokenizer")])
+def test_transformers_opens_the_same_tokenizer_beside_an_adapter(transformers, variant, named, tiny_folder, tmp_path):
+    """There it has no config.json to choose the class by."""
+    peers.written(transformers, variant, tmp_path / "base", tiny_folder)
+    (tmp_path / "base" / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named} if named else {}))
+    edit(tmp_path / "base" / "tokenizer.json", normalizer={"type": "Lowercase"})
+    model = ju.lm.with_lora(ju.lm.load(tmp_path / "base"), rank=1, key=KEY)
+    ju.lm.save(model, tmp_path / "out")
+    text = "The cafe\u0301 is on the left"
+    for folder in ("base", "out"):
+        theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / folder)(text).input_ids
+        assert theirs == model.tokenizer.encode(text) == ju.lm.load(tmp_path / folder).tokenizer.encode(text)
 
 
 def test_an_adapter_that_may_hide_what_its_base_knows_is_saved_merged(adapted, tmp_path):
