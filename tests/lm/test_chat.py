@@ -149,6 +149,10 @@ def test_a_template_cannot_take_all_the_memory(tiny):
 def test_arguments_that_would_be_ignored_are_refused(tiny):
     with pytest.raises(ju.InputError, match=r"pass \[messages\]"):
         ju.lm.dataset(tiny, talk("q", "a"))
+    with pytest.raises(ju.InputError, match="list of records"):
+        ju.lm.dataset(tiny, [{"messages": talk("q", "a")}])
+    with pytest.raises(ju.InputError, match="whole table"):
+        ju.lm.dataset(tiny, pd.DataFrame({"messages": [talk("q", "a")]}))
     with pytest.raises(ju.InputError, match="Leave prompts out"):
         ju.lm.dataset(tiny, [talk("q", "a")], prompts=["p"])
     with pytest.raises(ju.InputError, match="not conversations"):
@@ -166,6 +170,7 @@ ROWS = [talk("Who?", 'Ada, "the"\nfirst.', system=""), talk("q", "a", "r", "b")]
         ("a.json", json.dumps([{"id": at, "messages": row} for at, row in enumerate(ROWS)]), ROWS),
         ("a.json", json.dumps({"messages": dict(enumerate(ROWS))}), ROWS),
         ("a.json", json.dumps({"messages": ROWS[0]}), ROWS[:1]),
+        ("a.csv", pd.DataFrame({"messages": map(json.dumps, ROWS), "system": "", "tools": "[]"}).to_csv(), ROWS),
         ("a.csv", pd.DataFrame({"id": [1, 2], "messages": map(json.dumps, ROWS)}).to_csv(index=False), ROWS),
         ("a.jsonl", json.dumps({"messages": ROWS[0], "text": "plain"}), ["plain"]),
     ],
@@ -181,6 +186,10 @@ def test_a_table_is_never_misread_as_plain_texts(tmp_path):
     assert ju.lm.read_texts(path, column="messages") == ["[]", "hi"]
     with pytest.raises(ju.InputError, match="are not lists of a role"):
         ju.lm.read_texts(path)
+    for message in ({"from": "gpt", "value": "a"}, {"name": "n", "role": "assistant", "content": "a"}):
+        pd.DataFrame({"chat": [json.dumps([message])]}).to_csv(path)
+        with pytest.raises(ju.InputError, match="'role' and"):
+            ju.lm.read_texts(path, column="chat")
     path.write_text("a stray line\nid,messages\n1,x\n")
     with pytest.raises(ju.InputError, match="line 1 above it"):
         ju.lm.read_texts(path)
@@ -194,6 +203,8 @@ def test_a_table_is_never_misread_as_plain_texts(tmp_path):
         ({"messages": "secret"}, "mixes conversations with plain texts, at line 2"),
         ({"messages": str(talk("q", "secret"))}, "line 2: 'messages' is not valid JSON"),
         ({"messages": ROWS[0], "prompt": "secret"}, "line 2: its 'prompt' is none"),
+        ({"messages": ROWS[0], "system": "secret"}, "line 2: its 'system' is none"),
+        ({"messages": ROWS[0], "tools": [{"name": "secret"}]}, "line 2: its 'tools' is none"),
         ({"mesages": talk("q", "secret")}, "line 2: there is no 'messages'"),
     ],
 )

@@ -18,7 +18,7 @@ from jaxunlearn.tables.records import MOST_BYTES, SUFFIXES, Record, limited, rea
 Split: TypeAlias = Literal["paragraphs", "lines", "file"]
 _TEXT, _MESSAGES = "text", "messages"
 _NO_HEADER = "has no header with"
-_JSON_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_OBJECTS, _KEY = re.compile(r"\s*\[\s*\{"), re.compile(r"""["'](role|content|from|value)["']\s*:""")
 
 
 class Passage(NamedTuple):
@@ -106,9 +106,15 @@ def _records(path: Path, column: str | None, encoding: str | None) -> tuple[list
     return read_records(path, [_MESSAGES], encoding) if by_columns else records, _MESSAGES
 
 
+def _spells_messages(text: str) -> bool:
+    """Also in ShareGPT's form, which is then refused, and not read as prose."""
+    keys = set(_KEY.findall(text)) if _OBJECTS.match(text) else set()
+    return bool(keys & {"role", "content"}) or keys == {"from", "value"}
+
+
 def _conversation(record: Record, column: str) -> Messages | None:
     value, is_meant = record.value(column), plain_name(column) == _MESSAGES
-    if isinstance(value, str) and plain_name(column) != _TEXT and _JSON_MESSAGES.match(value):
+    if isinstance(value, str) and plain_name(column) != _TEXT and _spells_messages(value):
         try:
             value = parsed(value)
         except ValueError:
@@ -130,8 +136,13 @@ def _passage(record: Record, column: str) -> Passage:
     )
     if (messages := _conversation(record, column)) is None:
         return Passage(record.place, record.text(column), prompt, name.strip())
-    if prompt and not any(message["content"].strip() == prompt.strip() for message in messages):
-        raise record.error("its 'prompt' is none of its messages, and would not be read. Make it one, or remove it.")
+    contents = [message["content"].strip() for message in messages]
+    for field in filter(record.has, ("prompt", "system", "tools")):
+        value = value.strip() if isinstance(value := record.value(field), str) else value
+        if field != plain_name(column) and value not in (None, "", [], "[]", *contents):
+            raise record.error(
+                f"its {field!r} is none of its messages, and would not be read. Make it one, or remove it."
+            )
     said, asked = (
         "\n".join(record.as_text(each["content"], column) for each in messages if (each["role"] == "assistant") == own)
         for own in (True, False)

@@ -40,6 +40,8 @@ def dataset(
             the source of another one.
     """
     require_language_model(model)
+    if is_conversation(texts) and not any("role" in each for each in texts if isinstance(each, Mapping)):
+        raise InputError("texts is a list of records. Pass one field of each, as in [row['messages'] for row in rows].")
     if is_conversation(texts):
         raise InputError("texts is one list of messages. For one conversation, pass [messages].")
     if not are_conversations(texts, chat_options):
@@ -85,6 +87,8 @@ def as_dataset(texts: Sequence[Text], ids: Any = None, subjects: Any = None) -> 
 def _checked(model: LanguageModel, name: str, texts: Any) -> list[Any]:
     if isinstance(texts, str | bytes | Mapping) or not hasattr(texts, "__len__") or not len(texts):
         raise InputError(f"{name} must be a list of one or more strings or token lists. For one text, pass [text].")
+    if hasattr(texts, "columns"):  # to iterate over a table gives its columns' names
+        raise InputError(f"{name} is a whole table. Pass one of its columns, as in table['text'].")
     if all(isinstance(text, str) for text in texts):
         return list(texts)
     rows = [np.asarray(row) for row in texts]
