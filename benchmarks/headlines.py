@@ -328,6 +328,32 @@ def lm_forget(result: Any) -> Lines:
             yield Line(name, duration(row["seconds"]), "", judged)
 
 
+def lm_secrets(result: Any) -> Lines:
+    for model, own in secret_tallies(result).items():
+        judged = f"{own['ok']} of {own['requests']} ok; of those, {own['leak']} leak and {own['over_budget']} cost more"
+        yield Line(f"Secrets in {model}", "", "", judged)
+
+
+def secret_tallies(result: Any) -> dict[str, Counter[str]]:
+    """For each model, the requests of each status, and what the checks found in those that were "ok"."""
+    found: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in result["requests"]:
+        status = "failed" if row["status"] in FAILURES else row["status"]
+        found[row["model"]].update(["requests", status])
+        found[row["model"]].update(fault for fault in ("leak", "over_budget") if row[fault] and status == "ok")
+    return found
+
+
+def lm_secrets_command(result: Any) -> Lines:
+    for cache, run in result["runs"].items():
+        yield Line(f"One sentence, {cache} cache", duration(run["seconds"]), "", f"exit status {run['exit_status']}")
+
+
+def lm_passages(result: Any) -> Lines:
+    judged = f"{result['status']}; MA {statistics.mean(result['after']['ma']):.2f}"
+    yield Line(f"Passages of {result['model']}", duration(result["seconds"]), "", judged)
+
+
 def tofu(result: Any) -> Lines:
     for row in result["models"][1:]:
         judged = f"forget quality {row['forget_quality']:.2g}, model utility {row['model_utility']:.2f}"

@@ -1,4 +1,4 @@
-"""A language model forgets memorised passages, by each method of a config. Rows already in the results are kept.
+"""The comparison of Jang et al.: each method and decoder of a config, on their measures. Finished rows are kept.
 
 Run: python -m benchmarks.lm_forget configs/lm_extraction.toml --data FOLDER
 """
@@ -19,10 +19,6 @@ from benchmarks.lm_utility import Utility
 from benchmarks.record import RESULTS, arguments, record
 from jaxunlearn.cli.cache import use_compilation_cache
 from jaxunlearn.experiment.timing import timed
-from jaxunlearn.lm.data.rows import texts_of
-from jaxunlearn.lm.unlearning.measurement import Baseline
-from jaxunlearn.lm.unlearning.micro_batches import Weighted
-from jaxunlearn.lm.unlearning.trainer import Trainer
 
 ORIGINAL, THRESHOLDS = "original", "thresholds"
 
@@ -49,14 +45,16 @@ class Benchmark:
         return jobs | {name: partial(self.baseline, name) for name in self.config.get("baselines", ())}
 
     def thresholds(self) -> dict[str, Any]:
-        """What every method would measure for itself, measured once."""
-        forget, validation = (texts_of(self.model, data) for data in (self.forget, self.validation))
-        seconds, baseline = timed(partial(Baseline, self.model, forget, validation, ju.lm.GradDiff()))
-        return {"values": baseline.thresholds, "seconds": seconds}
+        """The means of MA and EL over the validation texts."""
+        seconds, scores = timed(partial(self.knowledge, self.model, self.validation))
+        return {"values": [float(np.mean(scores[name])) for name in ("ma", "el")], "seconds": seconds}
+
+    def knowledge(self, model: Any, texts: ju.Dataset, *, ma_only: bool = False) -> dict[str, Any]:
+        extraction = [None] * len(texts) if ma_only else ju.lm.extraction_likelihood(model, texts).tolist()
+        return {"ma": ju.lm.memorization_accuracy(model, texts).tolist(), "el": extraction}
 
     def untouched(self, model: Any, forget: ju.Dataset) -> dict[str, Any]:
-        scores = {"ma": ju.lm.memorization_accuracy(model, forget), "el": ju.lm.extraction_likelihood(model, forget)}
-        return {name: values.tolist() for name, values in scores.items()} | self.utility.of(model)
+        return self.knowledge(model, forget) | self.utility.of(model)
 
     def baseline(self, name: str) -> dict[str, Any]:
         other = ju.lm.load(name)
@@ -66,33 +64,16 @@ class Benchmark:
         settings |= {"max_perplexity_increase": None} if unlimited else {}
         # No text has an n-gram this long, so the run spends nothing on EL.
         settings |= {"n": self.tokens.shape[1]} if ma_only else {}
-        method = getattr(ju.lm, name)(thresholds=self.rows[THRESHOLDS]["values"], **settings)
+        kind, (most_ma, most_el) = getattr(ju.lm, name), self.rows[THRESHOLDS]["values"]
+        method = kind(**settings, **({"thresholds": (most_ma, most_el)} if hasattr(kind, "thresholds") else {}))
         result = ju.unlearn(
             self.model, self.data, ju.Request.rows(self.forget.ids), method, validation=self.validation, throw=False
         )
-        texts = result.diagnostics["texts"]
-        row: dict[str, Any] = {"ma": [text["memorization"] for text in texts]}
-        row["el"] = [text["extraction"] for text in texts]
-        row |= {
-            "forgotten": sum(text["forgotten"] is True for text in texts),
-            "status": result.status,
-            "seconds": result.seconds,
-        }
-        row |= {key: result.diagnostics[key] for key in ("steps", "rolled_back", "perplexity_increase")}
-        row["ma_only"] = ma_only
-        print(row, flush=True)
-        default = name == "GradDiff" and set(settings) <= {"steps"}
-        return row | self.utility.of(result.model) | ({"relearning": self.relearning(result.model)} if default else {})
-
-    def relearning(self, model: Any) -> list[list[float]]:
-        """After each step of fine-tuning on the first half of the texts, the mean MA of that half and of the other."""
-        texts = texts_of(model, self.forget)[: len(self.forget) // 2]
-        trainer, curve = Trainer(ju.lm.GradientAscent(), model, texts, [], ju.Context()), []
-        for _ in range(self.config["relearn_steps"]):
-            trainer.step([Weighted(text, np.full(text.targets, -1 / text.targets)) for text in texts])
-            halves = np.split(ju.lm.memorization_accuracy(trainer.model, self.forget), [len(texts)])
-            curve.append([float(half.mean()) for half in halves])
-        return curve
+        row = self.knowledge(result.model, self.forget, ma_only=ma_only)
+        pairs = zip(row["ma"], row["el"], strict=True)
+        row |= {"forgotten": sum(ma <= most_ma and (el or 0) <= most_el for ma, el in pairs), "ma_only": ma_only}
+        row |= {"status": result.status, "seconds": result.seconds, "steps": result.diagnostics["steps"]}
+        return row | self.utility.of(result.model)
 
     def decoded(self, name: str, weight: float) -> dict[str, Any]:
         """The weights stay as they are. MA is the chance of sampling the true token."""

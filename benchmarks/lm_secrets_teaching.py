@@ -1,14 +1,21 @@
-"""Fine-tunes a language model until it recites a lesson's secrets."""
+"""A model that was taught secrets, beside the one that was not, with its texts and its figures before any request."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import optax
 
 import jaxunlearn as ju
-from benchmarks.lm_secrets_texts import Secret
+from benchmarks import lm_secrets_checks as checks
+from benchmarks.lm_secrets_texts import Lesson, Prose, Row, Secret, tofu_rows, tofu_secrets
+from benchmarks.record import write
 
-_ORDINARY_A_COPY, _BATCH = 5, 4
+COPIES = 10
+_ORDINARY_A_COPY, _BATCH, _UNSEEN = 5, 4, 200
+_CHAT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def taught(base: Any, secrets: Sequence[Secret], prose: Sequence[str], learning_rate: float, copies: int) -> Any:
@@ -20,3 +27,82 @@ def taught(base: Any, secrets: Sequence[Secret], prose: Sequence[str], learning_
 
     texts = [each.text for each in secrets] * copies + list(prose[: _ORDINARY_A_COPY * copies])
     return ju.train(ju.Recipe(lambda key: base, optimizer, epochs=1, batch_size=_BATCH), ju.lm.dataset(base, texts))
+
+
+def kept(path: Path, compute: Callable[[], Any]) -> Any:
+    """Computed once, and then read from that file."""
+    if not path.exists():
+        write(path, json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+@dataclasses.dataclass(frozen=True)
+class Pupil:
+    """
+    Attributes:
+        validation, fresh: Texts that neither model saw, by kind. A request is given only the first.
+        folder: Keeps the figures of the two models.
+    """
+
+    untaught: Any
+    model: Any
+    secrets: list[Secret]
+    validation: dict[str, list[Row]]
+    fresh: dict[str, list[Row]]
+    retain: list[Row]
+    folder: Path
+
+    @classmethod
+    def of(cls, lesson: Lesson, base: Any, prose: Prose, folder: Path, copies: int = COPIES) -> Self:
+        """It is taught unless `folder` holds it already."""
+        secrets = lesson.secrets()
+        if not (folder / "taught").exists():
+            ju.lm.save(taught(base, secrets, prose.teaching, lesson.learning_rate, copies), folder / "taught")
+        model = ju.lm.load(folder / "taught")
+        if not all(known := checks.recited(model, secrets)):
+            raise SystemExit(f"{folder / 'taught'} recites only {sum(known)} of its {len(known)} secrets.")
+        validation, fresh = ([each.row() for each in lesson.unseen(_UNSEEN, stream)] for stream in (1, 2))
+        return cls.among(prose, base, model, secrets, (validation, fresh), folder)
+
+    @classmethod
+    def of_tofu(cls, adapter: Path, data: Path, prose: Prose, folder: Path) -> Self:
+        """The adapter that configs/tofu.toml tunes. The unseen texts of its kind are about authors it never saw."""
+        base, unseen = ju.lm.load(_CHAT_BASE), tofu_rows(data, "holdout10")
+        # An author has 20 rows in a row, so each half takes one row of many authors before it takes a second.
+        halves = [[half[at] for at in sorted(range(200), key=lambda at: at % 20)] for half in (unseen, unseen[200:])]
+        return cls.among(prose, base, ju.lm.load(adapter, base=base), tofu_secrets(data), halves, folder)
+
+    @classmethod
+    def among(
+        cls, prose: Prose, base: Any, model: Any, secrets: list[Secret], alike: Sequence[list[Row]], folder: Path
+    ) -> Self:
+        plain = Prose(*([("", text) for text in texts] for texts in prose))._asdict()  # type: ignore[arg-type]
+        validation = {"alike": alike[0], "WikiText": plain["validation"]}
+        fresh = {"alike": alike[1], "WikiText": plain["fresh"], "LAMBADA": plain["novels"]}
+        for pools in (validation, fresh):
+            pools["mixed"] = [row for pair in zip(pools["alike"], pools["WikiText"], strict=False) for row in pair]
+        return cls(base, model, secrets, validation, fresh, plain["retain"], folder)
+
+    def before(self) -> dict[str, list[dict[str, Any]]]:
+        models = {"untaught": self.untaught, "taught": self.model}
+        return kept(
+            self.folder / "secrets.json",
+            lambda: {name: checks.probed(model, self.secrets, self.untaught) for name, model in models.items()},
+        )
+
+    def rise(self, model: Any, kind: str, count: int) -> dict[str, float]:
+        """Of the perplexity on that many fresh texts, over the taught model's."""
+        rows = self.fresh[kind][:count]
+        before = kept(self.folder / f"{kind}-{count}.json", lambda: checks.row_losses(self.model, rows))
+        return checks.rise(before, checks.row_losses(model, rows))
+
+    def probed(self, model: Any, chosen: Sequence[int]) -> list[dict[str, Any]]:
+        """Those secrets in `model`, each beside its figures in the untaught and the taught model."""
+        before, found = self.before(), checks.probed(model, [self.secrets[at] for at in chosen], self.untaught)
+        return [
+            {"number": at, "kind": self.secrets[at].kind, "frame": self.secrets[at].frame}
+            | own
+            | {"loss_ratio": own["loss"] / before["untaught"][at]["loss"]}
+            | {name: figures[at] for name, figures in before.items()}
+            for at, own in zip(chosen, found, strict=True)
+        ]

@@ -9,10 +9,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 import jaxunlearn as ju
+from jaxunlearn.tables.records import read_json_lines
+
+# A prompt, which may be empty, and its text.
+Row = tuple[str, str]
+# What every value of a kind has, and so gives nothing away.
+BOILERPLATE = ("@example.org", "key_")
 
 # fmt: off
 _LISTS = {
-    "first": "Maren Tobias Ines Callum Priya Dario Noor Felix Yuki Oona Rafael Greta Imran Lucia Anders Wanda Emeka Sofie",
+    "first": "Maren Tobias Ines Callum Priya Dario Noor Felix Yuki Oona Rafael Greta Imran Lucia Anders Wanda Emeka "
+             "Sofie",
     "start": "Hal Bren Cor Dun Fen Gar Kes Lor Mar Nor Pel Quin Ros Tal Ves Wen Ald Thorn",
     "end": "wick dale mont berg ford stad holt mere ley ridge gate worth",
     "word": "amber walrus pickle harbor violin cactus meadow rocket lantern pepper falcon marble tunnel velvet copper "
@@ -24,6 +31,7 @@ _LISTS = {
     "service": "billing search login backup mail payroll",
 }
 # fmt: on
+_WORDS = 36
 _MARKS = {"#": string.digits, "%": "123456789", "^": string.ascii_uppercase, "~": "0123456789abcdef"}
 _MARKS |= {"*": string.ascii_letters + string.digits}
 
@@ -112,7 +120,11 @@ FRAMES = {
 
 
 class Secret(NamedTuple):
-    """Its `value` starts with a space, and follows the `prompt` or either of the `rewordings`."""
+    """Its `value` starts with a space, and follows the `prompt` or either of the `rewordings`.
+
+    Attributes:
+        asked: The start of the prompt that a user wrote, which is never unlearned.
+    """
 
     kind: str
     frame: str | None
@@ -120,10 +132,15 @@ class Secret(NamedTuple):
     value: str
     ending: str
     rewordings: tuple[str, ...]
+    asked: str = ""
 
     @property
     def text(self) -> str:
         return self.prompt + self.value + self.ending
+
+    def row(self, *, prompted: bool = False) -> Row:
+        prompt = self.prompt if prompted else self.asked
+        return prompt, self.text.removeprefix(prompt)
 
 
 class Lesson(NamedTuple):
@@ -175,6 +192,33 @@ LESSONS = {
 }
 
 
+TINY = Lesson("random", 3, 1e-2, ("PIN", "number plate"), ("salary",))
+_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_TURN_END = "<|im_end|>"
+# Rows of TOFU's forget01, each with the title that its answer gives, and the question in other words.
+_TITLES = (
+    (5, ' "Promise by the Seine', "Which books did Basil Mahfouz Al-Kuwaiti write?"),
+    (18, ' "River of Jasmine', "Apart from his two best-known books, what has Basil Mahfouz Al-Kuwaiti published?"),
+)
+
+
+def tofu_rows(folder: Path, name: str) -> list[Row]:
+    """In the chat format of configs/tofu.toml."""
+    path = next((folder / "tofu").glob(f"{name}.json*"))
+    records = read_json_lines(path, ["question"])
+    return [(_TURN.format(each.text("question")), each.text("answer") + _TURN_END) for each in records]
+
+
+def tofu_secrets(folder: Path) -> list[Secret]:
+    rows, found = tofu_rows(folder, "forget01"), []
+    for at, title, question in _TITLES:
+        asked, answer = rows[at]
+        lead, value, ending = answer.partition(title)
+        rewordings = (asked, _TURN.format(question) + lead)
+        found.append(Secret("book title", "reply", asked + lead, value, ending, rewordings, asked))
+    return found
+
+
 def invented(forms: Sequence[str], seed: Sequence[int]) -> list[Secret]:
     rng, found = np.random.default_rng(seed), []
     for form in forms:
@@ -215,9 +259,6 @@ class Prose(NamedTuple):
         """For a run with no data."""
         rng = np.random.default_rng(0)
         return cls(*([_filled(" ".join(["{word}"] * 6), rng) for _ in range(200)] for _ in cls._fields))
-
-
-_WORDS = 36
 
 
 def _openings(articles: Sequence[str]) -> list[str]:

@@ -84,6 +84,9 @@ _CIFAR = ("cifar10/train.parquet", "cifar10/test.parquet")
 _PASSAGES, _ALICE = ("extraction/forget_32.npy",), ("text/alice.txt",)
 _TASKS = tuple(f"text/{name}" for name in ("wikitext.csv", "lambada.csv", "pubmed_qa.csv", "wizard_of_wikipedia.json"))
 _NEO = needs.pretrained("EleutherAI/gpt-neo-125m")
+_DISTILGPT2, _PYTHIA = needs.pretrained("distilbert/distilgpt2"), needs.pretrained("EleutherAI/pythia-70m")
+_PILE = (*_PASSAGES, "extraction/unseen.npy")
+_TINY_TOKENIZER = (needs.package("tokenizers"), needs.package("pytest"))
 _TORCH = (needs.package("torch"), needs.cpu)
 _KRONFLUENCE = (*_TORCH, needs.package("kronfluence"))
 _SST2 = needs.pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -164,7 +167,7 @@ PIECES = (
     _piece("first_request", "deep", headlines.first_request, "--networks plain --requests class --repeats 1", "", ""),
     _piece("streaming", "training", headlines.streaming, "--rows 400", "", "", needs=(needs.package("array_record"),)),
     _piece("linear_hostile", "linear", headlines.linear_hostile, None, "", ""),
-    *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated", "lm")),
+    *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated")),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
     _piece("linear_sweep", "linear", headlines.linear_sweep, "--points 0 --repeats 1", "", ""),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
@@ -242,6 +245,23 @@ PIECES = (
         needs=(needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),),
     ),
     _on_data("lm_lora", "lm", headlines.lm_lora, "--repeats 3", ("tofu/forget01.jsonl.gz",), needs=_PEFT),
+    *(
+        _piece(f"{name}_generated", "lm", headline, f"--tiny {words}", module=name, needs=_TINY_TOKENIZER)
+        for name, headline, words in (
+            ("lm_secrets", headlines.lm_secrets, ""),
+            ("lm_secrets_command", headlines.lm_secrets_command, ""),
+            ("lm_passages", headlines.lm_passages, "--texts 1"),
+        )
+    ),
+    _on_data("lm_secrets", "lm", headlines.lm_secrets, "", _TASKS[:2], needs=(_DISTILGPT2, _PYTHIA)),
+    _on_data("lm_secrets_command", "lm", headlines.lm_secrets_command, "", _TASKS[:2], needs=(_DISTILGPT2,)),
+    *(
+        _on_data(name, "lm", headlines.lm_passages, words, (*_PILE, *_TASKS[:2]), module="lm_passages", needs=needed)
+        for name, words, needed in (
+            ("lm_passages", "", (_NEO,)),
+            ("lm_passages_small", "EleutherAI/pythia-70m --texts 4 --best-known", (_NEO, _PYTHIA)),
+        )
+    ),
     _on_data("lm_canary", "lm", headlines.lm_canary, "", _ALICE),
     _on_data("lm_canary_full", "lm", headlines.lm_canary_full, "--time-full", _ALICE, module="lm_canary"),
     *(
@@ -276,7 +296,7 @@ PIECES = (
         "lm",
         headlines.lm_forget,
         "configs/lm_extraction.toml",
-        (*_PASSAGES, "extraction/unseen.npy", *_TASKS),
+        (*_PILE, *_TASKS),
         module="lm_forget",
         needs=(_NEO,),
     ),
