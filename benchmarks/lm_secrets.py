@@ -50,7 +50,7 @@ def checked(pupil: Pupil, result: ju.Result, ask: Ask, earlier: Sequence[int]) -
     """The budget is read against the taught model, on fresh text of the validation texts' kind."""
     secrets, fresh = pupil.probed(result.model, ask.secrets), pupil.rise(result.model, ask.validation, _FRESH_TEXTS)
     known = checks.recited(result.model, pupil.secrets)
-    others = [each for at, each in enumerate(known) if at not in (*earlier, *ask.secrets)]
+    others = [known[at] for at in pupil.known() if at not in (*earlier, *ask.secrets)]
     return {
         "status": result.status,
         "seconds": result.seconds,
@@ -65,7 +65,7 @@ def checked(pupil: Pupil, result: ju.Result, ask: Ask, earlier: Sequence[int]) -
 
 
 def ending(pupil: Pupil, model: Any, removed: Sequence[int]) -> dict[str, Any]:
-    others = [each for at, each in enumerate(pupil.secrets) if at not in removed]
+    others = [pupil.secrets[at] for at in pupil.known() if at not in removed]
     return {
         "secrets": pupil.probed(model, removed),
         "others_recited": checks.recited(model, others),
@@ -75,6 +75,7 @@ def ending(pupil: Pupil, model: Any, removed: Sequence[int]) -> dict[str, Any]:
 
 def run(name: str, series: Series, pupil: Pupil, folder: Path) -> None:
     """A request that fails hands on its model all the same, so that the series is always complete."""
+    pupil.require_known([at for ask in series.asks for at in ask.secrets])
     model, earlier = None, list[int]()
 
     def latest(done: int) -> Any:

@@ -62,6 +62,7 @@ def main() -> None:
         print(runs, flush=True)
         use_compilation_cache()
         pupil = pupil_of(name, args, folder)
+        pupil.require_known(list(sentences.values()))
         for cache, at in sentences.items():
             if (scratch / cache / "config.json").exists():
                 saved = ju.lm.load(scratch / cache)

@@ -59,8 +59,6 @@ class Pupil:
         if not (folder / "taught").exists():
             ju.lm.save(taught(base, secrets, prose.teaching, lesson.learning_rate, copies), folder / "taught")
         model = ju.lm.load(folder / "taught")
-        if not all(known := checks.recited(model, secrets)):
-            raise SystemExit(f"{folder / 'taught'} recites only {sum(known)} of its {len(known)} secrets.")
         validation, fresh = ([each.row() for each in lesson.unseen(_UNSEEN, stream)] for stream in (1, 2))
         return cls.among(prose, base, model, secrets, (validation, fresh), folder)
 
@@ -82,6 +80,15 @@ class Pupil:
         for pools in (validation, fresh):
             pools["mixed"] = [row for pair in zip(pools["alike"], pools["WikiText"], strict=False) for row in pair]
         return cls(base, model, secrets, validation, fresh, plain["retain"], folder)
+
+    def known(self) -> list[int]:
+        """The secrets that the taught model recites. Only those count."""
+        recited = kept(self.folder / "recited.json", lambda: checks.recited(self.model, self.secrets))
+        return [at for at, each in enumerate(recited) if each]
+
+    def require_known(self, chosen: Sequence[int]) -> None:
+        if unknown := sorted({*chosen} - {*self.known()}):
+            raise SystemExit(f"The model of {self.folder} does not recite the secrets {unknown}. Teach it for longer.")
 
     def before(self) -> dict[str, list[dict[str, Any]]]:
         models = {"untaught": self.untaught, "taught": self.model}
