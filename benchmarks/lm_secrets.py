@@ -79,7 +79,9 @@ def run(name: str, series: Series, pupil: Pupil, folder: Path) -> None:
     model, earlier = None, list[int]()
 
     def latest(done: int) -> Any:
-        return model or (ju.lm.load(folder / f"model-{done}") if done else pupil.model)
+        if model is not None:
+            return model
+        return ju.lm.load(folder / f"model-{done}") if done else pupil.model
 
     for done, ask in enumerate(series.asks):
         if not (path := folder / f"{done + 1}.json").exists():
