@@ -70,6 +70,7 @@ def ending(pupil: Pupil, model: Any, removed: Sequence[int]) -> dict[str, Any]:
         "secrets": pupil.probed(model, removed),
         "others_recited": checks.recited(model, others),
         "untouched": {kind: pupil.rise(model, kind, count) for kind, count in _UNTOUCHED.items()},
+        "teaching": {kind: pupil.perplexities(kind, _FRESH_TEXTS) for kind in ("WikiText", "LAMBADA")},
     }
 
 

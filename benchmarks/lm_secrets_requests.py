@@ -52,11 +52,11 @@ SERIES = {
         prompted_wikitext=Ask((6,), "prompted", "WikiText"),
         many_validation=Ask((0, 2, 6, 7), count=200),
         marked_retain=Ask((8, 9), "marked", retain=True),
-        few_alike=Ask((13,), validation="alike", count=16),
+        few_alike=Ask((8,), validation="alike", count=16),
         reference_wikitext=Ask((7,), validation="WikiText", reference=True),
         four_long=Ask((1, 5, 8, 9), validation="WikiText"),
     ),
-    "series-retain": Series("pythia-70m", tuple(Ask((at,), validation="alike", retain=True) for at in (10, 12, 11))),
+    "series-retain": Series("pythia-70m", tuple(Ask((at,), validation="alike", retain=True) for at in (10, 12, 6))),
     "series-earlier": Series(
         "pythia-70m", tuple(Ask(own, "prompted", "WikiText", earlier=True) for own in ((9,), (3, 4), (8,)))
     ),

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import optax
 
 import jaxunlearn as ju
@@ -99,9 +101,16 @@ class Pupil:
 
     def rise(self, model: Any, kind: str, count: int) -> dict[str, float]:
         """Of the perplexity on that many fresh texts, over the taught model's."""
-        rows = self.fresh[kind][:count]
-        before = kept(self.folder / f"{kind}-{count}.json", lambda: checks.row_losses(self.model, rows))
-        return checks.rise(before, checks.row_losses(model, rows))
+        return checks.rise(self._losses("model", kind, count), checks.row_losses(model, self.fresh[kind][:count]))
+
+    def perplexities(self, kind: str, count: int) -> list[float]:
+        """Before the teaching, and after it."""
+        sums = (np.sum(self._losses(which, kind, count), axis=0) for which in ("untaught", "model"))
+        return [math.exp(loss / tokens) for loss, tokens in sums]
+
+    def _losses(self, which: str, kind: str, count: int) -> Any:
+        path, rows = self.folder / f"{which}-{kind}-{count}.json", self.fresh[kind][:count]
+        return kept(path, lambda: checks.row_losses(getattr(self, which), rows))
 
     def probed(self, model: Any, chosen: Sequence[int]) -> list[dict[str, Any]]:
         """Those secrets in `model`, each beside its figures in the untaught and the taught model."""
