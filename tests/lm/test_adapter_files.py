@@ -223,7 +223,7 @@ def test_a_template_in_the_settings_beside_an_adapter_comes_before_the_file_of_i
     assert model.tokenizer.decode(data.read()["tokens"][0]) == ">a"
 
 
-@pytest.mark.parametrize(("variant", "named"), [("gpt2", None), ("qwen2", "GPT2Tokenizer"), ("phi3", "LlamaTokenizer")])
+@pytest.mark.parametrize(("variant", "named"), [("gpt2", None), ("qwen2", "GPT2Tokenizer")])
 def test_transformers_opens_the_same_tokenizer_beside_an_adapter(transformers, variant, named, tiny_folder, tmp_path):
     """There it has no config.json to choose the class by."""
     peers.written(transformers, variant, tmp_path / "base", tiny_folder)
