@@ -47,7 +47,7 @@ def with_saved_history(model: _Model, folder: Path, weights: Mapping[str, Any]) 
 def history_documents(model: Model, weights: Mapping[str, Any]) -> dict[str, Any]:
     """The file by name, unless there is nothing to keep."""
     guarantee, failure = model.guarantee, model.history.failure
-    entry = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
+    entry: dict[str, Any] = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
     entry |= {"tuned_on": _tunings(model.history)} if model.is_language and model.history.tunings else {}
     entry |= {"sha256": values_digest(weights)} if guarantee or failure else {}
     return {GUARANTEE: entry} if any(entry.values()) else {}

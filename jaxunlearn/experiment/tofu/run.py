@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -76,7 +76,7 @@ class Run:
             fitted = self._adapters("adapters", self.rows.training, exact.shards)
             outcomes.append(replayed := self._outcome(EXACT, self._replayed(fitted), self._ensemble))
         outcomes += [self._outcome(entry.title, self._unlearned(entry, tuned.made)) for entry in self.config.methods]
-        sharded = exact and Sharded(fitted, replayed, self._adapters("fresh", self.retained, exact.shards))
+        sharded = Sharded(fitted, replayed, self._adapters("fresh", self.retained, exact.shards)) if exact else None
         return results(self.config, self.rows, outcomes, sharded)
 
     @property
@@ -114,7 +114,7 @@ class Run:
         def work(folder: Path) -> dict[str, Any]:
             recipe = self.recipe(self.config.tuning)
             model, cost = _cost(lambda: train(recipe, data, seed=self.config.seed, progress=self.progress))
-            _save(model, folder)
+            _save(cast(LanguageModel, model), folder)
             return cost
 
         return self._stage(kind, work, **self._fit_settings(data, self.config.tuning))
