@@ -49,8 +49,10 @@ def _federated() -> Family:
 def _language_models() -> Family:
     from jaxunlearn.lm import GradDiff, LanguageModel
     from jaxunlearn.lm.ensemble.model import Routed, profile
+    from jaxunlearn.lm.recovery.trials import Recovery
 
-    return Family(LanguageModel, lambda model, change: GradDiff(), routing=Routing(profile, Routed.of))
+    routing = Routing(profile, Routed.of)
+    return Family(LanguageModel, lambda model, change: GradDiff(), routing=routing, recovery=Recovery)
 
 
 FAMILIES.update(

@@ -19,10 +19,13 @@ from jaxunlearn.audit.verdict.comeback import Relearner
 from jaxunlearn.audit.verdict.distances import weight_distance
 from jaxunlearn.audit.verdict.exact import Verifier, settled
 from jaxunlearn.audit.verdict.internals import Inspector
-from jaxunlearn.core.data.dataset import Dataset
+from jaxunlearn.audit.verdict.recovery import recovered
+from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.request import Change, Request
 from jaxunlearn.core.errors import InputError, RequestError, SourceError, require_number
+from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.models.model import Model, require_model
+from jaxunlearn.core.recovery import Trial
 from jaxunlearn.core.unlearn import Result, resolve_for
 from jaxunlearn.training.retrain import Trainer
 
@@ -50,10 +53,13 @@ def evaluate(
     trainer_seed: int | None = None,
     request_id: str | None = None,
     requested_at: date | str | None = None,
+    rewordings: Dataset | None = None,
+    relearn_steps: int = 8,
 ) -> Report:
     """Did the model forget? Compare it with honest retrains, and check that the same tests catch the original.
 
     An exact guarantee is checked directly, which settles the verdict for any number of rows and needs no references.
+    A language model is judged on each text, by attempts to recover it; one reference is enough for those.
 
     Args:
         original: The model before the request.
@@ -81,10 +87,13 @@ def evaluate(
         trainer_seed: The seed of that retrain; by default the one that `unlearn` was given.
         request_id: Your own reference, for the report's record. Put no name in it.
         requested_at: When the request reached you, likewise: a day, or a time with its zone.
+        rewordings: For a language model, the secrets after other prompts, from `ju.lm.dataset(..., prompts=...)`.
+        relearn_steps: For a language model, the steps of each relearning run.
     """
     asked = provenance.begun(request_id, requested_at)
-    settings = Settings(max_drop, max_loss_increase, alpha, internals, name_rows, pictures, seed)
-    auditor = Auditor(original, data, request, holdout, references, settings, Verifier(verify, trainer, trainer_seed))
+    settings = Settings(max_drop, max_loss_increase, alpha, internals, name_rows, pictures, seed, relearn_steps)
+    verifier = Verifier(verify, trainer, trainer_seed)
+    auditor = Auditor(original, data, request, holdout, references, settings, verifier, rewordings)
     return auditor.report(unlearned, shadows=shadows, reruns=reruns, retrain_seconds=retrain_seconds, asked=asked)
 
 
@@ -100,8 +109,15 @@ class Auditor:
         references: Any,
         settings: Settings,
         verifier: Verifier | None = None,
+        rewordings: Dataset | None = None,
     ) -> None:
         require_model(original, "original", "See ju.Model.from_nnx.")
+        self._recovery = FAMILIES[original.kind]().recovery if original.kind in FAMILIES else None
+        if rewordings is not None:
+            require_dataset("rewordings", rewordings)
+            if self._recovery is None:
+                raise InputError(f"rewordings serve a model from ju.lm.load, not a {type(original).__name__}.")
+        self._rewordings, self._recoveries = rewordings, dict[tuple[Model, ...], Any]()
         self._settings, self._original, self._verifier = settings, original, verifier or Verifier()
         # Weak, so that each method's scores go with its report.
         self._kit_accuracies = WeakKeyDictionary[Scores, float]()
@@ -171,7 +187,24 @@ class Auditor:
         found = self._verifier(self._original, unlearned, self._change, damaged=damaged)
         if found.holds is None:
             require_auditable(self._change, found.account)
+            if self._recovery is not None:
+                report = recovered(report, self._trials(model, scores, tuple(models)), self._settings)
         return settled(report, found)
+
+    def _trials(self, model: Model, scores: Scores, references: tuple[Model, ...]) -> Sequence[Trial] | str:
+        if not references:
+            return "It needs a model that never saw the texts, passed whole in references."
+        if len(self._change.replacement) or self._change.columns:
+            return "It needs a request that only deletes texts."
+        if not all(group.finite.all() for group in scores.groups):
+            return "The model's outputs are not finite."
+        if references not in self._recoveries and self._recovery is not None:
+            steps = self._settings.relearn_steps * self._settings.internals
+            texts = self._change, self._rows.holdout, self._rewordings
+            self._recoveries[references] = self._recovery(
+                self._original, references, *texts, steps, self._settings.seed
+            )
+        return self._recoveries[references](model)
 
     def _model(self, name: str, unlearned: Result | Model) -> Model:
         model = unlearned.model if isinstance(unlearned, Result) else unlearned

@@ -4,6 +4,8 @@ import dataclasses
 
 from jaxunlearn.core.errors import require_choice, require_count, require_number
 
+_MOST_RELEARN_STEPS = 10_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -14,6 +16,7 @@ class Settings:
     name_rows: bool = False
     pictures: bool = False
     seed: int = 0
+    relearn_steps: int = 8
 
     def __post_init__(self) -> None:
         require_number("max_drop", self.max_drop, zero=True, below=1)
@@ -23,3 +26,4 @@ class Settings:
         require_choice("name_rows", self.name_rows, (True, False))
         require_choice("pictures", self.pictures, (True, False))
         require_count("seed", self.seed, least=0)
+        require_count("relearn_steps", self.relearn_steps, most=_MOST_RELEARN_STEPS)

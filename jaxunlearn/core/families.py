@@ -20,6 +20,9 @@ class Routing(NamedTuple):
 class Family(NamedTuple):
     """A subclass of `Model`, the method for a model and a `Change` when the user names none, and what serves
     `ju.influence`, `Model.verify` and `ju.sisa`.
+
+    `recovery(original, references, change, holdout, rewordings, steps, seed)` gives the audit a function from a model
+    to its list of `Trial`s, or to the reason why it has none. The first trial must catch the original on every row.
     """
 
     model: Any
@@ -27,6 +30,7 @@ class Family(NamedTuple):
     influence: Callable[..., Any] | None = None
     verify: Callable[..., Any] | None = None
     routing: Routing | None = None
+    recovery: Callable[..., Any] | None = None
 
 
 # By `Model.kind`. Each entry imports its family when it is called. A file only chooses among these: it names no code.

@@ -212,6 +212,27 @@ class Comeback:
 
 
 @dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One way to get forgotten texts back from a language model. Figures are in nats.
+
+    Attributes:
+        setting: The rate and the checkpoint at which relearning recovered the most.
+        excess, limit: How far each model's worst span is outside what the references allow, and how far it may be.
+        worst_text: Each model's loss on the audited model's worst text; for sampling, how much of it each wrote.
+        texts, failed, caught: How many were tried; and are over the limit, in the audited model and in the original.
+    """
+
+    title: str
+    setting: str | None
+    excess: Figure
+    limit: float
+    worst_text: Figure
+    texts: int
+    failed: int
+    caught: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Histogram:
     """Row counts by loss. The first and last bins also take what lies beyond them.
 
@@ -293,6 +314,7 @@ class Contents:
     each_row: People | None = None
     epsilon: Epsilon | None = None
     relearning: dict[str, Comeback] | None = None
+    recovery: dict[str, Attempt] | None = None
     distances: dict[str, Figure]
     internals: dict[str, Figure]
     forgetting: dict[str, float | None] | None

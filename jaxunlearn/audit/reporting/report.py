@@ -49,6 +49,7 @@ class Report(Contents):
             with `name_rows`. In data without subjects, each row counts as a person.
         epsilon: With shadows, a `lower_bound` on the method's ε, the `original`'s, and any `certified` ε.
         relearning: For "rows" and for "classes", whether they come back when a network trains on retain rows only.
+        recovery: For a language model, what each attempt to get the texts back found.
         distances: To the references: "kl_forget", "kl_holdout", "wasserstein_forget", "wasserstein_holdout",
             "agreement_forget", "agreement_holdout", "largest_class_gap" and "weights". In each, `references` is the
             same distance between honest retrains.

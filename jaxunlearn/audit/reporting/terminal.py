@@ -19,6 +19,7 @@ def account(report: Contents) -> str:
     blocks = [
         [paragraph(f"Verdict: {report.verdict}. {report.summary}"), *_items(report.findings)],
         [paragraph(line) for line in (wording.request_text(report.request), _outcome(report)) if line],
+        [_attempts(report)],
         [_figures(report)],
         list(map(paragraph, _measures(report))),
         [paragraph(f"Covers: {report.covers}")],
@@ -75,6 +76,19 @@ def _measures(report: Contents) -> Iterator[str]:
             for model in ("unlearned", "references")
         )
         yield f"Relearning: in {each.steps:,} steps on retain rows, {each.title} goes {ours}; the references' {theirs}."
+
+
+def _attempts(report: Contents) -> str:
+    if not (attempts := list((report.recovery or {}).values())):
+        return ""
+    columns = {
+        "excess in nats, by": [each.title for each in attempts],
+        "unlearned": [number(each.excess.unlearned) for each in attempts],
+        "original": [number(each.excess.original) for each in attempts],
+        "limit": [number(each.limit) for each in attempts],
+        "texts over it": [f"{each.failed:,} of {each.texts:,}" for each in attempts],
+    }
+    return table(columns, left=list(columns)[:1])
 
 
 def _figures(report: Contents) -> str:

@@ -21,14 +21,14 @@ _SUSPECT = 0.01
 
 _Test = TypeVar("_Test", Check, Evidence)
 
-_SUMMARIES: dict[Verdict, str] = {
+SUMMARIES: dict[Verdict, str] = {
     "leak": "The model still shows what it was meant to forget.",
     "utility_lost": "The model no longer works as well as it should.",
     "over_forgotten": "The model was pushed past a retrain, which gives away what it forgot.",
     "inconclusive": "This audit cannot tell whether the model forgot.",
     "no_leak_detected": "No check surely tells the model from a retrain, and most of the original's signal is gone.",
 }
-_FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
+FAILURES: tuple[Verdict, ...] = ("leak", "utility_lost", "over_forgotten")
 _UNMOVED = {
     "output_change": "The model has at most masked {} at the output: the odds among the other classes are exactly the "
     "original's.",
@@ -75,14 +75,14 @@ def decide(
     covers, share = _covers(checks, roles, references), signal_left(checks, roles)
     left = [] if isinstance(share, str) else [_share_finding(share)]
     left += [people.finding()] if people else []
-    failed = [check for failure in _FAILURES for check in checks if check.failure == failure]
+    failed = [check for failure in FAILURES for check in checks if check.failure == failure]
     if failed and (verdict := failed[0].failure):
         failed.sort(key=lambda check: (check.failure != verdict, check.p_value or 0))
         findings = list(map(_finding, failed)) + (left if verdict == "leak" else [])
-        return Words(verdict, _SUMMARIES[verdict], findings, covers, [_REMEDIES[verdict]])
+        return Words(verdict, SUMMARIES[verdict], findings, covers, [_REMEDIES[verdict]])
     if doubts := _doubts(checks, evidence, roles, references, settings, people) + ([_TIED] if tied else []):
         findings, advice = (list(dict.fromkeys(texts)) for texts in zip(*doubts, strict=True))
-        return Words("inconclusive", _SUMMARIES["inconclusive"], findings, covers, advice)
+        return Words("inconclusive", SUMMARIES["inconclusive"], findings, covers, advice)
     caught = [_catching(own) for each, own in parts(checks, roles) if each.required]
     controls = [max(own, key=_original_gap) for own in caught if own]
     findings, advice = [*map(_finding, controls[:_MOST_CONTROLS_SHOWN]), *left], []
@@ -91,7 +91,7 @@ def decide(
         advice.append("To tell whether that gap is chance, audit again with more references or more rows.")
     if roles.single.any() and not any(check.name == "u_lira" for check in checks):
         advice.append("For the strongest attack, U-LiRA, pass shadows=ju.audit.shadows(..., method=your method).")
-    return Words("no_leak_detected", _SUMMARIES["no_leak_detected"], findings, covers, advice)
+    return Words("no_leak_detected", SUMMARIES["no_leak_detected"], findings, covers, advice)
 
 
 def signal_left(checks: Sequence[Check], roles: Roles) -> Share | str:

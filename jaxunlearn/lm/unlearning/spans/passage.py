@@ -37,11 +37,11 @@ class Passage(NamedTuple):
 
     def lead(self, scores: TokenScores) -> float:
         """How far the model is ahead on the run of tokens where it is furthest ahead, or 0."""
-        return float(max(0, *(_best_runs(leads).max() for leads in self._leads(scores, LOWEST))))
+        return float(max(0, *(best_runs(leads).max() for leads in self._leads(scores, LOWEST))))
 
     def known(self, scores: TokenScores) -> np.ndarray:
         """Which targets the model knows better than it should."""
-        found = [(_best_runs(leads) > _FOUND_LEAD) & (leads > 0) for leads in self._leads(scores, _FOUND_BELOW)]
+        found = [(best_runs(leads) > _FOUND_LEAD) & (leads > 0) for leads in self._leads(scores, _FOUND_BELOW)]
         return np.logical_or.reduce(found)
 
     def _leads(self, scores: TokenScores, share: float) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +67,7 @@ def spans_of(text: Text, known: np.ndarray) -> list[np.ndarray]:
     return np.split(numbers, np.flatnonzero(np.diff(text.places[numbers]) > 2) + 1) if len(numbers) else []
 
 
-def _best_runs(leads: np.ndarray) -> np.ndarray:
+def best_runs(leads: np.ndarray) -> np.ndarray:
     """For each token, the highest sum of the runs that hold it."""
     sums = np.concatenate([[0], np.cumsum(leads)])
     return np.maximum.accumulate(sums[:0:-1])[::-1] - np.minimum.accumulate(sums[:-1])

@@ -1,0 +1,28 @@
+"""What a family's attempts to recover forgotten rows find. The audit judges them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Trial(NamedTuple):
+    """One attempt on every model. Arrays are models by rows: the audited model, the original, then the references.
+
+    Attributes:
+        name: Trials that differ only in their `setting`, such as a rate and a checkpoint, share it.
+        title, setting: They go into reports, so they quote no row.
+        rows: For each column, a number that tells its row from the others.
+        excess: How far the row's worst part is outside what the references allow. Each of them is set beside the rest.
+        limit: The excess that an honest retrain may reach by chance.
+        values: The figure that a report shows beside the excess.
+        overshoots: An excess is on the far side of the references, and is no sign of knowing the row.
+    """
+
+    name: str
+    title: str
+    setting: str | None
+    rows: np.ndarray
+    excess: np.ndarray
+    limit: float
+    values: np.ndarray
+    overshoots: bool = False

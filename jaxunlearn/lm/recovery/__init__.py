@@ -1,0 +1,1 @@
+"""Attempts to get forgotten texts back from a language model, for the audit."""
