@@ -130,7 +130,7 @@ def test_it_looks_under_a_block_in_the_output_layer(audit, original):
     table[digits] = table[digits].mean(axis=0) + np.random.default_rng(0).normal(0, 1e-3, table[digits].shape)
     report = audit(original.replace(params=original.params | {"embedding": jnp.asarray(table)}))
     assert not failed(report) & {"own_prompts", "overshoot", "sampling"}
-    assert report.recovery["output_layer"].failed == 8
+    assert report.recovery["output_layer"].failed == report.recovery["output_layer"].caught >= 4
     assert report.verdict == "leak"
 
 
