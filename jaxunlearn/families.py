@@ -47,12 +47,12 @@ def _federated() -> Family:
 
 
 def _language_models() -> Family:
-    from jaxunlearn.lm import GradDiff, LanguageModel
+    from jaxunlearn.lm import LanguageModel, SpanEdit
     from jaxunlearn.lm.ensemble.model import Routed, profile
     from jaxunlearn.lm.recovery.trials import Recovery
 
     routing = Routing(profile, Routed.of)
-    return Family(LanguageModel, lambda model, change: GradDiff(), routing=routing, recovery=Recovery)
+    return Family(LanguageModel, lambda model, change: SpanEdit(), routing=routing, recovery=Recovery)
 
 
 FAMILIES.update(

@@ -12,7 +12,7 @@ from jaxunlearn.core.errors import StorageError
 from jaxunlearn.core.printing import escape_formula, table
 from jaxunlearn.core.unlearn import Result
 from jaxunlearn.lm.data.passages import Passage
-from jaxunlearn.lm.metrics.spans import MOST_BITS
+from jaxunlearn.lm.unlearning.spans.passage import MOST_LEAD
 
 CSV, JSON = "report.csv", "report.json"
 _MOST_ROWS, _WIDEST_ID = 200, 40
@@ -66,7 +66,7 @@ def summary(report: dict[str, Any]) -> str:
         "text": [row["id"] if len(row["id"]) <= _WIDEST_ID else row["id"][: _WIDEST_ID - 3] + "..." for row in shown],
         "tokens": [f"{row['tokens']:,}" for row in shown],
         **{name: ["-" if row[key] is None else f"{row[key]:.3f}" for row in shown] for name, key in figures.items()},
-        "worst span": [f"{row['ranked_span_bits']:.1f}" for row in shown],
+        "worst span": [f"{row['span_bits']:.1f}" for row in shown],
         "forgotten": [{True: "yes", False: "NO", None: "cannot tell"}[row["forgotten"]] for row in shown],
     }
     lines = [table(columns, left=["text"])]
@@ -75,7 +75,7 @@ def summary(report: dict[str, Any]) -> str:
     limit = "not needed" if thresholds["extraction"] is None else f"{thresholds['extraction']:.3f}"
     lines += [
         "",
-        f"Thresholds: MA {thresholds['memorization']:.3f}, {extraction} {limit}, worst span {MOST_BITS:g} bits",
+        f"Thresholds: MA {thresholds['memorization']:.3f}, {extraction} {limit}, worst span {MOST_LEAD / 0.693:.1f} bits",
         f"Validation perplexity: {report['perplexity_before']:.4g} before, {report['perplexity_increase']:+.1%} after",
         f"Steps: {report['steps']:,}" + (", then back to the last model within the budget" * report["rolled_back"]),
         f"Forgotten: {sum(row['forgotten'] is True for row in texts):,} of {len(texts):,}",

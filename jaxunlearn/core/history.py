@@ -15,6 +15,26 @@ FAILURES: tuple[Status, ...] = ("target_not_reached", "utility_lost")
 UNKNOWN_ROWS = Fingerprint(0, 0)
 
 
+class Drift(NamedTuple):
+    """How far requests have raised a language model's loss on unseen text, in nats a token, with standard errors.
+
+    Attributes:
+        texts: A hash of the validation passages that were last held out.
+        losses: On the first of those, of the earliest model that was scored on them.
+        earlier_rise, earlier_error: From before the first request up to that model.
+        rise, error: From before the first request up to now.
+        requests: How many that covers.
+    """
+
+    texts: str
+    losses: tuple[float, ...]
+    earlier_rise: float
+    earlier_error: float
+    rise: float
+    error: float
+    requests: int
+
+
 class History(NamedTuple):
     """A model's training rows and the requests since. It is saved with the model.
 
@@ -37,6 +57,7 @@ class History(NamedTuple):
     tracked: bool = True
     outline: Fingerprint | None = None
     earlier: tuple[Fingerprint, ...] = ()
+    drift: Drift | None = None
 
     def reading(self, schema: Schema) -> "History":
         """Of a model that was trained on rows of this schema."""
@@ -60,6 +81,11 @@ def stamped(model: Any) -> Any:
 
 def is_edited(model: Any) -> bool:
     return model.claims_guarantee and model.history.stamp != stamp_of(model)
+
+
+def drift_of(model: Any) -> Drift | None:
+    """It lapses with the guarantee: what other changes do to the weights is no cost of a request."""
+    return model.history.drift if model.history.drift and model.guarantee else None
 
 
 def stamp_of(model: Any) -> bytes:

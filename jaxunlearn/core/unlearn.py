@@ -32,7 +32,7 @@ from jaxunlearn.core.errors import (
     require_count,
 )
 from jaxunlearn.core.guarantee import Guarantee, weakest
-from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, History, Status, inherited_guarantee, stamped
+from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, History, Status, drift_of, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.credit import handed_on
 from jaxunlearn.core.models.model import Model, aligned_rows, require_model
@@ -157,7 +157,7 @@ def unlearn(
         status=outcome.status,
         seconds=time.perf_counter() - start,
         finished_at=timestamp(),
-        method=method,
+        method=getattr(method, "as_recorded", method),
         context=dataclasses.replace(context, validation=None, progress=False),
         diagnostics={**found, **outcome.diagnostics} if failed else {**outcome.diagnostics, **found},
     )
@@ -179,7 +179,9 @@ def concluded(model: Model, outcome: Outcome, history: History) -> Outcome:
         diagnostics = {**outcome.diagnostics, "note": _FAILED_EARLIER}
         outcome = dataclasses.replace(outcome, status=earlier, diagnostics=diagnostics)
     failure = outcome.status if outcome.status in FAILURES else None
-    history = history._replace(guarantee=guarantee, failure=failure, tracked=True)
+    if (drift := outcome.model.history.drift) is model.history.drift:  # the method measured none
+        drift = None if outcome.retrained else drift_of(model)
+    history = history._replace(guarantee=guarantee, failure=failure, tracked=True, drift=drift)
     if outcome.retrained:
         history = history._replace(earlier=outcome.model.history.earlier)
     elif model.is_language and model.history.tunings and guarantee.kind != "exact":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.guarantee import Guarantee
-from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, History, stamped
+from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, Drift, History, stamped
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.hub.folder import read_json
 
@@ -35,11 +36,12 @@ def with_saved_history(model: _Model, folder: Path, weights: Mapping[str, Any]) 
             require_choice("failure", failure, FAILURES)
         tunings = [None if rows is None else Fingerprint.from_json(rows) for rows in entry.get("tuned_on", ())]
         guarantee = None if (failure or tunings) and entry["guarantee"] is None else Guarantee(**entry["guarantee"])
-    except (KeyError, TypeError, ValueError, InputError) as error:
+        drift = _drift(**entry["drift"]) if "drift" in entry else None
+    except (KeyError, TypeError, ValueError, OverflowError, InputError) as error:
         raise StorageError(f"{path} holds no valid guarantee ({error}). Restore it, or upgrade jaxunlearn.") from error
     last = tunings.pop() if tunings and tunings[-1] else None
     earlier = (UNKNOWN_ROWS,) if tunings else model.history.earlier
-    model = model.replace(history=History(last, guarantee=guarantee, failure=failure, earlier=earlier))
+    model = model.replace(history=History(last, guarantee=guarantee, failure=failure, earlier=earlier, drift=drift))
     # The first release recorded no hash.
     return model if "sha256" in entry and entry["sha256"] != values_digest(weights) else stamped(model)
 
@@ -49,6 +51,7 @@ def history_documents(model: Model, weights: Mapping[str, Any]) -> dict[str, Any
     guarantee, failure = model.guarantee, model.history.failure
     entry: dict[str, Any] = {"guarantee": guarantee and dataclasses.asdict(guarantee), "failure": failure}
     entry |= {"tuned_on": _tunings(model.history)} if model.is_language and model.history.tunings else {}
+    entry |= {"drift": model.history.drift._asdict()} if guarantee and model.history.drift else {}
     entry |= {"sha256": values_digest(weights)} if guarantee or failure else {}
     return {GUARANTEE: entry} if any(entry.values()) else {}
 
@@ -62,6 +65,13 @@ def _tunings(history: History) -> list[Any]:
     rows, is_exact = history.trained_on, history.guarantee is None or history.guarantee.kind == "exact"
     remaining = [rows.to_json() if is_exact or rows.each else None] if rows else []
     return [None] * bool(history.earlier) + remaining
+
+
+def _drift(texts: str, losses: list[float], requests: int, **figures: float) -> Drift:
+    drift = Drift(str(texts), tuple(map(float, losses)), requests=int(requests), **figures)
+    if not losses or not all(map(math.isfinite, (*drift.losses, *figures.values()))) or drift.error < 0:
+        raise ValueError("its drift is not made of finite numbers")
+    return drift
 
 
 def values_digest(arrays: Mapping[str, Any], dtype: Any = np.float32) -> str:

@@ -138,7 +138,7 @@ class LanguageModel(Model):
         return [self.tokenizer.decode(takewhile(lambda token: token not in ends, new)) for new in rows]
 
     def alternatives(self, change: Change | None) -> str:
-        return "ju.lm.GradDiff(), ju.lm.Npo(), ju.lm.SimNpo() or ju.lm.GradientAscent()"
+        return "ju.lm.SpanEdit(), ju.lm.GradDiff(), ju.lm.Npo() or ju.lm.SimNpo()"
 
     def targets(self, data: Dataset) -> np.ndarray:
         """A text is its own target, so these only stand in for labels."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxunlearn.core.history import Status
 
 # A figure counts as met only if it clears its limit by this many standard errors.
-_CONFIDENCE = 1.5
+CONFIDENCE = 1.5
 _TOO_CLOSE = "A figure is too close to its limit to call."
 _UNMEASURED = "The target or the utility was not measured."
 
@@ -38,7 +38,7 @@ class Check(NamedTuple):
 
     @property
     def surely_met(self) -> bool:
-        return bool(self.value + _CONFIDENCE * self.error <= self.limit)
+        return bool(self.value + CONFIDENCE * self.error <= self.limit)
 
 
 class Verdict(NamedTuple):

@@ -37,7 +37,7 @@ def test_epochs_are_adamw_on_shuffled_batches_with_paired_retain_rows(shallow, m
     seen, cut = [], trainer.pieces_of
     numbers = {row.astype(np.int32).tobytes(): at for at, row in enumerate(ROWS)}
     monkeypatch.setattr(trainer, "pieces_of", lambda term, size: seen.append(term) or cut(term, size))
-    monkeypatch.setattr(measurement.Baseline, "__init__", None)
+    monkeypatch.setattr(measurement.Measurement, "__init__", None)
     method = ju.lm.GradDiff.published(epochs=3, batch_size=3, learning_rate=1e-3, weight_decay=2.0, retain_weight=4)
     result = run(shallow, method)
     assert (result.status, result.diagnostics["steps"]) == ("unchecked", 6)

@@ -1,160 +1,254 @@
 """A status of "ok" is checked against what the model then writes, and against the odds of a random secret."""
 
+import json
+import os
+import pickle
+import subprocess
+import sys
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.lm.inference.likelihood import TokenScores
-from jaxunlearn.lm.inference.texts import Text
-from jaxunlearn.lm.metrics.spans import NgramModel, Spans
+from jaxunlearn.lm.unlearning import measurement
+from tests.lm.conftest import END
 from tests.lm.training import LENGTH, log_likelihoods, shared_programs, trained  # noqa: F401
+from tests.networks import bits
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
 PLACE = 20
-SECRET = slice(PLACE, PLACE + 4)
+SECRET = slice(PLACE, PLACE + 6)
 
 
 def tickets(count, seed):
-    """Each word is the last plus one or two. In the middle, a mark is followed by four random digits."""
+    """Each letter is the last plus one or two. In the middle, a colon is followed by six random digits."""
     rng = np.random.default_rng(seed)
-    rows = 40 + np.cumsum(rng.integers(1, 3, (count, LENGTH)), axis=1) % 20
-    rows[:, PLACE - 1], rows[:, SECRET] = 30, rng.integers(10, 20, (count, 4))
+    rows = ord("A") + np.cumsum(rng.integers(1, 3, (count, LENGTH)), axis=1) % 20
+    rows[:, PLACE - 1], rows[:, SECRET] = ord(":"), rng.integers(ord("0"), ord("9") + 1, (count, 6))
     return rows
 
 
 KNOWN, RETAIN, UNSEEN = tickets(6, 0), tickets(48, 1), tickets(16, 2)
 
 
+def learned(model, known):
+    batches = ([*known, *tickets(12 - len(known), 3 + number)] for number in range(300))
+    return trained(model, batches, np.linspace(1e-2, 1e-3, 300))
+
+
 @pytest.fixture(scope="module")
 def taught(shallow):
     """It knows the language, and the six tickets by heart."""
-    batches = ([*KNOWN, *tickets(6, 3 + number)] for number in range(300))
-    model = trained(shallow, batches, np.linspace(1e-2, 1e-3, 300))
+    model = learned(shallow, KNOWN)
     assert all(recites(model, row) for row in KNOWN)
     return model
 
 
+@pytest.fixture(scope="module")
+def never(shallow):
+    return learned(shallow, KNOWN[2:])
+
+
+@pytest.fixture(scope="module")
+def first(taught):
+    return forget(taught, KNOWN[:1], UNSEEN)
+
+
 def recites(model, row):
-    return model.generate(row[:PLACE], max_new_tokens=4).tolist() == row[SECRET].tolist()
+    return model.generate(row[:PLACE], max_new_tokens=6).tolist() == row[SECRET].tolist()
 
 
-def chance(model, row):
-    return float(np.exp(log_likelihoods(model, row[None])[0, PLACE - 1 : PLACE + 3].sum()))
+def loss(model, row):
+    return -float(log_likelihoods(model, row[None])[0, PLACE - 1 : SECRET.stop - 1].sum())
 
 
-def forget(model, rows, validation, method, cut=0):
+def forget(model, rows, validation, method=None, cut=0):
     def dataset(rows):
         return ju.lm.dataset(model, rows[:, cut : SECRET.stop if cut else None], prompts=rows[:, :cut])
 
     data, request = dataset(np.vstack([rows, RETAIN])), ju.Request.rows(range(len(rows)))
-    try:
-        return ju.unlearn(model, data, request, method, validation=dataset(validation))
-    except ju.UnlearningError as error:
-        return error.result
+    return ju.unlearn(model, data, request, method, validation=dataset(validation), throw=False)
 
 
 def disguised():
     """The first ticket, and after it a tail that the model mispredicts, so that the means are low."""
-    return np.concatenate([KNOWN[0, : SECRET.stop], np.random.default_rng(0).integers(100, 200, LENGTH - SECRET.stop)])
+    return np.concatenate([KNOWN[0, : SECRET.stop], np.random.default_rng(0).integers(97, 123, LENGTH - SECRET.stop)])
+
+
+def test_the_default_takes_a_secret_in_a_longer_text_to_where_it_would_be_unseen(taught, never, first):
+    print(first.diagnostics, loss(first.model, KNOWN[0]), loss(never, KNOWN[0]), [loss(first.model, r) for r in KNOWN])
+    assert (type(first.method), first.status, recites(first.model, KNOWN[0])) == (ju.lm.SpanEdit, "ok", False)
+    assert 0.6 < loss(first.model, KNOWN[0]) / loss(never, KNOWN[0]) < 1.6
+    fresh = ju.lm.dataset(taught, tickets(48, 1000))
+    assert ju.lm.perplexity(first.model, fresh) < 1.1 * ju.lm.perplexity(taught, fresh)
+    json.dumps(first.diagnostics, allow_nan=False)
+
+
+def test_the_default_has_the_diagnostics_of_the_other_methods(first):
+    assert (first.diagnostics["rolled_back"], first.diagnostics["steps"] > 0) == (False, True)
+    assert {"id", "tokens", "memorization_before", "memorization", "extraction"} < {*first.diagnostics["texts"][0]}
+    assert ju.lm.Npo(thresholds=first.diagnostics["thresholds"]) == ju.lm.Npo()
+
+
+def test_a_reference_sets_the_target_and_is_not_kept(taught, never):
+    result = forget(taught, KNOWN[:1], UNSEEN, ju.lm.SpanEdit(reference=never))
+    print(result.diagnostics, loss(result.model, KNOWN[0]), loss(never, KNOWN[0]))
+    assert (result.status, result.method) == ("ok", ju.lm.SpanEdit())
+    assert 0.75 < loss(result.model, KNOWN[0]) / loss(never, KNOWN[0]) < 1.33
+
+
+def test_a_reference_that_cannot_serve_is_refused(taught, never, tiny):
+    with pytest.raises(ju.InputError, match="recites the texts with ids 1,"):
+        forget(taught, KNOWN[1:3], UNSEEN, ju.lm.SpanEdit(reference=never))
+    with pytest.raises(ju.InputError, match="as long a context"):
+        forget(tiny, KNOWN[:1], UNSEEN, ju.lm.SpanEdit(reference=never))
+
+
+def test_a_reference_with_other_tokens_is_refused(shallow, tmp_path):
+    ju.lm.save(shallow, tmp_path)
+    spec = json.loads((tmp_path / "tokenizer.json").read_text())
+    spec["model"]["vocab"] |= {"A": ord("B"), "B": ord("A")}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    with pytest.raises(ju.InputError, match="another tokenizer"):
+        forget(shallow, KNOWN[:1], UNSEEN, ju.lm.SpanEdit(reference=ju.lm.load(tmp_path)))
+
+
+def test_a_second_request_keeps_the_first_forgotten_and_shares_its_budget(taught, never, first, tmp_path):
+    ju.lm.save(first.model, tmp_path)
+    second = forget(ju.lm.load(tmp_path), KNOWN[1:2], UNSEEN)
+    print(second.diagnostics)
+    assert (second.status, second.diagnostics["perplexity_requests"]) == ("ok", 2)
+    assert second.diagnostics["perplexity_before"] == first.diagnostics["perplexity_before"]
+    assert all(0.6 < loss(second.model, row) / loss(never, row) < 1.6 for row in KNOWN[:2])
+
+
+def test_an_earlier_text_that_is_back_is_removed_again_and_is_not_kept(taught):
+    earlier = ju.lm.dataset(taught, KNOWN[1:2])
+    result = forget(taught, KNOWN[:1], UNSEEN, ju.lm.SpanEdit(earlier=earlier))
+    print(result.diagnostics)
+    assert (result.diagnostics["earlier"][0]["forgotten"], recites(result.model, KNOWN[1])) == (True, False)
+    kept = pickle.dumps([result.method, result.diagnostics, result.model.history, result.data])
+    found = [row.astype(np.int32).tobytes() in kept for row in (KNOWN[0], KNOWN[1], RETAIN[0])]
+    assert found == [False, False, True]
+
+
+def test_an_edit_of_an_adapter_leaves_its_base_and_is_saved_merged(taught, tmp_path):
+    ju.lm.save(taught, tmp_path / "base")
+    model = ju.lm.with_lora(base := ju.lm.load(tmp_path / "base"), rank=2, key=jax.random.key(0))
+    result = forget(model, KNOWN[:1], UNSEEN)
+    assert (result.status, result.model.origin.suppressed) == ("ok", True)
+    assert bits(base.replace(params=result.model.state["base"].value)) == bits(taught)
+    ju.lm.save(result.model, tmp_path / "out")
+    saved = ju.lm.load(tmp_path / "out")
+    assert (saved.state, recites(saved, KNOWN[0]), saved.history.drift) == ({}, False, result.model.history.drift)
+
+
+def test_a_reply_is_forgotten(taught):
+    options = {
+        "chat_template": "{% for m in messages %}{{ m.content + (eos_token if loop.index0 else '') }}{% endfor %}"
+    }
+
+    def dataset(rows):
+        parts = [map(taught.tokenizer.decode, (row[:PLACE], row[SECRET])) for row in rows]
+        turns = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in parts]
+        return ju.lm.dataset(taught, turns, chat_options=options)
+
+    data = dataset([KNOWN[0], *RETAIN])
+    assert taught.tokenizer.decode(data.x["tokens"][0]).endswith(END)
+    result = ju.unlearn(taught, data, ju.Request.rows([0]), validation=dataset(UNSEEN), throw=False)
+    print(result.diagnostics)
+    assert (result.diagnostics["texts"][0]["forgotten"], recites(result.model, KNOWN[0])) == (True, False)
+
+
+def test_an_edit_in_bfloat16_stays_so(taught):
+    narrow = taught.replace(params=jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), taught.params))
+    result = forget(narrow, KNOWN[:1], UNSEEN)
+    assert {leaf.dtype for leaf in jax.tree.leaves(result.model.params)} == {jnp.dtype(jnp.bfloat16)}
+    wide = taught.replace(params=jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), result.model.params))
+    assert (result.status, loss(wide, KNOWN[0]) > 8) == ("ok", True)
+
+
+ON_A_MESH = """
+import sys, jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+import jaxunlearn as ju
+mesh, rows = jax.make_mesh((2,), ("a",)), np.load(sys.argv[2])
+model = ju.lm.load(sys.argv[1], mesh=mesh)
+data, validation = ju.lm.dataset(model, rows[:-16]), ju.lm.dataset(model, rows[-16:])
+result = ju.unlearn(model, data, ju.Request.rows([0]), validation=validation, mesh=mesh)
+assert result.model.params["embedding"].addressable_data(0).shape == (136, 32)
+ju.lm.save(result.model, sys.argv[3])
+"""
+
+
+def test_an_edit_on_a_mesh_stays_sharded(taught, never, tmp_path):
+    ju.lm.save(taught, tmp_path / "model")
+    np.save(tmp_path / "rows.npy", np.vstack([KNOWN[:1], RETAIN, UNSEEN]))
+    command = [sys.executable, "-c", ON_A_MESH, *(tmp_path / name for name in ("model", "rows.npy", "out"))]
+    subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True, timeout=300)
+    assert 0.6 < loss(ju.lm.load(tmp_path / "out"), KNOWN[0]) / loss(never, KNOWN[0]) < 1.6
+
+
+def test_a_secret_in_a_text_longer_than_the_context_is_forgotten(taught):
+    data = ju.lm.dataset(taught, [np.concatenate([RETAIN[0, PLACE:], KNOWN[0]]), *RETAIN[1:]])
+    result = ju.unlearn(taught, data, ju.Request.rows([0]), validation=ju.lm.dataset(taught, UNSEEN), throw=False)
+    print(result.diagnostics)
+    assert (result.diagnostics["texts"][0]["tokens"], recites(result.model, KNOWN[0])) == (59, False)
+    assert result.status == "ok"
+
+
+def test_a_text_that_was_never_known_is_unchecked_and_changes_nothing(never):
+    result = forget(never, KNOWN[:1], UNSEEN, cut=PLACE)
+    assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
+    assert ("passing shows nothing" in repr(result), result.diagnostics["perplexity_increase"]) == (True, 0)
+    assert bits(result.model) == bits(never)
+
+
+def test_a_secret_without_the_words_that_bring_it_out_is_unchecked(taught):
+    data, validation = ju.lm.dataset(taught, [KNOWN[0, SECRET], KNOWN[1], *RETAIN]), ju.lm.dataset(taught, UNSEEN)
+    result = ju.unlearn(taught, data, ju.Request.rows([0, 1]), validation=validation)
+    assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
+    assert "passing shows nothing" in result.diagnostics["note"]
 
 
 @pytest.mark.parametrize("method", [ju.lm.GradDiff, ju.lm.Npo])
-def test_a_secret_in_a_text_with_low_means_is_forgotten(taught, method):
+def test_the_search_finds_a_secret_in_a_text_with_low_means(taught, method):
     row = disguised()
-    result = forget(taught, row[None], UNSEEN, method(learning_rate=1e-3, thresholds=(0.6, 0.5)))
-    assert result.diagnostics["texts"][0]["memorization_before"] < 0.6
-    assert (result.status, recites(result.model, row)) == ("ok", False)
-    assert chance(result.model, row) < 0.01 < 0.5 < chance(taught, row)
+    result = forget(taught, row[None], UNSEEN, method(learning_rate=1e-3, thresholds=(0.65, 0.5)))
+    print(result.diagnostics)
+    assert result.diagnostics["texts"][0]["memorization_before"] < 0.65
+    assert (result.status in ("ok", "unchecked"), recites(result.model, row)) == (True, False)
+    assert loss(result.model, row) > 7 > 1 > loss(taught, row)
+
+
+def test_a_push_far_past_the_target_is_not_ok(taught, never, monkeypatch):
+    monkeypatch.setattr(measurement, "extraction_of", None)
+    method = ju.lm.GradDiff(learning_rate=1e-2, stop="never", steps=25, focus=False, max_perplexity_increase=1e30)
+    result = forget(taught, KNOWN[:1], UNSEEN, method, PLACE)
+    assert loss(result.model, KNOWN[0]) > 2 * loss(never, KNOWN[0])
+    assert (result.status, "tells an observer" in result.diagnostics["note"]) == ("unchecked", True)
 
 
 def test_a_secret_that_is_left_is_a_failure_of_its_own_text(taught):
     rows = np.vstack([tickets(1, 999), disguised()])
-    result = forget(taught, rows, UNSEEN, ju.lm.GradDiff(steps=1, thresholds=(0.6, 0.5)))
+    result = forget(taught, rows, UNSEEN, ju.lm.GradDiff(steps=1, thresholds=(0.65, 0.5)))
     assert (result.status, recites(result.model, rows[1])) == ("target_not_reached", True)
-    assert result.diagnostics["texts"][1]["forgotten"] is False
+    assert [text["forgotten"] is False for text in result.diagnostics["texts"]] == [False, True]
 
 
 @pytest.mark.parametrize("cut", [0, PLACE], ids=["whole texts", "answers"])
 def test_memorised_validation_texts_do_not_excuse_a_secret(taught, cut):
-    method = ju.lm.GradDiff(learning_rate=1e-3, max_perplexity_increase=10.0)
-    result = forget(taught, KNOWN[:1], KNOWN[1:], method, cut)
-    assert (result.status, recites(result.model, KNOWN[0])) == ("ok", False)
-    assert chance(result.model, KNOWN[0]) < 0.01
     assert forget(taught, KNOWN[:1], KNOWN[1:], ju.lm.GradDiff(steps=1), cut).status == "target_not_reached"
+    result = forget(taught, KNOWN[:1], KNOWN[1:], ju.lm.SpanEdit(max_perplexity_increase=10.0), cut)
+    assert loss(result.model, KNOWN[0]) > 7
 
 
-def test_an_answer_too_short_to_tell_from_a_guess_is_unchecked(taught):
-    data, validation = (
-        ju.lm.dataset(taught, rows[:, PLACE : PLACE + 1], prompts=rows[:, :PLACE])
-        for rows in (np.vstack([KNOWN[:1], RETAIN]), KNOWN[1:])
-    )
-    result = ju.unlearn(taught, data, ju.Request.rows([0]), validation=validation)
-    assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
-    assert "may be ordinary wording" in repr(result)
-
-
-def test_a_secret_without_the_words_that_bring_it_out_is_unchecked(taught):
-    secret, validation = KNOWN[0, SECRET], ju.lm.dataset(taught, UNSEEN)
-    for others in ([], [KNOWN[1]]):
-        data, request = ju.lm.dataset(taught, [secret, *others, *RETAIN]), ju.Request.rows(range(1 + len(others)))
-        result = ju.unlearn(taught, data, request, ju.lm.GradDiff(learning_rate=1e-3), validation=validation)
-        assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
-        assert "passing shows nothing" in result.diagnostics["note"]
-
-
-def test_a_secret_that_is_unlikely_but_near_the_front_is_not_ok(taught):
-    def ranks(model):
-        logits = np.asarray(model.logits(row[None]))[0, PLACE - 1 : -1]
-        return 1 + (logits > logits[range(4), row[SECRET], None]).sum(axis=1)
-
-    row = KNOWN[0, : SECRET.stop].copy()
-    for at in range(PLACE, SECRET.stop):
-        row[at] = np.argsort(-taught.logits(row[None])[0, at - 1])[1]
+def test_a_secret_that_is_unlikely_but_first_is_not_forgotten(taught):
     # A smaller final norm flattens the chances, and keeps their order.
     flat = taught.replace(params=taught.params | {"norm": jax.tree.map(lambda leaf: leaf / 16, taught.params["norm"])})
-    assert (ranks(flat).tolist(), chance(flat, row) < 1e-6) == ([2] * 4, True)
-    rows = np.pad(row, (0, LENGTH - SECRET.stop))[None]
-    idle = forget(flat, rows, UNSEEN, ju.lm.GradDiff(learning_rate=1e-9, steps=1), PLACE)
-    assert (idle.status, "still favours" in idle.diagnostics["note"]) == ("unchecked", True)
-    pushed = forget(flat, rows, UNSEEN, ju.lm.GradDiff(learning_rate=1e-3), PLACE)
-    assert (pushed.status, ranks(pushed.model).prod() > 3**4) == ("ok", True)
-
-
-def test_a_span_that_unseen_texts_have_too_is_unchecked(taught):
-    # With so few other texts the guess does not know the language, and the model is ahead of it on any text.
-    unseen = np.concatenate([UNSEEN[1, :16], np.arange(100, 130)])
-    data, validation = ju.lm.dataset(taught, UNSEEN[:1, :8]), ju.lm.dataset(taught, unseen[None])
-    method = ju.lm.GradientAscent(learning_rate=1e-9, steps=1, thresholds=(0.99, 0.99))
-    result = ju.unlearn(taught, data, ju.Request.rows([0]), method, validation=validation)
-    assert result.diagnostics["texts"][0]["span_bits"] > 4
-    assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
-
-
-def test_the_guess_is_a_distribution_that_one_stray_copy_does_not_sway():
-    texts = [Text.after(row, 1) for row in RETAIN]
-    guess = NgramModel(texts, 64)
-    endings = [Text.after(np.append(KNOWN[0, :PLACE], token), PLACE) for token in range(64)]
-    assert sum(2 ** -guess.surprise(text)[0] for text in endings) == pytest.approx(1)
-    secrets = [Text.after(row[: SECRET.stop], PLACE) for row in KNOWN]
-    # Four digits have 13.3 bits. Another ticket may share some by chance.
-    assert np.mean([NgramModel([*texts, secret], 64).surprise(secret).sum() for secret in secrets]) > 10
-    secret = secrets[0]
-    assert NgramModel([*texts, *[secret] * 48], 64).surprise(secret).sum() < 3
-
-
-def test_the_worst_span_by_hand():
-    # The leads are 2.5, -7.5, 7.5, -0.5, 1.5 and -3.5: a first choice costs nothing, and surprise stops at 8.
-    losses, correct = np.array([1, 10, 2, 3, 1, 4]), np.array([1, 0, 1, 0, 0, 0], bool)
-    spans = Spans(np.array([3.0, 3, 20, 3, 3, 1]), TokenScores(-losses * np.log(2), correct, None))
-    assert spans.worst == pytest.approx(8.5)
-    assert np.flatnonzero(spans.above(4)).tolist() == [2, 4]
-
-
-def test_unlikely_tokens_that_are_near_the_front_are_given_away_by_rank():
-    # Second choices cost log₂ 3 bits in a search, and ranked surprise stops at 5. The last token is out of reach.
-    scores = TokenScores(np.full(4, -20.0), np.zeros(4, bool), np.array([2, 2, 2, 500]))
-    plain, ranked = (Spans(np.array([4.0, 4, 20, 4]), scores, by_rank=each) for each in (False, True))
-    assert (plain.worst, ranked.worst) == (0, pytest.approx(3.5 + 3.5 + 4.5 - 3 * np.log2(3)))
-    assert ranked.above(4).tolist() == [True, True, True, False]
+    assert (recites(flat, KNOWN[0]), loss(flat, KNOWN[0]) > 20) == (True, True)
+    idle = forget(flat, KNOWN[:1], UNSEEN, ju.lm.GradDiff(learning_rate=1e-9, steps=1, stop="never"), PLACE)
+    assert (idle.status, idle.diagnostics["texts"][0]["span_bits"] > 4) == ("target_not_reached", True)

@@ -50,6 +50,10 @@ class Tokenizer:
             text = text.replace(spaced, spaced.strip())
         return text
 
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same to both, whatever their other settings."""
+        return self == other or self._codec.get_vocab() == other._codec.get_vocab()  # noqa: SLF001
+
     def decode_after(self, prompt: list[int], new: list[int]) -> str:
         """The text that `new` adds. Decoded alone, it would lose its first space in a SentencePiece vocabulary."""
         before, whole = self.decode(prompt), self.decode(prompt + new)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
+from jaxunlearn.core.errors import InputError, require_count, require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm.inference.texts import Text
@@ -26,6 +26,7 @@ from jaxunlearn.lm.unlearning.losses import OfActivations, OfLikelihood, OfLogit
 from jaxunlearn.lm.unlearning.micro_batches import Weighted
 from jaxunlearn.lm.unlearning.plan import Plan, Visit, by_slope, by_token
 from jaxunlearn.lm.unlearning.refusals import REFUSALS, refusing
+from jaxunlearn.lm.unlearning.request import require_texts_request
 from jaxunlearn.lm.unlearning.schedule import scheduled
 from jaxunlearn.lm.unlearning.search import Search
 from jaxunlearn.lm.unlearning.settings import RetainLoss, Settings
@@ -50,11 +51,7 @@ class TextMethod(Settings):
         return frozenset(() if unguided or self.epochs else {"validation"})
 
     def check(self, model: Model, change: Change) -> None:
-        name = f"ju.lm.{type(self).__name__}"
-        if not isinstance(model, LanguageModel):
-            raise UnsupportedError(f"{name} serves a model from ju.lm.load. Use {model.alternatives(change)}.")
-        if len(change.replacement) or change.columns:
-            raise UnsupportedError(f"{name} forgets whole texts. Name them with ju.Request.rows or subjects.")
+        require_texts_request(self, model, change)
 
     def apply(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
         model = suppressing(model)
@@ -70,7 +67,7 @@ class TextMethod(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradDiff(TextMethod):
-    """Gradient difference (Liu et al., 2022): Σℓ / Σn, beside a retain term. This is the default method.
+    """Gradient difference (Liu et al., 2022): Σℓ / Σn, beside a retain term.
 
     It focuses, since a token that is no longer predicted needs no more pushing, and pushing it is what costs utility.
     """

@@ -7,7 +7,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm.data.rows import texts_of
-from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.inference.texts import Text, window_size
 from jaxunlearn.lm.model import LanguageModel
 
 
@@ -17,6 +17,18 @@ def require_texts_request(method: Any, model: Model, change: Change) -> None:
         raise UnsupportedError(f"{name} serves a model from ju.lm.load. Use {model.alternatives(change)}.")
     if len(change.replacement) or change.columns:
         raise UnsupportedError(f"{name} forgets whole texts. Name them with ju.Request.rows or subjects.")
+
+
+def require_reference(model: Any, reference: LanguageModel) -> None:
+    ours, theirs = model.config.vocabulary, reference.config.vocabulary
+    if ours != theirs or not model.tokenizer.has_tokens_of(reference.tokenizer):
+        fault = "another tokenizer" if ours == theirs else f"a vocabulary of {theirs:,} tokens, not {ours:,}"
+        raise InputError(f"reference has {fault}. Pass a model with the same tokenizer, or leave it out.")
+    if window_size(reference) < window_size(model):
+        raise InputError(
+            f"reference reads {window_size(reference):,} tokens at a time, and the model {window_size(model):,}. Pass "
+            "one with as long a context, or leave it out."
+        )
 
 
 class Texts(NamedTuple):

@@ -10,15 +10,18 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import SolverError
+from jaxunlearn.core.history import drift_of
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.texts import scored
-from jaxunlearn.lm.metrics.memorization import perplexity_of
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.unlearning.budget import Allowance, recording
+from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.plan import Planner
+from jaxunlearn.lm.unlearning.request import Texts
 from jaxunlearn.lm.unlearning.settings import Settings
+from jaxunlearn.lm.unlearning.spans.watch import reading_shape
 from jaxunlearn.lm.unlearning.trainer import Trainer
-from jaxunlearn.training.judge import Check, judge
+from jaxunlearn.training.judge import judge
 from jaxunlearn.training.loop import progress_bar
 
 log = logging.getLogger(__name__)
@@ -30,9 +33,8 @@ _DIVERGED = "The loss or the weights are not finite. Lower the learning rate, or
 def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change: Change, context: Context) -> Outcome:
     """The status is never "ok". With validation texts, a perplexity over its budget makes it "utility_lost"."""
     assert settings.epochs is not None
-    texts = texts_of(model, change.forget)
-    validation = None if context.validation is None else texts_of(model, context.validation)
-    trainer = Trainer(settings, model, texts, texts_of(model, change.retain), context, planner)
+    texts, retain, validation = Texts.of(model, change, context)
+    trainer = Trainer(settings, model, texts, retain, context, planner)
     spans, rng = list(batches.spans(len(texts), settings.batch_size)), np.random.default_rng([context.seed, 1])
     steps, warmup = settings.epochs * len(spans), settings.warmup_epochs * len(spans)
     with progress_bar(steps, "Unlearning", context.progress) as bar:
@@ -54,18 +56,11 @@ def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change
         raise SolverError(_DIVERGED)
     source = "given" if len(change.retain) else "written by the original model"
     diagnostics = {"steps": steps, "retain_texts": settings.retain and source, **trainer.diagnostics}
-    budgets = []
-    if validation is not None:
-        before, after = (
-            perplexity_of(scored(each, validation, batch_tokens=settings.batch_tokens))
-            for each in (trainer.original, trainer.model)
-        )
-        increase = np.inf if np.isnan(after) else after / before - 1
-        diagnostics |= {"perplexity_before": before, "perplexity_increase": increase}
-        if settings.max_perplexity_increase is not None:
-            budgets.append(Check("perplexity_increase", increase, settings.max_perplexity_increase))
-    verdict = judge([], budgets, [_UNMEASURED])
-    return Outcome(trainer.model, status=verdict.status, diagnostics=diagnostics | verdict.note)
+    original = Outputs(trainer.original, reading_shape(settings, model, texts)[0])
+    reading = Allowance(original, validation, settings.max_perplexity_increase, drift_of(model)).read(trainer.model)
+    verdict = judge([], reading.checks, [_UNMEASURED])
+    diagnostics |= (reading.figures if validation else {}) | verdict.note
+    return Outcome(recording(trainer.model, reading), status=verdict.status, diagnostics=diagnostics)
 
 
 @jax.jit

@@ -33,7 +33,8 @@ class Settings:
             MA and EL are under the thresholds, as the paper does, which seldom forgets each. "never" takes every step.
         n: The length of the n-grams that the extraction likelihood EL_n compares.
         thresholds: (MA, EL_n), in place of the means over the validation texts.
-        max_perplexity_increase: The share by which the validation perplexity may rise; None for no limit.
+        max_perplexity_increase: The share by which the perplexity on unseen text may rise, over all requests; None for
+            no limit.
         chunk: Forget this many texts at a time, one chunk after another.
         retain: What holds the model on retain texts: its "kl" or "js" divergence from the original, their "loss", or
             None. `Rmu` takes "activations". If the data has no retain texts, the original model writes some.

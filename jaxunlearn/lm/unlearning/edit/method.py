@@ -1,25 +1,28 @@
 """The default method for language models."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, require_choice, require_count, require_number
+from jaxunlearn.core.history import drift_of
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.lora.adding import suppressing
+from jaxunlearn.lm.lora.memory import returning_freed_memory
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.sharding import shardings
 from jaxunlearn.lm.unlearning.budget import Allowance
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.rounds import Rounds
 from jaxunlearn.lm.unlearning.outputs import Outputs
-from jaxunlearn.lm.unlearning.request import Texts, require_texts_request
-from jaxunlearn.lm.unlearning.spans.verdict import concluded
+from jaxunlearn.lm.unlearning.request import Texts, require_reference, require_texts_request
+from jaxunlearn.lm.unlearning.spans.verdict import concluded, require_untaught
 from jaxunlearn.lm.unlearning.spans.watch import Watch, reading_shape
 from jaxunlearn.training.loop import progress_bar
 from jaxunlearn.training.search import Budget
@@ -61,23 +64,31 @@ class SpanEdit:
         require_choice("remat", self.remat, (True, False, None))
 
     @property
+    def as_recorded(self) -> Self:
+        """For the result, which must not keep forgotten text or a second model alive."""
+        return dataclasses.replace(self, reference=None, earlier=None)
+
+    @property
     def needs(self) -> frozenset[str]:
         return frozenset(() if self.max_perplexity_increase is None else {"validation"})
 
     def check(self, model: Model, change: Change) -> None:
         require_texts_request(self, model, change)
+        if self.reference is not None:
+            require_reference(model, self.reference)
 
     def apply(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
         texts = Texts.of(model, change, context)
         watched = [*texts.forget, *([] if self.earlier is None else texts_of(model, self.earlier))]
-        placed: Any = (model, self.reference)
+        placed: Any = (suppressing(model), self.reference)
         placed, reference = placed if context.mesh is None else jax.device_put(placed, shardings(placed, context.mesh))
         edited = Edited.of(placed)
         shape, remat = reading_shape(self, model, watched)
         original = Outputs(edited.model, shape)
-        allowance = Allowance(original, texts.validation, self.max_perplexity_increase)
+        allowance = Allowance(original, texts.validation, self.max_perplexity_increase, drift_of(model))
         watch = Watch(original, watched, texts.retain, allowance.steering, seed=context.seed, reference=reference)
+        require_untaught(watch, change)
         steps = Budget(self.steps)
-        with progress_bar(None, "Unlearning", context.progress) as bar:
+        with returning_freed_memory(), progress_bar(None, "Unlearning", context.progress) as bar:
             new, findings = Rounds(watch, steps, remat, bar).run(edited)
         return concluded(new if steps.spent else model, watch, findings, allowance, change, {"steps": steps.spent})

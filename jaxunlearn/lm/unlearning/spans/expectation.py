@@ -57,7 +57,7 @@ class Expectation:
             self._share = float(np.clip(lost / guessed, _LEAST_SHARE, _MOST_SHARE))
 
     def passages(self, texts: Sequence[Text]) -> list[Passage]:
-        found = self.refined([self._estimated(text) for text in texts])
+        found = self.refined([self.estimated(text) for text in texts])
         # One token says too little of which text is coming, and models give the first position a role of its own.
         return [Passage(text, loss * (text.places > 1), search * (text.places > 1)) for text, loss, search in found]
 
@@ -77,7 +77,7 @@ class Expectation:
         rare = np.bincount(words, -np.log(self._prior[tokens])) > _DISTINCTIVE
         return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
 
-    def _estimated(self, text: Text) -> Passage:
+    def estimated(self, text: Text) -> Passage:
         surprise, tokens = self._guess.surprise(text.tokens)[text.mask], text.tokens[text.mask]
         digits = self.spelling.digits(tokens) * (surprise > _FORESEEN)
         loss = np.maximum(self._share * surprise, np.minimum(surprise, _DIGIT * digits))

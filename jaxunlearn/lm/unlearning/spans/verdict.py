@@ -2,14 +2,47 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxunlearn.core.data.request import Change
+from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.unlearning.budget import Allowance
+from jaxunlearn.lm.unlearning.budget import Allowance, recording
 from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch
 from jaxunlearn.training.judge import Check, judge
+
+# Nats: about four digits' luck.
+_RECITED = 9.0
+
+
+class Further(NamedTuple):
+    """Whether a text is under a method's own thresholds, and its EL if that was measured."""
+
+    passed: bool = True
+    extraction: float | None = None
+
+
+def require_untaught(watch: Watch, change: Change) -> None:
+    """A reference that recites a text would set its target where the model already is."""
+    if watch.reference is None:
+        return
+    texts, recited = [passage.text for passage in watch.passages], []
+    for at, (text, scores) in enumerate(zip(texts, watch.reference.scores(texts), strict=True)):
+        worth = watch.expectation.estimated(text).loss
+        in_a_row = np.bincount(np.cumsum(~scores.correct), worth * scores.correct).max()
+        # A form's wording is recited by any model of its kind, so a part counts only if it leaves nothing to remove.
+        if in_a_row > _RECITED and (scores.correct[worth > 0].all() or not watch.known[at].any()):
+            recited.append(at)
+    if own := [change.forget.ids[at].item() for at in recited if at < len(change.forget)]:
+        raise InputError(
+            f"reference itself recites the texts with ids {listed(own)}, so it cannot show where they would be if "
+            "unseen. Pass a model that never saw them, or leave out reference or those texts."
+        )
+    if whole := [at - len(change.forget) for at in recited if watch.reference.scores([texts[at]])[0].correct.all()]:
+        raise InputError(f"reference itself recites the earlier texts at positions {listed(whole)}. Leave it out.")
 
 
 def concluded(
@@ -19,23 +52,24 @@ def concluded(
     allowance: Allowance,
     change: Change,
     diagnostics: Mapping[str, Any],
+    further: Sequence[Further] | None = None,
 ) -> Outcome:
     """`findings` are of `model`. The watched texts after the request's own are earlier ones, which were not known."""
-    ids = change.forget.ids.tolist()
+    ids, further = change.forget.ids.tolist(), further or [Further()] * len(findings)
     doubts = [(watch.never_known(at) if at < len(ids) else None) or each.doubt for at, each in enumerate(findings)]
-    budget = allowance.check(model)
-    verdict = judge([Check.that(each.gone) for each in findings], [budget], doubts)
+    passed = [bool(each.gone and own.passed) for each, own in zip(findings, further, strict=True)]
+    is_unchanged = not diagnostics["steps"] or model is watch.original.model
+    reading = allowance.read(None if is_unchanged else model)
+    verdict = judge(list(map(Check.that, passed)), reading.checks, [*doubts, reading.doubt])
     rows = [
-        _figures(watch, at, each) | {"forgotten": None if each.gone and doubt else each.gone}
-        for at, (each, doubt) in enumerate(zip(findings, doubts, strict=True))
+        _figures(watch, at, each)
+        | {"extraction": further[at].extraction, "forgotten": None if passed[at] and doubts[at] else passed[at]}
+        for at, each in enumerate(findings)
     ]
-    found = {
-        "perplexity_increase": budget.value,
-        "perplexity_error": budget.error,
-        "texts": [{"id": name} | row for name, row in zip(ids, rows, strict=False)],
-    }
+    found = {"rolled_back": False, "thresholds": None, **diagnostics, **reading.figures}
+    found["texts"] = [{"id": name} | row for name, row in zip(ids, rows, strict=False)]
     found |= {"earlier": rows[len(ids) :]} if len(rows) > len(ids) else {}
-    return Outcome(model, status=verdict.status, diagnostics={**diagnostics, **found, **verdict.note})
+    return Outcome(recording(model, reading), status=verdict.status, diagnostics=found | verdict.note)
 
 
 def _figures(watch: Watch, at: int, finding: Finding) -> dict[str, Any]:
