@@ -7,6 +7,7 @@ from typing import Any
 from jaxunlearn.core.text import typed
 
 METHODS = {
+    "span-edit": "SpanEdit",
     "grad-diff": "GradDiff",
     "gradient-ascent": "GradientAscent",
     "npo": "Npo",
@@ -23,10 +24,11 @@ METHODS = {
 
 _FILES = """A table (.csv, .tsv, .parquet, .xlsx and the like) or a JSON or JSONL file has a text in each row, in the
 column "text", or a conversation in the column "messages", of which the assistant's turns count. It may have the columns
-"id" and "prompt". Any other file is plain text, in which one text is a paragraph: the lines between blank ones. A file
-has at most 64 MiB and 200,000 texts, each of at most 1,000,000 characters. The exit status is 0 for success and 2 for
-bad input. It is 1, and only the report is written, if a text is not forgotten or the perplexity rose too far. It is 3
-if the model is written, but the measures cannot confirm it. See docs/lm_command.md."""
+"id", "prompt" and "span", which marks the part to forget. Any other file is plain text, in which one text is a
+paragraph: the lines between blank ones. A file has at most 64 MiB and 200,000 texts, each of at most 1,000,000
+characters. The exit status is 0 for success and 2 for bad input. It is 1, and only the report is written, if a text is
+not forgotten or the perplexity rose too far. It is 3 if the model is written, but the measures cannot confirm it. See
+docs/lm_command.md."""
 
 
 def register(commands: Any) -> None:
@@ -43,10 +45,12 @@ def register(commands: Any) -> None:
 
     add = forget.add_argument_group("files").add_argument
     add("--forget", type=Path, metavar="F", required=True, action=_Once, help="the texts to forget")
-    about = "texts that the model never saw, for the thresholds and the perplexity"
+    about = "texts that the model never saw, for the target and the perplexity"
     add("--validation", type=Path, metavar="F", required=True, action=_Once, help=about)
     about = "texts to hold the model on (default: samples from the model)"
     add("--retain", type=Path, metavar="F", action=_Once, help=about)
+    about = "the texts of earlier requests, which are checked too, and removed again if need be"
+    add("--earlier", type=Path, metavar="F", action=_Once, help=about)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, for the model and the report")
     about = "the column of the texts in every table (default: text, or else messages)"
     add("--column", type=typed, metavar="NAME", help=about)
@@ -58,12 +62,14 @@ def register(commands: Any) -> None:
     add("--quote", action="store_true", help="put the forgotten texts in the report")
 
     add = forget.add_argument_group("method").add_argument
-    add("--method", choices=METHODS, default="grad-diff", help="default: grad-diff")
-    add("--steps", type=int, metavar="N", help="the most updates (default: 200)")
+    add("--method", choices=METHODS, help="default: span-edit, or grad-diff with --learning-rate or --thresholds")
+    about = "a model with the same tokenizer that never saw the texts; by default its losses are estimated"
+    add("--reference", metavar="MODEL", help=about)
+    add("--steps", type=int, metavar="N", help="the most updates (default: 100 for span-edit, and 200 for the others)")
     add(
         "--learning-rate", type=float, metavar="RATE", help="of Adam (default: 5e-05, or ten times that for an adapter)"
     )
-    about = "how far the validation perplexity may rise (default: 0.1, which is 10 %%)"
+    about = "how far, over all requests, the perplexity may rise (default: 0.1, which is 10 %%)"
     add("--max-perplexity-increase", type=float, metavar="SHARE", help=about)
     about = "between 0 and 1, in place of the means over the validation texts"
     add("--thresholds", type=float, nargs=2, metavar=("MA", "EL"), help=about)
@@ -84,4 +90,4 @@ class _Once(argparse.Action):
 def _forget(arguments: argparse.Namespace) -> int:
     from jaxunlearn.cli.lm_forget import forget
 
-    return forget(arguments, METHODS[arguments.method])
+    return forget(arguments)

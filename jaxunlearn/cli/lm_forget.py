@@ -1,10 +1,12 @@
 """`jaxunlearn lm forget`: check everything, then load, unlearn and write."""
 
 import argparse
+import dataclasses
 import logging
 import sys
 import tempfile
 import unicodedata
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ import jaxunlearn as ju
 from jaxunlearn import lm
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.cli import cache, lm_report
+from jaxunlearn.cli.lm import METHODS
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.hub.writing import require_new
 from jaxunlearn.lm.data.conversations import conversation_texts
@@ -28,6 +31,11 @@ _FAILURES = {
     "target_not_reached": "Some texts are not forgotten. Raise --steps, --learning-rate or --max-perplexity-increase.",
     "utility_lost": "The perplexity rose by more than the budget. Lower --learning-rate, or pass --retain.",
 }
+_EDIT_FAILURES = {
+    "target_not_reached": "Some texts are not forgotten. Raise --steps, or try another --seed.",
+    "utility_lost": "The perplexity rose by more than the budget. Pass --retain, or mark the spans to forget.",
+}
+_GRADIENT_FLAGS, _EDIT_FLAGS = ("learning_rate", "thresholds"), ("reference", "earlier")
 
 
 class _File(NamedTuple):
@@ -40,20 +48,27 @@ class _File(NamedTuple):
         return [f"{self.path}, {each.place}" for each in self.passages]
 
 
-def forget(arguments: argparse.Namespace, method_name: str) -> int:
-    method = _method(getattr(lm, method_name), arguments)
-    out = _destination(arguments.out, [each for each in (arguments.model, arguments.base) if each])
+def forget(arguments: argparse.Namespace) -> int:
+    method = _method(arguments)
+    out = _destination(arguments.out, [each for each in (arguments.model, arguments.base, arguments.reference) if each])
     files = _read(arguments, method)
     target = files["forget"]
 
+    if arguments.method is None and isinstance(method, TextMethod):
+        log.info("Using grad-diff, since the default, span-edit, takes no %s", _given(arguments, _GRADIENT_FLAGS))
     cache.use_compilation_cache()
     log.info("Loading %s", arguments.model)
     mesh = local_mesh()
     model = lm.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision, mesh=mesh, base=arguments.base)
     if arguments.no_merge and not has_adapter(model):
         raise InputError(f"--no-merge writes an adapter alone, but {arguments.model} is a whole model. Leave it out.")
-    data = _dataset(model, [file for role, file in files.items() if role != "validation"])
-    _announce_waits(method, has_retain="retain" in files)
+    data = _dataset(model, [files[role] for role in ("forget", "retain") if role in files])
+    if isinstance(method, lm.SpanEdit):
+        reference = None if arguments.reference is None else lm.load(arguments.reference, dtype=model.dtype, mesh=mesh)
+        earlier = _dataset(model, [files["earlier"]]) if "earlier" in files else None
+        method = dataclasses.replace(method, reference=reference, earlier=earlier)
+    else:
+        _announce_waits(method, has_retain="retain" in files)
     result = ju.unlearn(
         model,
         data,
@@ -67,7 +82,7 @@ def forget(arguments: argparse.Namespace, method_name: str) -> int:
     )
 
     passages = dict(zip(target.ids, target.passages, strict=True))
-    report = lm_report.report(result, passages, model=arguments.model, seed=arguments.seed, quote=arguments.quote)
+    report = lm_report.report(result, passages, files["earlier"].passages if "earlier" in files else [], arguments)
     if saves := result.status in ("ok", "unchecked") and result.diagnostics["steps"] > 0:
         lm.save(result.model, out, merge=False if arguments.no_merge else None)
     lm_report.write(report, out if saves else require_new(out))
@@ -75,7 +90,8 @@ def forget(arguments: argparse.Namespace, method_name: str) -> int:
     log.info("Wrote %s, %s and %s to %s", lm_report.JSON, lm_report.CSV, "the model" if saves else "no model", out)
     if result.status == "ok":
         return 0
-    advice = result.diagnostics.get("note") or _FAILURES[result.status]
+    failures = _EDIT_FAILURES if isinstance(method, lm.SpanEdit) else _FAILURES
+    advice = result.diagnostics.get("note") or failures[result.status]
     log.error("The run ended with the status %r. %s Another run needs a new --out.", result.status, advice)
     return 3 if saves else 1
 
@@ -88,11 +104,19 @@ def _announce_waits(method: TextMethod, *, has_retain: bool) -> None:
         log.info("The model will write its own retain texts, which can take minutes; --retain skips that")
 
 
-def _method(kind: type[TextMethod], arguments: argparse.Namespace) -> TextMethod:
+def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> str:
+    return " and ".join("--" + name.replace("_", "-") for name in names if getattr(arguments, name) is not None)
+
+
+def _method(arguments: argparse.Namespace) -> lm.SpanEdit | TextMethod:
     require_count("--seed", arguments.seed, least=0)
+    of_gradients, of_edit = _given(arguments, _GRADIENT_FLAGS), _given(arguments, _EDIT_FLAGS)
+    chosen = arguments.method or ("grad-diff" if of_gradients and not of_edit else "span-edit")
+    if unused := of_gradients if chosen == "span-edit" else of_edit:
+        raise InputError(f"--method {chosen} does not take {unused}. Leave that out, or choose another method.")
     settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     try:
-        return kind(**settings)
+        return getattr(lm, METHODS[chosen])(**settings)
     except InputError as error:
         message = str(error)
         for name in settings:
@@ -112,16 +136,17 @@ def _destination(out: Path, models: list[str]) -> Path:
     return folder
 
 
-def _read(arguments: argparse.Namespace, method: TextMethod) -> dict[str, _File]:
-    paths = {role: path for role in ("forget", "retain", "validation") if (path := getattr(arguments, role))}
-    if "retain" in paths and method.retain is None:
+def _read(arguments: argparse.Namespace, method: lm.SpanEdit | TextMethod) -> dict[str, _File]:
+    paths = {role: path for role in ("forget", "earlier", "retain", "validation") if (path := getattr(arguments, role))}
+    if "retain" in paths and isinstance(method, TextMethod) and method.retain is None:
         raise InputError(f"--method {arguments.method} uses no retain texts. Leave out --retain, or use grad-diff.")
     if arguments.column is not None and not any(map(is_table, paths.values())):
         raise InputError("--column is given, but every file is plain text. End a table's name in .csv or .jsonl.")
     options = {name: getattr(arguments, name) for name in ("column", "split", "encoding")}
-    files = {role: _File(path, read_passages(path, **options)) for role, path in paths.items()}
+    marked = ("forget", "earlier")
+    files = {role: _File(path, read_passages(path, **options, spans=role in marked)) for role, path in paths.items()}
     _require_distinct_ids(files["forget"])
-    for role, other in (("retain", "forget"), ("validation", "forget"), ("validation", "retain")):
+    for role, other in (*product(("retain", "validation"), marked), ("validation", "retain")):
         if role in files and other in files:
             _require_apart(files[role], role, files[other], other)
     for role, (path, passages) in files.items():
@@ -150,7 +175,8 @@ def _require_apart(file: _File, role: str, other: _File, other_role: str) -> Non
             shared[each.place] = twin
     if shared:
         raise InputError(
-            f"A {role} text cannot also be a {other_role} text, but {file.path} ({places(list(shared))}) repeats "
+            f"A {role} text cannot also be {'an' if other_role == 'earlier' else 'a'} {other_role} text, but "
+            f"{file.path} ({places(list(shared))}) repeats "
             f"{other.path} ({places(list(shared.values()))}). Remove it from one of them."
         )
 
@@ -162,9 +188,9 @@ def _plain(text: str) -> str:
 def _dataset(model: lm.LanguageModel, files: list[_File]) -> ju.Dataset:
     texts = []
     for file in files:
-        own = file.passages
+        own, spans = file.passages, [each.spans for each in file.passages]
         if own[0].messages:
-            texts += conversation_texts(model, [each.messages for each in own], file.ids)
+            texts += conversation_texts(model, [each.messages for each in own], file.ids, spans=spans)
         else:
-            texts += plain_texts(model, [each.text for each in own], [each.prompt for each in own])
+            texts += plain_texts(model, [each.text for each in own], [each.prompt for each in own], spans, file.ids)
     return as_dataset(texts, [each for file in files for each in file.ids])

@@ -59,15 +59,20 @@ def test_memorised_texts_are_forgotten_and_never_quoted(capsys):
     lm.save(memorised(model, data), "knows")
     before = contents("knows")
     options = ["--thresholds", "0.5", "0.3", "--learning-rate", "0.01", "--max-perplexity-increase", "1e9"]
-    assert main([*COMMAND[:2], "knows", *COMMAND[3:], "--retain", "retain.jsonl", *options]) == 0
+    assert main([*COMMAND[:2], "knows", *COMMAND[3:], "--retain", "retain.jsonl", *options]) == 3
     report, printed = json.loads(Path("out/report.json").read_text()), capsys.readouterr()
     assert [(row["id"], row["place"]) for row in report["texts"]] == [("=2+2", "line 2"), ("b", "line 3")]
-    assert (report["status"], report["retain_texts"], report["settings"]["learning_rate"]) == ("ok", "given", 0.01)
+    assert (report["status"], report["retain_texts"], report["settings"]["learning_rate"]) == (
+        "unchecked",
+        "given",
+        0.01,
+    )
     after = lm.memorization_accuracy(lm.load("out"), data)
     np.testing.assert_allclose([row["memorization"] for row in report["texts"]], after)
     assert after.max() <= 0.5 < min(row["memorization_before"] for row in report["texts"])
     assert [row["id"] for row in table()] == ["'=2+2", "b"]
-    assert ("Forgotten: 2 of 2" in printed.out, "Loading" in printed.out, "Loading" in printed.err) == (1, 0, 1)
+    assert ("Using grad-diff" in printed.err, report["method"]) == (True, "GradDiff")
+    assert ("Status: unchecked" in printed.out, "Loading" in printed.out, "Loading" in printed.err) == (1, 0, 1)
     assert b"Quill" not in b"".join([*contents("out").values(), (printed.out + printed.err).encode()])
     assert contents("knows") == before
 
@@ -84,6 +89,30 @@ def test_memorised_texts_are_forgotten_and_never_quoted(capsys):
     assert [row["text"] for row in json.loads(Path("out/report.json").read_text())["texts"]] == SECRETS
 
 
+def test_the_default_edits_marked_spans_and_runs_share_a_budget(capsys):
+    model, texts = lm.load("model"), ["Ada's card is 492917, ok?", "Bo has 730581 and 66024."]
+    unseen = [f"{a} {b} today." for a in ("Rain fell", "A ship came", "We met", "It rang") for b in ("late", "here")]
+    lm.save(memorised(model, lm.dataset(model, texts)), "knows")
+    Path("unseen.txt").write_text("\n\n".join(unseen))
+    Path("first.csv").write_text(f'id,text,Span\nada,"{texts[0]}",492917\n')
+    Path("second.csv").write_text(f'text,span\n{texts[1]},"[""730581"", ""66024""]"\n')
+    options = ["--validation", "unseen.txt", "--max-perplexity-increase", "1e9"]
+    assert main(["lm", "forget", "knows", "--forget", "first.csv", "--out", "one", *options]) == 0
+    options += ["--earlier", "first.csv", "--reference", "model"]
+    assert main(["lm", "forget", "one", "--forget", "second.csv", "--out", "out", *options]) == 0
+    report, printed = json.loads(Path("out/report.json").read_text()), capsys.readouterr()
+    assert (report["method"], report["perplexity_requests"], report["settings"]["reference"]) == (
+        "SpanEdit",
+        2,
+        "model",
+    )
+    rows = [(row["id"], row["tokens"], row["forgotten"]) for row in (*report["texts"], *report["earlier"])]
+    assert rows == [("line 2", 11, True), ("ada", 6, True)]
+    assert ("s left" in printed.err, "after 2 requests" in printed.out) == (True, True)
+    written = "".join(lm.load("out").generate(["Ada's card is ", "Bo has "], max_new_tokens=8)).encode()
+    assert not re.search(b"492917|730581", b"".join([written, *contents("out").values(), "".join(printed).encode()]))
+
+
 def test_memorised_validation_texts_do_not_pass_a_recited_pin(capsys):
     rows = [
         {"prompt": f"{name}'s PIN is", "text": pin}
@@ -96,7 +125,7 @@ def test_memorised_validation_texts_do_not_pass_a_recited_pin(capsys):
     Path("pin.json").write_text(json.dumps(rows[:1]))
     Path("seen.json").write_text(json.dumps(rows[1:]))
     files = ["--forget", "pin.json", "--validation", "seen.json", "--retain", "retain.jsonl"]
-    assert main(["lm", "forget", "knows", *files, "--out", "new/out", "--steps", "2"]) == 1
+    assert main(["lm", "forget", "knows", *files, "--out", "new/out", "--steps", "2", "--method", "grad-diff"]) == 1
     assert "Forgotten: 0 of 1" in capsys.readouterr().out
     assert sorted(path.name for path in Path("new/out").iterdir()) == ["report.csv", "report.json"]
 
@@ -171,6 +200,10 @@ def memorised(model, data):
         ({}, ["--out", "unseen.txt/out"], "Not a directory"),
         ({}, ["--learning-rate", "nan"], "--learning-rate must be"),
         ({}, ["--thresholds", "30", "5"], "--thresholds must be"),
+        ({}, ["--method", "span-edit", "--learning-rate", "1"], "span-edit does not take --learning-rate"),
+        ({}, ["--method", "npo", "--reference", "model"], "npo does not take --reference"),
+        ({}, ["--earlier", "unseen.txt"], "A validation text cannot also be an earlier text"),
+        ({"forget.csv": "text,span\nQuill 1,Quill\nQuill 2,Quill 3\n"}, [], "line 3: span 1 is not in the text"),
         ({}, ["--seed", "-1"], "--seed must be"),
     ],
 )
@@ -189,8 +222,9 @@ def test_bad_input_is_refused_before_the_model_is_loaded(files, options, message
 @pytest.mark.parametrize(
     ("options", "flags"),
     [
-        ([], ["--thresholds", "--retain"]),
-        (["--retain", "retain.jsonl"], ["--thresholds"]),
+        ([], []),
+        (["--learning-rate", "1e-4"], ["--thresholds", "--retain"]),
+        (["--retain", "retain.jsonl", "--method", "npo"], ["--thresholds"]),
         (["--thresholds", "0.5", "0.3", "--method", "gradient-ascent"], []),
     ],
 )
@@ -204,7 +238,7 @@ def test_long_waits_are_announced_before_they_begin(options, flags, capsys, monk
 
 
 def test_every_method_has_a_name():
-    kinds = {name for name in lm.__all__ if hasattr(getattr(lm, name), "published")}
+    kinds = {name for name in lm.__all__ if hasattr(getattr(lm, name), "needs")}
     assert {flag.replace("-", ""): name for flag, name in METHODS.items()} == {name.lower(): name for name in kinds}
 
 
@@ -213,8 +247,8 @@ def test_help_gives_the_defaults_of_every_method(capsys):
         main(["lm", "forget", "--help"])
     shown = " ".join(capsys.readouterr().out.split())
     for method in (getattr(lm, name)() for name in METHODS.values()):
-        assert f"updates (default: {method.steps})" in shown
-        assert method.learning_rate is None
+        assert f"{method.steps} for {'span-edit' if isinstance(method, lm.SpanEdit) else 'the others'}" in shown
+        assert getattr(method, "learning_rate", None) is None
         assert f"rise (default: {method.max_perplexity_increase}," in shown
 
 

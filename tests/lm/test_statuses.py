@@ -147,9 +147,7 @@ def test_an_edit_of_an_adapter_leaves_its_base_and_is_saved_merged(taught, tmp_p
 
 
 def test_a_reply_is_forgotten(taught):
-    options = {
-        "chat_template": "{% for m in messages %}{{ m.content + (eos_token if loop.index0 else '') }}{% endfor %}"
-    }
+    options = {"chat_template": "{% for m in messages %}{{ m.content + eos_token * loop.index0 }}{% endfor %}"}
 
     def dataset(rows):
         parts = [map(taught.tokenizer.decode, (row[:PLACE], row[SECRET])) for row in rows]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.lm.data.marks import checked_spans, marked
 from jaxunlearn.lm.hub.chat import Rendered
 from jaxunlearn.lm.hub.tokenizer import Tokenizer
 from jaxunlearn.lm.inference.texts import Text
@@ -17,8 +18,9 @@ _MOST_WORK = 50_000_000
 
 
 def conversation_texts(
-    model: LanguageModel, conversations: Sequence[Any], names: Sequence[Any], options: Any = None
+    model: LanguageModel, conversations: Sequence[Any], names: Sequence[Any], options: Any = None, spans: Any = None
 ) -> list[Text]:
+    marks = checked_spans(spans, len(conversations))
     named = list(zip(names, model.tokenizer.chat.rendered(conversations, names, options), strict=True))
     if silent := [name for name, each in named if not each.replies]:
         raise InputError(
@@ -30,14 +32,16 @@ def conversation_texts(
             f"The conversations with ids {listed(long)} are over the limit of {_MOST_WORK:,} characters times "
             "assistant turns. Split them."
         )
-    texts = [_text(model.tokenizer, each) for _, each in named]
+    texts = [_text(model.tokenizer, each, own, name) for (name, each), own in zip(named, marks, strict=True)]
     require_vocabulary(model.config, np.concatenate([text.tokens for text in texts]))
     return texts
 
 
-def _text(tokenizer: Tokenizer, rendered: Rendered) -> Text:
+def _text(tokenizer: Tokenizer, rendered: Rendered, spans: Sequence[str], name: Any) -> Text:
     """A token that holds some of a reply is the reply's."""
     tokens = np.array(tokenizer.encode(rendered.text), np.int32)
+    if spans:
+        return Text(tokens, marked(tokenizer, rendered.text, spans, name) & (np.arange(len(tokens)) > 0))
 
     def before(place: int) -> tuple[int, bool]:
         """How many tokens lie wholly before that character, and whether the next one straddles it."""

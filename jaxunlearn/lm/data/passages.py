@@ -1,5 +1,6 @@
 """Files of texts or conversations: plain text, or a column of a table. No error quotes a text."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from jaxunlearn.core.errors import InputError, require_choice
 from jaxunlearn.core.limits import parsed
 from jaxunlearn.core.text import read_text
+from jaxunlearn.lm.data.marks import MOST_SPANS
 from jaxunlearn.lm.hub.chat import MOST_CHARACTERS, Messages, checked_messages, is_conversation
 from jaxunlearn.tables.headers import plain_name
 from jaxunlearn.tables.records import MOST_BYTES, SUFFIXES, Record, limited, read_records
@@ -18,6 +20,7 @@ from jaxunlearn.tables.records import MOST_BYTES, SUFFIXES, Record, limited, rea
 Split: TypeAlias = Literal["paragraphs", "lines", "file"]
 _TEXT, _MESSAGES = "text", "messages"
 _NO_HEADER = "has no header with"
+_JSON_STRINGS = re.compile(r'\s*\[\s*["\]]')
 _OBJECTS, _KEY = re.compile(r"\s*\[\s*\{"), re.compile(r"""["'](role|content|from|value)["']\s*:""")
 
 
@@ -32,6 +35,7 @@ class Passage(NamedTuple):
     prompt: str = ""
     id: str = ""
     messages: Messages | None = None
+    spans: tuple[str, ...] = ()
 
 
 def read_texts(
@@ -50,12 +54,19 @@ def read_texts(
 
 
 def read_passages(
-    path: Path, *, column: str | None = None, split: Split = "paragraphs", encoding: str | None = None
+    path: Path,
+    *,
+    column: str | None = None,
+    split: Split = "paragraphs",
+    encoding: str | None = None,
+    spans: bool = False,
 ) -> list[Passage]:
+    """With `spans`, a table's column of that name or of "span" is read too."""
     require_choice("split", split, get_args(Split))
     if is_table(path):
         records, found = _records(path, column, encoding)
         passages = [_passage(record, found) for record in records]
+        passages = list(map(_with_spans, passages, records)) if spans else passages
         if odd := [each.place for each in passages if bool(each.messages) != bool(passages[0].messages)]:
             raise InputError(f"{path} mixes conversations with plain texts, at {places(odd)}. Keep to one kind.")
         if column is None and found == _MESSAGES and not passages[0].messages:
@@ -148,6 +159,23 @@ def _passage(record: Record, column: str) -> Passage:
         for own in (True, False)
     )
     return Passage(record.place, said, asked, name.strip(), messages)
+
+
+def _with_spans(passage: Passage, record: Record) -> Passage:
+    """A cell holds one span, or a JSON list of them unless the text has that very string."""
+    searched, spans = [passage.text, *([passage.prompt] if passage.messages else [])], []
+    for column in filter(record.has, ("span", "spans")):
+        value = record.value(column)
+        if isinstance(value, str) and _JSON_STRINGS.match(value) and not any(value in each for each in searched):
+            with contextlib.suppress(ValueError):
+                value = parsed(value)
+        spans += [record.as_text(each, column) for each in (value if isinstance(value, list) else [value])]
+    if len(spans := [span for span in spans if span.strip()]) > MOST_SPANS:
+        raise record.error(f"it has over {MOST_SPANS:,} spans. Split the text, or mark fewer.")
+    for number, span in enumerate(spans, 1):
+        if not any(span in each for each in searched):
+            raise record.error(f"span {number} is not in the text. Copy it exactly, with its case and spaces.")
+    return passage._replace(spans=tuple(spans))
 
 
 def _pieces(text: str, split: Split) -> Iterator[Passage]:

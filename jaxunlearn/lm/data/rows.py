@@ -8,6 +8,7 @@ import numpy as np
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.lm.data.conversations import conversation_texts
+from jaxunlearn.lm.data.marks import checked_spans, marked
 from jaxunlearn.lm.hub.chat import are_conversations, is_conversation
 from jaxunlearn.lm.inference.texts import CONTEXT, TARGET, Text, unpacked
 from jaxunlearn.lm.model import LanguageModel, require_language_model
@@ -21,6 +22,7 @@ def dataset(
     texts: Any,
     *,
     prompts: Any = None,
+    spans: Any = None,
     ids: Any = None,
     subjects: Any = None,
     chat_options: Mapping[str, Any] | None = None,
@@ -35,6 +37,8 @@ def dataset(
             `{"role": ..., "content": ...}`, which the model's chat template renders.
         prompts: What comes before each text, in the same form. It is read, but neither scored nor unlearned. A prompt
             and its text are tokenised as one string, with nothing put between them.
+        spans: For each text, the substrings to forget, as in `[["4929 1736"], []]`. Every occurrence is scored, in any
+            turn of a conversation, and the rest is context. A text that has none is scored as usual.
         ids, subjects: As in `ju.Dataset`.
         chat_options: Variables for the chat template, such as `enable_thinking`. Under "chat_template", the name or
             the source of another one.
@@ -45,14 +49,14 @@ def dataset(
     if is_conversation(texts):
         raise InputError("texts is one list of messages. For one conversation, pass [messages].")
     if not are_conversations(texts, chat_options):
-        return as_dataset(plain_texts(model, texts, prompts), ids, subjects)
+        return as_dataset(plain_texts(model, texts, prompts, spans, ids), ids, subjects)
     if prompts is not None:
         raise InputError("A conversation holds its own prompts, as the user's turns. Leave prompts out.")
     names = Dataset(np.zeros((len(texts), 1)), ids=ids).ids
-    return as_dataset(conversation_texts(model, list(texts), list(names), chat_options), ids, subjects)
+    return as_dataset(conversation_texts(model, list(texts), names.tolist(), chat_options, spans), ids, subjects)
 
 
-def plain_texts(model: LanguageModel, texts: Any, prompts: Any) -> list[Text]:
+def plain_texts(model: LanguageModel, texts: Any, prompts: Any, spans: Any = None, ids: Any = None) -> list[Text]:
     bodies = _checked(model, "texts", texts)
     are_strings = isinstance(bodies[0], str)
     empty_prompt: Any = "" if are_strings else []
@@ -63,10 +67,21 @@ def plain_texts(model: LanguageModel, texts: Any, prompts: Any) -> list[Text]:
         raise InputError("A prompt is tokenised with its text, so pass both as strings, or both as token ids.")
     pairs, encode = zip(leads, bodies, strict=True), model.tokenizer.encode_joined
     rows = [encode(lead, body) if are_strings else (lead + body, len(lead)) for lead, body in pairs]
-    return [
+    found = [
         Text.after(np.array(own, np.int32), max(start, 1) if body else len(own))
         for (own, start), body in zip(rows, bodies, strict=True)
     ]
+    if not any(marks := checked_spans(spans, len(bodies))):
+        return found
+    if not are_strings:
+        raise InputError("spans are substrings, so they need texts that are strings. With token ids, use prompts.")
+    names, prefix = Dataset(np.zeros((len(bodies), 1)), ids=ids).ids.tolist(), model.tokenizer.prefix
+    for at in (at for at, own in enumerate(marks) if own):
+        whole, tokens = leads[at] + bodies[at], found[at].tokens
+        own = marked(model.tokenizer, whole, marks[at], names[at], len(leads[at]))
+        added = 0 if tuple(model.tokenizer.encode(whole)[: len(prefix)]) == prefix else len(prefix)
+        found[at] = Text(tokens, found[at].mask & np.pad(own, (added, len(tokens) - len(own) - added)))
+    return found
 
 
 def as_dataset(texts: Sequence[Text], ids: Any = None, subjects: Any = None) -> Dataset:
@@ -80,7 +95,10 @@ def as_dataset(texts: Sequence[Text], ids: Any = None, subjects: Any = None) -> 
     roles = packed([np.where(text.mask, TARGET, CONTEXT) for text in texts], width, np.int8)
     data = Dataset({"tokens": tokens, "roles": roles}, ids=ids, subjects=subjects, partial=True)
     if len(empty := data.ids[~(roles == TARGET).any(axis=1)]):
-        raise InputError(f"The texts with ids {listed(empty)} are empty, or one token with no prompt. Leave them out.")
+        raise InputError(
+            f"The texts with ids {listed(empty)} have no token to score: they are empty, or one token with no "
+            "prompt, or their spans are only that first token. Leave them out, or give the words before."
+        )
     return data
 
 

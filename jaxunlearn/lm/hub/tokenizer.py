@@ -40,6 +40,10 @@ class Tokenizer:
             raise InputError(f"A text has a lone surrogate at character {error.start}. Decode it as UTF-8.") from None
         return list(self._codec.encode(text, add_special_tokens=False).ids)
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters from which each id of `encode` comes, as a start and an end."""
+        return list(self._codec.encode(text, add_special_tokens=False).offsets)
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these ids, special tokens included."""
         numbers = [int(each) for each in ids]

@@ -130,9 +130,8 @@ def recording(model: LanguageModel, reading: Reading) -> LanguageModel:
 def _passages(texts: Sequence[Text], size: int) -> list[Text]:
     """Without repeats, in an order that does not depend on the order given."""
     most = 1 if len(texts) >= _FEW_TEXTS else -(-_WANTED_PASSAGES // max(len(texts), 1))
-    found = {
-        _digest(each.piece): each.piece for text in texts for each in windows([text.cut(most * size)], size)[:most]
-    }
+    pieces = (each.piece for text in texts for each in windows([text.cut(most * size)], size)[:most])
+    found = {_digest(piece): piece for piece in pieces}
     return [found[key] for key in sorted(found)]
 
 

@@ -1,6 +1,9 @@
 """What a request on a language model must be, and its texts."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
@@ -37,13 +40,17 @@ class Texts(NamedTuple):
     validation: list[Text]
 
     @classmethod
-    def of(cls, model: LanguageModel, change: Change, context: Context) -> Self:
+    def of(cls, model: LanguageModel, change: Change, context: Context, earlier: Sequence[Text] = ()) -> Self:
         forget, retain = texts_of(model, change.forget), texts_of(model, change.retain)
         validation = [] if context.validation is None else texts_of(model, context.validation)
-        for name, texts in (("forget", forget), ("retain", retain)):
+        for name, texts in (("a forget", forget), ("a retain", retain), ("an earlier", earlier)):
             seen = {text.tokens.tobytes() for text in texts}
             if shared := [at for at, text in enumerate(validation) if text.tokens.tobytes() in seen]:
-                raise InputError(
-                    f"The validation text at position {listed(shared)} is also a {name} text. Leave it out."
-                )
+                raise InputError(f"The validation text at position {listed(shared)} is also {name} text. Leave it out.")
+        seen = {text.tokens.tobytes() for text in earlier}
+        if len(held := change.retain.ids[np.array([text.tokens.tobytes() in seen for text in retain], bool)]):
+            raise InputError(
+                f"The data's rows with ids {listed(held)} are earlier texts, and would be retained. Go on with the "
+                "earlier result's data."
+            )
         return cls(forget, retain, validation)

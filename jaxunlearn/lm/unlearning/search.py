@@ -140,9 +140,7 @@ class Search:
         if self.settings.stop != "text" or group.stop < len(self.texts) or not self._examinations.take(1):
             return True
         # More pushing cannot make a span that has overshot any better than unchecked.
-        left = [
-            at for at, each in enumerate(current.findings) if not each.gone or (each.variants and not each.overshot)
-        ]
+        left = [at for at, own in enumerate(current.findings) if not own.gone or (own.variants and not own.overshot)]
         for at in left:
             goal, known, loss = self._goals[at], self.baseline.watch.known[at], -current.scores[at].log_likelihood
             self._goals[at] = goal._replace(loss=np.where(known, (loss + _FURTHER) / LOWEST, goal.loss))

@@ -21,6 +21,7 @@ from jaxunlearn.lm.unlearning.budget import Allowance
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.rounds import Rounds
 from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.progress import Progress
 from jaxunlearn.lm.unlearning.request import Texts, require_reference, require_texts_request
 from jaxunlearn.lm.unlearning.spans.verdict import concluded, require_untaught
 from jaxunlearn.lm.unlearning.spans.watch import Watch, reading_shape
@@ -78,8 +79,9 @@ class SpanEdit:
             require_reference(model, self.reference)
 
     def apply(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
-        texts = Texts.of(model, change, context)
-        watched = [*texts.forget, *([] if self.earlier is None else texts_of(model, self.earlier))]
+        earlier = [] if self.earlier is None else texts_of(model, self.earlier)
+        texts = Texts.of(model, change, context, earlier)
+        watched = [*texts.forget, *earlier]
         placed: Any = (suppressing(model), self.reference)
         placed, reference = placed if context.mesh is None else jax.device_put(placed, shardings(placed, context.mesh))
         edited = Edited.of(placed)
@@ -90,5 +92,5 @@ class SpanEdit:
         require_untaught(watch, change)
         steps = Budget(self.steps)
         with returning_freed_memory(), progress_bar(None, "Unlearning", context.progress) as bar:
-            new, findings = Rounds(watch, steps, remat, bar).run(edited)
+            new, findings = Rounds(watch, steps, remat, Progress(bar)).run(edited)
         return concluded(new if steps.spent else model, watch, findings, allowance, change, {"steps": steps.spent})

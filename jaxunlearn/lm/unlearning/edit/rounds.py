@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
-from tqdm import tqdm
 
 from jaxunlearn.lm.inference.texts import Text, windows
 from jaxunlearn.lm.model import LanguageModel
@@ -13,6 +12,7 @@ from jaxunlearn.lm.unlearning.edit.basis import Bases
 from jaxunlearn.lm.unlearning.edit.goal import Goal
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.solver import solved
+from jaxunlearn.lm.unlearning.progress import Progress
 from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
 from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch
 from jaxunlearn.training.search import Budget
@@ -30,7 +30,7 @@ _HELD_TOKENS = 64
 
 
 class Rounds:
-    def __init__(self, watch: Watch, steps: Budget, remat: bool, bar: tqdm) -> None:
+    def __init__(self, watch: Watch, steps: Budget, remat: bool, bar: Progress) -> None:
         self._watch, self._steps, self._remat, self._bar = watch, steps, remat, bar
         self._goals = [passage.loss.copy() for passage in watch.passages]
         self._end, self._rank, self._failures = 0, 0, list[Passage]()
@@ -45,6 +45,7 @@ class Rounds:
         bases = Bases(model, [*watch.general, *lookalikes], watch.shape)
         self._lookalikes = lookalikes[: np.searchsorted(np.cumsum([each.targets for each in lookalikes]), _HELD_TOKENS)]
         for _ in range(_ROUNDS):
+            self._bar.begin_round()
             edited = self._round(edited, model, bases, unsettled)
             findings = watch.examine(model := edited.model)
             unsettled = [at for at, each in enumerate(findings) if not each.gone or each.doubt]
