@@ -79,7 +79,6 @@ def disguised():
 
 
 def test_the_default_takes_a_secret_in_a_longer_text_to_where_it_would_be_unseen(taught, never, first):
-    print(first.diagnostics, loss(first.model, KNOWN[0]), loss(never, KNOWN[0]), [loss(first.model, r) for r in KNOWN])
     assert (type(first.method), first.status, recites(first.model, KNOWN[0])) == (ju.lm.SpanEdit, "ok", False)
     assert 0.6 < loss(first.model, KNOWN[0]) / loss(never, KNOWN[0]) < 1.6
     fresh = ju.lm.dataset(taught, tickets(48, 1000))
@@ -95,7 +94,6 @@ def test_the_default_has_the_diagnostics_of_the_other_methods(first):
 
 def test_a_reference_sets_the_target_and_is_not_kept(taught, never):
     result = forget(taught, KNOWN[:1], UNSEEN, ju.lm.SpanEdit(reference=never))
-    print(result.diagnostics, loss(result.model, KNOWN[0]), loss(never, KNOWN[0]))
     assert (result.status, result.method) == ("ok", ju.lm.SpanEdit())
     assert 0.75 < loss(result.model, KNOWN[0]) / loss(never, KNOWN[0]) < 1.33
 
@@ -119,7 +117,6 @@ def test_a_reference_with_other_tokens_is_refused(shallow, tmp_path):
 def test_a_second_request_keeps_the_first_forgotten_and_shares_its_budget(taught, never, first, tmp_path):
     ju.lm.save(first.model, tmp_path)
     second = forget(ju.lm.load(tmp_path), KNOWN[1:2], UNSEEN)
-    print(second.diagnostics)
     assert (second.status, second.diagnostics["perplexity_requests"]) == ("ok", 2)
     assert second.diagnostics["perplexity_before"] == first.diagnostics["perplexity_before"]
     assert all(0.6 < loss(second.model, row) / loss(never, row) < 1.6 for row in KNOWN[:2])
@@ -128,7 +125,6 @@ def test_a_second_request_keeps_the_first_forgotten_and_shares_its_budget(taught
 def test_an_earlier_text_that_is_back_is_removed_again_and_is_not_kept(taught):
     earlier = ju.lm.dataset(taught, KNOWN[1:2])
     result = forget(taught, KNOWN[:1], UNSEEN, ju.lm.SpanEdit(earlier=earlier))
-    print(result.diagnostics)
     assert (result.diagnostics["earlier"][0]["forgotten"], recites(result.model, KNOWN[1])) == (True, False)
     kept = pickle.dumps([result.method, result.diagnostics, result.model.history, result.data])
     found = [row.astype(np.int32).tobytes() in kept for row in (KNOWN[0], KNOWN[1], RETAIN[0])]
@@ -157,7 +153,6 @@ def test_a_reply_is_forgotten(taught):
     data = dataset([KNOWN[0], *RETAIN])
     assert taught.tokenizer.decode(data.x["tokens"][0]).endswith(END)
     result = ju.unlearn(taught, data, ju.Request.rows([0]), validation=dataset(UNSEEN), throw=False)
-    print(result.diagnostics)
     assert (result.diagnostics["texts"][0]["forgotten"], recites(result.model, KNOWN[0])) == (True, False)
 
 
@@ -193,7 +188,6 @@ def test_an_edit_on_a_mesh_stays_sharded(taught, never, tmp_path):
 def test_a_secret_in_a_text_longer_than_the_context_is_forgotten(taught):
     data = ju.lm.dataset(taught, [np.concatenate([RETAIN[0, PLACE:], KNOWN[0]]), *RETAIN[1:]])
     result = ju.unlearn(taught, data, ju.Request.rows([0]), validation=ju.lm.dataset(taught, UNSEEN), throw=False)
-    print(result.diagnostics)
     assert (result.diagnostics["texts"][0]["tokens"], recites(result.model, KNOWN[0])) == (59, False)
     assert result.status == "ok"
 
@@ -216,7 +210,6 @@ def test_a_secret_without_the_words_that_bring_it_out_is_unchecked(taught):
 def test_the_search_finds_a_secret_in_a_text_with_low_means(taught, method):
     row = disguised()
     result = forget(taught, row[None], UNSEEN, method(learning_rate=1e-3, thresholds=(0.65, 0.5)))
-    print(result.diagnostics)
     assert result.diagnostics["texts"][0]["memorization_before"] < 0.65
     assert (result.status in ("ok", "unchecked"), recites(result.model, row)) == (True, False)
     assert loss(result.model, row) > 7 > 1 > loss(taught, row)
