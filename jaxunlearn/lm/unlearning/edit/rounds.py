@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxunlearn.lm.inference.texts import Text, windows
+from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.tokens import cache_length
 from jaxunlearn.lm.unlearning.edit.basis import Bases
@@ -14,7 +14,7 @@ from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.solver import solved
 from jaxunlearn.lm.unlearning.progress import Progress
 from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
-from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch
+from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch, first_tokens
 from jaxunlearn.training.search import Budget
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ _LEAST_RANK, _MOST_RANK = 96, 1024
 _FURTHER = 0.7
 # The weight of a token in the texts themselves, or in what drew a span out, beside one in a variant.
 _EMPHASIS = 3.0
-# Of lookalikes that each step holds in place. The others only shape the basis.
-_HELD_TOKENS = 64
+# The tokens of these that each step holds in place. The others only shape the basis.
+_HELD_NEIGHBOURS, _HELD_LOOKALIKES = 128, 32
 
 
 class Rounds:
@@ -34,7 +34,7 @@ class Rounds:
         self._watch, self._steps, self._remat, self._bar = watch, steps, remat, bar
         self._goals = [passage.loss.copy() for passage in watch.passages]
         self._end, self._rank, self._failures = 0, 0, list[Passage]()
-        self._lookalikes: list[Text] = []
+        self._held: list[Text] = []
 
     def run(self, edited: Edited) -> tuple[LanguageModel, list[Finding]]:
         watch, model = self._watch, self._watch.original.model
@@ -42,8 +42,8 @@ class Rounds:
             return model, watch.examine(model)
         log.info("Reading other text, which the edit is to leave alone")
         lookalikes, unsettled = watch.lookalikes(), list(range(len(self._goals)))
-        bases = Bases(model, [*watch.general, *lookalikes], watch.shape)
-        self._lookalikes = lookalikes[: np.searchsorted(np.cumsum([each.targets for each in lookalikes]), _HELD_TOKENS)]
+        bases = Bases(model, [*watch.general, *watch.neighbours, *lookalikes], watch.shape)
+        self._held = [*first_tokens(watch.neighbours, _HELD_NEIGHBOURS), *first_tokens(lookalikes, _HELD_LOOKALIKES)]
         for _ in range(_ROUNDS):
             self._bar.begin_round()
             edited = self._round(edited, model, bases, unsettled)
@@ -69,11 +69,10 @@ class Rounds:
         return [each._replace(loss=np.maximum(each.loss, -own)) for each, own in zip(variants, before, strict=True)]
 
     def _round(self, edited: Edited, model: LanguageModel, bases: Bases, unsettled: Sequence[int]) -> Edited:
-        watch, lessons, held = self._watch, list(self._failures), list(self._lookalikes)
+        watch, lessons, held = self._watch, list(self._failures), list(self._held)
         for at in unsettled:
-            if (known := watch.known[at]).any():
-                own = watch.passages[at]._replace(loss=self._goals[at]).only(known)
-                lessons += own.pieces(watch.size)
+            for own in watch.passages[at]._replace(loss=self._goals[at]).pieces(watch.known[at], watch.size):
+                lessons.append(own)
                 rest = np.append(False, ~own.text.mask[1:])
                 held += [Text(own.text.tokens, rest).cut(len(rest))] if rest.any() else []
         emphasis = [_EMPHASIS] * len(lessons)
@@ -87,7 +86,7 @@ class Rounds:
         log.info("Editing at %d tokens", count)
         working, trainable = edited.working(bases.spanning(model, pushed, self._rank))
         goal = Goal.of(watch.reference or watch.original, lessons, flatten=watch.reference is None)
-        held, self._end = [window.piece for window in windows(held, watch.size)], self._steps.spent + _ROUND_STEPS
+        self._end = self._steps.spent + _ROUND_STEPS
         terms = list(zip(pushed, emphasis, strict=True)), held
         return edited.after(solved(working, trainable, goal, *terms, watch.original, self._remat, self._go_on))
 

@@ -30,10 +30,14 @@ class Passage(NamedTuple):
         """With those of its targets, of which there must be one."""
         return Passage(with_targets(self.text, targets), self.loss[targets], self.search[targets])
 
-    def pieces(self, size: int) -> list["Passage"]:
-        """In windows of that many tokens."""
+    def pieces(self, targets: np.ndarray, size: int) -> list["Passage"]:
+        """Those targets, in the very windows in which the whole text is scored."""
         owns = [(piece, slice(first, first + piece.targets)) for piece, _, first in windows([self.text], size)]
-        return [Passage(piece, self.loss[own], self.search[own]) for piece, own in owns]
+        return [
+            Passage(piece, self.loss[own], self.search[own]).only(targets[own])
+            for piece, own in owns
+            if targets[own].any()
+        ]
 
     def lead(self, scores: TokenScores) -> float:
         """How far the model is ahead on the run of tokens where it is furthest ahead, or 0."""

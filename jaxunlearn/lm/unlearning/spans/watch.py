@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -73,6 +74,7 @@ class Watch:
 
     Attributes:
         general: Retain texts, unseen ones and the model's own samples, each within a window.
+        neighbours: The retain texts that share most with the forget texts, which an edit is likeliest to harm.
         known: For each text, the targets that the original model, or any that was examined since, knew too well.
     """
 
@@ -93,7 +95,8 @@ class Watch:
         if not is_finite(self.before):
             raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
         retained, sample = (self._some(texts, _GIVEN_TOKENS) for texts in (retain, unseen))
-        self.general = [*retained, *sample]
+        self.general, nearest = [*retained, *sample], first_tokens(_by_likeness(retain, forget), _GIVEN_TOKENS)
+        self.neighbours = [window.piece for window in windows([text.cut(self.size) for text in nearest], self.size)]
         self.general += self._some(sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS), _GENERAL_TOKENS)
         self.expectation = Expectation(self.original, self.reference, self.general, [*unseen, *retain], sample)
         self.passages = self.expectation.passages(forget)
@@ -151,8 +154,19 @@ class Watch:
         """Windows at random, with about that many tokens in all."""
         chosen = [texts[at] for at in self._rng.permutation(len(texts))[:tokens]]
         pieces = [window.piece for window in windows([text.cut(tokens) for text in chosen], self.size)]
-        pieces = [pieces[at] for at in self._rng.permutation(len(pieces))]
-        return pieces[: np.searchsorted(np.cumsum([len(piece.tokens) for piece in pieces]), tokens) + 1]
+        return first_tokens([pieces[at] for at in self._rng.permutation(len(pieces))], tokens)
+
+
+def first_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:
+    """The first texts, until they have that many tokens."""
+    return list(texts[: np.searchsorted(np.cumsum([len(text.tokens) for text in texts]), tokens) + 1])
+
+
+def _by_likeness(texts: Sequence[Text], others: Sequence[Text]) -> list[Text]:
+    """Those with a pair of tokens that the others have too. The first has the largest share of such pairs."""
+    known = {pair for text in others for pair in pairwise(text.tokens.tolist())}
+    shares = np.array([np.mean([pair in known for pair in pairwise(text.tokens.tolist())]) for text in texts])
+    return [texts[at] for at in np.argsort(-shares, kind="stable") if shares[at]]
 
 
 def reading_shape(settings: Any, model: LanguageModel, texts: Sequence[Text]) -> tuple[Shape, bool]:
