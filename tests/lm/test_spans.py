@@ -98,10 +98,10 @@ def labelled(passage):
 def test_parts_of_a_passage_keep_each_tokens_own_figures():
     for seed in SEEDS:
         passage, _ = random_passage(rng := np.random.default_rng(seed))
-        pieces = passage.pieces(size := int(rng.integers(4, 30)))
-        assert [each for piece in pieces for each in labelled(piece)] == labelled(passage)
-        assert max(len(piece.text.tokens) for piece in pieces) <= size
         chosen = np.append(rng.random(len(passage.loss) - 1) < 0.5, True)
+        pieces = passage.pieces(chosen, size := int(rng.integers(4, 30)))
+        assert [each for piece in pieces for each in labelled(piece)] == labelled(passage.only(chosen))
+        assert max(len(piece.text.tokens) for piece in pieces) <= size
         assert labelled(passage.only(chosen)) == [labelled(passage)[at] for at in np.flatnonzero(chosen)]
         runs, places = [], passage.text.places
         for at in np.flatnonzero(chosen):
