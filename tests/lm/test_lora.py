@@ -6,10 +6,12 @@ from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
 from jaxunlearn.core.models import frozen
+from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.lora.adding import merged
 from jaxunlearn.lm.transformer import decoder
+from jaxunlearn.lm.unlearning import trainer
 from tests.lm.conftest import write_model
 
 KEY = jax.random.key(0)
@@ -96,6 +98,34 @@ def test_blocks_in_a_loop_have_the_unrolled_gradient_and_keep_no_copy_of_the_bas
     found, expected = (each.lower().compile()(deep.params, deep) for each in (looped, traced()))
     assert optax.tree.norm(optax.tree.sub(found[1], expected[1])) < 1e-5 * optax.tree.norm(expected[1])
     assert_allclose(found[0], expected[0], rtol=1e-5)
+
+
+def test_an_adapter_that_is_stacked_by_block_takes_the_same_steps(deep, monkeypatch):
+    texts = texts_of(deep, ju.lm.dataset(deep, TOKENS))
+
+    def trained(leaves):
+        own = trainer.Trainer(ju.lm.GradDiff(learning_rate=1e-2), deep, texts[:1], texts[1:], ju.Context())
+        assert len(jax.tree.leaves(own._carry.params)) == leaves
+        for after in (own.reset_optimizer, own.reset_momentum, own.snapshot):
+            own.push({0: np.ones(11, bool)}, {})
+            last = after()
+        own.push({0: np.ones(11, bool)}, {})
+        assert jax.tree.structure(last) == jax.tree.structure(deep)
+        return optax.tree.sub(last.params, deep.params)
+
+    found = trained(12)
+    monkeypatch.setattr(trainer, "can_stack", lambda model: False)
+    expected = trained(36)
+    assert optax.tree.norm(optax.tree.sub(found, expected)) < 1e-3 * optax.tree.norm(expected)
+
+
+def test_a_given_optimiser_sees_each_factor_by_itself(deep):
+    seen, texts = [], texts_of(deep, ju.lm.dataset(deep, TOKENS))
+    optimizer = optax.GradientTransformation(
+        lambda own: seen.append(jax.tree.map(np.shape, own)), optax.identity().update
+    )
+    trainer.Trainer(ju.lm.GradientAscent(optimizer=optimizer), deep, texts, [], ju.Context())
+    assert seen == [jax.tree.map(np.shape, deep.params)]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ usual loop scans over stacked weights, which would be a copy of the base. Here e
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import jax
@@ -24,6 +23,8 @@ def can_roll(blocks: Sequence[Block]) -> bool:
     """Whether they have adapters, and differ in nothing but their values."""
     if len(blocks) < _FEWEST_BLOCKS or jax.default_backend() != "cpu" or not any(_in_adapter(blocks[0])):
         return False
+    if _is_stacked(blocks[0]):
+        return True
     first, *others = ((jax.tree.structure(each), list(map(jax.typeof, jax.tree.leaves(each)))) for each in blocks)
     return all(form == first for form in others)
 
@@ -36,9 +37,9 @@ def rolled(
     The backward pass keeps each block's input and, without `remat`, its dear products. It computes the rest again.
     """
     flags, structure = _in_adapter(blocks[0]), jax.tree.structure(blocks[0])
-    leaves = [jax.tree.leaves(block) for block in blocks]
-    fetches: list[Any] = [partial(list, list(compress(own, (not flag for flag in flags)))) for own in leaves]
-    factors = _stacked([list(compress(own, flags)) for own in leaves])
+    fetches: list[Any] = [partial(list, _leaves(block, of_adapter=False)) for block in blocks]
+    adapters = [_leaves(block, of_adapter=True) for block in blocks]
+    factors = adapters[0] if _is_stacked(blocks[0]) else _stacked(adapters)
 
     def turn(x: jax.Array, own: Any) -> tuple[jax.Array, Cache]:
         base, adapter = iter(jax.lax.switch(own[0], fetches)), iter(own[1])
@@ -68,6 +69,15 @@ _stacked.defvjp(lambda trees: (_stacked(trees), None), lambda _, slopes: (_unsta
 def _in_adapter(block: Block) -> list[bool]:
     paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(block))
     return [any(factor in path for factor in FACTORS) for path in paths]
+
+
+def _leaves(block: Block, *, of_adapter: bool) -> list[jax.Array]:
+    return [leaf for leaf, flag in zip(jax.tree.leaves(block), _in_adapter(block), strict=True) if flag == of_adapter]
+
+
+def _is_stacked(block: Block) -> bool:
+    """Whether it has every block's factors already, as `lora.stacking` leaves it."""
+    return any(factor.ndim == 3 for factor in _leaves(block, of_adapter=True))
 
 
 def _is_dear(width: int, primitive: Any, *operands: Any, **settings: Any) -> bool:

@@ -1,7 +1,6 @@
 """One request on the papers' fixed schedule: epochs over shuffled batches of the forget texts, with no search."""
 
 import logging
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +51,7 @@ def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change
             if not np.isfinite(trainer.values).all():
                 raise SolverError(_DIVERGED)
             bar.update()
-    if not _is_finite(trainer.model.params):
+    if not all(map(_is_finite, jax.tree.leaves(trainer.model.params))):
         raise SolverError(_DIVERGED)
     source = "given" if len(change.retain) else "written by the original model"
     diagnostics = {"steps": steps, "retain_texts": settings.retain and source, **trainer.diagnostics}
@@ -64,5 +63,6 @@ def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change
 
 
 @jax.jit
-def _is_finite(params: Any) -> jax.Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
+def _is_finite(leaf: jax.Array) -> jax.Array:
+    """One program for all the weights would hold a kernel for each."""
+    return jnp.isfinite(leaf).all()

@@ -16,6 +16,7 @@ from jaxunlearn.core.method import Context
 from jaxunlearn.core.models import frozen
 from jaxunlearn.lm.inference.texts import Text, window_size, windows
 from jaxunlearn.lm.lora.adding import has_adapter
+from jaxunlearn.lm.lora.stacking import can_stack, stacked, unstacked
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.sharding import shardings
 from jaxunlearn.lm.unlearning.losses import CROSS_ENTROPY, Kl, Loss, OfActivations, OfLogits
@@ -72,14 +73,20 @@ class Trainer:
         optimizer = settings.optimizer or (_ADAM if settings.epochs is None else _adamw(settings.weight_decay))
         if plan.trainable is not None:
             optimizer = _only(optimizer, plan.trainable)
+        # Our optimisers treat every number alike. Another may go by each matrix's name, shape or norm.
+        alike = settings.optimizer is None and plan.trainable is None and plan.depth is None
+        self._stacks = alike and self._mesh is None and can_stack(model)
+        self._start = stacked(self.original) if self._stacks else self.original
         lean = has_adapter(model) and jax.default_backend() == "cpu"
         self._descent = Descent(Objective(remat, plan.depth, plan.trainable), optimizer, plan.trainable, lean)
-        self._carry = self._started(self.original)
+        self._carry = self._started(self._start)
 
     @property
     def model(self) -> LanguageModel:
         """Valid until the next update, which consumes its arrays."""
-        return finished(self.original, self._carry._replace(state=self._carry.state[0]))  # type: ignore[return-value]
+        params = unstacked(self._carry.params) if self._stacks else self._carry.params
+        carry = self._carry._replace(params=params, state=self._carry.state[0])
+        return finished(self.original, carry)  # type: ignore[return-value]
 
     @property
     def values(self) -> np.ndarray:
@@ -95,7 +102,7 @@ class Trainer:
 
     def reset_optimizer(self) -> None:
         self._carry = self._carry._replace(optimizer_state=None)  # freed first, or both would be held
-        self._carry = self._started(self.model)
+        self._carry = self._started(stacked(self.model) if self._stacks else self.model)
 
     def reset_momentum(self) -> None:
         """It would go on pushing for some ten steps."""
@@ -128,10 +135,10 @@ class Trainer:
         if (given.sizes > self._sizes).any():
             self._sizes = np.maximum(self._sizes, _room(given.sizes.tolist()))
         factors = np.array([1, self._retain_weight][: len(terms)], np.float32)
-        update = Update(given.padded(self._sizes), self._losses, factors, self.original.params)
+        update = Update(given.padded(self._sizes), self._losses, factors, self._start.params)
         rates = np.array([scale * (self._rate or 1.0)])
         self._carry = self._descent.run(
-            self._with_values(self.original), self._carry, [], range(1), key=self._key, rates=rates, given=update
+            self._with_values(self._start), self._carry, [], range(1), key=self._key, rates=rates, given=update
         )
         if self._plan.reweigh is not None:
             epochs = self._steps // -(-len(self._forget) // self._batch_size)
