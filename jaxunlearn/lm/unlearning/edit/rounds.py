@@ -1,7 +1,9 @@
 """Edit, try to draw the spans out, and edit again wherever that worked."""
 
 import logging
+import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -27,6 +29,9 @@ _FURTHER = 0.7
 _EMPHASIS = 3.0
 # The tokens of these that each step holds in place. The others only shape the basis.
 _HELD_NEIGHBOURS, _HELD_LOOKALIKES = 128, 32
+# A round's tokens of new variants, and of the latest that drew a span out, however large the request is.
+_VARIANT_TOKENS, _FAILURE_TOKENS = 512, 1024
+_FEW_FAILURES = 4
 
 
 class Rounds:
@@ -34,14 +39,14 @@ class Rounds:
         self._watch, self._steps, self._remat, self._bar = watch, steps, remat, bar
         self._goals = [passage.loss.copy() for passage in watch.passages]
         self._end, self._rank, self._failures = 0, 0, list[Passage]()
-        self._held: list[Text] = []
+        self._held, self._missed = list[Text](), list(range(len(self._goals)))
 
     def run(self, edited: Edited) -> tuple[LanguageModel, list[Finding]]:
         watch, model = self._watch, self._watch.original.model
         if not any(map(np.any, watch.known)):
             return model, watch.examine(model)
         log.info("Reading other text, which the edit is to leave alone")
-        lookalikes, unsettled = watch.lookalikes(), list(range(len(self._goals)))
+        lookalikes, unsettled, failed = watch.lookalikes(), list(range(len(self._goals))), math.inf
         bases = Bases(model, [*watch.general, *watch.neighbours, *lookalikes], watch.shape)
         self._held = [*first_tokens(watch.neighbours, _HELD_NEIGHBOURS), *first_tokens(lookalikes, _HELD_LOOKALIKES)]
         for _ in range(_ROUNDS):
@@ -49,14 +54,18 @@ class Rounds:
             edited = self._round(edited, model, bases, unsettled)
             findings = watch.examine(model := edited.model)
             unsettled = [at for at, each in enumerate(findings) if not each.gone or each.doubt]
-            if not unsettled or not self._steps.left:
+            self._missed = [at for at in unsettled if not findings[at].gone or findings[at].overshot]
+            before, failed = failed, sum(len(each.variants) for each in findings)
+            # New variants of long passages always hold a few phrases that any model completes.
+            is_endless = not self._missed and failed > max(_FEW_FAILURES, before / 2)
+            if not unsettled or is_endless or not self._steps.left:
                 break
             for at in unsettled:
                 self._learn_from(at, findings[at])
         return model, findings
 
     def _learn_from(self, at: int, finding: Finding) -> None:
-        self._failures += self._no_likelier([*finding.variants, *finding.drawn.leaks, *finding.drawn.loops])
+        self._failures[:0] = self._no_likelier([*finding.drawn.leaks, *finding.drawn.loops, *finding.variants])
         scores, goals = finding.scores, self._goals[at]
         reached = -scores.log_likelihood > goals - _FURTHER
         goals += _FURTHER * (reached & (search_cost(scores) < self._watch.passages[at].search - _FURTHER))
@@ -69,14 +78,16 @@ class Rounds:
         return [each._replace(loss=np.maximum(each.loss, -own)) for each, own in zip(variants, before, strict=True)]
 
     def _round(self, edited: Edited, model: LanguageModel, bases: Bases, unsettled: Sequence[int]) -> Edited:
-        watch, lessons, held = self._watch, list(self._failures), list(self._held)
-        for at in unsettled:
+        watch, lessons, held = self._watch, _first(self._failures, _FAILURE_TOKENS), list(self._held)
+        is_small = sum(len(watch.passages[at].text.tokens) for at in unsettled) <= _VARIANT_TOKENS
+        for at in unsettled if is_small else self._missed:
             for own in watch.passages[at]._replace(loss=self._goals[at]).pieces(watch.known[at], watch.size):
                 lessons.append(own)
                 rest = np.append(False, ~own.text.mask[1:])
                 held += [Text(own.text.tokens, rest).cut(len(rest))] if rest.any() else []
         emphasis = [_EMPHASIS] * len(lessons)
-        lessons += self._no_likelier([variant for at in unsettled for variant in watch.variants(at)])
+        turns = zip_longest(*map(watch.variants, unsettled))
+        lessons += self._no_likelier(_first([each for turn in turns for each in turn if each], _VARIANT_TOKENS))
         emphasis += [1.0] * (len(lessons) - len(emphasis))
         pushed = [lesson.text for lesson in lessons]
         count = sum(text.targets for text in pushed)
@@ -94,3 +105,7 @@ class Rounds:
         self._bar.update(self._steps.take(1))
         log.debug("Step %d: loss %.3f", self._steps.spent, loss)
         return bool(self._steps.left) and self._steps.spent < self._end
+
+
+def _first(passages: Sequence[Passage], tokens: int) -> list[Passage]:
+    return list(passages[: len(first_tokens([each.text for each in passages], tokens))])
