@@ -313,12 +313,15 @@ def lm_step(result: Any) -> Lines:
     yield Line("An update", spread(result["update"]), f"PyTorch {spread(peer)}", judged)
 
 
-def lm_lora(result: Any) -> Lines:
-    step = result["step"]
-    yield Line("A LoRA update", spread(step["update"]), f"PEFT {spread(step['peft'])}", "the same tokens and rank")
-    for each in result["requests"]:
-        peak = f"peaks at {each['times_the_weights']:.2f} times the weights, over the imports"
-        yield Line(f"A LoRA request, {each['method']}", duration(each["seconds"]), "", peak)
+def lm_lora_step(result: Any) -> Lines:
+    for step in result["steps"]:
+        own, judged = step[step["clock"]], "the same texts and rank" + "; CPU seconds" * (step["clock"] == "cpu")
+        yield Line(f"A LoRA update of {step['name']}", spread(own["update"]), f"PEFT {spread(own['peft'])}", judged)
+
+
+def lm_lora_request(result: Any) -> Lines:
+    peak = f"peaks at {result['times_the_weights']:.2f} times the weights, over the imports"
+    yield Line(f"A LoRA request, {result['method']}", duration(result["seconds"]), "", peak)
 
 
 def lm_forget(result: Any) -> Lines:

@@ -94,7 +94,8 @@ _MINILM = (*_TORCH, needs.package("transformers"), needs.pretrained("sentence-tr
 _HEADS = tuple(map(needs.pretrained, (*banking77.ENCODERS, "timm/resnet18.a1_in1k")))
 _VISION = (*_TORCH, needs.package("transformers"), needs.package("timm"))
 _TRANSFORMERS = (*_TORCH, needs.package("transformers"), _NEO)
-_PEFT = (*_TORCH, needs.package("peft"), needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+_SMOL = (needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), needs.cpu)
+_PEFT = (needs.package("torch"), needs.package("peft"), *_SMOL)
 
 # The quick ones come first, so that an interrupted run has something for every family.
 PIECES = (
@@ -244,7 +245,14 @@ PIECES = (
         module="lm_adapters",
         needs=(needs.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),),
     ),
-    _on_data("lm_lora", "lm", headlines.lm_lora, "--repeats 3", ("tofu/forget01.jsonl.gz",), needs=_PEFT),
+    *(
+        _on_data(f"lm_lora_{part}", "lm", headline, part, ("tofu/forget01.jsonl.gz",), module="lm_lora", needs=needed)
+        for part, headline, needed in (
+            ("step", headlines.lm_lora_step, _PEFT),
+            ("npo", headlines.lm_lora_request, _SMOL),
+            ("default", headlines.lm_lora_request, _SMOL),
+        )
+    ),
     *(
         _piece(f"{name}_generated", "lm", headline, f"--tiny {words}", module=name, needs=_TINY_TOKENIZER)
         for name, headline, words in (
