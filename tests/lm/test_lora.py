@@ -12,6 +12,8 @@ from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.lora.adding import merged
 from jaxunlearn.lm.transformer import decoder
 from jaxunlearn.lm.unlearning import trainer
+from jaxunlearn.lm.unlearning.edit.basis import Bases
+from jaxunlearn.lm.unlearning.micro_batches import Shape
 from tests.lm.conftest import write_model
 
 KEY = jax.random.key(0)
@@ -117,6 +119,12 @@ def test_an_adapter_that_is_stacked_by_block_takes_the_same_steps(deep, monkeypa
     monkeypatch.setattr(trainer, "can_stack", lambda model: False)
     expected = trained(36)
     assert optax.tree.norm(optax.tree.sub(found, expected)) < 1e-3 * optax.tree.norm(expected)
+
+
+def test_an_edit_reads_the_inputs_of_blocks_that_would_run_as_a_loop(deep):
+    texts = texts_of(deep, ju.lm.dataset(deep, TOKENS))
+    found, expected = (Bases(each, texts, Shape(3, 12, 8))._keys for each in (deep, merged(deep)))
+    assert_allclose(found, expected, atol=1e-4)
 
 
 def test_a_given_optimiser_sees_each_factor_by_itself(deep):

@@ -25,6 +25,9 @@ def can_roll(blocks: Sequence[Block]) -> bool:
         return False
     if _is_stacked(blocks[0]):
         return True
+    # A layer that has been replaced by a function, to record its inputs, must be called once for each block.
+    if any(map(callable, jax.tree.leaves(blocks))):
+        return False
     first, *others = ((jax.tree.structure(each), list(map(jax.typeof, jax.tree.leaves(each)))) for each in blocks)
     return all(form == first for form in others)
 
