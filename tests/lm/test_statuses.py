@@ -129,6 +129,8 @@ def test_an_earlier_text_that_is_back_is_removed_again_and_is_not_kept(taught):
     kept = pickle.dumps([result.method, result.diagnostics, result.model.history, result.data])
     found = [row.astype(np.int32).tobytes() in kept for row in (KNOWN[0], KNOWN[1], RETAIN[0])]
     assert found == [False, False, True]
+    with pytest.raises(ju.UnsupportedError, match="never pickled"):
+        pickle.dumps(ju.lm.SpanEdit(earlier=earlier))
 
 
 def test_an_edit_of_an_adapter_leaves_its_base_and_is_saved_merged(taught, tmp_path):

@@ -7,7 +7,7 @@ import jax
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, require_choice, require_count, require_number
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_count, require_number
 from jaxunlearn.core.history import drift_of
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
@@ -63,6 +63,11 @@ class SpanEdit:
         if self.batch_tokens is not None:
             require_count("batch_tokens", self.batch_tokens)
         require_choice("remat", self.remat, (True, False, None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.reference is not None or self.earlier is not None:
+            raise UnsupportedError("A SpanEdit with reference or earlier is never pickled. Pickle result.method.")
+        return vars(self)
 
     @property
     def as_recorded(self) -> Self:
