@@ -256,6 +256,10 @@ def test_a_sampled_retain_text_that_repeats_a_forget_text_is_left_out(shallow, m
     monkeypatch.setattr(type(shallow), "generate", lambda *_, **__: samples)
     kept = sampled_texts(shallow, texts_of(shallow, ju.lm.dataset(shallow, SECRETS)), n=10, seed=0)
     assert [text.tokens[1:].tolist() for text in kept] == [GENERAL[0].tolist()] * 16
+    samples[:] = samples[1]
+    with pytest.raises(ju.UnsupportedError, match="Add retain texts"):
+        forget(shallow, ju.lm.SpanEdit(max_perplexity_increase=None), retain=False, validation=None)
+    assert forget(shallow, ju.lm.SpanEdit(max_perplexity_increase=None), validation=None).status == "unchecked"
 
 
 def test_prompts_are_not_pushed_and_short_or_long_texts_are_served(memorised):

@@ -47,23 +47,33 @@ class Retained:
 
 
 def sampled_texts(
-    model: LanguageModel, forget: Sequence[Text], n: int, seed: int, tokens: int = _SAMPLED_TOKENS
+    model: LanguageModel,
+    forget: Sequence[Text],
+    n: int,
+    seed: int,
+    tokens: int = _SAMPLED_TOKENS,
+    *,
+    needed: bool = True,
 ) -> list[Text]:
     """Samples that stand in for the training text that a user seldom has: conversations, if the forget texts are."""
-    log.info("Writing %d retain texts with the model", _SAMPLED_TEXTS)
+    log.info("Writing %d texts with the model", _SAMPLED_TEXTS)
     frame = _chat_frame(model, forget)
     samples = _passages(model, seed, tokens) if frame is None else _conversations(model, *frame, seed, tokens)
     # All conversations share the template's words, so only their answers are compared.
     secrets = [text.tokens if frame is None else text.tokens[text.mask] for text in forget]
     # A model may write the very texts that it has memorised, and holding it to those would undo the pushing.
     kept = [each for each in samples if not any(overlap(each.tokens, own, min(n, len(own))) for own in secrets)]
-    if not kept:
+    if needed and not kept:
         raise UnsupportedError("All that the model writes repeats the forget texts. Add retain texts to the data.")
     return kept
 
 
+def _first_token(model: LanguageModel) -> int:
+    return (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0]
+
+
 def _passages(model: LanguageModel, seed: int, tokens: int) -> list[Text]:
-    starts = np.full((_SAMPLED_TEXTS, 1), (*model.tokenizer.prefix, model.tokenizer.eos_id or 0)[0])
+    starts = np.full((_SAMPLED_TEXTS, 1), _first_token(model))
     length = min(tokens, model.config.context) - 1
     samples = model.generate(starts, max_new_tokens=length, temperature=1.0, seed=seed, plain=True)
     return [Text.after(tokens, 1) for tokens in np.hstack([starts, samples])]
@@ -81,7 +91,7 @@ def _chat_frame(model: LanguageModel, forget: Sequence[Text]) -> tuple[list[int]
     opening, _, bridge = rendered.text.partition(_QUESTION)
     if not bridge.strip() or not any(bridge.strip() in tokenizer.decode(prompt) for prompt in prompts):
         return None
-    return tokenizer.encode(opening), tokenizer.encode(bridge)
+    return tokenizer.encode(opening) or [_first_token(model)], tokenizer.encode(bridge)
 
 
 def _conversations(model: LanguageModel, opening: list[int], bridge: list[int], seed: int, tokens: int) -> list[Text]:

@@ -97,7 +97,9 @@ class Watch:
         retained, sample = (self._some(texts, _GIVEN_TOKENS) for texts in (retain, unseen))
         self.general, nearest = [*retained, *sample], first_tokens(_by_likeness(retain, forget), _GIVEN_TOKENS)
         self.neighbours = [window.piece for window in windows([text.cut(self.size) for text in nearest], self.size)]
-        self.general += self._some(sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS), _GENERAL_TOKENS)
+        self.general += self._some(
+            sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS, needed=not self.general), _GENERAL_TOKENS
+        )
         self.expectation = Expectation(self.original, self.reference, self.general, [*unseen, *retain], sample)
         self.passages = self.expectation.passages(forget)
         self.known = [passage.known(scores) for passage, scores in zip(self.passages, self.before, strict=True)]
