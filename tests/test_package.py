@@ -76,6 +76,7 @@ SURFACE = {
 }
 # The methods and properties that each public class adds, apart from those of `Method`. Fields are in docs/api.md.
 MEMBERS = {
+    "SpanEdit": "as_recorded",
     "Context": "key",
     "Dataset": "chunks clients fingerprint ids partial read revoked row_hashes schema subjects weights x y",
     "Model": """

@@ -96,8 +96,8 @@ def as_dataset(texts: Sequence[Text], ids: Any = None, subjects: Any = None) -> 
     data = Dataset({"tokens": tokens, "roles": roles}, ids=ids, subjects=subjects, partial=True)
     if len(empty := data.ids[~(roles == TARGET).any(axis=1)]):
         raise InputError(
-            f"The texts with ids {listed(empty)} have no token to score: they are empty, or one token with no "
-            "prompt, or their spans are only that first token. Leave them out, or give the words before."
+            f"The texts with ids {listed(empty)} are empty, or one token with no prompt, or have a span of only that "
+            "first token. Leave them out, or give the words before."
         )
     return data
 

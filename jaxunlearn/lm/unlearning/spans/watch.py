@@ -90,7 +90,7 @@ class Watch:
     ) -> None:
         model, shape = original.model, original.shape
         self.shape, self.size, self._rng = shape, min(shape.length, window_size(model)), np.random.default_rng(seed)
-        self.original, self.reference = original, reference and Outputs(reference, shape)
+        self.original, self.reference = original, None if reference is None else Outputs(reference, shape)
         self.before = self.original.scores(forget)
         if not is_finite(self.before):
             raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
