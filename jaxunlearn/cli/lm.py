@@ -90,4 +90,4 @@ class _Once(argparse.Action):
 def _forget(arguments: argparse.Namespace) -> int:
     from jaxunlearn.cli.lm_forget import forget
 
-    return forget(arguments)
+    return forget(arguments, METHODS)

@@ -14,7 +14,6 @@ import jaxunlearn as ju
 from jaxunlearn import lm
 from jaxunlearn.checkpoint.atomic import folder_at
 from jaxunlearn.cli import cache, lm_report
-from jaxunlearn.cli.lm import METHODS
 from jaxunlearn.core.errors import InputError, require_count
 from jaxunlearn.hub.writing import require_new
 from jaxunlearn.lm.data.conversations import conversation_texts
@@ -48,8 +47,9 @@ class _File(NamedTuple):
         return [f"{self.path}, {each.place}" for each in self.passages]
 
 
-def forget(arguments: argparse.Namespace) -> int:
-    method = _method(arguments)
+def forget(arguments: argparse.Namespace, classes: dict[str, str]) -> int:
+    """`classes` has the name in `ju.lm` of each --method."""
+    method = _method(arguments, classes)
     out = _destination(arguments.out, [each for each in (arguments.model, arguments.base, arguments.reference) if each])
     files = _read(arguments, method)
     target = files["forget"]
@@ -108,7 +108,7 @@ def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> str:
     return " and ".join("--" + name.replace("_", "-") for name in names if getattr(arguments, name) is not None)
 
 
-def _method(arguments: argparse.Namespace) -> lm.SpanEdit | TextMethod:
+def _method(arguments: argparse.Namespace, classes: dict[str, str]) -> lm.SpanEdit | TextMethod:
     require_count("--seed", arguments.seed, least=0)
     of_gradients, of_edit = _given(arguments, _GRADIENT_FLAGS), _given(arguments, _EDIT_FLAGS)
     chosen = arguments.method or ("grad-diff" if of_gradients and not of_edit else "span-edit")
@@ -116,7 +116,7 @@ def _method(arguments: argparse.Namespace) -> lm.SpanEdit | TextMethod:
         raise InputError(f"--method {chosen} does not take {unused}. Leave that out, or choose another method.")
     settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     try:
-        return getattr(lm, METHODS[chosen])(**settings)
+        return getattr(lm, classes[chosen])(**settings)
     except InputError as error:
         message = str(error)
         for name in settings:
