@@ -34,5 +34,6 @@ def unstacked(params: PyTree) -> PyTree:
     """The usual `params`, from a stacked model's."""
     leaves, structure = jax.tree.flatten(params["blocks"][0])
     # Copies, since the next step could not reuse an array of which a view is held.
-    blocks = dict(enumerate(map(structure.unflatten, zip(*map(np.array, leaves), strict=True))))
+    by_block = zip(*map(np.array, leaves), strict=True)
+    blocks = {at: jax.tree.unflatten(structure, own) for at, own in enumerate(by_block)}
     return {**params, "blocks": jax.device_put(blocks)}
