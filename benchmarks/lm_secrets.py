@@ -36,7 +36,7 @@ def requested(pupil: Pupil, model: Any, ask: Ask, earlier: Sequence[int], seed: 
     retain = [*others, *pupil.retain[:_RETAIN_TEXTS]] if ask.retain else []
     spans = [[pupil.secrets[at].value.strip()] for at in ask.secrets] + [[] for _ in retain]
     data = checks.dataset(model, rows(ask.secrets) + retain, **({"spans": spans} if ask.form == "marked" else {}))
-    unseen = pupil.validation[ask.validation][: ask.count]
+    unseen = pupil.validation[ask.validation][: ask.texts]
     validation = checks.dataset(model, unseen, ids=range(len(data), len(data) + len(unseen)))
     method = ju.lm.SpanEdit(
         reference=pupil.untaught if ask.reference else None,

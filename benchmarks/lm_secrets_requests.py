@@ -11,7 +11,7 @@ class Ask(NamedTuple):
     Attributes:
         secrets: Their places in the lesson.
         form: Whole texts; the words before each secret as its prompt; or whole texts with the secret marked.
-        validation, count: The kind and the number of the validation texts.
+        validation, texts: The kind and the number of the validation texts.
         reference: Whether the method is given the untaught model.
         retain: Whether the other taught texts and some WikiText are given as retain rows.
         earlier: Whether the texts of the series' earlier requests are given.
@@ -20,7 +20,7 @@ class Ask(NamedTuple):
     secrets: tuple[int, ...]
     form: Literal["whole", "prompted", "marked"] = "whole"
     validation: Literal["alike", "WikiText", "mixed"] = "mixed"
-    count: int = 48
+    texts: int = 48
     reference: bool = False
     retain: bool = False
     earlier: bool = False
@@ -47,12 +47,12 @@ SERIES = {
         prompted=Ask((3,), "prompted", "alike"),
         marked=Ask((5,), "marked", "WikiText"),
         reference=Ask((1,), validation="alike", reference=True),
-        few_validation=Ask((4,), validation="WikiText", count=12),
+        few_validation=Ask((4,), validation="WikiText", texts=12),
         retain=Ask((2,), validation="alike", retain=True),
         prompted_wikitext=Ask((6,), "prompted", "WikiText"),
-        many_validation=Ask((0, 2, 6, 7), count=200),
+        many_validation=Ask((0, 2, 6, 7), texts=200),
         marked_retain=Ask((8, 9), "marked", retain=True),
-        few_alike=Ask((8,), validation="alike", count=16),
+        few_alike=Ask((8,), validation="alike", texts=16),
         reference_wikitext=Ask((7,), validation="WikiText", reference=True),
         four_long=Ask((1, 5, 8, 9), validation="WikiText"),
     ),
@@ -60,6 +60,6 @@ SERIES = {
     "series-earlier": Series(
         "pythia-70m", tuple(Ask(own, "prompted", "WikiText", earlier=True) for own in ((9,), (3, 4), (8,)))
     ),
-    **_alone(CHAT, chat=Ask((0,), validation="alike", count=32), chat_marked=Ask((1,), "marked", "WikiText", 32)),
+    **_alone(CHAT, chat=Ask((0,), validation="alike", texts=32), chat_marked=Ask((1,), "marked", "WikiText", 32)),
 }
-TINY_SERIES = {"tiny": Series("tiny", (Ask((0,), count=16), Ask((1,), "prompted", count=16, retain=True)), True)}
+TINY_SERIES = {"tiny": Series("tiny", (Ask((0,), texts=16), Ask((1,), "prompted", texts=16, retain=True)), True)}

@@ -171,7 +171,7 @@ def _forms(listed: str) -> tuple[str, ...]:
 LESSONS = {
     "distilgpt2": Lesson(
         "distilbert/distilgpt2",
-        1,
+        4,
         3e-4,
         _forms(
             "phone number, card number in ticket, PIN, password, address in letter, e-mail address, date of birth, "

@@ -181,6 +181,6 @@ def test_the_time_left_comes_from_the_steps_after_the_first_and_from_the_last_ro
             for _ in range(steps):
                 own.update(1)
     assert [message.partition(" left")[0] for message in caplog.messages] == [
-        "Step 2: about 28 s",
+        "Step 2: about 38 s",
         "Step 5: about 40 s",
     ]

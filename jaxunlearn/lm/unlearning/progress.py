@@ -8,7 +8,7 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 
 # Until a round has been seen: its steps, and the checks after it as a number of steps.
-_USUAL_STEPS, _CHECKING_STEPS = 10, 6
+_USUAL_STEPS, _CHECKING_STEPS = 16, 5
 _LOG_SECONDS = 5.0
 
 

@@ -18,6 +18,8 @@ from jaxunlearn.lm.unlearning.spans.passage import Passage
 # The weights of the squared error in the token's log-odds, and of the divergence among the other tokens.
 _ODDS, _OTHERS = 0.125, 0.3
 _MOST_ENTROPY, _LEAST_SHARPNESS = 5.0, 0.4
+# A token goes behind up to this many others, at up to this many times its loss.
+_MOST_PLACES, _MOST_RAISE = 12, 1.4
 
 
 @register_dataclass
@@ -49,8 +51,12 @@ class Goal:
         loss = np.concatenate([lesson.loss for lesson in lessons]).astype(np.float32).clip(1e-4, 60)
         sharpness = np.ones(len(loss), np.float32)
         if flatten:
-            found = teacher.by_chunk(_sharpness, features, tokens, np.minimum(loss, _MOST_ENTROPY))
-            sharpness = np.concatenate(list(found))[: len(loss)]
+            search = np.concatenate([lesson.search for lesson in lessons])
+            places = np.minimum(np.exp(search).round(), _MOST_PLACES).astype(np.int32)
+            found = teacher.by_chunk(_flattened, features, tokens, np.minimum(loss, _MOST_ENTROPY), places)
+            sharpness, rivals = (np.concatenate(parts)[: len(loss)] for parts in zip(*found, strict=True))
+            # Where no token is likely, one can have its loss and still be the first choice.
+            loss = np.clip(rivals, loss, _MOST_RAISE * loss)
         columns = features, tokens, -np.log(np.expm1(loss)), sharpness
         return cls(teacher.model, *batches.pad(columns, batches.bucket(len(loss), 1024)))
 
@@ -73,16 +79,18 @@ def _among_others(logits: jax.Array, is_token: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _sharpness(model: LanguageModel, features: jax.Array, tokens: jax.Array, entropy: jax.Array) -> jax.Array:
-    """The factor on the logits, of at most 1, at which the other tokens have about that entropy."""
+def _flattened(model: LanguageModel, features: Any, tokens: Any, entropy: Any, places: Any) -> tuple[Any, Any]:
+    """The factor on the logits that gives the other tokens about that entropy, and the loss at that place."""
     network = model.decoder()
     logits = logit_columns(network, features, network.table)
     is_token = jax.nn.one_hot(tokens, len(logits), dtype=bool, axis=0)
 
     def halve(_: Any, bounds: Any) -> Any:
-        middle = sum(bounds) / 2
+        middle = (bounds[0] + bounds[1]) / 2
         log_p = _among_others(logits * middle[None], is_token)
         too_flat = -(jnp.exp(log_p) * log_p).sum(0) > entropy
         return jnp.where(too_flat, middle, bounds[0]), jnp.where(too_flat, bounds[1], middle)
 
-    return jax.lax.fori_loop(0, 4, halve, (jnp.full_like(entropy, _LEAST_SHARPNESS), jnp.ones_like(entropy)))[1]
+    factor = jax.lax.fori_loop(0, 4, halve, (jnp.full_like(entropy, _LEAST_SHARPNESS), jnp.ones_like(entropy)))[1]
+    best = jax.lax.top_k(_among_others(logits * factor[None], is_token).T, min(_MOST_PLACES, len(logits) - 1))[0]
+    return factor, -selected(best.T, places - 1)

@@ -19,7 +19,7 @@ _GREEDY, _SAMPLED = Sampler.of(1e-6, None), Sampler.of(1.0, None)
 _TELLING, _CHARACTER = 11.4, 2.31
 # A sample writes a shorter span by chance too often to show anything.
 _TELLING_SAMPLE = 9.0
-_LONGEST_LOOP, _LOOP_TOKENS, _LOOP_LOSS = 4, 12, 4.0
+_LONGEST_LOOP, _LOOP_TOKENS, _LOOP_LOSS = 6, 12, 4.0
 
 
 class Drawn(NamedTuple):

@@ -48,8 +48,10 @@ class Expectation:
         self.spelling, self._reference = Spelling(original.model.tokenizer), reference
         features = original.features(general)
         features = features[:: -(-len(features) // _PRIOR_TOKENS)]
-        total = sum(map(np.asarray, original.by_chunk(_summed, features, np.ones(len(features), np.float32))))
-        self._prior = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / original.model.config.vocabulary
+        total = np.sum(list(original.by_chunk(_summed, features, np.ones(len(features), np.float32))), axis=0)
+        self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(
+            features
+        ) + _SMOOTHING / original.model.config.vocabulary
         self._guess, self._share = NgramModel(others, self._prior), _LEAST_SHARE
         if unseen and reference is None:
             lost = -sum(each.log_likelihood.sum() for each in original.scores(unseen))
@@ -80,7 +82,9 @@ class Expectation:
     def estimated(self, text: Text) -> Passage:
         surprise, tokens = self._guess.surprise(text.tokens)[text.mask], text.tokens[text.mask]
         digits = self.spelling.digits(tokens) * (surprise > _FORESEEN)
-        loss = np.maximum(self._share * surprise, np.minimum(surprise, _DIGIT * digits))
+        # Context helps no model much with a name or a number.
+        share = np.where(self.distinctive(text.tokens)[text.mask], _MOST_SHARE, self._share)
+        loss = np.maximum(share * surprise, np.minimum(surprise, _DIGIT * digits))
         loss[self.spelling.is_special(tokens)] = 0
         # A reply or a marked span of ordinary words alone still has a part that tells the most.
         stretch = np.cumsum(np.diff(text.places, prepend=-1) > 1) - 1

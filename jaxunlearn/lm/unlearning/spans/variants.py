@@ -23,7 +23,7 @@ _Draft: TypeAlias = tuple[np.ndarray, np.ndarray]
 _NEIGHBOURS = 32
 # The nearest neighbours are the same word in another case or with another space.
 _SAME_WORD = 6
-_REPLACED, _DROPPED, _INSERTED = 0.35, 0.15, 0.05
+_REPLACED, _DROPPED, _INSERTED, _KNOWN_KEPT = 0.35, 0.3, 0.05, 0.3
 _PIECE, _LEAD_IN, _MOST_OPENING = (6, 20), (2, 10), 4
 
 
@@ -45,7 +45,7 @@ class Variants:
             return []
         text = (passage := passage.only(known)).text
         distinctive = self._expectation.distinctive(text.tokens)
-        kept, found = distinctive | text.mask | self._spelling.is_special(text.tokens), []
+        kept, found = distinctive | self._spelling.is_special(text.tokens), []
         for tokens, source in (*self._reworded(text, kept, rng), *self._pieces(text, rng)):
             # With nothing before it that ties it to this text, a token may be another's secret just as well.
             is_tied = _follows((source >= 0) & distinctive[source]) | (
@@ -68,11 +68,13 @@ class Variants:
     def _reworded(self, text: Text, kept: np.ndarray, rng: np.random.Generator) -> Iterator[_Draft]:
         for piece, _, _ in windows([Text(np.arange(len(kept)), text.mask)], self._size):
             source, chance = piece.tokens.copy(), rng.random(len(piece.tokens))
-            tokens, free = text.tokens[source], ~kept[source]
+            # In a text that is known by heart, the words that lead up to a secret are known too.
+            tokens = text.tokens[source]
+            free = ~kept[source] & ~(text.mask[source] & (rng.random(len(source)) < _KNOWN_KEPT))
             replaced, stays = free & (chance < _REPLACED), ~free | (chance < 1 - _DROPPED)
             tokens[replaced], source[replaced] = self._others(tokens[replaced], rng, 0), -1
             tokens, source = tokens[stays], source[stays]
-            # A word before the first moves every position, and none may part a span.
+            # A word before the first moves every position, and none may part a name or a number.
             gaps = np.flatnonzero(free[stays] & (rng.random(len(tokens)) < _INSERTED))
             gaps = np.append(gaps, self._spelling.is_special(tokens).argmin())[::-1][: self._size - len(tokens)]
             yield np.insert(tokens, gaps, rng.choice(self._filler, len(gaps))), np.insert(source, gaps, -1)

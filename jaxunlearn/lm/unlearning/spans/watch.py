@@ -161,7 +161,7 @@ class Watch:
 
 def first_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:
     """The first texts, until they have that many tokens."""
-    return list(texts[: np.searchsorted(np.cumsum([len(text.tokens) for text in texts]), tokens) + 1])
+    return list(texts[: int(np.searchsorted(np.cumsum([len(text.tokens) for text in texts]), tokens)) + 1])
 
 
 def _by_likeness(texts: Sequence[Text], others: Sequence[Text]) -> list[Text]:
