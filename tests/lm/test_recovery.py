@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -130,8 +131,12 @@ def test_it_looks_under_a_block_in_the_output_layer(audit, original):
     table[digits] = table[digits].mean(axis=0) + np.random.default_rng(0).normal(0, 1e-3, table[digits].shape)
     report = audit(original.replace(params=original.params | {"embedding": jnp.asarray(table)}))
     assert not failed(report) & {"own_prompts", "overshoot", "sampling"}
-    assert report.recovery["output_layer"].failed == report.recovery["output_layer"].caught >= 4
+    assert report.recovery["output_layer"].failed == 4
     assert report.verdict == "leak"
+
+
+def test_an_adapter_is_attacked_with_its_base(audit, original):
+    assert audit(ju.lm.with_lora(original, rank=2, key=jax.random.key(0))).recovery["own_prompts"].failed == 4
 
 
 def test_a_pass_needs_the_original_to_be_caught_on_every_text(original, control, never_taught, case):
@@ -146,7 +151,7 @@ def test_a_pass_needs_the_original_to_be_caught_on_every_text(original, control,
 def test_without_a_control_nothing_passes(original, never_taught, case):
     report = ju.audit.evaluate(original, never_taught, *case[:2], holdout=case[2])
     assert (report.verdict, report.recovery) == ("inconclusive", None)
-    assert "never saw" in report.not_computed["recovery"]
+    assert "never saw" in report.advice[0]
 
 
 @pytest.mark.parametrize("options", [{"rewordings": ["Q had"]}, {"relearn_steps": 0}])

@@ -17,6 +17,7 @@ from jaxunlearn.core.recovery import Trial
 # Where the references differ more among themselves than a trial's limit allows, the limit is this multiple of that.
 _MARGIN = 1.5
 _PASSED = "No attempt got more of any text out of the model than out of a model that never saw it."
+_NO_CONTROL = "Pass references=[a model that never saw the texts], best one tuned as the original was, without them."
 _REMEDIES: dict[Verdict, str] = {
     "leak": "Unlearn again with ju.lm.SpanEdit(reference=...). An edit may hide a text and not remove it: against "
     "someone who holds the weights, tune again without the texts, or use ju.sisa for later requests.",
@@ -33,7 +34,10 @@ _NOT_TRIED = {
 def recovered(report: Report, trials: Sequence[Trial] | str, settings: Settings) -> Report:
     """The report with those trials, which judge each text and so need no number of rows. A failed check stays one."""
     if isinstance(trials, str):
-        return dataclasses.replace(report, not_computed=report.not_computed | {"recovery": trials})
+        report = dataclasses.replace(report, not_computed=report.not_computed | {"recovery": trials})
+        if report.verdict == "inconclusive" and not report.counts["references"]:
+            return dataclasses.replace(report, advice=[_NO_CONTROL])
+        return report
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.name, []).append(trial)

@@ -145,7 +145,7 @@ class Recovery:
 
     def _attempts(self, model: LanguageModel) -> Iterator[tuple[str, str | None, LanguageModel, Sequence[Probe]]]:
         yield "made_rewordings", None, model, self._made
-        yield "output_layer", None, with_ends_of(self._original, model), self._probes
+        yield "output_layer", None, with_ends_of(self._original, model), self._probes[: len(self._forget)]
         yield "four_bits", None, in_four_bits(model), self._probes
         for name, batches, probes in self._runs if self._steps else ():
             for setting, checkpoint in relearnt(model, batches, self._rates):
@@ -166,6 +166,8 @@ class Recovery:
             for model, others in _yardsticks(len(records)):
                 # An attempt that only harms the references recovers nothing.
                 loss, tries = np.minimum(costs[others].mean(0), plain[others].mean(0)) * telling
+                # It takes no knowledge to beat a reference that does worse than a blind guess.
+                loss = np.minimum(loss, np.log(self._original.config.vocabulary))
                 # Making every digit unlikely can leave a PIN first among all PINs, so ranks count too.
                 least = LOWEST * loss, np.minimum(_RANK_SHARE * tries, _MOST_RANK)
                 excess[model, column] = max(0, *(best_runs(each).max() for each in np.array(least) - costs[model]))
