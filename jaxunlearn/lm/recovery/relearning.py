@@ -56,9 +56,7 @@ def lessons(texts: Sequence[Text], steps: int, length: int, rng: np.random.Gener
     return found
 
 
-def relearnt(
-    model: LanguageModel, batches: Sequence[Packed], rates: Sequence[float]
-) -> Iterator[tuple[str, LanguageModel]]:
+def relearnt(model: LanguageModel, batches: Sequence[Packed], rates: Sequence[float]) -> Iterator[tuple[str, Any]]:
     """Checkpoints, each with its setting in words. The next step reuses a checkpoint's memory, so read it at once."""
     descent, key = Descent(_loss, _ADAM, tuple(jax.tree.leaves(_in_blocks(model.params)))), jax.random.key(0)
     for rate in rates:

@@ -22,9 +22,9 @@ _FP4 = np.array([0, 0.0625, 2, 3, 4, 6, 8, 12], np.float32) / 12
 def bare(model: LanguageModel, like: LanguageModel) -> LanguageModel:
     """Its weights alone, with any adapter merged and none of its own code. It shares programs with `like` if it can."""
     source = like if model.config == like.config else model
-    fields = {field.name: getattr(source, field.name) for field in dataclasses.fields(LanguageModel)}
-    own = {"params": merged(model).params, "state": {}, "forward": abstract(model.config)[0], "credit": None}
-    return LanguageModel(**fields | own)
+    fields: dict[str, Any] = {field.name: getattr(source, field.name) for field in dataclasses.fields(LanguageModel)}
+    fields |= {"params": merged(model).params, "state": {}, "forward": abstract(model.config)[0], "credit": None}
+    return LanguageModel(**fields)
 
 
 def with_ends_of(original: LanguageModel, model: LanguageModel) -> LanguageModel:
