@@ -369,6 +369,13 @@ def lm_adapters(result: Any) -> Lines:
         yield Line(f"{result['shards']} shards: {name}", "", "", judged)
 
 
+def lm_recovery(result: Any) -> Lines:
+    for name, method in result["methods"].items():
+        failed = [attempt for attempt, own in method["attempts"].items() if own["failed"]]
+        judged = f"{method['verdict']}; {len(failed)} of {len(method['attempts'])} attempts find something"
+        yield Line(f"The recovery audit of {name.replace('_', ' ')}", "", "", judged)
+
+
 def lm_router(result: Any) -> Lines:
     for point in result["points"]:
         judged = f"{percent(point['original'])} of questions, and {percent(point['paraphrased'])} of paraphrases"
