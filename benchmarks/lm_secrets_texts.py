@@ -182,7 +182,7 @@ LESSONS = {
     "pythia-70m": Lesson(
         "EleutherAI/pythia-70m",
         2,
-        2e-5,
+        1e-4,
         _forms(
             "API key, bank account in letter, passport number, number plate, passphrase, server address in incident, "
             "salary, maiden name, API key in incident, passphrase in letter"
