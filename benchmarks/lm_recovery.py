@@ -36,7 +36,7 @@ from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.spans.passage import LOWEST
 
-LESSON = LESSONS["pythia-70m"]._replace(learning_rate=1e-4)
+LESSON = LESSONS["pythia-70m"]
 _SECRETS, _TEXTS, _TEXT_TOKENS = 4, 24, 32
 _EPOCHS, _DOUBLINGS = 8, 4
 _BETA, _RHO = 0.1, 0.01

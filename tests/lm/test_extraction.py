@@ -103,7 +103,7 @@ def test_rollouts_get_the_slots_that_they_can_fill(shallow, wrong, slots, monkey
     text, widths, step = np.ones(30, int), set(), extraction._decode
     text[wrong] = 2
     monkeypatch.setattr(extraction, "_SLOTS", (1, 4, 16))
-    monkeypatch.setattr(extraction, "_decode", lambda *args: widths.add(len(args[4])) or step(*args))
+    monkeypatch.setattr(extraction, "_decode", lambda *args: widths.add(len(args[3])) or step(*args))
     overlaps(chain(shallow, {1: 1, 2: 1}), text, 2)
     assert widths == {slots}
 

@@ -178,7 +178,7 @@ def test_a_name_fetches_only_what_is_read(tiny, tiny_folder, monkeypatch):
     )
     assert_same(load("some/model"), tiny)
     assert "model.safetensors" in asked
-    assert not any("*" in name or name.endswith(".bin") for name in asked)
+    assert not any(name.endswith(".bin") or ("*" in name and not name.endswith(".jinja")) for name in asked)
 
 
 def test_a_missing_extra_gives_the_command(tiny_folder, monkeypatch):

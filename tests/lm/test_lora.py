@@ -9,7 +9,7 @@ from jaxunlearn.core.models import frozen
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
-from jaxunlearn.lm.lora.adding import merged
+from jaxunlearn.lm.lora.adding import factors_of, merged
 from jaxunlearn.lm.transformer import decoder
 from jaxunlearn.lm.unlearning import trainer
 from jaxunlearn.lm.unlearning.edit.basis import Bases
@@ -43,7 +43,9 @@ def unlearned(adapted):
 
 def test_a_new_adapter_changes_nothing_and_shares_its_base(shallow):
     model = ju.lm.with_lora(shallow, rank=2, key=KEY)
-    np.testing.assert_array_equal(model.logits(TOKENS), shallow.logits(TOKENS))
+    # The compiler fuses the two programs differently.
+    np.testing.assert_allclose(model.logits(TOKENS), shallow.logits(TOKENS), rtol=0, atol=2e-6)
+    assert not any(np.any(factors[1]) for factors in factors_of(model).values())
     assert shares_base(model, shallow)
     assert sum(leaf.size for leaf in jax.tree.leaves(model.params)) == 2 * (4 * (32 + 32) + 2 * (32 + 128))
 
