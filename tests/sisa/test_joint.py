@@ -261,7 +261,7 @@ def test_the_direct_check_catches_a_stale_head_or_cache():
 
     def forged(head=head, memory=known.checkpoints.memory, **fields):
         own = dataclasses.replace(known, checkpoints=dataclasses.replace(known.checkpoints, memory=memory), **fields)
-        return ensemble_of(own, "joint", new.active, new.replace(state=new.state["members"]), head)
+        return ensemble_of(own, "joint", new.active, new.replace(state=new.state["members"]), head, None)
 
     old_sums = stale.checkpoints.read_bytes(stale.cache.sums)
     for model, fault in [
