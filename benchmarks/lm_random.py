@@ -1,5 +1,6 @@
-"""A GPT-Neo with random weights, which reads token ids alone and so needs no file and no extra."""
+"""A GPT-Neo with random weights, whose tokens are single characters, so that it needs no file and no extra."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -13,6 +14,21 @@ from jaxunlearn.lm.hub.tokenizer import Tokenizer
 from jaxunlearn.lm.transformer.decoder import abstract
 
 _HEAD_SIZE = 32
+# The CJK block has thousands of letters in a row.
+_FIRST_LETTER = 0x4E00
+
+
+class _Characters:
+    """The two calls that a `Tokenizer` makes of its codec. A request spells tokens out to look for leaks."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+
+    def encode(self, text: str, **_: Any) -> Any:
+        return SimpleNamespace(ids=[(ord(each) - _FIRST_LETTER) % self._vocabulary for each in text])
+
+    def decode(self, ids: list[int], **_: Any) -> str:
+        return "".join(chr(_FIRST_LETTER + each) for each in ids)
 
 
 def random_model(*, width: int, layers: int, vocabulary: int, context: int) -> ju.lm.LanguageModel:
@@ -38,6 +54,6 @@ def random_model(*, width: int, layers: int, vocabulary: int, context: int) -> j
         loss=cross_entropy,
         forward=forward,
         config=config,
-        tokenizer=Tokenizer((), None, (), Chat(None, {}, {}), None),
+        tokenizer=Tokenizer((), None, (), Chat(None, {}, {}), _Characters(vocabulary)),
         documents=(),
     )
