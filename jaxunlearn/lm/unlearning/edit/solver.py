@@ -12,7 +12,6 @@ import optax
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.lm.inference.texts import Text
-from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.edit.goal import Goal
 from jaxunlearn.lm.unlearning.losses import Kl
@@ -49,8 +48,7 @@ def solved(
     given = MicroBatches.of(terms, [None, original.features(held)], original.shape)
     given = given.padded(np.array([batches.bucket(size, 16) for size in given.sizes.tolist()]))
     update = jax.device_put(Update(given, (goal, Kl()), np.ones(2, np.float32), working.params))  # type: ignore[arg-type]
-    lean = has_adapter(original.model) and jax.default_backend() == "cpu"
-    descent = Descent(Objective(remat, None, trainable), _optimizer(trainable), trainable, lean)
+    descent = Descent(Objective(remat, None, trainable), _optimizer(trainable), trainable)
     counted = working.replace(state=(working.state, np.zeros(2, np.float32)))
     carry, losses = descent.start(counted), list[float]()
     while True:
