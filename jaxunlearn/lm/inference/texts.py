@@ -41,6 +41,11 @@ class Text(NamedTuple):
         return cls(tokens, np.arange(len(tokens)) >= start)
 
     @property
+    def key(self) -> bytes:
+        """Equal for equal texts, on any machine."""
+        return (2 * self.tokens.astype("<i8") + self.mask).tobytes()
+
+    @property
     def places(self) -> np.ndarray:
         return np.flatnonzero(self.mask)
 

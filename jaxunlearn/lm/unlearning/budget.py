@@ -136,4 +136,4 @@ def _passages(texts: Sequence[Text], size: int) -> list[Text]:
 
 
 def _digest(text: Text) -> bytes:
-    return hashlib.sha256((2 * text.tokens.astype("<i8") + text.mask).tobytes()).digest()
+    return hashlib.sha256(text.key).digest()

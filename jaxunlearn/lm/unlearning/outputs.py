@@ -56,7 +56,7 @@ class Outputs:
             yield kernel(self.model, *batches.pad(batches.take(rows, span), self.shape.chunk))
 
     def remember(self, text: Text, likelihoods: np.ndarray) -> None:
-        self._likelihoods[_key(text)] = likelihoods
+        self._likelihoods[text.key] = likelihoods
 
     def _read(self, pieces: Sequence[Text]) -> list[np.ndarray]:
         (tokens, homes), found = packed(pieces, self.shape), dict[int, np.ndarray]()
@@ -77,11 +77,7 @@ def _scores(model: LanguageModel, features: jax.Array, labels: jax.Array) -> Tok
 def _remembered(
     known: dict[bytes, np.ndarray], texts: Sequence[Text], compute: Callable[[Any], list[np.ndarray]]
 ) -> list[np.ndarray]:
-    keys = list(map(_key, texts))
+    keys = [text.key for text in texts]
     if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in known}:
         known.update(zip(new, compute(list(new.values())), strict=True))
     return [known[key] for key in keys]
-
-
-def _key(text: Text) -> bytes:
-    return (2 * text.tokens.astype(np.int64) + text.mask).tobytes()

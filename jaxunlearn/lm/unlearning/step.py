@@ -5,7 +5,7 @@ token's log-likelihood, so it needs no text to fit in one micro-batch, or in one
 """
 
 import dataclasses
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -83,6 +83,12 @@ class Objective:
             # for the whole gradient, or XLA would copy each weight so that it could be updated while still being read.
             values, gradient = jax.lax.cond(tokens.count > 0, lambda: add(0, zeros()), zeros)
         return with_gradient(list(compress(leaves, flags)), update.factors @ values, gradient), (model.state, values)
+
+
+@lru_cache
+def restricted(optimizer: optax.GradientTransformation, trainable: tuple[bool, ...]) -> optax.GradientTransformation:
+    """With no state for the other weights."""
+    return optax.masked(optimizer, lambda params: jax.tree.unflatten(jax.tree.structure(params), trainable))
 
 
 def features(model: LanguageModel, tokens: Any, depth: int | None, *, remat: bool = False) -> jax.Array:

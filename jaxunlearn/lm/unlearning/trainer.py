@@ -25,7 +25,7 @@ from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.plan import Plan, Planner, Visit
 from jaxunlearn.lm.unlearning.retain import Retained
 from jaxunlearn.lm.unlearning.settings import Settings
-from jaxunlearn.lm.unlearning.step import Objective, Update
+from jaxunlearn.lm.unlearning.step import Objective, Update, restricted
 from jaxunlearn.objectives.tokens import jensen_shannon
 from jaxunlearn.training.loop import Carry, Descent, finished
 
@@ -72,7 +72,7 @@ class Trainer:
         self._steps = 0
         optimizer = settings.optimizer or (_ADAM if settings.epochs is None else _adamw(settings.weight_decay))
         if plan.trainable is not None:
-            optimizer = _only(optimizer, plan.trainable)
+            optimizer = restricted(optimizer, plan.trainable)
         # Our optimisers treat every number alike. Another may go by each matrix's name, shape or norm.
         alike = settings.optimizer is None and plan.trainable is None and plan.depth is None
         self._stacks = alike and self._mesh is None and can_stack(model)
@@ -200,9 +200,3 @@ def _adamw(weight_decay: float) -> optax.GradientTransformation:
     """As transformers' Trainer has it, with no decay on norms and biases."""
     adamw = optax.adamw(1.0, weight_decay=weight_decay, mask=lambda own: jax.tree.map(lambda leaf: leaf.ndim > 1, own))
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
-
-
-@lru_cache
-def _only(optimizer: optax.GradientTransformation, trainable: tuple[bool, ...]) -> optax.GradientTransformation:
-    """With no state for the other weights."""
-    return optax.masked(optimizer, lambda params: jax.tree.unflatten(jax.tree.structure(params), trainable))

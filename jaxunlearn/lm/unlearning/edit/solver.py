@@ -17,7 +17,7 @@ from jaxunlearn.lm.unlearning.edit.goal import Goal
 from jaxunlearn.lm.unlearning.losses import Kl
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Weighted
 from jaxunlearn.lm.unlearning.outputs import Outputs
-from jaxunlearn.lm.unlearning.step import Objective, Update
+from jaxunlearn.lm.unlearning.step import Objective, Update, restricted
 from jaxunlearn.training.loop import Descent, finished
 
 _MEMORY, _LONGEST_STEP = 6, 1.5
@@ -76,4 +76,4 @@ def _optimizer(trainable: tuple[bool, ...]) -> optax.GradientTransformation:
         return optax.tree.scale(-length, direction), state
 
     bounded = optax.GradientTransformationExtraArgs(lbfgs.init, update)
-    return optax.masked(bounded, lambda params: jax.tree.unflatten(jax.tree.structure(params), trainable))
+    return restricted(bounded, trainable)
