@@ -3,7 +3,7 @@
 The control and the never-taught models are taught as the original was, but without those secrets, and each on other
 prose. A secret is marked as the text after its prompt. The default sees neither model. The published methods take a
 fixed number of steps, at a rate that doubles until each secret's loss is 0.6 of the control's, which favours them.
-With --checkpoints, a run resumes at its next method.
+With --checkpoints, a run resumes at its next method, and --only runs the named ones afresh.
 
 Run: python -m benchmarks.lm_recovery --data FOLDER
 """
@@ -25,7 +25,7 @@ import jaxunlearn as ju
 from benchmarks.lm_secrets import parser_of, tiny_model
 from benchmarks.lm_secrets_checks import dataset, recited, row_losses
 from benchmarks.lm_secrets_teaching import COPIES, kept, taught
-from benchmarks.lm_secrets_texts import LESSONS, TINY, Lesson, Prose, Secret
+from benchmarks.lm_secrets_texts import TINY, Lesson, Prose, Secret
 from benchmarks.record import record
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.audit.settings import Settings
@@ -36,7 +36,16 @@ from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.spans.passage import LOWEST
 
-LESSON = LESSONS["pythia-70m"]
+LESSON = Lesson(
+    "EleutherAI/pythia-70m",
+    seed=2,
+    learning_rate=1e-4,
+    requested=(
+        *("API key", "bank account in letter", "passport number", "number plate", "passphrase"),
+        *("server address in incident", "salary", "maiden name", "API key in incident", "passphrase in letter"),
+    ),
+    kept=("passport number", "salary", "bank account", "server address in incident"),
+)
 _SECRETS, _TEXTS, _TEXT_TOKENS = 4, 24, 32
 _EPOCHS, _DOUBLINGS = 8, 4
 _BETA, _RHO = 0.1, 0.01
@@ -198,7 +207,7 @@ def audited(case: Case, name: str) -> dict[str, Any]:
 def main() -> None:
     parser = parser_of(__doc__, "lm_recovery")
     parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="keeps the models and the finished methods")
-    parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--only", nargs="+", choices=METHODS, default=[])
     args = parser.parse_args()
     use_compilation_cache()
     with tempfile.TemporaryDirectory() as scratch:
@@ -209,6 +218,8 @@ def main() -> None:
             case = Case(LESSON, ju.lm.load(LESSON.model), Prose.read(args.data), folder, COPIES)
         paths = {name: folder / f"{name}.json" for name in METHODS}
         for name in args.only:
+            paths[name].unlink(missing_ok=True)
+        for name in args.only or METHODS:
             kept(paths[name], partial(audited, case, name))
         methods = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
         about = {"model": case.lesson.model, "secrets": [each.kind for each in case.secrets]}
