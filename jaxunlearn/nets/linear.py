@@ -33,8 +33,17 @@ def projected_columns(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
         return product("ni,oi->on", x, weight, dtype)
     # The CPU's kernel repacks its right operand at every call, so that should be the small one. Without the
     # barriers, XLA would fold the transposes and swap the operands back.
-    columns = jax.lax.optimization_barrier(x.astype(weight.dtype).T)
+    columns = _forward_barrier(x.astype(weight.dtype).T)
     return jax.lax.optimization_barrier(product("oi,in->on", weight, columns, dtype))
+
+
+@jax.custom_jvp
+def _forward_barrier(x: jax.Array) -> jax.Array:
+    """Its slopes meet none. Held to columns, their product with the weight would take up to four times as long."""
+    return jax.lax.optimization_barrier(x)
+
+
+_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(*primals), *tangents))
 
 
 def zeros(*shape: int) -> Any:
