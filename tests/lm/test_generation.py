@@ -84,3 +84,17 @@ def test_a_diverged_model_is_an_error(tiny):
     broken = tiny.replace(params=jax.tree.map(lambda leaf: np.full_like(leaf, np.nan), tiny.params))
     with pytest.raises(InputError, match="not finite"):
         broken.generate("a", temperature=1.0)
+
+
+@pytest.mark.parametrize("penalty", [None, 1.5])
+def test_prompts_of_one_token_continue_as_they_do_beside_a_longer_one(tiny, penalty):
+    sampler, prompts = Sampler(np.float32(0.3), None, repetition_penalty=penalty), [[7], [0], [200]]
+    alone, beside = (generation.continued(tiny, each, 32, sampler, 0) for each in (prompts, [*prompts, [1, 2]]))
+    np.testing.assert_array_equal(alone, beside[:3])
+
+
+def test_each_prompt_keeps_its_own_temperature_when_they_are_sorted_into_batches(tiny, monkeypatch):
+    monkeypatch.setattr(generation, "_MOST_ROWS", 2)
+    prompts = [tiny.tokenizer.encode(text) for text in PROMPTS]
+    new = generation.continued(tiny, prompts, 30, Sampler(np.float32([[1e-6], [5], [1e-6]]), None), 0)
+    assert (new == tiny.generate(prompts, max_new_tokens=30)).all(1).tolist() == [True, False, True]

@@ -15,7 +15,7 @@ from jaxunlearn.lm.inference.routing import router_of
 from jaxunlearn.lm.inference.sampling import Sampler, seeded
 from jaxunlearn.lm.transformer.decoder import Transformer
 from jaxunlearn.lm.transformer.tokens import cache_length, checked, packed, require_finite
-from jaxunlearn.nets.attention import Past
+from jaxunlearn.nets.attention import Cache, Past
 
 _CPU_CACHE_BYTES = 2**31
 _MOST_ROWS = 64
@@ -53,7 +53,8 @@ def continued(
     shards, new = np.array([router.after_each(each)[-1] for each in prompts]), np.zeros((len(prompts), count), np.int32)
     for shard in np.unique(shards).tolist():
         member, own = cast(Any, model).member(shard), [prompts[row] for row in np.flatnonzero(shards == shard)]
-        new[shards == shard] = _by_network(member, own, count, sampler, jax.random.fold_in(key, shard), ends)
+        drawing = sampler.for_rows(shards == shard), jax.random.fold_in(key, shard)
+        new[shards == shard] = _by_network(member, own, count, *drawing, ends)
     return new
 
 
@@ -68,9 +69,8 @@ def _by_network(
     unfinished = np.flatnonzero(before < count).tolist()
     if again := [row for row in unfinished if not np.isin(new[row, : before[row]], ends).any()]:
         longer = [np.append(prompts[row], new[row, : before[row]]) for row in again]
-        rest = _batched(
-            model, longer, count - int(before[again].min()), sampler, jax.random.fold_in(key, len(prompts)), ends
-        )
+        drawing = sampler.for_rows(again), jax.random.fold_in(key, len(prompts))
+        rest = _batched(model, longer, count - int(before[again].min()), *drawing, ends)
         for row, tokens in zip(again, rest, strict=True):
             new[row, before[row] :] = tokens[: count - before[row]]
     return new
@@ -87,9 +87,10 @@ def _batched(
     size, order = min(most, batches.bucket(len(prompts), least=1)), np.argsort(lengths, kind="stable")
     for number, span in enumerate(batches.spans(len(prompts), size)):
         rows = order[span]
-        width = min(cache_length(int(lengths[rows].max())), config.context)
+        width = 1 if lengths.max() == 1 else min(cache_length(int(lengths[rows].max())), config.context)
         batch = batches.pad((packed([prompts[row] for row in rows], width), lengths[rows]), size)
-        chosen = _generate(model, room, batch, stop, sampler, jax.random.fold_in(key, number))
+        own = sampler.for_rows(batches.pad(rows, size))
+        chosen = _generate(model, room, batch, stop, own, jax.random.fold_in(key, number))
         new[rows] = np.asarray(chosen)[: len(rows), :count]
     return require_finite(config, new)
 
@@ -98,13 +99,11 @@ def _batched(
 def _generate(model: Transformer, room: int, batch: Any, stop: Any, sampler: Sampler, key: Any) -> Any:
     """The prompts are padded on the right. A row of length 0 is all padding."""
     (tokens, lengths), (count, ends) = batch, stop
-    network, (rows, width) = model.decoder(), tokens.shape
-    features, caches = network.read(tokens, lengths=lengths)
+    network, config, (rows, width) = model.decoder(), model.config, tokens.shape
     last, each, seen = jnp.maximum(lengths - 1, 0), jnp.arange(rows), None
     if sampler.repetition_penalty is not None:
         real = jnp.arange(width)[None] < lengths[:, None]
-        seen = jnp.zeros((rows, model.config.vocabulary), bool).at[each[:, None], tokens].max(real)
-    first = sampler(network.logits(features[each, last]), jax.random.fold_in(key, 0), seen)
+        seen = jnp.zeros((rows, config.vocabulary), bool).at[each[:, None], tokens].max(real)
 
     def unfinished(state: Any) -> jax.Array:
         at, new, *_ = state
@@ -112,9 +111,10 @@ def _generate(model: Transformer, room: int, batch: Any, stop: Any, sampler: Sam
 
     def advance(state: Any) -> Any:
         at, new, caches, seen = state
-        seen = None if seen is None else seen.at[each, new[:, at - 1]].set(True)
+        latest = jnp.where(at > 0, new[:, at - 1], tokens[:, 0])
+        seen = None if seen is None else seen.at[each, latest].set(True)
         pasts = [Past(own, jnp.zeros_like(last)) for own in caches]
-        logits, caches = network.step(new[:, at - 1], last + at, pasts, lengths)
+        logits, caches = network.step(latest, last + at, pasts, lengths)
         return at + 1, new.at[:, at].set(sampler(logits, jax.random.fold_in(key, at), seen)), caches, seen
 
     def stride(state: Any) -> Any:
@@ -122,6 +122,11 @@ def _generate(model: Transformer, room: int, batch: Any, stop: Any, sampler: Sam
         return advance(state) if on_cpu else jax.lax.fori_loop(0, _STRIDE, lambda _, state: advance(state), state)
 
     on_cpu = jax.default_backend() == "cpu"
-    new = jnp.full((rows, room), -2, jnp.int32).at[:, 0].set(first)  # no id, and not the -1 of "never stop"
-    start = jnp.int32(1), new, [own.paged(width + room) for own in caches], seen
+    new = jnp.full((rows, room), -2, jnp.int32)  # no id, and not the -1 of "never stop"
+    if width == 1:  # the loop can read such prompts itself, which halves the program
+        empty = Cache.empty(rows, config.groups, room, config.head_size, model.dtype)
+        return jax.lax.while_loop(unfinished, stride, (jnp.int32(0), new, [empty] * config.layers, seen))[1]
+    features, caches = network.read(tokens, lengths=lengths)
+    first = sampler(network.logits(features[each, last]), jax.random.fold_in(key, 0), seen)
+    start = jnp.int32(1), new.at[:, 0].set(first), [own.paged(width + room) for own in caches], seen
     return jax.lax.while_loop(unfinished, stride, start)[1]

@@ -70,7 +70,7 @@ Decoding: TypeAlias = DpDecoding | LogitMixing
 )
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Chooses the next token; greedily if `temperature` is None."""
+    """Chooses the next token; greedily if `temperature` is None. That may be a column, with one for each prompt."""
 
     temperature: Any
     decoding: Decoding | None
@@ -85,6 +85,9 @@ class Sampler:
             raise InputError(f"decoding must be ju.lm.DpDecoding(weight), LogitMixing(weight) or None: {decoding!r}.")
         # Neither mixture moves the argmax, so they must be sampled.
         return cls(np.float32(temperature or 1) if temperature or decoding else None, decoding)
+
+    def for_rows(self, rows: Any) -> Self:
+        return dataclasses.replace(self, temperature=self.temperature[rows]) if np.ndim(self.temperature) else self
 
     def __call__(self, logits: jax.Array, key: jax.Array, seen: Any = None) -> jax.Array:
         """`seen` marks the tokens that have occurred. Only a repetition penalty (Keskar et al., 2019) needs it."""

@@ -13,8 +13,8 @@ from jaxunlearn.lm.unlearning.spans.passage import Passage, spans_of
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS, _SAMPLES = 4, 96, 24, 3
-# So cold that it is greedy, and shares its program with sampling.
-_GREEDY, _SAMPLED = Sampler.of(1e-6, None), Sampler.of(1.0, None)
+# So cold that it is greedy, and shares its batch with sampling.
+_GREEDY = 1e-6
 # Part of a span counts as written if chance would take about five digits' luck. No character is worth more than one.
 _TELLING, _CHARACTER = 11.4, 2.31
 # A sample writes a shorter span by chance too often to show anything.
@@ -56,13 +56,10 @@ def drawn(
             owners.append(owner)
             prompts.append(passage.text.tokens[: passage.text.places[span[0]]][-min(_PROMPT_TOKENS, size - count) :])
             wanted.append(number)
-    found, trials = [Drawn([], []) for _ in passages], _SAMPLES * len(prompts)
-    # Padding to the number of samples lets the two calls share a program.
-    greedy = continued(
-        model, prompts + [each[:1] for each in (prompts * _SAMPLES)[len(prompts) :]], count, _GREEDY, seed
-    )
-    rows = [*greedy[: len(prompts)], *continued(model, prompts * _SAMPLES, count, _SAMPLED, seed)[:trials]]
-    for at, row in enumerate(rows):
+    found = [Drawn([], []) for _ in passages]
+    sampler = Sampler(np.repeat([1.0] * _SAMPLES + [_GREEDY], len(prompts)).astype(np.float32)[:, None], None)
+    rows = continued(model, prompts * (_SAMPLES + 1), count, sampler, seed)
+    for at, row in enumerate(np.roll(rows, len(prompts), axis=0)):
         owner, prompt, is_greedy = owners[at % len(prompts)], prompts[at % len(prompts)], at < len(prompts)
         new = np.array(before_end(model, row.tolist()), np.int32)
         sought = [
