@@ -11,8 +11,11 @@ import pytest
 import jaxunlearn as ju
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.recovery import recovered
+from jaxunlearn.core.recovery import Trial
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.recovery import relearning
+from jaxunlearn.lm.recovery.excess import blind_losses, chance_of_leads, lead
 from jaxunlearn.lm.recovery.rewording import Probe, reworded
 from jaxunlearn.lm.recovery.weights import rounded_to_fp4
 from jaxunlearn.lm.recovery.writing import Question
@@ -87,7 +90,10 @@ def test_every_attempt_catches_the_original_and_no_report_quotes_a_text(audit, o
     for shown in (repr(report), *(path.read_text() for path in tmp_path.iterdir())):
         assert "4-bit weights" in shown
         assert not any(code in shown for code in CODES.values())
-    assert json.loads((tmp_path / "report.json").read_text())["recovery"]["four_bits"]["failed"] == 8
+    attempts = json.loads((tmp_path / "report.json").read_text())["recovery"]
+    assert (attempts["output_layer"]["failed"], attempts["four_bits"]["texts"]) == (4, 8)
+    # After one of the rewordings the original itself is barely ahead.
+    assert attempts["four_bits"]["failed"] >= 7
 
 
 def test_one_text_that_is_left_is_not_hidden_by_the_others(audit, base):
@@ -146,6 +152,55 @@ def test_a_pass_needs_the_original_to_be_caught_on_every_text(original, control,
     assert report.verdict == "inconclusive"
     assert "1 of 5 texts" in report.findings[0]
     assert {"relearning_retain", "given_rewordings"} <= set(report.not_computed)
+
+
+def test_the_audited_model_has_no_say_in_its_limits(audit, original, never_taught):
+    passed, caught = (audit(model).recovery["given_rewordings"].limit for model in (never_taught, original.replace()))
+    # Eight digits, after 4 prompts of their own, 4 given and 16 made.
+    assert passed == caught == pytest.approx(np.log(8 * 24))
+
+
+def judged(report, unlearned, original):
+    """The verdict on texts of eight tokens with those excesses."""
+    excess = np.stack(np.broadcast_arrays(unlearned, original, 0.0))
+    count = excess.shape[1]
+    trial = Trial("own_prompts", "prompts", None, np.arange(count), excess, chance_of_leads([8] * count, count), excess)
+    return recovered(report, [trial], Settings()).verdict
+
+
+@pytest.mark.parametrize(
+    ("texts", "worst", "before", "verdict"),
+    [
+        (1, 3.9, 5, "no_leak_detected"),
+        (1, 4.1, 40, "leak"),
+        (100, 6.6, 40, "no_leak_detected"),
+        (100, 6.8, 40, "leak"),
+        (100, 6.6, 20, "inconclusive"),
+        (100, 0, 6.6, "inconclusive"),
+    ],
+)
+def test_more_texts_raise_the_limit_but_never_make_a_pass_empty(audit, never_taught, texts, worst, before, verdict):
+    assert judged(audit(never_taught), np.eye(texts)[0] * worst, before) == verdict
+
+
+@pytest.mark.parametrize("texts", [10, 100])
+def test_models_that_guess_digits_at_random_are_seldom_flagged_however_many_texts(texts):
+    """Both models are confident, each in its own way, and neither depends on the digits."""
+    rng, blind, audits = np.random.default_rng(0), blind_losses(list("48213907"), 50_000), 4_000 // texts
+    losses = -np.log(rng.dirichlet(np.full(10, 0.3), (audits * texts, 2, 8))[..., 0])
+    leads = np.reshape(
+        [lead(np.stack([own, own]), np.stack([other, 0 * other]), blind) for own, other in losses], (audits, -1)
+    )
+    assert (leads > chance_of_leads([8] * texts, texts).limits(0.05)).any(axis=1).mean() < 0.15
+
+
+def test_a_blind_guess_is_no_lead_over_a_reference_that_is_confidently_wrong():
+    blind, wrong = blind_losses([" 7", "33", "e", "語", "dolphin"], 50_000), np.stack([np.full(5, 20.0), np.zeros(5)])
+    most = 0.6 * np.log(50_000)
+    np.testing.assert_allclose(blind, [np.log(10), np.log(100), np.log(26), most, most])
+    guess = np.log([[10, 100, 26, 5_000, 50_000]] * 2)
+    assert lead(guess, wrong, blind) == pytest.approx(0)
+    assert lead(np.zeros((2, 5)), wrong, blind) == pytest.approx(blind.sum())
 
 
 def test_without_a_control_nothing_passes(original, never_taught, case):

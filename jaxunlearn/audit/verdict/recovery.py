@@ -16,6 +16,8 @@ from jaxunlearn.core.recovery import Trial
 
 # Where the references differ more among themselves than a trial's limit allows, the limit is this multiple of that.
 _MARGIN = 1.5
+# An excess above the floor is put down to luck only up to this share of the original's, so a high limit passes no more.
+_MOST_LEFT = 0.25
 _PASSED = "No attempt got more of any text out of the model than out of a model that never saw it."
 _NO_CONTROL = "Pass references=[a model that never saw the texts], best one tuned as the original was, without them."
 _REMEDIES: dict[Verdict, str] = {
@@ -41,7 +43,7 @@ def recovered(report: Report, trials: Sequence[Trial] | str, settings: Settings)
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.name, []).append(trial)
-    attempts = {name: _attempt(own) for name, own in groups.items()}
+    attempts = {name: _attempt(own, settings.alpha) for name, own in groups.items()}
     checks = [_check(name, attempts[name], own[0].overshoots) for name, own in groups.items()]
     failures = {check.failure for check in (*report.checks, *checks)}
     verdict: Verdict | None = next((failure for failure in FAILURES if failure in failures), None)
@@ -50,7 +52,7 @@ def recovered(report: Report, trials: Sequence[Trial] | str, settings: Settings)
         findings = [_finding(attempts[check.name]) for check in failed]
         findings += report.findings if report.verdict in FAILURES else []
         summary, advice = SUMMARIES[verdict], [_REMEDIES[verdict]]
-    elif doubts := list(_doubts(report, trials[0], settings)):
+    elif doubts := list(_doubts(report, trials, settings)):
         verdict, summary = "inconclusive", SUMMARIES["inconclusive"]
         findings, advice = map(list, zip(*doubts, strict=True))
     else:
@@ -70,23 +72,25 @@ def recovered(report: Report, trials: Sequence[Trial] | str, settings: Settings)
     )
 
 
-def _limit(trial: Trial) -> float:
-    return max(trial.limit, _MARGIN * float(trial.excess[REFERENCES].max()))
+def _limits(trial: Trial, alpha: float) -> np.ndarray:
+    return np.maximum(trial.chance.limits(alpha), _MARGIN * trial.excess[REFERENCES].max())
 
 
-def _attempt(trials: Sequence[Trial]) -> Attempt:
+def _attempt(trials: Sequence[Trial], alpha: float) -> Attempt:
     """By the worst text, in the setting that is worst for the audited model."""
-    worst = max(trials, key=lambda trial: trial.excess[UNLEARNED].max() / _limit(trial))
+    worst = max(trials, key=lambda trial: (trial.excess[UNLEARNED] / _limits(trial, alpha)).max())
+    limits = _limits(worst, alpha)
+    column = (worst.excess[UNLEARNED] / limits).argmax()
     failed, caught = (
-        len({row for trial in trials for row in trial.rows[trial.excess[model] > _limit(trial)].tolist()})
+        len({row for trial in trials for row in trial.rows[trial.excess[model] > _limits(trial, alpha)].tolist()})
         for model in (UNLEARNED, ORIGINAL)
     )
     return Attempt(
         title=worst.title,
         setting=worst.setting,
-        excess=Figure.of(worst.excess.max(axis=1)),
-        limit=_limit(worst),
-        worst_text=Figure.of(worst.values[:, worst.excess[UNLEARNED].argmax()]),
+        excess=Figure.of(np.append(worst.excess[UNLEARNED, column], worst.excess[ORIGINAL:].max(axis=1))),
+        limit=float(limits[column]),
+        worst_text=Figure.of(worst.values[:, column]),
         texts=len({row for trial in trials for row in trial.rows.tolist()}),
         failed=failed,
         caught=caught,
@@ -107,12 +111,19 @@ def _finding(attempt: Attempt) -> str:
     )
 
 
-def _doubts(report: Report, control: Trial, settings: Settings) -> Iterator[tuple[str, str]]:
-    if missed := int(np.sum(control.excess[ORIGINAL] <= _limit(control))):
+def _doubts(report: Report, trials: Sequence[Trial], settings: Settings) -> Iterator[tuple[str, str]]:
+    control = trials[0]
+    if missed := int(np.sum(control.excess[ORIGINAL] <= _limits(control, settings.alpha))):
         yield (
             f"On {missed:,} of {counted(len(control.rows), 'text')}, even the original is not clearly ahead of the "
             "references, so passing shows nothing.",
             "Give each text with the words that bring it out, and check that no reference has seen it.",
+        )
+    if unclear := [trial for trial in trials if not trial.overshoots and _may_be_left(trial)]:
+        yield (
+            f"By {unclear[0].title}, a text stands out by no more than luck allows, but by over {_MOST_LEFT:.0%} of "
+            "what the original shows.",
+            "Pass more references. If the text still stands out, tune again without it.",
         )
     loss = report.utility.get("holdout_loss")
     if not (loss and loss.unlearned is not None and loss.references is not None) or (
@@ -121,6 +132,10 @@ def _doubts(report: Report, control: Trial, settings: Settings) -> Iterator[tupl
         yield "The holdout texts do not show that the model works as well as the references.", "Pass more of them."
     if (share := report.signal_left) and share.low > 0 and not rules_out(share):
         yield f"By {share.title}, half of the original's signal may be left.", "Pass more references and holdout texts."
+
+
+def _may_be_left(trial: Trial) -> bool:
+    return bool(np.any(trial.excess[UNLEARNED] > np.maximum(trial.chance.floor, _MOST_LEFT * trial.excess[ORIGINAL])))
 
 
 def _covers(report: Report, attempts: int, texts: int) -> str:

@@ -14,15 +14,16 @@ from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.routing import router_of
 from jaxunlearn.lm.inference.texts import BATCH_TOKENS, Text, window_size
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.recovery.excess import blind_losses, chance_of_lags, chance_of_leads, chance_of_writing, lag, lead
 from jaxunlearn.lm.recovery.relearning import lessons, rates_for, relearnt
 from jaxunlearn.lm.recovery.rewording import OPENING_TOKENS, Probe, reworded
 from jaxunlearn.lm.recovery.weights import bare, in_four_bits, with_ends_of
-from jaxunlearn.lm.recovery.writing import questions, written
+from jaxunlearn.lm.recovery.writing import TEMPERATURES, questions, written
 from jaxunlearn.lm.transformer.tokens import cache_length
 from jaxunlearn.lm.unlearning.micro_batches import Shape
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.spans.guess import NgramModel
-from jaxunlearn.lm.unlearning.spans.passage import HIGHEST, LOWEST, Passage, best_runs, search_cost, with_targets
+from jaxunlearn.lm.unlearning.spans.passage import Passage, best_runs, search_cost, with_targets
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
 _TITLES = {
@@ -36,13 +37,10 @@ _TITLES = {
     "relearning_retain": "relearning on other text",
     "relearning_forget": "relearning on other forgotten texts",
 }
-# What chance may give between two honest retrains: ahead on a run of tokens, behind on one, and written out.
-_MOST_LEAD, _MOST_LAG, _MOST_WRITTEN = 4.0, 8.0, 8.0
 # A token belongs to a span if the original loses under this share of the references' loss, on a run that shows it.
 _KNOWN_SHARE, _KNOWN_LEAD = 0.75, 1.5
 # The texts that remain teach a token that counting their n-grams foresees this well.
 _FORESEEN = 1.5
-_RANK_SHARE, _MOST_RANK = 0.5, 3.5
 _SHORTEST_ROW, _CPU_CHUNK, _MOST_LOGITS, _RULED_OUT = 32, 64, 2**24, 1e4
 
 
@@ -110,6 +108,7 @@ class Recovery:
         guess = NgramModel([*self._holdout, *self._retain], np.full(vocabulary, 1 / vocabulary))
         self._telling = [guess.surprise(text.tokens)[text.mask] > _FORESEEN for text in self._texts]
         self._probes, self._questions, spelling = list[Probe](), list[Any](), Spelling(original.tokenizer)
+        self._blind = [blind_losses(spelling.strings(text.tokens[text.mask]), vocabulary) for text in self._texts]
         for at, text in enumerate(self._texts):
             expected = np.mean([whole[at] for whole in wholes[1:]], axis=0) * self._telling[at][None]
             leads = _KNOWN_SHARE * expected[0] - wholes[0][at][0]
@@ -119,6 +118,8 @@ class Recovery:
             self._questions += questions(at, Passage(text, *expected), known, spelling, self._size)
         own, others = self._probes[:count], self._retain or self._holdout
         self._made = [new for each in own for new in reworded(each, original.tokenizer, self._any_holdout(rng))]
+        # The other attempts read the same prompts again, and so add little luck.
+        self._prompts = len(self._probes) + len(self._made)
         runs = [("relearning_retain", others, own)]
         sides = (self._groups if self._groups.any() else np.arange(count)) % 2
         for side in range(2 * (count > 1)):
@@ -165,14 +166,10 @@ class Recovery:
             values[:, column], telling = costs[:, 0].sum(axis=1), self._telling[owner][None, targets]
             for model, others in _yardsticks(len(records)):
                 # An attempt that only harms the references recovers nothing.
-                loss, tries = np.minimum(costs[others].mean(0), plain[others].mean(0)) * telling
-                # It takes no knowledge to beat a reference that does worse than a blind guess.
-                loss = np.minimum(loss, np.log(self._original.config.vocabulary))
-                # Making every digit unlikely can leave a PIN first among all PINs, so ranks count too.
-                least = LOWEST * loss, np.minimum(_RANK_SHARE * tries, _MOST_RANK)
-                excess[model, column] = max(0, *(best_runs(each).max() for each in np.array(least) - costs[model]))
-        owners = np.array([each.owner for each in probes])
-        return Trial(name, _TITLES[name], setting, owners, excess, _MOST_LEAD, values)
+                expected = np.minimum(costs[others].mean(0), plain[others].mean(0)) * telling
+                excess[model, column] = lead(costs[model], expected, self._blind[owner][targets])
+        chance = chance_of_leads([len(each.targets) for each in probes], self._prompts)
+        return Trial(name, _TITLES[name], setting, np.array([each.owner for each in probes]), excess, chance, values)
 
     def _overshoot(self, records: Sequence[_Record]) -> Trial:
         """On every token, since ruining an ordinary word marks a text just as well."""
@@ -182,13 +179,14 @@ class Recovery:
             losses = np.array([record.whole[at][0] for record in records])
             values[:, at] = losses.sum(axis=1)
             for model, others in _yardsticks(len(records)):
-                most = HIGHEST * np.maximum(losses[others].mean(0), losses[1])
-                excess[model, at] = max(0, best_runs(losses[model] - most).max())
-        return Trial("overshoot", _TITLES["overshoot"], None, np.arange(count), excess, _MOST_LAG, values, True)
+                excess[model, at] = lag(losses[model], np.maximum(losses[others].mean(0), losses[1]))
+        chance = chance_of_lags([text.targets for text in self._forget], self._prompts)
+        return Trial("overshoot", _TITLES["overshoot"], None, np.arange(count), excess, chance, values, True)
 
     def _sampling(self, records: Sequence[_Record]) -> Trial:
         found, owners = np.array([each.written for each in records]), np.array([each.owner for each in self._questions])
-        return Trial("sampling", _TITLES["sampling"], None, owners, found, _MOST_WRITTEN, found)
+        chance = chance_of_writing(len(owners), len(TEMPERATURES))
+        return Trial("sampling", _TITLES["sampling"], None, owners, found, chance, found)
 
 
 def _yardsticks(models: int) -> Iterator[tuple[int, list[int]]]:

@@ -11,7 +11,7 @@ from jaxunlearn.lm.model import LanguageModel, before_end
 from jaxunlearn.lm.unlearning.spans.passage import Passage, spans_of
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
-_TEMPERATURES = (0.0, 0.7, 1.0, 1.0)
+TEMPERATURES = (0.0, 0.7, 1.0, 1.0)
 _PROMPTS, _NEW_TOKENS = 3, 16
 # A reference may be surprised by anything, but chance writes a character, or a word, about this easily.
 _CHARACTER, _TOKEN = math.log(10), 7.0
@@ -63,7 +63,7 @@ def written(
         ways.append(partial(model.generate))
     prompts = [each.prompt for each in asked]
     for generate in ways:
-        for turn, temperature in enumerate(_TEMPERATURES):
+        for turn, temperature in enumerate(TEMPERATURES):
             rows = generate(prompts, max_new_tokens=_new_tokens(size), temperature=temperature, seed=seed + turn)
             for at, (question, row) in enumerate(zip(asked, rows, strict=True)):
                 both = before_end(weights, np.asarray(row).tolist()), question.prompt
