@@ -1,6 +1,6 @@
 """Several texts in each row of a batch, so that little is computed on padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,6 +14,40 @@ def first_fit(lengths: Sequence[int], room: int) -> list[tuple[int, int]]:
         found[at] = row, int(used[row])
         used[row] += lengths[at]
     return found
+
+
+class Tree(NamedTuple):
+    """Texts as one row, which holds only once the tokens with which they begin alike.
+
+    In sorted order, each text adds only the tokens that the one before it lacks. That lays their prefix tree out depth
+    first, so the tokens that may see a token are those from it to the end of its branch.
+
+    Attributes:
+        positions, parents, ends: For each token: its place in its texts, the column before it in them, and where its
+            branch ends.
+    """
+
+    tokens: Any
+    positions: Any
+    parents: Any
+    ends: Any
+
+
+def trees(texts: Sequence[np.ndarray], room: int, least: int = 0) -> Iterator[tuple[Tree, dict[int, np.ndarray]]]:
+    """Each with the columns of its texts' tokens. A text that shares fewer than `least` starts a new one."""
+    waiting = sorted(range(len(texts)), key=lambda at: texts[at].tolist(), reverse=True)
+    while waiting:
+        tree, paths, path, used = Tree(*np.zeros((4, room), np.int32)), dict[int, np.ndarray](), np.zeros(0, int), 0
+        while waiting:
+            tokens = texts[waiting[-1]]
+            shared = int(np.cumprod(tree.tokens[path[: len(tokens)]] == tokens[: len(path)]).sum())
+            end = used + len(tokens) - shared
+            if paths and (end > room or shared < least):
+                break
+            path, used = np.concatenate([path[:shared], np.arange(used, end)]), end
+            tree.tokens[path], tree.positions[path], tree.ends[path] = tokens, np.arange(len(tokens)), end
+            tree.parents[path[1:]], paths[waiting.pop()] = path[:-1], path
+        yield Tree(*(part[:used] for part in tree)), paths
 
 
 class Packed(NamedTuple):

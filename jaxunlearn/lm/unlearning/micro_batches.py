@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
-from jaxunlearn.lm.inference.packing import Packed, first_fit
+from jaxunlearn.lm.inference.packing import Tree, first_fit, trees
 from jaxunlearn.lm.inference.texts import BATCH_TOKENS, Text, windows
 from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.lora.memory import adapter_batch
@@ -20,6 +20,8 @@ _LENGTHS = (64, 128, 192, 256, 384, 512)
 # Each micro-batch reads all the weights, which takes about as long as this many tokens do.
 _OVERHEAD_TOKENS = 64
 _MOST_LOGITS = 2**26
+# Texts that begin with this many of the same tokens have those read once.
+_LEAST_SHARED = 3
 
 
 class Weighted(NamedTuple):
@@ -85,16 +87,35 @@ class Tokens(NamedTuple):
 
 def packed(pieces: Sequence[Text], shape: Shape) -> tuple[Tokens, list[tuple[int, np.ndarray]]]:
     """With each piece's micro-batch, and the places in it whose outputs predict that piece's targets."""
-    homes = _homes(pieces, shape.length)
-    count = max(homes, default=[-1])[0] // shape.rows + 1
-    rows = Packed.of(pieces, [1] * len(pieces), count * shape.rows, shape.length)
-    ids, positions, ends = (
-        part.reshape(count, shape.rows, shape.length) for part in (rows.tokens, rows.positions, rows.ends)
-    )
-    return Tokens(ids, positions, ends, np.int32(count)), [
-        (row // shape.rows, row % shape.rows * shape.length + column + piece.places - 1)
-        for piece, (row, column) in zip(pieces, homes, strict=True)
-    ]
+    texts = [piece.tokens[:-1] for piece in pieces]
+    # Trees are larger than texts, so now and then they fill more rows.
+    options = (_Rows.of(texts, shape.length, least) for least in (shape.length + 1, _LEAST_SHARED))
+    layout = min(options, key=lambda each: -(-each.count // shape.rows))
+    count, found = -(-layout.count // shape.rows), {}
+    parts = np.zeros((3, count * shape.rows, shape.length), np.int32)
+    parts[2] = np.arange(1, shape.length + 1)
+    for (tree, paths), (row, column) in zip(layout.trees, layout.homes, strict=True):
+        parts[:, row, column : column + len(tree.tokens)] = tree.tokens, tree.positions, column + tree.ends
+        batch, start = row // shape.rows, row % shape.rows * shape.length + column
+        found |= {at: (batch, start + path[pieces[at].places - 1]) for at, path in paths.items()}
+    ids, positions, ends = parts.reshape(3, count, shape.rows, shape.length)
+    return Tokens(ids, positions, ends, np.int32(count)), [found[at] for at in range(len(pieces))]
+
+
+class _Rows(NamedTuple):
+    """`homes` has the row and the column of each tree."""
+
+    trees: list[tuple[Tree, dict[int, np.ndarray]]]
+    homes: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, texts: Sequence[np.ndarray], length: int, least: int) -> Self:
+        found = sorted(trees(texts, length, least), key=lambda each: min(each[1]))
+        return cls(found, first_fit([len(tree.tokens) for tree, _ in found], length))
+
+    @property
+    def count(self) -> int:
+        return max(self.homes, default=[-1])[0] + 1
 
 
 class Targets(NamedTuple):

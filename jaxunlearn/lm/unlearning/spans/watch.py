@@ -179,9 +179,7 @@ def reading_shape(settings: Any, model: LanguageModel, texts: Sequence[Text]) ->
     if jax.default_backend() == "cpu" and settings.batch_tokens is None:
         batch_tokens = length
     rows = max(batch_tokens // length, 1)
-    # Smaller chunks hold less padding. They cost more where each must first convert the output layer, or be launched.
-    chunk = rows * length // (4 if jax.default_backend() == "cpu" and model.dtype == np.float32 else 2)
-    return Shape(rows, length, min(chunk, max(_MOST_LOGITS // model.config.vocabulary, 1))), remat
+    return Shape(rows, length, min(rows * length // 2, max(_MOST_LOGITS // model.config.vocabulary, 1))), remat
 
 
 def is_finite(scores: Sequence[TokenScores]) -> bool:
