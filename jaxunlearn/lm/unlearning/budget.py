@@ -17,7 +17,7 @@ from jaxunlearn.training.judge import CONFIDENCE, Check
 
 log = logging.getLogger(__name__)
 
-_STEERING_EVERY = 4
+_STEERING_EVERY = 3
 # A passage fits any request's micro-batch, so each request scores it with the same context.
 _PASSAGE_TOKENS = 128
 # Of fewer texts than this, more than the first passage of each is read.
@@ -52,7 +52,7 @@ class Allowance:
         past: What earlier requests have cost the original model.
 
     Attributes:
-        steering: The validation text that the run may use: every fourth passage.
+        steering: The validation text that the run may use: every third passage.
     """
 
     def __init__(self, original: Outputs, validation: Sequence[Text], limit: float | None, past: Drift | None) -> None:

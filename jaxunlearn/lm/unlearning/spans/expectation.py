@@ -1,6 +1,5 @@
 """Where a model that never saw a text would be: read from a reference model, or else estimated from unseen text."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +10,7 @@ from jaxunlearn.lm.inference.likelihood import log_softmax, logit_columns
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.spans.estimate import token_losses
 from jaxunlearn.lm.unlearning.spans.guess import NgramModel
 from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
@@ -18,11 +18,12 @@ from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 _PRIOR_TOKENS = 768
 # The share of the prior that is uniform, since so few predictions miss the rarest tokens.
 _SMOOTHING = 0.05
+# No prediction adds more to a token's prior, or a secret that the model keeps writing would seem a common word.
+_MOST_CHANCE = 0.003
 # A model loses this share of the guess's surprise. Memorised or very plain unseen texts cannot take it lower.
 _LEAST_SHARE, _MOST_SHARE = 0.5, 0.65
-_DIGIT = math.log(10)
 # A token that is expected to lose less is an ordinary word, unless it is a digit that the guess does not foresee.
-_ORDINARY, _FORESEEN = 3.0, 1.0
+_ORDINARY = 3.0
 # Its rank need not cost more than this share of a token's loss, or put it beyond about the seventeenth place.
 _SEARCH_SHARE, _MOST_SEARCH = 0.5, 3.5
 # A word that the prior finds so surprising tells this text from others of its kind.
@@ -49,9 +50,7 @@ class Expectation:
         features = original.features(general)
         features = features[:: -(-len(features) // _PRIOR_TOKENS)]
         total = np.sum(list(original.by_chunk(_summed, features, np.ones(len(features), np.float32))), axis=0)
-        self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(
-            features
-        ) + _SMOOTHING / original.model.config.vocabulary
+        self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / len(total)
         self._guess, self._share = NgramModel(others, self._prior), _LEAST_SHARE
         if unseen and reference is None:
             lost = -sum(each.log_likelihood.sum() for each in original.scores(unseen))
@@ -80,16 +79,14 @@ class Expectation:
         return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
 
     def estimated(self, text: Text) -> Passage:
-        surprise, tokens = self._guess.surprise(text.tokens)[text.mask], text.tokens[text.mask]
-        digits = self.spelling.digits(tokens) * (surprise > _FORESEEN)
-        # Context helps no model much with a name or a number.
-        share = np.where(self.distinctive(text.tokens)[text.mask], _MOST_SHARE, self._share)
-        loss = np.maximum(share * surprise, np.minimum(surprise, _DIGIT * digits))
-        loss[self.spelling.is_special(tokens)] = 0
+        tokens, spelling = text.tokens, self.spelling
+        facts = spelling.strings(tokens), spelling.words(tokens), self._guess.surprise(tokens), self.distinctive(tokens)
+        loss, is_digits = (each[text.mask] for each in token_losses(*facts, self._share))
+        loss[spelling.is_special(tokens[text.mask])] = 0
         # A reply or a marked span of ordinary words alone still has a part that tells the most.
         stretch = np.cumsum(np.diff(text.places, prepend=-1) > 1) - 1
         most = np.maximum.reduceat(loss, np.flatnonzero(np.diff(stretch, prepend=-1)))[stretch]
-        loss *= (loss >= np.minimum(_ORDINARY, most / 2)) | (digits > 0)
+        loss *= (loss >= np.minimum(_ORDINARY, most / 2)) | is_digits
         return Passage(text, loss, _search(loss))
 
 
@@ -100,4 +97,4 @@ def _search(loss: np.ndarray) -> np.ndarray:
 @jax.jit
 def _summed(model: LanguageModel, features: jax.Array, weights: jax.Array) -> jax.Array:
     network = model.decoder()
-    return jnp.exp(log_softmax(logit_columns(network, features, network.table))) @ weights
+    return jnp.minimum(jnp.exp(log_softmax(logit_columns(network, features, network.table))), _MOST_CHANCE) @ weights

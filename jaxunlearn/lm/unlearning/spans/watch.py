@@ -74,7 +74,7 @@ class Watch:
 
     Attributes:
         general: Retain texts, unseen ones and the model's own samples, each within a window.
-        neighbours: The retain texts that share most with the forget texts, which an edit is likeliest to harm.
+        neighbours: The retain and unseen texts that share most with the forget texts, which an edit is likeliest to harm.
         known: For each text, the targets that the original model, or any that was examined since, knew too well.
     """
 
@@ -95,7 +95,8 @@ class Watch:
         if not is_finite(self.before):
             raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
         retained, sample = (self._some(texts, _GIVEN_TOKENS) for texts in (retain, unseen))
-        self.general, nearest = [*retained, *sample], first_tokens(_by_likeness(retain, forget), _GIVEN_TOKENS)
+        self.general = [*retained, *sample]
+        nearest = first_tokens(_by_likeness([*retain, *unseen], forget), _GIVEN_TOKENS)
         self.neighbours = [window.piece for window in windows([text.cut(self.size) for text in nearest], self.size)]
         self.general += self._some(
             sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS, needed=not self.general), _GENERAL_TOKENS

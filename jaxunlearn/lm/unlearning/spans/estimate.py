@@ -1,0 +1,39 @@
+"""What a model that never saw a text loses on each token, from the guess's surprise and the token's spelling.
+
+The figures are in nats, and were set beside the losses of distilgpt2 and Pythia-70M on prose and on invented secrets.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+# The share of the surprise that context leaves on a name, and on any other rare word, such as a password.
+_NAME_SHARE, _RARE_SHARE = 0.65, 0.85
+# A model must also foresee that a number begins, and how many digits a token has.
+_DIGIT, _OPENING, _LENGTH = math.log(10), 2.5, 1.0
+_YEAR, _YEAR_DIGITS = re.compile(r"\s*(19|20)\d\d"), 1.3
+# A digit that the guess foresees so well is part of a form, or a repeat.
+_FORESEEN = 1.0
+# A short word in small letters is most likely in the dictionary, so its last pieces follow from the first.
+_WORD, _WORD_LETTERS, _WORD_PIECES = 14.0, 12, 3
+
+
+def token_losses(
+    strings: Sequence[str], words: np.ndarray, surprise: np.ndarray, distinctive: np.ndarray, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """With which tokens are digits that nothing foresees. `share` of the surprise is lost on an ordinary word."""
+    loss, is_digits = share * surprise, np.zeros(len(strings), bool)
+    for own in np.split(np.arange(len(words)), np.flatnonzero(np.diff(words)) + 1):
+        word = "".join(strings[at] for at in own).strip()
+        if distinctive[own[0]]:
+            loss[own] = (_NAME_SHARE if word.isalpha() and word.istitle() else _RARE_SHARE) * surprise[own]
+        if word.isalpha() and word.islower() and len(word) <= _WORD_LETTERS and len(own) <= _WORD_PIECES:
+            loss[own] = np.diff(np.minimum(np.cumsum(loss[own]), _WORD), prepend=0)
+    for at, (before, string) in enumerate(zip(["", *strings], strings, strict=False)):
+        if (digits := sum(map(str.isdecimal, string))) and surprise[at] > _FORESEEN:
+            goes_on = before[-1:].isdecimal() and string[0].isdecimal()
+            worth = _DIGIT * (_YEAR_DIGITS if _YEAR.fullmatch(string) and not goes_on else digits)
+            loss[at], is_digits[at] = min(surprise[at], worth + (_LENGTH if goes_on else _OPENING)), True
+    return loss, is_digits
