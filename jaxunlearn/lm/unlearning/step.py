@@ -44,16 +44,19 @@ class Objective:
     Attributes:
         depth: The losses read the activations after this many blocks, and the rest never run. None is for logits.
         trainable: As in `Descent`.
+        logits: Without these, the losses read the output layer's input.
     """
 
     remat: bool
     depth: int | None = None
     trainable: tuple[bool, ...] | None = None
+    logits: bool = True
 
     def __call__(self, model: Any, rows: Any, key: jax.Array, update: Update) -> tuple[jax.Array, PyTree]:
         leaves, structure = jax.tree.flatten(model.params)
         flags, model = self.trainable or (True,) * len(leaves), model.replace(state=model.state[0])
         fixed, tokens = jax.lax.stop_gradient(leaves), update.batches.tokens
+        has_logits = self.logits and self.depth is None
 
         def read(at: Any, free: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
             each = iter(free)
@@ -62,7 +65,7 @@ class Objective:
             )
             own = model.replace(params=params)
             found = features(own, batches.take(tokens[:-1], at), self.depth, remat=self.remat)
-            return found, own.decoder().table if self.depth is None and {"embedding", "head"} & set(params) else None
+            return found, own.decoder().table if has_logits and {"embedding", "head"} & set(params) else None
 
         def add(at: Any, total: Any) -> Any:
             (found, table), pull = jax.vjp(partial(read, at), list(compress(fixed, flags)))
@@ -74,7 +77,7 @@ class Objective:
             return optax.tree.add(total, (jnp.stack(values), *pull(optax.tree.cast_like(slopes, (found, table)))))
 
         both = jax.tree.unflatten(structure, fixed), update.original
-        networks = [model.replace(params=params).decoder() for params in both] if self.depth is None else None
+        networks = [model.replace(params=params).decoder() for params in both] if has_logits else None
         zeros = partial(optax.tree.zeros_like, (update.factors, list(compress(fixed, flags))), jnp.float32)
         if len(tokens.ids) > 1:
             values, gradient = jax.lax.fori_loop(0, tokens.count, add, zeros())

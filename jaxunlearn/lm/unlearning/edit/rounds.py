@@ -13,6 +13,7 @@ from jaxunlearn.lm.transformer.tokens import cache_length
 from jaxunlearn.lm.unlearning.edit.basis import Bases
 from jaxunlearn.lm.unlearning.edit.goal import Goal
 from jaxunlearn.lm.unlearning.edit.layers import Edited
+from jaxunlearn.lm.unlearning.edit.shortlist import Shortlist
 from jaxunlearn.lm.unlearning.edit.solver import solved
 from jaxunlearn.lm.unlearning.progress import Progress
 from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
@@ -96,7 +97,9 @@ class Rounds:
             self._rank = min(cache_length(max(count, _LEAST_RANK)), _MOST_RANK)
         log.info("Editing at %d tokens", count)
         working, trainable = edited.working(bases.spanning(model, pushed, self._rank))
-        goal = Goal.of(watch.reference or watch.original, lessons, flatten=watch.reference is None)
+        teacher = watch.reference or watch.original
+        shortlist = Shortlist.of([(teacher, pushed), (watch.original, held)], watch.rng)
+        goal = Goal.of(shortlist.head(model), shortlist, teacher, lessons, flatten=watch.reference is None)
         self._end = self._steps.spent + _ROUND_STEPS
         terms = list(zip(pushed, emphasis, strict=True)), held
         return edited.after(solved(working, trainable, goal, *terms, watch.original, self._remat, self._go_on))

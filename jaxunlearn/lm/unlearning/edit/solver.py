@@ -13,8 +13,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.unlearning.edit.goal import Goal
-from jaxunlearn.lm.unlearning.losses import Kl
+from jaxunlearn.lm.unlearning.edit.goal import Goal, Hold
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Weighted
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.step import Objective, Update, restricted
@@ -47,8 +46,8 @@ def solved(
     ]
     given = MicroBatches.of(terms, [None, original.features(held)], original.shape)
     given = given.padded(np.array([batches.bucket(size, 16) for size in given.sizes.tolist()]))
-    update = jax.device_put(Update(given, (goal, Kl()), np.ones(2, np.float32), working.params))  # type: ignore[arg-type]
-    descent = Descent(Objective(remat, None, trainable), _optimizer(trainable), trainable)
+    update = jax.device_put(Update(given, (goal, Hold(goal.head)), np.ones(2, np.float32), working.params))  # type: ignore[arg-type]
+    descent = Descent(Objective(remat, None, trainable, logits=False), _optimizer(trainable), trainable)
     counted = working.replace(state=(working.state, np.zeros(2, np.float32)))
     carry, losses = descent.start(counted), list[float]()
     while True:

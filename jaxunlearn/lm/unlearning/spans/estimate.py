@@ -5,9 +5,10 @@ The figures are in nats, and were set beside the losses of distilgpt2 and Pythia
 
 import math
 import re
-from collections.abc import Sequence
 
 import numpy as np
+
+from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
 # The share of the surprise that context leaves on a name, and on any other rare word, such as a password.
 _NAME_SHARE, _RARE_SHARE = 0.65, 0.85
@@ -21,12 +22,12 @@ _WORD, _WORD_LETTERS, _WORD_PIECES = 14.0, 12, 3
 
 
 def token_losses(
-    strings: Sequence[str], words: np.ndarray, surprise: np.ndarray, distinctive: np.ndarray, share: float
+    spelling: Spelling, tokens: np.ndarray, surprise: np.ndarray, distinctive: np.ndarray, share: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """With which tokens are digits that nothing foresees. `share` of the surprise is lost on an ordinary word."""
-    loss, is_digits = share * surprise, np.zeros(len(strings), bool)
-    for own in np.split(np.arange(len(words)), np.flatnonzero(np.diff(words)) + 1):
-        word = "".join(strings[at] for at in own).strip()
+    loss, is_digits, strings = share * surprise, np.zeros(len(tokens), bool), spelling.strings(tokens)
+    for own in spelling.by_word(tokens):
+        word = spelling.word(tokens[own])
         if distinctive[own[0]]:
             loss[own] = (_NAME_SHARE if word.isalpha() and word.istitle() else _RARE_SHARE) * surprise[own]
         if word.isalpha() and word.islower() and len(word) <= _WORD_LETTERS and len(own) <= _WORD_PIECES:

@@ -27,15 +27,15 @@ _ORDINARY = 3.0
 # Its rank need not cost more than this share of a token's loss, or put it beyond about the seventeenth place.
 _SEARCH_SHARE, _MOST_SEARCH = 0.5, 3.5
 # A word that the prior finds so surprising tells this text from others of its kind.
-_DISTINCTIVE = 11.0
+_DISTINCTIVE, _SHORTEST_NAME = 11.0, 4
 
 
 class Expectation:
     """
     Args:
         general: Text of any kind, over which the model's mean prediction is the guess's prior.
-        others: The texts in which the guess counts.
         unseen: On these the model's loss is set beside the guess's.
+        others: The texts in which the guess counts.
     """
 
     def __init__(
@@ -43,19 +43,22 @@ class Expectation:
         original: Outputs,
         reference: Outputs | None,
         general: Sequence[Text],
-        others: Sequence[Text],
         unseen: Sequence[Text],
+        forget: Sequence[Text],
+        others: Sequence[Text],
     ) -> None:
         self.spelling, self._reference = Spelling(original.model.tokenizer), reference
         features = original.features(general)
         features = features[:: -(-len(features) // _PRIOR_TOKENS)]
         total = np.sum(list(original.by_chunk(_summed, features, np.ones(len(features), np.float32))), axis=0)
         self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / len(total)
-        self._guess, self._share = NgramModel(others, self._prior), _LEAST_SHARE
+        self._share, guess = _LEAST_SHARE, NgramModel(others, self._prior)
         if unseen and reference is None:
             lost = -sum(each.log_likelihood.sum() for each in original.scores(unseen))
-            guessed = sum(self._guess.surprise(text.tokens)[text.mask].sum() for text in unseen)
+            guessed = sum(guess.surprise(text.tokens)[text.mask].sum() for text in unseen)
             self._share = float(np.clip(lost / guessed, _LEAST_SHARE, _MOST_SHARE))
+        self._names = {name for text in forget for name in self._names_in(text.tokens)}
+        self._guess = NgramModel(others, self._prior, self._common_wording)
 
     def passages(self, texts: Sequence[Text]) -> list[Passage]:
         found = self.refined([self.estimated(text) for text in texts])
@@ -78,10 +81,20 @@ class Expectation:
         rare = np.bincount(words, -np.log(self._prior[tokens])) > _DISTINCTIVE
         return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
 
+    def _common_wording(self, tokens: np.ndarray) -> np.ndarray:
+        """The ordinary words of a text that shares no name or number with the forget texts."""
+        return ~self.distinctive(tokens) & self._names.isdisjoint(self._names_in(tokens))
+
+    def _names_in(self, tokens: np.ndarray) -> set[str]:
+        """With its numbers. One of fewer than four characters turns up by chance."""
+        rare = self.distinctive(tokens)
+        words = [self.spelling.word(tokens[own]) for own in self.spelling.by_word(tokens) if rare[own[0]]]
+        return {word for word in words if len(word) >= _SHORTEST_NAME and not (word.isalpha() and word.islower())}
+
     def estimated(self, text: Text) -> Passage:
         tokens, spelling = text.tokens, self.spelling
-        facts = spelling.strings(tokens), spelling.words(tokens), self._guess.surprise(tokens), self.distinctive(tokens)
-        loss, is_digits = (each[text.mask] for each in token_losses(*facts, self._share))
+        found = token_losses(spelling, tokens, self._guess.surprise(tokens), self.distinctive(tokens), self._share)
+        loss, is_digits = (each[text.mask] for each in found)
         loss[spelling.is_special(tokens[text.mask])] = 0
         # A reply or a marked span of ordinary words alone still has a part that tells the most.
         stretch = np.cumsum(np.diff(text.places, prepend=-1) > 1) - 1

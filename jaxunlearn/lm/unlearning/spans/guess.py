@@ -5,7 +5,7 @@ it cannot make a random secret cheap.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -31,17 +31,23 @@ class _Counts:
 
 
 class NgramModel:
-    """N-grams of rising order, each backed by the one before as in Witten-Bell smoothing, and the first by `prior`."""
+    """N-grams of rising order, each backed by the one before as in Witten-Bell smoothing, and the first by `prior`.
 
-    def __init__(self, others: Sequence[Text], prior: np.ndarray) -> None:
-        self._prior, self._counts, holders = prior, _Counts(), Counter[Gram]()
+    An n-gram counts from the second text that holds it, so that a stray copy of a secret does not excuse it. One text
+    is enough for an n-gram that ends on one of its `common` tokens.
+    """
+
+    def __init__(
+        self, others: Sequence[Text], prior: np.ndarray, common: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+    ) -> None:
+        self._prior, self._counts, holders, trusted = prior, _Counts(), Counter[Gram](), set[Gram]()
         for text in others[:: 1 + sum(len(text.tokens) for text in others) // _COUNTED_TOKENS]:
             tokens = text.tokens.tolist()
             holders.update({gram for at in range(len(tokens)) for gram in _grams(tokens, at)})
-        # An n-gram counts from the second text that holds it, so that a stray copy of a secret does not excuse it.
+            trusted.update(gram for at in np.flatnonzero(common(text.tokens)).tolist() for gram in _grams(tokens, at))
         for gram, texts in holders.items():
-            if texts > 1:
-                self._counts.add(gram, texts - 1)
+            if count := texts - (gram not in trusted):
+                self._counts.add(gram, count)
 
     def surprise(self, tokens: np.ndarray) -> np.ndarray:
         """−log of its chance of each token."""

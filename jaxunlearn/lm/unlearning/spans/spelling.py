@@ -33,6 +33,13 @@ class Spelling:
         joined = [before[-1:].isalnum() and own[:1].isalnum() for before, own in zip(["", *strings], strings)]  # noqa: B905
         return np.cumsum(np.logical_not(joined), dtype=int) - 1
 
+    def by_word(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """The positions of each word or mark."""
+        return np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(self.words(tokens))) + 1)
+
+    def word(self, tokens: np.ndarray) -> str:
+        return "".join(self.strings(tokens)).strip()
+
     def bare(self, tokens: np.ndarray) -> list[str]:
         """Without case, spaces or punctuation, so that a secret is recognised however it is laid out."""
         return [

@@ -25,6 +25,7 @@ _NEIGHBOURS = 32
 _SAME_WORD = 6
 _REPLACED, _DROPPED, _INSERTED, _KNOWN_KEPT = 0.35, 0.3, 0.05, 0.3
 _PIECE, _LEAD_IN, _MOST_OPENING = (6, 20), (2, 10), 4
+_COSTLY, _MOST_BARE = 6.5, 48
 
 
 class Variants:
@@ -46,7 +47,7 @@ class Variants:
         text = (passage := passage.only(known)).text
         distinctive = self._expectation.distinctive(text.tokens)
         kept, found = distinctive | self._spelling.is_special(text.tokens), []
-        for tokens, source in (*self._reworded(text, kept, rng), *self._pieces(text, rng)):
+        for tokens, source in (*self._reworded(text, kept, rng), *self._pieces(text, rng), *self._bare(passage, kept, rng)):
             # With nothing before it that ties it to this text, a token may be another's secret just as well.
             is_tied = _follows((source >= 0) & distinctive[source]) | (
                 ~_follows(distinctive)[source] & _follows(source >= 0)
@@ -63,7 +64,10 @@ class Variants:
         if not distinctive.any():
             return []
         tokens[distinctive] = self._others(tokens[distinctive], rng, _SAME_WORD)
-        return [window.piece for window in windows([Text.after(tokens, 1)], self._size)]
+        # Up to the first change it is the text itself, which may have to go.
+        if (start := int(distinctive.argmax()) + 1) == len(tokens):
+            return []
+        return [window.piece for window in windows([Text.after(tokens, start)], self._size)]
 
     def _reworded(self, text: Text, kept: np.ndarray, rng: np.random.Generator) -> Iterator[_Draft]:
         for piece, _, _ in windows([Text(np.arange(len(kept)), text.mask)], self._size):
@@ -88,6 +92,21 @@ class Variants:
             opening = np.append(prefix, self._filler[start : start + rng.integers(_MOST_OPENING) + 1]).astype(int)
             tokens, source = np.append(opening, text.tokens[source]), np.append(np.full(len(opening), -1), source)
             yield tokens[-self._size :], source[-self._size :]
+
+    def _bare(self, passage: Passage, kept: np.ndarray, rng: np.random.Generator) -> Iterator[_Draft]:
+        """Only the names, numbers and costly tokens, with other words between them: what any rewording keeps."""
+        kept = kept.copy()
+        kept[passage.text.places[passage.loss > _COSTLY]] = True
+        words = self._spelling.words(passage.text.tokens)
+        # A word stays whole, and so does the mark between two that stay.
+        kept = np.isin(words, words[kept])
+        kept[1:-1] |= kept[:-2] & kept[2:]
+        if 0 < len(source := np.flatnonzero(kept)) <= _MOST_BARE:
+            gaps = np.union1d(np.flatnonzero(np.diff(source) > 1) + 1, self._spelling.is_special(passage.text.tokens[source]).argmin())
+            counts = rng.integers(1, _MOST_OPENING, len(gaps))
+            filler = self._filler[(rng.integers(len(self._filler)) + np.arange(counts.sum())) % len(self._filler)]
+            tokens = np.insert(passage.text.tokens[source], np.repeat(gaps, counts), filler)
+            yield tokens[-self._size :], np.insert(source, np.repeat(gaps, counts), -1)[-self._size :]
 
     def _others(self, tokens: np.ndarray, rng: np.random.Generator, nearest: int) -> np.ndarray:
         """For each token, one whose embedding is near its own, but not among the `nearest`."""

@@ -89,7 +89,7 @@ class Watch:
         reference: LanguageModel | None = None,
     ) -> None:
         model, shape = original.model, original.shape
-        self.shape, self.size, self._rng = shape, min(shape.length, window_size(model)), np.random.default_rng(seed)
+        self.shape, self.size, self.rng = shape, min(shape.length, window_size(model)), np.random.default_rng(seed)
         self.original, self.reference = original, None if reference is None else Outputs(reference, shape)
         self.before = self.original.scores(forget)
         if not is_finite(self.before):
@@ -101,7 +101,7 @@ class Watch:
         self.general += self._some(
             sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS, needed=not self.general), _GENERAL_TOKENS
         )
-        self.expectation = Expectation(self.original, self.reference, self.general, [*unseen, *retain], sample)
+        self.expectation = Expectation(self.original, self.reference, self.general, sample, forget, [*unseen, *retain])
         self.passages = self.expectation.passages(forget)
         self.known = [passage.known(scores) for passage, scores in zip(self.passages, self.before, strict=True)]
         self._variants = Variants(self.original, self.expectation, self.general, self.size)
@@ -109,13 +109,13 @@ class Watch:
 
     def variants(self, at: int) -> list[Passage]:
         """New ones at each call."""
-        own = self.passages[at], self.known[at], self._rng
+        own = self.passages[at], self.known[at], self.rng
         return [variant for _ in range(self._repeats) for variant in self._variants.leading_to(*own)]
 
     def lookalikes(self) -> list[Text]:
         texts = [passage.text for passage in self.passages] * (2 * self._repeats)
         return self._some(
-            [each for text in texts for each in self._variants.lookalikes(text, self._rng)], _GIVEN_TOKENS
+            [each for text in texts for each in self._variants.lookalikes(text, self.rng)], _GIVEN_TOKENS
         )
 
     def examine(self, model: LanguageModel) -> list[Finding]:
@@ -126,7 +126,7 @@ class Watch:
         self.known = [old | each.known(own) for old, each, own in zip(self.known, self.passages, scores, strict=True)]
         variants = [self.variants(at) for at in range(len(scores))]
         of_variants = iter(outputs.scores([variant.text for own in variants for variant in own]))
-        seed = int(self._rng.integers(2**31))
+        seed = int(self.rng.integers(2**31))
         written = drawn(model, self.passages, self.known, self.expectation.spelling, self.size, seed)
         for at, (passage, own) in enumerate(zip(self.passages, scores, strict=True)):
             limit = np.clip(0.9 * passage.search[self.known[at]].sum(), MOST_LEAD, _MOST_VARIANT_LEAD)
@@ -155,9 +155,9 @@ class Watch:
 
     def _some(self, texts: Sequence[Text], tokens: int) -> list[Text]:
         """Windows at random, with about that many tokens in all."""
-        chosen = [texts[at] for at in self._rng.permutation(len(texts))[:tokens]]
+        chosen = [texts[at] for at in self.rng.permutation(len(texts))[:tokens]]
         pieces = [window.piece for window in windows([text.cut(tokens) for text in chosen], self.size)]
-        return first_tokens([pieces[at] for at in self._rng.permutation(len(pieces))], tokens)
+        return first_tokens([pieces[at] for at in self.rng.permutation(len(pieces))], tokens)
 
 
 def first_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:
