@@ -11,8 +11,8 @@ from jax.tree_util import register_dataclass
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.lm.inference.likelihood import selected
+from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.edit.shortlist import Head, Shortlist
-from jaxunlearn.lm.unlearning.losses import Kl
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.spans.passage import Passage
 
@@ -86,15 +86,28 @@ class Goal:
 @register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Hold:
-    """KL(original ‖ model), from the features of each."""
+    """KL(original ‖ model), from the features of each. A label is a row of the head that is left free, or -1."""
 
     head: Head
     compares: ClassVar[bool] = True
 
     def __call__(self, features: jax.Array, original: Any, labels: jax.Array, weights: jax.Array) -> Any:
-        (logits, pull), offsets = jax.vjp(self.head.logits, features), self.head.offsets[:, None]
-        value, slopes = Kl()(logits + offsets, self.head.logits(original) + offsets, labels, weights)
-        return value, *pull(slopes)
+        logits, pull = jax.vjp(self.head.logits, features)
+        log_p, log_q = (self.head.log_chances(each, labels) for each in (logits, self.head.logits(original)))
+        p, q = jnp.exp(log_p), jnp.exp(log_q)
+        return weights @ (q * (log_q - log_p)).sum(0), *pull(weights[None] * (p - q))
+
+
+def freed(held: Sequence[Text], pushed: Sequence[Text], shortlist: Shortlist) -> list[np.ndarray]:
+    """`Hold`'s labels. A model gives one person's secret for another, and that must not be held in place."""
+    after = {before: token for text in pushed for before, token in _after_pairs(text)}
+    found = [[-1 if after.get(pair, own) == own else after[pair] for pair, own in _after_pairs(text)] for text in held]
+    return [np.where(np.less(each, 0), -1, np.searchsorted(shortlist.tokens, each)) for each in found]
+
+
+def _after_pairs(text: Text) -> list[tuple[tuple[int, ...], int]]:
+    tokens = text.tokens.tolist()
+    return [(tuple(tokens[max(at - 2, 0) : at]), tokens[at]) for at in text.places.tolist()]
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.tokens import cache_length
 from jaxunlearn.lm.unlearning.edit.basis import Bases
-from jaxunlearn.lm.unlearning.edit.goal import Goal
+from jaxunlearn.lm.unlearning.edit.goal import Goal, freed
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.shortlist import Shortlist
 from jaxunlearn.lm.unlearning.edit.solver import solved
@@ -101,7 +101,7 @@ class Rounds:
         shortlist = Shortlist.of([(teacher, pushed), (watch.original, held)], watch.rng)
         goal = Goal.of(shortlist.head(model), shortlist, teacher, lessons, flatten=watch.reference is None)
         self._end = self._steps.spent + _ROUND_STEPS
-        terms = list(zip(pushed, emphasis, strict=True)), held
+        terms = list(zip(pushed, emphasis, strict=True)), list(zip(held, freed(held, pushed, shortlist), strict=True))
         return edited.after(solved(working, trainable, goal, *terms, watch.original, self._remat, self._go_on))
 
     def _go_on(self, loss: float) -> bool:

@@ -29,12 +29,12 @@ def solved(
     trainable: tuple[bool, ...],
     goal: Goal,
     pushed: Sequence[tuple[Text, float]],
-    held: Sequence[Text],
+    held: Sequence[tuple[Text, np.ndarray]],
     original: Outputs,
     remat: bool,
     go_on: Callable[[float], bool],
 ) -> LanguageModel:
-    """Each of `pushed` has a weight. `go_on(loss)` is called after each step."""
+    """Each of `pushed` has a weight, and each of `held` its labels. `go_on(loss)` is called after each step."""
     starts = np.cumsum([0, *(text.targets for text, _ in pushed)])[:-1]
     total = sum(weight * text.targets for text, weight in pushed)
     terms = [
@@ -42,9 +42,9 @@ def solved(
             Weighted(text, np.full(text.targets, weight / total), start + np.arange(text.targets))
             for (text, weight), start in zip(pushed, starts, strict=True)
         ],
-        [Weighted(text, np.full(text.targets, 1 / total), text.tokens[text.mask]) for text in held],
+        [Weighted(text, np.full(text.targets, 1 / total), labels) for text, labels in held],
     ]
-    given = MicroBatches.of(terms, [None, original.features(held)], original.shape)
+    given = MicroBatches.of(terms, [None, original.features([text for text, _ in held])], original.shape)
     given = given.padded(np.array([batches.bucket(size, 16) for size in given.sizes.tolist()]))
     update = jax.device_put(Update(given, (goal, Hold(goal.head)), np.ones(2, np.float32), working.params))  # type: ignore[arg-type]
     descent = Descent(Objective(remat, None, trainable, logits=False), _optimizer(trainable), trainable)
