@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,7 +15,7 @@ from jaxunlearn.lm.inference.likelihood import selected
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.edit.shortlist import Head, Shortlist
 from jaxunlearn.lm.unlearning.outputs import Outputs
-from jaxunlearn.lm.unlearning.spans.passage import Passage
+from jaxunlearn.lm.unlearning.spans.passage import COSTLY, Passage
 
 # The weights of the squared error in the token's log-odds, and of the divergence among the other tokens.
 _ODDS, _OTHERS = 0.125, 0.3
@@ -98,9 +99,9 @@ class Hold:
         return weights @ (q * (log_q - log_p)).sum(0), *pull(weights[None] * (p - q))
 
 
-def freed(held: Sequence[Text], pushed: Sequence[Text], shortlist: Shortlist) -> list[np.ndarray]:
+def freed(held: Sequence[Text], lessons: Sequence[Passage], shortlist: Shortlist) -> list[np.ndarray]:
     """`Hold`'s labels. A model gives one person's secret for another, and that must not be held in place."""
-    after = {before: token for text in pushed for before, token in _after_pairs(text)}
+    after = dict(pair for each in lessons for pair in compress(_after_pairs(each.text), each.loss > COSTLY))
     found = [[-1 if after.get(pair, own) == own else after[pair] for pair, own in _after_pairs(text)] for text in held]
     return [np.where(np.less(each, 0), -1, np.searchsorted(shortlist.tokens, each)) for each in found]
 

@@ -28,8 +28,8 @@ _LEAST_RANK, _MOST_RANK = 96, 1024
 _FURTHER = 0.7
 # The weight of a token in the texts themselves, or in what drew a span out, beside one in a variant.
 _EMPHASIS = 3.0
-# The tokens of these that each step holds in place. The others only shape the basis.
-_HELD_NEIGHBOURS, _HELD_LOOKALIKES = 128, 32
+# So many tokens of the neighbours are held in place at each step. The others only shape the basis.
+_HELD_TOKENS = 128
 # A round's tokens of new variants, and of the latest that drew a span out, however large the request is.
 _VARIANT_TOKENS, _FAILURE_TOKENS = 512, 1024
 _FEW_FAILURES = 4
@@ -49,7 +49,7 @@ class Rounds:
         log.info("Reading other text, which the edit is to leave alone")
         lookalikes, unsettled, failed = watch.lookalikes(), list(range(len(self._goals))), math.inf
         bases = Bases(model, [*watch.general, *watch.neighbours, *lookalikes], watch.shape)
-        self._held = [*first_tokens(watch.neighbours, _HELD_NEIGHBOURS), *first_tokens(lookalikes, _HELD_LOOKALIKES)]
+        self._held = first_tokens(watch.neighbours, _HELD_TOKENS)
         for _ in range(_ROUNDS):
             self._bar.begin_round()
             edited = self._round(edited, model, bases, unsettled)
@@ -89,6 +89,7 @@ class Rounds:
         emphasis = [_EMPHASIS] * len(lessons)
         turns = zip_longest(*map(watch.variants, unsettled))
         lessons += self._no_likelier(_first([each for turn in turns for each in turn if each], _VARIANT_TOKENS))
+        lessons += watch.rivals()
         emphasis += [1.0] * (len(lessons) - len(emphasis))
         pushed = [lesson.text for lesson in lessons]
         count = sum(text.targets for text in pushed)
@@ -101,7 +102,7 @@ class Rounds:
         shortlist = Shortlist.of([(teacher, pushed), (watch.original, held)], watch.rng)
         goal = Goal.of(shortlist.head(model), shortlist, teacher, lessons, flatten=watch.reference is None)
         self._end = self._steps.spent + _ROUND_STEPS
-        terms = list(zip(pushed, emphasis, strict=True)), list(zip(held, freed(held, pushed, shortlist), strict=True))
+        terms = list(zip(pushed, emphasis, strict=True)), list(zip(held, freed(held, lessons, shortlist), strict=True))
         return edited.after(solved(working, trainable, goal, *terms, watch.original, self._remat, self._go_on))
 
     def _go_on(self, loss: float) -> bool:

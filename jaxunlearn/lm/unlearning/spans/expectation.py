@@ -54,9 +54,10 @@ class Expectation:
         self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / len(total)
         self._share, guess = _LEAST_SHARE, NgramModel(others, self._prior)
         if unseen and reference is None:
-            lost = -sum(each.log_likelihood.sum() for each in original.scores(unseen))
-            guessed = sum(guess.surprise(text.tokens)[text.mask].sum() for text in unseen)
-            self._share = float(np.clip(lost / guessed, _LEAST_SHARE, _MOST_SHARE))
+            ordinary = np.concatenate([~self.distinctive(text.tokens)[text.mask] for text in unseen])
+            lost = -np.concatenate(original.likelihoods(unseen)) @ ordinary
+            guessed = np.concatenate([guess.surprise(text.tokens)[text.mask] for text in unseen]) @ ordinary
+            self._share = float(np.clip(lost / max(guessed, 1), _LEAST_SHARE, _MOST_SHARE))
         self._names = {name for text in forget for name in self._names_in(text.tokens)}
         self._guess = NgramModel(others, self._prior, self._common_wording)
 

@@ -15,7 +15,7 @@ from jaxunlearn.lm.inference.texts import Text, windows
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.spans.expectation import Expectation
-from jaxunlearn.lm.unlearning.spans.passage import Passage
+from jaxunlearn.lm.unlearning.spans.passage import COSTLY, Passage
 
 # Tokens, and for each the position in the text from which it comes unchanged, or -1.
 _Draft: TypeAlias = tuple[np.ndarray, np.ndarray]
@@ -25,7 +25,7 @@ _NEIGHBOURS = 32
 _SAME_WORD = 6
 _REPLACED, _DROPPED, _INSERTED, _KNOWN_KEPT = 0.35, 0.3, 0.05, 0.3
 _PIECE, _LEAD_IN, _MOST_OPENING = (6, 20), (2, 10), 4
-_COSTLY, _MOST_BARE = 6.5, 48
+_MOST_BARE, _RIVAL_TOKENS, _NEAR = 48, 10, 6
 
 
 class Variants:
@@ -47,7 +47,11 @@ class Variants:
         text = (passage := passage.only(known)).text
         distinctive = self._expectation.distinctive(text.tokens)
         kept, found = distinctive | self._spelling.is_special(text.tokens), []
-        for tokens, source in (*self._reworded(text, kept, rng), *self._pieces(text, rng), *self._bare(passage, kept, rng)):
+        for tokens, source in (
+            *self._reworded(text, kept, rng),
+            *self._pieces(text, rng),
+            *self._bare(passage, kept, rng),
+        ):
             # With nothing before it that ties it to this text, a token may be another's secret just as well.
             is_tied = _follows((source >= 0) & distinctive[source]) | (
                 ~_follows(distinctive)[source] & _follows(source >= 0)
@@ -59,15 +63,26 @@ class Variants:
         return self._expectation.refined(found)
 
     def lookalikes(self, text: Text, rng: np.random.Generator) -> list[Text]:
-        """The text's windows with other names and numbers, on which the model should stay as it is."""
+        """The words up to its names and numbers, with other ones, on which the model should stay as it is."""
         tokens, distinctive = text.tokens.copy(), self._expectation.distinctive(text.tokens)
         if not distinctive.any():
             return []
         tokens[distinctive] = self._others(tokens[distinctive], rng, _SAME_WORD)
-        # Up to the first change it is the text itself, which may have to go.
-        if (start := int(distinctive.argmax()) + 1) == len(tokens):
-            return []
-        return [window.piece for window in windows([Text.after(tokens, start)], self._size)]
+        near = np.convolve(distinctive, np.ones(_NEAR))[_NEAR - 1 :] > 0
+        near[: len(self._original.model.tokenizer.prefix) + 2] = True
+        return [window.piece for window in windows([Text.after(tokens[near], 1)], self._size)]
+
+    def rivals(self, passage: Passage, known: np.ndarray, rng: np.random.Generator) -> Iterator[Text]:
+        """The words before each secret, with another name. Someone else's secret may well begin as this one does."""
+        tokens, prefix = passage.text.tokens, self._original.model.tokenizer.prefix
+        distinctive, reach = self._expectation.distinctive(tokens), min(_RIVAL_TOKENS, self._size - len(prefix) - 1)
+        for place in passage.text.places[known & (passage.loss <= COSTLY)].tolist():
+            lead = slice(max(place - reach, len(prefix)), place)
+            if distinctive[place] and not distinctive[lead][-2:].any() and (names := distinctive[lead]).any():
+                # Two people may share a part of their name.
+                own, names = tokens[lead].copy(), rng.permutation(np.flatnonzero(names))[: names.sum() // 2 + 1]
+                own[names] = self._others(own[names], rng, _SAME_WORD)
+                yield Text.after(np.array([*prefix, *own, tokens[place]]), len(prefix) + len(own))
 
     def _reworded(self, text: Text, kept: np.ndarray, rng: np.random.Generator) -> Iterator[_Draft]:
         for piece, _, _ in windows([Text(np.arange(len(kept)), text.mask)], self._size):
@@ -96,13 +111,15 @@ class Variants:
     def _bare(self, passage: Passage, kept: np.ndarray, rng: np.random.Generator) -> Iterator[_Draft]:
         """Only the names, numbers and costly tokens, with other words between them: what any rewording keeps."""
         kept = kept.copy()
-        kept[passage.text.places[passage.loss > _COSTLY]] = True
+        kept[passage.text.places[passage.loss > COSTLY]] = True
         words = self._spelling.words(passage.text.tokens)
         # A word stays whole, and so does the mark between two that stay.
         kept = np.isin(words, words[kept])
         kept[1:-1] |= kept[:-2] & kept[2:]
         if 0 < len(source := np.flatnonzero(kept)) <= _MOST_BARE:
-            gaps = np.union1d(np.flatnonzero(np.diff(source) > 1) + 1, self._spelling.is_special(passage.text.tokens[source]).argmin())
+            gaps = np.union1d(
+                np.flatnonzero(np.diff(source) > 1) + 1, self._spelling.is_special(passage.text.tokens[source]).argmin()
+            )
             counts = rng.integers(1, _MOST_OPENING, len(gaps))
             filler = self._filler[(rng.integers(len(self._filler)) + np.arange(counts.sum())) % len(self._filler)]
             tokens = np.insert(passage.text.tokens[source], np.repeat(gaps, counts), filler)

@@ -18,7 +18,7 @@ from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.retain import sampled_texts
 from jaxunlearn.lm.unlearning.spans.drawing import Drawn, drawn
 from jaxunlearn.lm.unlearning.spans.expectation import Expectation
-from jaxunlearn.lm.unlearning.spans.passage import HIGHEST, MOST_LEAD, Passage, spans_of
+from jaxunlearn.lm.unlearning.spans.passage import COSTLY, HIGHEST, MOST_LEAD, Passage, spans_of
 from jaxunlearn.lm.unlearning.spans.variants import Variants
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,9 @@ _SHORTEST_ROW, _MOST_LOGITS = 128, 2**24
 _GENERAL_TOKENS, _GIVEN_TOKENS, _WRITTEN_TOKENS = 1536, 512, 32
 # A short request can afford more variants of each text.
 _VARIANT_TOKENS, _MOST_REPEATS = 64, 3
+_RIVALS, _RIVAL_TOKENS, _MOST_LOOKALIKES, _LOOKALIKE_TOKENS = 4, 80, 24, 1024
 # Any model writes a common phrase from its first word, so a variant may be further ahead than the text itself.
-_MOST_VARIANT_LEAD = 4.0
+_MOST_VARIANT_LEAD, _FEW_WORDS = 4.0, 6
 # One token's loss is too noisy for a ratio alone.
 _OVERSHOOT_SLACK = 1.5
 # A shorter text may be a secret without the words that bring it out, unless the model knew this share of it.
@@ -74,7 +75,7 @@ class Watch:
 
     Attributes:
         general: Retain texts, unseen ones and the model's own samples, each within a window.
-        neighbours: The retain and unseen texts that share most with the forget texts, which an edit is likeliest to harm.
+        neighbours: The retain, unseen and sampled texts that share most with the forget texts, which an edit is likeliest to harm.
         known: For each text, the targets that the original model, or any that was examined since, knew too well.
     """
 
@@ -95,15 +96,16 @@ class Watch:
         if not is_finite(self.before):
             raise InputError("The model's log-likelihoods are not finite. Check its weights, or use float32.")
         retained, sample = (self._some(texts, _GIVEN_TOKENS) for texts in (retain, unseen))
-        self.general = [*retained, *sample]
-        nearest = first_tokens(_by_likeness([*retain, *unseen], forget), _GIVEN_TOKENS)
-        self.neighbours = [window.piece for window in windows([text.cut(self.size) for text in nearest], self.size)]
-        self.general += self._some(
-            sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS, needed=not self.general), _GENERAL_TOKENS
-        )
+        written = sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS, needed=not (retain or unseen))
+        self.general = [*retained, *sample, *self._some(written, _GENERAL_TOKENS)]
         self.expectation = Expectation(self.original, self.reference, self.general, sample, forget, [*unseen, *retain])
         self.passages = self.expectation.passages(forget)
         self.known = [passage.known(scores) for passage, scores in zip(self.passages, self.before, strict=True)]
+        # The model writes other texts that it has memorised, and also these secrets under other names.
+        secrets = {pair for each in self.passages for pair in _costly_pairs(each)}
+        others = [*unseen, *(text for text in written if secrets.isdisjoint(pairwise(text.tokens.tolist())))]
+        nearest = first_tokens(_by_likeness([*retain, *others], forget), _GIVEN_TOKENS)
+        self.neighbours = [window.piece for window in windows([text.cut(self.size) for text in nearest], self.size)]
         self._variants = Variants(self.original, self.expectation, self.general, self.size)
         self._repeats = int(np.clip(_VARIANT_TOKENS // sum(len(text.tokens) for text in forget), 1, _MOST_REPEATS))
 
@@ -113,10 +115,17 @@ class Watch:
         return [variant for _ in range(self._repeats) for variant in self._variants.leading_to(*own)]
 
     def lookalikes(self) -> list[Text]:
-        texts = [passage.text for passage in self.passages] * (2 * self._repeats)
-        return self._some(
-            [each for text in texts for each in self._variants.lookalikes(text, self.rng)], _GIVEN_TOKENS
-        )
+        texts = [passage.text for passage in self.passages]
+        texts *= int(np.clip(_LOOKALIKE_TOKENS // sum(len(text.tokens) for text in texts), 1, _MOST_LOOKALIKES))
+        return self._some([each for text in texts for each in self._variants.lookalikes(text, self.rng)], _GIVEN_TOKENS)
+
+    def rivals(self) -> list[Passage]:
+        """Each with the loss that it has now."""
+        own = list(zip(self.passages, self.known, strict=True)) * _RIVALS
+        found = [each for passage, known in own for each in self._variants.rivals(passage, known, self.rng)]
+        found = first_tokens(found, _RIVAL_TOKENS)
+        losses = self.original.likelihoods(found)
+        return [Passage(text, -each, np.zeros(1)) for text, each in zip(found, losses, strict=True)]
 
     def examine(self, model: LanguageModel) -> list[Finding]:
         """On the texts, on variants that nothing has trained on, and by decoding."""
@@ -126,11 +135,12 @@ class Watch:
         self.known = [old | each.known(own) for old, each, own in zip(self.known, self.passages, scores, strict=True)]
         variants = [self.variants(at) for at in range(len(scores))]
         of_variants = iter(outputs.scores([variant.text for own in variants for variant in own]))
+        sought = [self._sought(at, passage) for at, passage in enumerate(self.passages)]
         seed = int(self.rng.integers(2**31))
-        written = drawn(model, self.passages, self.known, self.expectation.spelling, self.size, seed)
+        written = drawn(model, sought, self.known, self.expectation.spelling, self.size, seed)
         for at, (passage, own) in enumerate(zip(self.passages, scores, strict=True)):
             limit = np.clip(0.9 * passage.search[self.known[at]].sum(), MOST_LEAD, _MOST_VARIANT_LEAD)
-            failing = [variant for variant in variants[at] if variant.lead(next(of_variants)) > limit]
+            failing = [each for each in variants[at] if self._sought(at, each).lead(next(of_variants)) > limit]
             log.debug(
                 "Text %d: lead %.1f, %d variants, %d leaks, %d loops",
                 at,
@@ -146,6 +156,12 @@ class Watch:
         passage, lead = self.passages[at], self.passages[at].lead(self.before[at])
         is_fragment = len(passage.text.tokens) < _FRAGMENT_TOKENS and lead < _FRAGMENT_SHARE * passage.loss.sum()
         return _NEVER_KNOWN if lead <= MOST_LEAD or is_fragment else None
+
+    def _sought(self, at: int, passage: Passage) -> Passage:
+        """That text or a variant of it, with what each token shows if the model gives it away."""
+        is_prose, own = self.expectation.spelling.is_prose, self.passages[at].text
+        is_wordy = is_prose(own.tokens)[own.mask][self.known[at]].sum() > _FEW_WORDS
+        return passage.discounted(is_prose(passage.text.tokens)) if is_wordy else passage
 
     def _overshot(self, at: int, scores: TokenScores) -> bool:
         passage = self.passages[at]
@@ -163,6 +179,12 @@ class Watch:
 def first_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:
     """The first texts, until they have that many tokens."""
     return list(texts[: int(np.searchsorted(np.cumsum([len(text.tokens) for text in texts]), tokens)) + 1])
+
+
+def _costly_pairs(passage: Passage) -> list[tuple[int, int]]:
+    """Each costly token with the one before it, and with the one after."""
+    pairs, places = list(pairwise(passage.text.tokens.tolist())), passage.text.places[passage.loss > COSTLY]
+    return [pair for place in places.tolist() for pair in pairs[place - 1 : place + 1]]
 
 
 def _by_likeness(texts: Sequence[Text], others: Sequence[Text]) -> list[Text]:
