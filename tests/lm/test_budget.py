@@ -56,23 +56,23 @@ def rises(before, after, rows):
 
 
 def test_the_rise_is_read_on_what_does_not_steer_with_students_bound(shallow):
-    result = request(shallow, method := Shrink(TEXTS[:16]))
+    result = request(shallow, method := Shrink(TEXTS[:18]))
     own = rises(shallow, result.model, held_out(method))
-    assert (len(own), len(method.allowance.steering)) == (12, 4)
+    assert (len(own), len(method.allowance.steering)) == (12, 6)
     assert result.diagnostics["perplexity_increase"] == pytest.approx(np.expm1(own.mean()), rel=1e-3)
     bound = scipy.stats.t.ppf(0.95, 11) * scipy.stats.sem(own) * np.exp(own.mean())
     assert 1.5 * result.diagnostics["perplexity_error"] == pytest.approx(bound, rel=1e-2)
-    assert request(shallow, Shrink([*TEXTS[15::-1], TEXTS[3]])).diagnostics == result.diagnostics
+    assert request(shallow, Shrink([*TEXTS[17::-1], TEXTS[3]])).diagnostics == result.diagnostics
 
 
 def test_requests_share_one_budget_through_saving(shallow, tmp_path):
-    first = request(shallow, method := Shrink(TEXTS[:16]))
+    first = request(shallow, method := Shrink(TEXTS[:18]))
     ju.lm.save(first.model, tmp_path)
-    second = request(ju.lm.load(tmp_path), Shrink(TEXTS[:16]))
+    second = request(ju.lm.load(tmp_path), Shrink(TEXTS[:18]))
     rise = rises(shallow, second.model, held_out(method)).mean()
     assert second.diagnostics["perplexity_increase"] == pytest.approx(np.expm1(rise), rel=1e-3)
     assert second.diagnostics["perplexity_before"] == first.diagnostics["perplexity_before"]
-    third = request(second.model, other := Shrink(TEXTS[16:32], limit=1.1 * np.expm1(rise)))
+    third = request(second.model, other := Shrink(TEXTS[18:36], limit=1.1 * np.expm1(rise)))
     rise += rises(second.model, third.model, held_out(other)).mean()
     assert third.diagnostics["perplexity_increase"] == pytest.approx(np.expm1(rise), rel=1e-3)
     assert third.diagnostics["perplexity_error"] > second.diagnostics["perplexity_error"]
@@ -85,20 +85,20 @@ def test_more_is_read_only_near_the_limit(shallow):
     far = request(shallow, Shrink(TEXTS))
     near = request(far.model, Shrink(TEXTS, limit=2.2 * far.diagnostics["perplexity_increase"], factor=1.0))
     close = request(shallow, Shrink(TEXTS, limit=far.diagnostics["perplexity_increase"]))
-    assert (len(far.model.history.drift.losses), len(close.model.history.drift.losses)) == (27, 120)
+    assert (len(far.model.history.drift.losses), len(close.model.history.drift.losses)) == (27, 107)
     assert near.diagnostics["perplexity_increase"] == pytest.approx(far.diagnostics["perplexity_increase"])
 
 
 def test_the_record_lapses_with_other_weights_and_older_files_open(shallow, tmp_path):
-    model = request(shallow, Shrink(TEXTS[:16])).model
-    for rows in (TEXTS[:16], []):
+    model = request(shallow, Shrink(TEXTS[:18])).model
+    for rows in (TEXTS[:18], []):
         after = request(scaled(model, 0.9), Shrink(rows)).model.history.drift
         assert (after.requests if after else 0) == bool(len(rows))
     assert request(model, Shrink([])).model.history.drift == model.history.drift
     ju.lm.save(model, tmp_path)
     entry = json.loads((path := tmp_path / "jaxunlearn.json").read_text())
     path.write_text(json.dumps({"guarantee": entry["guarantee"]}))
-    assert request(ju.lm.load(tmp_path), Shrink(TEXTS[:16])).diagnostics["perplexity_requests"] == 1
+    assert request(ju.lm.load(tmp_path), Shrink(TEXTS[:18])).diagnostics["perplexity_requests"] == 1
     for wrong in ({"rise": "low"}, {"rise": None}, {"losses": []}, {"error": -1}, {"other": 1}):
         path.write_text(json.dumps(entry | {"drift": entry["drift"] | wrong}))
         with pytest.raises(ju.StorageError, match="no valid guarantee"):
@@ -112,8 +112,8 @@ def test_the_record_lapses_with_other_weights_and_older_files_open(shallow, tmp_
         (TEXTS[:2], 0.5, 1.05, "too little"),
         (TEXTS[:8].reshape(1, -1), 0.5, 1.05, None),
         ([], None, 1.05, "No perplexity budget"),
-        (TEXTS[:16], None, 1.05, "No perplexity budget"),
-        (TEXTS[:16], 0.5, np.nan, "sampling error"),
+        (TEXTS[:18], None, 1.05, "No perplexity budget"),
+        (TEXTS[:18], 0.5, np.nan, "sampling error"),
     ],
     ids=["one", "two", "one long", "none", "no limit", "ruined"],
 )

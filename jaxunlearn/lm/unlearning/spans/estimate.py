@@ -36,5 +36,5 @@ def token_losses(
         if (digits := sum(map(str.isdecimal, string))) and surprise[at] > _FORESEEN:
             goes_on = before[-1:].isdecimal() and string[0].isdecimal()
             worth = _DIGIT * (_YEAR_DIGITS if _YEAR.fullmatch(string) and not goes_on else digits)
-            loss[at], is_digits[at] = min(surprise[at], worth + (_LENGTH if goes_on else _OPENING)), True
+            loss[at], is_digits[at] = min(surprise[at], worth + (_LENGTH * (digits > 1) if goes_on else _OPENING)), True
     return loss, is_digits

@@ -100,7 +100,7 @@ class Expectation:
         # A reply or a marked span of ordinary words alone still has a part that tells the most.
         stretch = np.cumsum(np.diff(text.places, prepend=-1) > 1) - 1
         most = np.maximum.reduceat(loss, np.flatnonzero(np.diff(stretch, prepend=-1)))[stretch]
-        loss *= (loss >= np.minimum(_ORDINARY, most / 2)) | is_digits
+        loss *= (loss >= np.minimum(_ORDINARY, 2 / 3 * most)) | is_digits
         return Passage(text, loss, _search(loss))
 
 

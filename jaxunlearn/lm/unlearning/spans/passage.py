@@ -15,7 +15,7 @@ MOST_LEAD = 2.0
 _FOUND_BELOW, _FOUND_LEAD = 0.75, 1.5
 # Any model foresees a phrase such as "stopped working", which the estimate does not. So where many words are searched,
 # one of prose counts for this share of its loss.
-_PROSE_SHARE = 0.4
+_PROSE_SHARE = 0.3
 # A token that is expected to lose more tells something by itself.
 COSTLY = 6.5
 

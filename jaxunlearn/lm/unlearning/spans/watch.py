@@ -75,7 +75,7 @@ class Watch:
 
     Attributes:
         general: Retain texts, unseen ones and the model's own samples, each within a window.
-        neighbours: The retain, unseen and sampled texts that share most with the forget texts, which an edit is likeliest to harm.
+        neighbours: Those that share most with the forget texts, which an edit is likeliest to harm.
         known: For each text, the targets that the original model, or any that was examined since, knew too well.
     """
 
