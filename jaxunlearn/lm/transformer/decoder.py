@@ -3,6 +3,7 @@
 Matrix products take the type of the weights. The residual stream, norms, softmax and logits are float32.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol
@@ -30,6 +31,15 @@ class Transformer(Protocol):
     def dtype(self) -> Any: ...
 
     def decoder(self) -> "Decoder": ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """The residual stream after `depth` blocks, with a row for each token."""
+
+    values: Any
+    depth: int = dataclasses.field(metadata={"static": True})
 
 
 def _through(block: Block, x: jax.Array, positions: jax.Array, past: Past | None, ends: Any, lengths: Any) -> Any:
@@ -74,6 +84,7 @@ class Decoder(nnx.Module):
         lengths: Any = None,
         remat: bool = False,
         depth: int | None = None,
+        after: Stream | None = None,
     ) -> tuple[jax.Array, list[Cache]]:
         """The features of whole sequences [rows, tokens], and each layer's keys and values.
 
@@ -82,9 +93,10 @@ class Decoder(nnx.Module):
                 that does not see it.
             lengths: Of the rows without their padding, if that may take them past `config.steady_context`.
             depth: Run only this many blocks, and give the residual stream that leaves the last of them.
+            after: Go on from this, and leave out the blocks that it has passed.
         """
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape) if positions is None else positions
-        return self._features(tokens, positions, [None] * self.config.layers, remat, ends, lengths, depth)
+        return self._features(tokens, positions, [None] * self.config.layers, remat, ends, lengths, depth, after)
 
     def step(
         self, tokens: jax.Array, positions: jax.Array, pasts: Sequence[Past], lengths: Any = None
@@ -110,6 +122,17 @@ class Decoder(nnx.Module):
         """The logits, from products of features with `table` in any layout."""
         return soft_capped(products, self.config.logit_cap)
 
+    def _embedded(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        # Padding may be any number, and a NaN in its place would spread through its zero weights.
+        x = jnp.take(self.embedding[...], tokens.ravel(), axis=0, mode="clip")
+        x = (x if self.project_in is None else self.project_in(x)).astype(jnp.float32)
+        if self.config.scaled_embedding:  # the factor is rounded to the type of the weights, as it was in training
+            x = x * jnp.asarray(self.config.width**0.5, self.embedding.dtype).astype(x.dtype)
+        if self.positions is not None:
+            rows = positions.ravel() + self.config.position_offset
+            x = x + jnp.take(self.positions[...], rows, axis=0, mode="clip").astype(x.dtype)
+        return x
+
     def _features(
         self,
         tokens: jax.Array,
@@ -119,17 +142,12 @@ class Decoder(nnx.Module):
         ends: Any = None,
         lengths: Any = None,
         depth: int | None = None,
+        after: Stream | None = None,
     ) -> tuple[jax.Array, list[Cache]]:
-        # Padding may be any number, and a NaN in its place would spread through its zero weights.
-        x = jnp.take(self.embedding[...], tokens.ravel(), axis=0, mode="clip")
-        x = (x if self.project_in is None else self.project_in(x)).astype(jnp.float32)
-        if self.config.scaled_embedding:  # the factor is rounded to the type of the weights, as it was in training
-            x = x * jnp.asarray(self.config.width**0.5, self.embedding.dtype).astype(x.dtype)
-        if self.positions is not None:
-            rows = positions.ravel() + self.config.position_offset
-            x = x + jnp.take(self.positions[...], rows, axis=0, mode="clip").astype(x.dtype)
-        blocks, caches = list(self.blocks)[:depth], list[Cache]()
-        if pasts[0] is None and can_roll(blocks):
+        x, first = (self._embedded(tokens, positions), 0) if after is None else (after.values, after.depth)
+        blocks, caches = list(self.blocks)[first:depth], list[Cache]()
+        # The few blocks that a short model has left would not repay the loop's copy of each one's weights.
+        if pasts[0] is None and after is None and can_roll(blocks):
             x, caches = rolled(blocks, x, lambda block, x: _through(block, x, positions, None, ends, lengths), remat)
         else:
             for block, past in zip(blocks, pasts, strict=False):

@@ -11,8 +11,9 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.lm.inference.likelihood import TokenScores, scores_after
 from jaxunlearn.lm.inference.texts import Text, window_size, windows
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.transformer.decoder import Stream
 from jaxunlearn.lm.unlearning import step
-from jaxunlearn.lm.unlearning.micro_batches import Shape, packed
+from jaxunlearn.lm.unlearning.micro_batches import Shape, Tokens, packed
 
 # Of host memory. The features of further texts are computed each time that they are needed.
 _MOST_KEPT_BYTES = 2**30
@@ -54,6 +55,13 @@ class Outputs:
         """`kernel(model, *chunk)` for as many rows at a time as have room for their logits. The last is padded."""
         for span in batches.spans(len(rows[0]), self.shape.chunk):
             yield kernel(self.model, *batches.pad(batches.take(rows, span), self.shape.chunk))
+
+    def streams(self, tokens: Tokens, depth: int) -> Stream:
+        """Of each micro-batch."""
+        found = np.zeros((len(tokens.ids), tokens.ids[0].size, self.model.config.width), np.float32)
+        for batch in range(tokens.count):
+            found[batch] = _features(self.model, batches.take(tokens[:-1], batch), depth)
+        return Stream(found, depth)
 
     def remember(self, text: Text, likelihoods: np.ndarray) -> None:
         self._likelihoods[text.key] = likelihoods

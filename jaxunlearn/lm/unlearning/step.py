@@ -17,7 +17,7 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.likelihood import logit_columns, with_gradient
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.transformer.decoder import Decoder
+from jaxunlearn.lm.transformer.decoder import Decoder, Stream
 from jaxunlearn.lm.unlearning.losses import Loss
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Targets
 
@@ -27,12 +27,14 @@ class Update(NamedTuple):
     Attributes:
         losses, factors: For each term.
         original: The original model's `params`, of which only the output layer is read.
+        streams: Of each micro-batch, after blocks in and before which nothing trains. Those then never run.
     """
 
     batches: MicroBatches
     losses: tuple[Loss, ...]
     factors: Any
     original: PyTree
+    streams: Stream | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Objective:
                 structure, [next(each) if flag else leaf for leaf, flag in zip(fixed, flags, strict=True)]
             )
             own = model.replace(params=params)
-            found = features(own, batches.take(tokens[:-1], at), self.depth, remat=self.remat)
+            batch, after = batches.take((tokens[:-1], update.streams), at)
+            found = features(own, batch, self.depth, remat=self.remat, after=after)
             return found, own.decoder().table if has_logits and {"embedding", "head"} & set(params) else None
 
         def add(at: Any, total: Any) -> Any:
@@ -94,10 +97,12 @@ def restricted(optimizer: optax.GradientTransformation, trainable: tuple[bool, .
     return optax.masked(optimizer, lambda params: jax.tree.unflatten(jax.tree.structure(params), trainable))
 
 
-def features(model: LanguageModel, tokens: Any, depth: int | None, *, remat: bool = False) -> jax.Array:
+def features(
+    model: LanguageModel, tokens: Any, depth: int | None, *, remat: bool = False, after: Stream | None = None
+) -> jax.Array:
     """Of one micro-batch, as [tokens, width]."""
     ids, positions, ends = tokens
-    found = model.decoder().read(ids, positions=positions, ends=ends, remat=remat, depth=depth)[0]
+    found = model.decoder().read(ids, positions=positions, ends=ends, remat=remat, depth=depth, after=after)[0]
     return found.reshape(ids.size, -1).astype(jnp.float32)
 
 

@@ -14,6 +14,7 @@ from jaxunlearn.core.errors import SolverError
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.edit.goal import Goal, Hold
+from jaxunlearn.lm.unlearning.edit.layers import edited_blocks
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Weighted
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.step import Objective, Update, restricted
@@ -46,7 +47,9 @@ def solved(
     ]
     given = MicroBatches.of(terms, [None, original.features([text for text, _ in held])], original.shape)
     given = given.padded(np.array([batches.bucket(size, 16) for size in given.sizes.tolist()]))
-    update = jax.device_put(Update(given, (goal, Hold(goal.head)), np.ones(2, np.float32), working.params))  # type: ignore[arg-type]
+    unedited = edited_blocks(working.config.layers)[0]
+    streams = original.streams(given.tokens, unedited) if unedited else None
+    update = jax.device_put(Update(given, (goal, Hold(goal.head)), np.ones(2, np.float32), working.params, streams))  # type: ignore[arg-type]
     descent = Descent(Objective(remat, None, trainable, logits=False), _optimizer(trainable), trainable)
     counted = working.replace(state=(working.state, np.zeros(2, np.float32)))
     carry, losses = descent.start(counted), list[float]()
