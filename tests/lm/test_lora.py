@@ -5,15 +5,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.models import frozen
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
+from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.lora.adding import factors_of, merged
 from jaxunlearn.lm.transformer import decoder
-from jaxunlearn.lm.unlearning import trainer
+from jaxunlearn.lm.unlearning import step, trainer
 from jaxunlearn.lm.unlearning.edit.basis import Bases
-from jaxunlearn.lm.unlearning.micro_batches import Shape
+from jaxunlearn.lm.unlearning.micro_batches import Shape, packed
+from jaxunlearn.lm.unlearning.outputs import Outputs
 from tests.lm.conftest import write_model
 
 KEY = jax.random.key(0)
@@ -123,10 +126,23 @@ def test_an_adapter_that_is_stacked_by_block_takes_the_same_steps(deep, monkeypa
     assert optax.tree.norm(optax.tree.sub(found, expected)) < 1e-3 * optax.tree.norm(expected)
 
 
-def test_an_edit_reads_the_inputs_of_blocks_that_would_run_as_a_loop(deep):
-    texts = texts_of(deep, ju.lm.dataset(deep, TOKENS))
-    found, expected = (Bases(each, texts, Shape(3, 12, 8))._keys for each in (deep, merged(deep)))
-    assert_allclose(found, expected, atol=1e-4)
+def test_an_edit_reads_the_inputs_of_blocks_that_would_run_as_a_loop(deep, monkeypatch):
+    texts, found = [Text.after(row, start) for row, start in zip(TOKENS, (1, 4, 9), strict=True)], []
+    for model in (deep, merged(deep)):
+        (bases := Bases(outputs := Outputs(model, Shape(3, 12, 8)))).avoid(texts)
+        found.append([keys for keys, *_ in bases._moments])
+        monkeypatch.setattr(outputs, "_read", None)  # the features came with the keys
+        assert_allclose(outputs.features(texts), Outputs(deep, outputs.shape).features(texts), atol=1e-4)
+    assert np.shape(found[0]) == (3, 33, 128)
+    assert_allclose(*found, atol=1e-4)
+
+
+def test_reading_goes_on_from_the_stream_after_some_blocks(deep):
+    tokens = packed([Text.after(row, 1) for row in TOKENS], shape := Shape(1, 24, 8))[0]
+    batch, after = batches.take((tokens[:-1], Outputs(deep, shape).streams(tokens, 2)), 1)
+    # The ids are no longer read.
+    found = jax.jit(step.features, static_argnums=2)(deep, (0 * batch[0], *batch[1:]), None, after=after)
+    assert_allclose(found, jax.jit(step.features, static_argnums=2)(deep, batch, None), atol=1e-5)
 
 
 def test_a_given_optimiser_sees_each_factor_by_itself(deep):

@@ -66,6 +66,9 @@ class Outputs:
     def remember(self, text: Text, likelihoods: np.ndarray) -> None:
         self._likelihoods[text.key] = likelihoods
 
+    def remember_features(self, piece: Text, features: np.ndarray) -> None:
+        self._features.setdefault(piece.key, features)
+
     def _read(self, pieces: Sequence[Text]) -> list[np.ndarray]:
         (tokens, homes), found = packed(pieces, self.shape), dict[int, np.ndarray]()
         for batch in range(tokens.count):

@@ -4,8 +4,8 @@ A key is the input of an edited matrix at one token. With C the keys' second mom
 smallest there is spanned by K C⁻¹, for the spans' keys K (Meng et al., 2023).
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ from jaxunlearn.core.data import batches
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.edit.layers import edited_blocks
-from jaxunlearn.lm.unlearning.micro_batches import Shape, packed
+from jaxunlearn.lm.unlearning.micro_batches import packed
+from jaxunlearn.lm.unlearning.outputs import Outputs
 
 # Shares of the mean eigenvalue. C comes from few tokens, and the keys of a text and its variants nearly coincide.
 _DAMPING, _RIDGE = 0.1, 0.03
@@ -25,19 +26,21 @@ _MOST_KEYS = 2048
 
 
 class Bases:
-    def __init__(self, model: LanguageModel, others: Sequence[Text], shape: Shape) -> None:
-        self._shape, self._blocks = shape, edited_blocks(model.config.layers)
-        self._keys, sizes = self._read(model, [Text.after(text.tokens, 1) for text in others])
-        self._scales = np.median(sizes, axis=1)
-        self._factors = list(map(_factor, self._keys))
+    """`original` is given the features of whatever is read in its model, so that no text is read twice."""
+
+    def __init__(self, original: Outputs) -> None:
+        self._original, self._blocks = original, edited_blocks(original.model.config.layers)
+        self._others = list[tuple[np.ndarray, np.ndarray]]()
+
+    def avoid(self, others: Sequence[Text]) -> None:
+        """Adds to the other text, all of which must come before the first basis."""
+        self._others += self._read(self._original.model, others, whole=True)
 
     def spanning(self, model: LanguageModel, pieces: Sequence[Text], rank: int) -> dict[int, np.ndarray]:
         """For each block, [rank, inputs]. Scaled so that equal steps in any direction disturb other text equally."""
-        found, (keys, _) = {}, self._read(model, pieces)
+        found, keys = {}, np.concatenate([own for own, _ in self._read(model, pieces)], axis=1)
         keys = keys[:, :: -(-keys.shape[1] // _MOST_KEYS)]
-        for block, own, others, (factor, damping), scale in zip(
-            self._blocks, keys, self._keys, self._factors, self._scales, strict=True
-        ):
+        for block, own, (others, factor, damping, scale) in zip(self._blocks, keys, self._moments, strict=True):
             # Woodbury's identity, since there are fewer other keys than a large model's matrix has inputs.
             solved = (own - scipy.linalg.cho_solve(factor, others @ own.T / len(others)).T @ others) / damping
             values, vectors = np.linalg.eigh(solved @ own.T)
@@ -45,14 +48,27 @@ class Bases:
             found[block] = batches.pad((scale * directions.T[::-1][:rank] @ solved).astype(np.float32), rank)
         return found
 
-    def _read(self, model: LanguageModel, pieces: Sequence[Text]) -> tuple[np.ndarray, np.ndarray]:
-        """At the targets, in no order: the keys as [blocks, tokens, inputs], and the sizes as [blocks, tokens]."""
-        (tokens, homes), found = packed(pieces, self._shape), []
+    @cached_property
+    def _moments(self) -> list[tuple[np.ndarray, Any, float, float]]:
+        """For each block: the other keys, `_factor` of them, and the median size."""
+        keys, sizes = (np.concatenate(parts, axis=1) for parts in zip(*self._others, strict=True))
+        del self._others
+        return [(own, *_factor(own), scale) for own, scale in zip(keys, np.median(sizes, axis=1), strict=True)]
+
+    def _read(
+        self, model: LanguageModel, pieces: Sequence[Text], *, whole: bool = False
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """At the targets or at all tokens, in parts: keys as [blocks, tokens, inputs] and sizes as [blocks, tokens]."""
+        tokens, homes = packed([Text.after(piece.tokens, 1) for piece in pieces], self._original.shape)
         for batch in range(tokens.count):
-            places = np.concatenate([places for home, places in homes if home == batch])
-            found.append([np.asarray(part)[:, places] for part in _keys(model, batches.take(tokens[:-1], batch))])
-        keys, sizes = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
-        return keys, sizes
+            keys, sizes, features = map(np.asarray, _keys(model, batches.take(tokens[:-1], batch)))
+            wanted = []
+            for piece, (home, places) in zip(pieces, homes, strict=True):
+                if home == batch:
+                    wanted.append(places if whole else places[piece.places - 1])
+                    if model is self._original.model:
+                        self._original.remember_features(piece, features[places[piece.places - 1]])
+            yield keys[:, np.concatenate(wanted)], sizes[:, np.concatenate(wanted)]
 
 
 def _factor(keys: np.ndarray) -> tuple[Any, float]:
@@ -63,8 +79,11 @@ def _factor(keys: np.ndarray) -> tuple[Any, float]:
 
 
 @jax.jit
-def _keys(model: LanguageModel, tokens: Any) -> tuple[jax.Array, jax.Array]:
-    """With the size of what each edited matrix's output is added to, or of that output if a norm follows it."""
+def _keys(model: LanguageModel, tokens: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The keys, their sizes and the features.
+
+    A size is that of what the edited matrix's output is added to, or of that output if a norm follows it.
+    """
     network, blocks = model.decoder(), edited_blocks(model.config.layers)
     keys, streams = list[jax.Array](), list[jax.Array]()
     for number in blocks:
@@ -73,8 +92,9 @@ def _keys(model: LanguageModel, tokens: Any) -> tuple[jax.Array, jax.Array]:
         vars(block).update({"down": partial(_recorded, keys, block.down)})
         vars(block).update({name: partial(_recorded, streams, getattr(block, name))})
     ids, positions, ends = tokens
-    network.read(ids, positions=positions, ends=ends)
-    return jnp.stack(keys).astype(jnp.float32), jnp.linalg.norm(jnp.stack(streams).astype(jnp.float32), axis=-1)
+    features = network.read(ids, positions=positions, ends=ends)[0].reshape(ids.size, -1)
+    sizes = jnp.linalg.norm(jnp.stack(streams).astype(jnp.float32), axis=-1)
+    return jnp.stack(keys).astype(jnp.float32), sizes, features.astype(jnp.float32)
 
 
 def _recorded(inputs: list[jax.Array], layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

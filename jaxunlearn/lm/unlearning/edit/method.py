@@ -18,6 +18,7 @@ from jaxunlearn.lm.lora.memory import returning_freed_memory
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.sharding import shardings
 from jaxunlearn.lm.unlearning.budget import Allowance
+from jaxunlearn.lm.unlearning.edit.basis import Bases
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.rounds import Rounds
 from jaxunlearn.lm.unlearning.outputs import Outputs
@@ -93,9 +94,11 @@ class SpanEdit:
         shape, remat = reading_shape(self, model, watched)
         original = Outputs(edited.model, shape)
         allowance = Allowance(original, texts.validation, self.max_perplexity_increase, drift_of(model))
-        watch = Watch(original, watched, texts.retain, allowance.steering, seed=context.seed, reference=reference)
+        bases, given = Bases(original), (original, watched, texts.retain, allowance.steering)
+        watch = Watch(*given, seed=context.seed, reference=reference, read_general=bases.avoid)
         require_untaught(watch, change)
         steps = Budget(self.steps)
         with returning_freed_memory(), progress_bar(None, "Unlearning", context.progress) as bar:
-            new, findings = Rounds(watch, steps, remat, Progress(bar)).run(edited)
+            new, findings = Rounds(watch, steps, remat, Progress(bar)).run(edited, bases)
+        del bases  # its keys may take hundreds of megabytes
         return concluded(new if steps.spent else model, watch, findings, allowance, change, {"steps": steps.spent})

@@ -42,13 +42,14 @@ class Rounds:
         self._end, self._rank, self._failures = 0, 0, list[Passage]()
         self._held, self._missed = list[Text](), list(range(len(self._goals)))
 
-    def run(self, edited: Edited) -> tuple[LanguageModel, list[Finding]]:
+    def run(self, edited: Edited, bases: Bases) -> tuple[LanguageModel, list[Finding]]:
+        """`bases` has read the watch's general texts."""
         watch, model = self._watch, self._watch.original.model
         if not any(map(np.any, watch.known)):
             return model, watch.examine(model)
         log.info("Reading other text, which the edit is to leave alone")
         lookalikes, unsettled, failed = watch.lookalikes(), list(range(len(self._goals))), math.inf
-        bases = Bases(model, [*watch.general, *watch.neighbours, *lookalikes], watch.shape)
+        bases.avoid([*watch.neighbours, *lookalikes])
         self._held = first_tokens(watch.neighbours, _HELD_TOKENS)
         for _ in range(_ROUNDS):
             self._bar.begin_round()

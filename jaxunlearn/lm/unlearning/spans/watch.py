@@ -1,7 +1,7 @@
 """The forget texts of one request, and what a model still knows of them. Every method's status comes from here."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -72,6 +72,7 @@ class Watch:
     """
     Args:
         unseen: Validation texts that the run may steer by.
+        read_general: Called with `general` before anything else reads those texts.
 
     Attributes:
         general: Retain texts, unseen ones and the model's own samples, each within a window.
@@ -88,6 +89,7 @@ class Watch:
         *,
         seed: int,
         reference: LanguageModel | None = None,
+        read_general: Callable[[Sequence[Text]], None] = lambda texts: None,
     ) -> None:
         model, shape = original.model, original.shape
         self.shape, self.size, self.rng = shape, min(shape.length, window_size(model)), np.random.default_rng(seed)
@@ -98,6 +100,7 @@ class Watch:
         retained, sample = (self._some(texts, _GIVEN_TOKENS) for texts in (retain, unseen))
         written = sampled_texts(model, forget, 10, seed, _WRITTEN_TOKENS, needed=not (retain or unseen))
         self.general = [*retained, *sample, *self._some(written, _GENERAL_TOKENS)]
+        read_general(self.general)
         self.expectation = Expectation(self.original, self.reference, self.general, sample, forget, [*unseen, *retain])
         self.passages = self.expectation.passages(forget)
         self.known = [passage.known(scores) for passage, scores in zip(self.passages, self.before, strict=True)]
