@@ -19,7 +19,8 @@ _GREEDY = 1e-6
 _TELLING, _CHARACTER = 11.4, 2.31
 # A sample writes a shorter span by chance too often to show anything.
 _TELLING_SAMPLE = 9.0
-_LONGEST_LOOP, _LOOP_TOKENS, _LOOP_LOSS = 6, 12, 4.0
+# Greedy decoding makes any small model repeat a sentence, so only a shorter loop is put down to the edit.
+_LONGEST_LOOP, _LOOP_TOKENS, _LOOP_LOSS = 4, 12, 4.0
 
 
 class Drawn(NamedTuple):
