@@ -12,8 +12,8 @@ from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
 # The share of the surprise that context leaves on a name, and on any other rare word, such as a password.
 _NAME_SHARE, _RARE_SHARE = 0.65, 0.85
-# A model must also foresee that a number begins, and how many digits a token has.
-_DIGIT, _OPENING, _LENGTH = math.log(10), 2.5, 1.0
+# A model must also foresee that a number begins, that it has another group, and how many digits a token has.
+_DIGIT, _OPENING, _GROUP, _LENGTH = math.log(10), 3.5, 2.0, 1.0
 _YEAR, _YEAR_DIGITS = re.compile(r"\s*(19|20)\d\d"), 1.3
 # A digit that the guess foresees so well is part of a form, or a repeat.
 _FORESEEN = 1.0
@@ -25,16 +25,22 @@ def token_losses(
     spelling: Spelling, tokens: np.ndarray, surprise: np.ndarray, distinctive: np.ndarray, share: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """With which tokens are digits that nothing foresees. `share` of the surprise is lost on an ordinary word."""
-    loss, is_digits, strings = share * surprise, np.zeros(len(tokens), bool), spelling.strings(tokens)
+    loss, strings = share * surprise, spelling.strings(tokens)
     for own in spelling.by_word(tokens):
         word = spelling.word(tokens[own])
         if distinctive[own[0]]:
             loss[own] = (_NAME_SHARE if word.isalpha() and word.istitle() else _RARE_SHARE) * surprise[own]
         if word.isalpha() and word.islower() and len(word) <= _WORD_LETTERS and len(own) <= _WORD_PIECES:
             loss[own] = np.diff(np.minimum(np.cumsum(loss[own]), _WORD), prepend=0)
-    for at, (before, string) in enumerate(zip(["", *strings], strings, strict=False)):
-        if (digits := sum(map(str.isdecimal, string))) and surprise[at] > _FORESEEN:
-            goes_on = before[-1:].isdecimal() and string[0].isdecimal()
-            worth = _DIGIT * (_YEAR_DIGITS if _YEAR.fullmatch(string) and not goes_on else digits)
-            loss[at], is_digits[at] = min(surprise[at], worth + (_LENGTH * (digits > 1) if goes_on else _OPENING)), True
+    is_digits = (spelling.digits(tokens) > 0) & (surprise > _FORESEEN)
+    for at in np.flatnonzero(is_digits).tolist():
+        loss[at] = min(surprise[at], _number_loss("".join(strings[max(at - 2, 0) : at]), strings[at]))
     return loss, is_digits
+
+
+def _number_loss(before: str, token: str) -> float:
+    digits = sum(map(str.isdecimal, token))
+    if before[-1:].isdecimal() and token[0].isdecimal():
+        return _DIGIT * digits + _LENGTH * (digits > 1)
+    start = _GROUP if any(map(str.isdecimal, before)) else _OPENING
+    return start + _DIGIT * (_YEAR_DIGITS if _YEAR.fullmatch(token) else digits)

@@ -1,6 +1,7 @@
 """Where a model that never saw a text would be: read from a reference model, or else estimated from unseen text."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ _PRIOR_TOKENS = 768
 _SMOOTHING = 0.05
 # No prediction adds more to a token's prior, or a secret that the model keeps writing would seem a common word.
 _MOST_CHANCE = 0.003
+# Tokenizers number their words by frequency, so a word's chance is about this over its id. Other languages may differ.
+_ZIPF, _MOST_DISCOUNT = 0.15, 20
 # A model loses this share of the guess's surprise. Memorised or very plain unseen texts cannot take it lower.
 _LEAST_SHARE, _MOST_SHARE = 0.5, 0.65
 # A token that is expected to lose less is an ordinary word, unless it is a digit that the guess does not foresee.
@@ -52,6 +55,7 @@ class Expectation:
         features = features[:: -(-len(features) // _PRIOR_TOKENS)]
         total = np.sum(list(original.by_chunk(_summed, features, np.ones(len(features), np.float32))), axis=0)
         self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / len(total)
+        self._discount_taught_words()
         self._share, guess = _LEAST_SHARE, NgramModel(others, self._prior)
         if unseen and reference is None:
             ordinary = np.concatenate([~self.distinctive(text.tokens)[text.mask] for text in unseen])
@@ -81,6 +85,15 @@ class Expectation:
         words, ordinary = self.spelling.words(tokens), self.spelling.is_special(tokens)
         rare = np.bincount(words, -np.log(self._prior[tokens])) > _DISTINCTIVE
         return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
+
+    def _discount_taught_words(self) -> None:
+        """Fine-tuning makes a secret's words likelier everywhere, but cannot change their place in the vocabulary."""
+        most = np.maximum(_ZIPF / np.arange(1, len(self._prior) + 1), self._prior / _MOST_DISCOUNT)
+        above = np.flatnonzero(self._prior > most)
+        words = list(
+            compress(above, [len(each) >= _SHORTEST_NAME and each.isalpha() for each in self.spelling.bare(above)])
+        )
+        self._prior[words] = most[words]
 
     def _common_wording(self, tokens: np.ndarray) -> np.ndarray:
         """The ordinary words of a text that shares no name or number with the forget texts."""

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _SHORTEST_ROW, _MOST_LOGITS = 128, 2**24
 _GENERAL_TOKENS, _GIVEN_TOKENS, _WRITTEN_TOKENS = 1536, 512, 32
 # A short request can afford more variants of each text.
-_VARIANT_TOKENS, _MOST_REPEATS = 64, 3
+_VARIANT_TOKENS, _MOST_REPEATS = 128, 3
 _RIVALS, _RIVAL_TOKENS, _MOST_LOOKALIKES, _LOOKALIKE_TOKENS = 4, 80, 24, 1024
 # Any model writes a common phrase from its first word, so a variant may be further ahead than the text itself.
 _MOST_VARIANT_LEAD, _FEW_WORDS = 4.0, 6
