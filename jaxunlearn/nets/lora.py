@@ -48,7 +48,7 @@ def merged(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.A
 
 def adapt(module: nnx.Module, rank: int, alpha: float, key: jax.Array) -> None:
     """Give an adapter to each `Linear` in the module."""
-    for number, (_, parent, name) in enumerate(_places(module, Linear)):
+    for number, (_, parent, name) in enumerate(places(module, Linear)):
         layer = getattr(parent, name)
         factors = initial(layer.weight.shape, rank, jax.random.fold_in(key, number))
         setattr(parent, name, LoraLinear(layer, *factors, alpha / rank))
@@ -56,12 +56,12 @@ def adapt(module: nnx.Module, rank: int, alpha: float, key: jax.Array) -> None:
 
 def adapters(module: nnx.Module) -> dict[str, LoraLinear]:
     """By path, as in "blocks/0/query"."""
-    return {path: getattr(parent, name) for path, parent, name in _places(module, LoraLinear)}
+    return {path: getattr(parent, name) for path, parent, name in places(module, LoraLinear)}
 
 
 def merge(module: nnx.Module) -> None:
     """Put the plain layers back, with their adapters added to their weights."""
-    for _, parent, name in _places(module, LoraLinear):
+    for _, parent, name in places(module, LoraLinear):
         layer = getattr(parent, name)
         layer.base.weight = nnx.Param(merged(layer.base.weight[...], layer.lora_A[...], layer.lora_B[...], layer.scale))
         setattr(parent, name, layer.base)
@@ -84,7 +84,7 @@ class Adapted(Nnx):
         return super().__call__(params, state, x, None, False)
 
 
-def _places(module: nnx.Module, kind: type) -> list[tuple[str, nnx.Module, str]]:
+def places(module: nnx.Module, kind: type) -> list[tuple[str, nnx.Module, str]]:
     """The path, the parent and the attribute of each module of that kind."""
     return [
         ("/".join(map(str, (*path, name))), parent, name)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import optax
@@ -12,7 +14,7 @@ from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.lora.adding import factors_of, merged
-from jaxunlearn.lm.transformer import decoder
+from jaxunlearn.lm.transformer import decoder, trimmed
 from jaxunlearn.lm.unlearning import step, trainer
 from jaxunlearn.lm.unlearning.edit.basis import Bases
 from jaxunlearn.lm.unlearning.micro_batches import Shape, packed
@@ -143,6 +145,27 @@ def test_reading_goes_on_from_the_stream_after_some_blocks(deep):
     # The ids are no longer read.
     found = jax.jit(step.features, static_argnums=2)(deep, (0 * batch[0], *batch[1:]), None, after=after)
     assert_allclose(found, jax.jit(step.features, static_argnums=2)(deep, batch, None), atol=1e-5)
+
+
+@pytest.mark.parametrize(("remat", "dtype", "error"), [(False, "float32", 1e-5), (True, "bfloat16", 0.03)])
+def test_skipping_the_padding_changes_neither_features_nor_gradient(shallow_folder, monkeypatch, remat, dtype, error):
+    monkeypatch.setattr(trimmed, "_LEAST_WEIGHTS", 4 * 32 * 32)
+    model = tuned(ju.lm.load(shallow_folder, dtype=dtype))
+
+    @partial(jax.jit, static_argnums=0)
+    def read(frozen, tokens, slopes):
+        own = partial(step.features, tokens=tokens, depth=None, remat=remat, frozen=frozen)
+        found, pull = jax.vjp(lambda params: own(model.replace(params=params)), model.params)
+        return found, pull(slopes)
+
+    for lengths, count in (([6], 5), ([7], 6), ([11, 3], 12), ([11, 7], 16)):
+        texts = [Text.after(row[:length], 1) for row, length in zip(TOKENS, lengths, strict=False)]
+        tokens = batches.take(packed(texts, Shape(2, 10, 8))[0][:-1], 0)
+        slopes = np.float32(np.random.default_rng(0).normal(size=(20, 32)) * (np.arange(20) < count)[:, None])
+        (found, gradient), (whole, expected) = (read(frozen, tokens, slopes) for frozen in (True, False))
+        assert_allclose(found[:count], whole[:count], atol=3 * error)
+        assert optax.tree.norm(optax.tree.sub(gradient, expected)) < error * optax.tree.norm(expected)
+        assert (abs(found[-1] - whole[-1]).max() > 0.1) == (count <= 15)
 
 
 def test_a_given_optimiser_sees_each_factor_by_itself(deep):

@@ -13,6 +13,7 @@ from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.lora.memory import adapter_batch
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.config import Config
+from jaxunlearn.lm.transformer.trimmed import PADDING_ID
 from jaxunlearn.lm.unlearning.settings import Settings
 
 # Longer rows pack better, and spend more on attention.
@@ -93,7 +94,7 @@ def packed(pieces: Sequence[Text], shape: Shape) -> tuple[Tokens, list[tuple[int
     layout = min(options, key=lambda each: -(-each.count // shape.rows))
     count, found = -(-layout.count // shape.rows), {}
     parts = np.zeros((3, count * shape.rows, shape.length), np.int32)
-    parts[2] = np.arange(1, shape.length + 1)
+    parts[0], parts[2] = PADDING_ID, np.arange(1, shape.length + 1)
     for (tree, paths), (row, column) in zip(layout.trees, layout.homes, strict=True):
         parts[:, row, column : column + len(tree.tokens)] = tree.tokens, tree.positions, column + tree.ends
         batch, start = row // shape.rows, row % shape.rows * shape.length + column

@@ -1,6 +1,7 @@
 """What a model that stands still gives at the targets of texts, computed once for each text."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxunlearn.lm.unlearning.micro_batches import Shape, Tokens, packed
 # Of host memory. The features of further texts are computed each time that they are needed.
 _MOST_KEPT_BYTES = 2**30
 
-_features = jax.jit(step.features, static_argnums=2)
+_features = jax.jit(partial(step.features, frozen=True), static_argnums=2)
 
 
 class Outputs:

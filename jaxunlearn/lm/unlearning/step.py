@@ -16,8 +16,10 @@ import optax
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.models.model import PyTree
 from jaxunlearn.lm.inference.likelihood import logit_columns, with_gradient
+from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.decoder import Decoder, Stream
+from jaxunlearn.lm.transformer.trimmed import trim
 from jaxunlearn.lm.unlearning.losses import Loss
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Targets
 
@@ -67,7 +69,7 @@ class Objective:
             )
             own = model.replace(params=params)
             batch, after = batches.take((tokens[:-1], update.streams), at)
-            found = features(own, batch, self.depth, remat=self.remat, after=after)
+            found = features(own, batch, self.depth, remat=self.remat, after=after, frozen=has_adapter(model))
             return found, own.decoder().table if has_logits and {"embedding", "head"} & set(params) else None
 
         def add(at: Any, total: Any) -> Any:
@@ -98,11 +100,19 @@ def restricted(optimizer: optax.GradientTransformation, trainable: tuple[bool, .
 
 
 def features(
-    model: LanguageModel, tokens: Any, depth: int | None, *, remat: bool = False, after: Stream | None = None
+    model: LanguageModel,
+    tokens: Any,
+    depth: int | None,
+    *,
+    remat: bool = False,
+    after: Stream | None = None,
+    frozen: bool = False,
 ) -> jax.Array:
-    """Of one micro-batch, as [tokens, width]."""
-    ids, positions, ends = tokens
-    found = model.decoder().read(ids, positions=positions, ends=ends, remat=remat, depth=depth, after=after)[0]
+    """Of one micro-batch, as [tokens, width]. With `frozen`, nothing but an adapter may be differentiated."""
+    (ids, positions, ends), network = tokens, model.decoder()
+    if frozen and depth is None:
+        trim(network, ids)
+    found = network.read(ids, positions=positions, ends=ends, remat=remat, depth=depth, after=after)[0]
     return found.reshape(ids.size, -1).astype(jnp.float32)
 
 
