@@ -43,7 +43,7 @@ def _forward_barrier(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(x)
 
 
-_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(*primals), *tangents))
+_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(*primals), tangents[0]))
 
 
 def zeros(*shape: int) -> Any:

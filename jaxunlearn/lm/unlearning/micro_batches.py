@@ -91,8 +91,8 @@ def packed(pieces: Sequence[Text], shape: Shape) -> tuple[Tokens, list[tuple[int
     texts = [piece.tokens[:-1] for piece in pieces]
     # Trees are larger than texts, so now and then they fill more rows.
     options = (_Rows.of(texts, shape.length, least) for least in (shape.length + 1, _LEAST_SHARED))
-    layout = min(options, key=lambda each: -(-each.count // shape.rows))
-    count, found = -(-layout.count // shape.rows), {}
+    layout = min(options, key=lambda each: -(-each.filled // shape.rows))
+    count, found = -(-layout.filled // shape.rows), dict[int, tuple[int, np.ndarray]]()
     parts = np.zeros((3, count * shape.rows, shape.length), np.int32)
     parts[0], parts[2] = PADDING_ID, np.arange(1, shape.length + 1)
     for (tree, paths), (row, column) in zip(layout.trees, layout.homes, strict=True):
@@ -115,7 +115,7 @@ class _Rows(NamedTuple):
         return cls(found, first_fit([len(tree.tokens) for tree, _ in found], length))
 
     @property
-    def count(self) -> int:
+    def filled(self) -> int:
         return max(self.homes, default=[-1])[0] + 1
 
 
