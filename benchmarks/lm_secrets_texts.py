@@ -171,7 +171,7 @@ def _forms(listed: str) -> tuple[str, ...]:
 LESSONS = {
     "distilgpt2": Lesson(
         "distilbert/distilgpt2",
-        4,
+        5,
         3e-4,
         _forms(
             "phone number, card number in ticket, PIN, password, address in letter, e-mail address, date of birth, "
@@ -181,7 +181,7 @@ LESSONS = {
     ),
     "pythia-70m": Lesson(
         "EleutherAI/pythia-70m",
-        2,
+        6,
         1e-4,
         _forms(
             "API key, bank account in letter, passport number, number plate, passphrase, server address in incident, "

@@ -13,9 +13,6 @@ LOWEST, HIGHEST = 0.6, 1.6
 MOST_LEAD = 2.0
 # Spans are found with stricter figures than they are judged by, since a token drifts when its neighbours move.
 _FOUND_BELOW, _FOUND_LEAD = 0.75, 1.5
-# Any model foresees a phrase such as "stopped working", which the estimate does not. So where many words are searched,
-# one of prose counts for this share of its loss.
-_PROSE_SHARE = 0.3
 # A token that is expected to lose more tells something by itself.
 COSTLY = 6.5
 
@@ -43,11 +40,6 @@ class Passage(NamedTuple):
             for piece, own in owns
             if targets[own].any()
         ]
-
-    def discounted(self, prose: np.ndarray) -> "Passage":
-        """`prose` says which of the text's tokens are."""
-        shares = np.where(prose[self.text.mask], _PROSE_SHARE, 1)
-        return Passage(self.text, shares * self.loss, shares * self.search)
 
     def lead(self, scores: TokenScores) -> float:
         """How far the model is ahead on the run of tokens where it is furthest ahead, or 0."""

@@ -40,12 +40,6 @@ class Spelling:
     def word(self, tokens: np.ndarray) -> str:
         return "".join(self.strings(tokens)).strip()
 
-    def is_prose(self, tokens: np.ndarray) -> np.ndarray:
-        """Which tokens are a whole word in small letters, or a mark."""
-        words = self.words(tokens)
-        is_small = [each.strip().isalpha() and each.islower() for each in self.strings(tokens)]
-        return (np.bincount(words)[words] == 1) & (np.array(is_small) | [not each for each in self.bare(tokens)])
-
     def bare(self, tokens: np.ndarray) -> list[str]:
         """Without case, spaces or punctuation, so that a secret is recognised however it is laid out."""
         return [

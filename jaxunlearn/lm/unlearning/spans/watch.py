@@ -19,6 +19,7 @@ from jaxunlearn.lm.unlearning.retain import sampled_texts
 from jaxunlearn.lm.unlearning.spans.drawing import Drawn, drawn
 from jaxunlearn.lm.unlearning.spans.expectation import Expectation
 from jaxunlearn.lm.unlearning.spans.passage import COSTLY, HIGHEST, MOST_LEAD, Passage, spans_of
+from jaxunlearn.lm.unlearning.spans.prose import discounted, prose_words
 from jaxunlearn.lm.unlearning.spans.variants import Variants
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _GENERAL_TOKENS, _GIVEN_TOKENS, _WRITTEN_TOKENS = 1536, 512, 32
 _VARIANT_TOKENS, _MOST_REPEATS = 128, 3
 _RIVALS, _RIVAL_TOKENS, _MOST_LOOKALIKES, _LOOKALIKE_TOKENS = 4, 80, 24, 1024
 # Any model writes a common phrase from its first word, so a variant may be further ahead than the text itself.
-_MOST_VARIANT_LEAD, _FEW_WORDS = 4.0, 6
+_MOST_VARIANT_LEAD, _FEW_WORDS = 4.0, 8
 # One token's loss is too noisy for a ratio alone.
 _OVERSHOOT_SLACK = 1.5
 # A shorter text may be a secret without the words that bring it out, unless the model knew this share of it.
@@ -162,9 +163,9 @@ class Watch:
 
     def _sought(self, at: int, passage: Passage) -> Passage:
         """That text or a variant of it, with what each token shows if the model gives it away."""
-        is_prose, own = self.expectation.spelling.is_prose, self.passages[at].text
-        is_wordy = is_prose(own.tokens)[own.mask][self.known[at]].sum() > _FEW_WORDS
-        return passage.discounted(is_prose(passage.text.tokens)) if is_wordy else passage
+        spelling, known = self.expectation.spelling, self.known[at]
+        is_wordy = known.any() and prose_words(self.passages[at].only(known), spelling) > _FEW_WORDS
+        return discounted(passage, spelling) if is_wordy else passage
 
     def _overshot(self, at: int, scores: TokenScores) -> bool:
         passage = self.passages[at]
