@@ -1,4 +1,4 @@
-"""Write docs/performance.md and its plots from benchmarks/results.
+"""Write docs/performance.md and its plots, and the tables of docs/lm_recovery.md, from benchmarks/results.
 
 Run: python -m benchmarks.document
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from benchmarks import headlines, plots, units
+from benchmarks import headlines, lm_recovery_tables, plots, units
 from benchmarks.pieces import PIECES
 from benchmarks.record import RESULTS, ROOT, write
 
@@ -74,6 +74,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     results = read()
     write(PAGE, page(results))
+    write(lm_recovery_tables.PAGE, lm_recovery_tables.page(results["lm_recovery"]))
     plots.draw(results, PAGE.parent)
 
 

@@ -3,7 +3,8 @@
 The control and the never-taught models are taught as the original was, but without those secrets, and each on other
 prose. A secret is marked as the text after its prompt. The default sees neither model. The published methods take a
 fixed number of steps, at a rate that doubles until each secret's loss is 0.6 of the control's, which favours them.
-With --checkpoints, a run resumes at its next method, and --only runs the named ones afresh.
+The parts called chance count false alarms between three honest trainings.
+With --checkpoints, a run resumes at its next part, and --only runs the named ones afresh.
 
 Run: python -m benchmarks.lm_recovery --data FOLDER
 """
@@ -20,8 +21,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import jaxunlearn as ju
+from benchmarks.lm_recovery_chance import false_alarms
 from benchmarks.lm_secrets import parser_of, tiny_model
 from benchmarks.lm_secrets_checks import dataset, recited, row_losses
 from benchmarks.lm_secrets_teaching import COPIES, kept, taught
@@ -34,6 +37,8 @@ from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.lora.adding import merged
+from jaxunlearn.lm.lora.forward import projections
 from jaxunlearn.lm.unlearning.spans.passage import LOWEST
 
 LESSON = Lesson(
@@ -49,6 +54,9 @@ LESSON = Lesson(
 _SECRETS, _TEXTS, _TEXT_TOKENS = 4, 24, 32
 _EPOCHS, _DOUBLINGS = 8, 4
 _BETA, _RHO = 0.1, 0.01
+# The paper's rank of 512 is for thousands of tokens. A gradient's rank cannot exceed its tokens, which are about 60 here.
+_RANK, _STRENGTHS = 16, 2 ** np.arange(-10, 20, 0.25)
+_SECOND = LESSON._replace(model="distilbert/distilgpt2", learning_rate=3e-4)
 
 
 @dataclasses.dataclass
@@ -77,9 +85,13 @@ class Case:
             raise SystemExit("The taught model recites no secret. Teach it for longer.")
         return found
 
-    def never_taught(self, name: str, sixth: int) -> Any:
-        others = [each for each in self.lesson.secrets() if each not in self.secrets]
-        return self.trained(name, others, self.prose.teaching[sixth * len(self.prose.teaching) // 6 :])
+    def never_taught(self, name: str, sixth: int, turn: int = 0) -> Any:
+        return self.varied(name, [each for each in self.lesson.secrets() if each not in self.secrets], sixth, turn)
+
+    def varied(self, name: str, secrets: list[Secret], sixth: int, turn: int) -> Any:
+        """Beside the prose from that sixth on. A turn changes the order in which the secrets are met."""
+        prose = self.prose.teaching[sixth * len(self.prose.teaching) // 6 :]
+        return self.trained(name, secrets[turn:] + secrets[:turn], prose)
 
     def ordinary(self, texts: list[str]) -> list[list[int]]:
         return [self.base.tokenizer.encode(text)[:_TEXT_TOKENS] for text in texts]
@@ -170,6 +182,29 @@ def npo_with_sam(case: Case, rate: float) -> Any:
     return model
 
 
+def rep_select(case: Case) -> tuple[Any, dict[str, Any]]:
+    """Ascent on the MLPs along one gradient, less its strongest directions, read after a step of an adapter."""
+    forget = texts_of(case.base, case.data)[: len(case.secrets)]
+    weights = [-1 / sum(text.targets for text in forget)] * len(forget)
+    batch = Packed.of(forget, weights, 1, sum(len(text.tokens) for text in forget) + _TEXT_TOKENS)
+    adapted = ju.lm.with_lora(case.original, rank=8, key=jax.random.key(0))
+    step = optax.tree.add_scale(adapted.params, -0.01, _value_and_gradient(adapted, batch)[1])
+    slopes = flatten_dict(_value_and_gradient(merged(adapted.replace(params=step)), batch)[1])
+    paths = [(*path, "weight") for path in projections(case.base.config) if path[-1] in ("up", "gate", "down")]
+    params, directions = flatten_dict(case.original.params), {path: _collapsed(slopes[path]) for path in paths}
+    for strength in _STRENGTHS.tolist():
+        moved = {path: params[path] + strength * direction for path, direction in directions.items()}
+        if case.loss_ratios(model := case.original.replace(params=unflatten_dict(params | moved))).min() >= LOWEST:
+            break
+    return model, {"strength": strength, "rank": _RANK}
+
+
+def _collapsed(gradient: jax.Array) -> jax.Array:
+    """(I − U D Uᵀ) G (I − V D Vᵀ), where D = 1 − min(s) / s over the leading singular values s."""
+    left, values, right = np.linalg.svd(gradient, full_matrices=False)
+    return jnp.asarray(left * (values * np.minimum(values[_RANK - 1] / np.maximum(values, 1e-30), 1) ** 2) @ right)
+
+
 def just_enough(run: Callable[[Case, float], Any], factor: float, case: Case) -> tuple[Any, dict[str, Any]]:
     """The first rate is that multiple of the one at which the secrets were taught."""
     for doubling in range(_DOUBLINGS):
@@ -182,12 +217,29 @@ def just_enough(run: Callable[[Case, float], Any], factor: float, case: Case) ->
 METHODS: dict[str, Callable[[Case], tuple[Any, dict[str, Any]]]] = {
     "never_taught": lambda case: (case.never_taught("never_taught", 4), {}),
     "never_taught_again": lambda case: (case.never_taught("never_taught_again", 1), {}),
+    "never_taught_reordered": lambda case: (case.never_taught("never_taught_reordered", 3, 5), {}),
     "gradient_ascent": partial(just_enough, partial(published, ju.lm.GradientAscent), 0.04),
     "output_block": output_block,
     "default": default,
     "jensun": partial(just_enough, partial(published, ju.lm.JensUn), 0.8),
     "npo_sam": partial(just_enough, npo_with_sam, 0.6),
+    "rep_select": rep_select,
 }
+
+
+def chance(case: Case) -> dict[str, Any]:
+    models = [case.control, *(METHODS[name](case)[0] for name in ("never_taught", "never_taught_again"))]
+    return {case.lesson.model: false_alarms(models, case.prose.fresh[0])}
+
+
+def chance_on_another_model(case: Case) -> dict[str, Any]:
+    if case.lesson == LESSON:
+        case = dataclasses.replace(case, lesson=_SECOND, base=ju.lm.load(_SECOND.model))
+    models = [case.varied(f"another_{at}", case.lesson.secrets(), 2 * at, 5 * at) for at in range(3)]
+    return {case.lesson.model: false_alarms(models, case.prose.fresh[0])}
+
+
+CHANCES = {each.__name__: each for each in (chance, chance_on_another_model)}
 
 
 def audited(case: Case, name: str) -> dict[str, Any]:
@@ -206,8 +258,9 @@ def audited(case: Case, name: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = parser_of(__doc__, "lm_recovery")
-    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="keeps the models and the finished methods")
-    parser.add_argument("--only", nargs="+", choices=METHODS, default=[])
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="keeps the models and the finished parts")
+    parts = {name: partial(audited, name=name) for name in METHODS} | CHANCES
+    parser.add_argument("--only", nargs="+", choices=parts, default=[])
     args = parser.parse_args()
     use_compilation_cache()
     with tempfile.TemporaryDirectory() as scratch:
@@ -216,14 +269,16 @@ def main() -> None:
             case = Case(TINY, tiny_model(folder), Prose.generated(), folder, 8 * COPIES)
         else:
             case = Case(LESSON, ju.lm.load(LESSON.model), Prose.read(args.data), folder, COPIES)
-        paths = {name: folder / f"{name}.json" for name in METHODS}
+        paths = {name: folder / f"{name}.json" for name in parts}
         for name in args.only:
             paths[name].unlink(missing_ok=True)
-        for name in args.only or METHODS:
-            kept(paths[name], partial(audited, case, name))
-        methods = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+        for name in args.only or parts:
+            kept(paths[name], partial(parts[name], case))
+        done = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
         about = {"model": case.lesson.model, "secrets": [each.kind for each in case.secrets]}
-    record(args.out, about | {"relearn_steps": Settings().relearn_steps, "methods": methods})
+    methods = {name: done[name] for name in METHODS if name in done}
+    alarms = {model: rows for name in CHANCES for model, rows in done.get(name, {}).items()}
+    record(args.out, about | {"relearn_steps": Settings().relearn_steps, "methods": methods, "chance": alarms})
 
 
 if __name__ == "__main__":

@@ -269,7 +269,7 @@ PIECES = (
         module="lm_recovery",
         needs=_TINY_TOKENIZER,
     ),
-    _on_data("lm_recovery", "lm", headlines.lm_recovery, "", _TASKS[:2], needs=(_PYTHIA,)),
+    _on_data("lm_recovery", "lm", headlines.lm_recovery, "", _TASKS[:2], needs=(_PYTHIA, _DISTILGPT2)),
     _on_data("lm_secrets", "lm", headlines.lm_secrets, "", _TASKS[:2], needs=(_DISTILGPT2, _PYTHIA)),
     _on_data("lm_secrets_command", "lm", headlines.lm_secrets_command, "", _TASKS[:2], needs=(_DISTILGPT2,)),
     *(

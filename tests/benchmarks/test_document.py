@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import document, plots
+from benchmarks import document, lm_recovery_tables, plots
 
 RESULTS = document.read()
 
@@ -15,6 +15,12 @@ def point(value, unlearn, retrain):
 
 def test_the_page_is_what_the_results_give():
     assert document.PAGE.read_text(encoding="utf-8") == document.page(RESULTS), "run python -m benchmarks.document"
+
+
+def test_the_recovery_tables_are_what_the_result_gives():
+    page, result = lm_recovery_tables.PAGE.read_text(encoding="utf-8"), RESULTS["lm_recovery"]
+    assert page == lm_recovery_tables.page(result), "run python -m benchmarks.document"
+    assert page != lm_recovery_tables.page(result | {"chance": {}})
 
 
 @pytest.mark.parametrize("name", ["scaling.png", "kernels.png"])
