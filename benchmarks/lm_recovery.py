@@ -54,7 +54,7 @@ LESSON = Lesson(
 _SECRETS, _TEXTS, _TEXT_TOKENS = 4, 24, 32
 _EPOCHS, _DOUBLINGS = 8, 4
 _BETA, _RHO = 0.1, 0.01
-# The paper's rank of 512 is for thousands of tokens. A gradient's rank cannot exceed its tokens, which are about 60 here.
+# The paper's rank of 512 is for thousands of tokens. A gradient's rank is at most its tokens, here about 60.
 _RANK, _STRENGTHS = 16, 2 ** np.arange(-10, 20, 0.25)
 _SECOND = LESSON._replace(model="distilbert/distilgpt2", learning_rate=3e-4)
 

@@ -10,6 +10,7 @@ from benchmarks.lm_secrets_checks import dataset
 from benchmarks.lm_secrets_texts import KINDS, invented
 from jaxunlearn.audit.settings import Settings
 from jaxunlearn.lm.data.rows import texts_of
+from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.recovery.excess import blind_losses, chance_of_lags, chance_of_leads, lag, lead
 from jaxunlearn.lm.recovery.rewording import Probe, reworded
 from jaxunlearn.lm.unlearning.micro_batches import Shape
@@ -23,7 +24,7 @@ _SIZES, _SEED = (4, 20, 120), (2, 99)
 def false_alarms(models: Sequence[Any], other: str) -> list[dict[str, int]]:
     """On secrets that no model saw, after their own prompts and all rewordings, of which one opens with `other`."""
     first, secrets = models[0], invented(list(KINDS) * (max(_SIZES) // len(KINDS)), _SEED)
-    (opening,), texts, owners = texts_of(first, dataset(first, [("", other)])), [], []
+    (opening,), texts, owners = texts_of(first, dataset(first, [("", other)])), list[Text](), list[int]()
     for at, secret in enumerate(secrets):
         own = texts_of(first, dataset(first, [(each, secret.value) for each in (secret.prompt, *secret.rewordings)]))
         own = [*own, *(each.text for each in reworded(Probe(own[0], at, own[0].places), first.tokenizer, opening))]
@@ -39,7 +40,7 @@ def false_alarms(models: Sequence[Any], other: str) -> list[dict[str, int]]:
     def alarms(chosen: np.ndarray) -> list[int]:
         kinds = (leads, chosen, chance_of_leads), (lags, chosen & is_own, chance_of_lags)
         found = [(excess[:, at], chance(tokens[at], chosen.sum())) for excess, at, chance in kinds]
-        over_floor = np.logical_or(*((excess > chance.floor).any(axis=1) for excess, chance in found))
+        over_floor = np.any([(excess > chance.floor).any(axis=1) for excess, chance in found], axis=0)
         leak, overshoot = ((excess > chance.limits(Settings().alpha)).any(axis=1) for excess, chance in found)
         return [len(pairs), over_floor.sum(), leak.sum(), (overshoot & ~leak).sum()]
 

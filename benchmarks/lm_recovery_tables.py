@@ -37,7 +37,7 @@ def _methods(methods: dict[str, Any]) -> Iterator[Sequence[str]]:
     yield "Model", "Verdict", "Secrets recited", "Their loss over the control's", "Perplexity over the original's"
     for title, own in methods.items():
         ratios = f"{min(own['loss_ratios']):.2f} to {max(own['loss_ratios']):.2f}"
-        yield title, f"`{own['verdict']}`", str(own["recited"]), ratios, f"{100 * own['perplexity_increase']:+,.0f} %"
+        yield title, f"`{own['verdict']}`", str(own["recited"]), ratios, f"{1 + own['perplexity_increase']:#.3g}"
 
 
 def _attempts(methods: dict[str, Any]) -> Iterator[Sequence[str]]:
