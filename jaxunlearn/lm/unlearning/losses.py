@@ -15,7 +15,7 @@ from jaxunlearn.objectives.language import rmu
 from jaxunlearn.objectives.rows import weighted_mean
 
 # Each is called with (outputs, the original model's or None, labels, weights). Logits are [vocabulary, tokens].
-Loss: TypeAlias = "OfLikelihood | Kl | OfLogits | OfActivations"
+Loss: TypeAlias = "OfLikelihood | Kl | OfLogits | OfActivations | Reversible"
 _Slopes: TypeAlias = tuple[jax.Array, jax.Array]
 
 
@@ -69,6 +69,23 @@ class OfLogits:
         others = {name: labels if name == "tokens" else original.T for name in self.takes}
         value, slopes = jax.value_and_grad(self.function)(logits.T, **others, weights=len(labels) * weights)
         return value, slopes.T
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reversible:
+    """A loss of the logits, in which a negative weight makes a token likelier, as it does in `LIKELIHOOD`."""
+
+    loss: Loss
+
+    @property
+    def compares(self) -> bool:
+        return self.loss.compares
+
+    def __call__(self, logits: jax.Array, original: Any, labels: jax.Array, weights: jax.Array) -> _Slopes:
+        value, slopes = self.loss(logits, original, labels, jnp.maximum(weights, 0))
+        back, reversed_slopes = LIKELIHOOD(logits, None, labels, jnp.minimum(weights, 0))
+        return value + back, slopes + reversed_slopes
 
 
 @register_dataclass

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.lm.inference.likelihood import TokenScores
 from jaxunlearn.lm.inference.texts import Text, scored
 from jaxunlearn.lm.metrics.memorization import extraction_of
 from jaxunlearn.lm.model import LanguageModel
@@ -66,6 +67,7 @@ class Measurement:
         self.model, self._baseline, watch = model, baseline, baseline.watch
         self._texts, self.extraction = [passage.text for passage in watch.passages], dict[int, float]()
         self.scores = watch.before if model is watch.original.model else Outputs(model, watch.shape).scores(self._texts)
+        self._scored = {text.key: own for text, own in zip(self._texts, self.scores, strict=True)}
         self.finite = is_finite(self.scores)
         self.memorization = np.array([each.correct.mean() for each in self.scores])
 
@@ -79,6 +81,12 @@ class Measurement:
     @cached_property
     def findings(self) -> list[Finding]:
         return self._baseline.watch.examine(self.model)
+
+    def scores_of(self, texts: Sequence[Text]) -> list[TokenScores]:
+        new = [text for text in texts if text.key not in self._scored]
+        scores = Outputs(self.model, self._baseline.watch.shape).scores(new)
+        self._scored |= {text.key: own for text, own in zip(new, scores, strict=True)}
+        return [self._scored[text.key] for text in texts]
 
     def extracted(self, at: int, limit: float | None = None) -> float:
         """EL, or a lower bound if it is above `limit`. A text too short for it has no n-gram to give away."""

@@ -19,7 +19,7 @@ from jaxunlearn.lm.unlearning.plan import Planner
 from jaxunlearn.lm.unlearning.request import Texts
 from jaxunlearn.lm.unlearning.settings import Settings
 from jaxunlearn.lm.unlearning.spans.watch import reading_shape
-from jaxunlearn.lm.unlearning.trainer import Trainer
+from jaxunlearn.lm.unlearning.trainer import Pushed, Trainer
 from jaxunlearn.training.judge import judge
 from jaxunlearn.training.loop import progress_bar
 
@@ -41,13 +41,13 @@ def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change
             if not step % len(spans):
                 log.log(logging.DEBUG if context.progress else logging.INFO, "Epoch %d", step // len(spans) + 1)
                 order = rng.permutation(len(texts)).tolist()
-            masks, known = {at: np.ones(texts[at].targets, bool) for at in order[spans[step % len(spans)]]}, {}
+            batch = [texts[at] for at in order[spans[step % len(spans)]]]
+            pushed = [Pushed(text, np.ones(text.targets, bool)) for text in batch]
             if settings.focus:
-                scores = scored(trainer.model, [texts[at] for at in masks], batch_tokens=settings.batch_tokens)
-                known = {at: each.log_likelihood for at, each in zip(masks, scores, strict=True)}
-                masks = {at: each.correct for at, each in zip(masks, scores, strict=True)}
+                scores = scored(trainer.model, batch, batch_tokens=settings.batch_tokens)
+                pushed = [Pushed(text, own.correct, own.log_likelihood) for text, own in zip(batch, scores, strict=True)]
             scale = min((step + 1) / (warmup + 1), (steps - step) / max(steps - warmup, 1))
-            trainer.push(masks, known, scale if settings.optimizer is None else 1.0)
+            trainer.push(pushed, scale=scale if settings.optimizer is None else 1.0)
             if not np.isfinite(trainer.values).all():
                 raise SolverError(_DIVERGED)
             bar.update()

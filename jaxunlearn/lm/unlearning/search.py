@@ -1,6 +1,7 @@
 """One request on a language model: push the texts, watch the perplexity, and stop."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,24 @@ from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.history import drift_of
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.lm.model import LanguageModel
+from jaxunlearn.lm.unlearning.aims import Aim, Aims
 from jaxunlearn.lm.unlearning.budget import Allowance
 from jaxunlearn.lm.unlearning.measurement import Baseline, Measurement, thresholds_of
+from jaxunlearn.lm.unlearning.micro_batches import Weighted
 from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.pace import Pace
 from jaxunlearn.lm.unlearning.plan import Planner
 from jaxunlearn.lm.unlearning.request import Texts
 from jaxunlearn.lm.unlearning.settings import Settings
-from jaxunlearn.lm.unlearning.spans.passage import LOWEST, MOST_LEAD
 from jaxunlearn.lm.unlearning.spans.verdict import concluded
 from jaxunlearn.lm.unlearning.spans.watch import Watch, reading_shape
-from jaxunlearn.lm.unlearning.trainer import Trainer
+from jaxunlearn.lm.unlearning.trainer import Pushed, Trainer
 from jaxunlearn.training.loop import progress_bar
 from jaxunlearn.training.search import Budget
 
 log = logging.getLogger(__name__)
 
-# A text is pushed to this share of its limit on MA, since it drifts back a little while it rests.
-_MARGIN = 0.9
-# A text that is under the MA threshold and still extractable needs this share of the MA that it has.
-_TIGHTER = 0.7
-# The spans of a text that can still be drawn out need this many more nats a token, this many times at most.
-_FURTHER, _EXAMINATIONS = 1.0, 4
+_EXAMINATIONS = 8
 _EVALUATE_EVERY, _STEERING_TOKENS = 2, 1600
 # The search keeps to this share of the budget, since the verdict reads other text and allows for its error.
 _STEERED_SHARE = 0.7
@@ -51,10 +49,11 @@ class Search:
         steering = self._allowance.steering or watch.general
         count = np.searchsorted(np.cumsum([text.targets for text in steering]), _STEERING_TOKENS) + 1
         self.baseline = Baseline(watch, thresholds, settings.n, steering[:count])
-        # The last measurement that was within the budget, with a model that no update consumes.
+        # The last measurement that was within the budget, with a model that no update consumes. One in which every
+        # text is gone gives way only to another such.
         self._original = self._kept = Measurement(self.baseline, original.model)
-        self._most_memorization = np.full(len(self.texts), thresholds.memorization if thresholds else 0.0)
-        self._goals, self._examinations = list(watch.passages), Budget(_EXAMINATIONS)
+        self._aims, self._pace = Aims(settings, self.baseline, can_pull=self._trainer.can_pull), Pace(settings)
+        self._examinations, self._has_passed = Budget(_EXAMINATIONS), False
         self._passes = np.zeros(len(self.texts), int)
         self._chunks = list(batches.spans(len(self.texts), settings.chunk or len(self.texts)))
         self._steps = Budget(settings.max_steps or len(self._chunks) * settings.steps)
@@ -72,7 +71,9 @@ class Search:
                     current = Measurement(self.baseline, self._trainer.model)
                 # With the stop for each text, those of earlier chunks come back in if they rise again.
                 current = self._forget(range(0 if settings.stop == "text" else chunk.start, chunk.stop), current, bar)
-        rolled_back = self._over_budget(current) and current is not self._kept
+        rolled_back = current is not self._kept and (
+            self._over_budget(current) or (self._has_passed and not self._passes_all(current))
+        )
         current = self._kept if rolled_back else current
         if not current.finite:
             raise SolverError("The model's log-likelihoods are no longer finite. Lower the learning rate.")
@@ -83,36 +84,47 @@ class Search:
         for step in range(min(settings.steps, self._steps.left)):
             if not current.finite:
                 break
-            ready, was_repairing = self._under_threshold(current, group), repairing
+            ready, was_repairing = self._aims.reached(current, group), repairing
             if ready or repairing or (step and step % _EVALUATE_EVERY == 0):
                 repairing = self._over_budget(current)
-                if not repairing and settings.max_perplexity_increase is not None and current is not self._original:
-                    current.model, self._kept = self._trainer.snapshot(), current
+                if not repairing and settings.max_perplexity_increase is not None and not self._has_passed:
+                    self._keep(current)
             if ready and not repairing and self._unextractable(current, group) and self._settled(current, group):
                 break
             # Over the budget, only the retain term works, until the perplexity is back.
-            masks = {} if repairing else self._token_masks(current, group)
-            if not masks and not (repairing and settings.retain):
+            aims = [] if repairing else self._aims.take(current, group)
+            if not aims and not (repairing and settings.retain):
                 break
             if repairing and not was_repairing:
                 self._trainer.reset_momentum()
-            self._trainer.push(masks, {at: current.scores[at].log_likelihood for at in masks})
-            current = Measurement(self.baseline, self._trainer.model)
-            highest, bits = float(current.memorization[group].max()), self._worst_lead(current, group) / np.log(2)
+                self._pace.ease()
+            current = self._updated(aims, group)
+            highest = float(current.memorization[group].max())
+            bits = max(self.baseline.watch.passages[at].lead(current.scores[at]) for at in group) / np.log(2)
             level, kind = logging.DEBUG if self._progress else logging.INFO, " (repair)" * repairing
             log.log(level, "Step %d%s: MA up to %.2f, spans to %.1f bits", step + 1, kind, highest, bits)
             bar.set_postfix(highest_ma=highest)
             bar.update(self._steps.take(1))
         return current
 
-    def _worst_lead(self, current: Measurement, group: range) -> float:
-        return max(self._goals[at].lead(current.scores[at]) for at in group)
+    def _updated(self, aims: Sequence[Aim], group: range) -> Measurement:
+        pulled = [Weighted(aim.text, aim.pulls) for aim in aims if aim.pulls.any()]
+        pushed = [Pushed(aim.text, aim.pushed, aim.scores.log_likelihood) for aim in aims]
+        self._trainer.push(pushed, pulled, scale=self._pace.scale, hold=self._pace.hold)
+        current = Measurement(self.baseline, self._trainer.model)
+        if aims and current.finite:
+            moved, after = np.concatenate([aim.moved for aim in aims]), current.scores_of([aim.text for aim in aims])
+            sides = (batches.concatenate(each).log_likelihood[moved] for each in ([aim.scores for aim in aims], after))
+            self._pace.follow(next(sides), next(sides), self._aims.distance(current, group))
+        log.debug("Factors of %.2f on the rate and %.3f on the retain term", self._pace.scale, self._pace.hold)
+        return current
 
-    def _under_threshold(self, current: Measurement, group: range) -> bool:
-        excess = current.memorization[group] - self._most_memorization[group]
-        if self.settings.stop == "text":
-            return bool(excess.max() <= 0 and self._worst_lead(current, group) <= MOST_LEAD)
-        return self.settings.stop == "mean" and bool(excess.mean() <= 0)
+    def _keep(self, current: Measurement) -> None:
+        if current is not self._original and current is not self._kept:
+            current.model, self._kept = self._trainer.snapshot(), current
+
+    def _passes_all(self, current: Measurement) -> bool:
+        return current.finite and all(current.further(at).passed for at in range(len(self.texts)))
 
     def _unextractable(self, current: Measurement, group: range) -> bool:
         assert self.baseline.thresholds is not None
@@ -129,39 +141,30 @@ class Search:
             if not passed and runs[at] < self.settings.n:
                 break
             if current.extracted(at, limit) > limit:
-                self._most_memorization[at], passed = _TIGHTER * current.memorization[at], False
+                self._aims.tighten(current, at)
+                passed = False
             else:
                 self._passes[at] += 1
             log.debug("Text %d: EL %s", at, current.extraction.get(at, "above the threshold"))
         return passed
 
     def _settled(self, current: Measurement, group: range) -> bool:
-        """Whether nothing is left to draw out. If something is, its text's spans are given further to go."""
+        """Whether nothing is left to draw out. If something is, it is pushed from now on."""
         if self.settings.stop != "text" or group.stop < len(self.texts) or not self._examinations.take(1):
             return True
-        # More pushing cannot make a span that has overshot any better than unchecked.
-        left = [at for at, own in enumerate(current.findings) if not own.gone or (own.variants and not own.overshot)]
-        for at in left:
-            goal, known, loss = self._goals[at], self.baseline.watch.known[at], -current.scores[at].log_likelihood
-            self._goals[at] = goal._replace(loss=np.where(known, (loss + _FURTHER) / LOWEST, goal.loss))
-        return not left
+        if not any(each.variants or any(each.drawn) for each in current.findings):
+            return self._aims.reached(current, group)  # an examination may add to the spans
+        if self._passes_all(current):
+            self._keep(current)
+            self._has_passed = True
+        self._aims.learn_from(current.findings)
+        return False
 
     def _over_budget(self, current: Measurement) -> bool:
         if self.settings.max_perplexity_increase is None or current is self._original:
             return False
         log.debug("Loss on the steering texts %+.3f", current.rise)
         return current.rise > _STEERED_SHARE * self._allowance.left or not current.finite
-
-    def _token_masks(self, current: Measurement, group: range) -> dict[int, np.ndarray]:
-        return {at: mask for at in group if (mask := self._token_mask(current, at)).any()}
-
-    def _token_mask(self, current: Measurement, at: int) -> np.ndarray:
-        """Which of a text's tokens the next update pushes."""
-        correct, given_away = current.scores[at].correct, self._goals[at].known(current.scores[at])
-        under = self.settings.stop == "text" and current.memorization[at] <= _MARGIN * self._most_memorization[at]
-        if not self.settings.focus:
-            return np.full(len(correct), given_away.any() or not under)
-        return given_away if under else given_away | correct
 
     def _judged(self, current: Measurement, rolled_back: bool) -> Outcome:
         watch, thresholds = self.baseline.watch, self.baseline.thresholds

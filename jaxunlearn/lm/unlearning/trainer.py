@@ -1,9 +1,9 @@
 """The weights and their optimiser: what goes into each update, and on which devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxunlearn.lm.lora.adding import has_adapter
 from jaxunlearn.lm.lora.stacking import can_stack, stacked, unstacked
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.transformer.sharding import shardings
-from jaxunlearn.lm.unlearning.losses import CROSS_ENTROPY, Kl, Loss, OfActivations, OfLogits
+from jaxunlearn.lm.unlearning.losses import CROSS_ENTROPY, LIKELIHOOD, Kl, Loss, OfActivations, OfLogits, Reversible
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Shape, Weighted, micro_batch, pieces_of
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.plan import Plan, Planner, Visit
@@ -42,11 +42,20 @@ _MOMENTUM = frozenset(map(jax.tree_util.GetAttrKey, ("mu", "trace", "ema")))
 _SAMPLED_UPDATES = 16
 
 
+class Pushed(NamedTuple):
+    """A text, which of its targets an update pushes, and their current log-likelihoods if the caller has them."""
+
+    text: Text
+    mask: np.ndarray
+    likelihoods: np.ndarray | None = None
+
+
 class Trainer:
     """Takes a method's updates. Which texts to push, and when to stop, is for its caller to say.
 
     Attributes:
         values: Of the forget term and of any retain term, before the last update and before their factors.
+        can_pull: Whether an update can also make forget tokens likelier, for which it must reach the logits.
     """
 
     def __init__(
@@ -62,7 +71,9 @@ class Trainer:
         self.original = model if self._mesh is None else jax.device_put(model, shardings(model, self._mesh))
         self._plan = plan = planner(self.original, forget, context.seed)
         self._retained = settings.retain and Retained(settings, self.original, forget, retain, context.seed)
-        self._losses = (plan.loss, _RETAIN_LOSSES[settings.retain]) if settings.retain else (plan.loss,)
+        self.can_pull = settings.epochs is None and plan.depth is None
+        loss = Reversible(plan.loss) if self.can_pull and plan.loss is not LIKELIHOOD else plan.loss
+        self._losses = (loss, _RETAIN_LOSSES[settings.retain]) if settings.retain else (loss,)
         self._retain_weight, self._rate = settings.retain_weight, _learning_rate(settings, plan, model)
         self._batch_size = min(len(forget), settings.batch_size if settings.epochs else len(forget))
         updates, longest = self._sampled_updates()
@@ -111,30 +122,35 @@ class Trainer:
         )
         self._carry = self._carry._replace(optimizer_state=state)
 
-    def push(self, masks: Mapping[int, np.ndarray], known: Mapping[int, np.ndarray], scale: float = 1.0) -> None:
-        """One update of the method, on these targets of the forget texts at these positions.
+    def push(
+        self, texts: Sequence[Pushed], pulled: Sequence[Weighted] = (), *, scale: float = 1.0, hold: float = 1.0
+    ) -> None:
+        """One update of the method.
 
         Args:
-            known: The current log-likelihoods of any of those texts that the caller has already scored.
-            scale: A factor on the learning rate.
+            pulled: Targets to make likelier. Their weights are shares of the retain weight, which suits the method.
+            scale, hold: Factors on the learning rate and on the retain term.
         """
-        current, pushed = Outputs(self.model, self._shape), {at: mask for at, mask in masks.items() if mask.any()}
-        for at, likelihoods in known.items():
-            current.remember(self._forget[at], likelihoods)
-        visit = Visit([self._forget[at] for at in pushed], list(pushed.values()), current, self._reference)
-        self.step(self._plan.weigh(visit) if pushed else [], paired=len(masks), scale=scale)
+        current, pushed = Outputs(self.model, self._shape), [each for each in texts if each.mask.any()]
+        for text, _, likelihoods in pushed:
+            if likelihoods is not None:
+                current.remember(text, likelihoods)
+        visit = Visit([each.text for each in pushed], [each.mask for each in pushed], current, self._reference)
+        weighted = self._plan.weigh(visit) if pushed else []
+        weighted += [each._replace(weights=-self._retain_weight * each.weights) for each in pulled]
+        self.step(weighted, paired=len(texts), scale=scale, hold=hold)
 
-    def step(self, pushed: Sequence[Weighted], *, paired: int = 0, scale: float = 1.0) -> None:
+    def step(self, pushed: Sequence[Weighted], *, paired: int = 0, scale: float = 1.0, hold: float = 1.0) -> None:
         """One update with these weights in the forget term, and retain texts for `paired` forget texts."""
         terms = [pushed, self._held(self._retained.take(paired))] if self._retained else [pushed]
-        terms = [pieces_of(term, self._size) for term in terms]
+        terms = [pieces_of(term, min(self._size, self._shape.length + 1)) for term in terms]
         originals = [
             self._originals(term) if loss.compares else None for loss, term in zip(self._losses, terms, strict=True)
         ]
         given = MicroBatches.of(terms, originals, self._shape)
         if (given.sizes > self._sizes).any():
             self._sizes = np.maximum(self._sizes, _room(given.sizes.tolist()))
-        factors = np.array([1, self._retain_weight][: len(terms)], np.float32)
+        factors = np.array([1, hold * self._retain_weight][: len(terms)], np.float32)
         update = Update(given.padded(self._sizes), self._losses, factors, self._start.params)
         rates = np.array([scale * (self._rate or 1.0)])
         self._carry = self._descent.run(
