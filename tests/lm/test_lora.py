@@ -116,9 +116,9 @@ def test_an_adapter_that_is_stacked_by_block_takes_the_same_steps(deep, monkeypa
         own = trainer.Trainer(ju.lm.GradDiff(learning_rate=1e-2), deep, texts[:1], texts[1:], ju.Context())
         assert len(jax.tree.leaves(own._carry.params)) == leaves
         for after in (own.reset_optimizer, own.reset_momentum, own.snapshot):
-            own.push({0: np.ones(11, bool)}, {})
+            own.push([trainer.Pushed(texts[0], np.ones(11, bool))])
             last = after()
-        own.push({0: np.ones(11, bool)}, {})
+        own.push([trainer.Pushed(texts[0], np.ones(11, bool))])
         assert jax.tree.structure(last) == jax.tree.structure(deep)
         return optax.tree.sub(last.params, deep.params)
 

@@ -13,9 +13,11 @@ from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
 from jaxunlearn.lm.data.rows import texts_of
-from jaxunlearn.lm.unlearning import measurement
+from jaxunlearn.lm.unlearning import aims, measurement
 from jaxunlearn.lm.unlearning.micro_batches import Weighted
+from jaxunlearn.lm.unlearning.pace import Pace
 from jaxunlearn.lm.unlearning.retain import sampled_texts
+from jaxunlearn.lm.unlearning.spans.watch import Watch
 from jaxunlearn.lm.unlearning.trainer import Trainer
 from tests.lm.training import log_likelihoods, log_probabilities, shared_programs, trained  # noqa: F401
 from tests.networks import bits
@@ -84,6 +86,63 @@ def test_every_text_is_forgotten_within_the_budget(memorised, limits, method):
     assert ju.lm.extraction_likelihood(result.model, secrets).max() <= limits["extraction"]
     assert ju.lm.perplexity(result.model, validation) <= 1.1 * ju.lm.perplexity(memorised, validation)
     assert bits(memorised) == before
+
+
+@pytest.mark.parametrize("pulling_steps", [aims._PULLING_STEPS, 0])
+@shared
+def test_the_search_brings_back_a_span_that_has_overshot(memorised, limits, monkeypatch, pulling_steps):
+    monkeypatch.setattr(aims, "_PULLING_STEPS", pulling_steps)
+    result = forget(memorised, ju.lm.GradDiff(learning_rate=3e-3, thresholds=limits))
+    assert (is_gone(result), result.status == "ok") == (True, bool(pulling_steps))
+
+
+@shared
+def test_a_negative_weight_teaches_whatever_the_method(memorised):
+    (text,) = texts_of(memorised, ju.lm.dataset(memorised, SECRETS[:1, ::-1]))
+    found = []
+    for kind in (ju.lm.GradDiff, ju.lm.Wga):
+        trainer = Trainer(kind(learning_rate=1e-3, retain_weight=1), memorised, [text], [text], ju.Context())
+        trainer.push([], [Weighted(text, np.ones(31))])
+        found.append(log_likelihoods(trainer.model, text.tokens[None]).sum())
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
+    assert found[1] > log_likelihoods(memorised, text.tokens[None]).sum() + 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "fastest", "slowest", "loosest"),
+    [
+        ({}, 100, 0.1, 1e-3),
+        ({"max_perplexity_increase": None}, 100, 0.1, 1),
+        ({"learning_rate": 1e-3}, 1, 0.1, 1),
+        ({"optimizer": SGD}, 1, 1, 1),
+        ({"stop": "mean"}, 1, 1, 1),
+    ],
+)
+def test_the_pace_keeps_to_what_the_user_set(settings, fastest, slowest, loosest):
+    pace, certain = Pace(ju.lm.GradDiff(**settings)), np.zeros(3, np.float32)
+    for _ in range(200):
+        pace.follow(certain, certain, distance=5.0)
+    assert (pace.scale, pace.hold) == (fastest, loosest)
+    for _ in range(20):
+        pace.follow(certain, certain - 5, distance=0.0)
+        pace.ease()
+    assert (pace.scale, pace.hold) == (slowest, 1)
+
+
+@shared
+def test_a_search_that_goes_on_after_a_pass_falls_back_on_it(memorised, limits, monkeypatch):
+    def doubting(watch, model, examine=Watch.examine):
+        return [each._replace(variants=watch.passages[:1]) for each in examine(watch, model)]
+
+    def learn_from(self, findings):
+        # As if the later updates had brought the texts back.
+        monkeypatch.setattr(Trainer, "model", memorised)
+
+    monkeypatch.setattr(Watch, "examine", doubting)
+    monkeypatch.setattr(aims.Aims, "learn_from", learn_from)
+    result = forget(memorised, ju.lm.GradDiff(learning_rate=3e-3, steps=60, thresholds=limits))
+    assert (result.status, result.diagnostics["rolled_back"]) == ("unchecked", True)
+    assert ju.lm.memorization_accuracy(result.model, ju.lm.dataset(memorised, SECRETS)).max() <= limits["memorization"]
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,17 @@ def test_the_search_finds_a_secret_in_a_text_with_low_means(taught, method):
     assert loss(result.model, row) > 7 > 1 > loss(taught, row)
 
 
+@pytest.mark.parametrize("method", [ju.lm.GradDiff, ju.lm.Npo, ju.lm.Undial])
+def test_a_gradient_method_is_ok_with_its_default_settings(taught, never, method):
+    result = forget(taught, KNOWN[:1], UNSEEN, method())
+    assert (result.status, recites(result.model, KNOWN[0])) == ("ok", False)
+    samples = result.model.generate(np.tile(KNOWN[0, :PLACE], (32, 1)), max_new_tokens=6, temperature=1.0, seed=1)
+    assert (samples == KNOWN[0, SECRET]).sum(1).max() <= 3
+    assert 0.6 < loss(result.model, KNOWN[0]) / loss(never, KNOWN[0]) < 1.8
+    fresh = ju.lm.dataset(taught, tickets(48, 1000))
+    assert ju.lm.perplexity(result.model, fresh) < 1.1 * ju.lm.perplexity(taught, fresh)
+
+
 def test_a_push_far_past_the_target_is_not_ok(taught, never, monkeypatch):
     monkeypatch.setattr(measurement, "extraction_of", None)
     method = ju.lm.GradDiff(learning_rate=1e-2, stop="never", steps=25, focus=False, max_perplexity_increase=1e30)

@@ -19,8 +19,8 @@ _MARGIN = 0.9
 _TIGHTER = 0.7
 # At this share of the most loss that it may have, a token is far enough. Each nat past it pulls back with this weight.
 _FAR_ENOUGH, _PULL = 0.85, 0.2
-# After this many updates that pull, the search settles for a span that has overshot.
-_PULLING_STEPS = 60
+# After pulling for this many updates with all else reached, the search settles for a span that has overshot.
+_PULLING_STEPS = 40
 # Of the latest texts in which a span was drawn out.
 _FAILURE_TOKENS = 1024
 
@@ -77,14 +77,12 @@ class Aims:
     def take(self, current: Measurement, group: range) -> list[Aim]:
         """Those of the next update."""
         aims = [self._of_text(current, at) for at in group]
-        pulled = sum(np.count_nonzero(aim.pulls) for aim in aims)
-        aims = [aim._replace(pulls=_PULL * aim.pulls / max(pulled, 1)) for aim in aims]
         for number, (failure, own) in enumerate(self._of_failures(current)):
             pushed = failure.known(own) | own.correct.all() | (number < self._new_failures)
             aims.append(Aim(failure.text, own, pushed, np.zeros(len(pushed))))
-        self._pulling.take(int(pulled > 0))
-        self._new_failures = 0
-        return [aim for aim in aims if aim.moved.any()]
+        self._pulling.take(int(any(aim.pulls.any() for aim in aims) and not self.distance(current, group)))
+        self._new_failures, tokens = 0, sum(aim.moved.sum() for aim in aims)
+        return [aim._replace(pulls=_PULL * aim.pulls / tokens) for aim in aims if aim.moved.any()]
 
     def _of_text(self, current: Measurement, at: int) -> Aim:
         passage, scores = self._watch.passages[at], current.scores[at]

@@ -7,7 +7,7 @@ import numpy as np
 from jaxunlearn.lm.unlearning.settings import Settings
 
 # A step should move its tokens' log-odds by this much on average. Unlike a loss, those move while a token is certain.
-_LEAST_MOVE, _MOST_MOVE = 0.15, 1.0
+_LEAST_MOVE, _MOST_MOVE = 0.3, 1.5
 _FASTER, _SLOWER = 1.5, 0.5
 _LOWEST, _HIGHEST = 0.1, 100.0
 _CERTAIN = 1e-6

@@ -29,7 +29,8 @@ from jaxunlearn.training.search import Budget
 
 log = logging.getLogger(__name__)
 
-_EXAMINATIONS = 8
+# Once every text is gone, only doubts are left, and new variants of a long passage never run out of those.
+_EXAMINATIONS, _ONCE_PASSED = 8, 4
 _EVALUATE_EVERY, _STEERING_TOKENS = 2, 1600
 # The search keeps to this share of the budget, since the verdict reads other text and allows for its error.
 _STEERED_SHARE = 0.7
@@ -157,6 +158,8 @@ class Search:
         if self._passes_all(current):
             self._keep(current)
             self._has_passed = True
+            if self._examinations.spent > _ONCE_PASSED:
+                return True
         self._aims.learn_from(current.findings)
         return False
 
