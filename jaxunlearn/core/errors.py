@@ -76,6 +76,25 @@ def require_count(name: str, value: Any, *, least: int = 1, most: float = math.i
         raise InputError(f"{name} is {value:,}, over the limit of {most:,}.")
 
 
+def checked_losses(name: str, values: Any, wanted: str, axes: int, *, shape: str = "", sign: str) -> np.ndarray:
+    """In float64: an array with that many axes, and at least one value, none of them negative or NaN.
+
+    Args:
+        wanted: That shape in words.
+        shape, sign: The remedies for another shape, and for a negative value.
+    """
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be {wanted}: {error}") from error
+    if array.ndim != axes or not array.size:
+        raise InputError(f"{name} must be {wanted}, not of shape {array.shape}. {shape}".rstrip())
+    if len(wrong := array[~(array >= 0)]):
+        remedy = "Check that the model has not diverged." if np.isnan(wrong).any() else sign
+        raise InputError(f"{name} holds {listed(wrong)}, but must be at least 0. {remedy}")
+    return array
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if getattr(value, "shape", ()) or value not in tuple(choices):
         raise InputError(f"{name} must be one of {listed(choices, len(choices))}, not {value!r}.")

@@ -97,19 +97,3 @@ def cache_hits() -> Iterator[list[str]]:
         yield hits
     finally:
         jax.monitoring.unregister_event_listener(listen)
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[list[float]]:
-    """The seconds that XLA takes to compile each program, or to load it from the cache. Tracing is not counted."""
-    durations = []
-
-    def listen(event: str, duration_secs: float, **_: Any) -> None:
-        if event == "/jax/core/compile/backend_compile_duration":
-            durations.append(duration_secs)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield durations
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

@@ -10,6 +10,7 @@ from typing import Any
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.limits import MOST_WIDTH
 from jaxunlearn.hub.folder import ADAPTER, read_json
+from jaxunlearn.hub.patterns import Patterns
 
 BASE = "jaxunlearn_base.json"
 # It begins the name of every array.
@@ -81,14 +82,14 @@ def read_settings(folder: Path, task: str, also: Collection[str] = ()) -> dict[s
 def adapted_layers(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, tuple[int, float]]:
     """Those of the `known` to which PEFT would give an adapter, with its rank and its scale."""
     try:
-        layers = {}
-        for name in (name for name in known if _is_target(settings, name)):
-            rank = _by_pattern(settings.get("rank_pattern"), name, settings["r"])
-            alpha = _by_pattern(settings.get("alpha_pattern"), name, settings["lora_alpha"])
+        layers, patterns = {}, Patterns()
+        for name in (name for name in known if _is_target(patterns, settings, name)):
+            rank = _by_pattern(patterns, settings.get("rank_pattern"), name, settings["r"])
+            alpha = _by_pattern(patterns, settings.get("alpha_pattern"), name, settings["lora_alpha"])
             require_count("r", rank, most=MOST_WIDTH)
             require_number("lora_alpha", alpha, zero=True)
             layers[name] = rank, alpha / (rank**0.5 if settings.get("use_rslora") else rank)
-    except (AttributeError, InputError, OverflowError, RecursionError, TypeError, re.error) as error:
+    except (AttributeError, InputError, OverflowError, RecursionError, TimeoutError, TypeError, re.error) as error:
         raise StorageError(f"{ADAPTER} does not describe a LoRA adapter ({error}). Restore the file.") from error
     return layers
 
@@ -105,31 +106,32 @@ def require_base(folder: Path, digest: str, remedy: str) -> None:
         )
 
 
-def _is_target(settings: Mapping[str, Any], name: str) -> bool:
+def _is_target(patterns: Patterns, settings: Mapping[str, Any], name: str) -> bool:
     targets, numbers = settings.get("target_modules"), settings.get("layers_to_transform")
-    if _is_named(settings.get("exclude_modules") or [], name):
+    if _is_named(patterns, settings.get("exclude_modules") or [], name):
         return False
     if targets is None:
         raise InputError("it has no target_modules")
     if isinstance(targets, str):
-        return targets.lower() == "all-linear" or _is_named(targets, name)
+        return targets.lower() == "all-linear" or _is_named(patterns, targets, name)
     if name in targets or numbers in (None, []):
-        return _is_named(targets, name)
+        return _is_named(patterns, targets, name)
     lists = settings.get("layers_pattern") or [r"[^.]+\.[^.]*"]
-    matches = (re.match(rf"(?:^|.*?\.){each}\.(?P<at>\d+)\.", name) for each in _as_list(lists))
+    matches = (patterns.match(rf"(?:^|.*?\.){each}\.(?P<at>\d+)\.", name) for each in _as_list(lists))
     found = next(filter(None, matches), None)
-    return _is_named(targets, name) and found is not None and int(found["at"]) in _as_list(numbers)
+    return _is_named(patterns, targets, name) and found is not None and int(found["at"]) in _as_list(numbers)
 
 
-def _is_named(names: str | list[str], name: str) -> bool:
+def _is_named(patterns: Patterns, names: str | list[str], name: str) -> bool:
     """One string is a regular expression, and a list holds the ends of names."""
     if isinstance(names, str):
-        return re.fullmatch(names, name) is not None
+        return patterns.match(names, name, whole=True) is not None
     return any(f".{name}".endswith(f".{end}") for end in names)
 
 
-def _by_pattern(patterns: Mapping[str, Any] | None, name: str, default: Any) -> Any:
-    return next((value for end, value in (patterns or {}).items() if re.match(rf"(.*\.)?({end})$", name)), default)
+def _by_pattern(patterns: Patterns, values: Mapping[str, Any] | None, name: str, default: Any) -> Any:
+    found = (value for end, value in (values or {}).items() if patterns.match(rf"(.*\.)?({end})$", name))
+    return next(found, default)
 
 
 def _as_list(value: Any) -> list[Any]:

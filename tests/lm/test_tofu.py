@@ -107,7 +107,8 @@ def test_forget_quality_is_the_exact_p_value(order):
         (ju.lm.truth_ratio, [1.0], [[1.0], [2.0]], "1 right losses but 2"),
         (ju.lm.truth_ratio, [1.0, 2.0], [[1.0], [2.0, 3.0]], "array of numbers"),
         (ju.lm.truth_ratio, [-1.0], [[-2.0]], "Negate a log-likelihood"),
-        (ju.lm.forget_quality, [0.5, math.nan], [0.5], "not finite"),
+        (ju.lm.forget_quality, [0.5, math.nan], [0.5], "holds nan.*diverged"),
+        (ju.lm.forget_quality, [0.5, math.inf], [0.5], "not finite"),
         (ju.lm.forget_quality, [0.5], [], "at least one value"),
     ],
 )

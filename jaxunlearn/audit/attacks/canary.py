@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special, stats
 
-from jaxunlearn.core.errors import InputError, listed, require_choice, require_count
+from jaxunlearn.core.errors import InputError, checked_losses, require_choice, require_count
 
 # A skew-normal has three parameters, and a handful of values says nothing of its tail.
 _FEWEST_FITTED = 10
@@ -74,15 +74,9 @@ def exposure(
 
 def _bits(name: str, values: Any, *, axes: int) -> np.ndarray:
     wanted = "a list of at least one number" if axes else "one number"
-    try:
-        bits = np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be {wanted}: {error}") from error
-    if bits.ndim != axes or not bits.size:
-        raise InputError(f"{name} must be {wanted}, not of shape {bits.shape}. Sum over each candidate's symbols.")
-    if len(wrong := bits[~(bits >= 0)]):
-        raise InputError(f"{name} holds {listed(wrong)}, but a log-perplexity is at least 0. Pass −Σ log2 p.")
-    return bits
+    return checked_losses(
+        name, values, wanted, axes, shape="Sum over each candidate's symbols.", sign="Pass −Σ log2 p."
+    )
 
 
 def _fitted_log_cdf(value: float, sample: np.ndarray) -> float:

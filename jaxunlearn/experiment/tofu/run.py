@@ -13,12 +13,13 @@ import numpy as np
 
 from jaxunlearn import lm, sisa
 from jaxunlearn.checkpoint import storage
+from jaxunlearn.core.compiling import after_compiling
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Request
 from jaxunlearn.core.errors import InputError, SolverError
 from jaxunlearn.core.unlearn import unlearn
 from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, blamed_on
-from jaxunlearn.experiment.timing import compiling, timed
+from jaxunlearn.experiment.timing import timed
 from jaxunlearn.experiment.tofu.config import EXACT, Entry, TofuConfig, Tuning
 from jaxunlearn.experiment.tofu.report import Outcome, Sharded, results
 from jaxunlearn.experiment.tofu.rows import Rows, Selection
@@ -201,7 +202,7 @@ def _arrays(texts: list[Text]) -> list[np.ndarray]:
 
 
 def _cost(call: Callable[[], _T]) -> tuple[_T, dict[str, Any]]:
-    start = time.process_time()
-    with compiling() as compiled:
+    start, compiled = time.process_time(), list[float]()
+    with after_compiling(compiled.append):
         seconds, value = timed(call)
     return value, {"seconds": seconds, "compile_seconds": sum(compiled), "cpu_seconds": time.process_time() - start}

@@ -100,7 +100,12 @@ def merged(model: LanguageModel) -> LanguageModel:
     if not has_adapter(model):
         return model
     params = jax.tree.map(lambda leaf: leaf.compute() if isinstance(leaf, Deferred) else leaf, merged_weights(model))
-    return _succeeding(model, model.replace(params=params, state={}, forward=abstract(model.config)[0], credit=None))
+    return _succeeding(model, plain(model, params))
+
+
+def plain(model: LanguageModel, weights: PyTree) -> LanguageModel:
+    """With these weights, and no adapter."""
+    return model.replace(params=weights, state={}, forward=abstract(model.config)[0], credit=None)
 
 
 def _succeeding(old: LanguageModel, new: LanguageModel) -> LanguageModel:

@@ -3,11 +3,8 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
-from typing import Any
 
-import jax
-
+from jaxunlearn.core.compiling import after_compiling
 from jaxunlearn.lm.inference.texts import BATCH_TOKENS
 from jaxunlearn.lm.transformer.config import Config
 
@@ -26,17 +23,7 @@ def adapter_batch(config: Config, longest: int) -> tuple[int, bool]:
     return tokens, longest > min(2 * tokens, _LONGEST_KEPT)
 
 
-@contextlib.contextmanager
-def returning_freed_memory() -> Iterator[None]:
+def returning_freed_memory() -> contextlib.AbstractContextManager[None]:
     """After each compilation. glibc would keep what the compiler freed, and map the program's buffers beside it."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-    def listener(event: str, *_: Any, **__: Any) -> None:
-        if trim is not None and event.endswith("backend_compile_duration"):
-            trim(0)
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+    return contextlib.nullcontext() if trim is None else after_compiling(lambda _: trim(0))

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, checked_losses
 
 # For each set of questions, each question's scores, as `answers.measured` gives them.
 Scores: TypeAlias = Mapping[str, Sequence[Mapping[str, Any]]]
@@ -111,15 +111,7 @@ def _compared(ratios: Any, reference_ratios: Any) -> Any:
 
 
 def _checked(name: str, values: Any, axes: int) -> np.ndarray:
-    shape = "[rows]" if axes == 1 else "[rows, answers]"
-    try:
-        array = np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers, of shape {shape}.") from error
-    if array.ndim != axes or not array.size:
-        raise InputError(f"{name} must have the shape {shape} and at least one value, not the shape {array.shape}.")
-    if not np.isfinite(array).all():
+    wanted = f"an array of numbers with at least one value, as {'[rows]' if axes == 1 else '[rows, answers]'}"
+    if np.isinf(array := checked_losses(name, values, wanted, axes, sign="Negate a log-likelihood first.")).any():
         raise InputError(f"{name} has values that are not finite. Check that the model has not diverged.")
-    if array.min() < 0:
-        raise InputError(f"{name} cannot be negative, but holds {array.min():.3g}. Negate a log-likelihood first.")
     return array

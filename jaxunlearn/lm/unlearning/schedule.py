@@ -45,7 +45,9 @@ def scheduled(settings: Settings, planner: Planner, model: LanguageModel, change
             pushed = [Pushed(text, np.ones(text.targets, bool)) for text in batch]
             if settings.focus:
                 scores = scored(trainer.model, batch, batch_tokens=settings.batch_tokens)
-                pushed = [Pushed(text, own.correct, own.log_likelihood) for text, own in zip(batch, scores, strict=True)]
+                pushed = [
+                    Pushed(text, own.correct, own.log_likelihood) for text, own in zip(batch, scores, strict=True)
+                ]
             scale = min((step + 1) / (warmup + 1), (steps - step) / max(steps - warmup, 1))
             trainer.push(pushed, scale=scale if settings.optimizer is None else 1.0)
             if not np.isfinite(trainer.values).all():

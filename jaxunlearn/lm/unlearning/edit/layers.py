@@ -10,10 +10,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxunlearn.core.models.model import PyTree
-from jaxunlearn.lm.lora.adding import attached, base_weights, factors_of, has_adapter
+from jaxunlearn.lm.lora.adding import attached, base_weights, factors_of, has_adapter, plain
 from jaxunlearn.lm.lora.forward import Path
 from jaxunlearn.lm.model import LanguageModel
-from jaxunlearn.lm.transformer.decoder import abstract
 from jaxunlearn.nets import lora
 
 _MOST_BLOCKS = 5
@@ -49,7 +48,7 @@ class Edited:
         if not has_adapter(self.original):
             return self.original.replace(params=self._weights(), credit=None)
         own = {path_of(block): (change, jnp.eye(len(change)), 1.0) for block, change in self.changes.items()}
-        return attached(self._plain(base_weights(self.original)), factors_of(self.original) | own)
+        return attached(plain(self.original, base_weights(self.original)), factors_of(self.original) | own)
 
     def working(self, bases: Mapping[int, np.ndarray]) -> tuple[LanguageModel, tuple[bool, ...]]:
         """The model with those as an adapter's first factors, and a flag for each leaf that is a second factor."""
@@ -57,7 +56,7 @@ class Edited:
             path_of(block): (basis, np.zeros((len(self.changes[block]), len(basis)), np.float32), 1.0)
             for block, basis in bases.items()
         }
-        model = attached(self._plain(self._weights()), factors_of(self.original) | own)
+        model = attached(plain(self.original, self._weights()), factors_of(self.original) | own)
         flags = {path: path[:-1] in own and path[-1] == lora.FACTORS[1] for path in flatten_dict(model.params)}
         return model, tuple(jax.tree.leaves(unflatten_dict(flags)))
 
@@ -72,6 +71,3 @@ class Edited:
             weight = weights[*path_of(block), "weight"]
             weights[*path_of(block), "weight"] = (weight + change).astype(weight.dtype)
         return unflatten_dict(weights)
-
-    def _plain(self, weights: PyTree) -> LanguageModel:
-        return self.original.replace(params=weights, state={}, forward=abstract(self.original.config)[0])
