@@ -103,7 +103,7 @@ def test_a_negative_weight_teaches_whatever_the_method(memorised):
     for kind in (ju.lm.GradDiff, ju.lm.Wga):
         trainer = Trainer(kind(learning_rate=1e-3, retain_weight=1), memorised, [text], [text], ju.Context())
         trainer.push([], [Weighted(text, np.ones(31))])
-        found.append(log_likelihoods(trainer.model, text.tokens[None]).sum())
+        found.append(float(log_likelihoods(trainer.model, text.tokens[None]).sum()))
     assert found[1] == pytest.approx(found[0], rel=1e-3)
     assert found[1] > log_likelihoods(memorised, text.tokens[None]).sum() + 1
 

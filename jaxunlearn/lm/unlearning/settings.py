@@ -20,7 +20,8 @@ class Settings:
     """
     Attributes:
         learning_rate: By default 5e-5, or 1e-5 with `epochs`, and ten times that for an adapter. The search uses Adam,
-            with the betas (0.9, 0.98) of Jang et al. and no weight decay.
+            with the betas (0.9, 0.98) of Jang et al. and no weight decay. With stop="text" it adapts the rate, but
+            never exceeds one that is given.
         optimizer: Any optax transformation, in place of ours and its rates. It starts afresh for each chunk.
         epochs: Do not search, but go over the forget texts this many times, as the papers do. Whether the texts are
             forgotten is then not measured, and the status is never "ok".
