@@ -14,9 +14,11 @@ from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.lora.adding import factors_of, merged
+from jaxunlearn.lm.lora.stacking import can_stack
 from jaxunlearn.lm.transformer import decoder, trimmed
 from jaxunlearn.lm.unlearning import step, trainer
 from jaxunlearn.lm.unlearning.edit.basis import Bases
+from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.micro_batches import Shape, packed
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from tests.lm.conftest import write_model
@@ -85,6 +87,26 @@ def test_an_adapter_stays_merged_after_a_request_whatever_follows(shallow, adapt
 def deep(tmp_path_factory):
     """With enough blocks of one kind to run as a loop."""
     return tuned(ju.lm.load(write_model(tmp_path_factory.mktemp("deep"), ["local"] * 3, context=32)))
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj"]])
+def test_an_edit_keeps_the_blocks_alike_and_ends_up_in_the_adapter(tmp_path, targets):
+    def weights(model):
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(merged(model).params)])
+
+    base, rng = ju.lm.load(write_model(tmp_path, ["local"] * 4, context=32)), np.random.default_rng(0)
+    edited = Edited.of(model := tuned(base, targets=targets))
+    working, trainable = edited.working({block: rng.normal(size=(4, 128)).astype("f") for block in edited.changes})
+    for each in (edited.model, working):
+        assert can_stack(each)
+        assert_allclose(weights(each), weights(model), atol=1e-6)
+    leaves, structure = jax.tree.flatten(working.params)
+    moved = [leaf + 0.1 * flag for leaf, flag in zip(leaves, trainable, strict=True)]
+    working = working.replace(params=jax.tree.unflatten(structure, moved))
+    returned = edited.returned(edited.after(working).model)
+    assert (sum(trainable), shares_base(returned, base)) == (3, True)
+    assert_allclose(weights(returned), weights(working), atol=1e-5)
+    assert_allclose(weights(Edited.of(returned).model), weights(working), atol=1e-5)
 
 
 def test_blocks_in_a_loop_write_what_the_merged_ones_do(deep):

@@ -9,13 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from jaxunlearn.core.data import batches
 from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.core.shards import any_split
 from jaxunlearn.lm.lora.adding import attached, base_weights, factors_of, has_adapter, plain
 from jaxunlearn.lm.lora.forward import Path
+from jaxunlearn.lm.lora.stacking import can_stack
 from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.nets import lora
 
 _MOST_BLOCKS = 5
+# Up to this part of the width, factors on every block cost less than a program that spells out each block.
+_NARROW = 4
 
 
 def edited_blocks(layers: int) -> tuple[int, ...]:
@@ -44,11 +49,25 @@ class Edited:
 
     @property
     def model(self) -> LanguageModel:
-        """Of the same shapes however often it is edited. An adapter takes the change, and its base stays as it is."""
+        """Of the same shapes however often it is edited. Only `returned` makes it fit to hand to the user."""
         if not has_adapter(self.original):
             return self.original.replace(params=self._weights(), credit=None)
-        own = {path_of(block): (change, jnp.eye(len(change)), 1.0) for block, change in self.changes.items()}
-        return attached(plain(self.original, base_weights(self.original)), factors_of(self.original) | own)
+        if not self._edits_base:
+            return self._in_adapter(self.changes)
+        factors, edited = factors_of(self.original), list(map(path_of, self.changes))
+        # Those of the edited blocks become zeros, in the first block's shape if it has any.
+        for path in filter(factors.__contains__, edited):
+            a, b, scale = factors.get(path_of(0), factors[path])
+            factors[path] = a, jnp.zeros_like(b), scale
+        return attached(plain(self.original, self._weights()), factors)
+
+    def returned(self, model: LanguageModel) -> LanguageModel:
+        """`model` is one of ours, with any history. An adapter takes the change, and its base stays as it is."""
+        if not self._edits_base:
+            return model
+        new, old = (flatten_dict(base_weights(each)) for each in (model, self.original))
+        changes = {block: new[*path_of(block), "weight"] - old[*path_of(block), "weight"] for block in self.changes}
+        return self._in_adapter(changes).replace(history=model.history)
 
     def working(self, bases: Mapping[int, np.ndarray]) -> tuple[LanguageModel, tuple[bool, ...]]:
         """The model with those as an adapter's first factors, and a flag for each leaf that is a second factor."""
@@ -56,7 +75,10 @@ class Edited:
             path_of(block): (basis, np.zeros((len(self.changes[block]), len(basis)), np.float32), 1.0)
             for block, basis in bases.items()
         }
-        model = attached(plain(self.original, self._weights()), factors_of(self.original) | own)
+        factors, config = factors_of(self.original) | own, self.original.config
+        if self._edits_base and not any_split(self.changes) and can_stack(self.model):
+            factors |= _alike(factors, config.layers, config.width // _NARROW)
+        model = attached(plain(self.original, self._weights()), factors)
         flags = {path: path[:-1] in own and path[-1] == lora.FACTORS[1] for path in flatten_dict(model.params)}
         return model, tuple(jax.tree.leaves(unflatten_dict(flags)))
 
@@ -65,9 +87,34 @@ class Edited:
         changes = {block: lora.merged(change, *factors[path_of(block)]) for block, change in self.changes.items()}
         return dataclasses.replace(self, changes=changes)
 
+    @property
+    def _edits_base(self) -> bool:
+        """Whether a copy of a few of the base's matrices holds the change until the end, with no loss to rounding.
+
+        The blocks then stay alike and can run as one loop, whose programs take far less memory to compile.
+        """
+        return has_adapter(self.original) and self.original.dtype == jnp.float32
+
+    def _in_adapter(self, changes: Mapping[int, jax.Array]) -> LanguageModel:
+        own = {path_of(block): (change, jnp.eye(len(change)), 1.0) for block, change in changes.items()}
+        return attached(plain(self.original, base_weights(self.original)), factors_of(self.original) | own)
+
     def _weights(self) -> PyTree:
         weights: dict[Any, Any] = flatten_dict(base_weights(self.original))
         for block, change in self.changes.items():
             weight = weights[*path_of(block), "weight"]
             weights[*path_of(block), "weight"] = (weight + change).astype(weight.dtype)
         return unflatten_dict(weights)
+
+
+def _alike(factors: Mapping[Path, Any], layers: int, most: int) -> dict[Path, Any]:
+    """Factors of one rank and scale for every block's last matrix, or none if that rank would be over `most`."""
+    given = {path: factors[path] for path in map(path_of, range(layers)) if path in factors}
+    if (rank := max(len(a) for a, _, _ in given.values())) > most:
+        return {}
+    a, b, _ = next(iter(given.values()))
+    found = dict.fromkeys(map(path_of, range(layers)), (a, b, 0.0)) | given
+    return {
+        path: (*jax.device_put([batches.pad(np.asarray(a), rank), batches.pad(scale * np.asarray(b).T, rank).T]), 1.0)
+        for path, (a, b, scale) in found.items()
+    }
