@@ -20,6 +20,8 @@ from jaxunlearn.nets.attention import Cache, Past, soft_capped
 from jaxunlearn.nets.linear import Linear, projected, zeros
 from jaxunlearn.nets.transformer import Block, Norm
 
+_FEW_BLOCKS = 8
+
 
 class Transformer(Protocol):
     """A pytree with a decoder's shape and its weights, as a `LanguageModel` is."""
@@ -147,7 +149,7 @@ class Decoder(nnx.Module):
         x, first = (self._embedded(tokens, positions), 0) if after is None else (after.values, after.depth)
         blocks, caches = list(self.blocks)[first:depth], list[Cache]()
         # The few blocks that a short model has left would not repay the loop's copy of each one's weights.
-        if pasts[0] is None and after is None and can_roll(blocks):
+        if pasts[0] is None and (after is None or len(blocks) > _FEW_BLOCKS) and can_roll(blocks):
             x, caches = rolled(blocks, x, lambda block, x: _through(block, x, positions, None, ends, lengths), remat)
         else:
             for block, past in zip(blocks, pasts, strict=False):

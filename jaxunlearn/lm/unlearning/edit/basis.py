@@ -41,19 +41,22 @@ class Bases:
         found, keys = {}, np.concatenate([own for own, _ in self._read(model, pieces)], axis=1)
         keys = keys[:, :: -(-keys.shape[1] // _MOST_KEYS)]
         for block, own, (others, factor, damping, scale) in zip(self._blocks, keys, self._moments, strict=True):
-            # Woodbury's identity, since there are fewer other keys than a large model's matrix has inputs.
-            solved = (own - scipy.linalg.cho_solve(factor, others @ own.T / len(others)).T @ others) / damping
+            if others is None:
+                solved = scipy.linalg.cho_solve(factor, own.T).T
+            else:  # Woodbury's identity
+                solved = (own - scipy.linalg.cho_solve(factor, others @ own.T / len(others)).T @ others) / damping
             values, vectors = np.linalg.eigh(solved @ own.T)
             directions = vectors / np.sqrt(np.maximum(values, 0) + _RIDGE * np.abs(values).mean() + 1e-30)
             found[block] = batches.pad((scale * directions.T[::-1][:rank] @ solved).astype(np.float32), rank)
         return found
 
     @cached_property
-    def _moments(self) -> list[tuple[np.ndarray, Any, float, float]]:
-        """For each block: the other keys, `_factor` of them, and the median size."""
-        keys, sizes = (np.concatenate(parts, axis=1) for parts in zip(*self._others, strict=True))
+    def _moments(self) -> list[tuple[np.ndarray | None, Any, float, float]]:
+        """For each block: `_factor` of the other keys, and the median size."""
+        keys, sizes = zip(*self._others, strict=True)
         del self._others
-        return [(own, *_factor(own), scale) for own, scale in zip(keys, np.median(sizes, axis=1), strict=True)]
+        scales = np.median(np.concatenate(sizes, axis=1), axis=1)
+        return [(*_factor(np.concatenate([part[at] for part in keys])), scale) for at, scale in enumerate(scales)]
 
     def _read(
         self, model: LanguageModel, pieces: Sequence[Text], *, whole: bool = False
@@ -71,11 +74,13 @@ class Bases:
             yield keys[:, np.concatenate(wanted)], sizes[:, np.concatenate(wanted)]
 
 
-def _factor(keys: np.ndarray) -> tuple[Any, float]:
-    gram = keys @ keys.T / len(keys)
+def _factor(keys: np.ndarray) -> tuple[np.ndarray | None, Any, float]:
+    """The keys if they are fewer than the inputs, the factor of the smaller Gram matrix, and its damping."""
+    are_few = len(keys) < keys.shape[1]
+    gram = (keys @ keys.T if are_few else keys.T @ keys) / len(keys)
     damping = float(_DAMPING * gram.trace() / keys.shape[1]) + 1e-12
     gram[np.diag_indices_from(gram)] += damping
-    return scipy.linalg.cho_factor(gram, overwrite_a=True, check_finite=False), damping
+    return keys if are_few else None, scipy.linalg.cho_factor(gram, overwrite_a=True, check_finite=False), damping
 
 
 @jax.jit

@@ -61,7 +61,7 @@ class Edited:
             factors[path] = a, jnp.zeros_like(b), scale
         return attached(plain(self.original, self._weights()), factors)
 
-    def returned(self, model: LanguageModel) -> LanguageModel:
+    def returned(self, model: Any) -> LanguageModel:
         """`model` is one of ours, with any history. An adapter takes the change, and its base stays as it is."""
         if not self._edits_base:
             return model
@@ -77,7 +77,7 @@ class Edited:
         }
         factors, config = factors_of(self.original) | own, self.original.config
         if self._edits_base and not any_split(self.changes) and can_stack(self.model):
-            factors |= _alike(factors, config.layers, config.width // _NARROW)
+            factors |= _alike(factors, range(min(bases), config.layers), config.width // _NARROW)
         model = attached(plain(self.original, self._weights()), factors)
         flags = {path: path[:-1] in own and path[-1] == lora.FACTORS[1] for path in flatten_dict(model.params)}
         return model, tuple(jax.tree.leaves(unflatten_dict(flags)))
@@ -107,13 +107,13 @@ class Edited:
         return unflatten_dict(weights)
 
 
-def _alike(factors: Mapping[Path, Any], layers: int, most: int) -> dict[Path, Any]:
-    """Factors of one rank and scale for every block's last matrix, or none if that rank would be over `most`."""
-    given = {path: factors[path] for path in map(path_of, range(layers)) if path in factors}
+def _alike(factors: Mapping[Path, Any], blocks: range, most: int) -> dict[Path, Any]:
+    """Factors of one rank and scale for those blocks' last matrices, or none if that rank would be over `most`."""
+    given = {path: factors[path] for path in map(path_of, blocks) if path in factors}
     if (rank := max(len(a) for a, _, _ in given.values())) > most:
         return {}
     a, b, _ = next(iter(given.values()))
-    found = dict.fromkeys(map(path_of, range(layers)), (a, b, 0.0)) | given
+    found = dict.fromkeys(map(path_of, blocks), (a, b, 0.0)) | given
     return {
         path: (*jax.device_put([batches.pad(np.asarray(a), rank), batches.pad(scale * np.asarray(b).T, rank).T]), 1.0)
         for path, (a, b, scale) in found.items()

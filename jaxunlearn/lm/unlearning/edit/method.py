@@ -85,6 +85,10 @@ class SpanEdit:
             require_reference(model, self.reference)
 
     def apply(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
+        with returning_freed_memory():
+            return self._applied(model, change, context)
+
+    def _applied(self, model: LanguageModel, change: Change, context: Context) -> Outcome:
         earlier = [] if self.earlier is None else texts_of(model, self.earlier)
         texts = Texts.of(model, change, context, earlier)
         watched = [*texts.forget, *earlier]
@@ -98,7 +102,8 @@ class SpanEdit:
         watch = Watch(*given, seed=context.seed, reference=reference, read_general=bases.avoid)
         require_untaught(watch, change)
         steps = Budget(self.steps)
-        with returning_freed_memory(), progress_bar(None, "Unlearning", context.progress) as bar:
+        with progress_bar(None, "Unlearning", context.progress) as bar:
             new, findings = Rounds(watch, steps, remat, Progress(bar)).run(edited, bases)
         del bases  # its keys may take hundreds of megabytes
-        return concluded(new if steps.spent else model, watch, findings, allowance, change, {"steps": steps.spent})
+        outcome = concluded(new if steps.spent else model, watch, findings, allowance, change, {"steps": steps.spent})
+        return dataclasses.replace(outcome, model=edited.returned(outcome.model)) if steps.spent else outcome
