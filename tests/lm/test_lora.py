@@ -14,8 +14,8 @@ from jaxunlearn.lm.inference.likelihood import packed_sum
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.lora.adding import factors_of, merged
-from jaxunlearn.lm.lora.stacking import can_stack
 from jaxunlearn.lm.transformer import decoder, trimmed
+from jaxunlearn.lm.transformer.rolled import can_roll
 from jaxunlearn.lm.unlearning import step, trainer
 from jaxunlearn.lm.unlearning.edit.basis import Bases
 from jaxunlearn.lm.unlearning.edit.layers import Edited
@@ -98,7 +98,7 @@ def test_an_edit_keeps_the_blocks_alike_and_ends_up_in_the_adapter(tmp_path, tar
     edited = Edited.of(model := tuned(base, targets=targets))
     working, trainable = edited.working({block: rng.normal(size=(4, 128)).astype("f") for block in edited.changes})
     for each in (edited.model, working):
-        assert can_stack(each)
+        assert can_roll(list(each.decoder().blocks)[1:])
         assert_allclose(weights(each), weights(model), atol=1e-6)
     leaves, structure = jax.tree.flatten(working.params)
     moved = [leaf + 0.1 * flag for leaf, flag in zip(leaves, trainable, strict=True)]

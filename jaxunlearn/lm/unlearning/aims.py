@@ -19,6 +19,8 @@ _MARGIN = 0.9
 _TIGHTER = 0.7
 # At this share of the most loss that it may have, a token is far enough. Each nat past it pulls back with this weight.
 _FAR_ENOUGH, _PULL = 0.85, 0.2
+# In nats. A harder pull would undo the pushing of other tokens.
+_MOST_EXCESS = 2.0
 # After pulling for this many updates with all else reached, the search settles for a span that has overshot.
 _PULLING_STEPS = 40
 # Of the latest texts in which a span was drawn out.
@@ -88,7 +90,7 @@ class Aims:
         passage, scores = self._watch.passages[at], current.scores[at]
         under = self._settings.stop == "text" and current.memorization[at] <= _MARGIN * self._most_memorization[at]
         pushed = passage.known(scores) | (scores.correct & (not under))
-        excess = self._excess(current, at, _FAR_ENOUGH).clip(0)
+        excess = self._excess(current, at, _FAR_ENOUGH).clip(0, _MOST_EXCESS)
         if not self._settings.focus and (pushed.any() or not under):
             pushed |= ~(self._watch.known[at] & (excess > 0) & bool(self._pulling.left))
         return Aim(passage.text, scores, pushed, excess * (self._overshot(current, at, _FAR_ENOUGH) & ~pushed))

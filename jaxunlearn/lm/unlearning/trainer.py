@@ -75,6 +75,7 @@ class Trainer:
         loss = Reversible(plan.loss) if self.can_pull and plan.loss is not LIKELIHOOD else plan.loss
         self._losses = (loss, _RETAIN_LOSSES[settings.retain]) if settings.retain else (loss,)
         self._retain_weight, self._rate = settings.retain_weight, _learning_rate(settings, plan, model)
+        self._pull = settings.retain_weight
         self._batch_size = min(len(forget), settings.batch_size if settings.epochs else len(forget))
         updates, longest = self._sampled_updates()
         batch_tokens, remat = micro_batch(settings, self.original, longest)
@@ -137,7 +138,7 @@ class Trainer:
                 current.remember(text, likelihoods)
         visit = Visit([each.text for each in pushed], [each.mask for each in pushed], current, self._reference)
         weighted = self._plan.weigh(visit) if pushed else []
-        weighted += [each._replace(weights=-self._retain_weight * each.weights) for each in pulled]
+        weighted += [each._replace(weights=-self._pull * each.weights) for each in pulled]
         self.step(weighted, paired=len(texts), scale=scale, hold=hold)
 
     def step(self, pushed: Sequence[Weighted], *, paired: int = 0, scale: float = 1.0, hold: float = 1.0) -> None:
