@@ -218,3 +218,13 @@ def test_bad_settings_are_refused(shallow, settings, message):
 def test_a_second_adapter_is_refused(adapted):
     with pytest.raises(ju.UnsupportedError, match="already has an adapter"):
         ju.lm.with_lora(adapted, rank=2, key=KEY)
+
+
+def test_a_deep_adapter_goes_on_from_a_stream_in_a_loop(deep, monkeypatch):
+    def read(model, stream):
+        return model.decoder().read(TOKENS, after=stream)[0]
+
+    monkeypatch.setattr(decoder, "_FEW_BLOCKS", 2)
+    stream = decoder.Stream(jax.jit(lambda own: own.decoder().read(TOKENS, depth=0)[0].reshape(36, -1))(deep), 0)
+    assert "scan[" in str(jax.make_jaxpr(read)(deep, stream))
+    assert_allclose(jax.jit(read)(deep, stream), jax.jit(read)(merged(deep), None), atol=1e-4)
