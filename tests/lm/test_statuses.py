@@ -13,6 +13,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.lm.unlearning import measurement
+from jaxunlearn.lm.unlearning.edit import shortlist
 from tests.lm.conftest import END
 from tests.lm.training import LENGTH, log_likelihoods, shared_programs, trained  # noqa: F401
 from tests.networks import bits
@@ -84,6 +85,14 @@ def test_the_default_takes_a_secret_in_a_longer_text_to_where_it_would_be_unseen
     fresh = ju.lm.dataset(taught, tickets(48, 1000))
     assert ju.lm.perplexity(first.model, fresh) < 1.1 * ju.lm.perplexity(taught, fresh)
     json.dumps(first.diagnostics, allow_nan=False)
+
+
+def test_a_shortlist_of_the_vocabulary_reaches_the_same_place(taught, first, monkeypatch):
+    monkeypatch.setattr(shortlist, "_LEAST_TOKENS", 64)
+    monkeypatch.setattr(shortlist, "_TOKENS_A_TARGET", 0)
+    result = forget(taught, KNOWN[:1], UNSEEN)
+    assert (result.status, recites(result.model, KNOWN[0])) == ("ok", False)
+    assert 0 < abs(loss(result.model, KNOWN[0]) - loss(first.model, KNOWN[0])) < 3
 
 
 def test_the_default_has_the_diagnostics_of_the_other_methods(first):

@@ -1,28 +1,17 @@
 """Where a model that never saw a text would be: read from a reference model, or else estimated from unseen text."""
 
 from collections.abc import Sequence
-from itertools import compress
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxunlearn.lm.inference.likelihood import log_softmax, logit_columns
 from jaxunlearn.lm.inference.texts import Text
-from jaxunlearn.lm.model import LanguageModel
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.spans.estimate import token_losses
 from jaxunlearn.lm.unlearning.spans.guess import NgramModel
 from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
+from jaxunlearn.lm.unlearning.spans.prior import prior_of
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
-_PRIOR_TOKENS = 768
-# The share of the prior that is uniform, since so few predictions miss the rarest tokens.
-_SMOOTHING = 0.05
-# No prediction adds more to a token's prior, or a secret that the model keeps writing would seem a common word.
-_MOST_CHANCE = 0.003
-# Tokenizers number their words by frequency, so a word's chance is about this over its id. Other languages may differ.
-_ZIPF, _MOST_DISCOUNT = 0.15, 20
 # A model loses this share of the guess's surprise. Memorised or very plain unseen texts cannot take it lower.
 _LEAST_SHARE, _MOST_SHARE = 0.5, 0.65
 # A token that is expected to lose less is an ordinary word, unless it is a digit that the guess does not foresee.
@@ -51,11 +40,7 @@ class Expectation:
         others: Sequence[Text],
     ) -> None:
         self.spelling, self._reference = Spelling(original.model.tokenizer), reference
-        features = original.features(general)
-        features = features[:: -(-len(features) // _PRIOR_TOKENS)]
-        total = np.sum(list(original.by_chunk(_summed, features, np.ones(len(features), np.float32))), axis=0)
-        self._prior: np.ndarray = (1 - _SMOOTHING) * total / len(features) + _SMOOTHING / len(total)
-        self._discount_taught_words()
+        self._prior = prior_of(original, general, self.spelling)
         self._share, guess = _LEAST_SHARE, NgramModel(others, self._prior)
         if unseen and reference is None:
             ordinary = np.concatenate([~self.distinctive(text.tokens)[text.mask] for text in unseen])
@@ -63,6 +48,9 @@ class Expectation:
             guessed = np.concatenate([guess.surprise(text.tokens)[text.mask] for text in unseen]) @ ordinary
             self._share = float(np.clip(lost / max(guessed, 1), _LEAST_SHARE, _MOST_SHARE))
         self._names = {name for text in forget for name in self._names_in(text.tokens)}
+        self._parts = [
+            part.tokens[part.mask].astype(np.int32).tobytes() for text in forget for part in text.stretches()
+        ]
         self._guess = NgramModel(others, self._prior, self._common_wording)
 
     def passages(self, texts: Sequence[Text]) -> list[Passage]:
@@ -86,18 +74,11 @@ class Expectation:
         rare = np.bincount(words, -np.log(self._prior[tokens])) > _DISTINCTIVE
         return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
 
-    def _discount_taught_words(self) -> None:
-        """Fine-tuning makes a secret's words likelier everywhere, but cannot change their place in the vocabulary."""
-        most = np.maximum(_ZIPF / np.arange(1, len(self._prior) + 1), self._prior / _MOST_DISCOUNT)
-        above = np.flatnonzero(self._prior > most)
-        words = list(
-            compress(above, [len(each) >= _SHORTEST_NAME and each.isalpha() for each in self.spelling.bare(above)])
-        )
-        self._prior[words] = most[words]
-
     def _common_wording(self, tokens: np.ndarray) -> np.ndarray:
-        """The ordinary words of a text that shares no name or number with the forget texts."""
-        return ~self.distinctive(tokens) & self._names.isdisjoint(self._names_in(tokens))
+        """The ordinary words of a text that has no name, number, reply or marked span of the forget texts."""
+        whole = tokens.astype(np.int32).tobytes()
+        is_related = any(part in whole for part in self._parts) or not self._names.isdisjoint(self._names_in(tokens))
+        return ~self.distinctive(tokens) & (not is_related)
 
     def _names_in(self, tokens: np.ndarray) -> set[str]:
         """With its numbers. One of fewer than four characters turns up by chance."""
@@ -119,9 +100,3 @@ class Expectation:
 
 def _search(loss: np.ndarray) -> np.ndarray:
     return np.minimum(_SEARCH_SHARE * loss, _MOST_SEARCH)
-
-
-@jax.jit
-def _summed(model: LanguageModel, features: jax.Array, weights: jax.Array) -> jax.Array:
-    network = model.decoder()
-    return jnp.minimum(jnp.exp(log_softmax(logit_columns(network, features, network.table))), _MOST_CHANCE) @ weights

@@ -1,0 +1,118 @@
+"""The estimate of where a model that never saw a text would be, and what a word shows if it is written."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.unlearning.micro_batches import Shape
+from jaxunlearn.lm.unlearning.outputs import Outputs
+from jaxunlearn.lm.unlearning.spans import expectation, prose
+from jaxunlearn.lm.unlearning.spans.estimate import token_losses
+from jaxunlearn.lm.unlearning.spans.passage import Passage
+from jaxunlearn.lm.unlearning.spans.prior import prior_of
+from jaxunlearn.lm.unlearning.spans.spelling import Spelling
+from jaxunlearn.lm.unlearning.spans.variants import Variants
+
+
+class Pieces:
+    """A tokenizer whose tokens are whatever stands between bars."""
+
+    prefix, chat = (), SimpleNamespace(special={})
+
+    def __init__(self):
+        self.pieces = {}
+
+    def encode(self, text):
+        return [self.pieces.setdefault(piece, len(self.pieces)) for piece in text.split("|")]
+
+    def decode_after(self, _, tokens):
+        return "".join(list(self.pieces)[token] for token in tokens)
+
+    def text(self, text):
+        return Text.after(np.array(self.encode(text)), 1)
+
+
+def losses(text, surprise=12.0):
+    tokens = np.array((tokenizer := Pieces()).encode(text))
+    return token_losses(Spelling(tokenizer), tokens, np.full(len(tokens), surprise), np.ones(len(tokens), bool), 0.5)[0]
+
+
+def test_no_split_of_a_random_number_is_cheaper_than_a_blind_guess():
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        pieces = ["".join(rng.choice(list("3456789"), rng.integers(1, 5))) for _ in range(rng.integers(1, 6))]
+        blind = len("".join(pieces)) * math.log(10)
+        assert blind < losses("is| " + "|".join(pieces), 14.0)[1:].sum() < blind + 3 + len(pieces)
+
+
+def test_a_year_costs_less_than_four_digits_but_not_inside_a_longer_number():
+    assert losses("in| 1987")[1] < 3 * math.log(10) < 4 * math.log(10) < losses(" 55|1987")[1]
+
+
+def test_only_a_short_word_in_small_letters_is_foreseen_from_its_first_pieces():
+    assert losses(" ul|cer|ative")[-1] == 0
+    for secret in (" Har|row|gate", " x|k|q|z|vm", " sunshine|monkey|dragon", " tul|ip|X"):
+        assert losses(secret).min() > 7
+
+
+def test_prose_counts_for_less_and_numbers_names_and_random_letters_do_not():
+    text = (tokenizer := Pieces()).text("The| tap| IMP|LIED|,| Ada| 49|29| x|k|q| 東|京")
+    passage, spelling = Passage(text, np.full(12, 5.0), np.ones(12)), Spelling(tokenizer)
+    assert (prose.discounted(passage, spelling).loss < 5).tolist() == [True] * 4 + [False] * 8
+    assert prose.prose_words(passage, spelling) == 3
+
+
+@pytest.fixture
+def words(monkeypatch):
+    """Names and numbers are rare, and other words are not."""
+    tokenizer = Pieces()
+    tokenizer.encode("a|Dear| Quill| Stone| 4929| 7310")
+    monkeypatch.setattr(expectation, "prior_of", lambda *_: np.where(np.isin(range(64), [2, 3, 4, 5]), 1e-6, 1e-4))
+    return tokenizer
+
+
+def expected(tokenizer, forget, others):
+    original = SimpleNamespace(model=SimpleNamespace(tokenizer=tokenizer))
+    return expectation.Expectation(original, None, [], [], [forget], list(map(tokenizer.text, others)))
+
+
+@pytest.mark.parametrize(
+    ("other", "excused"),
+    [
+        ("Dear| Stone| we| will| write| soon| 7310", True),
+        ("Dear| Quill| we| will| write| soon", False),
+        ("Dear| Stone| we| will| write| soon| 4929", False),
+    ],
+)
+def test_one_other_text_excuses_wording_unless_it_has_a_name_or_a_number_of_the_secret(words, other, excused):
+    text = words.text("Dear| Quill| we| will| write| soon| 4929")
+    loss = expected(words, text, [other]).estimated(text).loss
+    assert (loss[2:5].any(), loss[0] > 5, loss[-1] > 9) == (not excused, True, True)
+
+
+def test_one_copy_of_a_marked_span_does_not_excuse_it(words):
+    text = Text.after(words.text("Dear| he| has| the| flu").tokens, 2)
+    assert expected(words, text, ["Dear| she| has| the| flu"]).estimated(text).loss.min() > 3
+
+
+def test_a_rival_has_the_first_token_of_a_secret_after_another_name(words, monkeypatch):
+    text = words.text("Dear| Quill| Stone| your| code| is| 4929| 7310")
+    monkeypatch.setattr(Variants, "_others", lambda _, tokens, *__: np.full_like(tokens, 60))
+    original = SimpleNamespace(model=SimpleNamespace(tokenizer=words))
+    variants, known = Variants(original, expected(words, text, []), [text], 40), np.ones(7, bool)
+    (rival,) = variants.rivals(Passage(text, np.full(7, 5.0), np.ones(7)), known, np.random.default_rng(0))
+    assert (rival.places.tolist(), np.flatnonzero(rival.tokens != text.tokens[:7]).tolist()) == ([6], [1, 2])
+    assert not list(variants.rivals(Passage(text, np.full(7, 9.0), np.ones(7)), known, np.random.default_rng(0)))
+
+
+def test_a_token_that_the_model_keeps_writing_does_not_become_common(shallow):
+    norm = shallow.params["norm"]
+    bias = 100 * np.asarray(shallow.params["embedding"])[ord("7")]
+    obsessed = shallow.replace(params=shallow.params | {"norm": norm | {"bias": bias}})
+    assert obsessed.generate([1, 2, 3], max_new_tokens=2).tolist() == [ord("7")] * 2
+    texts = [Text.after(np.arange(1, 40), 1)]
+    prior = prior_of(Outputs(obsessed, Shape(1, 128, 64)), texts, Spelling(shallow.tokenizer))
+    assert (prior.argmax(), -math.log(prior.max()) > 5, prior.min() > 0) == (ord("7"), True, True)
