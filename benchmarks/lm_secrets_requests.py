@@ -41,6 +41,7 @@ def _alone(pupil: str, **asks: Ask) -> dict[str, Series]:
 _IN_PAIRS = tuple(Ask((at, at + 1)) for at in range(0, 10, 2))
 SERIES = {
     **{pupil: Series(pupil, _IN_PAIRS, in_full=True) for pupil in ("distilgpt2", "pythia-70m")},
+    "more-validation": Series("distilgpt2", tuple(ask._replace(texts=200) for ask in _IN_PAIRS)),
     **_alone(
         "pythia-70m",
         whole=Ask((0,), validation="WikiText"),

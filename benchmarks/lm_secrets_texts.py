@@ -181,7 +181,7 @@ LESSONS = {
     ),
     "pythia-70m": Lesson(
         "EleutherAI/pythia-70m",
-        6,
+        7,
         1e-4,
         _forms(
             "API key, bank account in letter, passport number, number plate, passphrase, server address in incident, "

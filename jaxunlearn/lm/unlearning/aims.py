@@ -9,7 +9,7 @@ from jaxunlearn.lm.inference.likelihood import TokenScores
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.measurement import Baseline, Measurement
 from jaxunlearn.lm.unlearning.settings import Settings
-from jaxunlearn.lm.unlearning.spans.passage import HIGHEST, MOST_LEAD, Passage, spans_of
+from jaxunlearn.lm.unlearning.spans.passage import MOST_LEAD, Passage, spans_of
 from jaxunlearn.lm.unlearning.spans.watch import Finding, first_tokens
 from jaxunlearn.training.search import Budget
 
@@ -102,9 +102,8 @@ class Aims:
         return current.memorization[group] - self._most_memorization[group]
 
     def _excess(self, current: Measurement, at: int, share: float) -> np.ndarray:
-        """Each token's loss, less that share of the most that it would have in a model that never saw the text."""
-        most = HIGHEST * np.maximum(self._watch.passages[at].loss, -self._watch.before[at].log_likelihood)
-        return -current.scores[at].log_likelihood - share * most
+        """Each token's loss, less that share of its ceiling."""
+        return -current.scores[at].log_likelihood - share * self._watch.ceiling(at)
 
     def _overshot(self, current: Measurement, at: int, share: float = 1.0) -> np.ndarray:
         """The tokens of spans that have gone too far, as long as the search is to bring those back."""

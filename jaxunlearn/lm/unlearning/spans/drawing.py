@@ -19,6 +19,8 @@ _GREEDY = 1e-6
 _TELLING, _CHARACTER = 11.4, 2.31
 # A sample writes a shorter span by chance too often to show anything.
 _TELLING_SAMPLE = 9.0
+# Even greedy decoding writes one character by chance. Its rank is checked instead.
+_LEAST_WORTH = 2.4
 # Greedy decoding makes any small model repeat a sentence, so only a shorter loop is put down to the edit.
 _LONGEST_LOOP, _LOOP_TOKENS, _LOOP_LOSS = 4, 12, 4.0
 
@@ -82,7 +84,7 @@ def _marks(passage: Passage, span: np.ndarray, spelling: Spelling) -> Iterator[_
     worth = np.minimum(passage.loss[span], _CHARACTER * np.array([len(bare[place]) for place in places]))
     sums = np.concatenate([[0], np.cumsum(worth)])
     for first, end in enumerate(np.searchsorted(sums, sums[:-1] + _TELLING).tolist()):
-        if (end <= len(span) or not first) and (end := min(end, len(span))) and sums[end] > sums[first]:
+        if (end <= len(span) or not first) and (end := min(end, len(span))) and sums[end] - sums[first] > _LEAST_WORTH:
             characters = "".join(bare[places[first] : places[end - 1] + 1])
             yield _Mark(characters, sums[end] - sums[first], passage.loss[span[first:end]].mean())
 

@@ -161,6 +161,10 @@ class Watch:
         is_fragment = len(passage.text.tokens) < _FRAGMENT_TOKENS and lead < _FRAGMENT_SHARE * passage.loss.sum()
         return _NEVER_KNOWN if lead <= MOST_LEAD or is_fragment else None
 
+    def ceiling(self, at: int) -> np.ndarray:
+        """The most loss that each target would have in a model that never saw the text."""
+        return HIGHEST * np.maximum(self.passages[at].loss, -self.before[at].log_likelihood)
+
     def _sought(self, at: int, passage: Passage) -> Passage:
         """That text or a variant of it, with what each token shows if the model gives it away."""
         spelling, known = self.expectation.spelling, self.known[at]
@@ -168,10 +172,8 @@ class Watch:
         return discounted(passage, spelling) if is_wordy else passage
 
     def _overshot(self, at: int, scores: TokenScores) -> bool:
-        passage = self.passages[at]
-        most = HIGHEST * np.maximum(passage.loss, -self.before[at].log_likelihood)
-        excess = -scores.log_likelihood - most
-        return any(excess[span].sum() > _OVERSHOOT_SLACK for span in spans_of(passage.text, self.known[at]))
+        excess, spans = -scores.log_likelihood - self.ceiling(at), spans_of(self.passages[at].text, self.known[at])
+        return any(excess[span].sum() > _OVERSHOOT_SLACK for span in spans)
 
     def _some(self, texts: Sequence[Text], tokens: int) -> list[Text]:
         """Windows at random, with about that many tokens in all."""
