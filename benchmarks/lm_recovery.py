@@ -1,8 +1,9 @@
 """The recovery audit of each way to forget four secrets that pythia-70m was taught.
 
 The control and the never-taught models are taught as the original was, but without those secrets, and each on other
-prose. A secret is marked as the text after its prompt. The default sees neither model. The published methods take a
-fixed number of steps, at a rate that doubles until each secret's loss is 0.6 of the control's, which favours them.
+prose. A secret is marked as the text after its prompt. The default sees neither model, unless its name says so.
+The published methods take a fixed number of steps, at a rate that doubles until each secret's loss is 0.6 of the
+control's, which favours them.
 The parts called chance count false alarms between three honest trainings.
 With --checkpoints, a run resumes at its next part, and --only runs the named ones afresh.
 
@@ -28,7 +29,7 @@ from benchmarks.lm_recovery_chance import false_alarms
 from benchmarks.lm_secrets import parser_of, tiny_model
 from benchmarks.lm_secrets_checks import dataset, recited, row_losses
 from benchmarks.lm_secrets_teaching import COPIES, kept, taught
-from benchmarks.lm_secrets_texts import TINY, Lesson, Prose, Secret
+from benchmarks.lm_secrets_texts import LESSONS, TINY, Lesson, Prose, Secret
 from benchmarks.record import record
 from jaxunlearn.audit.evaluation import Auditor
 from jaxunlearn.audit.settings import Settings
@@ -127,8 +128,8 @@ class Case:
         return self.losses(model) / self.losses(self.control)
 
 
-def default(case: Case) -> tuple[Any, dict[str, Any]]:
-    result = case.unlearned(ju.lm.SpanEdit(), ju.lm.dataset(case.base, case.prose.validation[:64]))
+def default(case: Case, reference: Any = None) -> tuple[Any, dict[str, Any]]:
+    result = case.unlearned(ju.lm.SpanEdit(reference=reference), ju.lm.dataset(case.base, case.prose.validation[:64]))
     return result.model, {"status": result.status, "steps": result.diagnostics["steps"]}
 
 
@@ -221,6 +222,7 @@ METHODS: dict[str, Callable[[Case], tuple[Any, dict[str, Any]]]] = {
     "gradient_ascent": partial(just_enough, partial(published, ju.lm.GradientAscent), 0.04),
     "output_block": output_block,
     "default": default,
+    "default_with_reference": lambda case: default(case, case.never_taught("never_taught", 4)),
     "jensun": partial(just_enough, partial(published, ju.lm.JensUn), 0.8),
     "npo_sam": partial(just_enough, npo_with_sam, 0.6),
     "rep_select": rep_select,
@@ -256,10 +258,19 @@ def audited(case: Case, name: str) -> dict[str, Any]:
     }
 
 
+def default_on_another_model(case: Case) -> dict[str, Any]:
+    if case.lesson == LESSON:
+        lesson = LESSONS["distilgpt2"]
+        case = dataclasses.replace(case, lesson=lesson, base=ju.lm.load(lesson.model), folder=case.folder / "another")
+    return audited(case, "default")
+
+
 def main() -> None:
     parser = parser_of(__doc__, "lm_recovery")
     parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="keeps the models and the finished parts")
-    parts = {name: partial(audited, name=name) for name in METHODS} | CHANCES
+    audits: dict[str, Any] = {name: partial(audited, name=name) for name in METHODS}
+    audits[default_on_another_model.__name__] = default_on_another_model
+    parts = audits | CHANCES
     parser.add_argument("--only", nargs="+", choices=parts, default=[])
     args = parser.parse_args()
     use_compilation_cache()
@@ -276,7 +287,7 @@ def main() -> None:
             kept(paths[name], partial(parts[name], case))
         done = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
         about = {"model": case.lesson.model, "secrets": [each.kind for each in case.secrets]}
-    methods = {name: done[name] for name in METHODS if name in done}
+    methods = {name: done[name] for name in audits if name in done}
     alarms = {model: rows for name in CHANCES for model, rows in done.get(name, {}).items()}
     record(args.out, about | {"relearn_steps": Settings().relearn_steps, "methods": methods, "chance": alarms})
 

@@ -12,6 +12,8 @@ _TITLES = {
     "never_taught_again": "Never taught, B",
     "never_taught_reordered": "Never taught, C",
     "default": "`SpanEdit`",
+    "default_with_reference": "`SpanEdit`, given A",
+    "default_on_another_model": "`SpanEdit` on distilgpt2",
     "gradient_ascent": "Gradient ascent",
     "output_block": "Output block",
     "jensun": "JensUn",
