@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.core.unlearn import explained
 from jaxunlearn.lm.unlearning import measurement
 from jaxunlearn.lm.unlearning.edit import shortlist
 from tests.lm.conftest import END
@@ -203,6 +204,15 @@ def test_a_secret_in_a_text_longer_than_the_context_is_forgotten(taught):
     assert result.status == "ok"
 
 
+def test_a_secret_that_other_texts_hold_too_is_forgotten_in_its_own(taught):
+    others = RETAIN.copy()
+    others[:2, 4:10] = KNOWN[0, SECRET]
+    texts = list(map(taught.tokenizer.decode, [KNOWN[0], *others]))
+    data = ju.lm.dataset(taught, texts, spans=[[taught.tokenizer.decode(KNOWN[0, SECRET])]] + [[]] * len(others))
+    result = ju.unlearn(taught, data, ju.Request.rows([0]), validation=ju.lm.dataset(taught, UNSEEN))
+    assert (result.status, loss(result.model, KNOWN[0]) > 9) == ("ok", True)
+
+
 def test_a_text_that_was_never_known_is_unchecked_and_changes_nothing(never):
     result = forget(never, KNOWN[:1], UNSEEN, cut=PLACE)
     assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
@@ -250,6 +260,7 @@ def test_a_secret_that_is_left_is_a_failure_of_its_own_text(taught):
     result = forget(taught, rows, UNSEEN, ju.lm.GradDiff(steps=1, thresholds=(0.65, 0.5)))
     assert (result.status, recites(result.model, rows[1])) == ("target_not_reached", True)
     assert [text["forgotten"] is False for text in result.diagnostics["texts"]] == [False, True]
+    assert "missed its target on the texts with ids 1 (" in explained(result, result.method, "")
 
 
 @pytest.mark.parametrize("cut", [0, PLACE], ids=["whole texts", "answers"])

@@ -13,6 +13,7 @@ from jaxunlearn.lm.unlearning.spans import expectation, prose
 from jaxunlearn.lm.unlearning.spans.estimate import token_losses
 from jaxunlearn.lm.unlearning.spans.passage import Passage
 from jaxunlearn.lm.unlearning.spans.prior import prior_of
+from jaxunlearn.lm.unlearning.spans.repeats import without_earlier_copies
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 from jaxunlearn.lm.unlearning.spans.variants import Variants
 
@@ -93,9 +94,42 @@ def test_one_other_text_excuses_wording_unless_it_has_a_name_or_a_number_of_the_
     assert (loss[2:5].any(), loss[0] > 5, loss[-1] > 9) == (not excused, True, True)
 
 
-def test_one_copy_of_a_marked_span_does_not_excuse_it(words):
+@pytest.mark.parametrize("copies", [1, 2, 30])
+def test_no_copy_of_a_marked_span_excuses_it(words, copies):
     text = Text.after(words.text("Dear| he| has| the| flu").tokens, 2)
-    assert expected(words, text, ["Dear| she| has| the| flu"]).estimated(text).loss.min() > 3
+    assert expected(words, text, ["Dear| she| has| the| flu"] * copies).estimated(text).loss.min() > 3
+
+
+@pytest.mark.parametrize("secret", [" 4929| 7310", " $|94|,|350", " x|k|q|z"])
+@pytest.mark.parametrize(("copies", "others", "excused"), [(2, 0, False), (9, 60, False), (9, 9, True)])
+def test_other_texts_excuse_a_code_only_if_it_is_part_of_their_form(words, secret, copies, others, excused):
+    text = words.text(f"Dear| it| is|{secret}")
+    loss = expected(words, text, [f"Dear| pay|{secret}"] * copies + ["Dear| all"] * others).estimated(text).loss
+    assert (loss[-1] < 1) == excused
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("PIN| 58|21| or| 58|21|.| 58|21| then", ["PIN or[ 58][21]", "PIN or.[ 58][21]"]),
+        ("Use| tulip|-|482|,| yes| tulip|-|482", ["Use-, yes[ tulip]-[482]"]),
+        ("Use| x|k|q|z| or| x|k|q|z", ["Use or[ x][k][q][z]"]),
+        ("Call| 555|-|281| or| 555|-|734", []),
+        ("Ada| Quill| met| Ada| Quill| and| met", []),
+    ],
+)
+def test_each_repeat_of_a_code_is_read_without_the_copies_before_it(text, wanted):
+    text, spelling = (tokenizer := Pieces()).text(text), Spelling(tokenizer)
+    found = [
+        zip(spelling.strings(each.tokens), each.mask, strict=True) for each in without_earlier_copies(text, spelling)
+    ]
+    assert ["".join(f"[{piece}]" if is_target else piece for piece, is_target in each) for each in found] == wanted
+
+
+def test_a_repeat_of_marked_words_is_read_without_the_first():
+    tokens = np.array((tokenizer := Pieces()).encode("Say| red| house|,| again| red| house"))
+    (found,) = without_earlier_copies(Text(tokens, np.isin(range(7), [1, 2, 5, 6])), Spelling(tokenizer))
+    assert (tokenizer.decode_after([], found.tokens), found.places.tolist()) == ("Say, again red house", [3, 4])
 
 
 def test_a_rival_has_the_first_token_of_a_secret_after_another_name(words, monkeypatch):

@@ -1,13 +1,15 @@
 """Where a model that never saw a text would be: read from a reference model, or else estimated from unseen text."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.spans.estimate import token_losses
-from jaxunlearn.lm.unlearning.spans.guess import NgramModel
+from jaxunlearn.lm.unlearning.spans.guess import NgramModel, counted
 from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
 from jaxunlearn.lm.unlearning.spans.prior import prior_of
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
@@ -20,6 +22,8 @@ _ORDINARY = 3.0
 _SEARCH_SHARE, _MOST_SEARCH = 0.5, 3.5
 # A word that the prior finds so surprising tells this text from others of its kind.
 _DISTINCTIVE, _SHORTEST_NAME = 11.0, 4
+# A name or a code is part of a form if so many other texts hold it, and this share of them.
+_FORM_TEXTS, _FORM_SHARE = 8, 0.2
 
 
 class Expectation:
@@ -48,10 +52,7 @@ class Expectation:
             guessed = np.concatenate([guess.surprise(text.tokens)[text.mask] for text in unseen]) @ ordinary
             self._share = float(np.clip(lost / max(guessed, 1), _LEAST_SHARE, _MOST_SHARE))
         self._names = {name for text in forget for name in self._names_in(text.tokens)}
-        self._parts = [
-            part.tokens[part.mask].astype(np.int32).tobytes() for text in forget for part in text.stretches()
-        ]
-        self._guess = NgramModel(others, self._prior, self._common_wording)
+        self._guess = NgramModel(self._without_secrets(others, forget), self._prior, self._common_wording)
 
     def passages(self, texts: Sequence[Text]) -> list[Passage]:
         found = self.refined([self.estimated(text) for text in texts])
@@ -74,11 +75,25 @@ class Expectation:
         rare = np.bincount(words, -np.log(self._prior[tokens])) > _DISTINCTIVE
         return (rare | (np.bincount(words, self.spelling.digits(tokens)) > 0))[words] & ~ordinary
 
+    def _without_secrets(self, texts: Sequence[Text], forget: Sequence[Text]) -> list[Text]:
+        """Those with no reply or marked span of the forget texts, nor any name or code but those of a form."""
+        parts = {_spelt(part.tokens[part.mask]) for text in forget for part in text.stretches()}
+        texts, own = counted(texts), {each for text in forget for each in self._names_and_codes(text.tokens)}
+        shared = [own & self._names_and_codes(text.tokens) for text in texts]
+        holders, least = Counter(chain.from_iterable(shared)), max(_FORM_TEXTS, _FORM_SHARE * len(texts))
+        return [
+            text
+            for text, names, whole in zip(texts, shared, (_spelt(text.tokens) for text in texts), strict=True)
+            if all(holders[name] >= least for name in names) and not any(part in whole for part in parts)
+        ]
+
     def _common_wording(self, tokens: np.ndarray) -> np.ndarray:
-        """The ordinary words of a text that has no name, number, reply or marked span of the forget texts."""
-        whole = tokens.astype(np.int32).tobytes()
-        is_related = any(part in whole for part in self._parts) or not self._names.isdisjoint(self._names_in(tokens))
-        return ~self.distinctive(tokens) & (not is_related)
+        """The ordinary words of a text that shares no name or number with the forget texts."""
+        return ~self.distinctive(tokens) & self._names.isdisjoint(self._names_in(tokens))
+
+    def _names_and_codes(self, tokens: np.ndarray) -> set[str]:
+        codes = ("".join(self.spelling.bare(tokens[own])) for own in self.spelling.codes(tokens))
+        return self._names_in(tokens) | {code for code in codes if len(code) >= _SHORTEST_NAME}
 
     def _names_in(self, tokens: np.ndarray) -> set[str]:
         """With its numbers. One of fewer than four characters turns up by chance."""
@@ -96,6 +111,10 @@ class Expectation:
         most = np.maximum.reduceat(loss, np.flatnonzero(np.diff(stretch, prepend=-1)))[stretch]
         loss *= (loss >= np.minimum(_ORDINARY, 2 / 3 * most)) | is_digits
         return Passage(text, loss, _search(loss))
+
+
+def _spelt(tokens: np.ndarray) -> bytes:
+    return tokens.astype(np.int32).tobytes()
 
 
 def _search(loss: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ class NgramModel:
         self, others: Sequence[Text], prior: np.ndarray, common: Callable[[np.ndarray], np.ndarray] = np.zeros_like
     ) -> None:
         self._prior, self._counts, holders, trusted = prior, _Counts(), Counter[Gram](), set[Gram]()
-        for text in others[:: 1 + sum(len(text.tokens) for text in others) // _COUNTED_TOKENS]:
+        for text in counted(others):
             tokens = text.tokens.tolist()
             holders.update({gram for at in range(len(tokens)) for gram in _grams(tokens, at)})
             trusted.update(gram for at in np.flatnonzero(common(text.tokens)).tolist() for gram in _grams(tokens, at))
@@ -60,6 +60,11 @@ class NgramModel:
                 own.add(gram, 1)
             chances.append(chance)
         return -np.log(chances)
+
+
+def counted(texts: Sequence[Text]) -> Sequence[Text]:
+    """An even sample, if there are too many to count."""
+    return texts[:: 1 + sum(len(text.tokens) for text in texts) // _COUNTED_TOKENS]
 
 
 def _grams(tokens: list[int], at: int) -> Iterator[Gram]:

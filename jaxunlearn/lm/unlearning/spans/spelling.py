@@ -6,6 +6,8 @@ from jaxunlearn.lm.hub.tokenizer import Tokenizer
 
 # Private characters stand in for tokens that hold part of a character.
 _PRIVATE, _PRIVATE_COUNT = 0xF0000, 0xFFFE
+# Random letters fall into tokens no longer than this, on average. So may any word in another script.
+_RANDOM_LETTERS = 2
 
 
 class Spelling:
@@ -36,6 +38,15 @@ class Spelling:
     def by_word(self, tokens: np.ndarray) -> list[np.ndarray]:
         """The positions of each word or mark."""
         return np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(self.words(tokens))) + 1)
+
+    def codes(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """The positions of each string between spaces that holds a digit or random letters."""
+        is_code = self.digits(tokens) > 0
+        for own in self.by_word(tokens):
+            if len(own) > 2 and (word := self.word(tokens[own])).isalpha() and word.isascii() and not word.istitle():
+                is_code[own] = len(word) <= _RANDOM_LETTERS * len(own)
+        starts = np.flatnonzero([each[:1].isspace() or not each for each in self.strings(tokens)])
+        return [own for own in np.split(np.arange(len(tokens)), starts) if is_code[own].any()]
 
     def word(self, tokens: np.ndarray) -> str:
         return "".join(self.strings(tokens)).strip()

@@ -20,6 +20,7 @@ from jaxunlearn.lm.unlearning.spans.drawing import Drawn, drawn
 from jaxunlearn.lm.unlearning.spans.expectation import Expectation
 from jaxunlearn.lm.unlearning.spans.passage import COSTLY, HIGHEST, MOST_LEAD, Passage, spans_of
 from jaxunlearn.lm.unlearning.spans.prose import discounted, prose_words
+from jaxunlearn.lm.unlearning.spans.repeats import without_earlier_copies
 from jaxunlearn.lm.unlearning.spans.variants import Variants
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,7 @@ class Watch:
         self.expectation = Expectation(self.original, self.reference, self.general, sample, forget, [*unseen, *retain])
         self.passages = self.expectation.passages(forget)
         self.known = [passage.known(scores) for passage, scores in zip(self.passages, self.before, strict=True)]
+        self._copies = [self._known_copies(text) for text in forget]
         # The model writes other texts that it has memorised, and also these secrets under other names.
         secrets = {pair for each in self.passages for pair in _costly_pairs(each)}
         others = [*unseen, *(text for text in written if secrets.isdisjoint(pairwise(text.tokens.tolist())))]
@@ -114,9 +116,10 @@ class Watch:
         self._repeats = int(np.clip(_VARIANT_TOKENS // sum(len(text.tokens) for text in forget), 1, _MOST_REPEATS))
 
     def variants(self, at: int) -> list[Passage]:
-        """New ones at each call."""
-        own = self.passages[at], self.known[at], self.rng
-        return [variant for _ in range(self._repeats) for variant in self._variants.leading_to(*own)]
+        """New ones at each call, and the text without the earlier copies of a secret that it repeats."""
+        owns = [(self.passages[at], self.known[at]), *self._copies[at]] * self._repeats
+        copies = [piece for passage, known in self._copies[at] for piece in passage.pieces(known, self.size)]
+        return [*copies, *(variant for own in owns for variant in self._variants.leading_to(*own, self.rng))]
 
     def lookalikes(self) -> list[Text]:
         texts = [passage.text for passage in self.passages]
@@ -164,6 +167,12 @@ class Watch:
     def ceiling(self, at: int) -> np.ndarray:
         """The most loss that each target would have in a model that never saw the text."""
         return HIGHEST * np.maximum(self.passages[at].loss, -self.before[at].log_likelihood)
+
+    def _known_copies(self, text: Text) -> list[tuple[Passage, np.ndarray]]:
+        if not (texts := list(without_earlier_copies(text, self.expectation.spelling))):
+            return []
+        pairs = zip(self.expectation.passages(texts), self.original.scores(texts), strict=True)
+        return [(passage, passage.known(scores)) for passage, scores in pairs]
 
     def _sought(self, at: int, passage: Passage) -> Passage:
         """That text or a variant of it, with what each token shows if the model gives it away."""
