@@ -1,5 +1,7 @@
 """The losses of an edit on a shortlist of the vocabulary, against plain formulas on all of it."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,11 @@ import pytest
 
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.edit import goal
+from jaxunlearn.lm.unlearning.edit.rounds import Rounds
 from jaxunlearn.lm.unlearning.edit.shortlist import Head, Shortlist
+from jaxunlearn.lm.unlearning.spans.drawing import Drawn
 from jaxunlearn.lm.unlearning.spans.passage import Passage
+from jaxunlearn.lm.unlearning.spans.watch import Finding
 
 RNG = np.random.default_rng(0)
 ROWS, FEATURES, BEFORE = (RNG.normal(size=(count, 6)).astype(np.float32) for count in (9, 4, 4))
@@ -69,3 +74,15 @@ def test_a_shortlist_holds_the_likely_tokens_and_gives_sums_without_bias():
     assert all(each.offsets[-1] == 0 for each in samples)
     sums = [values[each.tokens] @ np.exp(each.offsets) for each in samples]
     assert np.mean(sums) == pytest.approx(values.sum(), rel=0.01)
+
+
+def test_a_token_that_has_its_loss_and_ranks_too_high_is_sent_further_but_never_too_far():
+    passage = Passage(Text.after(np.arange(4), 1), np.full(3, 7.0), np.full(3, 3.5))
+    scores = SimpleNamespace(log_likelihood=np.array([-6.5, -7.0, -1.0]), rank=np.array([2, 400, 1]))
+    rounds = Rounds(SimpleNamespace(passages=[passage], reference=True), None, False, None)
+    finding, found = Finding(scores, passage.lead(scores), False, [], Drawn([], [])), []
+    for _ in range(3):
+        rounds._learn_from(0, finding)
+        found.append(rounds._goals[0].copy())
+    assert found[0][0] > 9.5
+    np.testing.assert_allclose(found[-1], [1.6 * 7, 7, 7])

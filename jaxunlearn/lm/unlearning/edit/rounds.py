@@ -16,7 +16,7 @@ from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.shortlist import Shortlist
 from jaxunlearn.lm.unlearning.edit.solver import solved
 from jaxunlearn.lm.unlearning.progress import Progress
-from jaxunlearn.lm.unlearning.spans.passage import Passage, search_cost
+from jaxunlearn.lm.unlearning.spans.passage import HIGHEST, MOST_LEAD, Passage, search_cost
 from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch, first_tokens
 from jaxunlearn.training.search import Budget
 
@@ -68,9 +68,14 @@ class Rounds:
 
     def _learn_from(self, at: int, finding: Finding) -> None:
         self._failures[:0] = self._no_likelier([*finding.drawn.leaks, *finding.drawn.loops, *finding.variants])
-        scores, goals = finding.scores, self._goals[at]
-        reached = -scores.log_likelihood > goals - _FURTHER
-        goals += _FURTHER * (reached & (search_cost(scores) < self._watch.passages[at].search - _FURTHER))
+        scores, goals, passage = finding.scores, self._goals[at], self._watch.passages[at]
+        missing = passage.search - search_cost(scores)
+        if finding.lead <= MOST_LEAD:
+            goals += _FURTHER * ((-scores.log_likelihood > goals - _FURTHER) & (missing > _FURTHER))
+        else:
+            # A round ends on its mean loss, so a small rise would hardly move a few tokens among many.
+            stuck = (-scores.log_likelihood > passage.loss - _FURTHER) & (missing > _FURTHER / 2)
+            goals[:] = np.maximum(goals, np.minimum(goals + stuck * (missing + _FURTHER), HIGHEST * passage.loss))
 
     def _no_likelier(self, variants: Sequence[Passage]) -> list[Passage]:
         """A token that was already unlikely after those words stays where it was, unless a reference says otherwise."""
