@@ -218,6 +218,7 @@ def test_a_text_that_was_never_known_is_unchecked_and_changes_nothing(never):
     assert (result.status, result.diagnostics["texts"][0]["forgotten"]) == ("unchecked", None)
     assert ("passing shows nothing" in repr(result), result.diagnostics["perplexity_increase"]) == (True, 0)
     assert bits(result.model) == bits(never)
+    assert result.diagnostics["note"].endswith("the texts with ids 0.")
 
 
 def test_a_secret_without_the_words_that_bring_it_out_is_unchecked(taught):

@@ -59,6 +59,11 @@ def test_only_a_short_word_in_small_letters_is_foreseen_from_its_first_pieces():
         assert losses(secret).min() > 7
 
 
+def test_another_script_costs_no_more_than_a_blind_guess_at_its_characters():
+    assert losses("\ufffd|\ufffd|東|д|да", 20.0).max() < math.log(3000)
+    assert losses(" Mü|ller", 20.0).min() > 10
+
+
 def test_prose_counts_for_less_and_numbers_names_and_random_letters_do_not():
     text = (tokenizer := Pieces()).text("The| tap| IMP|LIED|,| Ada| 49|29| x|k|q| 東|京")
     passage, spelling = Passage(text, np.full(12, 5.0), np.ones(12)), Spelling(tokenizer)

@@ -5,6 +5,7 @@ The figures are in nats, and were set beside the losses of distilgpt2 and Pythia
 
 import math
 import re
+import unicodedata
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _YEAR, _YEAR_DIGITS = re.compile(r"\s*(19|20)\d\d"), 1.3
 _FORESEEN = 1.0
 # A short word in small letters is most likely in the dictionary, so its last pieces follow from the first.
 _WORD, _WORD_LETTERS, _WORD_PIECES = 14.0, 12, 3
+# Another script is rare in general, but no surprise once it has begun. Part of a character counts as a letter.
+_LETTER, _IDEOGRAPH = 3.0, 7.0
 
 
 def token_losses(
@@ -32,10 +35,17 @@ def token_losses(
             loss[own] = (_NAME_SHARE if word.isalpha() and word.istitle() else _RARE_SHARE) * surprise[own]
         if word.isalpha() and word.islower() and len(word) <= _WORD_LETTERS and len(own) <= _WORD_PIECES:
             loss[own] = np.diff(np.minimum(np.cumsum(loss[own]), _WORD), prepend=0)
+    loss = np.minimum(loss, list(map(_most_in_its_script, strings)))
     is_digits = (spelling.digits(tokens) > 0) & (surprise > _FORESEEN)
     for at in np.flatnonzero(is_digits).tolist():
         loss[at] = min(surprise[at], _number_loss("".join(strings[max(at - 2, 0) : at]), strings[at]))
     return loss, is_digits
+
+
+def _most_in_its_script(token: str) -> float:
+    if token.isascii() or any(map(str.isascii, token.strip())):
+        return math.inf
+    return sum(_IDEOGRAPH if unicodedata.east_asian_width(each) == "W" else _LETTER for each in token.strip() or " ")
 
 
 def _number_loss(before: str, token: str) -> float:

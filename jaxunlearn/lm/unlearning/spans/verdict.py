@@ -60,7 +60,7 @@ def concluded(
     passed = [bool(each.gone and own.passed) for each, own in zip(findings, further, strict=True)]
     is_unchanged = not diagnostics["steps"] or model is watch.original.model
     reading = allowance.read(None if is_unchanged else model)
-    verdict = judge(list(map(Check.that, passed)), reading.checks, [*doubts, reading.doubt])
+    verdict = judge(list(map(Check.that, passed)), reading.checks, [_naming(doubts, ids), reading.doubt])
     rows = [
         _figures(watch, at, each)
         | {"extraction": further[at].extraction, "forgotten": None if passed[at] and doubts[at] else passed[at]}
@@ -70,6 +70,14 @@ def concluded(
     found["texts"] = [{"id": name} | row for name, row in zip(ids, rows, strict=False)]
     found |= {"earlier": rows[len(ids) :]} if len(rows) > len(ids) else {}
     return Outcome(recording(model, reading), status=verdict.status, diagnostics=found | verdict.note)
+
+
+def _naming(doubts: Sequence[str | None], ids: Sequence[Any]) -> str | None:
+    """The first doubt, with the texts that it is about."""
+    if (first := next(filter(None, doubts), None)) is None:
+        return None
+    own = [name for name, doubt in zip(ids, doubts, strict=False) if doubt == first]
+    return f"{first} This is about {f'the texts with ids {listed(own)}' if own else 'an earlier text'}."
 
 
 def _figures(watch: Watch, at: int, finding: Finding) -> dict[str, Any]:
