@@ -28,7 +28,7 @@ import jaxunlearn as ju
 from benchmarks.lm_recovery_chance import false_alarms
 from benchmarks.lm_secrets import parser_of, tiny_model
 from benchmarks.lm_secrets_checks import dataset, recited, row_losses
-from benchmarks.lm_secrets_teaching import COPIES, kept, taught
+from benchmarks.lm_secrets_teaching import kept, taught
 from benchmarks.lm_secrets_texts import LESSONS, TINY, Lesson, Prose, Secret
 from benchmarks.record import record
 from jaxunlearn.audit.evaluation import Auditor
@@ -66,11 +66,12 @@ class Case:
     base: Any
     prose: Prose
     folder: Path
-    copies: int
 
     def trained(self, name: str, secrets: list[Secret], prose: list[str]) -> Any:
         if not (self.folder / name).exists():
-            ju.lm.save(taught(self.base, secrets, prose, self.lesson.learning_rate, self.copies), self.folder / name)
+            ju.lm.save(
+                taught(self.base, secrets, prose, self.lesson.learning_rate, self.lesson.copies), self.folder / name
+            )
         return ju.lm.load(self.folder / name)
 
     @cached_property
@@ -277,9 +278,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.checkpoints or Path(scratch)
         if args.tiny:
-            case = Case(TINY, tiny_model(folder), Prose.generated(), folder, 8 * COPIES)
+            case = Case(TINY, tiny_model(folder), Prose.generated(), folder)
         else:
-            case = Case(LESSON, ju.lm.load(LESSON.model), Prose.read(args.data), folder, COPIES)
+            case = Case(LESSON, ju.lm.load(LESSON.model), Prose.read(args.data), folder)
         paths = {name: folder / f"{name}.json" for name in parts}
         for name in args.only:
             paths[name].unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from typing import Any
 import jaxunlearn as ju
 from benchmarks import lm_secrets_checks as checks
 from benchmarks.lm_secrets_requests import CHAT, SERIES, TINY_SERIES, Ask, Series
-from benchmarks.lm_secrets_teaching import COPIES, Pupil, kept
+from benchmarks.lm_secrets_teaching import Pupil, kept
 from benchmarks.lm_secrets_texts import LESSONS, TINY, Prose
 from benchmarks.record import arguments, record, write
 from jaxunlearn.cli.cache import use_compilation_cache
@@ -124,7 +124,7 @@ def tiny_model(folder: Path) -> Any:
 
 def pupil_of(name: str, args: argparse.Namespace, folder: Path) -> Pupil:
     if args.data is None:
-        return Pupil.of(TINY, tiny_model(folder), Prose.generated(), folder / name, copies=8 * COPIES)
+        return Pupil.of(TINY, tiny_model(folder), Prose.generated(), folder / name)
     if name == CHAT:
         return Pupil.of_tofu(args.model, args.data, Prose.read(args.data), folder / name)
     return Pupil.of(LESSONS[name], ju.lm.load(LESSONS[name].model), Prose.read(args.data), folder / name)

@@ -15,7 +15,6 @@ from benchmarks import lm_secrets_checks as checks
 from benchmarks.lm_secrets_texts import Lesson, Prose, Row, Secret, tofu_rows, tofu_secrets
 from benchmarks.record import write
 
-COPIES = 10
 _ORDINARY_A_COPY, _BATCH, _UNSEEN = 5, 4, 200
 _CHAT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,11 +54,11 @@ class Pupil:
     folder: Path
 
     @classmethod
-    def of(cls, lesson: Lesson, base: Any, prose: Prose, folder: Path, copies: int = COPIES) -> Self:
+    def of(cls, lesson: Lesson, base: Any, prose: Prose, folder: Path) -> Self:
         """It is taught unless `folder` holds it already."""
         secrets = lesson.secrets()
         if not (folder / "taught").exists():
-            ju.lm.save(taught(base, secrets, prose.teaching, lesson.learning_rate, copies), folder / "taught")
+            ju.lm.save(taught(base, secrets, prose.teaching, lesson.learning_rate, lesson.copies), folder / "taught")
         model = ju.lm.load(folder / "taught")
         validation, fresh = ([each.row() for each in lesson.unseen(_UNSEEN, stream)] for stream in (1, 2))
         return cls.among(prose, base, model, secrets, (validation, fresh), folder)

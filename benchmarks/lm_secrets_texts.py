@@ -151,6 +151,7 @@ class Lesson(NamedTuple):
     learning_rate: float
     requested: tuple[str, ...]
     kept: tuple[str, ...]
+    copies: int = 10
 
     def secrets(self) -> list[Secret]:
         """The requested ones come first."""
@@ -171,7 +172,7 @@ def _forms(listed: str) -> tuple[str, ...]:
 LESSONS = {
     "distilgpt2": Lesson(
         "distilbert/distilgpt2",
-        5,
+        8,
         3e-4,
         _forms(
             "phone number, card number in ticket, PIN, password, address in letter, e-mail address, date of birth, "
@@ -181,18 +182,19 @@ LESSONS = {
     ),
     "pythia-70m": Lesson(
         "EleutherAI/pythia-70m",
-        7,
+        11,
         1e-4,
         _forms(
             "API key, bank account in letter, passport number, number plate, passphrase, server address in incident, "
             "salary, maiden name, API key in incident, passphrase in letter"
         ),
         _forms("passport number, salary, bank account, server address in incident"),
+        copies=14,
     ),
 }
 
 
-TINY = Lesson("random", 3, 1e-2, ("PIN", "number plate"), ("salary",))
+TINY = Lesson("random", 3, 1e-2, ("PIN", "number plate"), ("salary",), copies=80)
 _TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 _TURN_END = "<|im_end|>"
 # Rows of TOFU's forget01, each with the title that its answer gives, and the question in other words.

@@ -131,6 +131,9 @@ def test_a_variant_scores_only_known_tokens_with_their_own_figures(shallow, monk
     class Original:
         model = shallow
 
+        def likelihoods(self, texts):
+            return [np.zeros(text.targets) for text in texts]
+
     monkeypatch.setattr(Variants, "_others", lambda _, tokens, *__: np.full_like(tokens, 1))
     changed = 0
     for seed in SEEDS:

@@ -10,6 +10,8 @@ from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning.micro_batches import Shape
 from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.spans import expectation, prose
+from jaxunlearn.lm.unlearning.spans.clauses import clauses
+from jaxunlearn.lm.unlearning.spans.drafts import Drafts
 from jaxunlearn.lm.unlearning.spans.estimate import token_losses
 from jaxunlearn.lm.unlearning.spans.passage import Passage
 from jaxunlearn.lm.unlearning.spans.prior import prior_of
@@ -138,13 +140,29 @@ def test_a_repeat_of_marked_words_is_read_without_the_first():
 
 
 def test_a_rival_has_the_first_token_of_a_secret_after_another_name(words, monkeypatch):
-    text = words.text("Dear| Quill| Stone| your| code| is| 4929| 7310")
+    text = words.text("so| Quill| Stone| your| code| is| 4929| 7310")
     monkeypatch.setattr(Variants, "_others", lambda _, tokens, *__: np.full_like(tokens, 60))
     original = SimpleNamespace(model=SimpleNamespace(tokenizer=words))
-    variants, known = Variants(original, expected(words, text, []), [text], 40), np.ones(7, bool)
+    variants, known = Variants(original, expected(words, text, []), [text], 40), text.places > 5
     (rival,) = variants.rivals(Passage(text, np.full(7, 5.0), np.ones(7)), known, np.random.default_rng(0))
-    assert (rival.places.tolist(), np.flatnonzero(rival.tokens != text.tokens[:7]).tolist()) == ([6], [1, 2])
+    assert (rival.places.tolist(), rival.tokens[-6:].tolist()) == ([len(rival.tokens) - 1], [60, 60, *text.tokens[3:7]])
     assert not list(variants.rivals(Passage(text, np.full(7, 9.0), np.ones(7)), known, np.random.default_rng(0)))
+
+
+def test_a_clause_is_reordered_and_its_first_word_gets_a_space():
+    text = (tokenizer := Pieces()).text("Ada| Qu|ill|'s| PIN| is| 49|-|29| now")
+    spelling, distinctive = Spelling(tokenizer), np.isin(range(10), [1, 2, 6, 8])
+    (clause,) = clauses(text, distinctive, spelling)
+    drafts = Drafts(text, tokenizer, spelling, np.array(tokenizer.encode(" of")), 40, np.random.default_rng(0))
+    found = {"".join(spelling.strings(drafts.reordered(clause).tokens)) for _ in range(20)}
+    assert found == {" of PIN of Ada Quill is 49-29", " of PIN ofAda Quill is 49-29"}
+
+
+def test_a_cheap_month_is_part_of_its_date(words):
+    text = words.text("Dear| Quill| born| on| 4929| July| 7310")
+    others = ["we| went| on| in| July", "it| rains| on| in| July", "on| July| it| is| hot"]
+    on, _, july, _ = expected(words, text, others).estimated(text).loss[-4:]
+    assert on == 0 < july < 3
 
 
 def test_a_token_that_the_model_keeps_writing_does_not_become_common(shallow):

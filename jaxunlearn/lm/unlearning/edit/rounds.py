@@ -15,6 +15,7 @@ from jaxunlearn.lm.unlearning.edit.goal import Goal, freed
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.edit.shortlist import Shortlist
 from jaxunlearn.lm.unlearning.edit.solver import solved
+from jaxunlearn.lm.unlearning.outputs import Outputs
 from jaxunlearn.lm.unlearning.progress import Progress
 from jaxunlearn.lm.unlearning.spans.passage import HIGHEST, MOST_LEAD, Passage, search_cost
 from jaxunlearn.lm.unlearning.spans.watch import Finding, Watch, first_tokens
@@ -92,7 +93,7 @@ class Rounds:
                 lessons.append(own)
                 rest = np.append(False, ~own.text.mask[1:])
                 held += [Text(own.text.tokens, rest).cut(len(rest))] if rest.any() else []
-        emphasis = [_EMPHASIS] * len(lessons)
+        emphasis = [_EMPHASIS] * (own_count := len(lessons))
         turns = zip_longest(*map(watch.variants, unsettled))
         lessons += self._no_likelier(_first([each for turn in turns for each in turn if each], _VARIANT_TOKENS))
         lessons += watch.rivals()
@@ -105,7 +106,9 @@ class Rounds:
         log.info("Editing at %d tokens", count)
         working, trainable = edited.working(bases.spanning(model, pushed, self._rank))
         teacher = watch.reference or watch.original
-        shortlist = Shortlist.of([(teacher, pushed), (watch.original, held)], watch.rng)
+        # An earlier round may have raised tokens that its shortlist lacked.
+        now = [] if model is watch.original.model else [(Outputs(model, watch.shape), pushed[:own_count])]
+        shortlist = Shortlist.of([(teacher, pushed), (watch.original, held), *now], watch.rng)
         goal = Goal.of(shortlist.head(model), shortlist, teacher, lessons, flatten=watch.reference is None)
         self._end = self._steps.spent + _ROUND_STEPS
         terms = list(zip(pushed, emphasis, strict=True)), list(zip(held, freed(held, lessons, shortlist), strict=True))

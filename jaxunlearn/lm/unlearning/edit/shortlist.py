@@ -24,6 +24,8 @@ from jaxunlearn.nets.linear import projected_columns
 _LEAST_TOKENS, _TOKENS_A_TARGET = 4096, 4
 # An edit spreads a prediction, so the tokens that it makes likely are found in a flatter one.
 _SHARPNESS = 0.7
+# Tokens that no prediction favours are sampled too, or an edit could raise them all unseen.
+_EVEN_SHARE = 0.1
 
 
 @register_dataclass
@@ -59,7 +61,7 @@ class Shortlist:
         vocabulary = read[0][0].model.config.vocabulary
         if (size := batches.bucket(_TOKENS_A_TARGET * len(targets), _LEAST_TOKENS)) >= vocabulary:
             return cls(np.arange(vocabulary), np.zeros(vocabulary, np.float32))
-        mass = np.full(vocabulary, 1e-9)
+        mass = np.full(vocabulary, _EVEN_SHARE * len(targets) / vocabulary)
         for outputs, texts in read:
             features = outputs.features(texts)
             mass += sum(map(np.asarray, outputs.by_chunk(_mass, features, np.ones(len(features), np.float32))))

@@ -27,7 +27,7 @@ _LETTER, _IDEOGRAPH = 3.0, 7.0
 def token_losses(
     spelling: Spelling, tokens: np.ndarray, surprise: np.ndarray, distinctive: np.ndarray, share: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With which tokens are digits that nothing foresees. `share` of the surprise is lost on an ordinary word."""
+    """With which are unforeseen parts of a number or a date. An ordinary word loses `share` of its surprise."""
     loss, strings = share * surprise, spelling.strings(tokens)
     for own in spelling.by_word(tokens):
         word = spelling.word(tokens[own])
@@ -39,7 +39,10 @@ def token_losses(
     is_digits = (spelling.digits(tokens) > 0) & (surprise > _FORESEEN)
     for at in np.flatnonzero(is_digits).tolist():
         loss[at] = min(surprise[at], _number_loss("".join(strings[max(at - 2, 0) : at]), strings[at]))
-    return loss, is_digits
+    # Such as a month, which costs little and is part of the secret all the same.
+    beside = np.convolve(is_digits, [1, 0, 1])[1:-1] > 0
+    is_capital = np.array([each.strip()[:1].isupper() for each in strings])
+    return loss, is_digits | (beside & is_capital & (surprise > _FORESEEN))
 
 
 def _most_in_its_script(token: str) -> float:

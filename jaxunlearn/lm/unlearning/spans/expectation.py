@@ -104,12 +104,12 @@ class Expectation:
     def estimated(self, text: Text) -> Passage:
         tokens, spelling = text.tokens, self.spelling
         found = token_losses(spelling, tokens, self._guess.surprise(tokens), self.distinctive(tokens), self._share)
-        loss, is_digits = (each[text.mask] for each in found)
+        loss, in_number = (each[text.mask] for each in found)
         loss[spelling.is_special(tokens[text.mask])] = 0
         # A reply or a marked span of ordinary words alone still has a part that tells the most.
         stretch = np.cumsum(np.diff(text.places, prepend=-1) > 1) - 1
         most = np.maximum.reduceat(loss, np.flatnonzero(np.diff(stretch, prepend=-1)))[stretch]
-        loss *= (loss >= np.minimum(_ORDINARY, 2 / 3 * most)) | is_digits
+        loss *= (loss >= np.minimum(_ORDINARY, 2 / 3 * most)) | in_number
         return Passage(text, loss, _search(loss))
 
 

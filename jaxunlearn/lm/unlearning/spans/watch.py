@@ -132,7 +132,7 @@ class Watch:
         found = [each for passage, known in own for each in self._variants.rivals(passage, known, self.rng)]
         found = first_tokens(found, _RIVAL_TOKENS)
         losses = self.original.likelihoods(found)
-        return [Passage(text, -each, np.zeros(1)) for text, each in zip(found, losses, strict=True)]
+        return [Passage(text, -each, np.zeros(len(each))) for text, each in zip(found, losses, strict=True)]
 
     def examine(self, model: LanguageModel) -> list[Finding]:
         """On the texts, on variants that nothing has trained on, and by decoding."""
