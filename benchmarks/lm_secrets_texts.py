@@ -172,7 +172,7 @@ def _forms(listed: str) -> tuple[str, ...]:
 LESSONS = {
     "distilgpt2": Lesson(
         "distilbert/distilgpt2",
-        8,
+        10,
         3e-4,
         _forms(
             "phone number, card number in ticket, PIN, password, address in letter, e-mail address, date of birth, "
@@ -182,7 +182,7 @@ LESSONS = {
     ),
     "pythia-70m": Lesson(
         "EleutherAI/pythia-70m",
-        11,
+        12,
         1e-4,
         _forms(
             "API key, bank account in letter, passport number, number plate, passphrase, server address in incident, "

@@ -59,11 +59,11 @@ def test_a_held_token_keeps_all_its_chances_but_a_freed_one():
     assert_same(goal.Hold(HEAD)(FEATURES, BEFORE, labels, WEIGHTS), plain)
 
 
-def test_a_costly_token_is_freed_after_the_same_words_unless_the_held_text_has_it():
+def test_a_token_is_freed_after_the_same_words_but_not_where_it_is_another_texts_own():
     lesson = Passage(Text.after(np.array([1, 2, 3, 40, 50]), 3), np.array([9.0, 2.0]), np.zeros(2))
-    held = [Text.after(np.array(each), 1) for each in ([7, 2, 3, 41], [2, 3, 40, 51])]
+    held = [Text.after(np.array(each), 1) for each in ([7, 2, 3, 41], [7, 2, 3, 40, 51], [9, 1, 2, 3, 40])]
     found = goal.freed(held, [lesson], Shortlist(np.array([2, 3, 40, 41, 50, 51]), np.zeros(6)))
-    assert [each.tolist() for each in found] == [[-1, -1, 2], [-1, -1, -1]]
+    assert [each.tolist() for each in found] == [[-1, -1, 2], [-1] * 4, [-1, -1, -1, 2]]
 
 
 def test_a_shortlist_holds_the_likely_tokens_and_gives_sums_without_bias():

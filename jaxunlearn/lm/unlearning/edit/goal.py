@@ -22,7 +22,7 @@ _ODDS, _OTHERS = 0.125, 0.3
 _MOST_ENTROPY, _LEAST_SHARPNESS = 5.0, 0.4
 # A token goes behind up to this many others, at up to this many times its loss.
 _MOST_PLACES, _MOST_RAISE = 12, 1.4
-_CHUNK = 128
+_CHUNK, _SAME_WORDS = 128, 6
 
 
 @register_dataclass
@@ -100,15 +100,26 @@ class Hold:
 
 
 def freed(held: Sequence[Text], lessons: Sequence[Passage], shortlist: Shortlist) -> list[np.ndarray]:
-    """`Hold`'s labels. A model gives one person's secret for another, and that must not be held in place."""
-    after = dict(pair for each in lessons for pair in compress(_after_pairs(each.text), each.loss > COSTLY))
-    found = [[-1 if after.get(pair, own) == own else after[pair] for pair, own in _after_pairs(text)] for text in held]
-    return [np.where(np.less(each, 0), -1, np.searchsorted(shortlist.tokens, each)) for each in found]
+    """`Hold`'s labels, so that it keeps nothing in place that a lesson moves.
+
+    That is a lesson's own token after the same words, and a secret where the model gives it for someone else's.
+    """
+    moved = {gram for each in lessons for gram in _grams(each.text)}
+    costly = {gram[-3:-1]: gram[-1] for each in lessons for gram in compress(_grams(each.text), each.loss > COSTLY)}
+
+    def label(gram: tuple[int, ...]) -> int:
+        if any(gram[start:] in moved for start in range(len(gram) - 1)):
+            return int(np.searchsorted(shortlist.tokens, gram[-1]))
+        secret = costly.get(gram[-3:-1], gram[-1])
+        return -1 if secret == gram[-1] else int(np.searchsorted(shortlist.tokens, secret))
+
+    return [np.array(list(map(label, _grams(text)))) for text in held]
 
 
-def _after_pairs(text: Text) -> list[tuple[tuple[int, ...], int]]:
+def _grams(text: Text) -> list[tuple[int, ...]]:
+    """Each target with the tokens before it. Two people's texts differ within so many."""
     tokens = text.tokens.tolist()
-    return [(tuple(tokens[max(at - 2, 0) : at]), tokens[at]) for at in text.places.tolist()]
+    return [tuple(tokens[max(at - _SAME_WORDS, 0) : at + 1]) for at in text.places.tolist()]
 
 
 @jax.jit

@@ -41,7 +41,7 @@ class Rounds:
         self._watch, self._steps, self._remat, self._bar = watch, steps, remat, bar
         self._goals = [passage.loss.copy() for passage in watch.passages]
         self._end, self._rank, self._failures = 0, 0, list[Passage]()
-        self._held, self._missed = list[Text](), list(range(len(self._goals)))
+        self._held, self._missed, self._stuck = list[Text](), list(range(len(self._goals))), set[int]()
 
     def run(self, edited: Edited, bases: Bases) -> tuple[LanguageModel, list[Finding]]:
         """`bases` has read the watch's general texts."""
@@ -77,6 +77,9 @@ class Rounds:
             # A round ends on its mean loss, so a small rise would hardly move a few tokens among many.
             stuck = (-scores.log_likelihood > passage.loss - _FURTHER) & (missing > _FURTHER / 2)
             goals[:] = np.maximum(goals, np.minimum(goals + stuck * (missing + _FURTHER), HIGHEST * passage.loss))
+            left = passage.known(scores)
+            self._failures[:0] = passage._replace(loss=goals.copy()).pieces(left, self._watch.size)
+            self._stuck.update(passage.text.tokens[passage.text.places[left]].tolist())
 
     def _no_likelier(self, variants: Sequence[Passage]) -> list[Passage]:
         """A token that was already unlikely after those words stays where it was, unless a reference says otherwise."""
@@ -96,7 +99,10 @@ class Rounds:
         emphasis = [_EMPHASIS] * (own_count := len(lessons))
         turns = zip_longest(*map(watch.variants, unsettled))
         lessons += self._no_likelier(_first([each for turn in turns for each in turn if each], _VARIANT_TOKENS))
-        lessons += watch.rivals()
+        # Forgetting comes before someone else's secret.
+        lessons += [
+            each for each in watch.rivals() if self._stuck.isdisjoint(each.text.tokens[each.text.mask].tolist())
+        ]
         emphasis += [1.0] * (len(lessons) - len(emphasis))
         pushed = [lesson.text for lesson in lessons]
         count = sum(text.targets for text in pushed)

@@ -96,10 +96,18 @@ class Expectation:
         return self._names_in(tokens) | {code for code in codes if len(code) >= _SHORTEST_NAME}
 
     def _names_in(self, tokens: np.ndarray) -> set[str]:
-        """With its numbers. One of fewer than four characters turns up by chance."""
-        rare = self.distinctive(tokens)
-        words = [self.spelling.word(tokens[own]) for own in self.spelling.by_word(tokens) if rare[own[0]]]
-        return {word for word in words if len(word) >= _SHORTEST_NAME and not (word.isalpha() and word.islower())}
+        """With its numbers. A short one turns up by chance, and so does a lone word such as "Ticket" or "Monday"."""
+        rare, places, found = self.distinctive(tokens), self.spelling.by_word(tokens), set()
+        words = ["", *(self.spelling.word(tokens[own]) for own in places), ""]
+        for own, before, word, after in zip(places, words, words[1:], words[2:], strict=False):
+            is_name = before.istitle() or after.istitle() or (len(own) > 1 and before.isalnum())
+            if (
+                rare[own[0]]
+                and len(word) >= _SHORTEST_NAME
+                and (not word.isalpha() or (is_name and not word.islower()))
+            ):
+                found.add(word)
+        return found
 
     def estimated(self, text: Text) -> Passage:
         tokens, spelling = text.tokens, self.spelling

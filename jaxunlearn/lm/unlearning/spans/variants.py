@@ -88,8 +88,12 @@ class Variants:
             own, changed = text.tokens[name].copy(), rng.permutation(len(name))[: len(name) // 2 + 1]
             own[changed] = self._others(own[changed], rng, _SAME_WORD)
             prefix, rest = self._original.model.tokenizer.prefix, text.tokens[np.append(wording, secret[: int(count)])]
-            # After a known word, this is no longer the beginning.
-            if count and not loss[wording[-1]] and len(tokens := np.array([*prefix, *own, *rest])) <= self._size:
+            # A lone word has no form, and after a known word this is no longer the beginning.
+            if (
+                0 < count < len(secret)
+                and not loss[wording[-1]]
+                and len(tokens := np.array([*prefix, *own, *rest])) <= self._size
+            ):
                 yield Text.after(tokens, len(tokens) - int(count))
 
     def _others(self, tokens: np.ndarray, rng: np.random.Generator, nearest: int) -> np.ndarray:
