@@ -79,10 +79,11 @@ def test_a_shortlist_holds_the_likely_tokens_and_gives_sums_without_bias():
 def test_a_token_that_has_its_loss_and_ranks_too_high_is_sent_further_but_never_too_far():
     passage = Passage(Text.after(np.arange(4), 1), np.full(3, 7.0), np.full(3, 3.5))
     scores = SimpleNamespace(log_likelihood=np.array([-6.5, -7.0, -1.0]), rank=np.array([2, 400, 1]))
-    rounds = Rounds(SimpleNamespace(passages=[passage], reference=True), None, False, None)
+    rounds = Rounds(SimpleNamespace(passages=[passage], reference=True, size=8), None, False, None)
     finding, found = Finding(scores, passage.lead(scores), False, [], Drawn([], [])), []
     for _ in range(3):
         rounds._learn_from(0, finding)
         found.append(rounds._goals[0].copy())
     assert found[0][0] > 9.5
     np.testing.assert_allclose(found[-1], [1.6 * 7, 7, 7])
+    assert (rounds._stuck, [each.text.places.tolist() for each in rounds._failures]) == ({1, 3}, [[1, 3]] * 3)
