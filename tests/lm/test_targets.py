@@ -173,3 +173,27 @@ def test_a_token_that_the_model_keeps_writing_does_not_become_common(shallow):
     texts = [Text.after(np.arange(1, 40), 1)]
     prior = prior_of(Outputs(obsessed, Shape(1, 128, 64)), texts, Spelling(shallow.tokenizer))
     assert (prior.argmax(), -math.log(prior.max()) > 5, prior.min() > 0) == (ord("7"), True, True)
+
+
+def test_any_mix_of_pieces_gives_variants_and_rivals_that_fit(words, monkeypatch):
+    pieces = ["Dear", " Quill", " Stone", " 4929", " 7310", "'s", " is", " the", " $", " July", *"-.\nxQ7東\ufffd"]
+    monkeypatch.setattr(Variants, "_others", lambda _, tokens, *__: np.zeros_like(tokens))
+    model, count = SimpleNamespace(tokenizer=words), 0
+    original = SimpleNamespace(model=model, likelihoods=lambda texts: [np.zeros(1)] * len(texts))
+    monkeypatch.setattr(
+        words, "encode", lambda text, own=words.encode: own(text if text in pieces or "|" in text else "a")
+    )
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        text, size = words.text("|".join(rng.choice(pieces, rng.integers(2, 40)))), int(rng.integers(16, 48))
+        passage = (own := expected(words, text, ["Dear| the| is"])).estimated(text)
+        variants, known = Variants(original, own, [text], size), rng.random(text.targets) < 0.7
+        for each in [
+            *(each.text for each in variants.leading_to(passage, known, rng)),
+            *variants.rivals(passage, known, rng),
+        ]:
+            assert (len(each.tokens) <= size, each.mask[0], each.mask[-1]) == (True, False, True)
+            assert {*each.tokens[each.mask]} <= {*text.tokens}
+            count += 1
+        assert np.isfinite(prose.discounted(passage, own.spelling).loss).all()
+    assert count > 900
