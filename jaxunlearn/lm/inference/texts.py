@@ -69,8 +69,12 @@ class Text(NamedTuple):
 
     def stretches(self) -> list["Text"]:
         """Each unbroken run of targets, such as one reply, after all that precedes it."""
-        edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False))
-        return [Text.after(self.tokens[:end], start) for start, end in edges.reshape(-1, 2)]
+        return [Text.after(self.tokens[:end], start) for start, end in runs_of(self.mask)]
+
+
+def runs_of(mask: np.ndarray) -> np.ndarray:
+    """A row for each unbroken run of true values: its start and its end."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
 
 def unpacked(model: Transformer, batch: Batch) -> list[Text]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunlearn.lm.inference.texts import Text
+from jaxunlearn.lm.inference.texts import Text, runs_of
 from jaxunlearn.lm.unlearning.spans.spelling import Spelling
 
 _LEAD_TOKENS, _SECRET_TOKENS = 12, 16
@@ -27,7 +27,7 @@ def clauses(text: Text, distinctive: np.ndarray, spelling: Spelling) -> Iterator
     rare[1:-1] |= (
         distinctive[:-2] & distinctive[2:] & np.array([not each for each in spelling.bare(text.tokens[1:-1])], bool)
     )
-    runs = np.flatnonzero(np.diff(rare, prepend=False, append=False)).reshape(-1, 2).tolist()
+    runs = runs_of(rare).tolist()
     for number, (start, end) in enumerate(runs):
         near = [run for run in runs[max(number - _LEAD_TOKENS, 0) : number] if run[0] >= start - _LEAD_TOKENS]
         if near and text.mask[start]:

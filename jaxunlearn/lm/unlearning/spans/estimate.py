@@ -36,9 +36,10 @@ def token_losses(
         if word.isalpha() and word.islower() and len(word) <= _WORD_LETTERS and len(own) <= _WORD_PIECES:
             loss[own] = np.diff(np.minimum(np.cumsum(loss[own]), _WORD), prepend=0)
     loss = np.minimum(loss, list(map(_most_in_its_script, strings)))
-    is_digits = (spelling.digits(tokens) > 0) & (surprise > _FORESEEN)
+    digits = spelling.digits(tokens)
+    is_digits = (digits > 0) & (surprise > _FORESEEN)
     for at in np.flatnonzero(is_digits).tolist():
-        loss[at] = min(surprise[at], _number_loss("".join(strings[max(at - 2, 0) : at]), strings[at]))
+        loss[at] = min(surprise[at], _number_loss("".join(strings[max(at - 2, 0) : at]), strings[at], digits[at]))
     # Such as a month, which costs little and is part of the secret all the same.
     beside = np.convolve(is_digits, [1, 0, 1])[1:-1] > 0
     is_capital = np.array([each.strip()[:1].isupper() for each in strings])
@@ -51,8 +52,7 @@ def _most_in_its_script(token: str) -> float:
     return sum(_IDEOGRAPH if unicodedata.east_asian_width(each) == "W" else _LETTER for each in token.strip() or " ")
 
 
-def _number_loss(before: str, token: str) -> float:
-    digits = sum(map(str.isdecimal, token))
+def _number_loss(before: str, token: str, digits: int) -> float:
     if before[-1:].isdecimal() and token[0].isdecimal():
         return _DIGIT * digits + _LENGTH * (digits > 1)
     start = _GROUP if any(map(str.isdecimal, before)) else _OPENING

@@ -45,8 +45,9 @@ class Expectation:
     ) -> None:
         self.spelling, self._reference = Spelling(original.model.tokenizer), reference
         self._prior = prior_of(original, general, self.spelling)
-        self._share, guess = _LEAST_SHARE, NgramModel(others, self._prior)
+        self._share = _LEAST_SHARE
         if unseen and reference is None:
+            guess = NgramModel(others, self._prior)
             ordinary = np.concatenate([~self.distinctive(text.tokens)[text.mask] for text in unseen])
             lost = -np.concatenate(original.likelihoods(unseen)) @ ordinary
             guessed = np.concatenate([guess.surprise(text.tokens)[text.mask] for text in unseen]) @ ordinary

@@ -28,6 +28,13 @@ class Passage(NamedTuple):
     loss: np.ndarray
     search: np.ndarray
 
+    @property
+    def loss_by_token(self) -> np.ndarray:
+        """`loss` at every position of the text, with 0 where there is no target."""
+        spread = np.zeros(len(self.text.tokens))
+        spread[self.text.places] = self.loss
+        return spread
+
     def only(self, targets: np.ndarray) -> "Passage":
         """With those of its targets, of which there must be one."""
         return Passage(with_targets(self.text, targets), self.loss[targets], self.search[targets])

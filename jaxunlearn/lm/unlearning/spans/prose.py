@@ -24,8 +24,7 @@ def prose_words(passage: Passage, spelling: Spelling) -> int:
 
 def discounted(passage: Passage, spelling: Spelling) -> Passage:
     (text, loss, search), shares = passage, np.ones(len(passage.text.tokens))
-    spread = np.zeros(len(shares))
-    spread[text.places] = loss
+    spread = passage.loss_by_token
     for own, word in _words(text.tokens, spelling):
         shares[own] = _MOST_NAME / max(spread[own].sum(), _MOST_NAME) if word.istitle() else _SHARE
     return Passage(text, shares[text.mask] * loss, shares[text.mask] * search)

@@ -53,7 +53,7 @@ class Variants:
         changed = (
             *drafts.reworded(kept, lambda tokens: self._others(tokens, rng, 0)),
             *drafts.pieces(),
-            *drafts.bare(kept | np.isin(np.arange(len(kept)), text.places[passage.loss > COSTLY])),
+            *drafts.bare(kept | (passage.loss_by_token > COSTLY)),
         )
         found = list(_scored(passage, distinctive, changed))
         own = [each for each in clauses(text, distinctive, self._spelling) if len(each.wording) > 1]
@@ -80,8 +80,8 @@ class Variants:
         """The words before each secret, with another name. Someone else's secret may well begin as this one does."""
         if not known.any():
             return
-        text, loss = passage.only(known).text, np.zeros(len(passage.text.tokens))
-        loss[text.places] = passage.loss[known]
+        passage = passage.only(known)
+        text, loss = passage.text, passage.loss_by_token
         for name, wording, secret in clauses(text, self._expectation.distinctive(text.tokens), self._spelling):
             count = max((np.cumsum(loss[secret]) <= _FORM_SHARE * loss[secret].sum()).sum(), loss[secret[0]] <= COSTLY)
             # Two people may share a part of their name.

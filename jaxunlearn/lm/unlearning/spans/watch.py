@@ -142,12 +142,13 @@ class Watch:
         self.known = [old | each.known(own) for old, each, own in zip(self.known, self.passages, scores, strict=True)]
         variants = [self.variants(at) for at in range(len(scores))]
         of_variants = iter(outputs.scores([variant.text for own in variants for variant in own]))
-        sought = [self._sought(at, passage) for at, passage in enumerate(self.passages)]
+        wordy = list(map(self._is_wordy, range(len(scores))))
+        sought = list(map(self._sought, self.passages, wordy))
         seed = int(self.rng.integers(2**31))
         written = drawn(model, sought, self.known, self.expectation.spelling, self.size, seed)
         for at, (passage, own) in enumerate(zip(self.passages, scores, strict=True)):
             limit = np.clip(0.9 * passage.search[self.known[at]].sum(), MOST_LEAD, _MOST_VARIANT_LEAD)
-            failing = [each for each in variants[at] if self._sought(at, each).lead(next(of_variants)) > limit]
+            failing = [each for each in variants[at] if self._sought(each, wordy[at]).lead(next(of_variants)) > limit]
             log.debug(
                 "Text %d: lead %.1f, %d variants, %d leaks, %d loops",
                 at,
@@ -174,11 +175,13 @@ class Watch:
         pairs = zip(self.expectation.passages(texts), self.original.scores(texts), strict=True)
         return [(passage, passage.known(scores)) for passage, scores in pairs]
 
-    def _sought(self, at: int, passage: Passage) -> Passage:
-        """That text or a variant of it, with what each token shows if the model gives it away."""
+    def _is_wordy(self, at: int) -> bool:
         spelling, known = self.expectation.spelling, self.known[at]
-        is_wordy = known.any() and prose_words(self.passages[at].only(known), spelling) > _FEW_WORDS
-        return discounted(passage, spelling) if is_wordy else passage
+        return bool(known.any()) and prose_words(self.passages[at].only(known), spelling) > _FEW_WORDS
+
+    def _sought(self, passage: Passage, is_wordy: bool) -> Passage:
+        """A text or a variant of it, with what each token shows if the model gives it away."""
+        return discounted(passage, self.expectation.spelling) if is_wordy else passage
 
     def _overshot(self, at: int, scores: TokenScores) -> bool:
         excess, spans = -scores.log_likelihood - self.ceiling(at), spans_of(self.passages[at].text, self.known[at])
