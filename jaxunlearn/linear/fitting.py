@@ -13,9 +13,10 @@ from jaxunlearn.core.models.model import aligned_rows
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.curvature.convex import losses
 from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.labels import Classes
-from jaxunlearn.curvature.convex.objective import Objective, in_float64
+from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, minimise
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
 from jaxunlearn.linear.model import (

@@ -16,8 +16,9 @@ import scipy.sparse
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, SolverError, listed
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
+from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import Inverse
-from jaxunlearn.curvature.convex.objective import Objective, in_float64
+from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.solver import PROMISED, minimise
 from jaxunlearn.linear.model import LinearModel, design_of, fresh_inverse, objective_of, theta_of
 

@@ -21,12 +21,12 @@ from jaxunlearn.core.history import History, inherited_guarantee, is_edited, sta
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
-from jaxunlearn.curvature.convex.design import Design, Part
+from jaxunlearn.curvature.convex.design import Design
 from jaxunlearn.curvature.convex.inverse import Inverse
-from jaxunlearn.curvature.convex.kernels import Form
 from jaxunlearn.curvature.convex.labels import Labels, indices
 from jaxunlearn.curvature.convex.losses import RowLoss, terms_for
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.parts import Form, Part
 from jaxunlearn.linear.estimators import Origin, unfitted
 
 if TYPE_CHECKING:
@@ -227,7 +227,7 @@ def objective_of(model: LinearModel, data: Dataset, design: Design) -> Objective
     return dataclasses.replace(objective, extent=extent * objective.live)
 
 
-def objective_on(model: LinearModel, parts: list[Part], revoked: tuple[Any, ...]) -> Objective:
+def objective_on(model: LinearModel, parts: Sequence[Part], revoked: tuple[Any, ...]) -> Objective:
     outputs, width = theta_of(model).shape
     penalty, live = np.full(width, model.l2), np.ones(width, bool)
     if model.intercept_l2 is not None:

@@ -11,7 +11,7 @@ from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.bounds import norm
-from jaxunlearn.curvature.convex.objective import in_float64
+from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED, minimise
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta

@@ -11,9 +11,10 @@ from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, listed, require_choice
 from jaxunlearn.curvature.convex.bounds import norm
 from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.lbfgs import Lbfgs
-from jaxunlearn.curvature.convex.objective import Objective, in_float64
+from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.walk import Point
 from jaxunlearn.linear.estimators import Origin, minimised_by
 from jaxunlearn.linear.fitting import untrained, with_cache

@@ -8,8 +8,8 @@ from jaxunlearn.core.errors import SolverError, UnsupportedError, require_choice
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
+from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
-from jaxunlearn.curvature.convex.objective import in_float64
 from jaxunlearn.curvature.convex.solver import PROMISED, minimise
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta

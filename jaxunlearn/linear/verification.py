@@ -6,7 +6,7 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import Verification
-from jaxunlearn.curvature.convex.objective import in_float64
+from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.optimality import verify_optimum
 from jaxunlearn.linear.fitting import untrained
 from jaxunlearn.linear.model import LinearModel, design_of, objective_of, theta_of

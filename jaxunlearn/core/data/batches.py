@@ -1,7 +1,7 @@
 """Rows held in memory, as an array, a CSR matrix, several arrays or raw objects, and how to cut them up."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxunlearn.core.data import raw
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.spans import spans as spans
 
 Batch: TypeAlias = Any
 Columns: TypeAlias = tuple[int | str, ...]
@@ -161,11 +162,6 @@ def rows_where(test: Callable[[np.ndarray], np.ndarray], batch: Batch) -> np.nda
     for part in jax.tree.leaves(batch):
         found |= test(part).any(axis=tuple(range(1, part.ndim)))
     return found
-
-
-def spans(count: int, size: int) -> Iterator[slice]:
-    """Consecutive slices of at most `size` that cover `count` rows. No rows give one empty slice."""
-    return (slice(start, min(start + size, count)) for start in range(0, max(count, 1), size))
 
 
 def bucket(count: int, least: int = 16) -> int:

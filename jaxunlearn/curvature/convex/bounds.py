@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxunlearn.curvature.convex.inverse import Inverse
-from jaxunlearn.curvature.convex.kernels import Survey
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.parts import Survey
 
 EPSILON = float(np.finfo(np.float64).eps)
 

@@ -6,9 +6,8 @@ Together those cost one.
 """
 
 import numpy as np
-import scipy.sparse
+import scipy
 
-from jaxunlearn.core.data import batches
 from jaxunlearn.curvature.convex.objective import Objective
 
 
@@ -23,7 +22,7 @@ def class_blocks(objective: Objective, theta: np.ndarray) -> np.ndarray:
             rows = np.flatnonzero((labels == label) & (total > 0))
             x = part.rows(rows, objective.form.intercept)
             x = scipy.sparse.diags_array(np.sqrt(total[rows])) @ x
-            grams[label] += batches.dense(x.T @ x)
+            grams[label] += (x.T @ x).toarray() if scipy.sparse.issparse(x) else x.T @ x
             mixing[label] += own[rows].sum(axis=0)
     mixing /= np.maximum(mixing.sum(axis=1, keepdims=True), np.finfo(float).tiny)
     return objective.penalised(np.tensordot(mixing.T, grams, axes=1))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunlearn.core.data.batches import spans
+from jaxunlearn.core.spans import spans
 
 _CACHE_SIZED = 1 << 15
 

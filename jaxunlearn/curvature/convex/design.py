@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.sparse
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, sample_of, with_view
 from jaxunlearn.core.data.inputs import Inputs
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.curvature.convex.blocks import Block, DenseColumns, dense_block, snug, sparse_block
+from jaxunlearn.curvature.convex.blocks import Block, dense_block, snug, sparse_block
+from jaxunlearn.curvature.convex.device import DevicePart
 
 Encode = Callable[[np.ndarray], np.ndarray]
 
@@ -25,24 +25,6 @@ _LEAST_ROWS = 256
 _PASSING_SHARE = 1 / 8
 # The most values, 128 MiB of them, that are worth a second copy for quicker passes.
 _TRANSPOSED_VALUES = 1 << 24
-
-
-class Part(NamedTuple):
-    """A block with its targets and weights. Padding and forgotten rows have weight zero."""
-
-    block: Block
-    targets: Any
-    weights: Any
-    # The same rows as a SciPy matrix if they are sparse, for the Hessian.
-    host: Any
-
-    def rows(self, positions: np.ndarray, intercept: bool) -> Any:
-        """In float64 on the host, with a column for each of θ's."""
-        ones = np.ones((len(positions), int(intercept)))
-        if self.host is None:
-            x = np.asarray(self.block[0])
-            return np.hstack([(x.T if isinstance(self.block, DenseColumns) else x)[positions], ones])
-        return scipy.sparse.hstack([scipy.sparse.csr_array(self.host[positions]), ones], "csr", np.float64)
 
 
 class _Piece(NamedTuple):
@@ -78,7 +60,7 @@ class Design:
         data.view.prepared[__name__] = self
         return self
 
-    def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[Part], np.ndarray]:
+    def parts(self, data: Dataset, encode: Encode, outputs: int) -> tuple[list[DevicePart], np.ndarray]:
         """The rows of `data`, a later view of the rows held here, and a bound on the size of each column's values."""
         table = data.view.table
         weights = np.zeros(table.count)
@@ -100,7 +82,7 @@ class Design:
         return positions[data.view.selection.holds(positions)]
 
 
-def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[Part]:
+def _passing_parts(data: Dataset, encode: Encode, outputs: int) -> list[DevicePart]:
     """Rows that are visited once or twice."""
     if not len(data):
         return []
@@ -139,8 +121,8 @@ def _pieces(data: Dataset, outputs: int, *, resident: bool) -> Iterator[tuple[An
             yield x, _Piece(dense_block(x, rows, transposed=small), positions, rows, None)
 
 
-def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> Part:
-    return Part(piece.block, batches.pad(targets, piece.rows), batches.pad(weights, piece.rows), piece.host)
+def _part(piece: _Piece, targets: np.ndarray, weights: np.ndarray) -> DevicePart:
+    return DevicePart(piece.block, batches.pad(targets, piece.rows), batches.pad(weights, piece.rows), piece.host)
 
 
 def _extent(x: Any) -> np.ndarray:

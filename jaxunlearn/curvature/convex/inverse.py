@@ -8,12 +8,8 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
-from jax import Array
-from scipy.linalg import get_blas_funcs
+import scipy
 
 from jaxunlearn.curvature.convex.class_blocks import class_blocks
 from jaxunlearn.curvature.convex.objective import Objective
@@ -28,6 +24,8 @@ SINGULAR = (
 )
 
 _CACHE_BYTES = 1 << 22
+# Up to this size, importing SciPy's BLAS takes longer than it saves.
+_UNAIDED_BYTES = 1 << 25
 _MOST_CONDITION = 1e14
 
 
@@ -60,18 +58,18 @@ class Inverse:
     @classmethod
     def at(cls, objective: Objective, theta: np.ndarray) -> "Inverse | None":
         """None if the Hessian is too close to singular for float64 to hold its inverse to a digit or two."""
-        return cls._of(objective.hessian(theta), objective.live)
+        return cls._of(objective.hessian(theta), objective)
 
     @classmethod
     def of_blocks(cls, objective: Objective, theta: np.ndarray) -> "Inverse | None":
-        return cls._of(class_blocks(objective, theta), objective.live, blocks_at=theta)
+        return cls._of(class_blocks(objective, theta), objective, blocks_at=theta)
 
     @classmethod
-    def _of(cls, hessians: np.ndarray, live: np.ndarray, blocks_at: np.ndarray | None = None) -> "Inverse | None":
-        matrices, condition = _invert(hessians)
+    def _of(cls, hessians: np.ndarray, objective: Objective, blocks_at: np.ndarray | None = None) -> "Inverse | None":
+        (matrices, condition), live = objective.parts[0].inverted(hessians), objective.live
         if not condition < _MOST_CONDITION:
             return None
-        rough = matrices.astype(jnp.float32) if matrices.nbytes > _CACHE_BYTES and condition < 1e6 else None
+        rough = matrices.astype(np.float32) if matrices.nbytes > _CACHE_BYTES and condition < 1e6 else None
         return cls(matrices, live, live, rough=rough, blocks_at=blocks_at, condition=float(condition))
 
     def restricted(self, live: np.ndarray) -> "Inverse":
@@ -94,8 +92,8 @@ class Inverse:
             matrices = np.einsum("ak,kilj,bl->aibj", mixing, pairs, mixing, optimize=True)
             matrices = matrices.reshape(1, kept * width, kept * width)
         blocks_at = None if self.blocks_at is None else mixing @ self.blocks_at
-        live = self.built_live
-        mixed = Inverse(jnp.asarray(matrices), live, live, blocks_at=blocks_at, condition=self.condition)
+        live, placed = self.built_live, self.matrices.__array_namespace__().asarray(matrices)
+        mixed = Inverse(placed, live, live, blocks_at=blocks_at, condition=self.condition)
         return mixed.restricted(self.live)
 
     def __call__(self, gradient: np.ndarray, *, roughly: bool = False) -> np.ndarray:
@@ -112,28 +110,18 @@ class Inverse:
         return step.reshape(gradient.shape) * self.live
 
 
-@jax.jit
-def _invert(hessians: Array) -> tuple[Array, Array]:
-    """The inverses, and a bound on their condition number that is NaN if one does not exist."""
-    # A unit diagonal makes the accuracy independent of the features' scales.
-    scale = jax.lax.rsqrt(jnp.diagonal(hessians, axis1=1, axis2=2))
-    scaling = scale[:, :, None] * scale[:, None, :]
-    identity = jnp.broadcast_to(jnp.eye(hessians.shape[1]), hessians.shape)
-    scaled = hessians * scaling
-    root = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(scaled), identity, lower=True)
-    inverses = root.mT @ root
-    return inverses * scaling, jnp.abs(scaled).sum(-1).max() * jnp.abs(inverses).sum(-1).max()
-
-
-def _times(matrices: Array, vectors: np.ndarray) -> np.ndarray:
+def _times(matrices: Any, vectors: np.ndarray) -> np.ndarray:
     """On a CPU the time goes on reading the matrix, so its symmetry is used to read as little as can be."""
-    if jax.default_backend() != "cpu":
-        return np.asarray(jnp.einsum("bij,bj->bi", matrices, vectors, precision="highest"), np.float64)
+    if getattr(matrices.device, "platform", "cpu") != "cpu":
+        product = matrices.__array_namespace__().einsum("bij,bj->bi", matrices, vectors, precision="highest")
+        return np.asarray(product, np.float64)
+    if isinstance(matrices, np.ndarray) and matrices.nbytes <= _UNAIDED_BYTES:
+        return np.einsum("bij,bj->bi", matrices, vectors).astype(np.float64)
     step = np.zeros(vectors.shape)
     for product, matrix, vector in zip(step, np.asarray(matrices), vectors, strict=True):
         if 3 * len(used := np.flatnonzero(vector)) < len(vector):
             product[:] = scipy.sparse.csr_array((vector[used], used, [0, len(used)]), (1, len(vector))) @ matrix
         else:
             with one_blas_thread():
-                product[:] = get_blas_funcs("symv", (matrix,))(1.0, matrix.T, vector)
+                product[:] = scipy.linalg.get_blas_funcs("symv", (matrix,))(1.0, matrix.T, vector)
     return step

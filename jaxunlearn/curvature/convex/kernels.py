@@ -1,54 +1,15 @@
-"""The summed loss of one block and its derivatives.
-
-θ has one row an output: the coefficients, then the intercept if there is one. Each kernel adds to a running total,
-so that a pass over many blocks never waits for the device.
-"""
+"""The summed loss of one block on the device, and its derivatives, as `parts.Part` describes them."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxunlearn.curvature.convex.blocks import Block, Dense
-from jaxunlearn.curvature.convex.losses import LossTerms, Terms, signs_of, softmax, squared_hinge
-
-# While no output moves by more than this, a smooth loss keeps its curvature to within a few thousandths.
-REACH = 1e-3
-
-
-class Form(NamedTuple):
-    terms: LossTerms
-    intercept: bool
-
-    @property
-    def coupled(self) -> bool:
-        """Whether the outputs share one Hessian, rather than each having its own."""
-        return self.terms is softmax
-
-
-class Survey(NamedTuple):
-    """What it takes to tell how close some weights are to the optimum.
-
-    Attributes:
-        magnitude: The gradient with every term taken in absolute value, and with what rounding the outputs would add.
-            Times the machine's epsilon, it is the rounding error of the gradient.
-        trace: At least that of the coefficients' Hessian. Like `pairs`, it is summed only if there is an intercept.
-        pairs: The curvature of each intercept or, for the softmax, Σ p pᵀ.
-        reach: How far the outputs can move before the curvature changes: for the hinge, to the nearest kink.
-    """
-
-    magnitude: Any
-    trace: Any
-    pairs: Any
-    reach: Any = REACH
-
-    @classmethod
-    def empty(cls, form: Form, shape: tuple[int, ...]) -> "Survey":
-        return cls(np.zeros(shape), np.zeros(()), np.zeros(shape[:1] * (1 + form.coupled)), np.array(REACH))
-
+from jaxunlearn.curvature.convex.losses import Terms, signs_of, squared_hinge
+from jaxunlearn.curvature.convex.parts import Form, Survey
 
 _kernel = partial(jax.jit, static_argnums=0)
 
@@ -71,7 +32,6 @@ def terms(form: Form, block: Block, targets: Array, weights: Array, theta: Array
 
 @_kernel
 def add_gradient(form: Form, block: Block, targets: Array, weights: Array, theta: Array, total: Array) -> Array:
-    """`total` is the flattened gradient followed by the value."""
     value, slope, _ = terms(form, block, targets, weights, theta)
     value = jnp.where(weights != 0, weights * value, 0).sum()
     return total + jnp.append(_backward(form, block, weights[:, None] * slope, theta), value)
@@ -119,7 +79,6 @@ def add_survey(form: Form, block: Block, targets: Array, weights: Array, theta: 
 
 @partial(_kernel, donate_argnums=4)
 def add_hessian(form: Form, block: Dense, curvature: Array, weights: Array, total: Array) -> Array:
-    """`total` has one square matrix an output, or a single one over all of θ if they are coupled."""
     x = jnp.concatenate([block.columns, jnp.ones((1, len(weights)))]) if form.intercept else block.columns
     if curvature.shape[1] == 1:
         x *= jnp.sqrt(weights * curvature[:, 0])
@@ -128,3 +87,15 @@ def add_hessian(form: Form, block: Dense, curvature: Array, weights: Array, tota
     spread = (curvature.T[:, None] * x).reshape(-1, len(weights))
     own = (spread @ x.T).reshape(-1, len(x), len(x))
     return total + (jax.scipy.linalg.block_diag(*own) - spread @ spread.T if form.coupled else own)
+
+
+@jax.jit
+def invert(hessians: Array) -> tuple[Array, Array]:
+    # A unit diagonal makes the accuracy independent of the features' scales.
+    scale = jax.lax.rsqrt(jnp.diagonal(hessians, axis1=1, axis2=2))
+    scaling = scale[:, :, None] * scale[:, None, :]
+    identity = jnp.broadcast_to(jnp.eye(hessians.shape[1]), hessians.shape)
+    scaled = hessians * scaling
+    root = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(scaled), identity, lower=True)
+    inverses = root.mT @ root
+    return inverses * scaling, jnp.abs(scaled).sum(-1).max() * jnp.abs(inverses).sum(-1).max()

@@ -8,9 +8,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
-
 
 class Terms(NamedTuple):
     value: Any
@@ -70,7 +67,9 @@ class RowLoss:
 
     name: str
 
-    def __call__(self, outputs: Array, targets: Array) -> Array:
+    def __call__(self, outputs: Any, targets: Any) -> Any:
+        import jax.numpy as jnp  # a solve on the host starts without JAX
+
         z = jnp.asarray(outputs).reshape(len(outputs), -1)
         value = terms_for(self.name, z.shape[1])(z, targets).value
         return value if self.name == "squared" else jnp.where(targets < 0, jnp.inf, value)

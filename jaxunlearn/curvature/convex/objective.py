@@ -1,33 +1,12 @@
 """The training objective  Σ wᵢ loss(θ; zᵢ) + ½ Σ penalty · θ² + noise · θ  and its derivatives, as NumPy arrays."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 
-from jaxunlearn.curvature.convex import kernels
-from jaxunlearn.curvature.convex.design import Part
-from jaxunlearn.curvature.convex.kernels import Form, Survey
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def in_float64(function: Callable[P, R]) -> Callable[P, R]:
-    """Run in a float64 scope, which leaves the caller's JAX settings alone. A TPU has none, so the host serves."""
-
-    @functools.wraps(function)
-    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        host = jax.local_devices(backend="cpu")[0] if jax.default_backend() == "tpu" else None
-        with jax.enable_x64(True), jax.default_device(host or jax.default_device.value):
-            return function(*args, **kwargs)
-
-    return scoped
+from jaxunlearn.curvature.convex.parts import Form, Part, Survey
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +20,7 @@ class Objective:
     """
 
     form: Form
-    parts: list[Part]
+    parts: Sequence[Part]
     penalty: np.ndarray
     live: np.ndarray
     noise: np.ndarray | float = 0.0
@@ -56,7 +35,7 @@ class Objective:
         total: Any = np.zeros(theta.size + 1)
         seen = self._seen(theta)
         for part in self.parts:
-            total = kernels.add_gradient(self.form, part.block, part.targets, part.weights, seen, total)
+            total = part.add_gradient(self.form, seen, total)
         total = np.asarray(total)
         return float(total[-1]), self.unshifted(total[:-1].reshape(theta.shape)) * self.live
 
@@ -89,17 +68,14 @@ class Objective:
 
     def product(self, theta: np.ndarray, dtype: Any = np.float64) -> Callable[[np.ndarray], np.ndarray]:
         """The Hessian at `theta` as a function of a vector. A narrower `dtype` takes a copy of the rows."""
-        operands = [
-            (part.block, own, part.weights) for part, own in zip(self.parts, self.curvatures(theta), strict=True)
-        ]
-        if dtype != np.float64:
-            operands = [kernels.narrowed(dtype, each) for each in operands]
+        curvatures = self.curvatures(theta)
+        products = [part.product(self.form, own, dtype) for part, own in zip(self.parts, curvatures, strict=True)]
 
         def times(vector: np.ndarray) -> np.ndarray:
             total: Any = np.zeros(theta.shape, dtype)
             seen = self._seen(vector.astype(dtype, copy=False))
-            for each in operands:
-                total = kernels.add_product(self.form, *each, seen, total)
+            for add_product in products:
+                total = add_product(seen, total)
             return np.asarray(total) * self.live + self.pull(vector)
 
         return times
@@ -107,14 +83,14 @@ class Objective:
     def diagonal(self, theta: np.ndarray) -> np.ndarray:
         total: Any = np.zeros(theta.shape)
         for part, curvature in zip(self.parts, self.curvatures(theta), strict=True):
-            total = kernels.add_diagonal(self.form, part.block, curvature, part.weights, total)
+            total = part.add_diagonal(self.form, curvature, total)
         return np.where(self.live, total, 0) + self.floor
 
     def survey(self, theta: np.ndarray) -> Survey:
         total, seen = Survey.empty(self.form, theta.shape), self._seen(theta)
         for part in self.parts:
-            total = kernels.add_survey(self.form, part.block, part.targets, part.weights, seen, total)
-        total = jax.device_get(total)
+            total = part.add_survey(self.form, seen, total)
+        total = Survey(*map(np.asarray, total))
         # `unshifted` spreads each output's rounding error over them all.
         magnitude = total.magnitude + self.form.coupled * total.magnitude.mean(axis=0)
         return total._replace(magnitude=np.where(self.live, magnitude, 0))
@@ -133,13 +109,9 @@ class Objective:
         A softmax's common shift has only l2 for curvature, which large features would drown in rounding. `settle`
         solves for the shift, so here it is as stiff as the rest: the matrix is true only for `unshifted` vectors.
         """
-        shape = self.hessian_shape(theta)
-        total: Any = jnp.zeros(shape) if self.parts[0].host is None else np.zeros(shape)
+        total: Any = np.zeros(self.hessian_shape(theta))
         for part, curvature in zip(self.parts, self.curvatures(theta), strict=True):
-            if part.host is None:
-                total = kernels.add_hessian(self.form, part.block, curvature, part.weights, total)
-            else:
-                _add_sparse_hessian(self.form, part, np.asarray(curvature), total)
+            total = part.add_hessian(self.form, curvature, total)
         total = self.penalised(np.require(total, requirements="W"))
         if self.form.coupled:
             same_column = np.einsum("aibi->abi", total.reshape(theta.shape * 2))
@@ -160,30 +132,8 @@ class Objective:
 
     def curvatures(self, theta: np.ndarray) -> list[Any]:
         seen = self._seen(theta)
-        return [kernels.terms(self.form, part.block, part.targets, part.weights, seen).curvature for part in self.parts]
+        return [part.curvature(self.form, seen) for part in self.parts]
 
     def _seen(self, theta: np.ndarray) -> Any:
         """Masked, and sent to the device once if several blocks need it."""
-        return jax.device_put(theta * self.live) if len(self.parts) > 1 else theta * self.live
-
-
-def _add_sparse_hessian(form: Form, part: Part, curvature: np.ndarray, total: np.ndarray) -> None:
-    """On the host, since XLA has no product of two sparse matrices."""
-    rows = part.host.shape[0]
-    x = part.rows(np.arange(rows), form.intercept)
-    transposed, weights, width = x.T.tocsr(), np.asarray(part.weights)[:rows], x.shape[1]
-
-    def gram(factors: np.ndarray) -> np.ndarray:
-        return (transposed @ (scipy.sparse.diags_array(weights * factors[:rows]) @ x)).toarray()
-
-    outputs = curvature.shape[1]
-    for first in range(outputs):
-        if not form.coupled:
-            total[first] += gram(curvature[:, first])
-            continue
-        pairs = total.reshape(outputs, width, outputs, width)
-        for second in range(first + 1):
-            matrix = gram(curvature[:, first] * ((first == second) - curvature[:, second]))
-            pairs[first, :, second] += matrix
-            if first != second:
-                pairs[second, :, first] += matrix
+        return self.parts[0].placed(theta * self.live) if len(self.parts) > 1 else theta * self.live

@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy
 
-from jaxunlearn.core.data.batches import spans
+from jaxunlearn.core.spans import spans
 from jaxunlearn.curvature.convex import bounds, losses
 from jaxunlearn.curvature.convex.bounds import EPSILON
 from jaxunlearn.curvature.convex.compensated import Wide, product
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
-from jaxunlearn.curvature.convex.kernels import Survey
+from jaxunlearn.curvature.convex.parts import Survey
 
 Solve = Callable[[np.ndarray], np.ndarray]
 

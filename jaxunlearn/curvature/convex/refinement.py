@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxunlearn.curvature.convex import losses
 from jaxunlearn.curvature.convex.bounds import EPSILON, norm
 from jaxunlearn.curvature.convex.compensated import Wide
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES
-from jaxunlearn.curvature.convex.kernels import REACH
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.parts import REACH
 from jaxunlearn.curvature.convex.precise import Problem
 from jaxunlearn.curvature.convex.walk import Work
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunlearn.curvature.convex.bounds import norm, rounding_error
-from jaxunlearn.curvature.convex.kernels import Survey
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.parts import Survey
 
 Preconditioner = Callable[[np.ndarray], np.ndarray]
 

@@ -1,0 +1,108 @@
+"""What the solver asks of a share of the rows, wherever they are held. Nothing that it imports loads JAX.
+
+θ has one row an output: the coefficients, then the intercept if there is one. Each sum is added to a running total, so
+that a pass over many parts never waits for a device.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import scipy
+
+from jaxunlearn.curvature.convex.losses import LossTerms, softmax
+
+# While no output moves by more than this, a smooth loss keeps its curvature to within a few thousandths.
+REACH = 1e-3
+
+
+class Form(NamedTuple):
+    terms: LossTerms
+    intercept: bool
+
+    @property
+    def coupled(self) -> bool:
+        """Whether the outputs share one Hessian, rather than each having its own."""
+        return self.terms is softmax
+
+
+class Survey(NamedTuple):
+    """What it takes to tell how close some weights are to the optimum.
+
+    Attributes:
+        magnitude: The gradient with every term taken in absolute value, and with what rounding the outputs would add.
+            Times the machine's epsilon, it is the rounding error of the gradient.
+        trace: At least that of the coefficients' Hessian. Like `pairs`, it is summed only if there is an intercept.
+        pairs: The curvature of each intercept or, for the softmax, Σ p pᵀ.
+        reach: How far the outputs can move before the curvature changes: for the hinge, to the nearest kink.
+    """
+
+    magnitude: Any
+    trace: Any
+    pairs: Any
+    reach: Any = REACH
+
+    @classmethod
+    def empty(cls, form: Form, shape: tuple[int, ...]) -> "Survey":
+        return cls(np.zeros(shape), np.zeros(()), np.zeros(shape[:1] * (1 + form.coupled)), np.array(REACH))
+
+
+class Part(Protocol):
+    """Rows with their targets and weights. Padding and forgotten rows have weight zero."""
+
+    @property
+    def targets(self) -> Any: ...
+
+    @property
+    def weights(self) -> Any: ...
+
+    @property
+    def host(self) -> Any:
+        """The rows as a SciPy matrix, if they are held as a sparse one; otherwise None."""
+
+    def rows(self, positions: np.ndarray, intercept: bool) -> Any:
+        """In float64 on the host, dense or sparse, with a column for each of θ's."""
+
+    def placed(self, values: np.ndarray) -> Any:
+        """Where the rows are."""
+
+    def inverted(self, hessians: np.ndarray) -> tuple[Any, Any]:
+        """The inverses, where the rows are, and a bound on their condition number that is NaN if one does not exist."""
+
+    def curvature(self, form: Form, theta: Any) -> Any:
+        """Of each row's loss, unweighted."""
+
+    def product(self, form: Form, curvature: Any, dtype: Any) -> Callable[[Any, Any], Any]:
+        """A function of a vector and a total, which adds the Hessian times that vector. It may round to `dtype`."""
+
+    def add_gradient(self, form: Form, theta: Any, total: Any) -> Any:
+        """`total` is the flattened gradient followed by the value."""
+
+    def add_diagonal(self, form: Form, curvature: Any, total: Any) -> Any: ...
+
+    def add_survey(self, form: Form, theta: Any, total: Survey) -> Survey: ...
+
+    def add_hessian(self, form: Form, curvature: Any, total: Any) -> Any:
+        """`total` has one square matrix an output, or a single one over all of θ if they are coupled. It is used up."""
+
+
+def add_grams(form: Form, gram: Callable[[np.ndarray], np.ndarray], curvature: np.ndarray, total: np.ndarray) -> Any:
+    """`Part.add_hessian` in place, from a function that gives Σ factor · weight · x xᵀ."""
+    outputs = curvature.shape[1]
+    for first in range(outputs):
+        if not form.coupled:
+            total[first] += gram(curvature[:, first])
+            continue
+        pairs = total.reshape(outputs, total.shape[1] // outputs, outputs, -1)
+        for second in range(first + 1):
+            matrix = gram(curvature[:, first] * ((first == second) - curvature[:, second]))
+            pairs[first, :, second] += matrix
+            if first != second:
+                pairs[second, :, first] += matrix
+    return total
+
+
+def sparse_gram(x: Any, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """What `add_grams` needs, for a CSR matrix. Factors past its last row are padding."""
+    transposed, rows = x.T.tocsr(), x.shape[0]
+    return lambda factors: (transposed @ (scipy.sparse.diags_array(weights[:rows] * factors[:rows]) @ x)).toarray()
