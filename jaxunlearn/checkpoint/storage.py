@@ -85,6 +85,8 @@ def load(
             leaf gets the sharding that it has in `like`.
         recipe: A `Recipe` that builds such a model, in place of `like`. For a SISA ensemble that a trainer
             function fitted, that function. It is called on made-up rows for its model's code, unless `like` gives that.
+            For a scikit-learn estimator with code that is not scikit-learn's, the unfitted estimator, or a list of
+            the classes and functions that you trust, or of their full names.
         source: The source or memory map of a Dataset that was saved without its inputs. Nothing is read from it now;
             a row that has changed is refused when it is read. With `encoder`, a Dataset of some training rows to
             check it on, in place of made-up ones.
@@ -93,7 +95,8 @@ def load(
     """
     folder = atomic.folder_at(path)
     is_trainer = callable(recipe) and glance(folder).get("kind") in ("sisa", None)
-    if recipe is not None and not is_trainer and (like is not None or not hasattr(recipe, "build")):
+    vouches = recipe is not None and _holds_estimators(glance(folder).get("kind"))
+    if recipe is not None and not (is_trainer or vouches) and (like is not None or not hasattr(recipe, "build")):
         raise InputError("Pass either like= a Model or recipe= a ju.Recipe.")
     _require_no_store(folder)
     given = Source(folder, like, recipe, encoder, source)
@@ -113,6 +116,11 @@ def load(
     history = restore_history(manifest["history"])
     model = family.restore(settings, values, history, given._replace(like=like))
     return stamped(model.replace(trained_by=recipe) if kind in ("model", "classifier") else model)
+
+
+def _holds_estimators(kind: Any) -> bool:
+    """Also if the manifest cannot be read, which is then the fault to report."""
+    return not isinstance(kind, str) or (kind in FAMILIES and FAMILIES[kind]().model.holds_estimators)
 
 
 def _require_no_store(folder: Path) -> None:

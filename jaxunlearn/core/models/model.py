@@ -63,6 +63,8 @@ class Model:
     may_pool: ClassVar[bool] = True
     # Whether it is a language model. Its rows are packed for training, and are only ever those of a fine-tuning.
     is_language: ClassVar[bool] = False
+    # Whether it saves scikit-learn estimators, so that `ju.load` takes as `recipe` what vouches for their code.
+    holds_estimators: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         pytree.register(cls)
