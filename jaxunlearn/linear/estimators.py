@@ -1,12 +1,45 @@
 """The settings of scikit-learn's estimators, to and from the objectives that they stand for."""
 
 import math
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxunlearn.core.data.schema import Names
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
+from jaxunlearn.curvature.convex.labels import Labels
+from jaxunlearn.linear.class_weights import ClassWeights
+
+# The first of each loss is the one that a model from `fit` becomes.
+_LOSSES = {
+    "LogisticRegression": "logistic",
+    "LinearSVC": "squared_hinge",
+    "RidgeClassifier": "squared_signs",
+    "Ridge": "squared",
+    "LinearRegression": "squared",
+    "PoissonRegressor": "poisson",
+    "GammaRegressor": "gamma",
+    "TweedieRegressor": None,
+}
+_TWEEDIE = {(0, "identity"): "squared", (1, "log"): "poisson", (2, "log"): "gamma"}
+_ALLOWED: dict[str, tuple[Any, ...]] = {
+    "penalty": ("l2",),
+    "l1_ratio": (0, None),
+    "loss": ("squared_hinge",),
+    "multi_class": ("ovr",),
+    "positive": (False,),
+}
+
+
+class Settings(NamedTuple):
+    """All that says which objective a model minimises, apart from the rows. `LinearModel` describes them."""
+
+    loss: str
+    l2: float
+    intercept_l2: float | None
+    class_weight: ClassWeights | None = None
+    mean_loss: bool = False
 
 
 class Origin(NamedTuple):
@@ -14,10 +47,12 @@ class Origin(NamedTuple):
 
     Attributes:
         settings: Those that are not defaults, as far as JSON can hold them.
+        kind: The name of its class.
     """
 
     feature_names: Names = None
     settings: tuple[tuple[str, Any], ...] = ()
+    kind: str | None = None
 
     @classmethod
     def of(cls, estimator: Any) -> "Origin":
@@ -25,26 +60,38 @@ class Origin(NamedTuple):
         defaults, given = type(estimator)().get_params(), estimator.get_params()
         given |= {name: value.item() for name, value in given.items() if isinstance(value, np.generic)}
         plain = {name: value for name, value in given.items() if isinstance(value, str | int | float | None)}
-        return cls(names, tuple((name, value) for name, value in plain.items() if value != defaults[name]))
+        chosen = tuple((name, value) for name, value in plain.items() if value not in (defaults[name], math.inf))
+        return cls(names, chosen, type(estimator).__name__)
 
 
-def unfitted(loss: str, l2: float, intercept_l2: float | None, origin: Origin) -> Any:
+def unfitted(objective: Settings, origin: Origin, labels: Labels | None) -> Any:
     """The estimator that comes nearest to minimising this objective."""
-    estimator = _by_loss()[loss]()
+    loss, l2, intercept_l2, class_weight, _ = objective
+    nearest = "LinearRegression" if loss == "squared" and not l2 else next(k for k in _LOSSES if _LOSSES[k] == loss)
+    estimator = _estimators()[origin.kind or nearest]()
     # The model may have been saved beside another version of scikit-learn, whose 1.10 renames C to alpha = 1 / C.
     known = estimator.get_params()
     settings = {name: value for name, value in origin.settings if name in known}
-    if not settings.keys() & {"C", "alpha"}:
-        settings |= {"alpha": l2} if "alpha" in known else {"C": 1 / l2}
+    if not settings.keys() & {"C", "alpha"} and settings.get("penalty", "l2") and known.keys() & {"C", "alpha"}:
+        settings |= {"alpha": l2} if "alpha" in known else {"C": 1 / l2 if l2 else math.inf}
     if loss == "squared_hinge" and intercept_l2:
         settings.setdefault("intercept_scaling", math.sqrt(l2 / intercept_l2))
-    return estimator.set_params(**settings | {"fit_intercept": intercept_l2 is not None})
+    if class_weight is not None and labels is not None:
+        settings["class_weight"] = class_weight.setting(labels)
+    estimator.set_params(**settings | {"fit_intercept": intercept_l2 is not None})
+    if hasattr(estimator, "_get_loss"):
+        estimator._base_loss = estimator._get_loss()  # noqa: SLF001 (its `predict` needs what only its `fit` sets)
+    if loss == "squared_signs":
+        from sklearn.preprocessing import LabelBinarizer
+
+        estimator._label_binarizer = LabelBinarizer(neg_label=-1).fit(np.array(labels))  # noqa: SLF001 (likewise)
+    return estimator
 
 
-def minimised_by(estimator: Any) -> tuple[str, float, float | None]:
-    """The loss, l2 and intercept_l2 that the estimator minimises."""
-    loss = {kind: loss for loss, kind in _by_loss().items()}.get(type(estimator))
-    if loss is None:
+def minimised_by(estimator: Any) -> Settings:
+    """The objective that a fitted estimator minimises."""
+    kind = type(estimator).__name__
+    if _estimators().get(kind) is not type(estimator):
         if hasattr(estimator, "named_steps"):
             advice = (
                 "Pass pipeline[-1], with pipeline[:-1].transform(x) as the rows. The earlier steps will not forget; "
@@ -54,39 +101,48 @@ def minimised_by(estimator: Any) -> tuple[str, float, float | None]:
             advice = "Pass its best_estimator_"
         else:
             advice = "Fit one of those, or refit this one without the rows"
-        raise UnsupportedError(
-            f"from_sklearn takes a LogisticRegression, Ridge or LinearSVC, not a {type(estimator).__name__}. {advice}."
-        )
+        *others, last = _LOSSES
+        raise UnsupportedError(f"from_sklearn takes a {', '.join(others)} or {last}, not a {kind}. {advice}.")
     # A setting that is being phased out, and was not given, reads "deprecated".
     settings = {name: value for name, value in estimator.get_params().items() if str(value) != "deprecated"}
-    allowed: dict[str, tuple[Any, ...]] = {
-        "penalty": ("l2",),
-        "l1_ratio": (0, None),
-        "loss": ("squared_hinge",),
-        "multi_class": ("ovr",),
-        "positive": (False,),
-        "class_weight": (None,),
-    }
-    for name, values in allowed.items():
+    if settings.get("penalty", "l2") is None:
+        settings |= {"penalty": "l2", "C": math.inf}
+    for name, values in _ALLOWED.items():
         if name in settings and settings[name] not in values:
-            fix = "sample_weight, and pass the same as weights" if name == "class_weight" else f"{name}={values[0]!r}"
             raise UnsupportedError(
-                f"An estimator with {name}={settings[name]!r} has another objective. Refit it with {fix}."
+                f"An estimator with {name}={settings[name]!r} has another objective. Refit it with "
+                f"{name}={values[0]!r}."
             )
+    loss = _LOSSES[kind] or _tweedie_loss(settings["power"], settings["link"])
     if not hasattr(estimator, "coef_"):
-        raise InputError(f"The {type(estimator).__name__} is not fitted. Call its fit method first.")
-    strengths = np.unique(1 / settings["C"] if "C" in settings else settings["alpha"])
+        raise InputError(f"The {kind} is not fitted. Call its fit method first.")
+    strengths = np.unique(1 / settings["C"] if "C" in settings else settings.get("alpha", 0.0))
     if len(strengths) != 1 or not strengths[0] > 0:
         raise UnsupportedError(f"The estimator needs one l2 penalty above 0, but has {listed(strengths)}. Refit it.")
-    l2 = float(strengths[0])
-    if not settings["fit_intercept"]:
-        return loss, l2, None
-    liblinear = loss == "squared_hinge" or settings["solver"] == "liblinear"
-    return loss, l2, l2 / float(settings.get("intercept_scaling", 1)) ** 2 if liblinear else 0.0
+    l2, intercept_l2 = float(strengths[0]), 0.0 if settings["fit_intercept"] else None
+    if settings["fit_intercept"] and (loss == "squared_hinge" or settings.get("solver") == "liblinear"):
+        intercept_l2 = l2 / float(settings.get("intercept_scaling", 1)) ** 2
+    class_weight = ClassWeights.of(settings.get("class_weight"), _ridge_balance() if "Ridge" in kind else "weights")
+    return Settings(loss, l2, intercept_l2, class_weight, loss in ("poisson", "gamma") or kind == "TweedieRegressor")
 
 
-def _by_loss() -> dict[str, Any]:
-    from sklearn.linear_model import LogisticRegression, Ridge
-    from sklearn.svm import LinearSVC
+def _tweedie_loss(power: float, link: str) -> str:
+    if (loss := _TWEEDIE.get((power, ("log" if power > 0 else "identity") if link == "auto" else link))) is None:
+        raise UnsupportedError(
+            f"A TweedieRegressor with power={power!r} and link={link!r} has another objective. Refit it with power=1 "
+            "or 2 and the log link, or with power=0 and the identity."
+        )
+    return loss
 
-    return {"logistic": LogisticRegression, "squared": Ridge, "squared_hinge": LinearSVC}
+
+@cache
+def _ridge_balance() -> Literal["rows", "weights"]:
+    """Unlike the others, RidgeClassifier balances without the sample weights. It is asked, in case that is mended."""
+    probe = _estimators()["RidgeClassifier"](class_weight="balanced").fit(np.zeros((2, 1)), [0, 1], [1.0, 3.0])
+    return "rows" if np.abs(probe.intercept_).max() > 0.25 else "weights"
+
+
+def _estimators() -> dict[str, Any]:
+    from sklearn import linear_model, svm
+
+    return {name: getattr(svm if name == "LinearSVC" else linear_model, name) for name in _LOSSES}

@@ -14,7 +14,7 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model, PyTree
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
+from jaxunlearn.linear.model import LinearModel, class_factors, theta_of, total_weight, weighed_rows, with_theta
 from jaxunlearn.training.feed import Feed, Rows
 from jaxunlearn.training.loop import Descent, require_optimizer
 
@@ -59,10 +59,14 @@ class Finetune:
         work, data = update.Update(model, change), change.after
         objective = work.objective
         plain = Model.from_fn(_outputs, objective.settle(theta_of(work.start)), loss=model.loss)
-        feed = Feed(data, work.start.targets(data), self.batch_size, (context.seed,))
+        targets, factors = work.start.targets(data), class_factors(work.start, data)
+        # A class whose rows all have no weight has no output, and its index of −1 would cost 0 · ∞.
+        targets = targets if work.start.labels is None else np.maximum(targets, 0)
+        weighed = weighed_rows(work.start, targets, np.ones(len(data)), None if factors is None else factors[targets])
+        feed = Feed(data, weighed, self.batch_size, (context.seed,))
         steps = range(self.epochs * feed.steps_per_epoch)[: self.max_steps]
         # The feed scales the rows' weights to a mean of 1, so the other terms are divided by their true sum.
-        total = len(data) if data.weights is None else data.weights.sum()
+        total = total_weight(data)
         given = objective.penalty / total, objective.noise / total
         descent = Descent(_mean_objective, self.optimizer or _SGD)
         rates = np.full(len(steps), self.learning_rate) if self.optimizer is None else None
@@ -77,6 +81,6 @@ def _outputs(theta: jax.Array, x: jax.Array) -> jax.Array:
 
 def _mean_objective(model: Model, rows: tuple[Rows, ...], key: jax.Array, given: Any) -> tuple[jax.Array, PyTree]:
     (batch,), (penalty, noise), theta = rows, given, model.params
-    # A class whose rows all have no weight has no output, and its index of −1 would cost 0 · ∞.
-    losses = jnp.where(batch.weights > 0, model.loss(_outputs(theta, batch.x), batch.y), 0)
+    targets, factors = batch.y
+    losses = jnp.where(batch.weights > 0, factors * model.loss(_outputs(theta, batch.x), targets), 0)
     return batch.mean(losses) + ((penalty * theta / 2 + noise) * theta).sum(), model.state

@@ -1,6 +1,8 @@
 """Training from scratch, and building the cache."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,12 +21,14 @@ from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, minimise
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
+from jaxunlearn.linear.class_weights import ClassWeights
 from jaxunlearn.linear.model import (
     LinearModel,
     design_of,
     hessian_key,
     linear_model,
     objective_of,
+    require_in_range,
     theta_of,
     with_theta,
 )
@@ -38,16 +42,20 @@ def fit(
     l2: float = 1.0,
     intercept: bool = True,
     penalize_intercept: bool = False,
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
     certify: Certify | None = None,
     cache: bool = True,
 ) -> LinearModel:
     """Minimise  Σ weight · loss + (l2 / 2) ‖coef‖²  to rounding error.
 
     Args:
-        loss: "logistic" (binary or multinomial), "squared" (ridge) or "squared_hinge" (one-vs-rest SVM).
-        l2: scikit-learn's 1 / C, or Ridge's alpha.
+        loss: For classes, "logistic" (binary or multinomial), "squared_hinge" (one-vs-rest SVM) or "squared_signs"
+            (a ridge classifier). For numbers, "squared" (ridge), or "poisson" or "gamma" with the log link.
+        l2: scikit-learn's 1 / C, or its alpha. As there, "poisson" and "gamma" multiply it by the rows' total weight.
         intercept: Whether to fit one.
         penalize_intercept: Penalise the intercept like a coefficient, as liblinear does.
+        class_weight: A weight for each label, or "balanced", which follows the rows that remain. It is applied as by
+            scikit-learn's estimator for this loss.
         certify: Perturb the objective, so that removals can be certified.
         cache: Keep the inverse Hessian, which makes requests fast, if it takes at most 1 GiB and is not singular.
     """
@@ -56,13 +64,16 @@ def fit(
     for name, flag in (("intercept", intercept), ("penalize_intercept", penalize_intercept), ("cache", cache)):
         require_choice(name, flag, (True, False))
     intercept_l2 = (float(l2) if penalize_intercept else 0.0) if intercept else None
-    model = untrained(data, loss, float(l2), intercept_l2)
+    weights = ClassWeights.of(class_weight, "rows" if loss == "squared_signs" else "weights")
+    model = untrained(data, loss, float(l2), intercept_l2, weights, loss in losses.LOG_LINK)
+    if weights is not None and model.labels is not None:
+        weights.require_known(model.labels)
     objective = objective_of(model, data, design_of(model, data, inherit=False))
     if certify is not None:
         _check_certifiable(certify, loss, intercept_l2)
         objective = dataclasses.replace(objective, noise=draw_noise(certify, theta_of(model).shape))
 
-    model = _at_minimum(model, minimise(objective, theta_of(model)))
+    model = _at_minimum(model, minimise(objective, plain_start(model, data)))
     if certify is not None:
         whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
         residual = float(np.linalg.norm(objective(theta_of(model))[1]))
@@ -128,22 +139,45 @@ def gradient_residual(model: LinearModel, data: Dataset) -> float:
     return float(np.linalg.norm(objective_of(model, data, design_of(model, data))(theta_of(model))[1]))
 
 
-def untrained(data: Dataset, loss: str, l2: float, intercept_l2: float | None) -> LinearModel:
+def untrained(
+    data: Dataset,
+    loss: str,
+    l2: float,
+    intercept_l2: float | None,
+    class_weight: ClassWeights | None = None,
+    mean_loss: bool = False,
+) -> LinearModel:
     """A model of zeros, shaped for `data` and recorded as trained on it."""
     _require_complete(data)
     raw.require_numbers(sample_of(data))
     shape = batches.row_shape(sample_of(data))
     if batches.is_several(sample_of(data)) or len(shape) != 1 or not shape[0]:
         raise InputError(f"A linear model needs x of shape (rows, features), but a row has shape {shape}.")
-    if loss != "squared":
+    if loss not in losses.REGRESSIONS:
         classes = Classes.of(data)
         fields, outputs = classes._asdict(), (classes.outputs,)
     elif not isinstance(data.y, np.ndarray) or data.y.dtype.kind == "U" or data.y.ndim > 2 or not data.y.size:
         raise InputError("Regression needs numeric targets: pass y of shape (rows,) or (rows, targets) to ju.Dataset.")
+    elif class_weight is not None:
+        raise InputError(f"A {loss!r} regression has no classes. Leave class_weight out, or give the Dataset weights.")
+    elif loss in losses.LOG_LINK and data.y.shape[1:] not in ((), (1,)):
+        raise InputError(f"A {loss} regression takes one target a row, but y has shape {data.y.shape}.")
     else:
-        fields, outputs = {}, data.y.shape[1:]
+        require_in_range(loss, data)
+        fields, outputs = {}, () if loss in losses.LOG_LINK else data.y.shape[1:]
+    fields |= {"class_weight": class_weight, "mean_loss": mean_loss}
     coef, intercept = np.zeros(outputs + shape), np.zeros(outputs)
     return linear_model(coef, intercept, loss, l2=l2, intercept_l2=intercept_l2, **fields).trained_on(data)
+
+
+def plain_start(model: LinearModel, data: Dataset) -> np.ndarray:
+    """Zeros, but for the log of the targets' mean as the intercept of a log link."""
+    theta = np.zeros(theta_of(model).shape)
+    if model.loss_name in losses.LOG_LINK and model.intercept_l2 == 0:
+        if not (mean := np.average(data.y.ravel().astype(np.float64), weights=data.weights)) > 0:
+            raise InputError("Every target would be 0, so a poisson regression's intercept has no optimum.")
+        theta[:, -1] = np.log(mean)
+    return theta
 
 
 def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BYTES) -> LinearModel:

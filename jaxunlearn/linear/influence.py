@@ -4,6 +4,9 @@ With H the objective's Hessian, and g and C the gradient and curvature of a grou
 about Δ = (H − C)⁻¹ g away (Pregibon, 1981). The validation loss is expanded to second order in Δ, so for ridge both
 steps are exact. With other losses they fail for long steps, so the few longest are replaced by real refits.
 
+A group also moves the balanced weights of the other rows, or takes its share of a mean loss's penalty with it. Both
+count in g, and the penalty in C too.
+
 The first-order estimate, Δ = H⁻¹ g, needs only one solve for all groups.
 """
 
@@ -18,9 +21,22 @@ from jaxunlearn.core.errors import InputError, SolverError, listed
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.losses import QUADRATIC
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.solver import PROMISED, minimise
-from jaxunlearn.linear.model import LinearModel, design_of, fresh_inverse, objective_of, theta_of
+from jaxunlearn.linear.class_weights import balanced
+from jaxunlearn.linear.model import (
+    LinearModel,
+    class_factors,
+    design_of,
+    fresh_inverse,
+    is_balanced,
+    objective_of,
+    objective_on,
+    share_of,
+    theta_of,
+    weighed_rows,
+)
 
 # Of rows times the Hessian's entries. A Newton step for each row takes a few times that many operations.
 MOST_WORK = 2e11
@@ -60,10 +76,12 @@ def _rises(
     matrices, curvature = np.asarray(inverse.matrices), target.hessian(theta)
     estimates = (each.estimates(matrices, gradient, curvature) for each in chunks)
     rises, lengths = map(np.concatenate, zip(*estimates, strict=True))
-    for group in np.argsort(-lengths)[: 0 if model.loss_name == "squared" else _MOST_REFITS]:
+    exact = model.loss_name in QUADRATIC and not is_balanced(model)
+    for group in np.argsort(-lengths)[: 0 if exact else _MOST_REFITS]:
         rest = data[groups != group]
         # Without a class's last row, its intercept has no optimum.
-        if lengths[group] > _LONG_STEP and np.isin(model.classes, rest.y).all():
+        has_optimum = rest.y.any() if model.labels is None else np.isin(model.classes, rest.y).all()
+        if lengths[group] > _LONG_STEP and has_optimum:
             refit = minimise(objective_of(model, rest, design), theta, inverse=inverse)
             if not refit.error <= PROMISED:
                 raise SolverError(_UNSOLVED)
@@ -75,7 +93,7 @@ def _summed_loss(model: LinearModel, validation: Dataset) -> Objective:
     if model.labels is not None and (unknown := model.targets(validation) < 0).any():
         labels = listed(np.unique(validation.y[unknown]))
         raise InputError(f"The model does not have the classes {labels}, so its loss on validation is infinite.")
-    objective = objective_of(model, validation, design_of(model, validation))
+    objective = share_of(model, validation, design_of(model, validation), None)
     return dataclasses.replace(objective, penalty=np.zeros_like(objective.penalty))
 
 
@@ -106,6 +124,8 @@ class _Groups:
         x: With a last column of ones for an intercept.
         group: Of each row, from 0.
         slopes: Of each row's weighted loss, by output.
+        shares: How much of each of `pulls` leaves the objective's gradient with each group, beside its own rows'.
+        penalty: What leaves the penalty of each column with each group.
     """
 
     x: scipy.sparse.csr_array
@@ -114,9 +134,13 @@ class _Groups:
     slopes: np.ndarray
     curvature: np.ndarray
     coupled: bool
+    shares: np.ndarray
+    pulls: np.ndarray
+    penalty: np.ndarray
 
     def slopes_along(self, direction: np.ndarray) -> np.ndarray:
-        return np.bincount(self.group, (self.slopes * (self.x @ direction.T)).sum(axis=1))
+        own = np.bincount(self.group, (self.slopes * (self.x @ direction.T)).sum(axis=1))
+        return own + self.shares @ np.tensordot(self.pulls, direction)
 
     def estimates(self, inverse: np.ndarray, gradient: np.ndarray, curvature: np.ndarray) -> tuple[np.ndarray, ...]:
         """How far each step raises a loss with those derivatives, and the step's squared length in H − C."""
@@ -137,10 +161,10 @@ class _Groups:
             change = self.curvature * (apart @ vectors.mT.reshape(count * width, -1))
             if self.coupled:
                 change -= self.curvature * change.sum(axis=1, keepdims=True)
-            return summed(self.weights[:, None] * change)
+            return summed(self.weights[:, None] * change) + self.penalty[:, None] * vectors
 
         # `product` is H times `direction`, which the same recurrence gives without H.
-        gradients = remainder = product = summed(self.slopes)
+        gradients = remainder = product = summed(self.slopes) + np.tensordot(self.shares, self.pulls, 1)
         direction = _times(inverse, remainder)
         first = left = _dot(remainder, direction)
         steps = np.zeros_like(direction)
@@ -163,6 +187,11 @@ def _chunks(
     model: LinearModel, objective: Objective, data: Dataset, groups: np.ndarray, advance: Callable[[int], object]
 ) -> Iterator[_Groups]:
     theta, targets = theta_of(model), model.targets(data)
+    factors, pulls = class_factors(model, data), _pulls(model, data)
+    own_weights = np.ones(len(data)) if data.weights is None else data.weights
+    by_rows = model.class_weight is not None and model.class_weight.balance == "rows"
+    counted = (np.ones(len(data)) if by_rows else own_weights) * (targets >= 0) if is_balanced(model) else None
+    totals = None if counted is None else np.bincount(np.maximum(targets, 0), counted, len(pulls))
     order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
     starts = np.cumsum(sizes) - sizes
     _, firsts = np.unique(starts // max(_CHUNK_VALUES // theta.size, _LEAST_ROWS), return_index=True)
@@ -170,11 +199,33 @@ def _chunks(
         x = scipy.sparse.csr_array(data.read(rows).astype(np.float64, copy=False))
         if objective.form.intercept:
             x = scipy.sparse.hstack([x, scipy.sparse.csr_array(np.ones((len(rows), 1)))], "csr")
-        weights = np.ones(len(rows)) if data.weights is None else data.weights[rows]
-        _, slopes, curvature = objective.form.terms(x @ theta.T, targets[rows])
-        group = groups[rows] - groups[rows[0]]
-        yield _Groups(x, group, weights, weights[:, None] * slopes, curvature, objective.form.coupled)
+        group, own = groups[rows] - groups[rows[0]], targets[rows]
+        each = None if factors is None else factors[own]
+        shares, penalty = np.zeros((group[-1] + 1, len(pulls))), np.zeros((group[-1] + 1, 1))
+        if counted is not None:
+            np.add.at(shares, (group, own), counted[rows])
+            without = balanced(np.where(shares < totals * (1 - 1e-12), totals - shares, 0))
+            shares, each = factors - without, without[group, own]
+        elif model.mean_loss:
+            shares = np.bincount(group, own_weights[rows])[:, None]
+            penalty = shares * objective_on(model, [], ()).penalty
+        own, weights = weighed_rows(model, own, own_weights[rows], each)
+        _, slopes, curvature = objective.form.terms(x @ theta.T, own)
+        slopes = weights[:, None] * slopes
+        yield _Groups(x, group, weights, slopes, curvature, objective.form.coupled, shares, pulls, penalty)
         advance(len(rows))
+
+
+def _pulls(model: LinearModel, data: Dataset) -> np.ndarray:
+    """The gradient of a unit of each balanced class's weight, or of a unit of a mean loss's penalty."""
+    theta = theta_of(model)
+    if model.mean_loss:
+        return objective_on(model, [], ()).pull(theta)[None]
+    if not is_balanced(model):
+        return np.zeros((0, *theta.shape))
+    design, units = design_of(model, data), np.eye(len(model.classes) + 1, len(model.classes))
+    *each, unweighted = (share_of(model, data, design, factors).loss(theta)[1] for factors in units)
+    return np.array(each) - unweighted
 
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

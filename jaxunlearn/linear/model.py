@@ -15,7 +15,7 @@ from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.data.schema import column_order
-from jaxunlearn.core.errors import InputError, UnsupportedError
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import History, inherited_guarantee, is_edited, stamped
 from jaxunlearn.core.models.losses import row_losses
@@ -24,10 +24,11 @@ from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
 from jaxunlearn.curvature.convex.design import Design
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.labels import Labels, indices
-from jaxunlearn.curvature.convex.losses import RowLoss, terms_for
+from jaxunlearn.curvature.convex.losses import LOG_LINK, RowLoss, terms_for
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import Form, Part
-from jaxunlearn.linear.estimators import Origin, unfitted
+from jaxunlearn.linear.class_weights import ClassWeights, weighed, weighed_part
+from jaxunlearn.linear.estimators import Origin, Settings, unfitted
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -46,10 +47,14 @@ class LinearModel(Model):
     Attributes:
         l2: The strength of the penalty on the coefficients.
         intercept_l2: That on the intercept: 0 if it is free, None if there is none.
+        class_weight: What multiplies each row's weight, according to its class.
+        mean_loss: Whether the penalties are set against the mean loss, and so grow with the rows' total weight.
     """
 
     l2: float
     intercept_l2: float | None
+    class_weight: ClassWeights | None = None
+    mean_loss: bool = False
     labels: Labels | None = None
     origin: Origin = dataclasses.field(default_factory=Origin)
     # The rows of each label, so that a class's end can be told from the affected rows alone.
@@ -99,16 +104,16 @@ class LinearModel(Model):
         return super().probabilities(x)
 
     def predict(self, x: Any) -> Any:
-        """Labels, or values for regression."""
+        """Labels, or values for regression: for "poisson" and "gamma", the exponential of `logits`."""
         logits = self.logits(x)
         if self.labels is None:
-            return logits
+            return logits.__array_namespace__().exp(logits) if self.loss_name in LOG_LINK else logits
         chosen = (logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(axis=1)
         return logits.__array_namespace__().asarray(self.classes)[chosen]
 
     def to_sklearn(self) -> "BaseEstimator":
-        """A fitted `LogisticRegression`, `Ridge` or `LinearSVC` that predicts as this model does."""
-        estimator = unfitted(self.loss_name, self.l2, self.intercept_l2, self.origin)
+        """A fitted estimator that predicts as this model does, of the kind that was adopted or that suits the loss."""
+        estimator = unfitted(settings_of(self), self.origin, self.labels)
         # The estimator cannot mask its inputs, so revoked columns get zero coefficients.
         coef = batches.zero_columns(np.atleast_2d(self.coef), self.revoked)
         names = self.origin.feature_names or self.history.schema.x
@@ -119,10 +124,14 @@ class LinearModel(Model):
             estimator.feature_names_in_ = np.array(names, object)
         if self.labels is not None:
             estimator.classes_ = self.classes
+        if self.loss_name == "squared_signs" and len(coef) == 1:
+            estimator.coef_ = estimator.coef_[0]  # RidgeClassifier, alone, keeps one output flat
         return estimator
 
     def alternatives(self, change: Change | None) -> str:
         if change is not None and change.before.partial:
+            if is_balanced(self):
+                return 'ju.linear.Newton() with all the training rows, since class_weight="balanced" follows them'
             return 'ju.linear.SecondOrder("stored") or ju.linear.FirstOrder(rate), which need only the affected rows'
         return "ju.linear.Newton(), ju.linear.SecondOrder() or ju.Retrain(trainer)"
 
@@ -155,6 +164,7 @@ class LinearModel(Model):
     def targets(self, data: Dataset) -> np.ndarray:
         if not isinstance(data.y, np.ndarray):
             raise InputError("The data has no labels, or several arrays of them. Pass one array as y to ju.Dataset.")
+        require_in_range(self.loss_name, data)
         return _encoded(self, data.y)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -162,9 +172,12 @@ class LinearModel(Model):
             "loss": self.loss_name,
             "l2": self.l2,
             "intercept_l2": self.intercept_l2,
+            "class_weight": self.class_weight and self.class_weight._asdict(),
+            "mean_loss": self.mean_loss,
             "classes": self.labels and {"labels": self.labels, "counts": self.counts},
             "feature_names": self.origin.feature_names,
             "estimator": dict(self.origin.settings),
+            "estimator_kind": self.origin.kind,
             "certificate": None if is_edited(self) else self.issued and dataclasses.asdict(self.issued),
         }
         arrays = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
@@ -177,15 +190,17 @@ class LinearModel(Model):
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source | None
     ) -> "LinearModel":
         classes, certificate = settings["classes"], settings["certificate"]
-        names = tuple(settings.get("feature_names") or ()) or None
+        names, weights = tuple(settings.get("feature_names") or ()) or None, settings.get("class_weight")
         model = linear_model(
             arrays["coef"],
             arrays["intercept"],
             settings["loss"],
             l2=settings["l2"],
             intercept_l2=settings["intercept_l2"],
+            class_weight=weights and ClassWeights(weights["balance"], tuple(map(tuple, weights["given"]))),
+            mean_loss=settings.get("mean_loss", False),
             labels=classes and tuple(classes["labels"]),
-            origin=Origin(names, tuple(settings.get("estimator", {}).items())),
+            origin=Origin(names, tuple(settings.get("estimator", {}).items()), settings.get("estimator_kind")),
             counts=classes and classes["counts"] and tuple(classes["counts"]),
             issued=certificate and Guarantee(**certificate),
             history=history.reading(history.schema._replace(x=history.schema.x or names)),
@@ -200,6 +215,25 @@ class LinearModel(Model):
 def linear_model(coef: np.ndarray, intercept: np.ndarray, loss: str, **fields: Any) -> LinearModel:
     params = {"coef": np.array(coef, np.float64), "intercept": np.array(intercept, np.float64)}
     return LinearModel(params=params, state={}, loss=RowLoss(loss), forward=_affine, **fields)
+
+
+def settings_of(model: LinearModel) -> Settings:
+    return Settings(model.loss_name, model.l2, model.intercept_l2, model.class_weight, model.mean_loss)
+
+
+def is_balanced(model: LinearModel) -> bool:
+    """Whether each row's weight depends on all the others."""
+    return model.class_weight is not None and model.class_weight.balance is not None
+
+
+def require_in_range(loss: str, data: Dataset) -> None:
+    if loss not in LOG_LINK or data.y.dtype.kind == "U":
+        return
+    if len(outside := np.nonzero(data.y < 0 if loss == "poisson" else data.y <= 0)[0]):
+        raise InputError(
+            f"A {loss} regression needs targets {'of 0 or more' if loss == 'poisson' else 'above 0'}, but the rows "
+            f"{listed(data.ids[outside])} have {listed(data.y[outside].ravel())}. Correct them, or leave them out."
+        )
 
 
 def theta_of(model: LinearModel) -> np.ndarray:
@@ -221,30 +255,65 @@ def design_of(model: LinearModel, data: Dataset, *, inherit: bool = True) -> Des
 
 def objective_of(model: LinearModel, data: Dataset, design: Design) -> Objective:
     """The training objective on `data`, whose rows are among those of `design`."""
+    return share_of(model, data, design, class_factors(model, data))
+
+
+def share_of(model: LinearModel, data: Dataset, design: Design, factors: np.ndarray | None) -> Objective:
+    """The same for some rows of a training set, whose classes have these weights."""
+    require_in_range(model.loss_name, data)
     parts, extent = design.parts(data, partial(_encoded, model), len(np.atleast_2d(model.coef)))
-    objective = objective_on(model, parts, data.revoked)
+    if factors is not None:
+        parts = [weighed_part(part, factors, own_output=_weighs_own_output(model)) for part in parts]
+    objective = objective_on(model, parts, data.revoked, total_weight(data))
     extent = np.append(extent, 1.0) if objective.form.intercept else extent
     return dataclasses.replace(objective, extent=extent * objective.live)
 
 
-def objective_on(model: LinearModel, parts: Sequence[Part], revoked: tuple[Any, ...]) -> Objective:
+def class_factors(model: LinearModel, data: Dataset) -> np.ndarray | None:
+    """The weight of each class, if the model has class weights and `data` is its whole training set."""
+    return (
+        None if model.class_weight is None or model.labels is None else model.class_weight.factors(model.labels, data)
+    )
+
+
+def weighed_rows(
+    model: LinearModel, targets: np.ndarray, weights: np.ndarray, factors: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Targets and weights as the objective has them, given the class weight of each row."""
+    if factors is None:
+        return targets, weights
+    return weighed(targets, weights, factors, own_output=_weighs_own_output(model))
+
+
+def total_weight(data: Dataset) -> float:
+    return float(len(data) if data.weights is None else data.weights.sum())
+
+
+def objective_on(model: LinearModel, parts: Sequence[Part], revoked: tuple[Any, ...], total: float = 1.0) -> Objective:
+    """`total` is the sum of the rows' weights."""
     outputs, width = theta_of(model).shape
     penalty, live = np.full(width, model.l2), np.ones(width, bool)
     if model.intercept_l2 is not None:
         penalty[-1] = model.intercept_l2
     live[list(revoked)] = False
+    penalty *= total if model.mean_loss else 1.0
     return Objective(Form(terms_for(model.loss_name, outputs), model.intercept_l2 is not None), parts, penalty, live)
 
 
 def hessian_key(model: LinearModel) -> bytes:
     """Changes whenever the Hessian at these weights would."""
-    settings = repr((model.history.trained_on, model.revoked, model.l2, model.intercept_l2))
+    settings = repr((model.history.trained_on, model.revoked, settings_of(model)))
     return hashlib.sha256(settings.encode() + theta_of(model).tobytes()).digest()
 
 
 def fresh_inverse(model: LinearModel) -> Inverse | None:
     """The stored inverse, if it is that of the whole Hessian for the present rows and weights."""
     return model.inverse if model.inverse is not None and model.inverse.built_from == hessian_key(model) else None
+
+
+def _weighs_own_output(model: LinearModel) -> bool:
+    """With over two classes, liblinear weighs a class only where it stands against the rest."""
+    return model.loss_name == "squared_hinge" and len(model.coef) > 1
 
 
 def _encoded(model: LinearModel, y: np.ndarray) -> np.ndarray:

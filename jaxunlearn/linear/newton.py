@@ -12,12 +12,16 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.bounds import norm
 from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.losses import LOG_LINK
 from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED, minimise
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
+from jaxunlearn.linear.fitting import plain_start
+from jaxunlearn.linear.model import LinearModel, is_balanced, theta_of, with_theta
 
 # The share of the rows up to which a request is small, and of the weights up to which its first step is trusted.
 _FEW, _SHORT = 0.01, 0.1
+# How far that step may move an output whose exponential is taken.
+_MOST_EXPONENT = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,9 +79,21 @@ class Newton:
 def _start(work: update.Update) -> np.ndarray:
     """The weights, or for a small request a step from them that its own rows give, which saves a pass over the rest."""
     theta, inverse, change = theta_of(work.start), work.start.inverse, work.change
+    if work.model.loss_name in LOG_LINK:
+        plain, objective = plain_start(work.start, change.after), work.objective
+        # The exponential of a new row's output, or of one that has lost a column, may be vast or overflow.
+        if (change.columns or len(change.replacement)) and not objective(theta)[0] < objective(plain)[0]:
+            return plain
     small = len(change.forget) + len(change.replacement) <= _FEW * len(change.before)
-    if not small or inverse is None or change.columns or work.start.labels != work.model.labels:
+    if (
+        not small
+        or inverse is None
+        or change.columns
+        or work.start.labels != work.model.labels
+        or is_balanced(work.model)
+    ):
         return theta
     with np.errstate(all="ignore"):
         step = inverse(work.gradient_change()[1], roughly=True)
-    return theta - step if norm(step) <= _SHORT * norm(theta) else theta
+    overshoots = work.model.loss_name in LOG_LINK and not work.objective.movement(step) <= _MOST_EXPONENT
+    return theta - step if norm(step) <= _SHORT * norm(theta) and not overshoots else theta

@@ -32,9 +32,11 @@ _STEPS = 100
 
 @in_float64
 def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = True) -> LinearModel:
-    """Adopt a fitted `LogisticRegression`, `Ridge` or `LinearSVC`, with its weights as they are.
+    """Adopt a fitted linear estimator, with its weights as they are.
 
-    Weights that are far from the optimum of `data` are refused.
+    It may be a `LogisticRegression`, `LinearSVC`, `RidgeClassifier`, `Ridge`, `LinearRegression`, `PoissonRegressor`
+    or `GammaRegressor`, or a `TweedieRegressor` that is one of these. Weights that are far from the optimum of `data`
+    are refused.
 
     Args:
         data: All the rows that it was fitted on, with its `sample_weight` as `weights`. Named columns may be in any

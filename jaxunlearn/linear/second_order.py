@@ -10,6 +10,7 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
+from jaxunlearn.curvature.convex.losses import QUADRATIC
 from jaxunlearn.curvature.convex.solver import PROMISED, minimise
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
@@ -62,7 +63,7 @@ def _corrected(work: update.Update) -> Outcome:
     theta = objective.settle(theta_of(work.start))
     fits = hessian_bytes(objective, theta) <= MAX_BYTES
     inverse = Inverse.at(objective, theta) if fits else None
-    if work.model.loss_name == "squared":
+    if work.model.loss_name in QUADRATIC:
         # One step is exact in theory. The solver takes it, and then mends and bounds what rounding left.
         minimum = minimise(objective, theta, inverse=inverse)
         model, exact = with_theta(work.start, minimum.theta, inverse=minimum.inverse), minimum.guarantee(PROMISED)

@@ -18,7 +18,18 @@ from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.threads import one_blas_thread
 from jaxunlearn.linear.certify import spend
-from jaxunlearn.linear.model import LinearModel, design_of, objective_of, objective_on, theta_of, with_theta
+from jaxunlearn.linear.model import (
+    LinearModel,
+    class_factors,
+    design_of,
+    is_balanced,
+    objective_of,
+    objective_on,
+    theta_of,
+    total_weight,
+    weighed_rows,
+    with_theta,
+)
 
 _HOST_ROWS = 256
 
@@ -37,7 +48,14 @@ def check(method: object, model: Model, change: Change, *, learns_classes: bool 
         raise UnsupportedError(
             "A certified model needs all its training rows to measure the gradient residual, but the data is partial."
         )
+    if is_balanced(model) and change.before.partial:
+        raise UnsupportedError(
+            'With class_weight="balanced" a request moves the weight of every row, but the data is partial. Pass all '
+            "the training rows."
+        )
     if model.labels is None:
+        if not change.columns and len(change.replacement):
+            model.targets(change.replacement)
         if change.classes:
             raise UnsupportedError("A regression model has no classes. Name the rows with ju.Request.rows.")
         return
@@ -78,14 +96,18 @@ class Update:
     def gradient_change(self) -> tuple[np.ndarray, np.ndarray, Objective]:
         """θ with revoked columns settled, G = Σ∇loss(replacement) − Σ∇loss(forget), and an objective with no rows."""
         model, theta = self.model, theta_of(self.model)
-        gradient = np.zeros(theta.shape)
-        for rows, sign in ((self.change.replacement, 1), (self.change.forget, -1)):
+        gradient, change = np.zeros(theta.shape), self.change
+        came, went = (change.after, change.before) if is_balanced(model) else (change.replacement, change.forget)
+        for rows, sign in ((came, 1), (went, -1)):
             if len(rows) > len(self.change.before) / 10 and not rows.partial:
                 # A pass over the rows already on the device is quicker than sending this many.
                 gradient += sign * objective_of(model, rows, self._design).loss(theta)[1]
             elif len(rows):
                 gradient += sign * _gradient_on_host(model, rows)
-        empty = dataclasses.replace(objective_on(model, [], self.change.after.revoked), noise=self._noise)
+        if model.mean_loss:  # each row brings its share of the penalty
+            gradient += objective_on(model, [], (), total_weight(came) - total_weight(went)).pull(theta)
+        empty = objective_on(model, [], change.after.revoked, total_weight(change.after))
+        empty = dataclasses.replace(empty, noise=self._noise)
         return empty.settle(theta), gradient * empty.live, empty
 
     def carried(self, model: LinearModel) -> LinearModel:
@@ -137,6 +159,8 @@ def _gradient_on_host(model: LinearModel, rows: Dataset) -> np.ndarray:
     """Of their summed loss. For a few rows, laying them out for the device takes longer than the products."""
     empty, targets = objective_on(model, [], rows.revoked), model.targets(rows)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    factors = class_factors(model, rows)
+    targets, weights = weighed_rows(model, targets, weights, None if factors is None else factors[targets])
     coef, gradient = np.atleast_2d(model.coef), np.zeros(theta_of(model).shape)
     with one_blas_thread(), np.errstate(all="ignore"):
         for span, batch in rows.chunks(_HOST_ROWS):

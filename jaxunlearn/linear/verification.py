@@ -9,7 +9,7 @@ from jaxunlearn.core.verification import Verification
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.optimality import verify_optimum
 from jaxunlearn.linear.fitting import untrained
-from jaxunlearn.linear.model import LinearModel, design_of, objective_of, theta_of
+from jaxunlearn.linear.model import LinearModel, class_factors, design_of, objective_of, settings_of, share_of, theta_of
 from jaxunlearn.training.comparison import OTHER_FUNCTION, same_form, same_function
 
 
@@ -19,9 +19,11 @@ def verify(original: LinearModel, unlearned: Model, change: Change, context: Con
         return Verification(None, "The original is certified, so its objective holds secret noise and is not exact.")
     if not isinstance(unlearned, LinearModel):
         return Verification(False, "The model is not a linear model, as the original is.", other_settings=True)
-    if _settings(unlearned) != _settings(original):
-        return Verification(False, "The model has another loss or penalty than the original.", other_settings=True)
-    blank = untrained(change.after, *_settings(original))
+    if settings_of(unlearned) != settings_of(original):
+        return Verification(
+            False, "The model has another loss, penalty or class weights than the original.", other_settings=True
+        )
+    blank = untrained(change.after, *settings_of(original))
     if unlearned.labels != blank.labels or not same_form(unlearned.params, blank.params):
         return Verification(False, "The model's classes or outputs are not those of the data after the request.")
     if unlearned.counts not in (None, blank.counts):
@@ -35,11 +37,8 @@ def verify(original: LinearModel, unlearned: Model, change: Change, context: Con
     earlier = theta_of(original) if original.labels == model.labels else None
     forgotten = None
     if earlier is not None and len(change.forget) and not change.columns:
-        forgotten = objective_of(model, change.forget, design_of(model, change.forget, inherit=False))
+        design = design_of(model, change.forget, inherit=False)
+        forgotten = share_of(model, change.forget, design, class_factors(model, change.before))
     found = verify_optimum(objective, theta_of(model), earlier, forgotten)
     # A user's trainer may call a solver that stops early, as scikit-learn's do.
     return found._replace(other_settings=bool(unlearned.guarantee and unlearned.guarantee.rests_on))
-
-
-def _settings(model: LinearModel) -> tuple[str, float, float | None]:
-    return model.loss_name, model.l2, model.intercept_l2

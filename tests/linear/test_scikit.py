@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
-from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.linear_model import Lasso, LogisticRegression, Ridge, TweedieRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
@@ -65,7 +65,7 @@ def test_a_penalised_intercept_is_liblinears():
         (LinearSVC(loss="hinge"), "loss='hinge'"),
         (LogisticRegression(l1_ratio=1, solver="liblinear"), "l1_ratio=1"),
         (LogisticRegression(C=np.inf), "above 0"),
-        (LogisticRegression(class_weight="balanced"), "sample_weight"),
+        (TweedieRegressor(power=1.5), "power=1.5"),
         (Ridge(positive=True), "positive=True"),
     ],
 )

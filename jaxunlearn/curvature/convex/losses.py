@@ -40,21 +40,71 @@ def squared(z: Any, targets: Any) -> Terms:
     return Terms((error**2).sum(1) / 2, error, z.__array_namespace__().ones_like(z))
 
 
+def squared_signs(z: Any, targets: Any) -> Terms:
+    return squared(z, signs_of(z, targets))
+
+
+def poisson(z: Any, targets: Any) -> Terms:
+    """Half the deviance, for a mean of exp(z)."""
+    xp, y = z.__array_namespace__(), targets.reshape(z.shape)
+    mean, gap = xp.exp(z), z - xp.log(xp.where(y > 0, y, 1))
+    return Terms(xp.where(y > 0, y * (xp.expm1(gap) - gap), mean).sum(1), _excess_mean(z, y), mean)
+
+
+def gamma(z: Any, targets: Any) -> Terms:
+    """Half the deviance, for a mean of exp(z)."""
+    xp, y = z.__array_namespace__(), targets.reshape(z.shape)
+    scale, gap = xp.exp(-z), z - xp.log(xp.where(y > 0, y, 1))
+    slope = xp.where(xp.abs(z) < 1, _excess_mean(z, y) * scale, 1 - y * scale)
+    return Terms((xp.expm1(-gap) + gap).sum(1), slope, y * scale)
+
+
+def _excess_mean(z: Any, y: Any) -> Any:
+    """exp(z) − y, with an error no larger than rounding z and the result would cause, as the bounds assume."""
+    xp = z.__array_namespace__()
+    return xp.where(xp.abs(z) < 1, xp.expm1(z) - (y - 1), xp.exp(z) - y)
+
+
 def squared_hinge(z: Any, targets: Any, low: Any = 0.0) -> Terms:
-    """`low` is what rounding took from z. On separable rows the whole slack can be smaller than that."""
+    """`low` is what rounding took from z. On separable rows the whole slack can be smaller than that.
+
+    A second column of `targets` weighs each row in its own class's output alone, as liblinear's class weights do.
+    """
     xp, signs = z.__array_namespace__(), signs_of(z, targets)
     slack = xp.maximum((1 - signs * z) - signs * low, 0)
-    return Terms((slack**2).sum(1), -2 * signs * slack, xp.where(slack > 0, 2.0, 0.0))
+    weight = 1.0 if targets.ndim == 1 else xp.where(signs > 0, targets[:, 1:], 1.0)
+    return Terms((weight * slack**2).sum(1), -2 * weight * signs * slack, xp.where(slack > 0, 2.0 * weight, 0.0))
 
 
 def signs_of(z: Any, targets: Any) -> Any:
     xp = z.__array_namespace__()
     positive = xp.arange(z.shape[1]) if z.shape[1] > 1 else xp.asarray([1])
-    return xp.where(targets[:, None] == positive[None, :], 1.0, -1.0).astype(z.dtype)
+    classes = targets[:, None] if targets.ndim == 1 else targets[:, :1]
+    return xp.where(classes == positive[None, :], 1.0, -1.0).astype(z.dtype)
 
 
 LossTerms = Callable[..., Terms]
-NAMES = {"logistic": logistic, "squared": squared, "squared_hinge": squared_hinge}
+NAMES: dict[str, LossTerms] = {
+    "logistic": logistic,
+    "squared": squared,
+    "squared_hinge": squared_hinge,
+    "squared_signs": squared_signs,
+    "poisson": poisson,
+    "gamma": gamma,
+}
+LOG_LINK = ("poisson", "gamma")
+REGRESSIONS = ("squared", *LOG_LINK)
+# Those for which one Newton step is exact.
+QUADRATIC = ("squared", "squared_signs")
+
+
+def for_one_output(terms: LossTerms, targets: Any, output: int) -> Any:
+    """The targets of one among several outputs that do not bear on each other, as a problem of its own."""
+    if terms is squared:
+        return targets[:, [output]]
+    if targets.ndim == 1:
+        return (targets == output).astype(targets.dtype)
+    return targets.__array_namespace__().column_stack([targets[:, 0] == output, targets[:, 1]])
 
 
 def terms_for(name: str, outputs: int) -> LossTerms:
@@ -72,4 +122,4 @@ class RowLoss:
 
         z = jnp.asarray(outputs).reshape(len(outputs), -1)
         value = terms_for(self.name, z.shape[1])(z, targets).value
-        return value if self.name == "squared" else jnp.where(targets < 0, jnp.inf, value)
+        return value if self.name in REGRESSIONS else jnp.where(targets.reshape(len(z), -1)[:, 0] < 0, jnp.inf, value)

@@ -47,7 +47,7 @@ def refine(
     for outputs in groups if len(used) else ():
         own, block = targets, np.ix_(outputs, used)
         if len(groups) > 1:
-            own = targets[:, outputs] if terms is losses.squared else (targets == outputs).astype(np.int32)
+            own = losses.for_one_output(terms, targets, outputs[0])
         problem = Problem(terms, x, own, weights, penalty, noise[block])
         found, errors, spill = _newton(problem, start[block], work, max_steps, 0 if matrix_free else MAX_BYTES)
         optimum[block] = uncentred(found)
