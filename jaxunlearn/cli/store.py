@@ -24,6 +24,11 @@ def register(commands: Any) -> None:
             add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, if the file leaves it unclear")
             add("--sheet", metavar="NAME", help="of a workbook")
             add("--encoding", metavar="NAME", help="of a text file (default: UTF-8)")
+            add(
+                "--date-order",
+                choices=("dmy", "mdy"),
+                help="of dates such as 03/04/2021, if a column leaves it unclear",
+            )
         if name in ("forget", "correct"):
             about = "the ids are row numbers from 0, although a column or the index numbered the rows otherwise"
             parser.add_argument("--row-numbers", action="store_true", help=about)
@@ -40,6 +45,12 @@ def register(commands: Any) -> None:
     add("--model", choices=("logistic", "svm", "ridge", "sisa"), default="logistic", help="default: logistic")
     add("--drop", metavar="COL", **_LIST, help="columns to leave out")
     add("--categorical", metavar="COL", **_LIST, help="columns to read as categories, whatever they hold")
+    add("--text", metavar="COL", **_LIST, help="columns of free text")
+    add(
+        "--encoder",
+        metavar="NAME",
+        help="a pretrained encoder for them, or its folder (default: they are read as terms)",
+    )
     add("--missing", metavar="TEXT", **_LIST, help="what stands for a missing value, besides an empty cell")
     add("--l2", type=float, help="a linear model's penalty (default: 1)")
     for name, default in (("shards", 8), ("slices", 2), ("epochs", 12), ("seed", 0)):

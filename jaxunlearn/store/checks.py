@@ -29,7 +29,9 @@ def replayed(version: Version) -> Difference | None:
     from jaxunlearn.store.coding import Coding
 
     settings, rows, learner = version.settings, version.rows, learner_for(version.settings)
-    if (coding := Coding.fit(rows, settings)) != version.coding:
+    if difference := rows.difference(settings):
+        return difference
+    if not (coding := Coding.fit(rows, settings)).is_near(version.coding):
         return Difference("The stored preprocessing is not that of the remaining rows.")
     found = learner.difference(version.model, learner.train(settings, rows, coding, None, None))
     return found and found._replace(reason=f"The model is not that of the remaining rows: {found.reason}.")

@@ -1,7 +1,9 @@
-"""The preprocessing that is fitted to the rows. Every request fits it again, so that it forgets too."""
+"""The preprocessing that is fitted to the rows. Every request makes it again from their sums, so it forgets too."""
 
 import dataclasses
+import math
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +11,10 @@ import numpy as np
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.settings import Settings
+from jaxunlearn.store.sums import Sums
 from jaxunlearn.tables.arrow import positions_in, to_numpy
 from jaxunlearn.tables.categories import Categories
+from jaxunlearn.tables.cells import Cells
 from jaxunlearn.tables.columns import MARKERS
 from jaxunlearn.tables.encoder import Encoder
 
@@ -29,8 +33,13 @@ class Coding:
 
     @classmethod
     def fit(cls, rows: Rows, settings: Settings) -> Self:
-        classes = _classes(rows, settings) if settings.classifies else None
-        encoder = Encoder.fit(rows.features)
+        return cls.of(Sums.of(rows, settings), settings)
+
+    @classmethod
+    def of(cls, sums: Sums, settings: Settings) -> Self:
+        """It raises if no model can be fitted to rows with these sums."""
+        classes = _classes(sums.classes.values, settings) if settings.classifies else None
+        encoder = Encoder.of(sums.inputs)
         # With its last real value gone, a column of "None" and the like would be read as empty by a new fit.
         kept = {
             name: values
@@ -46,6 +55,36 @@ class Coding:
     def from_json(cls, entry: dict[str, Any]) -> Self:
         return cls(Encoder.from_json(entry["encoder"]), entry["classes"] and tuple(entry["classes"]))
 
+    def to_json(self) -> dict[str, Any]:
+        return {"encoder": self.encoder.to_json(), "classes": self.classes}
+
+    def is_near(self, other: "Coding") -> bool:
+        """Equal but for the rounding of means and deviations, which format 1 took from sums that were not exact."""
+        ours, theirs = self.encoder.scales, other.encoder.scales
+        if (self.classes, dataclasses.replace(self.encoder, scales=theirs)) != (other.classes, other.encoder):
+            return False
+        return ours.keys() == theirs.keys() and all(
+            abs(first - second) <= 1e-12 * deviation + 4 * math.ulp(mean)
+            for name, (mean, deviation) in ours.items()
+            for first, second in zip(ours[name], theirs[name], strict=True)
+        )
+
+    def read(
+        self, cells: Cells, column: str, name: str, settings: Settings, respell: Callable[[str, bool], str]
+    ) -> Any:
+        """A later table's `column` as the input `name` was read. `respell` is as in `Cells.categories`."""
+        encoder = self.encoder
+        if name in settings.text:
+            return cells.texts(column)
+        if name in encoder.temporal:
+            is_time = encoder.temporal[name] == "times"
+            return cells.times(column) if is_time else cells.dates(column, settings.date_order(name))
+        if name in encoder.scales:
+            return cells.numbers(column)
+        if name in encoder.categories or name in settings.categorical:
+            return cells.categories(column, encoder.categories.get(name, ()), respell)
+        return cells.feature(column, settings.date_order(name))
+
     def categories(self, name: str, settings: Settings) -> Categories:
         """Of an input column, or the target's classes."""
         known = self.classes if name == settings.target else self.encoder.categories.get(name)
@@ -58,12 +97,12 @@ class Coding:
         return positions_in(rows["target"], self.classes)
 
 
-def _classes(rows: Rows, settings: Settings) -> tuple[str, ...]:
-    distinct, target, declared = rows["target"].unique(), settings.target, settings.target in settings.categorical
-    labels, advice = distinct[: MOST_CLASSES + 1].to_pylist(), "To predict a number, choose the model ridge."
+def _classes(labels: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
+    target, declared = settings.target, settings.target in settings.categorical
+    advice = "To predict a number, choose the model ridge."
     if len(labels) > MOST_CLASSES:
         raise InputError(
-            f"{target!r} has {len(distinct):,} different values, over the limit of {MOST_CLASSES} classes. {advice}"
+            f"{target!r} has {len(labels):,} different values, over the limit of {MOST_CLASSES} classes. {advice}"
         )
     if len(labels) < 2:
         raise InputError(f"A classifier needs two classes, but {target!r} would have only {listed(labels)}.")

@@ -57,7 +57,7 @@ class Correction:
             if erased := [name for name, by in zip(named, version.erasures("subject", named), strict=True) if by]:
                 raise RequestError(f"The subjects {listed(erased)} were erased, and cannot be given rows again.")
         roles = {role: values.pop(name) for name, role in self._roles.items() if name in values}
-        after = version.rows.corrected(pc.index_in(version.rows["id"], ids), roles, values)
+        after = version.rows.corrected(pc.index_in(version.rows["id"], ids), roles, values, settings)
         coding = Coding.fit(after, settings)
         self._require_one_spelling(coding)
         return Step("correct", settings, after, coding, ids)
@@ -125,28 +125,31 @@ class Correction:
 
     def _stored(self, name: str) -> Any:
         rows = self.version.rows
-        return rows[self._roles[name]] if name in self._roles else rows.features[name].combine_chunks()
+        return rows[self._roles[name]] if name in self._roles else rows.written(name)
 
     def _values(self, name: str, *, checked: bool = True) -> Any:
         """Null where the table has none."""
         settings, cells, column, stored = self.version.settings, self._cells, self._held[name], self._stored(name)
         if name == settings.subject:
             return cells.keys(column, optional=True)
-        known = self.version.coding.categories(name, settings)
-        if stored.null_count == len(stored):
+        coding = self.version.coding
+        known, closed = coding.categories(name, settings), name == settings.target
+        respell = partial(known.written, closed=closed, allow_new=self.allow_new) if checked else known.meant
+        if name not in settings.text and (stored.null_count == len(stored) or not pa.types.is_string(stored.type)):
             cells.refuse_errors(column)
-            if name not in settings.categorical:
-                return cells.feature(column)
-        elif pa.types.is_floating(stored.type):
-            cells.refuse_errors(column)
+        if closed and not settings.classifies:
             return cells.numbers(column)
-        written = partial(known.written, closed=name == settings.target, allow_new=self.allow_new)
-        return cells.categories(column, known.values, written if checked else known.meant)
+        # A column with only markers left is not among the categories, but still holds them.
+        if closed or (
+            pa.types.is_string(stored.type) and stored.null_count < len(stored) and name not in settings.text
+        ):
+            return cells.categories(column, known.values, respell)
+        return coding.read(cells, column, name, settings, respell)
 
     def _settled(self, name: str, values: Any, stored: Any) -> Any:
         """The values, once it is clear what each blank over a stored value means."""
         if self.blanks == "keep":
-            return pc.coalesce(values, stored.cast(values.type))
+            return values if stored.null_count == len(stored) else pc.coalesce(values, stored.cast(values.type))
         blank = pc.indices_nonzero(pc.and_(values.is_null(), stored.is_valid()))
         if len(blank) and (self.blanks is None or name in self._roles):
             place = self._cells.place(blank[0].as_py())

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.printing import escape_formula
+from jaxunlearn.store import texts
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import row_numbers
 from jaxunlearn.store.settings import Settings
@@ -65,11 +66,10 @@ def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spel
 
     def column(name: str) -> Any:
         if not encoder.positions[name]:
-            return pa.nulls(len(cells), pa.float64())
-        if name in encoder.scales:
-            return cells.numbers(name)
-        known = coding.categories(name, settings)
-        return cells.categories(name, known.values, known.meant)
+            values = pa.nulls(len(cells), pa.string() if name in settings.text else pa.float64())
+        else:
+            values = coding.read(cells, name, name, settings, coding.categories(name, settings).meant)
+        return texts.derived(values, settings) if name in settings.text else values
 
     features = pa.table({name: column(name) for name in encoder.positions})
     if has_ids and (settings.id is None or roles):

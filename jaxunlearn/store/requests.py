@@ -51,8 +51,8 @@ def preview(version: Version, step: Step) -> Preview:
     return Preview(ids, len(ids), len(step.rows), learner.METHOD, str(learner.GUARANTEE), share, seconds)
 
 
-def fitting(table: Any, settings: Settings, spelling: dict[str, Any]) -> Step:
-    """`settings` name columns as the user typed them."""
+def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained: Any = None) -> Step:
+    """`settings` name columns as the user typed them. `pretrained` names the encoder of texts, if there is one."""
     roles = {role: getattr(settings, role) for role in ("target", "id", "subject")}
     expect, written = list(filter(None, roles.values())), Spelling(**settings.spelling | spelling)
     cells = read_table(table, expect=expect, spelling=written)
@@ -60,8 +60,15 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any]) -> Step:
     ignored, categorical = (list(map(cells.find, names)) for names in (settings.ignored, settings.categorical))
     if found["target"] in (found["id"], found["subject"]) or set(ignored) & set(found.values()):
         raise InputError("The target cannot also be the id or the subject, and none of the three can be dropped.")
-    settings = dataclasses.replace(settings, **found, ignored=ignored, categorical=categorical)
+    text = list(dict.fromkeys(map(cells.find, settings.text)))
+    if both := [name for name in text if name in (*found.values(), *ignored, *categorical)]:
+        raise InputError(f"{listed(both)} cannot be text and also the target, id or subject, categorical or dropped.")
+    settings = dataclasses.replace(settings, **found, ignored=ignored, categorical=categorical, text=text)
     require_target(cells, settings.target, classifies=settings.classifies)
+    if pretrained is not None:
+        from jaxunlearn.store.pinned import pin  # it imports JAX
+
+        settings = dataclasses.replace(settings, encoder=pin(pretrained))
     rows = Rows.of(cells, settings)
     coding = Coding.fit(rows, settings)
     encoder = coding.encoder
@@ -69,8 +76,10 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any]) -> Step:
         _require_few_stages(settings.options, len(rows), len(encoder.positions))
     others = {} if settings.id else other_numberings(cells, ignored)
     overlaps = {name: bool((numbers <= cells.positions[-1]).any()) for name, numbers in others.items()}
-    settings = dataclasses.replace(settings, source=Source(cells.decimal, overlaps))
-    for kind, names in (("numbers", encoder.scales), ("categories", encoder.categories)):
+    settings = dataclasses.replace(settings, source=Source(cells.decimal, overlaps, cells.date_orders))
+    numbers = [name for name in encoder.scales if name not in encoder.temporal]
+    kinds = {"numbers": numbers, "dates or times": encoder.temporal, "categories": encoder.categories, "text": text}
+    for kind, names in kinds.items():
         if names:
             log.info("Read as %s: %s", kind, listed(names, 20))
     if empty := [name for name, places in encoder.positions.items() if not places]:

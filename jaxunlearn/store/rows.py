@@ -9,12 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.store import texts
+from jaxunlearn.store.difference import Difference
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.arrow import from_numpy, pa, pc, pq, to_numpy
+from jaxunlearn.tables.arrow import contiguous, from_numpy, pa, pc, pq, to_numpy
 from jaxunlearn.tables.cells import Cells
 
 # Keeps the table's own column names apart from "id", "subject" and "target".
 _FEATURE = "feature:"
+# A column of free text is kept under this, and under the other is what the model reads in its place.
+TEXT = "text:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +35,17 @@ class Rows:
         columns = {"id": unique_ids(cells, settings.id), "target": _targets(cells, settings)}
         if settings.subject is not None:
             columns["subject"] = cells.keys(settings.subject)
-        return cls(pa.table(columns | {_FEATURE + name: cells.feature(name) for name in inputs}))
+        return cls.given(columns, {name: cells.feature(name) for name in inputs}, settings)
+
+    @classmethod
+    def given(cls, roles: dict[str, Any], inputs: dict[str, Any], settings: Settings) -> Self:
+        """From the columns "id", "target" and "subject", and the inputs as a table has them."""
+        columns = dict(roles)
+        for name, values in inputs.items():
+            if name in settings.text:
+                columns[TEXT + name], values = values, texts.derived(values, settings)
+            columns[_FEATURE + name] = values
+        return cls(pa.table(columns))
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -51,21 +65,52 @@ class Rows:
 
     @cached_property
     def features(self) -> Any:
+        """The inputs as the model reads them."""
         names = [name for name in self.table.column_names if name.startswith(_FEATURE)]
         return self.table.select(names).rename_columns([name.removeprefix(_FEATURE) for name in names])
+
+    def written(self, name: str) -> Any:
+        """An input as a table has it, as one array."""
+        return contiguous(self.table[TEXT + name if TEXT + name in self.table.column_names else _FEATURE + name])
+
+    def difference(self, settings: Settings) -> Difference | None:
+        """If what the model reads is not what the texts give."""
+        for name in self.features.column_names:
+            if name in settings.text and not texts.follows(self.features[name], self.written(name), settings):
+                return Difference(f"The stored features of {name!r} are not those of its texts.")
+        return None
 
     def where(self, mask: Any) -> Self:
         return type(self)(self.table.filter(mask).combine_chunks())
 
     def without_features(self, names: Sequence[str]) -> Self:
-        return type(self)(self.table.drop_columns([_FEATURE + name for name in names]))
+        gone = {prefix + name for name in names for prefix in (_FEATURE, TEXT)}
+        return type(self)(self.table.select([name for name in self.table.column_names if name not in gone]))
 
-    def corrected(self, places: Any, roles: dict[str, Any], features: dict[str, Any]) -> Self:
+    def corrected(self, places: Any, roles: dict[str, Any], inputs: dict[str, Any], settings: Settings) -> Self:
         """Each row takes the values at its entry of `places`; where that is null it keeps its own."""
-        columns, changed = dict(zip(self.table.column_names, self.table.columns, strict=True)), pc.is_valid(places)
-        for name, values in (roles | {_FEATURE + name: values for name, values in features.items()}).items():
-            columns[name] = pc.if_else(changed, values.take(places), columns[name].cast(values.type))
-        return type(self)(pa.table(columns).combine_chunks())
+        columns = dict(zip(self.table.column_names, self.table.columns, strict=True))
+        changed = to_numpy(places.is_valid(), bool)
+        for role, values in roles.items():
+            columns[role] = _replaced(columns[role], changed, values.take(places.drop_null()))
+        for name, given in inputs.items():
+            chosen, values = changed, given.take(places.drop_null())
+            if name in settings.text:
+                same = to_numpy(pc.equal(values, self.written(name).filter(from_numpy(changed))), bool)
+                chosen, values = changed.copy(), values.filter(from_numpy(~same))
+                chosen[changed] = ~same
+                columns[TEXT + name] = _replaced(columns[TEXT + name], chosen, values)
+                values = texts.derived(values, settings)
+            columns[_FEATURE + name] = _replaced(columns[_FEATURE + name], chosen, values)
+        return type(self)(pa.table(columns))
+
+
+def _replaced(column: Any, chosen: np.ndarray, values: Any) -> Any:
+    """With `values` at the chosen rows. A column that has none yet takes their type."""
+    column = pa.nulls(len(column), values.type) if column.null_count == len(column) else contiguous(column)
+    sources = np.arange(len(column))
+    sources[chosen] = len(column) + np.arange(len(values))
+    return pa.concat_arrays([column, contiguous(values).cast(column.type)]).take(from_numpy(sources))
 
 
 def row_numbers(cells: Cells) -> Any:

@@ -20,10 +20,27 @@ class Source:
         decimal: Its decimal mark, if that was given or proved.
         numberings: For a store that numbers its rows, the columns that numbered them otherwise and are not stored.
             For each, whether some of its numbers are row numbers too.
+        date_orders: "dmy" or "mdy", for each column of dates that had the day and the month as numbers before the year.
     """
 
     decimal: str | None
     numberings: dict[str, bool]
+    date_orders: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pin:
+    """A pretrained encoder.
+
+    Attributes:
+        name, revision: Its name and commit on the Hugging Face Hub; or its folder, and None.
+        digest: A hash of its weights, tokenizer and settings.
+    """
+
+    name: str
+    revision: str | None
+    digest: str
+    width: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +51,7 @@ class Settings:
         missing, categorical: How the table was read, and so how later ones are.
         ignored: The columns that were dropped or have been revoked.
         source: None in a store that did not record it. Such a store also spelled numeric categories by their value.
+        text, encoder: The columns of free text, and what embeds them if they are not read as terms.
     """
 
     model: ModelName
@@ -45,10 +63,14 @@ class Settings:
     categorical: list[str]
     ignored: list[str]
     source: Source | None = None
+    text: list[str] = dataclasses.field(default_factory=list)
+    encoder: Pin | None = None
 
     @classmethod
     def from_json(cls, entries: dict[str, Any]) -> Self:
-        return cls(**entries["settings"], source=Source(**entries["source"]) if entries.get("source") else None)
+        own, source = dict(entries["settings"]), entries.get("source")
+        pin = own.pop("encoder", None)
+        return cls(**own, source=Source(**source) if source else None, encoder=pin and Pin(**pin))
 
     def to_json(self) -> dict[str, Any]:
         settings = dataclasses.asdict(self)
@@ -61,7 +83,11 @@ class Settings:
     @property
     def spelling(self) -> dict[str, Any]:
         """The keywords of `Spelling` that every later table is read with."""
-        return {"missing": self.missing, "categorical": self.categorical}
+        return {"missing": self.missing, "categorical": self.categorical, "text": self.text}
+
+    def date_order(self, name: str) -> Any:
+        """The one that this column had in the fitted table, if any."""
+        return self.source and self.source.date_orders.get(name)
 
     @property
     def marks(self) -> list[str]:

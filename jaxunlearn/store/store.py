@@ -39,11 +39,14 @@ def fit(
     model: ModelName = "logistic",
     drop: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    text: Sequence[str] = (),
+    encoder: str | os.PathLike[str] | None = None,
     missing: Sequence[str] = (),
     columns: Sequence[str] | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
     l2: float | None = None,
     shards: int | None = None,
     slices: int | None = None,
@@ -60,21 +63,26 @@ def fit(
         model: "logistic", "svm", "ridge" or "sisa".
         drop: Columns to leave out. They are not stored.
         categorical: Columns to read as categories, whatever they hold.
+        text: Columns of free text. Their terms are weighted by TF-IDF or, for SISA, hashed.
+        encoder: A pretrained encoder to embed those texts instead: its name on the Hugging Face Hub, or its folder.
         missing: What stands for a missing value, besides an empty cell.
         columns, decimal, sheet: The names for a file with no header, the decimal mark, and a workbook's sheet.
         encoding: Of a text file, if it is not UTF-8.
+        date_order: Whether 03/04/2021 has the day or the month first, if its column does not show that.
         l2: For a linear model; 1 by default.
         shards, slices, epochs, seed: For SISA; 8, 2, 12 and 0 by default.
     """
     start, path = time.perf_counter(), atomic.folder_at(folder)
     options = model_options(model, l2=l2, shards=shards, slices=slices, epochs=epochs, seed=seed)
     lists = names_in("missing", missing), names_in("categorical", categorical), names_in("drop", drop)
-    settings = Settings(model, options, target, id, subject, *lists)
+    settings = Settings(model, options, target, id, subject, *lists, text=names_in("text", text))
+    if encoder is not None and not settings.text:
+        raise InputError("An encoder embeds columns of free text. List them under text (--text), or leave it out.")
     _require_unused(path)
-    spelling = {"columns": columns, "decimal": decimal, "sheet": sheet, "encoding": encoding}
+    spelling = {"columns": columns, "decimal": decimal, "sheet": sheet, "encoding": encoding, "date_order": date_order}
     from jaxunlearn.store.requests import fitting
 
-    step = fitting(table, settings, spelling)
+    step = fitting(table, settings, spelling, encoder)
     with atomic.locked(path):
         _require_unused(path)
         path.chmod(0o700)
@@ -85,7 +93,7 @@ def fit(
 class Store:
     """A folder made by `fit`. Every call sees its latest version, so any number of processes may share it.
 
-    A method that takes a table also takes `columns`, `decimal`, `sheet` and `encoding`, as in `fit`.
+    A method that takes a table also takes `columns`, `decimal`, `sheet`, `encoding` and `date_order`, as in `fit`.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

@@ -159,7 +159,7 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
                 shutil.copyfile(earlier.folder / name, draft / name)
         (draft / SALT).write_bytes(secrets.token_bytes(32))
         step.rows.write(draft / ROWS)
-        entries = step.settings.to_json() | {"coding": dataclasses.asdict(step.coding)}
+        entries = step.settings.to_json() | {"coding": step.coding.to_json()}
         (draft / SETTINGS).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
         if step.retries:
             (draft / RETRIES).write_text(json.dumps(step.retries, indent=1) + "\n", encoding="utf-8")

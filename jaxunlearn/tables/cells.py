@@ -1,4 +1,4 @@
-"""What the cells of a table mean: numbers, categories, labels or keys. A column that could be read two ways raises."""
+"""What a table's cells mean: numbers, dates, categories, texts, labels or keys. One that reads two ways raises."""
 
 import dataclasses
 import re
@@ -11,13 +11,16 @@ import numpy as np
 
 from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import InputError, require_choice
-from jaxunlearn.tables import limits
+from jaxunlearn.tables import dates, limits
 from jaxunlearn.tables.arrow import all_folded, from_numpy, matches, pc, positions_in, replaced, strings, to_numpy
 from jaxunlearn.tables.columns import OTHER_MARK, UNSAVED, Column, parsed, spelled
+from jaxunlearn.tables.dates import Order
 from jaxunlearn.tables.grid import Grid
 from jaxunlearn.tables.headers import Names
+from jaxunlearn.tables.texts import have_words
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL{0,6}\.?"
+# Like a date, if not one that can be read.
 _DATE = (
     r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|\pL{3,9})[-/. ]\d\d(?:\d\d)?)(?:[ T/].*)?|\d\d?:\d\d.*"
     r"|(?:19|20)\d\d(?:[-/](?:0[1-9]|1[0-2])|-?Q[1-4])|(?:\d\d?/|Q[1-4] )(?:19|20)\d\d"
@@ -34,6 +37,9 @@ _TOTAL = r"(?i)(?:grand |sub)?totals?:?|sum(?:me)?:?|gesamt:?"
 _SPELLED_NUMBER = r"[+-]?(?:0|[1-9]\d*)(?:[.,]\d+(?:[eE][+-]?\d+)?|[eE][+-]\d+)"
 # With more codes than this, most of them in one row only, a column names the rows or their owners.
 _FEW_CODES = 20
+# Sentences are free text if there are more different ones than this, or if most rows have their own.
+_FEW_SENTENCES = 50
+_SAMPLE = 1000
 _WAYS_ON = "Write plain numbers, list the value under missing, or list the column under categorical or drop."
 
 
@@ -48,6 +54,8 @@ class Spelling:
         decimal: The decimal mark, "." or ",". None takes it from the file's numbers.
         sheet: Which sheet of a workbook to read.
         encoding: Of a text file, if it is not UTF-8.
+        date_order: "dmy" or "mdy", for dates such as 03/04/2021. None takes it from each column's values.
+        text: Columns of free text.
     """
 
     columns: tuple[str, ...] | None = None
@@ -56,10 +64,13 @@ class Spelling:
     decimal: str | None = None
     sheet: str | None = None
     encoding: str | None = None
+    date_order: Order | None = None
+    text: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_choice("decimal", self.decimal, (".", ",", None))
-        for key in ("columns", "categorical", "missing"):
+        require_choice("date_order", self.date_order, ("dmy", "mdy", None))
+        for key in ("columns", "categorical", "missing", "text"):
             if isinstance(value := getattr(self, key), str):
                 raise InputError(f"{key} must be a list, such as [{value!r}], not one string.")
             if value is not None:
@@ -79,6 +90,7 @@ class Cells:
         positions: Of each row among all of the table's, from 0. One that is left out for being empty keeps its own.
         index: The text of the rows' labels, if pandas or R gave them some.
         decimal: The decimal mark of the numbers that have been read, if it was given or the file proves it.
+        date_orders: Of the columns of dates that have been read, and have one.
     """
 
     def __init__(
@@ -98,6 +110,8 @@ class Cells:
         self.index: Any = grid.index and grid.index.text.take(from_numpy(grid.index.codes[kept]))
         self.decimal = spelling.decimal
         self._categorical = {self.find(name) for name in spelling.categorical if self.has(name)}
+        self._texts = {self.find(name) for name in spelling.text if self.has(name)}
+        self.date_orders: dict[str, Order] = {}
         self._refuse_units_and_totals()
 
     def __len__(self) -> int:
@@ -133,6 +147,27 @@ class Cells:
             raise self._fault(name, errors, "is a spreadsheet's error, not a text. Mend the cell, or remove the row.")
         distinct = column.written.to_pylist()
         return [distinct[code] for code in column.codes.tolist()]
+
+    def texts(self, name: str) -> Any:
+        """Free text, stripped, and null where missing."""
+        name, column = self._column(name)
+        self.refuse_errors(name, besides=matches(column.text, "#+"))
+        return column.text.take(from_numpy(column.codes, ~self._absent(name)[column.codes]))
+
+    def dates(self, name: str, earlier: Order | None = None) -> Any:
+        """Timestamps in UTC, null where missing. `earlier` is the order that the column had in an earlier table."""
+        name, column = self._column(name)
+        values, order = dates.instants(
+            self._valued(name), partial(self._fault, name), self._spelling.date_order, earlier
+        )
+        if order is not None:
+            self.date_orders[name] = order
+        return values.take(from_numpy(column.codes))
+
+    def times(self, name: str) -> Any:
+        """Times of day, null where missing."""
+        name, column = self._column(name)
+        return dates.times(self._valued(name), partial(self._fault, name)).take(from_numpy(column.codes))
 
     def keys(self, name: str, *, optional: bool = False) -> Any:
         """Text as written, so "007" is not "7". Null where missing, if they are `optional`."""
@@ -199,21 +234,32 @@ class Cells:
             text = strings(values)
         return text.take(from_numpy(column.codes, present[column.codes]))
 
-    def feature(self, name: str) -> Any:
-        """Numbers or categories, whichever the column holds."""
+    def feature(self, name: str, earlier_order: Order | None = None) -> Any:
+        """Numbers, dates, times or categories, whichever the column holds; or texts, if it is listed so."""
         name, column = self._column(name)
+        if name in self._texts:
+            return self.texts(name)
         present = ~self._absent(name)
         if name in self._categorical and present.any():
             return self.categories(name)
         present &= ~column.marker
-        if not present.any() or column.numeric[present].any():
+        if column.numeric[present].all():
             return self.numbers(name)
+        self.refuse_errors(name, besides=column.marker)
+        digits = present & matches(column.text, r"(?s).*\pN.*")
+        days = present & dates.are_days(column.text) if digits.any() else digits
+        if 2 * days.sum() <= present.sum():
+            self._refuse_free_text(name, present)
+        if not days.any() and column.numeric[present].any():
+            return self.numbers(name)
+        all_digits = digits[present].all()
+        if all_digits and dates.are_times(column.text)[present].all():
+            return self.times(name)
+        # Dates, prices and ids would otherwise each become a category. So those that cannot be read are refused.
+        if days.any() or (all_digits and (dates.are_periods(column.text) | matches(column.text, _DATE))[present].all()):
+            return self.dates(name, earlier_order)
         self.refuse_errors(name)
-        # Dates, prices and ids would otherwise each become a category.
-        if matches(column.text, _DATE)[present].all():
-            advice = "Turn it into a number, such as an age in days, or list the column under categorical or drop."
-            raise self._fault(name, present, f"is a date or time, which cannot be an input as it is. {advice}")
-        if matches(column.text, r"(?s).*\pN.*")[present].all():
+        if all_digits:
             if (quantity := present & matches(column.text, _QUANTITY)).sum() > present.sum() / 2:
                 raise self._fault(name, quantity, f"has digits, but is not a plain number. {_WAYS_ON}")
             if present.sum() > max(_FEW_CODES, len(self) / 2):
@@ -232,6 +278,28 @@ class Cells:
                 raise self._fault(name, errors, f"stands for a formula with no saved result. {advice}")
             advice = "Mend the cell or, if the column is an input that has no value there, list it under missing."
             raise self._fault(name, errors, f"is a spreadsheet's error, not a value. {advice}")
+
+    def _refuse_free_text(self, name: str, present: np.ndarray) -> None:
+        """As categories, texts that seldom repeat would teach a model nothing."""
+        column, distinct = self._columns[name], np.flatnonzero(present)
+        own = 2 * len(distinct) > present[column.codes].sum()
+        if own and len(distinct) > _FEW_CODES:
+            words = 3
+        elif len(distinct) > (3 if own else _FEW_SENTENCES):
+            words = 6
+        else:
+            return
+        sample = distinct[:: -(-len(distinct) // _SAMPLE)]
+        if (wordy := have_words(column.text.take(from_numpy(sample)), words)).mean() > 0.5:
+            advice = "For a store to learn from its words, list the column under text (--text); else under categorical"
+            raise self._fault(name, np.arange(len(present)) == sample[wordy][0], f"is free text. {advice} or drop.")
+
+    def _valued(self, name: str) -> Any:
+        """The distinct values, with nulls for all that would be missing among numbers."""
+        column = self._columns[name]
+        self.refuse_errors(name, besides=column.marker)
+        absent = self._absent(name) | column.marker
+        return column.text.take(from_numpy(np.arange(len(absent)), ~absent))
 
     def _refuse_units_and_totals(self) -> None:
         """With no keys and no target of text, nothing else would catch such a first or last row."""
@@ -287,7 +355,7 @@ class Cells:
         """For each decimal mark in use, a numeric column and those of its values that no other mark would read."""
         proofs: dict[str, tuple[str, np.ndarray]] = {}
         for name, column in self._columns.items():
-            if name in self._categorical or not (column.numeric & ~column.native).any():
+            if name in self._categorical or name in self._texts or not (column.numeric & ~column.native).any():
                 continue
             present = ~(column.marker | self._absent(name))
             if column.numeric[present].all():

@@ -1,5 +1,6 @@
 """Tables in memory, whose columns come with names and types: pyarrow, pandas and mappings."""
 
+import datetime
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -104,5 +105,8 @@ def _as_arrow(values: Any) -> Any:
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
+        return None
+    # If a date comes first, pyarrow drops the time of each datetime after it.
+    if pa.types.is_date(array.type) and any(isinstance(each, datetime.datetime) for each in values):
         return None
     return None if isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType) else array

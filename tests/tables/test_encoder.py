@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import numpy as np
@@ -22,7 +21,7 @@ def test_later_rows_use_the_training_statistics():
     assert sparse.has_canonical_format
     assert sparse.nnz == 3
     assert fitted.unseen(later) == {"city": 1}
-    assert Encoder.from_json(json.loads(json.dumps(dataclasses.asdict(fitted)))) == fitted != Encoder.fit(TRAINING[:1])
+    assert Encoder.from_json(json.loads(json.dumps(fitted.to_json()))) == fitted != Encoder.fit(TRAINING[:1])
 
 
 @pytest.mark.parametrize("values", [(0.0, 1e300), (-1.7e308, 1.7e308), (2e7 - 1, 2e7 + 1), (1e-300, 3e-300)])

@@ -222,8 +222,10 @@ def test_a_key_that_may_have_lost_digits_is_refused(values):
 def test_a_period_is_not_its_count_of_months(tmp_path):
     frame = pandas.DataFrame({"c": pandas.period_range("2024-01", periods=2, freq="M")})
     assert read(frame, categorical=["c"]).feature("c").to_pylist() == ["2024-01", "2024-02"]
-    for source in (frame, frame.astype("category"), pa.table(frame), in_parquet(tmp_path, frame)):
-        with pytest.raises(ju.InputError, match=r"is a date|pandas\.period"):
+    for source in (frame, frame.astype("category")):
+        assert list(map(str, read(source).feature("c").to_pylist())) == ["2024-01-01 00:00:00", "2024-02-01 00:00:00"]
+    for source in (pa.table(frame), in_parquet(tmp_path, frame)):
+        with pytest.raises(ju.InputError, match=r"pandas\.period"):
             read(source).feature("c")
 
 
@@ -250,12 +252,12 @@ def test_codes_are_categories(cells):
         ["12%", "3,5 %"],
         ["1 234", "12 345"],
         ["USD 5", "USD 6"],
-        ["May 3, 2024"],
+        ["May 3, 24"],
         [f"C-{n}" for n in range(30)],
     ],
 )
 def test_quantities_dates_and_ids_are_not(cells):
-    with pytest.raises(ju.InputError, match=r"has digits|is a date|is a code"):
+    with pytest.raises(ju.InputError, match=r"has digits|no year of four|is a code"):
         read({"c": cells}).feature("c")
 
 

@@ -126,7 +126,7 @@ def test_spelling_settles_what_cells_mean():
         (("1", "few"), r"row 3, column 'c': 'few' is not a number.*under missing.*categorical"),
         (("1,5", "2.5"), "both decimal points .* and decimal commas"),
         (("$5", "$6"), "has digits"),
-        (("01/02/2024", "03/02/2024"), "is a date"),
+        (("01/02/2024", "03/02/2024"), "is ambiguous.*date_order"),
         (("12", "1.234"), "may group thousands"),
         (("Male", "male"), "'male' is spelt 'Male' in row 2"),
         (("1e999", "1"), "too large"),
@@ -162,8 +162,8 @@ def test_workbooks(tmp_path, monkeypatch):
     path = workbook(tmp_path / "t.xlsx", May=[["label"], [1]], June=[[], ["Title"], ["label"], [day]], Notes=[["x"]])
     with pytest.raises(ju.InputError, match="2 sheets with a matching header: 'May', 'June'"):
         read_table(path, expect=["label"])
-    with pytest.raises(ju.InputError, match="row 4, column 'label': '2024-05-01' is a date"):
-        read_table(path, expect=["label"], spelling=Spelling(sheet="june")).feature("label")
+    with pytest.raises(ju.InputError, match="row 4, column 'label': '2024-05-01' is not a number"):
+        read_table(path, expect=["label"], spelling=Spelling(sheet="june")).numbers("label")
     monkeypatch.setattr(limits, "MOST_WORKBOOK_BYTES", path.stat().st_size)
     with pytest.raises(ju.InputError, match="when unpacked"):
         read_table(path, expect=["label"])

@@ -39,11 +39,18 @@ class Table(Flat):
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
     encoding: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
 
     def load(self, folder: Path, named: Named, seed: int) -> Split:
         columns = None if self.columns is None else tuple(self.columns)
         spelling = Spelling(
-            columns, tuple(self.categorical), tuple(self.missing), self.decimal, self.sheet, self.encoding
+            columns,
+            tuple(self.categorical),
+            tuple(self.missing),
+            self.decimal,
+            self.sheet,
+            self.encoding,
+            self.date_order,
         )
         apart = [name for name in (self.target, self.id, self.subject, *self.drop) if name is not None]
         cells = read_table(folder / self.path, expect=[*apart, *self.categorical], spelling=spelling)
