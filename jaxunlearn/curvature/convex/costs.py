@@ -26,12 +26,8 @@ class Costs(NamedTuple):
     @classmethod
     def of(cls, objective: Objective, theta: np.ndarray) -> "Costs":
         (count, size, _), (outputs, width) = objective.hessian_shape(theta), theta.shape
-        sparse = objective.parts[0].host is not None
-        rows = sum(len(part.weights) for part in objective.parts)
-        entries = sum(part.host.nnz for part in objective.parts) if sparse else rows * width
-        # The unit is what a pass spends on one entry, in which a dense matrix product does a dozen operations.
-        gram = 5 * entries**2 / rows if sparse else rows * width**2 / 12
-        one_pass = entries * (outputs if sparse else 1 + outputs / 8) + 2e5
+        one_pass, gram = np.sum([part.operations(outputs) for part in objective.parts], axis=0)
+        one_pass += 2e5
         whole = (gram * count * (size / width) ** 2 + count * size**3 / 10) / one_pass
         blocks = max(2 * _LEAST, (gram + outputs * width**3 / 10) / one_pass)
         fits = hessian_bytes(objective, theta) <= MAX_BYTES

@@ -36,6 +36,14 @@ class DevicePart(NamedTuple):
     weights: Any
     host: Any
 
+    def operations(self, outputs: int) -> tuple[float, float]:
+        rows = len(self.weights)
+        if self.host is not None:
+            return self.host.nnz * outputs, 5 * self.host.nnz**2 / rows
+        # A dense matrix product does a dozen operations in the time of one entry.
+        width = self.block[0].size // rows + 1
+        return rows * width * (1 + outputs / 8), rows * width**2 / 12
+
     def rows(self, positions: np.ndarray, intercept: bool) -> Any:
         ones = np.ones((len(positions), int(intercept)))
         if self.host is None:

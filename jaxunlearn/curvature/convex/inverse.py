@@ -122,6 +122,7 @@ def _times(matrices: Any, vectors: np.ndarray) -> np.ndarray:
         if 3 * len(used := np.flatnonzero(vector)) < len(vector):
             product[:] = scipy.sparse.csr_array((vector[used], used, [0, len(used)]), (1, len(vector))) @ matrix
         else:
+            symv = scipy.linalg.get_blas_funcs("symv", (matrix,))
             with one_blas_thread():
-                product[:] = scipy.linalg.get_blas_funcs("symv", (matrix,))(1.0, matrix.T, vector)
+                product[:] = symv(1.0, matrix.T, vector)
     return step

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxunlearn.curvature.convex.blocks import Block, Dense
-from jaxunlearn.curvature.convex.losses import Terms, signs_of, squared_hinge
-from jaxunlearn.curvature.convex.parts import Form, Survey
+from jaxunlearn.curvature.convex.losses import Terms, squared_hinge
+from jaxunlearn.curvature.convex.parts import Form, Survey, error_sizes, kink_gaps
 
 _kernel = partial(jax.jit, static_argnums=0)
 
@@ -62,14 +62,10 @@ def add_survey(form: Form, block: Block, targets: Array, weights: Array, theta: 
     z = jnp.where(present, _forward(form, block, theta, len(weights)), 0)
     size = jnp.where(present, _forward(form, absolute, jnp.abs(theta), len(weights)), 0)
     _, slope, curvature = form.terms(z, targets)
-    own = curvature
-    if form.coupled:  # p (1 − p) is at most either
-        own, size = jnp.minimum(curvature, jnp.abs(slope)), size.max(1, keepdims=True)
-    errors = weights[:, None] * (jnp.abs(slope) + own * size)
-    total = total._replace(magnitude=total.magnitude + _backward(form, absolute, errors, theta))
+    errors, own = error_sizes(form, slope, curvature, size)
+    total = total._replace(magnitude=total.magnitude + _backward(form, absolute, weights[:, None] * errors, theta))
     if form.terms is squared_hinge:
-        gaps = jnp.abs(1 - signs_of(z, targets) * z) - 4 * jnp.finfo(z.dtype).eps * size
-        total = total._replace(reach=jnp.minimum(total.reach, gaps.min()))
+        total = total._replace(reach=jnp.minimum(total.reach, kink_gaps(z, targets, size).min()))
     if not form.intercept:
         return total
     norms = jnp.where(present, block.row_squares(len(weights), theta.shape[1] - 1), 0)

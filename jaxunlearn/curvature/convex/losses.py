@@ -20,8 +20,9 @@ def logistic(z: Any, targets: Any) -> Terms:
     xp, signs = z.__array_namespace__(), signs_of(z, targets)
     margin = signs * z
     tail = xp.exp(-xp.abs(margin))
-    wrong = xp.where(margin > 0, tail, 1.0) / (1 + tail)
-    return Terms((xp.maximum(-margin, 0) + xp.log1p(tail)).sum(1), -signs * wrong, tail / (1 + tail) ** 2)
+    total = 1 + tail
+    wrong = xp.maximum(tail, (margin <= 0).astype(z.dtype)) / total
+    return Terms((xp.maximum(-margin, 0) + xp.log1p(tail)).sum(1), -signs * wrong, tail / total**2)
 
 
 def softmax(z: Any, targets: Any) -> Terms:
@@ -79,8 +80,9 @@ def squared_hinge(z: Any, targets: Any, low: Any = 0.0) -> Terms:
 def signs_of(z: Any, targets: Any) -> Any:
     xp = z.__array_namespace__()
     positive = xp.arange(z.shape[1]) if z.shape[1] > 1 else xp.asarray([1])
-    classes = targets[:, None] if targets.ndim == 1 else targets[:, :1]
-    return xp.where(classes == positive[None, :], 1.0, -1.0).astype(z.dtype)
+    classes = targets if targets.ndim == 1 else targets[:, 0]
+    # Laid out by output and without a branch, which in NumPy is several times quicker.
+    return 2 * (positive[:, None] == classes[None, :]).T.astype(z.dtype) - 1
 
 
 LossTerms = Callable[..., Terms]

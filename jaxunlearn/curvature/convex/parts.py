@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import scipy
 
-from jaxunlearn.curvature.convex.losses import LossTerms, softmax
+from jaxunlearn.curvature.convex.losses import LossTerms, signs_of, softmax
 
 # While no output moves by more than this, a smooth loss keeps its curvature to within a few thousandths.
 REACH = 1e-3
@@ -60,6 +60,9 @@ class Part(Protocol):
     def host(self) -> Any:
         """The rows as a SciPy matrix, if they are held as a sparse one; otherwise None."""
 
+    def operations(self, outputs: int) -> tuple[float, float]:
+        """What a pass costs, and what one Gram matrix does. The unit is what a pass spends on one dense entry."""
+
     def rows(self, positions: np.ndarray, intercept: bool) -> Any:
         """In float64 on the host, dense or sparse, with a column for each of θ's."""
 
@@ -84,6 +87,22 @@ class Part(Protocol):
 
     def add_hessian(self, form: Form, curvature: Any, total: Any) -> Any:
         """`total` has one square matrix an output, or a single one over all of θ if they are coupled. It is used up."""
+
+
+def error_sizes(form: Form, slope: Any, curvature: Any, size: Any) -> tuple[Any, Any]:
+    """Each row's unweighted factor in `Survey.magnitude`, and at least the curvature of each of its outputs.
+
+    `size` is the outputs with every term taken in absolute value.
+    """
+    xp, own = slope.__array_namespace__(), curvature
+    if form.coupled:  # p (1 − p) is at most either
+        own, size = xp.minimum(curvature, xp.abs(slope)), size.max(1, keepdims=True)
+    return xp.abs(slope) + own * size, own
+
+
+def kink_gaps(z: Any, targets: Any, size: Any) -> Any:
+    """How far each output is from the hinge's kink, at the least."""
+    return abs(1 - signs_of(z, targets) * z) - 4 * np.finfo(z.dtype).eps * size
 
 
 def add_grams(form: Form, gram: Callable[[np.ndarray], np.ndarray], curvature: np.ndarray, total: np.ndarray) -> Any:

@@ -1,16 +1,49 @@
-"""Keeping BLAS out of XLA's way."""
+"""Sharing the cores between XLA, BLAS and the host's own passes."""
 
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+# Each holds the GIL between its calls to NumPy, so more would mostly wait.
+_MOST_THREADS = 4
 
 
 def one_blas_thread() -> Any:
     """Once woken, BLAS threads spin for a while and take a core from XLA."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    return _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
+
+
+def on_threads(function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[_R]:
+    """`map`, in order, so that a sum of the results has the same bits on any number of cores."""
+    errors: Any = np.geterr()
+
+    def call(item: _T) -> _R:
+        with np.errstate(**errors):
+            return function(item)
+
+    with one_blas_thread():
+        if (count := min(len(items), _cores(), _MOST_THREADS)) < 2:
+            yield from map(function, items)
+        else:
+            with ThreadPoolExecutor(count) as pool:
+                yield from pool.map(call, items)
+
+
+def _cores() -> int:
+    # joblib's count heeds a container's quota too, but importing it takes as long as a pass over a million rows.
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache
-def _thread_pools() -> ThreadpoolController:
+def _thread_pools(with_scipy: bool) -> ThreadpoolController:
+    """It knows the libraries that are loaded by now, and SciPy brings a BLAS of its own."""
     return ThreadpoolController()

@@ -1,0 +1,232 @@
+"""Numbers beside one-hot columns, held as codes: a product is then a few gathers, and a Gram matrix a few tables.
+
+Columns of few categories share one joint code. A pass works on slots, one for each number and then one for each value
+of each joint code, so its cost follows the number of codes and not the number of one-hot columns.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy
+
+from jaxunlearn.core.spans import spans
+from jaxunlearn.curvature.convex.threads import on_threads
+
+# A joint code fits a byte, and a table of two of them stays in the cache.
+_MOST_CELLS = 256
+CHUNK_ROWS = 1 << 15
+_CHUNK_VALUES = 1 << 20
+
+
+class Joint(NamedTuple):
+    """
+    Attributes:
+        places: For each column of categories, its one-hot columns in the matrix.
+        codes: Each row's cell in a table with an axis for each column, along which 0 stands for no category.
+    """
+
+    places: tuple[range, ...]
+    codes: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(place) + 1 for place in self.places)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> np.ndarray:
+        return np.concatenate([np.arange(place.start, place.stop) for place in self.places])
+
+    def spread(self, coef: np.ndarray) -> np.ndarray:
+        """For each output and cell, the sum of the cell's coefficients."""
+        table = none = np.zeros((len(coef), 1))
+        for place in self.places:
+            own = np.concatenate([none, coef[:, place.start : place.stop]], axis=1)
+            table = (table[:, :, None] + own[:, None]).reshape(len(coef), -1)
+        return table
+
+    def margins(self, sums: np.ndarray) -> np.ndarray:
+        """From a last axis of cells to one of `columns`."""
+        table, axes = sums.reshape(len(sums), *self.shape), set(range(1, len(self.places) + 1))
+        return np.concatenate([table.sum(tuple(axes - {axis}))[:, 1:] for axis in sorted(axes)], axis=1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CodedRows:
+    """
+    Attributes:
+        numbers: Shaped (columns, rows).
+        places: Where each of `numbers` is in the matrix.
+    """
+
+    numbers: np.ndarray
+    places: np.ndarray
+    joints: list[Joint]
+
+    @classmethod
+    def empty(cls, rows: int, numbers: Sequence[int], categories: Sequence[range]) -> Self:
+        """To be filled with `put`. The arguments say where the columns of each kind are in the matrix."""
+        groups: list[tuple[range, ...]] = []
+        for place in sorted(categories, key=len, reverse=True):
+            sizes = [math.prod(len(each) + 1 for each in (*group, place)) for group in groups]
+            if fitting := [at for at, size in enumerate(sizes) if size <= _MOST_CELLS]:
+                groups[fitting[0]] += (place,)
+            else:
+                groups.append((place,))
+        kinds = [np.min_scalar_type(max(len(group[0]), _MOST_CELLS - 1)) for group in groups]
+        joints = [Joint(group, np.zeros(rows, kind)) for group, kind in zip(groups, kinds, strict=True)]
+        return cls(np.empty((len(numbers), rows)), np.array(numbers, np.intp), joints)
+
+    def put(self, span: slice, categories: Mapping[range, np.ndarray]) -> None:
+        """The codes of some rows, by the place of their column. They count from 0, and −1 is no category."""
+        for joint in self.joints:
+            cells = np.zeros(span.stop - span.start, np.int32)
+            for place in joint.places:
+                cells *= len(place) + 1
+                cells += categories[place]
+                cells += 1
+            joint.codes[span] = cells
+
+    def __len__(self) -> int:
+        return self.numbers.shape[1]
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.places) + sum(len(place) for joint in self.joints for place in joint.places)
+
+    @property
+    def extent(self) -> np.ndarray:
+        """The largest size of each of `numbers`."""
+        return np.maximum(self.numbers.max(axis=1), -self.numbers.min(axis=1))
+
+    @cached_property
+    def _slots(self) -> list[slice]:
+        """Of each joint code."""
+        ends = itertools.accumulate([joint.cells for joint in self.joints], initial=len(self.places))
+        return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+    @property
+    def slots(self) -> int:
+        return self._slots[-1].stop if self.joints else len(self.places)
+
+    def chunks(self, outputs: int) -> list[slice]:
+        """Spans whose temporaries stay in the cache, and are long enough to pay for a call and for the slots."""
+        rows = max(min(CHUNK_ROWS, _CHUNK_VALUES // max(8 * outputs, len(self.places))), min(self.slots, CHUNK_ROWS))
+        return list(spans(len(self), max(rows, CHUNK_ROWS // 16)))
+
+    def spread(self, coef: np.ndarray) -> np.ndarray:
+        """From a last axis of columns to one of slots."""
+        return np.concatenate([coef[:, self.places], *(joint.spread(coef) for joint in self.joints)], axis=1)
+
+    def collected(self, sums: np.ndarray) -> np.ndarray:
+        """The transpose of `spread`."""
+        total = np.empty((len(sums), self.width))
+        total[:, self.places] = sums[:, : len(self.places)]
+        for joint, slots in zip(self.joints, self._slots, strict=True):
+            total[:, joint.columns] = joint.margins(sums[:, slots])
+        return total
+
+    def times(self, spread: np.ndarray, span: slice, entrywise: Callable[[Any], Any] = np.asarray) -> np.ndarray:
+        """Shaped (outputs, rows). `entrywise` is applied to the matrix first, and must keep 0 and 1."""
+        z = spread[:, : len(self.places)] @ entrywise(self.numbers[:, span])
+        for joint, slots in zip(self.joints, self._slots, strict=True):
+            z += spread[:, slots].take(joint.codes[span], axis=1, mode="clip")
+        return z
+
+    def sums(self, factors: np.ndarray, span: slice, entrywise: Callable[[Any], Any] = np.asarray) -> np.ndarray:
+        """For each output and slot, the sum of `factors`, which are shaped (outputs, rows), times the entries."""
+        total = np.empty((len(factors), self.slots))
+        total[:, : len(self.places)] = factors @ entrywise(self.numbers[:, span]).T
+        for joint, slots in zip(self.joints, self._slots, strict=True):
+            codes = joint.codes[span].astype(np.intp)
+            for own, each in zip(total, factors, strict=True):
+                own[slots] = np.bincount(codes, each, slots.stop - slots.start)
+        return total
+
+    def fine_sums(self, factors: np.ndarray, span: slice) -> np.ndarray:
+        """`sums` to within a rounding error or two.
+
+        Rows that are alike have equal terms, which a running sum would round the same way each time.
+        """
+        total, numbers = np.zeros((len(factors), self.slots), np.complex128), self.numbers[:, span]
+        total.real[:, : len(numbers)] = _by_short_runs(factors, numbers)
+        if not self.joints:
+            return total.real
+        # Rounded to the last bit of a power of two above their total size, the terms add up with no error. What that
+        # leaves is summed in the imaginary part, which costs less than a second scatter.
+        grid = np.ldexp(4.0, np.frexp(np.abs(factors).sum(axis=1, keepdims=True))[1])
+        split = np.empty(factors.shape, np.complex128)
+        np.subtract(factors + grid, grid, out=split.real)
+        np.subtract(factors, split.real, out=split.imag)
+        for joint, slots in zip(self.joints, self._slots, strict=True):
+            codes = joint.codes[span].astype(np.intp)
+            for own, each in zip(total, split, strict=True):
+                np.add.at(own[slots], codes, each)
+        return total.real + total.imag
+
+    def gram(self, factors: np.ndarray) -> np.ndarray:
+        """Σ factor · x xᵀ, where x ends with a one."""
+        count, matrix = len(self.places), np.zeros((self.width + 1, self.width + 1))
+
+        def with_numbers(span: slice) -> np.ndarray:
+            weighted = np.empty((count + 1, span.stop - span.start))
+            np.multiply(self.numbers[:, span], factors[span], out=weighted[:-1])
+            weighted[-1] = factors[span]
+            return np.column_stack([self.sums(weighted, span), weighted.sum(axis=1)])
+
+        def crossed(pair: tuple[Joint, Joint]) -> None:
+            first, second = pair
+            table = np.zeros((first.cells, second.cells))
+            for span in spans(len(self), CHUNK_ROWS):
+                cells = first.codes[span] * np.intp(second.cells) + second.codes[span]
+                np.add.at(table.reshape(-1), cells, factors[span])
+            block = first.margins(second.margins(table).T)
+            matrix[np.ix_(second.columns, first.columns)] = block
+            matrix[np.ix_(first.columns, second.columns)] = block.T
+
+        sums: Any = sum(on_threads(with_numbers, self.chunks(1)))
+        dense = np.append(self.places, self.width)
+        matrix[dense] = edge = np.column_stack([self.collected(sums), sums[:, -1]])
+        matrix[:, dense] = edge.T
+        for joint, slots in zip(self.joints, self._slots, strict=True):
+            matrix[np.ix_(joint.columns, joint.columns)] = joint.margins(joint.margins(np.diag(sums[-1, slots])).T)
+        list(on_threads(crossed, list(itertools.combinations(self.joints, 2))))
+        return matrix
+
+    def matrix(self, positions: np.ndarray, intercept: bool) -> Any:
+        """Some rows: dense if there are only numbers, and otherwise in CSR form."""
+        count, width = len(positions), self.width + intercept
+        if not self.joints:
+            dense = np.ones((count, width))
+            dense[:, self.places] = self.numbers[:, positions].T
+            return dense
+        entries: list[tuple[Any, Any]] = [*zip(self.places, self.numbers[:, positions], strict=True)]
+        for joint in self.joints:
+            for place, codes in zip(joint.places, np.unravel_index(joint.codes[positions], joint.shape), strict=True):
+                entries.append((place.start + np.maximum(codes - 1, 0), codes > 0))
+        entries += [(self.width, 1.0)] * intercept
+        indices, values = np.empty((count, len(entries)), np.int32), np.empty((count, len(entries)))
+        for at, entry in enumerate(entries):
+            indices[:, at], values[:, at] = entry
+        starts = np.arange(count + 1) * len(entries)
+        matrix = scipy.sparse.csr_array((values.ravel(), indices.ravel(), starts), (count, width))
+        matrix.eliminate_zeros()
+        matrix.sort_indices()
+        return matrix
+
+
+def _by_short_runs(factors: np.ndarray, numbers: np.ndarray, run: int = 256) -> np.ndarray:
+    """factors @ numbersᵀ, where no running sum is long enough for its rounding errors to pile up."""
+    runs, left = divmod(numbers.shape[1], run)
+    first, second = (each[:, left:].reshape(len(each), runs, run) for each in (factors, numbers))
+    sums = first.transpose(1, 0, 2) @ second.transpose(1, 2, 0)
+    # NumPy sums pairwise only along a contiguous axis.
+    return np.ascontiguousarray(sums.transpose(1, 2, 0)).sum(axis=2) + factors[:, :left] @ numbers[:, :left].T
