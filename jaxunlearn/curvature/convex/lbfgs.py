@@ -104,7 +104,8 @@ class Lbfgs(Walk):
 
     def _finish(self, step: np.ndarray, precondition: Preconditioner, staleness: float) -> np.ndarray | None:
         """A stale inverse errs along the erased rows, where bad conditioning can lift its error above the noise."""
-        if self.inverse is not None and min(staleness, 1) * math.sqrt(self.inverse.condition) > _MOST_LEAN:
+        inherited = None if self.work.hessians else self.inverse  # one that this solve built never saw them
+        if inherited is not None and min(staleness, 1) * math.sqrt(inherited.condition) > _MOST_LEAN:
             step = last_step(self, precondition, _SPARE)
         return self.finished(step)
 
