@@ -16,7 +16,7 @@ from jaxunlearn.checkpoint.manifest import LINKED_VERSION, Manifest, glance
 from jaxunlearn.core.data.dataset import Dataset, export_rows, restore_rows
 from jaxunlearn.core.data.fingerprint import Fingerprint
 from jaxunlearn.core.data.linked import export_linked, restore_linked, stays_in_source
-from jaxunlearn.core.data.packing import RAW_FORMS
+from jaxunlearn.core.data.packing import MIXED_FORM, RAW_FORMS
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.families import FAMILIES
@@ -51,7 +51,8 @@ def save(model_or_data: Model | Dataset, path: str | os.PathLike[str], *, inputs
     if isinstance(model_or_data, Dataset):
         linked = stays_in_source(model_or_data) if inputs is None else not inputs
         entries["settings"], values = (export_linked if linked else export_rows)(model_or_data)
-        entries |= {"format_version": LINKED_VERSION} if linked or entries["settings"]["x"] in RAW_FORMS else {}
+        if linked or entries["settings"]["x"] in (*RAW_FORMS, MIXED_FORM):
+            entries["format_version"] = LINKED_VERSION
     elif kind == "lm":
         raise StorageError("A language model is saved in Hugging Face's format. Use ju.lm.save(model, folder).")
     elif kind in ("dataset", "store"):

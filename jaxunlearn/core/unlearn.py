@@ -35,7 +35,7 @@ from jaxunlearn.core.guarantee import Guarantee, weakest
 from jaxunlearn.core.history import FAILURES, UNKNOWN_ROWS, History, Status, drift_of, inherited_guarantee, stamped
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.credit import handed_on
-from jaxunlearn.core.models.model import Model, aligned_rows, require_model
+from jaxunlearn.core.models.model import Model, aligned_rows, require_model, require_readable
 from jaxunlearn.core.printing import timestamp
 from jaxunlearn.core.scratch import Stored, is_trial
 
@@ -123,6 +123,7 @@ def unlearn(
     require_model(model, advice="See ju.Model.from_nnx and ju.linear.from_sklearn.")
     require_count("seed", seed, least=0)
     change, erased = _caught_up(model, data, request) or (resolve_for(model, data, request, scan=False), [])
+    require_readable(model, change.replacement)
     unread = is_unread(change.before)
     if not data.partial and not _has_weight(change.after):
         raise RequestError("The request leaves nothing to train on. Discard the model instead.")

@@ -48,8 +48,6 @@ def test_pandas_columns_are_taken_by_position():
     data = ju.Dataset(frame, labels, ids=frame.index, subjects=pandas.Series(["ann", "bo"], [1, 0], "string"))
     kept = ju.Request.subjects(pandas.Series(["ann"])).resolve(data).after
     assert (kept.x.tolist(), kept.y.tolist(), kept.ids.tolist()) == ([[40, 0]], ["yes"], [0])
-    with pytest.raises(ju.InputError):
-        ju.Dataset(frame.assign(age=pandas.array([30, None], "Int64")))
     with pytest.raises(ju.InputError, match="missing"):
         ju.Dataset(frame, pandas.Series(["no", None], [1, 0]))
 

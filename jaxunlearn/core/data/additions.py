@@ -10,6 +10,7 @@ from jaxunlearn.core.data import batches, packing
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.data.keys import Index, is_text
+from jaxunlearn.core.data.mixed import in_order
 from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.data.table import COLUMNS, Table, form_of
 from jaxunlearn.core.errors import RequestError, listed
@@ -78,7 +79,8 @@ def _inputs(data: Dataset, rows: Dataset) -> Batch:
         )
     order = column_order(rows.schema.x, table.names.x, "The added x")
     x = packing.read_whole(rows.view.table, rows.view.selection, "Add fewer rows at a time.")
-    return table.inputs.conform(x if order is None else x[:, order], "added")
+    header = in_order(rows.view.table.inputs.header, order)
+    return table.inputs.conform(x if order is None else x[:, order], "added", header)
 
 
 def _column(table: Table, rows: Dataset, name: str) -> Batch:

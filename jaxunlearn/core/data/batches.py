@@ -1,4 +1,4 @@
-"""Rows held in memory, as an array, a CSR matrix, several arrays or raw objects, and how to cut them up."""
+"""Rows held in memory, as an array, a CSR matrix, several arrays, mixed columns or raw objects, and how to cut them."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunlearn.core.data import raw
+from jaxunlearn.core.data.mixed import Mixed
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.spans import spans as spans
 
@@ -75,10 +76,13 @@ def as_batch(x: Any, *, open_files: bool = True) -> Batch:
             x = x.astype(np.float64) if x.dtype == object else x
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"x must be a rectangular array of numbers, or one list of texts or images: {error}"
+                f"x must be a rectangular array of numbers, a pandas DataFrame, or one list of texts or images: {error}"
             ) from error
     if x.ndim == 0 or not is_real(x.dtype):
-        raise InputError(f"x must hold rows of real numbers, not {x.dtype} of shape {x.shape}. Encode it first.")
+        raise InputError(
+            f"x must hold rows of real numbers, not {x.dtype} of shape {x.shape}. Encode it first, "
+            "or pass a pandas DataFrame."
+        )
     return x
 
 
@@ -113,6 +117,8 @@ def dense(batch: Batch) -> Batch:
 def concatenate(batches: Sequence[Batch]) -> Batch:
     if is_sparse(batches[0]):
         return sys.modules["scipy.sparse"].vstack(batches, format="csr")
+    if isinstance(batches[0], Mixed):
+        return Mixed.concatenated(batches)
     traced = is_traced(batches[0])
     return jax.tree.map(lambda *parts: (jnp if traced else np).concatenate(parts), *batches)
 
@@ -128,6 +134,8 @@ def zero_columns(batch: Batch, columns: Columns) -> Batch:
     if not columns:
         return batch
     require_columns(batch, columns)
+    if isinstance(batch, Mixed):
+        return batch.blanked(columns)
     if is_several(batch):
         parts = parts_of(batch).items()
         return like_parts(

@@ -2,22 +2,23 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches, packing, raw
+from jaxunlearn.core.data import batches, frames, packing, raw
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.fields import columns_in_records, fields_named
 from jaxunlearn.core.data.fingerprint import Fingerprint, RowHashes
 from jaxunlearn.core.data.inputs import Inputs, is_source
 from jaxunlearn.core.data.keys import Index, require_all_digits
+from jaxunlearn.core.data.mixed import Mixed, in_order, matrix_header
 from jaxunlearn.core.data.schema import Schema, column_names, column_order, has_own_ids, require_same_order
 from jaxunlearn.core.data.selection import Selection
-from jaxunlearn.core.data.table import Table
+from jaxunlearn.core.data.table import COLUMNS, Table
 from jaxunlearn.core.data.tokens import are_tokens, trimmed
 from jaxunlearn.core.errors import InputError, listed
 
@@ -43,7 +44,7 @@ class Dataset:
             with `__len__` and a `__getitem__` of one record or of an integer array. An image is a PIL image, a uint8
             array, a file's bytes, or a `pathlib.Path`, which is read on demand. An array is copied, unless it is
             read-only. Files and the rows of a memory map or a source must not change, and are refused if they do. A
-            DataFrame's columns go by name.
+            DataFrame's columns go by name. For a pipeline, they may hold text, categories, times and missing values.
         y: Labels (numbers or text), regression targets, or a dict or tuple of several. For a source, this and the next
             four may be the key under which each record holds the value.
         ids: Unique integers or strings, 0..n-1 by default. They stay the same across requests. If a DataFrame or
@@ -109,13 +110,20 @@ class Dataset:
 
     __iter__ = None
 
-    @cached_property
+    @property
     def x(self) -> Any:
-        """The inputs. A view gathers them on first use; a view of streamed rows is itself a source."""
+        """The inputs. A view gathers them on first use; a view of streamed rows is itself a source.
+
+        Mixed columns come as a DataFrame that is numbered from 0. It is a copy, since pandas cannot freeze one.
+        """
+        return self._x.copy() if is_mixed(self) else self._x
+
+    @cached_property
+    def _x(self) -> Any:
         inputs, stream = self.view.table.inputs, self.view.table.inputs.stream
         untouched = self.view.selection.is_everything and not inputs.edits and not inputs.revoked
         if stream is None:
-            return jax.tree.map(_alias, inputs.source) if untouched else self.read()
+            return jax.tree.map(_alias, inputs.source) if untouched and not inputs.is_mixed else self.read()
         # Rows that nobody has compared with their hashes yet must not reach a trainer unchecked.
         as_given = untouched and not stream.fields and not self.view.table.hashes.inherited
         return (
@@ -187,9 +195,8 @@ class Dataset:
 
     def read(self, rows: np.ndarray | slice = slice(None)) -> Batch:
         """The inputs at those positions, in memory. Texts, and images of any size, come as a vector of objects."""
-        table, selection, *_ = self.view
-        as_is = selection.is_everything and (isinstance(rows, slice) or table.inputs.stream is None)
-        return table.read(rows if as_is else selection.positions[rows])
+        batch = self.view.table.read(_in_table(self, rows))
+        return frames.as_frame(batch) if isinstance(batch, Mixed) else batch
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
         """The inputs in memory, at most `size` rows at a time, each with the span of rows that it covers."""
@@ -198,6 +205,46 @@ class Dataset:
             return ((span, self.read(span)) for span in batches.spans(len(self), size))
         spans = list(batches.spans(len(self), size))
         return zip(spans, table.read_each([selection.positions[span] for span in spans]), strict=True)
+
+
+def _in_table(data: Dataset, rows: np.ndarray | slice) -> np.ndarray | slice:
+    table, selection, *_ = data.view
+    as_is = selection.is_everything and (isinstance(rows, slice) or table.inputs.stream is None)
+    return rows if as_is else selection.positions[rows]
+
+
+def is_mixed(data: Dataset) -> bool:
+    """Whether its rows are held by column, since they are more than a matrix of numbers can hold."""
+    return data.view.table.inputs.is_mixed
+
+
+def is_frame(data: Dataset) -> bool:
+    """Whether it came from a DataFrame, or from another table with named columns."""
+    table = data.view.table
+    return table.inputs.header is not None or (table.names.x is not None and not is_streamed(data))
+
+
+def frame_of(data: Dataset, rows: np.ndarray | slice = slice(None), columns: Sequence[Any] | None = None) -> Any:
+    """A new DataFrame of the rows at those positions, with the names and dtypes that they came with.
+
+    Args:
+        columns: The names of the only ones that are wanted.
+    """
+    if not is_frame(data):
+        raise InputError("These rows have no named columns. Make the Dataset from a pandas DataFrame.")
+    inputs = data.view.table.inputs
+    header, order = inputs.header or matrix_header(inputs.source, data.schema.x), None
+    if columns is not None:
+        places = {column.name: at for at, column in enumerate(header)}
+        if unknown := [name for name in columns if name not in places]:
+            raise InputError(f"These columns are not in the data: {listed(unknown)}. It has {listed(places, 20)}.")
+        order = [places[name] for name in columns]
+        header = tuple(header[at] for at in order)
+    if not header:
+        return frame_of(data, rows).iloc[:, :0]
+    rows = _in_table(data, rows) if isinstance(rows, slice) else data.view.selection.positions[rows]
+    batch = inputs.read(rows) if order is None else inputs.read_columns(rows, order)
+    return frames.as_frame(batch) if isinstance(batch, Mixed) else frames.matrix_frame(batch, header)
 
 
 def is_streamed(data: Dataset) -> bool:
@@ -260,13 +307,17 @@ def in_column_order(data: Dataset, schema: Schema) -> Dataset:
     x, y = column_order(names.x, schema.x, "x"), column_order(names.y, schema.y, "y")
     if x is None and y is None:
         return data
-    settings, arrays = export_rows(data)
+    table, selection, partial, _ = data.view
+    rows = packing.read_whole(table, selection, "Put their columns in the model's order.")
+    columns, revoked = {name: getattr(data, name) for name in COLUMNS}, data.revoked
     if x is not None:
-        arrays["x"], names = arrays["x"][:, x], names._replace(x=schema.x)
-        settings["revoked"] = [at for at, column in enumerate(x) if column in data.revoked]
+        rows, names = rows[:, x], names._replace(x=schema.x)
+        revoked = tuple(at for at, column in enumerate(x) if column in data.revoked)
     if y is not None:
-        arrays["y"], names = arrays["y"][:, y], names._replace(y=schema.y)
-    return restore_rows(settings | {"names": list(names)}, arrays)
+        columns["y"], names = data.y[:, y], names._replace(y=schema.y)
+    inputs = Inputs.of(rows)
+    inputs = inputs if inputs.is_mixed else dataclasses.replace(inputs, header=in_order(table.inputs.header, x))
+    return revoking(all_of(Table(inputs, columns, names, table.positional_ids), partial=partial), revoked)
 
 
 def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -277,7 +328,7 @@ def export_rows(data: Dataset) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def restore_rows(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Dataset:
-    table = packing.unpacked(settings, arrays, Inputs.of(packing.stored_x(settings, arrays)))
+    table = packing.unpacked(settings, arrays, packing.stored_inputs(settings, arrays))
     return revoking(all_of(table, partial=settings["partial"]), tuple(settings["revoked"]))
 
 

@@ -1,7 +1,7 @@
 """Hashes of rows and of weights. Those of rows have 64 bits, and catch mistakes and copies but not attacks.
 
-A numeric row's hash is a sum over its non-zero values. So dense and sparse forms agree, dtypes do not matter, and
-revoking a column subtracts that column's share. Fingerprints are saved with models: the constants are fixed.
+A numeric row's hash is a sum over its non-zero values. So dense, sparse and mixed forms agree, dtypes do not matter,
+and revoking a column subtracts that column's share. Fingerprints are saved with models: the constants are fixed.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ import numpy as np
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import raw
 from jaxunlearn.core.data.batches import Batch, Columns, is_several, is_sparse, parts_of, spans
+from jaxunlearn.core.data.mixed import Mixed
 
 _CACHE_SIZED = 1 << 15
 
@@ -39,13 +40,18 @@ def hash_rows(batch: Batch, field: str = "x", columns: Columns | None = None) ->
         return np.sum([hash_rows(part, f"{field}.{key}") for key, part in parts_of(batch).items()], axis=0)
     if raw.is_raw(batch):
         return raw.hashes(batch)
-    if batch.dtype.kind == "U":
+    if not isinstance(batch, Mixed) and batch.dtype.kind == "U":
         # Characters outermost, so that the dtype's width only adds zeros at the end.
         batch = np.moveaxis(np.ascontiguousarray(batch)[..., None].view(np.uint32), -1, 1)
     count, width = batch.shape[0], math.prod(batch.shape[1:])
     places = np.arange(width) if columns is None else np.array(columns)
     salt = np.uint64(zlib.crc32(field.encode()) << 32)
     factors = mix(mix(places.astype(np.uint64) + salt)) | np.uint64(1)
+    if isinstance(batch, Mixed):
+        total = np.zeros(count, np.uint64)
+        for bits, factor in zip(batch.bits(), factors, strict=True):
+            total += mix(bits) * factor
+        return total
     if is_sparse(batch):
         running = np.zeros(len(batch.data) + 1, np.uint64)
         np.cumsum(_hash_values(batch.data) * factors[batch.indices], out=running[1:])

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches, raw, tokens
+from jaxunlearn.core.data import batches, frames, raw, tokens
 from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.edits import Edits
+from jaxunlearn.core.data.mixed import Header, Mixed, joined, matrix_header
 from jaxunlearn.core.data.stream import Stream
 from jaxunlearn.core.errors import InputError, RequestError
 
@@ -29,6 +30,8 @@ class Inputs:
     # The rows after the source's last are all in here.
     edits: Edits = dataclasses.field(default_factory=Edits)
     revoked: Columns = ()
+    # Of a DataFrame, even one that is held as a matrix. Requests change its categories.
+    header: Header | None = None
     # Shared by every edited copy: a sparse source by columns, built at the first revocation.
     _transposed: list[Any] = dataclasses.field(default_factory=list)
 
@@ -41,6 +44,9 @@ class Inputs:
         """
         if is_source(x):
             return cls.streaming(Stream(x, **reading))
+        x, header = (x, x.header) if isinstance(x, Mixed) else frames.as_columns(x)
+        if isinstance(x, Mixed):
+            return cls(x, batches.row_count(x), header=header)
         x = as_rows(x)
         if raw.has_files(x):
             stream = Stream(_frozen(x))
@@ -49,7 +55,7 @@ class Inputs:
         x = x if borrowed else jax.tree.map(_frozen, x)
         if any(isinstance(part, np.memmap) for part in jax.tree.leaves(x)):
             return cls.streaming(Stream(x))
-        return cls(x, batches.row_count(x))
+        return cls(x, batches.row_count(x), header=header)
 
     @classmethod
     def streaming(cls, stream: Stream) -> "Inputs":
@@ -61,9 +67,13 @@ class Inputs:
         return self._held(slice(0, min(self.count, 1))) if self.stream is None else self.stream.first[0]
 
     @property
+    def is_mixed(self) -> bool:
+        return isinstance(self.source, Mixed)
+
+    @property
     def scan_rows(self) -> int:
         """As many rows as take a bounded amount of memory."""
-        if batches.is_sparse(self.source):
+        if batches.is_sparse(self.source) or self.is_mixed:
             return max(self.count, 1)
         if raw.is_raw(self.sample):
             return max(self.count, 1) if self.stream is None else _SCAN_RAW[raw.kind_of(self.sample)]
@@ -75,9 +85,17 @@ class Inputs:
             (batch,) = self.read_each([self.positions(rows)])
             return batch
         if not self.edits:
-            return batches.zero_columns(self._held(rows), self.revoked)
+            return self._shown(self._held(rows))
         positions = self.positions(rows)
         return self._edited(positions, self._held(positions[~self.edits.holds(positions)]))
+
+    def read_columns(self, rows: np.ndarray | slice, columns: Sequence[int]) -> Batch:
+        """`read(rows)[:, columns]`, which of mixed rows gathers no other column."""
+        if not self.is_mixed or self.header is None:
+            return self.read(rows)[:, columns]
+        revoked = tuple(place for place, at in enumerate(columns) if at in self.revoked)
+        edits, header = self.edits.map(lambda run: run[:, columns]), tuple(self.header[at] for at in columns)
+        return Inputs(self.source[:, columns], self.count, None, edits, revoked, header).read(rows)
 
     def read_each(self, parts: Sequence[np.ndarray]) -> Iterator[Batch]:
         """`map(read, parts)`. A corrected row is not read from its source, which need no longer hold it."""
@@ -95,8 +113,18 @@ class Inputs:
         """Every row in order, a bounded amount at a time."""
         return (self.read(span) for span in batches.spans(self.count, self.scan_rows))
 
-    def conform(self, rows: Batch, what: str) -> Batch:
-        """Corrected or added rows in this data's own form and dtype. Widening the dtype would alter every other row."""
+    def conform(self, rows: Batch, what: str, header: Header | None = None) -> Batch:
+        """Corrected or added rows in this data's own form and dtype. Widening the dtype would alter every other row.
+
+        Args:
+            header: That of the DataFrame which they came from.
+        """
+        if not self.is_mixed and isinstance(rows, Mixed):
+            raise RequestError(f"The data is no DataFrame, so {what} rows must be numbers, but {rows.obstacle()}.")
+        if self.is_mixed and raw.is_raw(rows):
+            raise RequestError(
+                f"The data is a DataFrame, but the {what} rows are {raw.kind_of(rows)}. Pass a DataFrame."
+            )
         if raw.is_raw(self.sample) or raw.is_raw(rows):
             rows = _in_raw_form(rows, self.sample, what)
         if tokens.are_tokens(self.sample) and tokens.are_tokens(rows):
@@ -106,8 +134,20 @@ class Inputs:
             raise RequestError(f"Each {what} row must have shape {expected}, as in the data, not {given}.")
         if raw.is_raw(rows):
             return rows
+        if self.is_mixed and self.header is not None:
+            if not isinstance(rows, Mixed):
+                rows = Mixed.of_matrix(matrix := batches.dense(rows), header or matrix_header(matrix, None))
+            return frames.conformed(rows, self.header, self.revoked)
         rows = type(self.sample)(rows) if batches.is_sparse(self.sample) else batches.dense(rows)
-        return jax.tree.map(lambda part, like: _in_dtype(part, like, what), rows, self.sample)
+        return _rounded(jax.tree.map(lambda part, like: _in_dtype(part, like, what), rows, self.sample), self.header)
+
+    def as_mixed(self, names: Sequence[str | int] | None) -> "Inputs":
+        """With room for missing values, if these are a DataFrame's numbers. Their hashes stay the same."""
+        if self.is_mixed or self.stream is not None or (self.header is None and names is None):
+            return self
+        header = self.header or matrix_header(self.source, names)
+        split = partial(Mixed.of_matrix, header=header)
+        return dataclasses.replace(self, source=split(self.source), edits=self.edits.map(split), header=header)
 
     def widened(self, width: int) -> "Inputs":
         """With room for texts of that many tokens, if these are texts in memory."""
@@ -119,10 +159,16 @@ class Inputs:
     def with_rows(self, positions: np.ndarray, rows: Batch) -> "Inputs":
         """With those rows replaced, or added if they follow the last."""
         count = max(self.count, int(positions.max(initial=-1)) + 1)
-        return dataclasses.replace(self, count=count, edits=self.edits.with_rows(positions, rows))
+        header = self.header
+        if isinstance(rows, Mixed) and header is not None:
+            header, rows = joined(header, rows.header), rows.under(self.source.header)
+        return dataclasses.replace(self, count=count, edits=self.edits.with_rows(positions, rows), header=header)
 
     def scan_columns(self, columns: Columns) -> Iterator[Batch]:
         """As `scan`, for just these columns, none of which is revoked yet."""
+        if self.is_mixed:
+            yield self.read_columns(slice(None), list(map(int, columns)))
+            return
         if not batches.is_sparse(self.source):
             for batch in dataclasses.replace(self, revoked=()).scan():
                 yield batches.take_columns(batch, columns)
@@ -140,12 +186,15 @@ class Inputs:
         """The rows at those positions, from a batch of the ones that were never edited."""
         if (edited := self.edits.holds(positions)).any():
             batch = batches.interleaved([batch, self.edits.read(positions[edited])], edited)
-        return batches.zero_columns(batch, self.revoked)
+        return self._shown(batch)
+
+    def _shown(self, batch: Batch) -> Batch:
+        return batches.zero_columns(batch.under(self.header) if self.is_mixed else batch, self.revoked)
 
 
 def is_source(x: Any) -> bool:
     is_array = hasattr(x, "__array__") and not hasattr(x, "_streamed")
-    if is_array or isinstance(x, Mapping | list | tuple | str | bytes) or batches.is_sparse(x):
+    if is_array or isinstance(x, Mixed | Mapping | list | tuple | str | bytes) or batches.is_sparse(x):
         return False
     return hasattr(x, "__len__") and hasattr(x, "__getitem__")
 
@@ -217,6 +266,15 @@ def _in_dtype(rows: Any, like: Any, what: str) -> Any:
             f"{like.dtype}. Convert them to {like.dtype}, or make the whole Dataset of a dtype that holds them."
         )
     return cast
+
+
+def _rounded(rows: Batch, header: Header | None) -> Batch:
+    """A DataFrame's column of narrow floats may lie in a matrix of wider ones."""
+    narrow = {at: each.holds for at, each in enumerate(header or ()) if each.holds in ("float16", "float32")}
+    for at, dtype in narrow.items():
+        if rows.dtype != dtype:
+            rows[:, at] = _in_dtype(rows[:, at], np.zeros(0, dtype), "new")
+    return rows
 
 
 def cast_like(values: Any, like: Any) -> Any:

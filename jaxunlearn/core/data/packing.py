@@ -1,5 +1,6 @@
 """Some rows of a table as JSON settings and plain arrays, which hold nothing of its other rows, and the way back."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +9,17 @@ import numpy as np
 
 from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch
+from jaxunlearn.core.data.categories import narrowed_header
 from jaxunlearn.core.data.inputs import Inputs
 from jaxunlearn.core.data.keys import is_text
+from jaxunlearn.core.data.mixed import Column, Header, Mixed
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import COLUMNS, Table, require_finite
 from jaxunlearn.core.limits import require_memory
 
 RAW_FORMS = ("texts", "images")
+MIXED_FORM = "mixed"
 
 
 def read_whole(table: Table, selection: Selection, remedy: str) -> Batch:
@@ -45,7 +49,11 @@ def packed(
     """Those rows, with `x` for their inputs."""
     settings: dict[str, Any] = {"partial": partial, "revoked": list(table.inputs.revoked)}
     settings |= {"names": list(table.names), "positional_ids": table.positional_ids}
-    if batches.is_sparse(x):
+    if (header := _own_header(table.inputs, selection)) is not None:
+        settings["header"] = [column.to_json() for column in header]
+    if isinstance(x, Mixed):
+        settings["x"], arrays = MIXED_FORM, _flattened("x", x.packed())[1]
+    elif batches.is_sparse(x):
         from scipy import sparse
 
         settings |= {"x": "csr_array" if isinstance(x, sparse.sparray) else "csr_matrix", "shape": list(x.shape)}
@@ -67,12 +75,28 @@ def stored_x(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> B
 
         form = sparse.csr_array if settings["x"] == "csr_array" else sparse.csr_matrix
         x = form((x["data"], x["indices"], x["indptr"]), shape=tuple(settings["shape"]))
+    if settings["x"] == MIXED_FORM:
+        return Mixed.unpacked(tuple(map(Column.from_json, settings["header"])), x)
     return raw.unpacked(x) if settings["x"] in RAW_FORMS else x
+
+
+def stored_inputs(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Inputs:
+    inputs = Inputs.of(stored_x(settings, arrays))
+    if inputs.is_mixed or "header" not in settings:
+        return inputs
+    return dataclasses.replace(inputs, header=tuple(map(Column.from_json, settings["header"])))
 
 
 def unpacked(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], inputs: Inputs) -> Table:
     columns = {**arrays, "y": _unflattened("y", settings.get("y", "array"), arrays)}
     return Table(inputs, columns, Schema.from_json(settings.get("names", [])), settings.get("positional_ids", False))
+
+
+def _own_header(inputs: Inputs, selection: Selection) -> Header | None:
+    """With no category that only the table's other rows have, or that a revoked column had."""
+    others = np.delete(np.arange(inputs.count), selection.positions) if inputs.is_mixed else np.zeros(0, np.intp)
+    header = narrowed_header(inputs, selection, inputs, others)
+    return header and tuple(column.revoked() if at in inputs.revoked else column for at, column in enumerate(header))
 
 
 def _flattened(name: str, batch: Batch) -> tuple[str, dict[str, np.ndarray]]:

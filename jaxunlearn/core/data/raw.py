@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxunlearn.core.data import frames
+from jaxunlearn.core.data.mixed import Mixed
 from jaxunlearn.core.errors import InputError, listed
 
 Kind: TypeAlias = Literal["texts", "images"]
@@ -36,7 +38,17 @@ def kind_of(batch: Any) -> Kind | None:
     return kinds.most_common(1)[0][0] if kinds else None
 
 
+def require_unmixed(batch: Any) -> None:
+    if isinstance(rows := frames.as_columns(batch)[0] if frames.is_pandas(batch) else batch, Mixed):
+        raise InputError(
+            f"This model takes only numbers, with no NaN, but {rows.obstacle() or 'the rows are a mixed DataFrame'}. "
+            "Encode and fill the columns in a scikit-learn Pipeline, and pass that to ju.linear.from_sklearn or "
+            "ju.sisa.fit, so that the encoding forgets too."
+        )
+
+
 def require_numbers(batch: Any) -> None:
+    require_unmixed(batch)
     if is_raw(batch):
         raise InputError(
             f"The rows are raw {kind_of(batch) or 'texts or images'}, but this model takes arrays of numbers of one "

@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxunlearn.core.data import batches, raw
+from jaxunlearn.core.data import batches, frames, raw
 from jaxunlearn.core.data.additions import with_additions
 from jaxunlearn.core.data.batches import Batch, Columns
+from jaxunlearn.core.data.categories import narrowed_header
 from jaxunlearn.core.data.dataset import Dataset, is_unread, itemised, require_dataset, sample_of, with_view
 from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.data.keys import (
@@ -22,6 +23,7 @@ from jaxunlearn.core.data.keys import (
     require_all_digits,
     sorted_set,
 )
+from jaxunlearn.core.data.mixed import Header, Mixed, in_order
 from jaxunlearn.core.data.schema import Names, Schema, column_names, column_order, require_index_follows
 from jaxunlearn.core.data.selection import Selection
 from jaxunlearn.core.data.table import Table, as_targets, form_of, require_finite
@@ -65,6 +67,7 @@ class Term(NamedTuple):
         kind: "x" and "y" are corrections, whose `keys` are ids, with the new `values` and the `names` of their columns.
             The `values` of "additions" are a Dataset.
         lenient: The user has waived the check for other spellings: `leave_similar` or `allow_new`.
+        header: That of the DataFrame which corrected inputs came from.
     """
 
     kind: Literal["ids", "subjects", "classes", "columns", "x", "y", "additions"]
@@ -72,6 +75,7 @@ class Term(NamedTuple):
     lenient: bool = False
     values: Batch = None
     names: Names = None
+    header: Header | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +106,10 @@ class Request:
 
     @classmethod
     def features(cls, columns: Any) -> "Request":
-        """Revoke columns, by position or name, or inputs of several: zero in training and in every later input."""
+        """Revoke columns, by position or name, or inputs of several: zero in training and in every later input.
+
+        In a DataFrame, text and categories become "", and times become the start of 1970.
+        """
         return cls((Term("columns", np.unique(as_keys(columns, "columns"))),))
 
     @classmethod
@@ -120,13 +127,16 @@ class Request:
             raise RequestError("A correction needs new values: pass x, y or both.")
         require_index_follows(keys, {"x": x, "y": y})
 
-        def checked(name: Literal["x", "y"], values: Batch) -> tuple[Term]:
+        def checked(name: Literal["x", "y"], values: Batch, header: Header | None = None) -> tuple[Term]:
             if (count := batches.row_count(values)) != len(keys):
                 raise RequestError(f"The correction has {len(keys):,} ids but {name} has length {count:,}.")
             require_finite(values, keys, f"The corrected {name}")
-            return (Term(name, keys, allow_new, values, column_names(x if name == "x" else y)),)
+            return (Term(name, keys, allow_new, values, column_names(x if name == "x" else y), header),)
 
-        new_x = () if x is None else checked("x", jax.tree.map(lambda part: part.copy(), batches.as_batch(x)))
+        rows, header = frames.as_columns(x)
+        if x is not None and not isinstance(rows, Mixed):
+            rows = jax.tree.map(lambda part: part.copy(), batches.as_batch(x))
+        new_x = () if x is None else checked("x", rows, header)
         return cls(new_x + (() if y is None else checked("y", as_targets(y))))
 
     @classmethod
@@ -187,11 +197,18 @@ class Request:
             reason = f"columns {listed(columns)} are already zero in every row" if columns else "it is empty"
             raise RequestError(f"The request matches nothing: {reason}.")
 
+        kept = selection.without(deleted).extended(grown.count)
+        header = narrowed_header(grown.inputs, kept, table.inputs, named)
+        edited, grown = (
+            (grown.with_header(header),) * 2
+            if grown is edited
+            else (edited.with_header(header), grown.with_header(header))
+        )
         forget = with_view(data, table, Selection.of(table.count, affected))
         replaced = np.concatenate([affected[~among(affected, deleted)], added])
         replacement = with_view(data, grown, Selection.of(grown.count, replaced))
         retain = with_view(data, edited, selection.without(affected))
-        after = with_view(data, grown, selection.without(deleted).extended(grown.count))
+        after = with_view(data, grown, kept)
         copies = table.ids[:0]
         if scan or not is_unread(data):
             after.fingerprint = itemised(data.fingerprint.after(forget.fingerprint, replacement.fingerprint), after)
@@ -203,10 +220,13 @@ class Request:
         )
 
     def _with_room(self, data: Dataset) -> Dataset:
-        """A language model's new rows may be longer than any that it has."""
+        """A language model's new rows may be longer than any that it has, and a frame's may have its first NaN."""
         new = [term.values for term in self._of("x")] + [sample_of(term.values) for term in self._of("additions")]
         table = data.view.table
-        if (inputs := table.inputs.widened(max(map(width_of, new), default=0))) is table.inputs:
+        inputs = table.inputs.widened(max(map(width_of, new), default=0))
+        if any(isinstance(rows, Mixed) for rows in new):
+            inputs = inputs.as_mixed(table.names.x)
+        if inputs is table.inputs:
             return data
         return with_view(data, table.with_inputs(inputs, table.hashes), data.view.selection)
 
@@ -239,7 +259,10 @@ class Request:
     def _corrected(self, data: Dataset) -> tuple[np.ndarray, Table]:
         table, positions = data.view.table, _NOWHERE
         if new_x := self._of("x"):
-            rows = [table.inputs.conform(_by_name(term, table), "corrected") for term in new_x]
+            rows = [
+                table.inputs.conform(_by_name(term, table), "corrected", in_order(term.header, _order(term, table)))
+                for term in new_x
+            ]
             positions, x = _merged(data, new_x, rows)
             table = table.with_x(positions, x)
         if new_y := self._of("y"):
@@ -281,8 +304,12 @@ def _distinct(parts: Iterable[np.ndarray]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(value for part in parts for value in part.tolist()))
 
 
+def _order(correction: Term, table: Table) -> list[int] | None:
+    return column_order(correction.names, getattr(table.names, correction.kind), f"The corrected {correction.kind}")
+
+
 def _by_name(correction: Term, table: Table) -> Batch:
-    order = column_order(correction.names, getattr(table.names, correction.kind), f"The corrected {correction.kind}")
+    order = _order(correction, table)
     return correction.values if order is None else correction.values[:, order]
 
 

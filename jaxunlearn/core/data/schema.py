@@ -86,11 +86,19 @@ def has_own_ids(arguments: Mapping[str, Any]) -> bool:
     ]
     x = arguments["x"]
     for name in () if isinstance(x, list | tuple) else column_names(x) or ():
-        if ID_NAME.search(str(name)) and len(np.unique(column := np.asarray(x[name]))) == len(column):
+        if ID_NAME.search(str(name)) and _are_distinct(column := _present(x[name])):
             # Fractions are ids that were scaled, or else a measure such as a price index.
             fractions = column.dtype.kind == "f" and (column % 1).any()
             numberings += [column] if not fractions or str(name).lower().endswith("id") else []
     return any(_are_numbers(each) and not np.array_equal(each, np.arange(len(each))) for each in numberings)
+
+
+def _present(column: Any) -> np.ndarray:
+    return np.asarray(column.dropna() if hasattr(column, "dropna") else column)
+
+
+def _are_distinct(column: np.ndarray) -> bool:
+    return len(set(column.ravel().tolist()) if column.dtype == object else np.unique(column)) == len(column)
 
 
 def _are_numbers(labels: Any) -> bool:

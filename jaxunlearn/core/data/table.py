@@ -14,6 +14,7 @@ from jaxunlearn.core.data.batches import Batch, Columns
 from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.data.inputs import Inputs, cast_like
 from jaxunlearn.core.data.keys import Index, as_keys, as_values, is_text
+from jaxunlearn.core.data.mixed import Header, Mixed
 from jaxunlearn.core.data.schema import Schema
 from jaxunlearn.core.errors import InputError, SourceError, listed
 
@@ -137,6 +138,14 @@ class Table:
     def with_inputs(self, inputs: Inputs, hashes: Hashes) -> "Table":
         return self._edited(inputs=inputs, hashes=hashes)
 
+    def with_header(self, header: Header | None) -> "Table":
+        """With other categories, which changes no hash or index."""
+        if header is self.inputs.header:
+            return self
+        table = copy.copy(self)
+        table.inputs = dataclasses.replace(self.inputs, header=header)
+        return table
+
     def with_x(self, positions: np.ndarray, x: Batch) -> "Table":
         self.x_hashes(positions)
         inputs, hashes = self.inputs.with_rows(positions, x), self.hashes.copy()
@@ -197,8 +206,9 @@ class Table:
         hashes, altered = Hashes.unknown(self.count), [np.zeros(0, np.intp)]
         hashes.inherited = self.hashes.inherited
         for positions, part in self._columns(columns, rows):
-            hashes.learn(positions, self.x_hashes(positions) - hash_rows(part, columns=columns))
-            altered.append(positions[batches.rows_where(lambda values: values != 0, part)])
+            hashes.learn(positions, self.x_hashes(positions) - (share := hash_rows(part, columns=columns)))
+            filled = share != 0 if isinstance(part, Mixed) else batches.rows_where(lambda values: values != 0, part)
+            altered.append(positions[filled])
         inputs = dataclasses.replace(self.inputs, revoked=tuple(sorted({*self.inputs.revoked, *columns})))
         return self.with_inputs(inputs, hashes), np.concatenate(altered)
 
@@ -266,6 +276,8 @@ def require_finite(batch: Batch, ids: np.ndarray, name: str) -> None:
 
 
 def not_finite(batch: Batch) -> np.ndarray:
+    if isinstance(batch, Mixed):
+        return batch.infinite()  # in a DataFrame, NaN is a missing value
     return batches.rows_where(
         lambda values: np.zeros(values.shape, bool) if values.dtype.kind in "biuUO" else ~np.isfinite(values), batch
     )

@@ -13,7 +13,7 @@ import numpy as np
 from jaxunlearn.core import shards
 from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch, Columns
-from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, sample_of
+from jaxunlearn.core.data.dataset import Dataset, borrowed, in_column_order, is_mixed, sample_of
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError
@@ -65,6 +65,8 @@ class Model:
     is_language: ClassVar[bool] = False
     # Whether it saves scikit-learn estimators, so that `ju.load` takes as `recipe` what vouches for their code.
     holds_estimators: ClassVar[bool] = False
+    # Whether it reads a DataFrame of mixed columns, as a scikit-learn pipeline does.
+    takes_frames: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         pytree.register(cls)
@@ -276,7 +278,7 @@ class Model:
 
     def check_inputs(self, batch: Batch) -> None:
         """Raise if rows like these cannot be this model's inputs, where that can be told."""
-        if self.reader is None:
+        if self.reader is None and not self.takes_frames:
             raw.require_numbers(batch)
 
     def chunk_outputs(self, batch: Batch, size: int) -> Any:
@@ -356,8 +358,14 @@ class Source(NamedTuple):
     rows: Any = None
 
 
+def require_readable(model: Model, data: Dataset) -> None:
+    if is_mixed(data) and not model.takes_frames:
+        raw.require_unmixed(data.view.table.read(data.view.selection.rows))
+
+
 def aligned_rows(model: Model, data: Dataset) -> Dataset:
     """`data` as this model reads it: named columns go by name. Raises if the rows cannot be its inputs."""
+    require_readable(model, data)
     data = in_column_order(data, model.history.schema)
     model.check_inputs(sample_of(data))
     return data
