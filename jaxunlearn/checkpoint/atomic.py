@@ -1,8 +1,9 @@
 """A folder whose contents are replaced all at once, and checked when they are read.
 
 The manifest names one subfolder and the hash of every file in it. A save fills a new subfolder and then swaps the
-manifest, so that at every instant the manifest describes files that are whole. It may also list "parts": folders
-under `parts/` that outlive a swap for as long as each new manifest lists them.
+manifest, so that at every instant the manifest describes files that are whole. It may also list "parts", which
+lie under `parts/` and outlive a swap for as long as each new manifest lists them. They are checkpoints of their own, in
+a list of names; or sealed files, in a dict from name to hash, which a save first writes under its subfolder's `parts/`.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from jaxunlearn.checkpoint.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     Manifest,
+    damage,
     glance,
     manifest_bytes,
     parse,
@@ -40,6 +42,7 @@ _LIBRARY = "jaxunlearn"
 LOCK = ".jaxunlearn.lock"
 SUBFOLDER = re.compile(r"arrays-[0-9a-f]{16}")
 _PART = re.compile(r"[0-9a-f]{32}")
+SEALED = re.compile(r"sealed-[0-9a-f]{16}\.[a-z]+")
 _KIND = re.compile(rb'\n "kind": "(\w+)"')
 _READ_ATTEMPTS = 20
 
@@ -49,6 +52,11 @@ def folder_at(path: Any) -> Path:
     if not name or "://" in name:
         raise InputError(f"path must name a folder on a mounted file system, not {path!r}.")
     return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on an unknown ~name)
+
+
+def sealed_name(ending: str) -> str:
+    """For a new sealed file. It is random, so that it says nothing of the contents."""
+    return f"sealed-{secrets.token_hex(8)}.{ending}"
 
 
 def write(folder: Path, fill: Callable[[Path], Manifest], *, kind: str | None = None) -> None:
@@ -61,11 +69,14 @@ def write(folder: Path, fill: Callable[[Path], Manifest], *, kind: str | None = 
         if kind is not None:
             require_kind(folder, kind)
         subfolder = folder / f"arrays-{secrets.token_hex(8)}"
+        moved: list[Path] = []
         try:
-            _erase_others(folder, _commit(subfolder, fill))
+            _erase_others(folder, _commit(subfolder, fill, moved))
         except BaseException as error:
             if (manifest := glance(folder)).get("folder") != subfolder.name:
                 with contextlib.suppress(OSError):
+                    for path in reversed(moved):
+                        path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
                     _erase(subfolder) if (subfolder / MANIFEST).exists() else subfolder.rmdir()
             elif isinstance(error, KeyboardInterrupt):
                 # It came after the swap. The earlier files may hold forgotten rows, so they must still go.
@@ -88,18 +99,27 @@ def locked(folder: Path) -> Iterator[None]:
 
 def tidy(folder: Path) -> None:
     """Erase what a killed writer left behind. While another writer is at work, that one will."""
-    if len(subfolders(folder)) < 2:
+    sealed = {path.name for path in _sealed(folder)}
+    if len(subfolders(folder)) < 2 and sealed.issubset(glance(folder).get("parts", ())):
         return
     try:
         with _lock(folder).acquire(blocking=False):
             manifest = parse(manifest_bytes(folder), folder / MANIFEST)
             # If the current files are damaged, the others may be all that is left.
             verified(folder, manifest, lambda name: True)
+            for problem in damaged_parts(folder, manifest):
+                raise StorageError(problem)
             _erase_others(folder, manifest)
     except Timeout:
         return
     except OSError as error:
         raise StorageError(f"{folder} holds files of an interrupted save, which cannot be erased: {error}.") from error
+
+
+def damaged_parts(folder: Path, manifest: Manifest) -> Iterator[str]:
+    """What is wrong with the manifest's sealed files. `read` leaves them to be checked as they are used."""
+    if isinstance(parts := manifest.get("parts"), dict):
+        yield from filter(None, (damage(folder / PARTS / name, expected) for name, expected in parts.items()))
 
 
 def read(
@@ -134,19 +154,32 @@ def _lock(folder: Path) -> FileLock:
     return FileLock(folder / LOCK, is_singleton=True)
 
 
-def _commit(subfolder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
+def _commit(subfolder: Path, fill: Callable[[Path], Manifest], moved: list[Path]) -> Manifest:
+    """`moved` gains what is put outside the subfolder."""
     folder = subfolder.parent
     subfolder.mkdir()
     # Until the swap moves it out, the draft of the manifest shows that this subfolder was never current.
     (draft := subfolder / MANIFEST).touch()
     entries = fill(subfolder)
-    paths = sorted(set(subfolder.rglob("*")) - {draft})
+    sealed = _sealed(subfolder)
+    paths = sorted(set(subfolder.rglob("*")) - {draft, *sealed})
     files = {path.relative_to(subfolder).as_posix(): sha256(path) for path in paths if path.is_file()}
     manifest = {"format_version": FORMAT_VERSION, "library": _LIBRARY, **entries}
     manifest |= {"folder": subfolder.name, "files": files}
     require_small(draft.write_bytes(serialised(manifest)), folder / MANIFEST)
     sync_all(subfolder)
     sync(folder)
+    if sealed:
+        if not (parts := folder / PARTS).exists():
+            moved.append(parts)
+            parts.mkdir()
+            sync(folder)
+        for path in sealed:
+            moved.append(parts / path.name)
+            path.rename(moved[-1])
+        sync(parts)
+        (subfolder / PARTS).rmdir()
+        sync(subfolder)
     draft.replace(folder / MANIFEST)
     sync(folder)
     return manifest
@@ -154,10 +187,10 @@ def _commit(subfolder: Path, fill: Callable[[Path], Manifest]) -> Manifest:
 
 def _erase_others(folder: Path, manifest: Manifest) -> None:
     kept = {manifest["folder"], *manifest.get("parts", ())}
-    for path in [*subfolders(folder), *_parts(folder)]:
+    for path in [*_sealed(folder), *subfolders(folder), *_parts(folder)]:
         if path.name not in kept:
             try:
-                _erase(path)
+                _erase(path) if path.is_dir() else path.unlink()
             except OSError as error:
                 raise StorageError(
                     f"Saved, but cannot erase the earlier files in {path}: {error}. They may hold forgotten rows, "
@@ -177,6 +210,11 @@ def _erase(subfolder: Path) -> None:
 
 def subfolders(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if SUBFOLDER.fullmatch(path.name)]
+
+
+def _sealed(folder: Path) -> list[Path]:
+    inside = folder / PARTS
+    return [path for path in inside.iterdir() if SEALED.fullmatch(path.name)] if inside.is_dir() else []
 
 
 def _parts(folder: Path) -> list[Path]:
@@ -204,7 +242,7 @@ def require_ours(folder: Path) -> None:
         return
     # A killed first save leaves no manifest, and a damaged manifest says nothing: then the names must tell.
     ours = {name for name in names if name == LOCK or SUBFOLDER.fullmatch(name)}
-    if (folder / PARTS).is_dir() and len(_parts(folder)) == len(list((folder / PARTS).iterdir())):
+    if (folder / PARTS).is_dir() and {*_parts(folder), *_sealed(folder)} == set((folder / PARTS).iterdir()):
         ours.add(PARTS)
     if foreign := names - ours - ({MANIFEST} if ours and not manifest else set()):
         raise StorageError(
@@ -228,7 +266,7 @@ def _kind_of_remains(folder: Path) -> str | None:
     with contextlib.suppress(StorageError):
         if named := _KIND.search(manifest_bytes(folder)):
             return named[1].decode()
-    # Only an ensemble has parts, and only a store keeps a checkpoint inside its own.
+    # Only an ensemble has checkpoints as parts, and only a store has sealed files, or a checkpoint inside its own.
     if _parts(folder):
         return "sisa"
-    return "store" if any(folder.glob(f"arrays-*/*/{MANIFEST}")) else None
+    return "store" if _sealed(folder) or any(folder.glob(f"arrays-*/*/{MANIFEST}")) else None

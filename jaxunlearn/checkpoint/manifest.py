@@ -81,13 +81,28 @@ def verified(folder: Path, manifest: Manifest, checked: Callable[[str], bool]) -
 def damage(path: Path, expected: str) -> str | None:
     """What is wrong with a file that should have this hash."""
     try:
-        if sha256(path) != expected:
-            return f"{path} was truncated or changed since it was saved: its SHA-256 is wrong. {_REMEDY}"
-    except FileNotFoundError:
-        return f"{path} is missing. {_REMEDY}"
+        return None if sha256(path) == expected else _fault(path, None)
     except OSError as error:
-        return f"Cannot read {path}: {error}. Check its permissions."
-    return None
+        return _fault(path, error)
+
+
+def checked_bytes(path: Path, expected: str) -> bytes:
+    """The file's contents. They are read once, so the bytes that are used are those that had this hash."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise StorageError(_fault(path, error)) from error
+    if hashlib.sha256(content).hexdigest() != expected:
+        raise StorageError(_fault(path, None))
+    return content
+
+
+def _fault(path: Path, error: OSError | None) -> str:
+    if error is None:
+        return f"{path} was truncated or changed since it was saved: its SHA-256 is wrong. {_REMEDY}"
+    if isinstance(error, FileNotFoundError):
+        return f"{path} is missing. {_REMEDY}"
+    return f"Cannot read {path}: {error}. Check its permissions."
 
 
 def serialised(manifest: Manifest) -> bytes:

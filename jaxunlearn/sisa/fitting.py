@@ -57,7 +57,7 @@ def fit(
     slices: int = 1,
     seed: int = 0,
     mesh: Mesh | None = None,
-    checkpoints: str | os.PathLike[str] | None = None,
+    checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
     late: Any = None,
     aggregate: Aggregate | None = None,
     head: Literal["joint"] | None = None,
@@ -271,7 +271,9 @@ def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
     return dataclasses.replace(layout, late=tuple(np.unique(layout.hashed(keys)).tolist()))
 
 
-def _checkpoints(path: str | os.PathLike[str] | None) -> Checkpoints:
+def _checkpoints(path: str | os.PathLike[str] | Checkpoints | None) -> Checkpoints:
+    if isinstance(path, Checkpoints):
+        return path  # the deletion store keeps them in files of its own
     if path is None:
         return Checkpoints(None, {})
     atomic.require_kind(folder := atomic.folder_at(path), Ensemble.kind)

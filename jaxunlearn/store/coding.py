@@ -1,7 +1,6 @@
 """The preprocessing that is fitted to the rows. Every request makes it again from their sums, so it forgets too."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable
 from typing import Any, Self
@@ -57,17 +56,6 @@ class Coding:
 
     def to_json(self) -> dict[str, Any]:
         return {"encoder": self.encoder.to_json(), "classes": self.classes}
-
-    def is_near(self, other: "Coding") -> bool:
-        """Equal but for the rounding of means and deviations, which format 1 took from sums that were not exact."""
-        ours, theirs = self.encoder.scales, other.encoder.scales
-        if (self.classes, dataclasses.replace(self.encoder, scales=theirs)) != (other.classes, other.encoder):
-            return False
-        return ours.keys() == theirs.keys() and all(
-            abs(first - second) <= 1e-12 * deviation + 4 * math.ulp(mean)
-            for name, (mean, deviation) in ours.items()
-            for first, second in zip(ours[name], theirs[name], strict=True)
-        )
 
     def read(
         self, cells: Cells, column: str, name: str, settings: Settings, respell: Callable[[str, bool], str]

@@ -7,13 +7,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxunlearn.core.errors import InputError, RequestError, listed
 from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt
-from jaxunlearn.store.rows import unique_ids
+from jaxunlearn.store.rows import FEATURE, Rows, unique_ids
 from jaxunlearn.store.version import Step, Version
-from jaxunlearn.tables.arrow import pa, pc, strings
+from jaxunlearn.tables.arrow import from_numpy, pa, pc, strings
 from jaxunlearn.tables.categories import likeness
 from jaxunlearn.tables.cells import Cells, Spelling
 from jaxunlearn.tables.headers import Names
@@ -50,15 +52,18 @@ class Correction:
             raise RequestError(f"{self._cells.source} has no column to correct besides the id.")
         if ignored := [name for name in self._columns if name not in self._held]:
             log.warning("The store does not hold the columns %s, so they are not corrected.", listed(ignored))
-        places = pc.index_in(ids, version.rows["id"])
+        places = pc.index_in(ids, self._near["id"])
         values = {name: self._settled(name, self._values(name), self._stored(name).take(places)) for name in self._held}
         if settings.subject in values:
             named = values[settings.subject].unique().to_pylist()
             if erased := [name for name, by in zip(named, version.erasures("subject", named), strict=True) if by]:
                 raise RequestError(f"The subjects {listed(erased)} were erased, and cannot be given rows again.")
         roles = {role: values.pop(name) for name, role in self._roles.items() if name in values}
-        after = version.rows.corrected(pc.index_in(version.rows["id"], ids), roles, values, settings)
-        coding = Coding.fit(after, settings)
+        replaced = Rows(self._near.table.take(places)).corrected(
+            from_numpy(np.arange(len(ids))), roles, values, settings
+        )
+        after = version.segments.changed(replaced=replaced)
+        coding = Coding.of(after.sums, settings)
         self._require_one_spelling(coding)
         return Step("correct", settings, after, coding, ids)
 
@@ -76,7 +81,7 @@ class Correction:
         version, ids = self.version, self._ids
         if receipt.action != "correct" or receipt.rows != len(ids):
             return False
-        places = pc.index_in(ids, version.rows["id"])
+        places = pc.index_in(ids, self._near["id"])
         gone = version.erasures("id", ids.filter(places.is_null()).to_pylist())
         if not all(each and each.number > receipt.number for each in gone):
             return False
@@ -123,8 +128,13 @@ class Correction:
         inputs = self.version.coding.encoder.positions
         return {name: column for name, column in self._columns.items() if name in inputs or name in self._roles}
 
+    @cached_property
+    def _near(self) -> Rows:
+        """The stored rows that the table names, and perhaps a few others."""
+        return self.version.segments.matching(id=self._ids.to_pylist())
+
     def _stored(self, name: str) -> Any:
-        rows = self.version.rows
+        rows = self._near
         return rows[self._roles[name]] if name in self._roles else rows.written(name)
 
     def _values(self, name: str, *, checked: bool = True) -> Any:
@@ -132,17 +142,15 @@ class Correction:
         settings, cells, column, stored = self.version.settings, self._cells, self._held[name], self._stored(name)
         if name == settings.subject:
             return cells.keys(column, optional=True)
-        coding = self.version.coding
+        coding, empty = self.version.coding, name not in self._roles and self.version.segments.is_empty(FEATURE + name)
         known, closed = coding.categories(name, settings), name == settings.target
         respell = partial(known.written, closed=closed, allow_new=self.allow_new) if checked else known.meant
-        if name not in settings.text and (stored.null_count == len(stored) or not pa.types.is_string(stored.type)):
+        if name not in settings.text and (empty or not pa.types.is_string(stored.type)):
             cells.refuse_errors(column)
         if closed and not settings.classifies:
             return cells.numbers(column)
         # A column with only markers left is not among the categories, but still holds them.
-        if closed or (
-            pa.types.is_string(stored.type) and stored.null_count < len(stored) and name not in settings.text
-        ):
+        if closed or (pa.types.is_string(stored.type) and not empty and name not in settings.text):
             return cells.categories(column, known.values, respell)
         return coding.read(cells, column, name, settings, respell)
 

@@ -12,13 +12,16 @@ from jaxunlearn.core.printing import in_ascii
 from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt, keyed_hashes
-from jaxunlearn.store.rows import Rows
+from jaxunlearn.store.rows import FEATURE, Rows
+from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import Step, Version
 from jaxunlearn.tables.arrow import pc, strings
 from jaxunlearn.tables.headers import Names
-from jaxunlearn.tables.identifiers import numbers_rows_otherwise, whole_numbers
+from jaxunlearn.tables.identifiers import numbers_rows_otherwise
 from jaxunlearn.tables.reader import KeyList, read_keys
+
+_NOTHING_LEFT = "The request leaves nothing to train on. Delete the store instead."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Erasure:
     erases = True
 
     def step(self) -> Step:
-        version, settings, rows = self.version, self.version.settings, self.version.rows
+        version, settings, segments = self.version, self.version.settings, self.version.segments
         if self.given["subject"] and settings.subject is None:
             raise RequestError("This store was fitted without a subject column. Name the rows by id.")
         self._require_plain_lists()
@@ -49,22 +52,19 @@ class Erasure:
             naming.require_row_numbers(version, self._keys["id"])
         keys = {kind: naming.as_stored(version, kind, names) for kind, names in self._keys.items()}
         self._require_all_digits(keys)
-        masks = [pc.is_in(rows[kind], strings(names)) for kind, names in keys.items()]
-        touched = masks + [rows.features[name].combine_chunks().is_valid() for name in self._revoked()]
-        if not touched:
+        if not (self._revoked() or keys):
             raise RequestError("The request matches nothing: it names no row, subject or feature.")
-        after, erased = rows, []
-        if masks:
-            gone, after = rows.where(doomed := reduce(pc.or_, masks)), rows.where(pc.invert(doomed))
-            self._require_none_alike(after)
-            for kind, names in keys.items():
-                naming.require_known(version, kind, names, skip_unknown=self.skip_unknown)
-            erased = self._hashes(keys, gone, after)
-        if not len(after) or len(self._columns) == rows.features.num_columns:
-            raise RequestError("The request leaves nothing to train on. Delete the store instead.")
-        after, settings = after.without_features(self._columns), self._settings()
-        hit = rows["id"].filter(reduce(pc.or_, touched))
-        return Step("forget", settings, after, Coding.fit(after, settings), hit, tuple(self._columns), tuple(erased))
+        if len(self._columns) == len(version.coding.encoder.positions):
+            raise RequestError(_NOTHING_LEFT)
+        gone = self._named(keys)
+        after = segments.changed(removed=gone["id"], revoked=self._columns)
+        self._require_none_alike(after)
+        for kind, names in keys.items():
+            naming.require_known(version, kind, names, skip_unknown=self.skip_unknown)
+        if not after.count:
+            raise RequestError(_NOTHING_LEFT)
+        settings, hit, erased = self._settings(), self._hit(gone), tuple(self._hashes(keys, gone, after))
+        return Step("forget", settings, after, Coding.of(after.sums, settings), hit, tuple(self._columns), erased)
 
     def wording(self) -> Any:
         return ["forget", {kind: sorted(names) for kind, names in self.given.items()}, sorted(self._columns)]
@@ -84,7 +84,7 @@ class Erasure:
             counts[kind] = len(set(keyed_hashes(version.key, kind, names)).intersection(receipt.erased))
             if naming.held(version, kind, names) or (counts[kind] < len(names) and not self.skip_unknown):
                 return False
-        self._require_none_alike(version.rows)
+        self._require_none_alike(version.segments)
         # The receipt has a hash for each of its rows and subjects, so it also shows if it erased more than this names.
         if not counts or receipt.features:
             return bool(receipt.features) and any(counts.values()) == bool(receipt.erased)
@@ -125,39 +125,52 @@ class Erasure:
                 raise RequestError(f"The store does not hold {name!r}: it was dropped at the fit, or revoked earlier.")
         return self._columns
 
+    def _named(self, keys: dict[Any, list[str]]) -> Rows:
+        """The rows that have one of those ids or subjects."""
+        rows = self.version.segments.matching(**keys)
+        masks = [pc.is_in(rows[kind], strings(names)) for kind, names in keys.items()]
+        return rows.where(reduce(pc.or_, masks)) if masks else rows
+
+    def _hit(self, gone: Rows) -> Any:
+        """The ids of those rows, and of all that have a value in a revoked column."""
+        if not self._columns:
+            return gone["id"]
+        ids = (segments := self.version.segments).column("id")
+        touched = [segments.column(FEATURE + name).is_valid() for name in self._columns]
+        return ids.filter(reduce(pc.or_, touched, pc.is_in(ids, gone["id"])))
+
     def _settings(self) -> Settings:
         """A revoked column that numbered the rows still makes an id doubtful."""
-        settings, rows = self.version.settings, self.version.rows
+        settings, segments = self.version.settings, self.version.segments
         if (source := settings.source) and settings.id is None and self._columns:
-            positions = whole_numbers(rows["id"])
-            numbers = {name: whole_numbers(rows.features[name]) for name in self._columns}
+            positions = naming.whole_numbers_of(segments, "id")
+            numbers = {name: naming.whole_numbers_of(segments, FEATURE + name) for name in self._columns}
             numberings = {
-                name: bool((each <= max(positions[-1], self.version.receipts[0].rows)).any())
+                name: bool((each <= max(positions.max(), self.version.ledger.rows_taken())).any())
                 for name, each in numbers.items()
                 if numbers_rows_otherwise(name, each, positions)
             }
             source = dataclasses.replace(source, numberings=source.numberings | numberings)
         return dataclasses.replace(settings, ignored=settings.ignored + self._columns, source=source)
 
-    def _hashes(self, keys: dict[Any, list[str]], gone: Rows, after: Rows) -> list[str]:
+    def _hashes(self, keys: dict[Any, list[str]], gone: Rows, after: Segments) -> list[str]:
         """Of each erased id, and of each subject whose last row went."""
         erased: dict[Any, set[str]] = {"id": set(gone["id"].to_pylist())}
         if self.version.settings.subject is not None:
-            names = gone["subject"].unique()
-            staying = after["subject"].filter(pc.is_in(after["subject"], names))
-            erased["subject"] = set(names.to_pylist()) - set(staying.to_pylist())
+            names = set(gone["subject"].to_pylist())
+            erased["subject"] = names.difference(after.names_matching("subject", names).to_pylist())
         for kind, stored in keys.items():
             # Also in the form that was asked for, in which the ledger will be asked too.
             erased[kind] |= {name for name, each in zip(self._keys[kind], stored, strict=True) if each in erased[kind]}
         return sorted(each for kind, names in erased.items() for each in keyed_hashes(self.version.key, kind, names))
 
     def _require_plain_lists(self) -> None:
-        rows, kinds = self.version.rows, ["id", "subject"] if self.version.settings.subject else ["id"]
+        segments, kinds = self.version.segments, ["id", "subject"] if self.version.settings.subject else ["id"]
         for path, kind, each in self._lists:
             if each.column is None and kind == "subject":
                 naming.require_one_kind(self.version, str(path), each.keys)
             cells = [cell for title in each.titles for cell in (title, *re.split(r"[,;\t|]", title))]
-            if cells and (named := [name for kind in kinds for name in naming.alike(rows[kind], cells)]):
+            if cells and (named := [name for kind in kinds for name in naming.alike(segments, kind, cells)]):
                 raise RequestError(
                     f"{path} has {listed(named)} above its header or on another sheet, and the store has them too. "
                     "Move them under the header or, if they are not to be erased, remove them."
@@ -173,9 +186,9 @@ class Erasure:
                     "every digit or, if the store has them so, name the rows by id."
                 )
 
-    def _require_none_alike(self, after: Rows) -> None:
+    def _require_none_alike(self, after: Segments) -> None:
         for kind, names in () if self.leave_similar else self._keys.items():
-            if twins := naming.alike(after[kind], names):
+            if twins := naming.alike(after, kind, names):
                 raise RequestError(
                     f"The store also has the {kind}s {_visible(twins)}, which are spelt like those named. Nothing was "
                     "changed. Name them too or, if they are others, pass --leave-similar (leave_similar=True)."

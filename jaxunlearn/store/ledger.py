@@ -1,4 +1,4 @@
-"""Receipts, each chained to the one before, in an SQLite file. A request writes a new copy with one more."""
+"""Receipts, each chained to the one before, in SQLite files. A request writes a new copy of the last with one more."""
 
 import contextlib
 import dataclasses
@@ -91,10 +91,61 @@ def append(path: Path, receipt: Receipt) -> None:
         database.commit()
 
 
-def receipts(path: Path) -> list[Receipt]:
+def begin(path: Path, earlier: int) -> None:
+    """An empty file that goes on from so many receipts."""
+    with _connected(path, write=True) as database:
+        database.execute("PRAGMA journal_mode = OFF")
+        database.execute(_SCHEMA)
+        database.execute(f"PRAGMA user_version = {earlier:d}")
+        database.commit()
+
+
+def count(path: Path) -> int:
+    """Of the receipts in this file and before it."""
     with _connected(path, write=False) as database:
-        database.row_factory = sqlite3.Row
-        return [_receipt(dict(row), path) for row in database.execute("SELECT * FROM receipts ORDER BY number")]
+        queries = ("PRAGMA user_version", "SELECT count(*) FROM receipts")
+        return sum(database.execute(query).fetchone()[0] for query in queries)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """A request asks for the few receipts that it needs, so its time hardly grows with their number.
+
+    Attributes:
+        paths: Its files, from the earliest.
+    """
+
+    paths: list[Path]
+
+    def receipts(self) -> list[Receipt]:
+        return [_receipt(row, path) for path in self.paths for row in _rows(path, "* FROM receipts ORDER BY number")]
+
+    def numbered(self, number: int) -> Receipt:
+        if (found := self._one("number", number, self.paths[::-1] if number else self.paths)) is None:
+            raise StorageError(f"Receipt {number} is missing from {self.paths[-1]}. Restore the store from a backup.")
+        return found
+
+    def under(self, request_id: str) -> Receipt | None:
+        return self._one("request_id", request_id, self.paths)
+
+    def erasing(self, hashes: list[str]) -> list[Receipt | None]:
+        """For each keyed hash, the latest receipt that has it."""
+        wanted, found = set(hashes), dict[str, Receipt]()
+        for path in self.paths if wanted else ():
+            for row in _rows(path, "* FROM receipts ORDER BY number"):
+                if not wanted.isdisjoint(str(row["erased"]).split('"')):
+                    receipt = _receipt(row, path)
+                    found |= dict.fromkeys(wanted.intersection(receipt.erased), receipt)
+        return list(map(found.get, hashes))
+
+    def rows_taken(self) -> int:
+        """How many rows the fit and all additions brought in."""
+        query = "rows FROM receipts WHERE action IN ('fit', 'add')"
+        return sum(row["rows"] for path in self.paths for row in _rows(path, query))
+
+    def _one(self, field: str, value: Any, paths: list[Path]) -> Receipt | None:
+        query = f"* FROM receipts WHERE {field} = ?"
+        return next((_receipt(row, path) for path in paths for row in _rows(path, query, value)), None)
 
 
 def broken_links(chain: list[Receipt], count: int, head: str) -> Iterator[str]:
@@ -116,11 +167,18 @@ def broken_links(chain: list[Receipt], count: int, head: str) -> Iterator[str]:
             yield f"{name} was replaced: receipt {following.number} follows another."
 
 
-def _receipt(row: dict[str, Any], path: Path) -> Receipt:
+def _rows(path: Path, selection: str, *values: Any) -> list[sqlite3.Row]:
+    with _connected(path, write=False) as database:
+        database.row_factory = sqlite3.Row
+        return database.execute(f"SELECT {selection}", values).fetchall()
+
+
+def _receipt(stored: sqlite3.Row, path: Path) -> Receipt:
+    row = dict(stored)
     try:
         lists: dict[str, Any] = {name: tuple(json.loads(row[name])) for name in _LISTS}
         receipt = Receipt(**row | lists)
-        receipt.to_json()
+        json.dumps(vars(receipt))
         if not isinstance(receipt.number, int):
             raise ValueError("it has no number")
     except (KeyError, TypeError, ValueError) as error:

@@ -5,15 +5,16 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.store.rows import FEATURE
+from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.version import Version
-from jaxunlearn.tables.arrow import key_forms, pc, strings
+from jaxunlearn.tables.arrow import key_forms, pa, pc, strings
 from jaxunlearn.tables.headers import plain_name
-from jaxunlearn.tables.identifiers import described, numbers_rows_otherwise, whole_numbers
+from jaxunlearn.tables.identifiers import could_number_rows, described, numbers_rows_otherwise, whole_numbers
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +39,13 @@ def _forms(name: str) -> list[str]:
 
 
 def held(version: Version, kind: str, names: Iterable[str]) -> set[str]:
-    column = version.rows[kind]
+    column = version.segments.names_matching(kind, names := list(names))
     return set(column.filter(pc.is_in(column, strings(names))).to_pylist())
 
 
-def alike(column: Any, names: Iterable[str]) -> list[str]:
-    """The keys of a column that are spelt like one of the names, or are one."""
-    distinct = column.unique()
+def alike(segments: Segments, kind: str, names: list[str]) -> list[str]:
+    """The ids or subjects that are spelt like one of the names, or are one."""
+    distinct = segments.names_matching(kind, names).unique()
     return distinct.filter(pc.is_in(key_forms(distinct), key_forms(strings(names)))).to_pylist()
 
 
@@ -59,7 +60,7 @@ def require_known(version: Version, kind: str, names: list[str], *, skip_unknown
     if not skip_unknown:
         raise RequestError(f"{message} {_NOTHING} Leave them out, and send the request again.")
     strangers = [name for name, by in zip(unknown, erasures, strict=True) if by is None]
-    if meant := _garbled(version.rows[kind], strangers):
+    if meant := _garbled(version.segments, kind, strangers):
         raise RequestError(
             f"{message} They cannot be skipped, since they may stand for {listed(meant)}. {_NOTHING} Write each name "
             "as the store has it, on a line of its own, or leave it out."
@@ -67,18 +68,18 @@ def require_known(version: Version, kind: str, names: list[str], *, skip_unknown
     log.warning("%s They are skipped.", message)
 
 
-def _garbled(column: Any, names: list[str]) -> list[str]:
+def _garbled(segments: Segments, kind: str, names: list[str]) -> list[str]:
     """The keys that a list may have turned into those names, by joining cells or by taking them for numbers."""
     cells = [cell.strip(' "') for name in names for cell in re.split(r"[,;\t|]", name)]
     numbers = [found[1] for cell in cells if (found := re.fullmatch(r"0*([0-9]+?)(?:\.0+)?", cell))]
-    distinct = column.unique()
+    distinct = segments.names_matching(kind, cells).unique()
     bare = pc.replace_substring_regex(distinct, r"^0*([0-9]+?)(?:\.0+)?$", r"\1") if numbers else distinct
     return distinct.filter(pc.or_(pc.is_in(distinct, strings(cells)), pc.is_in(bare, strings(numbers)))).to_pylist()
 
 
 def require_row_numbers(version: Version, ids: list[str]) -> None:
     """For a store that numbers its rows: refuse ids that could be the table's own."""
-    settings, rows = version.settings, version.rows
+    settings, segments = version.settings, version.segments
     if np.isnan(wanted := whole_numbers(strings(ids))).any():
         raise RequestError(
             f"This store was fitted without an id column, so its ids are row numbers from 0, and not "
@@ -89,15 +90,17 @@ def require_row_numbers(version: Version, ids: list[str]) -> None:
     known = held(version, "id", ids)
     strangers = [name for name, by in zip(ids, version.erasures("id", ids), strict=True) if not (by or name in known)]
     rival = next((name for name, overlaps in doubts.items() if overlaps or strangers), None)
-    columns = dict(zip(rows.features.column_names, rows.features.columns, strict=True))
-    columns |= {settings.subject: rows["subject"]} if settings.subject else {}
+    columns = {name: FEATURE + name for name in segments.none.features.column_names}
+    columns |= {settings.subject: "subject"} if settings.subject else {}
     rival = rival or next((name for name in [*columns, *settings.ignored] if plain_name(name) == "id"), None)
     # An erased row may have had the least or the greatest of a column's numbers.
-    positions, erased = whole_numbers(rows["id"]), version.receipts[0].rows - len(rows)
+    erased = version.ledger.rows_taken() - segments.count
     for name, column in columns.items() if rival is None else ():
-        numbers = whole_numbers(column)
-        near = (np.fmin.reduce(numbers) - erased <= wanted) & (wanted <= np.fmax.reduce(numbers) + erased)
-        if near.any() and numbers_rows_otherwise(name, numbers, positions):
+        numbers = whole_numbers_of(segments, column)
+        least, most = np.fmin.reduce(numbers), np.fmax.reduce(numbers)
+        # Only a column that could number the rows is worth reading every id for.
+        could = could_number_rows(name, numbers) and ((least - erased <= wanted) & (wanted <= most + erased)).any()
+        if could and numbers_rows_otherwise(name, numbers, whole_numbers_of(segments, "id")):
             rival = name
             break
     if rival is not None:
@@ -108,14 +111,25 @@ def require_row_numbers(version: Version, ids: list[str]) -> None:
         )
 
 
+def whole_numbers_of(segments: Segments, column: str) -> np.ndarray:
+    """`whole_numbers` of a column of `Rows.table`. A category is parsed once for each segment."""
+    kind, name = segments.schema.field(column).type, column.removeprefix(FEATURE)
+    if pa.types.is_string(kind) and name != column:
+        coded = (each.categories(name) for each in segments)
+        return np.concatenate([np.append(whole_numbers(strings(values)), np.nan)[codes] for values, codes in coded])
+    if pa.types.is_string(kind) or pa.types.is_floating(kind):
+        return whole_numbers(segments.column(column))
+    return np.full(segments.count, np.nan)
+
+
 def require_one_kind(version: Version, source: str, subjects: list[str]) -> None:
     """For a list with no header, whose names are taken as subjects."""
-    settings, rows = version.settings, version.rows
+    settings = version.settings
     if settings.id == settings.subject:
         return
-    ids, owners = rows["id"], rows["subject"]
     subjects = list({*as_stored(version, "subject", subjects), *as_stored(version, "id", subjects)})
-    named = strings(subjects)
+    named, rows = strings(subjects), version.segments.matching(id=subjects, subject=subjects)
+    ids, owners = rows["id"], rows["subject"]
     # A name is beyond doubt if it is the same one row either way.
     differ = pc.not_equal(ids, owners)
     as_subject = set(owners.filter(pc.and_(pc.is_in(owners, named), differ)).to_pylist())

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TextIO
 
 import numpy as np
@@ -14,7 +15,6 @@ from jaxunlearn.store import texts
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import row_numbers
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.store.version import learner_for
 from jaxunlearn.tables.arrow import pa
 from jaxunlearn.tables.cells import Cells, Spelling
 from jaxunlearn.tables.headers import Names
@@ -52,7 +52,10 @@ class Predictions:
         writer.writerows(zip(*columns.values(), strict=True))
 
 
-def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spelling: dict[str, Any]) -> Predictions:
+def predictions(
+    outputs: Callable[[Any], Any], settings: Settings, coding: Coding, table: Any, spelling: dict[str, Any]
+) -> Predictions:
+    """`outputs` is the learner's, for the store's model."""
     encoder, id_column = coding.encoder, settings.id or "id"
     written = Spelling(**settings.spelling | spelling)
     grid = read_grid(table, expect=encoder.columns, spelling=written)
@@ -76,6 +79,6 @@ def predictions(model: Any, settings: Settings, coding: Coding, table: Any, spel
         ids = cells.keys(id_column) if settings.id else cells.text(id_column)
     else:
         ids = cells.index if cells.index is not None and len(cells.index.unique()) == len(cells) else row_numbers(cells)
-    chosen, probabilities = learner_for(settings).outputs(model, coding, features)
+    chosen, probabilities = outputs(features)
     predicted = chosen if coding.classes is None else np.array(coding.classes)[chosen]
     return Predictions(ids.to_pylist(), predicted, coding.classes, probabilities, encoder.unseen(features))

@@ -147,11 +147,11 @@ def _examined(version: Version, receipt: Receipt) -> _Found:
 
 
 def _still_held(version: Version, receipt: Receipt) -> bool:
-    rows, erased = version.rows, set(receipt.erased)
-    if set(receipt.features) & set(rows.features.column_names):
+    segments, erased = version.segments, set(receipt.erased)
+    if set(receipt.features) & set(segments.none.features.column_names):
         return True
     kinds: list[ledger.Kind] = ["id", "subject"] if version.settings.subject else ["id"]
-    held = (ledger.keyed_hashes(version.key, kind, rows[kind].unique().to_pylist()) for kind in kinds)
+    held = (ledger.keyed_hashes(version.key, kind, segments.column(kind).unique().to_pylist()) for kind in kinds)
     return bool(erased) and not all(map(erased.isdisjoint, held))
 
 

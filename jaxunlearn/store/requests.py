@@ -8,6 +8,7 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.limits import require_memory
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.rows import Rows
+from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.settings import Settings, Source
 from jaxunlearn.store.version import Step, Version, learner_for
 from jaxunlearn.tables.cells import Spelling
@@ -43,12 +44,12 @@ class Preview:
 
 def preview(version: Version, step: Step) -> Preview:
     learner, (fit, *later) = learner_for(step.settings), version.receipts
-    share = learner.share_retrained(version.settings, (version.rows, version.coding), (step.rows, step.coding))
+    share = version.share_retrained(step)
     # The quickest request so far stands for the part of the cost that every request pays.
     least = min((each.milliseconds for each in later), default=fit.milliseconds if share is None else 0)
     seconds = (least + (share or 0) * max(fit.milliseconds - least, 0)) / 1000
     ids = step.hit.to_pylist()
-    return Preview(ids, len(ids), len(step.rows), learner.METHOD, str(learner.GUARANTEE), share, seconds)
+    return Preview(ids, len(ids), step.segments.count, learner.METHOD, str(learner.GUARANTEE), share, seconds)
 
 
 def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained: Any = None) -> Step:
@@ -70,7 +71,8 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained
 
         settings = dataclasses.replace(settings, encoder=pin(pretrained))
     rows = Rows.of(cells, settings)
-    coding = Coding.fit(rows, settings)
+    segments = Segments.of(rows, settings)
+    coding = Coding.of(segments.sums, settings)
     encoder = coding.encoder
     if settings.model == "sisa":
         _require_few_stages(settings.options, len(rows), len(encoder.positions))
@@ -84,7 +86,7 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained
             log.info("Read as %s: %s", kind, listed(names, 20))
     if empty := [name for name, places in encoder.positions.items() if not places]:
         log.warning("These columns have no values, and are not used: %s", listed(empty, 20))
-    return Step("fit", settings, rows, coding, rows["id"])
+    return Step("fit", settings, segments, coding, rows["id"])
 
 
 def _require_few_stages(options: dict[str, int], rows: int, columns: int) -> None:

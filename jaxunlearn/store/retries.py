@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from jaxunlearn.core.errors import RequestError
 from jaxunlearn.store.ledger import Receipt
-from jaxunlearn.store.version import Step, Version
+from jaxunlearn.store.version import Fingerprints, Step, Version
 
 
 class Request(Protocol):
@@ -34,20 +34,24 @@ class Request(Protocol):
         """Whether the receipt and the rows show that, for a request with no whole fingerprint."""
 
 
-def after(now: Version, request_id: str | None, request: Request) -> dict[str, dict[str, str]]:
+def after(now: Version, request_id: str | None, request: Request) -> Fingerprints:
     """The fingerprints to keep. A hash of values could confirm a guess at them, so none outlasts an erasure."""
-    dropped = "values" if request.erases else None
-    kept = {
-        name: {part: each for part, each in parts.items() if part != dropped} for name, parts in now.retries.items()
-    }
+    kept = split(now.retries)[0] if request.erases else now.retries
     if request_id is None:
         return kept
     parts = request.contents() | ({"files": _wording(request)} if request.files else {})
     return kept | {request_id: {part: _hashed(now, each) for part, each in parts.items()}}
 
 
+def split(fingerprints: Fingerprints) -> tuple[Fingerprints, Fingerprints]:
+    """The parts that may last, and those that must go at the next erasure."""
+    lasting = {name: {part: parts[part] for part in parts if part != "values"} for name, parts in fingerprints.items()}
+    passing = {name: {"values": parts["values"]} for name, parts in fingerprints.items() if "values" in parts}
+    return {name: parts for name, parts in lasting.items() if parts}, passing
+
+
 def require_same(now: Version, served: Receipt, request: Request) -> None:
-    recorded = now.retries.get(served.request_id, {})
+    recorded = now.fingerprint(served.request_id)
     gone = request.files and not any(path.exists() for path in request.files)
     if gone and recorded.get("files") == _hashed(now, _wording(request)):
         return

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +11,11 @@ from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.store import texts
 from jaxunlearn.store.difference import Difference
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.arrow import contiguous, from_numpy, pa, pc, pq, to_numpy
+from jaxunlearn.tables.arrow import contiguous, from_numpy, pa, pc, to_numpy
 from jaxunlearn.tables.cells import Cells
 
 # Keeps the table's own column names apart from "id", "subject" and "target".
-_FEATURE = "feature:"
+FEATURE = "feature:"
 # A column of free text is kept under this, and under the other is what the model reads in its place.
 TEXT = "text:"
 
@@ -44,17 +43,8 @@ class Rows:
         for name, values in inputs.items():
             if name in settings.text:
                 columns[TEXT + name], values = values, texts.derived(values, settings)
-            columns[_FEATURE + name] = values
+            columns[FEATURE + name] = values
         return cls(pa.table(columns))
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        with path.open("rb") as file:
-            return cls(pq.ParquetFile(file, page_checksum_verification=True).read().combine_chunks())
-
-    def write(self, path: Path) -> None:
-        with path.open("wb") as file:
-            pq.write_table(self.table, file, compression="zstd", write_page_checksum=True)
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -66,12 +56,12 @@ class Rows:
     @cached_property
     def features(self) -> Any:
         """The inputs as the model reads them."""
-        names = [name for name in self.table.column_names if name.startswith(_FEATURE)]
-        return self.table.select(names).rename_columns([name.removeprefix(_FEATURE) for name in names])
+        names = [name for name in self.table.column_names if name.startswith(FEATURE)]
+        return self.table.select(names).rename_columns([name.removeprefix(FEATURE) for name in names])
 
     def written(self, name: str) -> Any:
         """An input as a table has it, as one array."""
-        return contiguous(self.table[TEXT + name if TEXT + name in self.table.column_names else _FEATURE + name])
+        return contiguous(self.table[TEXT + name if TEXT + name in self.table.column_names else FEATURE + name])
 
     def difference(self, settings: Settings) -> Difference | None:
         """If what the model reads is not what the texts give."""
@@ -84,7 +74,7 @@ class Rows:
         return type(self)(self.table.filter(mask).combine_chunks())
 
     def without_features(self, names: Sequence[str]) -> Self:
-        gone = {prefix + name for name in names for prefix in (_FEATURE, TEXT)}
+        gone = {prefix + name for name in names for prefix in (FEATURE, TEXT)}
         return type(self)(self.table.select([name for name in self.table.column_names if name not in gone]))
 
     def corrected(self, places: Any, roles: dict[str, Any], inputs: dict[str, Any], settings: Settings) -> Self:
@@ -101,7 +91,7 @@ class Rows:
                 chosen[changed] = ~same
                 columns[TEXT + name] = _replaced(columns[TEXT + name], chosen, values)
                 values = texts.derived(values, settings)
-            columns[_FEATURE + name] = _replaced(columns[_FEATURE + name], chosen, values)
+            columns[FEATURE + name] = _replaced(columns[FEATURE + name], chosen, values)
         return type(self)(pa.table(columns))
 
 

@@ -1,28 +1,32 @@
 """A store's SISA ensemble. A checkpoint is named by the rows it has seen, so a fit finds those that still serve."""
 
 import hashlib
-import shutil
+import io
+import json
+from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 from jaxunlearn import sisa
-from jaxunlearn.checkpoint import atomic, storage
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build
+from jaxunlearn.sisa.checkpoints import Checkpoints
+from jaxunlearn.sisa.combine import Combined, stack_of
 from jaxunlearn.sisa.ensemble import lineage_of
 from jaxunlearn.sisa.layout import Layout, stage_epochs
+from jaxunlearn.sisa.stages import Members
 from jaxunlearn.store.coding import Coding
-from jaxunlearn.store.difference import Difference
+from jaxunlearn.store.difference import Difference, of_bits
 from jaxunlearn.store.network import TableNetwork, compact
 from jaxunlearn.store.rows import Rows
+from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.training.recipe import Recipe
@@ -30,44 +34,78 @@ from jaxunlearn.training.recipe import Recipe
 METHOD = "replay"
 GUARANTEE = BITWISE
 
+_SHARDS, _ENDING = "shards.json", ".npz"
+
+
+class Trained(NamedTuple):
+    """The shards as one model, and the libraries and the processor that trained them."""
+
+    model: Model
+    setup: Any
+
 
 def train(
-    settings: Settings, rows: Rows, coding: Coding, folder: Path | None, earlier: tuple[Path, Coding] | None
-) -> sisa.Ensemble:
-    if earlier is not None and folder is not None:
-        shutil.copytree(earlier[0] / atomic.PARTS, folder / atomic.PARTS)
-    options = {name: settings.options[name] for name in ("shards", "slices", "seed")}
-    return sisa.fit(_recipe_for(settings, coding), _dataset(settings, rows, coding), **options, checkpoints=folder)
+    settings: Settings, segments: Segments, coding: Coding, earlier: tuple[Mapping[str, bytes], Coding] | None
+) -> dict[str, bytes]:
+    """A file for each checkpoint, and one that says which are the shards' last."""
+    recipe, options = _recipe_for(settings, coding), settings.options
+    known = earlier[0] if earlier is not None and _recipe_for(settings, earlier[1]) is recipe else {}
+    like = Members.of(recipe, options["seed"]).template
+    held = {name.removesuffix(_ENDING): _unpacked(known[name], like) for name in known if name.endswith(_ENDING)}
+    sizes = {name: options[name] for name in ("shards", "slices", "seed")}
+    data = _dataset(settings, segments.rows, coding)
+    lineage = lineage_of(ensemble := sisa.fit(recipe, data, **sizes, checkpoints=Checkpoints(None, held)))
+    files = {
+        name + _ENDING: known.get(name + _ENDING) or _packed(lineage.checkpoints.read(name, like))
+        for name in lineage.stage_names
+    }
+    shards = {"last": [names[-1] for names in lineage.names], "active": ensemble.active}
+    return files | {_SHARDS: json.dumps(shards | {"setup": lineage.made_with["setup"]}).encode()}
 
 
-def load(settings: Settings, coding: Coding, folder: Path) -> sisa.Ensemble:
-    return storage.load(folder, recipe=_recipe_for(settings, coding))
+def load(settings: Settings, coding: Coding, files: Mapping[str, bytes]) -> Trained:
+    shards, like = (
+        json.loads(files[_SHARDS]),
+        Members.of(_recipe_for(settings, coding), settings.options["seed"]).template,
+    )
+    stack = stack_of([_unpacked(files[name + _ENDING], like) for name in shards["last"]])
+    empty = np.isin(np.arange(len(shards["last"])), shards["active"], invert=True).astype(np.float32)
+    state, forward = {"members": stack.state, "empty": empty}, Combined(like.forward, "probability")
+    return Trained(Model(params=stack.params, state=state, loss=like.loss, forward=forward), shards["setup"])
 
 
-def outputs(model: sisa.Ensemble, coding: Coding, features: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def outputs(trained: Trained, coding: Coding, features: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """The position of each row's class, and the probabilities."""
-    probabilities = model.probabilities(compact(features, coding.encoder.categories))
+    probabilities = trained.model.probabilities(compact(features, coding.encoder.categories))
     return probabilities.argmax(axis=1), probabilities
 
 
-def share_retrained(settings: Settings, before: tuple[Rows, Coding], after: tuple[Rows, Coding]) -> float | None:
+def share_retrained(
+    settings: Settings, before: tuple[Segments, Coding], after: tuple[Segments, Coding]
+) -> float | None:
     """The work of the stages that would be replayed, over that of them all."""
     options = settings.options
     if _recipe_for(settings, after[1]) is not _recipe_for(settings, before[1]):
         return 1.0
     layout = Layout(options["shards"], options["slices"], options["seed"])
-    old, new = (layout.place(_dataset(settings, *each)) for each in (before, after))
+    old, new = (layout.place(_dataset(settings, segments.rows, coding)) for segments, coding in (before, after))
     changed = np.not_equal(*(np.array(each.names([""] * layout.shards))[:, 1:] for each in (old, new)))
     work = new.sizes.cumsum(axis=1) * stage_epochs(options["epochs"], layout.slices)
     return float(work[changed].sum() / work.sum())
 
 
-def difference(stored: sisa.Ensemble, refitted: sisa.Ensemble) -> Difference | None:
-    if all(map(np.array_equal, jax.tree.leaves(stored), jax.tree.leaves(refitted))):
-        return None
-    then, now = (lineage_of(each).made_with["setup"] for each in (stored, refitted))
-    advice = "" if then == now else f". It was trained with {then}, and bits need not repeat with {now}"
-    return Difference(f"its weights are not those of a refit{advice}", conclusive=then == now)
+def difference(stored: Trained, refitted: Trained) -> Difference | None:
+    return of_bits(*((jax.tree.leaves(each.model), each.setup) for each in (stored, refitted)))
+
+
+def _packed(member: Model) -> bytes:
+    np.savez(file := io.BytesIO(), *jax.tree.leaves(member))
+    return file.getvalue()
+
+
+def _unpacked(content: bytes, like: Model) -> Model:
+    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+        return jax.tree.unflatten(jax.tree.structure(like), list(arrays.values()))
 
 
 def _recipe_for(settings: Settings, coding: Coding) -> Recipe:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,11 +14,13 @@ from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import MANIFEST
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.text import require_request_id
-from jaxunlearn.store import checks, retries, version
+from jaxunlearn.store import checks, opening, retries
 from jaxunlearn.store.arguments import names_in
+from jaxunlearn.store.commit import commit
+from jaxunlearn.store.format_1.version import ROWS
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.settings import ModelName, Settings, model_options
-from jaxunlearn.store.version import KEY, LEDGER, ROWS, Version
+from jaxunlearn.store.version import KEY, LEDGER, Version
 
 if TYPE_CHECKING:
     from jaxunlearn.audit.reporting.record import Record
@@ -86,7 +89,7 @@ def fit(
     with atomic.locked(path):
         _require_unused(path)
         path.chmod(0o700)
-        version.commit(path, None, step, None, start)
+        commit(path, None, step, None, start)
     return Store(path)
 
 
@@ -180,10 +183,10 @@ class Store:
         """For a table with the input columns, in any order. Its other columns are not read, apart from the id."""
         from jaxunlearn.store.predictions import predictions
 
-        model, settings, coding = self._read(
-            lambda now: (now.model, now.settings, now.coding), lambda name: name != ROWS
+        learner, model, settings, coding = self._read(
+            lambda now: (now.learner, now.model, now.settings, now.coding), lambda name: name != ROWS
         )
-        found = predictions(model, settings, coding, table, spelling)
+        found = predictions(partial(learner.outputs, model, coding), settings, coding, table, spelling)
         for name, count in found.unseen.items():
             log.warning("Unseen categories of %r count as missing, in %s of the rows.", name, f"{count:,}")
         return found
@@ -195,7 +198,7 @@ class Store:
     def erased(self, *, subject: Any = None, id: Any = None) -> Receipt | None:
         """The receipt of the request that erased this subject's last row, or this id; None if there is none."""
         kind, name = _one_name(subject, id)
-        found = version.read(self.folder, lambda now: now.erasures(kind, [name])[0], checked=(LEDGER, KEY).__contains__)
+        found = opening.read(self.folder, lambda now: now.erasures(kind, [name])[0], checked=(LEDGER, KEY).__contains__)
         # If the files of a killed request cannot be erased, the rows are still there, and no receipt may say otherwise.
         atomic.tidy(self.folder)
         return found
@@ -207,7 +210,7 @@ class Store:
             replay: Also fit again from the remaining rows, and compare the preprocessing and the model.
         """
         try:
-            found = version.read(self.folder, lambda now: checks.problems(now, replay=replay), checked=lambda _: False)
+            found = opening.read(self.folder, lambda now: checks.problems(now, replay=replay), checked=lambda _: False)
             if not found:
                 atomic.tidy(self.folder)
         except StorageError as error:
@@ -236,13 +239,13 @@ class Store:
             raise InputError(f"receipt must be a Receipt, its number, its request id or its hash, not {receipt!r:.60}.")
         named = {} if subject is None and id is None else dict([_one_name(subject, id)])
         received = request_time(requested_at)
-        found = version.read(self.folder, lambda now: record(now, receipt, named, received), checked=lambda _: False)
+        found = opening.read(self.folder, lambda now: record(now, receipt, named, received), checked=lambda _: False)
         if found.answer != "no":
             atomic.tidy(self.folder)  # as in `erased`
         return found
 
     def _read(self, use: Callable[[Version], Any], checked: Callable[[str], bool] = lambda name: True) -> Any:
-        value = version.read(self.folder, use, checked=checked)
+        value = opening.read(self.folder, use, checked=checked)
         try:
             atomic.tidy(self.folder)
         except StorageError as error:
@@ -252,16 +255,18 @@ class Store:
     def _serve(self, asked: _Asked, request_id: str | None) -> Receipt:
         require_request_id(request_id)
         with atomic.locked(self.folder):
-            start, now = time.perf_counter(), version.read(self.folder, lambda now: now)
+            start, now = time.perf_counter(), opening.read(self.folder, lambda now: now)
             # Before any answer: a killed request may have left the rows that it erased, or filled the disk.
             atomic.tidy(self.folder)
+            if problems := checks.unnamed(now):
+                raise StorageError(f"{problems[0]} Nothing was changed. Restore {self.folder} from a backup.")
             request = asked(now)
             if (served := now.receipt(request_id)) is not None:
                 retries.require_same(now, served, request)
                 log.warning("The request %r was served at %s. Nothing was changed now.", request_id, served.time)
                 return served
             step = request.step()._replace(retries=retries.after(now, request_id, request))
-            return version.commit(self.folder, now, step, request_id, start)
+            return commit(self.folder, now, step, request_id, start)
 
 
 def _erasure(ids: Any, subjects: Any, features: Any, from_file: Any, **options: Any) -> _Asked:
@@ -295,4 +300,4 @@ def _require_unused(folder: Any) -> None:
         )
     atomic.require_ours(folder)
     if folder.exists():
-        version.require_none_ahead(folder, 1)
+        opening.require_none_ahead(folder, 1)

@@ -3,44 +3,89 @@
 import dataclasses
 import hashlib
 import json
-import secrets
-import shutil
-import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxunlearn.checkpoint import atomic
-from jaxunlearn.checkpoint.manifest import MANIFEST, Manifest, sha256
-from jaxunlearn.core.errors import StorageError
-from jaxunlearn.core.printing import timestamp
+from jaxunlearn.checkpoint.manifest import Manifest
 from jaxunlearn.store import ledger
-from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.difference import Difference
+from jaxunlearn.store.ledger import Ledger, Receipt
+from jaxunlearn.store.parts import Files, Part
 from jaxunlearn.store.settings import Settings
 
 if TYPE_CHECKING:
     from jaxunlearn.store.coding import Coding
-    from jaxunlearn.store.rows import Rows
+    from jaxunlearn.store.segments import Segments
 
-STORE_FORMAT = 1
-LEDGER, KEY, SALT, ROWS, SETTINGS, MODEL = "ledger.sqlite", "key", "salt", "rows.parquet", "settings.json", "model"
-RETRIES = "retries.json"
+STORE_FORMAT = 2
+LEDGER, KEY, SALT, SETTINGS, RETRIES = "ledger.sqlite", "key", "salt", "settings.json", "retries.json"
+OTHER_CODING = Difference("The stored preprocessing is not that of the remaining rows.")
 
-_T = TypeVar("_T")
+Fingerprints = dict[str, dict[str, str]]
+
+
+class Volume(NamedTuple):
+    """Earlier receipts that are no longer copied, and the fingerprints of their requests."""
+
+    receipts: Part
+    retries: Part
+
+
+class Step(NamedTuple):
+    """What a request does to a store.
+
+    Attributes:
+        segments: The rows that remain, as they will be.
+        hit: The ids of the rows that it touches.
+        retries: The fingerprints to keep, apart from those in volumes.
+    """
+
+    action: Any
+    settings: Settings
+    segments: "Segments"
+    coding: "Coding"
+    hit: Any
+    features: tuple[str, ...] = ()
+    erased: tuple[str, ...] = ()
+    retries: Fingerprints | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Version:
-    """Each part is read on first use, so that reading the ledger imports neither JAX nor Arrow."""
+    """Each part is read on first use, so that reading the ledger imports neither JAX nor Arrow.
+
+    Attributes:
+        trusting: Read the volumes of the ledger without checking their hashes, in order to say what is wrong in them.
+    """
 
     folder: Path
     manifest: Manifest
+    trusting: bool = False
+
+    @cached_property
+    def volumes(self) -> list[Volume]:
+        return [Volume(*map(self._part, (each["receipts"], each["retries"]))) for each in self.manifest["volumes"]]
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        for volume in () if self.trusting else self.volumes:
+            volume.receipts.read()
+        return Ledger([*(self._path(each.receipts.name) for each in self.volumes), self.folder / LEDGER])
 
     @cached_property
     def receipts(self) -> list[Receipt]:
-        return ledger.receipts(self.folder / LEDGER)
+        return self.ledger.receipts()
+
+    @cached_property
+    def first(self) -> Receipt:
+        return self.ledger.numbered(0)
+
+    @cached_property
+    def last(self) -> Receipt:
+        return self.ledger.numbered(self.manifest["receipts"] - 1)
 
     @cached_property
     def key(self) -> bytes:
@@ -57,53 +102,79 @@ class Version:
         return Coding.from_json(self._entries["coding"])
 
     @cached_property
-    def rows(self) -> "Rows":
-        from jaxunlearn.store.rows import Rows
+    def segments(self) -> "Segments":
+        from jaxunlearn.store.segment import Segment
+        from jaxunlearn.store.segments import Segments
 
-        return Rows.read(self.folder / ROWS)
+        return Segments(tuple(Segment.from_json(each, self._part) for each in self.manifest["segments"]), self.settings)
+
+    @cached_property
+    def files(self) -> Files:
+        """Of the model, as far as a request can start from them."""
+        return Files({name: self._part(part) for name, part in self.manifest["model"].items()})
+
+    @property
+    def learner(self) -> Any:
+        """The module that `model` belongs to."""
+        return learner_for(self.settings)
 
     @cached_property
     def model(self) -> Any:
-        return learner_for(self.settings).load(self.settings, self.coding, self.folder / MODEL)
+        return self.learner.load(self.settings, self.coding, self.files)
 
     @cached_property
-    def retries(self) -> dict[str, dict[str, str]]:
-        """The fingerprint of each request that was given an id, unless an earlier release served it."""
+    def retries(self) -> Fingerprints:
+        """Those that are not in volumes."""
         return json.loads((self.folder / RETRIES).read_bytes()) if RETRIES in self.manifest["files"] else {}
+
+    def fingerprint(self, request_id: str) -> dict[str, str]:
+        """Empty if an earlier release served the request."""
+        sources = [*(json.loads(each.retries.read()) for each in self.volumes), self.retries]
+        return {part: digest for each in sources for part, digest in each.get(request_id, {}).items()}
+
+    def receipt(self, request_id: str | None) -> Receipt | None:
+        return None if request_id is None else self.ledger.under(request_id)
+
+    def erasures(self, kind: Any, names: list[str]) -> list[Receipt | None]:
+        """For each name, the latest receipt that erased it."""
+        return self.ledger.erasing(ledger.keyed_hashes(self.key, kind, names))
+
+    def digests(self) -> tuple[str, str]:
+        return digests(self.folder, self.manifest)
+
+    def share_retrained(self, step: Step) -> float | None:
+        before, after = (self.segments, self.coding), (step.segments, step.coding)
+        return self.learner.share_retrained(self.settings, before, after)
+
+    def stale(self) -> Difference | None:
+        """What is stored beside the rows and does not follow from them, if anything."""
+        from jaxunlearn.store.coding import Coding
+
+        for segment in self.segments:
+            if (found := segment.stale(self.settings)) is not None:
+                return found
+        if self.segments.count != self.last.rows_left:
+            return Difference(f"The store has {self.segments.count:,} rows, and not as many as its last receipt says.")
+        return None if Coding.of(self.segments.sums, self.settings) == self.coding else OTHER_CODING
+
+    def refitted(self) -> Any:
+        """The model of a new fit on the same rows."""
+        files = self.learner.train(self.settings, self.segments, self.coding, None)
+        return self.learner.load(self.settings, self.coding, files)
 
     @cached_property
     def _entries(self) -> dict[str, Any]:
         return json.loads((self.folder / SETTINGS).read_bytes())
 
-    def receipt(self, request_id: str | None) -> Receipt | None:
-        return next((each for each in self.receipts if each.request_id == request_id), None)
+    def _part(self, name: str) -> Part:
+        return Part(name, self.manifest["parts"][name], self._path(name))
 
-    def erasures(self, kind: Any, names: list[str]) -> list[Receipt | None]:
-        by_hash = {digest: each for each in self.receipts for digest in each.erased}
-        return [by_hash.get(digest) for digest in ledger.keyed_hashes(self.key, kind, names)]
-
-
-class Step(NamedTuple):
-    """What a request does to a store.
-
-    Attributes:
-        rows: Those that remain, as they will be.
-        hit: The ids of the rows that it touches.
-        retries: The fingerprints to keep.
-    """
-
-    action: Any
-    settings: Settings
-    rows: "Rows"
-    coding: "Coding"
-    hit: Any
-    features: tuple[str, ...] = ()
-    erased: tuple[str, ...] = ()
-    retries: dict[str, dict[str, str]] | None = None
+    def _path(self, name: str) -> Path:
+        return self.folder.parent / atomic.PARTS / name
 
 
 def learner_for(settings: Settings) -> Any:
-    """The module that trains this kind of model. It imports JAX, which reading the ledger should not wait for."""
+    """The module that trains this kind of model. Reading the ledger should not wait for its imports."""
     if settings.model == "sisa":
         from jaxunlearn.store import sisa
 
@@ -113,91 +184,20 @@ def learner_for(settings: Settings) -> Any:
     return linear
 
 
-def read(folder: Path, use: Callable[[Version], _T], *, checked: Callable[[str], bool] = lambda name: True) -> _T:
-    """`use` on one whole version, whatever a writer is doing."""
+def digests(folder: Path, manifest: Mapping[str, Any]) -> tuple[str, str]:
+    """Of the data and of the model, from the hashes that the manifest has of their files.
 
-    def opened(subfolder: Path, manifest: Manifest) -> _T:
-        if manifest["kind"] != "store":
-            raise StorageError(f"{folder} holds a saved {manifest['kind']}, not a store. Open it with ju.load.")
-        if manifest["store_format"] > STORE_FORMAT:
-            raise StorageError(
-                f"{folder} is a store of format {manifest['store_format']}, newer than the {STORE_FORMAT} that this "
-                "release knows. Upgrade jaxunlearn."
-            )
-        require_none_ahead(folder, manifest["receipts"], subfolder)
-        return use(Version(subfolder, manifest))
+    They could confirm a guess at an erased row, but for the salt. It is drawn anew for each version and erased with it,
+    so it also hides the segments that later versions keep.
+    """
+    salt, hashes = (folder / SALT).read_bytes(), manifest["parts"]
+    data = [
+        each | {"files": {role: hashes[name] for role, name in each["files"].items()}} for each in manifest["segments"]
+    ]
+    model = {name: hashes[part] for name, part in manifest["model"].items()}
+    settings = hashlib.sha256((folder / SETTINGS).read_bytes()).hexdigest()
 
-    return atomic.read(folder, opened, checked=checked)
+    def digest(value: Any) -> str:
+        return hashlib.sha256(salt + json.dumps(value, sort_keys=True).encode()).hexdigest()
 
-
-def require_none_ahead(folder: Path, receipts: int, current: Path | None = None) -> None:
-    """A manifest that was lost, or restored on its own, must not get the only record of later requests erased."""
-    for other in atomic.subfolders(folder):
-        if other == current or (other / MANIFEST).exists():
-            continue
-        try:
-            count = len(ledger.receipts(other / LEDGER))
-        except StorageError:
-            continue  # it is being erased, or was never a store's
-        # A writer may have begun this one since we looked.
-        if count > receipts and not (other / MANIFEST).exists():
-            raise StorageError(
-                f"{other / LEDGER} records requests that {folder / MANIFEST} does not. If you restored a "
-                "backup over the store, move that subfolder away, and send its later requests again."
-            )
-
-
-def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | None, start: float) -> Receipt:
-    """Train, and swap in the next version. Its receipt is in its own ledger, so both appear at once or neither does."""
-    learner, last, written = learner_for(step.settings), earlier and earlier.receipts[-1], []
-
-    def fill(draft: Path) -> Manifest:
-        if earlier is None:
-            (draft / KEY).write_bytes(secrets.token_bytes(32))
-        else:
-            for name in (KEY, LEDGER):
-                shutil.copyfile(earlier.folder / name, draft / name)
-        (draft / SALT).write_bytes(secrets.token_bytes(32))
-        step.rows.write(draft / ROWS)
-        entries = step.settings.to_json() | {"coding": step.coding.to_json()}
-        (draft / SETTINGS).write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
-        if step.retries:
-            (draft / RETRIES).write_text(json.dumps(step.retries, indent=1) + "\n", encoding="utf-8")
-        trained = earlier and (earlier.folder / MODEL, earlier.coding)
-        learner.train(step.settings, step.rows, step.coding, draft / MODEL, trained)
-        data, model = digests(draft)
-        receipt = Receipt(
-            number=last.number + 1 if last else 0,
-            request_id=request_id or f"{step.action}-{secrets.token_hex(6)}",
-            time=timestamp(),
-            action=step.action,
-            method=learner.METHOD if last else step.settings.model,
-            guarantee=str(learner.GUARANTEE),
-            rows=len(step.hit),
-            rows_left=len(step.rows),
-            features=step.features,
-            erased=step.erased,
-            milliseconds=round(1000 * (time.perf_counter() - start)),
-            data_before=last.data_after if last else None,
-            data_after=data,
-            model_before=last.model_after if last else None,
-            model_after=model,
-            previous=last.hash if last else None,
-        )
-        ledger.append(draft / LEDGER, receipt := ledger.sealed(receipt))
-        written.append(receipt)
-        chain = {"receipts": receipt.number + 1, "head": receipt.hash}
-        return {"kind": "store", "store_format": STORE_FORMAT, "release": metadata.version("jaxunlearn"), **chain}
-
-    atomic.write(folder, fill)
-    return written[0]
-
-
-def digests(folder: Path) -> tuple[str, str]:
-    """Of the data and of the model. Without a salt that goes with them, they could confirm a guess at an erased row."""
-
-    def digest(*names: str) -> str:
-        return hashlib.sha256("".join(sha256(folder / name) for name in (SALT, *names)).encode()).hexdigest()
-
-    # The model's manifest holds the hash of each of its files.
-    return digest(ROWS), digest(SETTINGS, f"{MODEL}/{MANIFEST}")
+    return digest(data), digest([settings, model])

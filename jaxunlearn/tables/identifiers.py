@@ -22,6 +22,14 @@ def whole_numbers(values: Any) -> np.ndarray:
     return np.where(numbers == np.floor(numbers), numbers, np.nan)
 
 
+def could_number_rows(name: str, numbers: np.ndarray) -> bool:
+    """A quick test, which every column passes that `numbers_rows_otherwise`."""
+    if np.isnan(numbers).mean() >= 0.5:
+        return False
+    span = np.fmax.reduce(numbers) - np.fmin.reduce(numbers) + 1
+    return name == INDEX or ID_NAME.search(name) is not None or span >= 0.9 * len(numbers)
+
+
 def numbers_rows_otherwise(name: str, numbers: np.ndarray, positions: np.ndarray) -> bool:
     """Whether someone could take a column's whole numbers for ids, though they are not the rows' positions."""
     whole = ~np.isnan(numbers)

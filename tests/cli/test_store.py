@@ -70,9 +70,7 @@ def test_exit_statuses(run, store, tmp_path):
     assert "too long" in run("log", tmp_path / ("x" * 300), status=2).err
     assert "no store" in run("verify", tmp_path / "elsewhere", status=2).err
     assert "'income'" in run("predict", store, write(tmp_path / "a.csv", [{"age": "1", "city": "Bonn"}]), status=2).err
-    weights = max(
-        (path for path in store.glob("*/model/*/orbax/**/*") if path.is_file()), key=lambda path: path.name == "0"
-    )
+    (weights,) = store.glob("parts/*.npy")
     weights.write_bytes(weights.read_bytes()[:-1] + bytes([weights.read_bytes()[-1] ^ 1]))
     assert str(weights) in run("verify", store, status=1).err
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import jaxunlearn as ju
 from jaxunlearn.checkpoint.manifest import MANIFEST, glance, serialised, sha256
@@ -52,12 +53,8 @@ def fit(folder, rows, model="logistic", **options):
 def untrained():
     """For tests in which the rows are at stake, and training would take nearly all the time."""
 
-    def train(settings, rows, coding, folder, earlier):
-        folder.mkdir()
-        (folder / "manifest.json").touch()
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxunlearn.store.linear.train", train)
+        patch.setattr("jaxunlearn.store.linear.train", lambda *_: {})
         yield
 
 
@@ -83,11 +80,21 @@ def resign(store, **entries):
     manifest = glance(store.folder) | entries
     del manifest["checksum"]
     manifest["files"] = {name: sha256(store.folder / manifest["folder"] / name) for name in manifest["files"]}
+    if "parts" in manifest:
+        manifest["parts"] = {name: sha256(store.folder / "parts" / name) for name in manifest["parts"]}
     (store.folder / MANIFEST).write_bytes(serialised(manifest))
 
 
+def parts(store, role):
+    """That file of each segment."""
+    return [store.folder / "parts" / each["files"][role] for each in glance(store.folder)["segments"]]
+
+
 def stored(store):
-    return pq.read_table(next(store.folder.rglob("rows.parquet"))).to_pylist()
+    """The rows, as the manual says to read them without the library."""
+    pairs = zip(parts(store, "names"), parts(store, "inputs"), strict=True)
+    tables = [(pq.read_table(names).to_pylist(), feather.read_table(inputs).to_pylist()) for names, inputs in pairs]
+    return [first | second for each in tables for first, second in zip(*each, strict=True)]
 
 
 def found_in(folder, texts):

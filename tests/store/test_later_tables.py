@@ -1,13 +1,11 @@
 """A later table is read as the fitted one was, and changes only the cells that it gives."""
 
-import json
-
 import numpy as np
 import pandas
 import pytest
 
 import jaxunlearn as ju
-from tests.store.tables import resign, stored
+from tests.store.tables import stored
 
 CODES = ["3.1", "3.10", "7", "007x"]
 TABLE = "loan;tier;code;income;paid\n" + "".join(
@@ -47,10 +45,9 @@ def test_a_category_is_found_however_it_is_spelt_and_codes_stay_apart(fitted):
 
 def test_a_store_that_spelt_codes_by_value_still_finds_them(tmp_path):
     table = {"code": ["3.1", "4.5", "007"] * 6, "x": range(18), "y": list("aab") * 6}
-    store = ju.store.fit(table, tmp_path / "s", target="y", categorical=["code"])
-    path = next(store.folder.rglob("settings.json"))
-    path.write_text(json.dumps({part: json.loads(path.read_text())[part] for part in ("settings", "coding")}))
-    resign(store)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxunlearn.store.requests.Source", lambda *_: None)
+        store = ju.store.fit(table, tmp_path / "s", target="y", categorical=["code"])
     assert store.predict({"code": ["3.10", "4,50", "007"], "x": [1] * 3}).unseen == {}
     store.correct({"id": [0, 1], "code": ["4.50", "9.20"]}, row_numbers=True)
     assert [row["feature:code"] for row in stored(store)[:2]] == ["4.5", "9.2"]

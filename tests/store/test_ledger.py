@@ -67,8 +67,8 @@ def test_a_store_works_under_a_long_path(tmp_path):
 
 
 def test_the_stored_rows_have_page_checksums(store):
-    content = (path := next(store.folder.rglob("rows.parquet"))).read_bytes()
-    at = pq.read_metadata(path).row_group(0).column(1).dictionary_page_offset - 1
+    content = (path := next(store.folder.rglob("*.parquet"))).read_bytes()
+    at = pq.read_metadata(path).row_group(0).column(1).data_page_offset - 1
     path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
     with pytest.raises(OSError, match="checksum"):
         pq.read_table(path, page_checksum_verification=True)
@@ -80,13 +80,13 @@ def test_a_copy_beside_the_current_files_is_named(store):
 
 
 def test_a_removed_or_an_added_file_is_named(store):
-    rows = next(store.folder.rglob("rows.parquet"))
+    rows = next(store.folder.rglob("*.parquet"))
     rows.rename(rows.with_name("copy"))
     assert [str(rows) in missing or missing.startswith(str(rows.with_name("copy"))) for missing in store.verify()] == [
         True,
         True,
     ]
-    with pytest.raises(ju.StorageError, match=r"rows\.parquet is missing"):
+    with pytest.raises(ju.StorageError, match=r"\.parquet is missing"):
         store.forget(ids=["020"])
 
 
@@ -118,16 +118,14 @@ def test_a_ledger_cut_short_no_longer_names_the_files(store):
 
 def test_only_a_replay_finds_a_model_that_did_not_forget(store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            linear, "train", lambda settings, rows, coding, folder, earlier: ju.save(ju.load(earlier[0]), folder)
-        )
+        patch.setattr(linear, "train", lambda settings, segments, coding, earlier: dict(earlier[0]))
         store.forget(subjects=["C-20"])
     assert store.verify() == []
     assert "The model is not that of the remaining rows" in store.verify(replay=True)[0]
 
 
 def test_a_newer_format_is_neither_read_nor_changed(store):
-    resign(store, store_format=2)
+    resign(store, store_format=3)
     before = files(store.folder)
     with pytest.raises(ju.StorageError, match="Upgrade jaxunlearn"):
         store.forget(ids=["020"])

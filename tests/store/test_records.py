@@ -7,7 +7,8 @@ import jax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.store import erasures, linear, sisa
+from jaxunlearn.store import erasures, linear
+from jaxunlearn.store.format_1 import sisa
 from tests.store.tables import files
 from tests.store.test_ledger import edit
 
@@ -63,7 +64,7 @@ def test_a_receipt_is_never_guessed(store):
 
 def test_a_model_that_did_not_forget_gets_a_no(store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(linear, "train", lambda _, __, ___, folder, earlier: ju.save(ju.load(earlier[0]), folder))
+        patch.setattr(linear, "train", lambda settings, segments, coding, earlier: dict(earlier[0]))
         receipt = store.forget(subjects=["C-20"])
     found = store.record(receipt)
     assert (found.answer, found.headline) == ("no", "No. The model failed a direct check.")
@@ -73,7 +74,8 @@ def test_a_model_that_did_not_forget_gets_a_no(store, monkeypatch):
 @pytest.mark.parametrize("asked", [{"subjects": ["C-20"]}, {"features": ["city"]}])
 def test_data_that_stayed_gets_a_no_although_the_store_verifies(store, monkeypatch, asked):
     def step(self, honest=erasures.Erasure.step):
-        return honest(self)._replace(rows=self.version.rows, coding=self.version.coding, settings=self.version.settings)
+        now = self.version
+        return honest(self)._replace(segments=now.segments, coding=now.coding, settings=now.settings)
 
     monkeypatch.setattr(erasures.Erasure, "step", step)
     receipt = store.forget(**asked)
@@ -82,7 +84,7 @@ def test_data_that_stayed_gets_a_no_although_the_store_verifies(store, monkeypat
 
 
 def test_a_changed_file_gets_a_no_and_a_changed_receipt_no_record(store):
-    next(store.folder.rglob("rows.parquet")).write_bytes(b"")
+    next(store.folder.rglob("*.parquet")).write_bytes(b"")
     found = store.record("first")
     assert (found.answer, str(store.folder) in repr(found.to_dict())) == ("no", False)
     edit(store, "UPDATE receipts SET time = '2020-01-01T00:00:00Z' WHERE number = 1")
@@ -98,11 +100,11 @@ def test_a_store_of_format_1_gives_records_and_is_not_changed(tmp_path):
 
 @pytest.mark.parametrize(("setup", "answer"), [(None, "no"), ("another machine", "cannot_tell")])
 def test_other_bits_are_a_no_only_on_the_setup_that_trained_them(tmp_path, monkeypatch, setup, answer):
-    def train(settings, rows, coding, folder, earlier):
+    def refit(settings, rows, coding):
         model = sisa.load(settings, coding, next(tmp_path.rglob("model")))
         made_with = {**model.lineage.made_with, **({"setup": setup} if setup else {})}
         other = jax.tree.map(lambda leaf: leaf + 1, model)
         return other.replace(lineage=dataclasses.replace(model.lineage, made_with=made_with))
 
-    monkeypatch.setattr(sisa, "train", train)
+    monkeypatch.setattr(sisa, "fit", refit)
     assert old("sisa", tmp_path).record("first").answer == answer

@@ -55,7 +55,7 @@ def test_sisa_learns_and_replays_only_the_shard_that_held_the_person(tmp_path):
     assert np.mean(answers(store, unseen).argmax(axis=1) == [row["paid"] == "yes" for row in unseen]) > 0.75
 
     def checkpoints():
-        return {path.name for path in store.folder.glob("*/model/parts/*")}
+        return {path.name for path in store.folder.glob("parts/*.npz")}
 
     before, preview = checkpoints(), store.preview(subjects=ODD["customer"])
     store.forget(subjects=ODD["customer"])
