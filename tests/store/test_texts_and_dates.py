@@ -1,0 +1,153 @@
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import load_file, save_file
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
+
+import jaxunlearn as ju
+from jaxunlearn.cli import main
+from jaxunlearn.pretrained.encoder import Encoder
+from jaxunlearn.store import pinned
+from jaxunlearn.tables import texts
+from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
+from tests.store.tables import found_in
+
+RARE = "quixotically"
+ROLES = {"target": "score", "id": "ticket", "subject": "customer", "model": "ridge"}
+
+
+def tickets(count=60, seed=0):
+    rng = np.random.default_rng(seed)
+    notes = [" ".join(rng.choice(["the", "cat", "late", "Refund", "thanks", "a", "dog"], 6)) for _ in range(count)]
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 700, count), "D")
+    frame = pd.DataFrame(
+        {"ticket": [f"T{at}" for at in range(count)], "customer": [f"C{at // 2}" for at in range(count)]}
+    )
+    frame = frame.assign(note=notes, opened=days, score=rng.normal(size=count) + ["late" in each for each in notes])
+    frame.loc[2, "note"] += f" {RARE}"
+    frame.loc[9, ["note", "opened"]] = "", pd.NaT
+    return frame
+
+
+def reference(rows, later, features):
+    """scikit-learn's answers, where `features` gives those of the notes."""
+    seconds = (rows["opened"] - pd.Timestamp(0)).dt.total_seconds()
+
+    def matrix(frame):
+        scores = ((frame["opened"] - pd.Timestamp(0)).dt.total_seconds() - seconds.mean()) / seconds.std(ddof=0)
+        return np.column_stack([features(frame["note"]), scores.fillna(0)])
+
+    return Ridge().fit(matrix(rows), rows["score"]).predict(matrix(later))
+
+
+def serve(store, rows):
+    """An erasure and a correction, and the rows that they leave."""
+    store.forget(subjects=["C1"])
+    fixes = {"ticket": ["T7", "T8", "T9"], "note": ["a new dog", rows["note"][8], "the cat"]}
+    store.correct(fixes | {"opened": ["3 Jan 2021", "", "2019-05-06"]}, blanks="erase")
+    rows = rows.copy()
+    rows.loc[7:9, "note"], rows.loc[7:9, "opened"] = fixes["note"], pd.to_datetime(["2021-01-03", None, "2019-05-06"])
+    return rows[rows["customer"] != "C1"]
+
+
+def test_terms_and_dates_after_requests_are_those_of_scikit_learn(tmp_path, monkeypatch):
+    rows, later = tickets(), tickets(seed=1)
+    store = ju.store.fit(rows, tmp_path / "store", text=["Note"], **ROLES)
+    assert found_in(store.folder, [RARE]) == [RARE]
+    with monkeypatch.context() as patch:
+        seen, terms = [], texts.terms
+        patch.setattr(texts, "terms", lambda text: seen.append(text) or terms(text))
+        rows = serve(store, rows)
+    assert sorted(seen) == ["a new dog", "the cat"]
+    assert not found_in(store.folder, [RARE])
+    fitted = TfidfVectorizer().fit(rows["note"])
+    expected = reference(rows, later, lambda notes: fitted.transform(notes).toarray())
+    np.testing.assert_allclose(store.predict(later).predicted, expected, atol=1e-8)
+    assert store.verify(replay=True) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(texts, "terms", str.split)
+        assert store.verify(replay=True) == ["The stored features of 'note' are not those of its texts."]
+    store.forget(features=["note"])
+    assert not found_in(store.folder, ["thanks", "refund", "Refund"])
+    expected = reference(rows, later, lambda notes: np.zeros((len(notes), 0)))
+    np.testing.assert_allclose(store.predict(later[["opened"]]).predicted, expected, atol=1e-8)
+
+
+def test_an_encoder_embeds_each_text_once_and_is_pinned(tmp_path, monkeypatch):
+    (folder := tmp_path / "encoder").mkdir()
+    encoder, rows, later = (
+        ju.pretrained.load(write_sentence_files(write_text_encoder(folder))),
+        tickets(),
+        tickets(12, 1),
+    )
+    store = ju.store.fit(rows, tmp_path / "store", text="note", encoder=folder, **ROLES)
+    with monkeypatch.context() as patch:
+        seen, embed = [], Encoder.embed
+        patch.setattr(Encoder, "embed", lambda self, given: seen.extend(given) or embed(self, given))
+        rows = serve(store, rows)
+    assert sorted(seen) == ["a new dog", "the cat"]
+    expected = reference(rows, later, lambda notes: encoder.embed(notes.tolist()) * (notes != "").to_numpy()[:, None])
+    np.testing.assert_allclose(store.predict(later).predicted, expected, atol=1e-8)
+    assert store.verify(replay=True) == []
+
+    weights = load_file(folder / "model.safetensors")
+    weights[name] = weights[name := next(each for each in weights if "word_embeddings" in each)] * np.float32(1.001)
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(ju.StorageError, match="has changed since"):
+        store.predict(later)
+    assert "has changed since" in store.verify(replay=True)[0]
+    shutil.rmtree(folder)
+    with pytest.raises(ju.StorageError, match="needs its encoder"):
+        store.correct({"ticket": ["T7"], "note": ["the dog"]})
+    monkeypatch.setattr(pinned, "embedded", pytest.fail)
+    assert store.forget(subjects=["C5"]).rows == 2
+    store.correct({"ticket": ["T7"], "note": [""]}, blanks="erase")
+
+
+def test_later_tables_keep_the_order_after_the_row_that_showed_it_has_gone(tmp_path):
+    rows = tickets(12).drop(columns="note")
+    rows["opened"] = pd.to_datetime([f"2021-{month}-{13 if month == 3 else month % 5 + 1}" for month in range(1, 13)])
+    store = ju.store.fit(rows.assign(opened=rows["opened"].dt.strftime("%d/%m/%Y")), tmp_path / "store", **ROLES)
+    store.forget(subjects=["C1"])
+    store.correct({"ticket": ["T0"], "opened": ["01/02/2022"]})
+    rows.loc[0, "opened"] = pd.Timestamp("2022-02-01")
+    fresh = ju.store.fit(rows[rows["customer"] != "C1"], tmp_path / "fresh", **ROLES)
+    expected = fresh.predict({"opened": ["2021-04-03"]}).predicted
+    np.testing.assert_allclose(store.predict({"opened": ["03/04/2021"]}).predicted, expected, atol=1e-9)
+    np.testing.assert_allclose(
+        store.predict({"opened": ["04/03/2021"]}, date_order="mdy").predicted, expected, atol=1e-9
+    )
+    with pytest.raises(ju.InputError, match="--date-order"):
+        fresh.predict({"opened": ["03/04/2021"]})
+    with pytest.raises(ju.InputError, match="not a date"):
+        store.predict({"opened": [44197]})
+
+
+def test_empty_columns_may_be_filled_later(tmp_path):
+    rows = tickets(12).assign(age=np.arange(12.0))
+    store = ju.store.fit(rows.assign(note="", opened=None), tmp_path / "store", text=["note"], **ROLES)
+    store.correct(rows[["ticket", "note", "opened"]], blanks="keep")
+    fresh = ju.store.fit(rows, tmp_path / "fresh", text=["note"], **ROLES)
+    np.testing.assert_allclose(store.predict(rows).predicted, fresh.predict(rows).predicted, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "is free text.*--text"),
+        (["--encoder", "anything"], "--text"),
+        (["--text", "note", "--categorical", "note"], "cannot be text and also"),
+        (["--text", "notes"], "Did you mean 'note'"),
+        (["--text", "note", "--date-order", "mdy"], "date_order is mdy"),
+    ],
+)
+def test_the_command_says_what_is_amiss(flags, message, tmp_path, capsys):
+    tickets().to_csv(tmp_path / "t.csv", index=False, date_format="%d.%m.%Y")
+    roles = [each for name, value in ROLES.items() for each in (f"--{name}", value)]
+    assert main(["fit", str(tmp_path / "t.csv"), "--store", str(tmp_path / "store"), *roles, *flags]) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not (tmp_path / "store").exists()
