@@ -125,3 +125,11 @@ def test_a_deletion_reads_no_row_and_allocates_nothing_the_size_of_the_data():
         tracemalloc.stop()
     assert (len(second.data), source.rows_read) == (count - 4, 0)
     assert peak < count / 2  # one mask over the rows would take twice this
+
+
+def test_copies_are_found_after_corrections_have_made_and_unmade_them():
+    data = ju.Dataset([[1], [2], [3], [1]], [0, 0, 1, 0])
+    data.view.table.prepare()
+    for request in (ju.Request.corrections([1], x=[[3]], y=[1]), ju.Request.corrections([3], y=[1])):
+        data = request.resolve(data).after
+    assert [ju.Request.rows([row]).resolve(data).copies.tolist() for row in range(4)] == [[], [2], [1], []]

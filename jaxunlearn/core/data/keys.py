@@ -139,6 +139,16 @@ class Index:
         index._sorted = np.insert(held, places, index._sorted)
         return index
 
+    def replaced(self, positions: np.ndarray, keys: np.ndarray) -> "Index":
+        """With other numbers at those distinct positions, which are merged in likewise."""
+        index, stays = Index(keys), np.ones(len(self._order), bool)
+        stays[positions] = False
+        order, held = self._order[stays := stays[self._order]], self._sorted[stays]
+        places = held.searchsorted(index._sorted)
+        index._order = np.insert(order, places, positions[index._order])
+        index._sorted = np.insert(held, places, index._sorted)
+        return index
+
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every position that holds one of `keys`, and for each position which of the keys it holds."""
         if is_text(keys) != is_text(self._sorted):

@@ -31,6 +31,7 @@ from jaxunlearn.core.data.tokens import width_of
 from jaxunlearn.core.errors import RequestError, listed, require_choice
 
 _NOWHERE = np.zeros(0, np.intp)
+_FIRST_LABELS = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -317,9 +318,12 @@ def _require_no_slips(data: Dataset, given: list[np.ndarray], what: str) -> None
     """Partial data does not show which labels are new."""
     if data.partial or not given or not isinstance(data.y, np.ndarray) or not is_text(data.y):
         return
+    # Most labels are among the first rows, and listing them all takes longer than the rest of a request.
+    if not (rare := set(_distinct(map(np.unique, given))).difference(data.y[:_FIRST_LABELS].tolist())):
+        return
     known = set(np.unique(data.y).tolist())
-    for label in _distinct(map(np.unique, given)):
-        if label not in known and (near := mistyped(label, sorted(known))):
+    for label in sorted(rare - known):
+        if near := mistyped(label, sorted(known)):
             raise RequestError(
                 f"The {what} label {label!r} is new, but is like {listed(near)}. Spell it as the data does or, if "
                 "it is meant to be a new class, pass allow_new=True."

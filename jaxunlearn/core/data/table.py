@@ -150,7 +150,7 @@ class Table:
         self.x_hashes(positions)
         inputs, hashes = self.inputs.with_rows(positions, x), self.hashes.copy()
         hashes.learn(positions, hash_rows(inputs.read(positions)))
-        return self.with_inputs(inputs, hashes)
+        return self._indexed_anew(self.with_inputs(inputs, hashes), positions)
 
     def with_y(self, positions: np.ndarray, y: Batch) -> "Table":
         def placed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -161,7 +161,7 @@ class Table:
 
         y, hashes = jax.tree.map(cast_like, y, self.y), self._y_hashes.copy()
         hashes[positions] = hash_rows(y, "y")
-        return self._edited(y=jax.tree.map(placed, self.y, y), _y_hashes=hashes)
+        return self._indexed_anew(self._edited(y=jax.tree.map(placed, self.y, y), _y_hashes=hashes), positions)
 
     def with_added(self, x: Batch, columns: Mapping[str, Any]) -> "Table":
         """With more rows at the end, which have the same columns and perhaps weights. The old inputs are not copied.
@@ -244,6 +244,13 @@ class Table:
     @cached_property
     def _y_hashes(self) -> np.ndarray:
         return np.zeros(self.count, np.uint64) if self.y is None else hash_rows(self.y, "y")
+
+    def _indexed_anew(self, table: "Table", positions: np.ndarray) -> "Table":
+        """A copy of this table in which those rows differ. It inherits the index of contents, if that is built."""
+        if vars(self).get("_indexed_at") == self.hashes.version:
+            index = self.by_content.replaced(positions, table.content(positions))
+            vars(table).update(_by_content=index, _indexed_at=table.hashes.version)
+        return table
 
     def _edited(self, **columns: Any) -> "Table":
         table = copy.copy(self)
