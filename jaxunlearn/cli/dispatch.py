@@ -5,8 +5,8 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 
+from jaxunlearn import __version__
 from jaxunlearn.cli import experiments, lm, store
 from jaxunlearn.core.errors import BudgetError, ForgettingError, SolverError, UnlearningError
 
@@ -15,7 +15,7 @@ def run(argv: Sequence[str] | None) -> tuple[int, str | None]:
     """The exit status, and what to say if the command failed."""
     # Abbreviations would become part of the interface, and break when a flag is added.
     parser = argparse.ArgumentParser("jaxunlearn", description="Machine unlearning in JAX.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('jaxunlearn')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     experiments.register(commands)
     store.register(commands)

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import sys
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,8 @@ def register(commands: Any) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> int:
+    from importlib import resources
+
     with resources.as_file(resources.files("jaxunlearn.experiment") / "demo.toml") as config:
         return _run(config, Path(), arguments.out)
 

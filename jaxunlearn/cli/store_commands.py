@@ -1,5 +1,6 @@
 """`jaxunlearn fit`, `forget`, `correct`, `predict`, `log`, `verify` and `record`."""
 
+import contextlib
 import io
 import json
 import logging
@@ -9,16 +10,18 @@ from typing import Any
 
 from jaxunlearn.checkpoint import atomic
 from jaxunlearn.cli import streams
-from jaxunlearn.core.errors import InputError, RequestError, listed
-from jaxunlearn.store import store as stores
+from jaxunlearn.core.errors import InputError, RequestError, StorageError, listed
+from jaxunlearn.store import opening, store as stores
 from jaxunlearn.store.ledger import SHORT_HASH, Receipt
 from jaxunlearn.store.store import Store
+from jaxunlearn.store.version import SETTINGS
 
 logger = logging.getLogger(__name__)
 
 
 def fit(arguments: Namespace) -> int:
-    _use_compilation_cache()
+    if arguments.model == "sisa" or arguments.encoder is not None:
+        _use_compilation_cache()
     return _confirm(stores.fit(arguments.table, arguments.store, **_options(arguments)).log()[0])
 
 
@@ -28,7 +31,7 @@ def forget(arguments: Namespace) -> int:
         raise RequestError("Say what to forget, with --ids, --subjects, --features or --from-file.")
     if _is_trial(store, arguments):
         return _show(store.preview(**_options(arguments)))
-    _use_compilation_cache()
+    _prepare(store, embeds=False)
     return _confirm(store.forget(request_id=arguments.request_id, **_options(arguments)))
 
 
@@ -36,13 +39,13 @@ def correct(arguments: Namespace) -> int:
     store = Store(arguments.store)
     if _is_trial(store, arguments):
         return _show(store.preview(corrections=arguments.table, **_options(arguments)))
-    _use_compilation_cache()
+    _prepare(store)
     return _confirm(store.correct(arguments.table, request_id=arguments.request_id, **_options(arguments)))
 
 
 def predict(arguments: Namespace) -> int:
     store = Store(arguments.store)
-    _use_compilation_cache()
+    _prepare(store)
     predictions = store.predict(arguments.table, **_options(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # it is a file, and an id must not be respelt for a terminal
@@ -70,7 +73,7 @@ def log(arguments: Namespace) -> int:
 def verify(arguments: Namespace) -> int:
     store = Store(arguments.store)
     if arguments.replay:
-        _use_compilation_cache()
+        _prepare(store)
     for problem in (problems := store.verify(replay=arguments.replay)):
         logger.error("%s", problem)
     if problems:
@@ -90,12 +93,20 @@ def record(arguments: Namespace) -> int:
         format_of(out)
         if atomic.folder_at(out).is_relative_to(store.folder):
             raise InputError(f"{out} is inside the store, which must hold nothing else. Choose another --out.")
-    _use_compilation_cache()
+    _prepare(store)
     found = store.record(**_options(arguments))
     if out is not None:
         found.save(out)
     print(found if out is None else f"{found.question} {found.headline}")
     return 1 if found.answer in ("no", "cannot_tell") else 0
+
+
+def _prepare(store: Store, *, embeds: bool = True) -> None:
+    """Only networks are compiled, and importing JAX would take longer than most other requests."""
+    with contextlib.suppress(StorageError):  # the command itself will say what is wrong
+        settings = opening.read(store.folder, lambda now: now.settings, checked=SETTINGS.__eq__)
+        if settings.model == "sisa" or (embeds and settings.encoder is not None):
+            _use_compilation_cache()
 
 
 def _use_compilation_cache() -> None:

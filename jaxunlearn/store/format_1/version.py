@@ -1,7 +1,6 @@
 """A version that has all its rows in one Parquet file, and its model as `ju.save` writes it."""
 
 import hashlib
-import io
 import math
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -40,13 +39,11 @@ class FirstFormat(Version):
         """SISA has none: its network was another, so every shard is trained again."""
         if self._is_sisa:
             return Files({})
-        import numpy as np
-
         from jaxunlearn.checkpoint import storage
         from jaxunlearn.linear.model import theta_of
+        from jaxunlearn.store.linear import files_of
 
-        np.save(weights := io.BytesIO(), np.asarray(theta_of(storage.load(self.folder / _MODEL)), np.float64))
-        return Files({}).replaced({"weights.npy": weights.getvalue()})
+        return Files({}).replaced(files_of(theta_of(storage.load(self.folder / _MODEL))))
 
     @property
     def learner(self) -> Any:
