@@ -39,6 +39,13 @@ def _sisa() -> Family:
     return Family(Ensemble, lambda model, change: Replay(), verify=verify)
 
 
+def _estimators() -> Family:
+    from jaxunlearn.sisa.estimators.ensemble import EstimatorEnsemble
+    from jaxunlearn.sisa.estimators.proof import verify
+
+    return _sisa()._replace(model=EstimatorEnsemble, verify=verify)
+
+
 def _federated() -> Family:
     from jaxunlearn.federated import ClassPruning, FederatedModel
     from jaxunlearn.federated.verification import verify
@@ -58,4 +65,4 @@ def _language_models() -> Family:
 FAMILIES.update(
     model=_networks, linear=_linear, pretrained=_pretrained, sisa=_sisa, federated=_federated, lm=_language_models
 )
-FAMILIES.update(classifier=_classifiers)
+FAMILIES.update(classifier=_classifiers, estimators=_estimators)

@@ -47,6 +47,8 @@ class Ensemble(Model):
     frozen base of LoRA adapters is there just once, without that axis. A joint head is under "head", and its bias has
     no such axis either.
 
+    An ensemble of scikit-learn estimators has `classes` and predicts labels. Its `params` hold only their digests.
+
     An ensemble of a language model's adapters is a language model too, with `generate` and `tokenizer`. Each prompt
     goes to the one shard whose rows, as counted under "profiles", it is most like.
     """
@@ -104,6 +106,10 @@ class Ensemble(Model):
         except UnsupportedError:
             return self.logits(x)  # of a loss that is not known, only the mean can have been taken
 
+    def to_sklearn(self) -> Any:
+        """If its shards are scikit-learn estimators, one fitted estimator that predicts as the ensemble does."""
+        raise UnsupportedError("These shards are networks. Only an ensemble of estimators can become an estimator.")
+
     def to_nnx(self) -> Any:
         """Raises, since an ensemble is many modules: see `member`."""
         raise UnsupportedError("An ensemble is many modules. Use ensemble.member(shard).to_nnx().")
@@ -160,10 +166,7 @@ class Ensemble(Model):
 
     def write_parts(self, folder: Path) -> list[str]:
         known = lineage_of(self)
-        if folder in (folders := known.folders):
-            known.require_current()
-        elif not folders:
-            known.saved_in[:] = [folder]
+        known.claim(folder)
         known.checkpoints.copy_to(folder, known.stage_names, known.members.template)
         known.checkpoints.copy_bytes_to(folder, known.cache_names)
         return known.all_names

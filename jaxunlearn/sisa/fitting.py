@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import jax
 import numpy as np
@@ -27,10 +27,12 @@ from jaxunlearn.core.processes import failing_together
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.combine import Aggregate, Combination, stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, write
+from jaxunlearn.sisa.estimators.fitting import fitted
+from jaxunlearn.sisa.estimators.template import Template
 from jaxunlearn.sisa.joint.fitting import Joint, require_joinable
 from jaxunlearn.sisa.joint.tiles import features_digest
 from jaxunlearn.sisa.layout import Layout, Placed, name_of, require_stages
-from jaxunlearn.sisa.lineage import Lineage, require_present
+from jaxunlearn.sisa.lineage import ESTIMATORS, KIND, Lineage, require_present
 from jaxunlearn.sisa.loop_checks import require_sound, typical
 from jaxunlearn.sisa.loops import Function, Loop
 from jaxunlearn.sisa.personal import personal_column
@@ -49,8 +51,13 @@ _Fitted: TypeAlias = tuple[Lineage, Combination, dict[int, Model]]
 _Vet: TypeAlias = Callable[[Model], Combination]
 
 
+@runtime_checkable
+class Estimator(Protocol):
+    def fit(self, x: Any, y: Any, /) -> Any: ...
+
+
 def fit(
-    recipe: Recipe | Function,
+    recipe: Recipe | Function | Estimator,
     data: Dataset,
     *,
     shards: int,
@@ -75,6 +82,8 @@ def fit(
     Args:
         recipe: A `Recipe`, or your own loop as a function `(data, seed) -> Model`. That is called with each shard's
             rows, and a few times more to check it. It takes no `slices`, `late` or `mesh`, and its fit does not resume.
+            Or a scikit-learn classifier, regressor, pipeline or search, which is cloned and seeded for each shard. That
+            takes no `head` or `route` either.
         shards: A request retrains only the shards that it touches. More are quicker, and less accurate.
         slices: It retrains only from the first slice that it touches.
         mesh: Train a shard on each of these devices at once. They may belong to several processes.
@@ -95,11 +104,16 @@ def fit(
     data = _all_rows(recipe, data)
     require_choice("head", head, (None, "joint"))
     layout = _with_late(Layout(shards, slices, seed), data, late)
-    store = _checkpoints(scratch.unless_afresh(checkpoints))
+    store = _checkpoints(scratch.unless_afresh(checkpoints), ESTIMATORS if isinstance(recipe, Estimator) else KIND)
     commits = not _is_spared(store.folder)
     store = store if commits else store.branch((), trial=scratch.is_trial())
     with failing_together(mesh):
         _require_replaceable(store.folder if commits else None, data)
+    if isinstance(recipe, Estimator):
+        if head is not None or route is not None:
+            raise InputError(f"{'head' if head else 'route'} is for networks, not for an estimator. Leave it out.")
+        template = Template.of(recipe, aggregate)
+        return _finished(fitted(template, layout.place(data), store, progress=progress), data, commits)
     if route is not None:
         route = checked_column(route, data)
     elif aggregate is None and layout.shards > 1:
@@ -128,10 +142,8 @@ def fit(
         made_with = {**lineage.made_with, "features": features_digest(lineage.members.template, data)}
         lineage = dataclasses.replace(lineage, cache=cache, made_with=made_with)
     profiles = profiles_of(lineage.members.template, placed)
-    ensemble = ensemble_of(lineage, combination, placed.active, stack_of(members), weights, profiles).trained_on(data)
-    if commits:
-        write(ensemble)
-    return ensemble.replace(lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
+    ensemble = ensemble_of(lineage, combination, placed.active, stack_of(members), weights, profiles)
+    return _finished(ensemble, data, commits)
 
 
 def commit(ensemble: Ensemble) -> None:
@@ -146,6 +158,13 @@ def commit(ensemble: Ensemble) -> None:
         for folder in lineage_of(ensemble).saved_in:
             require_present(folder)
     write(ensemble)
+
+
+def _finished(ensemble: Ensemble, data: Dataset, commits: bool) -> Ensemble:
+    ensemble = ensemble.trained_on(data)
+    if commits:
+        write(ensemble)
+    return ensemble.replace(lineage=dataclasses.replace(lineage_of(ensemble), ancestors=frozenset()))
 
 
 def _by_recipe(
@@ -190,28 +209,30 @@ def _some_member(recipe: Recipe | Function, placed: Placed) -> Model:
     return Loop.begun(recipe, placed, typical(placed, placed.active.tolist()))[1]
 
 
-def _require_settings(recipe: Recipe | Function, data: Dataset, slices: int, mesh: Mesh | None, late: Any) -> None:
-    if not (isinstance(recipe, Recipe) or callable(recipe)):
+def _require_settings(recipe: object, data: Dataset, slices: int, mesh: Mesh | None, late: Any) -> None:
+    if not (isinstance(recipe, Recipe | Estimator) or callable(recipe)):
         raise InputError(
-            f"recipe must be a ju.Recipe or a function (data, seed) -> Model, not {type(recipe).__name__}."
+            "recipe must be a scikit-learn estimator, a ju.Recipe or a function (data, seed) -> Model, not "
+            f"{type(recipe).__name__}."
         )
     require_dataset("data", data)
     if not len(data) or (data.weights is not None and not data.weights.any()):
         raise InputError("The data has no rows to train on.")
     scratch.check_rows(data)
+    other = "an estimator" if isinstance(recipe, Estimator) else "a trainer function"
     if isinstance(recipe, Recipe):
         require_fillable(recipe, data)
         stack_mesh(mesh)  # raises if it is no mesh
     elif slices != 1 or late is not None:
         raise InputError(
-            f"{'late' if slices == 1 else f'slices={slices!r}'} needs a ju.Recipe: a trainer function starts afresh at "
+            f"{'late' if slices == 1 else f'slices={slices!r}'} needs a ju.Recipe: {other} starts afresh at "
             "each call, so it cannot go on from a slice's checkpoint. Leave it out, or use more shards."
         )
     elif mesh is not None:
-        raise InputError("mesh needs a ju.Recipe: a trainer function places its own work. Use the mesh inside it.")
+        raise InputError(f"mesh needs a ju.Recipe: {other} places its own work. Use the mesh inside it.")
 
 
-def _all_rows(recipe: Recipe | Function, data: Dataset) -> Dataset:
+def _all_rows(recipe: object, data: Dataset) -> Dataset:
     """Texts are always partial, for want of those of pretraining. But these are all the rows of the fine-tuning."""
     if data.partial and not (isinstance(recipe, Recipe) and Members.of(recipe, 0).template.is_language):
         raise InputError(
@@ -271,12 +292,12 @@ def _with_late(layout: Layout, data: Dataset, late: Any) -> Layout:
     return dataclasses.replace(layout, late=tuple(np.unique(layout.hashed(keys)).tolist()))
 
 
-def _checkpoints(path: str | os.PathLike[str] | Checkpoints | None) -> Checkpoints:
+def _checkpoints(path: str | os.PathLike[str] | Checkpoints | None, kind: str) -> Checkpoints:
     if isinstance(path, Checkpoints):
         return path  # the deletion store keeps them in files of its own
     if path is None:
         return Checkpoints(None, {})
-    atomic.require_kind(folder := atomic.folder_at(path), Ensemble.kind)
+    atomic.require_kind(folder := atomic.folder_at(path), kind)
     return Checkpoints(folder)
 
 

@@ -138,6 +138,11 @@ class Placed:
         return sums.reshape(self.layout.shards, self.layout.slices)
 
 
+def differing(first: Names, second: Names) -> list[int]:
+    """The shards whose last names differ."""
+    return [shard for shard, (a, b) in enumerate(zip(first, second, strict=True)) if a[-1] != b[-1]]
+
+
 def name_of(*parts: object) -> str:
     return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:32]
 

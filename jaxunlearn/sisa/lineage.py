@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from jax.sharding import Mesh
@@ -15,17 +15,19 @@ from jaxunlearn.core.errors import StorageError
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.joint.cache import Cache
 from jaxunlearn.sisa.layout import Layout, Names, name_of
-from jaxunlearn.sisa.loops import Loop
 from jaxunlearn.sisa.stages import Members
 
-KIND = "sisa"
+KIND, ESTIMATORS = "sisa", "estimators"
+
+_Maker = TypeVar("_Maker")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Lineage:
+class Lineage(Generic[_Maker]):
     """All that a replay needs besides the rows. Nothing here is computed from an erased row.
 
     Attributes:
+        members: How the shards' models are made: by a recipe, a loop or an estimator.
         made_with: What the fit recorded of its recipe and its setup. See `verification`.
         ancestors: The tokens of the ensembles that this one may replace in its folder; None for any.
         roster: A hash of each of its rows. With it, data from before a request can be brought up to date.
@@ -37,7 +39,7 @@ class Lineage:
         token: Tells it from other ensembles. It is random, as a later one keeps it and `identity` is a hash of rows.
     """
 
-    members: Members | Loop
+    members: _Maker
     layout: Layout
     names: Names
     checkpoints: Checkpoints
@@ -66,14 +68,22 @@ class Lineage:
 
     @property
     def stage_names(self) -> list[str]:
-        """Of its checkpoints. A trainer leaves none, and its names only tell which rows each shard has seen."""
-        return [] if isinstance(self.members, Loop) else list(chain.from_iterable(self.names))
+        """Of its checkpoints. Only a recipe leaves any. Other names just tell which rows each shard has seen."""
+        return list(chain.from_iterable(self.names)) if isinstance(self.members, Members) else []
 
     @property
     def folders(self) -> list[Path]:
         """Those that a commit writes. One that it was only saved in counts for as long as an ensemble is there."""
         own = [] if self.checkpoints.folder is None else [self.checkpoints.folder]
-        return own + [each for each in self.saved_in if each not in own and glance(each).get("kind") == KIND]
+        others = [each for each in self.saved_in if each not in own]
+        return own + [each for each in others if glance(each).get("kind") in (KIND, ESTIMATORS)]
+
+    def claim(self, folder: Path) -> None:
+        """Before a save. The first folder that it is saved in becomes its own."""
+        if folder in (folders := self.folders):
+            self.require_current()
+        elif not folders:
+            self.saved_in[:] = [folder]
 
     def require_current(self, *others: str) -> None:
         """Committing an ensemble that the folder has left behind would bring forgotten rows back.

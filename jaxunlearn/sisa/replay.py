@@ -18,10 +18,12 @@ from jaxunlearn.core.scratch import is_trial
 from jaxunlearn.curvature import ridge
 from jaxunlearn.sisa.combine import stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, write
+from jaxunlearn.sisa.estimators.ensemble import EstimatorEnsemble
+from jaxunlearn.sisa.estimators.fitting import refitted
 from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.joint.fitting import Earlier, Joint
 from jaxunlearn.sisa.joint.tiles import features_digest
-from jaxunlearn.sisa.layout import Names, Placed
+from jaxunlearn.sisa.layout import Placed, differing
 from jaxunlearn.sisa.lineage import Lineage, identity_of
 from jaxunlearn.sisa.loop_checks import repeats, require_read, require_sound, typical
 from jaxunlearn.sisa.loops import Loop
@@ -37,7 +39,7 @@ class Replay:
 
     With the versions and devices of the fit, the result has the bits of a fresh `fit` on the data after the request.
     It uses the seed of the fit, and its mesh unless `ju.unlearn` is given one. `diagnostics` has the "shards", and the
-    "stages" and "steps" that were trained. A trainer function does a shard in one stage, and its steps are not known.
+    "stages" and "steps" that were trained. A trainer function or an estimator does a shard in one stage.
 
     A joint head is solved again, to rounding error, after the features of those shards are renewed. "blocks" is the
     number of shards whose features that took.
@@ -68,20 +70,22 @@ class Replay:
         mesh = context.mesh or known.mesh
         require_unedited(model)
         roots, seen = [own[0] for own in known.names], known.layout.place(change.before)
-        if others := _differing(known.names, seen.names(roots)):
+        if others := differing(known.names, seen.names(roots)):
             raise InputError(
                 f"The ensemble was not trained on these rows with these ids and subjects: shards {listed(others)} "
                 "differ. Pass the data of the fit, or of the last result."
             )
+        commits = self.commit and not is_trial() and model.history.failure is None
+        if isinstance(model, EstimatorEnsemble):
+            return refitted(model, change, context, commits=commits)
         layout = known.layout.with_newcomers(seen, change.after) if self.late and model.slices > 1 else known.layout
         placed = layout.place(change.after).pruned()
-        names, commits = placed.names(roots), self.commit and not is_trial() and model.history.failure is None
-        now = setup(mesh)
+        names, now = placed.names(roots), setup(mesh)
         with failing_together(mesh):
             if commits:
                 known.require_current(identity_of(names))  # the same request again does no harm
 
-        shards, all_names = _differing(known.names, names), list(chain.from_iterable(names))
+        shards, all_names = differing(known.names, names), list(chain.from_iterable(names))
         members, checkpoints = known.members, known.checkpoints.branch(all_names + known.cache_names, trial=not commits)
         joint = None
         if "head" in model.state:
@@ -169,7 +173,3 @@ def _retrained(
     # Nothing is left of the old fit, so this is a new one.
     shard = typical(placed, placed.active.tolist())
     return last, True, require_sound(loop, placed, shard, last[shard])
-
-
-def _differing(first: Names, second: Names) -> list[int]:
-    return [shard for shard, (a, b) in enumerate(zip(first, second, strict=True)) if a[-1] != b[-1]]

@@ -1,0 +1,1 @@
+"""Sharding any scikit-learn estimator: one clone of it is fitted on each shard."""
