@@ -25,7 +25,8 @@ def is_named(value: Any) -> bool:
 
 
 def name_of(code: Any) -> str:
-    return f"{getattr(code, '__module__', None) or 'numpy'}.{code.__name__}"
+    module = getattr(code, "__module__", None) or ("numpy" if isinstance(code, np.ufunc) else "__main__")
+    return f"{module}.{code.__name__}"
 
 
 def held_by(estimator: Any) -> Iterator[Any]:

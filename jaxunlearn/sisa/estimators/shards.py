@@ -58,7 +58,7 @@ class Shard:
 
 def names_of(template: Template, placed: Placed) -> Names:
     """A shard's name changes exactly when something that its fit depends on does."""
-    layout, form = placed.layout, form_of(placed.data, keep_categories=bool(template.foreign))
+    layout, form = placed.layout, form_of(placed.data, keep_categories=template.reads_categories)
     start = name_of(template.digest, template.setup(), form, layout.shards, layout.seed)
     return placed.names([name_of(start, shard) for shard in range(layout.shards)])
 
@@ -99,7 +99,7 @@ def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
     from sklearn.dummy import DummyClassifier
 
     rows, seed = given(placed, shard)
-    x, y = own_inputs(rows, keep_categories=bool(template.foreign)), own_targets(rows)
+    x, y = own_inputs(rows, keep_categories=template.reads_categories), own_targets(rows)
     weights = None if rows.weights is None or (rows.weights == 1).all() else np.array(rows.weights, np.float64)
     weight = float(len(rows) if weights is None else weights.sum())
     labels, codes = np.unique(y, return_inverse=True) if template.classifies else (None, np.zeros(len(y), int))

@@ -44,6 +44,12 @@ class Template:
         return sorted(packages.difference(_LIBRARIES, sys.stdlib_module_names))
 
     @cached_property
+    def reads_categories(self) -> bool:
+        """Whether a column's set of categories may matter to it. scikit-learn's own steps read only the values."""
+        functions = (part.func for part in held_by(self.estimator) if type(part).__name__ == "FunctionTransformer")
+        return bool(self.foreign) or any(function is not None for function in functions)
+
+    @cached_property
     def digest(self) -> str:
         return state_digest(self.estimator)
 
