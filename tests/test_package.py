@@ -91,7 +91,7 @@ MEMBERS = {
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
     "Encoder": "embed export filled network restore width",
     "HeadModel": "classes",
-    "Ensemble": "active member own_rows placement replaced_by route shards slices",
+    "Ensemble": "active member own_rows placement replaced_by route shards slices to_sklearn",
     "FederatedModel": "pruned",
     "Client": "join",
     "Server": "close run",

@@ -30,6 +30,7 @@ from jaxunlearn.sisa.lineage import ESTIMATORS, Lineage
 
 # A forest gives probabilities of 0, whose loss would be infinite.
 _LEAST_PROBABILITY = 1e-45
+_FORM = ("targets", "width", "names", "dtypes", "blanks")
 _NUMPY_NUMBERS = ("int", "uint", "float")
 
 
@@ -41,13 +42,14 @@ class Shards:
         fitted: Those that have rows, in order.
         targets: The columns of y; None if it is flat.
         width: Those of x, if it is a matrix.
-        dtypes: Those of a frame's columns.
+        names, dtypes: Those of its columns, if it is a frame.
         blanks: The constant of each of its revoked ones.
     """
 
     fitted: dict[int, Shard]
     targets: int | None
     width: int | None
+    names: list[Any] | None
     dtypes: list[str]
     blanks: list[Any]
     route: ClassVar[None] = None
@@ -56,11 +58,11 @@ class Shards:
     def of(cls, fitted: Mapping[int, Shard], data: Dataset) -> Self:
         targets, fitted = data.y.shape[1] if data.y.ndim == 2 else None, dict(sorted(fitted.items()))
         if not is_frame(data):
-            return cls(fitted, targets, next(iter(sample_of(data).shape[1:]), None), [], [])
+            return cls(fitted, targets, next(iter(sample_of(data).shape[1:]), None), None, [], [])
         first = frame_of(data, slice(0, 1))
         blanks = [first.iloc[:, at].tolist()[0] for at in data.revoked]
         plain = [value if isinstance(value, str | int | float) else str(value) for value in blanks]
-        return cls(fitted, targets, None, list(map(str, first.dtypes)), plain)
+        return cls(fitted, targets, None, first.columns.tolist(), list(map(str, first.dtypes)), plain)
 
     def __call__(self, *_: Any) -> NoReturn:
         raise UnsupportedError("Estimators run on the host, so JAX cannot trace them. Use .predict(x) outside jit.")
@@ -152,7 +154,7 @@ class EstimatorEnsemble(Ensemble):
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         require_unedited(self)
         known, shards = lineage_of(self), self.forward
-        settings = {name: getattr(shards, name) for name in ("targets", "width", "dtypes", "blanks")}
+        settings: dict[str, Any] = {"form": {name: getattr(shards, name) for name in _FORM}}
         settings |= {"shards": self.shards, "seed": known.layout.seed, "aggregate": self.template.aggregate}
         settings |= {"active": list(self.active), "names": known.names, "identity": known.identity}
         settings |= {"token": known.token, "earlier_sizes": sorted(known.earlier_sizes)}
@@ -187,12 +189,12 @@ class EstimatorEnsemble(Ensemble):
             earlier_sizes=frozenset(settings["earlier_sizes"]),
             loaded=True,
         )
-        shards = Shards(fitted, *(settings[name] for name in ("targets", "width", "dtypes", "blanks")))
+        shards = Shards(fitted, **settings["form"])
         return cast(Self, ensemble_of(lineage, shards).replace(history=history))
 
     @cached_property
     def _served(self) -> Any:
-        shards, names = self.forward, self.history.trained_names[0]
+        shards, names = self.forward, self.forward.names
         estimator = serving.combined(shards.fitted, self.template.aggregate, self.classes, shards.targets)
         if not self.revoked:
             return estimator
@@ -200,7 +202,7 @@ class EstimatorEnsemble(Ensemble):
             assert shards.width is not None
             return serving.blanking_matrix(estimator, shards.width, self.revoked)
         blanks = {names[at]: (value, shards.dtypes[at]) for at, value in zip(self.revoked, shards.blanks, strict=True)}
-        return serving.blanking_frame(estimator, list(names), blanks)
+        return serving.blanking_frame(estimator, names, blanks)
 
     def _answers(self, method: str, x: Any) -> np.ndarray:
         if batches.is_traced(x):
@@ -223,11 +225,11 @@ class EstimatorEnsemble(Ensemble):
         if isinstance(x, str):
             raise InputError("x must be a list of rows, not one text. Pass [text].")
         x = inputs_of(aligned_rows(self, x)) if isinstance(x, Dataset) else x
-        if (names := self.history.trained_names[0]) is None:
+        if (names := self.forward.names) is None:
             if batches.is_sparse(x):
                 return x
             return np.asarray(x) if (texts := raw.as_raw(x)) is None else _listed_rows(texts)
-        return self._frame(x, list(names))
+        return self._frame(x, names)
 
     def _frame(self, x: Any, names: list[Any]) -> Any:
         import pandas as pd

@@ -44,7 +44,7 @@ def verify(original: EstimatorEnsemble, unlearned: Model, change: Change, contex
 def _digests(shards: Shards) -> list[object]:
     """Taken anew, since what a model has noted of itself counts for nothing."""
     own = {at: state_digest(shard.contents) for at, shard in shards.fitted.items()}
-    return [own, shards.targets, shards.blanks]
+    return [own, shards.targets, shards.names, shards.blanks]
 
 
 def _why_unrepeatable(
@@ -60,4 +60,6 @@ def _why_unrepeatable(
     roots = ([own[0] for own in names] for names in (unlearned.lineage.names, names_of(template, after)))
     kept = {state_digest(each.contents) for each in old.values()}
     is_all_new = kept.isdisjoint(state_digest(each.contents) for each in unlearned.forward.fitted.values())
-    return "the request was served with other versions or threads" if next(roots) != next(roots) and is_all_new else None
+    return (
+        "the request was served with other versions or threads" if next(roots) != next(roots) and is_all_new else None
+    )

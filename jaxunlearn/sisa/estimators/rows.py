@@ -37,7 +37,9 @@ def form_of(data: Dataset, *, keep_categories: bool) -> list[Any]:
         dtypes = frame_of(data, slice(0, 1)).dtypes
         x: list[Any] = [(name, str(dtype)) for name, dtype in dtypes.items()]
         sets = [dtype for dtype in dtypes if dtype.name == "category"]
-        x += [(each.ordered, each.categories.tolist() if keep_categories else str(each.categories.dtype)) for each in sets]
+        x += [
+            (each.ordered, each.categories.tolist() if keep_categories else str(each.categories.dtype)) for each in sets
+        ]
     else:
         x = [batches.is_sparse(sample_of(data)), sample_of(data).dtype.name]
     return [x, "text" if data.y.dtype.kind == "U" else data.y.dtype.name, list(data.revoked)]

@@ -9,6 +9,9 @@ import numpy as np
 from jaxunlearn.sisa.combine import Aggregate
 from jaxunlearn.sisa.estimators.shards import Shard
 
+# The logit of a class that a shard has not seen.
+_NEVER = -1e300
+
 
 def combined(shards: Mapping[int, Shard], aggregate: Aggregate, classes: np.ndarray | None, targets: int | None) -> Any:
     """Their weighted mean. `targets` is the number of a regression's, unless y is flat."""
@@ -62,31 +65,37 @@ def blanking_frame(estimator: Any, names: list[Any], blanks: Mapping[Any, tuple[
 
 
 def _over_all(shard: Shard, aggregate: Aggregate, classes: np.ndarray) -> Any:
-    """A classifier whose probabilities have a column for each class: the shard's own, or a 1 for its vote."""
+    """A classifier with a probability for each class: the shard's own, the softmax of its margins, or 1 for its vote."""
+    from sklearn.ensemble import StackingClassifier
     from sklearn.pipeline import Pipeline
     from sklearn.preprocessing import OneHotEncoder
 
     assert shard.labels is not None
-    if aggregate == "probability" and np.array_equal(shard.labels, classes):
-        return shard.estimator
-    own, named = np.asarray(shard.estimator.classes_), [("shard", shard.estimator)]
-    # As a transformer, a vote of one gives that one's probabilities or labels.
-    steps = [("answers", _voting(named, own, "soft" if aggregate == "probability" else "hard", None))]
-    labels = shard.labels
-    if aggregate == "vote":
-        votes = OneHotEncoder(sparse_output=False).set_output(transform="default").fit(own[:, None])
-        steps, labels = [*steps, ("votes", votes)], labels[np.argsort(own)]
-    return Pipeline([*steps, ("classes", _placing(labels, classes))])
+    estimator, named = shard.estimator, [("shard", shard.estimator)]
+    own, places = np.asarray(estimator.classes_), (shard.labels[:, None] == classes).astype(np.float64)
+    # As transformers, a vote of one gives that one's probabilities or labels, and a stack of one its margins.
+    if aggregate == "probability" and hasattr(estimator, "predict_proba"):
+        if np.array_equal(shard.labels, classes):
+            return estimator
+        return Pipeline([("probabilities", _voting(named, own, "soft", None)), ("classes", _layer(places, classes))])
+    if aggregate == "probability" and hasattr(estimator, "decision_function"):
+        margins = _holding(StackingClassifier(named)).set_output(transform="default")
+        margins.classes_, margins.stack_method_ = own, ["decision_function"]
+        layer = _layer(places[1:] if len(own) == 2 else places, classes)
+        layer.out_activation_, layer.intercepts_ = "softmax", [np.where(places.any(axis=0), 0.0, _NEVER)]
+        return Pipeline([("margins", margins), ("classes", layer)])
+    votes = OneHotEncoder(sparse_output=False).set_output(transform="default").fit(own[:, None])
+    layer = _layer(places[np.argsort(own)], classes)
+    return Pipeline([("label", _voting(named, own, "hard", None)), ("vote", votes), ("classes", layer)])
 
 
-def _placing(labels: np.ndarray, classes: np.ndarray) -> Any:
-    """Moves each label's column to its place among the classes. A perceptron is the one classifier that can."""
+def _layer(matrix: np.ndarray, classes: np.ndarray) -> Any:
+    """Its probabilities are its inputs times the matrix. A perceptron is the one classifier that can say so."""
     from sklearn.neural_network import MLPClassifier
 
     layer = MLPClassifier(hidden_layer_sizes=())
-    layer.coefs_, layer.intercepts_ = [(labels[:, None] == classes).astype(np.float64)], [np.zeros(len(classes))]
+    layer.coefs_, layer.intercepts_, layer.n_features_in_ = [matrix], [np.zeros(len(classes))], len(matrix)
     layer.n_layers_, layer.n_outputs_, layer.out_activation_, layer.classes_ = 2, len(classes), "identity", classes
-    layer.n_features_in_ = len(labels)
     return layer
 
 

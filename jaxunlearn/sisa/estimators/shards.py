@@ -116,7 +116,7 @@ def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
         options = {} if keyword is None or weights is None else {keyword: (weights / copies)[at]}
         try:
             estimator.fit(_taken(x, at), targets[at], **options)
-            getattr(estimator, _method(template))(_taken(x, at[:1]))  # neighbours are counted only now
+            estimator.predict(_taken(x, at[:1]))  # neighbours are counted only now
         except (ValueError, IndexError) as error:
             failure = failure or error
         except MemoryError:
@@ -170,10 +170,6 @@ def _add_in_order(estimator: Any) -> None:
     for part in held_by(estimator):
         if isinstance(part, BaseForest):
             part.n_jobs = None
-
-
-def _method(template: Template) -> str:
-    return "predict_proba" if template.aggregate == "probability" else "predict"
 
 
 def _revoked(rows: Dataset) -> set[Any]:

@@ -91,9 +91,12 @@ def _aggregate(estimator: Any, aggregate: Aggregate | None) -> Aggregate:
         )
     choices: list[Aggregate] = ["mean"]
     if is_classifier(estimator):
-        # The mean probability would lose the threshold.
-        has_threshold = any("ThresholdClassifier" in type(part).__name__ for part in held_by(estimator))
-        choices = ["probability", "vote"] if hasattr(estimator, "predict_proba") and not has_threshold else ["vote"]
+        parts = list(held_by(estimator))
+        # The mean probability would lose a threshold, and margins between pairs are no scores for the classes.
+        has_threshold = any("ThresholdClassifier" in type(part).__name__ for part in parts)
+        by_pairs = any(getattr(part, "__dict__", {}).get("decision_function_shape") == "ovo" for part in parts)
+        scores = hasattr(estimator, "predict_proba") or (hasattr(estimator, "decision_function") and not by_pairs)
+        choices = ["probability", "vote"] if scores and not has_threshold else ["vote"]
     require_choice("aggregate", aggregate, (None, *get_args(Aggregate)))
     if aggregate not in (None, *choices):
         raise InputError(f"For this {name}, aggregate must be {' or '.join(map(repr, choices))}, not {aggregate!r}.")
