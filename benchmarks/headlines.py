@@ -190,6 +190,14 @@ def sisa_drebin(result: Any) -> Lines:
         yield Line(name, spread(each["calls"]), "", quality({key: each[key] for key in ("accuracy", "macro_f1")}))
 
 
+def sisa_estimators(result: Any) -> Lines:
+    for task in result["tasks"].values():
+        ours, theirs = (task["seconds"][name] for name in ("request", "one model"))
+        judged = f"{'exact' if task['exact'] else 'NOT exact'}; score {percent(task['score']['sharded'])}"
+        judged += f", one model {percent(task['score']['one model'])}"
+        yield Line(task["title"], duration(ours), f"one model {duration(theirs)}: {times(theirs / ours)}", judged)
+
+
 def influence_refits(result: Any) -> Lines:
     for case in result["cases"]:
         job = f"{case['name']}, {case['shape'][0]:,} × {case['shape'][1]:,}: {case['scores']:,} scores"

@@ -215,6 +215,14 @@ PIECES = (
         )
         for name, words in ((task, f"{task} {options}"), (f"{task}_validation", f"{task} --validation"))
     ),
+    _on_data("sisa_estimators", "sisa", headlines.sisa_estimators, "", ("adult/adult.data", "banking77/train.csv")),
+    _piece(
+        "sisa_estimators_generated",
+        "sisa",
+        headlines.sisa_estimators,
+        "--rows 300 --seeds 1 --repeats 1",
+        module="sisa_estimators",
+    ),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
     _on_data("fine_tuned", "pretrained", headlines.fine_tuned, "", banking77.FILES, needs=(*_MINILM, _SST2)),
     _piece(

@@ -18,7 +18,7 @@ def inputs_of(data: Dataset) -> Any:
 
 
 def own_inputs(data: Dataset, *, keep_categories: bool) -> Any:
-    """A shard's inputs. A column's set of categories comes from all the rows, so it is cut to the shard's if it may be."""
+    """A column's set of categories comes from all the rows, so it is cut to the shard's own, unless it matters."""
     x = inputs_of(data)
     if is_frame(data) and not keep_categories:
         for name in x.select_dtypes("category"):

@@ -65,7 +65,7 @@ def blanking_frame(estimator: Any, names: list[Any], blanks: Mapping[Any, tuple[
 
 
 def _over_all(shard: Shard, aggregate: Aggregate, classes: np.ndarray) -> Any:
-    """A classifier with a probability for each class: the shard's own, the softmax of its margins, or 1 for its vote."""
+    """A classifier of all the classes. It gives the shard's probabilities, its margins' softmax, or its vote."""
     from sklearn.ensemble import StackingClassifier
     from sklearn.pipeline import Pipeline
     from sklearn.preprocessing import OneHotEncoder
