@@ -26,7 +26,7 @@ def export_estimator(estimator: Any) -> np.ndarray:
     """
     import skops.io
 
-    what = type(estimator).__name__
+    what = type(next((part for part in held_by(estimator) if hasattr(part, "fit")), estimator)).__name__
     _require_importable(estimator, what)
     try:
         archive = _canonical(skops.io.dumps(packed(estimator)))

@@ -116,7 +116,7 @@ def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
         options = {} if keyword is None or weights is None else {keyword: (weights / copies)[at]}
         try:
             estimator.fit(_taken(x, at), targets[at], **options)
-            estimator.predict(_taken(x, at[:1]))  # neighbours are counted only now
+            estimator.predict(_taken(x, at[:2]))  # neighbours are counted only now
         except (ValueError, IndexError) as error:
             failure = failure or error
         except MemoryError:
