@@ -42,7 +42,9 @@ def weight_distance(models: Sequence[Model]) -> Figure:
 
     def relative(reference: Model, model: Model) -> float:
         ours, theirs = (jax.tree.leaves(each.params) for each in (model, reference))
-        if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
+        # An ensemble of estimators has only the bytes of digests there.
+        are_bytes = all(getattr(leaf, "dtype", None) == np.uint8 for leaf in theirs)
+        if are_bytes or list(map(np.shape, ours)) != list(map(np.shape, theirs)):
             return np.nan
         gap, size = np.sum([(0, 0), *map(_squares, ours, theirs)], axis=0)
         return np.sqrt(gap / size) if size else np.nan
