@@ -151,7 +151,11 @@ class Erasure:
                 if numbers_rows_otherwise(name, each, positions)
             }
             source = dataclasses.replace(source, numberings=source.numberings | numberings)
-        return dataclasses.replace(settings, ignored=settings.ignored + self._columns, source=source)
+        if source:
+            orders = {name: order for name, order in source.date_orders.items() if name not in self._columns}
+            source = dataclasses.replace(source, date_orders=orders)
+        text = [name for name in settings.text if name not in self._columns]
+        return dataclasses.replace(settings, ignored=settings.ignored + self._columns, source=source, text=text)
 
     def _hashes(self, keys: dict[Any, list[str]], gone: Rows, after: Segments) -> list[str]:
         """Of each erased id, and of each subject whose last row went."""

@@ -17,8 +17,8 @@ from jaxunlearn.tables.reader import read_table
 
 # Of SISA's checkpoints, one for each slice of each shard. Past these, there is at most one for each row.
 _FEW_STAGES, _MOST_STAGES = 64, 5_000
-# A column's share of one network's weights, with its optimiser's state and a copy of both.
-_BYTES_A_COLUMN = 16 * 64 * 4 * 3 * 2
+# An input's share of one network's weights, with its optimiser's state and a copy of both.
+_BYTES_AN_INPUT = 64 * 4 * 3 * 2
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained
     coding = Coding.of(segments.sums, settings)
     encoder = coding.encoder
     if settings.model == "sisa":
-        _require_few_stages(settings.options, len(rows), len(encoder.positions))
+        _require_few_stages(settings.options, len(rows), learner_for(settings).input_width(settings, coding))
     others = {} if settings.id else other_numberings(cells, ignored)
     overlaps = {name: bool((numbers <= cells.positions[-1]).any()) for name, numbers in others.items()}
     settings = dataclasses.replace(settings, source=Source(cells.decimal, overlaps, cells.date_orders))
@@ -89,8 +89,8 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained
     return Step("fit", settings, segments, coding, rows["id"])
 
 
-def _require_few_stages(options: dict[str, int], rows: int, columns: int) -> None:
+def _require_few_stages(options: dict[str, int], rows: int, inputs: int) -> None:
     stages, most = options["shards"] * options["slices"], min(max(rows, _FEW_STAGES), _MOST_STAGES)
     if stages > most:
         raise InputError(f"shards times slices is {stages:,}, over the limit of {most:,} for {rows:,} rows. Use fewer.")
-    require_memory("The shards' networks", options["shards"] * columns * _BYTES_A_COLUMN, "Use fewer shards.")
+    require_memory("The shards' networks", options["shards"] * inputs * _BYTES_AN_INPUT, "Use fewer shards.")

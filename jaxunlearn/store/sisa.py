@@ -18,65 +18,68 @@ from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build
 from jaxunlearn.sisa.checkpoints import Checkpoints
-from jaxunlearn.sisa.combine import Combined, stack_of
 from jaxunlearn.sisa.ensemble import lineage_of
 from jaxunlearn.sisa.layout import Layout, stage_epochs
 from jaxunlearn.sisa.stages import Members
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.difference import Difference, of_bits
-from jaxunlearn.store.network import TableNetwork, compact
+from jaxunlearn.store.network import WIDTH, Inputs, TableNetwork, ranked
+from jaxunlearn.store.ranks import quantiles_of, ranks_among
 from jaxunlearn.store.rows import Rows
 from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.tables.arrow import pc, to_numpy
+from jaxunlearn.tables.texts import HASH_BITS
 from jaxunlearn.training.recipe import Recipe
 
 METHOD = "replay"
 GUARANTEE = BITWISE
 
-_SHARDS, _ENDING = "shards.json", ".npz"
+_SHARDS, _QUANTILES, _ENDING = "shards.json", "quantiles.npy", ".npz"
 
 
 class Trained(NamedTuple):
-    """The shards as one model, and the libraries and the processor that trained them."""
+    """The shards that have rows: the network and the quantiles of each. `setup` is the libraries and the processor."""
 
-    model: Model
+    members: list[Model]
+    quantiles: np.ndarray
     setup: Any
 
 
 def train(
     settings: Settings, segments: Segments, coding: Coding, earlier: tuple[Mapping[str, bytes], Coding] | None
 ) -> dict[str, bytes]:
-    """A file for each checkpoint, and one that says which are the shards' last."""
+    """A file for each checkpoint, one that says which are the shards' last, and one with their quantiles."""
     recipe, options = _recipe_for(settings, coding), settings.options
     known = earlier[0] if earlier is not None and _recipe_for(settings, earlier[1]) is recipe else {}
     like = Members.of(recipe, options["seed"]).template
     held = {name.removesuffix(_ENDING): _unpacked(known[name], like) for name in known if name.endswith(_ENDING)}
     sizes = {name: options[name] for name in ("shards", "slices", "seed")}
-    data = _dataset(settings, segments.rows, coding)
+    data, quantiles = _dataset(settings, segments.rows, coding)
     lineage = lineage_of(ensemble := sisa.fit(recipe, data, **sizes, checkpoints=Checkpoints(None, held)))
     files = {
         name + _ENDING: known.get(name + _ENDING) or _packed(lineage.checkpoints.read(name, like))
         for name in lineage.stage_names
     }
-    shards = {"last": [names[-1] for names in lineage.names], "active": ensemble.active}
-    return files | {_SHARDS: json.dumps(shards | {"setup": lineage.made_with["setup"]}).encode()}
+    shards = {"last": [lineage.names[shard][-1] for shard in ensemble.active], "setup": lineage.made_with["setup"]}
+    np.save(packed := io.BytesIO(), quantiles)
+    return files | {_SHARDS: json.dumps(shards).encode(), _QUANTILES: packed.getvalue()}
 
 
 def load(settings: Settings, coding: Coding, files: Mapping[str, bytes]) -> Trained:
-    shards, like = (
-        json.loads(files[_SHARDS]),
-        Members.of(_recipe_for(settings, coding), settings.options["seed"]).template,
-    )
-    stack = stack_of([_unpacked(files[name + _ENDING], like) for name in shards["last"]])
-    empty = np.isin(np.arange(len(shards["last"])), shards["active"], invert=True).astype(np.float32)
-    state, forward = {"members": stack.state, "empty": empty}, Combined(like.forward, "probability")
-    return Trained(Model(params=stack.params, state=state, loss=like.loss, forward=forward), shards["setup"])
+    shards, recipe = json.loads(files[_SHARDS]), _recipe_for(settings, coding)
+    like = Members.of(recipe, settings.options["seed"]).template
+    members = [_unpacked(files[name + _ENDING], like) for name in shards["last"]]
+    return Trained(members, np.load(io.BytesIO(files[_QUANTILES]), allow_pickle=False), shards["setup"])
 
 
 def outputs(trained: Trained, coding: Coding, features: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """The position of each row's class, and the probabilities."""
-    probabilities = trained.model.probabilities(compact(features, coding.encoder.categories))
+    """The position of each row's class, and the mean of the shards' probabilities."""
+    inputs = Inputs.of(features, coding.encoder.categories)
+    x, total = inputs.unranked, np.zeros((features.num_rows, len(coding.classes or ())))
+    for member, quantiles in zip(trained.members, trained.quantiles, strict=True):
+        total += member.probabilities(ranked(x, ranks_among(inputs.values, quantiles)))
+    probabilities = (total / len(trained.members)).astype(np.float32)
     return probabilities.argmax(axis=1), probabilities
 
 
@@ -87,15 +90,15 @@ def share_retrained(
     options = settings.options
     if _recipe_for(settings, after[1]) is not _recipe_for(settings, before[1]):
         return 1.0
-    layout = Layout(options["shards"], options["slices"], options["seed"])
-    old, new = (layout.place(_dataset(settings, segments.rows, coding)) for segments, coding in (before, after))
+    layout = _layout(settings)
+    old, new = (layout.place(_dataset(settings, segments.rows, coding)[0]) for segments, coding in (before, after))
     changed = np.not_equal(*(np.array(each.names([""] * layout.shards))[:, 1:] for each in (old, new)))
     work = new.sizes.cumsum(axis=1) * stage_epochs(options["epochs"], layout.slices)
     return float(work[changed].sum() / work.sum())
 
 
 def difference(stored: Trained, refitted: Trained) -> Difference | None:
-    return of_bits(*((jax.tree.leaves(each.model), each.setup) for each in (stored, refitted)))
+    return of_bits(*(([each.quantiles, *jax.tree.leaves(each.members)], each.setup) for each in (stored, refitted)))
 
 
 def _packed(member: Model) -> bytes:
@@ -108,14 +111,24 @@ def _unpacked(content: bytes, like: Model) -> Model:
         return jax.tree.unflatten(jax.tree.structure(like), list(arrays.values()))
 
 
+def input_width(settings: Settings, coding: Coding) -> int:
+    """Of a shard's network."""
+    text = HASH_BITS if settings.encoder is None else settings.encoder.width
+    return sum(text if name in settings.text else WIDTH for name in coding.encoder.columns)
+
+
+def _layout(settings: Settings) -> Layout:
+    return Layout(*(settings.options[name] for name in ("shards", "slices", "seed")))
+
+
 def _recipe_for(settings: Settings, coding: Coding) -> Recipe:
-    return _recipe(len(coding.encoder.positions), len(coding.classes or ()), settings.options["epochs"])
+    return _recipe(input_width(settings, coding), len(coding.classes or ()), settings.options["epochs"])
 
 
 @cache
-def _recipe(columns: int, classes: int, epochs: int) -> Recipe:
+def _recipe(inputs: int, classes: int, epochs: int) -> Recipe:
     def network(key: jax.Array) -> Model:
-        return build(TableNetwork, columns, classes, key=key, dtype=np.float32)
+        return build(TableNetwork, inputs, classes, key=key, dtype=np.float32)
 
     return Recipe(network, _optimizer, epochs=epochs, batch_size=64)
 
@@ -124,15 +137,27 @@ def _optimizer(steps: int) -> optax.GradientTransformation:
     return optax.adamw(optax.cosine_decay_schedule(5e-3, steps), weight_decay=0.1)
 
 
-def _dataset(settings: Settings, rows: Rows, coding: Coding) -> Dataset:
-    x, y = compact(rows.features, coding.encoder.categories), coding.targets(rows)
-    subjects = None if settings.subject is None else _hashes(rows["subject"])
+def _dataset(settings: Settings, rows: Rows, coding: Coding) -> tuple[Dataset, np.ndarray]:
+    """The rows, each ranked within its own shard; and the quantiles of each shard that has any rows.
+
+    The ranks are among the values that name a checkpoint, so one is trained again whenever its ranks change.
+    """
+    inputs, y = Inputs.of(rows.features, coding.encoder.categories), coding.targets(rows)
+    x, subjects = inputs.unranked, None if settings.subject is None else _hashes(rows["subject"])
     if settings.id is not None:
         ids = _hashes(rows["id"])
     else:
         # Row numbers would differ in a table without the erased rows, and a row's id decides its place and order.
-        ids = _distinct(hash_rows(x) + hash_rows(y, "y") + (np.uint64(0) if subjects is None else subjects))
-    return Dataset(x, y, ids=ids.view(np.int64), subjects=None if subjects is None else subjects.view(np.int64))
+        contents = hash_rows(x | {"sizes": np.nan_to_num(inputs.values)} if "sizes" in x else x) + hash_rows(y, "y")
+        ids = _distinct(contents + (np.uint64(0) if subjects is None else subjects))
+    names = {"ids": ids.view(np.int64), "subjects": None if subjects is None else subjects.view(np.int64)}
+    placed = _layout(settings).place(Dataset(y[:, None], y, **names))
+    ranks, quantiles = np.zeros(inputs.values.shape, np.float32), []
+    for shard in placed.active:
+        values = inputs.values[own := np.flatnonzero(placed.shards == shard)]
+        quantiles.append(quantiles_of(values, placed.slices[own]))
+        ranks[own] = ranks_among(values, quantiles[-1])
+    return Dataset(ranked(x, ranks), y, **names), np.stack(quantiles)
 
 
 def _hashes(keys: Any) -> np.ndarray:

@@ -1,6 +1,8 @@
+import operator
 import re
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +13,7 @@ from sklearn.linear_model import Ridge
 import jaxunlearn as ju
 from jaxunlearn.cli import main
 from jaxunlearn.pretrained.encoder import Encoder
-from jaxunlearn.store import pinned
+from jaxunlearn.store import opening, pinned
 from jaxunlearn.tables import texts
 from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
 from tests.store.tables import found_in
@@ -151,3 +153,37 @@ def test_the_command_says_what_is_amiss(flags, message, tmp_path, capsys):
     assert main(["fit", str(tmp_path / "t.csv"), "--store", str(tmp_path / "store"), *roles, *flags]) == 2
     assert re.search(message, capsys.readouterr().err)
     assert not (tmp_path / "store").exists()
+
+
+def large_and_close(count, seed):
+    """Each of four causes, on its own, makes a row urgent."""
+    rng = np.random.default_rng(seed)
+    cause, small = rng.integers(0, 8, count), rng.integers(0, 15, (3, count))
+    small += 15 * (cause == np.arange(3)[:, None])
+    columns = {"year": 1995 + small[0], "serial": 1e9 + small[1] / 8}
+    columns["seen"] = pd.Timestamp("2024-05-01") + pd.to_timedelta(small[2], "s")
+    columns["note"] = [f"{'退款' if each == 3 else '谢谢'} order{rng.integers(9)}" for each in cause]
+    return pd.DataFrame(columns | {"customer": [f"C{at}" for at in range(count)], "urgent": cause < 4})
+
+
+def test_sisa_learns_from_large_close_numbers_and_words_and_keeps_its_shards_apart(tmp_path):
+    rows, later = large_and_close(900, 0), large_and_close(400, 1)
+    rows.loc[7, ["serial", "note"]] = 987654321.125, RARE
+    options = {"target": "urgent", "subject": "customer", "text": ["note"], "model": "sisa", "shards": 3, "epochs": 40}
+    store = ju.store.fit(rows, tmp_path / "store", **options)
+    assert np.mean((store.predict(later).predicted == "true") == later["urgent"]) > 0.95
+
+    def shards():
+        trained = opening.read(store.folder, lambda now: now.model)
+        return [
+            [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(each)] for each in zip(*trained[:2], strict=True)
+        ]
+
+    before, traces = shards(), [RARE, "987654321.125"]
+    assert found_in(store.folder, traces) == traces
+    store.forget(subjects=["C7"])
+    assert sum(map(operator.ne, before, shards())) == 1
+    assert not found_in(store.folder, traces)
+    fresh = ju.store.fit(rows.drop(7)[::-1], tmp_path / "fresh", **options)
+    np.testing.assert_array_equal(store.predict(later).probabilities, fresh.predict(later).probabilities)
+    assert store.verify(replay=True) == []
