@@ -113,5 +113,5 @@ def _standard(values: np.ndarray) -> np.ndarray:
 
 
 def _rarity(classes: int) -> np.ndarray:
-    """The last class is about a sixth as common as the first."""
+    """The last class is about a tenth as common as the first."""
     return np.linspace(0, 3.5, classes)
