@@ -14,12 +14,11 @@ from jaxunlearn.core.history import stamped
 from jaxunlearn.core.models.model import aligned_rows
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.curvature.convex import losses
-from jaxunlearn.curvature.convex.costs import Costs
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, minimise
+from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, cached, minimise
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
 from jaxunlearn.linear.class_weights import ClassWeights
 from jaxunlearn.linear.model import (
@@ -181,10 +180,9 @@ def plain_start(model: LinearModel, data: Dataset) -> np.ndarray:
 
 
 def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BYTES) -> LinearModel:
-    """With its inverse Hessian; or, if that is too large, with a softmax's blocks."""
+    """With its inverse Hessian; or, if that is too large, with a softmax's blocks or the head of sparse rows."""
     if hessian_bytes(objective, theta_of(model)) > max_bytes:
-        wanted = Costs.of(objective, theta_of(model)).blocks
-        return model.replace(inverse=Inverse.of_blocks(objective, theta_of(model))) if wanted else model
+        return model.replace(inverse=cached(objective, theta_of(model)))
     inverse = Inverse.at(objective, theta_of(model))
     return model.replace(inverse=inverse and dataclasses.replace(inverse, built_from=hessian_key(model)))
 

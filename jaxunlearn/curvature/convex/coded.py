@@ -15,6 +15,7 @@ import numpy as np
 import scipy
 
 from jaxunlearn.core.spans import spans
+from jaxunlearn.curvature.convex.compensated import by_short_runs
 from jaxunlearn.curvature.convex.threads import on_threads
 
 # A joint code fits a byte, and a table of two of them stays in the cache.
@@ -157,7 +158,7 @@ class CodedRows:
         Rows that are alike have equal terms, which a running sum would round the same way each time.
         """
         total, numbers = np.zeros((len(factors), self.slots), np.complex128), self.numbers[:, span]
-        total.real[:, : len(numbers)] = _by_short_runs(factors, numbers)
+        total.real[:, : len(numbers)] = by_short_runs(factors, numbers)
         if not self.joints:
             return total.real
         # Rounded to the last bit of a power of two above their total size, the terms add up with no error. What that
@@ -221,12 +222,3 @@ class CodedRows:
         matrix.eliminate_zeros()
         matrix.sort_indices()
         return matrix
-
-
-def _by_short_runs(factors: np.ndarray, numbers: np.ndarray, run: int = 256) -> np.ndarray:
-    """factors @ numbersᵀ, where no running sum is long enough for its rounding errors to pile up."""
-    runs, left = divmod(numbers.shape[1], run)
-    first, second = (each[:, left:].reshape(len(each), runs, run) for each in (factors, numbers))
-    sums = first.transpose(1, 0, 2) @ second.transpose(1, 2, 0)
-    # NumPy sums pairwise only along a contiguous axis.
-    return np.ascontiguousarray(sums.transpose(1, 2, 0)).sum(axis=2) + factors[:, :left] @ numbers[:, :left].T

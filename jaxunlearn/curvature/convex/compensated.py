@@ -57,3 +57,12 @@ def _halves(values: np.ndarray) -> Wide:
     scaled = values * (2.0**27 + 1)
     high = scaled - (scaled - values)
     return Wide(high, values - high)
+
+
+def by_short_runs(factors: np.ndarray, numbers: np.ndarray, run: int = 256) -> np.ndarray:
+    """factors @ numbersᵀ, where no running sum is long enough for its rounding errors to pile up."""
+    runs, left = divmod(numbers.shape[1], run)
+    first, second = (each[:, left:].reshape(len(each), runs, run) for each in (factors, numbers))
+    sums = first.transpose(1, 0, 2) @ second.transpose(1, 2, 0)
+    # NumPy sums pairwise only along a contiguous axis.
+    return np.ascontiguousarray(sums.transpose(1, 2, 0)).sum(axis=2) + factors[:, :left] @ numbers[:, :left].T

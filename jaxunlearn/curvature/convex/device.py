@@ -36,6 +36,10 @@ class DevicePart(NamedTuple):
     weights: Any
     host: Any
 
+    @property
+    def entries(self) -> int:
+        return 0 if self.host is None else int(self.host.nnz)
+
     def operations(self, outputs: int) -> tuple[float, float]:
         rows = len(self.weights)
         if self.host is not None:

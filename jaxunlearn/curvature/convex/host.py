@@ -33,8 +33,8 @@ class HostPart:
         return np.broadcast_to(1.0, len(self.block))
 
     @property
-    def host(self) -> None:
-        return None
+    def entries(self) -> int:
+        return 0
 
     def operations(self, outputs: int) -> tuple[float, float]:
         numbers, joints, rows = len(self.block.places), len(self.block.joints), len(self.block)

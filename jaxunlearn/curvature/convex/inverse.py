@@ -96,6 +96,34 @@ class Inverse:
         mixed = Inverse(placed, live, live, blocks_at=blocks_at, condition=self.condition)
         return mixed.restricted(self.live)
 
+    def moved(self, places: np.ndarray, live: np.ndarray) -> "Inverse":
+        """Carried over to other columns, after which it is only an approximation.
+
+        Args:
+            places: For each column of θ, its new position, or −1 if it has gone.
+            live: Which of the new columns are live.
+        """
+        if np.array_equal(places, np.arange(len(live))):
+            return self.restricted(live)
+        matrices, outputs = np.asarray(self.matrices), self.matrices.shape[1] // len(places)
+        kept, size = np.tile(places >= 0, outputs), outputs * len(live)
+        gone = matrices[:, ~kept]
+        targets = (places + len(live) * np.arange(outputs)[:, None]).ravel()[kept]
+        moved = np.zeros((len(matrices), size, size))
+        # A new column is rare, so it is taken to have as little curvature as any other coefficient.
+        variances = np.einsum("bii->bi", matrices).reshape(-1, len(places))
+        np.einsum("bii->bi", moved)[:] = variances[:, : max(len(places) - 1, 1)].max()
+        with one_blas_thread():
+            taken = gone[:, :, kept].mT @ np.linalg.solve(gone[:, :, ~kept], gone[:, :, kept])
+        moved[:, targets[:, None], targets] = matrices[:, kept][:, :, kept] - taken
+        built_live, blocks_at = np.ones(len(live), bool), None
+        built_live[places[places >= 0]] = self.built_live[places >= 0]
+        if self.blocks_at is not None:
+            blocks_at = np.zeros((len(self.blocks_at), len(live)))
+            blocks_at[:, places[places >= 0]] = self.blocks_at[:, places >= 0]
+        placed = self.matrices.__array_namespace__().asarray(moved)
+        return Inverse(placed, built_live, built_live, blocks_at=blocks_at, condition=self.condition).restricted(live)
+
     def __call__(self, gradient: np.ndarray, *, roughly: bool = False) -> np.ndarray:
         vectors = (gradient * self.live).reshape(self.matrices.shape[:2])
         if roughly and self.rough is not None:

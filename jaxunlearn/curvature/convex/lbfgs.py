@@ -1,8 +1,8 @@
 """L-BFGS, preconditioned with the best curvature at hand, until the gradient is no larger than its rounding error.
 
 A stale inverse Hessian is a poor step (repeating it can diverge) but a very good preconditioner. Without one, a
-softmax's blocks or the Hessian's diagonal serve, and truncated Newton steps finish. Once the steps have cost as much as
-the exact curvature would, that is computed instead.
+softmax's blocks, the head of wide sparse rows or the Hessian's diagonal serve, and truncated Newton steps finish. Once
+the steps have cost as much as the exact curvature would, that is computed instead.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from jaxunlearn.core.errors import SolverError
 from jaxunlearn.curvature.convex.bounds import EPSILON, norm
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.head import HeadInverse
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.truncated import close_in, last_step
 from jaxunlearn.curvature.convex.walk import NEAR, Point, Preconditioner, Walk, dot
@@ -59,7 +60,7 @@ class Lbfgs(Walk):
             if not exact and self._is_outworn and sizes and sizes[-1] > NEAR:
                 self.inverse, sizes = None, deque(maxlen=5)
             crude = not exact and self._is_crude
-            if crude and self._blocks_are_due() and (blocks := Inverse.of_blocks(objective, self.point.theta)):
+            if crude and self._blocks_are_due() and (blocks := self._new_blocks()):
                 self.inverse, work.hessians = blocks, work.hessians + 1
                 precondition = self._first_preconditioner()
             if crude and patience >= _SPARE and sizes and sizes[-1] < _SHORT:
@@ -134,6 +135,12 @@ class Lbfgs(Walk):
         if self.inverse is None:
             return bool(theta.any())
         return self.inverse.blocks_at is not None and norm(theta - self.inverse.blocks_at) > _FAR * norm(theta)
+
+    def _new_blocks(self) -> Inverse | None:
+        if not self.costs.head:
+            return Inverse.of_blocks(self.objective, self.point.theta)
+        lasting = isinstance(self.inverse, HeadInverse) and self.inverse.lasting
+        return HeadInverse.of(self.objective, self.point.theta, lasting=lasting)
 
     def _first_preconditioner(self) -> Preconditioner:
         self._pairs.clear()

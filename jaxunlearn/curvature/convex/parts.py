@@ -10,10 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import scipy
 
+from jaxunlearn.core.spans import spans
 from jaxunlearn.curvature.convex.losses import LossTerms, signs_of, softmax
 
 # While no output moves by more than this, a smooth loss keeps its curvature to within a few thousandths.
 REACH = 1e-3
+# A column in more than this share of the rows is multiplied more quickly as a dense one, in blocks of so many values.
+_COMMON_SHARE, _BLOCK_VALUES = 1 / 16, 1 << 20
 
 
 class Form(NamedTuple):
@@ -57,8 +60,8 @@ class Part(Protocol):
     def weights(self) -> Any: ...
 
     @property
-    def host(self) -> Any:
-        """The rows as a SciPy matrix, if they are held as a sparse one; otherwise None."""
+    def entries(self) -> int:
+        """The values that are stored, if the rows are held as a sparse matrix; otherwise 0."""
 
     def operations(self, outputs: int) -> tuple[float, float]:
         """What a pass costs, and what one Gram matrix does. The unit is what a pass spends on one dense entry."""
@@ -123,5 +126,20 @@ def add_grams(form: Form, gram: Callable[[np.ndarray], np.ndarray], curvature: n
 
 def sparse_gram(x: Any, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """What `add_grams` needs, for a CSR matrix. Factors past its last row are padding."""
-    transposed, rows = x.T.tocsr(), x.shape[0]
-    return lambda factors: (transposed @ (scipy.sparse.diags_array(weights[:rows] * factors[:rows]) @ x)).toarray()
+    rows = x.shape[0]
+    is_common = np.bincount(x.indices, minlength=x.shape[1]) > _COMMON_SHARE * rows
+    common, rare = x[:, np.flatnonzero(is_common)], x[:, np.flatnonzero(~is_common)]
+    transposed, order = rare.T.tocsr(), np.argsort(np.argsort(~is_common, kind="stable"))
+
+    def gram(factors: np.ndarray) -> np.ndarray:
+        factors = weights[:rows] * factors[:rows]
+        corner, edge = np.zeros((common.shape[1],) * 2), np.zeros((rare.shape[1], common.shape[1]))
+        for span in spans(rows, max(1, _BLOCK_VALUES // max(common.shape[1], 1))):
+            block = common[span].toarray()
+            weighted = block * factors[span, None]
+            corner += block.T @ weighted
+            edge += rare[span].T @ weighted
+        rest = (transposed @ (scipy.sparse.diags_array(factors) @ rare)).toarray()
+        return np.block([[corner, edge.T], [edge, rest]]).take(order, axis=0).take(order, axis=1)
+
+    return gram

@@ -11,6 +11,7 @@ import numpy as np
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.curvature.convex.bounds import distances, norm
 from jaxunlearn.curvature.convex.costs import Costs
+from jaxunlearn.curvature.convex.head import HeadInverse
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.lbfgs import Lbfgs
 from jaxunlearn.curvature.convex.objective import Objective
@@ -74,6 +75,17 @@ def minimise(
     refined, distance = refine(objective, found.theta, work, max_steps, matrix_free=matrix_free)
     error = _relative(distance, refined)
     return found._replace(theta=refined, error=error) if error < found.error else found
+
+
+@np.errstate(all="ignore")
+def cached(objective: Objective, theta: np.ndarray) -> Inverse | None:
+    """The curvature that is best kept to steer later solves near `theta`."""
+    costs = Costs.of(objective, theta)
+    if costs.head:
+        return HeadInverse.of(objective, theta, lasting=True)
+    if costs.hessian is not None and not (costs.blocks and costs.beyond):
+        return Inverse.at(objective, theta)
+    return Inverse.of_blocks(objective, theta) if costs.blocks else None
 
 
 def aimed_at(objective: Objective, theta: np.ndarray, tolerance: float = PROMISED) -> float:

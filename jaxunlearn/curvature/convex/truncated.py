@@ -79,4 +79,4 @@ def _solve(
 
 def _suits_float32(objective: Objective) -> bool:
     """It halves the time of dense products with many outputs, which are bound by arithmetic."""
-    return objective.form.coupled and objective.parts[0].host is None and 1e-6 < np.max(objective.extent) < 1e6
+    return objective.form.coupled and not objective.parts[0].entries and 1e-6 < np.max(objective.extent) < 1e6
