@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from jaxunlearn.core.errors import InputError, StorageError, UnlearningError
 from jaxunlearn.pretrained.encoder import Encoder, checkpoint_folder, load
 from jaxunlearn.pretrained.text.backbone import TextBackbone
 from jaxunlearn.store.settings import Pin
+
+_FEW_TEXTS = 200
 
 
 def pin(name_or_folder: Any) -> Pin:
@@ -42,7 +45,7 @@ def embedded(texts: list[str], pinned: Pin) -> np.ndarray:
             f"The encoder {pinned.name} has changed since the store was fitted, so its features would not be those "
             f"that the model knows. Restore its files in {folder}. Erasures do not need it."
         )
-    return encoder.embed(texts)
+    return encoder.embed(texts, progress=len(texts) > _FEW_TEXTS and sys.stderr is not None and sys.stderr.isatty())
 
 
 def _state(folder: Path) -> tuple[Any, ...]:

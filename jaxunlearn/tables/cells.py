@@ -248,10 +248,15 @@ class Cells:
         self.refuse_errors(name, besides=column.marker)
         digits = present & matches(column.text, r"(?s).*\pN.*")
         days = present & dates.are_days(column.text) if digits.any() else digits
-        if 2 * days.sum() <= present.sum():
+        if 2 * days.sum() < present.sum():
             self._refuse_free_text(name, present)
-        if not days.any() and column.numeric[present].any():
-            return self.numbers(name)
+            if column.numeric[present].any():
+                return self.numbers(name)
+            if days.any():
+                advice = "If they stand for missing dates, list them under missing; else list the column under"
+                raise self._fault(
+                    name, days, f"is a date, but most other values are not. {advice} categorical or drop."
+                )
         all_digits = digits[present].all()
         if all_digits and dates.are_times(column.text)[present].all():
             return self.times(name)

@@ -12,10 +12,25 @@ Order: TypeAlias = Literal["dmy", "mdy"]
 # From some values, and what is wrong with them, to the error that names the first row with one.
 Fault: TypeAlias = Callable[[np.ndarray, str], Exception]
 
-_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
-_NAME = "(?P<name>" + "|".join(f"{each[:3]}(?:{each[3:]})?" for each in _MONTHS) + r"|sept)\.?"
+# In English, German, French, Spanish, Italian, Portuguese and Dutch. No name or abbreviation means two months.
+_NAMES = (
+    "jan january januar jänner janvier janv enero ene gennaio gen janeiro januari",
+    "feb february februar février févr fév febrero febbraio fevereiro fev februari",
+    "mar march märz mär mrz mars marzo março maart mrt",
+    "apr april avril avr abril abr aprile",
+    "may mai mayo maggio mag maio mei",
+    "jun june juni juin junio giugno giu junho",
+    "jul july juli juillet juil julio luglio lug julho",
+    "aug august août agosto ago augustus",
+    "sep sept september septembre septiembre settembre set setembro",
+    "oct october oktober okt octobre octubre ottobre ott outubro out",
+    "nov november novembre noviembre novembro",
+    "dec december dezember dez décembre déc diciembre dic dicembre dezembro",
+)
+_MONTHS = {name: month for month, names in enumerate(_NAMES, 1) for name in names.split()}
+_NAME = rf"(?P<name>{'|'.join(_MONTHS)})\.?"
 _WEEKDAY = r"(?:(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\.?,? )?"
-_DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<year>\d{4})"
+_DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|er)?", r"(?P<year>\d{4})"
 _SECONDS = r"(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})\d*)?)?"
 _CLOCK = rf"(?P<hour>\d\d?):(?P<minute>\d\d){_SECONDS}(?: ?(?P<half>[ap])\.?m\.?)?"
 # A name such as CST or IST stands for several zones.
@@ -24,7 +39,7 @@ _TIME = rf"(?:(?:t|,? |:|, at | at ){_CLOCK}{_ZONE})?"
 _DAYS = (
     rf"{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}{_TIME}",
     rf"{_WEEKDAY}(?P<first>\d\d?)(?:[-/]|\. ?)(?P<next>\d\d?)(?:[-/]|\. ?){_YEAR}{_TIME}",
-    rf"{_WEEKDAY}{_DAY}(?:[-/. ]|\. | of )?{_NAME}(?:[-/]|,? )?{_YEAR}{_TIME}",
+    rf"{_WEEKDAY}{_DAY}(?:[-/. ]|\. | of | de )?{_NAME}(?:[-/]|,? | de )?{_YEAR}{_TIME}",
     rf"{_WEEKDAY}{_NAME}[-/ ]{_DAY}(?:[-/,]|,? ){_YEAR}{_TIME}",
     rf"{_YEAR}[-/ ]{_NAME}[-/ ]{_DAY}{_TIME}",
     rf"{_WEEKDAY}{_NAME} {_DAY} {_CLOCK}{_ZONE} {_YEAR}",
@@ -116,7 +131,7 @@ class _Parts:
 
 def _number(name: str, values: Any) -> np.ndarray:
     if name == "name":
-        return positions_in(pc.utf8_slice_codeunits(values, 0, 3), ["", *(each[:3] for each in _MONTHS)])
+        return np.array(list(_MONTHS.values()))[positions_in(values, _MONTHS)]
     if name in ("half", "sign"):
         return positions_in(values, "ap" if name == "half" else "+-")
     if name == "fraction":
@@ -196,7 +211,7 @@ def _fit(text: Any, patterns: Any) -> np.ndarray:
 
 def _plain(text: Any) -> Any:
     if to_numpy(pc.match_substring_regex(text, "[^ -~]|  "), bool).any():
-        text = pc.replace_substring_regex(text, r"[\s\pZ]+", " ")
+        return pc.utf8_lower(pc.utf8_normalize(pc.replace_substring_regex(text, r"[\s\pZ]+", " "), "NFC"))
     return pc.ascii_lower(text)
 
 

@@ -57,6 +57,12 @@ def test_the_types_of_every_format(tmp_path):
     assert read(pa.array([day], pa.date64())) == read(["2nd of January 2020"]) == [datetime.datetime(2020, 1, 2)]
 
 
+def test_the_months_of_other_languages():
+    spelt = ["1. MÄRZ 2021", "1. Ma\u0308rz 2021", "1er mars 2021", "1 de marzo de 2021", "1 mrt. 2021"]
+    assert read(spelt) == [datetime.datetime(2021, 3, 1)] * 5
+    assert [each.month for each in read(["3 juin 2021", "3 juil. 2021", "3 out 2021", "3 ago 2021"])] == [6, 7, 10, 8]
+
+
 def test_times_of_day_and_periods():
     times = [datetime.time(0, 5), datetime.time(12, 30, 15), datetime.time(23, 0)]
     assert read(times) == read(["12:05 am", "12:30:15 P.M.", "23:00"]) == times
@@ -97,6 +103,8 @@ def test_what_settles_the_order(values, options, month):
         (["25:00"], {}, "does not exist"),
         (["2021-01-01 10:00 CST"], {}, "offset"),
         (["2021-01-01", "unknown"], {}, "row 2.*under missing"),
+        (["1.5", "2021-01-05", "2.5"], {}, "row 2.*not a number"),
+        (["never", "2021-01-05", "soon"], {}, "row 2.*most other values are not"),
         (["2021-01-01", "44197"], {}, "row 2.*not a date"),
     ],
 )
