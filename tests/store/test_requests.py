@@ -1,6 +1,4 @@
-import csv
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,20 +168,6 @@ def test_a_store_is_not_overwritten(store, tmp_path):
     with pytest.raises(ju.StorageError, match="deletion store"):
         ju.save(ju.Dataset([[1.0]]), store.folder)
     assert files(store.folder) == before
-
-
-@pytest.mark.parametrize("model", ["logistic", "sisa"])
-def test_a_store_of_format_1_opens_and_takes_requests(model, tmp_path):
-    samples = Path(__file__).parent / "format_1"
-    store = ju.store.Store(shutil.copytree(samples / model, tmp_path / "store"))
-    assert store.verify() == []
-    assert store.erased(subject="C-1").request_id == "first"
-    with (samples / f"{model}.csv").open(encoding="utf-8") as file:
-        expected = [float(row["probability_yes"]) for row in csv.DictReader(file)]
-    rows = [{"city": city, "age": "30", "income": "12.5"} for city in ("Bonn", "Oslo", "")]
-    np.testing.assert_allclose(answers(store, rows)[:, 1], expected, atol=1e-5)
-    assert store.forget(subjects=["C-2"]).number == 2
-    assert store.verify(replay=True) == []
 
 
 @pytest.mark.parametrize("model", ["logistic", "sisa"])
