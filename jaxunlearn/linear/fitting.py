@@ -80,17 +80,6 @@ def fit(
     return with_cache(model, objective) if cache else model
 
 
-@in_float64
-def fit_from(data: Dataset, loss: str, l2: float, start: np.ndarray | None = None) -> LinearModel:
-    """`fit` from earlier weights (coefficients, then intercept), of which the result keeps nothing."""
-    model = untrained(data, loss, float(l2), 0.0)
-    objective = objective_of(model, data, design_of(model, data, inherit=False))
-    # Weights that were fitted to an extreme value can be a worse start than none.
-    if start is None or not objective(start)[0] < objective(theta_of(model))[0]:
-        start = theta_of(model)
-    return _at_minimum(model, minimise(objective, start))
-
-
 def _at_minimum(model: LinearModel, minimum: Minimum) -> LinearModel:
     if minimum.guarantee(PROMISED) is None:
         raise SolverError(

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,14 @@ from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.curvature.convex.solver import PROMISED
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.difference import Difference
-from jaxunlearn.store.optimum import optimum, shape_of
+from jaxunlearn.store.objective import shape_of
+from jaxunlearn.store.optimum import optimum
+from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.settings import Settings
-
-if TYPE_CHECKING:
-    from jaxunlearn.store.segments import Segments
 
 METHOD = "newton"
 GUARANTEE = Guarantee("exact", tolerance=PROMISED)
-WEIGHTS = "weights.npy"
+_WEIGHTS = "weights.npy"
 
 
 class Linear(NamedTuple):
@@ -33,7 +32,7 @@ class Linear(NamedTuple):
 
 
 def train(
-    settings: Settings, segments: "Segments", coding: Coding, earlier: tuple[Mapping[str, bytes], Coding] | None
+    settings: Settings, segments: Segments, coding: Coding, earlier: tuple[Mapping[str, bytes], Coding] | None
 ) -> dict[str, bytes]:
     """`earlier` is the files and the preprocessing of the model before this one."""
     start = earlier and (load(settings, earlier[1], earlier[0]).theta, earlier[1])
@@ -42,13 +41,13 @@ def train(
 
 def files_of(theta: np.ndarray) -> dict[str, bytes]:
     np.save(file := io.BytesIO(), np.ascontiguousarray(theta, "<f8"), allow_pickle=False)
-    return {WEIGHTS: file.getvalue()}
+    return {_WEIGHTS: file.getvalue()}
 
 
 def load(settings: Settings, coding: Coding, files: Mapping[str, bytes]) -> Linear:
-    problem = f"The store's {WEIGHTS} is not a float64 array of shape {shape_of(coding)}. Restore a backup."
+    problem = f"The store's {_WEIGHTS} is not a float64 array of shape {shape_of(coding)}. Restore a backup."
     try:
-        theta = np.lib.format.read_array(io.BytesIO(files[WEIGHTS]), allow_pickle=False)
+        theta = np.lib.format.read_array(io.BytesIO(files[_WEIGHTS]), allow_pickle=False)
     except (KeyError, ValueError, MemoryError) as error:
         raise StorageError(problem) from error
     if theta.shape != shape_of(coding) or theta.dtype != "<f8":
@@ -59,7 +58,7 @@ def load(settings: Settings, coding: Coding, files: Mapping[str, bytes]) -> Line
 def outputs(model: Linear, coding: Coding, features: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """Each row's value or the position of its class, and the probabilities if the model has any."""
     encoder = coding.encoder
-    x = encoder.encode(features, sparse=encoder.width > 3 * len(encoder.positions))
+    x = encoder.encode(features, sparse=encoder.width > 3 * (len(encoder.positions) + sum(encoder.embeddings.values())))
     z = x @ model.theta[:, :-1].T + model.theta[:, -1]
     if coding.classes is None:
         return z[:, 0], None
@@ -72,7 +71,7 @@ def outputs(model: Linear, coding: Coding, features: Any) -> tuple[np.ndarray, n
 
 
 def share_retrained(
-    settings: Settings, before: tuple["Segments", Coding], after: tuple["Segments", Coding]
+    settings: Settings, before: tuple[Segments, Coding], after: tuple[Segments, Coding]
 ) -> float | None:
     """None, as nothing is trained from scratch."""
 

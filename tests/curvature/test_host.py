@@ -14,8 +14,8 @@ from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import Form
 
 EPSILON = np.finfo(float).eps
-# Each entry is a column: 0 for a number, and otherwise its count of categories.
-LAYOUTS = [(0, 3, 0, 40, 1, 2, 9), (255, 256, 4), (0, 0, 0), (5,)]
+# How many numbers there are, and how many categories in each other column.
+LAYOUTS = [(2, (3, 40, 1, 2, 9)), (0, (255, 256, 4)), (3, ()), (0, (5,))]
 LOSSES = [("logistic", 1), ("logistic", 3), ("squared", 1), ("squared_hinge", 1), ("squared_hinge", 4)]
 
 
@@ -27,19 +27,12 @@ def many_chunks_on_threads(monkeypatch):
 
 def table(layout, rows, rng):
     """The block, and the same rows as a matrix that ends with ones."""
-    columns, numbers, categories, end = [], {}, {}, 0
-    for size in layout:
-        place = range(end, end := end + max(size, 1))
-        if size:
-            categories[place] = rng.integers(-1, size, rows)
-            columns.append(categories[place][:, None] == np.arange(size))
-        else:
-            numbers[place.start] = rng.normal(size=rows)
-            columns.append(numbers[place.start])
-    block = CodedRows.empty(rows, list(numbers), list(categories))
-    block.numbers[:] = np.reshape(list(numbers.values()), (-1, rows))
-    block.put(slice(0, rows), categories)
-    return block, np.column_stack([*columns, np.ones(rows)])
+    count, sizes = layout
+    block, codes = CodedRows.empty(rows, count, sizes), [rng.integers(-1, size, rows) for size in sizes]
+    block.numbers[:] = rng.normal(size=(count, rows))
+    block.put(slice(0, rows), codes)
+    one_hot = [each[:, None] == np.arange(size) for each, size in zip(codes, sizes, strict=True)]
+    return block, np.column_stack([block.numbers.T, *one_hot, np.ones(rows)])
 
 
 def objective_on(block, targets, loss, outputs):
@@ -104,9 +97,9 @@ def test_every_sum_is_that_of_the_one_hot_matrix(layout, loss, outputs):
 def test_a_long_sum_of_equal_terms_keeps_within_the_error_that_the_proof_allows(monkeypatch):
     monkeypatch.setattr(coded, "CHUNK_ROWS", 1 << 15)
     rows = 200_001
-    block, y = CodedRows.empty(rows, [0], [range(1, 2)]), np.where(np.arange(rows) < rows // 3, 0.1, -0.7)
+    block, y = CodedRows.empty(rows, 1, [1]), np.where(np.arange(rows) < rows // 3, 0.1, -0.7)
     block.numbers[:] = 1
-    block.put(slice(0, rows), {range(1, 2): np.zeros(rows, int)})
+    block.put(slice(0, rows), [np.zeros(rows, int)])
     gradient = objective_on(block, y, "squared", 1).loss(np.zeros((1, 3)))[1]
     assert np.abs(gradient + math.fsum(y)).max() <= 2 * EPSILON * np.abs(y).sum()
 

@@ -7,7 +7,7 @@ of each joint code, so its cost follows the number of codes and not the number o
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -27,7 +27,7 @@ _CHUNK_VALUES = 1 << 20
 class Joint(NamedTuple):
     """
     Attributes:
-        places: For each column of categories, its one-hot columns in the matrix.
+        places: For each column of categories, which of all the one-hot columns are its own.
         codes: Each row's cell in a table with an axis for each column, along which 0 stands for no category.
     """
 
@@ -62,21 +62,21 @@ class Joint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CodedRows:
-    """
+    """The matrix has the numbers first, and then the one-hot columns of each column of categories in turn.
+
     Attributes:
         numbers: Shaped (columns, rows).
-        places: Where each of `numbers` is in the matrix.
     """
 
     numbers: np.ndarray
-    places: np.ndarray
     joints: list[Joint]
 
     @classmethod
-    def empty(cls, rows: int, numbers: Sequence[int], categories: Sequence[range]) -> Self:
-        """To be filled with `put`. The arguments say where the columns of each kind are in the matrix."""
+    def empty(cls, rows: int, numbers: int, categories: Sequence[int]) -> Self:
+        """For so many numbers, and columns with so many categories. The caller fills `numbers`, and calls `put`."""
         groups: list[tuple[range, ...]] = []
-        for place in sorted(categories, key=len, reverse=True):
+        places = itertools.starmap(range, itertools.pairwise(itertools.accumulate(categories, initial=0)))
+        for place in sorted(places, key=len, reverse=True):
             sizes = [math.prod(len(each) + 1 for each in (*group, place)) for group in groups]
             if fitting := [at for at, size in enumerate(sizes) if size <= _MOST_CELLS]:
                 groups[fitting[0]] += (place,)
@@ -84,15 +84,17 @@ class CodedRows:
                 groups.append((place,))
         kinds = [np.min_scalar_type(max(len(group[0]), _MOST_CELLS - 1)) for group in groups]
         joints = [Joint(group, np.zeros(rows, kind)) for group, kind in zip(groups, kinds, strict=True)]
-        return cls(np.empty((len(numbers), rows)), np.array(numbers, np.intp), joints)
+        return cls(np.empty((numbers, rows)), joints)
 
-    def put(self, span: slice, categories: Mapping[range, np.ndarray]) -> None:
-        """The codes of some rows, by the place of their column. They count from 0, and −1 is no category."""
+    def put(self, span: slice, categories: Sequence[np.ndarray]) -> None:
+        """Some rows' codes in each column of categories. They count from 0, and −1 is no category."""
+        starts = sorted(place.start for joint in self.joints for place in joint.places)
+        codes = dict(zip(starts, categories, strict=True))
         for joint in self.joints:
             cells = np.zeros(span.stop - span.start, np.int32)
             for place in joint.places:
                 cells *= len(place) + 1
-                cells += categories[place]
+                cells += codes[place.start]
                 cells += 1
             joint.codes[span] = cells
 
@@ -101,43 +103,45 @@ class CodedRows:
 
     @cached_property
     def width(self) -> int:
-        return len(self.places) + sum(len(place) for joint in self.joints for place in joint.places)
+        return len(self.numbers) + sum(len(place) for joint in self.joints for place in joint.places)
 
     @property
     def extent(self) -> np.ndarray:
-        """The largest size of each of `numbers`."""
-        return np.maximum(self.numbers.max(axis=1), -self.numbers.min(axis=1))
+        """A bound on the size of each column's values."""
+        sizes = np.maximum(self.numbers.max(axis=1), -self.numbers.min(axis=1))
+        return np.append(sizes, np.ones(self.width - len(sizes)))
 
     @cached_property
     def _slots(self) -> list[slice]:
         """Of each joint code."""
-        ends = itertools.accumulate([joint.cells for joint in self.joints], initial=len(self.places))
+        ends = itertools.accumulate([joint.cells for joint in self.joints], initial=len(self.numbers))
         return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
     @property
     def slots(self) -> int:
-        return self._slots[-1].stop if self.joints else len(self.places)
+        return self._slots[-1].stop if self.joints else len(self.numbers)
 
     def chunks(self, outputs: int) -> list[slice]:
         """Spans whose temporaries stay in the cache, and are long enough to pay for a call and for the slots."""
-        rows = max(min(CHUNK_ROWS, _CHUNK_VALUES // max(8 * outputs, len(self.places))), min(self.slots, CHUNK_ROWS))
+        rows = max(min(CHUNK_ROWS, _CHUNK_VALUES // max(8 * outputs, len(self.numbers))), min(self.slots, CHUNK_ROWS))
         return list(spans(len(self), max(rows, CHUNK_ROWS // 16)))
 
     def spread(self, coef: np.ndarray) -> np.ndarray:
         """From a last axis of columns to one of slots."""
-        return np.concatenate([coef[:, self.places], *(joint.spread(coef) for joint in self.joints)], axis=1)
+        numbers, one_hot = np.split(coef, [len(self.numbers)], axis=1)
+        return np.concatenate([numbers, *(joint.spread(one_hot) for joint in self.joints)], axis=1)
 
     def collected(self, sums: np.ndarray) -> np.ndarray:
         """The transpose of `spread`."""
-        total = np.empty((len(sums), self.width))
-        total[:, self.places] = sums[:, : len(self.places)]
+        total, count = np.empty((len(sums), self.width)), len(self.numbers)
+        total[:, :count] = sums[:, :count]
         for joint, slots in zip(self.joints, self._slots, strict=True):
-            total[:, joint.columns] = joint.margins(sums[:, slots])
+            total[:, count + joint.columns] = joint.margins(sums[:, slots])
         return total
 
     def times(self, spread: np.ndarray, span: slice, entrywise: Callable[[Any], Any] = np.asarray) -> np.ndarray:
         """Shaped (outputs, rows). `entrywise` is applied to the matrix first, and must keep 0 and 1."""
-        z = spread[:, : len(self.places)] @ entrywise(self.numbers[:, span])
+        z = spread[:, : len(self.numbers)] @ entrywise(self.numbers[:, span])
         for joint, slots in zip(self.joints, self._slots, strict=True):
             z += spread[:, slots].take(joint.codes[span], axis=1, mode="clip")
         return z
@@ -145,7 +149,7 @@ class CodedRows:
     def sums(self, factors: np.ndarray, span: slice, entrywise: Callable[[Any], Any] = np.asarray) -> np.ndarray:
         """For each output and slot, the sum of `factors`, which are shaped (outputs, rows), times the entries."""
         total = np.empty((len(factors), self.slots))
-        total[:, : len(self.places)] = factors @ entrywise(self.numbers[:, span]).T
+        total[:, : len(self.numbers)] = factors @ entrywise(self.numbers[:, span]).T
         for joint, slots in zip(self.joints, self._slots, strict=True):
             codes = joint.codes[span].astype(np.intp)
             for own, each in zip(total, factors, strict=True):
@@ -175,7 +179,8 @@ class CodedRows:
 
     def gram(self, factors: np.ndarray) -> np.ndarray:
         """Σ factor · x xᵀ, where x ends with a one."""
-        count, matrix = len(self.places), np.zeros((self.width + 1, self.width + 1))
+        count, matrix = len(self.numbers), np.zeros((self.width + 1, self.width + 1))
+        one_hot = matrix[count:, count:]
 
         def with_numbers(span: slice) -> np.ndarray:
             weighted = np.empty((count + 1, span.stop - span.start))
@@ -190,15 +195,15 @@ class CodedRows:
                 cells = first.codes[span] * np.intp(second.cells) + second.codes[span]
                 np.add.at(table.reshape(-1), cells, factors[span])
             block = first.margins(second.margins(table).T)
-            matrix[np.ix_(second.columns, first.columns)] = block
-            matrix[np.ix_(first.columns, second.columns)] = block.T
+            one_hot[np.ix_(second.columns, first.columns)] = block
+            one_hot[np.ix_(first.columns, second.columns)] = block.T
 
         sums: Any = sum(on_threads(with_numbers, self.chunks(1)))
-        dense = np.append(self.places, self.width)
+        dense = np.append(np.arange(count), self.width)
         matrix[dense] = edge = np.column_stack([self.collected(sums), sums[:, -1]])
         matrix[:, dense] = edge.T
         for joint, slots in zip(self.joints, self._slots, strict=True):
-            matrix[np.ix_(joint.columns, joint.columns)] = joint.margins(joint.margins(np.diag(sums[-1, slots])).T)
+            one_hot[np.ix_(joint.columns, joint.columns)] = joint.margins(joint.margins(np.diag(sums[-1, slots])).T)
         list(on_threads(crossed, list(itertools.combinations(self.joints, 2))))
         return matrix
 
@@ -206,13 +211,11 @@ class CodedRows:
         """Some rows: dense if there are only numbers, and otherwise in CSR form."""
         count, width = len(positions), self.width + intercept
         if not self.joints:
-            dense = np.ones((count, width))
-            dense[:, self.places] = self.numbers[:, positions].T
-            return dense
-        entries: list[tuple[Any, Any]] = [*zip(self.places, self.numbers[:, positions], strict=True)]
+            return np.hstack([self.numbers[:, positions].T, np.ones((count, int(intercept)))])
+        entries: list[tuple[Any, Any]] = [*enumerate(self.numbers[:, positions])]
         for joint in self.joints:
             for place, codes in zip(joint.places, np.unravel_index(joint.codes[positions], joint.shape), strict=True):
-                entries.append((place.start + np.maximum(codes - 1, 0), codes > 0))
+                entries.append((len(self.numbers) + place.start + np.maximum(codes - 1, 0), codes > 0))
         entries += [(self.width, 1.0)] * intercept
         indices, values = np.empty((count, len(entries)), np.int32), np.empty((count, len(entries)))
         for at, entry in enumerate(entries):

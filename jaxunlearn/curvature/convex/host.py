@@ -15,18 +15,30 @@ from jaxunlearn.curvature.convex.threads import on_threads
 
 _T = TypeVar("_T")
 
-# The most outputs, over all rows, whose derivatives are kept from one pass to the next.
-_MOST_KEPT = 1 << 24
+
+@dataclasses.dataclass
+class _Pass:
+    """What is known at some weights. The loss is most of a pass, and is wanted there for a Hessian or a survey too.
+
+    Attributes:
+        terms: By a chunk's first row, with the value summed.
+    """
+
+    form: Form
+    theta: np.ndarray
+    terms: dict[int, Terms]
+    gradient: np.ndarray | None = None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class HostPart:
     """A `parts.Part` whose rows all have weight one, for a form with an intercept."""
 
     block: CodedRows
     targets: np.ndarray
-    # By a chunk's first row. The loss is most of a pass, and a Hessian or a survey wants it where a gradient does.
-    _kept: dict[int, tuple[Form, np.ndarray, Terms]] = dataclasses.field(default_factory=dict, init=False)
+    # Whether to keep the last pass's derivatives of the loss, which take two values for each row and output.
+    keeps: bool = True
+    _last: _Pass | None = dataclasses.field(default=None, init=False)
 
     @property
     def weights(self) -> np.ndarray:
@@ -37,7 +49,7 @@ class HostPart:
         return 0
 
     def operations(self, outputs: int) -> tuple[float, float]:
-        numbers, joints, rows = len(self.block.places), len(self.block.joints), len(self.block)
+        numbers, joints, rows = len(self.block.numbers), len(self.block.joints), len(self.block)
         one_pass = numbers * (1 + outputs / 8) + outputs * (20 + 4 * joints)
         return rows * one_pass, rows * (numbers**2 / 12 + joints * (2 * numbers + joints)) + 4 * self.block.slots**2
 
@@ -49,10 +61,6 @@ class HostPart:
 
     def inverted(self, hessians: np.ndarray) -> tuple[np.ndarray, float]:
         return inverted(hessians)
-
-    def value(self, form: Form, theta: np.ndarray) -> float:
-        terms = self._terms(form, theta)
-        return float(sum(self._chunks(lambda span: terms(span).value, theta)))
 
     def curvature(self, form: Form, theta: np.ndarray) -> np.ndarray:
         terms, curvature = self._terms(form, theta), np.empty((len(theta), len(self.block))).T
@@ -74,6 +82,11 @@ class HostPart:
         return add_product
 
     def add_gradient(self, form: Form, theta: np.ndarray, total: np.ndarray) -> np.ndarray:
+        if (known := self._pass(form, theta)).gradient is None:
+            known.gradient = self._gradient(form, theta)
+        return total + known.gradient
+
+    def _gradient(self, form: Form, theta: np.ndarray) -> np.ndarray:
         terms = self._terms(form, theta)
 
         def chunk(span: slice) -> tuple[float, np.ndarray]:
@@ -84,7 +97,7 @@ class HostPart:
         value, sums = 0.0, Wide.of(np.zeros((len(theta), self.block.slots + 1)))
         for own, each in self._chunks(chunk, theta):
             value, sums = value + own, sums.plus(each)
-        return total + np.append(self._collected(sums.high), value)
+        return np.append(self._collected(sums.high), value)
 
     def add_diagonal(self, form: Form, curvature: np.ndarray, total: np.ndarray) -> np.ndarray:
         def chunk(span: slice) -> np.ndarray:
@@ -140,18 +153,23 @@ class HostPart:
 
     def _terms(self, form: Form, theta: np.ndarray) -> Callable[[slice], Terms]:
         """Those of a span, with the value summed."""
-        forward, theta = self._forward(theta), theta.copy()
+        forward, known = self._forward(theta), self._pass(form, theta).terms
 
         def terms(span: slice) -> Terms:
-            if (kept := self._kept.get(span.start)) and kept[0] == form and np.array_equal(kept[1], theta):
-                return kept[2]
+            if span.start in known:
+                return known[span.start]
             found = form.terms(forward(span), self.targets[span])
             found = found._replace(value=found.value.sum())
-            if span.stop * len(theta) <= _MOST_KEPT:
-                self._kept[span.start] = form, theta, found
+            if self.keeps:
+                known[span.start] = found
             return found
 
         return terms
+
+    def _pass(self, form: Form, theta: np.ndarray) -> _Pass:
+        if self._last is None or self._last.form != form or not np.array_equal(self._last.theta, theta):
+            self._last = _Pass(form, theta.copy(), {})
+        return self._last
 
 
 def inverted(hessians: np.ndarray) -> tuple[np.ndarray, float]:
