@@ -16,7 +16,7 @@ from jaxunlearn.pretrained.encoder import Encoder
 from jaxunlearn.store import opening, pinned
 from jaxunlearn.tables import texts
 from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
-from tests.store.tables import found_in
+from tests.store.tables import files, found_in
 
 RARE = "quixotically"
 ROLES = {"target": "score", "id": "ticket", "subject": "customer", "model": "ridge"}
@@ -107,7 +107,10 @@ def test_an_encoder_embeds_each_text_once_and_is_pinned(tmp_path, monkeypatch):
         store.correct({"ticket": ["T7"], "note": ["the dog"]})
     monkeypatch.setattr(pinned, "embedded", pytest.fail)
     assert store.forget(subjects=["C5"]).rows == 2
-    store.correct({"ticket": ["T7"], "note": [""]}, blanks="erase")
+    traces = [encoder.embed(["a new dog"]).tobytes()[:16], np.datetime64("2021-01-03", "us").tobytes()]
+    assert all(each in b"".join(files(store.folder).values()) for each in traces)
+    store.correct({"ticket": ["T7"], "note": [""], "opened": [""]}, blanks="erase")
+    assert not any(each in b"".join(files(store.folder).values()) for each in traces)
 
 
 def test_later_tables_keep_the_order_after_the_row_that_showed_it_has_gone(tmp_path):
@@ -186,4 +189,14 @@ def test_sisa_learns_from_large_close_numbers_and_words_and_keeps_its_shards_apa
     assert not found_in(store.folder, traces)
     fresh = ju.store.fit(rows.drop(7)[::-1], tmp_path / "fresh", **options)
     np.testing.assert_array_equal(store.predict(later).probabilities, fresh.predict(later).probabilities)
+    assert store.verify(replay=True) == []
+
+
+def test_a_store_that_numbers_its_rows_revokes_texts_and_dates(tmp_path):
+    rows = tickets(12)[["note", "opened", "score"]].assign(age=np.arange(12.0) / 3)
+    rows["opened"] = rows["opened"].dt.strftime("%d/%m/%Y")
+    store = ju.store.fit(rows, tmp_path / "store", target="score", model="ridge", text=["note"])
+    assert found_in(store.folder, ["dmy"])
+    store.forget(features=["note", "opened"])
+    assert not found_in(store.folder, ["dmy", RARE])
     assert store.verify(replay=True) == []

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import jaxunlearn as ju
@@ -31,3 +32,13 @@ def test_an_id_that_could_be_a_position_is_refused(drop, load):
 def test_an_id_is_no_target(keys, load):
     with pytest.raises(ju.InputError, match=r"as an id would|cannot also be the id"):
         load(target="loan", **keys)
+
+
+def test_dates_are_inputs_in_the_order_that_is_set(load, tmp_path):
+    lines = ["opened,paid", *(f"{at % 12 + 1}/{12 - at % 12}/2021,{at % 2}" for at in range(40))]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    with pytest.raises(ju.InputError, match="date_order"):
+        load()
+    for order, sign in (("mdy", 1), ("dmy", -1)):
+        training = load(date_order=order).training
+        assert sign * np.corrcoef(training.ids % 12, training.x[:, 0])[0, 1] > 0.99
