@@ -150,14 +150,14 @@ def _dataset(settings: Settings, rows: Rows, coding: Coding) -> tuple[Dataset, n
         # Row numbers would differ in a table without the erased rows, and a row's id decides its place and order.
         contents = hash_rows(x | {"sizes": np.nan_to_num(inputs.values)} if "sizes" in x else x) + hash_rows(y, "y")
         ids = _distinct(contents + (np.uint64(0) if subjects is None else subjects))
-    names = {"ids": ids.view(np.int64), "subjects": None if subjects is None else subjects.view(np.int64)}
-    placed = _layout(settings).place(Dataset(y[:, None], y, **names))
+    ids, subjects = ids.view(np.int64), None if subjects is None else subjects.view(np.int64)
+    placed = _layout(settings).place(Dataset(y[:, None], y, ids=ids, subjects=subjects))
     ranks, quantiles = np.zeros(inputs.values.shape, np.float32), []
     for shard in placed.active:
         values = inputs.values[own := np.flatnonzero(placed.shards == shard)]
         quantiles.append(quantiles_of(values, placed.slices[own]))
         ranks[own] = ranks_among(values, quantiles[-1])
-    return Dataset(ranked(x, ranks), y, **names), np.stack(quantiles)
+    return Dataset(ranked(x, ranks), y, ids=ids, subjects=subjects), np.stack(quantiles)
 
 
 def _hashes(keys: Any) -> np.ndarray:
