@@ -104,7 +104,7 @@ MEMBERS = {
     "Report": "record save to_dict",
     "Predictions": "write_csv",
     "Receipt": "to_json",
-    "Store": "correct erased forget log predict preview record verify",
+    "Store": "add correct erased forget log predict preview record verify",
 }
 
 

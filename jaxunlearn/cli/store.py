@@ -32,6 +32,7 @@ def register(commands: Any) -> None:
         if name in ("forget", "correct"):
             about = "the ids are row numbers from 0, although a column or the index numbered the rows otherwise"
             parser.add_argument("--row-numbers", action="store_true", help=about)
+        if name in ("forget", "correct", "add"):
             about = "your reference for the ledger, with no name in it; the same request under it changes nothing"
             parser.add_argument("--request-id", metavar="R", help=about)
             parser.add_argument("--dry-run", action="store_true", help="only show the rows hit and the expected cost")
@@ -69,6 +70,10 @@ def register(commands: Any) -> None:
     add = command("correct", "replace values in a store, and update its model", table="with the id and the new values")
     add("--blanks", choices=("keep", "erase"), help="what a blank does to a stored value (default: it is refused)")
     add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
+
+    add = command("add", "add rows to a store, and update its model", table="with every column that the store holds")
+    add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
+    add("--bring-back", action="store_true", help="take ids and people who were erased, instead of refusing")
 
     command("predict", "write a store's predictions to standard output as CSV", table="with the input columns")
 

@@ -1,4 +1,4 @@
-"""`jaxunlearn fit`, `forget`, `correct`, `predict`, `log`, `verify` and `record`."""
+"""`jaxunlearn fit`, `forget`, `correct`, `add`, `predict`, `log`, `verify` and `record`."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from jaxunlearn.checkpoint import atomic
 from jaxunlearn.cli import streams
 from jaxunlearn.core.errors import InputError, RequestError, StorageError, listed
 from jaxunlearn.store import opening, store as stores
-from jaxunlearn.store.ledger import SHORT_HASH, Receipt
+from jaxunlearn.store.ledger import SHORT_HASH, Receipt, exported
 from jaxunlearn.store.store import Store
 from jaxunlearn.store.version import SETTINGS
 
@@ -43,6 +43,14 @@ def correct(arguments: Namespace) -> int:
     return _confirm(store.correct(arguments.table, request_id=arguments.request_id, **_options(arguments)))
 
 
+def add(arguments: Namespace) -> int:
+    store = Store(arguments.store)
+    if _is_trial(store, arguments):
+        return _show(store.preview(additions=arguments.table, **_options(arguments)))
+    _prepare(store)
+    return _confirm(store.add(arguments.table, request_id=arguments.request_id, **_options(arguments)))
+
+
 def predict(arguments: Namespace) -> int:
     store = Store(arguments.store)
     _prepare(store)
@@ -60,7 +68,9 @@ def log(arguments: Namespace) -> int:
         raise InputError("Pass only one of --request-id, --subject and --id.")
     if not asked:
         receipts = store.log()
-        print(json.dumps(list(map(vars, receipts)), indent=1) if arguments.json else "\n".join(map(_line, receipts)))
+        print(
+            json.dumps(list(map(exported, receipts)), indent=1) if arguments.json else "\n".join(map(_line, receipts))
+        )
         return 0
     found = _receipt(store, asked["request_id"]) if "request_id" in asked else store.erased(**asked)
     if found is None:

@@ -66,6 +66,8 @@ def commit(folder: Path, earlier: Version | None, step: Step, request_id: str | 
             rows_left=step.segments.count,
             features=step.features,
             erased=step.erased,
+            alike=step.alike,
+            returned=step.returned,
             milliseconds=round(1000 * (time.perf_counter() - start)),
             data_before=last.data_after if last else None,
             data_after=data_after,

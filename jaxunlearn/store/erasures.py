@@ -9,7 +9,7 @@ from typing import Any
 from jaxunlearn.core.data.keys import ROUNDED
 from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.core.printing import in_ascii
-from jaxunlearn.store import naming
+from jaxunlearn.store import naming, returns
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt, keyed_hashes
 from jaxunlearn.store.rows import FEATURE, Rows
@@ -63,8 +63,13 @@ class Erasure:
             naming.require_known(version, kind, names, skip_unknown=self.skip_unknown)
         if not after.count:
             raise RequestError(_NOTHING_LEFT)
-        settings, hit, erased = self._settings(), self._hit(gone), tuple(self._hashes(keys, gone, after))
-        return Step("forget", settings, after, Coding.of(after.sums, settings), hit, tuple(self._columns), erased)
+        settings, names = self._settings(), self._erased(keys, gone, after).items()
+        erased, alike = (
+            tuple(sorted(each for kind, own in names for each in hashes(version.key, kind, own)))
+            for hashes in (keyed_hashes, returns.alike_hashes)
+        )
+        coding = Coding.of(after.sums, settings)
+        return Step("forget", settings, after, coding, self._hit(gone), tuple(self._columns), erased, alike)
 
     def wording(self) -> Any:
         return ["forget", {kind: sorted(names) for kind, names in self.given.items()}, sorted(self._columns)]
@@ -157,8 +162,8 @@ class Erasure:
         text = [name for name in settings.text if name not in self._columns]
         return dataclasses.replace(settings, ignored=settings.ignored + self._columns, source=source, text=text)
 
-    def _hashes(self, keys: dict[Any, list[str]], gone: Rows, after: Segments) -> list[str]:
-        """Of each erased id, and of each subject whose last row went."""
+    def _erased(self, keys: dict[Any, list[str]], gone: Rows, after: Segments) -> dict[Any, set[str]]:
+        """Each erased id, and each subject whose last row went."""
         erased: dict[Any, set[str]] = {"id": set(gone["id"].to_pylist())}
         if self.version.settings.subject is not None:
             names = set(gone["subject"].to_pylist())
@@ -166,7 +171,7 @@ class Erasure:
         for kind, stored in keys.items():
             # Also in the form that was asked for, in which the ledger will be asked too.
             erased[kind] |= {name for name, each in zip(self._keys[kind], stored, strict=True) if each in erased[kind]}
-        return sorted(each for kind, names in erased.items() for each in keyed_hashes(self.version.key, kind, names))
+        return erased
 
     def _require_plain_lists(self) -> None:
         segments, kinds = self.version.segments, ["id", "subject"] if self.version.settings.subject else ["id"]

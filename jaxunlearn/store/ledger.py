@@ -19,7 +19,9 @@ Kind: TypeAlias = Literal["id", "subject"]
 SHORT_HASH = 16
 # SQLite has room for 512 bytes, with the ending of a journal's name.
 _LONGEST_PATH = 500
-_LISTS = ("features", "erased")
+# Receipts of format 1 had no such fields. So where they are empty they are not stored, exported or hashed.
+_OPTIONAL = ("alike", "returned")
+_LISTS = ("features", "erased", *_OPTIONAL)
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS receipts (
     number INTEGER PRIMARY KEY, request_id TEXT NOT NULL UNIQUE, time TEXT NOT NULL, action TEXT NOT NULL,
@@ -38,26 +40,30 @@ class Receipt:
     Attributes:
         number: Its place in the ledger. The fit is number 0.
         time: In UTC, as in ISO 8601.
-        action: "fit", "forget" or "correct".
-        rows: How many were fitted, erased, corrected, or had a value in a revoked column.
+        action: "fit", "forget", "correct" or "add".
+        rows: How many were fitted, erased, corrected or added, or had a value in a revoked column.
         features: The columns that it revoked.
         erased: A keyed hash of each erased id, and of each subject whose last row went. See `Store.erased`.
+        alike: Keyed hashes of the plain forms of those names, by which `Store.add` knows their other spellings.
+        returned: Keyed hashes of the erased ids and subjects that it added again.
         data_before, data_after, model_before, model_after: Hashes of the store's files, with a salt that is erased
             when they are.
         previous: The `hash` of the receipt before.
-        hash: The SHA-256 of all the other fields, as JSON with sorted keys and no spaces.
+        hash: The SHA-256 of all the other fields of `to_json`, as JSON with sorted keys and no spaces.
     """
 
     number: int
     request_id: str
     time: str
-    action: Literal["fit", "forget", "correct"]
+    action: Literal["fit", "forget", "correct", "add"]
     method: str
     guarantee: str
     rows: int
     rows_left: int
     features: tuple[str, ...]
     erased: tuple[str, ...] = dataclasses.field(repr=False)
+    alike: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    returned: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     milliseconds: int
     data_before: str | None
     data_after: str
@@ -67,12 +73,16 @@ class Receipt:
     hash: str = ""
 
     def to_json(self) -> str:
-        """All the fields, as `jaxunlearn log --json` exports them."""
-        return json.dumps(vars(self), indent=1)
+        """The fields, as `jaxunlearn log --json` exports them: without `alike` and `returned` if they are empty."""
+        return json.dumps(exported(self), indent=1)
+
+
+def exported(receipt: Receipt) -> dict[str, Any]:
+    return {name: value for name, value in vars(receipt).items() if value or name not in _OPTIONAL}
 
 
 def sealed(receipt: Receipt) -> Receipt:
-    fields = {name: value for name, value in vars(receipt).items() if name != "hash"}
+    fields = {name: value for name, value in exported(receipt).items() if name != "hash"}
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     return dataclasses.replace(receipt, hash=hashlib.sha256(text.encode()).hexdigest())
 
@@ -83,10 +93,13 @@ def keyed_hashes(key: bytes, kind: Kind, names: Iterable[str]) -> list[str]:
 
 def append(path: Path, receipt: Receipt) -> None:
     """To a file that no reader can see yet, so it needs no journal."""
-    row = {name: json.dumps(value) if name in _LISTS else value for name, value in vars(receipt).items()}
+    row = {name: json.dumps(value) if name in _LISTS else value for name, value in exported(receipt).items()}
     with _connected(path, write=True) as database:
         database.execute("PRAGMA journal_mode = OFF")
         database.execute(_SCHEMA)
+        columns = [each[1] for each in database.execute("PRAGMA table_info(receipts)")]
+        for name in (name for name in _OPTIONAL if name not in columns):
+            database.execute(f"ALTER TABLE receipts ADD COLUMN {name} TEXT")
         database.execute(f"INSERT INTO receipts ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
         database.commit()
 
@@ -128,20 +141,27 @@ class Ledger:
     def under(self, request_id: str) -> Receipt | None:
         return self._one("request_id", request_id, self.paths)
 
-    def erasing(self, hashes: list[str]) -> list[Receipt | None]:
-        """For each keyed hash, the latest receipt that has it."""
+    def latest(self, field: str, hashes: list[str]) -> dict[str, Receipt]:
+        """For each of the keyed hashes that a receipt has in that field, the latest one that does."""
         wanted, found = set(hashes), dict[str, Receipt]()
-        for path in self.paths if wanted else ():
-            for row in _rows(path, "* FROM receipts ORDER BY number"):
-                if not wanted.isdisjoint(str(row["erased"]).split('"')):
-                    receipt = _receipt(row, path)
-                    found |= dict.fromkeys(wanted.intersection(receipt.erased), receipt)
-        return list(map(found.get, hashes))
+        for row, path in self._filled(field) if wanted else ():
+            if not wanted.isdisjoint(str(row[field]).split('"')):
+                receipt = _receipt(row, path)
+                found |= dict.fromkeys(wanted.intersection(getattr(receipt, field)), receipt)
+        return found
+
+    def has_any(self, field: str) -> bool:
+        return next(self._filled(field), None) is not None
 
     def rows_taken(self) -> int:
         """How many rows the fit and all additions brought in."""
         query = "rows FROM receipts WHERE action IN ('fit', 'add')"
         return sum(row["rows"] for path in self.paths for row in _rows(path, query))
+
+    def _filled(self, field: str) -> Iterator[tuple[sqlite3.Row, Path]]:
+        query = f"* FROM receipts WHERE action = '{'add' if field == 'returned' else 'forget'}' ORDER BY number"
+        rows = ((row, path) for path in self.paths for row in _rows(path, query))
+        return ((row, path) for row, path in rows if dict(row).get(field) not in (None, "[]"))
 
     def _one(self, field: str, value: Any, paths: list[Path]) -> Receipt | None:
         query = f"* FROM receipts WHERE {field} = ?"
@@ -174,9 +194,9 @@ def _rows(path: Path, selection: str, *values: Any) -> list[sqlite3.Row]:
 
 
 def _receipt(stored: sqlite3.Row, path: Path) -> Receipt:
-    row = dict(stored)
+    row = {name: value for name, value in dict(stored).items() if value is not None or name not in _OPTIONAL}
     try:
-        lists: dict[str, Any] = {name: tuple(json.loads(row[name])) for name in _LISTS}
+        lists: dict[str, Any] = {name: tuple(json.loads(row[name])) for name in _LISTS if name in row}
         receipt = Receipt(**row | lists)
         json.dumps(vars(receipt))
         if not isinstance(receipt.number, int):

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxunlearn.core.errors import RequestError, listed
+from jaxunlearn.store import returns
+from jaxunlearn.store.ledger import Kind
 from jaxunlearn.store.rows import FEATURE
 from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.version import Version
@@ -47,6 +49,12 @@ def alike(segments: Segments, kind: str, names: list[str]) -> list[str]:
     """The ids or subjects that are spelt like one of the names, or are one."""
     distinct = segments.names_matching(kind, names).unique()
     return distinct.filter(pc.is_in(key_forms(distinct), key_forms(strings(names)))).to_pylist()
+
+
+def returning(version: Version, kind: Kind, names: list[str]) -> list[returns.Return]:
+    """Those that were erased. One that the store holds has been let back, or was left as another person."""
+    found = held(version, kind, names)
+    return returns.returning(version, kind, (name for name in names if name not in found))
 
 
 def require_known(version: Version, kind: str, names: list[str], *, skip_unknown: bool) -> None:
@@ -89,7 +97,9 @@ def require_row_numbers(version: Version, ids: list[str]) -> None:
     doubts = dict.fromkeys(settings.ignored, True) if settings.source is None else settings.source.numberings
     known = held(version, "id", ids)
     strangers = [name for name, by in zip(ids, version.erasures("id", ids), strict=True) if not (by or name in known)]
-    rival = next((name for name, overlaps in doubts.items() if overlaps or strangers), None)
+    # The numbers of added rows may have run into those of another numbering, which are not kept.
+    added = version.ledger.rows_taken() > version.first.rows and wanted.max() >= version.first.rows
+    rival = next((name for name, overlaps in doubts.items() if overlaps or strangers or added), None)
     columns = {name: FEATURE + name for name in segments.none.features.column_names}
     columns |= {settings.subject: "subject"} if settings.subject else {}
     rival = rival or next((name for name in [*columns, *settings.ignored] if plain_name(name) == "id"), None)

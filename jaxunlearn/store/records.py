@@ -1,14 +1,14 @@
 """A receipt's record. A store keeps no earlier model or row, so what it can check is the store as it is now."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxunlearn.audit.reporting import record as sheet
 from jaxunlearn.audit.reporting.record import EXACT, THIS_MODEL_ONLY, TREAT_AS_KEPT, Answer, Record, quoted
 from jaxunlearn.audit.reporting.wording import counted
 from jaxunlearn.core.errors import RequestError, SolverError, StorageError
 from jaxunlearn.core.printing import timestamp
-from jaxunlearn.store import checks, ledger
+from jaxunlearn.store import checks, ledger, returns
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.version import Version
 
@@ -38,7 +38,7 @@ def record(version: Version, asked: Receipt | int | str, named: dict[str, str], 
     problems = checks.problems(version, replay=False)
     if named and not problems:
         _require_erased_by(version, receipt, named)
-    found = _damaged(len(problems)) if problems else _examined(version, receipt)
+    found = _damaged(len(problems)) if problems else _examined(version, receipt, named)
     later = last.number - receipt.number
     since = (
         f"The store has served {counted(later, 'request')} since, and keeps no earlier model. So the checks are of its "
@@ -92,10 +92,10 @@ def _receipt(version: Version, asked: Receipt | int | str) -> Receipt:
     return found[0]
 
 
-def _require_erased_by(version: Version, receipt: Receipt, named: dict[str, str]) -> None:
+def _require_erased_by(version: Version, receipt: Receipt, named: dict[Any, str]) -> None:
     for kind, name in named.items():
         (by,) = version.erasures(kind, [name])
-        if by != receipt:
+        if ledger.keyed_hashes(version.key, kind, [name])[0] not in receipt.erased:
             remedy = f"Receipt {by.number} did." if by else "None did: check the spelling, or send that request."
             raise RequestError(f"Receipt {receipt.number} did not erase the {kind} {name!r}. {remedy}")
 
@@ -110,12 +110,21 @@ def _damaged(faults: int) -> _Found:
     return _Found("no", "No. The store fails its own checks.", meaning, checked)
 
 
-def _examined(version: Version, receipt: Receipt) -> _Found:
+def _examined(version: Version, receipt: Receipt, named: dict[Any, str]) -> _Found:
     checked = ["Every file of the store, and every receipt in its ledger, is intact."]
-    if _still_held(version, receipt):
+    additions = version.undoing(receipt)
+    undone = [returns.undoing(version, receipt, kind, name) for kind, name in named.items()] if named else additions
+    if back := next(filter(None, undone), None):
+        checked.append(f"The ledger shows that receipt {back.number} added again some of what this request erased.")
+        meaning = (
+            f"It was erased, but receipt {back.number} brought {'it' if named else 'some of it'} back. If that has been "
+            "erased since, ask for the record of that later request. Otherwise, treat the data as not erased."
+        )
+        return _Found("no", "No. Erased data was added again.", meaning, checked)
+    if _still_held(version, receipt, {each for addition in additions for each in addition.returned}):
         checked.append("The store’s rows were searched for what this request erased, and some of it is there.")
         return _Found("no", "No. The store still holds some of the data.", TREAT_AS_KEPT, checked)
-    checked += _searched(receipt)
+    checked += _searched(receipt, bool(additions))
     try:
         difference = checks.replayed(version)
     except SolverError:
@@ -146,8 +155,8 @@ def _examined(version: Version, receipt: Receipt) -> _Found:
     return _Found("yes", "Yes, checked directly.", meaning, checked)
 
 
-def _still_held(version: Version, receipt: Receipt) -> bool:
-    segments, erased = version.segments, set(receipt.erased)
+def _still_held(version: Version, receipt: Receipt, returned: set[str]) -> bool:
+    segments, erased = version.segments, set(receipt.erased) - returned
     if set(receipt.features) & set(segments.none.features.column_names):
         return True
     kinds: list[ledger.Kind] = ["id", "subject"] if version.settings.subject else ["id"]
@@ -155,15 +164,20 @@ def _still_held(version: Version, receipt: Receipt) -> bool:
     return bool(erased) and not all(map(erased.isdisjoint, held))
 
 
-def _searched(receipt: Receipt) -> Iterator[str]:
-    if receipt.erased or receipt.features:
+def _searched(receipt: Receipt, others_returned: bool) -> Iterator[str]:
+    if others_returned:
+        yield (
+            "Other ids or subjects that this request erased were added again later. The store’s rows were searched for "
+            "all the rest, including the one that is named here, and none of that is there."
+        )
+    elif receipt.erased or receipt.features:
         yield "The store’s rows were searched for what this request erased, and none of it is there."
     if receipt.action == "correct":
         yield "The corrected values could not be checked: a receipt keeps none, and a later request may change them."
 
 
 def _question(receipt: Receipt, named: dict[str, str]) -> str:
-    if receipt.action == "correct":
+    if receipt.action in ("correct", "add"):
         return "Does the model hold only the data as it now stands?"
     what = "anything" if receipt.action == "fit" else "the person" if "subject" in named else "the data"
     return f"Was {what} erased from the store and its model?"
@@ -176,6 +190,7 @@ def _asked(receipt: Receipt) -> str:
         also = ", and some whole rows" if receipt.erased else ""
         return f"Erase {counted(len(receipt.features), 'column')} ({quoted(receipt.features)}){also}."
     asked = {"fit": f"Train a model on {rows}.", "correct": f"Replace values in {rows}."}
+    asked["add"] = f"Add {rows}{', among them some of ids or people who had been erased' * bool(receipt.returned)}."
     return asked.get(receipt.action, f"Erase the data of certain people or ids. That came to {rows}.")
 
 
@@ -184,6 +199,8 @@ def _done(receipt: Receipt) -> str:
     if receipt.action == "fit":
         return f"The table was copied into the store, and a model was trained on it. {left}"
     how = _DONE.get(receipt.method, f"The method {quoted([receipt.method])} was applied to the model.")
+    if receipt.action == "add":
+        how = "The rows were copied into the store, and the model was brought up to date with them."
     return f"According to the receipt: {how[0].lower()}{how[1:]} {left}"
 
 

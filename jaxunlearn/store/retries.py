@@ -1,6 +1,6 @@
 """Telling a retry from another request under the same id, by keyed hashes of what each asked for.
 
-A fingerprint has up to three parts: "names", of the rows and columns; "values", of a correction's cells; and "files",
+A fingerprint has up to three parts: "names", of the rows and columns; "values", of a table's cells; and "files",
 of the wording of a request that came in files, which may well be deleted once it has been served.
 """
 
@@ -51,6 +51,11 @@ def split(fingerprints: Fingerprints) -> tuple[Fingerprints, Fingerprints]:
 
 
 def require_same(now: Version, served: Receipt, request: Request) -> None:
+    if additions := now.undoing(served):
+        raise RequestError(
+            f"The request id {served.request_id!r} was served at {served.time}, but receipt {additions[-1].number} has "
+            "since brought back some of what it erased. Nothing was changed. To erase that again, use a new request id."
+        )
     recorded = now.fingerprint(served.request_id)
     gone = request.files and not any(path.exists() for path in request.files)
     if gone and recorded.get("files") == _hashed(now, _wording(request)):

@@ -152,6 +152,24 @@ class Store:
         """
         return self._serve(_correction(table, blanks, allow_new, row_numbers, spelling), request_id)
 
+    def add(
+        self,
+        table: Any,
+        *,
+        request_id: str | None = None,
+        allow_new: bool = False,
+        bring_back: bool = False,
+        **spelling: Any,
+    ) -> Receipt:
+        """Add rows. The table has every column that the store holds, and new ids; without an id, rows number on.
+
+        Args:
+            request_id: As in `forget`.
+            allow_new: As in `correct`.
+            bring_back: Take ids and subjects that were erased, or are spelt like one that was, instead of refusing.
+        """
+        return self._serve(_addition(table, allow_new, bring_back, spelling), request_id)
+
     def preview(
         self,
         *,
@@ -165,14 +183,19 @@ class Store:
         corrections: Any = None,
         blanks: Literal["keep", "erase"] | None = None,
         allow_new: bool = False,
+        additions: Any = None,
+        bring_back: bool = False,
         **spelling: Any,
     ) -> "Preview":
-        """The rows that `forget` would hit, or `correct` with the table `corrections`, and the expected cost."""
-        if corrections is None:
+        """The rows that `forget` would hit, or `correct` or `add` with such a table, and the expected cost."""
+        erases = from_file or any(names_in("Names", each) for each in (ids, subjects, features))
+        if bool(erases) + (corrections is not None) + (additions is not None) > 1:
+            raise InputError("Preview an erasure, a correction or an addition, not several at once.")
+        if additions is not None:
+            asked = _addition(additions, allow_new, bring_back, spelling)
+        elif corrections is None:
             options = {"skip_unknown": skip_unknown, "leave_similar": leave_similar, "row_numbers": row_numbers}
             asked = _erasure(ids, subjects, features, from_file, **options, **spelling)
-        elif from_file or any(names_in("Names", each) for each in (ids, subjects, features)):
-            raise InputError("Preview a correction or an erasure, not both at once.")
         else:
             asked = _correction(corrections, blanks, allow_new, row_numbers, spelling)
         from jaxunlearn.store.requests import preview
@@ -196,9 +219,12 @@ class Store:
         return self._read(lambda now: now.receipts, LEDGER.__eq__)
 
     def erased(self, *, subject: Any = None, id: Any = None) -> Receipt | None:
-        """The receipt of the request that erased this subject's last row, or this id; None if there is none."""
+        """The receipt of the request that erased this subject's last row, or this id.
+
+        None if there is none, or if it has been added again since.
+        """
         kind, name = _one_name(subject, id)
-        found = opening.read(self.folder, lambda now: now.erasures(kind, [name])[0], checked=(LEDGER, KEY).__contains__)
+        found = opening.read(self.folder, lambda now: _standing(now, kind, name), checked=(LEDGER, KEY).__contains__)
         # If the files of a killed request cannot be erased, the rows are still there, and no receipt may say otherwise.
         atomic.tidy(self.folder)
         return found
@@ -283,6 +309,24 @@ def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bo
     from jaxunlearn.store.corrections import Correction
 
     return lambda now: Correction(now, table, spelling, blanks, allow_new, row_numbers)
+
+
+def _addition(table: Any, allow_new: bool, bring_back: bool, spelling: dict[str, Any]) -> _Asked:
+    require_choice("bring_back", bring_back, (True, False))
+    from jaxunlearn.store.additions import Addition
+
+    return lambda now: Addition(now, table, spelling, allow_new, bring_back)
+
+
+def _standing(now: Version, kind: Any, name: str) -> Receipt | None:
+    (receipt,) = now.erasures(kind, [name])
+    if receipt is None or not now.ledger.has_any("returned"):
+        return receipt
+    from jaxunlearn.store.returns import undoing  # it imports NumPy
+
+    if (back := undoing(now, receipt, kind, name)) is not None:
+        log.warning("Receipt %d erased that %s, but receipt %d added it again.", receipt.number, kind, back.number)
+    return None if back else receipt
 
 
 def _one_name(subject: Any, id: Any) -> tuple[str, str]:

@@ -50,6 +50,8 @@ class Step(NamedTuple):
     hit: Any
     features: tuple[str, ...] = ()
     erased: tuple[str, ...] = ()
+    alike: tuple[str, ...] = ()
+    returned: tuple[str, ...] = ()
     retries: Fingerprints | None = None
 
 
@@ -136,8 +138,16 @@ class Version:
         return None if request_id is None else self.ledger.under(request_id)
 
     def erasures(self, kind: Any, names: list[str]) -> list[Receipt | None]:
-        """For each name, the latest receipt that erased it."""
-        return self.ledger.erasing(ledger.keyed_hashes(self.key, kind, names))
+        """For each name, the latest receipt that erased it, even if it has been added again since."""
+        hashes = ledger.keyed_hashes(self.key, kind, names)
+        return list(map(self.ledger.latest("erased", hashes).get, hashes))
+
+    def undoing(self, receipt: Receipt) -> list[Receipt]:
+        """The additions that brought back some of what that receipt erased."""
+        if not (receipt.erased and self.ledger.has_any("returned")):
+            return []
+        own = {*receipt.erased, *receipt.alike}
+        return [each for each in self.receipts[receipt.number :] if not own.isdisjoint(each.returned)]
 
     def digests(self) -> tuple[str, str]:
         return digests(self.folder, self.manifest)
