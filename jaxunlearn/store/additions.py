@@ -122,7 +122,9 @@ class Addition:
         return ids
 
     def _next_number(self) -> int:
-        """The fitted table's empty rows took numbers too."""
+        if (source := self.version.settings.source) and source.numbered is not None:
+            return source.numbered
+        # The fitted table's empty rows took numbers too, so an erased row may have had a still higher one.
         highest = pc.max(self.version.segments.column("id").cast(pa.int64())).as_py()
         return max(self.version.ledger.rows_taken(), highest + 1)
 
@@ -172,7 +174,10 @@ class Addition:
         if settings.id is None:
             texts = {name: cells.text(column) for name, column in table.columns.items() if name not in table.held}
             positions = whole_numbers(ids)
-            for name, text in (texts | ({} if cells.index is None else {INDEX: cells.index})).items():
+            source = dataclasses.replace(source, numbered=int(positions[-1]) + 1)
+            if cells.index is not None and (whole_numbers(cells.index) != cells.positions).any():
+                texts[INDEX] = cells.index
+            for name, text in texts.items():
                 # In a few rows, any column has numbers that all differ.
                 is_named = name == INDEX or name in numberings or ID_NAME.search(name)
                 if is_named and numbers_rows_otherwise(name, numbers := whole_numbers(text), positions):

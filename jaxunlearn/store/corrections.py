@@ -54,11 +54,7 @@ class Correction:
             name: self._settled(name, self._values(name), self._table.stored(rows, name)) for name in self._table.held
         }
         if settings.subject in values:
-            if erased := naming.returning(version, "subject", values[settings.subject].unique().to_pylist()):
-                raise RequestError(
-                    f"The subjects {listed(each.name for each in erased)} were erased, under that spelling or one like "
-                    "it, and cannot be given rows again by a correction. Only add can bring someone back."
-                )
+            self._require_none_erased(values[settings.subject])
         roles = {role: values.pop(name) for name, role in self._table.roles.items() if name in values}
         replaced = rows.corrected(from_numpy(np.arange(len(ids))), roles, values, settings)
         after = version.segments.changed(replaced=replaced)
@@ -100,16 +96,24 @@ class Correction:
             table.cells.refuse_errors(table.held[name])
         return table.values(name)
 
+    def _require_none_erased(self, subjects: Any) -> None:
+        if erased := naming.returning(self.version, "subject", subjects.unique().to_pylist()):
+            raise RequestError(
+                f"The subjects {listed(each.name for each in erased)} were erased, under that spelling or one like "
+                "it, and cannot be given rows again by a correction. Only add can bring someone back."
+            )
+
     def _settled(self, name: str, values: Any, stored: Any) -> Any:
         """The values, once it is clear what each blank over a stored value means."""
         if self.blanks == "keep":
             return values if stored.null_count == len(stored) else pc.coalesce(values, stored.cast(values.type))
         blank = pc.indices_nonzero(pc.and_(values.is_null(), stored.is_valid()))
         if len(blank) and (self.blanks is None or name in self._table.roles):
-            place = self._table.cells.place(blank[0].as_py())
+            cells, column = self._table.cells, self._table.held[name]
+            place = cells.place(blank[0].as_py())
             erase = "" if name in self._table.roles else " or, to erase it, --blanks erase"
             raise RequestError(
-                f"{self._table.cells.source}: {place}, column {self._table.held[name]!r} has no value, where the store has one. "
+                f"{cells.source}: {place}, column {column!r} has no value, where the store has one. "
                 f'To keep what is stored, pass --blanks keep (blanks="keep"){erase}.'
             )
         return values

@@ -117,8 +117,8 @@ def _examined(version: Version, receipt: Receipt, named: dict[Any, str]) -> _Fou
     if back := next(filter(None, undone), None):
         checked.append(f"The ledger shows that receipt {back.number} added again some of what this request erased.")
         meaning = (
-            f"It was erased, but receipt {back.number} brought {'it' if named else 'some of it'} back. If that has been "
-            "erased since, ask for the record of that later request. Otherwise, treat the data as not erased."
+            f"It was erased, but receipt {back.number} brought {'it' if named else 'some of it'} back. If that has "
+            "been erased since, ask for the record of that later request. Otherwise, treat the data as not erased."
         )
         return _Found("no", "No. Erased data was added again.", meaning, checked)
     if _still_held(version, receipt, {each for addition in additions for each in addition.returned}):

@@ -78,7 +78,8 @@ def fitting(table: Any, settings: Settings, spelling: dict[str, Any], pretrained
         _require_few_stages(settings.options, len(rows), learner_for(settings).input_width(settings, coding))
     others = {} if settings.id else other_numberings(cells, ignored)
     overlaps = {name: bool((numbers <= cells.positions[-1]).any()) for name, numbers in others.items()}
-    settings = dataclasses.replace(settings, source=Source(cells.decimal, overlaps, cells.date_orders))
+    numbered = None if settings.id else int(cells.positions[-1]) + 1
+    settings = dataclasses.replace(settings, source=Source(cells.decimal, overlaps, cells.date_orders, numbered))
     numbers = [name for name in encoder.scales if name not in encoder.temporal]
     kinds = {"numbers": numbers, "dates or times": encoder.temporal, "categories": encoder.categories, "text": text}
     for kind, names in kinds.items():

@@ -21,11 +21,13 @@ class Source:
         numberings: For a store that numbers its rows, the columns that numbered them otherwise and are not stored.
             For each, whether some of its numbers are row numbers too.
         date_orders: "dmy" or "mdy", for each column of dates that had the day and the month as numbers before the year.
+        numbered: For a store that numbers its rows, how many numbers it has used; None if it did not record that.
     """
 
     decimal: str | None
     numberings: dict[str, bool]
     date_orders: dict[str, Any] = dataclasses.field(default_factory=dict)
+    numbered: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

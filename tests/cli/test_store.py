@@ -41,6 +41,19 @@ def parsed(output):
     return list(csv.DictReader(io.StringIO(output.out)))
 
 
+def test_rows_are_added_unless_they_were_erased(run, store, tmp_path):
+    run("forget", store, "--subjects", "C-3")
+    new, before = write(tmp_path / "new.csv", [customers()[6] | {"loan": "new"}]), files(store)
+    assert "--bring-back" in run("add", store, new, status=2).err
+    assert "Rows left: 119" in run("add", store, new, "--bring-back", "--dry-run").out
+    assert files(store) == before
+    for _ in range(2):
+        assert "R  add: rows 1, left 119" in run("add", store, new, "--bring-back", "--request-id", "R").out
+    assert "added it again" in run("log", store, "--subject", "C-3", status=1).err
+    assert ["returned" in each for each in json.loads(run("log", store, "--json").out)] == [False, False, True]
+    assert "added again" in run("record", store, "1", status=1).out
+
+
 def test_a_week_of_requests(run, store, table, tmp_path):
     before = files(store)
     assert "Rows hit: 2, with the ids '006', '007'" in run("forget", store, "--subjects", "C-3", "--dry-run").out

@@ -1,13 +1,12 @@
 """After `add`, a store is the one that a fit of the whole table gives; or the request is refused."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pandas
 import pytest
 
 import jaxunlearn as ju
+from jaxunlearn.store.settings import Source
 from tests.store.tables import ODD, assert_alike, customers, files, fit, found_in, stored, untrained, without, write
 
 ROWS = customers()
@@ -145,11 +144,14 @@ def test_a_retry_never_adds_again(store, tmp_path):
 
 
 @untrained()
-@pytest.mark.parametrize(("gap", "numbers"), [(0, ["5", "6", "7"]), (2, ["5", "7", "8"])])
-def test_rows_are_numbered_on_past_erased_ones(gap, numbers, tmp_path):
-    (path := tmp_path / "t.csv").write_text("a,y\n1.5,0\n2.5,1\n3.5,0\n4.5,1\n" + ",\n" * gap + "5.5,1\n")
-    store, new = ju.store.fit(path, tmp_path / "store", target="y"), {"a": [6.5, 7.5, 8.5], "y": [0, 1, 0]}
-    store.forget(ids=[4 + gap])
+@pytest.mark.parametrize(("recorded", "numbers"), [(True, ["7", "8", "9"]), (False, ["5", "7", "8"])])
+def test_rows_are_numbered_on_past_erased_ones(recorded, numbers, tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,y\n1.5,0\n2.5,1\n3.5,0\n4.5,1\n,\n,\n5.5,1\n")
+    with pytest.MonkeyPatch.context() as patch:
+        if not recorded:  # as in format 1
+            patch.setattr("jaxunlearn.store.requests.Source", lambda *fields: Source(*fields[:3]))
+        store, new = ju.store.fit(path, tmp_path / "store", target="y"), {"a": [6.5, 7.5, 8.5], "y": [0, 1, 0]}
+    store.forget(ids=[6])
     assert store.preview(additions=new).ids == numbers
     store.add(new)
     assert [row["id"] for row in stored(store)] == ["0", "1", "2", "3", *numbers]
@@ -157,6 +159,17 @@ def test_rows_are_numbered_on_past_erased_ones(gap, numbers, tmp_path):
     store.forget(ids=[int(numbers[-1]) + 3])
     assert store.add(new, request_id="again") == receipt
     assert store.preview(additions=new).ids[0] == str(int(numbers[-1]) + 4)
+
+
+def test_an_erasure_without_plain_forms_bars_the_usual_spellings(store, monkeypatch):
+    """As those of format 1 are."""
+    monkeypatch.setattr("jaxunlearn.store.returns.alike_hashes", lambda *_: [])
+    erasure = store.forget(subjects=[ODD["customer"]])
+    with pytest.raises(ju.RequestError, match="who were erased"):
+        store.add(given := table(customer=ODD["customer"].upper()))
+    store.add(given, bring_back=True)
+    assert store.erased(subject=ODD["customer"]) is None
+    assert store.record(erasure).answer == "no"
 
 
 @untrained()
