@@ -19,11 +19,12 @@ class Objective:
 
     Args:
         x: With a column of ones if there is an intercept.
+        weights: One for each row, or for each row and output.
     """
 
     def __init__(self, loss: str, x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: np.ndarray) -> None:
-        self.x, self.weights, self.penalty = exactly(x), exactly(weights)[:, None], exactly(penalty)
-        if loss == "squared":
+        self.x, self.weights, self.penalty = exactly(x), exactly(weights.reshape(len(x), -1)), exactly(penalty)
+        if loss in ("squared", "poisson", "gamma"):
             self.targets = exactly(y.reshape(len(y), -1))
         else:
             labels = np.unique(y)
@@ -48,8 +49,12 @@ class Objective:
 
     def _derivatives(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         z, signs = self.x @ theta.T, 2 * self.targets - 1
-        if self.loss == "squared":
-            return z - self.targets, np.full(z.shape, _ONE)
+        if self.loss in ("squared", "squared_signs"):
+            return z - (self.targets if self.loss == "squared" else signs), np.full(z.shape, _ONE)
+        if self.loss == "poisson":
+            return np.exp(z) - self.targets, np.exp(z)
+        if self.loss == "gamma":
+            return 1 - self.targets * np.exp(-z), self.targets * np.exp(-z)
         if self.loss == "squared_hinge":
             slack = np.maximum(1 - signs * z, exactly(0))
             return -2 * signs * slack, exactly(2 * (slack > 0))
@@ -66,7 +71,7 @@ class Objective:
         for a in range(outputs):
             for b in range(a + 1) if self.loss == "softmax" else [a]:
                 own = curvature[:, a] * (int(a == b) - curvature[:, b] if self.loss == "softmax" else 1)
-                block = self.x.T @ (self.weights * own[:, None] * self.x)
+                block = self.x.T @ ((self.weights[:, a % self.weights.shape[1]] * own)[:, None] * self.x)
                 # The softmax ignores a common shift, which this keeps at zero.
                 block += np.diag(np.full(width, int(self.loss == "softmax")))
                 hessian[a, :, b] = hessian[b, :, a] = block

@@ -11,7 +11,7 @@ from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.curvature.convex.labels import Labels
 from jaxunlearn.linear.class_weights import ClassWeights
 
-# The first of each loss is the one that a model from `fit` becomes.
+# A model from `fit` becomes the first that has its loss, or without a penalty the last.
 _LOSSES = {
     "LogisticRegression": "logistic",
     "LinearSVC": "squared_hinge",
@@ -67,8 +67,8 @@ class Origin(NamedTuple):
 def unfitted(objective: Settings, origin: Origin, labels: Labels | None) -> Any:
     """The estimator that comes nearest to minimising this objective."""
     loss, l2, intercept_l2, class_weight, _ = objective
-    nearest = "LinearRegression" if loss == "squared" and not l2 else next(k for k in _LOSSES if _LOSSES[k] == loss)
-    estimator = _estimators()[origin.kind or nearest]()
+    kinds = [kind for kind, own in _LOSSES.items() if own == loss]
+    estimator = _estimators()[origin.kind or kinds[0 if l2 else -1]]()
     # The model may have been saved beside another version of scikit-learn, whose 1.10 renames C to alpha = 1 / C.
     known = estimator.get_params()
     settings = {name: value for name, value in origin.settings if name in known}
@@ -117,8 +117,10 @@ def minimised_by(estimator: Any) -> Settings:
     if not hasattr(estimator, "coef_"):
         raise InputError(f"The {kind} is not fitted. Call its fit method first.")
     strengths = np.unique(1 / settings["C"] if "C" in settings else settings.get("alpha", 0.0))
-    if len(strengths) != 1 or not strengths[0] > 0:
-        raise UnsupportedError(f"The estimator needs one l2 penalty above 0, but has {listed(strengths)}. Refit it.")
+    if len(strengths) != 1:
+        raise UnsupportedError(f"The estimator needs one l2 penalty, but has {listed(strengths)}. Refit it.")
+    if loss == "squared_hinge" and not strengths[0] > 0:
+        raise UnsupportedError("A LinearSVC with C=inf need not have one optimum. Refit it with a finite C.")
     l2, intercept_l2 = float(strengths[0]), 0.0 if settings["fit_intercept"] else None
     if settings["fit_intercept"] and (loss == "squared_hinge" or settings.get("solver") == "liblinear"):
         intercept_l2 = l2 / float(settings.get("intercept_scaling", 1)) ** 2

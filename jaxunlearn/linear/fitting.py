@@ -19,11 +19,15 @@ from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, he
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, cached, minimise
+from jaxunlearn.curvature.convex.span import Span
+from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.certify import Certify, draw_noise, spend
 from jaxunlearn.linear.class_weights import ClassWeights
 from jaxunlearn.linear.model import (
+    DEPENDENT,
     LinearModel,
     design_of,
+    fresh_inverse,
     hessian_key,
     linear_model,
     objective_of,
@@ -51,6 +55,7 @@ def fit(
         loss: For classes, "logistic" (binary or multinomial), "squared_hinge" (one-vs-rest SVM) or "squared_signs"
             (a ridge classifier). For numbers, "squared" (ridge), or "poisson" or "gamma" with the log link.
         l2: scikit-learn's 1 / C, or its alpha. As there, "poisson" and "gamma" multiply it by the rows' total weight.
+            With 0, of the weights that tie it gives those with the least coefficients.
         intercept: Whether to fit one.
         penalize_intercept: Penalise the intercept like a coefficient, as liblinear does.
         class_weight: A weight for each label, or "balanced", which follows the rows that remain. It is applied as by
@@ -59,7 +64,7 @@ def fit(
         cache: Keep the inverse Hessian, which makes requests fast, if it takes at most 1 GiB and is not singular.
     """
     require_choice("loss", loss, losses.NAMES)
-    require_number("l2", l2)
+    require_number("l2", l2, zero=loss != "squared_hinge")
     for name, flag in (("intercept", intercept), ("penalize_intercept", penalize_intercept), ("cache", cache)):
         require_choice(name, flag, (True, False))
     intercept_l2 = (float(l2) if penalize_intercept else 0.0) if intercept else None
@@ -69,10 +74,10 @@ def fit(
         weights.require_known(model.labels)
     objective = objective_of(model, data, design_of(model, data, inherit=False))
     if certify is not None:
-        _check_certifiable(certify, loss, intercept_l2)
+        _check_certifiable(certify, loss, l2, intercept_l2)
         objective = dataclasses.replace(objective, noise=draw_noise(certify, theta_of(model).shape))
 
-    model = _at_minimum(model, minimise(objective, plain_start(model, data)))
+    model = _at_minimum(model, minimise_any(objective, plain_start(model, data)))
     if certify is not None:
         whole = Guarantee("certified", epsilon=certify.epsilon, delta=certify.delta, budget_left=certify.budget)
         residual = float(np.linalg.norm(objective(theta_of(model))[1]))
@@ -105,8 +110,8 @@ def refresh(model: LinearModel, data: Dataset, *, max_bytes: int = MAX_BYTES) ->
             f"The inverse Hessian would take {size:,} bytes, over the limit of {max_bytes:,}. Raise max_bytes, or use "
             "ju.linear.Newton(), which needs none."
         )
-    if (refreshed := with_cache(model, objective, max_bytes)).inverse is None:
-        raise SolverError(SINGULAR)
+    if fresh_inverse(refreshed := with_cache(model, objective, max_bytes)) is None:
+        raise SolverError(SINGULAR if model.l2 else DEPENDENT)
     return refreshed
 
 
@@ -172,6 +177,10 @@ def with_cache(model: LinearModel, objective: Objective, max_bytes: int = MAX_BY
     """With its inverse Hessian; or, if that is too large, with a softmax's blocks or the head of sparse rows."""
     if hessian_bytes(objective, theta_of(model)) > max_bytes:
         return model.replace(inverse=cached(objective, theta_of(model)))
+    if not model.l2 and not np.array_equal((span := Span.of(objective)).live, objective.live):
+        # That of the independent columns steers `Newton`, but is never fresh.
+        narrow = dataclasses.replace(objective, live=span.live)
+        return model.replace(inverse=Inverse.at(narrow, span.onto_live(theta_of(model))))
     inverse = Inverse.at(objective, theta_of(model))
     return model.replace(inverse=inverse and dataclasses.replace(inverse, built_from=hessian_key(model)))
 
@@ -189,11 +198,13 @@ def _require_complete(data: Dataset) -> None:
         raise InputError("The data has no rows to train on.")
 
 
-def _check_certifiable(certify: Certify, loss: str, intercept_l2: float | None) -> None:
+def _check_certifiable(certify: Certify, loss: str, l2: float, intercept_l2: float | None) -> None:
     if not isinstance(certify, Certify):
         raise InputError(f"certify must be ju.linear.Certify(epsilon, delta, budget=...), not {certify!r}.")
     if loss == "squared_hinge":
         raise InputError('Certified removal needs a smooth loss, which "squared_hinge" is not. Use "logistic".')
+    if not l2:
+        raise InputError("Certified removal needs a strongly convex objective. Pass an l2 above 0.")
     if intercept_l2 == 0:
         raise InputError(
             "Certified removal needs a strongly convex objective, which a free intercept breaks. "

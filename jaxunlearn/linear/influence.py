@@ -17,7 +17,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.errors import InputError, SolverError, listed
+from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, listed
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import Inverse
@@ -51,6 +51,11 @@ _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. 
 def influence(
     model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
 ) -> tuple[np.ndarray, str]:
+    if not model.l2:
+        raise UnsupportedError(
+            "Without a penalty, a few rows may be all that tells some columns apart, and no estimate holds for them. "
+            "Score a model with a small penalty instead."
+        )
     rises, estimate = _rises(model, data, validation, groups, advance)
     weights = np.ones(len(validation)) if validation.weights is None else validation.weights
     if model.labels is not None:

@@ -33,6 +33,11 @@ from jaxunlearn.linear.estimators import Origin, Settings, unfitted
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
+DEPENDENT = (
+    "The model has no penalty, and some columns are combinations of the others or nearly so, so its Hessian has no "
+    "inverse. Use ju.linear.Newton(), which needs none, or give the model a small penalty."
+)
+
 
 def _affine(params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> tuple[Any, PyTree]:
     outputs = x @ params["coef"].T

@@ -13,7 +13,8 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.bounds import norm
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.losses import LOG_LINK
-from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED, minimise
+from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED
+from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear import update
 from jaxunlearn.linear.fitting import plain_start
 from jaxunlearn.linear.model import LinearModel, is_balanced, theta_of, with_theta
@@ -54,7 +55,7 @@ class Newton:
     @in_float64
     def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
         work = update.Update(model, change)
-        minimum = minimise(
+        minimum = minimise_any(
             work.objective,
             _start(work),
             tolerance=self.tolerance,
@@ -78,22 +79,18 @@ class Newton:
 
 def _start(work: update.Update) -> np.ndarray:
     """The weights, or for a small request a step from them that its own rows give, which saves a pass over the rest."""
-    theta, inverse, change = theta_of(work.start), work.start.inverse, work.change
-    if work.model.loss_name in LOG_LINK:
+    model, theta, inverse, change = work.model, theta_of(work.start), work.start.inverse, work.change
+    if model.loss_name in LOG_LINK:
         plain, objective = plain_start(work.start, change.after), work.objective
         # The exponential of a new row's output, or of one that has lost a column, may be vast or overflow.
         if (change.columns or len(change.replacement)) and not objective(theta)[0] < objective(plain)[0]:
             return plain
     small = len(change.forget) + len(change.replacement) <= _FEW * len(change.before)
-    if (
-        not small
-        or inverse is None
-        or change.columns
-        or work.start.labels != work.model.labels
-        or is_balanced(work.model)
-    ):
+    # Balanced weights move with any request, and so may the columns that an unpenalised model can tell apart.
+    local = not (change.columns or is_balanced(model)) and model.l2 > 0 and work.start.labels == model.labels
+    if not small or not local or inverse is None:
         return theta
     with np.errstate(all="ignore"):
         step = inverse(work.gradient_change()[1], roughly=True)
-    overshoots = work.model.loss_name in LOG_LINK and not work.objective.movement(step) <= _MOST_EXPONENT
+    overshoots = model.loss_name in LOG_LINK and not work.objective.movement(step) <= _MOST_EXPONENT
     return theta - step if norm(step) <= _SHORT * norm(theta) and not overshoots else theta

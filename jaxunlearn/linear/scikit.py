@@ -15,6 +15,7 @@ from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.lbfgs import Lbfgs
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.curvature.convex.walk import Point
 from jaxunlearn.linear.estimators import Origin, minimised_by
 from jaxunlearn.linear.fitting import untrained, with_cache
@@ -84,7 +85,10 @@ def _require_near_optimum(model: LinearModel, objective: Objective, tol: float) 
     (value, gradient), plain = objective(theta), lowest(only_intercept, zero, None)
     # The second term is for targets that are all the same.
     scale = plain.value + 1e-20 * objective(zero)[0] + 1e-300
-    share = (value - lowest(objective, theta, model.inverse).value) / scale
+    if model.l2:
+        share = (value - lowest(objective, theta, model.inverse).value) / scale
+    else:  # which also refuses rows that have no optimum
+        share = (value - objective(minimise_any(objective, theta, inverse=model.inverse).theta)[0]) / scale
     # scikit-learn's solvers stop on the gradient, either for each row or against its size at the start.
     total = sum(float(part.weights.sum()) for part in objective.parts)
     first = norm(objective(plain.theta if objective.free_intercept else zero)[1])

@@ -11,9 +11,11 @@ from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.losses import QUADRATIC
-from jaxunlearn.curvature.convex.solver import PROMISED, minimise
+from jaxunlearn.curvature.convex.solver import PROMISED
+from jaxunlearn.curvature.convex.span import Span
+from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear import update
-from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
+from jaxunlearn.linear.model import DEPENDENT, LinearModel, objective_on, theta_of, with_theta
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,9 @@ class SecondOrder:
                 "The model has no stored inverse Hessian: one is not saved after a request, nor built if it is "
                 "singular or over 1 GiB. Build it with ju.linear.refresh(model, data), or use ju.linear.Newton()."
             )
+        stored = model.inverse if self.hessian == "stored" else None
+        if stored is not None and (objective_on(model, [], model.revoked).live & ~stored.built_live).any():
+            raise UnsupportedError(DEPENDENT)
 
     @in_float64
     def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
@@ -62,12 +67,17 @@ def _corrected(work: update.Update) -> Outcome:
     objective = work.objective
     theta = objective.settle(theta_of(work.start))
     fits = hessian_bytes(objective, theta) <= MAX_BYTES
-    inverse = Inverse.at(objective, theta) if fits else None
+    # Without a penalty, the Hessian is that of the independent columns, which the solver finds.
+    inverse = Inverse.at(objective, theta) if fits and work.model.l2 else None
     if work.model.loss_name in QUADRATIC:
         # One step is exact in theory. The solver takes it, and then mends and bounds what rounding left.
-        minimum = minimise(objective, theta, inverse=inverse)
+        minimum = minimise_any(objective, theta, inverse=inverse)
         model, exact = with_theta(work.start, minimum.theta, inverse=minimum.inverse), minimum.guarantee(PROMISED)
         return work.outcome(model, exact, "ok") if exact else work.outcome(model)
+    if not work.model.l2:
+        if not fits or (Span.of(objective).live != objective.live).any():
+            raise UnsupportedError(DEPENDENT)
+        inverse = Inverse.at(objective, theta)
     if fits and inverse is None:
         raise SolverError(SINGULAR)
     solve = inverse or ConjugateGradient.at(objective, theta, rtol=1e-10)

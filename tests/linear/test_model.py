@@ -20,7 +20,7 @@ STORED = ju.linear.SecondOrder("stored")
         (["a", "b", "a"], {"loss": "squared"}, "numeric targets"),
         (np.zeros((3, 0)), {"loss": "squared"}, "numeric targets"),
         ([0, 1, 0], {"loss": "hinge"}, "'squared_hinge'"),
-        ([0, 1, 0], {"l2": 0}, "l2 must be"),
+        ([0, 1, 0], {"l2": 0, "loss": "squared_hinge"}, "l2 must be"),
         ([0, 1, 0], {"l2": float("nan")}, "l2 must be"),
     ],
 )

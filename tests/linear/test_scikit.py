@@ -64,7 +64,6 @@ def test_a_penalised_intercept_is_liblinears():
         (LinearSVC(penalty="l1"), "penalty='l1'"),
         (LinearSVC(loss="hinge"), "loss='hinge'"),
         (LogisticRegression(l1_ratio=1, solver="liblinear"), "l1_ratio=1"),
-        (LogisticRegression(C=np.inf), "above 0"),
         (TweedieRegressor(power=1.5), "power=1.5"),
         (Ridge(positive=True), "positive=True"),
     ],

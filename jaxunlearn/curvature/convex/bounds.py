@@ -3,6 +3,9 @@
 With δ = θ − θ*, convexity gives δᵀMδ ≤ g · δ. Each bound takes for g its computed size plus its rounding error, so a
 gradient that merely rounds to zero proves nothing. All but the penalty's own curvature holds only near θ, so a bound
 that would let an output move by more than the survey's reach is void.
+
+No bound needs the curvature to have a ceiling. The logistic, Poisson and gamma losses all have |ℓ‴| ≤ ℓ″, so while an
+output moves by at most r, its curvature stays within a factor of exp(r), however large it is.
 """
 
 import dataclasses
@@ -48,6 +51,8 @@ def distances(
 
 def by_penalty(slope: np.ndarray, penalty: np.ndarray, survey: Survey, *, coupled: bool) -> tuple[float, float]:
     """Bounds on the distance in the penalised weights, and in free intercepts, that need no Hessian."""
+    if not penalty[0] > 0:
+        return math.inf, math.inf
     if penalty[-1] > 0:
         return norm(slope / np.sqrt(penalty)) / math.sqrt(penalty.min()), 0.0
     if not (curvature := _intercept_curvature(survey.pairs, coupled)) > 0:

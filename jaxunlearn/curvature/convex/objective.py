@@ -127,6 +127,8 @@ class Objective:
 
     @property
     def floor(self) -> np.ndarray:
+        if not self.penalty.any():
+            return np.where(self.live, 0.0, 1.0)
         # Away from the optimum a free intercept can have no curvature at all: every hinge slack may be zero.
         return np.maximum(self.penalty, 1e-12 * min(self.penalty[0], 1.0))
 

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jaxunlearn.core.errors import SolverError
 from jaxunlearn.core.verification import NO_EFFECT, Verification
 from jaxunlearn.curvature.convex.bounds import norm, rounding_error
 from jaxunlearn.curvature.convex.compensated import Wide, product
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.solver import PROMISED, aimed_at, minimise
+from jaxunlearn.curvature.convex.solver import PROMISED, aimed_at
+from jaxunlearn.curvature.convex.span import Span
+from jaxunlearn.curvature.convex.unpenalised import minimise_any
 
 # The solver stops at one rounding error, in a sum whose order is not ours, and takes a last step from there.
 _GRADIENT_MARGIN, _DISTANCE_MARGIN = 4, 10
@@ -30,12 +33,21 @@ def verify_optimum(
         original: The weights from before the request, unless they are for other classes.
         forgotten: The loss of the rows that left, if the weights have outputs for them.
     """
-    if not (excess := _excess(objective, theta)) <= _GRADIENT_MARGIN:
+    try:
+        return _verified(objective, theta, original, forgotten, None if objective.penalty.any() else Span.of(objective))
+    except SolverError as error:
+        return Verification(None, f"The optimum of the data after the request could not be placed. {error}")
+
+
+def _verified(
+    objective: Objective, theta: np.ndarray, original: np.ndarray | None, forgotten: Objective | None, span: Span | None
+) -> Verification:
+    if not (excess := _excess(objective, theta, span)) <= _GRADIENT_MARGIN:
         size = f"{excess:.2g} times its rounding error" if math.isfinite(excess) else "far from zero"
         return Verification(
             False, f"The weights are not the optimum of the data after the request: the gradient there is {size}."
         )
-    optimum = minimise(objective, theta)
+    optimum = minimise_any(objective, theta)
     if not optimum.error <= PROMISED:
         return Verification(
             None, "The problem is too badly conditioned to place its optimum. Standardise the features."
@@ -56,20 +68,31 @@ def verify_optimum(
         "The weights are the optimum of the original's objective on the data after the request: the gradient is zero "
         f"to rounding error, and the relative distance is at most {gap + optimum.error:.1g}."
     )
-    if original is not None and distance(original) <= allowed and _excess(objective, original) <= _GRADIENT_MARGIN:
+    if (
+        original is not None
+        and distance(original) <= allowed
+        and _excess(objective, original, span) <= _GRADIENT_MARGIN
+    ):
         account += NO_EFFECT
-    elif forgotten is not None and (faint := _faint_rows(forgotten, theta, _rounding(objective, theta))):
+    elif forgotten is not None and (faint := _faint_rows(forgotten, theta, _rounding(objective, theta, span))):
         account += f" At this precision, {faint:,} of the forgotten rows may make no difference to the weights at all."
     return Verification(True, account)
 
 
-def _rounding(objective: Objective, theta: np.ndarray) -> np.ndarray:
-    return rounding_error(objective, theta, objective.survey(theta))
+def _rounding(objective: Objective, theta: np.ndarray, span: Span | None) -> np.ndarray:
+    rounding = rounding_error(objective, theta, objective.survey(theta))
+    if span is None or np.array_equal(span.live, objective.live):
+        return rounding
+    # The weights were found on the independent columns, and rounded there too. Each other column's gradient is a
+    # combination of theirs, and so is its error.
+    rounding = rounding + _rounding(objective, span.onto_live(theta), None)
+    rounding[:, span.dependent] = rounding @ np.abs(span.null)
+    return rounding
 
 
-def _excess(objective: Objective, theta: np.ndarray) -> float:
+def _excess(objective: Objective, theta: np.ndarray, span: Span | None) -> float:
     """The largest entry of the gradient, in units of its rounding error."""
-    gradient, rounding = objective.unshifted(objective(theta)[1]), _rounding(objective, theta)
+    gradient, rounding = objective.unshifted(objective(theta)[1]), _rounding(objective, theta, span)
     if not np.isfinite(rounding).all():
         return math.inf
 

@@ -55,7 +55,9 @@ def minimise(
     max_steps: int = MAX_STEPS,
     inverse: Inverse | None = None,
     matrix_free: bool = False,
+    precise: bool = True,
 ) -> Minimum:
+    """With `precise`, what float64 cannot bound is finished at twice the precision."""
     costs, work = Costs() if matrix_free else Costs.of(objective, theta), Work()
     if inverse is None and theta.any() and (costs.hessian or math.inf) <= _CHEAP:
         inverse, work.hessians = Inverse.at(objective, objective.settle(theta)), 1
@@ -66,14 +68,14 @@ def minimise(
         aim = aimed_at(objective, theta, tolerance)
         bounds = distances(objective, point.theta, point.gradient, lbfgs.survey, matrix_free=costs.hessian is None)
         for distance in bounds:
-            error = min(error, _relative(distance + norm(optimum - point.theta), optimum))
+            error = min(error, relative(distance + norm(optimum - point.theta), optimum))
             if error <= aim:
                 return Minimum(optimum, error, work, lbfgs.inverse)
     found = Minimum(point.theta if optimum is None else optimum, error, work, lbfgs.inverse)
-    if work.steps >= max_steps:
+    if work.steps >= max_steps or not precise:
         return found
     refined, distance = refine(objective, found.theta, work, max_steps, matrix_free=matrix_free)
-    error = _relative(distance, refined)
+    error = relative(distance, refined)
     return found._replace(theta=refined, error=error) if error < found.error else found
 
 
@@ -93,7 +95,7 @@ def aimed_at(objective: Objective, theta: np.ndarray, tolerance: float = PROMISE
     return min(tolerance, _FINEST_CLAIM * (theta.size + sum(len(part.weights) for part in objective.parts)))
 
 
-def _relative(distance: float, theta: np.ndarray) -> float:
+def relative(distance: float, theta: np.ndarray) -> float:
     if distance == 0 and not theta.any():
         return 0.0
     # Under this size the squares in a norm underflow.
