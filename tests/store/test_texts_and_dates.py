@@ -89,7 +89,7 @@ def test_an_encoder_embeds_each_text_once_and_is_pinned(tmp_path, monkeypatch):
     store = ju.store.fit(rows, tmp_path / "store", text="note", encoder=folder, **ROLES)
     with monkeypatch.context() as patch:
         seen, embed = [], Encoder.embed
-        patch.setattr(Encoder, "embed", lambda self, given: seen.extend(given) or embed(self, given))
+        patch.setattr(Encoder, "embed", lambda self, given, progress: seen.extend(given) or embed(self, given))
         rows = serve(store, rows)
     assert sorted(seen) == ["a new dog", "the cat"]
     expected = reference(rows, later, lambda notes: encoder.embed(notes.tolist()) * (notes != "").to_numpy()[:, None])
