@@ -18,7 +18,7 @@ from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, cached, minimise
+from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, cached
 from jaxunlearn.curvature.convex.span import Span
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.certify import Certify, draw_noise, spend

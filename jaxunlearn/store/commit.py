@@ -118,4 +118,5 @@ def _placed(draft: Path, parts: list[Part]) -> dict[str, str]:
 
 
 def _write_json(path: Path, entries: Any) -> None:
-    path.write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
+    # With an indent, json encodes in Python, which is slow for a vocabulary.
+    path.write_text(json.dumps(entries) + "\n", encoding="utf-8")

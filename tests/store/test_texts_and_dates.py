@@ -47,13 +47,15 @@ def reference(rows, later, features):
 
 
 def serve(store, rows):
-    """An erasure and a correction, and the rows that they leave."""
+    """An erasure, a correction and an addition, and the rows that they leave."""
     store.forget(subjects=["C1"])
     fixes = {"ticket": ["T7", "T8", "T9"], "note": ["a new dog", rows["note"][8], "the cat"]}
-    store.correct(fixes | {"opened": ["3 Jan 2021", "", "2019-05-06"]}, blanks="erase")
+    store.correct(fixes | {"opened": ["3 Jan 2023", "", "2019-05-06"]}, blanks="erase")
     rows = rows.copy()
-    rows.loc[7:9, "note"], rows.loc[7:9, "opened"] = fixes["note"], pd.to_datetime(["2021-01-03", None, "2019-05-06"])
-    return rows[rows["customer"] != "C1"]
+    rows.loc[7:9, "note"], rows.loc[7:9, "opened"] = fixes["note"], pd.to_datetime(["2023-01-03", None, "2019-05-06"])
+    added = rows[:2].assign(ticket=["N1", "N2"], customer="New", note=["thanks Zürich", ""])
+    store.add(added.assign(opened=added["opened"].dt.strftime("%B %d, %Y")))
+    return pd.concat([rows[rows["customer"] != "C1"], added])
 
 
 def test_terms_and_dates_after_requests_are_those_of_scikit_learn(tmp_path, monkeypatch):
@@ -64,7 +66,7 @@ def test_terms_and_dates_after_requests_are_those_of_scikit_learn(tmp_path, monk
         seen, terms = [], texts.terms
         patch.setattr(texts, "terms", lambda text: seen.append(text) or terms(text))
         rows = serve(store, rows)
-    assert sorted(seen) == ["a new dog", "the cat"]
+    assert sorted(seen) == ["a new dog", "thanks Zürich", "the cat"]
     assert not found_in(store.folder, [RARE])
     fitted = TfidfVectorizer().fit(rows["note"])
     expected = reference(rows, later, lambda notes: fitted.transform(notes).toarray())
@@ -91,7 +93,7 @@ def test_an_encoder_embeds_each_text_once_and_is_pinned(tmp_path, monkeypatch):
         seen, embed = [], Encoder.embed
         patch.setattr(Encoder, "embed", lambda self, given, progress: seen.extend(given) or embed(self, given))
         rows = serve(store, rows)
-    assert sorted(seen) == ["a new dog", "the cat"]
+    assert sorted(seen) == ["a new dog", "thanks Zürich", "the cat"]
     expected = reference(rows, later, lambda notes: encoder.embed(notes.tolist()) * (notes != "").to_numpy()[:, None])
     np.testing.assert_allclose(store.predict(later).predicted, expected, atol=1e-8)
     assert store.verify(replay=True) == []
@@ -107,7 +109,7 @@ def test_an_encoder_embeds_each_text_once_and_is_pinned(tmp_path, monkeypatch):
         store.correct({"ticket": ["T7"], "note": ["the dog"]})
     monkeypatch.setattr(pinned, "embedded", pytest.fail)
     assert store.forget(subjects=["C5"]).rows == 2
-    traces = [encoder.embed(["a new dog"]).tobytes()[:16], np.datetime64("2021-01-03", "us").tobytes()]
+    traces = [encoder.embed(["a new dog"]).tobytes()[:16], np.datetime64("2023-01-03", "us").tobytes()]
     assert all(each in b"".join(files(store.folder).values()) for each in traces)
     store.correct({"ticket": ["T7"], "note": [""], "opened": [""]}, blanks="erase")
     assert not any(each in b"".join(files(store.folder).values()) for each in traces)
