@@ -40,10 +40,10 @@ def _sisa() -> Family:
 
 
 def _estimators() -> Family:
-    from jaxunlearn.sisa.estimators.ensemble import EstimatorEnsemble
+    from jaxunlearn.sisa.estimators.ensemble import ShardedEstimator
     from jaxunlearn.sisa.estimators.proof import verify
 
-    return _sisa()._replace(model=EstimatorEnsemble, verify=verify)
+    return _sisa()._replace(model=ShardedEstimator, verify=verify)
 
 
 def _federated() -> Family:

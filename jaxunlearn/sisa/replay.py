@@ -18,7 +18,7 @@ from jaxunlearn.core.scratch import is_trial
 from jaxunlearn.curvature import ridge
 from jaxunlearn.sisa.combine import stack_of
 from jaxunlearn.sisa.ensemble import Ensemble, ensemble_of, lineage_of, require_unedited, write
-from jaxunlearn.sisa.estimators.ensemble import EstimatorEnsemble
+from jaxunlearn.sisa.estimators.ensemble import ShardedEstimator
 from jaxunlearn.sisa.estimators.fitting import refitted
 from jaxunlearn.sisa.joint.features import Head
 from jaxunlearn.sisa.joint.fitting import Earlier, Joint
@@ -76,7 +76,7 @@ class Replay:
                 "differ. Pass the data of the fit, or of the last result."
             )
         commits = self.commit and not is_trial() and model.history.failure is None
-        if isinstance(model, EstimatorEnsemble):
+        if isinstance(model, ShardedEstimator):
             return refitted(model, change, context, commits=commits)
         layout = known.layout.with_newcomers(seen, change.after) if self.late and model.slices > 1 else known.layout
         placed = layout.place(change.after).pruned()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.checkpoint.estimators import held_by
+from jaxunlearn.checkpoint.estimators.state import is_routing_request, owner_name
 from jaxunlearn.core.errors import InputError, UnsupportedError
 
 _FROM_SCRATCH = "so it may know rows that no request could remove. Put it in the pipeline unfitted."
@@ -29,6 +30,8 @@ def unfitted(estimator: Any) -> Any:
             continue
         _require_from_scratch(part)
         settings = vars(part)
+        if is_routing_request(part):
+            part.owner = owner_name(part)
         # A generator's draws depend on all that it has drawn before.
         if isinstance(settings.get("random_state"), np.random.RandomState | np.random.Generator):
             part.random_state = None

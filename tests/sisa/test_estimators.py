@@ -18,9 +18,10 @@ from sklearn.feature_selection import SelectFromModel, SelectKBest, mutual_info_
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.metrics import get_scorer
+from sklearn.naive_bayes import CategoricalNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler, TargetEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 import jaxunlearn as ju
@@ -238,6 +239,26 @@ def test_a_step_that_reads_the_set_of_categories_is_refitted_when_it_changes():
     result = ju.unlearn(model, data, ju.Request.rows([7]))
     assert b"Zzyzx" not in pickle.dumps(result.model)
     assert_fresh(estimator, result, result.data)
+
+
+@pytest.mark.parametrize("last", [DecisionTreeClassifier(), CategoricalNB()], ids=["tree", "bayes"])
+def test_ordinal_codes_answer_for_a_category_that_one_shard_saw(last):
+    frame = table()[["town"]]
+    assert fit(make_pipeline(OrdinalEncoder(), last), ju.Dataset(frame, Y)).predict(frame).shape == (150,)
+
+
+def test_routed_weights_are_saved_without_what_the_estimator_had_learnt(tmp_path):
+    with sklearn.config_context(enable_metadata_routing=True):
+        last = LogisticRegression().set_fit_request(sample_weight=True).fit(X, np.where(Y == "low", "Quilliam", "b"))
+        model = fit(make_pipeline(last), ju.Dataset(X, Y, weights=np.arange(150)), checkpoints=tmp_path)
+        np.testing.assert_array_equal(ju.load(tmp_path).probabilities(X), model.probabilities(X))
+    assert "Quilliam".encode("utf-32-le") not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("x", [None, [[1, 2], [1]], X[:, :2], "text"], ids=["none", "ragged", "narrow", "text"])
+def test_other_rows_are_refused(x):
+    with pytest.raises(ju.InputError):
+        fit(TREE).predict(x)
 
 
 def test_texts():

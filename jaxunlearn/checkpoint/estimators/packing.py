@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.checkpoint.estimators.state import PLAIN, is_distribution, is_named
+from jaxunlearn.checkpoint.estimators.state import PLAIN, is_distribution, is_named, is_routing_request, owner_name
 
 
 class Packed:
@@ -101,8 +101,8 @@ def _packed_object(value: Any, pack: Callable[[Any], Any]) -> Any:
     )
     if not is_ordinary:
         return value
-    shell = object.__new__(kind)
-    vars(shell).update({name: pack(item) for name, item in vars(value).items() if name != "_stop_words_id"})
+    shell, own = object.__new__(kind), vars(value) | ({"owner": owner_name(value)} if is_routing_request(value) else {})
+    vars(shell).update({name: pack(item) for name, item in own.items() if name != "_stop_words_id"})
     return shell
 
 

@@ -112,6 +112,8 @@ def _library_parts(value: Any) -> list[Any] | None:
         return [rows.shape, rows.data, rows.indices.astype(np.int64), rows.indptr.astype(np.int64)]
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Index):
         return [value.tolist(), list(value.names)]
+    if is_routing_request(value):
+        return [{name: item for name, item in vars(value).items() if name != "owner"}]
     if isinstance(value, np.random.RandomState):
         return [value.get_state(legacy=False)]
     if isinstance(value, np.random.Generator):
@@ -123,6 +125,15 @@ def _library_parts(value: Any) -> list[Any] | None:
     if type(value).__name__ == "BSpline":
         return [value.t, value.c, value.k, value.extrapolate, value.axis]
     return None
+
+
+def is_routing_request(value: Any) -> bool:
+    """Its `owner` only names an estimator in messages, but is that estimator, or a copy with all that it had learnt."""
+    return type(value).__name__ in ("MetadataRequest", "MethodMetadataRequest") and hasattr(value, "owner")
+
+
+def owner_name(request: Any) -> str:
+    return request.owner if isinstance(request.owner, str) else type(request.owner).__name__
 
 
 def is_distribution(value: Any) -> bool:

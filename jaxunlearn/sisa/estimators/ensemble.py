@@ -74,7 +74,7 @@ def squared_error(outputs: Any, targets: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class EstimatorEnsemble(Ensemble):
+class ShardedEstimator(Ensemble):
     """A fitted scikit-learn estimator for each shard. They have their say in proportion to their rows.
 
     The estimators are no arrays, so `params` has only a digest of each.
@@ -171,7 +171,7 @@ class EstimatorEnsemble(Ensemble):
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> Self:
         trusted = list(source.recipe) if isinstance(source.recipe, list | tuple) else [source.recipe]
-        trusted += [source.like.template.estimator] if isinstance(source.like, EstimatorEnsemble) else []
+        trusted += [source.like.template.estimator] if isinstance(source.like, ShardedEstimator) else []
 
         def read(name: str) -> Any:
             return restore_estimator(arrays[name], trusted, where=source.folder)
@@ -207,18 +207,20 @@ class EstimatorEnsemble(Ensemble):
     def _answers(self, method: str, x: Any) -> np.ndarray:
         if batches.is_traced(x):
             self.forward()
-        x = self._inputs(x)
-        if not (len(x) if isinstance(x, list) else x.shape[0]):
-            if (classes := self.classes) is None:
-                return np.zeros((0,) if self.forward.targets is None else (0, self.forward.targets))
-            return classes[:0] if method == "predict" else np.zeros((0, len(classes)))
         try:
-            return np.asarray(getattr(self._served, method)(x))
+            x = self._inputs(x)
+            if len(x) if isinstance(x, list) else x.shape[:1] != (0,):
+                return np.asarray(getattr(self._served, method)(x))
+        except InputError:
+            raise
         except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
             raise InputError(
-                f"The shards' estimators cannot answer these rows: {type(error).__name__}: {error}. Pass rows like "
-                "those of the fit."
+                f"The shards' estimators cannot answer these rows: {type(error).__name__}: {str(error).rstrip('.')}. "
+                "Pass rows like those of the fit."
             ) from error
+        if (classes := self.classes) is None:
+            return np.zeros((0,) if self.forward.targets is None else (0, self.forward.targets))
+        return classes[:0] if method == "predict" else np.zeros((0, len(classes)))
 
     def _inputs(self, x: Any) -> Any:
         """As the shards were fitted on them. Named columns go by name."""
@@ -254,9 +256,9 @@ class EstimatorEnsemble(Ensemble):
         return frame
 
 
-def ensemble_of(lineage: Lineage[Template], shards: Shards) -> EstimatorEnsemble:
+def ensemble_of(lineage: Lineage[Template], shards: Shards) -> ShardedEstimator:
     template, leaves = lineage.members, _leaves(shards, lineage.layout.shards)
-    return EstimatorEnsemble(
+    return ShardedEstimator(
         **leaves,
         loss=RowLoss("logistic") if template.classifies else squared_error,
         forward=shards,

@@ -9,7 +9,7 @@ from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.ensemble import lineage_of, write
-from jaxunlearn.sisa.estimators.ensemble import EstimatorEnsemble, Shards, ensemble_of
+from jaxunlearn.sisa.estimators.ensemble import ShardedEstimator, Shards, ensemble_of
 from jaxunlearn.sisa.estimators.rows import require_usable
 from jaxunlearn.sisa.estimators.shards import fit_shard, fit_shards, names_of, typical_shard
 from jaxunlearn.sisa.estimators.template import Template
@@ -17,7 +17,7 @@ from jaxunlearn.sisa.layout import Placed, differing
 from jaxunlearn.sisa.lineage import Lineage, identity_of
 
 
-def fitted(template: Template, placed: Placed, store: Checkpoints, *, progress: bool) -> EstimatorEnsemble:
+def fitted(template: Template, placed: Placed, store: Checkpoints, *, progress: bool) -> ShardedEstimator:
     require_usable(placed.data, classifies=template.classifies)
     if store.folder is not None:
         export_estimator(template.estimator)  # raises, before any work, if it could not be saved
@@ -28,7 +28,7 @@ def fitted(template: Template, placed: Placed, store: Checkpoints, *, progress: 
     return ensemble_of(lineage, Shards.of(members, placed.data))
 
 
-def refitted(model: EstimatorEnsemble, change: Change, context: Context, *, commits: bool) -> Outcome:
+def refitted(model: ShardedEstimator, change: Change, context: Context, *, commits: bool) -> Outcome:
     """It has the bits of a fresh fit here and now: after an upgrade, say, every shard's name has changed."""
     if context.mesh is not None:
         raise UnsupportedError("An estimator runs on the host, so mesh would do nothing. Leave it out.")

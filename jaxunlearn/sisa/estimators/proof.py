@@ -5,19 +5,19 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import NO_EFFECT, Verification
-from jaxunlearn.sisa.estimators.ensemble import EstimatorEnsemble, Shards
+from jaxunlearn.sisa.estimators.ensemble import ShardedEstimator, Shards
 from jaxunlearn.sisa.estimators.shards import fit_shard, names_of, typical_shard
 from jaxunlearn.sisa.layout import Placed
 from jaxunlearn.training.verification import beyond_sight
 
 
-def verify(original: EstimatorEnsemble, unlearned: Model, change: Change, context: Context | None) -> Verification:
+def verify(original: ShardedEstimator, unlearned: Model, change: Change, context: Context | None) -> Verification:
     if (known := original.lineage) is None:
         return Verification(None, "The original does not know its shards. Use the one from ju.sisa.fit or ju.load.")
     template, (before, after) = original.template, map(known.layout.place, (change.before, change.after))
     if before.names([own[0] for own in known.names]) != known.names:
         return Verification(None, "The data's ids or subjects are not those of the fit, so its shards are not known.")
-    if type(unlearned) is not EstimatorEnsemble:
+    if type(unlearned) is not ShardedEstimator:
         return Verification(False, "The model is not an ensemble of estimators.", other_settings=True)
     theirs = unlearned.lineage
     other = theirs is None or theirs.layout != known.layout or unlearned.template.digest != template.digest
@@ -48,7 +48,7 @@ def _digests(shards: Shards) -> list[object]:
 
 
 def _why_unrepeatable(
-    original: EstimatorEnsemble, unlearned: EstimatorEnsemble, before: Placed, after: Placed
+    original: ShardedEstimator, unlearned: ShardedEstimator, before: Placed, after: Placed
 ) -> str | None:
     template, old = original.template, original.forward.fitted
     assert unlearned.lineage is not None

@@ -125,6 +125,7 @@ def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
             raise _refusal(template, shard, rows, failure or error) from error
         else:
             _add_in_order(estimator)
+            _keep_codes_positive(estimator)
             return Shard(estimator, _in_order_of(estimator, labels, targets), weight, len(at) > len(y))
     assert failure is not None
     raise _refusal(template, shard, rows, failure) from failure
@@ -170,6 +171,18 @@ def _add_in_order(estimator: Any) -> None:
     for part in held_by(estimator):
         if isinstance(part, BaseForest):
             part.n_jobs = None
+
+
+def _keep_codes_positive(estimator: Any) -> None:
+    """Naive Bayes refuses the negative code of an unseen category, so there it is read as the first that was seen."""
+    from sklearn.naive_bayes import CategoricalNB, ComplementNB, MultinomialNB
+    from sklearn.preprocessing import OrdinalEncoder
+
+    parts = list(held_by(estimator))
+    if any(isinstance(part, CategoricalNB | ComplementNB | MultinomialNB) for part in parts):
+        for part in parts:
+            if isinstance(part, OrdinalEncoder) and hasattr(part, "categories_") and (part.unknown_value or 0) < 0:
+                part.unknown_value = 0
 
 
 def _revoked(rows: Dataset) -> set[Any]:
