@@ -13,6 +13,7 @@ from jaxunlearn.checkpoint.estimators.state import held_by, is_named, name_of
 # None of these runs code or opens a file that its state names. The trees' indices are checked in `bounds.py`.
 _VETTED = {
     "builtins": "bool bytes complex dict float int list object range set str tuple abs len max min sum",
+    "collections": "Counter OrderedDict defaultdict",
     "datetime": "date datetime time timedelta timezone",
     "decimal": "Decimal",
     "functools": "partial",
