@@ -196,12 +196,12 @@ class ShardedEstimator(Ensemble):
     def _served(self) -> Any:
         shards, names = self.forward, self.forward.names
         estimator = serving.combined(shards.fitted, self.template.aggregate, self.classes, shards.targets)
-        if not self.revoked:
+        if not (revoked := tuple(map(int, self.revoked))):
             return estimator
         if names is None:
             assert shards.width is not None
-            return serving.blanking_matrix(estimator, shards.width, self.revoked)
-        blanks = {names[at]: (value, shards.dtypes[at]) for at, value in zip(self.revoked, shards.blanks, strict=True)}
+            return serving.blanking_matrix(estimator, shards.width, revoked)
+        blanks = {names[at]: (value, shards.dtypes[at]) for at, value in zip(revoked, shards.blanks, strict=True)}
         return serving.blanking_frame(estimator, names, blanks)
 
     def _answers(self, method: str, x: Any) -> np.ndarray:

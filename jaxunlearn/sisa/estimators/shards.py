@@ -187,7 +187,7 @@ def _keep_codes_positive(estimator: Any) -> None:
 
 def _revoked(rows: Dataset) -> set[Any]:
     names = rows.schema.x if is_frame(rows) else None
-    return {*rows.revoked, *(names[at] for at in rows.revoked)} if names else set()
+    return {*rows.revoked, *(names[int(at)] for at in rows.revoked)} if names else set()
 
 
 def _taken(x: Any, at: np.ndarray) -> Any:
