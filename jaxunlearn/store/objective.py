@@ -94,7 +94,7 @@ def _coded(segments: Sequence[Segment], coding: Coding) -> tuple[CodedRows, np.n
     def fill(at: int) -> None:
         segment, span, end = segments[at], slice(starts[at], starts[at + 1]), len(encoder.scales)
         for scores, (name, scale) in zip(block.numbers[:end, span], encoder.scales.items(), strict=True):
-            scores[:] = standardised(segment.numbers(name), *scale)
+            standardised(segment.numbers(name), *scale, out=scores)
             if (missing := np.isnan(scores)).any():
                 scores[missing] = 0
         for name, width in encoder.embeddings.items():

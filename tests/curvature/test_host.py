@@ -72,7 +72,9 @@ def test_every_sum_is_that_of_the_one_hot_matrix(layout, loss, outputs):
     def close(found, expected):
         np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-9)
 
-    close(objective.product(theta)(vector), product)
+    times = objective.product(theta)
+    objective(earlier)
+    close(times(vector), product)
     close(objective.loss(theta)[0], value)
     close(objective.loss(theta)[1], slope.T @ x)
     close(objective.diagonal(theta), own.T @ x**2 + objective.penalty)

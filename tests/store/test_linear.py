@@ -92,7 +92,8 @@ def assert_optimal(store, frame, model, l2=1.0):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_every_request_leaves_the_optimum_of_the_rows_that_remain(tmp_path, seed):
+def test_every_request_leaves_the_optimum_of_the_rows_that_remain(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(objective, "_MOST_KEPT", 400)
     rng, model = np.random.default_rng(seed), list(LOSSES)[seed % 3]
     frame, l2 = table(rng, model, classes=2 + seed % 2), rng.choice([0.05, 1.0, 30.0])
     store = ju.store.fit(frame, tmp_path / "store", model=model, l2=l2, **ROLES)

@@ -18,8 +18,8 @@ from jaxunlearn.core.spans import spans
 from jaxunlearn.curvature.convex.compensated import by_short_runs
 from jaxunlearn.curvature.convex.threads import on_threads
 
-# A joint code fits a byte, and a table of two of them stays in the cache.
-_MOST_CELLS = 256
+# Of a joint code. Within these limits, a table of two has no more cells than there are rows.
+_LEAST_CELLS, _MOST_CELLS = 256, 1024
 CHUNK_ROWS = 1 << 15
 _CHUNK_VALUES = 1 << 20
 
@@ -75,15 +75,15 @@ class CodedRows:
     def empty(cls, rows: int, numbers: int, categories: Sequence[int]) -> Self:
         """For so many numbers, and columns with so many categories. The caller fills `numbers`, and calls `put`."""
         groups: list[tuple[range, ...]] = []
+        most = min(max(math.isqrt(rows), _LEAST_CELLS), _MOST_CELLS)
         places = itertools.starmap(range, itertools.pairwise(itertools.accumulate(categories, initial=0)))
         for place in sorted(places, key=len, reverse=True):
             sizes = [math.prod(len(each) + 1 for each in (*group, place)) for group in groups]
-            if fitting := [at for at, size in enumerate(sizes) if size <= _MOST_CELLS]:
+            if fitting := [at for at, size in enumerate(sizes) if size <= most]:
                 groups[fitting[0]] += (place,)
             else:
                 groups.append((place,))
-        kinds = [np.min_scalar_type(max(len(group[0]), _MOST_CELLS - 1)) for group in groups]
-        joints = [Joint(group, np.zeros(rows, kind)) for group, kind in zip(groups, kinds, strict=True)]
+        joints = [Joint(group, np.zeros(rows, np.min_scalar_type(max(len(group[0]), most - 1)))) for group in groups]
         return cls(np.empty((numbers, rows)), joints)
 
     def put(self, span: slice, categories: Sequence[np.ndarray]) -> None:
@@ -108,8 +108,12 @@ class CodedRows:
     @property
     def extent(self) -> np.ndarray:
         """A bound on the size of each column's values."""
-        sizes = np.maximum(self.numbers.max(axis=1), -self.numbers.min(axis=1))
-        return np.append(sizes, np.ones(self.width - len(sizes)))
+
+        def sizes(span: slice) -> np.ndarray:
+            return np.maximum(self.numbers[:, span].max(axis=1), -self.numbers[:, span].min(axis=1))
+
+        largest = np.max(list(on_threads(sizes, self.chunks(1))), axis=0)
+        return np.append(largest, np.ones(self.width - len(largest)))
 
     @cached_property
     def _slots(self) -> list[slice]:

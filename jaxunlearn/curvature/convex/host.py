@@ -21,7 +21,7 @@ class _Pass:
     """What is known at some weights. The loss is most of a pass, and is wanted there for a Hessian or a survey too.
 
     Attributes:
-        terms: By a chunk's first row, with the value summed.
+        terms: By a chunk's first row, with the value summed. The next pass writes over their arrays.
     """
 
     form: Form
@@ -39,6 +39,8 @@ class HostPart:
     # Whether to keep the last pass's derivatives of the loss, which take two values for each row and output.
     keeps: bool = True
     _last: _Pass | None = dataclasses.field(default=None, init=False)
+    # For those derivatives. One large array costs far fewer page faults than new ones for each chunk.
+    _room: np.ndarray | None = dataclasses.field(default=None, init=False)
 
     @property
     def weights(self) -> np.ndarray:
@@ -154,14 +156,19 @@ class HostPart:
     def _terms(self, form: Form, theta: np.ndarray) -> Callable[[slice], Terms]:
         """Those of a span, with the value summed."""
         forward, known = self._forward(theta), self._pass(form, theta).terms
+        if self.keeps and self._room is None:
+            self._room = np.empty((2, len(theta), len(self.block))).transpose(0, 2, 1)
+        room = self._room
 
         def terms(span: slice) -> Terms:
             if span.start in known:
                 return known[span.start]
             found = form.terms(forward(span), self.targets[span])
             found = found._replace(value=found.value.sum())
-            if self.keeps:
-                known[span.start] = found
+            if room is not None:
+                slope, curvature = room[:, span]
+                slope[:], curvature[:] = found.slope, found.curvature
+                known[span.start] = Terms(found.value, slope, curvature)
             return found
 
         return terms

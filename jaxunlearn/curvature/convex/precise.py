@@ -61,7 +61,7 @@ class Problem:
         gradient = product(self._entries.T, self._balanced(slope)).plus(rest.T).high.T
         return gradient - gradient.mean(axis=0) if self.coupled else gradient
 
-    def gradient_error(self, theta: np.ndarray, z: Wide, rng: np.random.Generator) -> np.ndarray:
+    def gradient_error(self, theta: np.ndarray, z: Wide, rng: "np.random.Generator") -> np.ndarray:
         """A random gradient as large as the rounding error of the one at `theta`, and made in the same way."""
         _, slope, curvature = self.at(z)
         error = np.abs(slope)

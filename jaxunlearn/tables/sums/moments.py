@@ -118,12 +118,12 @@ class Moments:
         return cls(*saved)
 
 
-def standardised(values: np.ndarray, mean: Any, deviation: Any) -> np.ndarray:
+def standardised(values: np.ndarray, mean: Any, deviation: Any, out: np.ndarray | None = None) -> np.ndarray:
     """(values − mean) / deviation, which is infinite only where the true score is too large for a float."""
     # Halving is exact, and keeps the difference of two vast numbers finite.
     unit = np.where(deviation > 1, 0.5, 1.0)
     with np.errstate(over="ignore"):
-        return (values * unit - mean * unit) / (deviation * unit)
+        return np.divide(np.subtract(np.multiply(values, unit, out), mean * unit, out), deviation * unit, out)
 
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:
