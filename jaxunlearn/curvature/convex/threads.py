@@ -30,12 +30,22 @@ def on_threads(function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[_R
         with np.errstate(**errors):
             return function(item)
 
+    _warm_allocator()
     with one_blas_thread():
         if (count := min(len(items), _cores(), _MOST_THREADS)) < 2:
             yield from map(function, items)
         else:
             with ThreadPoolExecutor(count) as pool:
                 yield from pool.map(call, items)
+
+
+@cache
+def _warm_allocator() -> None:
+    """Until a process has freed a large block, glibc returns each chunk's temporaries to the system.
+
+    Faulting them in again more than doubles the time of a pass. This block is never touched, so it costs nothing.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def _cores() -> int:
