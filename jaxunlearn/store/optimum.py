@@ -32,17 +32,13 @@ def optimum(
     try:
         minimum = minimise(objective, start)
     except SolverError as error:
-        raise _unproved(settings) from error
+        raise SolverError(f"{error} Nothing was changed.") from error
     if minimum.guarantee(PROMISED) is None:
-        raise _unproved(settings)
+        raise SolverError(
+            f"With l2 = {settings.options['l2']:g}, the model of these rows cannot be shown to be within {PROMISED:g} "
+            "of its optimum. Nothing was changed. Fit a new store with a higher l2, on the rows that are to remain."
+        )
     return minimum.theta[:, np.argsort(order)]
-
-
-def _unproved(settings: Settings) -> SolverError:
-    return SolverError(
-        f"With l2 = {settings.options['l2']:g}, the model of these rows cannot be shown to be within {PROMISED:g} of "
-        "its optimum. Nothing was changed. Fit a new store with a higher l2, on the rows that are to remain."
-    )
 
 
 def _at_zero(objective: Objective, outputs: int) -> float:

@@ -156,6 +156,11 @@ def test_a_request_takes_one_hessian_and_a_few_passes(tmp_path, solves, monkeypa
     assert solves[-1].work.passes <= 6
 
 
+def test_targets_whose_squares_overflow_are_refused_for_that_reason(tmp_path):
+    with pytest.raises(ju.SolverError, match=r"too large\. Rescale them\. Nothing was changed"):
+        ju.store.fit({"x": [1.0, 2, 3], "y": [1e300, 0, -1e300]}, tmp_path / "store", target="y", model="ridge")
+
+
 @pytest.mark.parametrize("content", [b"", b"\x93NUMPY\x01\x00nonsense", None])
 def test_weights_of_another_shape_or_kind_are_refused(served, content):
     settings, coding, files = read(served.folder, lambda each: (each.settings, each.coding, dict(each.files)))
