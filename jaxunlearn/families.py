@@ -25,6 +25,13 @@ def _linear() -> Family:
     return Family(LinearModel, lambda model, change: Newton(), influence, verify)
 
 
+def _pipelines() -> Family:
+    from jaxunlearn.linear import Newton, PipelineModel
+    from jaxunlearn.linear.pipelines.verification import verify
+
+    return Family(PipelineModel, lambda model, change: Newton(), verify=verify)
+
+
 def _pretrained() -> Family:
     from jaxunlearn.pretrained import HeadModel, Refit
     from jaxunlearn.pretrained.heads.verification import verify
@@ -65,4 +72,4 @@ def _language_models() -> Family:
 FAMILIES.update(
     model=_networks, linear=_linear, pretrained=_pretrained, sisa=_sisa, federated=_federated, lm=_language_models
 )
-FAMILIES.update(classifier=_classifiers, estimators=_estimators)
+FAMILIES.update(classifier=_classifiers, pipeline=_pipelines, estimators=_estimators)

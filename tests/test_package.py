@@ -71,7 +71,7 @@ SURFACE = {
     "jaxunlearn.store": "Predictions Preview Receipt Store fit",
     "jaxunlearn.training": "CropAndFlip",
     "jaxunlearn.linear": """
-        Certify Finetune FirstOrder LinearModel Newton SecondOrder fit from_sklearn gradient_residual refresh
+        Certify Finetune FirstOrder LinearModel Newton PipelineModel SecondOrder fit from_sklearn gradient_residual refresh
     """,
 }
 # The methods and properties that each public class adds, apart from those of `Method`. Fields are in docs/api.md.
@@ -89,6 +89,7 @@ MEMBERS = {
     "Request": "additions classes combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
+    "PipelineModel": "classes head to_sklearn",
     "Encoder": "embed export filled network restore width",
     "HeadModel": "classes",
     "Ensemble": "active member own_rows placement replaced_by route shards slices to_sklearn",

@@ -88,19 +88,15 @@ def unfitted(objective: Settings, origin: Origin, labels: Labels | None) -> Any:
     return estimator
 
 
+def is_supported(estimator: Any) -> bool:
+    return _estimators().get(type(estimator).__name__) is type(estimator)
+
+
 def minimised_by(estimator: Any) -> Settings:
     """The objective that a fitted estimator minimises."""
     kind = type(estimator).__name__
-    if _estimators().get(kind) is not type(estimator):
-        if hasattr(estimator, "named_steps"):
-            advice = (
-                "Pass pipeline[-1], with pipeline[:-1].transform(x) as the rows. The earlier steps will not forget; "
-                "the deletion store (`jaxunlearn fit`) refits its preprocessing too"
-            )
-        elif hasattr(estimator, "best_estimator_"):
-            advice = "Pass its best_estimator_"
-        else:
-            advice = "Fit one of those, or refit this one without the rows"
+    if not is_supported(estimator):
+        advice = "Fit one of those, or use ju.sisa.fit(estimator, data), which takes any"
         *others, last = _LOSSES
         raise UnsupportedError(f"from_sklearn takes a {', '.join(others)} or {last}, not a {kind}. {advice}.")
     # A setting that is being phased out, and was not given, reads "deprecated".

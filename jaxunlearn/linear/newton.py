@@ -1,7 +1,7 @@
 """The default for linear models."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import require_choice, require_count, require_number
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.models.model import Model
 from jaxunlearn.curvature.convex.bounds import norm
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.losses import LOG_LINK
@@ -17,7 +16,7 @@ from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear import update
 from jaxunlearn.linear.fitting import plain_start
-from jaxunlearn.linear.model import LinearModel, is_balanced, theta_of, with_theta
+from jaxunlearn.linear.model import is_balanced, theta_of, with_theta
 
 # The share of the rows up to which a request is small, and of the weights up to which its first step is trusted.
 _FEW, _SHORT = 0.01, 0.1
@@ -49,11 +48,15 @@ class Newton:
         require_count("max_steps", self.max_steps)
         require_choice("matrix_free", self.matrix_free, (True, False))
 
-    def check(self, model: Model, change: Change) -> None:
-        update.check(self, model, change, learns_classes=True)
+    def check(self, model: Any, change: Change) -> None:
+        update.check(self, model.head if model.kind == "pipeline" else model, change, learns_classes=True)
 
     @in_float64
-    def apply(self, model: LinearModel, change: Change, context: Context) -> Outcome:
+    def apply(self, model: Any, change: Change, context: Context) -> Outcome:
+        if model.kind == "pipeline":
+            from jaxunlearn.linear.pipelines.refit import served  # which loads scikit-learn
+
+            return served(model, change, context.seed, **vars(self))
         work = update.Update(model, change)
         minimum = minimise_any(
             work.objective,

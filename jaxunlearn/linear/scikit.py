@@ -8,7 +8,7 @@ import numpy as np
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.schema import column_order
-from jaxunlearn.core.errors import InputError, listed, require_choice
+from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.curvature.convex.bounds import norm
 from jaxunlearn.curvature.convex.costs import Costs
 from jaxunlearn.curvature.convex.device import in_float64
@@ -32,19 +32,16 @@ _STEPS = 100
 
 
 @in_float64
-def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = True) -> LinearModel:
-    """Adopt a fitted linear estimator, with its weights as they are.
+def adopt(estimator: "BaseEstimator", data: Dataset, *, cache: bool) -> LinearModel:
+    model = as_model(estimator, data)
+    objective = objective_of(model, data, design_of(model, data, inherit=False))
+    model = with_cache(model, objective) if cache else model
+    require_near_optimum(model, objective, estimator.tol)
+    return model
 
-    It may be a `LogisticRegression`, `LinearSVC`, `RidgeClassifier`, `Ridge`, `LinearRegression`, `PoissonRegressor`
-    or `GammaRegressor`, or a `TweedieRegressor` that is one of these. Weights that are far from the optimum of `data`
-    are refused.
 
-    Args:
-        data: All the rows that it was fitted on, with its `sample_weight` as `weights`. Named columns may be in any
-            order, which the model then has too.
-        cache: As in `fit`.
-    """
-    require_choice("cache", cache, (True, False))
+def as_model(estimator: "BaseEstimator", data: Dataset) -> LinearModel:
+    """With its weights, which are checked only for their shape."""
     model = untrained(data, *minimised_by(estimator))
     if estimator.n_features_in_ != model.coef.shape[-1]:
         raise InputError(f"The estimator has {estimator.n_features_in_} features, the data {model.coef.shape[-1]}.")
@@ -60,19 +57,15 @@ def from_sklearn(estimator: "BaseEstimator", data: Dataset, *, cache: bool = Tru
     if (order := column_order(data.schema.x, origin.feature_names, "x")) is not None:
         coef = coef[..., np.argsort(order)]
     intercept = np.resize(estimator.intercept_, np.shape(model.intercept)).astype(np.float64)
-    model = model.replace(
+    return model.replace(
         params={"coef": coef, "intercept": intercept},
         history=model.history.reading(data.schema._replace(x=data.schema.x or origin.feature_names)),
         origin=origin,
     )
-    objective = objective_of(model, data, design_of(model, data, inherit=False))
-    model = with_cache(model, objective) if cache else model
-    _require_near_optimum(model, objective, estimator.tol)
-    return model
 
 
 @np.errstate(all="ignore")
-def _require_near_optimum(model: LinearModel, objective: Objective, tol: float) -> None:
+def require_near_optimum(model: LinearModel, objective: Objective, tol: float) -> None:
     """A request goes on to the optimum, so from far away it would change the model by far more than its rows did."""
 
     def lowest(objective: Objective, start: np.ndarray, inverse: Inverse | None) -> Point:

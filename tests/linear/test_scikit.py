@@ -4,9 +4,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge, TweedieRegressor
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler, scale
+from sklearn.preprocessing import scale
 from sklearn.svm import LinearSVC
 
 import jaxunlearn as ju
@@ -59,8 +57,6 @@ def test_a_penalised_intercept_is_liblinears():
     ("estimator", "cause"),
     [
         (Lasso(), "not a Lasso. Fit one of those"),
-        (make_pipeline(StandardScaler(), Ridge()), r"Pass pipeline\[-1\].*will not forget"),
-        (GridSearchCV(Ridge(), {"alpha": [1.0]}, cv=2), "Pass its best_estimator_"),
         (LinearSVC(penalty="l1"), "penalty='l1'"),
         (LinearSVC(loss="hinge"), "loss='hinge'"),
         (LogisticRegression(l1_ratio=1, solver="liblinear"), "l1_ratio=1"),

@@ -1,0 +1,1 @@
+"""Whole scikit-learn pipelines that end in a linear model."""

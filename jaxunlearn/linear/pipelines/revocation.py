@@ -1,0 +1,122 @@
+"""Revoked columns: taken out of a ColumnTransformer where that can be done, and otherwise blank in every input."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+from sklearn import preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import FeatureUnion, Pipeline
+
+from jaxunlearn.core.data import batches, frames
+from jaxunlearn.linear.pipelines.reading import Reading
+from jaxunlearn.linear.pipelines.settings import is_search, is_skipped, nesting, selected, transformers
+
+_NAME = "revoked"
+_SCALERS = (
+    preprocessing.StandardScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.MaxAbsScaler,
+    preprocessing.RobustScaler,
+    SimpleImputer,
+)
+_ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
+
+
+def narrow(step: Any, rows: Any, revoked: list[int]) -> None:
+    """Change an unfitted pipeline so that the transformers which read `rows` are no longer given those columns."""
+    if is_search(step):
+        narrow(step.estimator, rows, revoked)
+    elif type(step) is Pipeline:
+        narrow(next(each for _, each in step.steps if not is_skipped(each)) if _parts(step) else None, rows, revoked)
+    elif type(step) is FeatureUnion:
+        for _, each in step.transformer_list:
+            narrow(each, rows, revoked)
+    elif type(step) is ColumnTransformer:
+        entries = [_narrowed(*entry, rows, revoked) for entry in step.transformers if entry[:2] != (_NAME, "drop")]
+        if step.remainder != "drop" and _is_by_column(step.remainder) and not _listing(step.remainder):
+            entries.append((_NAME, "drop", _keys(rows, revoked)))
+        step.transformers = entries
+
+
+def blanked(x: Any, reading: Reading, revoked: list[int]) -> Any:
+    if reading.form != "frame":
+        return batches.zero_columns(x, tuple(revoked))
+    names = revoked if reading.names is None else [reading.names[at] for at in revoked]
+    return frames.blanked(x, [name for name in names if name in x.columns])
+
+
+def add_mask(estimator: Any, reading: Reading, revoked: list[int], blanks: list[Any]) -> None:
+    """Give a fitted pipeline a first step that blanks those columns, unless it is sure to ignore them as it is."""
+    steps, coef = transformers(estimator), np.atleast_2d(nesting(estimator)[-1].coef_)
+    if steps and not _reads(steps[0], reading, revoked):
+        return
+    by_column = all(type(each) in _SCALERS for step in steps for each in _parts(step))
+    flags = any(getattr(each, "indicator_", None) for step in steps for each in _parts(step))
+    if by_column and not flags and coef.shape[1] == len(reading.order) and not coef[:, revoked].any():
+        return
+    # Made of the standard library and NumPy, so that serving needs nothing of ours.
+    gone = np.isin(np.arange(len(reading.order)), revoked)
+    if reading.names is not None and all(isinstance(name, str) for name in reading.names):
+        blank: Any = operator.methodcaller("assign", **{reading.names[at]: blanks[at] for at in revoked})
+    elif reading.form == "frame":
+        blank = functools.partial(blanked, reading=reading, revoked=revoked)
+    elif reading.form == "sparse":
+        blank = operator.methodcaller("multiply", ~gone)
+    else:
+        blank = functools.partial(np.where, gone, 0)
+    pipeline = next((each for each in nesting(estimator) if type(each) is Pipeline), None)
+    if pipeline is not None:
+        name = _NAME + "_" * sum(own.startswith(_NAME) for own, _ in pipeline.steps)
+        pipeline.steps.insert(0, (name, preprocessing.FunctionTransformer(blank)))
+
+
+def _reads(step: Any, reading: Reading, revoked: list[int]) -> bool:
+    if type(step) is Pipeline and _parts(step):
+        return _reads(_parts(step)[0], reading, revoked)
+    if type(step) is FeatureUnion:
+        return any(_reads(each, reading, revoked) for _, each in step.transformer_list if each != "drop")
+    if type(step) is not ColumnTransformer:
+        return True
+    sample: Any = np.zeros((1, len(reading.order)))
+    if reading.form == "frame":
+        import pandas
+
+        sample = pandas.DataFrame(sample, columns=reading.names)
+    return any(np.isin(selected(sample, own), revoked).any() for _, each, own in step.transformers_ if each != "drop")
+
+
+def _narrowed(name: str, transformer: Any, columns: Any, rows: Any, revoked: list[int]) -> tuple[str, Any, Any]:
+    chosen = np.atleast_1d(selected(rows, columns(rows) if callable(columns) else columns))
+    stays = ~np.isin(chosen, revoked)
+    if stays.all() or (stays.any() and not _is_by_column(transformer)):
+        return name, transformer, columns
+    for step, setting in _listing(transformer):
+        listed = getattr(step, setting)
+        if len(listed) == len(stays):
+            setattr(step, setting, [each for each, kept in zip(listed, stays, strict=True) if kept])
+    # scikit-learn skips an entry without columns, and a search can still set its parameters.
+    return name, transformer, _keys(rows, chosen[stays].tolist())
+
+
+def _keys(rows: Any, positions: list[int]) -> list[Any]:
+    names = list(getattr(rows, "columns", ()))
+    return [names[at] for at in positions] if names and all(isinstance(name, str) for name in names) else positions
+
+
+def _parts(step: Any) -> list[Any]:
+    if type(step) is Pipeline:
+        return [part for _, each in step.steps for part in _parts(each)]
+    return [] if is_skipped(step) else [step]
+
+
+def _is_by_column(step: Any) -> bool:
+    return all(each == "drop" or type(each) in _SCALERS + _ENCODERS for each in _parts(step))
+
+
+def _listing(step: Any) -> list[tuple[Any, str]]:
+    """The settings that have an entry for each column."""
+    pairs = [(each, name) for each in _parts(step) if type(each) in _ENCODERS for name in ("categories", "drop")]
+    return [(each, name) for each, name in pairs if not isinstance(getattr(each, name, None), str | None)]

@@ -1,0 +1,255 @@
+"""Requests on whole pipelines: what comes back, what is left of the erased, and what is never done twice."""
+
+import pickle
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn import linear_model, preprocessing as pre
+from sklearn.compose import ColumnTransformer
+from sklearn.decomposition import TruncatedSVD
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, RandomizedSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
+
+import jaxunlearn as ju
+from jaxunlearn.checkpoint.estimators import state_digest
+from tests.linear.pipelines.cases import (
+    NUMBERS,
+    SECRETS,
+    assert_refit,
+    assert_same,
+    dataset,
+    logistic,
+    outputs,
+    refit,
+    table,
+    usual,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+X, Y = table()
+ERASE = ju.Request.subjects(["P0"])
+TOKENISED = []
+
+
+def tokenise(text):
+    TOKENISED.append(text)
+    return text.split()
+
+
+def adopted(pipeline, x=X, y=Y):
+    data = dataset(x, y)
+    return ju.linear.from_sklearn(refit(pipeline, x, y), data), data
+
+
+def secrets_in(content):
+    return [word for word in SECRETS for code in ("utf-8", "utf-32-le") if word.encode(code) in content]
+
+
+@pytest.mark.parametrize("dtype", ["str", object, "category"])
+@pytest.mark.parametrize(
+    "pipeline",
+    [usual(), usual(text=(TfidfVectorizer(min_df=2), "text"), categories=(pre.OrdinalEncoder(), ["city"]))],
+)
+def test_nothing_of_the_erased_is_pickled_or_saved(pipeline, dtype, tmp_path):
+    model, data = adopted(pipeline, X.astype({"city": dtype}))
+    assert secrets_in(pickle.dumps(model))
+    result = ju.unlearn(model, data, ERASE)
+    ju.save(result.model, tmp_path / "model")
+    ju.save(result.data, tmp_path / "data")
+    loaded = ju.load(tmp_path / "model")
+    kept = [pickle.dumps(each) for each in (result, result.model.to_sklearn(), loaded, result.model.export())]
+    assert not secrets_in(b"".join(kept + [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]))
+
+    for model, data in ((loaded, ju.load(tmp_path / "data")), pickle.loads(pickle.dumps((result.model, result.data)))):
+        assert model.guarantee == result.guarantee
+        np.testing.assert_array_equal(model.probabilities(X[2:]), result.model.probabilities(X[2:]))
+        assert_refit(ju.unlearn(model, data, ju.Request.rows([2])), pipeline, X[3:], Y[3:])
+
+
+def test_the_steps_have_the_same_bits_as_if_an_outlier_had_never_been_there():
+    x = X.assign(income=X.income.mask(X.index == 0, 1e30))
+    after = ju.unlearn(*adopted(usual(), x), ERASE).model.to_sklearn()
+    never = ju.unlearn(*adopted(usual(), X[1:], Y[1:]), ju.Request.rows([1])).model.to_sklearn()
+    assert state_digest(after[0]) == state_digest(never[0])
+
+
+def test_only_new_texts_are_cut_into_words_and_the_arguments_stay_as_they_were():
+    pipeline = usual(text=(TfidfVectorizer(tokenizer=tokenise, min_df=2), "text"))
+    model, data = adopted(pipeline)
+    before, (new, labels) = pickle.dumps(model), table(2, 5, 100)
+    new["text"] = ["quetzal bal", "nova"]
+    TOKENISED.clear()
+    request = ju.Request.combine([ju.Request.rows([5]), ju.Request.additions(dataset(new, labels))])
+    first, again = (ju.unlearn(model, data, request) for _ in range(2))
+    last = ju.unlearn(first.model, first.data, ju.Request.features(["age"]))
+    ju.unlearn(last.model, last.data, ju.Request.corrections([7], y=["low" if Y[7] == "mid" else "mid"]))
+    assert new.text.tolist() * 2 == TOKENISED
+    assert first.diagnostics["refitted"] == []
+    assert pickle.dumps(model) == before
+    np.testing.assert_array_equal(first.model.head.coef, again.model.head.coef)
+    assert_refit(first, pipeline, pd.concat([X.drop(5), new]), pd.concat([Y.drop(5), labels]))
+
+
+def test_two_pipelines_on_one_dataset_do_not_share_counts():
+    pipelines = [
+        usual(text=(TfidfVectorizer(analyzer=each), "text")) for each in (lambda t: [t[:2]], lambda t: [t[-2:]])
+    ]
+    data = dataset(X, Y)
+    models = [ju.linear.from_sklearn(refit(each, X, Y), data) for each in pipelines]
+    for model, pipeline in zip(models, pipelines, strict=True):
+        assert_refit(ju.unlearn(model, data, ERASE), pipeline, X[2:], Y[2:])
+
+
+def test_classes_leave_and_come():
+    x, y = table(classes=3)
+    result = ju.unlearn(*adopted(usual(), x, y), ju.Request.classes(["low"]))
+    assert_refit(result, usual(), x[y != "low"], y[y != "low"])
+    result = ju.unlearn(result.model, result.data, ju.Request.additions(dataset(x[y == "low"], y[y == "low"])))
+    assert_refit(result, usual(), x, y)
+    np.testing.assert_array_equal(result.model.predict(x), refit(usual(), x, y).predict(x))
+
+
+NUMERIC = X[NUMBERS].fillna(20.0)
+
+
+@pytest.mark.parametrize(
+    ("x", "steps"),
+    [
+        (X.text.tolist(), [CountVectorizer()]),
+        (X.text, [TfidfVectorizer(dtype=np.float32), pre.FunctionTransformer(lambda x: x.astype(np.float64))]),
+        (pd.DataFrame(X[NUMBERS].to_numpy()), [SimpleImputer(), pre.StandardScaler(copy=False)]),
+        (NUMERIC.to_numpy(), [ColumnTransformer([("a", pre.StandardScaler(), [1, 0])], remainder="passthrough")]),
+        (scipy.sparse.csr_array(NUMERIC), [pre.MaxAbsScaler()]),
+        (NUMERIC, [pre.StandardScaler().set_output(transform="pandas")]),
+        (NUMERIC, []),
+        (X[["city", "plan"]], [pre.TargetEncoder(cv=3, shuffle=False)]),
+    ],
+)
+def test_rows_of_every_form(x, steps):
+    pipeline = make_pipeline(*steps, logistic())
+    assert_refit(ju.unlearn(*adopted(pipeline, x), ERASE), pipeline, x[2:], Y[2:])
+
+
+def test_columns_go_by_name():
+    data = dataset(X.iloc[:, ::-1], Y)
+    result = ju.unlearn(ju.linear.from_sklearn(refit(usual(), X, Y), data), data, ERASE)
+    assert_refit(result, usual(), X[2:], Y[2:])
+    np.testing.assert_array_equal(result.model.logits(result.data), result.model.logits(X[2:].assign(note="")))
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        LinearSVC(class_weight="balanced", tol=1e-10, dual=False),
+        linear_model.PoissonRegressor(alpha=0.1, solver="newton-cholesky", tol=1e-12),
+        GridSearchCV(logistic(), {"C": [0.01, 1.0]}, cv=2),
+        linear_model.LogisticRegressionCV(Cs=3, cv=2, solver="newton-cholesky", tol=1e-12),
+        linear_model.RidgeCV(),
+        linear_model.LinearRegression(),
+    ],
+)
+def test_other_last_steps_with_weights(last):
+    y = X.visits if type(last).__name__ in ("PoissonRegressor", "RidgeCV", "LinearRegression") else Y
+    pipeline, weights = usual(last).set_params(columns__sparse_threshold=0), 1.0 + X.index.to_numpy() % 3
+    data = dataset(X, y, weights=weights)
+    model = ju.linear.from_sklearn(refit(pipeline, X, y, model__sample_weight=weights), data)
+    assert_refit(ju.unlearn(model, data, ERASE), pipeline, X[2:], y[2:], model__sample_weight=weights[2:])
+
+
+def test_a_search_is_run_again_and_may_choose_otherwise(tmp_path):
+    search = GridSearchCV(usual(), {"model__C": [1e-3, 10.0]}, cv=GroupKFold(2), scoring="neg_log_loss")
+    noise = pd.Series(np.random.default_rng(0).permutation(Y), Y.index)
+    data, groups = dataset(X, noise), np.array([f"P{at // 2}" for at in X.index])
+    fitted = refit(search, X, noise, groups=groups)
+    clear = np.where(X.age > 40, "low", "mid")
+    request = ju.Request.combine([ERASE, ju.Request.corrections(X.index, y=clear)])
+    result = ju.unlearn(ju.linear.from_sklearn(fitted, data), data, request)
+    assert_refit(result, search, X[2:], clear[2:], groups=groups[2:])
+    assert result.model.to_sklearn().best_params_ != fitted.best_params_
+    assert not secrets_in(pickle.dumps(result.model))
+    ju.save(result.model, tmp_path)
+    assert_same(ju.load(tmp_path).to_sklearn(), result.model.to_sklearn())
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        usual(text=(make_pipeline(TfidfVectorizer(), TruncatedSVD(2, n_iter=0, n_oversamples=1)), "text")),
+        usual(categories=(pre.TargetEncoder(cv=3), ["city"])),
+        RandomizedSearchCV(usual(), {"model__C": np.logspace(-1, 1, 99)}, n_iter=1, cv=KFold(2, shuffle=True)),
+    ],
+)
+def test_unseeded_steps_follow_the_seed_and_leave_the_global_generator_alone(pipeline):
+    model, data = adopted(pipeline)
+    state = pickle.dumps(np.random.get_state())  # noqa: NPY002
+    first, again, other = (ju.unlearn(model, data, ERASE, seed=seed).model for seed in (1, 1, 2))
+    assert pickle.dumps(np.random.get_state()) == state  # noqa: NPY002
+    np.testing.assert_array_equal(first.logits(X[2:]), again.logits(X[2:]))
+    assert np.abs(first.logits(X[2:]) - other.logits(X[2:])).max() > 1e-4
+    assert model.verify(first, ERASE.resolve(data), None).holds
+
+
+def test_a_cache_on_disk_is_not_used_and_own_lists_are_kept(tmp_path):
+    pipeline = usual(text=(CountVectorizer(vocabulary=["bal", "zanzibar"]), "text")).set_params(memory=str(tmp_path))
+    model, data = adopted(pipeline)
+    files = set(tmp_path.rglob("*"))
+    result = ju.unlearn(model, data, ERASE)
+    assert set(tmp_path.rglob("*")) == files
+    assert re.search("columns__text__vocabulary.*memory=", result.diagnostics["note"])
+    assert_refit(result, pipeline.set_params(memory=None), X[2:], Y[2:])
+    assert result.model.head.coef[0, -1] == 0
+
+
+@pytest.mark.parametrize("names", [["age"], ["text"], ["city", "income"]])
+def test_a_revoked_column_leaves_a_column_transformer(names, tmp_path):
+    result = ju.unlearn(*adopted(usual()), ju.Request.features(names))
+    ju.save(result.model, tmp_path)
+    result = ju.unlearn(ju.load(tmp_path), result.data, ju.Request.rows([9]))
+    without = usual()
+    without[0].transformers = [
+        (name, step, own if isinstance(own, str) else [each for each in own if each not in names])
+        for name, step, own in without[0].transformers
+        if own not in names
+    ]
+    expected, ours = refit(without, X.drop(9), Y.drop(9)).predict_proba(X), result.model.to_sklearn()
+    for x in (X, X.drop(columns=names)):
+        np.testing.assert_allclose(ours.predict_proba(x), expected, atol=1e-6)
+        np.testing.assert_allclose(result.model.probabilities(x), expected, atol=1e-6)
+    assert (b"zanzibar" in pickle.dumps(result.model)) == ("text" not in names)
+    assert (b"Oslo" in pickle.dumps(result.model)) == ("city" not in names)
+
+
+@pytest.mark.parametrize(
+    ("x", "step", "masked"),
+    [
+        (NUMERIC, pre.StandardScaler(), False),
+        (NUMERIC, pre.Normalizer(), True),
+        (NUMERIC.to_numpy(), pre.Normalizer(), True),
+        (scipy.sparse.csr_array(NUMERIC), pre.Normalizer(), True),
+        (NUMERIC, ColumnTransformer([("all", pre.Normalizer(), NUMBERS)]), True),
+        (X[["city", "visits"]], pre.OneHotEncoder(), True),
+    ],
+)
+def test_any_other_revoked_column_is_blank_in_every_input(x, step, masked):
+    pipeline = make_pipeline(step, logistic())
+    result = ju.unlearn(*adopted(pipeline, x), ju.Request.features([0]))
+    blank = result.data.x if x is not NUMERIC else x.assign(age=0.0)
+    expected, ours = outputs(refit(pipeline, blank, Y), blank), result.model.to_sklearn()
+    np.testing.assert_allclose(ours.predict_proba(x), expected, atol=1e-6)
+    np.testing.assert_allclose(result.model.probabilities(x), expected, atol=1e-6)
+    assert len(ours) == 2 + masked
+    assert b"jaxunlearn" not in pickle.dumps(ours)
+
+
+def test_a_request_that_a_step_cannot_serve_names_it():
+    model, data = adopted(usual(text=(TfidfVectorizer(token_pattern="zanzibar"), "text")))
+    with pytest.raises(ju.UnsupportedError, match=r"'columns__text', a TfidfVectorizer.*empty vocabulary"):
+        ju.unlearn(model, data, ERASE)
+    with pytest.raises(ju.UnsupportedError, match=r"Newton"):
+        ju.unlearn(model, data, ERASE, ju.linear.SecondOrder())
