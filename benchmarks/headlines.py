@@ -167,6 +167,12 @@ def linear_sweep(result: Any) -> Lines:
         yield _against_refits(f"{point['loss']}, {shape}: {point['request']}", point["figures"])
 
 
+def linear_objectives(result: Any) -> Lines:
+    for point in result["points"]:
+        shape = f"{result['rows']:,} x {point['features']:,}, {point['shape']}"
+        yield _against_refits(f"{point['objective']}, {shape}", point["figures"])
+
+
 def _against_refits(job: str, figures: Any) -> Line:
     refits = ", ".join(f"{name} {spread(figures[name])}" for name in ("our refit", "cold refit") if figures[name])
     return Line(job, spread(figures["request"]), refits, quality({"distance": figures["distance"]}))

@@ -171,6 +171,9 @@ PIECES = (
     *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated")),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
     _piece("linear_sweep", "linear", headlines.linear_sweep, "--points 0 --repeats 1", "", ""),
+    _piece(
+        "linear_objectives", "linear", headlines.linear_objectives, "--rows 1000 --objectives 1 --repeats 1", "", ""
+    ),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
     _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),

@@ -37,7 +37,8 @@ def race(data: ju.Dataset, request: ju.Request, repeats: int, *, warm: bool = Fa
     }
     for name in ("cold refit", "warm refit")[: 1 + warm]:
         start = (model if name == "warm refit" else ours.value).to_sklearn()
-        start.set_params(max_iter=10_000, **({"warm_start": True} if name == "warm refit" else {}))
+        wanted = {"max_iter": 10_000, "warm_start": name == "warm refit"}
+        start.set_params(**{key: value for key, value in wanted.items() if key in start.get_params()})
         figures[name] = _quickest(start, x, y, optimum, accuracy, repeats)
     return figures
 
@@ -85,10 +86,12 @@ def _solvers(estimator: Any, x: Any) -> list[dict[str, Any]]:
     kind, sparse = type(estimator).__name__, scipy.sparse.issparse(x)
     if kind == "LinearSVC":
         return [{"dual": x.shape[0] < x.shape[1]}]
-    if kind == "Ridge":
+    if kind == "LinearRegression":
+        return [{}]
+    if kind in ("Ridge", "RidgeClassifier"):
         return [{"solver": name} for name in (("lsqr", "sparse_cg") if sparse else ("cholesky",))]
     factored = ["newton-cholesky"] * (estimator.coef_.size <= _MOST_FACTORED)
-    return [{"solver": name} for name in ("newton-cg", *factored)]
+    return [{"solver": name} for name in ("newton-cg" if kind == "LogisticRegression" else "lbfgs", *factored)]
 
 
 def _weights(estimator: Any) -> np.ndarray:

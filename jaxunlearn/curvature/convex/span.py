@@ -23,7 +23,9 @@ _ROUNDING = 16 * EPSILON
 _REFINEMENTS = 2
 # Columns that are independent on some rows are so on all, so a sample is tried first.
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2048, 8
-_CHUNK_VALUES = 1 << 20
+# Few enough that a sum of equal terms, which rounds the same way each time, stays well under `_PROPOSED`.
+_CHUNK_ROWS = 4096
+_HELD_VALUES = 1 << 25
 
 
 class Span(NamedTuple):
@@ -52,11 +54,13 @@ class Span(NamedTuple):
                 f"{len(objective.live):,}. Give it a small penalty, as with Ridge."
             )
         count = sum(np.count_nonzero(np.asarray(part.weights)) for part in objective.parts)
-        stride = count // max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * len(objective.live))
-        for each in (stride, 1) if stride > 2 else (1,):
-            span, doubtful = _search(objective, each)
-            if not len(doubtful):
+        if (stride := count // max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * len(objective.live))) > 4:
+            span, _ = _search(objective, stride)
+            if np.array_equal(span.live, objective.live):
                 return span
+        span, doubtful = _search(objective, 1)
+        if not len(doubtful):
+            return span
         raise SolverError(
             f"The columns {listed(doubtful)} are nearly constant, or nearly combinations of the others, but not to "
             "rounding error. Without a penalty their weights would be vast and arbitrary. Leave them out, compute "
@@ -87,51 +91,49 @@ class Span(NamedTuple):
 
 
 def _search(objective: Objective, stride: int) -> tuple[Span, np.ndarray]:
-    """The span of every `stride`-th row, and the columns for which it does not hold on all the rows."""
+    """The span of every `stride`-th row, and the columns that it cannot account for."""
     intercept, width = objective.form.intercept, len(objective.live) - objective.form.intercept
-    shift = np.zeros(width)
-    if intercept:  # one of each column's own values, so that a constant one becomes exactly zero
-        first = next(_rows(objective, stride, shift))[:101]
-        shift = np.sort(_dense(first), axis=0)[first.shape[0] // 2]
-    count, sums, sizes, gram = 0, np.zeros(width), np.zeros(width), np.zeros((width, width))
-    for x in _rows(objective, stride, shift):
-        count, sums, sizes = count + x.shape[0], sums + x.sum(axis=0), sizes + abs(x).sum(axis=0)
+    rows = _Rows(objective, stride)
+    count, sums, varies, gram = 0, np.zeros(width), np.zeros(width, bool), np.zeros((width, width))
+    for x in rows:
+        count, sums, varies = count + x.shape[0], sums + x.sum(axis=0), varies | ((x != 0).sum(axis=0) > 0)
         gram += _dense(x.T @ x)
-    mean, constant = sums / count * intercept, np.flatnonzero(objective.live[:width] & (sizes == 0))
+    live, mean = objective.live[:width], sums / count * intercept
+    gram[~live] = gram[:, ~live] = mean[~live] = 0
     gram -= count * np.outer(mean, mean)
-    varied = np.flatnonzero(objective.live[:width] & (sizes > 0))
-    spread = np.sqrt(np.diag(gram))
-    if not np.isfinite(gram[np.ix_(varied, varied)]).all():
+    if not np.isfinite(gram).all():
         raise SolverError("The features' squares overflow float64. Rescale them.")
-    clear = spread[varied] > _ROUNDING * math.sqrt(count) * np.abs(shift[varied])
-    kept, dependent, root = _pivoted(gram, varied[clear])
+    spread = np.sqrt(np.maximum(np.diag(gram), 0))
+    clear = spread > _ROUNDING * math.sqrt(count) * np.abs(rows.shift)
+    kept, dependent, root = _pivoted(gram, np.flatnonzero(live & clear))
 
     null = np.zeros((width, len(dependent)))
-    null[dependent, np.arange(len(dependent))] = 1
-    errors, failed, moved = np.zeros((2, len(dependent))), np.zeros(len(dependent), bool), constant[:0]
-    if len(dependent):
-        null[kept] = -root.T @ (root @ gram[np.ix_(kept, dependent)])
-        for _ in range(_REFINEMENTS):
-            pull = np.zeros(null.shape)
-            for x in _rows(objective, stride, shift):
-                left = x @ null - mean @ null
-                pull += x.T @ left - np.outer(mean, left.sum(axis=0))
-            null[kept] -= root.T @ (root @ pull[kept])
-        # An error in a combination would show on the rows, at least as much as their least variance allows.
-        left = _lengths(objective, stride, shift, mean, null, constant)[0]
-        left += 2 * EPSILON * ((spread + math.sqrt(count) * np.abs(mean))[varied] @ np.abs(null[varied]))
-        errors = np.outer([norm(root), math.hypot(intercept / count**0.5, norm(root @ (shift + mean)[kept]))], left)
-        errors[1] += 2 * EPSILON * np.abs(shift + mean) @ np.abs(null)
-    if len(dependent) or (stride > 1 and len(constant)):
-        left, moved, rows = _lengths(objective, 1, shift, mean, null, constant)
-        typical = (spread / math.sqrt(count) + np.abs(shift) + np.abs(mean))[varied] @ np.abs(null[varied])
-        failed = ~(left <= _ROUNDING * math.sqrt(rows) * typical)
+    null[kept], null[dependent] = -root.T @ (root @ gram[np.ix_(kept, dependent)]), np.eye(len(dependent))
+    offset, left = mean @ null, np.zeros(len(dependent))
+    for remaining in range(_REFINEMENTS, -1, -1) if len(dependent) else ():
+        pull, total, squares = np.zeros(null.shape), np.zeros(len(dependent)), np.zeros(len(dependent))
+        for x in rows:
+            outputs = x @ null - offset
+            pull, total, squares = pull + x.T @ outputs, total + outputs.sum(axis=0), squares + (outputs**2).sum(axis=0)
+        left = np.sqrt(squares)
+        if remaining:
+            step = root.T @ (root @ (pull - np.outer(mean, total))[kept])
+            null[kept] -= step
+            offset += total / count * intercept - mean[kept] @ step
+    # The length of the terms of each combination: as they were summed here, and as they are in the rows.
+    centre = np.where(live, rows.shift + mean, 0)
+    summed, whole = ((spread + math.sqrt(count) * np.abs(each)) @ np.abs(null) for each in (mean, centre))
+    failed = ~(left <= _ROUNDING * np.maximum(summed, whole))
+    # An error in a combination would show on the rows, at least as much as their least variance allows.
+    gains = [norm(root), math.hypot(intercept / math.sqrt(count), norm(root @ centre[kept]))]
+    errors = np.outer(gains, left + 2 * EPSILON * summed)
+    errors[1] += 2 * EPSILON * np.abs(rows.shift) @ np.abs(null)
 
-    live, values = np.arange(width + intercept) >= width, np.zeros(width + intercept)
-    live[kept], values[constant] = True, shift[constant]
-    null = np.vstack([null, -(shift + mean) @ null]) if intercept else null
-    doubtful = np.concatenate([varied[~clear], dependent[failed], moved])
-    return Span(live, values, dependent, null, errors, intercept), np.sort(doubtful)
+    independent = np.isin(np.arange(width + intercept), [*kept, width])
+    constant = np.append(np.where(live & ~varies, rows.shift, 0), [0.0] * intercept)
+    null = np.vstack([null, -(rows.shift @ null + offset)]) if intercept else null
+    doubtful = np.union1d(np.flatnonzero(live & varies & ~clear), dependent[failed])
+    return Span(independent, constant, dependent, null, errors, intercept), doubtful
 
 
 def _pivoted(gram: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -147,28 +149,35 @@ def _pivoted(gram: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndar
     return columns[kept], columns[rest], root / spread[kept]
 
 
-def _lengths(
-    objective: Objective, stride: int, shift: np.ndarray, mean: np.ndarray, null: np.ndarray, constant: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Of the outputs of each column of `null`; which of the `constant` columns are not; and the number of rows."""
-    squares, sizes, count = np.zeros(null.shape[1]), np.zeros(len(constant)), 0
-    for x in _rows(objective, stride, shift):
-        squares += ((x @ null - mean @ null) ** 2).sum(axis=0)
-        sizes, count = sizes + abs(x[:, constant]).sum(axis=0), count + x.shape[0]
-    return np.sqrt(squares), constant[sizes > 0], count
+class _Rows:
+    """Every `stride`-th of the rows that have weight, in chunks, to be read several times.
 
+    Attributes:
+        shift: What is taken from each column if there is an intercept. It is one of the column's own values, so that a
+            constant column becomes exactly zero.
+    """
 
-def _rows(objective: Objective, stride: int, shift: np.ndarray) -> Iterator[Any]:
-    """Every `stride`-th of the rows that have weight, less `shift`, in chunks."""
-    for part in objective.parts:
-        rows = np.flatnonzero(np.asarray(part.weights))[::stride]
-        for start in range(0, len(rows), step := max(_CHUNK_VALUES // len(shift), _SAMPLE_ROWS)):
-            x = part.rows(rows[start : start + step], False)
-            if isinstance(x, np.ndarray):
-                yield x - shift
+    def __init__(self, objective: Objective, stride: int) -> None:
+        width, step = len(objective.live) - objective.form.intercept, max(_CHUNK_ROWS, len(objective.live))
+        chosen = [(part, np.flatnonzero(np.asarray(part.weights))[::stride]) for part in objective.parts]
+        self._chunks = [(part, rows[at : at + step]) for part, rows in chosen for at in range(0, len(rows), step)]
+        self._held: list[Any] = []
+        part, rows = self._chunks[0]
+        first = np.sort(_dense(part.rows(rows[:101], False)), axis=0)
+        self.shift = first[len(first) // 2] if objective.form.intercept else np.zeros(width)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._held[:]
+        room = _HELD_VALUES - sum(x.size for x in self._held)
+        for part, rows in self._chunks[len(self._held) :]:
+            if isinstance(x := part.rows(rows, False), np.ndarray):
+                x = x - self.shift
             else:
-                ones = scipy.sparse.csr_array(np.ones((x.shape[0], 1)))
-                yield scipy.sparse.csr_array(x) - ones @ scipy.sparse.csr_array(shift[None])
+                ones = scipy.sparse.csr_array(np.ones((len(rows), 1)))
+                x = scipy.sparse.csr_array(x) - ones @ scipy.sparse.csr_array(self.shift[None])
+            if (room := room - x.size) >= 0:
+                self._held.append(x)
+            yield x
 
 
 def _dense(x: Any) -> np.ndarray:
