@@ -20,10 +20,12 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, listed
 from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.inverse import MAX_BYTES, Inverse
 from jaxunlearn.curvature.convex.losses import QUADRATIC
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.solver import PROMISED, minimise
+from jaxunlearn.curvature.convex.solver import PROMISED
+from jaxunlearn.curvature.convex.span import Span
+from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.class_weights import balanced
 from jaxunlearn.linear.model import (
     LinearModel,
@@ -44,6 +46,7 @@ _CHUNK_VALUES, _LEAST_ROWS = 1 << 17, 256
 _RTOL, _MOST_STEPS = 1e-6, 1000
 _LONG_STEP, _MOST_REFITS = 0.05, 16
 _MOST_INFLATION = 1e10
+_MOST_LEVERAGE, _MOST_PIVOTAL = 0.999, 200
 _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. Standardise the features, or raise l2."
 
 
@@ -51,12 +54,7 @@ _UNSOLVED = "The Hessian is too close to singular for the scores to be trusted. 
 def influence(
     model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
 ) -> tuple[np.ndarray, str]:
-    if not model.l2:
-        raise UnsupportedError(
-            "Without a penalty, a few rows may be all that tells some columns apart, and no estimate holds for them. "
-            "Score a model with a small penalty instead."
-        )
-    rises, estimate = _rises(model, data, validation, groups, advance)
+    rises, estimate = (_rises if model.l2 else _least_squares_rises)(model, data, validation, groups, advance)
     weights = np.ones(len(validation)) if validation.weights is None else validation.weights
     if model.labels is not None:
         for label in np.unique(validation.y[weights > 0]):
@@ -87,11 +85,47 @@ def _rises(
         # Without a class's last row, its intercept has no optimum.
         has_optimum = rest.y.any() if model.labels is None else np.isin(model.classes, rest.y).all()
         if lengths[group] > _LONG_STEP and has_optimum:
-            refit = minimise(objective_of(model, rest, design), theta, inverse=inverse)
-            if not refit.error <= PROMISED:
-                raise SolverError(_UNSOLVED)
-            rises[group] = target.loss(refit.theta)[0] - loss
+            rises[group] = target.loss(_refitted(objective_of(model, rest, design), theta, inverse))[0] - loss
     return rises, "newton step"
+
+
+def _least_squares_rises(
+    model: LinearModel, data: Dataset, validation: Dataset, groups: np.ndarray, advance: Callable[[int], object]
+) -> tuple[np.ndarray, str]:
+    """Without a penalty, a group may be all that tells some columns apart. No step holds for it, so it is refitted."""
+    theta, design = theta_of(model), design_of(model, data)
+    objective, target = objective_of(model, data, design), _summed_loss(model, validation)
+    if model.loss_name != "squared" or (len(data) + theta.shape[1]) * theta.size * theta.shape[1] > MOST_WORK:
+        raise UnsupportedError(
+            "Without a penalty, only least squares can be scored, and only by a Newton step for each row, which this "
+            "model does not allow. Score one with a small penalty instead."
+        )
+    span = Span.of(objective)
+    narrow, lift = dataclasses.replace(objective, live=span.live), span.shortest(np.diag(span.live * 1.0), 0.0)[0]
+    inverse = _trusted(Inverse.at(narrow, theta), narrow, theta)
+    matrices, (loss, gradient) = lift.T @ np.asarray(inverse.matrices) @ lift, target.loss(theta)
+    curvature, found = target.hessian(theta) - np.diag(target.floor), []
+    for each in _chunks(model, objective, data, groups, advance):
+        leverage = np.bincount(each.group, each.weights * each.x.multiply(each.x @ matrices[0]).sum(axis=1))
+        slopes = each.slopes * (leverage < _MOST_LEVERAGE)[each.group, None]
+        found.append((dataclasses.replace(each, slopes=slopes).estimates(matrices, gradient, curvature)[0], leverage))
+    rises, leverage = map(np.concatenate, zip(*found, strict=True))
+    if len(pivotal := np.flatnonzero(leverage >= _MOST_LEVERAGE)) > _MOST_PIVOTAL or len(rises) < 2:
+        raise UnsupportedError(
+            f"Without a penalty, {len(pivotal):,} of the rows or subjects may each be all that tells some columns "
+            "apart, and would each need a refit. Score a model with a small penalty instead."
+        )
+    for group in pivotal:
+        refit = _refitted(objective_of(model, data[groups != group], design), theta, inverse)
+        rises[group] = target.loss(refit)[0] - loss
+    return rises, "newton step"
+
+
+def _refitted(objective: Objective, theta: np.ndarray, inverse: Inverse) -> np.ndarray:
+    refit = minimise_any(objective, theta, inverse=inverse)
+    if not refit.error <= PROMISED:
+        raise SolverError(_UNSOLVED)
+    return refit.theta
 
 
 def _summed_loss(model: LinearModel, validation: Dataset) -> Objective:
@@ -228,6 +262,11 @@ def _pulls(model: LinearModel, data: Dataset) -> np.ndarray:
         return objective_on(model, [], ()).pull(theta)[None]
     if not is_balanced(model):
         return np.zeros((0, *theta.shape))
+    if 8 * len(model.classes) * theta.size > MAX_BYTES:
+        raise UnsupportedError(
+            f"Balanced weights take a gradient for each of the {len(model.classes):,} classes, which would need over "
+            "1 GiB. Score a model without class_weight instead."
+        )
     design, units = design_of(model, data), np.eye(len(model.classes) + 1, len(model.classes))
     *each, unweighted = (share_of(model, data, design, factors).loss(theta)[1] for factors in units)
     return np.array(each) - unweighted

@@ -80,6 +80,7 @@ class Newton:
         )
 
 
+@np.errstate(all="ignore")
 def _start(work: update.Update) -> np.ndarray:
     """The weights, or for a small request a step from them that its own rows give, which saves a pass over the rest."""
     model, theta, inverse, change = work.model, theta_of(work.start), work.start.inverse, work.change
@@ -93,7 +94,6 @@ def _start(work: update.Update) -> np.ndarray:
     local = not (change.columns or is_balanced(model)) and model.l2 > 0 and work.start.labels == model.labels
     if not small or not local or inverse is None:
         return theta
-    with np.errstate(all="ignore"):
-        step = inverse(work.gradient_change()[1], roughly=True)
+    step = inverse(work.gradient_change()[1], roughly=True)
     overshoots = model.loss_name in LOG_LINK and not work.objective.movement(step) <= _MOST_EXPONENT
     return theta - step if norm(step) <= _SHORT * norm(theta) and not overshoots else theta

@@ -40,8 +40,9 @@ def test_least_squares_follows_scikit_learn_as_the_rank_changes(seed, rows, inte
 
 
 @pytest.mark.parametrize(("form", "rows"), [(scipy.sparse.csr_array, 200), (np.asarray, 8000)])
-def test_a_category_that_leaves_has_no_weight(form, rows):
-    # Of 8,000 rows a sample is searched first, which misses the second.
+def test_a_category_that_leaves_has_no_weight(form, rows, monkeypatch):
+    # Where there are many rows a sample is searched first, which misses the second.
+    monkeypatch.setattr("jaxunlearn.curvature.convex.span._SAMPLE_ROWS", 100)
     x, y = with_categories(rows=rows)
     y = np.column_stack([y, y**2])
     data = ju.Dataset(form(x), y)
@@ -52,6 +53,13 @@ def test_a_category_that_leaves_has_no_weight(form, rows):
         assert error(model, weights_of(fitted(LinearRegression(), data))) < result.guarantee.tolerance <= 1e-8
         assert model.coef[:, 3].any() == (row == 0)
     assert type(ju.linear.fit(data, loss="squared", l2=0).to_sklearn()) is LinearRegression
+
+
+def test_standardised_categories_are_still_seen_to_sum_to_one():
+    # The sums of so many equal values round the same way each time.
+    x, y = with_categories(rows=8000)
+    data = ju.Dataset(scale(x), y)
+    assert error(ju.linear.fit(data, loss="squared", l2=0), weights_of(fitted(LinearRegression(), data))) < 1e-10
 
 
 def test_the_audit_refutes_weights_that_fit_as_well_but_are_not_the_shortest():
@@ -100,6 +108,20 @@ def test_a_request_that_leaves_no_optimum_is_refused(loss, cause, column):
         ju.unlearn(model, data, ju.Request.rows([0]))
 
 
+@pytest.mark.parametrize("by", ["row", "subject"])
+def test_influence_is_that_of_refits_even_for_the_only_holder_of_a_category(by):
+    x, y = with_categories()
+    data, validation = ju.Dataset(x[:150], y[:150], subjects=np.arange(150) // 2), ju.Dataset(x[150:] + 0.1, y[150:])
+
+    def loss(rows):
+        return np.mean((LinearRegression().fit(x[:150][rows], y[:150][rows]).predict(validation.x) - y[150:]) ** 2) / 2
+
+    effect = ju.influence(ju.linear.fit(data, loss="squared", l2=0), data, validation, by=by)
+    owners = data.ids if by == "row" else data.subjects
+    expected = [loss(slice(None)) - loss(owners != each) for each in effect.ids[:5]]
+    np.testing.assert_allclose(effect.scores[:5], expected, rtol=1e-5)
+
+
 def test_columns_that_nearly_tie_are_refused():
     x, y = with_categories()
     with pytest.raises(ju.SolverError, match=r"The columns [457] are nearly"):
@@ -118,11 +140,12 @@ def test_what_needs_an_inverse_works_only_on_independent_columns():
 
     model = ju.linear.fit(data := ju.Dataset(*with_categories()), loss="squared", l2=0)
     assert "inverse" not in model.export()[1]
+    positive = ju.Dataset(data.x, np.exp(data.y))
     for call, cause in [
         (lambda: ju.linear.refresh(model, data), "has no inverse"),
         (lambda: ju.unlearn(model, data, request, ju.linear.SecondOrder("stored")), "has no inverse"),
         (lambda: ju.unlearn(model, data, request, ju.linear.Newton(matrix_free=True)), "only the Hessian"),
-        (lambda: ju.influence(model, data, data), "Without a penalty"),
+        (lambda: ju.influence(ju.linear.fit(positive, loss="gamma", l2=0), positive, positive), "only least squares"),
         (lambda: ju.linear.fit(data, loss="squared", l2=0, certify=ju.linear.Certify(1, 1e-4, budget=1)), "above 0"),
     ]:
         with pytest.raises(ju.UnlearningError, match=cause):
