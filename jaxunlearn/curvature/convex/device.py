@@ -45,7 +45,7 @@ class DevicePart(NamedTuple):
         if self.host is not None:
             return self.host.nnz * outputs, 5 * self.host.nnz**2 / rows
         # A dense matrix product does a dozen operations in the time of one entry.
-        width = self.block[0].size // rows + 1
+        width = np.size(self.block[0]) // rows + 1
         return rows * width * (1 + outputs / 8), rows * width**2 / 12
 
     def rows(self, positions: np.ndarray, intercept: bool) -> Any:
