@@ -22,7 +22,7 @@ EPSILON = float(np.finfo(np.float64).eps)
 
 
 def norm(values: np.ndarray) -> float:
-    return math.sqrt((values * values).sum())  # np.linalg.norm would wake BLAS threads
+    return math.sqrt(np.einsum("i,i", *[np.ravel(values)] * 2))  # np.linalg.norm would wake BLAS threads
 
 
 def rounding_error(objective: Objective, theta: np.ndarray, survey: Survey) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A sparse matrix that is laid out once on the host, and to which rows and columns can be added cheaply."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ from jaxunlearn.curvature.convex.threads import on_threads
 _SHARES, _LEAST_ROWS, _MOST_ROWS = 4, 1 << 13, 1 << 16
 # The terms that are summed one after another, before their sums are added in pairs.
 _RUN = 32
+# SciPy multiplies up to this many vectors more quickly one at a time.
+_FEW_OUTPUTS = 5
 
 
 def cuts(rows: int) -> list[slice]:
@@ -25,13 +28,33 @@ def cuts(rows: int) -> list[slice]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CountBlock:
-    """Some rows in CSR form, which may lack the columns that were added after them."""
+    """Some rows, in the order that makes a product quickest. Operands have a row for each output.
+
+    Attributes:
+        matrix: In CSR form. Its rows are sorted by length, so that the processor can foresee where each one ends.
+        order: The row that each of those is.
+        places: The inverse of `order`.
+        columns: Those that the rows use, which are `matrix`'s. The commonest come first, and stay in the cache.
+    """
 
     matrix: Any
+    order: np.ndarray
+    places: np.ndarray
+    columns: np.ndarray
 
-    @cached_property
-    def transposed(self) -> Any:
-        return self.matrix.T
+    @classmethod
+    def of(cls, matrix: Any) -> Self:
+        order = np.argsort(np.diff(matrix.indptr), kind="stable")
+        matrix = matrix[order].astype(np.float64, copy=False)
+        matrix.sum_duplicates()
+        sizes = np.bincount(matrix.indices, minlength=matrix.shape[1])
+        used = np.flatnonzero(sizes)
+        # By powers of two alone, which keeps a gather of the rare ones in sequence.
+        columns = used[np.argsort(-np.frexp(sizes[used])[1].astype(np.int8), kind="stable")]
+        renamed, places = np.zeros(len(sizes), np.int32 if matrix.nnz < 2**31 else np.int64), np.empty_like(order)
+        renamed[columns], places[order] = np.arange(len(columns)), np.arange(len(order))
+        entries = matrix.data, renamed[matrix.indices], matrix.indptr.astype(renamed.dtype)
+        return cls(scipy.sparse.csr_array(entries, (len(order), len(columns))), order, places, columns)
 
     @cached_property
     def squared(self) -> "CountBlock":
@@ -41,39 +64,55 @@ class CountBlock:
     def absolute(self) -> "CountBlock":
         return self._with(np.abs(self.matrix.data))
 
-    def times(self, operand: np.ndarray) -> np.ndarray:
-        return self.matrix @ operand[: self.matrix.shape[1]]
+    def rows(self, positions: np.ndarray | slice, width: int) -> Any:
+        """As they were given."""
+        x = self.matrix[self.places[positions]]
+        indices = self.columns.astype(x.indices.dtype)[x.indices]
+        return scipy.sparse.csr_array((x.data, indices, x.indptr), (x.shape[0], width))
 
-    def sums(self, factors: np.ndarray) -> np.ndarray:
-        return self.transposed @ factors
+    def times(self, weights: np.ndarray) -> Iterator[np.ndarray]:
+        """Output by output, as are the sums."""
+        for product in _products(self.matrix, (own.take(self.columns, mode="wrap") for own in weights), len(weights)):
+            yield product if self._is_in_order else product.take(self.places, mode="wrap")
 
-    def fine_sums(self, factors: np.ndarray) -> np.ndarray:
+    def sums(self, factors: np.ndarray) -> Iterator[np.ndarray]:
+        """For each of `columns`."""
+        return _products(self._transposed, self._ordered(factors), len(factors))
+
+    def fine_sums(self, factors: np.ndarray) -> Iterator[np.ndarray]:
         """`sums` to within a rounding error or two, which a running sum misses if the rows are sorted or alike."""
-        runs, used, firsts = self._runs
-        sums, total = runs @ factors, np.zeros((self.matrix.shape[1], factors.shape[1]))
-        if len(firsts):
-            total[used[: len(firsts)]] = np.add.reduceat(sums[: len(sums) - len(used) + len(firsts)], firsts)
-        total[used[len(firsts) :]] = sums[len(sums) - len(used) + len(firsts) :]
-        return total
+        runs, firsts = self._runs
+        single = runs.shape[0] - (len(self.columns) - len(firsts))
+        for sums in _products(runs, self._ordered(factors), len(factors)):
+            yield np.concatenate([np.add.reduceat(sums[:single], firsts), sums[single:]])
+
+    def _ordered(self, factors: np.ndarray) -> Iterable[np.ndarray]:
+        return factors if self._is_in_order else (own.take(self.order, mode="wrap") for own in factors)
 
     @cached_property
-    def _runs(self) -> tuple[Any, np.ndarray, np.ndarray]:
-        """The columns cut into short runs; those columns, longest first; and the first run of each that has several."""
-        sizes = np.bincount(self.matrix.indices, minlength=self.matrix.shape[1])
-        used = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        by_column, counts = self.transposed.tocsr()[used], -(-sizes[used] // _RUN)
+    def _is_in_order(self) -> bool:
+        return bool((np.diff(self.order) > 0).all())
+
+    @cached_property
+    def _transposed(self) -> Any:
+        return self.matrix.T
+
+    @cached_property
+    def _runs(self) -> tuple[Any, np.ndarray]:
+        """The columns cut into short runs, and the first run of each column up to the last that has several."""
+        by_column = self._transposed.tocsr()
+        counts = -(-np.diff(by_column.indptr) // _RUN)
         firsts = np.cumsum(counts) - counts
         starts = np.repeat(by_column.indptr[:-1] - _RUN * firsts, counts) + _RUN * np.arange(counts.sum())
-        starts = np.append(starts, by_column.nnz).astype(by_column.indices.dtype)
-        runs = scipy.sparse.csr_array(
-            (by_column.data, by_column.indices, starts), (len(starts) - 1, by_column.shape[1])
-        )
-        return runs, used, firsts[counts > 1]
+        entries = by_column.data, by_column.indices, np.append(starts, by_column.nnz).astype(by_column.indices.dtype)
+        long = np.flatnonzero(counts > 1).max(initial=-1) + 1
+        return scipy.sparse.csr_array(entries, (len(starts), by_column.shape[1])), firsts[:long]
 
     def _with(self, values: np.ndarray) -> "CountBlock":
         if np.array_equal(values, self.matrix.data):
             values = self.matrix.data
-        return CountBlock(scipy.sparse.csr_array((values, self.matrix.indices, self.matrix.indptr), self.matrix.shape))
+        matrix = scipy.sparse.csr_array((values, self.matrix.indices, self.matrix.indptr), self.matrix.shape)
+        return dataclasses.replace(self, matrix=matrix)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,19 +125,16 @@ class Counts:
     @classmethod
     def of(cls, matrix: Any) -> Self:
         matrix = scipy.sparse.csr_array(matrix)
-        return cls(tuple(_block(matrix[span]) for span in cuts(matrix.shape[0])), matrix.shape)
+        return cls(_blocks(matrix, cuts(matrix.shape[0])), matrix.shape)
 
     def appended(self, matrix: Any) -> "Counts":
         """With more rows, whose columns start with these."""
         shape = self.shape[0] + matrix.shape[0], max(self.shape[1], matrix.shape[1])
-        after = cuts(shape[0])
+        after, x = cuts(shape[0]), scipy.sparse.csr_array(matrix)
         kept = sum(old == new for old, new in zip(cuts(self.shape[0]), after, strict=False))
-        if kept == len(after):
-            return Counts(self.blocks, shape)
-        rest = _stacked([*(block.matrix for block in self.blocks[kept:]), scipy.sparse.csr_array(matrix)], shape[1])
-        first = after[kept].start
-        blocks = [_block(rest[span.start - first : span.stop - first]) for span in after[kept:]]
-        return Counts((*self.blocks[:kept], *blocks), shape)
+        x = scipy.sparse.csr_array((x.data, x.indices, x.indptr), (x.shape[0], shape[1]))
+        rest = scipy.sparse.vstack([*(block.rows(slice(None), shape[1]) for block in self.blocks[kept:]), x], "csr")
+        return Counts((*self.blocks[:kept], *_blocks(rest, after[kept:])), shape)
 
     @property
     def entries(self) -> int:
@@ -107,35 +143,31 @@ class Counts:
     @property
     def matrix(self) -> Any:
         """A copy of all the rows."""
-        return _stacked([block.matrix for block in self.blocks], self.shape[1])
+        return self.rows(np.arange(self.shape[0]))
 
     def rows(self, positions: np.ndarray) -> Any:
         order = np.argsort(positions, kind="stable")
         wanted = positions[order]
         pieces = [
-            block.matrix[wanted[slice(*wanted.searchsorted([span.start, span.stop]))] - span.start]
+            block.rows(wanted[slice(*wanted.searchsorted([span.start, span.stop]))] - span.start, self.shape[1])
             for block, span in zip(self.blocks, cuts(self.shape[0]), strict=True)
         ]
-        rows = _stacked(pieces, self.shape[1])
+        rows = scipy.sparse.vstack(pieces, "csr")
         return rows if np.array_equal(wanted, positions) else rows[np.argsort(order)]
 
     def row_squares(self, column_scale: np.ndarray | None = None) -> np.ndarray:
         """Each row's squared length, with its columns scaled."""
         squares = np.ones(self.shape[1]) if column_scale is None else np.square(column_scale, dtype=np.float64)
-        return np.concatenate([np.zeros(0), *on_threads(lambda block: block.squared.times(squares), self.blocks)])
+        return np.concatenate(list(on_threads(lambda block: next(block.squared.times(squares[None])), self.blocks)))
 
 
-def _block(matrix: Any) -> CountBlock:
-    """`matrix` is used up."""
-    narrow = np.int32 if max(matrix.nnz, matrix.shape[1]) < 2**31 else np.int64
-    indices, starts = (each.astype(narrow, copy=False) for each in (matrix.indices, matrix.indptr))
-    matrix = scipy.sparse.csr_array((matrix.data.astype(np.float64, copy=False), indices, starts), matrix.shape)
-    matrix.sum_duplicates()
-    return CountBlock(matrix)
+def _blocks(matrix: Any, rows: list[slice]) -> tuple[CountBlock, ...]:
+    """`matrix` starts with the first of `rows`."""
+    own = [slice(span.start - rows[0].start, span.stop - rows[0].start) for span in rows]
+    return tuple(on_threads(lambda span: CountBlock.of(matrix[span]), own))
 
 
-def _stacked(matrices: list[Any], width: int) -> Any:
-    if not matrices:
-        return scipy.sparse.csr_array((0, width))
-    wide = [scipy.sparse.csr_array((x.data, x.indices, x.indptr), (x.shape[0], width)) for x in matrices]
-    return scipy.sparse.vstack(wide, format="csr")
+def _products(matrix: Any, vectors: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
+    if count <= _FEW_OUTPUTS:
+        return (matrix @ vector for vector in vectors)
+    return iter(np.ascontiguousarray((matrix @ np.array(list(vectors)).T).T))

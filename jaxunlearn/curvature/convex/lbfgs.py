@@ -18,7 +18,7 @@ from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.costs import Costs
 from jaxunlearn.curvature.convex.head import HeadInverse
 from jaxunlearn.curvature.convex.inverse import Inverse
-from jaxunlearn.curvature.convex.truncated import close_in, last_step
+from jaxunlearn.curvature.convex.truncated import LOOSEST, close_in, last_step
 from jaxunlearn.curvature.convex.walk import NEAR, Point, Preconditioner, Walk, dot
 
 _MEMORY = 20
@@ -63,8 +63,8 @@ class Lbfgs(Walk):
             if crude and self._blocks_are_due() and (blocks := self._new_blocks()):
                 self.inverse, work.hessians = blocks, work.hessians + 1
                 precondition = self._first_preconditioner()
-            if crude and patience >= _SPARE and sizes and sizes[-1] < _SHORT:
-                if (last := close_in(self, precondition, patience + self.costs.beyond, max_steps)) is not None:
+            if crude and patience >= _SPARE and (left := self._distance_left(sizes, precondition)) is not None:
+                if (last := close_in(self, precondition, patience + self.costs.beyond, max_steps, left)) is not None:
                     return self.finished(last)
                 patience = 1
                 pairs.clear()
@@ -102,6 +102,14 @@ class Lbfgs(Walk):
                 patience, sizes = self.costs.hessian or 1, deque(maxlen=1)
                 pairs.clear()
         return None
+
+    def _distance_left(self, sizes: deque[float], precondition: Preconditioner) -> float | None:
+        """Relative to the weights, if it seems short. A head's step is a fair measure of it, and costs no pass."""
+        if sizes:
+            return LOOSEST if sizes[-1] < _SHORT else None
+        if self.work.steps or not isinstance(self.inverse, HeadInverse):
+            return None
+        return size if (size := self.size(precondition(self.point.gradient))) < _SHORT else None
 
     def _finish(self, step: np.ndarray, precondition: Preconditioner, staleness: float) -> np.ndarray | None:
         """A stale inverse errs along the erased rows, where bad conditioning can lift its error above the noise."""

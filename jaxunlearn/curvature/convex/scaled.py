@@ -5,9 +5,9 @@ SciPy's products with such rows take under half the time of XLA's, and compile n
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -85,11 +85,7 @@ class _Sparse(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """Some rows, without the columns' scales.
-
-    Outputs and factors are shaped (outputs, rows), along which NumPy's loops are long. SciPy wants its operands the
-    other way round, so weights and sums are shaped (columns, outputs).
-    """
+    """Some rows, without the columns' scales. Arrays have a row for each output, along which NumPy's loops are long."""
 
     span: slice
     numbers: np.ndarray
@@ -106,22 +102,22 @@ class _Chunk(NamedTuple):
         return self._replace(numbers=self.numbers**2, blocks=blocks)
 
     def times(self, weights: np.ndarray) -> np.ndarray:
-        """The last row of `weights` is the intercept, and so is that of `sums`."""
-        z = weights[self.places].T @ self.numbers
-        z += weights[-1][:, None]
+        """`weights` ends with an intercept, and so do `sums`."""
+        z = weights[:, self.places] @ self.numbers
+        z += weights[:, -1:]
         for first, block, scale in self.blocks:
-            own = block.times(weights[first:]).T
-            z += own if scale is None else np.multiply(own, scale, order="C")
+            for row, own in zip(z, block.times(weights[:, first:]), strict=True):
+                row += own if scale is None else np.multiply(own, scale, out=own)
         return z
 
     def sums(self, factors: np.ndarray, width: int, *, fine: bool = False) -> np.ndarray:
-        total = np.zeros((width + 1, len(factors)))
-        total[self.places] = (by_short_runs(factors, self.numbers) if fine else factors @ self.numbers.T).T
-        total[-1] = factors.sum(axis=1)
+        factors, total = np.ascontiguousarray(factors), np.zeros((len(factors), width + 1))
+        total[:, self.places] = by_short_runs(factors, self.numbers) if fine else factors @ self.numbers.T
+        total[:, -1] = factors.sum(axis=1)
         for first, block, scale in self.blocks:
-            own = np.ascontiguousarray((factors if scale is None else factors * scale).T)
-            sums = block.fine_sums(own) if fine else block.sums(own)
-            total[first : first + len(sums)] = sums
+            own = factors if scale is None else factors * scale
+            for row, sums in zip(total, block.fine_sums(own) if fine else block.sums(own), strict=True):
+                row[first:][block.columns] = sums
         return total
 
 
@@ -148,7 +144,7 @@ class ScaledPart:
         default_factory=dict, init=False
     )
 
-    @cached_property
+    @functools.cached_property
     def entries(self) -> int:
         return self.numbers.size + sum(group.counts.entries for group in self.sparse)
 
@@ -197,7 +193,7 @@ class ScaledPart:
                 change *= weighted[:, chunk.span]
                 return chunk.sums(change, len(self.scale))
 
-            product = self._collected(form, _added(self._each(sums)), self.scale)
+            product = self._collected(form, self._each(sums), self.scale)
             total[: len(product)] += product
             if form.coupled:
                 total[-1] -= product.sum(axis=0)
@@ -210,14 +206,14 @@ class ScaledPart:
 
         def sums(chunk: _Chunk) -> tuple[float, np.ndarray]:
             (value, slope, _), weights = terms(chunk)[1], self.weights[chunk.span]
-            return weights @ value, chunk.sums(np.multiply(slope.T, weights, order="C"), len(self.scale), fine=True)
+            return weights @ value, chunk.sums(slope.T * weights, len(self.scale), fine=True)
 
         values, gradients = zip(*self._each(sums), strict=True)
-        return total + np.append(self._collected(form, _added_in_pairs(gradients), self.scale), sum(values))
+        return total + np.append(self._collected(form, gradients, self.scale), sum(values))
 
     def add_diagonal(self, form: Form, curvature: np.ndarray, total: np.ndarray) -> np.ndarray:
         own = (curvature * (1 - curvature) if form.coupled else curvature).T * self.weights
-        sums = _added(self._each(lambda chunk: chunk.squared().sums(own[:, chunk.span], len(self.scale))))
+        sums = self._each(lambda chunk: chunk.squared().sums(own[:, chunk.span], len(self.scale)))
         return total + self._collected(form, sums, self.scale**2)
 
     def add_survey(self, form: Form, theta: np.ndarray, total: Survey) -> Survey:
@@ -236,7 +232,7 @@ class ScaledPart:
 
         magnitudes, traces, pairs, reaches = zip(*self._each(survey), strict=True)
         return Survey(
-            total.magnitude + self._collected(form, _added(iter(magnitudes)), np.abs(self.scale)),
+            total.magnitude + self._collected(form, magnitudes, np.abs(self.scale)),
             total.trace + form.intercept * sum(traces),
             total.pairs + form.intercept * sum(pairs),
             np.min([total.reach, *reaches]),
@@ -246,7 +242,7 @@ class ScaledPart:
         rows = np.flatnonzero(self.weights)
         return add_grams(form, sparse_gram(self.rows(rows, form.intercept), self.weights[rows]), curvature[rows], total)
 
-    @cached_property
+    @functools.cached_property
     def _chunks(self) -> list[_Chunk]:
         def chunk(at: int, span: slice) -> _Chunk:
             blocks = [
@@ -262,16 +258,16 @@ class ScaledPart:
 
     def _spread(self, form: Form, theta: np.ndarray) -> np.ndarray:
         """As `_Chunk.times` takes it."""
-        weights = np.empty((len(self.scale) + 1, len(theta)))
-        np.multiply(theta[:, : len(self.scale)], self.scale, out=weights[:-1].T)
-        weights[-1] = theta[:, -1] if form.intercept else 0
+        weights = np.empty((len(theta), len(self.scale) + 1))
+        np.multiply(theta[:, : len(self.scale)], self.scale, out=weights[:, :-1])
+        weights[:, -1] = theta[:, -1] if form.intercept else 0
         return weights
 
-    def _collected(self, form: Form, sums: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """From `_Chunk.sums` to the shape of θ."""
-        total = np.ascontiguousarray(sums[: len(scale) + form.intercept].T)
-        total[:, : len(scale)] *= scale
-        return total
+    def _collected(self, form: Form, sums: Iterable[np.ndarray], scale: np.ndarray) -> np.ndarray:
+        """From each chunk's `sums`, which are used up, to the shape of θ."""
+        total = _added_in_pairs(sums)
+        total[:, :-1] *= scale
+        return total[:, : len(scale) + form.intercept]
 
     def _terms(self, form: Form, theta: np.ndarray) -> Callable[[_Chunk], tuple[np.ndarray, Terms]]:
         """A chunk's outputs and their terms. Rows without weight are taken at zero, since 0 · ∞ would not mask them."""
@@ -292,14 +288,11 @@ class ScaledPart:
         return terms
 
 
-def _added(arrays: Iterator[np.ndarray]) -> np.ndarray:
-    """Into the first."""
-    total = next(arrays)
-    for array in arrays:
-        total += array
-    return total
-
-
-def _added_in_pairs(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    half = len(arrays) // 2
-    return _added_in_pairs(arrays[:half]) + _added_in_pairs(arrays[half:]) if half else arrays[0]
+def _added_in_pairs(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """In place, and with few of them held at once."""
+    pending: list[np.ndarray] = []
+    for count, array in enumerate(arrays, 1):
+        while count % 2 == 0:
+            array, count = np.add(array, pending.pop(), out=array), count // 2
+        pending.append(array)
+    return functools.reduce(np.add, reversed(pending))

@@ -12,29 +12,34 @@ from jaxunlearn.curvature.convex.bounds import norm
 from jaxunlearn.curvature.convex.losses import squared
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.threads import one_blas_thread
-from jaxunlearn.curvature.convex.walk import NEAR, Preconditioner, Walk
+from jaxunlearn.curvature.convex.walk import NEAR, Preconditioner, Walk, dot
 
 # The share of the gradient that a solve may leave: at most, and at least if its products are in float32.
-_LOOSEST, _FLOAT32_FINEST = 0.05, 1e-4
+LOOSEST, _FLOAT32_FINEST = 0.05, 1e-4
 # What the last solve leaves must sink well under the rounding noise, or it would still lean towards the erased row.
 _LAST = 0.005
+# A solve that would leave less than this distance may reach the gradient's rounding error, which takes a pass to learn.
+_NOISY = 1e-13
 
 
-def close_in(walk: Walk, precondition: Preconditioner, passes: int, max_steps: int) -> np.ndarray | None:
-    """The last step, from a stationary `walk.point`; or None if progress ended or a limit was reached first."""
+def close_in(walk: Walk, precondition: Preconditioner, passes: int, max_steps: int, left: float) -> np.ndarray | None:
+    """The last step, from a stationary `walk.point`; or None if progress ended or a limit was reached first.
+
+    Args:
+        left: The distance that seems to be left, relative to the weights.
+    """
     objective, limit = walk.objective, walk.work.passes + passes
     dtype, finest = (np.float32, _FLOAT32_FINEST) if _suits_float32(objective) else (np.float64, 0.0)
-    # The last step, and the distance that it seems to have left, relative to the weights.
-    size, left = 1.0, _LOOSEST
+    size = 1.0  # of the last step
     while walk.work.passes < limit and walk.work.steps < max_steps:
-        if size**2 >= NEAR:
+        # A step that is short beside all the weights can be long for the few sparse rows that it bears on.
+        if (size if objective.parts[0].entries else size**2) >= NEAR:
             times = objective.product(walk.point.theta, dtype)
         slope, last = norm(walk.point.gradient), left < NEAR and walk.is_stationary()
         # A solve is wasted beyond Newton's own error, which is none for ridge, and beyond the gradient's rounding.
-        share = 0.0 if objective.form.terms is squared else left
-        if share**2 < NEAR:
-            share = max(share, norm(walk.rounding_error()) / (10 * slope or 1))
-        step = _solve(walk, times, precondition, min(max(share, finest), _LAST if last else _LOOSEST), limit)
+        share = max(0.0 if objective.form.terms is squared else left, finest)
+        noise = walk.rounding_error() / 2 if share * left < _NOISY else None
+        step = _solve(walk, times, precondition, limit, _LAST if last else LOOSEST, share, noise)
         if last:
             return step
         size = walk.size(step)
@@ -49,32 +54,44 @@ def close_in(walk: Walk, precondition: Preconditioner, passes: int, max_steps: i
 
 def last_step(walk: Walk, precondition: Preconditioner, passes: int) -> np.ndarray:
     """From a stationary point, by the remaining rows' own curvature, whatever rows `precondition` was built from."""
-    return _solve(walk, walk.objective.product(walk.point.theta), precondition, _LAST, walk.work.passes + passes)
+    return _solve(walk, walk.objective.product(walk.point.theta), precondition, walk.work.passes + passes, _LAST, _LAST)
 
 
 def _solve(
-    walk: Walk, times: Callable[[np.ndarray], np.ndarray], precondition: Preconditioner, share: float, limit: int
+    walk: Walk,
+    times: Callable[[np.ndarray], np.ndarray],
+    precondition: Preconditioner,
+    limit: int,
+    most: float,
+    enough: float,
+    noise: np.ndarray | None = None,
 ) -> np.ndarray:
-    from scipy.sparse.linalg import LinearOperator, cg
+    """Conjugate gradients, until at most the share `most` of the gradient is left, and more would be of no use.
 
-    gradient, unshifted = walk.point.gradient, walk.objective.unshifted
-
-    def counted(vector: np.ndarray) -> np.ndarray:
-        walk.work.passes += 1
-        return times(vector)
-
-    def operator(function: Preconditioner) -> LinearOperator:
-        return LinearOperator(
-            (gradient.size,) * 2, lambda flat: unshifted(function(flat.reshape(gradient.shape))).ravel(), dtype=float
-        )
-
+    That is so at the share `enough`, or once every entry is under `noise`. The entries' rounding errors differ by many
+    orders, so a test of the norm alone, such as SciPy's, would stop too soon for the rare columns.
+    """
     # At unit length, nothing underflows in float32.
-    scale, most = norm(gradient) or 1.0, max(limit - walk.work.passes, 1)
+    scale, unshifted = norm(walk.point.gradient) or 1.0, walk.objective.unshifted
+    residual, step = walk.point.gradient / -scale, np.zeros(walk.point.theta.shape)
+    direction, earlier, loudest = np.zeros(step.shape), 1.0, 0.0 if noise is None else norm(noise) / scale
     with one_blas_thread():
-        solution, _ = cg(
-            operator(counted), gradient.ravel() / scale, rtol=share, maxiter=most, M=operator(precondition)
-        )
-    return -scale * solution.reshape(gradient.shape)
+        for _ in range(max(limit - walk.work.passes, 1)):
+            left = norm(residual)
+            if left <= most and (left <= enough or (left <= loudest and (scale * np.abs(residual) <= noise).all())):
+                break
+            steered = unshifted(precondition(residual))
+            energy = dot(residual, steered)
+            direction *= energy / earlier
+            direction += steered
+            change = unshifted(times(direction))
+            walk.work.passes += 1
+            if not (curvature := dot(direction, change)) > 0 or not energy > 0:
+                break
+            step += energy / curvature * direction
+            residual -= energy / curvature * change
+            earlier = energy
+    return scale * step
 
 
 def _suits_float32(objective: Objective) -> bool:
