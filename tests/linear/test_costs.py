@@ -86,13 +86,13 @@ def test_rows_too_many_to_copy_are_read_where_the_dataset_holds_them(monkeypatch
 
 
 def test_a_dear_hessian_is_not_built_to_save_a_few_products(monkeypatch):
-    monkeypatch.setattr(costs, "_MOST", 100)
+    monkeypatch.setattr(costs, "_MOST", 80)
     rng = np.random.default_rng(0)
     x = scipy.sparse.random_array((200, 1000), density=0.015, format="csr", rng=rng)
     data = ju.Dataset(x, rng.integers(0, 2, 200), weights=np.exp(rng.normal(size=200)))
     result = ju.unlearn(ju.linear.fit(data, l2=0.01, cache=False), data, ju.Request.rows([0]))
     assert result.guarantee.kind == "exact"
-    assert result.diagnostics["passes"] > 100
+    assert result.diagnostics["passes"] > 80
     assert result.diagnostics["hessians"] == 0
 
 

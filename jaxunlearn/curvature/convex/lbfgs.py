@@ -60,7 +60,7 @@ class Lbfgs(Walk):
             if not exact and self._is_outworn and sizes and sizes[-1] > NEAR:
                 self.inverse, sizes = None, deque(maxlen=5)
             crude = not exact and self._is_crude
-            if crude and self._blocks_are_due() and (blocks := self._new_blocks()):
+            if crude and self._blocks_are_due(bool(sizes) and sizes[-1] < _SHORT) and (blocks := self._new_blocks()):
                 self.inverse, work.hessians = blocks, work.hessians + 1
                 precondition = self._first_preconditioner()
             if crude and patience >= _SPARE and (left := self._distance_left(sizes, precondition)) is not None:
@@ -135,9 +135,12 @@ class Lbfgs(Walk):
         if size >= NEAR or pair.curvature > dot(np.abs(step), self.rounding_error()):
             self._pairs.append(pair)
 
-    def _blocks_are_due(self) -> bool:
-        """Whenever the steps have cost as much as new blocks would, and the weights have left the old ones behind."""
-        if self.costs.blocks is None or self.work.steps % self.costs.blocks:
+    def _blocks_are_due(self, closing_in: bool) -> bool:
+        """Whenever the steps have cost as much as new blocks would, and the weights have left the old ones behind.
+
+        A head is cheap beside the last digits, so it is also due before those.
+        """
+        if self.costs.blocks is None or (self.work.steps % self.costs.blocks and not (closing_in and self.costs.head)):
             return False
         theta = self.point.theta
         if self.inverse is None:
