@@ -52,8 +52,11 @@ class DevicePart(NamedTuple):
         ones = np.ones((len(positions), int(intercept)))
         if self.host is None:
             x = np.asarray(self.block[0])
-            return np.hstack([(x.T if isinstance(self.block, DenseColumns) else x)[positions], ones])
-        return scipy.sparse.hstack([scipy.sparse.csr_array(self.host[positions]), ones], "csr", np.float64)
+            x = (x.T if isinstance(self.block, DenseColumns) else x)[positions]
+            return np.hstack([x, ones]) if intercept else x
+        x = scipy.sparse.csr_array(self.host[positions], dtype=np.float64)
+        # Blocks that are all CSR are joined without a detour through COO.
+        return scipy.sparse.hstack([x, scipy.sparse.csr_array(ones)], "csr") if intercept else x
 
     def placed(self, values: np.ndarray) -> Any:
         return jax.device_put(values)

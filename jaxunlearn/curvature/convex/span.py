@@ -116,10 +116,11 @@ def _search(objective: Objective, stride: int) -> tuple[Span, np.ndarray]:
             outputs = x @ null - offset
             pull, total, squares = pull + x.T @ outputs, total + outputs.sum(axis=0), squares + (outputs**2).sum(axis=0)
         left = np.sqrt(squares)
-        if remaining:
-            step = root.T @ (root @ (pull - np.outer(mean, total))[kept])
-            null[kept] -= step
-            offset += total / count * intercept - mean[kept] @ step
+        if remaining == 0 or (left <= EPSILON * (spread @ np.abs(null))).all():
+            break
+        step = root.T @ (root @ (pull - np.outer(mean, total))[kept])
+        null[kept] -= step
+        offset += total / count * intercept - mean[kept] @ step
     # The length of the terms of each combination: as they were summed here, and as they are in the rows.
     centre = np.where(live, rows.shift + mean, 0)
     summed, whole = ((spread + math.sqrt(count) * np.abs(each)) @ np.abs(null) for each in (mean, centre))
@@ -172,7 +173,7 @@ class _Rows:
         for part, rows in self._chunks[len(self._held) :]:
             if isinstance(x := part.rows(rows, False), np.ndarray):
                 x = x - self.shift
-            else:
+            elif self.shift.any():
                 ones = scipy.sparse.csr_array(np.ones((len(rows), 1)))
                 x = scipy.sparse.csr_array(x) - ones @ scipy.sparse.csr_array(self.shift[None])
             if (room := room - x.size) >= 0:
