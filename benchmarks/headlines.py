@@ -196,6 +196,13 @@ def sisa_drebin(result: Any) -> Lines:
         yield Line(name, spread(each["calls"]), "", quality({key: each[key] for key in ("accuracy", "macro_f1")}))
 
 
+def pipelines(result: Any) -> Lines:
+    for task in result["tasks"].values():
+        ours, theirs = (task["seconds"][name] for name in ("erase", "fit"))
+        judged = f"{task['difference']:.0e} from a tight refit"
+        yield Line(task["title"], duration(ours), f"pipeline.fit {duration(theirs)}: {times(theirs / ours)}", judged)
+
+
 def sisa_estimators(result: Any) -> Lines:
     for task in result["tasks"].values():
         ours, theirs = (task["seconds"][name] for name in ("request", "one model"))

@@ -218,6 +218,14 @@ PIECES = (
         )
         for name, words in ((task, f"{task} {options}"), (f"{task}_validation", f"{task} --validation"))
     ),
+    _on_data("pipelines", "linear", headlines.pipelines, "", ("adult/adult.data", "banking77/train.csv")),
+    _piece(
+        "pipelines_generated",
+        "linear",
+        headlines.pipelines,
+        "--rows 300 --repeats 1 --tasks short",
+        module="pipelines",
+    ),
     _on_data("sisa_estimators", "sisa", headlines.sisa_estimators, "", ("adult/adult.data", "banking77/train.csv")),
     _piece(
         "sisa_estimators_generated",

@@ -170,6 +170,10 @@ class PipelineModel(Model):
             # As in scikit-learn, a ColumnTransformer needs only the columns that it uses.
             rows = x[[name for name in reading.names if name in x.columns]].copy()
             return revocation.blanked(rows, reading, reading.columns_at(self.revoked)) if self.revoked else rows
+        if reading.form == "array" and isinstance(x, np.ndarray) and x.ndim == 2:
+            # Not by way of a Dataset, which would refuse the NaN that an imputer is there for.
+            self.check_inputs(x)
+            return batches.zero_columns(x, self.revoked)[:, list(reading.order)]
         data = revoking(aligned_rows(self, x if isinstance(x, Dataset) else borrowed(x)), self.revoked)
         return reading.rows(data) if is_frame(data) or len(data) else []
 

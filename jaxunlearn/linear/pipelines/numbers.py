@@ -37,6 +37,9 @@ def updated(step: Any, x: Flow) -> Flow | None:
     columns, moments = np.asarray(numbers.value, np.float64).T, numbers.moments
     if not all(each.count and max(-each.low, each.high) < _LARGEST for each in moments):
         return None
+    # scikit-learn's mean of equal fractions may be off by a rounding error, which a later scaler would blow up.
+    if any(each.constant and not each.low.is_integer() for each in moments):
+        return None
     # The extremes and a missing value of each column teach the step all but its averages.
     telling = [
         found.argmax()

@@ -8,7 +8,7 @@ from sklearn.pipeline import Pipeline
 
 from jaxunlearn.core.data.dataset import Dataset, revoking
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import listed
+from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.curvature.convex.inverse import Inverse
@@ -49,8 +49,10 @@ def fitted_steps(estimator: Any, job: Job, *, sums: bool = True) -> tuple[Any, F
     """A copy of the estimator that is fitted on the job's rows but for its linear model, and the rows for that."""
     estimator = unfitted(estimator)
     if job.data.revoked:
-        revocation.narrow(estimator, job.reading.rows(job.data), job.reading.columns_at(job.data.revoked))
-    return estimator, fit_steps(estimator, job, sums=sums)
+        revocation.narrow(estimator, job.reading.rows(job.data, slice(0, 1)), job.reading.columns_at(job.data.revoked))
+    if not (x := fit_steps(estimator, job, sums=sums)).width:
+        raise RequestError("The request leaves the pipeline's last step no feature. Discard the model instead.")
+    return estimator, x
 
 
 def blanks_of(data: Dataset, reading: Reading) -> tuple[Any, ...]:
@@ -74,14 +76,14 @@ def served(model: PipelineModel, change: Change, seed: int, *, tolerance: float,
     objective, columns = Problem.of(head, x)
 
     theta, inverse = None, None
-    if job.earlier and (prepared.solved.labels, prepared.solved.loss) == (work.model.labels, head.loss):
+    if prepared is not None and (prepared.solved.labels, prepared.solved.loss) == (work.model.labels, head.loss):
         theta, inverse = _carried(work, prepared, head, columns, objective.live)
     if theta is None:
         theta = columns.spread(_by_name(work.start, old.estimator, head, estimator, columns.width))
     # Weights that were fitted to other scales, or to an extreme value, can be a worse start than none.
     with np.errstate(all="ignore"):
         plain = plain_start(widened(head, len(columns.outputs)), change.after)
-        doubtful = inverse is None or job.refitted or head.loss_name in LOG_LINK
+        doubtful = inverse is None or job.refitted or not job.earlier or head.loss_name in LOG_LINK
         if doubtful and not objective(theta)[0] < objective(plain)[0]:
             theta, inverse = plain, None
     minimum = minimise_any(objective, theta, tolerance=tolerance, inverse=inverse, **solver)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn import preprocessing
-from sklearn.compose import ColumnTransformer
+from sklearn.compose import ColumnTransformer, make_column_selector
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 
@@ -26,18 +26,21 @@ _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preproce
 
 
 def narrow(step: Any, rows: Any, revoked: list[int]) -> None:
-    """Change an unfitted pipeline so that the transformers which read `rows` are no longer given those columns."""
+    """Change an unfitted pipeline so that the transformers which read rows like `rows` lose those columns."""
     if is_search(step):
         narrow(step.estimator, rows, revoked)
-    elif type(step) is Pipeline:
-        narrow(next(each for _, each in step.steps if not is_skipped(each)) if _parts(step) else None, rows, revoked)
+    elif type(step) is Pipeline and _parts(step):
+        narrow(_parts(step)[0], rows, revoked)
     elif type(step) is FeatureUnion:
         for _, each in step.transformer_list:
             narrow(each, rows, revoked)
     elif type(step) is ColumnTransformer:
         entries = [_narrowed(*entry, rows, revoked) for entry in step.transformers if entry[:2] != (_NAME, "drop")]
-        if step.remainder != "drop" and _is_by_column(step.remainder) and not _listing(step.remainder):
-            entries.append((_NAME, "drop", _keys(rows, revoked)))
+        # What an entry gives up must not fall to the remainder.
+        named = {at for *_, columns in step.transformers for at in _chosen(rows, columns).tolist()}
+        narrows = _is_by_column(step.remainder) and not _listing(step.remainder)
+        if step.remainder != "drop" and (dropped := [at for at in revoked if narrows or at in named]):
+            entries.append((_NAME, "drop", _keys(rows, dropped)))
         step.transformers = entries
 
 
@@ -89,7 +92,7 @@ def _reads(step: Any, reading: Reading, revoked: list[int]) -> bool:
 
 
 def _narrowed(name: str, transformer: Any, columns: Any, rows: Any, revoked: list[int]) -> tuple[str, Any, Any]:
-    chosen = np.atleast_1d(selected(rows, columns(rows) if callable(columns) else columns))
+    chosen = _chosen(rows, columns)
     stays = ~np.isin(chosen, revoked)
     if stays.all() or (stays.any() and not _is_by_column(transformer)):
         return name, transformer, columns
@@ -99,6 +102,13 @@ def _narrowed(name: str, transformer: Any, columns: Any, rows: Any, revoked: lis
             setattr(step, setting, [each for each, kept in zip(listed, stays, strict=True) if kept])
     # scikit-learn skips an entry without columns, and a search can still set its parameters.
     return name, transformer, _keys(rows, chosen[stays].tolist())
+
+
+def _chosen(rows: Any, columns: Any) -> np.ndarray:
+    """A function that may go by the values cannot be told from one row, so its entry is left as it is."""
+    if callable(columns):
+        columns = columns(rows) if type(columns) is make_column_selector else []
+    return np.atleast_1d(selected(rows, columns))
 
 
 def _keys(rows: Any, positions: list[int]) -> list[Any]:

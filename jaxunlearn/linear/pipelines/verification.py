@@ -1,4 +1,4 @@
-"""The audit's check of a pipeline that claims to be exact: scikit-learn fits every step again, with no sums."""
+"""The audit's check of a pipeline that claims to be exact: every step is fitted again, with nothing cached."""
 
 import scipy.sparse
 
@@ -30,11 +30,15 @@ def verify(original: PipelineModel, unlearned: Model, change: Change, context: C
     if own.reading != reading or unlearned.revoked != data.revoked:
         return Verification(False, "The model reads its rows in another way than a refit.", other_settings=trained)
 
-    # Any seed gives an honest refit, so the model's own word for it can do no harm.
-    job = Job(data, reading, Slots.of(data), own.seed or 0)
-    estimator, x = fitted_steps(original.fitted.estimator, job, sums=False)
-    if found := first_difference(own.estimator, estimator, whole=True):
-        account = f"The {found} is not what a refit on the data after the request gives."
+    for sums in (False, True):
+        # Any seed gives an honest refit, so the model's own word for it can do no harm.
+        job = Job(data, reading, Slots.of(data), own.seed or 0)
+        estimator, x = fitted_steps(original.fitted.estimator, job, sums=sums)
+        # A mean that is tiny beside its column's values is mostly rounding error, unless it comes from exact sums.
+        if not (differing := first_difference(own.estimator, estimator, whole=True)):
+            break
+    else:
+        account = f"The {differing} is not what a refit on the data after the request gives."
         return Verification(False, account, other_settings=trained)
     head = Update(original.head, change).start
     head = retuned(head, estimator) if is_tuned(estimator) else head

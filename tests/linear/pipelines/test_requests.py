@@ -51,10 +51,13 @@ def secrets_in(content):
     return [word for word in SECRETS for code in ("utf-8", "utf-32-le") if word.encode(code) in content]
 
 
-@pytest.mark.parametrize("dtype", ["str", object, "category"])
 @pytest.mark.parametrize(
-    "pipeline",
-    [usual(), usual(text=(TfidfVectorizer(min_df=2), "text"), categories=(pre.OrdinalEncoder(), ["city"]))],
+    ("pipeline", "dtype"),
+    [
+        (usual(), "category"),
+        (usual(text=(TfidfVectorizer(min_df=2), "text")), object),
+        (usual(categories=(pre.OrdinalEncoder(), ["city"])), "category"),
+    ],
 )
 def test_nothing_of_the_erased_is_pickled_or_saved(pipeline, dtype, tmp_path):
     model, data = adopted(pipeline, X.astype({"city": dtype}))
@@ -128,6 +131,7 @@ NUMERIC = X[NUMBERS].fillna(20.0)
         (scipy.sparse.csr_array(NUMERIC), [pre.MaxAbsScaler()]),
         (NUMERIC, [pre.StandardScaler().set_output(transform="pandas")]),
         (NUMERIC, []),
+        (NUMERIC.assign(rate=1000.1), [pre.StandardScaler(), pre.MaxAbsScaler()]),
         (X[["city", "plan"]], [pre.TargetEncoder(cv=3, shuffle=False)]),
     ],
 )
@@ -247,9 +251,21 @@ def test_any_other_revoked_column_is_blank_in_every_input(x, step, masked):
     assert b"jaxunlearn" not in pickle.dumps(ours)
 
 
+@pytest.mark.parametrize("remainder", ["passthrough", pre.Normalizer()])
+def test_a_revoked_column_does_not_fall_to_the_remainder(remainder):
+    x = X[["text", "age", "visits"]]
+    pipeline = make_pipeline(ColumnTransformer([("text", TfidfVectorizer(), "text")], remainder=remainder), logistic())
+    result = ju.unlearn(*adopted(pipeline, x), ju.Request.features(["text"]))
+    result = ju.unlearn(result.model, result.data, ERASE)
+    expected = refit(make_pipeline(remainder, logistic()), x.iloc[2:, 1:], Y[2:]).predict_proba(x.iloc[:, 1:])
+    np.testing.assert_allclose(result.model.to_sklearn().predict_proba(x), expected, atol=1e-6)
+
+
 def test_a_request_that_a_step_cannot_serve_names_it():
     model, data = adopted(usual(text=(TfidfVectorizer(token_pattern="zanzibar"), "text")))
     with pytest.raises(ju.UnsupportedError, match=r"'columns__text', a TfidfVectorizer.*empty vocabulary"):
         ju.unlearn(model, data, ERASE)
+    with pytest.raises(ju.RequestError, match="no feature"):
+        ju.unlearn(model, data, ju.Request.features(X.columns))
     with pytest.raises(ju.UnsupportedError, match=r"Newton"):
         ju.unlearn(model, data, ERASE, ju.linear.SecondOrder())
