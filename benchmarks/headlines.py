@@ -96,6 +96,11 @@ def store(result: Any) -> Lines:
             yield Line(job, duration(last["seconds"]), "", judged if name.startswith(("forget", "verify")) else "")
 
 
+def store_kills(result: Any) -> Lines:
+    for run in result["runs"]:
+        yield Line(f"{run['model']}: {run['kills']:,} kills of {run['action']}", "", "", f"{len(run['faults'])} faults")
+
+
 def audit_generated(result: Any) -> Lines:
     ours, plain = result["references"], result["one_by_one"]
     judged = f"accuracy {percent(ours['accuracy'])}, one by one {percent(plain['accuracy'])}"

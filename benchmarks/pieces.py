@@ -148,6 +148,14 @@ PIECES = (
         needs=(needs.package("pyarrow"),),
     ),
     _piece(
+        "store_kills",
+        "store",
+        headlines.store_kills,
+        "--kills 3 --sisa 0 --rows 600",
+        "",
+        needs=(needs.package("pyarrow"), needs.package("sklearn"), needs.cpu),
+    ),
+    _piece(
         "training_own",
         "training",
         headlines.training,

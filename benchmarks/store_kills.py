@@ -179,8 +179,10 @@ def cases(work: Path, model: str, action: str, rows: int, count: int, release: P
         if model == "logistic":
             expected, tolerance = oracle.probabilities(after, after[::7][:100]), 1e-6
         else:
-            options = json.loads(next(folder.glob("arrays-*/settings.json")).read_bytes())["settings"]["options"]
-            fresh = _fit(after, work / f"fresh-{action}-{number}", model, options)
+            saved = json.loads(next(folder.glob("arrays-*/settings.json")).read_bytes())
+            # A network's first weights go by the order of the columns.
+            ordered = after[[*oracle.ROLES.values(), *saved["coding"]["encoder"]["columns"]]]
+            fresh = _fit(ordered, work / f"fresh-{action}-{number}", model, saved["settings"]["options"])
             expected, tolerance = fresh.predict(after[::7][:100]).probabilities, 0
         name = "add" if "table" in asked else "forget"
         yield Case(folder, (name, asked), after, expected, tolerance, (erased, erased + marks))
@@ -203,7 +205,7 @@ def run(work: Path, model: str, action: str, kills: int, rows: int, seed: int, r
         heard, _ = killed(case, folder, aim, rng.random() * case.seconds[aim])
         acknowledged = heard[-1] if len(heard) == len(PHASES) else None
         phases[phase := phase_of(case, folder)] += 1
-        # Other work may have slowed the timed request, or may slow these. So that all of a phase is hit, some overshoot.
+        # The timed request may have been slower or quicker. If a few kills overshoot, they cover the whole phase.
         case.seconds[aim] *= 0.7 if len(heard) > aim + 1 else 1.05
         try:
             problems = list(faults(case, folder, acknowledged, recoveries[rng.integers(len(recoveries))]))

@@ -11,12 +11,10 @@ import psutil
 import pytest
 
 import jaxunlearn as ju
+from benchmarks import store_kills
 from tests.store.tables import answers, assert_alike, customers, fit, found_in, without
 
-# Each costs a start-up. Freezing the writer covers a hundred points for the price of one.
-KILLS = int(os.environ.get("JAXUNLEARN_KILLS", "1"))
-# Until more kills need more rows, the table has the shape of the others, and so shares their compiled programs.
-ROWS = [row | {"customer": f"<{at}>"} for at, row in enumerate(customers(240 * KILLS))]
+ROWS = [row | {"customer": f"<{at}>"} for at, row in enumerate(customers())]
 
 WRITER = """
 import sys
@@ -53,29 +51,43 @@ def assert_whole(folder, acknowledged):
 
 def test_what_a_kill_would_leave_at_a_hundred_points_and_what_one_does(tmp_path):
     store, rng, interrupted = fit(tmp_path / "store", ROWS), np.random.default_rng(0), 0
-    for kill in range(KILLS):
-        process, acknowledged = writer(store)
-        with process:
-            try:
-                for _ in range(0 if kill else 100):
-                    time.sleep(rng.uniform(0, 0.02))
-                    process.send_signal(signal.SIGSTOP)
-                    os.waitpid(process.pid, os.WUNTRACED)
-                    assert psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-                    copy, acknowledged = shutil.copytree(store.folder, tmp_path / "copy"), latest(process, acknowledged)
-                    interrupted += assert_whole(copy, acknowledged)
-                    shutil.rmtree(copy)
-                    process.send_signal(signal.SIGCONT)
-                time.sleep(rng.uniform(0, 0.3))
-            finally:
-                process.kill()
-            process.wait()
-            assert_whole(store.folder, latest(process, acknowledged))
+    process, acknowledged = writer(store)
+    with process:
+        try:
+            for _ in range(100):
+                time.sleep(rng.uniform(0, 0.02))
+                process.send_signal(signal.SIGSTOP)
+                os.waitpid(process.pid, os.WUNTRACED)
+                assert psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+                copy, acknowledged = shutil.copytree(store.folder, tmp_path / "copy"), latest(process, acknowledged)
+                interrupted += assert_whole(copy, acknowledged)
+                shutil.rmtree(copy)
+                process.send_signal(signal.SIGCONT)
+            time.sleep(rng.uniform(0, 0.3))
+        finally:
+            process.kill()
+        process.wait()
+        assert_whole(store.folder, latest(process, acknowledged))
     assert interrupted > 10
     # The dead writer's lock and files hold up no later request.
     store.forget(subjects=[f"<{len(store.log())}>"])
     gone = [f"<{receipt.number}>" for receipt in store.log()[1:]]
     assert_alike(store, fit(tmp_path / "fresh", without(ROWS, *gone)), ROWS)
+
+
+@pytest.mark.parametrize("action", store_kills.ACTIONS)
+def test_a_few_kills_of_each_request_leave_no_fault(action, tmp_path):
+    run = store_kills.run(tmp_path, "logistic", action, kills=4, rows=400, seed=0, release=None)
+    assert run["segments"] >= store_kills.SEGMENTS
+    assert run["faults"] == []
+
+
+def test_the_check_after_a_kill_finds_rows_that_were_not_cleared_away(tmp_path, monkeypatch):
+    (case,) = store_kills.cases(tmp_path, "logistic", "forget", 400, 1, None)
+    monkeypatch.setattr("jaxunlearn.checkpoint.atomic._erase_others", lambda *_: None)
+    receipt = store_kills.serve(folder := shutil.copytree(case.folder, tmp_path / "copy"), case.asked, 400)
+    first, *_ = store_kills.faults(case, folder, receipt.hash, ju.store.Store.log)
+    assert all(each in first for each in ("traces remain", "person-", "hamlet-", "word0"))
 
 
 FULL_DISK = """
