@@ -72,6 +72,7 @@ def register(commands: Any) -> None:
     add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
 
     add = command("add", "add rows to a store, and update its model", table="with every column that the store holds")
+    add("--drop", metavar="COL", **_LIST, help="columns that the fitted table did not have, to leave out")
     add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
     add("--bring-back", action="store_true", help="take ids and people who were erased, instead of refusing")
 

@@ -30,6 +30,7 @@ class Addition:
     version: Version
     source: Any
     spelling: dict[str, Any]
+    drop: list[str]
     allow_new: bool
     bring_back: bool
 
@@ -44,7 +45,7 @@ class Addition:
         self._require_columns()
         roles = {"id": self._new_ids(), "target": self._targets()}
         if (subject := version.settings.subject) is not None:
-            roles["subject"] = table.cells.keys(table.held.get(subject, subject))
+            roles["subject"] = naming.as_new(version, "subject", table.cells.keys(table.held.get(subject, subject)))
         returned = self._returned("id", roles["id"]) + self._returned("subject", roles.get("subject", strings([])))
         inputs = {name: table.values(name) for name in version.coding.encoder.columns}
         settings = self._settings(roles["id"])
@@ -76,7 +77,7 @@ class Addition:
             return False
         self._require_columns()
         if table.id_column is not None:
-            return table.is_stored(unique_ids(table.cells, table.id_column), receipt)
+            return table.is_stored(naming.as_new(self.version, "id", unique_ids(table.cells, table.id_column)), receipt)
         since = sum(each.rows for each in self.version.receipts[receipt.number :] if each.action == "add")
         first = self._next_number() - since
         return table.is_stored(strings(map(str, range(first, first + receipt.rows))), receipt)
@@ -84,7 +85,7 @@ class Addition:
     @cached_property
     def _table(self) -> LaterTable:
         return LaterTable(
-            self.version, self.source, self.spelling, self.allow_new, self.version.settings.id, self._needed
+            self.version, self.source, self.spelling, self.allow_new, self.version.settings.id, self._needed, self.drop
         )
 
     @cached_property
@@ -101,6 +102,14 @@ class Addition:
                 f"{cells.source} lacks the columns {listed(missing, 20)}. New rows need every column that the store "
                 "holds: add them, with empty cells for an input that has no value."
             )
+        dropped, known = list(map(cells.find, self.drop)), self._table.known
+        if needed := [name for name in (id_column, *self._needed) if name is not None and cells.find(name) in dropped]:
+            raise InputError(f"The store holds {listed(needed)}, so new rows cannot drop that. Leave its cells empty.")
+        if extra := [name for name in cells.names if name not in dropped and not known.candidates(name)]:
+            raise InputError(
+                f"{cells.source} has the columns {listed(extra, 20)}, which the store was not fitted with. To leave "
+                "them out, list them under drop (--drop); to learn from them, fit a new store."
+            )
         if shared := [name for name in self._needed if name not in self._table.held]:
             raise InputError(
                 f"{cells.source} has one column for {listed(shared)} and another of the store's. Give each."
@@ -110,10 +119,9 @@ class Addition:
         version, table = self.version, self._table
         if table.id_column is None:
             return self._unused_numbers(len(table.cells))
-        names = (ids := unique_ids(table.cells, table.id_column)).to_pylist()
-        stored = naming.as_stored(version, "id", names)
-        if held := naming.held(version, "id", stored):
-            places = [at for at, name in enumerate(stored) if name in held]
+        names = (ids := naming.as_new(version, "id", unique_ids(table.cells, table.id_column))).to_pylist()
+        if held := naming.held(version, "id", names):
+            places = [at for at, name in enumerate(names) if name in held]
             raise RequestError(
                 f"{table.cells.source}, {table.cells.place(places[0])}: {len(places):,} of {len(names):,} ids are in "
                 f"the store already: {listed(names[at] for at in places)}. Nothing was changed. Leave those rows out "

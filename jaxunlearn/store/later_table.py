@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxunlearn.core.errors import InputError
+from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.rows import FEATURE, Rows
@@ -27,6 +28,7 @@ class LaterTable:
     Attributes:
         id_column: The name of the one that it must have, if any.
         expect: Further names by which to know its header.
+        drop: Columns to pass over, which the store does not know.
         allow_new: As in `Store.correct`.
     """
 
@@ -36,6 +38,7 @@ class LaterTable:
     allow_new: bool
     id_column: str | None
     expect: Sequence[str] = ()
+    drop: Sequence[str] = ()
 
     @property
     def files(self) -> list[Path]:
@@ -58,14 +61,18 @@ class LaterTable:
         return {settings.target: "target"} | ({settings.subject: "subject"} if settings.subject else {})
 
     @cached_property
+    def known(self) -> Names:
+        """The store's columns, with those that it does not keep."""
+        own = [*filter(None, [self.id_column]), *self.roles, *self.version.coding.encoder.columns]
+        return Names([*own, *self.version.settings.ignored], "The store")
+
+    @cached_property
     def columns(self) -> dict[str, str]:
         """Its columns besides the id, by the store's names for them."""
-        version, cells = self.version, self.cells
-        own = [] if self.id_column is None else [self.id_column]
-        names = Names([*own, *self.roles, *version.coding.encoder.columns, *version.settings.ignored], "The store")
-        apart = list(map(cells.find, own))
-        found = {names.find(name): name for name in cells.names if name not in apart}
-        if len(found) < len(cells.names) - len(own) or self.id_column in found:
+        cells = self.cells
+        apart = {cells.find(name) for name in (self.id_column, *self.drop) if name is not None}
+        found = {self.known.find(name): name for name in cells.names if name not in apart}
+        if len(found) < len(cells.names) - len(apart) or self.id_column in found:
             raise InputError(f"{cells.source} has two columns for one of the store's. Keep one of them.")
         return found
 
@@ -107,6 +114,8 @@ class LaterTable:
             return False
         for name in self.held:
             values = self.values(name, checked=False)
+            if receipt.action == "add" and self.roles.get(name) == "subject":
+                values = naming.as_new(self.version, "subject", values) if not values.null_count else values
             asked = pc.and_(stayed, values.is_valid()) if besides_blanks else stayed
             if values.filter(asked).to_pylist() != self.stored(rows, name).take(places.filter(asked)).to_pylist():
                 return False

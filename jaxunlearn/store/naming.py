@@ -5,6 +5,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from jaxunlearn.store.ledger import Kind
 from jaxunlearn.store.rows import FEATURE
 from jaxunlearn.store.segments import Segments
 from jaxunlearn.store.version import Version
-from jaxunlearn.tables.arrow import key_forms, pa, pc, strings
+from jaxunlearn.tables.arrow import key_forms, matches, pa, pc, strings
 from jaxunlearn.tables.headers import plain_name
 from jaxunlearn.tables.identifiers import could_number_rows, described, numbers_rows_otherwise, whole_numbers
 
@@ -32,6 +33,15 @@ def as_stored(version: Version, kind: str, names: list[str]) -> list[str]:
     forms = {name: _forms(name) for name, by in zip(unknown, version.erasures(kind, unknown), strict=True) if not by}
     found = held(version, kind, itertools.chain.from_iterable(forms.values()))
     return [next((each for each in forms.get(name, ()) if each in found), name) for name in names]
+
+
+def as_new(version: Version, kind: str, keys: Any) -> Any:
+    """The same for a column of new rows. If it was saved as floats and the fitted one was not, it loses its ".0"."""
+    names = (distinct := keys.unique()).to_pylist()
+    if matches(distinct, r"[0-9]+\.0").all() and not any(version.erasures(kind, names)):
+        some = next(iter(version.segments)).column(kind)
+        names = names if matches(some, r"[0-9]+\.0").any() else [name.removesuffix(".0") for name in names]
+    return strings(as_stored(version, kind, names)).take(pc.index_in(keys, distinct))
 
 
 def _forms(name: str) -> list[str]:

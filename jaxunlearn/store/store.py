@@ -157,6 +157,7 @@ class Store:
         table: Any,
         *,
         request_id: str | None = None,
+        drop: Sequence[str] = (),
         allow_new: bool = False,
         bring_back: bool = False,
         **spelling: Any,
@@ -165,10 +166,11 @@ class Store:
 
         Args:
             request_id: As in `forget`.
+            drop: Columns that the fitted table did not have, to leave out.
             allow_new: As in `correct`.
             bring_back: Take ids and subjects that were erased, or are spelt like one that was, instead of refusing.
         """
-        return self._serve(_addition(table, allow_new, bring_back, spelling), request_id)
+        return self._serve(_addition(table, drop, allow_new, bring_back, spelling), request_id)
 
     def preview(
         self,
@@ -184,6 +186,7 @@ class Store:
         blanks: Literal["keep", "erase"] | None = None,
         allow_new: bool = False,
         additions: Any = None,
+        drop: Sequence[str] = (),
         bring_back: bool = False,
         **spelling: Any,
     ) -> "Preview":
@@ -192,7 +195,7 @@ class Store:
         if bool(erases) + (corrections is not None) + (additions is not None) > 1:
             raise InputError("Preview an erasure, a correction or an addition, not several at once.")
         if additions is not None:
-            asked = _addition(additions, allow_new, bring_back, spelling)
+            asked = _addition(additions, drop, allow_new, bring_back, spelling)
         elif corrections is None:
             options = {"skip_unknown": skip_unknown, "leave_similar": leave_similar, "row_numbers": row_numbers}
             asked = _erasure(ids, subjects, features, from_file, **options, **spelling)
@@ -311,11 +314,11 @@ def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bo
     return lambda now: Correction(now, table, spelling, blanks, allow_new, row_numbers)
 
 
-def _addition(table: Any, allow_new: bool, bring_back: bool, spelling: dict[str, Any]) -> _Asked:
+def _addition(table: Any, drop: Any, allow_new: bool, bring_back: bool, spelling: dict[str, Any]) -> _Asked:
     require_choice("bring_back", bring_back, (True, False))
     from jaxunlearn.store.additions import Addition
 
-    return lambda now: Addition(now, table, spelling, allow_new, bring_back)
+    return lambda now: Addition(now, table, spelling, names_in("drop", drop), allow_new, bring_back)
 
 
 def _standing(now: Version, kind: Any, name: str) -> Receipt | None:

@@ -55,7 +55,7 @@ def test_added_rows_can_be_erased_without_a_trace(store):
             ({key: values for key, values in table().items() if key != name}, f"lacks the columns '{name}'")
             for name in ("loan", "customer", "paid", "city")
         ),
-        (table(pet="cat"), "no column 'pet'"),
+        (table(pet="cat"), "the columns 'pet', which the store was not fitted with.*--drop"),
         (table(age="old"), "'old' is not a number"),
         (table(city="oslo"), "is like 'Oslo'.*--allow-new"),
         (table(paid="unsure"), "is new.*--allow-new"),
@@ -72,6 +72,19 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(served, given, message
     assert files(served.folder) == before
 
 
+@untrained()
+def test_keys_that_were_saved_as_floats_are_the_stores_own(tmp_path):
+    first = {"row": [1, 2, 3], "who": [7, 7, 8], "a": [0.5, 1.5, 2.5], "y": [0, 1, 1]}
+    store = ju.store.fit(first, tmp_path / "store", target="y", id="row", subject="who")
+    new = {"row": ["4.0", "5.0"], "who": ["7.0", "9.0"], "a": [1, 2], "y": [1, 0]}
+    with pytest.raises(ju.RequestError, match="in the store already: '3'"):
+        store.add(new | {"row": ["3.0", "4.0"]})
+    receipt = store.add(new, request_id="floats")
+    assert [(row["id"], row["subject"]) for row in stored(store)[3:]] == [("4", "7"), ("5", "9")]
+    assert store.forget(subjects=[7]).rows == 3
+    assert store.add(new, request_id="floats") == receipt
+
+
 def test_a_marker_is_no_new_class_among_numbers(tmp_path):
     store = ju.store.fit({"a": [1, 2, 3], "y": [0, 1, 1]}, tmp_path / "store", target="y")
     with pytest.raises(ju.InputError, match="'y' has no value"):
@@ -82,7 +95,9 @@ def test_a_marker_is_no_new_class_among_numbers(tmp_path):
 
 def test_a_revoked_column_is_not_needed_and_never_stored(store, tmp_path):
     store.forget(features=["city"])
-    store.add(table(NEW[:2], city="Reykjavik"), request_id="with")
+    store.add(table(NEW[:2], city="Reykjavik", pet="Reykjavik"), drop=["Pet"], request_id="with")
+    with pytest.raises(ju.InputError, match="holds 'age'"):
+        store.add(table(NEW[2:]), drop=["age"])
     store.add({name: values for name, values in table(NEW[2:]).items() if name not in ("city", "amount")})
     assert found_in(store.folder, ["Reykjavik"]) == []
     rows = [row for row in without(ROWS, "C-1") if row["loan"] != "010"] + NEW
