@@ -22,7 +22,7 @@ _LOSSES = {
     "GammaRegressor": "gamma",
     "TweedieRegressor": None,
 }
-_TWEEDIE = {(0, "identity"): "squared", (1, "log"): "poisson", (2, "log"): "gamma"}
+_TWEEDIE: dict[tuple[float, str], str] = {(0, "identity"): "squared", (1, "log"): "poisson", (2, "log"): "gamma"}
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "penalty": ("l2",),
     "l1_ratio": (0, None),

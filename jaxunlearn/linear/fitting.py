@@ -146,6 +146,7 @@ def untrained(
     shape = batches.row_shape(sample_of(data))
     if batches.is_several(sample_of(data)) or len(shape) != 1 or not shape[0]:
         raise InputError(f"A linear model needs x of shape (rows, features), but a row has shape {shape}.")
+    outputs: tuple[int, ...]
     if loss not in losses.REGRESSIONS:
         classes = Classes.of(data)
         fields, outputs = classes._asdict(), (classes.outputs,)

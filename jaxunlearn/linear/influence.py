@@ -241,7 +241,7 @@ def _chunks(
         group, own = groups[rows] - groups[rows[0]], targets[rows]
         each = None if factors is None else factors[own]
         shares, penalty = np.zeros((group[-1] + 1, len(pulls))), np.zeros((group[-1] + 1, 1))
-        if counted is not None:
+        if counted is not None and totals is not None:
             np.add.at(shares, (group, own), counted[rows])
             without = balanced(np.where(shares < totals * (1 - 1e-12), totals - shares, 0))
             shares, each = factors - without, without[group, own]

@@ -53,7 +53,7 @@ class Span(NamedTuple):
                 f"A model without a penalty is limited to {math.isqrt(MAX_BYTES // 8):,} columns, but this has "
                 f"{len(objective.live):,}. Give it a small penalty, as with Ridge."
             )
-        count = sum(np.count_nonzero(np.asarray(part.weights)) for part in objective.parts)
+        count = sum(int(np.count_nonzero(np.asarray(part.weights))) for part in objective.parts)
         if (stride := count // max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * len(objective.live))) > 4:
             span, _ = _search(objective, stride)
             if np.array_equal(span.live, objective.live):
