@@ -81,7 +81,7 @@ def victim(folder: Path, asked: tuple[str, dict[str, Any]], rows: int, pipe: Any
         if awaited and event == awaited[0][0] and Path(values[0]).name.startswith(awaited[0][1]):
             pipe.send(awaited.pop(0)[1])
 
-    jax.config.update("jax_compilation_cache_dir", jax.config.jax_compilation_cache_dir or str(folder.parent / "cache"))
+    jax.config.update("jax_compilation_cache_dir", str(folder.parent / "cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     sys.addaudithook(watch)
     pipe.send("started")
@@ -155,7 +155,7 @@ def faults(case: Case, folder: Path, acknowledged: str | None, recover: Callable
 
 
 def cases(work: Path, model: str, action: str, rows: int, count: int, release: Path | None) -> Iterator[Case]:
-    folder, erased = work / f"{model}-{action}", []
+    folder, erased = work / f"{model}-{action}", list[Any]()
     if action != "migration":
         table, erased = _served(folder, model, rows)
     elif release is not None:
@@ -164,6 +164,7 @@ def cases(work: Path, model: str, action: str, rows: int, count: int, release: P
         table = oracle.stored_rows(shutil.copytree(ROOT / "tests/store/format_1" / model, folder))
     # First those who have the most that is theirs alone, from every segment and from the rows that came later.
     odd = table["customer"][table["city"].map(table["city"].value_counts()) <= 2].unique()[::-1].tolist()
+    expected: Any
     for number in range(count):
         if action == "add" or (action == "migration" and number % 3 == 2):
             # The last is so large that all rows are dealt into segments again.

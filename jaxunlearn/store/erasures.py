@@ -63,9 +63,9 @@ class Erasure:
             naming.require_known(version, kind, names, skip_unknown=self.skip_unknown)
         if not after.count:
             raise RequestError(_NOTHING_LEFT)
-        settings, names = self._settings(), self._erased(keys, gone, after).items()
+        settings, by_kind = self._settings(), self._erased(keys, gone, after).items()
         erased, alike = (
-            tuple(sorted(each for kind, own in names for each in hashes(version.key, kind, own)))
+            tuple(sorted(each for kind, own in by_kind for each in hashes(version.key, kind, own)))
             for hashes in (keyed_hashes, returns.alike_hashes)
         )
         coding = Coding.of(after.sums, settings)

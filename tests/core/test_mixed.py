@@ -217,6 +217,7 @@ def test_a_value_that_does_not_fit_is_refused(name, value):
         (lambda: after(ju.Dataset(np.eye(5)), adding(PEOPLE)), "must be numbers, but column 'income' has missing"),
         (lambda: ju.Dataset(PEOPLE.assign(tags=[["a"]] * 4)), "'tags' holds values of type 'list'"),
         (lambda: ju.Dataset(PEOPLE.assign(month=TIMES.to_period("M"))), r"'month' has the dtype period\[M\]"),
+        (lambda: ju.Dataset(PEOPLE.assign(span=pd.interval_range(0, 4))), "'span' has the dtype interval"),
         (lambda: ju.Dataset(PEOPLE.set_axis(list("abcdd"), axis=1)), "Rename the columns"),
         (lambda: ju.Dataset(PEOPLE.assign(income=np.inf)), "infinity"),
     ],

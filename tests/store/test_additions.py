@@ -1,6 +1,8 @@
 """After `add`, a store is the one that a fit of the whole table gives; or the request is refused."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pandas
 import pytest
@@ -174,6 +176,15 @@ def test_rows_are_numbered_on_past_erased_ones(recorded, numbers, tmp_path):
     store.forget(ids=[int(numbers[-1]) + 3])
     assert store.add(new, request_id="again") == receipt
     assert store.preview(additions=new).ids[0] == str(int(numbers[-1]) + 4)
+
+
+def test_an_addition_migrates_a_store_of_format_1(tmp_path):
+    store = ju.store.Store(shutil.copytree(Path(__file__).parent / "format_1" / "logistic", tmp_path / "store"))
+    receipts = store.log()
+    with pytest.raises(ju.RequestError, match=r"who were erased.*'first'"):
+        store.add(given := table(customer="c-1"))
+    back = store.add(given, bring_back=True)
+    assert (store.log(), store.erased(subject="C-1"), store.verify(replay=True)) == ([*receipts, back], None, [])
 
 
 def test_an_erasure_without_plain_forms_bars_the_usual_spellings(store, monkeypatch):

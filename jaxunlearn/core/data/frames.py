@@ -112,8 +112,8 @@ def _converted(series: Any, wanted: Column) -> np.ndarray:
     if missing.any() and wanted.stored.kind in "biu":
         raise misfit(wanted, values[missing][:1])
     if (cast := _cast(present, wanted)) is None:
-        odd = itertools.islice((cell for cell in present if _cast(cells.vector([cell]), wanted) is None), 5)
-        raise misfit(wanted, odd)
+        lost = (cell for cell in present if _cast(cells.vector([cell]), wanted) is None)
+        raise misfit(wanted, itertools.islice(lost, 5))
     vector = np.zeros(len(values), wanted.stored)
     if missing.any():
         vector[missing] = "NaT" if vector.dtype.kind in "mM" else np.nan
@@ -143,16 +143,18 @@ def _is_of_kind(cell: Any, column: Column) -> bool:
     return column.holds == "any" or type(cell) is (str if column.holds == "text" else datetime.date)
 
 
-def _column(name: str | int, series: Any) -> tuple[Column, np.ndarray]:
+def _column(name: str | int, series: Any, *, of_categories: bool = False) -> tuple[Column, np.ndarray]:
     pandas = load_pandas()
     if isinstance(series.dtype, pandas.CategoricalDtype):
-        column, _ = _column(name, own := pandas.Series(series.cat.categories, dtype=series.cat.categories.dtype))
+        own = pandas.Series(series.cat.categories, dtype=series.cat.categories.dtype)
+        column, _ = _column(name, own, of_categories=True)
         categories = tuple(map(cells.plain, own.astype(object)))
         column = dataclasses.replace(column, categories=categories, ordered=bool(series.cat.ordered))
         return column, cells.vector([*categories, np.nan])[series.cat.codes.to_numpy()]
     if series.dtype == object:
         return _objects(name, series)
-    if (dtype := _dtype_name(series.dtype)) is None:
+    # Intervals are the categories that `cut` gives. A column of them would have nothing to hold once it is revoked.
+    if (dtype := _dtype_name(series.dtype)) is None or (dtype.startswith("interval") and not of_categories):
         raise InputError(
             f"Column {name!r} has the dtype {series.dtype}, which a Dataset cannot hold. Convert it to dense numbers, "
             "text, categories or datetimes, whose zone has a name such as 'Europe/Paris'."

@@ -120,7 +120,8 @@ class Inputs:
             header: That of the DataFrame which they came from.
         """
         if not self.is_mixed and isinstance(rows, Mixed):
-            raise RequestError(f"The data is no DataFrame, so {what} rows must be numbers, but {rows.obstacle()}.")
+            cause = rows.obstacle() or "they are part of a DataFrame of mixed columns"
+            raise RequestError(f"The data is no DataFrame, so {what} rows must be numbers, but {cause}. Pass an array.")
         if self.is_mixed and raw.is_raw(rows):
             raise RequestError(
                 f"The data is a DataFrame, but the {what} rows are {raw.kind_of(rows)}. Pass a DataFrame."

@@ -169,7 +169,7 @@ class Mixed:
 
     def packed(self) -> dict[str, np.ndarray]:
         """Its vectors as arrays of numbers."""
-        arrays = {}
+        arrays = dict[str, np.ndarray]()
         for at, vector in enumerate(self.vectors):
             if vector.dtype == object:
                 arrays |= {f"{at}.{key}": part for key, part in cells.packed(vector).items()}
