@@ -164,6 +164,19 @@ def test_another_minor_version_is_refused_by_name(monkeypatch):
     restore_estimator(saved, any_version=True)
 
 
+def test_settings_of_another_version_are_renewed_or_refused(monkeypatch):
+    older = clone(TREE)
+    del older.ccp_alpha
+    older.max_depth = older.presort = "deprecated"
+    saved = export_estimator(older)
+    older.presort = True
+    with_more = export_estimator(older)
+    monkeypatch.setattr(sklearn, "__version__", "7.0.0")
+    assert restore_estimator(saved, any_version=True).get_params() == TREE.get_params()
+    with pytest.raises(ju.StorageError, match="presort"):
+        restore_estimator(with_more, any_version=True)
+
+
 def test_damage_is_a_storage_error():
     saved, squeezed = bytes(export_estimator(TREE)), io.BytesIO()
     with zipfile.ZipFile(squeezed, "w", zipfile.ZIP_DEFLATED) as files:

@@ -2,6 +2,8 @@ import logging
 import pickle
 import pickletools
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,7 +20,7 @@ from sklearn.feature_selection import SelectFromModel, SelectKBest, mutual_info_
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.metrics import get_scorer
-from sklearn.naive_bayes import CategoricalNB
+from sklearn.naive_bayes import CategoricalNB, GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler, TargetEncoder
@@ -137,9 +139,81 @@ def test_shards_that_lack_a_class_are_lined_up(way):
         answers = own.predict(X)[:, None] == own.classes_ if way == "vote" else own.predict_proba(X)
         return spread(answers, own.classes_, model.classes)
 
-    np.testing.assert_allclose(model.probabilities(X), by_hand(estimator, model, data, answer), atol=1e-12)
+    mean = by_hand(estimator, model, data, answer)
+    has = by_hand(estimator, model, data, lambda own: np.isin(model.classes, own.classes_))
+    scores = np.where(has < 1, mean * (1 - mean) / (1 - (1 - has * (1 - has) / 20) * mean / has + (has == 1)), mean)
+    np.testing.assert_allclose(model.probabilities(X), scores / scores.sum(axis=1, keepdims=True), atol=1e-12)
     assert_serves(model, X)
     assert get_scorer("roc_auc_ovr")(model.to_sklearn(), X, Y) > 0.7
+
+
+@pytest.mark.parametrize("estimator", [LogisticRegression(class_weight="balanced"), DecisionTreeClassifier()], ids=repr)
+def test_a_class_that_one_subject_has_is_not_outvoted(estimator):
+    rare = np.arange(150) < 10
+    data = ju.Dataset(X + 8 * rare[:, None], rare, subjects=np.where(rare, "p0", PEOPLE))
+    model = fit(estimator, data, shards=5)
+    assert model.predict(X + 8).mean() > 0.95
+    assert not model.predict(X).any()
+    assert_serves(model, X + 4)
+
+
+def test_a_shard_of_one_class_does_not_decide_for_it():
+    shards = fit(FOREST).placement(DATA)[0]
+    data = ju.Dataset(DATA.x, np.where(shards == 0, "own", DATA.y), subjects=DATA.subjects)
+    assert (fit(DecisionTreeClassifier(), data).predict(X) == Y).mean() > 0.9
+
+
+WEIGHTS = {0: 1, 1: 30, 2: 3}
+WEIGHED = trees.HistGradientBoostingClassifier(max_iter=1, class_weight=WEIGHTS)
+BY_POSITION = {
+    "boosting": WEIGHED,
+    "member": trees.VotingClassifier([("a", DecisionTreeClassifier(class_weight=WEIGHTS))], voting="soft"),
+    "grid": model_selection.GridSearchCV(
+        clone(WEIGHED).set_params(class_weight=None), {"class_weight": [WEIGHTS]}, cv=2
+    ),
+    "priors": GaussianNB(priors=[0.1, 0.6, 0.3]),
+}
+
+
+@pytest.mark.parametrize("name", BY_POSITION)
+def test_settings_by_position_stay_with_their_classes(name):
+    shards = fit(FOREST, shards=2).placement(DATA)[0]
+    y = np.where(shards == 0, np.array(["a", "c"])[np.arange(120) % 2], np.array(["a", "b", "c"])[np.arange(120) % 3])
+    data = ju.Dataset(X[:120] * (name == "priors"), y, subjects=DATA.subjects)
+    own = fit(BY_POSITION[name], data, shards=2).member(0).to_sklearn().estimators_[0]
+    found = own.class_prior_ if name == "priors" else own.predict_proba(X[:1] * 0)[0]
+    counts = np.ones(2) if name == "priors" else np.unique(y[shards == 0], return_counts=True)[1]
+    np.testing.assert_allclose(found, counts * [1, 3] / (counts @ [1, 3]), atol=1e-6)
+
+
+def test_a_new_class_moves_the_positions_in_every_shard():
+    result = ju.unlearn(fit(WEIGHED), DATA, ju.Request.corrections([4], y=["a"]))
+    assert result.diagnostics["shards"] == [0, 1, 2]
+    assert_fresh(WEIGHED, result, X)
+
+
+def test_a_mistyped_class_weight_is_refused():
+    with pytest.raises(ju.InputError, match=r"'Low'.*'low', 'mid', 'top'"):
+        fit(LogisticRegression(class_weight={"Low": 5}))
+
+
+def test_shards_too_small_to_learn_are_refused(caplog):
+    boosting = trees.HistGradientBoostingClassifier(max_iter=1, min_samples_leaf=40)
+    with pytest.raises(ju.InputError, match="one answer for every row"):
+        fit(boosting)
+    fit(boosting.set_params(min_samples_leaf=100))  # one model would learn nothing either
+    sizes = np.bincount(fit(FOREST).placement(DATA)[0])
+    fit(DecisionTreeClassifier(min_samples_split=int(sizes.max())))
+    assert "one answer for all their rows" in caplog.text
+
+
+def test_a_shards_last_value_in_a_column_can_be_erased():
+    x = pd.DataFrame(X, columns=list("abc"))
+    x.loc[1:, "c"] = np.nan
+    data, estimator = ju.Dataset(x, Y), trees.HistGradientBoostingClassifier(max_iter=1, min_samples_leaf=3)
+    assert_fresh(estimator, ju.unlearn(fit(estimator, data), data, ju.Request.rows([0])), x)
+    with pytest.raises(ju.InputError, match="NaN"):
+        fit(LogisticRegression(), ju.Dataset(x.assign(c=np.nan), Y))
 
 
 @pytest.mark.parametrize("targets", [X[:, 0] + X[:, 1], X[:, :1], X[:, :2] ** 2], ids=["flat", "column", "two"])
@@ -356,6 +430,39 @@ def test_an_upgrade_refits_every_shard(monkeypatch):
     model = fit(FOREST)
     monkeypatch.setattr(sklearn, "__version__", f"{sklearn.__version__}.1")
     assert ju.unlearn(model, DATA, REQUESTS["row"]).diagnostics["shards"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("x", [X, sparse.csr_matrix(X), NOTES, table()], ids=["dense", "sparse", "texts", "frame"])
+def test_another_version_opens_it_only_if_it_answers_alike(x, tmp_path, monkeypatch):
+    steps = pipeline()[:1] if hasattr(x, "columns") else [TfidfVectorizer()] if x is NOTES else []
+    ju.save(model := fit(make_pipeline(*steps, RidgeClassifier()), ju.Dataset(x, Y), shards=2), tmp_path)
+    version = sklearn.__version__
+    monkeypatch.setattr(sklearn, "__version__", "7.0.0")
+    np.testing.assert_array_equal(ju.load(tmp_path).probabilities(x), model.probabilities(x))
+    margins = RidgeClassifier.decision_function
+    monkeypatch.setattr(RidgeClassifier, "decision_function", lambda self, x: 1.001 * margins(self, x))
+    with pytest.raises(ju.StorageError, match=f"scikit-learn=={version}"):
+        ju.load(tmp_path)
+
+
+def stored():
+    """What `format_2/estimators` was fitted from, with scikit-learn 1.8."""
+    rows = np.arange(60)
+    frame = pd.DataFrame({"n": rows * 7 % 20, "town": np.array(["ab", "cd", "ef"])[rows % 3]})
+    columns = ColumnTransformer([("towns", OneHotEncoder(), ["town"]), ("numbers", StandardScaler(), ["n"])])
+    boosting = trees.HistGradientBoostingClassifier(max_iter=2, learning_rate=0.5, min_samples_leaf=3)
+    return make_pipeline(columns, boosting), ju.Dataset(frame, np.where(frame["n"] < 10, "low", "top"))
+
+
+def test_the_stored_sample_keeps_opening(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_2") / "estimators", tmp_path / "model")
+    (estimator, data), model = stored(), ju.load(tmp_path / "model")
+    assert str(model.guarantee) == "exact (bitwise)"
+    assert model.predict(pd.DataFrame({"n": [2, 17], "town": ["ab", "new"]})).tolist() == ["low", "top"]
+    result = ju.unlearn(model, data[1:], ju.Request.rows([5]))
+    assert result.diagnostics["shards"] == [0, 1] or sklearn.__version__.startswith("1.8.")
+    expected = fit(estimator, result.data, shards=2).probabilities(data)
+    np.testing.assert_array_equal(ju.load(tmp_path / "model").probabilities(data), expected)
 
 
 def test_the_audit_verifies_it_and_catches_a_shard_that_was_kept():

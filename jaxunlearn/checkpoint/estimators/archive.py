@@ -1,5 +1,6 @@
 """An estimator as the bytes of a skops archive, which are the same each time, and back."""
 
+import inspect
 import io
 import json
 import warnings
@@ -68,12 +69,12 @@ def restore_estimator(
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in files.infolist()):
                 raise ValueError("it is compressed, and could be of any size")
-            version = files.read(_VERSION).decode()
-        if version.split(".")[:2] != sklearn.__version__.split(".")[:2] and not any_version:
+        if (version := saved_version(archive)) and not any_version:
             raise StorageError(
                 f"{where} holds an estimator of scikit-learn {version}, which {sklearn.__version__} may read wrongly. "
                 f"Install scikit-learn=={version}, or fit the model again on the rows that remain."
             )
+        archive = _canonical(archive) if version else archive
         needed = skops.io.get_untrusted_types(data=archive)
         if unknown := untrusted(needed, trusted):
             raise StorageError(
@@ -84,6 +85,8 @@ def restore_estimator(
             warnings.simplefilter("ignore", InconsistentVersionWarning)
             estimator = skops.io.loads(archive, trusted=needed)
         require_sound_trees(estimator)
+        if version:
+            _renew_settings(estimator, where, version)
     except (UnlearningError, MemoryError):
         raise
     except Exception as error:
@@ -92,6 +95,38 @@ def restore_estimator(
             "with, or restore it from a backup."
         ) from error
     return estimator
+
+
+def saved_version(saved: np.ndarray | bytes) -> str | None:
+    """The version of scikit-learn that saved it, if that is not of the same minor release as this one."""
+    import sklearn
+
+    with zipfile.ZipFile(io.BytesIO(bytes(saved))) as files:
+        version = files.read(_VERSION).decode()
+    return None if version.split(".")[:2] == sklearn.__version__.split(".")[:2] else version
+
+
+def _renew_settings(estimator: Any, where: Any, version: str) -> None:
+    """A setting that is new, or was only a placeholder, takes its default. One that has gone must not be ignored."""
+    for part in held_by(estimator):
+        if not (hasattr(type(part), "get_params") and type(part).__module__.startswith("sklearn.")):
+            continue
+        own, parameters = vars(part), inspect.signature(type(part)).parameters
+        unset = {name for name, value in own.items() if isinstance(value, str) and value == "deprecated"}
+        for name, parameter in parameters.items():
+            if (name not in own or name in unset) and parameter.default is not parameter.empty:
+                own[name] = parameter.default
+        # Only an unfitted estimator is fitted again.
+        public = {name for name in own if not name.startswith("_")}
+        if any(name.endswith("_") for name in public) or not (gone := public - unset - set(parameters)):
+            continue
+        # Some constructors store more than their arguments.
+        made = vars(type(part)(**{name: own[name] for name in parameters if name in own}))
+        if gone := sorted(name for name in gone if name not in made and own[name] is not None):
+            raise StorageError(
+                f"{where} holds a {type(part).__name__} of scikit-learn {version} with {listed(gone)}, which this "
+                f"version does not take. Install scikit-learn=={version}, or fit the model again."
+            )
 
 
 def _require_importable(estimator: Any, what: str) -> None:
@@ -116,6 +151,7 @@ def _first_lost(estimator: Any, loaded: Any) -> str:
 def _canonical(archive: bytes) -> bytes:
     """skops names objects by their addresses and dates its files. Number them in order, and note our version."""
     import sklearn
+    from sklearn._loss._loss import CyLossFunction
 
     numbers: dict[int, int] = {}
     names: dict[str, str] = {}
@@ -126,6 +162,9 @@ def _canonical(archive: bytes) -> bytes:
             # Whether two equal strings or tuples are one object is chance.
             if (address := node.pop("__id__", None)) is not None and node["__loader__"] not in _UNSHARED:
                 node["__id__"] = numbers.setdefault(address, len(numbers) + 1)
+            # scikit-learn 1.8 names this module without its package.
+            if node.get("__module__") == "_loss":
+                node["__module__"] = CyLossFunction.__module__
             if "file" in node:
                 node["file"] = names.setdefault(node["file"], str(len(names)))
         for old, new in names.items():

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NoReturn, Self, cast
 
 import numpy as np
 
-from jaxunlearn.checkpoint.estimators import export_estimator, restore_estimator
+from jaxunlearn.checkpoint.estimators import export_estimator, probes, restore_estimator, saved_version
 from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, frame_of, is_frame, sample_of
 from jaxunlearn.core.data.frames import is_pandas
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
+from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.model import Model, Source, aligned_rows
 from jaxunlearn.curvature.convex.labels import indices
@@ -64,6 +64,12 @@ class Shards:
         plain = [value if isinstance(value, str | int | float) else str(value) for value in blanks]
         return cls(fitted, targets, None, first.columns.tolist(), list(map(str, first.dtypes)), plain)
 
+    @property
+    def probed(self) -> tuple[list[Any], probes.Form]:
+        """The user's estimators, and the form of their rows."""
+        estimators = [shard.estimator for shard in self.fitted.values() if not shard.is_single]
+        return estimators, probes.Form(self.width, self.names, self.dtypes)
+
     def __call__(self, *_: Any) -> NoReturn:
         raise UnsupportedError("Estimators run on the host, so JAX cannot trace them. Use .predict(x) outside jit.")
 
@@ -102,7 +108,7 @@ class ShardedEstimator(Ensemble):
         return copy.deepcopy(self._served)
 
     def member(self, shard: int) -> Model:
-        """One shard alone. Its own estimator is `to_sklearn().named_estimators_[f"shard_{shard}"]`."""
+        """One shard alone. Its own estimator is `to_sklearn().estimators_[0]`, if no feature was revoked."""
         require_count("shard", shard, least=0)
         if shard not in self.forward.fitted:
             raise InputError(f"Shard {shard} has no rows, and so no estimator. These have: {listed(self.active)}.")
@@ -115,7 +121,7 @@ class ShardedEstimator(Ensemble):
         return self._answers("predict", x)
 
     def probabilities(self, x: Any) -> np.ndarray:
-        """A column for each of `classes`: the mean probability, or the share of the votes."""
+        """A column for each of `classes`: the mean probability or vote, corrected for shards that lack the class."""
         if not self.template.classifies:
             raise UnsupportedError("A regression has no probabilities. Use .predict(x).")
         return self._answers("predict_proba", x)
@@ -159,6 +165,7 @@ class ShardedEstimator(Ensemble):
         settings |= {"active": list(self.active), "names": known.names, "identity": known.identity}
         settings |= {"token": known.token, "earlier_sizes": sorted(known.earlier_sizes)}
         arrays = {"estimator": export_estimator(self.template.estimator)}
+        arrays |= {"probes": export_estimator(probes.probes_of(*shards.probed))}
         arrays |= {f"shard {at}": shard.exported for at, shard in shards.fitted.items()}
         return settings, arrays | ({"roster": np.sort(known.roster)} if known.earlier_sizes else {})
 
@@ -174,10 +181,18 @@ class ShardedEstimator(Ensemble):
         trusted += [source.like.template.estimator] if isinstance(source.like, ShardedEstimator) else []
 
         def read(name: str) -> Any:
-            return restore_estimator(arrays[name], trusted, where=source.folder)
+            return restore_estimator(arrays[name], trusted, where=source.folder, any_version=True)
 
         template = Template(read("estimator"), settings["aggregate"])
-        fitted = {at: Shard(*read(f"shard {at}")) for at in settings["active"]}
+        shards = Shards({at: Shard(*read(f"shard {at}")) for at in settings["active"]}, **settings["form"])
+        if version := saved_version(arrays["estimator"]):
+            if not probes.repeats(*shards.probed, read("probes")):
+                raise StorageError(
+                    f"{source.folder} holds estimators of scikit-learn {version}, and this version does not repeat "
+                    f"their stored answers. Install scikit-learn=={version}, or fit again on the rows that remain."
+                )
+            # Built anew by this version's constructors, as a fresh fit's would be.
+            template = Template.of(template.estimator, template.aggregate)
         lineage = Lineage(
             template,
             Layout(settings["shards"], 1, settings["seed"]),
@@ -189,7 +204,6 @@ class ShardedEstimator(Ensemble):
             earlier_sizes=frozenset(settings["earlier_sizes"]),
             loaded=True,
         )
-        shards = Shards(fitted, **settings["form"])
         return cast(Self, ensemble_of(lineage, shards).replace(history=history))
 
     @cached_property

@@ -31,6 +31,10 @@ def own_targets(data: Dataset) -> np.ndarray:
     return np.array(data.y.tolist() if data.y.dtype.kind == "U" else data.y)
 
 
+def classes_of(data: Dataset) -> np.ndarray:
+    return np.unique(data.y if data.weights is None else data.y[data.weights > 0])
+
+
 def form_of(data: Dataset, *, keep_categories: bool) -> list[Any]:
     """All that a shard's arguments take from the other rows. If it changes, every shard is fitted again."""
     if is_frame(data):
@@ -56,7 +60,7 @@ def require_usable(data: Dataset, *, classifies: bool) -> None:
         return
     if data.y.ndim != 1:
         raise InputError(f"A classifier's shards take one label a row, but y has shape {data.y.shape}. Make it flat.")
-    labels = np.unique(data.y if data.weights is None else data.y[data.weights > 0])
+    labels = classes_of(data)
     if labels.dtype.kind == "f" and len(fractions := labels[labels % 1 != 0]):
         raise InputError(f"Labels such as {listed(fractions, 3)} are not classes. Use a regressor.")
     if not 2 <= len(labels) <= MAX_CLASSES:

@@ -11,6 +11,8 @@ from jaxunlearn.sisa.estimators.shards import Shard
 
 # The logit of a class that a shard has not seen.
 _NEVER = -1e300
+# The odds for a class when all the shards that have seen it are certain, and others have not seen it.
+_CERTAIN_ODDS = 20
 
 
 def combined(shards: Mapping[int, Shard], aggregate: Aggregate, classes: np.ndarray | None, targets: int | None) -> Any:
@@ -21,7 +23,9 @@ def combined(shards: Mapping[int, Shard], aggregate: Aggregate, classes: np.ndar
     weights = [shard.weight for shard in shards.values()]
     if classes is not None:
         named = [(f"shard_{at}", _over_all(shard, aggregate, classes)) for at, shard in shards.items()]
-        return _voting(named, classes, "soft", weights)
+        vote = _voting(named, classes, "soft", weights)
+        is_complete = all(np.array_equal(np.sort(np.asarray(each.labels)), classes) for each in shards.values())
+        return vote if is_complete else _pooled(vote, list(shards.values()), classes)
     named = [(f"shard_{at}", shard.estimator) for at, shard in shards.items()]
     if targets is None:
         return _holding(VotingRegressor(named, weights=weights))
@@ -64,6 +68,41 @@ def blanking_frame(estimator: Any, names: list[Any], blanks: Mapping[Any, tuple[
     return Pipeline([*((f"revoke_{at}", step) for at, step in enumerate(steps)), ("shards", estimator)])
 
 
+def _pooled(vote: Any, shards: list[Shard], classes: np.ndarray) -> Any:
+    """The vote, corrected for the shards that lack a class. In a plain mean they would outvote it on every row.
+
+    Let m be a class's mean probability, and p its mean among the shards that had to tell it from another class. Its
+    rows are denser in those shards than in all the data, and Bayes' rule turns p into the odds m / (1 − p). So the
+    answer is in proportion to m (1 − m) / (1 − p), which is m if every shard has the class, and near m if p is small.
+    """
+    from scipy import sparse
+    from sklearn.pipeline import Pipeline
+    from sklearn.preprocessing import FunctionTransformer, MinMaxScaler
+
+    shares = np.array([shard.weight for shard in shards]) / sum(shard.weight for shard in shards)
+    has = np.array([np.isin(classes, np.asarray(shard.labels)) for shard in shards])
+    single = np.array([[shard.is_single] for shard in shards])
+    telling, alone, lacking = (shares @ which for which in (has & ~single, has & single, ~has))
+    corrected = (telling > 0) & (lacking > 0)
+    # p = (m − alone) / telling, shrunk a little, since a tree's p can be 1.
+    slope = corrected * (1 - telling * lacking / _CERTAIN_ODDS) / np.where(corrected, telling, 1)
+
+    ones, eye = np.ones(len(classes)), sparse.identity(len(classes))
+    factors = MinMaxScaler((1e-300, np.finfo(np.float64).max), clip=True)
+    factors.scale_, factors.min_ = np.r_[ones, -ones * corrected, -slope], np.r_[0 * ones, ones, 1 + slope * alone]
+    factors.n_features_in_ = 3 * len(classes)
+    product = _layer(sparse.vstack([eye, eye, -eye], format="csr"), classes)
+    product.out_activation_ = "softmax"
+    steps = {
+        "mean": _voting([("shards", vote)], classes, "soft", None),
+        "thrice": FunctionTransformer(np.tile, kw_args={"reps": 3}),
+        "factors": factors,
+        "logs": FunctionTransformer(np.log),
+    }
+    plain = [(name, step.set_output(transform="default")) for name, step in steps.items()]
+    return _voting([("pooled", Pipeline([*plain, ("classes", product)]))], classes, "soft", None)
+
+
 def _over_all(shard: Shard, aggregate: Aggregate, classes: np.ndarray) -> Any:
     """A classifier of all the classes. It gives the shard's probabilities, its margins' softmax, or its vote."""
     from sklearn.ensemble import StackingClassifier
@@ -89,12 +128,12 @@ def _over_all(shard: Shard, aggregate: Aggregate, classes: np.ndarray) -> Any:
     return Pipeline([("label", _voting(named, own, "hard", None)), ("vote", votes), ("classes", layer)])
 
 
-def _layer(matrix: np.ndarray, classes: np.ndarray) -> Any:
+def _layer(matrix: Any, classes: np.ndarray) -> Any:
     """Its probabilities are its inputs times the matrix. A perceptron is the one classifier that can say so."""
     from sklearn.neural_network import MLPClassifier
 
     layer = MLPClassifier(hidden_layer_sizes=())
-    layer.coefs_, layer.intercepts_, layer.n_features_in_ = [matrix], [np.zeros(len(classes))], len(matrix)
+    layer.coefs_, layer.intercepts_, layer.n_features_in_ = [matrix], [np.zeros(len(classes))], matrix.shape[0]
     layer.n_layers_, layer.n_outputs_, layer.out_activation_, layer.classes_ = 2, len(classes), "identity", classes
     return layer
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,8 @@ from tqdm import tqdm
 from jaxunlearn.checkpoint.estimators import export_estimator, held_by, state_digest
 from jaxunlearn.core.data.dataset import Dataset, is_frame
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.sisa.estimators.rows import form_of, own_inputs, own_targets
+from jaxunlearn.sisa.estimators.classes import cut_to
+from jaxunlearn.sisa.estimators.rows import classes_of, form_of, own_inputs, own_targets
 from jaxunlearn.sisa.estimators.template import Template
 from jaxunlearn.sisa.layout import Names, Placed, name_of
 from jaxunlearn.sisa.loops import given
@@ -43,6 +44,11 @@ class Shard:
         return Shard, (self.estimator, self.labels, self.weight, self.repeats)
 
     @property
+    def is_single(self) -> bool:
+        """Its rows have one class, so the user's estimator was not run."""
+        return self.labels is not None and len(self.labels) == 1
+
+    @property
     def contents(self) -> list[Any]:
         return list(self.__reduce__()[1])
 
@@ -59,6 +65,7 @@ class Shard:
 def names_of(template: Template, placed: Placed) -> Names:
     """A shard's name changes exactly when something that its fit depends on does."""
     layout, form = placed.layout, form_of(placed.data, keep_categories=template.reads_categories)
+    form += [classes_of(placed.data).tolist()] if template.reads_classes else []
     start = name_of(template.digest, template.setup(), form, layout.shards, layout.seed)
     return placed.names([name_of(start, shard) for shard in range(layout.shards)])
 
@@ -95,6 +102,17 @@ def typical_shard(placed: Placed, shards: Sequence[int]) -> int | None:
     return next(filter(is_varied, by_size), by_size[0] if by_size else None)
 
 
+def has_learnt(estimator: Any, x: Any) -> bool:
+    """Whether it tells any two of these rows apart. A few of them usually show that."""
+    method = next(name for name in ("decision_function", "predict_proba", "predict") if hasattr(estimator, name))
+    count = len(x) if isinstance(x, list) else x.shape[0]
+    for rows in (min(count, 32), count):
+        answers = np.asarray(getattr(estimator, method)(_taken(x, np.arange(rows))))
+        if (answers != answers[0]).any():
+            return True
+    return False
+
+
 def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
     from sklearn.dummy import DummyClassifier
 
@@ -108,15 +126,15 @@ def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
 
     keyword = None if weights is None else weight_keyword(template.estimator)
     failure: Exception | None = None
-    for copies, targets in _attempts(y, codes, labels):
+    for inputs, copies, targets in _attempts(x, y, codes, labels):
         estimator = template.for_shard(seed, _revoked(rows))
-        if failure is not None and labels is not None:
-            _fit_class_weights(estimator, dict(zip(labels.tolist(), np.unique(targets).tolist(), strict=True)))
+        if labels is not None:
+            cut_to(estimator, labels, np.unique(targets), classes_of(placed.data) if template.reads_classes else labels)
         at = np.repeat(np.arange(len(y)), copies)
         options = {} if keyword is None or weights is None else {keyword: (weights / copies)[at]}
         try:
-            estimator.fit(_taken(x, at), targets[at], **options)
-            estimator.predict(_taken(x, at[:2]))  # neighbours are counted only now
+            estimator.fit(_taken(inputs, at), targets[at], **options)
+            estimator.predict(_taken(x, at[:2]))  # neighbours are counted only now, and blanks refused
         except (ValueError, IndexError) as error:
             failure = failure or error
         except MemoryError:
@@ -131,25 +149,27 @@ def fit_shard(template: Template, placed: Placed, shard: int) -> Shard:
     raise _refusal(template, shard, rows, failure) from failure
 
 
-def _attempts(y: np.ndarray, codes: np.ndarray, labels: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """How often to take each row, and the targets. The first is the rows as they are."""
-    yield np.ones(len(y), int), y
-    counts, tried = np.bincount(codes), []
+def _attempts(
+    x: Any, y: np.ndarray, codes: np.ndarray, labels: np.ndarray | None
+) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    """The inputs, how often to take each row, and the targets. The first is the rows as they are."""
+    yield x, np.ones(len(y), int), y
+    x, counts, tried = _without_blank_columns(x), np.bincount(codes), []
     # XGBoost wants its labels to count from 0 without a gap.
     has_gap = labels is not None and labels.dtype.kind in "iu" and not np.array_equal(y, codes)
     for enough in _ENOUGH_ROWS:
         if (copies := (-(-enough // counts)).tolist()) not in tried:
             tried.append(copies)
             for targets in (y, codes) if has_gap else (y,):
-                yield np.array(copies)[codes], targets
+                yield x, np.array(copies)[codes], targets
 
 
-def _fit_class_weights(estimator: Any, present: Mapping[Any, Any]) -> None:
-    """scikit-learn refuses a weight for a class that the rows lack. `present` gives the target for each label."""
-    for part in held_by(estimator):
-        weights = vars(part).get("class_weight") if hasattr(part, "get_params") else None
-        if isinstance(weights, dict) and len({isinstance(label, str) for label in (*weights, *present)}) == 1:
-            part.class_weight = {target: weights.get(label, 1.0) for label, target in present.items()}
+def _without_blank_columns(x: Any) -> Any:
+    """With zeros in each column of numbers that has no value at all, on which histogram boosting fails."""
+    if not hasattr(x, "iloc"):
+        return x
+    blank = [name for name, column in x.items() if column.dtype.kind in "fiub" and column.isna().all()]
+    return x.fillna({name: x[name].dtype.type(0) for name in blank})
 
 
 def _in_order_of(estimator: Any, labels: np.ndarray | None, targets: np.ndarray) -> np.ndarray | None:

@@ -13,6 +13,7 @@ from jaxunlearn.checkpoint.estimators import held_by, state_digest
 from jaxunlearn.checkpoint.estimators.state import is_named, name_of
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice
 from jaxunlearn.sisa.combine import Aggregate
+from jaxunlearn.sisa.estimators.classes import goes_by_position
 from jaxunlearn.training.estimators import seeded, unfitted
 
 _LIBRARIES = ("sklearn", "numpy", "scipy", "pandas")
@@ -48,6 +49,11 @@ class Template:
         """Whether a column's set of categories may matter to it. scikit-learn's own steps read only the values."""
         functions = (part.func for part in held_by(self.estimator) if type(part).__name__ == "FunctionTransformer")
         return bool(self.foreign) or any(function is not None for function in functions)
+
+    @cached_property
+    def reads_classes(self) -> bool:
+        """Whether the classes of all the rows matter to a shard's fit."""
+        return self.classifies and goes_by_position(self.estimator)
 
     @cached_property
     def digest(self) -> str:
