@@ -97,7 +97,7 @@ class Table:
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize(("loss", "outputs"), FORMS)
+@pytest.mark.parametrize(("loss", "outputs"), [*FORMS, ("logistic", 6), ("logistic", 8)])
 def test_every_sum_is_that_of_the_dense_matrix(loss, outputs, intercept):
     table = Table(loss, outputs, columns=40, intercept=intercept)
     table.forget([0, 70, 299])
@@ -144,13 +144,16 @@ def test_appending_in_any_steps_gives_the_stacked_matrix():
         assert more > 2 or rows < 400 or grown.blocks[0] is earlier.blocks[0]
 
 
-def test_a_gradient_over_sorted_rows_that_are_alike_stays_within_its_rounding_error(monkeypatch):
+@pytest.mark.parametrize("outputs", [1, 8])
+def test_a_gradient_over_sorted_rows_that_are_alike_stays_within_its_rounding_error(outputs, monkeypatch):
     monkeypatch.setattr(counts, "_LEAST_ROWS", 1 << 14)
     rows, form = 16_000, Form(losses.squared, intercept=True)
     targets, ones = np.repeat([0.1, -0.3], rows // 2), np.ones((rows, 1))
     groups = [ones, Scaled(Counts.of(scipy.sparse.csr_array(ones)))]
-    objective = scaled_objective(form, groups, targets, np.ones(rows), np.ones(3), np.ones(3, bool))
-    error = objective(np.zeros((1, 3)))[1] + math.fsum(targets)
+    objective = scaled_objective(
+        form, groups, np.tile(targets[:, None], outputs), np.ones(rows), np.ones(3), np.ones(3, bool)
+    )
+    error = objective(np.zeros((outputs, 3)))[1] + math.fsum(targets)
     assert np.abs(error).max() <= 2 * np.finfo(float).eps * np.abs(targets).sum()
 
 

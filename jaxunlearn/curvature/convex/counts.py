@@ -1,7 +1,6 @@
 """A sparse matrix that is laid out once on the host, and to which rows and columns can be added cheaply."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,10 +12,10 @@ from jaxunlearn.curvature.convex.threads import on_threads
 
 # Rows are cut into a multiple of this many blocks, which threads share, unless they are few.
 _SHARES, _LEAST_ROWS, _MOST_ROWS = 4, 1 << 13, 1 << 16
+# SciPy multiplies up to this many vectors more quickly one at a time.
+FEW_OUTPUTS = 5
 # The terms that are summed one after another, before their sums are added in pairs.
 _RUN = 32
-# SciPy multiplies up to this many vectors more quickly one at a time.
-_FEW_OUTPUTS = 5
 
 
 def cuts(rows: int) -> list[slice]:
@@ -28,7 +27,7 @@ def cuts(rows: int) -> list[slice]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CountBlock:
-    """Some rows, in the order that makes a product quickest. Operands have a row for each output.
+    """Some rows, in the order that makes a product quickest. An operand is a vector, or has one in each column.
 
     Attributes:
         matrix: In CSR form. Its rows are sorted by length, so that the processor can foresee where each one ends.
@@ -70,24 +69,23 @@ class CountBlock:
         indices = self.columns.astype(x.indices.dtype)[x.indices]
         return scipy.sparse.csr_array((x.data, indices, x.indptr), (x.shape[0], width))
 
-    def times(self, weights: np.ndarray) -> Iterator[np.ndarray]:
-        """Output by output, as are the sums."""
-        for product in _products(self.matrix, (own.take(self.columns, mode="wrap") for own in weights), len(weights)):
-            yield product if self._is_in_order else product.take(self.places, mode="wrap")
+    def times(self, weights: np.ndarray) -> np.ndarray:
+        return self._taken(self.matrix @ weights.take(self.columns, axis=0, mode="wrap"), self.places)
 
-    def sums(self, factors: np.ndarray) -> Iterator[np.ndarray]:
+    def sums(self, factors: np.ndarray) -> np.ndarray:
         """For each of `columns`."""
-        return _products(self._transposed, self._ordered(factors), len(factors))
+        return self._transposed @ self._taken(factors, self.order)
 
-    def fine_sums(self, factors: np.ndarray) -> Iterator[np.ndarray]:
+    def fine_sums(self, factors: np.ndarray) -> np.ndarray:
         """`sums` to within a rounding error or two, which a running sum misses if the rows are sorted or alike."""
         runs, firsts = self._runs
-        single = runs.shape[0] - (len(self.columns) - len(firsts))
-        for sums in _products(runs, self._ordered(factors), len(factors)):
-            yield np.concatenate([np.add.reduceat(sums[:single], firsts), sums[single:]])
+        sums, single = runs @ self._taken(factors, self.order), runs.shape[0] - (len(self.columns) - len(firsts))
+        # NumPy sums pairwise only along a contiguous axis.
+        long = np.add.reduceat(np.ascontiguousarray(sums[:single].T), firsts, axis=-1).T
+        return np.concatenate([long, sums[single:]])
 
-    def _ordered(self, factors: np.ndarray) -> Iterable[np.ndarray]:
-        return factors if self._is_in_order else (own.take(self.order, mode="wrap") for own in factors)
+    def _taken(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return values if self._is_in_order else values.take(rows, axis=0, mode="wrap")
 
     @cached_property
     def _is_in_order(self) -> bool:
@@ -158,16 +156,10 @@ class Counts:
     def row_squares(self, column_scale: np.ndarray | None = None) -> np.ndarray:
         """Each row's squared length, with its columns scaled."""
         squares = np.ones(self.shape[1]) if column_scale is None else np.square(column_scale, dtype=np.float64)
-        return np.concatenate(list(on_threads(lambda block: next(block.squared.times(squares[None])), self.blocks)))
+        return np.concatenate(list(on_threads(lambda block: block.squared.times(squares), self.blocks)))
 
 
 def _blocks(matrix: Any, rows: list[slice]) -> tuple[CountBlock, ...]:
     """`matrix` starts with the first of `rows`."""
     own = [slice(span.start - rows[0].start, span.stop - rows[0].start) for span in rows]
     return tuple(on_threads(lambda span: CountBlock.of(matrix[span]), own))
-
-
-def _products(matrix: Any, vectors: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
-    if count <= _FEW_OUTPUTS:
-        return (matrix @ vector for vector in vectors)
-    return iter(np.ascontiguousarray((matrix @ np.array(list(vectors)).T).T))

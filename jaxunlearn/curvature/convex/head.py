@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxunlearn.curvature.convex.counts import FEW_OUTPUTS
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import sparse_gram
@@ -134,7 +135,8 @@ class HeadInverse(Inverse):
 
 def _head(objective: Objective, diagonal: np.ndarray, lasting: bool) -> np.ndarray:
     """As many columns as make a step with them cost about a quarter of a pass."""
-    entries = sum(part.entries for part in objective.parts)
+    # A pass takes many outputs together, at a fraction of the cost for each.
+    entries = sum(part.entries for part in objective.parts) / (1 if len(diagonal) <= FEW_OUTPUTS else 4)
     most = int(min(math.sqrt(2 * entries), math.sqrt(_MOST_BYTES / 4 / len(diagonal))))
     strength = diagonal.max(axis=0)[: diagonal.shape[1] - objective.form.intercept]
     count = min(most if lasting else most // _BRIEF, np.count_nonzero(strength > _FAINT * objective.penalty[0]))

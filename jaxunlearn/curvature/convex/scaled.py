@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from jaxunlearn.curvature.convex.compensated import by_short_runs
-from jaxunlearn.curvature.convex.counts import CountBlock, Counts, cuts
+from jaxunlearn.curvature.convex.counts import FEW_OUTPUTS, CountBlock, Counts, cuts
 from jaxunlearn.curvature.convex.host import inverted
 from jaxunlearn.curvature.convex.losses import Terms, squared_hinge
 from jaxunlearn.curvature.convex.objective import Objective
@@ -85,7 +85,7 @@ class _Sparse(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """Some rows, without the columns' scales. Arrays have a row for each output, along which NumPy's loops are long."""
+    """Some rows, without the columns' scales. Operands and results have a row for each output."""
 
     span: slice
     numbers: np.ndarray
@@ -103,22 +103,35 @@ class _Chunk(NamedTuple):
 
     def times(self, weights: np.ndarray) -> np.ndarray:
         """`weights` ends with an intercept, and so do `sums`."""
-        z = weights[:, self.places] @ self.numbers
-        z += weights[:, -1:]
+        z = _laid_out(len(weights), self.numbers.shape[1])
+        z[:] = weights[:, -1:]
+        if len(self.places):
+            z += weights[:, self.places] @ self.numbers
         for first, block, scale in self.blocks:
-            for row, own in zip(z, block.times(weights[:, first:]), strict=True):
-                row += own if scale is None else np.multiply(own, scale, out=own)
+            for outputs in _batches(len(weights)):
+                own = block.times(weights[outputs, first:].T).T
+                z[outputs] += own if scale is None else np.multiply(own, scale, out=own)
         return z
 
     def sums(self, factors: np.ndarray, width: int, *, fine: bool = False) -> np.ndarray:
-        factors, total = np.ascontiguousarray(factors), np.zeros((len(factors), width + 1))
-        total[:, self.places] = by_short_runs(factors, self.numbers) if fine else factors @ self.numbers.T
-        total[:, -1] = factors.sum(axis=1)
+        total, by_output = _laid_out(len(factors), width + 1), np.ascontiguousarray(factors) if fine else factors
+        total.fill(0)
+        total[:, self.places] = by_short_runs(by_output, self.numbers) if fine else factors @ self.numbers.T
+        total[:, -1] = by_output.sum(axis=1)
         for first, block, scale in self.blocks:
-            own = factors if scale is None else factors * scale
-            for row, sums in zip(total, block.fine_sums(own) if fine else block.sums(own), strict=True):
-                row[first:][block.columns] = sums
+            for outputs in _batches(len(factors)):
+                own = (factors[outputs] if scale is None else factors[outputs] * scale).T
+                total[outputs, first:].T[block.columns] = block.fine_sums(own) if fine else block.sums(own)
         return total
+
+
+def _batches(outputs: int) -> Iterable[int | slice]:
+    return range(outputs) if outputs <= FEW_OUTPUTS else [slice(None)]
+
+
+def _laid_out(outputs: int, length: int) -> np.ndarray:
+    """Empty, and contiguous in the way that SciPy reads each of `_batches`."""
+    return np.empty((outputs, length), order="C" if outputs <= FEW_OUTPUTS else "F")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -258,7 +271,7 @@ class ScaledPart:
 
     def _spread(self, form: Form, theta: np.ndarray) -> np.ndarray:
         """As `_Chunk.times` takes it."""
-        weights = np.empty((len(theta), len(self.scale) + 1))
+        weights = _laid_out(len(theta), len(self.scale) + 1)
         np.multiply(theta[:, : len(self.scale)], self.scale, out=weights[:, :-1])
         weights[:, -1] = theta[:, -1] if form.intercept else 0
         return weights
