@@ -1,6 +1,5 @@
 """Adopting an estimator that scikit-learn has fitted."""
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.lbfgs import Lbfgs
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.scaled import scaled_objective
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.curvature.convex.walk import Point
 from jaxunlearn.linear.estimators import Origin, minimised_by
@@ -65,7 +65,9 @@ def as_model(estimator: "BaseEstimator", data: Dataset) -> LinearModel:
 
 
 @np.errstate(all="ignore")
-def require_near_optimum(model: LinearModel, objective: Objective, tol: float) -> None:
+def require_near_optimum(
+    model: LinearModel, objective: Objective, tol: float, optimum: np.ndarray | None = None
+) -> None:
     """A request goes on to the optimum, so from far away it would change the model by far more than its rows did."""
 
     def lowest(objective: Objective, start: np.ndarray, inverse: Inverse | None) -> Point:
@@ -74,17 +76,22 @@ def require_near_optimum(model: LinearModel, objective: Objective, tol: float) -
         return lbfgs.point
 
     theta, zero = theta_of(model), np.zeros(theta_of(model).shape)
-    only_intercept = dataclasses.replace(objective, live=np.arange(theta.shape[1]) >= model.coef.shape[-1])
-    (value, gradient), plain = objective(theta), lowest(only_intercept, zero, None)
+    # The first column stands for them all, and is masked.
+    columns = [0, -1] if objective.form.intercept else [0]
+    (value, gradient), plain = objective(theta), lowest(_featureless(objective, columns), zero[:, columns], None)
+    without_features = zero.copy()
+    without_features[:, columns] = plain.theta
     # The second term is for targets that are all the same.
     scale = plain.value + 1e-20 * objective(zero)[0] + 1e-300
-    if model.l2:
+    if optimum is not None:
+        share = (value - objective(optimum)[0]) / scale
+    elif model.l2:
         share = (value - lowest(objective, theta, model.inverse).value) / scale
     else:  # which also refuses rows that have no optimum
         share = (value - objective(minimise_any(objective, theta, inverse=model.inverse).theta)[0]) / scale
     # scikit-learn's solvers stop on the gradient, either for each row or against its size at the start.
     total = sum(float(part.weights.sum()) for part in objective.parts)
-    first = norm(objective(plain.theta if objective.free_intercept else zero)[1])
+    first = norm(objective(without_features if objective.free_intercept else zero)[1])
     stopped = min(np.abs(gradient).max() / total, norm(gradient) / (first or 1)) <= 10 * max(tol, 1e-4)
     if not share <= (_STOPPED_EARLY if stopped else _NEAR):
         raise InputError(
@@ -93,3 +100,11 @@ def require_near_optimum(model: LinearModel, objective: Objective, tol: float) -
             "it, pass the rows as it saw them, after any scaling, with any sample_weight as weights=. If its solver "
             "did not converge, fit it again with a higher max_iter or a lower tol, or use ju.linear.fit."
         )
+
+
+def _featureless(objective: Objective, columns: list[int]) -> Objective:
+    """On the same targets, so that a pass costs nothing for the features."""
+    targets = np.concatenate([part.targets for part in objective.parts])
+    weights = np.concatenate([part.weights for part in objective.parts])
+    blank, live = np.zeros((len(weights), 1)), np.array(columns) < 0
+    return scaled_objective(objective.form, [blank], targets, weights, objective.penalty[columns], live)

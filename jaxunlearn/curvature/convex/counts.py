@@ -15,7 +15,7 @@ _SHARES, _LEAST_ROWS, _MOST_ROWS = 4, 1 << 13, 1 << 16
 # SciPy multiplies up to this many vectors more quickly one at a time.
 FEW_OUTPUTS = 5
 # The terms that are summed one after another, before their sums are added in pairs.
-_RUN = 32
+RUN = 32
 
 
 def cuts(rows: int) -> list[slice]:
@@ -99,9 +99,9 @@ class CountBlock:
     def _runs(self) -> tuple[Any, np.ndarray]:
         """The columns cut into short runs, and the first run of each column up to the last that has several."""
         by_column = self._transposed.tocsr()
-        counts = -(-np.diff(by_column.indptr) // _RUN)
+        counts = -(-np.diff(by_column.indptr) // RUN)
         firsts = np.cumsum(counts) - counts
-        starts = np.repeat(by_column.indptr[:-1] - _RUN * firsts, counts) + _RUN * np.arange(counts.sum())
+        starts = np.repeat(by_column.indptr[:-1] - RUN * firsts, counts) + RUN * np.arange(counts.sum())
         entries = by_column.data, by_column.indices, np.append(starts, by_column.nnz).astype(by_column.indices.dtype)
         long = np.flatnonzero(counts > 1).max(initial=-1) + 1
         return scipy.sparse.csr_array(entries, (len(starts), by_column.shape[1])), firsts[:long]

@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from jaxunlearn.curvature.convex.compensated import by_short_runs
-from jaxunlearn.curvature.convex.counts import FEW_OUTPUTS, CountBlock, Counts, cuts
+from jaxunlearn.curvature.convex.counts import FEW_OUTPUTS, RUN, CountBlock, Counts, cuts
 from jaxunlearn.curvature.convex.host import inverted
 from jaxunlearn.curvature.convex.losses import Terms, squared_hinge
 from jaxunlearn.curvature.convex.objective import Objective
@@ -116,7 +116,7 @@ class _Chunk(NamedTuple):
     def sums(self, factors: np.ndarray, width: int, *, fine: bool = False) -> np.ndarray:
         total, by_output = _laid_out(len(factors), width + 1), np.ascontiguousarray(factors) if fine else factors
         total.fill(0)
-        total[:, self.places] = by_short_runs(by_output, self.numbers) if fine else factors @ self.numbers.T
+        total[:, self.places] = by_short_runs(by_output, self.numbers, RUN) if fine else factors @ self.numbers.T
         total[:, -1] = by_output.sum(axis=1)
         for first, block, scale in self.blocks:
             for outputs in _batches(len(factors)):

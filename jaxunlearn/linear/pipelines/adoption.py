@@ -3,13 +3,13 @@
 import copy
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.core.history import History
 from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.solver import cached
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta
@@ -49,8 +49,8 @@ def adopt(estimator: Any, data: Dataset, *, cache: bool) -> PipelineModel:
         )
     prepared = _prepared(head, x) if cache else None
     if (seen := _as_seen(estimator, fresh, x) if job.random else x) is not None:
-        inverse = prepared.solved.inverse if prepared and seen is x else None
-        _require_near_optimum(head, seen, getattr(nesting(estimator)[-1], "tol", 1e-4), inverse)
+        optimum = theta_of(prepared.solved) if prepared and seen is x else None
+        _require_near_optimum(head, seen, getattr(nesting(estimator)[-1], "tol", 1e-4), optimum)
     if prepared is not None:
         prepared.attach(data)
     fitted = Fitted(copy.deepcopy(estimator), head, reading, blanks=blanks_of(data, reading))
@@ -94,11 +94,11 @@ def _prepared(head: LinearModel, x: Flow) -> Prepared:
     return Prepared(x.job.slots, x.job.kept, columns, with_theta(head, minimum.theta, inverse=inverse))
 
 
-def _require_near_optimum(head: LinearModel, x: Flow, tol: float, inverse: Inverse | None) -> None:
+def _require_near_optimum(head: LinearModel, x: Flow, tol: float, optimum: np.ndarray | None) -> None:
     if x.width != head.coef.shape[-1]:
         raise InputError(
             f"The pipeline's last step has {head.coef.shape[-1]:,} features, but its other steps make {x.width:,} of "
             "these rows. Fit the whole pipeline on them."
         )
     objective, columns = Problem.of(head, x)
-    require_near_optimum(with_theta(head, columns.spread(theta_of(head)), inverse=inverse), objective, tol)
+    require_near_optimum(with_theta(head, columns.spread(theta_of(head))), objective, tol, optimum)
