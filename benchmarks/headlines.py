@@ -88,12 +88,17 @@ def streaming(result: Any) -> Lines:
             yield Line(job, duration(stage["seconds"]), "", "; ".join(told))
 
 
+def typical(samples: list[dict[str, float]], key: str = "seconds") -> float:
+    return statistics.median(each[key] for each in samples)
+
+
 def store(result: Any) -> Lines:
     for run in result["runs"]:
         judged = "equals a retrain" if "verify --replay" in run["commands"] else "not checked"
-        for name, (*_, last) in run["commands"].items():
-            job = f"{run['model']}, {run['rows']:,} rows: {name}"
-            yield Line(job, duration(last["seconds"]), "", judged if name.startswith(("forget", "verify")) else "")
+        for where, name in (("process", "in a process"), ("commands", "the whole command")):
+            request, fit = (typical(run[where][each]) for each in ("forget one", "fit"))
+            job = f"{run['model']}, {run['rows']:,} rows of {run['shape']}: one person, {name}"
+            yield Line(job, duration(request), f"the fit {duration(fit)}", judged)
 
 
 def store_kills(result: Any) -> Lines:

@@ -142,10 +142,10 @@ PIECES = (
         "store",
         "store",
         headlines.store,
-        "--rows 600 --models logistic --repeats 0 --replay",
+        "--cases logistic:census:2000 --repeats 1 --replay",
         "--replay",
-        "--rows 100000 --replay",
-        needs=(needs.package("pyarrow"),),
+        "--cases logistic:census:100000 sisa:census:100000 --replay",
+        needs=(needs.package("pyarrow"), needs.package("pandas")),
     ),
     _piece(
         "store_kills",

@@ -21,7 +21,7 @@ from jaxunlearn.experiment.results.environment import environment
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_FOLDER_OPTIONS = ("--data", "--model", "--checkpoints")
+_FOLDER_OPTIONS = ("--data", "--model", "--checkpoints", "--release")
 # Of the processes that `alone` has run.
 _device_peaks: list[int] = []
 
