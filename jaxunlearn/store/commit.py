@@ -112,7 +112,7 @@ def _placed(draft: Path, parts: list[Part]) -> dict[str, str]:
     """Write those that are new, and return the hash of each."""
     (draft / atomic.PARTS).mkdir(exist_ok=True)
     for part in parts:
-        if part.path is None:
+        if part.folder is None:
             (draft / atomic.PARTS / part.name).write_bytes(part.read())
     return {part.name: part.digest for part in parts}
 

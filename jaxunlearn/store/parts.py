@@ -20,19 +20,23 @@ class Part:
     """Its hash is never taken from the disk, so a later receipt cannot vouch for a file that was damaged.
 
     Attributes:
-        path: None if it is yet to be written.
+        folder: The one that it lies in; None if it is yet to be written.
     """
 
-    def __init__(self, name: str, digest: str, path: Path | None, content: bytes | None = None) -> None:
-        self.name, self.digest, self.path, self._content = name, digest, path, content
+    def __init__(self, name: str, digest: str, folder: Path | None, content: bytes | None = None) -> None:
+        self.name, self.digest, self.folder, self._content = name, digest, folder, content
 
     @classmethod
     def new(cls, content: bytes, ending: str) -> Self:
         return cls(atomic.sealed_name(ending), hashlib.sha256(content).hexdigest(), None, content)
 
+    @property
+    def path(self) -> Path:
+        assert self.folder is not None
+        return self.folder / self.name
+
     def read(self) -> bytes:
         if self._content is None:
-            assert self.path is not None
             self._content = checked_bytes(self.path, self.digest)
         return self._content
 

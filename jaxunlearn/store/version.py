@@ -75,7 +75,7 @@ class Version:
     def ledger(self) -> Ledger:
         for volume in () if self.trusting else self.volumes:
             volume.receipts.read()
-        return Ledger([*(self._path(each.receipts.name) for each in self.volumes), self.folder / LEDGER])
+        return Ledger([*(each.receipts.path for each in self.volumes), self.folder / LEDGER])
 
     @cached_property
     def receipts(self) -> list[Receipt]:
@@ -177,10 +177,11 @@ class Version:
         return json.loads((self.folder / SETTINGS).read_bytes())
 
     def _part(self, name: str) -> Part:
-        return Part(name, self.manifest["parts"][name], self._path(name))
+        return Part(name, self.manifest["parts"][name], self._parts_folder)
 
-    def _path(self, name: str) -> Path:
-        return self.folder.parent / atomic.PARTS / name
+    @cached_property
+    def _parts_folder(self) -> Path:
+        return self.folder.parent / atomic.PARTS
 
 
 def learner_for(settings: Settings) -> Any:

@@ -4,7 +4,9 @@
 which every command would pay, so arrays leave by DLPack and are built from buffers.
 """
 
+import sys
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,12 +20,15 @@ class _OnUse:
 
     def __init__(self, module: str) -> None:
         self._module = module
+        self._imported: ModuleType | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # as doctest and the like ask of every global
             raise AttributeError(name)
-        require_extra("pyarrow", "tables")  # so that the error names the package, and not a part of it
-        return getattr(require_extra(self._module, "tables"), name)
+        if self._imported is None or sys.modules.get("pyarrow") is None:
+            require_extra("pyarrow", "tables")  # so that the error names the package, and not a part of it
+            self._imported = require_extra(self._module, "tables")
+        return getattr(self._imported, name)
 
 
 pa, pc, pcsv, pq = map(_OnUse, ("pyarrow", "pyarrow.compute", "pyarrow.csv", "pyarrow.parquet"))
