@@ -196,6 +196,9 @@ def _erase_others(folder: Path, manifest: Manifest) -> None:
                     f"Saved, but cannot erase the earlier files in {path}: {error}. They may hold forgotten rows, "
                     "so delete them yourself."
                 ) from error
+    if "parts" not in manifest:
+        with contextlib.suppress(OSError):
+            (folder / PARTS).rmdir()
     for each in (folder / PARTS, folder):
         if each.is_dir():
             sync(each)

@@ -45,15 +45,14 @@ def _of_files(version: Version) -> Iterator[str]:
         yield f"{lock} has changed: it should be empty."
     # A file manager's copy of a subfolder would keep every row that is erased later.
     for path in sorted(root.iterdir()):
-        if not (
-            path.name in (MANIFEST, atomic.PARTS) or atomic.SUBFOLDER.fullmatch(path.name) or path.name.startswith(".")
-        ):
+        ours = not path.is_file() if path.name == atomic.PARTS else atomic.SUBFOLDER.fullmatch(path.name)
+        if not (ours or path.name == MANIFEST or path.name.startswith(".")):
             yield f"{path} is not one of the store's files. Move it out."
     yield from filter(None, (damage(version.folder / name, expected) for name, expected in files.items()))
     yield from atomic.damaged_parts(root, version.manifest)
     # Sealed files that are not listed are a writer's, or were left by one and are erased once all else is found whole.
     for path in sorted((root / atomic.PARTS).glob("*")):
-        if not (atomic.SEALED.fullmatch(path.name) and path.is_file()):
+        if not atomic.SEALED.fullmatch(path.name) or path.is_dir():
             yield f"{path} is not one of the store's files. Move it out."
     for path in sorted(version.folder.rglob("*")):
         if path.is_file() and path.relative_to(version.folder).as_posix() not in files:

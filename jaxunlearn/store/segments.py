@@ -7,7 +7,7 @@ segments do not show where in the table an erased row stood. Later rows wait in 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,13 @@ LEAST_ROWS, MOST_SEGMENTS = 3_000, 64
 _TAIL_SHARE = 1 / 40
 
 
+class _Draft(NamedTuple):
+    """A segment that is yet to be made."""
+
+    rows: Rows
+    tail: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segments:
     """None is empty, and all have the same columns."""
@@ -40,9 +47,8 @@ class Segments:
         def segment(places: np.ndarray) -> Segment:
             return Segment.of(Rows(table.take(from_numpy(places))), settings)
 
-        return cls(
-            tuple(side_by_side(segment, _dealt(rows["id" if settings.subject is None else "subject"]))), settings
-        )
+        dealt = _dealt(rows["id" if settings.subject is None else "subject"])
+        return cls(tuple(side_by_side(segment, dealt)), settings)
 
     def __iter__(self) -> Iterator[Segment]:
         return iter(self.each)
@@ -106,58 +112,41 @@ class Segments:
             revoked: Input columns to take out.
         """
         schema = self._schema_with([each for each in (replaced, added) if each is not None])
-        replaced = None if replaced is None else _cast(replaced, schema)
-        later = [] if added is None else [_cast(added, schema)]
-        ids = [each for each in (removed, None if replaced is None else replaced["id"]) if each is not None]
-        found = dict(self._found("id", pa.concat_arrays(ids))) if ids else {}
-        gone, kept = set() if removed is None else set(removed.to_pylist()), list[Segment | tuple[Rows, bool]]()
-        new = {} if replaced is None else {name: at for at, name in enumerate(replaced["id"].to_pylist())}
+        replaced, added = (_cast(self.none if each is None else each, schema) for each in (replaced, added))
+        # For each id, the place of its replacement; −1 if it goes.
+        fates = {name: at for at, name in enumerate(replaced["id"].to_pylist())}
+        fates |= dict.fromkeys([] if removed is None else removed.to_pylist(), -1)
+        found, kept, later = dict(self._found("id", strings(fates))), list[Segment | _Draft](), list[Rows]()
         for segment in self.each:
-            places = found.get(segment, np.zeros(0, np.int64))
-            named = segment.column("id", places).to_pylist() if len(places) else []
-            if not (revoked or schema != self.schema or any(name in gone or name in new for name in named)):
+            near = found.get(segment)
+            named = () if near is None else zip(near.tolist(), segment.column("id", near).to_pylist(), strict=True)
+            own = {at: fates[name] for at, name in named if name in fates}
+            if not own and not revoked and schema == self.schema:
                 kept.append(segment)
                 continue
-            # For each row, its place among the segment's rows and then the replacements; −1 if it goes.
-            rows, sources = _cast(segment.rows, schema), np.arange(len(segment))
-            sources[places] = [
-                -1 if name in gone else len(segment) + new[name] if name in new else at
-                for at, name in zip(places, named, strict=True)
-            ]
-            if replaced is not None:
-                changed = np.flatnonzero(sources >= len(segment))
-                rows = _joined([rows, _taken(replaced, sources[changed] - len(segment))])
-                sources[changed] = len(segment) + np.arange(len(changed))
-                if self.settings.subject is not None and len(self.each) > 1 and not segment.tail:
-                    # Left here, a row would still show something of the subject that it had.
-                    before, after = (rows["subject"].take(from_numpy(each)) for each in (changed, sources[changed]))
-                    moved = changed[to_numpy(pc.not_equal(before, after), bool)]
-                    later += [_taken(rows, sources[moved])] if len(moved) else []
-                    sources[moved] = -1
-            if (sources >= 0).any():
-                kept.append((_taken(rows, sources[sources >= 0]), segment.tail))
-        return self._assembled(kept, later, revoked)
+            rows, moved = _edited(_cast(segment.rows, schema), own, replaced)
+            # Left here, a row would still show something of the subject that it had.
+            if moved.any() and len(self.each) > 1 and not segment.tail:
+                later.append(rows.where(from_numpy(moved)))
+                rows = rows.where(from_numpy(~moved))
+            if len(rows):
+                kept.append(_Draft(rows, segment.tail))
+        return self._assembled(kept, [*later, added] if len(added) else later, revoked)
 
-    def _assembled(
-        self, kept: list[Segment | tuple[Rows, bool]], later: list[Rows], revoked: Sequence[str]
-    ) -> "Segments":
-        """From segments, rows for new ones with whether each is the tail, and rows that are to join the tail."""
+    def _assembled(self, kept: list[Segment | _Draft], later: list[Rows], revoked: Sequence[str]) -> "Segments":
+        """`later` rows join the tail."""
 
-        def rows_of(each: Segment | tuple[Rows, bool]) -> Rows:
-            return each.rows if isinstance(each, Segment) else each[0]
-
-        def sealed(each: Segment | tuple[Rows, bool]) -> Segment:
+        def made(each: Segment | _Draft) -> Segment:
             if isinstance(each, Segment):
                 return each
-            return Segment.of(each[0].without_features(revoked), self.settings, tail=each[1])
+            return Segment.of(each.rows.without_features(revoked), self.settings, tail=each.tail)
 
-        if later := [each for each in later if len(each)]:
-            if kept and (kept[-1].tail if isinstance(kept[-1], Segment) else kept[-1][1]):
-                later.insert(0, rows_of(kept.pop()))
-            kept.append((tail := _joined(later), True))
-            if len(tail) > _TAIL_SHARE * self.count:
-                return Segments.of(_joined(list(map(rows_of, kept))).without_features(revoked), self.settings)
-        return Segments(tuple(side_by_side(sealed, kept)), self.settings)
+        if later:
+            waiting = _joined([*(each.rows for each in kept if each.tail), *later])
+            kept = [*(each for each in kept if not each.tail), _Draft(waiting, tail=True)]
+            if len(waiting) > _TAIL_SHARE * self.count:
+                return Segments.of(_joined([each.rows for each in kept]).without_features(revoked), self.settings)
+        return Segments(tuple(side_by_side(made, kept)), self.settings)
 
     def _found(self, kind: str, names: Any) -> Iterator[tuple[Segment, np.ndarray]]:
         wanted = np.sort(index.hashes(names))
@@ -196,6 +185,18 @@ def _dealt(keys: Any) -> list[np.ndarray]:
         elif len(places):
             dealt.append(places)
     return dealt
+
+
+def _edited(rows: Rows, fates: dict[int, int], replacements: Rows) -> tuple[Rows, np.ndarray]:
+    """The rows after those fates, and which of them now have another subject."""
+    places, chosen = (np.fromiter(each, np.int64, len(fates)) for each in (fates, fates.values()))
+    sources, swapped = np.arange(len(rows)), chosen >= 0
+    sources[places] = np.where(swapped, len(rows) - 1 + swapped.cumsum(), -1)
+    both, stays = _joined([rows, _taken(replacements, chosen[swapped])]), sources >= 0
+    after = _taken(both, sources[stays])
+    if "subject" not in rows.table.column_names:
+        return after, np.zeros(len(after), bool)
+    return after, to_numpy(pc.not_equal(after["subject"], rows["subject"].filter(from_numpy(stays))), bool)
 
 
 def _joined(pieces: list[Rows]) -> Rows:

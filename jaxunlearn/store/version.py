@@ -161,6 +161,8 @@ class Version:
         from jaxunlearn.store.coding import Coding
 
         for segment in self.segments:
+            if segment.none.table.schema != self.segments.schema:
+                return Difference(f"{segment.parts['inputs'].path} has other columns than the first segment.")
             if (found := segment.stale(self.settings)) is not None:
                 return found
         if self.segments.count != self.last.rows_left:

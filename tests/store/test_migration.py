@@ -11,10 +11,10 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.checkpoint.manifest import glance
+from tests.store.samples import ASKED
 from tests.store.tables import answers, assert_alike, files, found_in, stored
 
 HERE = Path(__file__).parent
-ASKED = [{"city": city, "age": "30", "income": "12.5"} for city in ("Bonn", "Oslo", "")]
 
 
 def sample(model, tmp_path, version=1):
@@ -45,6 +45,18 @@ def test_a_store_of_format_1_is_read_as_it_is_until_a_request_is_served(model, t
     assert store.log() == [*receipts, receipt]
     assert (receipt.previous, receipt.data_before) == (receipts[-1].hash, receipts[-1].data_after)
     assert store.erased(subject="C-1") == store.forget(subjects="C-1", request_id="first") == receipts[1]
+    assert store.verify(replay=True) == []
+
+
+@pytest.mark.parametrize("model", ["logistic", "sisa"])
+def test_a_store_of_format_2_opens_and_takes_requests(model, tmp_path):
+    store = sample(model, tmp_path, 2)
+    assert store.verify(replay=model == "logistic") == []
+    assert_predicts_as_it_did(store, model, 2)
+    assert store.erased(subject="C-1") == store.forget(subjects="C-1", request_id="first") == store.log()[1]
+    with pytest.raises(ju.RequestError, match="spelt like"):
+        store.forget(subjects="zoë")
+    assert store.forget(subjects=["Zoë", "C-2"], ids="040").rows == 3
     assert store.verify(replay=True) == []
 
 
@@ -91,6 +103,7 @@ def test_a_kill_at_any_step_of_the_migration_leaves_the_store_as_before_or_as_af
         assert copy.verify() == []
         served.append(copy.erased(subject=name) is not None)
         left = {store.folder / path.relative_to(copy.folder): each for path, each in files(copy.folder).items()}
+        assert (copy.folder / "parts").exists() == served[-1]
         assert left == (files(store.folder) if served[-1] else before)
     assert served == sorted(served)
     assert min(served.count(True), served.count(False)) > 10

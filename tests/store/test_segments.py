@@ -11,6 +11,7 @@ import jaxunlearn as ju
 from jaxunlearn.checkpoint.manifest import glance
 from jaxunlearn.core.data.keys import key_form
 from jaxunlearn.store import index, segment
+from jaxunlearn.store.segments import Segments
 from tests.store.tables import ODD, assert_alike, customers, files, fit, found_in, parts, resign, stored, without
 
 ROWS = customers(250)
@@ -149,6 +150,15 @@ def test_damage_elsewhere_is_refused_if_it_would_be_built_on_and_is_never_vouche
     resign(store)
     with pytest.raises(ju.StorageError, match="data is not the one that receipt"):
         store.forget(subjects="C-9")
+
+
+def test_a_replay_finds_a_revoked_column_that_one_segment_kept(store, monkeypatch):
+    def assembled(self, kept, later, revoked, honest=Segments._assembled):
+        return Segments((*honest(self, kept, later, revoked).each[:-1], self.each[-1]), self.settings)
+
+    monkeypatch.setattr(Segments, "_assembled", assembled)
+    store.forget(features="age")
+    assert "has other columns" in store.verify(replay=True)[0]
 
 
 @pytest.mark.parametrize("role", ["index", "sums", "inputs"])
