@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from jaxunlearn.core.extras import require_extra
 from jaxunlearn.hub.folder import ADAPTER, CONFIG, INDEX, weight_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_QUIET_SECONDS = 2
 
 
 def located(name_or_folder: Any, revision: Any, small: Sequence[str], needed: Callable[[Path], Sequence[str]]) -> Path:
@@ -46,8 +48,9 @@ def located(name_or_folder: Any, revision: Any, small: Sequence[str], needed: Ca
 
 def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
     hub = require_extra("huggingface_hub", "pretrained")
+    options = {"tqdm_class": _late_bar()} | ({"revision": revision} if revision else {})
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=files, **({"revision": revision} if revision else {})))
+        return Path(hub.snapshot_download(name, allow_patterns=files, **options))
     except Exception as error:  # the classes differ between releases of the client and of its HTTP library
         if partial := getattr(error, "snapshot_path", None):
             raise _partly_cached(name, f"some files in {partial}") from error
@@ -56,6 +59,23 @@ def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
             f"{name!r} is not a folder, and downloading it from the Hugging Face Hub failed ({type(error).__name__}: "
             f"{cause}). Check the name, revision and connection, log in if the model is gated, or pass a folder."
         ) from error
+
+
+def _late_bar() -> Any:
+    """The client draws its bars even if every file is cached. This kind shows only on a terminal, and after a wait."""
+    due = time.monotonic() + _QUIET_SECONDS
+
+    class LateBar(require_extra("huggingface_hub.utils", "pretrained").tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options |= {"disable": options.get("disable") or None, "delay": _QUIET_SECONDS, "leave": False}
+            super().__init__(*arguments, **options)
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            # The client calls this itself, and tqdm then heeds no delay.
+            if time.monotonic() >= due:
+                super().refresh(*arguments, **options)
+
+    return LateBar
 
 
 def _require_cached(name: str, revision: str | None, folder: Path, files: list[str]) -> None:

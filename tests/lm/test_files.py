@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import jaxunlearn as ju
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.history import History, stamped
+from jaxunlearn.hub.download import located
 from jaxunlearn.hub.weights import Deferred
 from jaxunlearn.lm.files import load, save
 
@@ -171,10 +173,30 @@ def test_a_failed_download_and_a_missing_folder(tmp_path):
         load(tmp_path / "absent")
 
 
+def test_a_cached_model_draws_no_bar_and_a_long_download_does(tiny_folder, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def download(name, allow_patterns, tqdm_class):
+        with tqdm_class(total=2, desc="Fetching", file=screen) as bar:
+            bar.update()
+            bar.set_description("Still fetching")
+        return tiny_folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    for seconds, screen, is_drawn in ((1e6, Terminal(), False), (0, io.StringIO(), False), (0, Terminal(), True)):
+        monkeypatch.setattr("jaxunlearn.hub.download._QUIET_SECONDS", seconds)
+        located("some/model", None, [], lambda _: [])
+        assert bool(screen.getvalue()) == is_drawn
+
+
 def test_a_name_fetches_only_what_is_read(tiny, tiny_folder, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, allow_patterns: asked.extend(allow_patterns) or tiny_folder
+        huggingface_hub,
+        "snapshot_download",
+        lambda name, allow_patterns, **_: asked.extend(allow_patterns) or tiny_folder,
     )
     assert_same(load("some/model"), tiny)
     assert "model.safetensors" in asked

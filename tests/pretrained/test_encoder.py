@@ -217,7 +217,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(folder, 
     asked = []
     edit(folder / "config.json", model_type="t5")
     monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, allow_patterns: asked.extend(allow_patterns) or folder
+        huggingface_hub, "snapshot_download", lambda name, allow_patterns, **_: asked.extend(allow_patterns) or folder
     )
     with pytest.raises(ju.UnsupportedError, match="'t5'"):
         ju.pretrained.load("some/model")
