@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxunlearn.core.text import read_text
 from jaxunlearn.tables import limits
 from jaxunlearn.tables.arrow import binary, from_numpy, matches, pa, pc, pcsv, to_numpy
 from jaxunlearn.tables.columns import Column
-from jaxunlearn.tables.headers import HEADER_WITHIN, Line
+from jaxunlearn.tables.headers import HEADER_WITHIN, Line, plain_name
 from jaxunlearn.tables.titles import Likeness
 
 # `read_text` refuses zero bytes and turns every line ending into "\n", but pyarrow takes neither as a separator.
@@ -27,13 +28,18 @@ _QUOTING = 'Put the whole value in quotes, and write a quote inside it as "".'
 class Delimited:
     """A text file. No error quotes a value.
 
+    Args:
+        texts: The columns that are listed as free text.
+
     Attributes:
         top: Its first lines that are not empty, each split at every separator that it has, and at none.
         prose: Whether its cells are texts, whose spaces and last commas count, and whose place is a line and not a row.
     """
 
-    def __init__(self, path: Path, encoding: str | None, most_bytes: int, *, prose: bool = False) -> None:
-        self.source, self.prose = str(path), prose
+    def __init__(
+        self, path: Path, encoding: str | None, most_bytes: int, *, prose: bool = False, texts: Collection[str] = ()
+    ) -> None:
+        self.source, self.prose, self._texts = str(path), prose, set(map(plain_name, texts))
         limits.require_file(path, most_bytes, limits.MOST_ROWS + HEADER_WITHIN)
         self._data = read_text(path, most_bytes=most_bytes, encoding=encoding).encode()
         self._spans = [line.span() for line in itertools.islice(re.finditer(b".*\n?", self._data), 2 * HEADER_WITHIN)]
@@ -62,6 +68,8 @@ class Delimited:
         body = body[: body.find(b"\n", end) + 1 or None] if (end := len(body.rstrip(b" \t\n,;|"))) else b""
         if not body:
             return [], np.empty(0, int)
+        if separator == UNSPLIT and not (self.prose or plain_name(header.fields[0]) in self._texts):
+            body = pc.replace_substring_regex(binary([body]), r"(?m)[,;\t|][,;\t| ]*$", "")[0].as_py()
         body = self._tidied(body, separator, above, spaced=spaced)
         keeps_blanks = named == 1 and not self.prose
         lines = above + 1 + _filled_lines(body, keeps_blanks)
@@ -81,8 +89,6 @@ class Delimited:
 
     def _tidied(self, body: bytes, separator: str, above: int, *, spaced: bool) -> bytes:
         """pyarrow lets an open quote swallow the rest of the file, and takes a quote after a space for text."""
-        if separator == UNSPLIT and not self.prose:
-            body = pc.replace_substring_regex(binary([body]), r"(?m)[,;\t|][,;\t| ]*$", "")[0].as_py()
         # A text's first space changes its tokens, so it stays unless the header is spaced out in the same way.
         lead = "" if self.prose and not spaced else " "
         if b'"' not in body and not (self.prose and spaced):
@@ -149,7 +155,8 @@ class Delimited:
 
     def _refuse_stray_quotes(self, header: Line, columns: list[Column], lines: np.ndarray, *, spaced: bool) -> None:
         """Two lone quotes in one column are valid CSV, in which all the rows between them are one value."""
-        if self.prose and len(columns) == 1:
+        free = [plain_name(name) in self._texts for name in header.fields]
+        if (self.prose or free[0]) and len(columns) == 1:
             return  # any lines at all would look like rows, and each is read as a part of a text
         separator, likeness = header.separator, Likeness(header, columns)
         for at, column in enumerate(columns):
@@ -162,7 +169,12 @@ class Delimited:
                 rows = _rows_in(value, at, len(columns), separator, share=1 if self.prose else 0.5)
                 others = [(place, cell.strip()) for row in rows for place, cell in enumerate(row) if place != at]
                 fitting = [likeness.fits(place, cell) for place, cell in others if cell]
-                if (fitting or len(columns) == 1) and 2 * sum(fitting) >= len(fitting):
+                joined = (fitting or len(columns) == 1) and 2 * sum(fitting) >= len(fitting)
+                if joined and free[at]:
+                    # The lines of a long text often split into cells of the right forms, but seldom into known values.
+                    usual = sum(likeness.is_usual(place, cell) for place, cell in others if cell)
+                    joined = 2 * sum(fitting) > len(fitting) and 2 * usual >= len(fitting)
+                if joined:
                     line = int(lines[(column.codes == code).argmax()])
                     raise self._stray_quotes(line, line + value.count("\n"))
 

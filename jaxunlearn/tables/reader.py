@@ -112,7 +112,7 @@ def _pages(path: Path, spelling: Spelling, most_bytes: int, *, prose: bool = Fal
     if path.suffix.lower() in workbooks.SUFFIXES:
         pages = workbooks.read_sheets(path, spelling.sheet)
     else:
-        pages = [Delimited(path, spelling.encoding, most_bytes, prose=prose)]
+        pages = [Delimited(path, spelling.encoding, most_bytes, prose=prose, texts=spelling.text)]
     if filled := [page for page in pages if page.top]:
         return filled
     raise InputError(f"{pages[0].source if len(pages) == 1 else path} is empty.")

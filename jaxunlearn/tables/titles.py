@@ -9,6 +9,7 @@ from jaxunlearn.tables.columns import MARKERS, Column
 from jaxunlearn.tables.headers import Line
 
 _SAMPLE = 10_000
+_FEW_VALUES = 100
 _LONGEST_PROSE_TITLE = 80
 # A cell's form is which of these it has: a letter, a digit, a space, nothing but a number, and a caption's marks.
 _TRAITS = tuple(map(re.compile, (r"[^\W\d_]", r"\d", r"\s", r"^[+-]?[\d.,]+(?:[eE][+-]?\d+)?$", r"^#\s|:$")))
@@ -18,12 +19,19 @@ class Likeness:
     """Whether lines look like the rows under a header."""
 
     def __init__(self, header: Line, columns: Sequence[Column]) -> None:
-        self._width = len(header.filled)
+        self._width, self._columns = len(header.filled), columns
         self._values = cache(lambda at: set(columns[at].text[:_SAMPLE].to_pylist()) if at < len(columns) else set())
         self._forms = cache(lambda at: set(map(_form, self._values(at))))
 
     def fits(self, at: int, cell: str) -> bool:
         return _form(cell) in self._forms(at) or (cell != "" and cell.lower() in MARKERS)
+
+    def is_usual(self, at: int, cell: str) -> bool:
+        """It fits; and if it is a word, in a column of a few that repeat, it is one of those."""
+        if not self.fits(at, cell):
+            return False
+        few = at < len(self._columns) and len(self._values(at)) <= min(len(self._columns[at].codes) / 2, _FEW_VALUES)
+        return not few or cell in self._values(at) or cell.lower() in MARKERS or any(map(str.isdigit, cell))
 
     def is_row(self, line: Line) -> bool:
         """Beyond doubt: it has all the cells, and each is like its column."""

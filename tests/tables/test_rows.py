@@ -29,11 +29,30 @@ def loans(path, **options):
 @pytest.mark.parametrize("separator", [",", ", ", "\t"])
 @pytest.mark.parametrize("column", range(4))
 @pytest.mark.parametrize("cells", [('"', '"'), ('"big', '5"')])
-def test_two_stray_quotes_do_not_swallow_the_rows_between_them(cells, column, separator, tmp_path):
+@pytest.mark.parametrize("text", [(), ("note", "label")])
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(text, cells, column, separator, tmp_path):
     rows = [list(row) for row in ROWS]
     rows[4][column], rows[8][column] = cells
     with pytest.raises(ju.InputError, match="line 6 and one in line 10"):
-        loans(saved(tmp_path, [HEADER, *rows], separator))
+        loans(saved(tmp_path, [HEADER, *rows], separator), text=text)
+
+
+@pytest.mark.parametrize("names", [["note"], ["note", "label"], ["label", "note"], ["loan", "note", "label"]])
+@pytest.mark.parametrize("note", ["sizes S,M\nprices 10,20", "1,000 items\n2,500 more", "Hi,\nred,green\nThanks,Bo"])
+def test_a_text_of_several_lines_with_commas_is_one_value(note, names, tmp_path):
+    frame = pandas.DataFrame(ROWS, columns=HEADER)[names]
+    frame.loc[4, "note"] = note
+    frame.to_csv(path := tmp_path / "t.csv", index=False)
+    cells = read_table(path, expect=names, spelling=Spelling(text=("Note",)))
+    assert cells.texts("note").to_pylist() == frame["note"].tolist()
+
+
+@pytest.mark.parametrize("names", [["note", "label"], ["label", "note"], ["loan", "note"], ["loan", "note", "label"]])
+def test_stray_quotes_in_two_neighbouring_texts_are_refused(names, tmp_path):
+    rows = [[row[HEADER.index(name)] for name in names] for row in ROWS]
+    rows[4][names.index("note")], rows[5][names.index("note")] = '"Too big', 'It is 5"'
+    with pytest.raises(ju.InputError, match="line 6 and one in line 7"):
+        read_table(saved(tmp_path, [names, *rows]), expect=names, spelling=Spelling(text=("note",)))
 
 
 def test_stray_quotes_in_two_columns_or_around_a_short_row(tmp_path):
