@@ -69,11 +69,11 @@ def register(commands: Any) -> None:
 
     add = command("correct", "replace values in a store, and update its model", table="with the id and the new values")
     add("--blanks", choices=("keep", "erase"), help="what a blank does to a stored value (default: it is refused)")
-    add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
+    add("--allow-new", action="store_true", help="take a new class, or a category or name close to a known one")
 
     add = command("add", "add rows to a store, and update its model", table="with every column that the store holds")
     add("--drop", metavar="COL", **_LIST, help="columns that the fitted table did not have, to leave out")
-    add("--allow-new", action="store_true", help="take a new class, or a category that is close to a known one")
+    add("--allow-new", action="store_true", help="take a new class, or a category or name close to a known one")
     add("--bring-back", action="store_true", help="take ids and people who were erased, instead of refusing")
 
     command("predict", "write a store's predictions to standard output as CSV", table="with the input columns")

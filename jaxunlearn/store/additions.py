@@ -46,6 +46,7 @@ class Addition:
         roles = {"id": self._new_ids(), "target": self._targets()}
         if (subject := version.settings.subject) is not None:
             roles["subject"] = naming.as_new(version, "subject", table.cells.keys(table.held.get(subject, subject)))
+            table.require_zeros_kept("subject", roles["subject"])
         returned = self._returned("id", roles["id"]) + self._returned("subject", roles.get("subject", strings([])))
         inputs = {name: table.values(name) for name in version.coding.encoder.columns}
         settings = self._settings(roles["id"])
@@ -127,6 +128,7 @@ class Addition:
                 f"the store already: {listed(names[at] for at in places)}. Nothing was changed. Leave those rows out "
                 "or, to change their values, use correct."
             )
+        table.require_zeros_kept("id", ids)
         return ids
 
     def _next_number(self) -> int:
@@ -158,7 +160,7 @@ class Addition:
 
     def _returned(self, kind: Kind, keys: Any) -> list[str]:
         """The keyed hashes of those who were erased, if they may come back."""
-        if kind == "id" and self.version.settings.id is None:
+        if getattr(self.version.settings, kind) is None:
             return []
         if not (found := naming.returning(self.version, kind, keys.unique().to_pylist())):
             return []
@@ -177,7 +179,6 @@ class Addition:
         settings, table, cells = self.version.settings, self._table, self._table.cells
         if (source := settings.source) is None:
             return settings
-        orders = {name: cells.date_orders[column] for name, column in table.held.items() if column in cells.date_orders}
         numberings = dict(source.numberings)
         if settings.id is None:
             texts = {name: cells.text(column) for name, column in table.columns.items() if name not in table.held}
@@ -190,10 +191,5 @@ class Addition:
                 is_named = name == INDEX or name in numberings or ID_NAME.search(name)
                 if is_named and numbers_rows_otherwise(name, numbers := whole_numbers(text), positions):
                     numberings[name] = numberings.get(name, False) or bool((numbers <= positions[-1]).any())
-        source = dataclasses.replace(
-            source,
-            decimal=source.decimal or cells.decimal,
-            numberings=numberings,
-            date_orders=orders | source.date_orders,
-        )
-        return dataclasses.replace(settings, source=source)
+        source = dataclasses.replace(source, decimal=source.decimal or cells.decimal, numberings=numberings)
+        return table.with_date_orders(dataclasses.replace(settings, source=source))

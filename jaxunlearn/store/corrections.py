@@ -55,22 +55,24 @@ class Correction:
         }
         if settings.subject in values:
             self._require_none_erased(values[settings.subject])
+            self._table.require_zeros_kept("subject", values[settings.subject])
         roles = {role: values.pop(name) for name, role in self._table.roles.items() if name in values}
         replaced = rows.corrected(from_numpy(np.arange(len(ids))), roles, values, settings)
         after = version.segments.changed(replaced=replaced)
         coding = Coding.of(after.sums, settings)
         self._table.require_one_spelling(coding)
-        return Step("correct", settings, after, coding, ids)
+        return Step("correct", self._table.with_date_orders(settings), after, coding, ids)
 
     def wording(self) -> Any:
         return ["correct", self.blanks, self._table.wording]
 
     def contents(self) -> dict[str, Any]:
-        order, ids = pc.sort_indices(written := self._table.cells.text(self._id_column)), written.sort().to_pylist()
-        values = {
-            name: self._table.cells.text(column).take(order).to_pylist() for name, column in self._table.columns.items()
-        }
-        return {"names": ["correct", ids, sorted(values)], "values": [ids, values, self.blanks == "keep"]}
+        table = self._table
+        order, ids = pc.sort_indices(written := table.cells.text(self._id_column)), written.sort().to_pylist()
+        values = {name: table.cells.text(column).take(order).to_pylist() for name, column in table.held.items()}
+        # Nothing is kept of a column that is not stored. Format 1 hashed those too, so such a hash has its own name.
+        part = "values" if len(table.held) == len(table.columns) else "stored values"
+        return {"names": ["correct", ids, sorted(table.columns)], part: [ids, values, self.blanks == "keep"]}
 
     def was_done_by(self, receipt: Receipt) -> bool:
         if receipt.action != "correct" or receipt.rows != len(self._ids):

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.store import naming
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.ledger import Receipt
 from jaxunlearn.store.rows import FEATURE, Rows
+from jaxunlearn.store.settings import Settings
 from jaxunlearn.store.version import Version
 from jaxunlearn.tables.arrow import from_numpy, pa, pc
 from jaxunlearn.tables.categories import likeness
@@ -101,6 +102,16 @@ class LaterTable:
             return cells.categories(column, known.values, respell)
         return cells.numbers(column) if closed else coding.read(cells, column, name, settings, respell)
 
+    def with_date_orders(self, settings: Settings) -> Settings:
+        """With those of the values that have been read. A column that has now come in both orders has neither."""
+        if (source := settings.source) is None:
+            return settings
+        orders, shown = dict(source.date_orders), self.cells.date_orders
+        for name, column in self.held.items():
+            if column in shown:
+                orders[name] = shown[column] if orders.get(name, shown[column]) == shown[column] else None
+        return dataclasses.replace(settings, source=dataclasses.replace(source, date_orders=orders))
+
     def stored(self, rows: Rows, name: str) -> Any:
         return rows[self.roles[name]] if name in self.roles else rows.written(name)
 
@@ -120,6 +131,15 @@ class LaterTable:
             if values.filter(asked).to_pylist() != self.stored(rows, name).take(places.filter(asked)).to_pylist():
                 return False
         return True
+
+    def require_zeros_kept(self, kind: str, keys: Any) -> None:
+        """A spreadsheet turns "007" into "7", whose rows an erasure of "007" would leave."""
+        if not self.allow_new and (pairs := naming.padded_otherwise(self.version, kind, keys.unique().to_pylist())):
+            raise InputError(
+                f"{self.cells.source} has the new {kind}s {listed(pairs)}, which differ only in leading zeros from the "
+                f"store's {listed(pairs.values())}. Nothing was changed. Write them as the store has them or, if they "
+                "are others, pass --allow-new (allow_new=True)."
+            )
 
     def require_one_spelling(self, coding: Coding) -> None:
         """Of the categories that the store would have, as a fit does."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxunlearn.core.data.keys import key_form
 from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.store import returns
 from jaxunlearn.store.ledger import Kind
@@ -61,10 +62,19 @@ def alike(segments: Segments, kind: str, names: list[str]) -> list[str]:
     return distinct.filter(pc.is_in(key_forms(distinct), key_forms(strings(names)))).to_pylist()
 
 
+def padded_otherwise(version: Version, kind: str, names: list[str]) -> dict[str, str]:
+    """Those that the store does not hold, each with a name that it does hold, which has more or fewer leading zeros."""
+    near = version.segments.names_matching(kind, names).unique().to_pylist()
+    stored, forms = {returns.plain_form(each): each for each in near}, set(map(key_form, near))
+    strangers = (name for name in names if key_form(name) not in forms) if near else ()
+    return {name: stored[form] for name in strangers if (form := returns.plain_form(name)) in stored}
+
+
 def returning(version: Version, kind: Kind, names: list[str]) -> list[returns.Return]:
     """Those that were erased. One that the store holds has been let back, or was left as another person."""
-    found = held(version, kind, names)
-    return returns.returning(version, kind, (name for name in names if name not in found))
+    found, some = held(version, kind, names), next(iter(version.segments)).column(kind)
+    widths = set(map(len, some.filter(pc.match_substring_regex(some, "^0[0-9]+$")).to_pylist()))
+    return returns.returning(version, kind, (name for name in names if name not in found), widths)
 
 
 def require_known(version: Version, kind: str, names: list[str], *, skip_unknown: bool) -> None:

@@ -45,9 +45,12 @@ def after(now: Version, request_id: str | None, request: Request) -> Fingerprint
 
 def split(fingerprints: Fingerprints) -> tuple[Fingerprints, Fingerprints]:
     """The parts that may last, and those that must go at the next erasure."""
-    lasting = {name: {part: parts[part] for part in parts if part != "values"} for name, parts in fingerprints.items()}
-    passing = {name: {"values": parts["values"]} for name, parts in fingerprints.items() if "values" in parts}
-    return {name: parts for name, parts in lasting.items() if parts}, passing
+    lasting: Fingerprints = {}
+    passing: Fingerprints = {}
+    for name, parts in fingerprints.items():
+        for part, digest in parts.items():
+            (lasting if part in ("names", "files") else passing).setdefault(name, {})[part] = digest
+    return lasting, passing
 
 
 def require_same(now: Version, served: Receipt, request: Request) -> None:

@@ -1,7 +1,7 @@
 """Erased names that come again. The ledger has only keyed hashes of them, so spellings are matched by a plain form."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jaxunlearn.core.data.keys import key_form
@@ -32,11 +32,15 @@ def alike_hashes(key: bytes, kind: Kind, erased: Iterable[str]) -> list[str]:
     return keyed_hashes(key, kind, {form for name in erased if (form := plain_form(name)) != name})
 
 
-def returning(version: Version, kind: Kind, strangers: Iterable[str]) -> list[Return]:
-    """Those of some names that the store does not hold which it has erased, in this spelling or another."""
+def returning(version: Version, kind: Kind, strangers: Iterable[str], widths: Collection[int]) -> list[Return]:
+    """Those of some names that the store does not hold which it has erased, in this spelling or another.
+
+    Args:
+        widths: To which the store's numbers are padded with zeros.
+    """
     if not version.ledger.has_any("erased"):
         return []
-    hashes = {name: keyed_hashes(version.key, kind, _spellings(name)) for name in strangers}
+    hashes = {name: keyed_hashes(version.key, kind, _spellings(name, widths)) for name in strangers}
     sought = [each for own in hashes.values() for each in own]
     erased, alike = (version.ledger.latest(field, sought) for field in ("erased", "alike"))
     found = []
@@ -54,10 +58,10 @@ def undoing(version: Version, receipt: Receipt, kind: Kind, name: str) -> Receip
     return max(later, key=lambda each: each.number, default=None)
 
 
-def _spellings(name: str) -> list[str]:
+def _spellings(name: str, widths: Collection[int]) -> list[str]:
     """The plain form first. The rest are guesses, for receipts of format 1, which have no plain forms."""
     form = plain_form(name)
-    spellings = [form, name, f"{form}.0"] if form.isdigit() else [form, name]
+    spellings = [form, name, f"{form}.0", *map(form.zfill, widths)] if form.isdigit() else [form, name]
     spellings += [change(each) for each in (name, form) for change in (str.lower, str.upper, str.title)]
     if not name.isascii():
         spellings += [unicodedata.normalize(kind, each) for each in spellings for kind in ("NFC", "NFD")]

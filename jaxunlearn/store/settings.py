@@ -21,6 +21,7 @@ class Source:
         numberings: For a store that numbers its rows, the columns that numbered them otherwise and are not stored.
             For each, whether some of its numbers are row numbers too.
         date_orders: "dmy" or "mdy", for each column of dates that had the day and the month as numbers before the year.
+            None once it has come in both orders.
         numbered: For a store that numbers its rows, how many numbers it has used; None if it did not record that.
     """
 

@@ -112,6 +112,7 @@ class Cells:
         self._categorical = {self.find(name) for name in spelling.categorical if self.has(name)}
         self._texts = {self.find(name) for name in spelling.text if self.has(name)}
         self.date_orders: dict[str, Order] = {}
+        self._as_earlier: set[str] = set()
         self._refuse_units_and_totals()
 
     def __len__(self) -> int:
@@ -162,6 +163,8 @@ class Cells:
         )
         if order is not None:
             self.date_orders[name] = order
+            self._as_earlier |= {name} if order == earlier else set()
+            self._refuse_crossed_orders()
         return values.take(from_numpy(column.codes))
 
     def times(self, name: str) -> Any:
@@ -283,6 +286,14 @@ class Cells:
                 raise self._fault(name, errors, f"stands for a formula with no saved result. {advice}")
             advice = "Mend the cell or, if the column is an input that has no value there, list it under missing."
             raise self._fault(name, errors, f"is a spreadsheet's error, not a value. {advice}")
+
+    def _refuse_crossed_orders(self) -> None:
+        """Once a column shows an order that it did not have before, an earlier table settles no other against it."""
+        orders = self.date_orders
+        for name in sorted(self._as_earlier):
+            if rivals := [each for each in orders if each not in self._as_earlier and orders[each] != orders[name]]:
+                cause = f"The fitted table's order may not hold, since {rivals[0]!r} has the other one here."
+                dates.instants(self._valued(name), partial(self._fault, name, cause=cause), None, None)
 
     def _refuse_free_text(self, name: str, present: np.ndarray) -> None:
         """As categories, texts that seldom repeat would teach a model nothing."""
@@ -445,8 +456,8 @@ class Cells:
         shown = re.sub(r"(?s)(?<=^.{60}).+", "…", column.cell(position)[:61])
         return f"{self.place(position)}, column {name!r}: {shown!r}"
 
-    def _fault(self, name: str, chosen: np.ndarray, problem: str) -> InputError:
-        return InputError(f"{self.source}: {self._cell(name, chosen)} {problem}")
+    def _fault(self, name: str, chosen: np.ndarray, problem: str, cause: str = "") -> InputError:
+        return InputError(f"{self.source}: {self._cell(name, chosen)} {problem} {cause}".rstrip())
 
 
 def _as_category(text: Any) -> Any:

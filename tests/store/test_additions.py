@@ -87,6 +87,47 @@ def test_keys_that_were_saved_as_floats_are_the_stores_own(tmp_path):
     assert store.add(new, request_id="floats") == receipt
 
 
+@untrained()
+@pytest.mark.parametrize(("held", "given"), [("007", 7), ("007", "7.0"), ("7", "007")])
+def test_rows_that_lost_or_gained_zeros_do_not_escape_their_owner(held, given, tmp_path):
+    first = {"row": [held, "020", "021"], "who": [held, "070", "070"], "a": [0.5, 1.5, 2.5], "y": [0, 1, 0]}
+    store = ju.store.fit(first, tmp_path / "store", target="y", id="row", subject="who")
+    new, before = {"row": ["022"], "who": ["070"], "a": [1], "y": [1]}, files(store.folder)
+    for column in ("row", "who"):
+        with pytest.raises(ju.InputError, match=f"leading zeros from the store's '{held}'"):
+            store.add(new | {column: [given]})
+    with pytest.raises(ju.InputError, match="leading zeros"):
+        store.correct({"row": ["020"], "who": [given]})
+    assert files(store.folder) == before
+    store.add(new | {"who": [given]}, allow_new=True)
+    store.add(new | {"row": ["023"], "who": [given]})
+    assert store.forget(subjects=[held]).rows == 1
+
+
+@untrained()
+def test_an_erasure_without_plain_forms_bars_a_number_that_lost_its_zeros(tmp_path, monkeypatch):
+    first = {"who": ["007", "008", "110"], "a": [0.5, 1.5, 2.5], "y": [0, 1, 0]}
+    store = ju.store.fit(first, tmp_path / "store", target="y", subject="who")
+    monkeypatch.setattr("jaxunlearn.store.returns.alike_hashes", lambda *_: [])
+    store.forget(subjects=["007"])
+    with pytest.raises(ju.RequestError, match="were erased"):
+        store.add({"who": [7], "a": [1], "y": [1]})
+
+
+@untrained()
+def test_no_hash_of_a_correction_depends_on_a_revoked_column(store, tmp_path):
+    store.forget(features=["city"])
+    other, kept = ju.store.Store(shutil.copytree(store.folder, tmp_path / "other")), []
+    for each, city in ((store, "Bonn"), (other, "Oslo")):
+        each.correct({"loan": ["020"], "age": [30], "city": [city]}, request_id="fix")
+        with pytest.raises(ju.RequestError, match="another request"):
+            each.correct({"loan": ["020"], "age": [31], "city": [city]}, request_id="fix")
+        kept.append(next(each.folder.rglob("retries.json")).read_text())
+    assert kept[0] == kept[1]
+    store.forget(ids=["020"])
+    assert list(json.loads(next(store.folder.rglob("retries.json")).read_text())["fix"]) == ["names"]
+
+
 def test_a_marker_is_no_new_class_among_numbers(tmp_path):
     store = ju.store.fit({"a": [1, 2, 3], "y": [0, 1, 1]}, tmp_path / "store", target="y")
     with pytest.raises(ju.InputError, match="'y' has no value"):

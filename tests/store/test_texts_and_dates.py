@@ -134,6 +134,21 @@ def test_later_tables_keep_the_order_after_the_row_that_showed_it_has_gone(tmp_p
         store.predict({"opened": [44197]})
 
 
+@pytest.mark.parametrize("action", ["add", "correct"])
+@pytest.mark.parametrize(("shown", "doubtful"), ["ab", "ba"])
+def test_the_fitted_order_is_not_assumed_against_other_evidence(shown, doubtful, action, tmp_path):
+    first = {"id": [1, 2], "a": ["13/01/2020", "14/02/2020"], "b": ["15/01/2021", "20/05/2021"], "y": [1.0, 2.0]}
+    store = ju.store.fit(first, tmp_path / "store", target="y", id="id", model="ridge")
+    later = {"id": [3 if action == "add" else 2], shown: ["12/31/2020"], doubtful: ["03/04/2021"], "y": [0.5]}
+    for read in (store.predict, getattr(store, action)):
+        with pytest.raises(ju.InputError, match=f"'{doubtful}'.*ambiguous.*'{shown}' has the other"):
+            read(later)
+    getattr(store, action)(later | {doubtful: ["2021-03-04"]})
+    store.predict(later | {shown: ["2020-12-31"]})
+    with pytest.raises(ju.InputError, match=f"'{shown}'.*ambiguous"):
+        store.predict(later | {shown: ["05/06/2020"]})
+
+
 def test_empty_columns_may_be_filled_later(tmp_path):
     rows = tickets(12).assign(age=np.arange(12.0))
     store = ju.store.fit(rows.assign(note="", opened=None), tmp_path / "store", text=["note"], **ROLES)
