@@ -305,6 +305,15 @@ def test_a_revoked_column_of_a_matrix_is_read_as_zero(form):
     np.testing.assert_array_equal(model.probabilities(form(X)), expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_our_own_steps_ignore_a_global_choice_of_pandas_output():
+    data = ju.Dataset(X, np.where(np.arange(150) == 7, "rare", Y))
+    model = ju.unlearn(fit(RidgeClassifier(), data), data, ju.Request.features([1])).model
+    expected = model.probabilities(X)
+    with sklearn.config_context(transform_output="pandas"):
+        np.testing.assert_array_equal(model.probabilities(X), expected)
+
+
 def test_a_step_that_reads_the_set_of_categories_is_refitted_when_it_changes():
     frame, estimator = table()[["a", "kind"]], make_pipeline(FunctionTransformer(pd.get_dummies), Ridge())
     data = ju.Dataset(frame, X[:, 1])
@@ -445,18 +454,20 @@ def test_another_version_opens_it_only_if_it_answers_alike(x, tmp_path, monkeypa
         ju.load(tmp_path)
 
 
-def stored():
-    """What `format_2/estimators` was fitted from, with scikit-learn 1.8."""
+def stored(name):
+    """What the sample in `format_2` was fitted from, with scikit-learn 1.8."""
     rows = np.arange(60)
     frame = pd.DataFrame({"n": rows * 7 % 20, "town": np.array(["ab", "cd", "ef"])[rows % 3]})
     columns = ColumnTransformer([("towns", OneHotEncoder(), ["town"]), ("numbers", StandardScaler(), ["n"])])
     boosting = trees.HistGradientBoostingClassifier(max_iter=2, learning_rate=0.5, min_samples_leaf=3)
-    return make_pipeline(columns, boosting), ju.Dataset(frame, np.where(frame["n"] < 10, "low", "top"))
+    last = trees.RandomForestClassifier(2, max_features=None) if name == "forest" else boosting
+    return make_pipeline(columns, last), ju.Dataset(frame, np.where(frame["n"] < 10, "low", "top"))
 
 
-def test_the_stored_sample_keeps_opening(tmp_path):
-    shutil.copytree(Path(__file__).with_name("format_2") / "estimators", tmp_path / "model")
-    (estimator, data), model = stored(), ju.load(tmp_path / "model")
+@pytest.mark.parametrize("name", ["estimators", "forest"])
+def test_the_stored_samples_keep_opening(name, tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_2") / name, tmp_path / "model")
+    (estimator, data), model = stored(name), ju.load(tmp_path / "model")
     assert str(model.guarantee) == "exact (bitwise)"
     assert model.predict(pd.DataFrame({"n": [2, 17], "town": ["ab", "new"]})).tolist() == ["low", "top"]
     result = ju.unlearn(model, data[1:], ju.Request.rows([5]))

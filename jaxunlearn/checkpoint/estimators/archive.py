@@ -1,11 +1,9 @@
 """An estimator as the bytes of a skops archive, which are the same each time, and back."""
 
-import inspect
 import io
 import json
 import warnings
 import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,10 @@ from jaxunlearn.checkpoint.estimators.bounds import require_sound_trees
 from jaxunlearn.checkpoint.estimators.packing import packed
 from jaxunlearn.checkpoint.estimators.state import held_by, is_named, name_of, state_digest
 from jaxunlearn.checkpoint.estimators.trust import found, untrusted
+from jaxunlearn.checkpoint.estimators.versions import SCHEMA, nodes_of, renew_attributes, renewed_archive
 from jaxunlearn.core.errors import StorageError, UnlearningError, listed
 
-_SCHEMA, _VERSION = "schema.json", "scikit-learn"
+_VERSION = "scikit-learn"
 _UNSHARED = ("JsonNode", "TypeNode", "FunctionNode", "TupleNode")
 
 
@@ -58,13 +57,13 @@ def restore_estimator(
             classes and functions; a class or function; its full name; or a list of these.
         where: The place that it was read from, for messages.
         any_version: Load what another minor version of scikit-learn saved. Its private attributes change between
-            them, so the caller must then rebuild or check what it uses.
+            them, so the caller must then check it, as `probes.repeats` does.
     """
     import sklearn
     import skops.io
     from sklearn.exceptions import InconsistentVersionWarning
 
-    archive = bytes(saved)
+    archive, version = bytes(saved), None
     try:
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in files.infolist()):
@@ -74,7 +73,7 @@ def restore_estimator(
                 f"{where} holds an estimator of scikit-learn {version}, which {sklearn.__version__} may read wrongly. "
                 f"Install scikit-learn=={version}, or fit the model again on the rows that remain."
             )
-        archive = _canonical(archive) if version else archive
+        archive = renewed_archive(archive) if version else archive
         needed = skops.io.get_untrusted_types(data=archive)
         if unknown := untrusted(needed, trusted):
             raise StorageError(
@@ -86,13 +85,14 @@ def restore_estimator(
             estimator = skops.io.loads(archive, trusted=needed)
         require_sound_trees(estimator)
         if version:
-            _renew_settings(estimator, where, version)
+            renew_attributes(estimator, where, version)
     except (UnlearningError, MemoryError):
         raise
     except Exception as error:
+        needs = f"scikit-learn=={version}" if version else "the packages that it was saved with"
         raise StorageError(
-            f"{where} holds an estimator that cannot be rebuilt: {error!r}. Install the packages that it was saved "
-            "with, or restore it from a backup."
+            f"{where} holds an estimator that cannot be rebuilt: {error!r}. Install {needs}, or restore it from a "
+            "backup."
         ) from error
     return estimator
 
@@ -104,29 +104,6 @@ def saved_version(saved: np.ndarray | bytes) -> str | None:
     with zipfile.ZipFile(io.BytesIO(bytes(saved))) as files:
         version = files.read(_VERSION).decode()
     return None if version.split(".")[:2] == sklearn.__version__.split(".")[:2] else version
-
-
-def _renew_settings(estimator: Any, where: Any, version: str) -> None:
-    """A setting that is new, or was only a placeholder, takes its default. One that has gone must not be ignored."""
-    for part in held_by(estimator):
-        if not (hasattr(type(part), "get_params") and type(part).__module__.startswith("sklearn.")):
-            continue
-        own, parameters = vars(part), inspect.signature(type(part)).parameters
-        unset = {name for name, value in own.items() if isinstance(value, str) and value == "deprecated"}
-        for name, parameter in parameters.items():
-            if (name not in own or name in unset) and parameter.default is not parameter.empty:
-                own[name] = parameter.default
-        # Only an unfitted estimator is fitted again.
-        public = {name for name in own if not name.startswith("_")}
-        if any(name.endswith("_") for name in public) or not (gone := public - unset - set(parameters)):
-            continue
-        # Some constructors store more than their arguments.
-        made = vars(type(part)(**{name: own[name] for name in parameters if name in own}))
-        if gone := sorted(name for name in gone if name not in made and own[name] is not None):
-            raise StorageError(
-                f"{where} holds a {type(part).__name__} of scikit-learn {version} with {listed(gone)}, which this "
-                f"version does not take. Install scikit-learn=={version}, or fit the model again."
-            )
 
 
 def _require_importable(estimator: Any, what: str) -> None:
@@ -151,36 +128,20 @@ def _first_lost(estimator: Any, loaded: Any) -> str:
 def _canonical(archive: bytes) -> bytes:
     """skops names objects by their addresses and dates its files. Number them in order, and note our version."""
     import sklearn
-    from sklearn._loss._loss import CyLossFunction
 
     numbers: dict[int, int] = {}
     names: dict[str, str] = {}
     written = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(archive)) as source, zipfile.ZipFile(written, "w") as target:
-        schema = json.loads(source.read(_SCHEMA))
-        for node in _nodes(schema):
+        schema = json.loads(source.read(SCHEMA))
+        for node in nodes_of(schema):
             # Whether two equal strings or tuples are one object is chance.
             if (address := node.pop("__id__", None)) is not None and node["__loader__"] not in _UNSHARED:
                 node["__id__"] = numbers.setdefault(address, len(numbers) + 1)
-            # scikit-learn 1.8 names this module without its package.
-            if node.get("__module__") == "_loss":
-                node["__module__"] = CyLossFunction.__module__
             if "file" in node:
                 node["file"] = names.setdefault(node["file"], str(len(names)))
         for old, new in names.items():
             target.writestr(zipfile.ZipInfo(new), source.read(old))
-        target.writestr(zipfile.ZipInfo(_SCHEMA), json.dumps(schema, separators=(",", ":")))
+        target.writestr(zipfile.ZipInfo(SCHEMA), json.dumps(schema, separators=(",", ":")))
         target.writestr(zipfile.ZipInfo(_VERSION), sklearn.__version__)
     return written.getvalue()
-
-
-def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
-    waiting = [schema]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict):
-            if isinstance(value.get("__loader__"), str):
-                yield value
-            waiting.extend(value.values())
-        elif isinstance(value, list):
-            waiting.extend(value)

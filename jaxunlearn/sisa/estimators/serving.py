@@ -47,7 +47,8 @@ def blanking_matrix(estimator: Any, width: int, revoked: tuple[int, ...]) -> Any
     # Sparse, so that it keeps the inputs' dtype and form, and a NaN stays in its column.
     kept = np.setdiff1d(np.arange(width), revoked)
     mask = sparse.csr_matrix((np.ones(len(kept), np.int8), (kept, kept)), (width, width))
-    return Pipeline([("revoke", FunctionTransformer(safe_sparse_dot, kw_args={"b": mask})), ("shards", estimator)])
+    revoke = FunctionTransformer(safe_sparse_dot, kw_args={"b": mask}).set_output(transform="default")
+    return Pipeline([("revoke", revoke), ("shards", estimator)])
 
 
 def blanking_frame(estimator: Any, names: list[Any], blanks: Mapping[Any, tuple[Any, str]]) -> Any:
