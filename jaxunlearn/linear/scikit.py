@@ -72,7 +72,10 @@ def require_near_optimum(
 
     def lowest(objective: Objective, start: np.ndarray, inverse: Inverse | None) -> Point:
         lbfgs = Lbfgs(objective, inverse, Costs() if inverse is None else Costs.of(objective, start))
-        lbfgs.run(start, _STEPS)
+        lbfgs.point = lbfgs.evaluate(start)
+        # With balanced classes the best intercepts are zero, where every step would only follow rounding error.
+        if start.any() or not lbfgs.is_stationary():
+            lbfgs.run(start, _STEPS)
         return lbfgs.point
 
     theta, zero = theta_of(model), np.zeros(theta_of(model).shape)

@@ -9,7 +9,7 @@ import scipy.linalg
 import scipy.sparse
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex import costs, counts, head, losses
+from jaxunlearn.curvature.convex import costs, counts, head, losses, threads
 from jaxunlearn.curvature.convex.counts import Counts
 from jaxunlearn.curvature.convex.head import HeadInverse
 from jaxunlearn.curvature.convex.inverse import Inverse
@@ -169,6 +169,14 @@ def test_a_head_steers_requests_to_the_optimum(loss, outputs, intercept):
     assert table.distance(minimum.theta) < min(minimum.error, 1e-13)
     assert minimum.guarantee(1e-9) is not None
     assert not minimum.theta[:, ~table.live].any()
+
+
+def test_the_bits_do_not_depend_on_the_number_of_cores(monkeypatch):
+    table, found = Table("logistic", 3, columns=200), []
+    for cores in (1, 3):
+        monkeypatch.setattr(threads, "_cores", lambda cores=cores: cores)
+        found.append(minimise(table.objective, table.zero).theta)
+    np.testing.assert_array_equal(*found)
 
 
 @pytest.mark.parametrize("outputs", [1, 3])

@@ -41,8 +41,8 @@ class Inverse:
         rough: The same in float32, if they are large and well enough conditioned for that to steer a solver.
         built_live: Which columns of θ were live when it was built.
         live: Which are live now. The difference is taken out by a Schur complement, which is never formed.
-        blocks_at: The weights that it was built at, if it inverts only `class_blocks`. That can steer a solver, but
-            is no Newton step.
+        blocks_at: The weights that it was built at, if it inverts only `class_blocks` or a head. That can steer a
+            solver, but is no Newton step.
         condition: A bound on its condition number, with the features scaled alike.
     """
 
