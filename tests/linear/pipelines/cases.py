@@ -63,12 +63,12 @@ def usual(last=None, **parts):
 
 def refit(estimator, x, y, **arguments):
     with warnings.catch_warnings(action="ignore"):
-        return clone(estimator).fit(x, y, **arguments)
+        return clone(estimator).fit(x.copy(), y, **arguments)  # a step with copy=False changes its input
 
 
 def outputs(estimator, x):
     method = next(name for name in ("predict_proba", "decision_function", "predict") if hasattr(estimator, name))
-    return getattr(estimator, method)(x)
+    return getattr(estimator, method)(x.copy())
 
 
 def assert_same(ours, theirs, where="", *, tolerance=1e-9):

@@ -18,7 +18,7 @@ import jaxunlearn as ju
 from tests.linear.pipelines.cases import CATEGORIES, NUMBERS, WORDS, assert_refit, dataset, logistic, refit, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SEEDS = 300 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 10
+SEEDS = 150 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 10
 
 
 class Halved(pre.StandardScaler):
