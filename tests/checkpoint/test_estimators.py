@@ -53,6 +53,7 @@ CASES = {
         X,
     ),
     "calibrated": (make_pipeline(SelectKBest(k=2), CalibratedClassifierCV(SVC(), cv=2)), X),
+    "flat spline": (make_pipeline(preprocessing.SplineTransformer(n_knots=2), KNeighborsClassifier()), 0 * X),
     "neighbours": (make_pipeline(preprocessing.SplineTransformer(n_knots=2), KNeighborsClassifier()), X),
     "vote": (ensemble.VotingClassifier([("a", TREE), ("b", MLPClassifier(2, max_iter=2, random_state=0))]), X),
 }

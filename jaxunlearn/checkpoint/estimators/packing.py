@@ -145,7 +145,12 @@ def _distribution(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) ->
 def _spline(knots: np.ndarray, coefficients: np.ndarray, degree: int, extrapolate: Any, axis: int) -> Any:
     from scipy.interpolate import BSpline
 
-    return BSpline(knots, np.moveaxis(coefficients, 0, axis), degree, extrapolate, axis)
+    # A constant column gives equal knots, which only the constructor refuses. It still checks all the sizes.
+    flat = len(np.unique(knots)) == 1
+    checked = np.arange(len(knots), dtype=np.float64) if flat else knots
+    spline = BSpline(checked, np.moveaxis(coefficients, 0, axis), degree, extrapolate, axis)
+    spline.t = np.ascontiguousarray(knots, np.float64).reshape(spline.t.shape)
+    return spline
 
 
 def _mapping(keys: list[Any], values: list[Any]) -> dict[Any, Any]:

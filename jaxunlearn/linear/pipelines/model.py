@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
-from jaxunlearn.checkpoint.estimators import export_estimator, held_by, restore_estimator
+from jaxunlearn.checkpoint.estimators import export_estimator, held_by, probes, restore_estimator, saved_version
 from jaxunlearn.core.data import batches, frames, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, borrowed, is_frame, revoking
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, UnlearningError, UnsupportedError
+from jaxunlearn.core.errors import InputError, StorageError, UnlearningError, UnsupportedError
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source, aligned_rows
@@ -23,7 +23,7 @@ from jaxunlearn.linear.pipelines import revocation
 from jaxunlearn.linear.pipelines.flows import as_matrix
 from jaxunlearn.linear.pipelines.last_step import install
 from jaxunlearn.linear.pipelines.reading import Reading
-from jaxunlearn.linear.pipelines.settings import transformers
+from jaxunlearn.linear.pipelines.settings import transformers, unfitted
 
 
 def _untraceable(params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> Any:
@@ -138,18 +138,27 @@ class PipelineModel(Model):
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         fitted, (head, arrays) = self.fitted, self.head.export()
         settings = {"head": head, "reading": fitted.reading._asdict(), "seed": fitted.seed}
-        return settings, arrays | {"estimator": export_estimator([fitted.estimator, list(fitted.blanks)])}
+        answers = probes.probes_of([self.to_sklearn()], fitted.reading.probe_form)
+        # Loading checks an unfitted estimator for settings that scikit-learn has dropped since.
+        parts = [fitted.estimator, list(fitted.blanks), answers, unfitted(fitted.estimator)]
+        return settings, arrays | {"estimator": export_estimator(parts)}
 
     @classmethod
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], history: History, source: Source
     ) -> "PipelineModel":
         like = source.like.fitted.estimator if isinstance(source.like, PipelineModel) else None
-        trusted = like if source.recipe is None else source.recipe
-        estimator, blanks = restore_estimator(arrays["estimator"], trusted, where=source.folder)
+        saved, trusted = arrays["estimator"], like if source.recipe is None else source.recipe
+        estimator, blanks, answers, _ = restore_estimator(saved, trusted, where=source.folder, any_version=True)
         head = LinearModel.restore(settings["head"], arrays, History(), None)
-        reading = Reading(*(tuple(each) if isinstance(each, list) else each for each in settings["reading"].values()))
-        return pipeline_model(Fitted(estimator, head, reading, settings["seed"], tuple(blanks)), history)
+        reading = Reading.from_json(settings["reading"])
+        model = pipeline_model(Fitted(estimator, head, reading, settings["seed"], tuple(blanks)), history)
+        if (version := saved_version(saved)) and not probes.repeats([model.to_sklearn()], reading.probe_form, answers):
+            raise StorageError(
+                f"{source.folder} holds a pipeline of scikit-learn {version}, and this version does not repeat its "
+                f"stored answers. Install scikit-learn=={version}, or fit the pipeline again on the rows that remain."
+            )
+        return model
 
     def _outputs(self, encoded: Any) -> np.ndarray:
         return np.asarray(self.head.forward(self.params, self.state, encoded, None, False)[0])

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxunlearn.checkpoint.estimators import probes
 from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.dataset import Dataset, frame_of, is_frame, is_streamed, sample_of
 from jaxunlearn.core.data.schema import Names, column_order
@@ -14,12 +15,13 @@ class Reading(NamedTuple):
     """
     Attributes:
         order: For each of the pipeline's columns, its position in the Dataset.
-        names: Those of the pipeline's columns, if it takes frames.
+        names, dtypes: Those of the pipeline's columns, if it takes frames.
     """
 
     form: Literal["frame", "array", "sparse", "texts"]
     order: tuple[int, ...] = ()
     names: Names = None
+    dtypes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, estimator: Any, data: Dataset) -> "Reading":
@@ -44,7 +46,20 @@ class Reading(NamedTuple):
         saw_array = hasattr(estimator, "n_features_in_") and all(isinstance(name, str) for name in given or ())
         if names is None and (saw_array or not is_frame(data)):
             return cls("sparse" if batches.is_sparse(sample) else "array", order)
-        return cls("frame", order, names or given)
+        reading = cls("frame", order, names or given)
+        return reading._replace(dtypes=tuple(map(str, reading.rows(data, slice(0, 1)).dtypes)))
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Reading":
+        return cls(
+            saved["form"], tuple(saved["order"]), saved["names"] and tuple(saved["names"]), tuple(saved["dtypes"])
+        )
+
+    @property
+    def probe_form(self) -> probes.Form:
+        if self.form == "frame":
+            return probes.Form(None, list(self.names or range(len(self.order))), list(self.dtypes))
+        return probes.Form(len(self.order) or None, None, [])
 
     def rows(self, data: Dataset, rows: Any = slice(None), columns: Any = None) -> Any:
         """A copy, which a step may change in place. `columns` counts as the pipeline does; a number gives a vector."""

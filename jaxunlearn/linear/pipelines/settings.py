@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -86,12 +86,8 @@ def unfitted(estimator: Any) -> Any:
 
 
 def has_unseeded_workers(step: Any) -> bool:
-    parts = [
-        vars(part)
-        for part in held_by(clone(step))
-        if hasattr(part, "get_params") or hasattr(part, "split")
-        if hasattr(part, "__dict__") and not isinstance(part, type)
-    ]
+    """Whether it may draw from the global generator of another process."""
+    parts = [vars(part) for part in held_by(clone(step)) if isinstance(part, BaseEstimator) or _splits(part)]
     unseeded = any(_may_draw(settings) for settings in parts)
     return unseeded and any(settings.get("n_jobs") not in (None, 1, "deprecated") for settings in parts)
 
@@ -117,7 +113,8 @@ def require_fitted(estimator: Any) -> None:
 def own_lists(estimator: Any) -> Iterator[str]:
     """The settings that spell out words or categories, which a refit therefore keeps."""
     for name, value in estimator.get_params(deep=True).items():
-        if name.rsplit("__", 1)[-1] in ("vocabulary", "categories") and not isinstance(value, str | None):
+        is_list = isinstance(value, Collection) and not isinstance(value, str)
+        if is_list and name.rsplit("__", 1)[-1] in ("vocabulary", "categories"):
             yield name
 
 
@@ -149,6 +146,10 @@ def _reachable(step: Any) -> Iterator[Any]:
 
 def _is_fitted(part: Any) -> bool:
     return isinstance(part, BaseEstimator) and any(name.endswith("_") and name[0] != "_" for name in vars(part))
+
+
+def _splits(part: Any) -> bool:
+    return hasattr(type(part), "get_n_splits")
 
 
 def _is_distribution(part: Any) -> bool:

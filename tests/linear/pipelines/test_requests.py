@@ -2,11 +2,14 @@
 
 import pickle
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 from sklearn import linear_model, preprocessing as pre
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import TruncatedSVD
@@ -75,6 +78,19 @@ def test_nothing_of_the_erased_is_pickled_or_saved(pipeline, dtype, tmp_path):
         assert_refit(ju.unlearn(model, data, ju.Request.rows([2])), pipeline, X[3:], Y[3:])
 
 
+def test_the_stored_sample_keeps_opening(monkeypatch, tmp_path):
+    """scikit-learn 1.8 wrote it, from `usual()` on `table()` after ERASE, with those rows beside it."""
+    folder = shutil.copytree(Path(__file__).with_name("format_2"), tmp_path / "sample")
+    model, data = ju.load(folder / "model"), ju.load(folder / "rows")
+    expected = refit(usual(), data.x, data.y).predict_proba(X)
+    np.testing.assert_allclose(model.to_sklearn().predict_proba(X), expected, atol=1e-6)
+    assert_refit(ju.unlearn(model, data, ju.Request.rows([2])), usual(), data.x[1:], data.y[1:])
+    if not sklearn.__version__.startswith("1.8."):
+        monkeypatch.setattr(pre.StandardScaler, "transform", lambda self, x: x)
+        with pytest.raises(ju.StorageError, match="does not repeat"):
+            ju.load(folder / "model")
+
+
 def test_the_steps_have_the_same_bits_as_if_an_outlier_had_never_been_there():
     x = X.assign(income=X.income.mask(X.index == 0, 1e30))
     after = ju.unlearn(*adopted(usual(), x), ERASE).model.to_sklearn()
@@ -94,6 +110,7 @@ def test_only_new_texts_are_cut_into_words_and_the_arguments_stay_as_they_were()
     ju.unlearn(last.model, last.data, ju.Request.corrections([7], y=["low" if Y[7] == "mid" else "mid"]))
     assert new.text.tolist() * 2 == TOKENISED
     assert first.diagnostics["refitted"] == []
+    assert "note" not in first.diagnostics
     assert pickle.dumps(model) == before
     np.testing.assert_array_equal(first.model.head.coef, again.model.head.coef)
     assert_refit(first, pipeline, pd.concat([X.drop(5), new]), pd.concat([Y.drop(5), labels]))
