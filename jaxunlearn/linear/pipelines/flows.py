@@ -60,7 +60,7 @@ class Flow:
         order = np.argsort(self.job.slots.slots, kind="stable")
         starts = np.append(0, np.cumsum(self.job.slots.spread(np.diff(matrix.indptr))))
         matrix = matrix[order]
-        matrix = scipy.sparse.csr_array((matrix.data, matrix.indices, starts), (self.job.slots.count, self.width))
+        matrix = scipy.sparse.csr_array((matrix.data, matrix.indices, starts), (self.job.slots.total, self.width))
         return [Slab(Scaled(Counts.of(matrix)), columns, self.width, None, columns)]
 
 
@@ -119,7 +119,7 @@ class Stack(Flow):
         if not self.sparse:
             return None
         # A sparse stack drops the zeros of its dense parts.
-        return sum(np.count_nonzero(part.value) if part.entries is None else part.entries for part in self.parts)
+        return sum(int(np.count_nonzero(part.value)) if part.entries is None else part.entries for part in self.parts)
 
     @property
     def names(self) -> None:

@@ -41,7 +41,8 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, slabs: list[Slab]) -> "Columns":
-        outputs, keys, width, start = [], {}, 0, 0
+        keys: dict[Hashable, tuple[int, np.ndarray]] = {}
+        outputs, width, start = [], 0, 0
         for number, slab in enumerate(slabs):
             outputs.append(np.where(slab.outputs < 0, -1, slab.outputs + width))
             if slab.space is not None:

@@ -59,7 +59,7 @@ def blanks_of(data: Dataset, reading: Reading) -> tuple[Any, ...]:
     if not data.revoked or reading.form != "frame":
         return ()
     cells, revoked = reading.rows(data, slice(0, 1)), reading.columns_at(data.revoked)
-    values = [cells.iloc[:, at].tolist()[0] if at in revoked else None for at in range(len(reading.order))]
+    values: list[Any] = [cells.iloc[:, at].tolist()[0] if at in revoked else None for at in range(len(reading.order))]
     return tuple(each.to_datetime64() if hasattr(each, "to_datetime64") else each for each in values)
 
 
@@ -107,7 +107,7 @@ def _job(prepared: Prepared | None, change: Change, reading: Reading, seed: int)
     if prepared is not None and prepared.slots.are_of(before):
         slots = prepared.slots.rehashed(revoking(before, change.columns)) if change.columns else prepared.slots
         # Once most slots are empty, every pass over them is mostly waste.
-        if (slots := slots.following(after)).count <= 2 * len(after):
+        if (slots := slots.following(after)).total <= 2 * len(after):
             return Job(after, reading, slots, seed, prepared.kept)
     return Job(after, reading, Slots.of(after), seed)
 

@@ -35,7 +35,7 @@ def narrow(step: Any, rows: Any, revoked: list[int]) -> None:
         for _, each in step.transformer_list:
             narrow(each, rows, revoked)
     elif type(step) is ColumnTransformer:
-        entries = [_narrowed(*entry, rows, revoked) for entry in step.transformers if entry[:2] != (_NAME, "drop")]
+        entries = [_narrowed(entry, rows, revoked) for entry in step.transformers if entry[:2] != (_NAME, "drop")]
         # What an entry gives up must not fall to the remainder.
         named = {at for *_, columns in step.transformers for at in _chosen(rows, columns).tolist()}
         narrows = _is_by_column(step.remainder) and not _listing(step.remainder)
@@ -63,7 +63,7 @@ def add_mask(estimator: Any, reading: Reading, revoked: list[int], blanks: list[
     # Made of the standard library and NumPy, so that serving needs nothing of ours.
     gone = np.isin(np.arange(len(reading.order)), revoked)
     if reading.names is not None and all(isinstance(name, str) for name in reading.names):
-        blank: Any = operator.methodcaller("assign", **{reading.names[at]: blanks[at] for at in revoked})
+        blank: Any = operator.methodcaller("assign", **{str(reading.names[at]): blanks[at] for at in revoked})
     elif reading.form == "frame":
         blank = functools.partial(blanked, reading=reading, revoked=revoked)
     elif reading.form == "sparse":
@@ -91,7 +91,8 @@ def _reads(step: Any, reading: Reading, revoked: list[int]) -> bool:
     return any(np.isin(selected(sample, own), revoked).any() for _, each, own in step.transformers_ if each != "drop")
 
 
-def _narrowed(name: str, transformer: Any, columns: Any, rows: Any, revoked: list[int]) -> tuple[str, Any, Any]:
+def _narrowed(entry: tuple[str, Any, Any], rows: Any, revoked: list[int]) -> tuple[str, Any, Any]:
+    name, transformer, columns = entry
     chosen = _chosen(rows, columns)
     stays = ~np.isin(chosen, revoked)
     if stays.all() or (stays.any() and not _is_by_column(transformer)):

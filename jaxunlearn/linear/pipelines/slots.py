@@ -12,7 +12,7 @@ class Slots(NamedTuple):
 
     Attributes:
         positions, hashes: Each row's place in the Dataset's table, and the hash of its inputs.
-        slots: Each row's slot, of `count` in all.
+        slots: Each row's slot, of `total` in all.
         source: Each row's number in the earlier view, or -1 if it is new.
         gone: The numbers there of the rows that are not here.
     """
@@ -20,7 +20,7 @@ class Slots(NamedTuple):
     positions: np.ndarray
     hashes: np.ndarray
     slots: np.ndarray
-    count: int
+    total: int
     source: np.ndarray
     gone: np.ndarray
 
@@ -48,12 +48,12 @@ class Slots(NamedTuple):
         source[self.hashes[source] != hashes] = -1
         fresh, stays, slots = source < 0, np.zeros(len(self.slots), bool), self.slots[source]
         stays[source[~fresh]] = True
-        slots[fresh] = np.arange(self.count, count := self.count + int(fresh.sum()))
-        return Slots(positions, hashes, slots, count, source, np.flatnonzero(~stays))
+        slots[fresh] = np.arange(self.total, total := self.total + int(fresh.sum()))
+        return Slots(positions, hashes, slots, total, source, np.flatnonzero(~stays))
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One value for each row becomes one for each slot, with zeros where a row has left."""
-        spread = np.zeros((self.count, *values.shape[1:]), values.dtype)
+        spread = np.zeros((self.total, *values.shape[1:]), values.dtype)
         spread[self.slots] = values
         return spread
 

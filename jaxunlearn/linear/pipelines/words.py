@@ -123,9 +123,9 @@ class Terms(Flow):
             absent[earlier.numbers] = False
             if ((new := numbers[absent[numbers]]) >= earlier.total).all():
                 numbers, start = np.append(earlier.numbers, new), earlier.counts.shape[0]
-        if earlier is not None and start == self.job.slots.count:
+        if earlier is not None and start == self.job.slots.total:
             return earlier
-        matrix = counted.counts(np.arange(start, self.job.slots.count), numbers)
+        matrix = counted.counts(np.arange(start, self.job.slots.total), numbers)
         matrix = weighted(matrix, None, sublinear=self._is_sublinear, norm=None)
         counts = earlier.counts.appended(matrix) if earlier is not None and start else Counts.of(matrix)
         return _Laid(counts, numbers, counted.total, counted.space)
@@ -174,8 +174,8 @@ def _followed(step: Any, x: Raw, earlier: _Counted | None) -> _Counted:
         # Slots that this column has never seen get rows without terms.
         order = np.argsort(slots.slots, kind="stable")
         terms, matrix = _count(step, x.rows(order))
-        starts = np.append(0, np.cumsum(np.bincount(slots.slots[order], np.diff(matrix.indptr), slots.count)))
-        first = type(matrix)((matrix.data, matrix.indices, starts.astype(np.int64)), (slots.count, len(terms)))
+        starts = np.append(0, np.cumsum(np.bincount(slots.slots[order], np.diff(matrix.indptr), slots.total)))
+        first = type(matrix)((matrix.data, matrix.indices, starts.astype(np.int64)), (slots.total, len(terms)))
         return _Counted(first, first[:0], slots.slots, Vocabulary.of(terms, matrix), np.arange(len(terms)), object())
     counted = _with_rows(earlier, *_count(step, x.rows(slots.fresh))) if len(slots.fresh) else earlier
     counted = _without(counted, np.sort(earlier.slots[slots.gone])) if len(slots.gone) else counted

@@ -84,7 +84,7 @@ def test_the_stored_sample_keeps_opening(monkeypatch, tmp_path):
     model, data = ju.load(folder / "model"), ju.load(folder / "rows")
     expected = refit(usual(), data.x, data.y).predict_proba(X)
     np.testing.assert_allclose(model.to_sklearn().predict_proba(X), expected, atol=1e-6)
-    assert_refit(ju.unlearn(model, data, ju.Request.rows([2])), usual(), data.x[1:], data.y[1:])
+    assert_refit(ju.unlearn(model, data, ju.Request.rows([2])), model.to_sklearn(), data.x[1:], data.y[1:])
     if not sklearn.__version__.startswith("1.8."):
         monkeypatch.setattr(pre.StandardScaler, "transform", lambda self, x: x)
         with pytest.raises(ju.StorageError, match="does not repeat"):
