@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +62,6 @@ def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
 
 def _late_bar() -> Any:
     """The client draws its bars even if every file is cached. This kind shows only on a terminal, and after a wait."""
-    due = time.monotonic() + _QUIET_SECONDS
 
     class LateBar(require_extra("huggingface_hub.utils", "pretrained").tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -72,7 +70,7 @@ def _late_bar() -> Any:
 
         def refresh(self, *arguments: Any, **options: Any) -> None:
             # The client calls this itself, and tqdm then heeds no delay.
-            if time.monotonic() >= due:
+            if not self.disable and self.format_dict["elapsed"] >= self.delay:
                 super().refresh(*arguments, **options)
 
     return LateBar

@@ -19,6 +19,7 @@ from jaxunlearn.store.version import Version
 from jaxunlearn.tables.arrow import from_numpy, pa, pc
 from jaxunlearn.tables.categories import likeness
 from jaxunlearn.tables.cells import Cells, Spelling
+from jaxunlearn.tables.encoder import MOST_CATEGORIES
 from jaxunlearn.tables.headers import Names
 from jaxunlearn.tables.reader import read_grid
 
@@ -99,6 +100,12 @@ class LaterTable:
         known, closed = coding.categories(name, settings), name == settings.target
         respell = partial(known.written, closed=closed, allow_new=self.allow_new) if checked else known.meant
         if self.holds_categories(name):
+            # Each new value is compared with every known one. Twice the limit leaves room for other spellings.
+            if (count := len(cells.text(column).unique())) > 2 * MOST_CATEGORIES:
+                raise InputError(
+                    f"{cells.source}: column {column!r} has {count:,} different values, over the limit of "
+                    f"{MOST_CATEGORIES:,} categories. Check that it is the store's {name!r}."
+                )
             return cells.categories(column, known.values, respell)
         return cells.numbers(column) if closed else coding.read(cells, column, name, settings, respell)
 

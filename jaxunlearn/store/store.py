@@ -148,7 +148,8 @@ class Store:
         Args:
             request_id, row_numbers: As in `forget`.
             blanks: Whether a missing value keeps or erases the one in the store. By default that is refused.
-            allow_new: Take a new class, or a new category that is close to a known one, instead of refusing it.
+            allow_new: Take a new class, a new category that is close to a known one, or a new name that differs from
+                a known one only in leading zeros, instead of refusing it.
         """
         return self._serve(_correction(table, blanks, allow_new, row_numbers, spelling), request_id)
 

@@ -58,6 +58,7 @@ def test_added_rows_can_be_erased_without_a_trace(store):
             for name in ("loan", "customer", "paid", "city")
         ),
         (table(pet="cat"), "the columns 'pet', which the store was not fitted with.*--drop"),
+        (table([NEW[0] | {"loan": f"n{at}", "city": f"Oslo{at}"} for at in range(2001)]), "2,001 different values"),
         (table(age="old"), "'old' is not a number"),
         (table(city="oslo"), "is like 'Oslo'.*--allow-new"),
         (table(paid="unsure"), "is new.*--allow-new"),
