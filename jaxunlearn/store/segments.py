@@ -176,7 +176,7 @@ def _dealt(keys: Any) -> list[np.ndarray]:
     """The rows of each segment, in the table's order."""
     if (count := min(len(keys) // LEAST_ROWS, MOST_SEGMENTS)) < 2:
         return [np.arange(len(keys))]
-    hashes, dealt = index.hashes(keys), []
+    hashes, dealt = index.hashes(keys), list[np.ndarray]()
     numbers = (hashes % count).astype(np.uint8)
     for places in np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1]):
         # One subject with very many rows must not make the requests of its neighbours dear.
