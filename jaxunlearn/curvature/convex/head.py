@@ -60,7 +60,7 @@ class HeadInverse(Inverse):
             return None
         columns, curvatures = _head(objective, diagonal, lasting), _own_curvatures(objective, theta)
         diagonal[:, columns] = 0
-        floor = _floor(objective, diagonal, np.count_nonzero(np.concatenate(curvatures)))
+        floor = _floor(objective, diagonal, int(np.count_nonzero(np.concatenate(curvatures))))
         x, factors = _sample(objective, curvatures, _SAMPLE * len(columns))
         head, means = x[:, columns], None
         if objective.form.intercept:
