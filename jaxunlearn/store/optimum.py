@@ -10,12 +10,15 @@ import numpy as np
 from jaxunlearn.core.errors import SolverError
 from jaxunlearn.curvature.convex.losses import squared
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.solver import PROMISED, minimise
+from jaxunlearn.curvature.convex.solver import CHEAP, PROMISED, minimise
 from jaxunlearn.store.coding import Coding
 from jaxunlearn.store.objective import column_order, objective_of, shape_of
 from jaxunlearn.store.segment import Segment
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.tables.encoder import Encoder
+
+# A column's one-hot columns add up to the intercept's. That is conditioned so badly that a diagonal needs more passes.
+_CHEAP_FOR_CATEGORIES = 80
 
 
 def optimum(
@@ -30,7 +33,7 @@ def optimum(
             # Weights that were fitted to an extreme value can be a worse start than none.
             start = carried if objective(carried)[0] < _at_zero(objective, len(start)) else start
     try:
-        minimum = minimise(objective, start)
+        minimum = minimise(objective, start, cheap=_CHEAP_FOR_CATEGORIES if coding.encoder.categories else CHEAP)
     except SolverError as error:
         raise SolverError(f"{error} Nothing was changed.") from error
     if minimum.guarantee(PROMISED) is None:

@@ -24,7 +24,7 @@ MAX_STEPS = 5000
 
 _FINEST_CLAIM = 1e-12
 # From earlier weights a Hessian leaves a few passes to go, so it is built at once if it costs no more than this many.
-_CHEAP = 30
+CHEAP = 30
 
 
 class Minimum(NamedTuple):
@@ -56,10 +56,14 @@ def minimise(
     inverse: Inverse | None = None,
     matrix_free: bool = False,
     precise: bool = True,
+    cheap: int = CHEAP,
 ) -> Minimum:
-    """With `precise`, what float64 cannot bound is finished at twice the precision."""
+    """With `precise`, what float64 cannot bound is finished at twice the precision.
+
+    From weights that are not zero, a Hessian is built at once if it costs no more than `cheap` passes.
+    """
     costs, work = Costs() if matrix_free else Costs.of(objective, theta), Work()
-    if inverse is None and theta.any() and (costs.hessian or math.inf) <= _CHEAP:
+    if inverse is None and theta.any() and (costs.hessian or math.inf) <= cheap:
         inverse, work.hessians = Inverse.at(objective, objective.settle(theta)), 1
     lbfgs = Lbfgs(objective, inverse, costs, work=work)
     optimum = lbfgs.run(theta, max_steps - max_steps // 10)
