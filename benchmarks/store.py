@@ -25,6 +25,8 @@ from benchmarks.record import ROOT, RSS_UNIT, arguments, positive, record
 
 ROLES = {"target": "label", "id": "row", "subject": "person"}
 LATER_ROWS, MANY = 100, 1000
+# A request of the release needs 2 GB for each million rows.
+MOST_RELEASE_ROWS = 2_000_000
 # Linux starts a child's peak memory at its parent's, and this one holds JAX and the table. So a bare one goes between.
 LAUNCHER = """
 import resource, subprocess, sys, time
@@ -131,7 +133,7 @@ def run(folder: Path, model: str, shape: str, rows: int, args: Namespace) -> dic
     many = [f"P{args.repeats + 1 + at}" for at in range(min(MANY, rows // 100))]
     found = {"model": model, "shape": shape, "rows": rows, "many": len(many), "added": LATER_ROWS}
     found |= served(ROOT, folder, options, args, many)
-    if args.release is not None and not text:  # it has no text columns
+    if args.release is not None and not text and rows <= MOST_RELEASE_ROWS:  # it has no text columns
         found["release"] = served(args.release, folder, options, args, [])
     if model == "logistic":
         found["refit"] = in_process(ROOT, "refit", table=str(folder / "table.csv"), person="P0", text=text, **ROLES)
@@ -156,14 +158,14 @@ def main() -> None:
     args = parser.parse_args()
     runs = json.loads(args.out.read_text())["runs"] if args.resume and args.out.exists() else []
     done = {(each["model"], each["shape"], each["rows"]) for each in runs}
-    for asked in [each for each in args.cases if each not in done]:
+    for model, shape, rows in [each for each in args.cases if each not in done]:
         start = perf_counter()
         with tempfile.TemporaryDirectory() as folder:
             # The run in a process fills this, so that the commands compile nothing, as a user's later ones do not.
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, "compiled"))
             os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-            runs.append(run(Path(folder), *asked, args))
-        print(f"{asked}: {perf_counter() - start:.0f} s", flush=True)
+            runs.append(run(Path(folder), model, shape, rows, args))
+        print(f"{model}, {rows:,} rows of {shape}: {perf_counter() - start:.0f} s", flush=True)
         record(args.out, {"runs": runs}, "pyarrow", "pandas")
 
 

@@ -29,7 +29,9 @@ def many_segments_parts_and_chunks(monkeypatch):
 @pytest.fixture
 def solves(monkeypatch):
     found, minimise = [], optimum.minimise
-    monkeypatch.setattr(optimum, "minimise", lambda *given: found.append(minimise(*given)) or found[-1])
+    monkeypatch.setattr(
+        optimum, "minimise", lambda *given, **options: found.append(minimise(*given, **options)) or found[-1]
+    )
     return found
 
 
@@ -139,7 +141,9 @@ def test_the_earlier_weights_give_the_same_outputs_in_the_new_preprocessing(tmp_
     frame = table(np.random.default_rng(0), "ridge", 1).drop(index=[0, 3]).dropna()
     store, starts, minimise = ju.store.fit(frame, tmp_path / "store", model="ridge", **ROLES), [], optimum.minimise
     before = store.predict(rest := frame[20:]).predicted
-    monkeypatch.setattr(optimum, "minimise", lambda *given: starts.append(given) or minimise(*given))
+    monkeypatch.setattr(
+        optimum, "minimise", lambda *given, **options: starts.append(given) or minimise(*given, **options)
+    )
     store.forget(ids=frame["row"][:20].tolist())
     ((found, theta),) = starts
     z = [part.rows(np.arange(len(part.targets)), True) @ theta[0] for part in found.parts]
