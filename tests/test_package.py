@@ -71,7 +71,8 @@ SURFACE = {
     "jaxunlearn.store": "Predictions Preview Receipt Store fit",
     "jaxunlearn.training": "CropAndFlip",
     "jaxunlearn.linear": """
-        Certify Finetune FirstOrder LinearModel Newton PipelineModel SecondOrder fit from_sklearn gradient_residual refresh
+        Certify Finetune FirstOrder LinearModel Newton PipelineModel SecondOrder fit from_sklearn gradient_residual
+        refresh
     """,
 }
 # The methods and properties that each public class adds, apart from those of `Method`. Fields are in docs/api.md.

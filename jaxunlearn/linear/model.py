@@ -129,8 +129,8 @@ class LinearModel(Model):
             estimator.feature_names_in_ = np.array(names, object)
         if self.labels is not None:
             estimator.classes_ = self.classes
-        if self.loss_name == "squared_signs" and len(coef) == 1:
-            estimator.coef_ = estimator.coef_[0]  # RidgeClassifier, alone, keeps one output flat
+        if (self.loss_name == "squared_signs" or self.origin.kind == "Ridge") and len(coef) == 1:
+            estimator.coef_ = estimator.coef_.ravel()  # these two keep one output flat, even if y was a column
         return estimator
 
     def alternatives(self, change: Change | None) -> str:

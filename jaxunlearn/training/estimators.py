@@ -2,13 +2,16 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
 from functools import partial
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.checkpoint.estimators import held_by
 from jaxunlearn.checkpoint.estimators.state import is_routing_request, owner_name
+from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError
 
 _FROM_SCRATCH = "so it may know rows that no request could remove. Put it in the pipeline unfitted."
@@ -61,6 +64,28 @@ def seeded(estimator: Any, seed: int) -> Any:
         if inspect.isfunction(score := settings.get("score_func")) and "random_state" in _parameters(score):
             part.score_func = partial(score, random_state=number)
     return own
+
+
+def own_targets(data: Dataset) -> np.ndarray:
+    """Texts at their own width, which would otherwise be that of the longest label that the data ever had."""
+    return np.array(data.y.tolist() if data.y.dtype.kind == "U" else data.y)
+
+
+def blanking_steps(names: list[Any], blanks: Mapping[Any, tuple[Any, str]]) -> list[tuple[str, Any]]:
+    """Named steps that put a constant of that dtype in each of those columns of a frame, which may be absent."""
+    import pandas as pd
+    from sklearn.preprocessing import FunctionTransformer
+
+    # Not one `assign`, because skops loses the keywords of a methodcaller.
+    steps = [
+        FunctionTransformer(itemgetter([name for name in names if name not in blanks])),
+        FunctionTransformer(pd.DataFrame, kw_args={"columns": names}),
+        FunctionTransformer(methodcaller("astype", dict.fromkeys(blanks, "object"))),
+        FunctionTransformer(methodcaller("fillna", {name: value for name, (value, _) in blanks.items()})),
+        FunctionTransformer(methodcaller("infer_objects")),
+        FunctionTransformer(methodcaller("astype", {name: dtype for name, (_, dtype) in blanks.items()})),
+    ]
+    return [(f"revoke_{at}", step) for at, step in enumerate(steps)]
 
 
 def weight_keyword(estimator: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxunlearn.checkpoint.estimators.state import held_by
+from jaxunlearn.core.errors import StorageError
 
 _ROWS, _MOST_CELLS, _WORDS = 32, 2**16, 5
 _METHODS = ("predict", "predict_proba", "decision_function")
@@ -30,6 +31,14 @@ def probes_of(estimators: Sequence[Any], form: Form) -> list[Any]:
         return [rows, _answers(estimators, rows, form)]
     except Exception:  # Whatever a step raises, the estimators are still saved for this version.
         return []
+
+
+def require_repeated(estimators: Sequence[Any], form: Form, probes: Sequence[Any], where: Any, version: str) -> None:
+    if not repeats(estimators, form, probes):
+        raise StorageError(
+            f"{where} holds estimators of scikit-learn {version}, and this version does not repeat their stored "
+            f"answers. Install scikit-learn=={version}, or fit again on the rows that remain."
+        )
 
 
 def repeats(estimators: Sequence[Any], form: Form, probes: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Adopting a fitted pipeline, once it is shown that a refit on the data gives it again."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import InputError
+from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.history import History
 from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.solver import cached
@@ -19,12 +20,13 @@ from jaxunlearn.linear.pipelines.job import Job, blaming
 from jaxunlearn.linear.pipelines.last_step import Problem, settings_of_last, widened
 from jaxunlearn.linear.pipelines.model import Fitted, PipelineModel, pipeline_model
 from jaxunlearn.linear.pipelines.reading import Reading
-from jaxunlearn.linear.pipelines.refit import Prepared, blanks_of
+from jaxunlearn.linear.pipelines.refit import Prepared
 from jaxunlearn.linear.pipelines.searches import as_plain, candidates
-from jaxunlearn.linear.pipelines.settings import nesting, require_fitted, require_refittable, transformers, unfitted
+from jaxunlearn.linear.pipelines.settings import nesting, require_fitted, require_refittable, transformers
 from jaxunlearn.linear.pipelines.slots import Slots
 from jaxunlearn.linear.pipelines.steps import fit_steps
 from jaxunlearn.linear.scikit import as_model, require_near_optimum
+from jaxunlearn.training.estimators import unfitted
 
 
 @in_float64
@@ -36,11 +38,11 @@ def adopt(estimator: Any, data: Dataset, *, cache: bool) -> PipelineModel:
     for candidate in candidates(estimator):
         settings_of_last(candidate)
         require_refittable(candidate)
-    head, reading = _head(nesting(estimator)[-1], data), Reading.of(estimator, data)
+    head = _head(nesting(estimator)[-1], data)
 
     # A refit shows both that one can be made, and that these are the rows and the only arguments of the first fit.
-    job, fresh = Job(data, reading, Slots.of(data), seed=0), unfitted(estimator)
-    x = fit_steps(fresh, job)
+    fresh, x = _refitted(estimator, data)
+    job, reading = x.job, x.job.reading
     if found := first_difference(estimator, fresh, whole=False, excused=job.random):
         raise InputError(
             f"The pipeline was not fitted on just these rows: a refit on them gives another {found}. Pass the raw rows "
@@ -53,10 +55,26 @@ def adopt(estimator: Any, data: Dataset, *, cache: bool) -> PipelineModel:
         _require_near_optimum(head, seen, getattr(nesting(estimator)[-1], "tol", 1e-4), optimum)
     if prepared is not None:
         prepared.attach(data)
-    fitted = Fitted(copy.deepcopy(estimator), head, reading, blanks=blanks_of(data, reading))
+    fitted = Fitted(copy.deepcopy(estimator), head, reading, blanks=reading.blanks(data))
     model = pipeline_model(fitted, History()).trained_on(data)
     names = data.schema.x or (reading.names if reading.form == "frame" else None)
     return model.replace(history=model.history.reading(data.schema._replace(x=names)))
+
+
+def _refitted(estimator: Any, data: Dataset) -> tuple[Any, Flow]:
+    """Nothing records whether the targets were an array or a Series, and a user's own step may need either."""
+
+    def fit(reading: Reading) -> tuple[Any, Flow]:
+        return (fresh := unfitted(estimator)), fit_steps(fresh, Job(data, reading, Slots.of(data), seed=0))
+
+    reading = Reading.of(estimator, data)
+    try:
+        return fit(reading)
+    except UnsupportedError:
+        if reading.form == "frame" and data.y.ndim == 1:
+            with contextlib.suppress(UnsupportedError):
+                return fit(reading._replace(series=True))
+        raise
 
 
 def _head(last: Any, data: Dataset) -> LinearModel:

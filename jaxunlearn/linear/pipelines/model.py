@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
@@ -14,7 +14,7 @@ from jaxunlearn.core.data import batches, frames, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, borrowed, is_frame, revoking
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, StorageError, UnlearningError, UnsupportedError
+from jaxunlearn.core.errors import InputError, UnlearningError, UnsupportedError
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source, aligned_rows
@@ -23,7 +23,10 @@ from jaxunlearn.linear.pipelines import revocation
 from jaxunlearn.linear.pipelines.flows import as_matrix
 from jaxunlearn.linear.pipelines.last_step import install
 from jaxunlearn.linear.pipelines.reading import Reading
-from jaxunlearn.linear.pipelines.settings import transformers, unfitted
+from jaxunlearn.linear.pipelines.settings import is_tuned, transformers
+from jaxunlearn.training.estimators import unfitted
+
+T = TypeVar("T")
 
 
 def _untraceable(params: PyTree, state: PyTree, x: Batch, key: Any, train: bool) -> Any:
@@ -51,14 +54,17 @@ class Fitted:
 
     @cached_property
     def lenient(self) -> list[Any]:
-        """The steps, made to take a category that they do not know, as that of a forgotten row may be."""
-        steps = copy.deepcopy(transformers(self.estimator))
-        for part in held_by(steps):
-            if isinstance(part, OneHotEncoder) and part.handle_unknown == "error":
-                part.handle_unknown = "ignore"
-            elif isinstance(part, OrdinalEncoder) and part.handle_unknown == "error":
-                part.handle_unknown, part.unknown_value = "use_encoded_value", -1
-        return steps
+        return _lenient(copy.deepcopy(transformers(self.estimator)))
+
+
+def _lenient(steps: T) -> T:
+    """Make them take a category that they do not know, as that of a forgotten or made-up row may be."""
+    for part in held_by(steps):
+        if isinstance(part, OneHotEncoder) and part.handle_unknown == "error":
+            part.handle_unknown = "ignore"
+        elif isinstance(part, OrdinalEncoder) and part.handle_unknown == "error":
+            part.handle_unknown, part.unknown_value = "use_encoded_value", -1
+    return steps
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -102,7 +108,7 @@ class PipelineModel(Model):
         estimator, reading = copy.deepcopy(self.fitted.estimator), self.fitted.reading
         install(estimator, self.head)
         if self.revoked:
-            revocation.add_mask(estimator, reading, reading.columns_at(self.revoked), list(self.fitted.blanks))
+            revocation.add_mask(estimator, reading, reading.columns_at(self.revoked), self.fitted.blanks)
         return estimator
 
     def alternatives(self, change: Change | None) -> str:
@@ -119,8 +125,8 @@ class PipelineModel(Model):
         if raw.is_raw(batch) != (reading.form == "texts") and batches.row_count(batch):
             wanted = "a list of texts" if reading.form == "texts" else f"rows of {len(reading.order)} columns"
             raise InputError(f"The pipeline was fitted on {wanted}. Pass the same kind of rows.")
-        if reading.form != "texts" and getattr(batch, "shape", (0, len(reading.order)))[1:] != (len(reading.order),):
-            raise InputError(f"The pipeline takes rows of {len(reading.order)} columns, not of {batch.shape[1:]}.")
+        if reading.form != "texts" and hasattr(batch, "shape"):
+            self._require_width(batch.shape[1:])
 
     def chunk_outputs(self, batch: Batch, size: int) -> Any:
         try:
@@ -138,9 +144,10 @@ class PipelineModel(Model):
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         fitted, (head, arrays) = self.fitted, self.head.export()
         settings = {"head": head, "reading": fitted.reading._asdict(), "seed": fitted.seed}
-        answers = probes.probes_of([self.to_sklearn()], fitted.reading.probe_form)
-        # Loading checks an unfitted estimator for settings that scikit-learn has dropped since.
-        parts = [fitted.estimator, list(fitted.blanks), answers, unfitted(fitted.estimator)]
+        answers = probes.probes_of([_lenient(self.to_sklearn())], fitted.reading.probe_form)
+        # Loading checks unfitted estimators for settings that scikit-learn has dropped since.
+        refitted = [fitted.estimator] if is_tuned(fitted.estimator) else transformers(fitted.estimator)
+        parts = [fitted.estimator, list(fitted.blanks), answers, list(map(unfitted, refitted))]
         return settings, arrays | {"estimator": export_estimator(parts)}
 
     @classmethod
@@ -153,12 +160,13 @@ class PipelineModel(Model):
         head = LinearModel.restore(settings["head"], arrays, History(), None)
         reading = Reading.from_json(settings["reading"])
         model = pipeline_model(Fitted(estimator, head, reading, settings["seed"], tuple(blanks)), history)
-        if (version := saved_version(saved)) and not probes.repeats([model.to_sklearn()], reading.probe_form, answers):
-            raise StorageError(
-                f"{source.folder} holds a pipeline of scikit-learn {version}, and this version does not repeat its "
-                f"stored answers. Install scikit-learn=={version}, or fit the pipeline again on the rows that remain."
-            )
+        if version := saved_version(saved):
+            probes.require_repeated([_lenient(model.to_sklearn())], reading.probe_form, answers, source.folder, version)
         return model
+
+    def _require_width(self, shape: tuple[int, ...]) -> None:
+        if shape != (width := len(self.fitted.reading.order),):
+            raise InputError(f"The pipeline takes rows of {width} columns, not of {shape}.")
 
     def _outputs(self, encoded: Any) -> np.ndarray:
         return np.asarray(self.head.forward(self.params, self.state, encoded, None, False)[0])
@@ -175,14 +183,17 @@ class PipelineModel(Model):
 
     def _rows(self, x: Any) -> Any:
         reading = self.fitted.reading
+        revoked = reading.columns_at(self.revoked)
         if frames.is_pandas(x) and x.ndim == 2 and reading.names is not None:
             # As in scikit-learn, a ColumnTransformer needs only the columns that it uses.
             rows = x[[name for name in reading.names if name in x.columns]].copy()
-            return revocation.blanked(rows, reading, reading.columns_at(self.revoked)) if self.revoked else rows
+            names = [reading.names[at] for at in revoked if reading.names[at] in rows.columns]
+            return frames.blanked(rows, names) if names else rows
         if reading.form == "array" and isinstance(x, np.ndarray) and x.ndim == 2:
-            # Not by way of a Dataset, which would refuse the NaN that an imputer is there for.
-            self.check_inputs(x)
-            return batches.zero_columns(x, self.revoked)[:, list(reading.order)]
+            # Not by way of a Dataset, which would refuse texts, and the NaN that an imputer is there for.
+            self._require_width(x.shape[1:])
+            rows = x[:, list(reading.order)]
+            return revocation.array_blanking(reading, revoked, self.fitted.blanks)(rows) if revoked else rows
         data = revoking(aligned_rows(self, x if isinstance(x, Dataset) else borrowed(x)), self.revoked)
         return reading.rows(data) if is_frame(data) or len(data) else []
 

@@ -9,6 +9,7 @@ from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.dataset import Dataset, frame_of, is_frame, is_streamed, sample_of
 from jaxunlearn.core.data.schema import Names, column_order
 from jaxunlearn.core.errors import InputError, UnsupportedError
+from jaxunlearn.training.estimators import own_targets
 
 
 class Reading(NamedTuple):
@@ -16,12 +17,14 @@ class Reading(NamedTuple):
     Attributes:
         order: For each of the pipeline's columns, its position in the Dataset.
         names, dtypes: Those of the pipeline's columns, if it takes frames.
+        series: Whether its steps take the targets as a pandas Series.
     """
 
     form: Literal["frame", "array", "sparse", "texts"]
     order: tuple[int, ...] = ()
     names: Names = None
     dtypes: tuple[str, ...] = ()
+    series: bool = False
 
     @classmethod
     def of(cls, estimator: Any, data: Dataset) -> "Reading":
@@ -51,9 +54,8 @@ class Reading(NamedTuple):
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Reading":
-        return cls(
-            saved["form"], tuple(saved["order"]), saved["names"] and tuple(saved["names"]), tuple(saved["dtypes"])
-        )
+        settings: dict[str, Any] = {name: tuple(each) if type(each) is list else each for name, each in saved.items()}
+        return cls(**settings)
 
     @property
     def probe_form(self) -> probes.Form:
@@ -77,6 +79,22 @@ class Reading(NamedTuple):
 
                 x = pandas.DataFrame(batches.dense(x), columns=[self.names[each] for each in chosen])
         return getattr(x, "iloc", x)[:, 0] if single else x
+
+    def targets(self, data: Dataset) -> Any:
+        """A copy, numbered as `rows` are."""
+        if not self.series:
+            return own_targets(data)
+        import pandas
+
+        return pandas.Series(own_targets(data))
+
+    def blanks(self, data: Dataset) -> tuple[Any, ...]:
+        """What each revoked column of a frame holds, by the pipeline's count; a time as text."""
+        if not data.revoked or not (self.form == "frame" or is_frame(data)):
+            return ()
+        first, revoked = self._replace(form="frame").rows(data, slice(0, 1)), self.columns_at(data.revoked)
+        blanks = [first.iloc[:, at].tolist()[0] if at in revoked else None for at in range(len(self.order))]
+        return tuple(each if isinstance(each, str | int | float | None) else str(each) for each in blanks)
 
     def columns_at(self, positions: Any) -> list[int]:
         """Those of the Dataset's columns, as the pipeline counts them."""

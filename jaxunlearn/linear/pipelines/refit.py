@@ -22,10 +22,11 @@ from jaxunlearn.linear.pipelines.job import Job
 from jaxunlearn.linear.pipelines.last_step import Columns, Problem, retuned, widened, with_names
 from jaxunlearn.linear.pipelines.model import Fitted, PipelineModel, pipeline_model
 from jaxunlearn.linear.pipelines.reading import Reading
-from jaxunlearn.linear.pipelines.settings import SELF_TUNING, is_search, nesting, own_lists, transformers, unfitted
+from jaxunlearn.linear.pipelines.settings import is_tuned, own_lists, transformers
 from jaxunlearn.linear.pipelines.slots import Slots
 from jaxunlearn.linear.pipelines.steps import fit_steps
 from jaxunlearn.linear.update import Update
+from jaxunlearn.training.estimators import unfitted
 
 
 class Prepared(NamedTuple):
@@ -55,18 +56,6 @@ def fitted_steps(estimator: Any, job: Job, *, sums: bool = True) -> tuple[Any, F
     return estimator, x
 
 
-def blanks_of(data: Dataset, reading: Reading) -> tuple[Any, ...]:
-    if not data.revoked or reading.form != "frame":
-        return ()
-    cells, revoked = reading.rows(data, slice(0, 1)), reading.columns_at(data.revoked)
-    values: list[Any] = [cells.iloc[:, at].tolist()[0] if at in revoked else None for at in range(len(reading.order))]
-    return tuple(each.to_datetime64() if hasattr(each, "to_datetime64") else each for each in values)
-
-
-def is_tuned(estimator: Any) -> bool:
-    return any(is_search(part) or type(part) in SELF_TUNING for part in nesting(estimator))
-
-
 def served(model: PipelineModel, change: Change, seed: int, *, tolerance: float, **solver: Any) -> Outcome:
     old, work = model.fitted, Update(model.head, change)
     prepared = change.before.view.prepared.get(__name__)
@@ -91,7 +80,7 @@ def served(model: PipelineModel, change: Change, seed: int, *, tolerance: float,
     solved = with_theta(head, minimum.theta, inverse=minimum.inverse or inverse)
     Prepared(job.slots, job.kept, columns, solved).attach(change.after)
     head = with_theta(head, columns.gathered(minimum.theta))
-    fitted = Fitted(estimator, head, old.reading, seed if job.random else None, blanks_of(change.after, old.reading))
+    fitted = Fitted(estimator, head, old.reading, seed if job.random else None, old.reading.blanks(change.after))
     exact = minimum.guarantee(tolerance)
     diagnostics = {"error": minimum.error, "updated": job.updated, "refitted": job.refitted, **vars(minimum.work)}
     return Outcome(

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from sklearn.compose import ColumnTransformer, make_column_selector
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 
-from jaxunlearn.core.data import batches, frames
+from jaxunlearn.checkpoint.estimators import held_by
 from jaxunlearn.linear.pipelines.reading import Reading
 from jaxunlearn.linear.pipelines.settings import is_search, is_skipped, nesting, selected, transformers
+from jaxunlearn.training.estimators import blanking_steps
 
 _NAME = "revoked"
 _SCALERS = (
@@ -28,9 +30,12 @@ _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preproce
 def narrow(step: Any, rows: Any, revoked: list[int]) -> None:
     """Change an unfitted pipeline so that the transformers which read rows like `rows` lose those columns."""
     if is_search(step):
-        narrow(step.estimator, rows, revoked)
+        if not _picks_columns([each for name, each in vars(step).items() if name.startswith("param_")]):
+            narrow(step.estimator, rows, revoked)
     elif type(step) is Pipeline and _parts(step):
-        narrow(_parts(step)[0], rows, revoked)
+        first, *later = _parts(step)
+        if not _picks_columns(later):
+            narrow(first, rows, revoked)
     elif type(step) is FeatureUnion:
         for _, each in step.transformer_list:
             narrow(each, rows, revoked)
@@ -44,14 +49,13 @@ def narrow(step: Any, rows: Any, revoked: list[int]) -> None:
         step.transformers = entries
 
 
-def blanked(x: Any, reading: Reading, revoked: list[int]) -> Any:
-    if reading.form != "frame":
-        return batches.zero_columns(x, tuple(revoked))
-    names = revoked if reading.names is None else [reading.names[at] for at in revoked]
-    return frames.blanked(x, [name for name in names if name in x.columns])
+def array_blanking(reading: Reading, revoked: list[int], blanks: tuple[Any, ...]) -> Callable[[Any], Any]:
+    """An array that holds texts is one of objects, in which a column of texts must stay one."""
+    values = np.array(blanks, object) if any(isinstance(each, str) for each in blanks) else 0
+    return functools.partial(np.where, np.isin(np.arange(len(reading.order)), revoked), values)
 
 
-def add_mask(estimator: Any, reading: Reading, revoked: list[int], blanks: list[Any]) -> None:
+def add_mask(estimator: Any, reading: Reading, revoked: list[int], blanks: tuple[Any, ...]) -> None:
     """Give a fitted pipeline a first step that blanks those columns, unless it is sure to ignore them as it is."""
     steps, coef = transformers(estimator), np.atleast_2d(nesting(estimator)[-1].coef_)
     if steps and not _reads(steps[0], reading, revoked):
@@ -60,20 +64,31 @@ def add_mask(estimator: Any, reading: Reading, revoked: list[int], blanks: list[
     flags = any(getattr(each, "indicator_", None) for step in steps for each in _parts(step))
     if by_column and not flags and coef.shape[1] == len(reading.order) and not coef[:, revoked].any():
         return
-    # Made of the standard library and NumPy, so that serving needs nothing of ours.
-    gone = np.isin(np.arange(len(reading.order)), revoked)
-    if reading.names is not None and all(isinstance(name, str) for name in reading.names):
-        blank: Any = operator.methodcaller("assign", **{str(reading.names[at]): blanks[at] for at in revoked})
-    elif reading.form == "frame":
-        blank = functools.partial(blanked, reading=reading, revoked=revoked)
+    # Made of the standard library, NumPy and pandas, so that serving needs nothing of ours.
+    if reading.form == "frame":
+        names = list(reading.names or range(len(reading.order)))
+        mask = Pipeline(blanking_steps(names, {names[at]: (blanks[at], reading.dtypes[at]) for at in revoked}))
     elif reading.form == "sparse":
-        blank = operator.methodcaller("multiply", ~gone)
+        stays = ~np.isin(np.arange(len(reading.order)), revoked)
+        mask = preprocessing.FunctionTransformer(operator.methodcaller("multiply", stays))
     else:
-        blank = functools.partial(np.where, gone, 0)
+        mask = preprocessing.FunctionTransformer(array_blanking(reading, revoked, blanks))
     pipeline = next((each for each in nesting(estimator) if type(each) is Pipeline), None)
     if pipeline is not None:
         name = _NAME + "_" * sum(own.startswith(_NAME) for own, _ in pipeline.steps)
-        pipeline.steps.insert(0, (name, preprocessing.FunctionTransformer(blank)))
+        pipeline.steps.insert(0, (name, mask))
+
+
+def _picks_columns(steps: list[Any]) -> bool:
+    """Whether any may take its input's columns by name or position, and so needs them all where they were."""
+
+    def picks(part: Any) -> bool:
+        if isinstance(part, preprocessing.FunctionTransformer):
+            return not isinstance(part.func, np.ufunc | None)
+        foreign = hasattr(type(part), "fit") and not type(part).__module__.startswith("sklearn.")
+        return foreign or isinstance(part, ColumnTransformer) or (type(part) in _ENCODERS and bool(_listing(part)))
+
+    return any(map(picks, held_by(steps)))
 
 
 def _reads(step: Any, reading: Reading, revoked: list[int]) -> bool:

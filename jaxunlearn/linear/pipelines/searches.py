@@ -22,7 +22,7 @@ def run(search: Any, x: Any, job: Job, name: str) -> None:
     if "Group" in type(search.cv).__name__ and job.data.subjects is not None:
         arguments["groups"] = job.data.subjects
     with job.refitting(name or "search", search):
-        search.fit(x, job.data.y.copy(), **arguments)
+        search.fit(x, job.reading.targets(job.data), **arguments)
 
 
 def candidates(estimator: Any) -> Iterator[Any]:

@@ -55,6 +55,10 @@ def nesting(estimator: Any) -> list[Any]:
     return [estimator, *([] if (part := inner(estimator)) is None else nesting(part))]
 
 
+def is_tuned(estimator: Any) -> bool:
+    return any(is_search(part) or type(part) in SELF_TUNING for part in nesting(estimator))
+
+
 def transformers(estimator: Any) -> list[Any]:
     """The steps that the rows pass through, in order."""
     pipelines = [each for each in nesting(estimator) if type(each) is Pipeline]
@@ -73,18 +77,6 @@ def selected(sample: Any, columns: Any) -> tuple[int, ...] | int:
     return tuple(found.tolist()) if found.ndim else int(found)
 
 
-def unfitted(estimator: Any) -> Any:
-    """A copy that holds nothing of the rows, and that neither reads nor fills a cache on disk."""
-    copy = clone(estimator)
-    for part in held_by(copy):
-        if isinstance(part, Pipeline):
-            part.memory = None
-        # How far a generator has been drawn from depends on the rows.
-        if isinstance(getattr(part, "random_state", None), np.random.RandomState) and not _is_distribution(part):
-            part.random_state = None
-    return copy
-
-
 def has_unseeded_workers(step: Any) -> bool:
     """Whether it may draw from the global generator of another process."""
     parts = [vars(part) for part in held_by(clone(step)) if isinstance(part, BaseEstimator) or _splits(part)]
@@ -94,7 +86,14 @@ def has_unseeded_workers(step: Any) -> bool:
 
 def require_refittable(estimator: Any) -> None:
     """Innermost first, so that the error names the step at fault."""
-    for name, step in reversed([("", estimator), *estimator.get_params(deep=True).items()]):
+    try:
+        parts = [("", estimator), *estimator.get_params(deep=True).items()]
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"A step cannot be refitted, because its settings cannot be read: {error}. Make its __init__ store each "
+            "argument under its own name."
+        ) from error
+    for name, step in reversed(parts):
         if hasattr(step, "fit") and not isinstance(step, type) and (reason := _obstacle(step)):
             who = f"The step {name!r}, a {type(step).__name__}," if name else f"The {type(step).__name__}"
             raise UnsupportedError(f"{who} cannot be refitted without the rows of a request: {reason}.")
@@ -150,10 +149,6 @@ def _is_fitted(part: Any) -> bool:
 
 def _splits(part: Any) -> bool:
     return hasattr(type(part), "get_n_splits")
-
-
-def _is_distribution(part: Any) -> bool:
-    return hasattr(part, "rvs")
 
 
 def _may_draw(settings: dict[str, Any]) -> bool:

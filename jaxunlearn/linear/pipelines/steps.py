@@ -75,7 +75,7 @@ def _fit(step: Any, x: Flow, route: Route) -> Flow:
             if (output := _updated(step, x, route)) is not None:
                 x.job.updated.append(route.name)
                 return output
-    value, y = x.rows(slice(None)) if isinstance(x, Raw) else x.value, x.job.data.y.copy()
+    value, y = x.rows(slice(None)) if isinstance(x, Raw) else x.value, x.job.reading.targets(x.job.data)
     with x.job.refitting(route.name, step):
         # Not always the same as fit and then transform: a TargetEncoder's leaves each row's own fold out.
         if hasattr(step, "fit_transform"):

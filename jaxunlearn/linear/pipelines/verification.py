@@ -14,8 +14,8 @@ from jaxunlearn.linear.pipelines.flows import Plain, as_matrix
 from jaxunlearn.linear.pipelines.job import Job
 from jaxunlearn.linear.pipelines.last_step import Problem, retuned
 from jaxunlearn.linear.pipelines.model import PipelineModel, transformed
-from jaxunlearn.linear.pipelines.refit import fitted_steps, is_tuned
-from jaxunlearn.linear.pipelines.settings import transformers
+from jaxunlearn.linear.pipelines.refit import fitted_steps
+from jaxunlearn.linear.pipelines.settings import is_tuned, transformers
 from jaxunlearn.linear.pipelines.slots import Slots
 from jaxunlearn.linear.update import Update
 

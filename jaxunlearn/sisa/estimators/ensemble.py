@@ -14,7 +14,7 @@ from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset, frame_of, is_frame, sample_of
 from jaxunlearn.core.data.frames import is_pandas
-from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError, listed, require_count
+from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.model import Model, Source, aligned_rows
 from jaxunlearn.curvature.convex.labels import indices
@@ -186,11 +186,7 @@ class ShardedEstimator(Ensemble):
         template = Template(read("estimator"), settings["aggregate"])
         shards = Shards({at: Shard(*read(f"shard {at}")) for at in settings["active"]}, **settings["form"])
         if version := saved_version(arrays["estimator"]):
-            if not probes.repeats(*shards.probed, read("probes")):
-                raise StorageError(
-                    f"{source.folder} holds estimators of scikit-learn {version}, and this version does not repeat "
-                    f"their stored answers. Install scikit-learn=={version}, or fit again on the rows that remain."
-                )
+            probes.require_repeated(*shards.probed, read("probes"), source.folder, version)
             # Built anew by this version's constructors, as a fresh fit's would be.
             template = Template.of(template.estimator, template.aggregate)
         lineage = Lineage(

@@ -26,11 +26,6 @@ def own_inputs(data: Dataset, *, keep_categories: bool) -> Any:
     return x
 
 
-def own_targets(data: Dataset) -> np.ndarray:
-    """Texts at their own width, which would otherwise be that of the longest label that the data ever had."""
-    return np.array(data.y.tolist() if data.y.dtype.kind == "U" else data.y)
-
-
 def classes_of(data: Dataset) -> np.ndarray:
     return np.unique(data.y if data.weights is None else data.y[data.weights > 0])
 

@@ -1,13 +1,13 @@
 """The fitted shards as one estimator, made of scikit-learn's own classes so that serving it needs nothing of ours."""
 
 from collections.abc import Mapping
-from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
 from jaxunlearn.sisa.combine import Aggregate
 from jaxunlearn.sisa.estimators.shards import Shard
+from jaxunlearn.training.estimators import blanking_steps
 
 # The logit of a class that a shard has not seen.
 _NEVER = -1e300
@@ -53,20 +53,9 @@ def blanking_matrix(estimator: Any, width: int, revoked: tuple[int, ...]) -> Any
 
 def blanking_frame(estimator: Any, names: list[Any], blanks: Mapping[Any, tuple[Any, str]]) -> Any:
     """The estimator after steps that put a constant of that dtype in each of those columns, which may be absent."""
-    import pandas as pd
     from sklearn.pipeline import Pipeline
-    from sklearn.preprocessing import FunctionTransformer
 
-    # Not one `assign`, because skops loses the keywords of a methodcaller.
-    steps = [
-        FunctionTransformer(itemgetter([name for name in names if name not in blanks])),
-        FunctionTransformer(pd.DataFrame, kw_args={"columns": names}),
-        FunctionTransformer(methodcaller("astype", dict.fromkeys(blanks, "object"))),
-        FunctionTransformer(methodcaller("fillna", {name: value for name, (value, _) in blanks.items()})),
-        FunctionTransformer(methodcaller("infer_objects")),
-        FunctionTransformer(methodcaller("astype", {name: dtype for name, (_, dtype) in blanks.items()})),
-    ]
-    return Pipeline([*((f"revoke_{at}", step) for at, step in enumerate(steps)), ("shards", estimator)])
+    return Pipeline([*blanking_steps(names, blanks), ("shards", estimator)])
 
 
 def _pooled(vote: Any, shards: list[Shard], classes: np.ndarray) -> Any:

@@ -14,11 +14,11 @@ from jaxunlearn.checkpoint.estimators import export_estimator, held_by, state_di
 from jaxunlearn.core.data.dataset import Dataset, is_frame
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.sisa.estimators.classes import cut_to
-from jaxunlearn.sisa.estimators.rows import classes_of, form_of, own_inputs, own_targets
+from jaxunlearn.sisa.estimators.rows import classes_of, form_of, own_inputs
 from jaxunlearn.sisa.estimators.template import Template
 from jaxunlearn.sisa.layout import Names, Placed, name_of
 from jaxunlearn.sisa.loops import given
-from jaxunlearn.training.estimators import weight_keyword
+from jaxunlearn.training.estimators import own_targets, weight_keyword
 
 log = logging.getLogger(__name__)
 

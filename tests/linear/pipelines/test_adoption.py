@@ -124,3 +124,10 @@ def test_a_trainer_serves_retrain_and_the_benchmark():
     unseen, labels = table(30, 3, 100)
     assert ju.audit.evaluate(model, retrained, data, ERASE, holdout=dataset(unseen.text.tolist(), labels)).verified
     assert {record["method"] for record in ju.benchmark(trainer, data, ERASE).records} >= {"Newton"}
+
+
+def test_a_step_that_renames_its_settings_is_refused():
+    step = Unclonable()
+    step.renamed = vars(step).pop("factors")
+    with pytest.raises(ju.UnsupportedError, match=r"settings cannot be read.*Unclonable"):
+        ju.linear.from_sklearn(make_pipeline(step, logistic()).fit(AGE, Y), dataset(AGE, Y))

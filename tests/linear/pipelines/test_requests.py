@@ -11,6 +11,7 @@ import pytest
 import scipy.sparse
 import sklearn
 from sklearn import linear_model, preprocessing as pre
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
@@ -286,3 +287,67 @@ def test_a_request_that_a_step_cannot_serve_names_it():
         ju.unlearn(model, data, ju.Request.features(X.columns))
     with pytest.raises(ju.UnsupportedError, match=r"Newton"):
         ju.unlearn(model, data, ERASE, ju.linear.SecondOrder())
+
+
+@pytest.mark.parametrize("chosen", [[0, 1], ["age", "income"]])
+def test_a_revoked_column_keeps_its_place_for_a_later_step_that_picks_columns(chosen):
+    first = ColumnTransformer([("filled", SimpleImputer(), NUMBERS)], verbose_feature_names_out=False)
+    second = ColumnTransformer([("scaled", pre.StandardScaler(), chosen)])
+    pipeline = make_pipeline(first.set_output(transform="pandas"), second, logistic())
+    result = ju.unlearn(*adopted(pipeline, NUMERIC), ju.Request.features(["age"]))
+    blank = NUMERIC.assign(age=0.0)
+    expected = refit(pipeline, blank, Y).predict_proba(blank)
+    np.testing.assert_allclose(result.model.to_sklearn().predict_proba(NUMERIC), expected, atol=1e-6)
+
+
+def by_dtype(x):
+    return np.column_stack([x.seen.dt.tz_convert("Europe/Oslo").dt.hour * x.age / 50, x.city.cat.codes])
+
+
+def test_a_served_pipeline_blanks_a_column_in_its_own_dtype():
+    seen = pd.to_datetime(X.visits, unit="h", utc=True)
+    x = X.assign(seen=seen, city=X.city.astype("category"))
+    pipeline = make_pipeline(pre.FunctionTransformer(by_dtype), logistic())
+    result = ju.unlearn(*adopted(pipeline, x), ju.Request.features(["seen", "city"]))
+    expected = refit(pipeline, result.data.x, Y).predict_proba(result.data.x)
+    for rows in (x, x.drop(columns="seen")):
+        np.testing.assert_allclose(result.model.to_sklearn().predict_proba(rows), expected, atol=1e-6)
+
+
+def test_a_pipeline_that_was_fitted_on_an_array_of_objects_takes_one():
+    x, pipeline = X[["city", "visits"]], make_pipeline(pre.OneHotEncoder(), logistic())
+    data = dataset(x, Y)
+    model = ju.linear.from_sklearn(refit(pipeline, x.to_numpy(), Y), data)
+    model = ju.unlearn(model, data, ju.Request.features(["city"])).model
+    blank = x.assign(city="").to_numpy()
+    for probabilities in (model.probabilities, model.to_sklearn().predict_proba):
+        np.testing.assert_allclose(probabilities(x.to_numpy()), outputs(refit(pipeline, blank, Y), blank), atol=1e-6)
+
+
+def test_a_request_for_metadata_does_not_keep_the_old_step():
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(pre.StandardScaler().set_fit_request(sample_weight=False), logistic())
+        data, old = dataset(NUMERIC, Y), pipeline.fit(NUMERIC, Y)[0].var_.tobytes()
+        result = ju.unlearn(ju.linear.from_sklearn(pipeline, data), data, ERASE)
+    assert old not in pickle.dumps((result, result.model.to_sklearn()))
+
+
+class MeanByCity(BaseEstimator):
+    def fit(self, x, y):
+        self.means_ = y.groupby(x.city).mean().to_dict()
+        return self
+
+    def transform(self, x):
+        return x.city.map(self.means_).to_frame()
+
+
+def test_a_step_may_need_the_targets_as_a_series(tmp_path):
+    pipeline, data = make_pipeline(MeanByCity(), linear_model.Ridge()), dataset(X, X.age)
+    ju.save(ju.linear.from_sklearn(refit(pipeline, X, X.age), data), tmp_path)
+    assert_refit(ju.unlearn(ju.load(tmp_path, recipe=pipeline), data, ERASE), pipeline, X[2:], X.age[2:])
+
+
+def test_a_ridge_on_one_column_of_targets_predicts_in_its_own_shape():
+    pipeline, y = usual(linear_model.Ridge(tol=1e-12)), X[["age"]]
+    result = ju.unlearn(*adopted(pipeline, X, y), ERASE)
+    assert result.model.to_sklearn().predict(X).shape == refit(pipeline, X, y).predict(X).shape
