@@ -11,6 +11,7 @@ import json
 import pickle
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -100,7 +102,14 @@ def run(task: Task, x: Any, y: np.ndarray, repeats: int, clock: Callable[[], flo
             seconds[kind].append(taken)
             passes.append(result.diagnostics["passes"])
         rows = np.append(rows[people[rows] != person], new)
-        seconds["fit"].append(timed(fit, pipeline)[0])
+        taken, refitted = timed(fit, pipeline)
+        seconds["fit"].append(taken)
+
+    # scikit-learn's default number of iterations is quicker where it is too few, and a user may not mind.
+    capped = clone(pipeline)
+    capped[-1].set_params(max_iter=LogisticRegression().max_iter)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        seconds["capped fit"] = [timed(fit, capped)[0]]
 
     tight = clone(pipeline)
     tight[-1].set_params(solver="newton-cg", tol=1e-13)
@@ -120,7 +129,7 @@ def run(task: Task, x: Any, y: np.ndarray, repeats: int, clock: Callable[[], flo
         "speed_up": {name: typical["fit"] / typical[name] for name in ("erase", "add")},
         "passes": passes,
         "difference": float(np.abs(ours.predict_proba(x.iloc[unseen]) - wanted).max()),
-        "difference of fit": float(np.abs(fit(pipeline).predict_proba(x.iloc[unseen]) - wanted).max()),
+        "difference of fit": float(np.abs(refitted.predict_proba(x.iloc[unseen]) - wanted).max()),
         "same features": ours[:-1].get_feature_names_out().tolist() == expected[:-1].get_feature_names_out().tolist(),
     }
 
