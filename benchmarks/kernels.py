@@ -21,7 +21,7 @@ from benchmarks.lm_random import random_model
 from benchmarks.lm_step import ascent
 from benchmarks.record import arguments, record
 from benchmarks.training_step import ADAM, MLP, SGD, images, our_loop, table
-from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.experiment.timing import measure
 from jaxunlearn.linear.model import design_of, objective_of, theta_of
 

@@ -250,7 +250,7 @@ def _fit(table: pd.DataFrame, folder: Path, model: Any, options: dict[str, Any])
 
 def _in_segments(rows: int) -> Any:
     """So that even a small store has several. At the default size this is about what the library does anyway."""
-    return mock.patch("jaxunlearn.store.segments.LEAST_ROWS", int(rows / (SEGMENTS + 0.2)))
+    return mock.patch("jaxunlearn.store.data.segments.LEAST_ROWS", int(rows / (SEGMENTS + 0.2)))
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

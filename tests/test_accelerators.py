@@ -16,7 +16,7 @@ import scipy.special
 import jaxunlearn as ju
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.curvature import cg, lissa
-from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.lm.inference.generation import most_rows
 from jaxunlearn.nets import attention
 from jaxunlearn.sisa import verification

@@ -13,7 +13,7 @@ import scipy.sparse
 from jax.sharding import AbstractMesh, NamedSharding
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex import kernels
+from jaxunlearn.curvature.convex.rows import kernels
 from jaxunlearn.deep import gradients, sampled_curvature
 from jaxunlearn.lm.inference import generation, texts
 from jaxunlearn.lm.metrics import extraction

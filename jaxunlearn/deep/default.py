@@ -3,8 +3,8 @@
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.deep.neg_grad_plus import NegGradPlus
-from jaxunlearn.deep.restart import Restart, in_place
+from jaxunlearn.deep.methods.neg_grad_plus import NegGradPlus
+from jaxunlearn.deep.methods.restart import Restart, in_place
 from jaxunlearn.training.recipe import starts_trained
 
 

@@ -11,8 +11,8 @@ import scipy.sparse
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, listed, require_number
 from jaxunlearn.curvature.convex.compensated import Wide, product
-from jaxunlearn.curvature.convex.device import DevicePart
 from jaxunlearn.curvature.convex.labels import Labels, indices
+from jaxunlearn.curvature.convex.rows.device import DevicePart
 
 
 class ClassWeights(NamedTuple):

@@ -12,7 +12,7 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, require_count, require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model, PyTree
-from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel, class_factors, theta_of, total_weight, weighed_rows, with_theta
 from jaxunlearn.training.feed import Feed, Rows

@@ -7,7 +7,7 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import require_number
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import LinearModel, with_theta
 

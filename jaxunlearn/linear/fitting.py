@@ -14,10 +14,10 @@ from jaxunlearn.core.history import stamped
 from jaxunlearn.core.models.model import aligned_rows
 from jaxunlearn.core.unlearn import training_rows
 from jaxunlearn.curvature.convex import losses
-from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.preconditioners.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.curvature.convex.solver import PROMISED, Minimum, cached
 from jaxunlearn.curvature.convex.span import Span
 from jaxunlearn.curvature.convex.unpenalised import minimise_any

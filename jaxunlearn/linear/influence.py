@@ -18,13 +18,13 @@ import scipy.sparse
 
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, listed
-from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
-from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import MAX_BYTES, Inverse
 from jaxunlearn.curvature.convex.losses import QUADRATIC
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.preconditioners.inverse import MAX_BYTES, Inverse
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.curvature.convex.solver import PROMISED
 from jaxunlearn.curvature.convex.span import Span
+from jaxunlearn.curvature.convex.steps.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.class_weights import balanced
 from jaxunlearn.linear.model import (

@@ -21,12 +21,12 @@ from jaxunlearn.core.history import History, inherited_guarantee, is_edited, sta
 from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
-from jaxunlearn.curvature.convex.design import Design
-from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.labels import Labels, indices
 from jaxunlearn.curvature.convex.losses import LOG_LINK, RowLoss, terms_for
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import Form, Part
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
+from jaxunlearn.curvature.convex.rows.design import Design
 from jaxunlearn.linear.class_weights import ClassWeights, weighed, weighed_part
 from jaxunlearn.linear.estimators import Origin, Settings, unfitted
 

@@ -10,8 +10,8 @@ from jaxunlearn.core.errors import require_choice, require_count, require_number
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.curvature.convex.bounds import norm
-from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.losses import LOG_LINK
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear import update

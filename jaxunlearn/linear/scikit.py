@@ -9,14 +9,14 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.curvature.convex.bounds import norm
-from jaxunlearn.curvature.convex.costs import Costs
-from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import Inverse
-from jaxunlearn.curvature.convex.lbfgs import Lbfgs
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.scaled import scaled_objective
+from jaxunlearn.curvature.convex.preconditioners.costs import Costs
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
+from jaxunlearn.curvature.convex.rows.device import in_float64
+from jaxunlearn.curvature.convex.rows.scaled import scaled_objective
+from jaxunlearn.curvature.convex.steps.lbfgs import Lbfgs
+from jaxunlearn.curvature.convex.steps.walk import Point
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
-from jaxunlearn.curvature.convex.walk import Point
 from jaxunlearn.linear.estimators import Origin, minimised_by
 from jaxunlearn.linear.fitting import untrained, with_cache
 from jaxunlearn.linear.model import LinearModel, design_of, objective_of, theta_of

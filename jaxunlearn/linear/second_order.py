@@ -7,12 +7,12 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import SolverError, UnsupportedError, require_choice
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.curvature.convex.conjugate import ConjugateGradient
-from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.losses import QUADRATIC
+from jaxunlearn.curvature.convex.preconditioners.inverse import MAX_BYTES, SINGULAR, Inverse, hessian_bytes
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.curvature.convex.solver import PROMISED
 from jaxunlearn.curvature.convex.span import Span
+from jaxunlearn.curvature.convex.steps.conjugate import ConjugateGradient
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear import update
 from jaxunlearn.linear.model import DEPENDENT, LinearModel, objective_on, theta_of, with_theta

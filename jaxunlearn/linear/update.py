@@ -13,9 +13,9 @@ from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import Status
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.curvature.convex.design import Design
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.rows.design import Design
 from jaxunlearn.curvature.convex.threads import one_blas_thread
 from jaxunlearn.linear.certify import spend
 from jaxunlearn.linear.model import (

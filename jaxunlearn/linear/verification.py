@@ -6,8 +6,8 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import Verification
-from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.optimality import verify_optimum
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.linear.fitting import untrained
 from jaxunlearn.linear.model import LinearModel, class_factors, design_of, objective_of, settings_of, share_of, theta_of
 from jaxunlearn.training.comparison import OTHER_FUNCTION, same_form, same_function

@@ -11,9 +11,10 @@ import jaxunlearn
 from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import LINKED_VERSION, Manifest
 from jaxunlearn.core.printing import timestamp
-from jaxunlearn.store import ledger, retries
+from jaxunlearn.store import ledger
+from jaxunlearn.store.data.parts import Files, Part
 from jaxunlearn.store.ledger import Receipt
-from jaxunlearn.store.parts import Files, Part
+from jaxunlearn.store.requests import retries
 from jaxunlearn.store.version import (
     KEY,
     LEDGER,

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxunlearn.core.errors import InputError, listed
 from jaxunlearn.core.printing import escape_formula
-from jaxunlearn.store import texts
-from jaxunlearn.store.coding import Coding
-from jaxunlearn.store.rows import row_numbers
+from jaxunlearn.store.data import texts
+from jaxunlearn.store.data.rows import row_numbers
+from jaxunlearn.store.models.coding import Coding
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.tables.arrow import pa
 from jaxunlearn.tables.cells import Cells, Spelling

@@ -8,8 +8,9 @@ from jaxunlearn.audit.reporting.record import EXACT, THIS_MODEL_ONLY, TREAT_AS_K
 from jaxunlearn.audit.reporting.wording import counted
 from jaxunlearn.core.errors import RequestError, SolverError, StorageError
 from jaxunlearn.core.printing import timestamp
-from jaxunlearn.store import checks, ledger, returns
+from jaxunlearn.store import checks, ledger
 from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.requests import returns
 from jaxunlearn.store.version import Version
 
 _DONE = {

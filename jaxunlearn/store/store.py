@@ -14,18 +14,19 @@ from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import MANIFEST
 from jaxunlearn.core.errors import InputError, StorageError, require_choice
 from jaxunlearn.core.text import require_request_id
-from jaxunlearn.store import checks, opening, retries
-from jaxunlearn.store.arguments import names_in
+from jaxunlearn.store import checks, opening
 from jaxunlearn.store.commit import commit
 from jaxunlearn.store.format_1.version import ROWS
 from jaxunlearn.store.ledger import Receipt
+from jaxunlearn.store.requests import retries
+from jaxunlearn.store.requests.arguments import names_in
 from jaxunlearn.store.settings import ModelName, Settings, model_options
 from jaxunlearn.store.version import KEY, LEDGER, Version
 
 if TYPE_CHECKING:
     from jaxunlearn.audit.reporting.record import Record
     from jaxunlearn.store.predictions import Predictions
-    from jaxunlearn.store.requests import Preview
+    from jaxunlearn.store.requests.preview import Preview
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def fit(
         raise InputError("An encoder embeds columns of free text. List them under text (--text), or leave it out.")
     _require_unused(path)
     spelling = {"columns": columns, "decimal": decimal, "sheet": sheet, "encoding": encoding, "date_order": date_order}
-    from jaxunlearn.store.requests import fitting
+    from jaxunlearn.store.fitting import fitting
 
     step = fitting(table, settings, spelling, encoder)
     with atomic.locked(path):
@@ -202,7 +203,7 @@ class Store:
             asked = _erasure(ids, subjects, features, from_file, **options, **spelling)
         else:
             asked = _correction(corrections, blanks, allow_new, row_numbers, spelling)
-        from jaxunlearn.store.requests import preview
+        from jaxunlearn.store.requests.preview import preview
 
         return self._read(lambda now: preview(now, asked(now).step()))
 
@@ -303,21 +304,21 @@ def _erasure(ids: Any, subjects: Any, features: Any, from_file: Any, **options: 
     keys = {"id": names_in("ids", ids), "subject": names_in("subjects", subjects)}
     columns = names_in("features", features)
     files = [Path(each) for each in ([from_file] if isinstance(from_file, str | os.PathLike) else from_file)]
-    from jaxunlearn.store.erasures import Erasure
+    from jaxunlearn.store.requests.erasures import Erasure
 
     return lambda now: Erasure(now, keys, columns, files, **options)
 
 
 def _correction(table: Any, blanks: str | None, allow_new: bool, row_numbers: bool, spelling: dict[str, Any]) -> _Asked:
     require_choice("blanks", blanks, ("keep", "erase", None))
-    from jaxunlearn.store.corrections import Correction
+    from jaxunlearn.store.requests.corrections import Correction
 
     return lambda now: Correction(now, table, spelling, blanks, allow_new, row_numbers)
 
 
 def _addition(table: Any, drop: Any, allow_new: bool, bring_back: bool, spelling: dict[str, Any]) -> _Asked:
     require_choice("bring_back", bring_back, (True, False))
-    from jaxunlearn.store.additions import Addition
+    from jaxunlearn.store.requests.additions import Addition
 
     return lambda now: Addition(now, table, spelling, names_in("drop", drop), allow_new, bring_back)
 
@@ -326,7 +327,7 @@ def _standing(now: Version, kind: Any, name: str) -> Receipt | None:
     (receipt,) = now.erasures(kind, [name])
     if receipt is None or not now.ledger.has_any("returned"):
         return receipt
-    from jaxunlearn.store.returns import undoing  # it imports NumPy
+    from jaxunlearn.store.requests.returns import undoing  # it imports NumPy
 
     if (back := undoing(now, receipt, kind, name)) is not None:
         log.warning("Receipt %d erased that %s, but receipt %d added it again.", receipt.number, kind, back.number)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxunlearn.checkpoint import atomic
 from jaxunlearn.checkpoint.manifest import Manifest
 from jaxunlearn.store import ledger
+from jaxunlearn.store.data.parts import Files, Part
 from jaxunlearn.store.difference import Difference
 from jaxunlearn.store.ledger import Ledger, Receipt
-from jaxunlearn.store.parts import Files, Part
 from jaxunlearn.store.settings import Settings
 
 if TYPE_CHECKING:
-    from jaxunlearn.store.coding import Coding
-    from jaxunlearn.store.segments import Segments
+    from jaxunlearn.store.data.segments import Segments
+    from jaxunlearn.store.models.coding import Coding
 
 STORE_FORMAT = 2
 LEDGER, KEY, SALT, SETTINGS, RETRIES = "ledger.sqlite", "key", "salt", "settings.json", "retries.json"
@@ -99,14 +99,14 @@ class Version:
 
     @cached_property
     def coding(self) -> "Coding":
-        from jaxunlearn.store.coding import Coding
+        from jaxunlearn.store.models.coding import Coding
 
         return Coding.from_json(self._entries["coding"])
 
     @cached_property
     def segments(self) -> "Segments":
-        from jaxunlearn.store.segment import Segment
-        from jaxunlearn.store.segments import Segments
+        from jaxunlearn.store.data.segment import Segment
+        from jaxunlearn.store.data.segments import Segments
 
         return Segments(tuple(Segment.from_json(each, self._part) for each in self.manifest["segments"]), self.settings)
 
@@ -158,7 +158,7 @@ class Version:
 
     def stale(self) -> Difference | None:
         """What is stored beside the rows and does not follow from them, if anything."""
-        from jaxunlearn.store.coding import Coding
+        from jaxunlearn.store.models.coding import Coding
 
         for segment in self.segments:
             if segment.none.table.schema != self.segments.schema:
@@ -189,10 +189,10 @@ class Version:
 def learner_for(settings: Settings) -> Any:
     """The module that trains this kind of model. Reading the ledger should not wait for its imports."""
     if settings.model == "sisa":
-        from jaxunlearn.store import sisa
+        from jaxunlearn.store.models import sisa
 
         return sisa
-    from jaxunlearn.store import linear
+    from jaxunlearn.store.models import linear
 
     return linear
 

@@ -7,11 +7,12 @@ import sys
 import numpy as np
 import pytest
 
-from jaxunlearn.curvature.convex import coded, losses, threads
-from jaxunlearn.curvature.convex.coded import CodedRows
-from jaxunlearn.curvature.convex.host import HostPart, inverted
+from jaxunlearn.curvature.convex import losses, threads
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import Form
+from jaxunlearn.curvature.convex.rows import coded
+from jaxunlearn.curvature.convex.rows.coded import CodedRows
+from jaxunlearn.curvature.convex.rows.host import HostPart, inverted
 
 EPSILON = np.finfo(float).eps
 # How many numbers there are, and how many categories in each other column.
@@ -130,6 +131,6 @@ def test_an_inverse_is_as_accurate_whatever_the_scales(size):
 
 
 def test_the_solver_starts_without_jax_or_the_heavy_parts_of_scipy():
-    code = "import sys, jaxunlearn.curvature.convex.host, jaxunlearn.curvature.convex.solver; print(*sys.modules)"
+    code = "import sys, jaxunlearn.curvature.convex.rows.host, jaxunlearn.curvature.convex.solver; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "scipy.sparse", "scipy.linalg"} & set(loaded)

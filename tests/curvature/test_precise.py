@@ -3,7 +3,7 @@ import scipy.sparse
 from scipy.special import softmax
 
 from jaxunlearn.curvature.convex import losses
-from jaxunlearn.curvature.convex.precise import Problem
+from jaxunlearn.curvature.convex.steps.precise import Problem
 
 
 def test_class_blocks_shorten_the_solve_for_rows_far_from_the_origin():

@@ -9,12 +9,14 @@ import scipy.linalg
 import scipy.sparse
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex import costs, counts, head, losses, threads
-from jaxunlearn.curvature.convex.counts import Counts
-from jaxunlearn.curvature.convex.head import HeadInverse
-from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex import losses, threads
 from jaxunlearn.curvature.convex.parts import Form
-from jaxunlearn.curvature.convex.scaled import Scaled, scaled_objective
+from jaxunlearn.curvature.convex.preconditioners import costs, head
+from jaxunlearn.curvature.convex.preconditioners.head import HeadInverse
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
+from jaxunlearn.curvature.convex.rows import counts
+from jaxunlearn.curvature.convex.rows.counts import Counts
+from jaxunlearn.curvature.convex.rows.scaled import Scaled, scaled_objective
 from jaxunlearn.curvature.convex.solver import cached, minimise
 from jaxunlearn.linear import fitting
 

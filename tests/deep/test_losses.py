@@ -6,11 +6,11 @@ import pytest
 from scipy import special, stats
 
 import jaxunlearn as ju
-from jaxunlearn.deep.finetune import corrected_loss
-from jaxunlearn.deep.gradient_ascent import ascent_loss
-from jaxunlearn.deep.neg_grad_plus import neg_grad_loss
-from jaxunlearn.deep.salun import random_label_loss
-from jaxunlearn.deep.scrub import Teacher, max_step, min_step, scrub_loss
+from jaxunlearn.deep.methods.finetune import corrected_loss
+from jaxunlearn.deep.methods.gradient_ascent import ascent_loss
+from jaxunlearn.deep.methods.neg_grad_plus import neg_grad_loss
+from jaxunlearn.deep.methods.salun import random_label_loss
+from jaxunlearn.deep.methods.scrub import Teacher, max_step, min_step, scrub_loss
 from jaxunlearn.training.feed import Rows
 
 X = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)

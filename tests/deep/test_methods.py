@@ -9,10 +9,10 @@ from jax.flatten_util import ravel_pytree
 
 import jaxunlearn as ju
 from jaxunlearn.core.models.layers import network_of
-from jaxunlearn.deep.dampening import dampened, importance
-from jaxunlearn.deep.fisher_noise import fisher, variance
-from jaxunlearn.deep.scrub import Teacher, max_step
-from jaxunlearn.deep.svd_projection import Subspace, projected
+from jaxunlearn.deep.methods.dampening import dampened, importance
+from jaxunlearn.deep.methods.fisher_noise import fisher, variance
+from jaxunlearn.deep.methods.scrub import Teacher, max_step
+from jaxunlearn.deep.methods.svd_projection import Subspace, projected
 from jaxunlearn.training.feed import Rows
 from tests.deep.conftest import DECAY
 from tests.networks import attempt, bits, cnn, images, linen_mlp

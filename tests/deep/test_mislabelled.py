@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.deep import finetune
+from jaxunlearn.deep.methods import finetune
 from tests.deep.conftest import ADAM
 from tests.networks import attempt, bits, plain_mlp
 

@@ -6,7 +6,9 @@ import pytest
 import scipy.sparse
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex import costs, design, lbfgs, truncated
+from jaxunlearn.curvature.convex.preconditioners import costs
+from jaxunlearn.curvature.convex.rows import design
+from jaxunlearn.curvature.convex.steps import lbfgs, truncated
 from jaxunlearn.linear.model import design_of
 from tests.linear.oracles import error, problem, refit
 

@@ -20,7 +20,7 @@ SQUARED_METHODS = [ju.linear.Newton(), ju.linear.Newton(matrix_free=True), ju.li
 
 @pytest.mark.parametrize("transposed_values", [1 << 24, 0])
 def test_hostile_problems_against_a_decimal_solve(transposed_values, monkeypatch):
-    monkeypatch.setattr("jaxunlearn.curvature.convex.design._TRANSPOSED_VALUES", transposed_values)
+    monkeypatch.setattr("jaxunlearn.curvature.convex.rows.design._TRANSPOSED_VALUES", transposed_values)
     # Each sparse problem would compile kernels of its own, and they reach the solver through the same objective.
     seeds = [seed for seed in range(48) if not scipy.sparse.issparse(linear_hostile.case(seed).data.x)]
     # In the last two, a stale inverse and rounding can bend the final step towards the erased row.

@@ -6,9 +6,9 @@ import scipy.sparse
 import scipy.special
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex import costs
-from jaxunlearn.curvature.convex.class_blocks import class_blocks
-from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.preconditioners import costs
+from jaxunlearn.curvature.convex.preconditioners.class_blocks import class_blocks
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.linear import fitting
 from jaxunlearn.linear.model import design_of, objective_of, theta_of
 from tests.linear.oracles import error, refit

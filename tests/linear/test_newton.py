@@ -157,7 +157,7 @@ def test_a_hessian_too_large_to_hold_is_never_built():
 
 
 def test_many_blocks_and_a_shrinking_view(monkeypatch):
-    monkeypatch.setattr("jaxunlearn.curvature.convex.design._DENSE_BLOCK_VALUES", 1)
+    monkeypatch.setattr("jaxunlearn.curvature.convex.rows.design._DENSE_BLOCK_VALUES", 1)
     x, y = problem(rows=750)
     data = ju.Dataset(x.astype(np.float32), y)
     model = ju.linear.fit(data, l2=10.0)

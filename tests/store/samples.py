@@ -21,7 +21,7 @@ def make(folder, model):
     if model == "logistic":
         rows = [row | {"note": ["paid late", "on time", ""][at % 3]} for at, row in enumerate(rows)]
         options = {"text": ["note"]}
-    with mock.patch("jaxunlearn.store.segments.LEAST_ROWS", 50):
+    with mock.patch("jaxunlearn.store.data.segments.LEAST_ROWS", 50):
         store = fit(folder / model, rows[:-1], model, **options)
     with mock.patch("jaxunlearn.store.commit.VOLUME_BYTES", 0):
         store.forget(subjects="C-1", request_id="first")

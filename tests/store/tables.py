@@ -54,7 +54,7 @@ def untrained():
     """For tests in which the rows are at stake, and training would take nearly all the time."""
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxunlearn.store.linear.train", lambda *_: {})
+        patch.setattr("jaxunlearn.store.models.linear.train", lambda *_: {})
         yield
 
 

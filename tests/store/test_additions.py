@@ -109,7 +109,7 @@ def test_rows_that_lost_or_gained_zeros_do_not_escape_their_owner(held, given, t
 def test_an_erasure_without_plain_forms_bars_a_number_that_lost_its_zeros(tmp_path, monkeypatch):
     first = {"who": ["007", "008", "110"], "a": [0.5, 1.5, 2.5], "y": [0, 1, 0]}
     store = ju.store.fit(first, tmp_path / "store", target="y", subject="who")
-    monkeypatch.setattr("jaxunlearn.store.returns.alike_hashes", lambda *_: [])
+    monkeypatch.setattr("jaxunlearn.store.requests.returns.alike_hashes", lambda *_: [])
     store.forget(subjects=["007"])
     with pytest.raises(ju.RequestError, match="were erased"):
         store.add({"who": [7], "a": [1], "y": [1]})
@@ -208,7 +208,7 @@ def test_rows_are_numbered_on_past_erased_ones(recorded, numbers, tmp_path):
     (path := tmp_path / "t.csv").write_text("a,y\n1.5,0\n2.5,1\n3.5,0\n4.5,1\n,\n,\n5.5,1\n")
     with pytest.MonkeyPatch.context() as patch:
         if not recorded:  # as in format 1
-            patch.setattr("jaxunlearn.store.requests.Source", lambda *fields: Source(*fields[:3]))
+            patch.setattr("jaxunlearn.store.fitting.Source", lambda *fields: Source(*fields[:3]))
         store, new = ju.store.fit(path, tmp_path / "store", target="y"), {"a": [6.5, 7.5, 8.5], "y": [0, 1, 0]}
     store.forget(ids=[6])
     assert store.preview(additions=new).ids == numbers
@@ -231,7 +231,7 @@ def test_an_addition_migrates_a_store_of_format_1(tmp_path):
 
 def test_an_erasure_without_plain_forms_bars_the_usual_spellings(store, monkeypatch):
     """As those of format 1 are."""
-    monkeypatch.setattr("jaxunlearn.store.returns.alike_hashes", lambda *_: [])
+    monkeypatch.setattr("jaxunlearn.store.requests.returns.alike_hashes", lambda *_: [])
     erasure = store.forget(subjects=[ODD["customer"]])
     with pytest.raises(ju.RequestError, match="who were erased"):
         store.add(given := table(customer=ODD["customer"].upper()))

@@ -46,7 +46,7 @@ def test_a_category_is_found_however_it_is_spelt_and_codes_stay_apart(fitted):
 def test_a_store_that_spelt_codes_by_value_still_finds_them(tmp_path):
     table = {"code": ["3.1", "4.5", "007"] * 6, "x": range(18), "y": list("aab") * 6}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxunlearn.store.requests.Source", lambda *_: None)
+        patch.setattr("jaxunlearn.store.fitting.Source", lambda *_: None)
         store = ju.store.fit(table, tmp_path / "s", target="y", categorical=["code"])
     assert store.predict({"code": ["3.10", "4,50", "007"], "x": [1] * 3}).unseen == {}
     store.correct({"id": [0, 1], "code": ["4.50", "9.20"]}, row_numbers=True)

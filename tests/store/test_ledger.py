@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.store import linear
+from jaxunlearn.store.models import linear
 from tests.store.tables import customers, files, fit, resign
 
 

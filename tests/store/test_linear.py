@@ -9,8 +9,10 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex import coded, threads
-from jaxunlearn.store import linear, objective, optimum, segments
+from jaxunlearn.curvature.convex import threads
+from jaxunlearn.curvature.convex.rows import coded
+from jaxunlearn.store.data import segments
+from jaxunlearn.store.models import linear, objective, optimum
 from jaxunlearn.store.opening import read
 from tests.linear.oracles import refit
 

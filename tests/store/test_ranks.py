@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import rankdata
 
-from jaxunlearn.store.ranks import quantiles_of, ranks_among
+from jaxunlearn.store.models.ranks import quantiles_of, ranks_among
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import jax
 import pytest
 
 import jaxunlearn as ju
-from jaxunlearn.store import erasures, linear
 from jaxunlearn.store.format_1 import sisa
+from jaxunlearn.store.models import linear
+from jaxunlearn.store.requests import erasures
 from tests.store.tables import files
 from tests.store.test_ledger import edit
 

@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxunlearn as ju
-from jaxunlearn.curvature.convex.inverse import Inverse
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
 from tests.store.tables import ODD, answers, assert_alike, customers, files, fit, found_in, without, write
 
 ROWS = customers()

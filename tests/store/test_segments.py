@@ -10,8 +10,8 @@ from hypothesis import given, strategies as st
 import jaxunlearn as ju
 from jaxunlearn.checkpoint.manifest import glance
 from jaxunlearn.core.data.keys import key_form
-from jaxunlearn.store import index, segment
-from jaxunlearn.store.segments import Segments
+from jaxunlearn.store.data import index, segment
+from jaxunlearn.store.data.segments import Segments
 from tests.store.tables import ODD, assert_alike, customers, files, fit, found_in, parts, resign, stored, without
 
 ROWS = customers(250)
@@ -21,7 +21,7 @@ ROLES = ("index", "names", "inputs", "sums")
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Eight segments for those rows, with or without a few."""
-    monkeypatch.setattr("jaxunlearn.store.segments.LEAST_ROWS", 30)
+    monkeypatch.setattr("jaxunlearn.store.data.segments.LEAST_ROWS", 30)
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def test_a_replay_finds_a_file_that_kept_a_trace(role, store, monkeypatch):
     old = parts(store, "sums")[at := home(store, ODD["customer"])].read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(segment.Segment, "of", of)
-        patch.setattr("jaxunlearn.store.linear.train", lambda *given: dict(given[3][0]))
+        patch.setattr("jaxunlearn.store.models.linear.train", lambda *given: dict(given[3][0]))
         store.forget(subjects=ODD["customer"])
     assert store.verify() == []
     assert store.verify(replay=True) == [f"{parts(store, role)[at]} does not follow from the rows of its segment."]

@@ -13,7 +13,8 @@ from sklearn.linear_model import Ridge
 import jaxunlearn as ju
 from jaxunlearn.cli import main
 from jaxunlearn.pretrained.encoder import Encoder
-from jaxunlearn.store import opening, pinned
+from jaxunlearn.store import opening
+from jaxunlearn.store.data import pinned
 from jaxunlearn.tables import texts
 from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
 from tests.store.tables import files, found_in

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import Survey
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
 
 EPSILON = float(np.finfo(np.float64).eps)
 

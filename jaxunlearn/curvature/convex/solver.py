@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.curvature.convex.bounds import distances, norm
-from jaxunlearn.curvature.convex.costs import Costs
-from jaxunlearn.curvature.convex.head import HeadInverse
-from jaxunlearn.curvature.convex.inverse import Inverse
-from jaxunlearn.curvature.convex.lbfgs import Lbfgs
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.refinement import refine
-from jaxunlearn.curvature.convex.walk import Work
+from jaxunlearn.curvature.convex.preconditioners.costs import Costs
+from jaxunlearn.curvature.convex.preconditioners.head import HeadInverse
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
+from jaxunlearn.curvature.convex.steps.lbfgs import Lbfgs
+from jaxunlearn.curvature.convex.steps.refinement import refine
+from jaxunlearn.curvature.convex.steps.walk import Work
 
 # The loosest bound on the relative distance that "exact" may stand for by default.
 PROMISED = 1e-6

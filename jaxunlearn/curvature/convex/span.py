@@ -14,8 +14,8 @@ import scipy
 
 from jaxunlearn.core.errors import SolverError, UnsupportedError, listed
 from jaxunlearn.curvature.convex.bounds import EPSILON, norm
-from jaxunlearn.curvature.convex.inverse import MAX_BYTES
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.preconditioners.inverse import MAX_BYTES
 
 # A column is proposed if the others leave less than this share of its variance.
 _PROPOSED = 1e-11

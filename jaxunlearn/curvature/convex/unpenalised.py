@@ -11,8 +11,8 @@ import numpy as np
 from jaxunlearn.core.errors import SolverError, UnsupportedError
 from jaxunlearn.curvature.convex import losses
 from jaxunlearn.curvature.convex.bounds import norm
-from jaxunlearn.curvature.convex.inverse import MAX_BYTES, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.objective import Objective
+from jaxunlearn.curvature.convex.preconditioners.inverse import MAX_BYTES, Inverse, hessian_bytes
 from jaxunlearn.curvature.convex.solver import MAX_STEPS, PROMISED, Minimum, aimed_at, minimise, relative
 from jaxunlearn.curvature.convex.span import Span
 

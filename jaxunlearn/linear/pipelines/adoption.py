@@ -10,7 +10,7 @@ import scipy.sparse
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
 from jaxunlearn.core.errors import InputError, UnsupportedError
 from jaxunlearn.core.history import History
-from jaxunlearn.curvature.convex.device import in_float64
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.curvature.convex.solver import cached
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.model import LinearModel, theta_of, with_theta

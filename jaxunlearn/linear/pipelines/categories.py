@@ -13,7 +13,7 @@ import scipy.sparse
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
-from jaxunlearn.curvature.convex import scaled
+from jaxunlearn.curvature.convex.rows import scaled
 from jaxunlearn.linear.pipelines.flows import Flow, Raw, Slab
 from jaxunlearn.linear.pipelines.job import Job
 from jaxunlearn.linear.pipelines.numbers import is_nan

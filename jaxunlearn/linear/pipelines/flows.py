@@ -10,8 +10,8 @@ import scipy.sparse
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.errors import InputError
-from jaxunlearn.curvature.convex.counts import Counts
-from jaxunlearn.curvature.convex.scaled import Scaled
+from jaxunlearn.curvature.convex.rows.counts import Counts
+from jaxunlearn.curvature.convex.rows.scaled import Scaled
 from jaxunlearn.linear.pipelines.job import Job
 
 

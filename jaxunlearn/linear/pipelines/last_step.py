@@ -9,7 +9,7 @@ from sklearn.pipeline import Pipeline
 from jaxunlearn.core.errors import UnsupportedError
 from jaxunlearn.curvature.convex.losses import RowLoss
 from jaxunlearn.curvature.convex.objective import Objective
-from jaxunlearn.curvature.convex.scaled import scaled_objective
+from jaxunlearn.curvature.convex.rows.scaled import scaled_objective
 from jaxunlearn.linear.estimators import Origin, Settings, is_supported, minimised_by
 from jaxunlearn.linear.model import (
     LinearModel,

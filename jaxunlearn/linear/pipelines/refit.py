@@ -11,8 +11,8 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import RequestError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.method import Outcome
-from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.losses import LOG_LINK
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
 from jaxunlearn.curvature.convex.unpenalised import minimise_any
 from jaxunlearn.linear.fitting import plain_start
 from jaxunlearn.linear.model import LinearModel, settings_of, theta_of, with_theta

@@ -6,8 +6,8 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import Verification
-from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.optimality import verify_optimum
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.linear.model import settings_of, theta_of
 from jaxunlearn.linear.pipelines.comparison import first_difference
 from jaxunlearn.linear.pipelines.flows import Plain, as_matrix

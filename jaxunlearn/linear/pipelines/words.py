@@ -10,8 +10,8 @@ import scipy.sparse
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer, TfidfVectorizer
 
 from jaxunlearn.checkpoint.estimators import held_by, state_digest
-from jaxunlearn.curvature.convex.counts import Counts
-from jaxunlearn.curvature.convex.scaled import Scaled
+from jaxunlearn.curvature.convex.rows.counts import Counts
+from jaxunlearn.curvature.convex.rows.scaled import Scaled
 from jaxunlearn.linear.pipelines.flows import Flow, Raw, Slab
 from jaxunlearn.linear.pipelines.job import Job
 from jaxunlearn.tables.sums.vocabulary import Vocabulary, count_terms, renumbered, weighted

@@ -11,13 +11,13 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import SolverError, require_number
 from jaxunlearn.core.limits import require_memory
-from jaxunlearn.curvature.convex.design import Design
-from jaxunlearn.curvature.convex.device import in_float64
-from jaxunlearn.curvature.convex.inverse import Inverse
 from jaxunlearn.curvature.convex.labels import Labels, indices
 from jaxunlearn.curvature.convex.losses import terms_for
 from jaxunlearn.curvature.convex.objective import Objective
 from jaxunlearn.curvature.convex.parts import Form
+from jaxunlearn.curvature.convex.preconditioners.inverse import Inverse
+from jaxunlearn.curvature.convex.rows.design import Design
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.curvature.convex.solver import PROMISED, minimise
 from jaxunlearn.pretrained.heads.head import Fitted
 from jaxunlearn.pretrained.heads.rows import scales

@@ -7,9 +7,9 @@ from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import NO_EFFECT, Verification
-from jaxunlearn.curvature.convex.device import in_float64
 from jaxunlearn.curvature.convex.labels import Classes, Labels
 from jaxunlearn.curvature.convex.optimality import verify_optimum
+from jaxunlearn.curvature.convex.rows.device import in_float64
 from jaxunlearn.pretrained.heads import rows as embedded
 from jaxunlearn.pretrained.heads.functions import MOST_NOISE, ROUNDING, gap_between
 from jaxunlearn.pretrained.heads.logistic import LogisticHead, by_class

@@ -16,10 +16,10 @@ from jaxunlearn.core.data.hashing import hash_rows, mix
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.nets.building import build
 from jaxunlearn.sisa.ensemble import lineage_of
-from jaxunlearn.store.coding import Coding
+from jaxunlearn.store.data.rows import Rows
 from jaxunlearn.store.difference import Difference, of_bits
 from jaxunlearn.store.format_1.network import TableNetwork, compact
-from jaxunlearn.store.rows import Rows
+from jaxunlearn.store.models.coding import Coding
 from jaxunlearn.store.settings import Settings
 from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.training.recipe import Recipe

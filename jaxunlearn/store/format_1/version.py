@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxunlearn.checkpoint.manifest import MANIFEST, checked_bytes, sha256
+from jaxunlearn.store.data.parts import Files
 from jaxunlearn.store.difference import Difference
-from jaxunlearn.store.parts import Files
 from jaxunlearn.store.version import OTHER_CODING, SALT, SETTINGS, Step, Version, Volume
 
 if TYPE_CHECKING:
-    from jaxunlearn.store.rows import Rows
-    from jaxunlearn.store.segments import Segments
+    from jaxunlearn.store.data.rows import Rows
+    from jaxunlearn.store.data.segments import Segments
 
 ROWS = "rows.parquet"
 
@@ -30,7 +30,7 @@ class FirstFormat(Version):
 
     @cached_property
     def segments(self) -> "Segments":
-        from jaxunlearn.store.segments import Segments
+        from jaxunlearn.store.data.segments import Segments
 
         return Segments.of(self._rows, self.settings)
 
@@ -41,7 +41,7 @@ class FirstFormat(Version):
             return Files({})
         from jaxunlearn.checkpoint import storage
         from jaxunlearn.linear.model import theta_of
-        from jaxunlearn.store.linear import files_of
+        from jaxunlearn.store.models.linear import files_of
 
         return Files({}).replaced(files_of(theta_of(storage.load(self.folder / _MODEL))))
 
@@ -69,7 +69,7 @@ class FirstFormat(Version):
         return 1.0 if self._is_sisa else None
 
     def stale(self) -> Difference | None:
-        from jaxunlearn.store.coding import Coding
+        from jaxunlearn.store.models.coding import Coding
 
         ours, new = self.coding, Coding.of(self.segments.sums, self.settings)
         forms = [(each.classes, each.encoder.positions, each.encoder.categories) for each in (ours, new)]
@@ -90,7 +90,7 @@ class FirstFormat(Version):
 
     @cached_property
     def _rows(self) -> "Rows":
-        from jaxunlearn.store.rows import Rows
+        from jaxunlearn.store.data.rows import Rows
         from jaxunlearn.tables.arrow import pa, pq
 
         content = checked_bytes(self.folder / ROWS, self.manifest["files"][ROWS])

@@ -1,0 +1,1 @@
+"""What stands in for the inverse Hessian, and what each choice costs."""

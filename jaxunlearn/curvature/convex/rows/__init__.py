@@ -1,0 +1,1 @@
+"""The ways to hold a share of the rows, on a device or the host. Each answers what `parts.Part` asks."""

@@ -1,0 +1,1 @@
+"""The ways to step towards the optimum, among which `solver.py` chooses."""

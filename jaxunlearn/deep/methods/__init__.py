@@ -1,0 +1,1 @@
+"""A file for each method, with its settings and its maths."""

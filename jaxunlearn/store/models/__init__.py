@@ -1,0 +1,1 @@
+"""From a store's rows to its model: the preprocessing, the linear models and the SISA ensemble."""

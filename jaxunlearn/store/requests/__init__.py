@@ -1,0 +1,1 @@
+"""From what a caller asks to a store's next step. Nothing here writes."""
