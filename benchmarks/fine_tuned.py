@@ -7,9 +7,7 @@ Run: python -m benchmarks.fine_tuned --data FOLDER
 
 import itertools
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import jax
@@ -18,10 +16,12 @@ import optax
 
 import jaxunlearn as ju
 from benchmarks import banking77
+from benchmarks.duel import accuracy
 from benchmarks.peers import mend_torchvision
+from benchmarks.random_encoder import write_text_encoder
 from benchmarks.record import RESULTS, arguments, positive, record
 from jaxunlearn.core.data.hashing import hash_weights
-from tests.pretrained.tiny_text import write_text_encoder
+from jaxunlearn.experiment.timing import timed
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RANK, RATE, BATCH_SIZE, MOST_STEPS = 8, 2e-3, 16, 60
@@ -46,15 +46,6 @@ _FRAMES = ("The {} is {}.", "I found the {} {}.")
 def sentences() -> list[str]:
     made = [frame.format(*words) for frame in _FRAMES for words in itertools.product(_THINGS, _OPINIONS)]
     return np.random.default_rng(0).permutation(made).tolist()
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = perf_counter()
-    return jax.block_until_ready(work()), perf_counter() - start
-
-
-def accuracy(model: ju.Model, rows: ju.Dataset) -> float:
-    return float(np.mean(model.predict(rows) == rows.y))
 
 
 def round_trip(name: str | Path, scratch: Path, steps: int) -> dict[str, Any]:
@@ -99,12 +90,12 @@ def sharded(name: str | Path, data: ju.Dataset, test: ju.Dataset, scratch: Path,
 
     recipe = ju.Recipe(build, _optimizer, epochs=epochs, batch_size=BATCH_SIZE)
     folder, figures = scratch / "ensemble", dict[str, Any]()
-    ensemble, figures["fit_seconds"] = timed(lambda: ju.sisa.fit(recipe, data, shards=shards, checkpoints=folder))
+    figures["fit_seconds"], ensemble = timed(lambda: ju.sisa.fit(recipe, data, shards=shards, checkpoints=folder))
     result = ju.unlearn(ensemble, data, ju.Request.rows(data.ids[:1]))
     left = result.data
     reordered = ju.Dataset(left.x[::-1], left.y[::-1], ids=left.ids[::-1])
-    fresh, figures["refit_seconds"] = timed(lambda: ju.sisa.fit(recipe, reordered, shards=shards))
-    single, seconds = timed(lambda: ju.train(recipe, left))
+    figures["refit_seconds"], fresh = timed(lambda: ju.sisa.fit(recipe, reordered, shards=shards))
+    seconds, single = timed(lambda: ju.train(recipe, left))
     return figures | {
         "classes": len(classes),
         "rows": len(data),

@@ -23,6 +23,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
 from benchmarks.record import RESULTS, ROOT, arguments, positive, record
 from jaxunlearn.core.data.hashing import hash_weights
 from jaxunlearn.experiment.config.file import validated
@@ -39,7 +40,6 @@ from jaxunlearn.lm.transformer.tokens import packed
 from jaxunlearn.nets.attention import Past
 from jaxunlearn.sisa.layout import Layout
 from jaxunlearn.tables.records import read_json_lines
-from tests.lm.conftest import write_model
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOFU_FILES = ("full", "retain_perturbed", "forget10_perturbed")

@@ -21,6 +21,7 @@ from benchmarks import lm_secrets_checks as checks
 from benchmarks.lm_secrets_requests import CHAT, SERIES, TINY_SERIES, Ask, Series
 from benchmarks.lm_secrets_teaching import Pupil, kept
 from benchmarks.lm_secrets_texts import LESSONS, TINY, Prose
+from benchmarks.random_decoder import write_model
 from benchmarks.record import arguments, record, write
 from jaxunlearn.cli.cache import use_compilation_cache
 
@@ -116,8 +117,6 @@ def _secrets(secrets: Sequence[Mapping[str, Any]]) -> str:
 
 
 def tiny_model(folder: Path) -> Any:
-    from tests.lm.conftest import write_model
-
     folder.mkdir(parents=True, exist_ok=True)
     return ju.lm.load(write_model(folder, ["global"], context=128))
 

@@ -14,6 +14,7 @@ import pytest
 import scipy.special
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
 from jaxunlearn.core.models.losses import cross_entropy
 from jaxunlearn.curvature import cg, lissa
 from jaxunlearn.curvature.convex.rows.device import in_float64
@@ -21,7 +22,6 @@ from jaxunlearn.lm.inference.generation import most_rows
 from jaxunlearn.nets import attention
 from jaxunlearn.sisa import verification
 from tests.backends import pretending
-from tests.lm.conftest import write_model
 
 
 @pytest.fixture(scope="module")

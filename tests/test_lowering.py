@@ -13,6 +13,7 @@ import scipy.sparse
 from jax.sharding import AbstractMesh, NamedSharding
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
 from jaxunlearn.curvature.convex.rows import kernels
 from jaxunlearn.deep import gradients, sampled_curvature
 from jaxunlearn.lm.inference import generation, texts
@@ -20,7 +21,6 @@ from jaxunlearn.lm.metrics import extraction
 from jaxunlearn.training import loop, stacked
 from jaxunlearn.training.placement import BY_MODEL
 from tests.backends import pretending
-from tests.lm.conftest import write_model
 from tests.networks import images, plain_mlp
 
 SGD = optax.sgd(0.1)

@@ -339,7 +339,7 @@ def test_a_function_may_round_differently_at_each_call(head):
 
 
 def test_a_head_on_one_of_our_encoders_is_verified_after_loading(tmp_path):
-    from tests.pretrained.tiny_text import write_text_encoder
+    from benchmarks.random_encoder import write_text_encoder
 
     encoder = ju.pretrained.load(write_text_encoder(tmp_path))
     case = Case("head", lambda data: ju.pretrained.fit(encoder, data, features=96))

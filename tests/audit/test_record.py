@@ -16,11 +16,11 @@ import optax
 import pytest
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
 from jaxunlearn.audit.reporting.figures import People, Provenance, Share
 from jaxunlearn.audit.reporting.record import versions
 from jaxunlearn.federated.model import first_global_model
 from tests.audit.test_report import FULL, MARKUP, PICTURE, Page
-from tests.lm.conftest import write_model
 from tests.networks import Cnn, images, plain_mlp
 
 EXACT = ju.Guarantee("exact", tolerance=1e-6)

@@ -10,11 +10,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
+from benchmarks.random_encoder import write_text_encoder
 from jaxunlearn.cli import main
 from jaxunlearn.experiment.config.file import Config, read_config
 from jaxunlearn.experiment.run import Experiment
 from jaxunlearn.pretrained.encoder import Encoder
-from tests.pretrained.tiny_text import write_text_encoder
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 

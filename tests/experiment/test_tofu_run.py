@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
 from jaxunlearn.cli import main
 from jaxunlearn.experiment.config.file import validated
 from jaxunlearn.experiment.config.methods import public_methods
@@ -14,7 +15,6 @@ from jaxunlearn.experiment.tofu.config import Benchmark, TofuConfig, Tuning
 from jaxunlearn.experiment.tofu.report import RESULTS, failures
 from jaxunlearn.experiment.tofu.rows import Selection
 from jaxunlearn.experiment.tofu.stages import STAGES, stage
-from tests.lm.conftest import write_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 CONFIG = """

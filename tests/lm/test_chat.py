@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import END, VOCABULARY
 from jaxunlearn.lm import model as models
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.hub import chat
-from tests.lm.conftest import END, VOCABULARY
 
 TURNS = """{% for m in messages %}
     {{- '[' + m.role + ']\n' + m.content + eos_token + '\n' }}{% endfor %}

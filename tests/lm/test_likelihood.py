@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from benchmarks.random_decoder import write_model
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.lm.files import load
 from jaxunlearn.lm.inference import likelihood
 from jaxunlearn.lm.inference.likelihood import packed_sum, token_scores
 from jaxunlearn.lm.inference.packing import Packed
 from jaxunlearn.lm.unlearning.losses import Kl
-from tests.lm.conftest import write_model
 from tests.lm.training import log_likelihoods
 
 TOKENS = np.random.default_rng(0).integers(0, 272, (3, 12), dtype=np.int32)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.models import frozen
 from jaxunlearn.lm.data.rows import texts_of
@@ -21,7 +22,6 @@ from jaxunlearn.lm.unlearning.edit.basis import Bases
 from jaxunlearn.lm.unlearning.edit.layers import Edited
 from jaxunlearn.lm.unlearning.micro_batches import Shape, packed
 from jaxunlearn.lm.unlearning.outputs import Outputs
-from tests.lm.conftest import write_model
 
 KEY = jax.random.key(0)
 TOKENS = np.random.default_rng(0).integers(0, 272, (3, 12), dtype=np.int32)

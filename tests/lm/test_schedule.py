@@ -9,12 +9,12 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import END
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.unlearning import measurement, outputs, retain, trainer
 from jaxunlearn.lm.unlearning.micro_batches import MicroBatches, Shape, Weighted, pieces_of
 from jaxunlearn.lm.unlearning.refusals import refusing
-from tests.lm.conftest import END
 from tests.lm.training import log_likelihoods, shared_programs  # noqa: F401
 
 ROWS = np.random.default_rng(0).integers(1, 200, (12, 16))

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import END, VOCABULARY
 from jaxunlearn.hub.folder import contents
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.hub import tokenizer
 from jaxunlearn.lm.hub.families import FAMILIES
-from tests.lm.conftest import END, VOCABULARY
 
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 SIZE = 320

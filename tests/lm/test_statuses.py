@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import END
 from jaxunlearn.core.unlearn import explained
 from jaxunlearn.lm.unlearning import measurement
 from jaxunlearn.lm.unlearning.edit import shortlist
-from tests.lm.conftest import END
 from tests.lm.training import LENGTH, log_likelihoods, shared_programs, trained  # noqa: F401
 from tests.networks import bits
 

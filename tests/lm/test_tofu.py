@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import END, VOCABULARY
 from jaxunlearn.core.data import batches
 from jaxunlearn.lm.data.rows import texts_of
 from jaxunlearn.lm.inference.prefixes import scored_together
@@ -14,7 +15,6 @@ from jaxunlearn.lm.inference.texts import Text
 from jaxunlearn.lm.metrics.answers import Question, measured, rouge_scorer
 from jaxunlearn.lm.metrics.tofu import aggregates, attack_auc, privacy_leak
 from jaxunlearn.lm.transformer.tokens import packed
-from tests.lm.conftest import END, VOCABULARY
 
 # The other implementation's names for our figures.
 LOGGED = {

@@ -1,7 +1,8 @@
 import pytest
 
 import jaxunlearn as ju
-from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
+from benchmarks.random_encoder import write_text_encoder
+from tests.pretrained.tiny_text import write_sentence_files
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxunlearn as ju
+from benchmarks.random_encoder import WIDTH, WORDS
 from jaxunlearn.pretrained.encoder import Encoder
-from tests.pretrained.tiny_text import WIDTH, WORDS, edit, write_sentence_files
+from tests.pretrained.tiny_text import edit, write_sentence_files
 
 rng = np.random.default_rng(0)
 TEXTS = [" ".join(rng.choice(WORDS[:9], count)) for count in rng.integers(0, 30, 600)]

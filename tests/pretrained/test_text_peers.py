@@ -5,7 +5,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxunlearn as ju
-from tests.pretrained.tiny_text import edit, write_sentence_files, write_text_encoder
+from benchmarks.random_encoder import write_text_encoder
+from tests.pretrained.tiny_text import edit, write_sentence_files
 
 TEXTS = [
     "",

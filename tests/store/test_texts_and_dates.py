@@ -11,12 +11,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 
 import jaxunlearn as ju
+from benchmarks.random_encoder import write_text_encoder
 from jaxunlearn.cli import main
 from jaxunlearn.pretrained.encoder import Encoder
 from jaxunlearn.store import opening
 from jaxunlearn.store.data import pinned
 from jaxunlearn.tables import texts
-from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
+from tests.pretrained.tiny_text import write_sentence_files
 from tests.store.tables import files, found_in
 
 RARE = "quixotically"

@@ -6,9 +6,9 @@ import optax
 import pytest
 
 import jaxunlearn as ju
+from benchmarks.random_encoder import write_text_encoder
 from tests.pretrained.images.samples import odd_images
 from tests.pretrained.images.test_networks import saved_resnet, saved_transformer
-from tests.pretrained.tiny_text import write_text_encoder
 from tests.pretrained.tuned.rows import CLASSES, shaken
 
 TEXTS = ["", "My card is lost!", "中文 и", "the bad film, " * 40]
