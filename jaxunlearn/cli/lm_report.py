@@ -24,6 +24,7 @@ def report(
     """`passages` are the forget texts, by their ids in the Dataset."""
     diagnostics, method = dict(result.diagnostics), result.method
     assert dataclasses.is_dataclass(method)
+    diagnostics.pop("missed_on", None)  # it has the Dataset's ids, and the rows say the same with the user's
     rows = []
     for row in diagnostics.pop("texts"):
         passage = passages[row["id"]]

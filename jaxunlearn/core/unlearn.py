@@ -200,9 +200,8 @@ def explained(outcome: Outcome, method: Method, alternatives: str) -> str:
     figures = ", ".join(
         f"{name} {value:.3g}" for name, value in outcome.diagnostics.items() if isinstance(value, float)
     )
-    if outcome.model.is_language and outcome.status == "target_not_reached":
-        left = [text["id"] for text in outcome.diagnostics.get("texts", ()) if text["forgotten"] is False]
-        fault += f" on the texts with ids {listed(left)}" if left else ""
+    if outcome.status == "target_not_reached" and (part := outcome.diagnostics.get("missed_on")):
+        fault += f" on {part}"
     return (
         f"{type(method).__name__} {fault}{f' ({figures})' if figures else ''}. Your model and data are "
         f"unchanged: try again with other settings, or with {alternatives}. The attempt is this "

@@ -18,9 +18,9 @@ from jaxunlearn.core.data.schema import column_order
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed
 from jaxunlearn.core.guarantee import EMPIRICAL, Guarantee
 from jaxunlearn.core.history import History, inherited_guarantee, is_edited, stamped
-from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
+from jaxunlearn.core.models.scoring import only_y, scores_on_host
 from jaxunlearn.curvature.convex.labels import Labels, indices
 from jaxunlearn.curvature.convex.losses import LOG_LINK, RowLoss, terms_for
 from jaxunlearn.curvature.convex.objective import Objective
@@ -162,15 +162,12 @@ class LinearModel(Model):
         params = {"coef": self.coef, "intercept": np.asarray(self.intercept)}
         return batches.pad(np.asarray(self.apply(params, self.state, batch)[0]), size)
 
-    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
-        outputs = self.chunk_outputs(batch, size)
-        return outputs, row_losses(self.loss, outputs, batches.pad(targets, size))
+    chunk_scores = scores_on_host
 
     def targets(self, data: Dataset) -> np.ndarray:
-        if not isinstance(data.y, np.ndarray):
-            raise InputError("The data has no labels, or several arrays of them. Pass one array as y to ju.Dataset.")
+        y = only_y(data)
         require_in_range(self.loss_name, data)
-        return _encoded(self, data.y)
+        return _encoded(self, y)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings = {

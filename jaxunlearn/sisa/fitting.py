@@ -121,14 +121,16 @@ def fit(
     if head is not None:
         require_joinable(layout.shards, aggregate, route)
     placed = dataclasses.replace(layout, route=route).place(data).pruned()
+    joint: Joint | None = None
 
     def combination_for(member: Model) -> Combination:
+        nonlocal joint
         if routing_of(member) is not None:
             _require_routable(member, placed, aggregate=aggregate, head=head, route=route)
             return "profiles"
         if head is None:
             return _aggregate(aggregate, member, data)
-        Joint.of(member, placed, in_memory=store.memory is not None)
+        joint = Joint.of(member, placed, in_memory=store.memory is not None)
         return head
 
     if isinstance(recipe, Recipe):
@@ -136,8 +138,7 @@ def fit(
     else:
         lineage, combination, last = _by_trainer(recipe, placed, store, combination_for, progress)
     members, weights = [last[shard] for shard in range(layout.shards)], None
-    if head is not None:
-        joint = Joint.of(lineage.members.template, placed, in_memory=store.memory is not None)
+    if joint is not None:
         weights, cache, _ = joint.fit(members, store.write_bytes, mesh, None, progress=progress)
         made_with = {**lineage.made_with, "features": features_digest(lineage.members.template, data)}
         lineage = dataclasses.replace(lineage, cache=cache, made_with=made_with)

@@ -54,7 +54,7 @@ def read_sheets(path: Path, name: str | None) -> list[Sheet]:
         chosen = names if name is None else Names(names, str(path)).candidates(name)
         if name is not None and not chosen:
             raise InputError(f"{path} has no sheet {name!r}. {suggestion(name, names)}")
-        return [Sheet(path, book.get_sheet_by_name(each)) for each in chosen]
+        return [Sheet(path, book.get_sheet_by_name(each, load_merged_cells=False)) for each in chosen]
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from jaxunlearn.core.data import batches
+from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.keys import is_text
 from jaxunlearn.core.errors import InputError, listed
-from jaxunlearn.core.models.losses import correct_rows
+from jaxunlearn.core.models.losses import correct_rows, row_losses
 from jaxunlearn.core.models.model import CHUNK_ROWS, Model, aligned_rows, output_shape, precision_scope
 from jaxunlearn.core.models.reading import naming_rows
 
@@ -36,6 +37,18 @@ def losses_and_correct(model: Model, data: Dataset) -> tuple[np.ndarray, np.ndar
         correct.append(None if data.y is None else correct_rows(model.loss, outputs, batches.take(targets, span)))
     known = [each for each in correct if each is not None]
     return np.concatenate(losses, dtype=np.float64), np.concatenate(known) if known else None
+
+
+def scores_on_host(model: Model, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
+    """`chunk_scores` for a model whose `chunk_outputs` JAX does not trace."""
+    outputs = model.chunk_outputs(batch, size)
+    return outputs, row_losses(model.loss, outputs, batches.pad(targets, size))
+
+
+def only_y(data: Dataset) -> np.ndarray:
+    if not isinstance(data.y, np.ndarray):
+        raise InputError("The data has no targets, or several arrays of them. Pass one array as y to ju.Dataset.")
+    return data.y
 
 
 def numeric_targets(model: Model, data: Dataset) -> Any:

@@ -15,7 +15,14 @@ from jaxunlearn.core.text import read_text, suggestion
 from jaxunlearn.experiment.config.audit import AuditSettings
 from jaxunlearn.experiment.config.benchmark import BenchmarkSettings
 from jaxunlearn.experiment.config.data import DataKind
-from jaxunlearn.experiment.config.methods import DEFAULT, NO_UPDATE, RETRAIN, RETRAIN_HEAD, MethodEntry
+from jaxunlearn.experiment.config.methods import (
+    DEFAULT,
+    NO_UPDATE,
+    RETRAIN,
+    RETRAIN_HEAD,
+    MethodEntry,
+    require_distinct_titles,
+)
 from jaxunlearn.experiment.config.models import ModelKind
 from jaxunlearn.experiment.config.requests import RequestKind, combined, named
 from jaxunlearn.experiment.config.section import Section
@@ -75,9 +82,7 @@ class Config(Seeded):
 
     @pydantic.model_validator(mode="after")
     def _require_distinct_titles(self) -> Self:
-        titles = [NO_UPDATE, self.retrain_title, *(entry.title for entry in self.methods)]
-        if repeated := sorted({title for title in titles if titles.count(title) > 1}):
-            raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")
+        require_distinct_titles([NO_UPDATE, self.retrain_title, *(entry.title for entry in self.methods)])
         return self
 
     @pydantic.model_validator(mode="after")

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 import jaxunlearn
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import UnlearningError
+from jaxunlearn.core.errors import UnlearningError, listed
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.text import suggestion
@@ -106,3 +106,8 @@ class NoUpdate:
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         return Outcome(model)
+
+
+def require_distinct_titles(titles: list[str]) -> None:
+    if repeated := sorted({title for title in titles if titles.count(title) > 1}):
+        raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")

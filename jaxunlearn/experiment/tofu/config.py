@@ -8,11 +8,10 @@ import optax
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from jaxunlearn.core.errors import listed
 from jaxunlearn.core.method import Method, require_method
 from jaxunlearn.core.text import suggestion
 from jaxunlearn.experiment.config.file import Seeded
-from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, public_methods
+from jaxunlearn.experiment.config.methods import NO_UPDATE, RETRAIN, public_methods, require_distinct_titles
 from jaxunlearn.experiment.config.optimizers import Fraction
 from jaxunlearn.experiment.config.section import Repeats, Section, imported, require_settings
 
@@ -118,9 +117,7 @@ class TofuConfig(Seeded):
 
     @pydantic.model_validator(mode="after")
     def _require_distinct_titles(self) -> Self:
-        titles = [NO_UPDATE, RETRAIN, EXACT, *(entry.title for entry in self.methods)]
-        if repeated := sorted({title for title in titles if titles.count(title) > 1}):
-            raise ValueError(f"More than one method is shown as {listed(repeated)}. Give each its own label.")
+        require_distinct_titles([NO_UPDATE, RETRAIN, EXACT, *(entry.title for entry in self.methods)])
         return self
 
     @pydantic.model_validator(mode="after")

@@ -16,8 +16,8 @@ from jaxunlearn.core.data.dataset import Dataset, borrowed, is_frame, revoking
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnlearningError, UnsupportedError
 from jaxunlearn.core.history import History
-from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source, aligned_rows
+from jaxunlearn.core.models.scoring import scores_on_host
 from jaxunlearn.linear.model import LinearModel
 from jaxunlearn.linear.pipelines import revocation
 from jaxunlearn.linear.pipelines.flows import as_matrix
@@ -134,9 +134,7 @@ class PipelineModel(Model):
         except InputError:
             return batches.pad(self._outputs(self._encoded(batch, self.fitted.lenient)), size)
 
-    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
-        outputs = self.chunk_outputs(batch, size)
-        return outputs, row_losses(self.loss, outputs, batches.pad(targets, size))
+    chunk_scores = scores_on_host
 
     def targets(self, data: Dataset) -> np.ndarray:
         return self.fitted.head.targets(data)

@@ -12,9 +12,9 @@ from jaxunlearn.core.data.dataset import Dataset, borrowed, revoking
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, StorageError, UnsupportedError
 from jaxunlearn.core.history import History, inherited_guarantee, is_edited, stamped
-from jaxunlearn.core.models.losses import row_losses
 from jaxunlearn.core.models.model import Model, PyTree, Source, aligned_rows
 from jaxunlearn.core.models.pytree import CACHE, PROVENANCE
+from jaxunlearn.core.models.scoring import only_y, scores_on_host
 from jaxunlearn.curvature.convex.labels import Classes, Labels, indices
 from jaxunlearn.curvature.convex.losses import RowLoss
 from jaxunlearn.pretrained.encoder import Encoder
@@ -96,14 +96,10 @@ class HeadModel(Model):
     def chunk_outputs(self, batch: Batch, size: int) -> np.ndarray:
         return batches.pad(self.logits(batch), size)
 
-    def chunk_scores(self, batch: Batch, targets: np.ndarray, size: int) -> tuple[Any, Any]:
-        outputs = self.chunk_outputs(batch, size)
-        return outputs, row_losses(self.loss, outputs, batches.pad(targets, size))
+    chunk_scores = scores_on_host
 
     def targets(self, data: Dataset) -> np.ndarray:
-        if not isinstance(data.y, np.ndarray):
-            raise InputError("The data has no labels, or several arrays of them. Pass one array as y to ju.Dataset.")
-        return indices(self.labels, data.y)
+        return indices(self.labels, only_y(data))
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings, arrays = self._export_head()

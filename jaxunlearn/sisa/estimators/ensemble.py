@@ -17,6 +17,7 @@ from jaxunlearn.core.data.frames import is_pandas
 from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_count
 from jaxunlearn.core.history import History
 from jaxunlearn.core.models.model import Model, Source, aligned_rows
+from jaxunlearn.core.models.scoring import only_y
 from jaxunlearn.curvature.convex.labels import indices
 from jaxunlearn.curvature.convex.losses import RowLoss
 from jaxunlearn.sisa.checkpoints import Checkpoints
@@ -153,9 +154,8 @@ class ShardedEstimator(Ensemble):
         return batches.pad(outputs, size), batches.pad(losses, size)
 
     def targets(self, data: Dataset) -> np.ndarray:
-        if not isinstance(data.y, np.ndarray):
-            raise InputError("The data has no targets, or several arrays of them. Pass one array as y to ju.Dataset.")
-        return data.y if (classes := self.classes) is None else indices(tuple(classes.tolist()), data.y)
+        y = only_y(data)
+        return y if (classes := self.classes) is None else indices(tuple(classes.tolist()), y)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         require_unedited(self)

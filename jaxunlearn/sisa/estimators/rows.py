@@ -7,6 +7,7 @@ import numpy as np
 from jaxunlearn.core.data import batches, raw
 from jaxunlearn.core.data.dataset import Dataset, frame_of, is_frame, sample_of
 from jaxunlearn.core.errors import InputError, listed
+from jaxunlearn.core.models.scoring import only_y
 from jaxunlearn.curvature.convex.labels import MAX_CLASSES
 
 
@@ -47,14 +48,13 @@ def form_of(data: Dataset, *, keep_categories: bool) -> list[Any]:
 def require_usable(data: Dataset, *, classifies: bool) -> None:
     if not is_frame(data) and batches.is_several(sample_of(data)):
         raise InputError("An estimator takes one matrix, DataFrame or list of texts, but x is several. Join them.")
-    if not isinstance(data.y, np.ndarray):
-        raise InputError("The data has no targets, or several arrays of them. Pass one array as y to ju.Dataset.")
+    y = only_y(data)
     if not classifies:
-        if data.y.dtype.kind == "U" or data.y.ndim > 2:
-            raise InputError(f"A regressor takes a vector or matrix of numbers as y, not {listed(data.y, 3)}.")
+        if y.dtype.kind == "U" or y.ndim > 2:
+            raise InputError(f"A regressor takes a vector or matrix of numbers as y, not {listed(y, 3)}.")
         return
-    if data.y.ndim != 1:
-        raise InputError(f"A classifier's shards take one label a row, but y has shape {data.y.shape}. Make it flat.")
+    if y.ndim != 1:
+        raise InputError(f"A classifier's shards take one label a row, but y has shape {y.shape}. Make it flat.")
     labels = classes_of(data)
     if labels.dtype.kind == "f" and len(fractions := labels[labels % 1 != 0]):
         raise InputError(f"Labels such as {listed(fractions, 3)} are not classes. Use a regressor.")

@@ -1,27 +1,22 @@
 """The SISA ensemble of a store of format 1: enough to predict with it, and to check it against a new fit."""
 
-import hashlib
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from jaxunlearn import sisa
 from jaxunlearn.checkpoint import storage
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.data.hashing import hash_rows, mix
-from jaxunlearn.core.models.model import Model
-from jaxunlearn.nets.building import build
+from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.sisa.ensemble import lineage_of
 from jaxunlearn.store.data.rows import Rows
 from jaxunlearn.store.difference import Difference, of_bits
 from jaxunlearn.store.format_1.network import TableNetwork, compact
 from jaxunlearn.store.models.coding import Coding
+from jaxunlearn.store.models.shards import key_hashes, made_distinct, shard_recipe
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.training.recipe import Recipe
 
 
@@ -45,41 +40,17 @@ def difference(stored: sisa.Ensemble, refitted: sisa.Ensemble) -> Difference | N
 
 
 def _recipe_for(settings: Settings, coding: Coding) -> Recipe:
-    return _recipe(len(coding.encoder.positions), len(coding.classes or ()), settings.options["epochs"])
-
-
-@cache
-def _recipe(columns: int, classes: int, epochs: int) -> Recipe:
-    def network(key: jax.Array) -> Model:
-        return build(TableNetwork, columns, classes, key=key, dtype=np.float32)
-
-    return Recipe(network, _optimizer, epochs=epochs, batch_size=64)
-
-
-def _optimizer(steps: int) -> optax.GradientTransformation:
-    return optax.adamw(optax.cosine_decay_schedule(5e-3, steps), weight_decay=0.1)
+    return shard_recipe(
+        TableNetwork, len(coding.encoder.positions), len(coding.classes or ()), settings.options["epochs"]
+    )
 
 
 def _dataset(settings: Settings, rows: Rows, coding: Coding) -> Dataset:
     x, y = compact(rows.features, coding.encoder.categories), coding.targets(rows)
-    subjects = None if settings.subject is None else _hashes(rows["subject"])
+    subjects = None if settings.subject is None else key_hashes(rows["subject"])
     if settings.id is not None:
-        ids = _hashes(rows["id"])
+        ids = key_hashes(rows["id"])
     else:
         # Row numbers would differ in a table without the erased rows, and a row's id decides its place and order.
-        ids = _distinct(hash_rows(x) + hash_rows(y, "y") + (np.uint64(0) if subjects is None else subjects))
+        ids = made_distinct(hash_rows(x) + hash_rows(y, "y") + (np.uint64(0) if subjects is None else subjects))
     return Dataset(x, y, ids=ids.view(np.int64), subjects=None if subjects is None else subjects.view(np.int64))
-
-
-def _hashes(keys: Any) -> np.ndarray:
-    coded = pc.dictionary_encode(keys)
-    digests = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in coded.dictionary.to_pylist())
-    return np.frombuffer(digests, "<u8")[to_numpy(coded.indices, np.int32)]
-
-
-def _distinct(hashes: np.ndarray) -> np.ndarray:
-    """Equal rows are told apart by their count so far, so it does not matter which of them is erased."""
-    order = np.argsort(hashes, kind="stable")
-    repeats = np.empty(len(hashes), np.uint64)
-    repeats[order] = np.arange(len(hashes)) - hashes[order].searchsorted(hashes[order])
-    return mix(mix(hashes) + repeats)

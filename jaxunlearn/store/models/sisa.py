@@ -1,22 +1,18 @@
 """A store's SISA ensemble. A checkpoint is named by the rows it has seen, so a fit finds those that still serve."""
 
-import hashlib
 import io
 import json
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from jaxunlearn import sisa
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.data.hashing import hash_rows, mix
+from jaxunlearn.core.data.hashing import hash_rows
 from jaxunlearn.core.guarantee import BITWISE
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.nets.building import build
 from jaxunlearn.sisa.checkpoints import Checkpoints
 from jaxunlearn.sisa.ensemble import lineage_of
 from jaxunlearn.sisa.layout import Layout, stage_epochs
@@ -27,8 +23,8 @@ from jaxunlearn.store.difference import Difference, of_bits
 from jaxunlearn.store.models.coding import Coding
 from jaxunlearn.store.models.network import WIDTH, Inputs, TableNetwork, ranked
 from jaxunlearn.store.models.ranks import quantiles_of, ranks_among
+from jaxunlearn.store.models.shards import key_hashes, made_distinct, shard_recipe
 from jaxunlearn.store.settings import Settings
-from jaxunlearn.tables.arrow import pc, to_numpy
 from jaxunlearn.tables.texts import HASH_BITS
 from jaxunlearn.training.recipe import Recipe
 
@@ -122,19 +118,9 @@ def _layout(settings: Settings) -> Layout:
 
 
 def _recipe_for(settings: Settings, coding: Coding) -> Recipe:
-    return _recipe(input_width(settings, coding), len(coding.classes or ()), settings.options["epochs"])
-
-
-@cache
-def _recipe(inputs: int, classes: int, epochs: int) -> Recipe:
-    def network(key: jax.Array) -> Model:
-        return build(TableNetwork, inputs, classes, key=key, dtype=np.float32)
-
-    return Recipe(network, _optimizer, epochs=epochs, batch_size=64)
-
-
-def _optimizer(steps: int) -> optax.GradientTransformation:
-    return optax.adamw(optax.cosine_decay_schedule(5e-3, steps), weight_decay=0.1)
+    return shard_recipe(
+        TableNetwork, input_width(settings, coding), len(coding.classes or ()), settings.options["epochs"]
+    )
 
 
 def _dataset(settings: Settings, rows: Rows, coding: Coding) -> tuple[Dataset, np.ndarray]:
@@ -143,13 +129,13 @@ def _dataset(settings: Settings, rows: Rows, coding: Coding) -> tuple[Dataset, n
     The ranks are among the values that name a checkpoint, so one is trained again whenever its ranks change.
     """
     inputs, y = Inputs.of(rows.features, coding.encoder.categories), coding.targets(rows)
-    x, subjects = inputs.unranked, None if settings.subject is None else _hashes(rows["subject"])
+    x, subjects = inputs.unranked, None if settings.subject is None else key_hashes(rows["subject"])
     if settings.id is not None:
-        ids = _hashes(rows["id"])
+        ids = key_hashes(rows["id"])
     else:
         # Row numbers would differ in a table without the erased rows, and a row's id decides its place and order.
         contents = hash_rows(x | {"sizes": np.nan_to_num(inputs.values)} if "sizes" in x else x) + hash_rows(y, "y")
-        ids = _distinct(contents + (np.uint64(0) if subjects is None else subjects))
+        ids = made_distinct(contents + (np.uint64(0) if subjects is None else subjects))
     ids, subjects = ids.view(np.int64), None if subjects is None else subjects.view(np.int64)
     placed = _layout(settings).place(Dataset(y[:, None], y, ids=ids, subjects=subjects))
     ranks, quantiles = np.zeros(inputs.values.shape, np.float32), []
@@ -158,17 +144,3 @@ def _dataset(settings: Settings, rows: Rows, coding: Coding) -> tuple[Dataset, n
         quantiles.append(quantiles_of(values, placed.slices[own]))
         ranks[own] = ranks_among(values, quantiles[-1])
     return Dataset(ranked(x, ranks), y, ids=ids, subjects=subjects), np.stack(quantiles)
-
-
-def _hashes(keys: Any) -> np.ndarray:
-    coded = pc.dictionary_encode(keys)
-    digests = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in coded.dictionary.to_pylist())
-    return np.frombuffer(digests, "<u8")[to_numpy(coded.indices, np.int32)]
-
-
-def _distinct(hashes: np.ndarray) -> np.ndarray:
-    """Equal rows are told apart by their count so far, so it does not matter which of them is erased."""
-    order = np.argsort(hashes, kind="stable")
-    repeats = np.empty(len(hashes), np.uint64)
-    repeats[order] = np.arange(len(hashes)) - hashes[order].searchsorted(hashes[order])
-    return mix(mix(hashes) + repeats)

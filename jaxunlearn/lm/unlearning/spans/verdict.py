@@ -69,6 +69,8 @@ def concluded(
     found = {"rolled_back": False, "thresholds": None, **diagnostics, **reading.figures}
     found["texts"] = [{"id": name} | row for name, row in zip(ids, rows, strict=False)]
     found |= {"earlier": rows[len(ids) :]} if len(rows) > len(ids) else {}
+    if left := [name for name, own in zip(ids, passed, strict=False) if not own]:
+        found["missed_on"] = f"the texts with ids {listed(left)}"
     return Outcome(recording(model, reading), status=verdict.status, diagnostics=found | verdict.note)
 
 
