@@ -54,10 +54,11 @@ def _estimators() -> Family:
 
 
 def _federated() -> Family:
-    from jaxunlearn.federated import ClassPruning, FederatedModel
+    from jaxunlearn.federated import FederatedModel
+    from jaxunlearn.federated.methods.restart import default_method
     from jaxunlearn.federated.verification import verify
 
-    return Family(FederatedModel, lambda model, change: ClassPruning(), verify=verify)
+    return Family(FederatedModel, lambda model, change: default_method(change.classes if change else ()), verify=verify)
 
 
 def _language_models() -> Family:

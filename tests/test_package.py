@@ -49,8 +49,8 @@ SURFACE = {
         SecondOrder SvdProjection
     """,
     "jaxunlearn.federated": """
-        ClassPruning FederatedModel Pooled Retrain Statistics Update aggregate client_statistics client_update partition
-        prune tf_idf train
+        ClassPruning FederatedModel Pooled Restart Retrain Statistics Update aggregate client_statistics client_update
+        partition prune tf_idf train
     """,
     "jaxunlearn.federated.flower": "Client Forgetting Server Training",
     "jaxunlearn.lm": """
@@ -87,14 +87,14 @@ MEMBERS = {
     """,
     "Restart": "without_validation",
     "Recipe": "is_shortened shortened",
-    "Request": "additions classes combine corrections features resolve rows subjects",
+    "Request": "additions classes clients combine corrections features resolve rows subjects",
     "Certify": "sigma",
     "LinearModel": "certificate classes coef intercept loss_name to_sklearn",
     "PipelineModel": "classes head to_sklearn",
     "Encoder": "embed export filled network restore width",
     "HeadModel": "classes",
     "Ensemble": "active member own_rows placement replaced_by route shards slices to_sklearn",
-    "FederatedModel": "pruned",
+    "FederatedModel": "clients pruned",
     "Client": "join",
     "Server": "close run",
     "Dialogue": "prompt",

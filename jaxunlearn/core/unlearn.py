@@ -122,7 +122,7 @@ def unlearn(
     start = time.perf_counter()
     require_model(model, advice="See ju.Model.from_nnx and ju.linear.from_sklearn.")
     require_count("seed", seed, least=0)
-    change, erased = _caught_up(model, data, request) or (resolve_for(model, data, request, scan=False), [])
+    change, erased = _caught_up(model, data, request) or (_change_of(model, data, request), [])
     require_readable(model, change.replacement)
     unread = is_unread(change.before)
     if not data.partial and not _has_weight(change.after):
@@ -214,6 +214,21 @@ def resolve_for(model: Model, data: Dataset, request: Request, *, scan: bool = T
     require_dataset("data", data)
     require_placeable(request, data.view.table.names, model.history.schema)
     return _resolved(training_rows(model, data), data, request, scan)
+
+
+def _change_of(model: Model, data: Dataset, request: Request) -> Change:
+    """Clients of a federation may have left with their rows, so that `data` is already what remains."""
+    require_request(request)
+    require_dataset("data", data)
+    names = tuple(
+        dict.fromkeys(name for term in request.terms for name in term.keys.tolist() if term.kind == "clients")
+    )
+    if names and data.clients is not None and all(term.kind == "clients" for term in request.terms):
+        absent = set(getattr(model, "clients", ())).difference(map(str, np.unique(data.clients)))
+        if absent.issuperset(map(str, names)):
+            _require_same_pixels(model, rows := revoking(aligned_rows(model, data), model.revoked), "data")
+            return Change(rows, rows[:0], rows[:0], rows, rows, (), (), rows.ids[:0], clients=names)
+    return resolve_for(model, data, request, scan=False)
 
 
 def _resolved(rows: Dataset, data: Dataset, request: Request, scan: bool = True) -> Change:
@@ -318,8 +333,13 @@ def _check_method(method: Method, model: Model, change: Change, validation: Data
     # A method that knows only of forgetting would find nothing to do, and might well call that "ok".
     if len(change.added) and getattr(method, "serves_additions", False) is not True:
         raise UnsupportedError(
-            f"{type(method).__name__} cannot add rows. Use ju.Retrain(trainer), or ju.federated.Retrain() for a "
+            f"{type(method).__name__} cannot add rows. Use ju.Retrain(trainer), or ju.federated.Restart() for a "
             "federation. The default methods of linear models, pretrained heads and SISA add them without a retrain."
+        )
+    if change.clients and not len(change.forget) and getattr(method, "serves_absent_clients", False) is not True:
+        raise UnsupportedError(
+            f"{type(method).__name__} needs the rows of the clients {listed(change.clients)}, which the data lacks. "
+            "Use ju.federated.Restart(), which does not."
         )
     unmet = {
         "all_rows": change.before.partial and "all the training rows, but the data is partial",

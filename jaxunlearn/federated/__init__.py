@@ -1,4 +1,4 @@
-"""Federated training, and class removal by TF-IDF channel pruning (Wang et al., 2022)."""
+"""Federated training, and forgetting without pooling the clients' rows."""
 
 import lazy_loader
 

@@ -56,6 +56,8 @@ class Round(NamedTuple):
     algorithm: Algorithm
     without: tuple[int, ...] = ()
     renew_statistics: bool = False
+    share: float = 1.0
+    quick: bool = False
 
 
 class Query(NamedTuple):

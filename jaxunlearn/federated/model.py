@@ -56,6 +56,10 @@ class Record(NamedTuple):
     Attributes:
         forgotten: The classes that requests have removed. Later rounds leave their rows out.
         hidden: Those of them whose output weights were reset.
+        clients: The names of those that have been invited to train it, and have not left.
+        left: The names of those that have. They are never asked again.
+        erasures: A client and a ticket, for each request about some of its rows. Only the client knows which rows a
+            ticket stands for, and it may not train unless it does.
     """
 
     pruned: Sequence[Pruned] = ()
@@ -63,6 +67,17 @@ class Record(NamedTuple):
     hidden: tuple[int, ...] = ()
     federation: Federation | None = None
     recipe: Recipe | None = None
+    clients: tuple[str, ...] = ()
+    left: tuple[str, ...] = ()
+    erasures: tuple[tuple[str, str], ...] = ()
+
+
+class Leaving(NamedTuple):
+    """A request as a server sees it, with no row's id and no person's name. The fields are as in `Record`."""
+
+    classes: tuple[int, ...] = ()
+    clients: tuple[str, ...] = ()
+    erasures: tuple[tuple[str, str], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,15 +97,21 @@ class FederatedModel(Model):
         """The pruned output channels of each convolution that has any, by its kernel's path in `params`."""
         return {each.layer: tuple(each.channels) for each in record_of(self).pruned}
 
+    @property
+    def clients(self) -> tuple[str, ...]:
+        """The names of the clients that train it, without those that have left."""
+        return record_of(self).clients
+
     def alternatives(self, change: Change | None) -> str:
-        pooled = "ju.federated.Retrain() or, if the clients' rows may be pooled, ju.federated.Pooled(method)"
-        return f"ju.federated.ClassPruning(), {pooled}" if change is not None and change.classes else pooled
+        return (
+            "ju.federated.Restart(), ju.federated.Retrain() or, if the clients' rows may be pooled, "
+            "ju.federated.Pooled(method)"
+        )
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        pruned, forgotten, hidden, federation, _ = record_of(self)
-        settings, arrays = super().export()
-        trained = federation and dataclasses.asdict(federation)
-        return settings | {"pruned": pruned, "federation": trained, "forgotten": forgotten, "hidden": hidden}, arrays
+        record, (settings, arrays) = record_of(self), super().export()
+        own = {name: value for name, value in record._asdict().items() if name != "recipe"}
+        return settings | own | {"federation": record.federation and dataclasses.asdict(record.federation)}, arrays
 
     @classmethod
     def restore(
@@ -103,6 +124,10 @@ class FederatedModel(Model):
             hidden=tuple(settings["hidden"]),
             federation=settings["federation"] and Federation(**settings["federation"]),
             recipe=source.recipe or (like.record or Record()).recipe,
+            # The first release kept none of these.
+            clients=tuple(settings.get("clients", ())),
+            left=tuple(settings.get("left", ())),
+            erasures=tuple((client, ticket) for client, ticket in settings.get("erasures", ())),
         )
         return super().restore(settings, arrays, history, source._replace(like=like)).replace(record=record)
 
@@ -161,6 +186,23 @@ def record_of(model: Model) -> Record:
 
 def with_record(model: FederatedModel, **fields: Any) -> FederatedModel:
     return model.replace(record=record_of(model)._replace(**fields))
+
+
+def after_leaving(model: FederatedModel, leaving: Leaving) -> FederatedModel:
+    """With the request in its record, so that no later round brings the rows back."""
+    record = record_of(model)
+    return with_record(
+        model,
+        forgotten=tuple(sorted({*record.forgotten, *leaving.classes})),
+        clients=tuple(sorted({*record.clients} - {*leaving.clients})),
+        left=tuple(sorted({*record.left, *leaving.clients})),
+        erasures=tuple(dict.fromkeys([*record.erasures, *leaving.erasures])),
+    )
+
+
+def in_place_of(old: Model, new: FederatedModel) -> FederatedModel:
+    """New weights with the old model's account of how it is trained, and of who and what must stay out."""
+    return new.replace(record=record_of(old)._replace(pruned=record_of(new).pruned, hidden=record_of(new).hidden))
 
 
 def recipe_for(model: Model, given: Recipe | None, optimizer: Any = None) -> Recipe:

@@ -64,6 +64,12 @@ class Simulation:
         self._positions = dict(zip(map(str, names), positions, strict=True))
         self._luck = np.random.default_rng([seed, *b"dropout"])
         self.server = Server(names, federation, seed)
+        # The batches that all clients together have trained on.
+        self.local_steps = 0
+
+    @property
+    def costs(self) -> dict[str, Any]:
+        return {**self.server.traffic, "local_steps": self.local_steps, "refused": self.server.refused}
 
     def trained(self, on_round: Callable[[int, FederatedModel], Any] | None, *, progress: bool) -> FederatedModel:
         model = with_history(first_global_model(self._recipe, self.server.seed), self._data)
@@ -85,7 +91,10 @@ class Simulation:
         if isinstance(ins.task, Round):
             # Clients that train together wait for the largest.
             answering.sort(key=lambda name: len(self._positions[name]))
+            epochs = self._recipe.epochs if ins.task.algorithm == "fedavg" else 1
+            sizes = (len(self._positions[name]) for name in answering)
+            self.local_steps += epochs * sum(-(-size // self._recipe.batch_size) for size in sizes)
         clients = ((name, self._data[self._positions[name]]) for name in answering)
         if isinstance(ins.task, Round):
-            return local_updates(ins.model, self._recipe, ins.task, clients, self._mesh, self.server.per_round)
+            return local_updates(ins.model, self._recipe, ins.task, clients, self._mesh, len(ins.clients))
         return (client_statistics(ins.model, rows, client=name, **ins.task._asdict()) for name, rows in clients)

@@ -73,8 +73,7 @@ class Recipe:
         if self.is_shortened:
             raise InputError("This recipe is shortened already. Shorten the full one, by a smaller share.")
         epochs = math.ceil(round(share * self.epochs, 6)) or 1
-        with jax.set_mesh(None):
-            quick = not related(*(initial_model(self, jax.random.key(seed)) for seed in range(2)))
+        quick = draws_its_weights(self)
         size = max(self.batch_size // 2, min(self.batch_size, _SMALL_BATCH)) if quick else self.batch_size
         optimizer = Shortened(self.optimizer, epochs / self.epochs, quick, self)
         return dataclasses.replace(self, optimizer=optimizer, epochs=epochs, batch_size=size)
@@ -88,6 +87,12 @@ class Recipe:
 def in_full(recipe: Recipe) -> Recipe:
     """The recipe that this one was shortened from, or else itself."""
     return recipe.optimizer.full if isinstance(recipe.optimizer, Shortened) else recipe
+
+
+def draws_its_weights(recipe: Recipe) -> bool:
+    """Whether all that it builds comes from its key, and nothing from pretraining."""
+    with jax.set_mesh(None):
+        return not related(*(initial_model(recipe, jax.random.key(seed)) for seed in range(2)))
 
 
 def starts_trained(recipe: Recipe) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_choice, require_number
-from jaxunlearn.core.guarantee import BITWISE, weakest
+from jaxunlearn.core.guarantee import BITWISE, Guarantee, weakest
 from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.credit import credited
 from jaxunlearn.core.models.model import Model
@@ -32,6 +32,7 @@ from jaxunlearn.training.utility import (
 )
 
 Trainer: TypeAlias = Recipe | Callable[[Dataset, int], Model]
+ON_TRUST = dataclasses.replace(BITWISE, rests_on="trainer")
 
 
 class Training(NamedTuple):
@@ -104,16 +105,9 @@ class Retrain:
         if not isinstance(retrained, Model):
             raise InputError(f"The trainer returned {type(retrained).__name__}, not a Model. See ju.Model.from_nnx.")
         watch.require_retrained(retrained)
-        trusted = True
+        guarantee = ON_TRUST
         if not callable(self.trainer) and watch.start is not None:
-            held = Held.by(self.trainer, watch.start, change.after)
-            held.require_no_deleted_rows(change)
-            watch.require_no_old_constants(closed_over := constants(watch.start, change.after), held.arrays)
-            # Training builds from a key that is split from this one, so the two differ.
-            trusted = bool(closed_over or held.anything) or related(
-                watch.start, initial_model(_sharding_like(self.trainer, model), context.key)
-            )
-        guarantee = dataclasses.replace(BITWISE, rests_on="trainer") if trusted else BITWISE
+            guarantee = earned(_sharding_like(self.trainer, model), watch, change, context.key)
         if retrained.history is not model.history:
             guarantee = weakest(retrained.guarantee, guarantee)
         retrained = sharded_like(retrained, model)
@@ -135,6 +129,16 @@ class Retrain:
         covered = len(rows) and (not classifies or covers(rows.y, change.after.y))
         doubts = [None if covered else UNMEASURED, CLASS_HARMED if harms_a_class(before, now, self.max_drop) else None]
         return judge([Check.that(True)], [lost], doubts)
+
+
+def earned(recipe: Recipe, watch: Watch, change: Change, key: jax.Array) -> Guarantee:
+    """Of training from the start that `watch` saw. Raises if the recipe holds the deleted rows or the old weights."""
+    assert watch.start is not None
+    held = Held.by(recipe, watch.start, change.after)
+    held.require_no_deleted_rows(change)
+    watch.require_no_old_constants(closed_over := constants(watch.start, change.after), held.arrays)
+    # Training builds from a key that is split from this one, so the two differ.
+    return ON_TRUST if closed_over or held.anything or related(watch.start, initial_model(recipe, key)) else BITWISE
 
 
 def _sharding_like(recipe: Recipe, old: Model) -> Recipe:

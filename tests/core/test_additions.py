@@ -242,7 +242,7 @@ def test_only_methods_that_say_so_are_given_additions():
         getattr(family, name) for family in (ju.linear, ju.deep, ju.sisa, ju.federated, ju.lm) for name in dir(family)
     ]
     methods = {each for each in classes if isinstance(each, type) and hasattr(each, "check") and hasattr(each, "apply")}
-    serving = {ju.linear.Newton, ju.federated.Retrain, ju.sisa.Replay}
+    serving = {ju.linear.Newton, ju.federated.Restart, ju.federated.Retrain, ju.sisa.Replay}
     assert len(methods) > 20
     for method in {*methods, Trusting} - serving:
         with pytest.raises(ju.UnsupportedError, match=f"{method.__name__} cannot add rows"):

@@ -47,6 +47,7 @@ def traced(
     keys: dict[str, dict[object, None]] = {}
     for term in request.terms:
         keys.setdefault(term.kind, {}).update(dict.fromkeys(term.keys.tolist()))
+    kinds = ("subjects", "clients", "classes", "ids", "x", "y") if named else ()
     return dataclasses.replace(
         known,
         carried_out_at=unlearned.finished_at if isinstance(unlearned, Result) else None,
@@ -56,7 +57,7 @@ def traced(
         only_people=set(keys) == {"subjects"},
         corrected_rows=len(keys.get("x", {}) | keys.get("y", {})),
         copies_sought=not change.before.partial,
-        names=[key for kind in ("subjects", "classes", "ids", "x", "y") for key in keys.get(kind, ())] if named else [],
+        names=[key for kind in kinds for key in keys.get(kind, ())],
     )
 
 

@@ -24,6 +24,7 @@ _OUTNUMBERED = 0.2
 _KINDS: dict[str, tuple[Part, str]] = {
     "ids": ("rows", "the rows deleted by id"),
     "subjects": ("rows", "the subjects' rows"),
+    "clients": ("rows", "the clients' rows"),
     "x": ("changes", "the rows with corrected inputs"),
     "y": ("changes", "the rows with corrected labels"),
 }

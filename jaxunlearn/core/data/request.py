@@ -48,6 +48,7 @@ class Change:
         columns: The columns that the request revokes.
         copies: The ids of retained or added rows whose x and y equal those of a deleted or corrected row.
         added: The ids of the added rows.
+        clients: The clients that the request names.
     """
 
     before: Dataset
@@ -59,6 +60,7 @@ class Change:
     columns: Columns
     copies: np.ndarray
     added: np.ndarray = dataclasses.field(default_factory=lambda: _NOWHERE)
+    clients: tuple[Any, ...] = ()
 
 
 class Term(NamedTuple):
@@ -71,7 +73,7 @@ class Term(NamedTuple):
         header: That of the DataFrame which corrected inputs came from.
     """
 
-    kind: Literal["ids", "subjects", "classes", "columns", "x", "y", "additions"]
+    kind: Literal["ids", "subjects", "clients", "classes", "columns", "x", "y", "additions"]
     keys: np.ndarray
     lenient: bool = False
     values: Batch = None
@@ -81,7 +83,7 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Request:
-    """What must change. Build one with `rows`, `subjects`, `classes`, `features`, `corrections` or `additions`."""
+    """What must change. Build one with the class methods below, such as `rows`, and join several with `combine`."""
 
     terms: tuple[Term, ...] = ()
 
@@ -99,6 +101,11 @@ class Request:
                 it, such names must be in the request too, since they are often the same person.
         """
         return cls(_named(names, "subjects", leave_similar))
+
+    @classmethod
+    def clients(cls, names: Any) -> "Request":
+        """Delete every row that these clients hold. A federated model never trains with them again."""
+        return cls((Term("clients", sorted_set(as_keys(names, "clients"))),))
 
     @classmethod
     def classes(cls, labels: Any) -> "Request":
@@ -160,7 +167,7 @@ class Request:
 
     def __repr__(self) -> str:
         kinds = {"rows": ["ids"], "subjects": ["subjects"], "classes": ["classes"], "features": ["columns"]}
-        kinds |= {"corrections": ["x", "y"], "additions": ["additions"]}
+        kinds |= {"clients": ["clients"], "corrections": ["x", "y"], "additions": ["additions"]}
         counts = {name: len(self._keys(*kind)) for name, kind in kinds.items()}
         return f"Request({', '.join(f'{kind}={count}' for kind, count in counts.items() if count)})"
 
@@ -216,9 +223,8 @@ class Request:
             copies = _copies(data, named)
             if len(added) and len(named):
                 copies = np.append(copies, grown.ids[added[np.isin(grown.content(added), table.content(named))]])
-        return Change(
-            data, forget, replacement, retain, after, self._keys("classes"), columns, copies, grown.ids[added]
-        )
+        classes, clients = self._keys("classes"), self._keys("clients")
+        return Change(data, forget, replacement, retain, after, classes, columns, copies, grown.ids[added], clients)
 
     def _with_room(self, data: Dataset) -> Dataset:
         """A language model's new rows may be longer than any that it has, and a frame's may have its first NaN."""
@@ -241,6 +247,11 @@ class Request:
         if self._of("subjects") and data.view.table.subjects is None:
             raise RequestError("The data has no subjects. Pass subjects= to ju.Dataset, or name rows by id.")
         found = [_locate(data, term.keys, term.kind) for term in self._of("ids", "subjects")]
+        for _, names, *_ in self._of("clients"):
+            if data.clients is None:
+                raise RequestError("The data has no clients. Pass clients= to ju.Dataset, or name rows by id.")
+            _require_all(names, among(names, np.unique(data.clients)), data.clients, "clients")
+            found.append(data.view.selection.positions[among(data.clients, names)])
         for _, labels, *_ in self._of("classes"):
             if getattr(data.y, "ndim", None) != 1:
                 raise RequestError("Forgetting a class needs data with one label a row, such as y.argmax(axis=1).")
@@ -281,8 +292,8 @@ class Request:
             return edited
         table = with_additions(data, edited, [term.values for term in additions])
         _require_no_slips(data, [term.values.y for term in additions if not term.lenient], "added")
-        for kind, keys, lenient, *_ in self._of("subjects", "classes"):
-            new = np.unique(getattr(table, "subjects" if kind == "subjects" else "y")[edited.count :])
+        for kind, keys, lenient, *_ in self._of("subjects", "clients", "classes"):
+            new = np.unique(getattr(table, "y" if kind == "classes" else kind)[edited.count :])
             if is_text(new) and kind == "subjects" and not lenient:
                 both = np.isin([*map(key_form, new.tolist())], [*map(key_form, keys.tolist())])
             else:
@@ -409,8 +420,8 @@ def _copies(data: Dataset, positions: np.ndarray) -> np.ndarray:
 
 
 def named_rows(request: Request, rows: Dataset) -> dict[str, list[np.ndarray]]:
-    """For each kind of request by id or subject, and each one of that kind that was combined, a mask of its rows."""
-    columns = {"ids": rows.ids, "subjects": rows.subjects, "x": rows.ids, "y": rows.ids}
+    """For each kind of request that names rows, and each one of that kind that was combined, a mask of its rows."""
+    columns = {"ids": rows.ids, "subjects": rows.subjects, "clients": rows.clients, "x": rows.ids, "y": rows.ids}
     return {
         kind: [np.isin(column, term.keys) for term in request.terms if term.kind == kind]
         for kind, column in columns.items()

@@ -5,6 +5,7 @@ arrays only, and `optax.MultiSteps` would be compiled for each count.
 """
 
 import dataclasses
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -12,6 +13,11 @@ import numpy as np
 import optax
 
 from jaxunlearn.core.models.model import PyTree
+from jaxunlearn.federated.messages import Round
+from jaxunlearn.training.short import Shortened
+
+# A short run's schedule has this length for every client, and each goes through it in strides of its own.
+_TICKS = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,27 @@ class Summed:
         total = optax.tree.add(total, gradient)
         updates, _ = self.inner.update(total, inner, params)
         return optax.tree.where(left == 1, updates, optax.tree.zeros_like(updates)), (inner, total, left - 1)
+
+
+def hurried(optimizer: Any, task: Round, steps: int, params: PyTree) -> tuple[Any, PyTree]:
+    """The short retrain's optimiser, and its state at the start of a round of that many local steps."""
+    striding, stride = _striding(Shortened(optimizer, task.share, task.quick)), _TICKS / (task.rounds * steps)
+    # The schedule is read half a tick on, and a step should read it at its own middle.
+    tick = (task.round * steps + 0.5) * stride - 0.5
+    return striding, (striding.init(params)._replace(count=np.float32(tick)), np.float32(stride))
+
+
+@lru_cache(maxsize=32)
+def _striding(short: Shortened) -> optax.GradientTransformationExtraArgs:
+    """Its state is `(ShortState, stride)`, of which `init` gives the first."""
+    inner: Any = short(_TICKS)
+
+    def update(gradient: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, PyTree]:
+        before, stride = state
+        updates, after = inner.update(gradient, before, params, **extra)
+        return updates, (after._replace(count=before.count + stride), stride)
+
+    return optax.GradientTransformationExtraArgs(jax.jit(inner.init), update)
 
 
 def at_step(state: PyTree, step: int) -> PyTree:

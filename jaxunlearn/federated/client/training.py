@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 
 from jaxunlearn.core.data import batches
 from jaxunlearn.core.data.dataset import Dataset, require_dataset, revoking
-from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
+from jaxunlearn.core.errors import InputError, UnsupportedError, require_count, require_number
 from jaxunlearn.core.models.model import Model, PyTree, aligned_rows, precision_scope
-from jaxunlearn.federated.client.optimizers import Masked, Summed, at_step
+from jaxunlearn.federated.client.optimizers import Masked, Summed, at_step, hurried
 from jaxunlearn.federated.messages import Round, Update, class_numbers, client_name
 from jaxunlearn.federated.model import SETTLED_STEPS, Algorithm, FederatedModel, Federation, as_federated, settled
 from jaxunlearn.federated.weights import leaves_of, masks_of, weights_of
@@ -43,6 +43,8 @@ def client_update(
     algorithm: Algorithm = "fedavg",
     without: Sequence[int] = (),
     renew_statistics: bool = False,
+    share: float = 1.0,
+    quick: bool = False,
 ) -> Update:
     """One client's share of a round. Pruned channels stay at zero.
 
@@ -56,6 +58,9 @@ def client_update(
         algorithm: "fedavg" trains for `recipe.epochs`; "fedsgd" takes one step on the gradient of all the rows.
         without: Leave out the rows of these classes.
         renew_statistics: First replace running statistics, such as BatchNorm's, by those of the rows trained on.
+        share: Below 1, these rounds stand in for a training of which they are this share, as in `Restart`. The
+            optimiser then runs at a higher rate, which warms up and falls to nothing in place of its own schedule.
+        quick: With such a share, use our optimiser for fresh weights instead, as `Recipe.shortened` does.
     """
     require_dataset("data", data)
     require_recipe(recipe)
@@ -63,10 +68,13 @@ def client_update(
     Federation(rounds, algorithm=algorithm)
     require_count("seed", seed, least=0)
     require_count("round", round, least=0)
+    require_number("share", share)
+    if share > 1:
+        raise InputError(f"share is a share of a training's rounds, so at most 1, not {share!r}.")
     if round >= rounds:
         raise InputError(f"round counts from 0 and must be below rounds, which is {rounds}; not {round}.")
     model, name = as_federated(model), client_name(data, client)
-    task = Round(round, rounds, seed, algorithm, class_numbers("without", without), renew_statistics)
+    task = Round(round, rounds, seed, algorithm, class_numbers("without", without), renew_statistics, share, quick)
     return next(local_updates(model, recipe, task, [(name, data)]), None) or Update(name, 0.0, weights_of(model))
 
 
@@ -157,10 +165,14 @@ def _start(model: FederatedModel, recipe: Recipe, task: Round, count: int) -> tu
     paths = list(weights)[: len(jax.tree.leaves(model.params))]
     params = jax.tree.unflatten(structure, [weights[path] for path in paths])
     steps = 1 if summing else count
-    scheduled, init = for_steps(recipe.optimizer, task.rounds * steps, params)
+    if task.share < 1:
+        scheduled, begun = hurried(recipe.optimizer, task, steps, params)
+    else:
+        scheduled, init = for_steps(recipe.optimizer, task.rounds * steps, params)
+        begun = at_step(init(params), task.round * steps)
     masks = [kept.get(path, np.ones(weights[path].shape, bool)) for path in paths]
     optimizer: Any = Masked(scheduled)
-    state: Any = at_step(init(params), task.round * steps), jax.tree.unflatten(structure, masks)
+    state: Any = begun, jax.tree.unflatten(structure, masks)
     if summing:
         optimizer, state = Summed(optimizer), (state, jax.tree.map(np.zeros_like, params), np.int32(count))
     objective = (ShareOfLoss if summing else MeanLoss)(recipe.augment)

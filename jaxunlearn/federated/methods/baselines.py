@@ -9,15 +9,17 @@ import optax
 from jaxunlearn.core.data.dataset import Dataset, as_partial
 from jaxunlearn.core.data.request import Change
 from jaxunlearn.core.errors import InputError, UnsupportedError, require_count
-from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL
+from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.federated.methods.requests import after_change, require_still_out, watched
 from jaxunlearn.federated.model import (
     FederatedModel,
     Federation,
     as_federated,
     as_plain,
+    in_place_of,
     recipe_for,
     record_of,
     with_record,
@@ -44,6 +46,7 @@ class Retrain:
 
     needs: ClassVar[frozenset[str]] = frozenset({"all_rows"})
     serves_additions: ClassVar[bool] = True
+    serves_absent_clients: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.recipe is not None:
@@ -52,16 +55,18 @@ class Retrain:
             require_count("rounds", self.rounds, most=MOST_REPEATS)
 
     def check(self, model: Model, change: Change) -> None:
-        require_clients(change.after)
+        require_still_out(model, change)
         recipe_for(model, self.recipe, self.optimizer)
         self._federation(model)
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         recipe, federation = recipe_for(model, self.recipe, self.optimizer), self._federation(model)
+        watch, guarantee = watched(recipe, model, change, context)
         simulation = Simulation(recipe, change.after, federation, context.seed, context.mesh)
-        retrained = simulation.trained(None, progress=context.progress)
-        diagnostics = {**simulation.server.traffic, "refused": simulation.server.refused}
-        return Outcome(retrained, guarantee=BITWISE, status="ok", diagnostics=diagnostics, retrained=True)
+        watch.require_retrained(new := simulation.trained(None, progress=context.progress))
+        old = after_change(with_record(as_federated(model), recipe=recipe, federation=federation), change)
+        retrained = simulation.server.admit(in_place_of(old, new))
+        return Outcome(retrained, guarantee=guarantee, status="ok", diagnostics=simulation.costs, retrained=True)
 
     def training(self, model: Model) -> Training:
         """How it trains a model to take the place of this one."""
@@ -122,17 +127,14 @@ class Pooled:
         return pooled._replace(run=lambda data, context: as_federated(pooled.run(data, context)))
 
     def apply(self, model: FederatedModel, change: Change, context: Context) -> Outcome:
+        recorded = after_change(model, change)
         if self.clients is not None:
             change = _of_participants(change, self.clients, context.seed)
         outcome = self.method.apply(as_plain(model), change, context)
-        pruned, forgotten, _, federation, recipe = record_of(model)
-        shared = with_record(as_federated(outcome.model), federation=federation, recipe=recipe)
+        shared = in_place_of(recorded, as_federated(outcome.model))
         if outcome.retrained:
             return dataclasses.replace(outcome, model=shared)
-        forgotten = (*forgotten, *map(int, change.classes))
-        # A correction can bring a class back, and later rounds must then train on it.
-        back = np.unique(change.replacement.y).tolist() if forgotten and len(change.replacement) else []
-        shared = with_record(shared, pruned=pruned, forgotten=tuple(sorted({*forgotten} - {*back})))
+        shared = with_record(shared, pruned=record_of(model).pruned)
         weights = weights_of(shared)
         if not any(weights[path][~mask].any() for path, mask in masks_of(shared).items()):
             return dataclasses.replace(outcome, model=shared)

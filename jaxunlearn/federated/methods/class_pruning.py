@@ -17,6 +17,7 @@ from jaxunlearn.federated.channels import Architecture, architecture, no_rows
 from jaxunlearn.federated.messages import Exchange
 from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.methods.fine_tuning import MOST_RECOVERED, FineTuning
+from jaxunlearn.federated.methods.requests import require_still_out
 from jaxunlearn.federated.model import (
     FederatedModel,
     Federation,
@@ -28,7 +29,7 @@ from jaxunlearn.federated.model import (
 )
 from jaxunlearn.federated.server.pruning import prune, prune_at_random, require_convolutions, reset_outputs
 from jaxunlearn.federated.server.rounds import Server
-from jaxunlearn.federated.simulation import Simulation, require_clients
+from jaxunlearn.federated.simulation import Simulation
 from jaxunlearn.federated.weights import mismatched, weights_of
 from jaxunlearn.training.judge import Check, Verdict, judge
 from jaxunlearn.training.recipe import Recipe, require_recipe
@@ -105,7 +106,7 @@ class ClassPruning:
                 f"ClassPruning needs a network with a logit for each class, and labels from 0. Use {others}."
             )
         _require_layers(self, architecture(as_federated(model), no_rows(sample_of(change.before))))
-        require_clients(change.before)
+        require_still_out(model, change)
         recipe_for(model, self.recipe, self.optimizer)
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
@@ -147,6 +148,7 @@ def class_removal(
     doubt: str | None = None,
 ) -> Exchange[Outcome]:
     """The server's whole part. With a `doubt`, it is never "ok"."""
+    model = server.admit(model)
     evaluator = yield from Evaluator.of(server, model, classes, validation)
     _require_layers(method, parts := architecture(model, evaluator.statistics.inputs))
     ratio = (yield from _tuned_ratio(method, evaluator, model)) if method.ratio is None else method.ratio
