@@ -1,4 +1,4 @@
-"""Write docs/performance.md and its plots, and the tables of docs/lm_recovery.md, from benchmarks/results.
+"""Write docs/performance.md, its plots, the README's headlines and docs/lm_recovery.md's tables from the results.
 
 Run: python -m benchmarks.document
 """
@@ -13,7 +13,8 @@ from typing import Any
 
 import jinja2
 
-from benchmarks import headlines, lm_recovery_tables, plots, units
+from benchmarks import headlines, lm_recovery_tables, plots, readme, units
+from benchmarks.markdown import wrapped
 from benchmarks.pieces import PIECES
 from benchmarks.record import RESULTS, ROOT, write
 
@@ -59,7 +60,7 @@ def page(results: Mapping[str, Any]) -> str:
     shown = (units.duration, units.spread, units.times, units.percent, units.size, units.quality, units.rounded)
     templates.filters |= {each.__name__: each for each in (*shown, statistics.mean, statistics.median, plots.crossing)}
     templates.filters |= {"commas": "{:,}".format, "exponent": "{:.0e}".format, "plain": "{:.3g}".format}
-    return templates.get_template("performance.md.jinja").render(
+    text = templates.get_template("performance.md.jinja").render(
         results=results,
         backends={result["hardware"]["backend"] for result in results.values()},
         speed_ups=speed_ups,
@@ -68,12 +69,14 @@ def page(results: Mapping[str, Any]) -> str:
         source=partial(source, results),
         headlines=headlines,
     )
+    return wrapped(text)
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     results = read()
     write(PAGE, page(results))
+    write(readme.PAGE, readme.page(results))
     write(lm_recovery_tables.PAGE, lm_recovery_tables.page(results["lm_recovery"]))
     plots.draw(results, PAGE.parent)
 

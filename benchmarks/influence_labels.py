@@ -120,7 +120,7 @@ def case(images: ju.Dataset, test: ju.Dataset, rows: int, unseen: int, epochs: i
     shares = (epochs * 2 // 10, epochs * 3 // 10)
     short = dataclasses.replace(recipe, epochs=shares[-1])
     repairs = [
-        repair("The default method", worst["ju.influence"], None),
+        repair("`NegGradPlus`", worst["ju.influence"], ju.deep.NegGradPlus()),
         *(repair(f"`Finetune` for {few} epochs", worst["ju.influence"], finetune(few)) for few in shares),
         repair(f"A retrain of {short.epochs} epochs", worst["ju.influence"], ju.Retrain(short)),
         repair("A retrain", worst["ju.influence"], ju.Retrain(recipe)),

@@ -1,9 +1,9 @@
 """The tables of docs/lm_recovery.md. Each follows a comment that names it."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from benchmarks.markdown import with_table
 from benchmarks.record import ROOT
 
 PAGE = ROOT / "docs" / "lm_recovery.md"
@@ -27,11 +27,8 @@ def page(result: Any) -> str:
     text, methods = PAGE.read_text(encoding="utf-8"), result["methods"]
     titled = {title: methods[name] for name, title in _TITLES.items() if name in methods}
     tables = {"methods": _methods(titled), "attempts": _attempts(titled), "chance": _chance(result["chance"])}
-    for name, (head, *rows) in tables.items():
-        lines = "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))
-        marker = f"<!-- The table of {name} is written by `python -m benchmarks.document`. -->\n\n"
-        before, after = text.split(marker)
-        text = before + marker + lines + re.sub(r"\A(\|.*\n)*", "", after)
+    for name, rows in tables.items():
+        text = with_table(text, name, rows)
     return text
 
 

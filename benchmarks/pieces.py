@@ -326,6 +326,10 @@ PIECES = (
         for network, files in (("mlp", _FASHION), ("cnn", _CIFAR))
         for end, words in (("", ""), ("_keep", " --keep 0 0.15 0.3 0.5 --first-seed 100 --seeds 3"))
     ),
+    *(
+        _on_data(name, "linear", headlines.deep, f"configs/{name}.toml", files, module="deep")
+        for name, files in (("drebin", _DREBIN), ("adult", ("adult/adult.data",)), ("diabetes", ("diabetes.csv",)))
+    ),
     _deep("benchmarks", "class_removal_fashion", "0 1 2", _FASHION),
     _deep("benchmarks", "row_removal_fashion", "0 1", _FASHION),
     _poisoning("benchmarks", "poisoning_cnn", "--seeds 0"),

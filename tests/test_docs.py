@@ -1,49 +1,59 @@
-"""The manual stays true: its examples run, its commands parse, its links resolve and its reference is current."""
+"""The manual stays true: its examples and commands run, its links resolve and its reference is current."""
 
 import argparse
 import dataclasses
 import inspect
 import re
 import shlex
-import shutil
+import sys
 import tomllib
 from collections import Counter
 from importlib import import_module
 
 import pytest
 
+import jaxunlearn as ju
 from docs import make_api
-from jaxunlearn.cli import main
+from jaxunlearn.cli import cache, main
 from jaxunlearn.experiment.config.file import read_config
-from tests.lm.conftest import chat_folder, tiny_folder  # noqa: F401
-from tests.pages import FENCE, PAGES, ROOT, blocks, run_examples
-from tests.pretrained.conftest import distilbert_folder, text_folder  # noqa: F401
-from tests.pretrained.images.conftest import resnet_folder  # noqa: F401
+from tests import stand_ins
+from tests.pages import FENCE, PAGES, ROOT, blocks, commands, run_examples, shell_lines
 from tests.test_package import SURFACE
 
-# The fixture whose tiny random model stands in for each pretrained one.
-PRETRAINED = {
-    "EleutherAI/gpt-neo-125m": "tiny_folder",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "chat_folder",
-    "sentence-transformers/all-MiniLM-L6-v2": "text_folder",
-    "distilbert/distilbert-base-uncased": "distilbert_folder",
-    "timm/resnet18.a1_in1k": "resnet_folder",
+# The only blocks that this file does not run, by page and language.
+BLOCKS_ELSEWHERE = {
+    ("lm_exact.md", "python3"): "tests/lm/test_ensemble.py runs it, since it needs PyTorch",
+    ("storage.md", "text"): "it draws a folder",
+    ("api.md", "text"): "they are docstrings, whose examples run as doctests",
+}
+# The only other commands, by how they start.
+COMMANDS_ELSEWHERE = {
+    ("make ", ".ci/run", "python -m benchmarks --size"): "CI runs them, and the benchmarks at the smoke size",
+    ("python -m benchmarks.",): "they take real data and hours, so only their arguments are checked",
+    ("pip install",): "the accelerators' extras need their hardware; tests/installed.py has the others",
+    ("python examples/federated_flower.py",): "tests/federated runs it",
+    ("hf download",): "it needs the Hugging Face Hub",
+}
+# What a section of a config is completed with.
+TEXTS = 'model = { kind = "pretrained", encoder = "a" }'
+NETWORK = 'model = { kind = "network", name = "cnn", epochs = 1 }'
+SECTIONS = {
+    "data": 'data = { kind = "sklearn", name = "digits" }',
+    "requests": 'requests = [{ kind = "rows", count = 1 }]',
+    "methods": 'methods = [{ name = "default" }]',
 }
 
 
 def over(pages):
-    return pytest.mark.parametrize("page", pages, ids=[page.name for page in pages])
+    return pytest.mark.parametrize("page", pages, ids=[str(page.relative_to(ROOT)) for page in pages])
+
+
+def having(language):
+    return [page for page in PAGES if blocks(page, language)]
 
 
 def prose(page):
     return FENCE.sub("", page.read_text(encoding="utf-8"))
-
-
-def commands(page):
-    """The arguments of each `jaxunlearn ...` in a shell block, up to any pipe or redirection."""
-    lines = "".join(blocks(page, "sh", "bash", "shell")).replace("\\\n", " ")
-    found = re.findall(r"^(?:\w+=\S+ )*(?:\S*python -m |\S*/)?jaxunlearn (.*?)(?: [|>&;].*)?$", lines, re.MULTILINE)
-    return [shlex.split(line, comments=True) for line in found]
 
 
 def links(page):
@@ -58,36 +68,66 @@ def anchors(page):
     return {f"{name}-{repeat}" if repeat else name for name, count in counts.items() for repeat in range(count)}
 
 
-@over([page for page in PAGES if blocks(page, "python", "py")])
-def test_the_examples_run(page, tmp_path, monkeypatch, request):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, fixture in PRETRAINED.items():
-        if any(name in source for source in blocks(page, "python", "py")):
-            # A folder of that name comes before the hub.
-            shutil.copytree(request.getfixturevalue(fixture), name)
+    monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
+    return tmp_path
+
+
+@over(having("python"))
+def test_the_examples_run(page, folder):
+    stand_ins.prepare(page, folder, "python")
     run_examples(page)
 
 
-@over([page for page in PAGES if commands(page)])
-def test_the_commands_parse(page, monkeypatch):
-    parse = argparse.ArgumentParser.parse_args
-
-    def parse_only(parser, arguments):
-        parse(parser, arguments)
-        return argparse.Namespace(command=lambda arguments: 0)
-
-    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_only)
+# Flower's commands start servers, so tests/federated/flower and tests/installed.py run them in processes.
+@over([page for page in PAGES if commands(page) and page.name != "flower.md"])
+def test_the_commands_run(page, folder):
+    stand_ins.prepare(page, folder, "sh")
     for arguments in commands(page):
-        assert main(arguments) == 0
-        assert all((ROOT / word).exists() for word in arguments if word.startswith(("configs/", "examples/")))
+        assert main(arguments) == 0, arguments
 
 
-@over([page for page in PAGES if blocks(page, "toml")])
-def test_the_configs_are_valid(page, tmp_path):
+@over(having("toml"))
+def test_whole_configs_run_and_their_sections_are_valid(page, folder):
+    path = folder / "config.toml"
+    (folder / "poisoning.toml").write_text(f"extends = '{ROOT / 'configs' / 'poisoning.toml'}'")
     for source in blocks(page, "toml"):
-        if {"data", "model", "requests"} <= tomllib.loads(source).keys():
-            (tmp_path / "config.toml").write_text(source, encoding="utf-8")
-            read_config(tmp_path / "config.toml")
+        given = tomllib.loads(source)
+        sections = SECTIONS | {"model": TEXTS if given.get("data", {}).get("kind") == "texts" else NETWORK}
+        missing = [text for name, text in sections.items() if name not in given and "extends" not in given]
+        path.write_text("\n".join([*missing, source]), encoding="utf-8")
+        read_config(path)
+        if sections.keys() <= given.keys():
+            assert main(["run", str(path), "--out", "out"]) == 0
+
+
+@over(having("json"))
+def test_the_sample_files_are_read(page, folder):
+    for source in blocks(page, "json"):
+        (folder / "texts.jsonl").write_text(source.strip(), encoding="utf-8")
+        assert len(ju.lm.read_texts("texts.jsonl")) == len(source.strip().splitlines())
+
+
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES for line in shell_lines(page) if re.match("python -m benchmarks.* -", line)]
+)
+def test_a_benchmark_takes_its_arguments(line, monkeypatch):
+    parse = argparse.ArgumentParser.parse_args
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda parser, *_: parse(parser) and sys.exit("parsed"))
+    monkeypatch.setattr(sys, "argv", words := shlex.split(line)[2:])
+    assert all((ROOT / word).exists() for word in words if word.endswith(".toml"))
+    with pytest.raises(SystemExit, match="parsed"):
+        import_module(words[0] if "." in words[0] else "benchmarks.__main__").main()
+
+
+@over(PAGES)
+def test_no_example_is_passed_over(page):
+    languages = {block[1] for block in FENCE.finditer(page.read_text(encoding="utf-8"))}
+    assert {(page.name, each) for each in languages - {"python", "sh", "toml", "json"}} <= BLOCKS_ELSEWHERE.keys()
+    own = [line for line in shell_lines(page) if not any(map(line.startswith, COMMANDS_ELSEWHERE))]
+    assert len(own) == len(commands(page)), own
 
 
 @over(PAGES)

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import document, lm_recovery_tables, plots
+from benchmarks import document, lm_recovery_tables, markdown, plots, readme
 
 RESULTS = document.read()
 
@@ -15,6 +15,18 @@ def point(value, unlearn, retrain):
 
 def test_the_page_is_what_the_results_give():
     assert document.PAGE.read_text(encoding="utf-8") == document.page(RESULTS), "run python -m benchmarks.document"
+
+
+def test_the_headlines_are_what_the_results_give():
+    page = readme.PAGE.read_text(encoding="utf-8")
+    assert page == readme.page(RESULTS), "run python -m benchmarks.document"
+    slower = RESULTS["pretrained_heads"] | {"request": {"median": 1.234}, "speed_up": 2.5}
+    assert "| 1.23 s, which is 2.5× faster" in readme.page(RESULTS | {"pretrained_heads": slower})
+
+
+def test_only_long_prose_is_wrapped_and_a_figure_keeps_its_unit():
+    start, kept = "word " * 23, f"| {'cell ' * 30}|\n\n```sh\n{'code ' * 30}\n```\nShort\nlines.\n\n"
+    assert markdown.wrapped(f"{kept}- {start}12 ms\n- b\n") == f"{kept}- {start[:-1]}\n  12 ms\n- b\n"
 
 
 def test_the_recovery_tables_are_what_the_result_gives():

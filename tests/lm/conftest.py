@@ -5,6 +5,11 @@ from jaxunlearn.lm.files import load, save
 from tests.lm.training import LENGTH
 
 
+def write_chat_model(folder):
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    return write_model(folder, ["global"], context=64)
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """Copy it before changing it."""
@@ -13,9 +18,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat_folder(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("chat"), ["global"], context=64)
-    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
-    return folder
+    return write_chat_model(tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="session")

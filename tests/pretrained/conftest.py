@@ -14,8 +14,3 @@ def text_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text_encoder(text_folder):
     return ju.pretrained.load(text_folder)
-
-
-@pytest.fixture(scope="session")
-def distilbert_folder(tmp_path_factory):
-    return write_text_encoder(tmp_path_factory.mktemp("distilbert"), "distilbert")

@@ -8,10 +8,9 @@ from safetensors.numpy import save_file
 from jaxunlearn.pretrained.encoder import backbone_in
 
 
-@pytest.fixture(scope="session")
-def resnet_folder(tmp_path_factory):
+def write_resnet(folder):
     """A tiny random ResNet in timm's format, made without PyTorch."""
-    folder, rng = tmp_path_factory.mktemp("resnet"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     sizes = {"model_args": {"layers": [1] * 4, "channels": [8] * 4}, "pretrained_cfg": {"input_size": [3, 32, 32]}}
     (folder / "config.json").write_text(json.dumps({"architecture": "resnet18", **sizes}))
 
@@ -22,3 +21,8 @@ def resnet_folder(tmp_path_factory):
     backbone = backbone_in(folder)
     save_file(backbone.weight_map.write(jax.tree.map(drawn, backbone.abstract[1])), folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture(scope="session")
+def resnet_folder(tmp_path_factory):
+    return write_resnet(tmp_path_factory.mktemp("resnet"))
