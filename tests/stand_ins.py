@@ -9,13 +9,15 @@ import pandas as pd
 from PIL import Image
 
 import jaxunlearn as ju
+from benchmarks.random_decoder import write_model
+from benchmarks.random_encoder import write_text_encoder
 from jaxunlearn.lm.data.rows import texts_of
 from tests.experiment.test_tofu_run import write_tofu
-from tests.lm.conftest import write_chat_model, write_model
+from tests.lm.conftest import write_chat_model
 from tests.lm.training import LENGTH, trained
 from tests.pages import ROOT, blocks
 from tests.pretrained.images.conftest import write_resnet
-from tests.pretrained.tiny_text import write_sentence_files, write_text_encoder
+from tests.pretrained.tiny_text import write_sentence_files
 
 NEO = "EleutherAI/gpt-neo-125m"
 # A folder of a model's name comes before the hub.
