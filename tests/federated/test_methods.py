@@ -24,15 +24,17 @@ from tests.federated.federations import (
 )
 from tests.networks import bits, images, plain_mlp
 
+# Pruning alone does not silence a class of so small a network.
+HIDING = ClassPruning(reset_output=True)
+
 
 @pytest.mark.parametrize(("classes", "validation"), [([1], VALIDATION), ([0, 1], VALIDATION[VALIDATION.y != 1])])
-def test_the_default_removes_the_classes(classes, validation):
+def test_pruning_and_a_reset_silence_the_classes(classes, validation):
     before, others = bits(trained()), np.setdiff1d(range(4), classes)
-    result = ju.unlearn(trained(), DATA, ju.Request.classes(classes), validation=validation)
-    assert (result.status, result.guarantee.kind) == ("ok", "empirical")
+    result = ju.unlearn(trained(), DATA, ju.Request.classes(classes), HIDING, validation=validation)
+    assert (result.status, result.guarantee.kind) == ("unchecked", "empirical")
     assert max(accuracy(result.model, [label], DATA) for label in classes) <= 0.01
-    # With two classes left, retrains of this network also get up to 4 % of a class's unseen rows right.
-    assert accuracy(result.model, classes) <= (0.01 if len(classes) == 1 else 0.04)
+    assert accuracy(result.model, classes) <= 0.01
     assert accuracy(result.model, others) >= accuracy(trained(), others) - 0.02
     assert_silent(result.model)
     assert bits(trained()) == before
@@ -40,30 +42,24 @@ def test_the_default_removes_the_classes(classes, validation):
 
 def test_with_one_class_left_nothing_teaches_a_model_to_avoid_the_others_and_the_request_fails():
     with pytest.raises(ju.ForgettingError, match=r"missed its target.*ju\.federated\.Retrain") as caught:
-        ju.unlearn(trained(), DATA, ju.Request.classes([0, 1, 2]), seed=1)
+        ju.unlearn(trained(), DATA, ju.Request.classes([0, 1, 2]), ClassPruning(ratio=0, rounds=2))
     assert max(accuracy(caught.value.result.model, [label], DATA) for label in range(3)) > 0.01
 
 
-def test_the_default_does_not_leave_the_class_under_its_output_weights():
+def test_the_default_keeps_nothing_of_the_old_weights():
+    other = ju.federated.train(RECIPE, DATA, rounds=8, clients_per_round=3, seed=1)
     result = unlearned()
-    module, original = result.model.to_nnx(), trained().to_nnx()
-    for name in ("kernel", "bias"):
-        new, old = (getattr(each.head, name) for each in (module, original))
-        new[...] = new[...].at[..., 1].set(old[..., 1])
-    recovered = accuracy(ju.Model.from_nnx(module), [1], DATA) / accuracy(trained(), [1], DATA)
-    assert recovered < 0.5
-    assert accuracy(result.model, [1], DATA) <= 0.01 < 0.9 < accuracy(result.model, [0, 2, 3])
-    assert (result.status, result.diagnostics["edits_output_layer"]) == ("ok", False)
-    assert result.diagnostics["recovered"] == pytest.approx(recovered)
+    assert (result.status, result.guarantee.kind, result.model.pruned) == ("ok", "exact", {})
+    assert bits(result.model) == bits(ju.unlearn(other, DATA, ONE).model)
+    assert accuracy(result.model, [1]) <= 0.01 < 0.9 < accuracy(result.model, [0, 2, 3])
 
 
 def test_the_paper_alone_says_when_it_is_not_enough_and_a_reset_is_never_ok():
     with pytest.raises(ju.ForgettingError) as caught:
-        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=False))
+        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2))
     paper = caught.value.result
     assert accuracy(paper.model, [1]) > 0.1
-    assert (paper.status, paper.diagnostics["shrinks"]) == ("target_not_reached", 0)
-    assert paper.diagnostics["rounds"] == 2
+    assert (paper.status, paper.diagnostics["rounds"]) == ("target_not_reached", 2)
     reset = ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.05, rounds=2, reset_output=True))
     assert accuracy(reset.model, [1]) == 0
     assert (reset.status, reset.diagnostics["edits_output_layer"]) == ("unchecked", True)
@@ -82,7 +78,7 @@ def test_a_class_that_fine_tuning_only_holds_down_is_not_ok():
     result = ju.unlearn(trained(), DATA, ONE, method)
     assert accuracy(result.model, [1], DATA) <= 0.01 < 0.9 < accuracy(result.model, [0, 2, 3])
     assert result.status == "unchecked"
-    assert "may only be hidden" in repr(result)
+    assert "may relearn them" in repr(result)
     assert bits(result.model.params["second"]) == bits(trained().params["second"])
     assert record_of(result.model).recipe is RECIPE
 
@@ -100,8 +96,8 @@ def uneven():
 
 def test_a_class_of_6_rows_is_judged_apart_from_one_of_3000():
     model, data = uneven()
-    result = ju.unlearn(model, data, ju.Request.classes([0, 3]))
-    assert (result.status, accuracy(result.model, [3], data)) == ("ok", 0)
+    result = ju.unlearn(model, data, ju.Request.classes([0, 3]), HIDING)
+    assert (result.status, accuracy(result.model, [3], data)) == ("unchecked", 0)
     assert accuracy(result.model, [0], data) <= 0.01
 
     def biased(label, change):
@@ -113,27 +109,31 @@ def test_a_class_of_6_rows_is_judged_apart_from_one_of_3000():
     result = ju.unlearn(biased(0, -100), data, ju.Request.classes([0, 3]), idle, throw=False)
     assert accuracy(result.model, [0, 3], data) < 0.01 < 0.5 < accuracy(result.model, [3], data)
     assert result.status == "target_not_reached"
-    # A class that was never right cannot show that it is gone, whatever the other does.
-    assert ju.unlearn(biased(3, -8), data, ju.Request.classes([0, 3])).status == "unchecked"
 
 
 def test_a_class_of_6_rows_that_should_stay_is_not_lost_among_the_others():
     model, data = uneven()
-    result = ju.unlearn(model, data, ONE)
-    assert result.status == "ok"
-    assert accuracy(result.model, [3], data) >= 5 / 6
+    for method, status in ((None, "ok"), (HIDING, "unchecked")):
+        result = ju.unlearn(model, data, ONE, method)
+        assert result.status == status
+        assert accuracy(result.model, [3], data) >= 5 / 6
 
 
 def test_a_recipe_of_another_network_is_refused():
     with pytest.raises(ju.InputError, match="builds another network"):
-        ju.unlearn(trained(), DATA, ONE, ClassPruning(dataclasses.replace(RECIPE, build=plain_mlp)))
+        ju.unlearn(trained(), DATA, ONE, ju.federated.Restart(dataclasses.replace(RECIPE, build=plain_mlp)))
 
 
-def test_ok_needs_every_remaining_class_to_be_measured():
-    result = ju.unlearn(trained(), DATA, ONE, validation=VALIDATION[VALIDATION.y == 3])
+def test_the_clients_are_asked_if_the_validation_rows_lack_a_class():
+    result = ju.unlearn(trained(), DATA, ONE, HIDING, validation=VALIDATION[VALIDATION.y == 3])
     assert result.diagnostics["measured_on"] == "clients"
-    two = DATA[DATA.y < 2]
-    assert ju.unlearn(trained(), ju.Dataset(two.x, two.y, clients=two.clients, partial=True), ONE).status == "unchecked"
+
+
+def test_the_random_control_prunes_as_many_channels_as_the_search_finds_for_tf_idf():
+    methods = (ClassPruning(rounds=0, channels=channels) for channels in ("tf_idf", "random"))
+    chosen, drawn = (ju.unlearn(trained(), DATA, ONE, method, throw=False).model.pruned for method in methods)
+    assert chosen != drawn
+    assert sum(map(len, chosen.values())) == sum(map(len, drawn.values())) > 1
 
 
 def test_statuses_of_the_controls():
@@ -144,15 +144,9 @@ def test_statuses_of_the_controls():
     assert status(ratio=0, rounds=0, reset_output=False) == "target_not_reached"
     # With no round, the running statistics still hold the class.
     assert status(ratio=0, rounds=0, reset_output=True) == "unchecked"
-    masks = [
-        ju.unlearn(trained(), DATA, ONE, ClassPruning(ratio=0.3, rounds=0, channels=channels), throw=False).model.pruned
-        for channels in ("tf_idf", "random")
-    ]
-    assert masks[0] != masks[1]
-    assert [sum(map(len, mask.values())) for mask in masks] == [6, 6]
 
 
-def test_statistics_that_were_not_renewed_are_not_ok():
+def test_statistics_that_were_not_renewed_are_named():
     """Channel u alone speaks for class u, so pruning it passes every other check."""
 
     def forward(params, state, x, *, key, train):
@@ -165,7 +159,7 @@ def test_statistics_that_were_not_renewed_are_not_ok():
 
     y = np.arange(90) % 3
     data = ju.Dataset(np.eye(3, dtype="f")[y, :, None, None], y, clients=y)
-    assert result({}).status == "ok"
+    assert "stale_statistics" not in result({}).diagnostics
     for state in ({"batch_stats": {"mean": np.ones(3, "f")}}, {"mean": np.ones(3, "f")}):
         stale = result(state)
         assert (stale.status, len(stale.diagnostics["stale_statistics"])) == ("unchecked", 1)
@@ -185,11 +179,11 @@ def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
 
 def test_clients_that_drop_out_or_hold_one_class():
     data = ju.federated.partition(DATA, clients=12, bias=1)
-    result = ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.4, clients_per_round=12), throw=False)
+    result = ju.unlearn(trained(), data, ONE, ClassPruning(reset_output=True, dropout=0.4, clients_per_round=12), throw=False)
     assert result.diagnostics["missing"] > 0
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result.model))
     assert accuracy(result.model, [1]) <= 0.01
-    assert (result.status == "ok") == (result.diagnostics["accuracy_drop"] <= 0.02)
+    assert (result.status == "unchecked") == (result.diagnostics["accuracy_drop"] <= 0.02)
     with pytest.raises(ju.SolverError, match="No client sent"):
         ju.unlearn(trained(), data, ONE, ClassPruning(dropout=0.9999))
 
@@ -203,10 +197,10 @@ def test_bytes_are_the_model_both_ways_for_each_client_of_each_round():
 
 
 def test_a_second_request_after_a_reload_keeps_the_first(tmp_path):
-    first = unlearned()
+    first = unlearned(HIDING)
     ju.save(first.model, tmp_path)
-    second = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), first.data, ju.Request.classes([0]))
-    assert second.status == "ok"
+    second = ju.unlearn(ju.load(tmp_path, recipe=RECIPE), first.data, ju.Request.classes([0]), HIDING)
+    assert second.status == "unchecked"
     assert accuracy(second.model, [0, 1]) <= 0.01
     assert all(set(old) <= set(second.model.pruned[layer]) for layer, old in first.model.pruned.items())
     assert_silent(second.model)
@@ -221,7 +215,7 @@ def test_a_stored_model_of_format_1_opens():
     assert accuracy(model, [1]) <= 0.01 < 0.9 < accuracy(model, [0, 2, 3])
 
 
-@pytest.mark.parametrize("method", [None, ju.deep.Finetune(), ju.Retrain(RECIPE)])
+@pytest.mark.parametrize("method", [ju.deep.Finetune(), ju.Retrain(RECIPE)])
 def test_rows_are_never_pooled_unasked(method):
     with pytest.raises(ju.UnsupportedError, match=r"ju\.federated\.Retrain\(\).*Pooled"):
         ju.unlearn(trained(), DATA, ju.Request.rows([3]), method)
@@ -230,10 +224,10 @@ def test_rows_are_never_pooled_unasked(method):
 def test_other_requests_and_networks_name_a_method_that_serves():
     mixed = ju.Request.combine([ONE, ju.Request.rows(DATA.ids[DATA.y == 0][:1])])
     with pytest.raises(ju.UnsupportedError, match="whole classes"):
-        ju.unlearn(trained(), DATA, mixed)
+        ju.unlearn(trained(), DATA, mixed, ClassPruning())
     mlp = ju.federated.train(dataclasses.replace(RECIPE, build=plain_mlp, optimizer=optax.sgd(0.1)), DATA, rounds=2)
     with pytest.raises(ju.UnsupportedError, match=r"needs a convolution.*ju\.federated\.Retrain"):
-        ju.unlearn(mlp, DATA, ONE)
+        ju.unlearn(mlp, DATA, ONE, ClassPruning())
     assert accuracy(ju.unlearn(mlp, DATA, ONE, ju.federated.Retrain()).model, [1]) == 0
 
 
@@ -249,7 +243,7 @@ def test_pooling_keeps_the_mask_and_reads_only_the_participants():
             self.holders = np.unique(change.after.clients)
             return ju.Outcome(model.replace(params=jax.tree.map(lambda leaf: leaf + 1e-3, model.params)), status="ok")
 
-    first, spy = unlearned(), Spy()
+    first, spy = unlearned(HIDING), Spy()
     second = ju.unlearn(first.model, first.data, ju.Request.classes([2]), Pooled(spy, clients=2))
     assert (len(spy.holders), second.status) == (2, "unchecked")
     assert_silent(second.model)

@@ -11,7 +11,7 @@ from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import concluded, explained, validation_rows
 from jaxunlearn.federated.flower.exchange import ExchangeStrategy
 from jaxunlearn.federated.messages import Exchange, classes_to_forget
-from jaxunlearn.federated.methods.class_pruning import ClassPruning, class_removal, federation_for, untrained
+from jaxunlearn.federated.methods.class_pruning import ClassPruning, class_removal, federation_for
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
 from jaxunlearn.federated.server.rounds import training
 from jaxunlearn.training.recipe import Recipe, require_recipe
@@ -91,7 +91,6 @@ class Forgetting(ExchangeStrategy[Outcome]):
             raise InputError("An optimizer cannot be sent. Leave it out, and put it in each flower.Client's recipe.")
         self._validation, self._throw = None if validation is None else validation_rows(model, validation), throw
         super().__init__(clients, federation_for(self._method, self._model), seed, wait)
-        self._fresh = untrained(self._method, self._model, seed)
 
     @property
     def result(self) -> Outcome:
@@ -102,7 +101,7 @@ class Forgetting(ExchangeStrategy[Outcome]):
         return outcome
 
     def _exchange(self) -> Exchange[Outcome]:
-        request = self._model, self._fresh, self._classes, self._validation
+        request = self._model, self._classes, self._validation
         outcome = yield from class_removal(self._method, self._server, *request)
         # The server has no rows, so it cannot record the fingerprint of those that remain.
         return concluded(self._model, outcome, self._model.history._replace(trained_on=None))

@@ -8,61 +8,53 @@ import optax
 
 from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.data.request import Change
-from jaxunlearn.core.errors import InputError, UnsupportedError, listed, require_choice, require_count, require_number
+from jaxunlearn.core.errors import UnsupportedError, require_choice, require_count, require_number
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Outcome
-from jaxunlearn.core.models.model import Model, output_shape
+from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.federated.channels import Architecture, architecture, no_rows
 from jaxunlearn.federated.messages import Exchange
 from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
-from jaxunlearn.federated.methods.fine_tuning import MOST_RECOVERED, FineTuning
+from jaxunlearn.federated.methods.fine_tuning import FineTuning
 from jaxunlearn.federated.methods.requests import require_still_out
-from jaxunlearn.federated.model import (
-    FederatedModel,
-    Federation,
-    as_federated,
-    first_global_model,
-    recipe_for,
-    record_of,
-    with_record,
-)
+from jaxunlearn.federated.model import FederatedModel, Federation, as_federated, recipe_for, record_of, with_record
 from jaxunlearn.federated.server.pruning import prune, prune_at_random, require_convolutions, reset_outputs
 from jaxunlearn.federated.server.rounds import Server
 from jaxunlearn.federated.simulation import Simulation
-from jaxunlearn.federated.weights import mismatched, weights_of
+from jaxunlearn.federated.weights import weights_of
 from jaxunlearn.training.judge import Check, Verdict, judge
 from jaxunlearn.training.recipe import Recipe, require_recipe
 from jaxunlearn.training.search import Bisection
 
-_RATIOS = (0.001, 0.003, 0.01, 0.02, 0.035, 0.06, 0.1)
+# The authors' own run from 0.04 to 0.17.
+_RATIOS = (0.003, 0.01, 0.02, 0.035, 0.06, 0.1, 0.17)
 # The accuracy that pruning may cost the other classes before fine-tuning: what a round or two wins back or, if
 # pruning must do the job alone, what many can.
 _QUICK_DAMAGE, _MOST_DAMAGE = 0.01, 0.2
-_SHRINK, _FEWEST_ROUNDS = 0.7, 20
+_ROUNDS = 20
 _RESET_NOTE = "The forgotten classes' output weights were reset, which hides a class more than it removes it."
-_HIDDEN_NOTE = "A forgotten class comes back with its old output weights, so it may only be hidden."
 _STALE_NOTE = "Some running statistics were not renewed, so they still hold the forgotten rows."
-_FEW_ROWS_NOTE = "Too few rows of the other classes were scored to show a drop as small as max_drop."
-_UNLEARNT_NOTE = "The original model did not know a forgotten class, so accuracy cannot show that it is gone."
-_PARTIAL_NOTE = "The partial data lacks some classes, whose accuracy nobody has measured."
+_RELEARN_NOTE = (
+    "The classes are no longer predicted, but weights that saw them remain, and may relearn them far sooner than a "
+    "retrain would. Audit the model, or use ju.federated.Restart()."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class ClassPruning:
-    """Prune the channels that speak most for the classes, shrink the weights, and fine-tune until accuracy is back.
+    """Prune the channels that speak most for the classes, and fine-tune until accuracy is back (Wang et al., 2022).
+
+    Its status is at best "unchecked", since only a retrain could show that the classes are not relearnt too soon.
 
     Attributes:
-        recipe: For the clients' training and for untrained weights; by default the one that trained the model.
+        recipe: For the clients' training; by default the one that trained the model.
         ratio: The share of all channels to prune for each class. By default, the least that silences the classes, or
-            else the most that costs the others 1 point (20 for the paper's method alone).
-        shrink: How far every weight moves towards an untrained one before fine-tuning, and again if a class is still
-            there once accuracy is back. By default 0.7, or 0 if `reset_output` is given.
-        reset_output: False is the paper's method alone. True is the control that also resets the classes' output
-            weights, which hides them and is never "ok".
+            else the most that costs the others 20 points (1 with `reset_output`).
+        reset_output: True is the control that also resets the classes' output weights, which hides them.
         channels: "random" is the control that prunes as many channels, whatever they do.
         optimizer: For the clients' local steps in this request, in place of the recipe's.
-        rounds: The most rounds of fine-tuning. By default 20 or, with shrinking, twice those of training if more.
+        rounds: The most rounds of fine-tuning. By default 20.
         clients_per_round, dropout: As in `train`, and by default as the model was trained.
         max_class_accuracy: The target for each forgotten class.
         max_drop: The accuracy, as a fraction, that the other classes may lose.
@@ -71,8 +63,7 @@ class ClassPruning:
     recipe: Recipe | None = None
     _: dataclasses.KW_ONLY
     ratio: float | None = None
-    shrink: float | None = None
-    reset_output: bool | None = None
+    reset_output: bool = False
     channels: Literal["tf_idf", "random"] = "tf_idf"
     optimizer: optax.GradientTransformation | None = None
     rounds: int | None = None
@@ -87,8 +78,7 @@ class ClassPruning:
         if self.recipe is not None:
             require_recipe(self.recipe)
         require_number("ratio", 0 if self.ratio is None else self.ratio, zero=True, below=1)
-        require_number("shrink", _shrink(self), zero=True, below=1)
-        require_choice("reset_output", self.reset_output, (None, True, False))
+        require_choice("reset_output", self.reset_output, (True, False))
         require_choice("channels", self.channels, ("tf_idf", "random"))
         require_count("rounds", 0 if self.rounds is None else self.rounds, least=0, most=MOST_REPEATS)
         Federation(1, self.clients_per_round, self.dropout or 0.0)
@@ -113,10 +103,7 @@ class ClassPruning:
         model, recipe = as_federated(model), recipe_for(model, self.recipe, self.optimizer)
         model = with_record(model, recipe=record_of(model).recipe or self.recipe)
         simulation = Simulation(recipe, change.before, federation_for(self, model), context.seed, context.mesh)
-        classes, fresh = tuple(map(int, change.classes)), untrained(self, model, context.seed)
-        known = len({*np.unique(change.before.y).tolist(), *record_of(model).forgotten})
-        doubt = _PARTIAL_NOTE if change.before.partial and known < output_shape(model, change.before)[1] else None
-        exchange = class_removal(self, simulation.server, model, fresh, classes, context.validation, doubt)
+        exchange = class_removal(self, simulation.server, model, tuple(map(int, change.classes)), context.validation)
         return simulation.run(exchange, progress=context.progress)
 
 
@@ -126,53 +113,30 @@ def federation_for(method: ClassPruning, model: FederatedModel) -> Federation:
     return dataclasses.replace(trained, **{name: value for name, value in given.items() if value is not None})
 
 
-def untrained(method: ClassPruning, model: FederatedModel, seed: int) -> FederatedModel | None:
-    """The model to shrink towards, if any."""
-    if not _shrink(method):
-        return None
-    # Training or an earlier request may have had this same seed, and the weights still resemble their start.
-    own = np.random.default_rng([seed, 1 + len(record_of(model).forgotten)]).integers(2**31)
-    fresh = first_global_model(recipe_for(model, method.recipe), int(own))
-    if differing := mismatched(weights_of(model), weights_of(fresh)):
-        raise InputError(f"The recipe builds another network: they differ in {listed(differing)}. Pass its own.")
-    return fresh
-
-
 def class_removal(
-    method: ClassPruning,
-    server: Server,
-    model: FederatedModel,
-    fresh: FederatedModel | None,
-    classes: tuple[int, ...],
-    validation: Dataset | None,
-    doubt: str | None = None,
+    method: ClassPruning, server: Server, model: FederatedModel, classes: tuple[int, ...], validation: Dataset | None
 ) -> Exchange[Outcome]:
-    """The server's whole part. With a `doubt`, it is never "ok"."""
+    """The server's whole part."""
     model = server.admit(model)
     evaluator = yield from Evaluator.of(server, model, classes, validation)
     _require_layers(method, parts := architecture(model, evaluator.statistics.inputs))
     ratio = (yield from _tuned_ratio(method, evaluator, model)) if method.ratio is None else method.ratio
     forgotten = tuple(sorted({*record_of(model).forgotten, *classes}))
-    pruned = with_record(_pruned(method, evaluator, model, ratio), forgotten=forgotten)
+    pruned = with_record(_pruned(method.channels, evaluator, model, ratio), forgotten=forgotten)
     if method.reset_output:
         pruned = reset_outputs(pruned, evaluator.statistics.inputs, classes)
-    tuning = FineTuning(evaluator, method.max_class_accuracy, method.max_drop, _shrink(method), fresh)
-    enough = max(_FEWEST_ROUNDS, 2 * server.federation.rounds if tuning.shrink else 0)
-    best = yield from tuning.run(pruned, enough if method.rounds is None else method.rounds)
+    tuning = FineTuning(evaluator, method.max_class_accuracy, method.max_drop)
+    best = yield from tuning.run(pruned, _ROUNDS if method.rounds is None else method.rounds)
     before, after = weights_of(pruned), weights_of(best.model)
     # Frozen statistics, or any state after no round at all, still hold the forgotten rows.
     learnt = [path for path in before if "/batch_stats/" in path or (path.startswith("state") and not best.tuned)]
     stale = [path for path in learnt if np.array_equal(before[path], after[path])]
     count = sum(map(len, best.model.pruned.values())) - sum(map(len, model.pruned.values()))
-    doubts = [_STALE_NOTE if stale else None, doubt]
-    verdict = _judged(
-        method, best.metrics, evaluator.learnt, doubts, changed=bool(count or method.reset_output or best.tuned)
-    )
+    verdict = _judged(method, best.metrics, changed=bool(count or method.reset_output or best.tuned), stale=bool(stale))
     diagnostics = {
         "ratio": ratio,
         "pruned_channels": count,
         "channels": sum(layer.width for layer in parts.convolutions),
-        "shrinks": best.shrinks,
         "edits_output_layer": bool(method.reset_output),
         **verdict.note,
         **({"stale_statistics": stale} if stale else {}),
@@ -185,10 +149,6 @@ def class_removal(
     return Outcome(best.model, status=verdict.status, diagnostics=diagnostics)
 
 
-def _shrink(method: ClassPruning) -> float:
-    return _SHRINK * (method.reset_output is None) if method.shrink is None else method.shrink
-
-
 def _require_layers(method: ClassPruning, parts: Architecture) -> None:
     if method.ratio != 0:
         require_convolutions(parts)
@@ -196,38 +156,31 @@ def _require_layers(method: ClassPruning, parts: Architecture) -> None:
         raise UnsupportedError("ClassPruning cannot find this network's output layer. Leave reset_output out.")
 
 
-def _pruned(method: ClassPruning, evaluator: Evaluator, model: FederatedModel, ratio: float) -> FederatedModel:
+def _pruned(channels: str, evaluator: Evaluator, model: FederatedModel, ratio: float) -> FederatedModel:
     if not ratio:
         return model
-    if method.channels == "random":
+    if channels == "random":
         return prune_at_random(model, evaluator.statistics.inputs, len(evaluator.classes), ratio, evaluator.server.seed)
     return prune(model, evaluator.statistics, evaluator.classes, ratio=ratio)
 
 
 def _tuned_ratio(method: ClassPruning, evaluator: Evaluator, model: FederatedModel) -> Exchange[float]:
-    """By bisection, since each trial may cost a query."""
+    """By bisection, since each trial may cost a query. Always by TF-IDF, so that the control prunes as many."""
     best, search = _RATIOS[0], Bisection(_RATIOS)
     for ratio in search:
-        metrics = yield from evaluator.evaluate(_pruned(method, evaluator, model, ratio), among_others=True)
-        bearable = metrics.drop <= (_QUICK_DAMAGE if method.reset_output or _shrink(method) else _MOST_DAMAGE)
+        metrics = yield from evaluator.evaluate(_pruned("tf_idf", evaluator, model, ratio), among_others=True)
+        bearable = metrics.drop <= (_QUICK_DAMAGE if method.reset_output else _MOST_DAMAGE)
         best = ratio if bearable else best
         search.tell(too_weak=bearable and not metrics.class_accuracy <= method.max_class_accuracy)
     return best
 
 
-def _judged(
-    method: ClassPruning, metrics: Metrics, learnt: np.ndarray, doubts: list[str | None], *, changed: bool
-) -> Verdict:
+def _judged(method: ClassPruning, metrics: Metrics, *, changed: bool, stale: bool) -> Verdict:
     """A model that did not change has missed the target, whatever it scores."""
     if not changed:
         return judge([Check.that(False)], [])
-    # A class that comes back fails nothing, but it must be seen to stay away.
-    stays_away = Check.that(metrics.recovered <= MOST_RECOVERED or None)
-    own = [
-        _RESET_NOTE if method.reset_output else None,
-        _HIDDEN_NOTE if metrics.recovered > MOST_RECOVERED else None,
-        _FEW_ROWS_NOTE if metrics.rows * method.max_drop < 1 else None,
-        _UNLEARNT_NOTE if learnt.min() <= method.max_class_accuracy else None,
-    ]
-    targets = [Check("class_accuracy", metrics.class_accuracy, method.max_class_accuracy), stays_away]
-    return judge(targets, [Check("accuracy_drop", metrics.drop, method.max_drop)], own + doubts)
+    return judge(
+        [Check("class_accuracy", metrics.class_accuracy, method.max_class_accuracy)],
+        [Check("accuracy_drop", metrics.drop, method.max_drop)],
+        [_RESET_NOTE if method.reset_output else None, _STALE_NOTE if stale else None, _RELEARN_NOTE],
+    )

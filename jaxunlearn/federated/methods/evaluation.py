@@ -15,7 +15,7 @@ from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.federated.messages import Exchange, Query, Statistics
 from jaxunlearn.federated.model import FederatedModel, record_of
 from jaxunlearn.federated.server.aggregation import add_statistics
-from jaxunlearn.federated.server.pruning import require_held, with_outputs_of
+from jaxunlearn.federated.server.pruning import require_held
 from jaxunlearn.federated.server.rounds import Server
 
 log = logging.getLogger(__name__)
@@ -36,23 +36,17 @@ class Metrics(NamedTuple):
         drop: What that lacks of the original's, had the original been unable to predict the forgotten classes. That
             is the nearest figure to a retrained model's that can be had without one. It is over the rows or over the
             classes, whichever is worse.
-        rows: How many rows `accuracy` is from.
         on_clients: Whether `class_accuracy` covers the clients' own rows.
-        recovered: The share of its original accuracy that a class has again once its original output weights are put
-            back, for the class with the most. It is 1 if nothing but those weights changed, and NaN if not measured.
     """
 
     class_accuracy: float
     accuracy: float
     drop: float
-    rows: int
     on_clients: bool = False
-    recovered: float = math.nan
 
     @property
     def figures(self) -> dict[str, float]:
-        found = {"class_accuracy": self.class_accuracy, "accuracy": self.accuracy, "accuracy_drop": self.drop}
-        return found if math.isnan(self.recovered) else found | {"recovered": self.recovered}
+        return {"class_accuracy": self.class_accuracy, "accuracy": self.accuracy, "accuracy_drop": self.drop}
 
 
 @dataclasses.dataclass
@@ -66,7 +60,6 @@ class Evaluator:
     server: Server
     classes: tuple[int, ...]
     statistics: Statistics
-    _original: FederatedModel
     validation: Dataset | None
     _cohort: dict[str, Statistics]
     _validated: dict[str, Statistics]
@@ -93,12 +86,7 @@ class Evaluator:
             log.warning("The validation rows lack the classes %s, so the clients' own are used.", listed(lacking))
             validation = None
         validated = {} if validation is None else _scored(model, validation, classes)
-        return cls(server, classes, total, model, validation, cohort, validated)
-
-    @property
-    def learnt(self) -> np.ndarray:
-        """The original's accuracy on the clients' rows of each forgotten class."""
-        return self._by_class(self._cohort)
+        return cls(server, classes, total, validation, cohort, validated)
 
     def evaluate(self, model: FederatedModel, *, among_others: bool = False) -> Exchange[Metrics]:
         """With `among_others`, the other classes' rows are scored as the original's were."""
@@ -116,19 +104,6 @@ class Evaluator:
         theirs = (yield from self._of_holders(model)).max()
         worst = float(np.maximum(theirs, np.nan_to_num(metrics.class_accuracy)))
         return metrics._replace(class_accuracy=worst, on_clients=True)
-
-    def recovered(self, model: FederatedModel, *, whole_layer: bool) -> Exchange[float]:
-        """See `Metrics`. Accuracy alone cannot tell a class that is gone from one whose output is merely held down.
-
-        Args:
-            whole_layer: Put back the other classes' output weights too, which could have been raised to drown it.
-        """
-        classes = range(len(self.statistics.rows)) if whole_layer else self.classes
-        if (restored := with_outputs_of(self._original, model, self.statistics.inputs, classes)) is None:
-            return math.nan
-        now = yield from self._of_holders(restored)
-        # A class that the original never got right has nothing to recover.
-        return float((now / np.where(self.learnt > 0, self.learnt, np.inf)).max())
 
     def _of_holders(self, model: FederatedModel) -> Exchange[np.ndarray]:
         holders = [name for name, report in self._cohort.items() if report.rows[list(self.classes)].any()]
@@ -155,12 +130,12 @@ class Evaluator:
         rows, correct = _sums(now.values(), others)
         rows_before, correct_before = _sums((before[name] for name in now), others)
         if not (seen := (rows > 0) & (rows_before > 0)).any():
-            return Metrics(worst, math.nan, math.nan, 0)
+            return Metrics(worst, math.nan, math.nan)
         accuracy = float(correct.sum() / rows.sum())
         # A rare class could vanish among the rows. Each is let off one row, which in so few may be chance.
         by_class = correct_before[seen] / rows_before[seen] - (correct[seen] + 1) / rows[seen]
         drop = float(max(correct_before.sum() / rows_before.sum() - accuracy, by_class.mean()))
-        return Metrics(worst, accuracy, drop, int(rows.sum()))
+        return Metrics(worst, accuracy, drop)
 
 
 def _sums(reports: Iterable[Statistics], classes: Any) -> np.ndarray:

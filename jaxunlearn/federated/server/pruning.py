@@ -1,4 +1,4 @@
-"""The server's edits: TF-IDF channel pruning (Wang et al., 2022), shrinking, and a class's output weights."""
+"""The server's edits: TF-IDF channel pruning (Wang et al., 2022), and a class's output weights."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -58,27 +58,6 @@ def prune_at_random(model: FederatedModel, inputs: Batch, turns: int, ratio: flo
     parts, rng = architecture(model, inputs), np.random.default_rng(seed)
     scores = rng.random((turns, sum(layer.width for layer in parts.convolutions)))
     return _without_highest(model, parts, scores, ratio)
-
-
-def shrunk(model: FederatedModel, fresh: FederatedModel, share: float) -> FederatedModel:
-    """θ ← (1 − share) θ + share θ₀, for untrained weights θ₀: shrink and perturb (Ash and Adams, 2020)."""
-    old, new = weights_of(model), weights_of(fresh)
-    # In this form a weight that the recipe fixes, such as a frozen pretrained one, keeps its bits.
-    mixed = {path: old[path] + share * (new[path] - old[path]) for path in old if path.startswith("params")}
-    return with_weights(model, old | mixed)
-
-
-def with_outputs_of(
-    original: FederatedModel, model: FederatedModel, inputs: Batch, classes: Sequence[int]
-) -> FederatedModel | None:
-    """`model` with the original's output weights for those classes. None if it has no output layer that we can find."""
-    if (output := architecture(model, inputs).output) is None:
-        return None
-    old, weights = weights_of(original), weights_of(model)
-    for path, axis in output.arrays:
-        weights[path] = weights[path].copy()
-        np.moveaxis(weights[path], axis, 0)[list(classes)] = np.moveaxis(old[path], axis, 0)[list(classes)]
-    return with_weights(model, weights)
 
 
 def reset_outputs(model: FederatedModel, inputs: Batch, classes: Sequence[int]) -> FederatedModel:
