@@ -48,11 +48,11 @@ def test_an_ensemble_replays_to_its_retrain(head, tolerance, tmp_path):
     assert rows["sisa.Replay"]["attack"] == rows["retrain"]["attack"] != rows["no update"]["attack"]
 
 
-def test_a_federation_prunes(tmp_path):
+def test_a_federation_removes_a_class(tmp_path):
     rows = run(
         config(FEDERATION | {"batch_size": 16}, {"kind": "classes", "labels": [1]}, {"name": "default"}), tmp_path
     )
-    assert rows["default"]["method"] == "federated.ClassPruning"
+    assert rows["default"]["method"] == "federated.Restart"
     assert rows["default"]["forgotten_class_accuracy"] < 0.02 < 0.5 < rows["no update"]["forgotten_class_accuracy"]
 
 

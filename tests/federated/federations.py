@@ -38,6 +38,8 @@ RECIPE = ju.Recipe(two_layers, OPTIMIZER, epochs=1, batch_size=16)
 DATA = ju.federated.partition(ju.Dataset(*images(600)), clients=6, bias=0.5)
 VALIDATION, HOLDOUT = ju.Dataset(*images(400, seed=1)), ju.Dataset(*images(400, seed=2))
 ONE = ju.Request.classes([1])
+# Pruning alone does not silence a class of so small a network.
+HIDING = ju.federated.ClassPruning(reset_output=True)
 
 COLUMNS, TABLE_ROWS = ["age", "debt", "income", "rent"], 300
 TABLE_RECIPE = ju.Recipe(lambda key: ju.nets.mlp([4, 16, 3], key=key), optax.sgd(0.1, 0.9), epochs=2, batch_size=16)

@@ -13,6 +13,7 @@ from jaxunlearn.federated.model import record_of
 from jaxunlearn.federated.weights import weights_of, with_weights
 from tests.federated.federations import (
     DATA,
+    HIDING,
     HOLDOUT,
     ONE,
     RECIPE,
@@ -23,9 +24,6 @@ from tests.federated.federations import (
     unlearned,
 )
 from tests.networks import bits, images, plain_mlp
-
-# Pruning alone does not silence a class of so small a network.
-HIDING = ClassPruning(reset_output=True)
 
 
 @pytest.mark.parametrize(("classes", "validation"), [([1], VALIDATION), ([0, 1], VALIDATION[VALIDATION.y != 1])])
@@ -179,7 +177,9 @@ def test_fine_tuning_reads_no_forgotten_row_and_keeps_no_statistic_of_them():
 
 def test_clients_that_drop_out_or_hold_one_class():
     data = ju.federated.partition(DATA, clients=12, bias=1)
-    result = ju.unlearn(trained(), data, ONE, ClassPruning(reset_output=True, dropout=0.4, clients_per_round=12), throw=False)
+    result = ju.unlearn(
+        trained(), data, ONE, ClassPruning(reset_output=True, dropout=0.4, clients_per_round=12), throw=False
+    )
     assert result.diagnostics["missing"] > 0
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result.model))
     assert accuracy(result.model, [1]) <= 0.01

@@ -8,7 +8,7 @@ import pytest
 
 import jaxunlearn as ju
 from jaxunlearn.federated import ClassPruning, Pooled, Retrain
-from tests.federated.federations import DATA, RECIPE, assert_silent, statistics, trained, unlearned
+from tests.federated.federations import DATA, HIDING, RECIPE, assert_silent, statistics, trained, unlearned
 from tests.networks import bits, equinox_mlp
 
 
@@ -23,7 +23,7 @@ class Idle:
 
 
 def test_requests_keep_the_structure():
-    first = unlearned()
+    first = unlearned(HIDING)
     pooled = ju.unlearn(first.model, first.data, ju.Request.classes([2]), Pooled(Idle())).model
     for model in (first.model, pooled, unlearned(Retrain()).model):
         assert jax.tree.structure(model) == jax.tree.structure(trained())
@@ -31,14 +31,14 @@ def test_requests_keep_the_structure():
 
 
 def test_edited_weights_carry_no_guarantee_and_the_next_step_silences_them_again():
-    model = unlearned().model
+    model = unlearned(HIDING).model
     revived = jax.tree.map(lambda _, old: old, model, trained())
     assert (model.guarantee.kind, revived.guarantee) == ("empirical", None)
     assert_silent(ju.federated.aggregate(revived, [ju.federated.client_update(revived, DATA[:50], RECIPE)]))
 
 
 def test_a_model_out_of_jit_claims_nothing_and_is_not_trained_without_its_past(tmp_path):
-    model, data, two = unlearned().model, unlearned().data, ju.Request.classes([2])
+    model, data, two = unlearned(HIDING).model, unlearned(HIDING).data, ju.Request.classes([2])
     out, update = jax.jit(lambda model: model)(model), ju.federated.client_update(trained(), DATA[:50], RECIPE)
     assert (bits(out), out.guarantee) == (bits(model), None)
     np.testing.assert_array_equal(out.predict(DATA), model.predict(DATA))
