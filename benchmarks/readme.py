@@ -62,14 +62,14 @@ def _estimators(results: Results) -> Row:
         task = results["sisa_estimators"]["tasks"][name]
         speed_up = task["seconds"]["one model"] / task["seconds"]["request"]
         scores = (percent(task["score"][each]) for each in ("sharded", "one model"))
-        return "{} faster than refitting one model, and gets {} against {}".format(times(speed_up), *scores)
+        return "{} faster and gets {} against {}".format(times(speed_up), *scores)
 
     boosting = results["sisa_estimators"]["tasks"]["boosting"]
     return (
         f"[An estimator in {results['sisa_estimators']['shards']} shards](docs/performance.md#estimators) forgets a "
         "row of Adult, bit for bit as a fresh fit would",
-        f"A random forest is {cost('forest')}. Histogram boosting is {cost('boosting')}; one model with fewer rounds "
-        f"gets {percent(boosting['score']['fewer trees'])} in about that time.",
+        f"Beside refitting one model, a random forest is {cost('forest')}. Histogram boosting is {cost('boosting')}, "
+        f"but one model with fewer rounds gets {percent(boosting['score']['fewer trees'])} in about that time.",
     )
 
 
@@ -78,13 +78,19 @@ def _store(results: Results) -> Row:
     run = max(own, key=lambda run: run["rows"])
     erasures = run["process"]["forget one"]
     written = typical(erasures, "written") / typical(erasures, "stored")
+    least = min(_over_the_fit(run["process"]) for run in results["store"]["runs"])
     return (
         f"[The store](docs/performance.md#the-store) erases one person from {run['rows']:,} rows of a logistic "
         "regression, with a receipt",
-        f"{duration(typical(erasures))}, which is {times(typical(run['process']['fit']) / typical(erasures))} faster "
-        f"than the fit, and it rewrites {percent(written)} of the bytes. The whole command takes "
-        f"{duration(typical(run['commands']['forget one']))}.",
+        f"{duration(typical(erasures))}, which is {times(_over_the_fit(run['process']))} faster than the fit, and it "
+        f"rewrites {percent(written)} of the bytes. The whole command takes "
+        f"{duration(typical(run['commands']['forget one']))}. On smaller and wider tables, the gain falls to "
+        f"{times(least)}.",
     )
+
+
+def _over_the_fit(process: Any) -> float:
+    return typical(process["fit"]) / typical(process["forget one"])
 
 
 def _secrets(results: Results) -> Row:
