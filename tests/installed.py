@@ -37,10 +37,10 @@ UNTRIED = {"all", "cuda", "tpu"}
 
 def check(source, python, extra, scratch):
     venv = scratch / "venv"
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     # Each environment takes the last one's place, so that what Python and JAX compiled serves again.
     environment |= {"PYTHONPYCACHEPREFIX": str(scratch / "python"), "JAX_COMPILATION_CACHE_DIR": str(scratch / "jax")}
-    environment |= {"HF_HUB_OFFLINE": "1", "PATH": f"{venv / 'bin'}{os.pathsep}{os.defpath}"}
+    environment |= {"HF_HUB_OFFLINE": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
     def run(*words, folder=scratch):
         done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
@@ -51,19 +51,19 @@ def check(source, python, extra, scratch):
     name = "jaxunlearn" if extra == BARE else f"jaxunlearn[{extra}]"
     run(find_uv_bin(), "pip", "install", "--python", venv, f"{name} @ {source}")
     if extra == BARE:
-        run("jaxunlearn", "demo", "--out", "demo")
+        run(venv / "bin" / "jaxunlearn", "demo", "--out", "demo")
         assert (scratch / "demo" / "report.html").stat().st_size
     for name, language, word in EXAMPLES[extra]:
         page, folder = ROOT / name, Path(tempfile.mkdtemp(dir=scratch))
         stand_ins.prepare(page, folder, language)
         if language == "python":
             # -P keeps the script's folder, and so the checkout, off the path.
-            run("python", "-P", ROOT / "tests" / "pages.py", page, word, folder=folder)
+            run(venv / "bin" / "python", "-P", ROOT / "tests" / "pages.py", page, word, folder=folder)
         else:
             chosen = [arguments for arguments in commands(page) if word in arguments]
             assert chosen, f"{name} has no command with {word!r}"
             for arguments in chosen:
-                run("jaxunlearn", *arguments, folder=folder)
+                run(venv / "bin" / "jaxunlearn", *arguments, folder=folder)
 
 
 def main(source, python, *extras):
