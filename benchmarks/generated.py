@@ -9,10 +9,10 @@ import optax
 import jaxunlearn as ju
 
 CLASSES, FEATURES, BATCH = 10, 64, 128
-UNSEEN = 2000
+UNSEEN, RATE = 2000, 2e-3
 _CLUSTERS = 4
 # With no schedule, one compiled program serves every number of rows.
-_ADAM = optax.adam(2e-3)
+_ADAM = optax.adam(RATE)
 
 
 def logistic(rows: int, features: int) -> ju.Dataset:
@@ -36,8 +36,12 @@ def clusters(rows: int, shape: tuple[int, ...] = (FEATURES,)) -> tuple[ju.Datase
     return training, validation, holdout
 
 
+def mlp_sizes(width: int) -> list[int]:
+    return [FEATURES, width, width, CLASSES]
+
+
 def mlp_recipe(width: int, epochs: int) -> ju.Recipe:
-    sizes = [FEATURES, width, width, CLASSES]
+    sizes = mlp_sizes(width)
     return ju.Recipe(lambda key: ju.nets.mlp(sizes, key=key), _ADAM, epochs=epochs, batch_size=BATCH)
 
 

@@ -26,6 +26,16 @@ def duel(result: Any, job: str | None = None) -> Lines:
     yield Line(job or result["setting"], spread(result["unlearn"]), against, judged)
 
 
+def at_scale(result: Any) -> Lines:
+    for case in result["cases"].values():
+        yield from duel(case)
+        if "not_run" in (peer := case["pytorch"]):
+            yield Line("The same in PyTorch", "", "", f"not run: {peer['not_run']}")
+        else:
+            ratio = case["speed_up"] and peer["median"] / case["unlearn"]["median"]
+            yield Line(f"PyTorch's {peer['job']}", spread(peer), f"ours: {times(ratio)}", quality(peer["quality"]))
+
+
 def curve(result: Any) -> Lines:
     for point in result["points"]:
         yield from duel(point, f"{result['axis']} {point['value']:,}" + " (virtual)" * point.get("virtual", False))
@@ -98,7 +108,10 @@ def store(result: Any) -> Lines:
         for where, name in (("process", "in a process"), ("commands", "the whole command")):
             request, fit = (typical(run[where][each]) for each in ("forget one", "fit"))
             job = f"{run['model']}, {run['rows']:,} rows of {run['shape']}: one person, {name}"
-            yield Line(job, duration(request), f"the fit {duration(fit)}", judged)
+            against = f"the fit {duration(fit)}"
+            if where == "process" and "refit" in run:
+                against += f", scikit-learn's {duration(typical(run['refit']['fit']))}"
+            yield Line(job, duration(request), against, judged)
 
 
 def store_kills(result: Any) -> Lines:

@@ -74,6 +74,16 @@ def _federated(folder: str, name: str, words: str, files: tuple[str, ...]) -> Pi
     return _on_data(name, "federated", headlines.federated, f"{folder}/{name}.toml {words}", files, module="federated")
 
 
+def _at_scale(family: str, cases: str, smoke: str = "") -> list[Piece]:
+    """A piece for each case. At the smoke size they share one, since most of its time goes to imports."""
+
+    def piece(name: str, *by_size: str | None) -> Piece:
+        return _piece(f"at_scale_{name}", family, headlines.at_scale, *by_size, module="at_scale")
+
+    each = [piece(case, None, None, f"{case} --size accelerator") for case in cases.split()]
+    return [piece(family, f"{smoke} --size smoke"), *each] if smoke else each
+
+
 _TINY = "--rows 1000 --epochs 2 --repeats 1"
 _LARGE = "--rows 200000 --width 512 --epochs 5"
 _DREBIN = tuple(
@@ -137,6 +147,11 @@ PIECES = (
         "",
         "--rows 10000 --count 32 --width 256 --epochs 20",
     ),
+    *_at_scale("deep", "short_retrain sharded_weights influence", "short_retrain sharded_weights influence joint_head"),
+    *_at_scale("sisa", "joint_head"),
+    *_at_scale("federated", "client_leaves", "client_leaves"),
+    *_at_scale("pretrained", "exact_head fine_tuned lora_shards", "exact_head fine_tuned lora_shards"),
+    *_at_scale("lm", "span_edit lora_edit routed_adapters", "lora_edit routed_adapters"),
     _piece("audit_forgetting", "audit", headlines.audit_forgetting, None, "", ""),
     _piece(
         "store",
@@ -232,6 +247,8 @@ PIECES = (
         "linear",
         headlines.pipelines,
         "--rows 300 --repeats 1 --tasks short",
+        None,
+        "--repeats 3 --tasks short",
         module="pipelines",
     ),
     _on_data("sisa_estimators", "sisa", headlines.sisa_estimators, "", ("adult/adult.data", "banking77/train.csv")),
@@ -240,12 +257,14 @@ PIECES = (
         "sisa",
         headlines.sisa_estimators,
         "--rows 300 --seeds 1 --repeats 1",
+        None,
+        "--seeds 1",
         module="sisa_estimators",
     ),
     _on_data("sisa_routing", "sisa", headlines.sisa_routing, "", ("ml-100k/u.data",)),
     _on_data("fine_tuned", "pretrained", headlines.fine_tuned, "", banking77.FILES, needs=(*_MINILM, _SST2)),
     _piece(
-        "fine_tuned_generated", "pretrained", headlines.fine_tuned, "--shards 2 --epochs 1", "", "", module="fine_tuned"
+        "fine_tuned_generated", "pretrained", headlines.fine_tuned, "--shards 2 --epochs 1", "", module="fine_tuned"
     ),
     _on_data("audit_references", "audit", headlines.audit_references, "", ("adult/adult.data",), needs=_TORCH),
     _piece("lm_agreement", "lm", headlines.lm_agreement, None, "", needs=(*_TORCH, needs.package("transformers"))),

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
+# By the name of JAX's backend.
+DEVICES = {"cpu": "cpu", "gpu": "cuda"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -49,7 +52,7 @@ class Peer:
     def train(self, epochs: int) -> None:
         self.network.train().load_state_dict(self.initial)
         with _threads(self.threads):
-            _train(
+            train_in_place(
                 self.forward, self.optimizer(self.network.parameters()), self.x, self.y, self.batch, epochs, self.setup
             )
 
@@ -130,7 +133,9 @@ def trained_mlps(
             torch.manual_seed(seed)
             networks.append(network := mlp(sizes))
             optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=fused)
-            _train(network, optimizer, torch.from_numpy(x), torch.from_numpy(labels).long(), batch, epochs, Setup())
+            train_in_place(
+                network, optimizer, torch.from_numpy(x), torch.from_numpy(labels).long(), batch, epochs, Setup()
+            )
     return networks
 
 
@@ -149,7 +154,7 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _train(
+def train_in_place(
     network: Any, optimizer: Any, x: torch.Tensor, y: torch.Tensor, batch: int, epochs: int, setup: Setup
 ) -> None:
     """It indexes tensors in memory, which is quicker than a DataLoader, and returns when the device has finished."""

@@ -112,9 +112,9 @@ def compare(
 
 def torch_setups(args: argparse.Namespace) -> dict[str, Any]:
     # Imported late, to keep it out of the memory figures.
-    from benchmarks.torch_peers import Setup
+    from benchmarks.torch_peers import DEVICES, Setup
 
-    device = {"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()]
+    device = DEVICES[jax.default_backend()]
     labels = {"eager": "torch", "compiled": "torch_compiled"}
     return {labels[mode]: Setup(device, args.dtype, mode == "compiled") for mode in args.modes}
 

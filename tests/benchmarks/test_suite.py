@@ -6,7 +6,7 @@ import math
 import psutil
 import pytest
 
-from benchmarks import headlines, needs
+from benchmarks import at_scale, headlines, needs
 from benchmarks.__main__ import main
 from benchmarks.pieces import PIECES, SIZES, Piece
 from benchmarks.record import ROOT, command_line, record
@@ -134,6 +134,22 @@ def test_every_family_has_a_piece_that_needs_no_data_and_no_peer(size):
     offline = {each.family for each in own if not each.files and (not each.needs or each.family == "store")}
     assert offline == {"linear", "pretrained", "deep", "sisa", "federated", "lm", "audit", "store", "training"}
     assert size == "two-core" or not any(each.files for each in own)
+
+
+def test_each_case_at_scale_has_a_piece_of_its_own_at_the_accelerator_size():
+    words = [each.arguments.get("accelerator") for each in PIECES if each.module == "benchmarks.at_scale"]
+    assert sorted(filter(None, words)) == [f"{case} --size accelerator" for case in sorted(at_scale.CASES)]
+
+
+@pytest.mark.parametrize(("speed_up", "ratio"), [(2.0, "ours: 3.0×"), (None, "ours: no speed-up")])
+def test_a_failed_request_has_no_speed_up_over_pytorch_and_an_absent_peer_is_named(speed_up, ratio):
+    def took(seconds):
+        return {"median": seconds, "spread": [seconds] * 2, "samples": [seconds], "quality": {}}
+
+    case = {"setting": "", "unlearn": took(1), "retrain": took(2), "speed_up": speed_up, "status": "", "quality": {}}
+    peers = {"ran": took(3) | {"job": "retrain"}, "absent": {"not_run": "peft is not installed"}}
+    _, ran, _, absent = headlines.at_scale({"cases": {name: case | {"pytorch": peers[name]} for name in peers}})
+    assert (ran.against, absent.quality) == (ratio, "not run: peft is not installed")
 
 
 def test_the_table_names_files_that_exist():
