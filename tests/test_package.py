@@ -52,7 +52,7 @@ SURFACE = {
         ClassPruning FederatedModel Pooled Restart Retrain Statistics Update aggregate client_statistics client_update
         partition prune tf_idf train
     """,
-    "jaxunlearn.federated.flower": "Client Forgetting Server Training",
+    "jaxunlearn.federated.flower": "Client Forgetting Server Training make_keys",
     "jaxunlearn.lm": """
         CeU Dpo JensUn Pdu Rmu SatImp Undial Wga
         Choice Completion Dialogue DpDecoding GradDiff GradientAscent LanguageModel LogitMixing Npo SimNpo SpanEdit
@@ -95,7 +95,7 @@ MEMBERS = {
     "HeadModel": "classes",
     "Ensemble": "active member own_rows placement replaced_by route shards slices to_sklearn",
     "FederatedModel": "clients pruned",
-    "Client": "join",
+    "Client": "client_app join",
     "Server": "close run",
     "Dialogue": "prompt",
     "DpDecoding": "epsilon logits",

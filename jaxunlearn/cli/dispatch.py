@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from jaxunlearn import __version__
-from jaxunlearn.cli import experiments, lm, store
+from jaxunlearn.cli import experiments, flower, lm, store
 from jaxunlearn.core.errors import BudgetError, ForgettingError, SolverError, UnlearningError
 
 
@@ -20,6 +20,7 @@ def run(argv: Sequence[str] | None) -> tuple[int, str | None]:
     experiments.register(commands)
     store.register(commands)
     lm.register(commands)
+    flower.register(commands)
     arguments = parser.parse_args(argv)
     try:
         with _progress_on_stderr():

@@ -1,17 +1,15 @@
-"""Federated training and class removal between real processes, on Flower. Needs the "flower" extra."""
+"""Federated training and forgetting between real machines, on Flower's SuperLink. Needs the "flower" extra."""
 
 import os
 
+import lazy_loader
+
 from jaxunlearn.core.extras import require_extra
 
-# `Server` and `Client.join` never reach Flower's code that reports or looks for updates. Its own launchers do, and
-# it reads the first of these once, on import.
+# For Flower's own launchers, should this process call one. It reads the first of these once, on import.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 require_extra("flwr", "flower")
 
-from jaxunlearn.federated.flower.client import Client  # noqa: E402
-from jaxunlearn.federated.flower.server import Server  # noqa: E402
-from jaxunlearn.federated.flower.strategies import Forgetting, Training  # noqa: E402
-
-__all__ = ["Client", "Forgetting", "Server", "Training"]
+# On first use, so that a SuperLink or a SuperNode starts without JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

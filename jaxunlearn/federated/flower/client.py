@@ -1,132 +1,94 @@
-"""A Flower client over one party's own rows."""
+"""One party's ClientApp, over its own rows."""
 
 import logging
-import queue
-import threading
-import time
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
 
-import flwr.client
-import grpc
-from flwr.common import FitIns, FitRes, GetPropertiesIns, GetPropertiesRes, serde
-from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
-from flwr.proto.transport_pb2_grpc import FlowerServiceStub
-from flwr.supercore.grpc import GRPC_MAX_MESSAGE_LENGTH
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
 
 from jaxunlearn.core.data.dataset import Dataset, require_dataset
-from jaxunlearn.core.errors import InputError, UnsupportedError, require_number
+from jaxunlearn.core.data.request import Request
+from jaxunlearn.core.errors import InputError, require_number
+from jaxunlearn.federated.client.erasures import remaining
 from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.federated.client.training import client_update
 from jaxunlearn.federated.flower import wire
-from jaxunlearn.federated.flower.address import DEFAULT_ADDRESS, is_loopback, require_private
+from jaxunlearn.federated.flower.keys import Folder
+from jaxunlearn.federated.flower.node import Membership
+from jaxunlearn.federated.flower.processes import DEFAULT_ADDRESS
 from jaxunlearn.federated.messages import Round
 from jaxunlearn.federated.model import first_global_model
 from jaxunlearn.training.recipe import Recipe, require_recipe
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 0.5
 
-
-class _BrokenStream(Exception):
-    """Kept apart from gRPC's errors, which reading the client's own rows could raise too."""
-
-
-class Client(flwr.client.Client):
+class Client:
     """Answers a server with `client_update` and `client_statistics`. Its rows never leave the process.
 
     Args:
         data: Its own rows.
         recipe: How it trains. It must build the server's network, whose weights then replace those built.
-        name: One of the job's `clients`. With the job's seed it decides the batches, as in a simulation.
+        name: The one that the server lists for its key. With the job's seed it decides the batches, as in a simulation.
+        erasures: This client's own requests, each under a ticket that names nobody. Their rows are left out of every
+            job. Once the server has served a ticket, a client that lacks it trains on nothing.
     """
 
-    def __init__(self, data: Dataset, recipe: Recipe, *, name: int | str) -> None:
+    def __init__(
+        self, data: Dataset, recipe: Recipe, *, name: int | str, erasures: Mapping[str, Request] | None = None
+    ) -> None:
         require_dataset("data", data)
         require_recipe(recipe)
-        self._data, self._recipe, self._name = data, recipe, str(name)
+        erasures = {} if erasures is None else erasures
+        if not isinstance(erasures, Mapping) or not all(
+            isinstance(ticket, str) and isinstance(request, Request) for ticket, request in erasures.items()
+        ):
+            raise InputError("erasures must map tickets to requests, as in {'2027-014': ju.Request.subjects(['u7'])}.")
+        self._recipe, self._name, self._erasures = recipe, str(name), dict(erasures)
+        self._data = remaining(data, self._erasures, ())
         self._like = first_global_model(recipe, 0)
 
-    def join(
-        self, address: str = DEFAULT_ADDRESS, *, timeout: float = 3600.0, root_certificates: bytes | None = None
-    ) -> None:
-        """Answer the server until it closes. If it is not up yet, or the connection breaks, try again.
+    def join(self, address: str = DEFAULT_ADDRESS, *, folder: Folder, timeout: float = 3600.0) -> None:
+        """Start a SuperNode, and answer the server until it closes. If it is not up yet, or goes away, try again.
 
         Args:
+            folder: This client's folder from `make_keys`.
             timeout: Seconds without a word from the server, after which this raises TimeoutError.
-            root_certificates: For TLS, the PEM bytes of the authority that signed the server's certificate.
-                Without them, the address must be a loopback one.
         """
         require_number("timeout", timeout)
-        if not isinstance(root_certificates, bytes | None):
-            raise InputError(f"root_certificates must be a PEM file as bytes, not {type(root_certificates).__name__}.")
-        require_private(address, "root_certificates=", tls=root_certificates is not None)
-        # Flower's `start_client` neither times out nor reconnects.
-        deadline, trouble = time.monotonic() + timeout, ""
-        while time.monotonic() < deadline:
-            outgoing: queue.SimpleQueue[ClientMessage | None] = queue.SimpleQueue()
-            with _channel(address, root_certificates) as channel:
-                stream = FlowerServiceStub(channel).Join(iter(outgoing.get, None))
-                try:
-                    while not (message := _received(stream, deadline)).HasField("reconnect_ins"):
-                        outgoing.put(self._answer(message))
-                        deadline, trouble = time.monotonic() + timeout, ""
-                    return
-                except _BrokenStream as error:
-                    if time.monotonic() >= deadline:
-                        break
-                    if not trouble:
-                        log.warning("No connection to %s; trying again. %s", address, error)
-                    trouble = f" The last error: {error}"
-                finally:
-                    stream.cancel()
-                    # Ends gRPC's sending thread.
-                    outgoing.put(None)
-            time.sleep(_RETRY_SECONDS)
-        raise TimeoutError(f"The server at {address} has sent nothing for {timeout:g} s.{trouble}")
+        Membership(address, Path(folder), timeout).serve(self._app(raising=True))
 
-    def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
-        if "refused" in ins.config:
-            raise InputError(f"The server refused client {self._name!r}: {ins.config['refused']!s}")
-        return GetPropertiesRes(wire.OK, {"name": self._name, "columns": wire.encode_columns(self._data.schema)})
+    def client_app(self) -> ClientApp:
+        """For a SuperNode that you run yourself. It logs an error, and tells the server only that there was one."""
+        return self._app(raising=False)
 
-    def fit(self, ins: FitIns) -> FitRes:
-        model, task = wire.decode_instruction(ins, self._like)
+    def _app(self, *, raising: bool) -> ClientApp:
+        def handle(message: Message, context: Context) -> Message:
+            try:
+                packet = self._answer(message.metadata.message_type, wire.from_content(message.content))
+            except Exception:
+                if raising:
+                    raise
+                # Flower would send the error's text, which may quote rows.
+                log.exception("Client %r cannot answer.", self._name)
+                return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, "See the client's log."), reply_to=message)
+            return Message(wire.to_content(packet), reply_to=message)
+
+        app = ClientApp()
+        for register in (app.train(), app.evaluate(), app.query("greeting")):
+            register(handle)
+        return app
+
+    def _answer(self, kind: str, packet: wire.Packet) -> wire.Packet:
+        if (name := packet.header["client"]) != self._name:
+            raise InputError(f"The server lists this key as client {name!r}, not {self._name!r}. Use your own folder.")
+        if kind == wire.GREETING:
+            return wire.encode_columns(self._data.schema)
+        if lacking := [ticket for ticket in packet.header["tickets"] if ticket not in self._erasures]:
+            remaining(self._data, {}, lacking)  # raises
+        model, task = wire.decode_instruction(packet, self._like)
         step = partial(client_update, recipe=self._recipe) if isinstance(task, Round) else client_statistics
         return wire.encode_reply(step(model, self._data, client=self._name, **task._asdict()))
-
-    def _answer(self, message: ServerMessage) -> ClientMessage:
-        kind = message.WhichOneof("msg")
-        if kind == "fit_ins":
-            return ClientMessage(fit_res=serde.fit_res_to_proto(self.fit(serde.fit_ins_from_proto(message.fit_ins))))
-        if kind == "get_properties_ins":
-            properties = self.get_properties(serde.get_properties_ins_from_proto(message.get_properties_ins))
-            return ClientMessage(get_properties_res=serde.get_properties_res_to_proto(properties))
-        raise UnsupportedError(f"The server sent {kind}, so it runs neither Training nor Forgetting.")
-
-
-def _channel(address: str, root_certificates: bytes | None) -> grpc.Channel:
-    options = [
-        ("grpc.max_send_message_length", GRPC_MAX_MESSAGE_LENGTH),
-        ("grpc.max_receive_message_length", GRPC_MAX_MESSAGE_LENGTH),
-        # gRPC would send even loopback traffic to a proxy named in the environment.
-        ("grpc.enable_http_proxy", int(not is_loopback(address))),
-    ]
-    if root_certificates is None:
-        return grpc.insecure_channel(address, options)
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(root_certificates), options)
-
-
-def _received(stream: Any, deadline: float) -> ServerMessage:
-    timer = threading.Timer(deadline - time.monotonic(), stream.cancel)
-    timer.daemon = True
-    timer.start()
-    try:
-        return next(stream)
-    except grpc.RpcError as error:
-        raise _BrokenStream(error.details()) from error
-    except StopIteration:
-        raise _BrokenStream("The server ended the stream.") from None
-    finally:
-        timer.cancel()

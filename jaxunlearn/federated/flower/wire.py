@@ -1,13 +1,14 @@
-"""Our messages as Flower's: a JSON header, and the bare bytes of each array that it lists. Nothing is unpickled."""
+"""Our messages as Flower's: a JSON header, and the bare bytes of the arrays that it lists. Nothing is unpickled."""
 
 import json
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flwr.common import Code, FitIns, FitRes, Parameters, Scalar, Status
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from jaxunlearn.core.data.batches import Batch
 from jaxunlearn.core.data.schema import Schema
@@ -18,26 +19,77 @@ from jaxunlearn.federated.messages import Instruction, Query, Reply, Round, Stat
 from jaxunlearn.federated.model import FederatedModel, Pruned, record_of, with_record
 from jaxunlearn.federated.weights import leaves_of, mismatched, weights_of, with_weights
 
-OK = Status(Code.OK, "")
-_VERSION = 1
+# Flower's message types.
+TRAIN, SURVEY, GREETING, FAREWELL = "train", "evaluate", "query.greeting", "query.farewell"
+
+_VERSION = 2
 _TASKS: dict[str, Any] = {"Round": Round, "Survey": Query}
 _ACTIVATIONS = "activations/"
 
 
-def encode_instruction(ins: Instruction) -> FitIns:
-    header = {
+class Packet(NamedTuple):
+    """The arrays are one run of bytes, since Flower makes two calls for each of its own."""
+
+    header: dict[str, Any]
+    data: bytes = b""
+
+    @classmethod
+    def of(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Packet":
+        table = [[name, values.dtype.str, values.shape] for name, values in arrays.items()]
+        return cls({**header, "arrays": table}, b"".join(values.tobytes() for values in arrays.values()))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        found, start = {}, 0
+        for name, dtype, shape in self.header["arrays"]:
+            found[str(name)] = np.frombuffer(self.data, np.dtype(str(dtype)), math.prod(shape), start).reshape(shape)
+            start += found[str(name)].nbytes
+        if start != len(self.data):
+            raise InputError(f"The message lists {start} bytes of arrays, and has {len(self.data)}.")
+        return found
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=lambda number: number.item())
+
+
+def to_content(packet: Packet) -> RecordDict:
+    content = RecordDict({"header": ConfigRecord({"json": as_json({"version": _VERSION, **packet.header})})})
+    if packet.data:
+        content["arrays"] = ArrayRecord({"bytes": Array("uint8", (len(packet.data),), "raw", packet.data)})
+    return content
+
+
+def from_content(content: Any) -> Packet:
+    """Content that `to_content` did not make can raise any error."""
+    header = parsed(content["header"]["json"])
+    if (version := header.pop("version")) != _VERSION:
+        raise InputError(f"The message has format {version!r}, not {_VERSION}. Use one jaxunlearn version.")
+    return Packet(header, content["arrays"]["bytes"].data if "arrays" in content else b"")
+
+
+def addressed(client: str) -> RecordDict:
+    """A message that says nothing more."""
+    return to_content(Packet({"client": client}))
+
+
+def encode_instruction(ins: Instruction) -> dict[str, RecordDict]:
+    """For each client. It learns of no tickets but its own."""
+    record = record_of(ins.model)
+    shared = {
         "kind": "Round" if isinstance(ins.task, Round) else "Survey",
         "task": ins.task._asdict(),
-        "pruned": record_of(ins.model).pruned,
+        "pruned": record.pruned,
         "revoked": ins.model.revoked,
         "schema": ins.model.history.schema,
     }
-    return FitIns(*_packed(header, _arrays(ins.model)))
+    header, data = Packet.of(shared, _arrays(ins.model))
+    own = {name: [ticket for client, ticket in record.erasures if client == name] for name in ins.clients}
+    return {name: to_content(Packet(header | {"client": name, "tickets": own[name]}, data)) for name in own}
 
 
-def decode_instruction(message: FitIns, like: FederatedModel) -> tuple[FederatedModel, Round | Query]:
+def decode_instruction(packet: Packet, like: FederatedModel) -> tuple[FederatedModel, Round | Query]:
     """The server's model, in the client's own network `like`, and what to do with it."""
-    header, arrays = _unpacked(message.parameters, message.config)
+    header, arrays = packet.header, packet.arrays()
     if differing := mismatched(_arrays(like), arrays):
         raise InputError(
             f"The server's network is not the one that this client's recipe builds: they differ in "
@@ -49,7 +101,7 @@ def decode_instruction(message: FitIns, like: FederatedModel) -> tuple[Federated
     return with_weights(model, arrays), _TASKS[header["kind"]](**fields)
 
 
-def encode_reply(reply: Reply) -> FitRes:
+def encode_reply(reply: Reply) -> Packet:
     header: dict[str, Any] = {"kind": type(reply).__name__, "client": reply.client}
     if isinstance(reply, Update):
         header["rows"], arrays = reply.rows, reply.weights
@@ -57,13 +109,12 @@ def encode_reply(reply: Reply) -> FitRes:
         header["inputs"] = jax.tree.map(lambda part: [part.dtype.name, *part.shape[1:]], reply.inputs)
         arrays = {"rows": reply.rows.astype(np.int64), "correct": reply.correct.astype(np.int64)}
         arrays |= {_ACTIVATIONS + layer: means for layer, means in reply.activations.items()}
-    parameters, metrics = _packed(header, arrays)
-    return FitRes(OK, parameters, int(np.sum(reply.rows)), metrics)
+    return Packet.of(header, arrays)
 
 
-def decode_reply(message: FitRes) -> Reply:
+def decode_reply(packet: Packet) -> Reply:
     """Bytes that are not a reply can raise any error."""
-    header, arrays = _unpacked(message.parameters, message.metrics)
+    header, arrays = packet.header, packet.arrays()
     require_choice("Its kind", header["kind"], ("Update", "Statistics"))
     if header["kind"] == "Update":
         return Update(header["client"], float(header["rows"]), arrays)
@@ -73,13 +124,13 @@ def decode_reply(message: FitRes) -> Reply:
     return Statistics(header["client"], rows, correct, activations, _no_rows(header["inputs"]))
 
 
-def encode_columns(schema: Schema) -> str:
-    return json.dumps([schema.x, schema.y])
+def encode_columns(schema: Schema) -> Packet:
+    return Packet({"columns": [schema.x, schema.y]})
 
 
-def decode_columns(text: Any) -> Schema:
-    """Text that `encode_columns` did not write can raise any error."""
-    x, y = (None if names is None else tuple(map(str, names)) for names in parsed(text))
+def decode_columns(packet: Packet) -> Schema:
+    """A packet that `encode_columns` did not make can raise any error."""
+    x, y = (None if names is None else tuple(map(str, names)) for names in packet.header["columns"])
     return Schema(x, y)
 
 
@@ -99,19 +150,3 @@ def _no_rows(form: Any) -> Batch:
         return tuple(map(_no_rows, form))
     dtype, *shape = form
     return np.zeros((0, *shape), np.dtype(dtype))
-
-
-def _packed(header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[Parameters, dict[str, Scalar]]:
-    table = [[name, values.dtype.str, values.shape] for name, values in arrays.items()]
-    text = json.dumps({"version": _VERSION, **header, "arrays": table}, default=lambda number: number.item())
-    return Parameters([values.tobytes() for values in arrays.values()], "jaxunlearn"), {"header": text}
-
-
-def _unpacked(parameters: Parameters, fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    header = parsed(fields["header"])
-    if header["version"] != _VERSION:
-        raise InputError(f"The message has format {header['version']!r}, not {_VERSION}. Use one jaxunlearn version.")
-    return header, {
-        str(name): np.frombuffer(raw, np.dtype(str(dtype))).reshape(shape)
-        for (name, dtype, shape), raw in zip(header["arrays"], parameters.tensors, strict=True)
-    }
