@@ -115,11 +115,10 @@ def main() -> None:
     parser = arguments(__doc__, "federated_flower")
     parser.add_argument("--rounds", type=positive, default=20, help="after the first")
     parser.add_argument("--slow-rounds", type=positive, default=2, help="the same, with a process for each message")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     args = parser.parse_args()
     model, ends = simulated(args.rounds + 1)
     engines = {"simulation": timed(ends)}
-    for engine in args.engines:
+    for engine in ENGINES:
         engines[engine] = measured(engine, 1 + (args.rounds if engine == "warm" else args.slow_rounds))
         print(engine, engines[engine], flush=True)
     sizes = {"clients": len(flower_app.CLIENTS), "rows": flower_app.ROWS, "parameters": generated.parameters(model)}

@@ -338,6 +338,20 @@ def federated_memory(result: Any) -> Lines:
         yield Line(job, duration(run["seconds"]), "", f"peak {size(run['peak'])}; the labels are random")
 
 
+FLOWER_ENGINES = {
+    "simulation": "The simulation",
+    "warm": "`Server` and `Client.join`",
+    "cached": "A process for each message, with the compilation cache",
+    "uncached": "A process for each message, without it",
+}
+
+
+def federated_flower(result: Any) -> Lines:
+    ours, simulated = (result["engines"][name] for name in ("warm", "simulation"))
+    against, judged = f"simulated {duration(simulated['median'])}", f"weights within {ours['gap']:.0e} of its"
+    yield Line(f"A round of {result['clients']} clients on Flower", duration(ours["median"]), against, judged)
+
+
 def lm_agreement(result: Any) -> Lines:
     for each in result["agreement"]:
         yield Line(each["model"], "", "", f"logits within {each['largest_difference']:.1e} of transformers")

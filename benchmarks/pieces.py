@@ -198,6 +198,9 @@ PIECES = (
         "linear_objectives", "linear", headlines.linear_objectives, "--rows 1000 --objectives 1 --repeats 1", "", ""
     ),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
+    _piece(
+        "federated_flower", "federated", headlines.federated_flower, None, "", needs=(needs.package("flwr"), needs.cpu)
+    ),
     _on_data("linear_drebin", "linear", headlines.linear_drebin, "", _DREBIN),
     _on_data("linear_classes", "linear", headlines.linear_classes, "", ("banking77/train.csv",), needs=_MINILM),
     _piece(
