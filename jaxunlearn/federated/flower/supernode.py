@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 
 from flwr.supernode.cli import flower_supernode
 
@@ -9,4 +10,10 @@ from jaxunlearn.federated.flower.processes import end_with_parent
 
 if __name__ == "__main__":
     end_with_parent(lambda: os.kill(os.getpid(), signal.SIGTERM))
-    flower_supernode()
+    try:
+        flower_supernode()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        # Once it has lost its SuperLink it returns, but its web server's thread would keep the process alive.
+        os._exit(0)
