@@ -31,7 +31,6 @@ COMMANDS_ELSEWHERE = {
     ("make ", ".ci/run", "python -m benchmarks --size"): "CI runs them, and the benchmarks at the smoke size",
     ("python -m benchmarks.",): "they take real data and hours, so only their arguments are checked",
     ("pip install",): "the accelerators' extras need their hardware; tests/installed.py has the others",
-    ("python examples/federated_flower.py",): "tests/federated runs it",
     ("hf download",): "it needs the Hugging Face Hub",
 }
 # What a section of a config is completed with.

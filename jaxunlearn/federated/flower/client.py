@@ -78,17 +78,20 @@ class Client:
             return Message(wire.to_content(packet), reply_to=message)
 
         app = ClientApp()
-        for register in (app.train(), app.evaluate(), app.query("greeting")):
+        for register in (app.train(), app.evaluate(), app.query("columns"), app.query("classes")):
             register(handle)
         return app
 
     def _answer(self, kind: str, packet: wire.Packet) -> wire.Packet:
         if (name := packet.header["client"]) != self._name:
             raise InputError(f"The server lists this key as client {name!r}, not {self._name!r}. Use your own folder.")
-        if kind == wire.GREETING:
+        if kind == wire.COLUMNS:
             return wire.encode_columns(self._data.schema)
-        if lacking := [ticket for ticket in packet.header["tickets"] if ticket not in self._erasures]:
-            remaining(self._data, {}, lacking)  # raises
+        if kind == wire.CLASSES:
+            labels = self._like.class_labels(self._data)
+            return wire.Packet({"classes": 0 if labels is None else len(labels)})
+        # Its own requests' rows are out already. This raises if the server knows of any other.
+        remaining(self._data, {}, {*packet.header["tickets"]} - {*self._erasures})
         model, task = wire.decode_instruction(packet, self._like)
         step = partial(client_update, recipe=self._recipe) if isinstance(task, Round) else client_statistics
         return wire.encode_reply(step(model, self._data, client=self._name, **task._asdict()))

@@ -1,5 +1,6 @@
 """The job that serves a request: classes go, clients leave, or clients erase some of their rows."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.unlearn import concluded, explained, validation_rows
-from jaxunlearn.federated.flower import ledger
+from jaxunlearn.federated.flower import ledger, wire
+from jaxunlearn.federated.flower.delivery import Delivery
 from jaxunlearn.federated.flower.job import Job
 from jaxunlearn.federated.flower.journal import Journal, weights_digest
 from jaxunlearn.federated.flower.keys import client_names
-from jaxunlearn.federated.messages import Exchange, class_numbers
+from jaxunlearn.federated.messages import Exchange, Instruction, class_numbers
 from jaxunlearn.federated.methods import class_pruning, restart
 from jaxunlearn.federated.methods.class_pruning import ClassPruning
 from jaxunlearn.federated.methods.restart import Restart
@@ -69,6 +71,7 @@ class Forgetting(Job[Outcome]):
         else:
             federation = class_pruning.federation_for(method, self._model)
         self._validation, self._throw = None if validation is None else validation_rows(model, validation), throw
+        self._unchecked = bool(self._request.classes)
         super().__init__(clients, federation, seed, wait)
 
     @property
@@ -94,11 +97,23 @@ class Forgetting(Job[Outcome]):
         if isinstance(method, Restart):
             outcome = yield from restart.restarting(method, server, model, self._request, self._validation)
         else:
-            outcome = yield from class_pruning.class_removal(
-                method, server, model, self._request.classes, self._validation
-            )
+            request = class_pruning.untrained(method, model, server.seed), self._request.classes, self._validation
+            outcome = yield from class_pruning.class_removal(method, server, model, *request)
         # The server has no rows, so it cannot record the fingerprint of those that remain.
         return concluded(model, outcome, model.history._replace(trained_on=None))
+
+    def _as_sent(self, ins: Instruction, delivery: Delivery, journal: Journal) -> Instruction:
+        """Without a row the server cannot count the model's classes, and one that does not exist would seem gone."""
+        if self._unchecked:
+            counts = []
+            for content in delivery.ask(wire.CLASSES, {name: wire.addressed(name) for name in ins.clients}).values():
+                with contextlib.suppress(Exception):  # an answer that cannot be read counts as none
+                    counts.append(int(wire.from_content(content).header["classes"]))
+            if not counts:
+                return ins._replace(clients=())
+            class_numbers("classes", self._request.classes, max(counts))
+            self._unchecked = False
+        return ins
 
     def _finish(self, value: Outcome, folder: Path, journal: Journal, out: Path | None) -> None:
         if served := value.status not in FAILURES:

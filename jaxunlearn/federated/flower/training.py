@@ -68,7 +68,7 @@ class Training(Job[FederatedModel]):
         """The server has no rows, so the first client with column names says in which order all of them read theirs."""
         if not any(self._columns):
             new = {name: wire.addressed(name) for name in ins.clients if name not in self._greeted}
-            for name, content in delivery.ask(wire.GREETING, new).items():
+            for name, content in delivery.ask(wire.COLUMNS, new).items():
                 with contextlib.suppress(Exception):  # a greeting that cannot be read counts as none
                     columns = wire.decode_columns(wire.from_content(content))
                     self._columns = self._columns if any(self._columns) else columns

@@ -20,7 +20,8 @@ from jaxunlearn.federated.model import FederatedModel, Pruned, record_of, with_r
 from jaxunlearn.federated.weights import leaves_of, mismatched, weights_of, with_weights
 
 # Flower's message types.
-TRAIN, SURVEY, GREETING, FAREWELL = "train", "evaluate", "query.greeting", "query.farewell"
+TRAIN, SURVEY = "train", "evaluate"
+COLUMNS, CLASSES, FAREWELL = "query.columns", "query.classes", "query.farewell"
 
 _VERSION = 2
 _TASKS: dict[str, Any] = {"Round": Round, "Survey": Query}

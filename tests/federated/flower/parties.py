@@ -61,9 +61,9 @@ class LocalGrid:
     Attributes:
         apps: By the name of the key that each node holds.
         sent, received: A name and a packet, for each message and each reply.
-        faults: By name, what becomes of that node's reply, apart from its greeting.
+        faults: By name, what becomes of that node's reply, if it is an update or a report.
         frozen: The nodes whose replies never come, and block whoever asks for them.
-        pushes: How many batches of messages it takes before the server is killed.
+        pushes: How many rounds and surveys it carries before the server is killed.
     """
 
     def __init__(self, folder, names=NAMES, **clients):
@@ -82,14 +82,15 @@ class LocalGrid:
         return [NodeInfo(node_id=self._nodes[name], public_key=self._keys[name], name="a") for name in self.apps]
 
     def push_messages(self, messages):
-        if not self.pushes:
-            raise Killed
-        self.pushes -= 1
+        if messages[0].metadata.message_type in (wire.TRAIN, wire.SURVEY):
+            if not self.pushes:
+                raise Killed
+            self.pushes -= 1
         for message in messages:
             (name,) = (name for name, node in self._nodes.items() if node == message.metadata.dst_node_id)
             self.sent.append((name, wire.from_content(message.content)))
             reply = self.apps[name](message, Context(1, self._nodes[name], {}, RecordDict(), {}))
-            if reply.has_content() and message.metadata.message_type != wire.GREETING:
+            if reply.has_content() and message.metadata.message_type in (wire.TRAIN, wire.SURVEY):
                 self.received.append((name, reply.content))
                 reply.content = self.faults.get(name, lambda content: content)(reply.content)
             self._replies[message.object_id] = name, reply

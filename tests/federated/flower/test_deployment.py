@@ -155,12 +155,3 @@ def test_the_command_stops_everything_if_a_client_fails(tmp_path, commands):
     assert "must return a flower.Client" in errors
     assert "Traceback" not in errors
     until(lambda: not commands.family())
-
-
-def test_the_example_lets_a_client_leave(tmp_path, commands):
-    example = ROOT / "examples" / "federated_flower.py"
-    run = commands("run", example, tmp_path, "--clients", "north", "east", "south", stdout=subprocess.PIPE)
-    output, _ = run.communicate(timeout=2 * app.PATIENCE)
-    assert run.returncode == 0
-    assert "Without south: test accuracy 9" in output
-    until(lambda: not commands.family())

@@ -86,7 +86,7 @@ def test_a_request_matches_the_simulation(folder, name):
         assert outcome.diagnostics[count] == expected.diagnostics[count], count
     assert ("c" in dict(grid.sent)) == (name != "client")
     assert "person" not in repr([packet.header for _, packet in grid.sent])
-    assert all(packet.header["tickets"] == [] for to, packet in grid.sent if to != "a")
+    assert all(not packet.header.get("tickets") for to, packet in grid.sent if to != "a")
 
 
 def test_a_failed_request_raises_saves_nothing_and_binds_no_later_job(folder):
@@ -119,7 +119,7 @@ def test_a_job_that_is_killed_at_every_step_ends_as_an_unbroken_one(folder, tmp_
     (unbroken := grid_in(tmp_path / "other")).run(expected := job())
     grid, kills = grid_in(folder), 0
     while True:
-        grid.pushes = 1 + isinstance(resumed := job(), flower.Training)  # which greets first
+        grid.pushes, resumed = 1, job()
         try:
             grid.run(resumed)
             break
@@ -143,7 +143,7 @@ def interrupted(folder, job, pushes):
 
 
 def test_a_training_journal_holds_one_model_and_serves_no_other_job(folder):
-    files = interrupted(folder, training(5), pushes=4)
+    files = interrupted(folder, training(5), pushes=3)
     size = sum(values.nbytes for values in weights_of(simulated()).values())
     assert [path.stat().st_size > size for path in files] == [False, False, True]
     assert_close(LocalGrid(folder).run(training(5, seed=3)), ju.federated.train(RECIPE, DATA, rounds=5, seed=3))
@@ -155,7 +155,7 @@ def test_a_training_journal_holds_one_model_and_serves_no_other_job(folder):
 
 @pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-1])])
 def test_a_damaged_journal_is_refused(folder, harm):
-    harm(interrupted(folder, training(5), pushes=3)[-1])
+    harm(interrupted(folder, training(5), pushes=2)[-1])
     with pytest.raises(ju.StorageError, match="damaged"):
         LocalGrid(folder).run(training(5))
 
@@ -186,7 +186,7 @@ def test_clients_go_by_column_name_also_after_a_kill(folder):
     data = table(COLUMNS, clients=np.resize(NAMES, TABLE_ROWS))
     own = {name: flower.Client(table(orders[name])[data.clients == name], TABLE_RECIPE, name=name) for name in NAMES}
     grid = LocalGrid(folder, **own)
-    grid.pushes = 2
+    grid.pushes = 1
     with pytest.raises(Killed):
         grid.run(flower.Training(TABLE_RECIPE, clients=NAMES, rounds=3))
     grid.pushes = 2
@@ -352,7 +352,7 @@ def test_bad_settings_are_named(folder):
         ({"classes": [1], "model": jax.jit(lambda model: model)(simulated())}, "through jit"),
         ({"classes": [1], "model": RECIPE.build(jax.random.key(0))}, "does not know its recipe"),
         ({"leaving": ["B"]}, "'B' are not among"),
-        ({"classes": [4]}, "classes"),
+        *(({"classes": [4], "method": method}, "the model's classes") for method in (None, PRUNING)),
     ]:
         with pytest.raises(ju.UnlearningError, match=reason):
             LocalGrid(folder).run(forgetting(**options))
