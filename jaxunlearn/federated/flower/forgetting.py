@@ -97,7 +97,7 @@ class Forgetting(Job[Outcome]):
         if isinstance(method, Restart):
             outcome = yield from restart.restarting(method, server, model, self._request, self._validation)
         else:
-            request = class_pruning.untrained(method, model, server.seed), self._request.classes, self._validation
+            request = self._request.classes, self._validation
             outcome = yield from class_pruning.class_removal(method, server, model, *request)
         # The server has no rows, so it cannot record the fingerprint of those that remain.
         return concluded(model, outcome, model.history._replace(trained_on=None))
