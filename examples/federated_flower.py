@@ -19,7 +19,7 @@ RECIPE = ju.Recipe(
 
 
 def digits(share: int) -> ju.Dataset:
-    """A quarter of the rows: one for each client, and the last for testing."""
+    """A quarter of the rows: one for each client, and the last for the server."""
     x, y = load_digits(return_X_y=True)
     return ju.Dataset(x[share::4].reshape(-1, 8, 8, 1).astype(np.float32) / 16, y[share::4])
 
@@ -29,13 +29,15 @@ def client(name: str) -> flower.Client:
 
 
 def serve(server: flower.Server) -> None:
-    test, saved = digits(len(CLIENTS)), server.folder / "model"
+    unseen, saved = digits(len(CLIENTS)), server.folder / "model"
+    validation, test = unseen[0::2], unseen[1::2]
     if not saved.exists():
         server.run(flower.Training(RECIPE, clients=CLIENTS, rounds=15), out=saved)
     model = ju.load(saved, recipe=RECIPE)
     print(f"With {', '.join(model.clients)}: test accuracy {np.mean(model.predict(test) == test.y):.1%}")
     if "south" in model.clients:
+        request = flower.Forgetting(model, leaving=["south"], clients=CLIENTS, validation=validation)
         # Saving in the same place erases the model that south helped to train.
-        outcome = server.run(flower.Forgetting(model, leaving=["south"], clients=CLIENTS), out=saved)
+        outcome = server.run(request, out=saved)
         print(f"Without south: test accuracy {np.mean(outcome.model.predict(test) == test.y):.1%}")
         print(f"Status {outcome.status}, guarantee {outcome.guarantee}, after {outcome.diagnostics['rounds']} rounds")

@@ -47,7 +47,7 @@ class Delivery:
             Message(contents[name], online[name], kind, ttl=self._timeout, group_id=secrets.token_hex(16))
             for name in names
         ]
-        deadline, over, replies = time.monotonic() + self._timeout, threading.Event(), dict[str, Message]()
+        over, replies = threading.Event(), dict[str, Message]()
 
         def fetch(name: str, message_id: str) -> None:
             since = time.monotonic()
@@ -61,6 +61,7 @@ class Delivery:
         # A thread for each: once a reply is announced, Flower waits up to two hours for its arrays, whatever the TTL.
         sent = zip(names, self._grid.push_messages(messages), strict=False)
         threads = [threading.Thread(target=fetch, args=pair, daemon=True) for pair in sent if pair[1]]
+        deadline = time.monotonic() + self._timeout
         try:
             for thread in threads:
                 thread.start()

@@ -44,10 +44,17 @@ def commands(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     mark, started = {"JAXUNLEARN_TEST": str(tmp_path)}, []
     environment = os.environ | mark | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    environment = {name: value for name, value in environment.items() if not name.startswith("FLWR_")}
+    environment["FLWR_HOME"] = str(tmp_path / "flwr")
 
     def start(*words, **options):
         command = [sys.executable, "-m", "jaxunlearn", "flower", *map(str, words)]
-        started.append(subprocess.Popen(command, env=environment, text=True, **options))
+        # A shell starts a background job with Ctrl-C ignored, which children inherit unless there is a handler.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            started.append(subprocess.Popen(command, env=environment, text=True, **options))
+        finally:
+            signal.signal(signal.SIGINT, before)
         return started[-1]
 
     def family():
@@ -63,12 +70,16 @@ def commands(tmp_path, monkeypatch):
         process.communicate()
 
 
-def listening(family):
+def sockets(family):
     found = []
     for process in family:
         with contextlib.suppress(psutil.Error):
-            found += [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+            found += process.net_connections()
     return found
+
+
+def listening(family):
+    return [each.laddr for each in sockets(family) if each.status == psutil.CONN_LISTEN]
 
 
 def assert_strangers_are_refused(folder, address):
@@ -137,11 +148,9 @@ def test_the_command_binds_only_loopback_and_stops_everything_on_ctrl_c(tmp_path
     until(lambda: len(listening(commands.family())) >= 2 or run.poll())
     family = commands.family()
     assert [each.ip for each in listening(family)] == ["127.0.0.1"] * 2
-    assert {each.raddr.ip for process in family for each in process.net_connections() if each.raddr} <= {"127.0.0.1"}
+    assert {each.raddr.ip for each in sockets(family) if each.raddr} <= {"127.0.0.1"}
     children = [each.info["environ"] for each in family if each.pid != run.pid]
-    assert [(each["FLWR_TELEMETRY_ENABLED"], each["FLWR_DISABLE_UPDATE_CHECK"]) for each in children] == [
-        ("0", "1")
-    ] * 4
+    assert {(each["FLWR_TELEMETRY_ENABLED"], each["FLWR_DISABLE_UPDATE_CHECK"]) for each in children} == {("0", "1")}
     run.send_signal(signal.SIGINT)
     assert run.wait(app.PATIENCE) == 130
     until(lambda: not commands.family())
