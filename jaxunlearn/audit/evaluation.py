@@ -26,7 +26,8 @@ from jaxunlearn.core.errors import InputError, RequestError, SourceError, requir
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.models.model import Model, require_model
 from jaxunlearn.core.recovery import Trial
-from jaxunlearn.core.unlearn import Result, resolve_for
+from jaxunlearn.core.resolving import resolve_for
+from jaxunlearn.core.unlearn import Result
 from jaxunlearn.training.retrain import Trainer
 
 

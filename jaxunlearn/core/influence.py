@@ -11,7 +11,8 @@ from jaxunlearn.core.data.dataset import Dataset, sample_of
 from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, listed, require_choice
 from jaxunlearn.core.families import FAMILIES
 from jaxunlearn.core.models.model import Model, require_model
-from jaxunlearn.core.unlearn import training_rows, validation_rows
+from jaxunlearn.core.resolving import training_rows
+from jaxunlearn.core.unlearn import validation_rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

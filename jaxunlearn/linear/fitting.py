@@ -12,7 +12,7 @@ from jaxunlearn.core.errors import InputError, SolverError, UnsupportedError, re
 from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.history import stamped
 from jaxunlearn.core.models.model import aligned_rows
-from jaxunlearn.core.unlearn import training_rows
+from jaxunlearn.core.resolving import training_rows
 from jaxunlearn.curvature.convex import losses
 from jaxunlearn.curvature.convex.labels import Classes
 from jaxunlearn.curvature.convex.objective import Objective

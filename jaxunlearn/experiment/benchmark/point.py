@@ -26,7 +26,8 @@ from jaxunlearn.core.errors import BudgetError, InputError, SolverError, Unlearn
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Method
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.core.unlearn import Result, default_for, resolve_for, unlearn
+from jaxunlearn.core.resolving import resolve_for
+from jaxunlearn.core.unlearn import Result, default_for, unlearn
 from jaxunlearn.experiment.benchmark.memory import peak_memory
 from jaxunlearn.experiment.equal_time import EqualTime
 from jaxunlearn.experiment.timing import Timing, cache_hits, measure
