@@ -43,7 +43,10 @@ _REQUEST = "killed"
 _PATIENCE = 300
 # The victims are forked from a process that has imported these, and has started none of JAX's threads.
 _WARM = [
-    *(f"jaxunlearn.store.{name}" for name in ("additions", "erasures", "linear", "sisa")),
+    *(
+        f"jaxunlearn.store.{name}"
+        for name in ("requests.additions", "requests.erasures", "models.linear", "models.sisa")
+    ),
     *("benchmarks.record", "benchmarks.store_oracle", "unittest.mock"),
     *("jaxunlearn.linear.model", "jaxunlearn.checkpoint.storage", "orbax.checkpoint"),
 ]
