@@ -1,6 +1,6 @@
 """A client with memorised rows leaves: the default beside whole federated retrains, and plain ones of as few rounds.
 
-Run: python -m benchmarks.federated_leaving --data FOLDER. Without --data, only the cases on digits run.
+Run: python -m benchmarks.federated_leaving --data FOLDER. Without --data, only the case on digits runs.
 """
 
 import dataclasses
@@ -31,11 +31,17 @@ MLP = ju.Recipe(lambda key: ju.nets.mlp((784, 64, 10), key=key), optax.sgd(0.04,
 CNN = ju.Recipe(
     lambda key: ju.nets.cnn(10, key=key, channels=1, widths=(8, 16)), optax.sgd(0.05, 0.9), epochs=1, batch_size=16
 )
+
+
+def _cosine(steps: int) -> optax.GradientTransformation:
+    return optax.sgd(optax.cosine_decay_schedule(0.04, steps), 0.9)
+
+
 # The recipe, the rounds, and the concentration of each class's shares among the clients.
 CASES = {
     "fashion_iid": (MLP, 50, None),
     "fashion_skewed": (MLP, 50, 0.5),
-    "digits_iid": (CNN, 50, None),
+    "fashion_skewed_cosine": (dataclasses.replace(MLP, optimizer=_cosine), 50, 0.5),
     "digits_skewed": (CNN, 50, 0.5),
 }
 
@@ -122,7 +128,7 @@ class Case:
         _, own = self.kept(f"default {seed}", partial(self.unlearned, original, seed, references))
         found = {"original": before, "default": own}
         for name, count in (("plain", PER_ROUND), ("plain with all clients", None)):
-            plain = partial(self.trained, self.change.after, Federation(own["rounds"], count), _LATER + seed)
+            plain = partial(self.trained, self.change.after, Federation(max(self.rounds // 5, 1), count), _LATER + seed)
             found[name] = self.kept(f"{name} {seed}", plain)[1]
         return found
 

@@ -332,6 +332,15 @@ def federated(result: Any) -> Lines:
                 yield Line(f"{part}: {name}", duration(row["seconds"]), "", judged)
 
 
+def federated_leaving(result: Any) -> Lines:
+    for name, case in result["cases"].items():
+        own, retrains = [each["default"] for each in case["requests"]], case["retrains"]
+        ours, theirs = (percent(statistics.mean(run["accuracy"] for run in runs)) for runs in (own, retrains))
+        rounds = f"{max(run['rounds'] for run in own)} rounds, and a retrain {retrains[0]['rounds']}"
+        verdicts = ", ".join(run["verdict"] for run in own)
+        yield Line(f"A client leaves: {name}", "", rounds, f"{ours} right against {theirs}; {verdicts}")
+
+
 def federated_memory(result: Any) -> Lines:
     for run in result["runs"]:
         job = f"{run['per_round']} of {run['clients']:,} clients a round"

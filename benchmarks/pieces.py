@@ -197,6 +197,14 @@ PIECES = (
     _piece(
         "linear_objectives", "linear", headlines.linear_objectives, "--rows 1000 --objectives 1 --repeats 1", "", ""
     ),
+    _on_data("federated_leaving", "federated", headlines.federated_leaving, "", _FASHION),
+    _piece(
+        "federated_leaving_digits",
+        "federated",
+        headlines.federated_leaving,
+        "--rounds 2 --seeds 1 --references 1",
+        module="federated_leaving",
+    ),
     _piece("federated_memory", "federated", headlines.federated_memory, None, "", ""),
     _piece(
         "federated_flower", "federated", headlines.federated_flower, None, "", needs=(needs.package("flwr"), needs.cpu)

@@ -118,6 +118,14 @@ def test_it_goes_on_while_accuracy_is_not_back_and_is_then_no_longer_exact():
         6 + 12 + 30,
     )
     assert bits(result.model) == bits(ju.unlearn(trained(), DATA, NORTH, Retrain(slow)).model)
+    # The recipe's own optimiser gets nowhere, and with a class relabelled no run can meet the budget.
+    idle, others = (
+        dataclasses.replace(RECIPE, optimizer=optax.sgd(1e-5)),
+        ju.Request.corrections(DATA.ids[DATA.y == 2][1:], y=[0] * 41),
+    )
+    result = ju.unlearn(trained(), DATA, others, Restart(idle), validation=VALIDATION)
+    assert (result.status, result.diagnostics["runs"]) == ("unchecked", 3)
+    assert accuracy(result.model) > 0.65 > accuracy(ju.unlearn(trained(), DATA, others, Retrain(idle)).model)
     for validation in (VALIDATION, None):
         with pytest.raises(ju.ForgettingError, match="more utility"):
             ju.unlearn(trained(), DATA, NORTH, Restart(slow, rounds=4), validation=validation)
@@ -185,7 +193,7 @@ def test_what_was_forgotten_stays_out_of_later_jobs_after_a_reload(tmp_path):
         return bits(simulation.run(restarting(Restart(rounds=2), simulation.server, model, leaving, None)).model)
 
     # As real clients, which still hold their rows.
-    held = remaining(DATA, {"simulated-1": ANN}, ["simulated-1"])
+    held = remaining(DATA, {result.diagnostics["ticket"]: ANN}, ["simulated-1"])
     assert job(held) == job(result.data[result.data.clients != "west"])
     with pytest.raises(ju.RequestError, match="'wets' are not among"):
         job(held, Leaving(clients=("wets",)))
@@ -197,6 +205,8 @@ def test_a_simulation_refuses_data_that_may_hold_what_was_forgotten():
         ju.unlearn(without(ANN).model, DATA, NORTH)
     with pytest.raises(ju.InputError, match="cannot be checked"):
         ju.unlearn(without(ANN).model, DATA[DATA.clients != "north"], NORTH)
+    with pytest.raises(ju.InputError, match="classes 2, which were forgotten"):
+        ju.unlearn(without(ju.Request.classes([2])).model, DATA[DATA.clients != "north"], NORTH, Retrain())
     for earlier, message in ((ANN, "cannot be checked"), (NORTH, "'north', which have left")):
         with pytest.raises(ju.InputError, match=message):
             ju.unlearn(without(earlier).model, partial, ju.Request.classes([0]), ClassPruning(ratio=0))

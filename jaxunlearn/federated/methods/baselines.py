@@ -13,7 +13,7 @@ from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
-from jaxunlearn.federated.methods.requests import after_change, require_still_out, watched
+from jaxunlearn.federated.methods.requests import after_change, new_ticket, require_still_out, watched
 from jaxunlearn.federated.model import (
     FederatedModel,
     Federation,
@@ -66,7 +66,8 @@ class Retrain:
         watch.require_retrained(new := simulation.trained(None, progress=context.progress))
         old = after_change(with_record(as_federated(model), recipe=recipe, federation=federation), change)
         retrained = simulation.server.admit(in_place_of(old, new))
-        return Outcome(retrained, guarantee=guarantee, status="ok", diagnostics=simulation.costs, retrained=True)
+        diagnostics = simulation.costs | new_ticket(model, old)
+        return Outcome(retrained, guarantee=guarantee, status="ok", diagnostics=diagnostics, retrained=True)
 
     def training(self, model: Model) -> Training:
         """How it trains a model to take the place of this one."""
@@ -131,6 +132,7 @@ class Pooled:
         if self.clients is not None:
             change = _of_participants(change, self.clients, context.seed)
         outcome = self.method.apply(as_plain(model), change, context)
+        outcome = dataclasses.replace(outcome, diagnostics={**outcome.diagnostics, **new_ticket(model, recorded)})
         shared = in_place_of(recorded, as_federated(outcome.model))
         if outcome.retrained:
             return dataclasses.replace(outcome, model=shared)

@@ -87,7 +87,8 @@ class ClassPruning:
 
     def check(self, model: Model, change: Change) -> None:
         others = model.alternatives(change if model.may_pool else None)
-        if not change.classes or len(change.replacement) or not np.isin(change.forget.y, change.classes).all():
+        only_classes = change.classes and not change.clients and not len(change.replacement)
+        if not (only_classes and np.isin(change.forget.y, change.classes).all()):
             raise UnsupportedError(
                 f"ClassPruning removes whole classes, as in ju.Request.classes, and nothing else. Use {others}."
             )

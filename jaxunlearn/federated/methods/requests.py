@@ -42,6 +42,12 @@ def after_change(model: FederatedModel, change: Change) -> FederatedModel:
     return with_record(model, forgotten=tuple(np.setdiff1d(forgotten, model.targets(change.replacement)).tolist()))
 
 
+def new_ticket(old: Model, new: Model) -> dict[str, str]:
+    """For a result's diagnostics, if the request got one."""
+    added = record_of(new).erasures[len(record_of(old).erasures) :]
+    return {"ticket": added[0][1]} if added else {}
+
+
 def require_still_out(model: Model, change: Change) -> None:
     """A simulated client keeps no tickets, so the data itself must be known to lack what was forgotten."""
     require_clients(change.after)
@@ -67,7 +73,10 @@ def require_still_out(model: Model, change: Change) -> None:
 
 
 def watched(recipe: Recipe, model: Model, change: Change, context: Context) -> tuple[Watch, Guarantee]:
-    """What training from the recipe's start earns. Raises if the recipe holds the old weights or the deleted rows."""
+    """What training from the recipe's start earns. Raises if it would meet the old weights or forgotten rows."""
+    forgotten = record_of(model).forgotten
+    if forgotten and len(change.retain) and len(back := np.intersect1d(forgotten, model.targets(change.retain))):
+        raise InputError(f"The data has rows of the classes {listed(back)}, which were forgotten. Leave them out.")
     with (watch := Watch(model, change)).active():
         fresh_start(recipe, model, context.seed)
     return watch, earned(recipe, watch, change, context.key)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import optax
@@ -20,14 +20,14 @@ from jaxunlearn.core.errors import (
     require_number,
 )
 from jaxunlearn.core.guarantee import BITWISE, EMPIRICAL, Guarantee, weakest
-from jaxunlearn.core.history import History
+from jaxunlearn.core.history import History, Status
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.federated.messages import Exchange, Round
 from jaxunlearn.federated.methods.baselines import Retrain
-from jaxunlearn.federated.methods.requests import after_change, fresh_start, require_still_out, watched
+from jaxunlearn.federated.methods.requests import after_change, fresh_start, new_ticket, require_still_out, watched
 from jaxunlearn.federated.methods.utility import Utility, Yardstick
 from jaxunlearn.federated.model import (
     FederatedModel,
@@ -56,9 +56,14 @@ _FEWEST_ROUNDS = 2
 _CLASS_SHARE = 1 / 7
 _KEPT = "Some of the old weights stay, and accuracy cannot show that the rows are gone. See ju.audit."
 _BEHIND = (
-    "This is the whole training again, but it is behind the old model by more than the budget. The rows that are gone "
-    "may have been worth that much."
+    "Even the whole training fell behind the old model, so this is the best of the runs. The rows that are gone may "
+    "have been worth that much."
 )
+
+
+class _Trial(NamedTuple):
+    model: FederatedModel
+    utility: Utility
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Restart:
         outcome = simulation.run(exchange, progress=context.progress)
         if outcome.retrained:
             watch.require_retrained(outcome.model)
-        diagnostics = {**outcome.diagnostics, **simulation.costs}
+        diagnostics = {**outcome.diagnostics, **simulation.costs, **new_ticket(model, old)}
         return dataclasses.replace(outcome, guarantee=weakest(outcome.guarantee, earned), diagnostics=diagnostics)
 
     def without_validation(self, model: Model, change: Change) -> Method:
@@ -170,22 +175,30 @@ def restarting(
     start, rounds = _start(method, old, server.seed), _first_rounds(method, server.federation)
     yardstick = Yardstick(server, old, validation, remaining, method.max_drop, method.max_loss_increase)
     exact = BITWISE if draws_its_weights(recipe_for(start, None)) else ON_TRUST
+    trials, goes_on = list[_Trial](), method.rounds is None
     if rounds is None:
-        return (yield from _by_whole_training(start, yardstick, exact, runs=1))
-    goes_on, runs, utility = method.rounds is None, 1, None
+        return (yield from _by_whole_training(start, yardstick, trials, exact))
     try:
-        utility = yield from yardstick(new := (yield from _first_run(method, server, start)))
-        if goes_on and not utility.suffices:
-            runs += 1
-            utility = yield from yardstick(new := (yield from _short_run(method, server, new, 2 * rounds, turn=1)))
+        new = yield from _first_run(method, server, start)
+        trials.append(_Trial(new, (yield from yardstick(new))))
+        if goes_on and not trials[0].utility.suffices:
+            new = yield from _short_run(method, server, new, 2 * rounds, turn=1)
+            trials.append(_Trial(new, (yield from yardstick(new))))
     except SolverError:
         # The recipe's own rate may not diverge.
         if method.keep or not goes_on:
             raise
-    if utility is None or (goes_on and not utility.suffices and not method.keep):
-        return (yield from _by_whole_training(start, yardstick, EMPIRICAL, runs=runs + 1))
-    guarantee = exact if runs == 1 and not method.keep else EMPIRICAL
-    return _outcome(new, server, utility, guarantee, runs, _KEPT if method.keep else None)
+    if goes_on and not method.keep and not (trials and trials[-1].utility.suffices):
+        return (yield from _by_whole_training(start, yardstick, trials, EMPIRICAL))
+    new, utility = trials[-1]
+    verdict = judge([Check.that(True)], [utility.check], [_KEPT if method.keep else None, utility.doubt])
+    return Outcome(
+        new,
+        guarantee=exact if len(trials) == 1 and not method.keep else EMPIRICAL,
+        status=verdict.status,
+        diagnostics=verdict.figures | verdict.note | _costs(server, len(trials)),
+        retrained=not method.keep,
+    )
 
 
 def _require_known(record: Record, invited: list[str], leaving: Leaving) -> None:
@@ -242,24 +255,17 @@ def _short_run(
 
 
 def _by_whole_training(
-    start: FederatedModel, yardstick: Yardstick, guarantee: Guarantee, *, runs: int
+    start: FederatedModel, yardstick: Yardstick, earlier: list[_Trial], guarantee: Guarantee
 ) -> Exchange[Outcome]:
-    """It is what the budget stands in for, so it cannot fail that."""
-    model = in_place_of(start, (yield from training(server := yardstick.server, start)))
-    diagnostics = _costs(server, runs)
+    """It is what the budget stands in for, so neither it nor a short run that beats it can fail that."""
+    model = in_place_of(start, (yield from training(yardstick.server, start)))
+    diagnostics, status = _costs(yardstick.server, len(earlier) + 1), cast(Status, "ok")
     if yardstick.validation is not None:
-        utility = yield from yardstick(model)
-        diagnostics |= judge([], [utility.check]).figures | ({} if utility.suffices else {"note": _BEHIND})
-    status: Any = "unchecked" if "note" in diagnostics else "ok"
+        if not (utility := (yield from yardstick(model))).suffices:
+            model, utility = min([_Trial(model, utility), *earlier], key=lambda trial: trial.utility.check.value)
+            diagnostics["note"], status = _BEHIND, "unchecked"
+        diagnostics |= judge([], [utility.check]).figures
     return Outcome(model, guarantee=guarantee, status=status, diagnostics=diagnostics, retrained=True)
-
-
-def _outcome(
-    model: FederatedModel, server: Server, utility: Utility, guarantee: Guarantee, runs: int, doubt: str | None
-) -> Outcome:
-    verdict = judge([Check.that(True)], [utility.check], [doubt, utility.doubt])
-    diagnostics = verdict.figures | verdict.note | _costs(server, runs)
-    return Outcome(model, guarantee=guarantee, status=verdict.status, diagnostics=diagnostics, retrained=not doubt)
 
 
 def _costs(server: Server, runs: int) -> dict[str, Any]:
