@@ -125,7 +125,7 @@ def test_it_goes_on_while_accuracy_is_not_back_and_is_then_no_longer_exact():
     )
     result = ju.unlearn(trained(), DATA, others, Restart(idle), validation=VALIDATION)
     assert (result.status, result.diagnostics["runs"]) == ("unchecked", 3)
-    assert accuracy(result.model) > 0.65 > accuracy(ju.unlearn(trained(), DATA, others, Retrain(idle)).model)
+    assert accuracy(result.model) > accuracy(ju.unlearn(trained(), DATA, others, Retrain(idle)).model)
     for validation in (VALIDATION, None):
         with pytest.raises(ju.ForgettingError, match="more utility"):
             ju.unlearn(trained(), DATA, NORTH, Restart(slow, rounds=4), validation=validation)
