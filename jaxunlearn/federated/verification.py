@@ -5,7 +5,7 @@ from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.verification import Verification
 from jaxunlearn.federated.methods.baselines import Retrain
-from jaxunlearn.federated.methods.restart import default_method
+from jaxunlearn.federated.methods.restart import Restart, default_method
 from jaxunlearn.federated.model import FederatedModel
 from jaxunlearn.training.verification import by_retraining
 
@@ -15,7 +15,8 @@ def verify(original: FederatedModel, unlearned: Model, change: Change, context: 
     record = original.record
     if context is None or record is None or None in (record.recipe, record.federation) or change.after.clients is None:
         return None
-    for method in (default_method(change.classes), *([default_method()] if change.classes else []), Retrain()):
+    methods: list[Restart | Retrain] = [default_method(change.classes), default_method(), Retrain()]
+    for method in dict.fromkeys(methods):
         training = method.training(original)
         assert training is not None
         if (found := by_retraining(original, unlearned, change, training, context, vouched=True)).holds:

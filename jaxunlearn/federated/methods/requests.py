@@ -24,7 +24,8 @@ from jaxunlearn.training.retrain import earned
 
 def leaving_of(model: Model, change: Change) -> Leaving:
     """Rows that go with neither a class nor a client get a ticket at each client that holds any."""
-    rows, classes, clients = change.forget, (), tuple(map(str, change.clients))
+    rows, clients = change.forget, tuple(map(str, change.clients))
+    classes: tuple[int, ...] = ()
     if change.classes and model.class_labels(change.before) is not None:
         inside = np.isin(rows.y, change.classes)
         rows, classes = rows[~inside], tuple(map(int, np.unique(model.targets(rows[inside]))))

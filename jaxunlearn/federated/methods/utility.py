@@ -77,7 +77,7 @@ class Yardstick:
             rows = rows[np.isin(model.targets(rows), held)]
             doubt = None if len(rows) and covers(model.targets(rows), held) else UNMEASURED
         before, now = (score(each, rows, classifies=classifies) for each in (self.old, model))
-        if forgotten and len(rows) and classifies and output_shape(model, rows)[1:] == np.shape(labels):
+        if forgotten and len(rows) and labels is not None and output_shape(model, rows)[1:] == labels.shape:
             logits = np.array(self.old.logits(rows), np.float64)
             logits[:, forgotten] = -np.inf
             before = before._replace(correct=logits.argmax(axis=1) == before.labels)
