@@ -1,6 +1,7 @@
 """The manual stays true: its examples and commands run, its links resolve and its reference is current."""
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
 import re
@@ -9,6 +10,7 @@ import sys
 import tomllib
 from collections import Counter
 from importlib import import_module
+from unittest import mock
 
 import pytest
 
@@ -33,6 +35,8 @@ COMMANDS_ELSEWHERE = {
     ("pip install",): "the accelerators' extras need their hardware; tests/installed.py has the others",
     ("hf download",): "it needs the Hugging Face Hub",
 }
+# These are only parsed here. tests/installed.py runs the first, and the others are for several machines.
+SERVERS = [["flower", "run"], ["flower", "server"], ["flower", "client"]]
 # What a section of a config is completed with.
 TEXTS = 'model = { kind = "pretrained", encoder = "a" }'
 NETWORK = 'model = { kind = "network", name = "cnn", epochs = 1 }'
@@ -67,6 +71,19 @@ def anchors(page):
     return {f"{name}-{repeat}" if repeat else name for name, count in counts.items() for repeat in range(count)}
 
 
+@contextlib.contextmanager
+def only_parsing():
+    """Requires that arguments are parsed, and stops there."""
+    parse = argparse.ArgumentParser.parse_args
+
+    def stop(parser, arguments=None):
+        parse(parser, arguments)
+        sys.exit("parsed")
+
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", stop), pytest.raises(SystemExit, match="parsed"):
+        yield
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -80,12 +97,12 @@ def test_the_examples_run(page, folder):
     run_examples(page)
 
 
-# Flower's commands start servers, so tests/federated/flower and tests/installed.py run them in processes.
-@over([page for page in PAGES if commands(page) and page.name != "flower.md"])
+@over([page for page in PAGES if commands(page)])
 def test_the_commands_run(page, folder):
     stand_ins.prepare(page, folder, "sh")
     for arguments in commands(page):
-        assert main(arguments) == 0, arguments
+        with only_parsing() if arguments[:2] in SERVERS else contextlib.nullcontext():
+            assert main(arguments) == 0, arguments
 
 
 @over(having("toml"))
@@ -113,11 +130,9 @@ def test_the_sample_files_are_read(page, folder):
     "line", [line for page in PAGES for line in shell_lines(page) if re.match("python -m benchmarks.* -", line)]
 )
 def test_a_benchmark_takes_its_arguments(line, monkeypatch):
-    parse = argparse.ArgumentParser.parse_args
-    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda parser, *_: parse(parser) and sys.exit("parsed"))
     monkeypatch.setattr(sys, "argv", words := shlex.split(line)[2:])
     assert all((ROOT / word).exists() for word in words if word.endswith(".toml"))
-    with pytest.raises(SystemExit, match="parsed"):
+    with only_parsing():
         import_module(words[0] if "." in words[0] else "benchmarks.__main__").main()
 
 
