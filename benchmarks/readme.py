@@ -191,6 +191,24 @@ def _audit(results: Results) -> Row:
     )
 
 
+def _leaving(results: Results) -> Row:
+    cases = results["federated_leaving"]["cases"]
+    even, skewed = (
+        [request["default"] for name, case in cases.items() if kind in name for request in case["requests"]]
+        for kind in ("iid", "skewed")
+    )
+
+    def told(runs: list[Any]) -> str:
+        exact = sum(run["guarantee"] == "exact" for run in runs)
+        return f"{_span(run['rounds'] for run in runs)} rounds, and {exact} of {len(runs)} results are exact"
+
+    return (
+        "[A client leaves](docs/performance.md#a-client-leaves) a federation whose retraining takes "
+        f"{_span(run['rounds'] for case in cases.values() for run in case['retrains'])} rounds",
+        f"With evenly dealt rows it takes {told(even)}. With skewed clients it takes {told(skewed)}.",
+    )
+
+
 def _influence(results: Results) -> Row:
     case = results["influence_labels"]["cases"][0]
     ranks = {each["name"]: each for each in case["rankings"]}
@@ -221,5 +239,5 @@ def _span(values: Iterable[float], digits: int = 0) -> str:
 
 HEADLINES = (
     *(_head, _pipeline, _linear, _estimators, _secrets, _adapters, _rows, _class, _sisa, _store, _federation),
-    *(_audit, _influence, _streaming),
+    *(_leaving, _audit, _influence, _streaming),
 )
