@@ -357,7 +357,7 @@ FLOWER_ENGINES = {
 
 def federated_flower(result: Any) -> Lines:
     ours, simulated = (result["engines"][name] for name in ("warm", "simulation"))
-    against, judged = f"simulated {duration(simulated['median'])}", f"weights within {ours['gap']:.0e} of its"
+    against, judged = f"simulated {duration(simulated['median'])}", f"gap in weights {ours['gap']:.2g}"
     yield Line(f"A round of {result['clients']} clients on Flower", duration(ours["median"]), against, judged)
 
 

@@ -64,7 +64,8 @@ def stop(*children: subprocess.Popen[bytes]) -> None:
     for child in children:
         if child.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                family += [parent := psutil.Process(child.pid), *parent.children(recursive=True)]
+                parent = psutil.Process(child.pid)
+                family += [parent, *parent.children(recursive=True)]
         for pipe in filter(None, (child.stdin, child.stdout)):
             with contextlib.suppress(OSError):
                 pipe.close()
