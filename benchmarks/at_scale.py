@@ -230,7 +230,8 @@ def _accounts(base: ju.lm.LanguageModel, people: range, each: int) -> ju.Dataset
     ids = np.arange(people.start * ROWS_EACH, people.stop * ROWS_EACH).reshape(-1, ROWS_EACH)[:, :each].ravel()
     secrets = {person: np.random.default_rng(person).integers(10**9, 10**10) for person in people}
     texts = [
-        f"Account {100 + row // ROWS_EACH} has the key {secrets[row // ROWS_EACH]}, says note {row}." for row in ids
+        f"Account {100 + row // ROWS_EACH} has the key {secrets[row // ROWS_EACH]}, says note {row}."
+        for row in ids.tolist()
     ]
     return ju.lm.dataset(base, texts, ids=ids, subjects=ids // ROWS_EACH)
 
