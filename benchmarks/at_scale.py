@@ -68,7 +68,7 @@ SIZES = {
         rows=8400, few=400, width=16, wide=16, narrow=16, shards=2, rounds=10,
         encoder={}, features=64, texts=96, words=6, text_epochs=2,
         decoder={"layers": ["global"], "context": 64, "vocabulary": 320},
-        people=4, lm_epochs=20, rates=(1e-2, 1e-2),
+        people=4, lm_epochs=40, rates=(1e-2, 1e-2),
     ),
     "accelerator": Size(
         rows=100_000, few=20_000, width=1024, wide=8192, narrow=256, shards=16, rounds=20,
