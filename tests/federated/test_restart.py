@@ -213,13 +213,15 @@ def test_a_simulation_refuses_data_that_may_hold_what_was_forgotten():
 
 
 def test_a_client_leaves_out_what_its_tickets_name_and_does_not_train_without_them():
-    requests = {"a": ANN, "b": ju.Request.rows([0, 999])}
+    requests = {"a": ANN, "b": ju.Request.rows([0, 9])}
     kept = remaining(DATA, requests, ["a"])
     assert sorted({*DATA.ids} - {*kept.ids}) == [0, 8, 9, 10, 11]
-    assert remaining(kept, requests, ["a", "b"]) is kept
+    assert remaining(kept, {"a": ju.Request.combine([])}, ["a"]) is kept
     for bad, message in [
         ({"b": ANN}, "no request with the tickets 'a'"),
         ({"a": ju.Request.subjects(["Person 2"])}, "spelt like"),
+        ({"a": ju.Request.subjects(["person 2", "person 99"])}, "1 of the 2 subjects .* are not in"),
+        ({"a": ju.Request.rows([999])}, "1 of the 1 ids .* are not in"),
         ({"a": ju.Request.subjects([2])}, "are text"),
         ({"a": ju.Request.corrections([0], y=[1])}, "more than delete"),
     ]:

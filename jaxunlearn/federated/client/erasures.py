@@ -13,12 +13,12 @@ _COLUMNS = {"ids": "ids", "subjects": "subjects", "clients": "clients", "classes
 
 
 def remaining(data: Dataset, requests: Mapping[str, Request], required: Iterable[str] = ()) -> Dataset:
-    """The rows that none of the requests names. Rows that were deleted already are no error.
+    """The rows that none of the requests names. Each must be there, or a slip in a name would erase nothing.
 
     No error names a row or a person, since a client's errors may reach the server.
 
     Args:
-        requests: By ticket. For rows that the client has corrected itself, an empty one will do.
+        requests: By ticket. For rows that the client has deleted or corrected itself, an empty one will do.
         required: The tickets that the model's record holds for this client.
     """
     if unknown := sorted({*required} - {*requests}):
@@ -43,9 +43,7 @@ def _named(data: Dataset, term: Term, ticket: str) -> np.ndarray:
     column = getattr(data, _COLUMNS[term.kind])
     if getattr(column, "ndim", None) != 1:
         raise RequestError(f"The request {ticket!r} names {term.kind}, but the client's data has none.")
-    if not (len(column) and len(term.keys)):
-        return np.zeros(len(column), bool)
-    if is_text(column) != is_text(term.keys):
+    if len(column) and len(term.keys) and is_text(column) != is_text(term.keys):
         kind = "text" if is_text(column) else "numbers"
         raise RequestError(f"The client's {term.kind} are {kind}, and those of the request {ticket!r} are not.")
     if term.kind == "ids" and data.view.table.positional_ids:
@@ -60,4 +58,10 @@ def _named(data: Dataset, term: Term, ticket: str) -> np.ndarray:
                 f"The client also has {term.kind} that are spelt like those of the request {ticket!r}. Name them too "
                 "if they are the same, or pass leave_similar=True to keep them."
             )
+    if absent := len(term.keys) - len(np.unique(column[named])):
+        raise RequestError(
+            f"{absent} of the {len(term.keys)} {term.kind} of the request {ticket!r} are not in this client's data. "
+            "Check the spelling. Leave out those whose rows are deleted already; if that is all of them, keep the "
+            "ticket with ju.Request.combine([])."
+        )
     return named

@@ -1,8 +1,9 @@
 """One party's ClientApp, over its own rows."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -34,7 +35,8 @@ class Client:
         recipe: How it trains. It must build the server's network, whose weights then replace those built.
         name: The one that the server lists for its key. With the job's seed it decides the batches, as in a simulation.
         erasures: This client's own requests, each under a ticket that names nobody. Their rows are left out of every
-            job. Once the server has served a ticket, a client that lacks it trains on nothing.
+            job. All that a request names must be in `data`, so once its rows are deleted, keep its ticket with
+            `ju.Request.combine([])`. After the server has served a ticket, a client that lacks it trains on nothing.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ class Client:
             return Message(wire.to_content(packet), reply_to=message)
 
         app = ClientApp()
-        for register in (app.train(), app.evaluate(), app.query("columns"), app.query("classes")):
+        for register in (app.train(), app.evaluate(), app.query("columns"), app.query("request")):
             register(handle)
         return app
 
@@ -87,11 +89,19 @@ class Client:
             raise InputError(f"The server lists this key as client {name!r}, not {self._name!r}. Use your own folder.")
         if kind == wire.COLUMNS:
             return wire.encode_columns(self._data.schema)
-        if kind == wire.CLASSES:
+        lacking = sorted({*packet.header["tickets"]} - {*self._erasures})
+        edition = {"edition": self._edition} if packet.header["tickets"] else {}
+        if kind == wire.REQUEST:
             labels = self._like.class_labels(self._data)
-            return wire.Packet({"classes": 0 if labels is None else len(labels)})
+            return wire.Packet({"classes": 0 if labels is None else len(labels), "lacking": lacking, **edition})
         # Its own requests' rows are out already. This raises if the server knows of any other.
-        remaining(self._data, {}, {*packet.header["tickets"]} - {*self._erasures})
+        remaining(self._data, {}, lacking)
         model, task = wire.decode_instruction(packet, self._like)
         step = partial(client_update, recipe=self._recipe) if isinstance(task, Round) else client_statistics
-        return wire.encode_reply(step(model, self._data, client=self._name, **task._asdict()))
+        reply = wire.encode_reply(step(model, self._data, client=self._name, **task._asdict()))
+        return reply._replace(header=reply.header | edition)
+
+    @cached_property
+    def _edition(self) -> str:
+        """Changes with the rows that remain, and is too short to say anything else of them."""
+        return hashlib.sha256(str(self._data.fingerprint.digest).encode()).hexdigest()[:8]

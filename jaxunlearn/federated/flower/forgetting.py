@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from flwr.app import RecordDict
+
 from jaxunlearn.checkpoint.storage import save
 from jaxunlearn.core.data.dataset import Dataset
-from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, UnsupportedError, listed
+from jaxunlearn.core.errors import ForgettingError, InputError, RequestError, SolverError, UnsupportedError, listed
+from jaxunlearn.core.guarantee import weakest
 from jaxunlearn.core.history import FAILURES
 from jaxunlearn.core.method import Outcome
 from jaxunlearn.core.models.model import Model
@@ -22,6 +26,10 @@ from jaxunlearn.federated.methods import class_pruning, restart
 from jaxunlearn.federated.methods.class_pruning import ClassPruning
 from jaxunlearn.federated.methods.restart import Restart
 from jaxunlearn.federated.model import Leaving, after_leaving, as_federated, recipe_for
+from jaxunlearn.training.retrain import ON_TRUST
+
+_EDITIONS = "editions"
+_DROPPED = "Some replies were missing, so it takes validation rows to show that this is as good as the old training."
 
 
 class Forgetting(Job[Outcome]):
@@ -71,7 +79,7 @@ class Forgetting(Job[Outcome]):
         else:
             federation = class_pruning.federation_for(method, self._model)
         self._validation, self._throw = None if validation is None else validation_rows(model, validation), throw
-        self._unchecked = bool(self._request.classes)
+        self._checked = False
         super().__init__(clients, federation, seed, wait)
 
     @property
@@ -99,21 +107,49 @@ class Forgetting(Job[Outcome]):
         else:
             request = self._request.classes, self._validation
             outcome = yield from class_pruning.class_removal(method, server, model, *request)
+        if outcome.status == "ok" and self._validation is None and server.traffic["missing"]:
+            outcome = replace(outcome, status="unchecked", diagnostics={**outcome.diagnostics, "note": _DROPPED})
+        # The server sees neither the clients' recipes nor their rows.
+        outcome = replace(outcome, guarantee=weakest(outcome.guarantee, ON_TRUST))
         # The server has no rows, so it cannot record the fingerprint of those that remain.
         return concluded(model, outcome, model.history._replace(trained_on=None))
 
     def _as_sent(self, ins: Instruction, delivery: Delivery, journal: Journal) -> Instruction:
-        """Without a row the server cannot count the model's classes, and one that does not exist would seem gone."""
-        if self._unchecked:
-            counts = []
-            for content in delivery.ask(wire.CLASSES, {name: wire.addressed(name) for name in ins.clients}).values():
-                with contextlib.suppress(Exception):  # an answer that cannot be read counts as none
-                    counts.append(int(wire.from_content(content).header["classes"]))
-            if not counts:
+        """The server has no rows, so only the clients can tell it of a class or a ticket that does not exist."""
+        if self._checked:
+            return ins
+        tickets: dict[str, list[str]] = {name: [] for name in ins.clients if self._request.classes}
+        for name, ticket in self._request.erasures:
+            if name in self._server.clients:
+                tickets.setdefault(name, []).append(ticket)
+        asked = {name: wire.addressed(name, tickets=own) for name, own in tickets.items()}
+        self._heard(answers := delivery.ask(wire.REQUEST, asked), journal)
+        for name, lacking in _field(answers, "lacking", list).items():
+            if lacking:
+                raise RequestError(
+                    f"Client {name!r} has no request with the tickets {listed(lacking)}. Check the client and the "
+                    "ticket, or start that client again with it in its erasures."
+                )
+        if self._request.classes:
+            if not (counts := _field(answers, "classes", int)):
                 return ins._replace(clients=())
-            class_numbers("classes", self._request.classes, max(counts))
-            self._unchecked = False
+            class_numbers("classes", self._request.classes, max(counts.values()))
+        self._checked = True
         return ins
+
+    def _heard(self, answers: Mapping[str, RecordDict], journal: Journal) -> None:
+        """A client that mends its request midway has trained the finished rounds on the rows that were meant."""
+        known = (journal.read(_EDITIONS) or ({}, []))[0]
+        holders = {name: answers[name] for name, _ in self._request.erasures if name in answers}
+        editions = _field(holders, "edition", str)
+        if changed := [name for name, edition in editions.items() if known.get(name, edition) != edition]:
+            journal.erase()
+            raise SolverError(
+                f"The rows of the clients {listed(changed)} have changed since this job began, so its finished rounds "
+                "may hold rows that must go. They are erased: run the job again."
+            )
+        if editions.keys() - known.keys():
+            journal.write(_EDITIONS, known | editions)
 
     def _finish(self, value: Outcome, folder: Path, journal: Journal, out: Path | None) -> None:
         if served := value.status not in FAILURES:
@@ -122,6 +158,15 @@ class Forgetting(Job[Outcome]):
             save(value.model, out)
         # Any job that was left unfinished has models from before this request.
         journal.erase(others_too=served)
+
+
+def _field(answers: Mapping[str, RecordDict], key: str, kind: type) -> dict[str, Any]:
+    """Of each answer that has it and can be read."""
+    found = {}
+    for name, content in answers.items():
+        with contextlib.suppress(Exception):
+            found[name] = kind(wire.from_content(content).header[key])
+    return found
 
 
 def _leavers(leaving: Any) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """An `Exchange` as a Flower ServerApp. Each of its instructions is one message to each of its clients."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -72,6 +72,9 @@ class Job(Generic[_Value]):
     def _as_sent(self, ins: Instruction, delivery: Delivery, journal: Journal) -> Instruction:
         return ins
 
+    def _heard(self, answers: Mapping[str, RecordDict], journal: Journal) -> None:
+        pass
+
     def _finish(self, value: _Value, folder: Path, journal: Journal, out: Path | None) -> None:
         raise NotImplementedError
 
@@ -112,7 +115,7 @@ class Job(Generic[_Value]):
 
     def _replies(self, ins: Instruction, delivery: Delivery, journal: Journal) -> list[Reply]:
         sent, kind = self._as_sent(ins, delivery, journal), wire.TRAIN if isinstance(ins.task, Round) else wire.SURVEY
-        answers = delivery.ask(kind, wire.encode_instruction(sent))
+        self._heard(answers := delivery.ask(kind, wire.encode_instruction(sent)), journal)
         if silent := [name for name in ins.clients if name not in answers]:
             log.warning("The clients %s dropped out of this round.", listed(silent))
         return [reply for name in list(answers) if (reply := self._read(name, answers.pop(name)))]

@@ -21,7 +21,7 @@ from jaxunlearn.federated.weights import leaves_of, mismatched, weights_of, with
 
 # Flower's message types.
 TRAIN, SURVEY = "train", "evaluate"
-COLUMNS, CLASSES, FAREWELL = "query.columns", "query.classes", "query.farewell"
+COLUMNS, REQUEST, FAREWELL = "query.columns", "query.request", "query.farewell"
 
 _VERSION = 2
 _TASKS: dict[str, Any] = {"Round": Round, "Survey": Query}
@@ -68,9 +68,9 @@ def from_content(content: Any) -> Packet:
     return Packet(header, content["arrays"]["bytes"].data if "arrays" in content else b"")
 
 
-def addressed(client: str) -> RecordDict:
-    """A message that says nothing more."""
-    return to_content(Packet({"client": client}))
+def addressed(client: str, **fields: Any) -> RecordDict:
+    """A message without arrays."""
+    return to_content(Packet({"client": client, **fields}))
 
 
 def encode_instruction(ins: Instruction) -> dict[str, RecordDict]:

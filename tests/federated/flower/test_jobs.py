@@ -181,6 +181,47 @@ def test_a_later_job_never_trains_on_what_an_earlier_one_forgot(folder):
         grid.run(training())
 
 
+def test_a_ticket_that_erases_nothing_is_refused_before_any_round(folder):
+    with pytest.raises(ju.RequestError, match="not in this client's data"):
+        client("a", erasures={"t1": ju.Request.subjects(["persn 1"])})
+    grid = LocalGrid(folder, a=client("a", erasures={"t1": PERSON}))
+    for name, ticket in [("a", "t2"), ("b", "t1")]:
+        with pytest.raises(ju.RequestError, match=f"'{name}' has no request with the tickets '{ticket}'"):
+            grid.run(forgetting(erasures={name: ticket}, method=SHORT))
+    assert not grid.received
+    assert not (folder / "server" / "forgotten.json").exists()
+
+
+@pytest.mark.parametrize("server_is_killed", [True, False])
+def test_rounds_from_before_a_client_mended_its_request_are_not_used(folder, server_is_killed):
+    def job():
+        return forgetting(erasures={"a": "t1"}, method=SHORT)
+
+    meant = client("a", erasures={"t1": PERSON})
+    grid = LocalGrid(folder, a=client("a", erasures={"t1": ju.Request.subjects(["person 2"])}))
+    if server_is_killed:
+        grid.pushes = 2
+        with pytest.raises(Killed):
+            grid.run(job())
+        grid = LocalGrid(folder, a=meant)
+    else:
+        grid.faults["c"] = lambda content: grid.apps.update(a=meant.client_app()) or content
+    with pytest.raises(ju.SolverError, match="clients 'a' have changed"):
+        grid.run(job())
+    assert not journal_files(folder)
+    outcome = grid.run(job())
+    assert_close(outcome.model, ju.unlearn(simulated(), DATA, PERSON, SHORT).model)
+    assert (outcome.guarantee.kind, outcome.guarantee.rests_on) == ("exact", "trainer")
+
+
+def test_a_whole_training_that_clients_missed_is_not_ok_unmeasured(folder):
+    def job():
+        return forgetting(leaving=["c"], method=ju.federated.Restart(share=0.1))
+
+    assert LocalGrid(folder, ["a"]).run(job()).status == "unchecked"
+    assert LocalGrid(folder).run(job()).status == "ok"
+
+
 def test_clients_go_by_column_name_also_after_a_kill(folder):
     orders = {"a": COLUMNS, "b": COLUMNS[::-1], "c": COLUMNS[1:] + COLUMNS[:1]}
     data = table(COLUMNS, clients=np.resize(NAMES, TABLE_ROWS))
