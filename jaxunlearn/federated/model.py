@@ -60,6 +60,7 @@ class Record(NamedTuple):
         left: The names of those that have. They are never asked again.
         erasures: A client and a ticket, for each request about some of its rows. Only the client knows which rows a
             ticket stands for, and it may not train unless it does.
+        holdings: In a simulation, each client that remains and a hash of all its rows.
     """
 
     pruned: Sequence[Pruned] = ()
@@ -70,6 +71,7 @@ class Record(NamedTuple):
     clients: tuple[str, ...] = ()
     left: tuple[str, ...] = ()
     erasures: tuple[tuple[str, str], ...] = ()
+    holdings: tuple[tuple[str, str], ...] = ()
 
 
 class Leaving(NamedTuple):
@@ -128,6 +130,7 @@ class FederatedModel(Model):
             clients=tuple(settings.get("clients", ())),
             left=tuple(settings.get("left", ())),
             erasures=tuple((client, ticket) for client, ticket in settings.get("erasures", ())),
+            holdings=tuple((client, digest) for client, digest in settings.get("holdings", ())),
         )
         return super().restore(settings, arrays, history, source._replace(like=like)).replace(record=record)
 

@@ -10,6 +10,7 @@ from jaxunlearn.core.data.dataset import Dataset
 from jaxunlearn.core.errors import InputError
 from jaxunlearn.federated.client.statistics import client_statistics
 from jaxunlearn.federated.client.training import local_updates
+from jaxunlearn.federated.holdings import positions_by_client, with_holdings
 from jaxunlearn.federated.messages import Exchange, Instruction, Reply, Round
 from jaxunlearn.federated.model import Algorithm, FederatedModel, Federation, as_federated, first_global_model
 from jaxunlearn.federated.server.rounds import Server, training
@@ -59,11 +60,9 @@ class Simulation:
         require_clients(data)
         require_fillable(recipe, data)
         self._recipe, self._data, self._mesh = recipe, data, mesh
-        names, counts = np.unique(data.clients, return_counts=True)
-        positions = np.split(np.argsort(data.clients, kind="stable"), np.cumsum(counts)[:-1])
-        self._positions = dict(zip(map(str, names), positions, strict=True))
+        self._positions = positions_by_client(data)
         self._luck = np.random.default_rng([seed, *b"dropout"])
-        self.server = Server(names, federation, seed)
+        self.server = Server(self._positions, federation, seed)
         # The batches that all clients together have trained on.
         self.local_steps = 0
 
@@ -73,7 +72,7 @@ class Simulation:
 
     def trained(self, on_round: Callable[[int, FederatedModel], Any] | None, *, progress: bool) -> FederatedModel:
         model = with_history(first_global_model(self._recipe, self.server.seed), self._data)
-        exchange = training(self.server, as_federated(model), on_round)
+        exchange = training(self.server, with_holdings(as_federated(model), self._data), on_round)
         return self.run(exchange, rounds=self.server.federation.rounds, progress=progress)
 
     def run(self, exchange: Exchange[_Value], *, rounds: int | None = None, progress: bool = False) -> _Value:

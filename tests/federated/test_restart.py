@@ -13,7 +13,7 @@ from jaxunlearn.federated import ClassPruning, Pooled, Restart, Retrain
 from jaxunlearn.federated.client.erasures import remaining
 from jaxunlearn.federated.messages import Round, Update
 from jaxunlearn.federated.methods.restart import restarting
-from jaxunlearn.federated.model import Federation, Leaving, as_federated, record_of
+from jaxunlearn.federated.model import Federation, Leaving, as_federated, record_of, with_record
 from jaxunlearn.federated.server.rounds import Server, short_training
 from jaxunlearn.federated.simulation import Simulation
 from tests.federated import federations
@@ -91,6 +91,25 @@ def test_a_client_that_is_not_there_must_be_known_and_needs_a_method_that_does_w
         ju.unlearn(trained(), rest, NORTH, Pooled(ju.deep.Finetune()))
     with pytest.raises(ju.RequestError, match="has no clients"):
         NORTH.resolve(VALIDATION)
+
+
+def test_a_client_cannot_leave_rows_that_were_dealt_out_anew(tmp_path):
+    ju.save(trained(), tmp_path)
+    model, renamed = ju.load(tmp_path, recipe=RECIPE), np.strings.upper(DATA.clients)
+    for clients in (renamed, np.roll(DATA.clients, 1), np.where(DATA.clients == "north", "east", DATA.clients)):
+        with pytest.raises(ju.InputError, match="the rows of 'north' could stay"):
+            ju.unlearn(model, ju.Dataset(DATA.x, DATA.y, clients=clients), NORTH)
+    with pytest.raises(ju.InputError, match="could stay"):
+        ju.unlearn(model, ju.Dataset(DATA.x, DATA.y, clients=DATA.clients[::-1]), NORTH, Pooled(ju.deep.Finetune()))
+    with pytest.raises(ju.InputError, match="could stay"):
+        ju.unlearn(with_record(model, holdings=()), ju.Dataset(DATA.x, DATA.y, clients=renamed), NORTH)
+
+
+def test_a_client_whose_rows_are_gone_leaves_after_a_person_and_no_hash_of_either_stays():
+    first = without(ANN)
+    result = ju.unlearn(first.model, first.data[first.data.clients != "north"], NORTH, validation=VALIDATION)
+    expected = {name: result.data[result.data.clients == name].fingerprint.digest for name in ("east", "south", "west")}
+    assert {name: int(digest, 16) for name, digest in record_of(result.model).holdings} == expected
 
 
 @pytest.mark.parametrize(
@@ -203,10 +222,10 @@ def test_a_simulation_refuses_data_that_may_hold_what_was_forgotten():
     partial = ju.Dataset(DATA.x, DATA.y, clients=DATA.clients, partial=True)
     with pytest.raises(ju.InputError, match="not trained on this data"):
         ju.unlearn(without(ANN).model, DATA, NORTH)
-    with pytest.raises(ju.InputError, match="cannot be checked"):
+    with pytest.raises(ju.InputError, match="at the clients 'east' are not those"):
         ju.unlearn(without(ANN).model, DATA[DATA.clients != "north"], NORTH)
     with pytest.raises(ju.InputError, match="classes 2, which were forgotten"):
-        ju.unlearn(without(ju.Request.classes([2])).model, DATA[DATA.clients != "north"], NORTH, Retrain())
+        ju.unlearn(without(ju.Request.classes([2])).model.trained_on(DATA), DATA, NORTH, Retrain())
     for earlier, message in ((ANN, "cannot be checked"), (NORTH, "'north', which have left")):
         with pytest.raises(ju.InputError, match=message):
             ju.unlearn(without(earlier).model, partial, ju.Request.classes([0]), ClassPruning(ratio=0))

@@ -25,7 +25,7 @@ from jaxunlearn.federated.messages import Exchange, Instruction, class_numbers
 from jaxunlearn.federated.methods import class_pruning, restart
 from jaxunlearn.federated.methods.class_pruning import ClassPruning
 from jaxunlearn.federated.methods.restart import Restart
-from jaxunlearn.federated.model import Leaving, after_leaving, as_federated, recipe_for
+from jaxunlearn.federated.model import Leaving, after_leaving, as_federated, recipe_for, with_record
 from jaxunlearn.training.retrain import ON_TRUST
 
 _EDITIONS = "editions"
@@ -60,7 +60,8 @@ class Forgetting(Job[Outcome]):
         wait: float = 120.0,
         throw: bool = True,
     ) -> None:
-        self._model = as_federated(model)
+        # A simulation's hashes cover the rows that are to go.
+        self._model = with_record(as_federated(model), holdings=())
         self._request = Leaving(class_numbers("classes", classes), _leavers(leaving), _tickets(erasures))
         if not any(self._request):
             raise RequestError("The request is empty. Name classes as integer labels, or pass leaving= or erasures=.")

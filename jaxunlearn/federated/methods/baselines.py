@@ -13,6 +13,7 @@ from jaxunlearn.core.guarantee import EMPIRICAL
 from jaxunlearn.core.limits import MOST_REPEATS
 from jaxunlearn.core.method import Context, Method, Outcome, require_method
 from jaxunlearn.core.models.model import Model
+from jaxunlearn.federated.holdings import require_same_holders
 from jaxunlearn.federated.methods.requests import after_change, new_ticket, require_still_out, watched
 from jaxunlearn.federated.model import (
     FederatedModel,
@@ -118,6 +119,7 @@ class Pooled:
             if "all_rows" in self.needs:
                 raise UnsupportedError(f"{type(self.method).__name__} needs all the rows. Leave clients= out.")
         record_of(model)
+        require_same_holders(model, change)
         self.method.check(as_plain(model), change)
 
     def training(self, model: FederatedModel) -> Training | None:

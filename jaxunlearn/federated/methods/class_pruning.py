@@ -14,6 +14,7 @@ from jaxunlearn.core.method import Context, Outcome
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.models.scoring import is_classifier
 from jaxunlearn.federated.channels import Architecture, architecture, no_rows
+from jaxunlearn.federated.holdings import with_holdings
 from jaxunlearn.federated.messages import Exchange
 from jaxunlearn.federated.methods.evaluation import Evaluator, Metrics
 from jaxunlearn.federated.methods.fine_tuning import FineTuning
@@ -102,7 +103,7 @@ class ClassPruning:
 
     def apply(self, model: Model, change: Change, context: Context) -> Outcome:
         model, recipe = as_federated(model), recipe_for(model, self.recipe, self.optimizer)
-        model = with_record(model, recipe=record_of(model).recipe or self.recipe)
+        model = with_holdings(with_record(model, recipe=record_of(model).recipe or self.recipe), change.after)
         simulation = Simulation(recipe, change.before, federation_for(self, model), context.seed, context.mesh)
         exchange = class_removal(self, simulation.server, model, tuple(map(int, change.classes)), context.validation)
         return simulation.run(exchange, progress=context.progress)

@@ -9,6 +9,7 @@ from jaxunlearn.core.guarantee import Guarantee
 from jaxunlearn.core.method import Context
 from jaxunlearn.core.models.model import Model
 from jaxunlearn.core.scratch import Watch
+from jaxunlearn.federated.holdings import recorded_holdings, require_same_holders, with_holdings
 from jaxunlearn.federated.model import (
     FederatedModel,
     Leaving,
@@ -36,7 +37,7 @@ def leaving_of(model: Model, change: Change) -> Leaving:
 
 def after_change(model: FederatedModel, change: Change) -> FederatedModel:
     """With the request in its record."""
-    model = after_leaving(model, leaving_of(model, change))
+    model = with_holdings(after_leaving(model, leaving_of(model, change)), change.after)
     if not ((forgotten := record_of(model).forgotten) and len(change.replacement)):
         return model
     # A correction or an addition can bring a class back, and later rounds must then train on it.
@@ -58,7 +59,9 @@ def require_still_out(model: Model, change: Change) -> None:
             f"The data has rows at the clients {listed(back)}, which have left. Leave those rows out or, if they are "
             "new ones, give their clients other names."
         )
-    if not record.erasures:
+    require_same_holders(model, change)
+    # That has compared all the rows if those of the leaving clients are absent.
+    if not record.erasures or (change.clients and not change.before.partial and recorded_holdings(model)):
         return
     # An outline has been compared already, unless the rows of a client were absent.
     known = (
