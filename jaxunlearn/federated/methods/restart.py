@@ -244,11 +244,13 @@ def _short_run(
     share = 1.0 if method.optimizer is not None else min(rounds / trained.rounds, 1.0)
     # From a fresh state, one step of the quick optimiser would keep only the gradient's signs.
     quick = trained.algorithm == "fedavg" and draws_its_weights(recipe_for(model, None))
+    # Its steps have one size for every client, which on skewed ones biases their mean. So the recipe's own finishes.
+    early = math.ceil(rounds / 2) if quick else 0
     # A seed for each run, or two that share a round's number would share its batches. Running statistics lag behind
     # weights that move so fast, so the last round renews them.
     tasks = [
-        Round(number, rounds, server.seed + turn, trained.algorithm, forgotten, number == rounds - 1, share, quick)
-        for number in range(rounds)
+        Round(at, rounds, server.seed + turn, trained.algorithm, forgotten, at == rounds - 1, share, at < early)
+        for at in range(rounds)
     ]
     per_round = method.clients_per_round or max(server.per_round * trained.rounds // rounds, server.per_round)
     return short_training(server, model, tasks, per_round)
