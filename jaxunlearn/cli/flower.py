@@ -109,6 +109,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
     clients: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
+        # Or a second run's clients could take the folders of the first's, and end it.
+        stack.enter_context(keys.claimed(folder, "run"))
         # The server stops first, or it would take the clients for drop-outs and write that in its journal.
         stack.callback(lambda: processes.stop(*clients.values()))
         stack.callback(processes.stop, server := start("server", folder / "server", f"--timeout={arguments.timeout}"))

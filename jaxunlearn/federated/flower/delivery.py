@@ -30,11 +30,14 @@ class Delivery:
 
     def gather(self, names: Collection[str], seconds: float) -> None:
         """Wait until all are connected, or the time is up."""
-        since = time.monotonic()
+        since, said = time.monotonic(), False
         while absent := sorted(set(names) - set(self.online())):
             if time.monotonic() >= since + seconds:
                 log.warning("The clients %s are still absent after %g s.", listed(absent), seconds)
                 return
+            if not said:
+                log.info("Waiting up to %g s for the clients %s.", seconds, listed(absent))
+                said = True
             time.sleep(pause(since))
 
     def ask(self, kind: str, contents: Mapping[str, RecordDict]) -> dict[str, RecordDict]:

@@ -52,7 +52,10 @@ def make_keys(folder: Folder, clients: Iterable[int | str], *, host: str = "127.
         _publish(server, _server_files({wanted, *map(_subject, LOOPBACK)}) | {LIST: b""})
     certificate = x509.load_pem_x509_certificate(_read(server / CERTIFICATE))
     if wanted not in certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value:
-        raise InputError(f"The certificate in {server} is not for {host!r}. Make new keys in another folder.")
+        raise InputError(
+            f"The certificate in {server} is not for {host!r}. Make new keys in another folder, and copy any "
+            "forgotten.json to its server, or its jobs would train on what was forgotten."
+        )
     known = listed_keys(server)
     for name in names:
         # A client with a folder but no line was taken off the list, and stays off.

@@ -75,6 +75,13 @@ def test_a_folder_that_will_not_do_is_refused_before_anything_starts(folder, mon
         flower.Server("127.0.0.1:0", folder=folder / "server")
 
 
+def test_a_second_run_in_one_folder_starts_nothing(folder, monkeypatch, capsys):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    with keys.claimed(folder, "run"):
+        assert main(["flower", "run", __file__, str(folder), "--clients", "a"]) == 2
+    assert "Another run is using" in capsys.readouterr().err
+
+
 IMPORTS = """
 import os, sys
 import jaxunlearn as ju
