@@ -30,6 +30,7 @@ from jaxunlearn.training.retrain import ON_TRUST
 
 _EDITIONS = "editions"
 _DROPPED = "Some replies were missing, so it takes validation rows to show that this is as good as the old training."
+_UNCONFIRMED = "The clients {} were away and did not confirm their tickets, so check that those are the right clients."
 
 
 class Forgetting(Job[Outcome]):
@@ -110,6 +111,10 @@ class Forgetting(Job[Outcome]):
             outcome = yield from class_pruning.class_removal(method, server, model, *request)
         if outcome.status == "ok" and self._validation is None and server.traffic["missing"]:
             outcome = replace(outcome, status="unchecked", diagnostics={**outcome.diagnostics, "note": _DROPPED})
+        holders = {name for name, _ in self._request.erasures}.intersection(server.clients)
+        if outcome.status == "ok" and (silent := holders.difference((journal.read(_EDITIONS) or [{}])[0])):
+            note = _UNCONFIRMED.format(listed(sorted(silent)))
+            outcome = replace(outcome, status="unchecked", diagnostics={**outcome.diagnostics, "note": note})
         # The server sees neither the clients' recipes nor their rows.
         outcome = replace(outcome, guarantee=weakest(outcome.guarantee, ON_TRUST))
         # The server has no rows, so it cannot record the fingerprint of those that remain.

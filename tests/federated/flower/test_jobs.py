@@ -192,6 +192,16 @@ def test_a_ticket_that_erases_nothing_is_refused_before_any_round(folder):
     assert not (folder / "server" / "forgotten.json").exists()
 
 
+@pytest.mark.parametrize(("connected", "status"), [(["a", "b", "c"], "ok"), (["b", "c"], "unchecked")])
+def test_a_ticket_is_ok_only_once_its_client_has_confirmed_it(folder, connected, status):
+    grid = LocalGrid(folder, connected, a=client("a", erasures={"t1": PERSON}))
+    rows = ju.Dataset(DATA.x + 1e-3, DATA.y)
+    method = ju.federated.Restart(rounds=2, max_drop=0.9)
+    outcome = grid.run(forgetting(erasures={"a": "t1"}, method=method, validation=rows))
+    assert outcome.status == status
+    assert ("'a' were away" in outcome.diagnostics.get("note", "")) == (status == "unchecked")
+
+
 @pytest.mark.parametrize("server_is_killed", [True, False])
 def test_rounds_from_before_a_client_mended_its_request_are_not_used(folder, server_is_killed):
     def job():
