@@ -1,4 +1,4 @@
-"""Write docs/performance.md, its plots, the README's headlines and docs/lm_recovery.md's tables from the results.
+"""Write docs/performance.md, its plots, the README's headlines and two other pages' tables from the results.
 
 Run: python -m benchmarks.document
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from benchmarks import headlines, lm_recovery_tables, plots, readme, units
+from benchmarks import federated_tables, headlines, lm_recovery_tables, plots, readme, units
 from benchmarks.markdown import wrapped
 from benchmarks.pieces import PIECES
 from benchmarks.record import RESULTS, ROOT, write
@@ -78,6 +78,7 @@ def main() -> None:
     write(PAGE, page(results))
     write(readme.PAGE, readme.page(results))
     write(lm_recovery_tables.PAGE, lm_recovery_tables.page(results["lm_recovery"]))
+    write(federated_tables.PAGE, federated_tables.page(results))
     plots.draw(results, PAGE.parent)
 
 

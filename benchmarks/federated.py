@@ -1,137 +1,180 @@
-"""A federated config's methods beside federated retraining, for one class and for two. Finished parts are kept.
+"""Class pruning, its controls and the short retrain, beside two federated retrains. Finished parts are kept.
 
-Run: python -m benchmarks.federated configs/federated_cifar10_resnet.toml --data FOLDER [--biases 0.1 0.9]
+Run: python -m benchmarks.federated cifar10 --data FOLDER
 """
 
-import argparse
 import json
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jaxunlearn as ju
-from benchmarks.record import RESULTS, record
+from benchmarks.duel import accuracy
+from benchmarks.federated_tasks import CLASSES, TASKS, Task
+from benchmarks.record import RESULTS, ROOT, arguments, record
+from jaxunlearn.audit.evaluation import Auditor
+from jaxunlearn.audit.settings import Settings
+from jaxunlearn.audit.verdict.exact import Verifier
 from jaxunlearn.cli.cache import use_compilation_cache
-from jaxunlearn.experiment.config.file import read_config
-from jaxunlearn.experiment.config.models.federated import Federated
 from jaxunlearn.experiment.results.records import scalars
-from jaxunlearn.experiment.run import Experiment
-from jaxunlearn.experiment.timing import timed
-from jaxunlearn.federated.model import Federation
-from jaxunlearn.federated.simulation import Simulation
+from jaxunlearn.federated.channels import no_rows
+from jaxunlearn.federated.server.pruning import prune_at_random
 
-# Rounds between measurements of the retraining.
-STRIDE = 4
-BIAS_METHODS = ("default", "pruning alone (the paper)", "Fisher forgetting")
+# Those that the paper forgets.
+FORGOTTEN = (9, 0, 5)
+RETRAINS = {"retrain": 1, "second retrain": 2}
+AUDITED = ("default", "pruning")
+RELEARNING: dict[str, Any] = {"max_steps": 1000, "learning_rate": 1e-3}
+_REQUEST_SEED = 3
+_RATIOS, _DRAWS = [0.02, 0.05, 0.1, 0.2], 3
+# The whole network is far dearer to run.
+_WHOLE_RATIOS, _WHOLE_ROWS = [0.02, 0.05], 400
 
 
-class Bench:
-    def __init__(self, experiment: Experiment, kept: Path | None) -> None:
-        assert isinstance(experiment.config.model, Federated)
-        assert experiment.split.validation is not None
-        self.kind, self.seed, self._kept = experiment.config.model, experiment.config.seed, kept
-        self.data, self.holdout = experiment.split.training, experiment.split.holdout
-        self.validation, self.recipe = experiment.split.validation, self.kind.recipe(experiment.split)
-        self.methods = {entry.title: entry.build() for entry in experiment.config.methods}
+def methods(rounds: int, clients_per_round: int) -> dict[str, Any]:
+    """For a federation with those settings. Pruning gets a third of its rounds, where the paper needs a ninth."""
+    pruning = partial(ju.federated.ClassPruning, rounds=rounds // 3)
+    short = partial(ju.federated.Restart, rounds=rounds // 7, clients_per_round=clients_per_round)
+    return {
+        "default": None,
+        "pruning": pruning(),
+        "random channels": pruning(channels="random"),
+        "fine-tuning": pruning(ratio=0),
+        "output reset": pruning(ratio=0, reset_output=True, rounds=0),
+        "short retrain, shrunk": short(keep=0.3),
+        "short retrain": short(),
+    }
 
-    @cached_property
-    def original(self) -> ju.Model:
-        if self._kept is not None and self._kept.exists():
-            return ju.load(self._kept, recipe=self.recipe)
-        model = ju.federated.train(self.recipe, self.data, **self.kind.federation, seed=self.seed)
-        if self._kept is not None:
-            ju.save(model, self._kept)
-        return model
 
-    def removal(self, classes: list[int]) -> dict[str, Any]:
-        rows = {"original": self.scores(self.original, classes), "retraining": self.retraining(classes)}
-        return rows | {title: self.unlearned(title, self.data, classes, inside=True) for title in self.methods}
+class Study:
+    """Each part gives its figures, and leaves its model in the folder `kept` for later parts."""
 
-    def biased(self, bias: float, classes: list[int]) -> dict[str, Any]:
-        """The same model, with its rows dealt out anew for the request."""
-        data = ju.federated.partition(self.data, clients=self.kind.clients, bias=bias, seed=self.seed)
-        return {title: self.unlearned(title, data, classes, inside=False) for title in BIAS_METHODS}
+    def __init__(self, task: Task, kept: Path) -> None:
+        self.task, self._kept, self.methods = task, kept, methods(**task.federation)
+        self._auditor = cache(self._new_auditor)
 
-    def retraining(self, classes: list[int]) -> dict[str, Any]:
-        after, federation = ju.Request.classes(classes).resolve(self.data).after, Federation(**self.kind.federation)
-        simulation, models = Simulation(self.recipe, after, federation, self.seed, None), {}
+    def parts(self) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+        yield "original", self.original
+        yield "schedules", self.schedules
+        yield "pruning alone", self.pruning_alone
+        for label in FORGOTTEN:
+            yield from ((f"{label}: {name}", partial(self.retrained, label, name)) for name in RETRAINS)
+            yield from ((f"{label}: {name}", partial(self.unlearned, label, name)) for name in self.methods)
+            yield from ((f"{label}: audit of {name}", partial(self.audited, label, name)) for name in AUDITED)
+        if self.task.whole is not None:
+            yield "pruning alone, every layer", partial(self.pruning_alone, whole=True)
 
-        def keep(done: int, model: ju.Model) -> None:
-            if done % STRIDE == 0 or done == federation.rounds:
-                models[done] = model
+    def original(self) -> dict[str, Any]:
+        model, curve = self._trained(self.task.data, 0)
+        ju.save(model, self._kept / "original")
+        return {"by_class": _by_class(model, self.task.holdout), "curve": curve}
 
-        seconds, model = timed(partial(simulation.trained, keep, progress=False))
-        others = self.validation[~np.isin(self.validation.y, classes)]
-        history = [
-            {"round": done, "accuracy": float(np.mean(each.predict(others) == others.y)), "class_accuracy": 0.0}
-            for done, each in models.items()
-        ]
-        near = next(each["round"] for each in history if each["accuracy"] >= history[-1]["accuracy"] - 0.02)
-        # It may have got there in any round since the measurement before; the earliest is the least flattering.
-        needed = {"rounds_to_within_2": max(1, near - STRIDE + 1), "seconds": seconds, "history": history}
-        return self.scores(model, classes) | self.inside(model, classes) | simulation.server.traffic | needed
+    def schedules(self) -> dict[str, Any]:
+        """Accuracy on validation rows if training had other lengths, which shows whether its own is stretched."""
+        recipe, data, validation, _, federation, _ = self.task
+        lengths = (round(federation["rounds"] * factor) for factor in (0.25, 0.5, 2))
+        trained = {each: ju.federated.train(recipe, data, **federation | {"rounds": each}) for each in lengths}
+        return {str(rounds): accuracy(model, validation) for rounds, model in trained.items()}
 
-    def unlearned(self, title: str, data: ju.Dataset, classes: list[int], *, inside: bool) -> dict[str, Any]:
-        request, method = ju.Request.classes(classes), self.methods[title]
+    def retrained(self, label: int, name: str) -> dict[str, Any]:
+        model, curve = self._trained(self.task.data[self.task.data.y != label], RETRAINS[name])
+        near = next(done for done, each in enumerate(curve, 1) if each >= curve[-1] - 0.02)
+        return {"rounds": len(curve), "rounds_to_within_2": near, "curve": curve} | self._scored(model, label, name)
+
+    def unlearned(self, label: int, name: str) -> dict[str, Any]:
+        request, validation = ju.Request.classes([label]), self.task.validation
+        original = self._model("original")
         result = ju.unlearn(
-            self.original, data, request, method, seed=self.seed, validation=self.validation, throw=False
+            original,
+            self.task.data,
+            request,
+            self.methods[name],
+            validation=validation,
+            seed=_REQUEST_SEED,
+            throw=False,
         )
-        row = scalars(result.diagnostics) | {"history": result.diagnostics.get("history", [])}
-        row |= {"status": result.status, "seconds": result.seconds} | self.scores(result.model, classes)
-        print(f"{classes} {title}: {result}", flush=True)
-        return row | (self.inside(result.model, classes) if inside else {})
+        figures = scalars(result.diagnostics) | {"history": result.diagnostics.get("history", [])}
+        figures |= {"method": repr(result.method), "status": result.status, "guarantee": result.guarantee.kind}
+        # Verifying takes as long as the request, so it is shown for one class.
+        if (name, label) == ("default", FORGOTTEN[0]):
+            audit = original, result, self.task.data, request
+            report = ju.audit.evaluate(*audit, holdout=self.task.holdout, internals=False)
+            figures |= {"verified": report.verified, "verdict": report.verdict}
+        return figures | self._scored(result.model, label, name)
 
-    def scores(self, model: ju.Model, classes: list[int]) -> dict[str, Any]:
-        """On holdout rows, which no method has seen."""
-        right, y = model.predict(self.holdout) == self.holdout.y, self.holdout.y
-        by_class = np.bincount(y, right) / np.bincount(y)
-        return {
-            "by_class": by_class.tolist(),
-            "class_accuracy": float(by_class[classes].max()),
-            "accuracy": float(right[~np.isin(y, classes)].mean()),
-        }
+    def audited(self, label: int, name: str) -> dict[str, Any]:
+        report = self._auditor(label).report(self._model(f"{label} {name}"))
+        checks = {each.name: {"failure": each.failure, **vars(each.figure)} for each in report.checks}
+        return {"verdict": report.verdict, "findings": report.findings, "checks": checks}
 
-    def inside(self, model: ju.Model, classes: list[int]) -> dict[str, Any]:
-        members, unseen = (rows[np.isin(rows.y, classes)] for rows in (self.data, self.holdout))
-        losses = [ju.audit.per_sample_loss(model, rows) for rows in (members[: len(unseen)], unseen)]
-        target = ju.audit.relearn_target(self.original, unseen)
-        relearning = ju.audit.relearn_time(model, self.data, unseen, target, max_steps=100, learning_rate=3e-4)
-        return {
-            "attack_accuracy": ju.audit.loss_attack(*losses).accuracy,
-            "relearn_steps": relearning.steps,
-            "relearned": relearning.reached,
-        }
+    def pruning_alone(self, *, whole: bool = False) -> dict[str, Any]:
+        """Each class's accuracy straight after pruning, which shows whether any channels belong to one class."""
+        model, data, holdout, ratios = self._model("original"), self.task.data, self.task.holdout, _RATIOS
+        if whole and self.task.whole is not None:
+            model, data, holdout = self.task.whole(model)
+            data, holdout, ratios = data[:_WHOLE_ROWS], holdout[:_WHOLE_ROWS], _WHOLE_RATIOS
+        statistics = ju.federated.client_statistics(model, data, client="all", max_rows=256)
+        model, rows = ju.federated.prune(model, statistics, [0], ratio=0), []
+        for ratio in ratios:
+            chosen = {label: ju.federated.prune(model, statistics, [label], ratio=ratio) for label in FORGOTTEN}
+            drawn = (prune_at_random(model, no_rows(data.x), 1, ratio, seed) for seed in range(_DRAWS))
+            tf_idf = {label: _by_class(each, holdout) for label, each in chosen.items()}
+            rows.append({"ratio": ratio, "tf_idf": tf_idf, "random": [_by_class(each, holdout) for each in drawn]})
+        return {"rows": len(holdout), "unpruned": _by_class(model, holdout), "ratios": rows}
+
+    def _trained(self, data: ju.Dataset, seed: int) -> tuple[ju.Model, list[float]]:
+        """With the accuracy on validation rows of its classes after each round."""
+        validation, curve = self.task.validation[np.isin(self.task.validation.y, data.y)], []
+
+        def measure(done: int, model: ju.Model) -> None:
+            curve.append(accuracy(model, validation))
+
+        return ju.federated.train(self.task.recipe, data, **self.task.federation, seed=seed, on_round=measure), curve
+
+    def _scored(self, model: ju.Model, label: int, name: str) -> dict[str, Any]:
+        """On test rows, which no method has seen."""
+        if name in (*RETRAINS, *AUDITED):
+            ju.save(model, self._kept / f"{label} {name}")
+        unseen = self.task.holdout[self.task.holdout.y == label]
+        target = ju.audit.relearn_target(self._model("original"), unseen)
+        relearning = ju.audit.relearn_time(model, self.task.data, unseen, target, **RELEARNING)
+        steps = {"relearn_steps": relearning.steps, "relearned": relearning.reached}
+        return {"by_class": _by_class(model, self.task.holdout), **steps}
+
+    def _model(self, name: str) -> ju.Model:
+        return ju.load(self._kept / name, recipe=self.task.recipe)
+
+    def _new_auditor(self, label: int) -> Auditor:
+        """It does not verify an exact claim, since that would overrule the checks that we want to see."""
+        references = [self._model(f"{label} {name}") for name in RETRAINS]
+        request = self._model("original"), self.task.data, ju.Request.classes([label]), self.task.holdout
+        return Auditor(*request, references, Settings(), Verifier(False))
+
+
+def _by_class(model: ju.Model, rows: ju.Dataset) -> list[float]:
+    return (np.bincount(rows.y, model.predict(rows) == rows.y, CLASSES) / np.bincount(rows.y)).tolist()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("--data", type=Path, default=Path())
-    parser.add_argument("--biases", type=float, nargs="*", default=[])
-    parser.add_argument("--model", type=Path, help="a folder that keeps the original model between runs")
-    parser.add_argument("--out", type=Path, help="by default, named after the config in benchmarks/results")
+    parser = arguments(__doc__, data="cifar10/, or Fashion-MNIST's files")
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--checkpoints", type=Path, help="a folder that keeps activations and models between runs")
     args = parser.parse_args()
     use_compilation_cache()
-
-    experiment, out = (
-        Experiment.load(read_config(args.config), args.data),
-        args.out or RESULTS / f"{args.config.stem}.json",
-    )
-    bench, one = Bench(experiment, args.model), [int(label) for label in experiment.change.classes]
-    settings = experiment.config.model_dump(mode="json", exclude_none=True)
-    # A config does not say what "default" stands for, so runs of another default must not be resumed.
-    settings["default"] = repr(ju.federated.ClassPruning())
-    saved = json.loads(out.read_text()) if out.exists() else {"config": settings, "parts": {}}
-    if saved["config"] != settings:
-        parser.error(f"{out} holds runs of another config. Delete it, or pass --out.")
-    parts = {"one class": partial(bench.removal, one), "two classes": partial(bench.removal, [0, *one])}
-    parts |= {f"bias {bias}": partial(bench.biased, bias, one) for bias in args.biases}
-    for name, part in parts.items():
-        if name not in saved["parts"]:
-            saved["parts"][name] = part()
-            record(out, {"config": settings, "parts": saved["parts"]})
+    name = f"federated_{args.task}"
+    out, kept = args.out or RESULTS / f"{name}.json", args.checkpoints or ROOT / "out" / name
+    # Figures whose models are gone cannot be resumed.
+    parts = json.loads(out.read_text())["parts"] if out.exists() and (kept / "original").exists() else {}
+    kept.mkdir(parents=True, exist_ok=True)
+    study = Study(TASKS[args.task](args.data, kept), kept)
+    for title, part in study.parts():
+        if title not in parts:
+            parts[title] = part()
+            print(title, json.dumps(parts[title]), flush=True)
+            record(out, {"federation": study.task.federation, "relearning": RELEARNING, "parts": parts})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Class pruning against federated retraining, on generated images.
+"""A federation's default class removal against its retraining, on generated images.
 
 Run: python -m benchmarks.federated_generated
 """
@@ -30,9 +30,8 @@ def main() -> None:
     def trained(rows: ju.Dataset, seed: int) -> ju.Model:
         return ju.federated.train(recipe, rows, rounds=args.rounds, seed=seed)
 
-    method = ju.federated.ClassPruning()
-    figures = class_removal(trained, (data, *unseen), method, args.repeats)
-    setting = f"A CNN, {args.rounds} rounds over {args.clients} clients; ClassPruning forgets a class"
+    figures = class_removal(trained, (data, *unseen), None, args.repeats)
+    setting = f"A CNN, {args.rounds} rounds over {args.clients} clients; the default forgets a class"
     record(args.out, {"setting": setting} | figures)
 
 

@@ -325,11 +325,9 @@ def poisoning(result: Any) -> Lines:
 
 
 def federated(result: Any) -> Lines:
-    for part, rows in result["parts"].items():
-        for name, row in rows.items():
-            if "seconds" in row:
-                judged = quality({key: row[key] for key in ("accuracy", "class_accuracy")})
-                yield Line(f"{part}: {name}", duration(row["seconds"]), "", judged)
+    for part, row in result["parts"].items():
+        if "status" in row:
+            yield Line(f"class {part}", "", "", f"{row['status']} after {row['rounds']} rounds")
 
 
 def federated_leaving(result: Any) -> Lines:

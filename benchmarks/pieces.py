@@ -70,8 +70,9 @@ def _text_encoders(part: str, *by_size: str | None, **rest: Any) -> Piece:
     return _piece(name, "pretrained", headlines.text_encoders, *by_size, module="text_encoders", needs=needed, **rest)
 
 
-def _federated(folder: str, name: str, words: str, files: tuple[str, ...]) -> Piece:
-    return _on_data(name, "federated", headlines.federated, f"{folder}/{name}.toml {words}", files, module="federated")
+def _federated(task: str, files: tuple[str, ...], *needed: Need) -> Piece:
+    name = f"federated_{task}"
+    return _on_data(name, "federated", headlines.federated, task, files, module="federated", needs=needed)
 
 
 def _at_scale(family: str, cases: str, smoke: str = "") -> list[Piece]:
@@ -191,7 +192,7 @@ PIECES = (
     _piece("first_request", "deep", headlines.first_request, "--networks plain --requests class --repeats 1", "", ""),
     _piece("streaming", "training", headlines.streaming, "--rows 400", "", "", needs=(needs.package("array_record"),)),
     _piece("linear_hostile", "linear", headlines.linear_hostile, None, "", ""),
-    *(_piece(f"{name}_statuses", name, headlines.statuses, None, "", "") for name in ("deep", "federated")),
+    _piece("deep_statuses", "deep", headlines.statuses, None, "", ""),
     _piece("linear_scaling", "linear", headlines.linear_scaling, None, "", ""),
     _piece("linear_sweep", "linear", headlines.linear_sweep, "--points 0 --repeats 1", "", ""),
     _piece(
@@ -366,9 +367,8 @@ PIECES = (
     _deep("configs", "class_removal", "0 1 2", _CIFAR),
     _poisoning("configs", "poisoning", "--seeds 0 1 2 --only-default"),
     _deep("configs", "starting_kit", "0", _CIFAR),
-    _federated("benchmarks", "federated_fashion", "", _FASHION),
-    _federated("configs", "federated_cifar10_resnet", "", _CIFAR),
-    _federated("configs", "federated_cifar10_vgg", "--biases 0.1 0.9", _CIFAR),
+    _federated("fashion", _FASHION),
+    _federated("cifar10", _CIFAR, needs.pretrained("timm/resnet18.a1_in1k")),
     _on_data(
         "lm_extraction",
         "lm",

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+from benchmarks import federated_tables
 from benchmarks.headlines import typical
 from benchmarks.markdown import with_table
 from benchmarks.record import ROOT
@@ -167,11 +168,16 @@ def _sisa(results: Results) -> Row:
 
 
 def _federation(results: Results) -> Row:
-    rows = results["federated_cifar10_resnet"]["parts"]["one class"]
+    parts = results["federated_cifar10"]["parts"]
+    labels = federated_tables.forgotten(parts)
+    ours, theirs = ([parts[f"{label}: {name}"] for label in labels] for name in ("default", "retrain"))
+    lost = max(federated_tables.points_lost(parts, label, "default") for label in labels)
     return (
-        "[A federation](docs/results/federated.md) removes a CIFAR-10 class from a small ResNet",
-        f"It gets {percent(rows['default']['class_accuracy'])} of that class right, after "
-        f"{rows['default']['rounds']} rounds; retraining takes {rows['retraining']['rounds_to_within_2']}.",
+        "[A federation](docs/results/federated.md) removes a CIFAR-10 class from the layers that it trains on a "
+        "pretrained ResNet-18",
+        f"It takes {max(each['rounds'] for each in ours)} rounds where retraining takes {theirs[0]['rounds']}, with as "
+        f"much work for the clients, and ends at most {lost:.1f} points behind. The published pruning is relearnt "
+        "sooner than a retrain.",
     )
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import document, lm_recovery_tables, markdown, plots, readme
+from benchmarks import document, federated_tables, lm_recovery_tables, markdown, plots, readme
 
 RESULTS = document.read()
 
@@ -33,6 +33,12 @@ def test_the_recovery_tables_are_what_the_result_gives():
     page, result = lm_recovery_tables.PAGE.read_text(encoding="utf-8"), RESULTS["lm_recovery"]
     assert page == lm_recovery_tables.page(result), "run python -m benchmarks.document"
     assert page != lm_recovery_tables.page(result | {"chance": {}})
+
+
+def test_the_federated_tables_are_what_the_results_give():
+    page = federated_tables.PAGE.read_text(encoding="utf-8")
+    assert page == federated_tables.page(RESULTS), "run python -m benchmarks.document"
+    assert page != federated_tables.page(RESULTS | {"federated_cifar10": RESULTS["federated_fashion"]})
 
 
 @pytest.mark.parametrize("name", ["scaling.png", "kernels.png"])
