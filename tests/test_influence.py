@@ -219,7 +219,7 @@ def test_bad_input_names_its_cause():
         (ju.Dataset(x, y, subjects=["a"] * ROWS), validation, "subject", "only subject"),
         (data, other_x, "row", "must be a Dataset"),
         (data, validation[:0], "row", "no rows"),
-        (data, ju.Dataset(other_x), "row", "no labels"),
+        (data, ju.Dataset(other_x), "row", "no targets"),
         (data, ju.Dataset(other_x, other_y + 1), "row", "classes 2"),
         (data, ju.Dataset(other_x[:, :3], other_y), "row", "5 features"),
     ]:
