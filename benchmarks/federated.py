@@ -98,8 +98,7 @@ class Study:
         )
         figures = scalars(result.diagnostics) | {"history": result.diagnostics.get("history", [])}
         figures |= {"method": repr(result.method), "status": result.status, "guarantee": result.guarantee.kind}
-        # Verifying takes as long as the request, so it is shown for one class.
-        if (name, label) == ("default", FORGOTTEN[0]):
+        if name == "default" and result.guarantee.kind == "exact":
             audit = original, result, self.task.data, request
             report = ju.audit.evaluate(*audit, holdout=self.task.holdout, internals=False)
             figures |= {"verified": report.verified, "verdict": report.verdict}

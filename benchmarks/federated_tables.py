@@ -42,8 +42,9 @@ def page(results: Mapping[str, Any]) -> str:
 
 
 def forgotten(parts: Mapping[str, Any]) -> list[int]:
-    """The classes whose last part has finished."""
-    return [int(name.split(":")[0]) for name in parts if name.endswith(": audit of pruning")]
+    """The classes whose last part has finished, in the order in which they began."""
+    begun = [int(name.split(":")[0]) for name in parts if name.endswith(": retrain")]
+    return [label for label in begun if f"{label}: audit of pruning" in parts]
 
 
 def points_lost(parts: Mapping[str, Any], label: int, name: str) -> float:

@@ -121,3 +121,10 @@ def test_a_pass_needs_a_control_and_the_utility(control, useful, verdict):
     roles = Roles(np.arange(50), np.ones(50, bool), 100, None, (), {})
     checks = [dataclasses.replace(CONTROL, **control), dataclasses.replace(USEFUL, **useful)]
     assert decide(checks, [], roles, 8, Settings(), None, tied=False).verdict == verdict
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(22, "inconclusive"), (44, "no_leak_detected")])
+def test_a_class_that_is_relearnt_twice_as_soon_never_passes(steps, verdict):
+    roles = Roles(np.arange(50), np.ones(50, bool), 100, None, (), {})
+    relearning = Check("relearn_steps", "relearning", "classes", Figure(steps, 0, 59, 21), None, subset="class 0")
+    assert decide([CONTROL, USEFUL, relearning], [], roles, 8, Settings(), None, tied=False).verdict == verdict

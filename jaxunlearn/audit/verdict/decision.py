@@ -224,6 +224,9 @@ def _other_doubts(checks: Sequence[Check], settings: Settings) -> list[_Doubt]:
         if check.name == "feature_change" and (figure.unlearned or 0) < _BARELY * (figure.references or 0):
             finding = f"The features under the output layer have barely moved, so they may still hold {check.subset}."
             doubts.append(_Doubt(finding, "Use a method that changes the hidden layers too, or retrain."))
+        if check.name == "relearn_steps" and 2 * (1 + (figure.unlearned or 0)) < 1 + (figure.references or 0):
+            finding = f"The model relearns {check.subset} in under half the references' steps, though they vary widely."
+            doubts.append(_Doubt(finding, "Pass more references, or retrain."))
         if check.name == "class_recognition" and _excess(figure, 1) > MOST_NAMED:
             finding = (
                 f"The model still predicts {check.subset} for some of its rows, though too few to rule out chance."
