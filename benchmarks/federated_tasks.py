@@ -87,7 +87,7 @@ def cifar10(folder: Path, kept: Path) -> Task:
         return ju.Model.from_nnx(nnx.Sequential(front, model.to_nnx())), data, holdout
 
     recipe = ju.Recipe(lambda key: ju.Model.from_nnx(Top(nnx.Rngs(key))), _sgd(0.05), epochs=1, batch_size=20)
-    parts = map(activations, ("clients", "validation", "test"), (data, validation, holdout))
+    parts = activations("clients", data), activations("validation", validation), activations("test", holdout)
     return Task(recipe, *parts, {"rounds": _ROUNDS, "clients_per_round": 10}, whole)
 
 
